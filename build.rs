@@ -1,0 +1,47 @@
+//! Compiles the protos without `protoc`.
+
+use std::{env, error::Error, fs, path::PathBuf};
+
+use prost::Message;
+use prost_types::{DescriptorProto, field_descriptor_proto::Type};
+
+const PROTOS: &[&str] = &["envoy/service/ratelimit/v3/rls.proto"];
+
+/// Callers put bytes that are not UTF-8 in these messages, and a call that cannot be decoded is a
+/// call that Envoy lets through.
+const UNCHECKED_TEXT: &[&str] = &["RateLimitRequest", "Entry"];
+
+fn main() -> Result<(), Box<dyn Error>> {
+    println!("cargo:rerun-if-changed=proto");
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let mut files = protox::compile(PROTOS, ["proto"])?;
+
+    // Reflection and JSON keep `string`, so that people type text rather than base64.
+    fs::write(out.join("descriptors.bin"), files.encode_to_vec())?;
+    files.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(read_text_as_bytes);
+
+    tonic_prost_build::configure()
+        .build_client(false)
+        .codec_path("crate::proto::Codec")
+        .bytes(".")
+        .include_file("server.rs")
+        .compile_fds(files.clone())?;
+
+    let client = out.join("client");
+    fs::create_dir_all(&client)?;
+    tonic_prost_build::configure()
+        .build_server(false)
+        .out_dir(client)
+        .include_file("client.rs")
+        .compile_fds(files)?;
+    Ok(())
+}
+
+fn read_text_as_bytes(message: &mut DescriptorProto) {
+    if UNCHECKED_TEXT.contains(&message.name()) {
+        for field in message.field.iter_mut().filter(|field| field.r#type() == Type::String) {
+            field.set_type(Type::Bytes);
+        }
+    }
+    message.nested_type.iter_mut().for_each(read_text_as_bytes);
+}

@@ -1,0 +1,35 @@
+//! A count that starts afresh at each multiple of the period.
+
+use super::{Terms, meter::Gauge};
+use crate::time::Micros;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct FixedWindow {
+    pub end: Micros,
+    pub used: u64,
+}
+
+impl Gauge for FixedWindow {
+    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+        if now >= self.end {
+            *self = Self { end: now - now % period + period, used: 0 };
+        }
+        false
+    }
+
+    fn used(&self, _: Micros, _: Micros) -> u64 {
+        self.used
+    }
+
+    fn charge(&mut self, amount: u64, _: &Terms, _: Micros) {
+        self.used += amount;
+    }
+
+    fn refund(&mut self, amount: u64) {
+        self.used = self.used.saturating_sub(amount);
+    }
+
+    fn falls_to(&self, _: u64, _: Micros) -> Micros {
+        self.end
+    }
+}

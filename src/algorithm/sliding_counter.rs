@@ -1,0 +1,47 @@
+//! Two windows' counts, the earlier weighted by how much of it the trailing period still covers.
+
+use super::{Terms, meter::Gauge};
+use crate::time::Micros;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct SlidingCounter {
+    /// The end of the current window.
+    pub end: Micros,
+    pub previous: u64,
+    pub current: u64,
+}
+
+impl Gauge for SlidingCounter {
+    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+        if now >= self.end {
+            let end = now - now % period + period;
+            let previous = if end == self.end + period { self.current } else { 0 };
+            *self = Self { end, previous, current: 0 };
+        }
+        false
+    }
+
+    fn used(&self, period: Micros, now: Micros) -> u64 {
+        let covered = (self.end - now).min(period);
+        let weighted = (u128::from(self.previous) * u128::from(covered)).div_ceil(period.into());
+        weighted as u64 + self.current
+    }
+
+    fn charge(&mut self, amount: u64, _: &Terms, _: Micros) {
+        self.current += amount;
+    }
+
+    fn refund(&mut self, amount: u64) {
+        let from_current = amount.min(self.current);
+        self.current -= from_current;
+        self.previous = self.previous.saturating_sub(amount - from_current);
+    }
+
+    fn falls_to(&self, level: u64, period: Micros) -> Micros {
+        let (end, fading, room) = match level.checked_sub(self.current) {
+            Some(room) => (self.end, self.previous, room),
+            None => (self.end + period, self.current, level),
+        };
+        end - (u128::from(room) * u128::from(period) / u128::from(fading)) as Micros
+    }
+}

@@ -1,0 +1,57 @@
+//! Every charge of the trailing period, with its moment.
+
+use std::collections::VecDeque;
+
+use super::{Terms, meter::Gauge};
+use crate::time::Micros;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SlidingLog {
+    /// Oldest first. Charges made in the same microsecond share an entry.
+    entries: VecDeque<(Micros, u64)>,
+    used: u64,
+}
+
+impl Gauge for SlidingLog {
+    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+        let before = self.used;
+        while let Some((_, amount)) = self.entries.pop_front_if(|(at, _)| *at + period <= now) {
+            self.used -= amount;
+        }
+        self.used != before
+    }
+
+    fn used(&self, _: Micros, _: Micros) -> u64 {
+        self.used
+    }
+
+    fn charge(&mut self, amount: u64, _: &Terms, now: Micros) {
+        match self.entries.back_mut() {
+            Some((at, newest)) if *at >= now => *newest += amount,
+            _ => self.entries.push_back((now, amount)),
+        }
+        self.used += amount;
+    }
+
+    fn refund(&mut self, mut amount: u64) {
+        self.used = self.used.saturating_sub(amount);
+        while let Some((_, newest)) = self.entries.pop_back_if(|(_, newest)| *newest <= amount) {
+            amount -= newest;
+        }
+        if let Some((_, newest)) = self.entries.back_mut() {
+            *newest -= amount;
+        }
+    }
+
+    fn falls_to(&self, level: u64, period: Micros) -> Micros {
+        let mut left = self.used;
+        let last_to_go = match level {
+            0 => self.entries.back(),
+            _ => self.entries.iter().find(|(_, amount)| {
+                left -= amount;
+                left <= level
+            }),
+        };
+        last_to_go.map_or(0, |(at, _)| at + period)
+    }
+}

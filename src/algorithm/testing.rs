@@ -1,0 +1,29 @@
+//! Random terms for the property tests, from the smallest numbers to the largest.
+
+use fastrand::Rng;
+
+use super::{Action, Algorithm, Demand, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
+use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
+
+pub fn demand(action: Action, cost: u64) -> Demand {
+    Demand { action, cost, ahead: 0, patience: Micros::MAX, shadow: false }
+}
+
+pub fn random_limit(rng: &mut Rng) -> u64 {
+    let most = [3, 10, 100, 1_000_000, 1_000_000_000, MAX_LIMIT][rng.usize(..6)];
+    if rng.u8(..8) == 0 { most } else { rng.u64(1..=most) }
+}
+
+pub fn random_rate(rng: &mut Rng) -> Rate {
+    let odd = rng.u64(10..100_000) * MILLISECOND;
+    let period = [MIN_PERIOD, SECOND, 3 * SECOND, MINUTE, DAY, MAX_PERIOD, odd][rng.usize(..7)];
+    let algorithms = [
+        Algorithm::FixedWindow,
+        Algorithm::SlidingLog,
+        Algorithm::SlidingCounter,
+        Algorithm::TokenBucket { burst: None },
+        Algorithm::Gcra { burst: random_limit(rng) },
+        Algorithm::LeakyBucket { max_delay: rng.u64(..=HOUR.min(2 * period)) },
+    ];
+    Rate { algorithm: algorithms[rng.usize(..6)], limit: random_limit(rng), period }
+}

@@ -1,0 +1,17 @@
+//! Turns wire messages into the limiter's types, and its decisions back.
+
+mod deadline;
+mod denial;
+mod envoy;
+mod grpc;
+mod headers;
+mod http;
+mod json;
+
+#[cfg(test)]
+mod tests;
+
+pub use self::{
+    grpc::GrpcApi,
+    http::{HttpApi, Scrape},
+};

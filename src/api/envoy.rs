@@ -1,0 +1,181 @@
+//! Envoy's `RateLimitService`.
+
+use std::sync::Arc;
+
+use prost_types::{Struct, Value, value::Kind};
+use serde_json::{Map, Value as Json};
+use tonic::Status;
+
+use super::{deadline, denial, headers};
+use crate::{
+    algorithm::Wait,
+    limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request},
+    policy::{Entry, Limit},
+    proto::{
+        self, HeaderValue,
+        common::RateLimitDescriptor,
+        rls::{
+            RateLimitRequest, RateLimitResponse,
+            rate_limit_response::{Code, DescriptorStatus, RateLimit, rate_limit::Unit},
+            rate_limit_service_server::RateLimitService,
+        },
+    },
+    time::{DAY, HOUR, Instant, MINUTE, Micros, SECOND, YEAR},
+};
+
+/// Longest first. A request's units have the same numbers as a response's.
+const UNITS: [(Unit, Micros); 7] = [
+    (Unit::Year, YEAR),
+    (Unit::Month, 30 * DAY),
+    (Unit::Week, 7 * DAY),
+    (Unit::Day, DAY),
+    (Unit::Hour, HOUR),
+    (Unit::Minute, MINUTE),
+    (Unit::Second, SECOND),
+];
+
+pub struct EnvoyService(pub Arc<Limiter>);
+
+#[tonic::async_trait]
+impl RateLimitService for EnvoyService {
+    async fn should_rate_limit(
+        &self,
+        call: tonic::Request<RateLimitRequest>,
+    ) -> Result<tonic::Response<RateLimitResponse>, Status> {
+        let deadline = deadline::answer_by(call.metadata());
+        answer(&self.0, call.into_inner(), deadline).await.map(tonic::Response::new)
+    }
+}
+
+pub async fn answer(
+    limiter: &Limiter,
+    message: RateLimitRequest,
+    deadline: Option<Instant>,
+) -> Result<RateLimitResponse, Status> {
+    let request = read_request(message, deadline)?;
+    let rules = limiter.shared.rules();
+    let decision = limiter.decide(&rules, &request).await;
+    let decision = decision.map_err(|failure| Status::unavailable(failure.to_string()))?;
+    limiter.hold(&decision, &request).await;
+    Ok(write_response(&decision))
+}
+
+fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Result<Request, Status> {
+    if message.domain.is_empty() {
+        return Err(Status::invalid_argument("`domain` must not be empty"));
+    }
+    if message.descriptors.is_empty() {
+        return Err(Status::invalid_argument("`descriptors` must not be empty"));
+    }
+    proto::check_counts(message.descriptors.iter().map(|descriptor| descriptor.entries.len()))?;
+    let read = |descriptor: RateLimitDescriptor| Descriptor {
+        cost: descriptor.hits_addend.unwrap_or(message.hits_addend.max(1).into()),
+        refund: descriptor.is_negative_hits,
+        rate: descriptor.limit.map(|limit| {
+            let unit = UNITS.iter().find(|(unit, _)| *unit as i32 == limit.unit);
+            let units = limit.unit_multiplier.unwrap_or(1).into();
+            let period = unit.map_or(0, |(_, size)| size.saturating_mul(units));
+            RateOverride { limit: limit.requests_per_unit.into(), period }
+        }),
+        entries: (descriptor.entries.into_iter())
+            .map(|entry| Entry { key: entry.key, value: entry.value })
+            .collect(),
+    };
+    let descriptors = message.descriptors.into_iter().map(read).collect();
+    Ok(Request { domain: message.domain, descriptors, deadline })
+}
+
+fn write_response(decision: &Decision) -> RateLimitResponse {
+    let mut response = RateLimitResponse {
+        overall_code: code(!decision.allowed),
+        statuses: decision.descriptors.iter().map(|matched| status(decision, matched)).collect(),
+        ..RateLimitResponse::default()
+    };
+    let mut add_header = |key: &str, value| {
+        response.response_headers_to_add.push(HeaderValue { key: key.to_owned(), value });
+    };
+    headers::write(decision, &mut add_header);
+
+    let mut metadata = Map::new();
+    if let Some(culprit) = denial::culprit(decision) {
+        add_header("Content-Type", denial::CONTENT_TYPE.to_owned());
+        response.raw_body = denial::body(decision, culprit).into();
+        metadata.insert("denied_by".into(), (*culprit.limit.public_name).into());
+    }
+    if decision.is_degraded() {
+        metadata.insert("degraded".into(), true.into());
+    }
+    let passed = |matched: &&Matched| !decision.limits_of(matched).iter().any(Applied::denies);
+    let limited = decision.descriptors.iter().filter(|matched| !matched.limits.is_empty());
+    for own in limited.filter(passed).filter_map(|matched| matched.rule?.metadata.as_ref()) {
+        merge(metadata.entry("metadata").or_insert_with(|| Map::new().into()), own);
+    }
+    response.dynamic_metadata = (!metadata.is_empty()).then(|| to_struct(metadata));
+    response
+}
+
+fn code(denies: bool) -> i32 {
+    if denies { Code::OverLimit } else { Code::Ok }.into()
+}
+
+fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
+    let applied = decision.tightest_of(matched);
+    let mut status = DescriptorStatus {
+        code: code(applied.is_some_and(Applied::denies)),
+        limit_remaining: if matched.unlimited { u32::MAX } else { 0 },
+        ..DescriptorStatus::default()
+    };
+    // Envoy would make headers from the figures of a limit that was never checked.
+    if let Some(applied) = applied.filter(|applied| applied.is_measured() || applied.denies()) {
+        let retry = if decision.allowed { applied.reading.retry } else { decision.retry };
+        let seconds = headers::seconds_to_reset(applied, retry);
+        let hopeless = applied.denies() && retry == Wait::Never && !applied.limit.is_classic();
+        status.current_limit = Some(current_limit(&applied.limit));
+        status.limit_remaining = headers::left(applied).try_into().unwrap_or(u32::MAX);
+        status.duration_until_reset =
+            (!hopeless).then_some(prost_types::Duration { seconds: seconds as i64, nanos: 0 });
+    }
+    status
+}
+
+fn current_limit(limit: &Limit) -> RateLimit {
+    // The shortest unit is a second, so 5 in 100 ms is told as 50 in a second.
+    let scale = SECOND / num_integer::gcd(limit.rate.period, SECOND);
+    let period = u128::from(limit.rate.period) * u128::from(scale);
+    let fitting = UNITS.into_iter().find(|(_, size)| period.is_multiple_of((*size).into()));
+    let (unit, size) = fitting.unwrap_or((Unit::Second, SECOND));
+    let units = (period / u128::from(size)).try_into().unwrap_or(u32::MAX);
+    RateLimit {
+        requests_per_unit: (limit.rate.limit * scale).try_into().unwrap_or(u32::MAX),
+        unit: unit.into(),
+        // Envoy prints the name in a header without escaping it.
+        name: limit.name.as_ref().map_or_else(String::new, |_| limit.public_name.to_string()),
+        unit_multiplier: (units != 1).then_some(units),
+    }
+}
+
+/// The first descriptor to give a value keeps it, as in envoyproxy/ratelimit.
+fn merge(into: &mut Json, from: &Map<String, Json>) {
+    let Json::Object(into) = into else { return };
+    for (key, value) in from {
+        let present = into.entry(key).or_insert_with(|| value.clone());
+        if let Json::Object(nested) = value {
+            merge(present, nested);
+        }
+    }
+}
+
+fn to_struct(object: Map<String, Json>) -> Struct {
+    Struct { fields: object.into_iter().map(|(key, value)| (key, to_value(value))).collect() }
+}
+
+fn to_value(json: Json) -> Value {
+    match json {
+        Json::Null => Kind::NullValue(0).into(),
+        Json::Bool(flag) => flag.into(),
+        Json::Number(number) => number.as_f64().unwrap_or_default().into(),
+        Json::String(text) => text.into(),
+        Json::Array(items) => items.into_iter().map(to_value).collect::<Vec<_>>().into(),
+        Json::Object(object) => Kind::StructValue(to_struct(object)).into(),
+    }
+}

@@ -1,0 +1,77 @@
+//! Routes a gRPC call to its service.
+
+use std::{convert::Infallible, sync::Arc};
+
+use http::{Request, Response};
+use hyper::body::Incoming;
+use tonic::{Code, Status, body::Body, codegen::Service};
+use tonic_health::{
+    pb::health_server::HealthServer,
+    server::{HealthReporter, HealthService},
+};
+
+use super::envoy::EnvoyService;
+use crate::{
+    limiter::Limiter,
+    proto::{self, rls::rate_limit_service_server as envoy},
+};
+
+pub struct GrpcApi {
+    limiter: Arc<Limiter>,
+    envoy: envoy::RateLimitServiceServer<EnvoyService>,
+    health: HealthServer<HealthService>,
+}
+
+impl GrpcApi {
+    /// The names that health checks may ask about; the empty one stands for the whole server.
+    pub const SERVICES: [&str; 2] = ["", envoy::SERVICE_NAME];
+
+    pub fn new(limiter: Arc<Limiter>, health: HealthReporter) -> Self {
+        Self {
+            envoy: envoy::RateLimitServiceServer::new(EnvoyService(limiter.clone()))
+                .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
+            health: HealthServer::new(HealthService::from_health_reporter(health)),
+            limiter,
+        }
+    }
+
+    pub async fn call(&self, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+        let service = request.uri().path().split('/').nth(1).unwrap_or_default();
+        match service {
+            envoy::SERVICE_NAME => Ok(self.note_refusal(self.envoy.clone().call(request).await?)),
+            "grpc.health.v1.Health" => self.health.clone().call(request).await,
+            _ => Box::pin(reflect(request)).await,
+        }
+    }
+
+    fn note_refusal(&self, response: Response<Body>) -> Response<Body> {
+        let code = response.headers().get(Status::GRPC_STATUS);
+        let code = code.map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
+        if !matches!(code, Code::Ok | Code::Unavailable) {
+            self.limiter.shared.metrics.invalid_calls.increment(1);
+        }
+        match code {
+            // tonic's code for a message that is too large; other gRPC servers use this one.
+            Code::OutOfRange => Status::resource_exhausted(proto::MESSAGE_TOO_LARGE).into_http(),
+            _ => response,
+        }
+    }
+}
+
+/// Reflection is rare, so its index is built when asked for.
+async fn reflect(request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
+    let index = tonic_reflection::server::Builder::configure()
+        .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
+        .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+    let answer = match request.uri().path().split('/').nth(1).unwrap_or_default() {
+        "grpc.reflection.v1.ServerReflection" => index.build_v1().map(|mut v1| v1.call(request)),
+        "grpc.reflection.v1alpha.ServerReflection" => {
+            index.build_v1alpha().map(|mut v1alpha| v1alpha.call(request))
+        }
+        _ => return Ok(Status::unimplemented("no such service").into_http()),
+    };
+    match answer {
+        Ok(answer) => answer.await,
+        Err(error) => Ok(Status::internal(error.to_string()).into_http()),
+    }
+}

@@ -1,0 +1,103 @@
+//! The rate-limit headers of an answer.
+
+use smallvec::SmallVec;
+
+use crate::{
+    algorithm::Wait,
+    limiter::{Applied, Decision},
+    policy::HeaderFamilies,
+    time::whole_seconds,
+};
+
+/// The tightest limits of a call that has more than this are the ones listed.
+const MAX_ITEMS: usize = 16;
+
+/// The largest integer of a structured field.
+const MAX_INTEGER: u64 = 999_999_999_999_999;
+
+pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
+    let shown = |family: fn(HeaderFamilies) -> bool| {
+        let visible = move |applied: &&Applied| applied.is_measured() && family(applied.headers);
+        decision.limits.iter().filter(|applied| applied.enforced).filter(visible)
+    };
+    let families: [(fn(HeaderFamilies) -> bool, _); 2] = [
+        (|on| on.draft_06, ["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"]),
+        (|on| on.x_ratelimit, ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"]),
+    ];
+    for (family, [limit, remaining, reset]) in families {
+        // One limit speaks for the call, so it must agree with the verdict.
+        let agreeing = shown(family).filter(|applied| applied.reading.fits == decision.allowed);
+        if let Some(applied) = agreeing.rev().max_by_key(|applied| applied.tightness()) {
+            add(limit, applied.limit.rate.quota().to_string());
+            add(remaining, left(applied).to_string());
+            add(reset, seconds_to_reset(applied, decision.retry).to_string());
+        }
+    }
+
+    let items = distinct(shown(|on| on.draft_10).collect());
+    if !items.is_empty() {
+        add(
+            "RateLimit-Policy",
+            list(&items, |applied| {
+                let rate = &applied.limit.rate;
+                [('q', rate.quota()), ('w', whole_seconds(rate.quota_period()).min(MAX_INTEGER))]
+            }),
+        );
+        add(
+            "RateLimit",
+            list(&items, |applied| {
+                [('r', left(applied)), ('t', seconds_to_reset(applied, applied.reading.retry))]
+            }),
+        );
+    }
+    if let (false, Wait::For(wait)) = (decision.allowed, decision.retry) {
+        add("Retry-After", whole_seconds(wait).to_string());
+    }
+}
+
+/// Zero on a denial, even if a smaller cost would have fitted.
+pub fn left(applied: &Applied) -> u64 {
+    if applied.reading.fits { applied.reading.remaining } else { 0 }
+}
+
+/// For a limit that denies, until `retry`; otherwise until its budget is full again.
+pub fn seconds_to_reset(applied: &Applied, retry: Wait) -> u64 {
+    whole_seconds(match retry {
+        Wait::For(wait) if applied.denies() => wait,
+        _ => applied.reading.reset,
+    })
+}
+
+type Items<'d, 'r> = SmallVec<[&'d Applied<'r>; 4]>;
+
+/// The tightest limit of each name, in the call's order.
+pub fn distinct<'d, 'r>(limits: Items<'d, 'r>) -> Items<'d, 'r> {
+    if limits.len() < 2 {
+        return limits;
+    }
+    let mut order: Vec<usize> = (0..limits.len()).collect();
+    order.sort_by_key(|&index| std::cmp::Reverse(limits[index].tightness()));
+    let mut kept = SmallVec::<[usize; MAX_ITEMS]>::new();
+    for index in order {
+        let name = |index: usize| &limits[index].limit.public_name;
+        if kept.len() < MAX_ITEMS && kept.iter().all(|&other| name(other) != name(index)) {
+            kept.push(index);
+        }
+    }
+    kept.sort_unstable();
+    kept.into_iter().map(|index| limits[index]).collect()
+}
+
+fn list(items: &[&Applied], parameters: impl Fn(&Applied) -> [(char, u64); 2]) -> String {
+    let mut text = String::with_capacity(48 * items.len());
+    for applied in items {
+        text.push_str(if text.is_empty() { "\"" } else { ", \"" });
+        text.push_str(&applied.limit.public_name);
+        text.push('"');
+        for (name, value) in parameters(applied) {
+            text.extend([';', name, '=']);
+            text.push_str(itoa::Buffer::new().format(value));
+        }
+    }
+    text
+}

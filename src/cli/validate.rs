@@ -1,0 +1,22 @@
+//! `penstock validate`
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use crate::server::load_policy;
+
+pub fn run(path: &Path) -> Result<()> {
+    let policy = load_policy(path)?;
+    for warning in &policy.warnings {
+        eprintln!("warning: {warning}");
+    }
+    let counts = [
+        (policy.domains().len(), "domain"),
+        (policy.rules.len(), "rule"),
+        (policy.rules.iter().map(|rule| rule.limits.len()).sum(), "limit"),
+        (policy.warnings.len(), "warning"),
+    ];
+    let counts = counts.map(|(n, noun)| format!("{n} {noun}{}", if n == 1 { "" } else { "s" }));
+    super::print(&format!("ok: {}\n", counts.join(", ")))
+}

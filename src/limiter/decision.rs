@@ -1,0 +1,93 @@
+//! What the limiter concluded, in terms that belong to no wire format.
+
+use std::{borrow::Cow, cmp::Reverse, ops::Range};
+
+use crate::{
+    algorithm::{self, Reading, Wait},
+    policy::{Domain, HeaderFamilies, Limit, Rule},
+    store::{Call, Verdict},
+    time::Micros,
+};
+
+pub struct Decision<'r> {
+    pub allowed: bool,
+    /// On a denial, until the same call would pass.
+    pub retry: Wait,
+    /// How long an admitted call must wait its turn.
+    pub delay: Micros,
+    pub domain: Option<&'r Domain>,
+    /// One for each descriptor.
+    pub descriptors: Vec<Matched<'r>>,
+    pub limits: Vec<Applied<'r>>,
+}
+
+/// What one descriptor matched.
+pub struct Matched<'r> {
+    pub rule: Option<&'r Rule>,
+    pub unlimited: bool,
+    /// Its part of [`Decision::limits`].
+    pub limits: Range<usize>,
+}
+
+/// One limit, as it bore on one descriptor.
+pub struct Applied<'r> {
+    pub limit: Cow<'r, Limit>,
+    pub headers: HeaderFamilies,
+    pub cost: u64,
+    pub reading: Reading,
+    /// False for a shadow.
+    pub enforced: bool,
+    /// The store gave no verdict, so the reading is the limit's `on_store_failure` answer.
+    pub degraded: bool,
+}
+
+impl Applied<'_> {
+    pub fn denies(&self) -> bool {
+        self.enforced && !self.reading.fits
+    }
+
+    /// Whether the reading's figures come from a budget, rather than from a failure answer.
+    pub fn is_measured(&self) -> bool {
+        !self.degraded
+    }
+
+    /// Greatest for the limit that denies longest, else for the one with least left.
+    pub fn tightness(&self) -> impl Ord + use<> {
+        let Reading { fits, retry, remaining, reset, .. } = self.reading;
+        (self.enforced, (!fits).then_some(retry), Reverse(remaining), reset)
+    }
+}
+
+impl<'r> Decision<'r> {
+    pub fn limits_of(&self, descriptor: &Matched) -> &[Applied<'r>] {
+        &self.limits[descriptor.limits.clone()]
+    }
+
+    /// The limit that speaks for a descriptor.
+    pub fn tightest_of(&self, descriptor: &Matched) -> Option<&Applied<'r>> {
+        self.limits_of(descriptor).iter().rev().max_by_key(|applied| applied.tightness())
+    }
+
+    pub fn is_degraded(&self) -> bool {
+        self.limits.iter().any(|applied| applied.degraded)
+    }
+
+    pub(super) fn conclude(&mut self, call: &Call, verdict: Verdict) {
+        self.allowed = verdict.allowed;
+        if !verdict.allowed {
+            self.retry = algorithm::retry_time(&call.checks, &verdict.readings);
+        }
+        for (applied, reading) in self.limits.iter_mut().zip(verdict.readings) {
+            applied.reading = reading;
+            if verdict.allowed && applied.enforced && reading.charged && applied.cost > 0 {
+                self.delay = self.delay.max(reading.delay);
+            }
+        }
+    }
+
+    /// Makes every limit a shadow, after the fact.
+    pub(super) fn waive(&mut self) {
+        (self.allowed, self.retry, self.delay) = (true, Wait::NONE, 0);
+        self.limits.iter_mut().for_each(|applied| applied.enforced = false);
+    }
+}

@@ -1,0 +1,136 @@
+//! From a request to the checks that the store must decide.
+
+use std::{borrow::Cow, num::NonZeroU16};
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Applied, Decision, Descriptor, Matched, Request, Rules};
+use crate::{
+    algorithm::{Action, Algorithm, Check, Demand, MAX_PERIOD, Rate, Reading, Terms, Wait},
+    policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
+    store::Call,
+    time::{self, Instant, MILLISECOND, Micros},
+};
+
+/// A decision that so far allows the call, and the checks for each of its limits.
+pub fn plan<'r>(rules: &'r Rules, request: &Request, now: Instant) -> (Decision<'r>, Call) {
+    let domain = rules.policy.domain(&request.domain);
+    let find = |descriptor: &Descriptor| rules.policy.find(domain?, &descriptor.entries);
+    let matched = |descriptor| Matched { rule: find(descriptor), unlimited: false, limits: 0..0 };
+    let mut descriptors: Vec<_> = request.descriptors.iter().map(matched).collect();
+
+    // A rule that an override has displaced replaces nothing.
+    let replacing = request.descriptors.iter().zip(&descriptors).filter_map(|(asked, matched)| {
+        matched.rule.filter(|rule| !is_displaced(Some(rule), asked))
+    });
+    // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
+    let patience = |deadline: Instant| time::micros(deadline - now) / MILLISECOND * MILLISECOND;
+    let mut planner = Planner {
+        replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
+        patience: request.deadline.map_or(Micros::MAX, patience),
+        asked: HashMap::default(),
+        repeats_possible: request.descriptors.len() > 1,
+        limits: Vec::with_capacity(descriptors.len()),
+        call: Call::default(),
+    };
+
+    for (index, (asked, matched)) in request.descriptors.iter().zip(&mut descriptors).enumerate() {
+        let rate = valid_override(asked).filter(|_| domain.is_some());
+        if asked.rate.is_some() && rate.is_none() {
+            rules.stats.ignored_override(domain);
+        }
+        let start = planner.limits.len();
+        match domain.filter(|_| matched.rule.is_some() || rate.is_some()) {
+            Some(domain) => planner.add_descriptor(domain, matched.rule, asked, index),
+            None => rules.stats.unmatched(domain),
+        }
+        matched.limits = start..planner.limits.len();
+        matched.unlimited =
+            rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
+    }
+    let Planner { limits, call, .. } = planner;
+    (Decision { allowed: true, retry: Wait::NONE, delay: 0, domain, descriptors, limits }, call)
+}
+
+fn valid_override(descriptor: &Descriptor) -> Option<Rate> {
+    let rate = descriptor.rate.filter(|rate| (1..=MAX_PERIOD).contains(&rate.period))?;
+    Some(Rate { algorithm: Algorithm::Classic, limit: rate.limit, period: rate.period })
+}
+
+/// Whether an override stands bare in the place of the rule's first limit, as it does in
+/// envoyproxy/ratelimit, rather than giving that limit new numbers.
+fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
+    let first = rule.and_then(|rule| rule.limits.first());
+    valid_override(descriptor).is_some() && first.is_none_or(Limit::is_classic)
+}
+
+struct Planner<'r> {
+    replaced: HashSet<&'r str>,
+    patience: Micros,
+    /// What the call so far asks of each budget.
+    asked: HashMap<BudgetKey, u64>,
+    repeats_possible: bool,
+    limits: Vec<Applied<'r>>,
+    call: Call,
+}
+
+impl<'r> Planner<'r> {
+    fn add_descriptor(
+        &mut self,
+        domain: &Domain,
+        rule: Option<&'r Rule>,
+        descriptor: &Descriptor,
+        index: usize,
+    ) {
+        let headers = rule.map_or(domain.headers, |rule| rule.headers);
+        let in_quota = rule.is_some_and(|rule| rule.quota_mode) && !descriptor.refund;
+        let quota = NonZeroU16::new(index as u16 + 1).filter(|_| in_quota);
+        let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
+        let mut own = owners(rule.map_or(&[], |rule| &rule.path));
+        let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(Cow::Borrowed);
+
+        let mut first = limits.next();
+        if let Some(rate) = valid_override(descriptor) {
+            // An override's period may be that of another of the rule's limits.
+            self.repeats_possible = true;
+            first = first.filter(|_| !is_displaced(rule, descriptor));
+            first = first.map(|limit| Cow::Owned(limit.with_rate(rate.limit, rate.period)));
+            if first.is_none() {
+                let bare = Limit::bare(rate);
+                self.add(owners(&[]).key(&bare), Cow::Owned(bare), headers, descriptor, None);
+            }
+        }
+        for limit in first.into_iter().chain(limits) {
+            if limit.name.as_ref().is_none_or(|name| !self.replaced.contains(&**name)) {
+                self.add(own.key(&limit), limit, headers, descriptor, quota);
+            }
+        }
+    }
+
+    fn add(
+        &mut self,
+        key: BudgetKey,
+        limit: Cow<'r, Limit>,
+        headers: HeaderFamilies,
+        descriptor: &Descriptor,
+        quota: Option<NonZeroU16>,
+    ) {
+        let cost = limit.cost.filter(|_| descriptor.cost > 0).unwrap_or(descriptor.cost);
+        let action = if descriptor.refund { Action::Refund } else { limit.charge };
+        let mut ahead = 0;
+        if self.repeats_possible && !descriptor.refund {
+            let asked = self.asked.entry(key).or_default();
+            ahead = std::mem::replace(asked, asked.saturating_add(cost));
+        }
+        let demand = Demand { action, cost, ahead, patience: self.patience, shadow: limit.shadow };
+        self.call.push(key, Check { terms: Terms::new(&limit.rate, demand), quota });
+        self.limits.push(Applied {
+            headers,
+            cost,
+            reading: Reading::FITS,
+            enforced: !limit.shadow,
+            degraded: false,
+            limit,
+        });
+    }
+}

@@ -1,0 +1,65 @@
+//! Counts a decision, and logs its denials.
+
+use super::{Applied, Decision, Request, Rules, Shared};
+use crate::{
+    algorithm::{Algorithm, MAX_LIMIT, Wait},
+    telemetry::{Denial, Outcome},
+};
+
+pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Decision) {
+    let Some(domain) = decision.domain else { return };
+    for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
+        let limits = decision.limits_of(matched);
+        if matched.rule.is_none() && limits.is_empty() {
+            continue;
+        }
+        let over = limits.iter().filter(|applied| !applied.reading.fits);
+        let worst = over.max_by_key(|applied| applied.tightness());
+        let shadow = shared.settings.shadow || worst.is_some_and(|applied| !applied.enforced);
+        let outcome = match worst {
+            _ if limits.iter().any(|applied| applied.degraded) => Outcome::Degraded,
+            Some(_) if shadow => Outcome::ShadowDenied,
+            Some(_) => Outcome::Denied,
+            None => Outcome::Allowed,
+        };
+        let charged = limits.iter().filter(|applied| applied.reading.charged);
+        let cost = charged.map(|applied| applied.cost.min(MAX_LIMIT)).max().unwrap_or(0);
+        let near_limit = outcome == Outcome::Allowed && limits.iter().any(is_near_limit);
+        let (stats, label) = rules.stats.of_rule(domain, matched.rule);
+        let detail = matched.rule.map(|rule| (rule, &asked.entries[..]));
+        rules.stats.count(stats, detail, outcome, cost, near_limit);
+
+        let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
+        if let Some(applied) = worst
+            && let Some(suppressed) = admit()
+        {
+            let denial = Denial {
+                domain: &domain.name,
+                rule: label,
+                entries: &asked.entries,
+                redact: matched.rule.is_some_and(|rule| rule.redact),
+                limit: &applied.limit,
+                cost: applied.cost,
+                reading: &applied.reading,
+                reason: reason(applied),
+                shadow,
+                suppressed,
+            };
+            denial.log();
+        }
+    }
+}
+
+fn is_near_limit(applied: &Applied) -> bool {
+    applied.reading.charged && 5 * applied.reading.remaining < applied.limit.rate.quota()
+}
+
+fn reason(applied: &Applied) -> &'static str {
+    match applied.limit.rate.algorithm {
+        _ if applied.degraded => "store_failure",
+        _ if applied.reading.retry == Wait::Never => "never_fits",
+        Algorithm::LeakyBucket { max_delay } if applied.reading.delay <= max_delay => "deadline",
+        Algorithm::LeakyBucket { .. } => "max_delay",
+        _ => "over_limit",
+    }
+}

@@ -1,0 +1,21 @@
+//! Penstock, a global rate-limit service. Imports point left only:
+//!
+//! `time, proto <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- cli`
+
+mod algorithm;
+mod api;
+mod cli;
+mod limiter;
+mod policy;
+mod proto;
+mod server;
+mod store;
+mod telemetry;
+mod time;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

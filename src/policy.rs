@@ -1,0 +1,111 @@
+//! Policies: from YAML text to an immutable tree that maps descriptors to limits. No I/O.
+
+mod budget;
+mod compile;
+mod limit;
+mod matcher;
+mod node;
+mod problem;
+mod rate;
+mod schema;
+mod yaml;
+
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use foldhash::HashMap;
+
+pub use self::{
+    budget::{BudgetKey, Owners, PARTITIONS},
+    limit::{FailureAnswer, Limit},
+    matcher::{Pattern, Step},
+    problem::{Origin, Problem},
+};
+
+pub const MAX_FILE_BYTES: u64 = 32 << 20;
+
+/// One key and value of a descriptor. Bytes, because Envoy forwards headers as they came.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Entry {
+    pub key: Bytes,
+    pub value: Bytes,
+}
+
+/// The text of one policy file.
+pub struct Source {
+    pub name: Arc<str>,
+    pub text: String,
+}
+
+#[derive(Debug, Default)]
+pub struct PolicySet {
+    domains: HashMap<Box<[u8]>, usize>,
+    all_domains: Vec<Domain>,
+    /// The rules that carry limits, or `unlimited`.
+    pub rules: Vec<Rule>,
+    pub warnings: Vec<Problem>,
+}
+
+impl PolicySet {
+    pub fn compile(sources: &[Source]) -> Result<Self, Problem> {
+        compile::compile(sources)
+    }
+
+    pub fn domain(&self, name: &[u8]) -> Option<&Domain> {
+        self.domains.get(name).map(|&id| &self.all_domains[id])
+    }
+
+    pub fn domains(&self) -> &[Domain] {
+        &self.all_domains
+    }
+
+    /// The rule on whose level the descriptor ends.
+    pub fn find(&self, domain: &Domain, entries: &[Entry]) -> Option<&Rule> {
+        domain.root.find(entries).map(|id| &self.rules[id])
+    }
+}
+
+#[derive(Debug)]
+pub struct Domain {
+    /// Its place in [`PolicySet::domains`].
+    pub id: usize,
+    pub name: Arc<str>,
+    pub headers: HeaderFamilies,
+    root: matcher::Level,
+}
+
+#[derive(Debug)]
+pub struct Rule {
+    /// Its place in [`PolicySet::rules`].
+    pub id: usize,
+    pub domain: Arc<str>,
+    /// The path, as in `route=/login,account`.
+    pub label: Arc<str>,
+    pub path: Box<[Arc<Step>]>,
+    /// Empty if the rule is `unlimited`.
+    pub limits: Box<[Limit]>,
+    /// The names of the limits that this rule switches off in any call that it matches.
+    pub replaces: Box<[Box<str>]>,
+    pub quota_mode: bool,
+    pub detailed_metric: bool,
+    pub redact: bool,
+    pub headers: HeaderFamilies,
+    pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+}
+
+/// Which rate-limit headers an answer carries.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HeaderFamilies {
+    pub draft_06: bool,
+    pub x_ratelimit: bool,
+    pub draft_10: bool,
+}
+
+impl HeaderFamilies {
+    pub const DEFAULT: Self = Self { draft_06: true, x_ratelimit: false, draft_10: true };
+}

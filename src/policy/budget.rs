@@ -1,0 +1,158 @@
+//! A budget's identity. It names keys in Redis, so changing it makes a new format version.
+//!
+//! The identity has two halves, each digested with its parts length-prefixed: the owner (domain
+//! and entries) and the meter (budget name, kind, period, shadow). The key is their exclusive or,
+//! so a descriptor's values are digested once however many limits it has.
+
+use std::{
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
+
+use smallvec::SmallVec;
+
+use super::{Entry, Limit, Problem, Step, node::Record, problem::suggest};
+use crate::{algorithm::Rate, time::Micros};
+
+/// Budgets fall into this many groups, by owner. On Redis Cluster each group lives in one slot.
+pub const PARTITIONS: usize = 128;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct BudgetKey {
+    pub digest: [u8; 16],
+    pub partition: u8,
+}
+
+impl Hash for BudgetKey {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        hasher.write_u128(u128::from_le_bytes(self.digest));
+    }
+}
+
+/// The part of a budget's identity that the policy fixes.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct BudgetScope {
+    name: Option<Arc<str>>,
+    /// The entries that tell owners apart, by position. None for all, in their own order.
+    by: Option<Arc<[u8]>>,
+    meter: u128,
+}
+
+impl BudgetScope {
+    pub fn bare(rate: &Rate) -> Self {
+        Self { name: None, by: None, meter: meter_digest(None, rate, false) }
+    }
+
+    pub fn read(
+        record: &Record,
+        path: &[Arc<Step>],
+        rate: &Rate,
+        shadow: bool,
+    ) -> Result<Self, Problem> {
+        let name = record.text("budget");
+        let mut by: Vec<u8> = (0..path.len() as u8).collect();
+        let key_at = |position: &u8| &*path[usize::from(*position)].key;
+        if let Some(field) = record.get("by") {
+            let keys = || path.iter().map(|step| &*step.key);
+            if let Some(stray) = field.texts().find(|wanted| keys().all(|key| key != *wanted)) {
+                let hint = suggest(stray, keys());
+                let cause =
+                    format!("`by` names {stray:?}, which is not a key of this rule: {hint}");
+                return Err(field.origin.problem(cause));
+            }
+            by.retain(|position| field.texts().any(|wanted| wanted == key_at(position)));
+        }
+        if name.is_some() {
+            // Rules that share a budget may nest its keys in different orders.
+            by.sort_by_key(key_at);
+        }
+        let is_all = by.iter().copied().eq(0..path.len() as u8);
+        Ok(Self {
+            name: name.map(Arc::from),
+            by: (!is_all).then(|| by.into()),
+            meter: meter_digest(name, rate, shadow),
+        })
+    }
+}
+
+impl Limit {
+    /// This limit with a caller's numbers.
+    pub fn with_rate(&self, limit: u64, period: Micros) -> Self {
+        let rate = Rate { limit, period, ..self.rate };
+        let meter = meter_digest(self.scope.name.as_deref(), &rate, self.shadow);
+        Self { rate, scope: BudgetScope { meter, ..self.scope.clone() }, ..self.clone() }
+    }
+}
+
+/// Gives the budgets of one descriptor.
+pub struct Owners<'a> {
+    domain: &'a str,
+    entries: &'a [Entry],
+    /// The matched rule's path; empty if the rule's patterns do not count.
+    path: &'a [Arc<Step>],
+    latest: Option<(Option<Arc<[u8]>>, BudgetKey)>,
+}
+
+impl<'a> Owners<'a> {
+    pub fn new(domain: &'a str, entries: &'a [Entry], path: &'a [Arc<Step>]) -> Self {
+        Self { domain, entries, path, latest: None }
+    }
+
+    pub fn key(&mut self, limit: &Limit) -> BudgetKey {
+        let scope = &limit.scope;
+        let owner = match &self.latest {
+            Some((by, owner)) if *by == scope.by => *owner,
+            _ => self.latest.insert((scope.by.clone(), self.owner(scope.by.as_deref()))).1,
+        };
+        BudgetKey {
+            digest: (u128::from_le_bytes(owner.digest) ^ scope.meter).to_le_bytes(),
+            ..owner
+        }
+    }
+
+    fn owner(&self, by: Option<&[u8]>) -> BudgetKey {
+        let mut identity = Identity::new(b'o');
+        identity.text(self.domain.as_bytes());
+        let mut add = |position: usize| {
+            let entry = &self.entries[position];
+            let shared = self.path.get(position).and_then(|step| step.shared_pattern());
+            identity.text(&entry.key);
+            // The mark keeps a pattern apart from a value that spells the same.
+            identity.0.push(shared.is_some().into());
+            identity.text(shared.map_or(&entry.value, str::as_bytes));
+        };
+        match by {
+            Some(positions) => positions.iter().for_each(|&position| add(position.into())),
+            None => (0..self.entries.len()).for_each(add),
+        }
+        let (digest, spare) = identity.digest();
+        BudgetKey { digest, partition: spare % PARTITIONS as u8 }
+    }
+}
+
+fn meter_digest(name: Option<&str>, rate: &Rate, shadow: bool) -> u128 {
+    let mut identity = Identity::new(b'm');
+    identity.text(name.unwrap_or_default().as_bytes());
+    identity.0.extend([rate.algorithm.kind() as u8, shadow.into()]);
+    identity.0.extend(rate.period.to_le_bytes());
+    u128::from_le_bytes(identity.digest().0)
+}
+
+struct Identity(SmallVec<[u8; 128]>);
+
+impl Identity {
+    fn new(half: u8) -> Self {
+        Self(smallvec::smallvec![half])
+    }
+
+    fn text(&mut self, text: &[u8]) {
+        self.0.extend_from_slice(&(text.len() as u32).to_le_bytes());
+        self.0.extend_from_slice(text);
+    }
+
+    /// The first 16 bytes of its BLAKE3 hash, and the next.
+    fn digest(&self) -> ([u8; 16], u8) {
+        let hash: [u8; 32] = blake3::hash(&self.0).into();
+        (std::array::from_fn(|index| hash[index]), hash[16])
+    }
+}

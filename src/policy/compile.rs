@@ -1,0 +1,320 @@
+//! Turns records into the policy set.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use indexmap::IndexMap;
+use ipnet::IpNet;
+use serde_json::{Map, Value as Json};
+
+use super::{
+    Domain, HeaderFamilies, Limit, Origin, Pattern, PolicySet, Problem, Rule, Source, Step,
+    budget::BudgetScope,
+    limit::Draft,
+    matcher::{Branch, Level},
+    node::{Field, Record, Value},
+    problem::suggest,
+    yaml,
+};
+use crate::time::format_span;
+
+const MAX_DEPTH: usize = 32;
+const MAX_LIMITS_PER_RULE: usize = 16;
+const MAX_REGEX_BYTES: usize = 1 << 20;
+
+pub fn compile(sources: &[Source]) -> Result<PolicySet, Problem> {
+    let mut set = PolicySet::default();
+    let mut documents = Vec::new();
+    for source in sources {
+        let read = yaml::read(source, &mut set.warnings)?;
+        if read.is_empty() {
+            let start = Origin { file: source.name.clone(), line: 1 };
+            return Err(start.problem("the file is empty: a policy starts with `domain: NAME`"));
+        }
+        documents.extend(read);
+    }
+    let mut domains = IndexMap::<&str, Vec<&Record>>::new();
+    for document in &documents {
+        let name = document.text("domain");
+        let name = name.ok_or_else(|| document.origin.problem("`domain` is missing or empty"))?;
+        domains.entry(name).or_default().push(document);
+    }
+    for (name, documents) in domains {
+        let domain = compile_domain(&mut set, name.into(), &documents)?;
+        set.domains.insert(name.as_bytes().into(), domain.id);
+        set.all_domains.push(domain);
+    }
+    set.warnings.sort_by_key(|warning| (warning.origin.file.clone(), warning.origin.line));
+    set.warnings.dedup();
+    Ok(set)
+}
+
+fn compile_domain(
+    set: &mut PolicySet,
+    name: Arc<str>,
+    documents: &[&Record],
+) -> Result<Domain, Problem> {
+    let mut headers: Option<(HeaderFamilies, &Field)> = None;
+    let mut policies = HashMap::<&str, Draft>::default();
+    for document in documents {
+        if let Some(field) = document.get("headers") {
+            let families = read_headers(field)?;
+            let (first, at) = *headers.get_or_insert((families, field));
+            if first != families {
+                let cause = format!("this domain's `headers` are set otherwise at {}", at.origin);
+                return Err(field.origin.problem(cause));
+            }
+        }
+        for field in document.records("policies").flat_map(|record| &record.fields) {
+            let empty = || field.origin.problem(format!("policy {:?} is empty", field.key));
+            let record = field.records().next().ok_or_else(empty)?;
+            let draft = Draft::read(record, Some(&field.key), &mut set.warnings)?;
+            if let Some(earlier) = policies.insert(&field.key, draft) {
+                let at = &earlier.record.origin;
+                return Err(field
+                    .origin
+                    .problem(format!("policy {:?} is also at {at}", field.key)));
+            }
+        }
+    }
+
+    let headers = headers.map_or(HeaderFamilies::DEFAULT, |(families, _)| families);
+    let mut compiler = Compiler { set, domain: name.clone(), policies, path: Vec::new() };
+    let mut root = Level::default();
+    for record in documents.iter().flat_map(|document| document.records("descriptors")) {
+        compiler.add_branch(&mut root, record, Inherited { headers, redact: false })?;
+    }
+    Ok(Domain { id: set.all_domains.len(), name, headers, root })
+}
+
+/// What a rule passes on to the rules nested in it.
+#[derive(Clone, Copy)]
+struct Inherited {
+    headers: HeaderFamilies,
+    redact: bool,
+}
+
+struct Compiler<'s, 'r> {
+    set: &'s mut PolicySet,
+    domain: Arc<str>,
+    policies: HashMap<&'r str, Draft<'r>>,
+    path: Vec<Arc<Step>>,
+}
+
+impl<'r> Compiler<'_, 'r> {
+    fn add_branch(
+        &mut self,
+        level: &mut Level,
+        record: &'r Record<'r>,
+        above: Inherited,
+    ) -> Result<(), Problem> {
+        if self.path.len() == MAX_DEPTH {
+            return Err(record
+                .origin
+                .problem(format!("rules nest at most {MAX_DEPTH} levels deep")));
+        }
+        let inherited = Inherited {
+            headers: record.get("headers").map_or(Ok(above.headers), read_headers)?,
+            redact: above.redact || record.flag("redact")?,
+        };
+        let step = Arc::new(read_step(record)?);
+        self.path.push(step.clone());
+        let rule = self.add_rule(record, inherited)?;
+        let mut below = None::<Box<Level>>;
+        for nested in record.records("descriptors") {
+            self.add_branch(below.get_or_insert_default(), nested, inherited)?;
+        }
+        level.insert(Branch { step, rule, below }).map_err(|earlier| {
+            record.origin.problem(format!("the rule {:?} is also at {earlier}", self.label()))
+        })?;
+        self.path.pop();
+        Ok(())
+    }
+
+    fn add_rule(
+        &mut self,
+        record: &'r Record<'r>,
+        inherited: Inherited,
+    ) -> Result<Option<usize>, Problem> {
+        let (shadow, quota_mode) = (record.flag("shadow_mode")?, record.flag("quota_mode")?);
+        let detailed_metric = record.flag("detailed_metric")?;
+        let metadata = record.get("metadata").map(read_metadata).transpose()?;
+        let drafts = self.drafts(record)?;
+        if drafts.is_empty() {
+            return Ok(None);
+        }
+        let id = self.set.rules.len();
+        let rule = Rule {
+            id,
+            domain: self.domain.clone(),
+            label: self.label().into(),
+            path: self.path.as_slice().into(),
+            limits: self.limits(record, &drafts, shadow)?,
+            replaces: drafts.iter().flat_map(|draft| &draft.replaces).map(|&n| n.into()).collect(),
+            quota_mode,
+            detailed_metric,
+            redact: inherited.redact,
+            headers: inherited.headers,
+            metadata: metadata.filter(|metadata| !metadata.is_empty()),
+        };
+        self.set.rules.push(rule);
+        Ok(Some(id))
+    }
+
+    /// The rule's own limits, then its named ones.
+    fn drafts(&mut self, record: &'r Record<'r>) -> Result<Vec<Draft<'r>>, Problem> {
+        if let (Some(_), Some(list)) = (record.get("rate_limit"), record.get("rate_limits")) {
+            return Err(list.origin.problem("give `rate_limit` or `rate_limits`, not both"));
+        }
+        let mut drafts = Vec::new();
+        for own in record.records("rate_limit").chain(record.records("rate_limits")) {
+            drafts.push(Draft::read(own, None, &mut self.set.warnings)?);
+        }
+        if let Some(field) = record.get("policy") {
+            for name in field.texts() {
+                drafts.push(self.policies.get(name).cloned().ok_or_else(|| {
+                    let hint = suggest(name, self.policies.keys().copied());
+                    field.origin.problem(format!("this domain has no policy {name:?}: {hint}"))
+                })?);
+            }
+        }
+        if drafts.len() > MAX_LIMITS_PER_RULE {
+            let cause = format!("a rule has at most {MAX_LIMITS_PER_RULE} limits");
+            return Err(record.origin.problem(cause));
+        }
+        if drafts.len() > 1 && drafts.iter().any(|draft| draft.rate.is_none()) {
+            return Err(record.origin.problem("`unlimited` cannot stand beside other limits"));
+        }
+        Ok(drafts)
+    }
+
+    fn limits(
+        &self,
+        record: &Record,
+        drafts: &[Draft],
+        rule_is_shadow: bool,
+    ) -> Result<Box<[Limit]>, Problem> {
+        let mut limits = Vec::<Limit>::with_capacity(drafts.len());
+        for draft in drafts {
+            let Some(rate) = draft.rate else { continue };
+            let shadow = rule_is_shadow || draft.shadow;
+            let scope = BudgetScope::read(draft.record, &self.path, &rate, shadow)?;
+            if let Some(twin) = limits.iter().position(|limit| limit.scope == scope) {
+                return Err(record.origin.problem(format!(
+                    "the limits at {} and {} would draw on one budget, having the same kind of \
+                     meter and period: give one of them its own `budget` name",
+                    drafts[twin].record.origin, draft.record.origin
+                )));
+            }
+            let made_up = || {
+                let keys = self.path.iter().map(|step| &*step.key).collect::<Vec<_>>().join(".");
+                if drafts.len() > 1 { format!("{keys}/{}", format_span(rate.period)) } else { keys }
+            };
+            let mut public_name =
+                printable(&draft.name.as_deref().map_or_else(made_up, Into::into));
+            if limits.iter().any(|limit| *limit.public_name == public_name) {
+                public_name = format!("{public_name}/{}", limits.len() + 1);
+            }
+            limits.push(Limit {
+                name: draft.name.clone(),
+                public_name: public_name.into(),
+                rate,
+                charge: draft.charge,
+                cost: draft.cost,
+                shadow,
+                on_store_failure: draft.on_store_failure,
+                scope,
+            });
+        }
+        Ok(limits.into())
+    }
+
+    fn label(&self) -> String {
+        self.path.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+    }
+}
+
+/// Percent-encodes what a quoted header string cannot hold, or would have to escape.
+fn printable(name: &str) -> String {
+    use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+    const UNSAFE: &AsciiSet = &CONTROLS.add(b'"').add(b'\\');
+    utf8_percent_encode(name, UNSAFE).collect()
+}
+
+fn read_step(record: &Record) -> Result<Step, Problem> {
+    let key =
+        record.text("key").ok_or_else(|| record.origin.problem("`key` is missing or empty"))?;
+    let given = ["value", "cidr", "regex"].map(|key| record.text(key).and(record.get(key)));
+    let pattern = match given {
+        [None, None, None] => Pattern::Any,
+        [Some(value), None, None] if value.text().contains('*') || key.contains('*') => {
+            Pattern::Wildcard(value.text().into())
+        }
+        [Some(value), None, None] => Pattern::Exact(value.text().into()),
+        [None, Some(field), None] | [None, None, Some(field)] if key.contains('*') => {
+            return Err(field.origin.problem(format!("`{}` needs a key with no `*`", field.key)));
+        }
+        [None, Some(cidr), None] => read_cidr(cidr)?,
+        [None, None, Some(regex)] => read_regex(regex)?,
+        _ => return Err(record.origin.problem("give only one of `value`, `cidr` and `regex`")),
+    };
+    let share_threshold = record.flag("share_threshold")?;
+    if share_threshold && matches!(pattern, Pattern::Any | Pattern::Exact(_)) && !key.contains('*')
+    {
+        let cause = "`share_threshold` needs a pattern: a `value` with `*`, a `cidr` or a `regex`";
+        return Err(record.origin.problem(cause));
+    }
+    Ok(Step {
+        key: key.into(),
+        pattern,
+        share_threshold,
+        value_to_metric: record.flag("value_to_metric")?,
+        origin: record.origin.clone(),
+    })
+}
+
+fn read_cidr(field: &Field) -> Result<Pattern, Problem> {
+    let text = field.text().trim();
+    let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
+    let network = network.map_err(|_| field.invalid("must be a network such as 10.0.0.0/8"))?;
+    Ok(Pattern::Cidr(network.trunc(), network.trunc().to_string().into()))
+}
+
+fn read_regex(field: &Field) -> Result<Pattern, Problem> {
+    // Unicode is off so that `.` takes any byte: a stray one must not slip past the rule.
+    let build = |pattern: &str| {
+        let mut builder = regex::bytes::RegexBuilder::new(pattern);
+        builder.unicode(false).dot_matches_new_line(true).size_limit(MAX_REGEX_BYTES).build()
+    };
+    // Built alone first, so that an error shows the user's own text and `a)|(b` is one.
+    let regex = build(field.text()).and_then(|_| build(&format!(r"\A(?:{})\z", field.text())));
+    let regex = regex.map_err(|error| field.origin.problem(format!("`regex`: {error}")))?;
+    Ok(Pattern::Regex(regex, field.text().into()))
+}
+
+fn read_headers(field: &Field) -> Result<HeaderFamilies, Problem> {
+    let mut on = [false; 3];
+    for word in field.texts() {
+        on[field.choose(word, &[("draft_06", 0), ("x_ratelimit", 1), ("draft_10", 2)])?] = true;
+    }
+    Ok(HeaderFamilies { draft_06: on[0], x_ratelimit: on[1], draft_10: on[2] })
+}
+
+fn read_metadata(field: &Field) -> Result<Map<String, Json>, Problem> {
+    match to_json(&field.value) {
+        Json::Object(object) => Ok(object),
+        _ => Err(field.origin.problem("`metadata` must hold `key: value` pairs")),
+    }
+}
+
+fn to_json(value: &Value) -> Json {
+    match value {
+        Value::Null => Json::Null,
+        Value::Text(text) => (**text).into(),
+        Value::Free(json) => (**json).clone(),
+        Value::List(items) => items.iter().map(to_json).collect(),
+        Value::Record(record) => {
+            record.fields.iter().map(|field| (&*field.key, to_json(&field.value))).collect()
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! One limit of a rule, and how it is read.
+
+use std::sync::Arc;
+
+use super::{
+    Problem,
+    budget::BudgetScope,
+    node::{Field, Record},
+    rate,
+};
+use crate::algorithm::{Action, Algorithm, Kind, MAX_LIMIT, Rate};
+
+const MAX_NAME_BYTES: usize = 256;
+
+/// What a limit answers when the store cannot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureAnswer {
+    Open,
+    Closed,
+    Error,
+}
+
+impl FailureAnswer {
+    pub const NAMES: [(&str, Self); 3] =
+        [("open", Self::Open), ("closed", Self::Closed), ("error", Self::Error)];
+}
+
+#[derive(Clone, Debug)]
+pub struct Limit {
+    pub name: Option<Arc<str>>,
+    /// The name, or one made from the rule's keys, in characters that any header can carry.
+    pub public_name: Arc<str>,
+    pub rate: Rate,
+    /// One of the two ways to charge.
+    pub charge: Action,
+    /// What every call pays, whatever it says.
+    pub cost: Option<u64>,
+    pub shadow: bool,
+    pub on_store_failure: Option<FailureAnswer>,
+    pub(super) scope: BudgetScope,
+}
+
+impl Limit {
+    pub fn is_classic(&self) -> bool {
+        self.rate.algorithm == Algorithm::Classic
+    }
+
+    /// What a caller's override becomes when there is no algorithm to give it to.
+    pub fn bare(rate: Rate) -> Self {
+        Self {
+            name: None,
+            public_name: "override".into(),
+            rate,
+            charge: Action::ChargeAlways,
+            cost: None,
+            shadow: false,
+            on_store_failure: None,
+            scope: BudgetScope::bare(&rate),
+        }
+    }
+}
+
+/// A limit as written, before it is tied to a rule.
+#[derive(Clone)]
+pub(super) struct Draft<'r> {
+    pub record: &'r Record<'r>,
+    pub name: Option<Arc<str>>,
+    /// None if `unlimited`.
+    pub rate: Option<Rate>,
+    pub charge: Action,
+    pub cost: Option<u64>,
+    pub shadow: bool,
+    pub on_store_failure: Option<FailureAnswer>,
+    pub replaces: Vec<&'r str>,
+}
+
+impl<'r> Draft<'r> {
+    /// `policy` is the name under which the limit stands in `policies`, if it does.
+    pub fn read(
+        record: &'r Record<'r>,
+        policy: Option<&str>,
+        warnings: &mut Vec<Problem>,
+    ) -> Result<Self, Problem> {
+        if let (Some(policy), Some(field)) = (policy, record.get("name"))
+            && field.text() != policy
+        {
+            return Err(field.origin.problem(format!("this policy is already named {policy:?}")));
+        }
+        let name = policy.or(record.text("name"));
+        if name.is_some_and(|name| name.len() > MAX_NAME_BYTES) {
+            return Err(record
+                .origin
+                .problem(format!("a name has at most {MAX_NAME_BYTES} bytes")));
+        }
+        let rate = match record.flag("unlimited")? {
+            true => refuse_numbers(record).map(|()| None)?,
+            false => Some(rate::read(record, warnings)?),
+        };
+        let choose_answer = |field: &Field| field.choice(&FailureAnswer::NAMES);
+        Ok(Self {
+            record,
+            name: name.map(Arc::from),
+            rate,
+            charge: rate
+                .map_or(Ok(Action::ChargeAdmitted), |r| read_charge(record, &r, warnings))?,
+            cost: record.get("cost").map(|field| field.number(0, MAX_LIMIT)).transpose()?,
+            shadow: record.flag("shadow_mode")?,
+            on_store_failure: record.get("on_store_failure").map(choose_answer).transpose()?,
+            replaces: read_replaces(record, name)?,
+        })
+    }
+}
+
+/// envoyproxy/ratelimit lets `requests_per_unit`, and a `unit` that is none, stand beside `unlimited`.
+fn refuse_numbers(record: &Record) -> Result<(), Problem> {
+    let keys =
+        ["algorithm", "limit", "per", "burst", "max_delay", "charge", "cost", "budget", "by"];
+    let unit = record.get("unit").filter(|field| rate::names_a_unit(field));
+    match unit.or_else(|| keys.iter().find_map(|key| record.get(key))) {
+        Some(field) => {
+            Err(field.origin.problem(format!("`{}` does not fit `unlimited`", field.key)))
+        }
+        None => Ok(()),
+    }
+}
+
+fn read_charge(
+    record: &Record,
+    rate: &Rate,
+    warnings: &mut Vec<Problem>,
+) -> Result<Action, Problem> {
+    let Some(field) = record.get("charge") else {
+        let classic = rate.algorithm == Algorithm::Classic;
+        return Ok(if classic { Action::ChargeAlways } else { Action::ChargeAdmitted });
+    };
+    let charge =
+        field.choice(&[("admitted", Action::ChargeAdmitted), ("always", Action::ChargeAlways)])?;
+    match (charge, rate.algorithm) {
+        (Action::ChargeAlways, Algorithm::LeakyBucket { .. }) => {
+            return Err(field.origin.problem(
+                "`charge: always` does not fit leaky_bucket, where a denied call takes no slot: \
+                 use token_bucket",
+            ));
+        }
+        (Action::ChargeAlways, algorithm) if algorithm.kind() == Kind::Bucket => {
+            warnings.push(field.origin.problem(
+                "a bucket with `charge: always` admits nothing for as long as it is overloaded",
+            ));
+        }
+        _ => {}
+    }
+    Ok(charge)
+}
+
+fn read_replaces<'r>(record: &'r Record<'r>, own: Option<&str>) -> Result<Vec<&'r str>, Problem> {
+    let read = |item: &'r Record<'r>| match item.text("name") {
+        None => Err(item.origin.problem("an item of `replaces` needs a `name`")),
+        name if name == own => Err(item.origin.problem("a limit cannot replace itself")),
+        Some(name) => Ok(name),
+    };
+    record.records("replaces").map(read).collect()
+}

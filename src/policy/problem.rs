@@ -1,0 +1,40 @@
+//! What is wrong with a policy, and where.
+
+use std::{fmt, sync::Arc};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub file: Arc<str>,
+    pub line: usize,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.line)
+    }
+}
+
+impl Origin {
+    pub(super) fn problem(&self, cause: impl Into<String>) -> Problem {
+        Problem { origin: self.clone(), cause: cause.into() }
+    }
+}
+
+/// An error, or a warning.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{origin}: {cause}")]
+pub struct Problem {
+    pub origin: Origin,
+    pub cause: String,
+}
+
+/// Ends a message about a word that is not among `known`: the likely one, or all of them.
+pub(super) fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+    let word = word.to_lowercase().replace(['-', ' '], "_");
+    let likeness = |candidate| (strsim::jaro_winkler(&word, candidate), candidate);
+    match known.clone().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)) {
+        Some((likeness, candidate)) if likeness > 0.82 => format!("did you mean `{candidate}`?"),
+        Some(_) => format!("expected one of {}", known.take(24).collect::<Vec<_>>().join(", ")),
+        None => "none is defined".to_owned(),
+    }
+}

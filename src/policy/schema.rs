@@ -1,0 +1,145 @@
+//! Which keys a policy file may hold, and where.
+
+use super::problem::suggest;
+
+pub enum Shape {
+    /// A scalar, exactly as typed.
+    Text,
+    /// One scalar, or a list of them.
+    Texts,
+    /// Anything: `metadata`.
+    Free,
+    List(&'static Shape),
+    /// A mapping from names that the user chooses.
+    Named(&'static Shape),
+    Record(&'static Schema),
+}
+
+pub struct Schema {
+    pub what: &'static str,
+    pub fields: &'static [(&'static str, Shape)],
+}
+
+pub static DOCUMENT: Schema = Schema {
+    what: "the top of a file",
+    fields: &[
+        ("domain", Shape::Text),
+        ("headers", Shape::Texts),
+        ("policies", Shape::Named(&Shape::Record(&LIMIT))),
+        ("descriptors", Shape::List(&Shape::Record(&RULE))),
+    ],
+};
+
+static RULE: Schema = Schema {
+    what: "a descriptor",
+    fields: &[
+        ("key", Shape::Text),
+        ("value", Shape::Text),
+        ("cidr", Shape::Text),
+        ("regex", Shape::Text),
+        ("descriptors", Shape::List(&Shape::Record(&RULE))),
+        ("rate_limit", Shape::Record(&LIMIT)),
+        ("rate_limits", Shape::List(&Shape::Record(&LIMIT))),
+        ("policy", Shape::Texts),
+        ("headers", Shape::Texts),
+        ("redact", Shape::Text),
+        ("shadow_mode", Shape::Text),
+        ("quota_mode", Shape::Text),
+        ("share_threshold", Shape::Text),
+        ("detailed_metric", Shape::Text),
+        ("value_to_metric", Shape::Text),
+        ("metadata", Shape::Free),
+    ],
+};
+
+static LIMIT: Schema = Schema {
+    what: "a rate_limit",
+    fields: &[
+        ("name", Shape::Text),
+        ("algorithm", Shape::Text),
+        ("limit", Shape::Text),
+        ("per", Shape::Text),
+        ("requests_per_unit", Shape::Text),
+        ("unit", Shape::Text),
+        ("unlimited", Shape::Text),
+        ("burst", Shape::Text),
+        ("max_delay", Shape::Text),
+        ("charge", Shape::Text),
+        ("cost", Shape::Text),
+        ("budget", Shape::Text),
+        ("by", Shape::Texts),
+        ("on_store_failure", Shape::Text),
+        ("shadow_mode", Shape::Text),
+        ("replaces", Shape::List(&Shape::Record(&REPLACED))),
+    ],
+};
+
+static REPLACED: Schema =
+    Schema { what: "an item of `replaces`", fields: &[("name", Shape::Text)] };
+
+/// envoyproxy/ratelimit accepts each of these at any level, and ignores it where it means nothing.
+const TOLERATED_ANYWHERE: [&str; 16] = [
+    "descriptors",
+    "detailed_metric",
+    "domain",
+    "key",
+    "metadata",
+    "name",
+    "quota_mode",
+    "rate_limit",
+    "replaces",
+    "requests_per_unit",
+    "shadow_mode",
+    "share_threshold",
+    "unit",
+    "unlimited",
+    "value",
+    "value_to_metric",
+];
+
+/// What other limiters call things.
+const SYNONYMS: [(&str, &str); 9] = [
+    ("capacity", "burst"),
+    ("interval", "per"),
+    ("max_tokens", "burst"),
+    ("max_value", "limit"),
+    ("period", "per"),
+    ("rate", "limit"),
+    ("rules", "descriptors"),
+    ("seconds", "per"),
+    ("window", "per"),
+];
+
+pub enum Stranger {
+    Ignored(String),
+    Refused(String),
+}
+
+impl Schema {
+    pub fn field(&self, key: &str) -> Option<&'static (&'static str, Shape)> {
+        self.fields.iter().find(|(name, _)| *name == key)
+    }
+
+    /// What to do about a key that is not one of the fields.
+    pub fn stranger(&self, key: &str) -> Stranger {
+        let home = [&LIMIT, &RULE, &DOCUMENT].into_iter().find(|other| other.field(key).is_some());
+        let synonym =
+            SYNONYMS.iter().find(|(other, ours)| *other == key && self.field(ours).is_some());
+        match (home, synonym) {
+            (Some(home), _) if TOLERATED_ANYWHERE.contains(&key) => Stranger::Ignored(format!(
+                "`{key}` has no effect in {}: it belongs in {}",
+                self.what, home.what
+            )),
+            (Some(home), _) => {
+                Stranger::Refused(format!("`{key}` belongs in {}, not in {}", home.what, self.what))
+            }
+            (None, Some((_, ours))) => {
+                Stranger::Refused(format!("unknown key {key:?}: did you mean `{ours}`?"))
+            }
+            (None, None) => {
+                let known = self.fields.iter().map(|(name, _)| *name);
+                Stranger::Refused(format!("unknown key {key:?}: {}", suggest(key, known)))
+            }
+        }
+    }
+}

@@ -1,0 +1,288 @@
+//! Reads YAML into records. The only module that knows `serde_yaml`.
+//!
+//! The schema steers the reading, so that `1.10` stays the text it was typed as. `serde_yaml` gives
+//! no positions, but it lends keys straight from the source, and a key's address tells its line.
+
+use std::{
+    borrow::Cow,
+    cell::{Cell, RefCell},
+    fmt,
+};
+
+use foldhash::HashMap;
+use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde_json::Value as Json;
+
+use super::{
+    MAX_FILE_BYTES, Origin, Problem, Source,
+    node::{Field, Record, Text, Value, parse_bool},
+    schema::{DOCUMENT, Shape, Stranger},
+};
+
+/// What a value weighs beside its text. With aliases expanded, a file may weigh `MAX_WEIGHT`.
+const VALUE_WEIGHT: usize = 16;
+const MAX_WEIGHT: usize = 3 * MAX_FILE_BYTES as usize;
+
+/// The documents of a file, less the empty ones.
+pub fn read<'a>(
+    source: &'a Source,
+    warnings: &mut Vec<Problem>,
+) -> Result<Vec<Record<'a>>, Problem> {
+    let text = source.text.trim_start_matches('\u{feff}');
+    let file = File {
+        source,
+        text,
+        line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
+        line: Cell::new(1),
+        weight: Cell::new(0),
+        refusal: RefCell::new(None),
+        warnings: RefCell::new(Vec::new()),
+    };
+    let mut documents = Vec::new();
+    for document in serde_yaml::Deserializer::from_str(text) {
+        match (Reader { file: &file, shape: &ROOT, merging: false }).deserialize(document) {
+            Ok(Value::Record(record)) => documents.push(record),
+            Ok(_) => {}
+            Err(error) => return Err(file.explain(&error)),
+        }
+    }
+    warnings.append(&mut file.warnings.borrow_mut());
+    Ok(documents)
+}
+
+static ROOT: Shape = Shape::Record(&DOCUMENT);
+
+struct File<'a> {
+    source: &'a Source,
+    text: &'a str,
+    line_ends: Vec<usize>,
+    /// The line of the latest key.
+    line: Cell<usize>,
+    weight: Cell<usize>,
+    /// Our own error, which would lose its line on the way through `serde_yaml`.
+    refusal: RefCell<Option<Problem>>,
+    warnings: RefCell<Vec<Problem>>,
+}
+
+impl File<'_> {
+    fn here(&self) -> Origin {
+        Origin { file: self.source.name.clone(), line: self.line.get() }
+    }
+
+    fn offset_of(&self, lent: &str) -> Option<usize> {
+        let offset = lent.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
+        (offset < self.text.len()).then_some(offset)
+    }
+
+    fn move_to(&self, key: &str) {
+        if let Some(offset) = self.offset_of(key) {
+            self.line.set(self.line_ends.partition_point(|&end| end < offset) + 1);
+        }
+    }
+
+    fn is_unquoted(&self, lent: &str) -> bool {
+        self.offset_of(lent).is_some_and(|offset| !self.text[..offset].ends_with(['"', '\'']))
+    }
+
+    fn refuse<E: Error>(&self, cause: impl Into<String>) -> E {
+        self.refusal.replace(Some(self.here().problem(cause)));
+        E::custom("refused")
+    }
+
+    fn weigh<E: Error>(&self, text_bytes: usize) -> Result<(), E> {
+        self.weight.set(self.weight.get() + VALUE_WEIGHT + text_bytes);
+        if self.weight.get() > MAX_WEIGHT {
+            return Err(self.refuse("the file's aliases expand to more than the size limit allows"));
+        }
+        Ok(())
+    }
+
+    fn explain(&self, error: &serde_yaml::Error) -> Problem {
+        self.refusal.take().unwrap_or_else(|| {
+            let line = error.location().map_or(self.line.get(), |location| location.line());
+            let mut cause = error.to_string();
+            let text = self.text.lines().nth(line - 1).unwrap_or_default();
+            if text.trim_start_matches(' ').starts_with('\t') {
+                cause.push_str(" (YAML is indented with spaces, and this line has a tab)");
+            }
+            Origin { line, ..self.here() }.problem(cause)
+        })
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Reader<'f, 'a> {
+    file: &'f File<'a>,
+    shape: &'static Shape,
+    /// Reading the value of `<<`: a mapping of this shape, or a list of them.
+    merging: bool,
+}
+
+impl<'a> Reader<'_, 'a> {
+    fn of(self, shape: &'static Shape) -> Self {
+        Self { shape, merging: false, ..self }
+    }
+
+    fn scalar<E: Error>(self, text: Text<'a>, json: Option<Json>) -> Result<Value<'a>, E> {
+        self.file.weigh(text.len())?;
+        match (self.shape, json) {
+            (Shape::Free, Some(json)) => Ok(Value::Free(Box::new(json))),
+            (Shape::Text | Shape::Texts | Shape::Free, _) => Ok(Value::Text(text)),
+            _ => Err(self.file.refuse(format!("expected {}, not {text:?}", self.expectation()))),
+        }
+    }
+
+    fn expectation(&self) -> &'static str {
+        match self.shape {
+            Shape::Text => "a single value",
+            Shape::Texts => "a word or a list of words",
+            Shape::Free => "any value",
+            Shape::List(_) => "a list, with `-` before each item",
+            Shape::Named(_) | Shape::Record(_) => "`key: value` pairs",
+        }
+    }
+
+    fn misshapen<E: Error>(&self, found: &str) -> E {
+        self.file.refuse(format!("expected {}, not {found}", self.expectation()))
+    }
+
+    /// The shape of a key's value, or none if the key is to be passed over.
+    fn shape_under<E: Error>(&self, key: &str) -> Result<Option<&'static Shape>, E> {
+        let schema = match self.shape {
+            Shape::Record(schema) => schema,
+            Shape::Named(shape) => return Ok(Some(shape)),
+            free => return Ok(Some(free)),
+        };
+        if let Some((_, shape)) = schema.field(key) {
+            return Ok(Some(shape));
+        }
+        match schema.stranger(key) {
+            Stranger::Refused(cause) => Err(self.file.refuse(cause)),
+            Stranger::Ignored(cause) => {
+                self.file.warnings.borrow_mut().push(self.file.here().problem(cause));
+                Ok(None)
+            }
+        }
+    }
+
+    /// Of a repeated key the last counts, and a merged key gives way to any other.
+    fn settle(&self, mut own: Vec<Field<'a>>, merged: Vec<Field<'a>>) -> Vec<Field<'a>> {
+        own.reverse();
+        let own_count = own.len();
+        own.extend(merged);
+        let mut lines = HashMap::default();
+        let mut kept = Vec::with_capacity(own.len());
+        for (index, field) in own.into_iter().enumerate() {
+            match lines.get(&field.key) {
+                None => {
+                    lines.insert(field.key.clone(), field.origin.line);
+                    kept.push(field);
+                }
+                Some(line) if index < own_count => {
+                    let cause =
+                        format!("{:?} is given again on line {line}, which wins", field.key);
+                    self.file.warnings.borrow_mut().push(field.origin.problem(cause));
+                }
+                Some(_) => {}
+            }
+        }
+        kept.shrink_to_fit();
+        kept
+    }
+}
+
+impl<'a> DeserializeSeed<'a> for Reader<'_, 'a> {
+    type Value = Value<'a>;
+
+    fn deserialize<D: Deserializer<'a>>(self, deserializer: D) -> Result<Value<'a>, D::Error> {
+        deserializer.deserialize_option(self)
+    }
+}
+
+macro_rules! visit_typed_scalars {
+    ($($method:ident($type:ty)),*) => {$(
+        fn $method<E: Error>(self, value: $type) -> Result<Value<'a>, E> {
+            self.scalar(value.to_string().into(), Some(value.into()))
+        }
+    )*};
+}
+
+impl<'a> Visitor<'a> for Reader<'_, 'a> {
+    type Value = Value<'a>;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.expectation())
+    }
+
+    fn visit_none<E: Error>(self) -> Result<Value<'a>, E> {
+        self.file.weigh(0).map(|()| Value::Null)
+    }
+
+    fn visit_some<D: Deserializer<'a>>(self, deserializer: D) -> Result<Value<'a>, D::Error> {
+        match self.shape {
+            Shape::Text => deserializer.deserialize_str(self),
+            _ => deserializer.deserialize_any(self),
+        }
+    }
+
+    visit_typed_scalars!(visit_bool(bool), visit_i64(i64), visit_u64(u64), visit_f64(f64));
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Value<'a>, E> {
+        self.scalar(text.to_owned().into(), None)
+    }
+
+    fn visit_borrowed_str<E: Error>(self, text: &'a str) -> Result<Value<'a>, E> {
+        let typed = matches!(self.shape, Shape::Free) && self.file.is_unquoted(text);
+        self.scalar(text.into(), typed.then(|| parse_bool(text)).flatten().map(Json::Bool))
+    }
+
+    fn visit_seq<A: SeqAccess<'a>>(self, mut sequence: A) -> Result<Value<'a>, A::Error> {
+        self.file.weigh(0)?;
+        let item = match self.shape {
+            shape if self.merging => shape,
+            Shape::List(item) => item,
+            Shape::Texts => &Shape::Text,
+            Shape::Free => &Shape::Free,
+            _ => return Err(self.misshapen("a list")),
+        };
+        let mut items = Vec::new();
+        while let Some(value) = sequence.next_element_seed(self.of(item))? {
+            if matches!((&value, item), (Value::Null, Shape::Record(_))) {
+                return Err(self.file.refuse("a list has an empty item here or just below"));
+            }
+            items.push(value);
+        }
+        Ok(Value::List(items))
+    }
+
+    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Value<'a>, A::Error> {
+        self.file.weigh(0)?;
+        if !matches!(self.shape, Shape::Record(_) | Shape::Named(_) | Shape::Free) {
+            return Err(self.misshapen("`key: value` pairs"));
+        }
+        let (mut start, mut own, mut merged) = (None, Vec::new(), Vec::new());
+        while let Some(key) = map.next_key_seed(self.of(&Shape::Text))? {
+            let key = if let Value::Text(key) = key { key } else { Cow::Borrowed("null") };
+            self.file.move_to(&key);
+            let origin = self.file.here();
+            start.get_or_insert_with(|| origin.clone());
+            if key == "<<" {
+                collect_fields(map.next_value_seed(Self { merging: true, ..self })?, &mut merged);
+            } else if let Some(shape) = self.shape_under(&key)? {
+                own.push(Field { key, origin, value: map.next_value_seed(self.of(shape))? });
+            } else {
+                map.next_value::<IgnoredAny>()?;
+            }
+        }
+        let origin = start.unwrap_or_else(|| self.file.here());
+        Ok(Value::Record(Record { origin, fields: self.settle(own, merged) }))
+    }
+}
+
+fn collect_fields<'a>(value: Value<'a>, fields: &mut Vec<Field<'a>>) {
+    match value {
+        Value::Record(record) => fields.extend(record.fields),
+        Value::List(items) => items.into_iter().for_each(|item| collect_fields(item, fields)),
+        _ => {}
+    }
+}

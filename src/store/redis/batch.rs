@@ -1,0 +1,220 @@
+//! Packs calls for the script, and works out their answers from its reply.
+//!
+//! The script only gives verdicts and updates state. It returns the states as it found them, and
+//! the same calls are decided again here to get remainders and retry times: that work is spread
+//! over every replica's cores instead of landing on Redis's one thread.
+//!
+//! Numbers are little-endian, and count from 1.
+//! - `ARGV[1]`: the distinct terms.
+//! - `ARGV[2]`: steps of three `u16`. `(key, terms, n)` is a run of `n` identical one-check calls.
+//!   `(0, 0 if vetoed, n)` is one call, and its `n` checks follow as `(key, terms, quota)`.
+//! - The reply: the moment, each key's stored bytes, then for each step a `u16` of calls admitted,
+//!   followed by a report on each of its logs.
+
+use bytes::{Buf, BufMut, TryGetError};
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+use redis::Cmd;
+use smallvec::SmallVec;
+
+use super::keys::KeyFormat;
+use crate::{
+    algorithm::{
+        self, Action, Bucket, Check, FixedWindow, Kind, Meter, Report, SlidingCounter, State, Terms,
+    },
+    policy::BudgetKey,
+    store::{Call, Failure, Verdict},
+    time::Micros,
+};
+
+const UNREADABLE: u16 = u16::MAX;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReplyError {
+    #[error("the script's reply is cut short")]
+    Short(#[from] TryGetError),
+    #[error("the script's verdict does not follow from the state it read")]
+    Disagrees,
+}
+
+#[derive(Default)]
+pub struct Batch {
+    keys: IndexMap<BudgetKey, KeyUse, RandomState>,
+    terms: IndexSet<Terms, RandomState>,
+    words: Vec<u16>,
+    steps: Vec<Step>,
+    /// For each call, its step.
+    step_of: Vec<usize>,
+    /// For each check of each call, its key's place in `keys`.
+    slots: Vec<usize>,
+}
+
+struct KeyUse {
+    kind: Kind,
+    period: Micros,
+    /// The key's latest step, if that is a run, which an identical call may join.
+    open_run: Option<usize>,
+}
+
+struct Step {
+    /// Where its three numbers are in `words`.
+    at: usize,
+    logs: usize,
+}
+
+impl Batch {
+    pub fn push(&mut self, call: &Call) {
+        match (&*call.checks, &*call.keys) {
+            ([check], [key]) if !call.vetoed && can_run(check) => {
+                self.push_to_run(key, &check.terms)
+            }
+            _ => self.push_alone(call),
+        }
+    }
+
+    fn push_to_run(&mut self, key: &BudgetKey, terms: &Terms) {
+        let (slot, words) = self.number(key, terms);
+        let open_run = self.keys[slot].open_run;
+        match open_run.filter(|&step| self.words[self.steps[step].at + 1] == words[1]) {
+            Some(step) => {
+                self.words[self.steps[step].at + 2] += 1;
+                self.step_of.push(step);
+            }
+            None => {
+                self.keys[slot].open_run = Some(self.steps.len());
+                self.begin_step([words[0], words[1], 1], 0);
+            }
+        }
+    }
+
+    fn push_alone(&mut self, call: &Call) {
+        let logs = call.checks.iter().filter(|check| stays_in_redis(check.terms.kind)).count();
+        self.begin_step([0, u16::from(!call.vetoed), call.checks.len() as u16], logs);
+        for (key, check) in call.keys.iter().zip(&call.checks) {
+            let (slot, [key, terms]) = self.number(key, &check.terms);
+            self.keys[slot].open_run = None;
+            self.words.extend([key, terms, check.quota.map_or(0, u16::from)]);
+        }
+    }
+
+    fn begin_step(&mut self, words: [u16; 3], logs: usize) {
+        self.step_of.push(self.steps.len());
+        self.steps.push(Step { at: self.words.len(), logs });
+        self.words.extend(words);
+    }
+
+    /// The key's slot, and the script's numbers for the key and the terms.
+    fn number(&mut self, key: &BudgetKey, terms: &Terms) -> (usize, [u16; 2]) {
+        let entry = self.keys.entry(*key);
+        let slot = entry.index();
+        entry.or_insert(KeyUse { kind: terms.kind, period: terms.period, open_run: None });
+        self.slots.push(slot);
+        (slot, [slot as u16 + 1, self.terms.insert_full(*terms).0 as u16 + 1])
+    }
+
+    /// Appends the key count, the keys and the arguments to an `EVAL` or `EVALSHA`.
+    pub fn write(&self, format: &KeyFormat, command: &mut Cmd) {
+        command.arg(self.keys.len());
+        let mut name = String::new();
+        for key in self.keys.keys() {
+            format.write(key, &mut name);
+            command.arg(&name);
+        }
+        let mut packed = Vec::new();
+        for terms in &self.terms {
+            packed.extend([terms.kind as u8, terms.action as u8, terms.shadow.into()]);
+            let Terms { period, rate, capacity, slack, need, cost, ceiling, .. } = *terms;
+            for number in [period, rate, capacity, slack, need, cost, ceiling] {
+                packed.put_f64_le(number as f64);
+            }
+        }
+        command.arg(&packed);
+        packed.clear();
+        packed.extend(self.words.iter().flat_map(|word| word.to_le_bytes()));
+        command.arg(&packed);
+    }
+
+    /// The answers to `calls`, which are the calls pushed, in that order.
+    pub fn answers<'a>(
+        &self,
+        calls: impl Iterator<Item = &'a Call>,
+        mut reply: &[u8],
+    ) -> Result<Vec<Result<Verdict, Failure>>, ReplyError> {
+        let now = reply.try_get_f64_le()? as Micros;
+        let mut meters = Vec::with_capacity(self.keys.len());
+        for key in self.keys.values() {
+            meters.push(Meter::open(read_state(key.kind, &mut reply)?, key.period, now));
+        }
+
+        // For each step: the calls admitted, and where in `meters` its reports are.
+        let mut outcomes = Vec::with_capacity(self.steps.len());
+        for step in &self.steps {
+            let admitted = reply.try_get_u16_le()?;
+            outcomes.push((admitted, meters.len()));
+            for _ in 0..if admitted == UNREADABLE { 0 } else { step.logs } {
+                meters.push(Meter::open(State::Reported(read_report(&mut reply)?), 0, now));
+            }
+        }
+
+        let mut all_slots = self.slots.iter().copied();
+        let mut answers = Vec::with_capacity(self.step_of.len());
+        for (call, &step) in calls.zip(&self.step_of) {
+            let mut slots: SmallVec<[usize; 4]> =
+                all_slots.by_ref().take(call.keys.len()).collect();
+            let (admitted, first_report) = &mut outcomes[step];
+            if *admitted == UNREADABLE {
+                answers.push(Err(Failure::Unreadable));
+                continue;
+            }
+            let logs = slots.iter_mut().filter(|slot| stays_in_redis(self.keys[**slot].kind));
+            logs.zip(*first_report..).for_each(|(slot, report)| *slot = report);
+
+            let (allowed, readings) =
+                algorithm::decide(&call.checks, &slots, &mut meters, call.vetoed);
+            if allowed != (*admitted > 0) {
+                return Err(ReplyError::Disagrees);
+            }
+            *admitted = admitted.saturating_sub(1);
+            answers.push(Ok(Verdict { allowed, readings }));
+        }
+        Ok(answers)
+    }
+}
+
+fn can_run(check: &Check) -> bool {
+    let terms = &check.terms;
+    terms.action != Action::Refund && !terms.shadow && !stays_in_redis(terms.kind)
+}
+
+fn stays_in_redis(kind: Kind) -> bool {
+    kind == Kind::SlidingLog
+}
+
+/// Reads the stored form that the Lua file of the same name writes.
+fn read_state(kind: Kind, reply: &mut &[u8]) -> Result<State, TryGetError> {
+    let mut next = |width| reply.try_get_uint_le(width);
+    Ok(match kind {
+        Kind::FixedWindow => State::FixedWindow(FixedWindow { end: next(7)?, used: next(7)? }),
+        Kind::SlidingCounter => State::SlidingCounter(SlidingCounter {
+            end: next(7)?,
+            previous: next(7)?,
+            current: next(7)?,
+        }),
+        Kind::Bucket => State::Bucket(Bucket {
+            spent: next(7)?,
+            credit: next(6)?,
+            at: next(7)?,
+            rate: next(5)?,
+        }),
+        Kind::SlidingLog => State::untouched(kind),
+    })
+}
+
+fn read_report(reply: &mut &[u8]) -> Result<Report, TryGetError> {
+    Ok(Report {
+        fits: reply.try_get_u8()? == 1,
+        used: reply.try_get_f64_le()? as u64,
+        fits_at: reply.try_get_f64_le()? as Micros,
+        full_at: reply.try_get_f64_le()? as Micros,
+    })
+}

@@ -1,0 +1,54 @@
+//! How budgets are named in Redis. Changing anything here makes a new format version.
+
+use std::sync::LazyLock;
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+
+use crate::policy::{BudgetKey, PARTITIONS};
+
+const VERSION: u8 = 1;
+const SLOTS: usize = 16384;
+
+/// For each equal range of Cluster slots, the smallest number that hashes into it.
+static TAGS: LazyLock<[u32; PARTITIONS]> = LazyLock::new(|| {
+    let mut tags = [0; PARTITIONS];
+    for tag in (0..10_000).rev() {
+        tags[usize::from(slot_of(tag)) / (SLOTS / PARTITIONS)] = tag;
+    }
+    tags
+});
+
+fn slot_of(tag: u32) -> u16 {
+    crc16::State::<crc16::XMODEM>::calculate(tag.to_string().as_bytes()) % SLOTS as u16
+}
+
+/// `PREFIX:VERSION:{TAG}:DIGEST`
+#[derive(Clone)]
+pub struct KeyFormat {
+    stems: Box<[String]>,
+}
+
+impl KeyFormat {
+    pub fn new(prefix: &str) -> Self {
+        Self { stems: TAGS.iter().map(|tag| format!("{prefix}:{VERSION}:{{{tag}}}:")).collect() }
+    }
+
+    /// Replaces the contents of `name`.
+    pub fn write(&self, key: &BudgetKey, name: &mut String) {
+        name.clear();
+        name.push_str(&self.stems[usize::from(key.partition)]);
+        BASE64_URL_SAFE_NO_PAD.encode_string(key.digest, name);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_partition_has_its_own_range_of_slots() {
+        for (partition, &tag) in TAGS.iter().enumerate() {
+            assert_eq!(usize::from(slot_of(tag)) * PARTITIONS / SLOTS, partition);
+        }
+    }
+}

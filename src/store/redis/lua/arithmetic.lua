@@ -1,0 +1,95 @@
+-- Exact integer arithmetic on doubles, and what the other files share.
+
+---@class Terms  What a check asks of a meter: see algorithm/terms.rs.
+---@field kind Kind
+---@field action integer
+---@field shadow boolean
+---@field period number
+---@field rate number
+---@field capacity number
+---@field slack number
+---@field need number
+---@field cost number
+---@field ceiling number
+
+---@class Meter  A budget brought up to the batch's moment.
+---@field kind Kind
+---@field period number
+---@field used number
+---@field changed boolean
+
+---@class Kind  One algorithm's meter.
+---@field blank string  The stored form of an untouched budget; empty if the state stays in Redis.
+---@field open fun(key: string, stored: string, period: number): Meter?  Nil if unreadable.
+---@field room fun(meter: any, terms: Terms): number
+---@field charge fun(meter: any, amount: number, terms: Terms)
+---@field refund fun(meter: any, amount: number)
+---@field save fun(meter: any, key: string)
+---@field falls_to? fun(meter: any, level: number): number  For state that stays in Redis.
+
+local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
+local floor, max, min = math.floor, math.max, math.min
+
+local EXACT = 2 ^ 52
+local MAX_WAIT = 100 * 365 * 86400 * 1e6
+
+--- The rounded product, and what rounding took from it (Dekker's method).
+---@param a number
+---@param b number
+---@return number, number
+local function product(a, b)
+  local a_scaled, b_scaled = a * 134217729, b * 134217729
+  local a_high, b_high = a_scaled - (a_scaled - a), b_scaled - (b_scaled - b)
+  local a_low, b_low = a - a_high, b - b_high
+  local rounded = a * b
+  return rounded, a_high * b_high - rounded + a_high * b_low + a_low * b_high + a_low * b_low
+end
+
+--- Quotient and remainder of (a * b + extra) / divisor. Exact while the quotient is under 2^52;
+--- beyond that it is only ever compared with something far smaller.
+---@param a number
+---@param b number
+---@param extra number
+---@param divisor number
+---@return number, number
+local function divide(a, b, extra, divisor)
+  local dividend = a * b + extra
+  if dividend < EXACT then
+    local remainder = dividend % divisor
+    return (dividend - remainder) / divisor, remainder
+  end
+  local estimate = floor(dividend / divisor)
+  if estimate >= EXACT then
+    return estimate, 0
+  end
+  local high, low = product(a, b)
+  local taken_high, taken_low = product(estimate, divisor)
+  local left = (high - taken_high) + (low - taken_low) + extra
+  local remainder = left % divisor
+  return estimate + (left - remainder) / divisor, remainder
+end
+
+---@type table<number, string>
+local stamps = {}
+
+--- The whole second after a moment, as text: formatting a number costs more than looking it up.
+---@param moment number
+---@return string
+local function expiry(moment)
+  moment = moment + 1001000
+  local second = (moment - moment % 1e6) / 1e6
+  local stamp = stamps[second]
+  if not stamp then
+    stamp = string.format('%d', second)
+    stamps[second] = stamp
+  end
+  return stamp
+end
+
+--- The room in any meter that holds only whole units.
+---@param meter Meter
+---@param terms Terms
+---@return number
+local function whole_room(meter, terms)
+  return terms.capacity - meter.used
+end

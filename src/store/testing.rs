@@ -1,0 +1,39 @@
+//! Both stores on one clock that the test moves.
+
+#[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
+#[path = "../../tests/support"]
+mod support {
+    pub mod process;
+    pub mod redis;
+}
+
+use std::{sync::Arc, time::Duration};
+
+pub use self::support::redis::Redis;
+use super::{MemoryStore, RedisSettings, RedisStore, Store};
+use crate::{telemetry::Metrics, time::Clock};
+
+pub struct Twins {
+    pub clock: Clock,
+    pub memory: Arc<MemoryStore>,
+    pub redis: Store,
+    pub server: Redis,
+}
+
+impl Twins {
+    pub async fn start() -> Self {
+        let (clock, server) = (Clock::manual(), Redis::start());
+        let settings = RedisSettings {
+            url: server.url().parse().unwrap(),
+            key_prefix: "test".into(),
+            timeout: Duration::from_secs(60),
+            clock: clock.clone(),
+        };
+        let redis = Store::Redis(RedisStore::start(&settings, Metrics::new().unwrap().store).await);
+        Self { memory: Arc::new(MemoryStore::new(1_000_000, clock.clone())), redis, clock, server }
+    }
+
+    pub fn stores(&self) -> [Store; 2] {
+        [Store::Memory(self.memory.clone()), self.redis.clone()]
+    }
+}

@@ -1,0 +1,225 @@
+//! Lua must answer as Rust does, and each store must keep its bounds.
+
+use std::{num::NonZeroU16, sync::Arc};
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+
+use super::{testing::Twins, *};
+use crate::{
+    algorithm::{
+        Action, Algorithm, Demand, Rate, Terms,
+        testing::{demand, random_limit, random_rate},
+    },
+    time::{Clock, HOUR, MINUTE, SECOND},
+};
+
+const ALGORITHMS: [Algorithm; 4] = [
+    Algorithm::FixedWindow,
+    Algorithm::SlidingCounter,
+    Algorithm::TokenBucket { burst: None },
+    Algorithm::SlidingLog,
+];
+
+fn key(number: u64) -> BudgetKey {
+    let hash: [u8; 32] = blake3::hash(&number.to_le_bytes()).into();
+    BudgetKey { digest: std::array::from_fn(|index| hash[index]), partition: 0 }
+}
+
+fn single(number: u64, rate: &Rate, demand: Demand) -> Arc<Call> {
+    let mut call = Call::default();
+    call.push(key(number), Check { terms: Terms::new(rate, demand), quota: None });
+    Arc::new(call)
+}
+
+fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
+    single(number, rate, demand(Action::ChargeAdmitted, cost))
+}
+
+/// Sends the calls to Redis as one batch and to memory one by one.
+async fn decide_alike(twins: &Twins, calls: &[Arc<Call>], case: &str) -> Vec<Verdict> {
+    let answers = join_all(calls.iter().map(|call| twins.redis.decide(call, None))).await;
+    let compare = |(call, answer): (&Arc<Call>, _)| {
+        let expected = twins.memory.decide(call);
+        assert_eq!(answer, Ok(expected.clone()), "{case}: {call:#?}");
+        expected
+    };
+    calls.iter().zip(answers).map(compare).collect()
+}
+
+fn random_check(rng: &mut Rng, mut rate: Rate) -> Check {
+    match rng.u8(..24) {
+        0 => rate.limit = 0,
+        1 | 2 => rate.limit = random_limit(rng),
+        3 if rate.algorithm == Algorithm::FixedWindow => rate.algorithm = Algorithm::Classic,
+        _ => {}
+    }
+    let queues = matches!(rate.algorithm, Algorithm::LeakyBucket { .. });
+    let action = match rng.u8(..10) {
+        0 => Action::Refund,
+        1 if !queues => Action::ChargeAlways,
+        _ => Action::ChargeAdmitted,
+    };
+    let cost = match rng.u8(..24) {
+        0 => 0,
+        1 => u64::MAX,
+        2 => rng.u64(..=2 * rate.quota()),
+        3..12 => rng.u64(..=rate.quota() / 4 + 1),
+        _ => 1,
+    };
+    let mut demand = Demand { shadow: rng.u8(..10) == 0, ..demand(action, cost) };
+    match rng.u8(..16) {
+        0 => demand.ahead = rng.u64(..=rate.quota()),
+        1 => demand.patience = rng.u64(..rate.period),
+        _ => {}
+    }
+    Check { terms: Terms::new(&rate, demand), quota: None }
+}
+
+fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
+    let mut call = Call { vetoed: rng.u8(..16) == 0, ..Call::default() };
+    for descriptor in 1..=[1, 1, 1, 2, 3][rng.usize(..5)] {
+        let quota = NonZeroU16::new(descriptor).filter(|_| rng.u8(..3) == 0);
+        for _ in 0..[1, 1, 1, 2][rng.usize(..4)] {
+            let (key, rate) = budgets[rng.usize(..budgets.len())];
+            call.push(key, Check { quota, ..random_check(rng, rate) });
+        }
+    }
+    Arc::new(call)
+}
+
+#[tokio::test]
+async fn random_histories_give_the_same_answers_in_rust_and_lua() {
+    let twins = Twins::start().await;
+    let (mut allowed, mut denied) = (0, 0);
+    let seeds = std::env::var("PARITY_SEEDS").map_or(150, |count| count.parse().unwrap());
+    for seed in 0..seeds {
+        let rng = &mut Rng::with_seed(seed);
+        let budgets: Vec<_> = (0..3).map(|n| (key(3 * seed + n), random_rate(rng))).collect();
+        let mut now = Clock::TEST_EPOCH;
+        for round in 0..60 {
+            let period = budgets[rng.usize(..3)].1.period;
+            now = match rng.u8(..16) {
+                0 => now - rng.u64(..period),
+                1 => now + period - now % period - rng.u64(..2),
+                2 => now + period,
+                3..6 => now + rng.u64(..3),
+                _ => now + rng.u64(..period / 8),
+            };
+            twins.clock.set(now);
+            let mut calls = Vec::new();
+            for _ in 0..rng.usize(1..5) {
+                calls.extend(vec![random_call(rng, &budgets); [1, 1, 2, 7][rng.usize(..4)]]);
+            }
+            rng.shuffle(&mut calls);
+            for verdict in decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await {
+                *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
+            }
+        }
+    }
+    assert!(allowed > 10_000 && denied > 10_000, "{allowed} allowed and {denied} denied");
+}
+
+#[tokio::test]
+async fn a_log_of_many_pages_answers_alike() {
+    let twins = Twins::start().await;
+    let rate = Rate { algorithm: Algorithm::SlidingLog, limit: 4_000, period: MINUTE };
+    let (rng, mut now) = (&mut Rng::with_seed(1), Clock::TEST_EPOCH);
+    for round in 0..12_000 {
+        now += if rng.u16(..2_500) == 0 { rng.u64(..MINUTE) } else { rng.u64(..40_000) };
+        twins.clock.set(now);
+        let demand = match rng.u16(..400) {
+            0 => demand(Action::Refund, rng.u64(..900)),
+            1..20 => demand(Action::ChargeAdmitted, 3_000 + rng.u64(..1_000)),
+            _ => demand(Action::ChargeAdmitted, rng.u64(..4)),
+        };
+        decide_alike(&twins, &[single(0, &rate, demand)], &format!("round {round}")).await;
+    }
+    let name: String = twins.server.run("RANDOMKEY");
+    let fields: usize = twins.server.run(&format!("HLEN {name}"));
+    assert!((5..40).contains(&fields), "expired pages must go: {fields} fields");
+}
+
+#[tokio::test]
+async fn the_widest_call_is_decided_whole() {
+    let twins = Twins::start().await;
+    let mut call = Call::default();
+    for number in 0..1024 * 16 {
+        let rate = Rate { algorithm: ALGORITHMS[number % 4], limit: 1, period: HOUR };
+        call.push(key(number as u64), spend(0, &rate, 1).checks[0]);
+    }
+    let verdicts = decide_alike(&twins, &vec![Arc::new(call); 2], "wide").await;
+    assert!(verdicts[0].allowed && !verdicts[1].allowed);
+}
+
+#[tokio::test]
+async fn a_key_expires_just_after_its_budget_is_full_and_is_small() {
+    let twins = Twins::start().await;
+    twins.clock.set(Clock::TEST_EPOCH + 20 * MINUTE);
+    for (number, algorithm) in (0..).zip(ALGORITHMS) {
+        let call = spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 5);
+        let reset = decide_alike(&twins, &[call], "first").await[0].readings[0].reset;
+        let name: String = twins.server.run("RANDOMKEY");
+        let (wall, _): (u64, u64) = twins.server.run("TIME");
+        let expires = wall + twins.server.run::<u64>(&format!("TTL {name}"));
+        let full = (twins.clock.now() + reset) / SECOND;
+        assert!((full - 1..full + 4).contains(&expires), "{algorithm:?}: {expires} for {full}");
+        assert!(twins.server.run::<u64>(&format!("MEMORY USAGE {name}")) <= 200);
+        twins.server.run::<()>("FLUSHALL");
+    }
+}
+
+#[tokio::test]
+async fn a_read_or_a_denial_stores_nothing() {
+    let twins = Twins::start().await;
+    for (number, algorithm) in (0..).zip(ALGORITHMS) {
+        let rate = Rate { algorithm, limit: 10, period: HOUR };
+        let refund = single(number, &rate, demand(Action::Refund, 5));
+        decide_alike(&twins, &[spend(number, &rate, 0), spend(number, &rate, 11), refund], "")
+            .await;
+    }
+    assert_eq!((twins.server.run("DBSIZE"), twins.memory.keys()), (0, 0));
+}
+
+#[tokio::test]
+async fn an_unreadable_key_fails_only_its_own_calls() {
+    let twins = Twins::start().await;
+    for (number, algorithm) in (1..).zip(ALGORITHMS) {
+        let rate = Rate { algorithm, limit: 10, period: HOUR };
+        twins.server.run::<()>("FLUSHALL");
+        twins.redis.decide(&spend(0, &rate, 1), None).await.unwrap();
+        let name: String = twins.server.run("RANDOMKEY");
+        twins.server.run::<()>(&format!("SET {name} something-else"));
+
+        let calls = [spend(number, &rate, 1), spend(0, &rate, 1), spend(number, &rate, 1)];
+        let answers = join_all(calls.iter().map(|call| twins.redis.decide(call, None))).await;
+        let left = answers.into_iter().map(|answer| Ok(answer?.readings[0].remaining));
+        assert_eq!(left.collect::<Vec<_>>(), [Ok(9), Err(Failure::Unreadable), Ok(8)]);
+    }
+}
+
+#[test]
+fn memory_is_bounded_and_a_flood_of_keys_frees_nobody() {
+    let store = MemoryStore::new(5_000, Clock::manual());
+    let rate = Rate { algorithm: Algorithm::FixedWindow, limit: 10, period: HOUR };
+    assert!(store.decide(&spend(0, &rate, 10)).allowed);
+    for number in 1..50_000 {
+        assert!(store.decide(&spend(number, &rate, 1)).allowed);
+    }
+    assert_eq!((store.keys(), store.evicted()), (5_000, 45_000));
+    assert!(!store.decide(&spend(0, &rate, 1)).allowed);
+}
+
+#[test]
+fn memory_drops_a_budget_once_it_is_full_again() {
+    let clock = Clock::manual();
+    let store = MemoryStore::new(100, clock.clone());
+    for (number, algorithm) in (0..).zip(ALGORITHMS) {
+        store.decide(&spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 10));
+    }
+    for (after, kept) in [(HOUR - 1, 4), (HOUR, 1), (2 * HOUR, 0)] {
+        clock.set(Clock::TEST_EPOCH + after);
+        store.sweep();
+        assert_eq!(store.keys(), kept);
+    }
+}

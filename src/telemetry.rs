@@ -1,0 +1,28 @@
+//! Metrics and logs.
+
+mod denial_log;
+mod logging;
+mod metrics;
+mod rule_stats;
+
+use std::borrow::Cow;
+
+pub use self::{
+    denial_log::{Denial, LogCap},
+    logging::{LogFormat, init_logging},
+    metrics::{Metrics, StoreMetrics},
+    rule_stats::{Outcome, PolicyStats},
+};
+
+const SHOWN_BYTES: usize = 96;
+
+/// A caller's bytes as short text, or as a digest under `redact`. Whoever prints it escapes it.
+pub fn shown(value: &[u8], redact: bool) -> Cow<'_, str> {
+    if redact {
+        return format!("#{}", &blake3::hash(value).to_hex()[..16]).into();
+    }
+    match value.get(..SHOWN_BYTES).filter(|_| value.len() > SHOWN_BYTES) {
+        Some(start) => format!("{}…", String::from_utf8_lossy(start)).into(),
+        None => String::from_utf8_lossy(value),
+    }
+}

@@ -1,0 +1,90 @@
+//! A line for each denial, up to a cap for each rule.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::shown;
+use crate::{
+    algorithm::{Reading, Wait},
+    policy::{Entry, Limit},
+    time::{Micros, SECOND, format_span},
+};
+
+const SHOWN_ENTRIES: usize = 8;
+
+/// Lets a few lines a second through, and counts the rest.
+#[derive(Debug, Default)]
+pub struct LogCap {
+    second: AtomicU64,
+    lines: AtomicU64,
+    suppressed: AtomicU64,
+}
+
+impl LogCap {
+    /// If a line may be written now, how many were left out since the last.
+    pub fn admit(&self, per_second: u64, now: Micros) -> Option<u64> {
+        if self.second.fetch_max(now / SECOND, Relaxed) < now / SECOND {
+            self.lines.store(0, Relaxed);
+        }
+        if self.lines.fetch_add(1, Relaxed) < per_second {
+            return Some(self.suppressed.swap(0, Relaxed));
+        }
+        self.suppressed.fetch_add(1, Relaxed);
+        None
+    }
+}
+
+pub struct Denial<'a> {
+    pub domain: &'a str,
+    pub rule: &'a str,
+    pub entries: &'a [Entry],
+    pub redact: bool,
+    pub limit: &'a Limit,
+    pub cost: u64,
+    pub reading: &'a Reading,
+    pub reason: &'static str,
+    pub shadow: bool,
+    pub suppressed: u64,
+}
+
+impl Denial<'_> {
+    pub fn log(&self) {
+        let entry = |entry: &Entry| {
+            format!("{}={}", shown(&entry.key, false), shown(&entry.value, self.redact))
+        };
+        let descriptor: Vec<_> = self.entries.iter().take(SHOWN_ENTRIES).map(entry).collect();
+        let rate = &self.limit.rate;
+        let retry_after_ms = match self.reading.retry {
+            Wait::For(wait) => Some(wait.div_ceil(1000)),
+            Wait::Never => None,
+        };
+        tracing::info!(
+            domain = self.domain,
+            rule = self.rule,
+            descriptor = descriptor.join(","),
+            name = &*self.limit.public_name,
+            algorithm = rate.algorithm.name(),
+            limit = rate.limit,
+            per = format_span(rate.period),
+            cost = self.cost,
+            remaining = self.reading.remaining,
+            retry_after_ms,
+            reason = self.reason,
+            shadow = self.shadow,
+            suppressed = self.suppressed,
+            "denied"
+        );
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cap_renews_each_second_and_owns_up_to_what_it_dropped() {
+        let cap = LogCap::default();
+        let flood: Vec<_> = (0..5).map(|_| cap.admit(2, SECOND)).collect();
+        assert_eq!(flood, [Some(0), Some(0), None, None, None]);
+        assert_eq!(cap.admit(2, 2 * SECOND), Some(3));
+    }
+}

@@ -1,0 +1,30 @@
+//! The log: text or JSON lines on standard error.
+
+use tracing::level_filters::LevelFilter;
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+/// Past this many unwritten lines new ones are dropped: a stuck reader must not stop decisions.
+const BUFFERED_LINES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+/// Dropping the guard flushes the log.
+pub fn init_logging(format: LogFormat, level: LevelFilter) -> WorkerGuard {
+    let (writer, guard) = NonBlockingBuilder::default()
+        .buffered_lines_limit(BUFFERED_LINES)
+        .finish(std::io::stderr());
+    let lines = fmt::layer().with_writer(writer).with_target(false);
+    let lines = match format {
+        LogFormat::Text => lines.boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).boxed(),
+    };
+    // Libraries stay silent: at their lower levels they print what callers and Redis send.
+    let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
+    tracing_subscriber::registry().with(lines).with(own).init();
+    guard
+}

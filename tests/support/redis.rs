@@ -1,0 +1,59 @@
+//! A real Redis on a free loopback port.
+
+use std::net::TcpStream;
+
+use redis::{FromRedisValue, RedisResult};
+use tempfile::TempDir;
+
+use super::process::{Process, free_port, program};
+
+pub struct Redis {
+    pub process: Process,
+    pub port: u16,
+    _files: TempDir,
+}
+
+impl Redis {
+    pub fn start() -> Self {
+        Self::start_on(free_port(), &[])
+    }
+
+    /// `settings` are lines of its configuration file.
+    pub fn start_on(port: u16, settings: &[&str]) -> Self {
+        let files = TempDir::new().unwrap();
+        let config = format!("port {port}\nbind 127.0.0.1\nsave ''\n{}\n", settings.join("\n"));
+        std::fs::write(files.path().join("redis.conf"), config).unwrap();
+        let mut command = program("REDIS_SERVER", "redis-server");
+        command.current_dir(files.path()).arg(files.path().join("redis.conf"));
+        if settings.iter().any(|line| line.starts_with("sentinel ")) {
+            command.arg("--sentinel");
+        }
+        let mut process = Process::spawn(&mut command, &files.path().join("redis.log"));
+        process.wait_until(|_| TcpStream::connect(("127.0.0.1", port)).ok());
+        Self { process, port, _files: files }
+    }
+
+    pub fn address(&self) -> String {
+        format!("127.0.0.1:{}", self.port)
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://{}", self.address())
+    }
+
+    /// Runs a command whose words are separated by spaces.
+    pub fn try_run<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
+        let mut connection = redis::Client::open(self.url())?.get_connection()?;
+        redis::Cmd::new().arg(command.split(' ').collect::<Vec<_>>()).query(&mut connection)
+    }
+
+    #[track_caller]
+    pub fn run<T: FromRedisValue>(&self, command: &str) -> T {
+        self.try_run(command).unwrap()
+    }
+
+    /// One field of `INFO`.
+    pub fn info<T: FromRedisValue>(&self, field: &str) -> T {
+        self.run::<redis::InfoDict>("INFO ALL").get(field).unwrap()
+    }
+}
