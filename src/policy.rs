@@ -8,6 +8,7 @@ mod node;
 mod problem;
 mod rate;
 mod schema;
+mod screen;
 mod yaml;
 
 #[cfg(test)]

@@ -173,6 +173,14 @@ fn a_bad_rule_or_file_is_refused_with_its_line_and_cause() {
 }
 
 #[test]
+fn text_that_looks_like_an_anchor_or_a_bracket_is_text() {
+    let rule =
+        |n| format!("- key: k{n} &b # : &a [\n  regex: a\\[\n  metadata: {{ m: ', &a [' }}\n");
+    let text = document(&(0..300).map(rule).collect::<String>());
+    compile(&format!("{text}- &a {{ key: a }}\n---\n{}", document("- &a { key: b }"))).unwrap();
+}
+
+#[test]
 fn an_alias_bomb_is_refused() {
     let level = |n| format!("    l{n}: &l{n} [{}]\n", format!("*l{},", n - 1).repeat(9));
     let bomb: String = (1..12).map(level).collect();

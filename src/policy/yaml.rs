@@ -17,11 +17,13 @@ use super::{
     MAX_FILE_BYTES, Origin, Problem, Source,
     node::{Field, Record, Text, Value, parse_bool},
     schema::{DOCUMENT, Shape, Stranger},
+    screen::screen,
 };
 
 /// What a value weighs beside its text. With aliases expanded, a file may weigh `MAX_WEIGHT`.
 const VALUE_WEIGHT: usize = 16;
 const MAX_WEIGHT: usize = 3 * MAX_FILE_BYTES as usize;
+const TOO_MANY_ALIASES: &str = "the file's aliases expand to more than the size limit allows";
 
 /// The documents of a file, less the empty ones.
 pub fn read<'a>(
@@ -38,6 +40,7 @@ pub fn read<'a>(
         refusal: RefCell::new(None),
         warnings: RefCell::new(Vec::new()),
     };
+    screen(text).map_err(|(offset, cause)| file.at(offset).problem(cause))?;
     let mut documents = Vec::new();
     for document in serde_yaml::Deserializer::from_str(text) {
         match (Reader { file: &file, shape: &ROOT, merging: false }).deserialize(document) {
@@ -69,6 +72,14 @@ impl File<'_> {
         Origin { file: self.source.name.clone(), line: self.line.get() }
     }
 
+    fn at(&self, offset: usize) -> Origin {
+        Origin { line: self.line_of(offset), ..self.here() }
+    }
+
+    fn line_of(&self, offset: usize) -> usize {
+        self.line_ends.partition_point(|&end| end < offset) + 1
+    }
+
     fn offset_of(&self, lent: &str) -> Option<usize> {
         let offset = lent.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
         (offset < self.text.len()).then_some(offset)
@@ -76,7 +87,7 @@ impl File<'_> {
 
     fn move_to(&self, key: &str) {
         if let Some(offset) = self.offset_of(key) {
-            self.line.set(self.line_ends.partition_point(|&end| end < offset) + 1);
+            self.line.set(self.line_of(offset));
         }
     }
 
@@ -92,7 +103,7 @@ impl File<'_> {
     fn weigh<E: Error>(&self, text_bytes: usize) -> Result<(), E> {
         self.weight.set(self.weight.get() + VALUE_WEIGHT + text_bytes);
         if self.weight.get() > MAX_WEIGHT {
-            return Err(self.refuse("the file's aliases expand to more than the size limit allows"));
+            return Err(self.refuse(TOO_MANY_ALIASES));
         }
         Ok(())
     }
@@ -100,7 +111,8 @@ impl File<'_> {
     fn explain(&self, error: &serde_yaml::Error) -> Problem {
         self.refusal.take().unwrap_or_else(|| {
             let line = error.location().map_or(self.line.get(), |location| location.line());
-            let mut cause = error.to_string();
+            let mut cause =
+                error.to_string().replace("repetition limit exceeded", TOO_MANY_ALIASES);
             let text = self.text.lines().nth(line - 1).unwrap_or_default();
             if text.trim_start_matches(' ').starts_with('\t') {
                 cause.push_str(" (YAML is indented with spaces, and this line has a tab)");

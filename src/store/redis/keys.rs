@@ -44,6 +44,18 @@ impl KeyFormat {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::policy::{Owners, testing};
+
+    /// What a release stored must open in every later one.
+    #[test]
+    fn a_budget_keeps_its_name() {
+        let policy =
+            testing::rules("- { key: k, rate_limit: { unit: hour, requests_per_unit: 1 } }");
+        let (rule, entries, mut name) = (&policy.rules[0], testing::entries("k=v"), String::new());
+        let key = Owners::new("test", &entries, &rule.path).key(&rule.limits[0]);
+        KeyFormat::new("penstock").write(&key, &mut name);
+        assert_eq!(name, "penstock:1:{78}:utul3Yc854ZFQb9TgpU2kg");
+    }
 
     #[test]
     fn each_partition_has_its_own_range_of_slots() {

@@ -1,0 +1,44 @@
+//! Refuses the YAML that `serde_yaml` would read wrongly or slowly.
+//!
+//! After an anchor is defined twice it resolves aliases to the wrong node, and its time grows with
+//! the square of how deep brackets nest.
+
+use std::sync::LazyLock;
+
+use foldhash::HashSet;
+use regex::Regex;
+
+/// Well above what 32 levels of rules take.
+const MAX_BRACKETS: usize = 256;
+
+/// Quoted text, escapes and comments are matched so that what they hold is passed over.
+static TOKENS: LazyLock<Regex> = LazyLock::new(|| {
+    let tokens =
+        r#"(?m)"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\\.|(?:^|[ \t])#.*|^---|[\[\]{}]|&[0-9A-Za-z_-]+"#;
+    Regex::new(tokens).expect("the pattern is valid")
+});
+
+/// Fails with the offset of the fault and its cause.
+pub fn screen(text: &str) -> Result<(), (usize, String)> {
+    let (mut depth, mut anchors) = (0_usize, HashSet::default());
+    for token in TOKENS.find_iter(text) {
+        let starts_a_value = || {
+            let before = text[..token.start()].trim_end_matches([' ', '\t']);
+            before.ends_with([':', '-', '[', '{', ',', '\n'])
+        };
+        match token.as_str() {
+            "[" | "{" if depth == MAX_BRACKETS => {
+                return Err((token.start(), format!("brackets nest at most {MAX_BRACKETS} deep")));
+            }
+            "[" | "{" => depth += 1,
+            "]" | "}" => depth = depth.saturating_sub(1),
+            "---" => anchors.clear(),
+            name if name.starts_with('&') && starts_a_value() && !anchors.insert(name) => {
+                let cause = format!("the anchor {name} is defined again: give each its own name");
+                return Err((token.start(), cause));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
+}

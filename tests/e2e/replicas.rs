@@ -1,0 +1,43 @@
+//! Two replicas on one Redis spend one budget.
+
+use crate::support::{client::admitted_across, penstock::Penstock, redis::Redis};
+
+#[tokio::test]
+async fn parallel_calls_admit_exactly_the_limit() {
+    let algorithms = ["fixed_window", "sliding_log", "sliding_counter", "token_bucket", "gcra"];
+    let rule = |algorithm| {
+        let burst = if algorithm == "gcra" { ", burst: 10" } else { "" };
+        let limit = format!("algorithm: {algorithm}, limit: 10, per: 365d{burst}");
+        format!("- {{ key: {algorithm}, rate_limit: {{ {limit} }} }}\n")
+    };
+    let (redis, rules) = (Redis::start(), algorithms.map(rule).concat());
+    let servers = [(); 2].map(|()| Penstock::start(&rules, &["--redis", &redis.url()]));
+    let replicas = [servers[0].grpc().await, servers[1].grpc().await];
+    for algorithm in algorithms {
+        for round in 0..10 {
+            let admitted = admitted_across(&replicas, &format!("{algorithm}={round}"), 50).await;
+            assert_eq!(admitted, 10, "{algorithm}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn parallel_denials_take_nothing_from_a_shared_budget() {
+    let rules = "- { key: group, rate_limit: { algorithm: sliding_log, limit: 10, per: 1h } }\n\
+                 - { key: route, rate_limit: { algorithm: token_bucket, limit: 3, per: 1h } }";
+    let redis = Redis::start();
+    let servers = [(); 2].map(|()| Penstock::start(rules, &["--redis", &redis.url()]));
+    let replicas = [servers[0].grpc().await, servers[1].grpc().await];
+    assert_eq!(admitted_across(&replicas, "group route", 200).await, 3);
+    assert_eq!(admitted_across(&replicas, "group", 200).await, 7);
+}
+
+#[tokio::test]
+async fn a_key_prefix_keeps_two_fleets_apart() {
+    let rules = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 1, per: 1h } }";
+    let redis = Redis::start();
+    for (prefix, admitted) in [("a", 1), ("b", 1), ("a", 0)] {
+        let server = Penstock::start(rules, &["--redis", &redis.url(), "--key-prefix", prefix]);
+        assert_eq!(server.grpc().await.admitted("k", 2).await, admitted);
+    }
+}

@@ -1,0 +1,124 @@
+//! Callers, over gRPC and HTTP.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use serde_json::Value as Json;
+use tonic::{Status, transport::Channel};
+
+use self::wire::envoy::service::ratelimit::v3::{
+    rate_limit_response::Code, rate_limit_service_client::RateLimitServiceClient,
+};
+pub use self::wire::envoy::{
+    extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::Entry},
+    service::ratelimit::v3::{RateLimitRequest, RateLimitResponse},
+};
+
+#[allow(clippy::all, dead_code)]
+pub mod wire {
+    include!(concat!(env!("OUT_DIR"), "/client/client.rs"));
+}
+
+/// For the domain `test`. Descriptors are separated by spaces: `k=v,k=v`, then perhaps `*COST`.
+pub fn request(text: &str) -> RateLimitRequest {
+    let entry = |text: &str| {
+        let (key, value) = text.split_once('=').unwrap_or((text, ""));
+        Entry { key: key.into(), value: value.into() }
+    };
+    let descriptor = |text: &str| {
+        let (entries, cost) = text.split_once('*').unwrap_or((text, ""));
+        RateLimitDescriptor {
+            entries: entries.split(',').map(entry).collect(),
+            hits_addend: cost.trim_start_matches('-').parse().ok(),
+            is_negative_hits: cost.starts_with('-'),
+            limit: None,
+        }
+    };
+    let descriptors = text.split(' ').map(descriptor).collect();
+    RateLimitRequest { domain: "test".into(), descriptors, hits_addend: 0 }
+}
+
+impl RateLimitResponse {
+    pub fn is_allowed(&self) -> bool {
+        self.overall_code() == Code::Ok
+    }
+
+    pub fn is_degraded(&self) -> bool {
+        self.dynamic_metadata.as_ref().is_some_and(|own| own.fields.contains_key("degraded"))
+    }
+}
+
+#[derive(Clone)]
+pub struct Grpc {
+    pub channel: Channel,
+    pub timeout: Option<Duration>,
+}
+
+impl Grpc {
+    pub async fn connect(address: &str) -> Self {
+        let endpoint = Channel::from_shared(format!("http://{address}")).unwrap();
+        Self { channel: endpoint.connect().await.unwrap(), timeout: None }
+    }
+
+    pub async fn send(&self, message: RateLimitRequest) -> Result<RateLimitResponse, Status> {
+        let mut call = tonic::Request::new(message);
+        self.timeout.inspect(|&timeout| call.set_timeout(timeout));
+        let mut client = RateLimitServiceClient::new(self.channel.clone());
+        Ok(client.should_rate_limit(call).await?.into_inner())
+    }
+
+    pub async fn ask(&self, descriptors: &str) -> RateLimitResponse {
+        self.send(request(descriptors)).await.unwrap()
+    }
+
+    pub async fn admitted(&self, descriptors: &str, times: usize) -> usize {
+        admitted_across(std::slice::from_ref(self), descriptors, times).await
+    }
+}
+
+/// Makes all the calls at once, dealt out among the replicas. None may be degraded.
+pub async fn admitted_across(replicas: &[Grpc], descriptors: &str, times: usize) -> usize {
+    let calls = replicas.iter().cycle().take(times).map(|replica| replica.ask(descriptors));
+    let answers = join_all(calls).await;
+    assert!(!answers.iter().any(RateLimitResponse::is_degraded), "an answer was degraded");
+    answers.iter().filter(|answer| answer.is_allowed()).count()
+}
+
+#[derive(Debug)]
+pub struct Reply {
+    pub status: u16,
+    pub headers: http::HeaderMap,
+    pub body: String,
+}
+
+impl Reply {
+    /// Empty if there is none.
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    pub fn json(&self) -> Json {
+        serde_json::from_str(&self.body).unwrap()
+    }
+}
+
+pub fn get(address: &str, path: &str, headers: &[(&str, &[u8])]) -> Reply {
+    send("GET", address, path, headers, "")
+}
+
+pub fn send(
+    method: &str,
+    address: &str,
+    path: &str,
+    headers: &[(&str, &[u8])],
+    body: &str,
+) -> Reply {
+    let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+    let agent = config.allow_non_standard_methods(true).build().new_agent();
+    let request = http::Request::builder().method(method).uri(format!("http://{address}{path}"));
+    let request =
+        headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+    let (head, mut body) = agent.run(request.body(body).unwrap()).unwrap().into_parts();
+    let body = body.with_config().limit(u64::MAX).read_to_string().unwrap();
+    Reply { status: head.status.as_u16(), headers: head.headers, body }
+}

@@ -1,0 +1,15 @@
+//! Real processes for the end-to-end tests.
+
+pub mod client;
+pub mod envoy;
+pub mod penstock;
+pub mod process;
+pub mod redis;
+pub mod upstream;
+
+use std::path::{Path, PathBuf};
+
+/// A file of the project.
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}

@@ -1,0 +1,106 @@
+//! The built binary, serving on free loopback ports.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use serde_json::Value as Json;
+use tempfile::TempDir;
+
+use super::{
+    client::{self, Grpc, Reply},
+    process::{Process, eventually, program},
+};
+
+/// `PENSTOCK` names another build, such as the release one.
+pub fn command() -> Command {
+    let mut command = program("PENSTOCK", env!("CARGO_BIN_EXE_penstock"));
+    command.env_clear();
+    command
+}
+
+/// The domain `test`, with these rules.
+pub fn policy(rules: &str) -> String {
+    format!("domain: test\ndescriptors:\n{rules}\n")
+}
+
+pub struct Penstock {
+    pub process: Process,
+    pub config: PathBuf,
+    /// The log line that gives its addresses.
+    serving: Json,
+    _files: TempDir,
+}
+
+impl Penstock {
+    pub fn start(rules: &str, flags: &[&str]) -> Self {
+        let files = TempDir::new().unwrap();
+        let config = files.path().join("policy.yaml");
+        fs::write(&config, policy(rules)).unwrap();
+        Self::launch(files, config, flags)
+    }
+
+    pub fn serve(config: &Path, flags: &[&str]) -> Self {
+        Self::launch(TempDir::new().unwrap(), config.to_owned(), flags)
+    }
+
+    fn launch(files: TempDir, config: PathBuf, flags: &[&str]) -> Self {
+        let mut command = command();
+        command.current_dir(files.path()).arg("serve").arg("--config").arg(&config).args(flags);
+        // Variables, so that a test's flags win. The timeout is for machines that are busy.
+        command.envs([
+            ("PENSTOCK_GRPC_ADDR", "127.0.0.1:0"),
+            ("PENSTOCK_HTTP_ADDR", "127.0.0.1:0"),
+            ("PENSTOCK_LOG_FORMAT", "json"),
+            ("PENSTOCK_STORE_TIMEOUT", "20s"),
+            ("PENSTOCK_THREADS", "2"),
+        ]);
+        let mut process = Process::spawn(&mut command, &files.path().join("penstock.log"));
+        let serving = process.wait_until(|process| lines(process, "serving").pop());
+        Self { process, config, serving, _files: files }
+    }
+
+    /// `grpc`, `http` or `metrics`.
+    pub fn address(&self, listener: &str) -> &str {
+        self.serving[listener].as_str().unwrap()
+    }
+
+    pub fn grpc_port(&self) -> u16 {
+        self.address("grpc").rsplit(':').next().unwrap().parse().unwrap()
+    }
+
+    pub async fn grpc(&self) -> Grpc {
+        Grpc::connect(self.address("grpc")).await
+    }
+
+    pub fn get(&self, path: &str) -> Reply {
+        client::get(self.address("http"), path, &[])
+    }
+
+    pub fn post(&self, path: &str, body: impl ToString) -> Reply {
+        client::send("POST", self.address("http"), path, &[], &body.to_string())
+    }
+
+    /// The sum of the series that start so.
+    pub fn metric(&self, start: &str) -> f64 {
+        let page = self.get("/metrics").body;
+        let series = page.lines().filter(|line| line.starts_with(start));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    /// The log's lines whose message holds this text, once there is one.
+    #[track_caller]
+    pub fn logged(&self, message: &str) -> Vec<Json> {
+        eventually(message, || Some(lines(&self.process, message)).filter(|all| !all.is_empty()))
+    }
+}
+
+fn lines(process: &Process, message: &str) -> Vec<Json> {
+    let log = process.log();
+    let parsed = log.lines().filter_map(|line| serde_json::from_str::<Json>(line).ok());
+    parsed
+        .filter(|line| line["message"].as_str().is_some_and(|own| own.contains(message)))
+        .collect()
+}
