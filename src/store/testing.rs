@@ -33,6 +33,12 @@ impl Twins {
         Self { memory: Arc::new(MemoryStore::new(1_000_000, clock.clone())), redis, clock, server }
     }
 
+    /// The second in which a key expires.
+    pub fn expiry(&self, key: &str) -> u64 {
+        let left: u64 = self.server.run(&format!("TTL {key}"));
+        left + self.server.run::<(u64, u64)>("TIME").0
+    }
+
     pub fn stores(&self) -> [Store; 2] {
         [Store::Memory(self.memory.clone()), self.redis.clone()]
     }

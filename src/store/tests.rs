@@ -8,7 +8,7 @@ use futures_util::future::join_all;
 use super::{testing::Twins, *};
 use crate::{
     algorithm::{
-        Action, Algorithm, Demand, Rate, Terms,
+        Action, Algorithm, Demand, Kind, Rate, Terms,
         testing::{demand, random_limit, random_rate},
     },
     time::{Clock, HOUR, MINUTE, SECOND},
@@ -121,6 +121,26 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
 }
 
 #[tokio::test]
+async fn no_key_expires_before_its_budget_is_full() {
+    let twins = Twins::start().await;
+    for seed in 0..40 {
+        let rng = &mut Rng::with_seed(seed);
+        let (rate, mut now) = (random_rate(rng), Clock::TEST_EPOCH);
+        twins.server.run::<()>("FLUSHALL");
+        for _ in 0..40 {
+            now += rng.u64(..rate.period / 4);
+            twins.clock.set(now);
+            let calls = [random_call(rng, &[(key(seed), rate)]), spend(seed, &rate, 0)];
+            let verdict = decide_alike(&twins, &calls[..1], "").await;
+            let read = decide_alike(&twins, &calls[1..], "").await[0].readings[0];
+            let Some(name) = twins.server.run::<Option<String>>("RANDOMKEY") else { continue };
+            let full = (now + read.reset) / SECOND;
+            assert!(read.reset == 0 || twins.expiry(&name) >= full, "seed {seed}: {verdict:?}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_log_of_many_pages_answers_alike() {
     let twins = Twins::start().await;
     let rate = Rate { algorithm: Algorithm::SlidingLog, limit: 4_000, period: MINUTE };
@@ -160,10 +180,13 @@ async fn a_key_expires_just_after_its_budget_is_full_and_is_small() {
         let call = spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 5);
         let reset = decide_alike(&twins, &[call], "first").await[0].readings[0].reset;
         let name: String = twins.server.run("RANDOMKEY");
-        let (wall, _): (u64, u64) = twins.server.run("TIME");
-        let expires = wall + twins.server.run::<u64>(&format!("TTL {name}"));
+        let expires = twins.expiry(&name);
         let full = (twins.clock.now() + reset) / SECOND;
-        assert!((full - 1..full + 4).contains(&expires), "{algorithm:?}: {expires} for {full}");
+        let late = if algorithm.kind() == Kind::Bucket { HOUR / 4 / SECOND } else { 0 };
+        assert!(
+            (full - 1..full + late + 4).contains(&expires),
+            "{algorithm:?}: {expires} for {full}"
+        );
         assert!(twins.server.run::<u64>(&format!("MEMORY USAGE {name}")) <= 200);
         twins.server.run::<()>("FLUSHALL");
     }

@@ -6,10 +6,14 @@
 //!
 //! Numbers are little-endian, and count from 1.
 //! - `ARGV[1]`: the distinct terms.
-//! - `ARGV[2]`: steps of three `u16`. `(key, terms, n)` is a run of `n` identical one-check calls.
-//!   `(0, 0 if vetoed, n)` is one call, and its `n` checks follow as `(key, terms, quota)`.
-//! - The reply: the moment, each key's stored bytes, then for each step a `u16` of calls admitted,
-//!   followed by a report on each of its logs.
+//! - `ARGV[2]`: steps of four `u16`.
+//!   - `(SWEEP, key, terms, n)`: a one-check call for each of `n` keys in a row, used nowhere else.
+//!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
+//!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
+//! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
+//!   (for each key of a sweep), followed by a report on each of its logs.
+
+use std::ops::Range;
 
 use bytes::{Buf, BufMut, TryGetError};
 use foldhash::fast::RandomState;
@@ -27,6 +31,9 @@ use crate::{
     time::Micros,
 };
 
+const SWEEP: u16 = 0;
+const RUN: u16 = 1;
+const CALL: u16 = 2;
 const UNREADABLE: u16 = u16::MAX;
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +48,7 @@ pub enum ReplyError {
 pub struct Batch {
     keys: IndexMap<BudgetKey, KeyUse, RandomState>,
     terms: IndexSet<Terms, RandomState>,
+    /// The checks of the `CALL` steps.
     words: Vec<u16>,
     steps: Vec<Step>,
     /// For each call, its step.
@@ -54,11 +62,12 @@ struct KeyUse {
     period: Micros,
     /// The key's latest step, if that is a run, which an identical call may join.
     open_run: Option<usize>,
+    checks: usize,
 }
 
 struct Step {
-    /// Where its three numbers are in `words`.
-    at: usize,
+    head: [u16; 4],
+    words: Range<usize>,
     logs: usize,
 }
 
@@ -73,41 +82,62 @@ impl Batch {
     }
 
     fn push_to_run(&mut self, key: &BudgetKey, terms: &Terms) {
-        let (slot, words) = self.number(key, terms);
-        let open_run = self.keys[slot].open_run;
-        match open_run.filter(|&step| self.words[self.steps[step].at + 1] == words[1]) {
+        let (slot, [key, terms]) = self.number(key, terms);
+        match self.keys[slot].open_run.filter(|&step| self.steps[step].head[2] == terms) {
             Some(step) => {
-                self.words[self.steps[step].at + 2] += 1;
+                self.steps[step].head[3] += 1;
                 self.step_of.push(step);
             }
             None => {
                 self.keys[slot].open_run = Some(self.steps.len());
-                self.begin_step([words[0], words[1], 1], 0);
+                self.add_step(Step { head: [RUN, key, terms, 1], words: 0..0, logs: 0 });
             }
         }
     }
 
     fn push_alone(&mut self, call: &Call) {
-        let logs = call.checks.iter().filter(|check| stays_in_redis(check.terms.kind)).count();
-        self.begin_step([0, u16::from(!call.vetoed), call.checks.len() as u16], logs);
+        let start = self.words.len();
         for (key, check) in call.keys.iter().zip(&call.checks) {
             let (slot, [key, terms]) = self.number(key, &check.terms);
             self.keys[slot].open_run = None;
             self.words.extend([key, terms, check.quota.map_or(0, u16::from)]);
         }
+        self.add_step(Step {
+            head: [CALL, call.vetoed.into(), 0, call.checks.len() as u16],
+            words: start..self.words.len(),
+            logs: call.checks.iter().filter(|check| stays_in_redis(check.terms.kind)).count(),
+        });
     }
 
-    fn begin_step(&mut self, words: [u16; 3], logs: usize) {
+    fn add_step(&mut self, step: Step) {
         self.step_of.push(self.steps.len());
-        self.steps.push(Step { at: self.words.len(), logs });
-        self.words.extend(words);
+        self.steps.push(step);
+    }
+
+    /// Only the whole batch shows which keys are used once, so sweeps are formed here.
+    fn step_words(&self) -> Vec<u16> {
+        let (mut words, mut sweep) = (Vec::with_capacity(4 + self.words.len()), None::<usize>);
+        for step in &self.steps {
+            let [form, key, terms, _] = step.head;
+            if form != RUN || self.keys[usize::from(key) - 1].checks > 1 {
+                words.extend(step.head.iter().chain(&self.words[step.words.clone()]));
+                sweep = None;
+            } else if let Some(at) = sweep.filter(|&at| words[at + 2] == terms) {
+                words[at + 3] += 1;
+            } else {
+                sweep = Some(words.len());
+                words.extend([SWEEP, key, terms, 1]);
+            }
+        }
+        words
     }
 
     /// The key's slot, and the script's numbers for the key and the terms.
     fn number(&mut self, key: &BudgetKey, terms: &Terms) -> (usize, [u16; 2]) {
         let entry = self.keys.entry(*key);
         let slot = entry.index();
-        entry.or_insert(KeyUse { kind: terms.kind, period: terms.period, open_run: None });
+        let unused = KeyUse { kind: terms.kind, period: terms.period, open_run: None, checks: 0 };
+        entry.or_insert(unused).checks += 1;
         self.slots.push(slot);
         (slot, [slot as u16 + 1, self.terms.insert_full(*terms).0 as u16 + 1])
     }
@@ -130,7 +160,7 @@ impl Batch {
         }
         command.arg(&packed);
         packed.clear();
-        packed.extend(self.words.iter().flat_map(|word| word.to_le_bytes()));
+        packed.extend(self.step_words().into_iter().flat_map(u16::to_le_bytes));
         command.arg(&packed);
     }
 

@@ -16,13 +16,21 @@ macro_rules! clock {
     };
 }
 
+/// An algorithm's file becomes a function, under the number of its `Kind`.
+macro_rules! module {
+    ($number:literal, $file:literal) => {
+        concat!("modules[", $number, "] = function()\n", include_str!($file), "end\n")
+    };
+}
+
 pub const SOURCE: &str = concat!(
     clock!(),
     include_str!("lua/arithmetic.lua"),
-    include_str!("lua/fixed_window.lua"),
-    include_str!("lua/sliding_counter.lua"),
-    include_str!("lua/bucket.lua"),
-    include_str!("lua/sliding_log.lua"),
+    module!(1, "lua/fixed_window.lua"),
+    module!(2, "lua/sliding_counter.lua"),
+    module!(3, "lua/bucket.lua"),
+    module!(4, "lua/sliding_log.lua"),
+    include_str!("lua/budgets.lua"),
     include_str!("lua/decide.lua"),
 );
 

@@ -12,20 +12,18 @@
 ---@field cost number
 ---@field ceiling number
 
----@class Meter  A budget brought up to the batch's moment.
----@field kind Kind
----@field period number
----@field used number
----@field changed boolean
-
----@class Kind  One algorithm's meter.
+--- One algorithm. It holds one budget at a time, in locals: a table for each would double the cost.
+---@class Kind
 ---@field blank string  The stored form of an untouched budget; empty if the state stays in Redis.
----@field open fun(key: string, stored: string, period: number): Meter?  Nil if unreadable.
----@field room fun(meter: any, terms: Terms): number
----@field charge fun(meter: any, amount: number, terms: Terms)
----@field refund fun(meter: any, amount: number)
----@field save fun(meter: any, key: string)
----@field falls_to? fun(meter: any, level: number): number  For state that stays in Redis.
+--- Takes a budget in hand. Gives what is used (nil if unreadable), the room, and whether it changed.
+---@field open fun(stored: string, terms: Terms, key: string, judging: boolean): number?, number?, boolean?
+---@field charge fun(amount: number, terms: Terms)
+---@field refund fun(amount: number)
+--- Gives the stored form, when it may be forgotten, and the same moment for the form it had.
+---@field close fun(): string, number, number
+--- These two are for state that stays in Redis.
+---@field falls_to? fun(level: number): number
+---@field save? fun(key: string)
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, max, min = math.floor, math.max, math.min
@@ -86,10 +84,6 @@ local function expiry(moment)
   return stamp
 end
 
---- The room in any meter that holds only whole units.
----@param meter Meter
----@param terms Terms
----@return number
-local function whole_room(meter, terms)
-  return terms.capacity - meter.used
-end
+--- Makers of the kinds, by number. Only those that a batch uses are run.
+---@type (fun(): Kind)[]
+local modules = {}

@@ -1,20 +1,19 @@
 -- The meter behind the token bucket, GCRA and the leaky bucket: see algorithm/bucket.rs.
 
----@class Bucket: Meter
----@field credit number
----@field at number
----@field rate number
-
 local bucket = { blank = string.rep('\0', 25) }
+local spent, credit, at, rate, period, was_full_at = 0, 0, 0, 0, 0, 0
 
 ---@param stored string
----@param period number
----@return Bucket?
-function bucket.open(_, stored, period)
-  local spent, credit, at, rate = unpack_from('<I7I6I7I5', stored)
+---@param terms Terms
+---@param judging boolean
+---@return number? used, number? room, boolean? changed
+function bucket.open(stored, terms, _, judging)
+  period = terms.period
+  spent, credit, at, rate = unpack_from('<I7I6I7I5', stored)
   if spent > EXACT or credit >= period or at > 2 * EXACT or (rate == 0 and spent > 0) then
     return nil
   end
+  was_full_at = spent > 0 and at + spent * period / rate or 0
   if now > at then
     local drained
     drained, credit = divide(now - at, rate, credit, period)
@@ -28,48 +27,34 @@ function bucket.open(_, stored, period)
     end
     at = now
   end
-  return {
-    kind = bucket, period = period, used = spent, changed = false,
-    credit = credit, at = at, rate = rate,
-  }
+  local quicker = judging and terms.rate > rate and spent > 0
+  if quicker then
+    rate = terms.rate
+  end
+  return spent, terms.capacity - spent + (credit + terms.slack >= period and 1 or 0), quicker
 end
 
---- Also takes up a higher rate, as every check does.
----@param meter Bucket
----@param terms Terms
----@return number
-function bucket.room(meter, terms)
-  local used = meter.used
-  if terms.rate > meter.rate and used > 0 then
-    meter.rate, meter.changed = terms.rate, true
-  end
-  if meter.credit + terms.slack >= meter.period then
-    return terms.capacity + 1 - used
-  end
-  return terms.capacity - used
-end
-
----@param meter Bucket
 ---@param amount number
 ---@param terms Terms
-function bucket.charge(meter, amount, terms)
-  meter.used, meter.rate = meter.used + amount, terms.rate
+function bucket.charge(amount, terms)
+  spent, rate = spent + amount, terms.rate
 end
 
----@param meter Bucket
 ---@param amount number
-function bucket.refund(meter, amount)
-  meter.used = max(meter.used - amount, 0)
-  if meter.used == 0 then
-    meter.credit = 0
+function bucket.refund(amount)
+  spent = max(spent - amount, 0)
+  if spent == 0 then
+    credit = 0
   end
 end
 
----@param meter Bucket
----@param key string
-function bucket.save(meter, key)
-  local used, at, rate = meter.used, meter.at, meter.rate
-  local wait = used * meter.period / rate
-  local stamp = expiry(at + (wait < MAX_WAIT and wait or MAX_WAIT))
-  call('SET', key, pack('<I7I6I7I5', used, meter.credit, at, rate), 'EXAT', stamp)
+--- The expiry moves a quarter of a period at a time, so that most writes leave it alone.
+---@return string, number, number
+function bucket.close()
+  local wait, step = spent * period / rate, period / 4
+  local full_at = at + (wait < MAX_WAIT and wait or MAX_WAIT)
+  local stored = pack('<I7I6I7I5', spent, credit, at, rate)
+  return stored, full_at - full_at % step + step, was_full_at - was_full_at % step + step
 end
+
+return bucket

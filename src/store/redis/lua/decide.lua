@@ -1,67 +1,57 @@
 -- Decides a batch of calls in order: the twin of algorithm/decision.rs.
 --
--- Each key is read once and, if changed, written once. The reply gives the moment, the states as
--- they were read and the verdicts, from which the caller works out every figure of every answer.
--- store/redis/batch.rs describes the arguments and the reply.
+-- The reply gives the moment, the states as they were read and the verdicts, from which the caller
+-- works out every figure of every answer. store/redis/batch.rs describes both directions.
 
-local CHARGE_ALWAYS, REFUND = 1, 2
-local VETOED, UNREADABLE = 0, '\255\255'
+local SWEEP, RUN, CALL = 0, 1, 2
+local ADMITTED, DENIED, UNREADABLE = '\1\0', '\0\0', '\255\255'
 
----@type Kind[]
-local kinds = { fixed_window, sliding_counter, bucket, sliding_log }
-
----@type Terms[]
-local all_terms = {}
-do
-  local packed, position = ARGV[1], 1
-  while position <= #packed do
-    local kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling
-    kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, position =
-      unpack_from('<BBBddddddd', packed, position)
-    all_terms[#all_terms + 1] = {
-      kind = kinds[kind], action = action, shadow = shadow == 1, period = period, rate = rate,
-      capacity = capacity, slack = slack, need = need, cost = cost, ceiling = ceiling,
-    }
-  end
-end
-
--- Lua's stack holds only so many arguments.
-local keys = KEYS
----@type (string|false)[]
-local states = call('MGET', unpack(keys, 1, min(#keys, 4096)))
-for slot = #states + 1, #keys do
-  states[slot] = call('MGET', keys[slot])[1]
-end
-
----@type (Meter|false)[]
-local meters = {}
 ---@type string[]
 local verdicts = {}
 
----@param slot integer
+--- Charges the budget in hand, up to its ceiling.
 ---@param terms Terms
----@return Meter|false
-local function meter_for(slot, terms)
-  local meter = meters[slot]
-  if meter == nil then
-    local kind = terms.kind
-    local blank = kind.blank
-    local stored = states[slot] or blank
-    meter = #stored == #blank and kind.open(keys[slot], stored, terms.period) or false
-    meters[slot], states[slot] = meter, meter and stored or blank
+---@param used number
+---@param cost number
+---@return boolean changed
+local function charge(terms, used, cost)
+  local amount = min(cost, terms.ceiling - used)
+  if amount > 0 then
+    terms.kind.charge(amount, terms)
   end
-  return meter
+  return amount > 0
 end
 
----@param meter Meter
+--- Decides one call for each of a range of keys that nothing else in the batch touches. Most
+--- traffic comes this way, so the loop spells out what `open`, `charge` and `keep` do.
+---@param first integer
 ---@param terms Terms
----@param cost number
-local function charge(meter, terms, cost)
-  local headroom = terms.ceiling - meter.used
-  local amount = cost < headroom and cost or headroom
-  if amount > 0 then
-    terms.kind.charge(meter, amount, terms)
-    meter.changed = true
+---@param count integer
+local function decide_sweep(first, terms, count)
+  local kind, need, cost, ceiling = terms.kind, terms.need, terms.cost, terms.ceiling
+  local take, add, close, blank = kind.open, kind.charge, kind.close, kind.blank
+  local always, size, offset = terms.action == CHARGE_ALWAYS, #blank, #verdicts + 1 - first
+  for slot = first, first + count - 1 do
+    local stored, key, used, room, changed = found[slot], keys[slot], nil, nil, nil
+    if not stored then
+      stored, found[slot] = blank, blank
+    end
+    if #stored == size then
+      used, room, changed = take(stored, terms, key, true)
+    end
+    if used then
+      local fits, amount = need <= room, used + cost <= ceiling and cost or ceiling - used
+      if (fits or always) and amount > 0 then
+        add(amount, terms)
+        changed = true
+      end
+      if changed then
+        write(key, close())
+      end
+      verdicts[offset + slot] = fits and ADMITTED or DENIED
+    else
+      found[slot], verdicts[offset + slot] = blank, UNREADABLE
+    end
   end
 end
 
@@ -71,23 +61,24 @@ end
 ---@param count integer
 ---@return string
 local function decide_run(slot, terms, count)
-  local meter = meter_for(slot, terms)
-  if not meter then
+  local used, room, changed = open(slot, terms, true)
+  if not used then
     return UNREADABLE
   end
-  local spare, cost = terms.kind.room(meter, terms) - terms.need, terms.cost
-  local admitted = count
+  local spare, cost, admitted = room - terms.need, terms.cost, count
   if spare < 0 then
     admitted = 0
   elseif spare < cost * (count - 1) then
     admitted = floor(spare / cost) + 1
   end
-  charge(meter, terms, cost * (terms.action == CHARGE_ALWAYS and count or admitted))
-  return admitted == 1 and '\1\0' or pack('<H', admitted)
+  if charge(terms, used, cost * (terms.action == CHARGE_ALWAYS and count or admitted)) or changed then
+    keep(slot, terms.kind)
+  end
+  return pack('<H', admitted)
 end
 
 ---@class Part  One check of the call being decided.
----@field meter Meter
+---@field slot integer
 ---@field terms Terms
 ---@field quota integer
 ---@field fits boolean
@@ -119,13 +110,30 @@ end
 ---@param allowed boolean
 ---@return string
 local function report(part, allowed)
-  local meter, terms = part.meter, part.terms
-  local falls_to = assert(terms.kind.falls_to)
+  local terms = part.terms
+  local used, falls_to = open(part.slot, terms, false), assert(terms.kind.falls_to)
   local level, fits_at = terms.capacity - terms.need, now
   if level >= 0 and not (allowed and part.fits) then
-    fits_at = falls_to(meter, level)
+    fits_at = falls_to(level)
   end
-  return pack('<Bddd', part.fits and 1 or 0, meter.used, fits_at, falls_to(meter, 0))
+  return pack('<Bddd', part.fits and 1 or 0, used, fits_at, falls_to(0))
+end
+
+--- Opens each budget before any is charged, so that an unreadable one fails the call whole.
+---@param parts Part[]
+---@param count integer
+---@return boolean
+local function are_readable(parts, count)
+  local readable = true
+  for i = 1, count do
+    local slot, terms = parts[i].slot, parts[i].terms
+    local used, _, changed = open(slot, terms, false)
+    if changed then
+      keep(slot, terms.kind)
+    end
+    readable = readable and used ~= nil
+  end
+  return readable
 end
 
 --- Decides one call of any shape: all or nothing.
@@ -135,26 +143,32 @@ end
 ---@return string
 local function decide_call(parts, count, vetoed)
   for i = 1, count do
-    local meter, terms = parts[i].meter, parts[i].terms
-    if terms.action == REFUND and terms.cost > 0 and meter.used > 0 then
-      terms.kind.refund(meter, terms.cost)
-      meter.changed = true
+    local slot, terms = parts[i].slot, parts[i].terms
+    if terms.action == REFUND and terms.cost > 0 and open(slot, terms, false) > 0 then
+      terms.kind.refund(terms.cost)
+      keep(slot, terms.kind)
     end
   end
   for i = 1, count do
     local part = parts[i]
     local terms = part.terms
-    part.fits = terms.action == REFUND or terms.need <= terms.kind.room(part.meter, terms)
+    local _, room, changed = open(part.slot, terms, terms.action ~= REFUND)
+    part.fits = terms.action == REFUND or terms.need <= room
+    if changed then
+      keep(part.slot, terms.kind)
+    end
   end
   local allowed = not vetoed and admits(parts, count)
   for i = 1, count do
     local part = parts[i]
     local terms = part.terms
     if terms.action == CHARGE_ALWAYS or (allowed and part.fits and terms.action ~= REFUND) then
-      charge(part.meter, terms, terms.cost)
+      if charge(terms, assert(open(part.slot, terms, false)), terms.cost) then
+        keep(part.slot, terms.kind)
+      end
     end
   end
-  local verdict = allowed and '\1\0' or '\0\0'
+  local verdict = allowed and ADMITTED or DENIED
   for i = 1, count do
     if parts[i].terms.kind.falls_to then
       verdict = verdict .. report(parts[i], allowed)
@@ -166,29 +180,22 @@ end
 do
   local steps, position, parts = ARGV[2], 1, {}
   while position <= #steps do
-    local slot, terms_number, count
-    slot, terms_number, count, position = unpack_from('<HHH', steps, position)
-    if slot > 0 then
-      verdicts[#verdicts + 1] = decide_run(slot, all_terms[terms_number], count)
-    else
-      local vetoed, readable = terms_number == VETOED, true
+    local step, first, second, count
+    step, first, second, count, position = unpack_from('<HHHH', steps, position)
+    if step == SWEEP then
+      decide_sweep(first, all_terms[second], count)
+    elseif step == RUN then
+      verdicts[#verdicts + 1] = decide_run(first, all_terms[second], count)
+    elseif step == CALL then
       for i = 1, count do
-        local part = parts[i] or {}
-        slot, terms_number, part.quota, position = unpack_from('<HHH', steps, position)
-        part.terms = all_terms[terms_number]
-        part.meter = meter_for(slot, part.terms)
-        parts[i], readable = part, readable and part.meter ~= false
+        local part, number = parts[i] or {}, nil
+        part.slot, number, part.quota, position = unpack_from('<HHH', steps, position)
+        parts[i], part.terms = part, all_terms[number]
       end
-      verdicts[#verdicts + 1] = readable and decide_call(parts, count, vetoed) or UNREADABLE
+      verdicts[#verdicts + 1] = are_readable(parts, count) and decide_call(parts, count, first == 1) or UNREADABLE
     end
   end
 end
 
-for slot = 1, #keys do
-  local meter = meters[slot]
-  if meter and meter.changed then
-    meter.kind.save(meter, keys[slot])
-  end
-end
-
-return pack('<d', now) .. table.concat(states) .. table.concat(verdicts)
+write_edits()
+return pack('<d', now) .. table.concat(found) .. table.concat(verdicts)

@@ -4,7 +4,9 @@
 -- a run of the same form with one entry per page: its newest moment and its sum. So expiring or
 -- searching a long log reads the index and one page, never every entry.
 
----@class SlidingLog: Meter
+---@class SlidingLog
+---@field period number
+---@field used number
 ---@field key string
 ---@field index string
 ---@field first number  The number of the oldest page in use.
@@ -13,17 +15,20 @@
 ---@field edited table<number, boolean>
 ---@field pending number  Charged in this batch, and not yet on a page.
 
-local sliding_log = { blank = '', room = whole_room }
+local sliding_log = { blank = '' }
+---@type table<string, SlidingLog>
+local logs = {}
+---@type SlidingLog
+local log
 
 local ENTRY, ENTRY_SIZE, PAGE_SIZE = '<I7I7', 14, 128 * 14
 local HEADER, HEADER_SIZE = '<I7I7I7', 21
 local DELETIONS_PER_SAVE = 32
 
 --- A missing page reads as empty: its sum in the index still counts, and expires with it.
----@param log SlidingLog
 ---@param number number
 ---@return string
-local function page(log, number)
+local function page(number)
   local run = log.pages[number]
   if not run then
     run = call('HGET', log.key, number) or ''
@@ -33,16 +38,14 @@ local function page(log, number)
   return run
 end
 
----@param log SlidingLog
 ---@param number number
 ---@param run string
-local function edit(log, number, run)
+local function edit(number, run)
   log.pages[number], log.edited[number] = run, true
 end
 
----@param log SlidingLog
 ---@return number
-local function last_page(log)
+local function last_page()
   return log.first + #log.index / ENTRY_SIZE - 1
 end
 
@@ -110,113 +113,118 @@ local function reach(run, amount)
   return nil, 0, amount
 end
 
----@param log SlidingLog
-local function trim(log)
+---@return boolean dropped_any
+local function trim()
   local cutoff = now - log.period
   local index, dropped = drop_oldest(log.index, cutoff)
   log.first = log.first + (#log.index - #index) / ENTRY_SIZE
   if index ~= '' then
-    local run, dropped_from_page = drop_oldest(page(log, log.first), cutoff)
+    local run, dropped_from_page = drop_oldest(page(log.first), cutoff)
     if dropped_from_page > 0 then
       local moment, sum = unpack_from(ENTRY, index)
       index = pack(ENTRY, moment, sum - dropped_from_page) .. index:sub(ENTRY_SIZE + 1)
       dropped = dropped + dropped_from_page
-      edit(log, log.first, run)
+      edit(log.first, run)
     end
   end
-  log.index, log.used, log.changed = index, log.used - dropped, dropped > 0
+  log.index, log.used = index, log.used - dropped
+  return dropped > 0
 end
 
----@param log SlidingLog
-local function append_pending(log)
-  local amount, last = log.pending, last_page(log)
+local function append_pending()
+  local amount, last = log.pending, last_page()
   if amount == 0 then
     return
   end
   local moment, sum = newest(log.index)
-  local run = log.index == '' and '' or page(log, last)
+  local run = log.index == '' and '' or page(last)
   if moment >= now then
     local _, held = newest(run)
-    edit(log, last, replace_newest(run, moment, held + amount))
+    edit(last, replace_newest(run, moment, held + amount))
     log.index = replace_newest(log.index, moment, sum + amount)
   elseif log.index ~= '' and #run < PAGE_SIZE then
-    edit(log, last, run .. pack(ENTRY, now, amount))
+    edit(last, run .. pack(ENTRY, now, amount))
     log.index = replace_newest(log.index, now, sum + amount)
   else
-    edit(log, last + 1, pack(ENTRY, now, amount))
+    edit(last + 1, pack(ENTRY, now, amount))
     log.index = log.index .. pack(ENTRY, now, amount)
   end
   log.pending = 0
 end
 
+---@param terms Terms
 ---@param key string
----@param period number
----@return SlidingLog?
-function sliding_log.open(key, _, period)
-  local stored = redis.pcall('HGET', key, 'index') or pack(HEADER, 0, 0, 0)
-  if type(stored) ~= 'string' or #stored < HEADER_SIZE or (#stored - HEADER_SIZE) % ENTRY_SIZE > 0 then
-    return nil
+---@return number? used, number? room, boolean? changed
+function sliding_log.open(_, terms, key)
+  local trimmed = false
+  log = logs[key]
+  if not log then
+    local stored = redis.pcall('HGET', key, 'index') or pack(HEADER, 0, 0, 0)
+    if type(stored) ~= 'string' or #stored < HEADER_SIZE or (#stored - HEADER_SIZE) % ENTRY_SIZE > 0 then
+      return nil
+    end
+    local used, first, stale = unpack_from(HEADER, stored)
+    log = {
+      period = terms.period, used = used, key = key, index = stored:sub(HEADER_SIZE + 1),
+      first = first, stale = stale, pages = {}, edited = {}, pending = 0,
+    }
+    trimmed = trim()
+    if log.used < 0 or log.used > EXACT or first > EXACT then
+      return nil
+    end
+    logs[key] = log
   end
-  local used, first, stale = unpack_from(HEADER, stored)
-  ---@type SlidingLog
-  local log = {
-    kind = sliding_log, period = period, used = used, changed = false, key = key,
-    index = stored:sub(HEADER_SIZE + 1), first = first, stale = stale,
-    pages = {}, edited = {}, pending = 0,
-  }
-  trim(log)
-  if log.used < 0 or log.used > EXACT or first > EXACT then
-    return nil
-  end
-  return log
+  return log.used, terms.capacity - log.used, trimmed
 end
 
----@param log SlidingLog
 ---@param amount number
-function sliding_log.charge(log, amount)
+function sliding_log.charge(amount)
   log.used, log.pending = log.used + amount, log.pending + amount
 end
 
----@param log SlidingLog
 ---@param amount number
-function sliding_log.refund(log, amount)
-  append_pending(log)
+function sliding_log.refund(amount)
+  append_pending()
   log.used = max(log.used - amount, 0)
   log.index, amount = drop_newest(log.index, amount)
   if amount > 0 and log.index ~= '' then
-    local last = last_page(log)
-    local run, from_entry = drop_newest(page(log, last), amount)
+    local last = last_page()
+    local run, from_entry = drop_newest(page(last), amount)
     local page_moment, sum = newest(log.index)
     local moment, held = newest(run)
     if run ~= '' then
-      edit(log, last, replace_newest(run, moment, held - from_entry))
+      edit(last, replace_newest(run, moment, held - from_entry))
     end
     log.index = replace_newest(log.index, run ~= '' and moment or page_moment, sum - amount)
   end
 end
 
 --- When no more than `level` will be in use.
----@param log SlidingLog
 ---@param level number
 ---@return number
-function sliding_log.falls_to(log, level)
+function sliding_log.falls_to(level)
   if log.used <= level then
     return now
   end
   if level >= log.pending and level > 0 then
     local page_moment, offset, amount = reach(log.index, log.used - level)
     if page_moment then
-      return (reach(page(log, log.first + offset), amount) or page_moment) + log.period
+      return (reach(page(log.first + offset), amount) or page_moment) + log.period
     end
   end
   local moment = newest(log.index)
   return (log.pending > 0 and now > moment and now or moment) + log.period
 end
 
----@param log SlidingLog
+---@return string, number, number
+function sliding_log.close()
+  return '', 0, 0
+end
+
 ---@param key string
-function sliding_log.save(log, key)
-  append_pending(log)
+function sliding_log.save(key)
+  log = logs[key]
+  append_pending()
   if log.index == '' then
     call('UNLINK', key)
     return
@@ -234,3 +242,5 @@ function sliding_log.save(log, key)
   call('HSET', key, unpack(fields))
   call('EXPIREAT', key, expiry(newest(log.index) + log.period))
 end
+
+return sliding_log
