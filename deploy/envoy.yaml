@@ -64,6 +64,14 @@ static_resources:
   clusters:
     - name: penstock
       type: STRICT_DNS
+      # A draining replica reports NOT_SERVING for --drain-delay before it stops listening.
+      health_checks:
+        - grpc_health_check: {}
+          interval: 0.5s
+          no_traffic_interval: 0.5s
+          timeout: 2s
+          unhealthy_threshold: 1
+          healthy_threshold: 1
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
           "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

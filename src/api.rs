@@ -6,7 +6,9 @@ mod envoy;
 mod grpc;
 mod headers;
 mod http;
+mod intake;
 mod json;
+mod readiness;
 
 #[cfg(test)]
 mod tests;
@@ -14,4 +16,5 @@ mod tests;
 pub use self::{
     grpc::GrpcApi,
     http::{HttpApi, Scrape},
+    readiness::Readiness,
 };

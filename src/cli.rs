@@ -9,7 +9,7 @@ use std::{
     process::ExitCode,
 };
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// A global rate-limit service for Envoy and gRPC callers.
 #[derive(Parser)]
@@ -27,7 +27,8 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
-    let result = match Command::parse() {
+    let given = Command::command().mut_subcommand("serve", serve::with_variables).get_matches();
+    let result = match Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit()) {
         Command::Serve(flags) => serve::run(*flags),
         Command::Validate { path } => validate::run(&path),
         Command::Example => print(include_str!("../config/starter.yaml")),

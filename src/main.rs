@@ -1,17 +1,19 @@
 //! Penstock, a global rate-limit service. Imports point left only:
 //!
-//! `time, proto <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- cli`
+//! `time, proto, net, tls <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- cli`
 
 mod algorithm;
 mod api;
 mod cli;
 mod limiter;
+mod net;
 mod policy;
 mod proto;
 mod server;
 mod store;
 mod telemetry;
 mod time;
+mod tls;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

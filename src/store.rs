@@ -10,20 +10,21 @@ mod tests;
 
 use std::sync::Arc;
 
+use futures_util::future::Either;
 use smallvec::SmallVec;
 
 pub use self::{
     memory::MemoryStore,
-    redis::{RedisSettings, RedisStore},
+    redis::{Census, Deployment, RedisSettings, RedisStore, RedisUrl},
 };
 use crate::{
-    algorithm::{Check, Readings},
+    algorithm::{Check, Meter, Readings},
     policy::BudgetKey,
     time::Instant,
 };
 
 /// Checks that are decided together, all or nothing.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Call {
     pub checks: SmallVec<[Check; 1]>,
     /// Each check's budget.
@@ -37,13 +38,28 @@ impl Call {
         self.keys.push(key);
         self.checks.push(check);
     }
+
+    /// Whether it changes a budget even if it is denied or abandoned.
+    pub fn is_unconditional(&self) -> bool {
+        self.checks.iter().any(|check| check.terms.is_unconditional())
+    }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+impl FromIterator<(BudgetKey, Check)> for Call {
+    fn from_iter<I: IntoIterator<Item = (BudgetKey, Check)>>(parts: I) -> Self {
+        let mut call = Self::default();
+        parts.into_iter().for_each(|(key, check)| call.push(key, check));
+        call
+    }
+}
+
+#[derive(Clone, Debug)]
 pub struct Verdict {
     pub allowed: bool,
     /// One for each check.
     pub readings: Readings,
+    /// After a denial by Redis, each check's budget as the call left it.
+    pub meters: Vec<Meter>,
 }
 
 /// Why a call got no verdict.
@@ -57,15 +73,19 @@ pub enum Failure {
     Overloaded,
     #[error("a budget's key in Redis holds something else")]
     Unreadable,
+    /// Nothing was charged, and each key can be asked about alone.
+    #[error("the call's keys are moving between Redis nodes")]
+    Scattered,
 }
 
 impl Failure {
-    pub fn label(self) -> &'static str {
+    /// Its place in `StoreMetrics::CAUSES`.
+    pub fn cause(self) -> usize {
         match self {
-            Self::Unavailable => "unavailable",
-            Self::TimedOut => "timed_out",
-            Self::Overloaded => "overloaded",
-            Self::Unreadable => "unreadable",
+            Self::Unavailable | Self::Scattered => 0,
+            Self::TimedOut => 1,
+            Self::Overloaded => 2,
+            Self::Unreadable => 3,
         }
     }
 }
@@ -78,15 +98,31 @@ pub enum Store {
 }
 
 impl Store {
-    /// Answers by `deadline`, or by the store's own timeout if that is sooner.
-    pub async fn decide(
+    /// A call's budgets must all be of one group.
+    pub fn group_of(&self, key: &BudgetKey) -> u16 {
+        match self {
+            Self::Memory(_) => 0,
+            Self::Redis(store) => store.slot_of(key),
+        }
+    }
+
+    /// Answers by `deadline`, or by the store's own timeout if that is sooner. The call is on its way
+    /// when this returns, so its unconditional part happens even if the future is dropped.
+    pub fn decide(
         &self,
         call: &Arc<Call>,
         deadline: Option<Instant>,
-    ) -> Result<Verdict, Failure> {
+    ) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
         match self {
-            Self::Memory(store) => Ok(store.decide(call)),
-            Self::Redis(store) => store.decide(call, deadline).await,
+            Self::Memory(store) => Either::Left(std::future::ready(Ok(store.decide(call)))),
+            Self::Redis(store) => Either::Right(store.decide(call, deadline)),
+        }
+    }
+
+    /// Waits until what has been sent is answered.
+    pub async fn flush(&self) {
+        if let Self::Redis(store) = self {
+            store.flush().await;
         }
     }
 }

@@ -10,7 +10,7 @@ use std::borrow::Cow;
 pub use self::{
     denial_log::{Denial, LogCap},
     logging::{LogFormat, init_logging},
-    metrics::{Metrics, StoreMetrics},
+    metrics::{Metrics, Outage, Shed, StoreMetrics},
     rule_stats::{Outcome, PolicyStats},
 };
 

@@ -68,7 +68,7 @@ impl Gauge for Bucket {
         self.rate = terms.rate;
     }
 
-    fn refund(&mut self, amount: u64) {
+    fn refund(&mut self, amount: u64, _: &Terms) {
         self.spent = self.spent.saturating_sub(amount);
         if self.spent == 0 {
             self.credit = 0;

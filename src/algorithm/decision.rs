@@ -39,11 +39,20 @@ pub struct Reading {
     pub reset: Micros,
     /// Until the call's place in a queue comes up.
     pub delay: Micros,
+    /// Where the charge went, for amending it.
+    pub mark: u64,
 }
 
 impl Reading {
-    pub const FITS: Self =
-        Self { fits: true, charged: false, remaining: 0, retry: Wait::NONE, reset: 0, delay: 0 };
+    pub const FITS: Self = Self {
+        fits: true,
+        charged: false,
+        remaining: 0,
+        retry: Wait::NONE,
+        reset: 0,
+        delay: 0,
+        mark: 0,
+    };
 }
 
 pub type Readings = SmallVec<[Reading; 2]>;
@@ -59,7 +68,7 @@ pub fn decide(
 ) -> (bool, Readings) {
     let parts = || checks.iter().map(|check| &check.terms).zip(slots);
     for (terms, &slot) in parts().filter(|(terms, _)| terms.action == Action::Refund) {
-        meters[slot].refund(terms.cost);
+        meters[slot].refund(terms);
     }
 
     let mut readings: Readings = parts()
@@ -88,6 +97,7 @@ pub fn decide(
         let meter = &meters[slot];
         reading.remaining = meter.remaining(terms);
         reading.reset = meter.reset(terms);
+        reading.mark = if reading.charged { meter.mark() } else { 0 };
         if terms.action != Action::Refund && !(allowed && reading.fits) {
             reading.retry = meter.retry(terms);
         }

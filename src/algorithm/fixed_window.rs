@@ -21,12 +21,16 @@ impl Gauge for FixedWindow {
         self.used
     }
 
-    fn charge(&mut self, amount: u64, _: &Terms, _: Micros) {
-        self.used += amount;
+    fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
+        if [0, self.end].contains(&terms.mark) {
+            self.used += amount;
+        }
     }
 
-    fn refund(&mut self, amount: u64) {
-        self.used = self.used.saturating_sub(amount);
+    fn refund(&mut self, amount: u64, terms: &Terms) {
+        if [0, self.end].contains(&terms.mark) {
+            self.used = self.used.saturating_sub(amount);
+        }
     }
 
     fn falls_to(&self, _: u64, _: Micros) -> Micros {

@@ -1,7 +1,7 @@
 //! One budget's state, whichever algorithm keeps it.
 
 use super::{Bucket, FixedWindow, SlidingCounter, Terms, Wait, sliding_log::SlidingLog};
-use crate::time::{Micros, YEAR};
+use crate::time::{Micros, SECOND, YEAR};
 
 /// Waits are cut to this, so that every moment stays exact as a Lua number.
 pub(super) const MAX_WAIT: Micros = 100 * YEAR;
@@ -21,8 +21,8 @@ pub(super) trait Gauge {
     fn advance(&mut self, period: Micros, now: Micros) -> bool;
     fn used(&self, period: Micros, now: Micros) -> u64;
     fn charge(&mut self, amount: u64, terms: &Terms, now: Micros);
-    /// Takes back the newest charges, as far as there are any.
-    fn refund(&mut self, amount: u64);
+    /// Takes back the marked charge, or else the newest ones, as far as there are any.
+    fn refund(&mut self, amount: u64, terms: &Terms);
     /// When no more than `level` will be in use. Asked only while more is.
     fn falls_to(&self, level: u64, period: Micros) -> Micros;
 }
@@ -48,7 +48,7 @@ impl Gauge for Report {
 
     fn charge(&mut self, _: u64, _: &Terms, _: Micros) {}
 
-    fn refund(&mut self, _: u64) {}
+    fn refund(&mut self, _: u64, _: &Terms) {}
 
     fn falls_to(&self, level: u64, _: Micros) -> Micros {
         if level == 0 { self.full_at } else { self.fits_at }
@@ -132,11 +132,44 @@ impl Meter {
         }
     }
 
-    pub(super) fn refund(&mut self, cost: u64) {
-        if cost > 0 && self.used() > 0 {
-            each_gauge!(&mut self.state, gauge => gauge.refund(cost));
+    pub(super) fn refund(&mut self, terms: &Terms) {
+        if terms.cost > 0 && self.used() > 0 {
+            each_gauge!(&mut self.state, gauge => gauge.refund(terms.cost, terms));
             self.changed = true;
         }
+    }
+
+    /// Names the window or the entry that took the latest charge.
+    pub(super) fn mark(&self) -> u64 {
+        match &self.state {
+            State::FixedWindow(FixedWindow { end, .. })
+            | State::SlidingCounter(SlidingCounter { end, .. }) => *end,
+            State::SlidingLog(_) | State::Reported(_) => self.full_at(),
+            State::Bucket(_) => 0,
+        }
+    }
+
+    /// How long this copy of a state can go on answering a check as the store would, if nothing
+    /// else touches the budget and its charges reach the store within a second.
+    pub fn stands_in_for(&self, terms: &Terms) -> Micros {
+        match &self.state {
+            State::Reported(_) if terms.is_unconditional() => 0,
+            State::Reported(report) if !report.fits && report.fits_at > self.now => {
+                self.until(report.fits_at)
+            }
+            State::FixedWindow(_) | State::SlidingCounter(_) if terms.is_unconditional() => {
+                self.until(self.mark())
+            }
+            // A late charge is as good as a timely one only if the bucket has not filled meanwhile.
+            State::Bucket(_) if terms.is_unconditional() => {
+                self.until(self.full_at()).saturating_sub(SECOND)
+            }
+            _ => MAX_WAIT,
+        }
+    }
+
+    pub fn later(&self, elapsed: Micros) -> Self {
+        Self::open(self.state.clone(), self.period, self.now + elapsed)
     }
 
     /// How long a call that joins the queue now is held.

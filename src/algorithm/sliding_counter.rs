@@ -27,14 +27,22 @@ impl Gauge for SlidingCounter {
         weighted as u64 + self.current
     }
 
-    fn charge(&mut self, amount: u64, _: &Terms, _: Micros) {
-        self.current += amount;
+    fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
+        if [0, self.end].contains(&terms.mark) {
+            self.current += amount;
+        } else if terms.mark == self.end - terms.period {
+            self.previous = (self.previous + amount).min(terms.ceiling - self.current);
+        }
     }
 
-    fn refund(&mut self, amount: u64) {
-        let from_current = amount.min(self.current);
-        self.current -= from_current;
-        self.previous = self.previous.saturating_sub(amount - from_current);
+    fn refund(&mut self, mut amount: u64, terms: &Terms) {
+        if [0, self.end].contains(&terms.mark) {
+            let from_current = amount.min(self.current);
+            (self.current, amount) = (self.current - from_current, amount - from_current);
+        }
+        if [0, self.end - terms.period].contains(&terms.mark) {
+            self.previous = self.previous.saturating_sub(amount);
+        }
     }
 
     fn falls_to(&self, level: u64, period: Micros) -> Micros {

@@ -12,6 +12,14 @@ pub struct SlidingLog {
     used: u64,
 }
 
+impl SlidingLog {
+    /// An entry's mark is the moment at which it stops counting.
+    fn marked(&self, terms: &Terms) -> Option<usize> {
+        let moment = terms.mark.checked_sub(terms.period)?;
+        self.entries.binary_search_by_key(&moment, |(at, _)| *at).ok()
+    }
+}
+
 impl Gauge for SlidingLog {
     fn advance(&mut self, period: Micros, now: Micros) -> bool {
         let before = self.used;
@@ -25,15 +33,27 @@ impl Gauge for SlidingLog {
         self.used
     }
 
-    fn charge(&mut self, amount: u64, _: &Terms, now: Micros) {
-        match self.entries.back_mut() {
-            Some((at, newest)) if *at >= now => *newest += amount,
-            _ => self.entries.push_back((now, amount)),
+    fn charge(&mut self, amount: u64, terms: &Terms, now: Micros) {
+        let newest =
+            self.entries.back().filter(|(at, _)| *at >= now).map(|_| self.entries.len() - 1);
+        match self.marked(terms).or(newest) {
+            Some(index) => self.entries[index].1 += amount,
+            None => self.entries.push_back((now, amount)),
         }
         self.used += amount;
     }
 
-    fn refund(&mut self, mut amount: u64) {
+    fn refund(&mut self, mut amount: u64, terms: &Terms) {
+        if terms.mark != 0 {
+            let Some(index) = self.marked(terms) else { return };
+            let (_, held) = &mut self.entries[index];
+            amount = amount.min(*held);
+            (*held, self.used) = (*held - amount, self.used - amount);
+            if *held == 0 {
+                self.entries.remove(index);
+            }
+            return;
+        }
         self.used = self.used.saturating_sub(amount);
         while let Some((_, newest)) = self.entries.pop_back_if(|(_, newest)| *newest <= amount) {
             amount -= newest;

@@ -51,6 +51,9 @@ pub struct Terms {
     pub cost: u64,
     /// Charges stop here.
     pub ceiling: u64,
+    /// If not 0, this amends the charge whose reading bore the mark: it goes to that charge's own
+    /// window or entry.
+    pub mark: u64,
 }
 
 impl Terms {
@@ -69,6 +72,7 @@ impl Terms {
             rate: rate.limit,
             capacity,
             slack: 0,
+            mark: 0,
             need: demand.ahead.saturating_add(own_need).min(MAX_USED),
             cost: demand.cost.min(MAX_USED),
             ceiling: match kind {
@@ -89,6 +93,23 @@ impl Terms {
             terms.queues = true;
         }
         terms
+    }
+
+    /// Takes back some of a charge made on these terms, unless it has stopped counting.
+    pub fn giving_back(self, cost: u64, mark: u64) -> Self {
+        Self { action: Action::Refund, cost: cost.min(MAX_USED), mark, ..self }
+    }
+
+    /// Adds to a charge made on these terms.
+    pub fn topping_up(self, cost: u64, mark: u64) -> Self {
+        Self { action: Action::ChargeAlways, cost: cost.min(MAX_USED), mark, ..self }
+    }
+
+    /// One replica's share, rounded down but not to nothing.
+    pub fn shared_by(self, replicas: u64) -> Self {
+        let share = |whole: u64| (whole / replicas).max(whole.min(1));
+        let capacity = if self.queues { self.capacity / replicas } else { share(self.capacity) };
+        Self { rate: share(self.rate), capacity, slack: self.slack / replicas, ..self }
     }
 
     /// The most that may be in use for the call to fit, if it ever can.

@@ -56,7 +56,7 @@ pub async fn answer(
     let rules = limiter.shared.rules();
     let decision = limiter.decide(&rules, &request).await;
     let decision = decision.map_err(|failure| Status::unavailable(failure.to_string()))?;
-    limiter.hold(&decision, &request).await;
+    limiter.shared.queueing.hold(decision.delay, deadline).await;
     Ok(write_response(&decision))
 }
 

@@ -5,12 +5,9 @@ use std::{convert::Infallible, sync::Arc};
 use http::{Request, Response};
 use hyper::body::Incoming;
 use tonic::{Code, Status, body::Body, codegen::Service};
-use tonic_health::{
-    pb::health_server::HealthServer,
-    server::{HealthReporter, HealthService},
-};
+use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
-use super::envoy::EnvoyService;
+use super::{Readiness, envoy::EnvoyService, intake::Intake};
 use crate::{
     limiter::Limiter,
     proto::{self, rls::rate_limit_service_server as envoy},
@@ -23,23 +20,27 @@ pub struct GrpcApi {
 }
 
 impl GrpcApi {
-    /// The names that health checks may ask about; the empty one stands for the whole server.
-    pub const SERVICES: [&str; 2] = ["", envoy::SERVICE_NAME];
-
-    pub fn new(limiter: Arc<Limiter>, health: HealthReporter) -> Self {
+    pub fn new(limiter: Arc<Limiter>, readiness: &Readiness) -> Self {
         Self {
             envoy: envoy::RateLimitServiceServer::new(EnvoyService(limiter.clone()))
                 .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
-            health: HealthServer::new(HealthService::from_health_reporter(health)),
+            health: HealthServer::new(HealthService::from_health_reporter(
+                readiness.reporter.clone(),
+            )),
             limiter,
         }
     }
 
     pub async fn call(&self, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
         let service = request.uri().path().split('/').nth(1).unwrap_or_default();
+        let bound = |request: Request<_>| {
+            request.map(|body| Intake::new(body, self.limiter.shared.clone()))
+        };
         match service {
-            envoy::SERVICE_NAME => Ok(self.note_refusal(self.envoy.clone().call(request).await?)),
-            "grpc.health.v1.Health" => self.health.clone().call(request).await,
+            envoy::SERVICE_NAME => {
+                Ok(self.note_refusal(self.envoy.clone().call(bound(request)).await?))
+            }
+            "grpc.health.v1.Health" => self.health.clone().call(bound(request)).await,
             _ => Box::pin(reflect(request)).await,
         }
     }

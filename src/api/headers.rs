@@ -15,12 +15,14 @@ const MAX_ITEMS: usize = 16;
 /// The largest integer of a structured field.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
+type Family = fn(HeaderFamilies) -> bool;
+
 pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
-    let shown = |family: fn(HeaderFamilies) -> bool| {
+    let shown = |family: Family| {
         let visible = move |applied: &&Applied| applied.is_measured() && family(applied.headers);
         decision.limits.iter().filter(|applied| applied.enforced).filter(visible)
     };
-    let families: [(fn(HeaderFamilies) -> bool, _); 2] = [
+    let families: [(Family, _); 2] = [
         (|on| on.draft_06, ["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"]),
         (|on| on.x_ratelimit, ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"]),
     ];

@@ -8,7 +8,7 @@ use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use tonic::{Code, Status};
 
-use super::{denial, envoy, json};
+use super::{Readiness, denial, envoy, intake::Intake, json};
 use crate::{
     limiter::Limiter,
     proto::{self, rls::rate_limit_response},
@@ -21,6 +21,7 @@ pub type Scrape = Arc<dyn Fn() -> String + Send + Sync>;
 
 pub struct HttpApi {
     pub limiter: Arc<Limiter>,
+    pub readiness: Readiness,
     pub scrape: Scrape,
 }
 
@@ -48,6 +49,9 @@ impl HttpApi {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return wrong_method("GET, HEAD");
         }
+        if path == "/readyz" && !self.readiness.is_ready() {
+            return reply(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not ready");
+        }
         if path != "/metrics" {
             return reply(StatusCode::OK, "text/plain", "OK");
         }
@@ -60,7 +64,7 @@ impl HttpApi {
     }
 
     async fn should_rate_limit(&self, request: Request<Incoming>) -> Result<Reply, Status> {
-        let body = read_body(request).await?;
+        let body = read_body(Intake::new(request.into_body(), self.limiter.shared.clone())).await?;
         let message = json::decode("envoy.service.ratelimit.v3.RateLimitRequest", &body)?;
         let answer = envoy::answer(&self.limiter, message, None).await?;
         let body = json::encode("envoy.service.ratelimit.v3.RateLimitResponse", &answer)?;
@@ -81,24 +85,25 @@ impl HttpApi {
     }
 }
 
-async fn read_body(request: Request<Incoming>) -> Result<Bytes, Status> {
+async fn read_body(body: Intake) -> Result<Bytes, Status> {
     let too_large = || Status::resource_exhausted(proto::MESSAGE_TOO_LARGE);
-    if request.body().size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
+    if body.size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
         return Err(too_large());
     }
-    match Limited::new(request.into_body(), proto::MAX_MESSAGE_BYTES).collect().await {
+    match Limited::new(body, proto::MAX_MESSAGE_BYTES).collect().await {
         Ok(body) => Ok(body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(Status::invalid_argument(error.to_string())),
+        Err(error) => Err(Status::from_error(error)),
     }
 }
 
 fn refusal(status: &Status) -> Reply {
     let code = match status.code() {
-        Code::InvalidArgument => StatusCode::BAD_REQUEST,
         Code::ResourceExhausted => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
         Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
-        _ => StatusCode::INTERNAL_SERVER_ERROR,
+        Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::BAD_REQUEST,
     };
     problem(code, status.message())
 }

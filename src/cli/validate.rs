@@ -4,10 +4,10 @@ use std::path::Path;
 
 use anyhow::Result;
 
-use crate::server::load_policy;
+use crate::server::PolicyFiles;
 
 pub fn run(path: &Path) -> Result<()> {
-    let policy = load_policy(path)?;
+    let policy = PolicyFiles(path.to_owned()).load()?;
     for warning in &policy.warnings {
         eprintln!("warning: {warning}");
     }

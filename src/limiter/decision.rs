@@ -2,6 +2,7 @@
 
 use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
+use super::queueing::Place;
 use crate::{
     algorithm::{self, Reading, Wait},
     policy::{Domain, HeaderFamilies, Limit, Rule},
@@ -19,6 +20,8 @@ pub struct Decision<'r> {
     /// One for each descriptor.
     pub descriptors: Vec<Matched<'r>>,
     pub limits: Vec<Applied<'r>>,
+    /// The call's place among those that may be held, if it has a limit that queues.
+    pub(super) place: Place,
 }
 
 /// What one descriptor matched.

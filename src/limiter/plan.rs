@@ -4,7 +4,10 @@ use std::{borrow::Cow, num::NonZeroU16};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Applied, Decision, Descriptor, Matched, Request, Rules};
+use super::{
+    Applied, Decision, Descriptor, Matched, Request, Rules, Shared,
+    queueing::{Place, Queueing},
+};
 use crate::{
     algorithm::{Action, Algorithm, Check, Demand, MAX_PERIOD, Rate, Reading, Terms, Wait},
     policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
@@ -13,7 +16,12 @@ use crate::{
 };
 
 /// A decision that so far allows the call, and the checks for each of its limits.
-pub fn plan<'r>(rules: &'r Rules, request: &Request, now: Instant) -> (Decision<'r>, Call) {
+pub fn plan<'r>(
+    shared: &Shared,
+    rules: &'r Rules,
+    request: &Request,
+    now: Instant,
+) -> (Decision<'r>, Call) {
     let domain = rules.policy.domain(&request.domain);
     let find = |descriptor: &Descriptor| rules.policy.find(domain?, &descriptor.entries);
     let matched = |descriptor| Matched { rule: find(descriptor), unlimited: false, limits: 0..0 };
@@ -28,6 +36,8 @@ pub fn plan<'r>(rules: &'r Rules, request: &Request, now: Instant) -> (Decision<
     let mut planner = Planner {
         replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
         patience: request.deadline.map_or(Micros::MAX, patience),
+        queueing: &shared.queueing,
+        place: Place::Unneeded,
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
         limits: Vec::with_capacity(descriptors.len()),
@@ -48,8 +58,11 @@ pub fn plan<'r>(rules: &'r Rules, request: &Request, now: Instant) -> (Decision<
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
-    let Planner { limits, call, .. } = planner;
-    (Decision { allowed: true, retry: Wait::NONE, delay: 0, domain, descriptors, limits }, call)
+    let Planner { limits, call, place, .. } = planner;
+    (
+        Decision { allowed: true, retry: Wait::NONE, delay: 0, domain, descriptors, limits, place },
+        call,
+    )
 }
 
 fn valid_override(descriptor: &Descriptor) -> Option<Rate> {
@@ -64,9 +77,11 @@ fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
     valid_override(descriptor).is_some() && first.is_none_or(Limit::is_classic)
 }
 
-struct Planner<'r> {
+struct Planner<'r, 's> {
     replaced: HashSet<&'r str>,
     patience: Micros,
+    queueing: &'s Queueing,
+    place: Place,
     /// What the call so far asks of each budget.
     asked: HashMap<BudgetKey, u64>,
     repeats_possible: bool,
@@ -74,7 +89,7 @@ struct Planner<'r> {
     call: Call,
 }
 
-impl<'r> Planner<'r> {
+impl<'r> Planner<'r, '_> {
     fn add_descriptor(
         &mut self,
         domain: &Domain,
@@ -122,7 +137,13 @@ impl<'r> Planner<'r> {
             let asked = self.asked.entry(key).or_default();
             ahead = std::mem::replace(asked, asked.saturating_add(cost));
         }
-        let demand = Demand { action, cost, ahead, patience: self.patience, shadow: limit.shadow };
+        let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
+        if queues && matches!(self.place, Place::Unneeded) {
+            self.place = self.queueing.place();
+        }
+        let patience =
+            if queues && matches!(self.place, Place::Refused) { 0 } else { self.patience };
+        let demand = Demand { action, cost, ahead, patience, shadow: limit.shadow };
         self.call.push(key, Check { terms: Terms::new(&limit.rate, demand), quota });
         self.limits.push(Applied {
             headers,

@@ -1,13 +1,17 @@
 //! Counts a decision, and logs its denials.
 
-use super::{Applied, Decision, Request, Rules, Shared};
+use super::{Applied, Decision, Request, Rules, Shared, queueing::Place};
 use crate::{
     algorithm::{Algorithm, MAX_LIMIT, Wait},
-    telemetry::{Denial, Outcome},
+    telemetry::{Denial, Outcome, Shed},
 };
 
 pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Decision) {
     let Some(domain) = decision.domain else { return };
+    let crowded = matches!(decision.place, Place::Refused);
+    if crowded && !decision.allowed {
+        shared.metrics.shed(Shed::HeldCall);
+    }
     for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
         let limits = decision.limits_of(matched);
         if matched.rule.is_none() && limits.is_empty() {
@@ -41,7 +45,7 @@ pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Deci
                 limit: &applied.limit,
                 cost: applied.cost,
                 reading: &applied.reading,
-                reason: reason(applied),
+                reason: reason(applied, crowded),
                 shadow,
                 suppressed,
             };
@@ -54,12 +58,13 @@ fn is_near_limit(applied: &Applied) -> bool {
     applied.reading.charged && 5 * applied.reading.remaining < applied.limit.rate.quota()
 }
 
-fn reason(applied: &Applied) -> &'static str {
+fn reason(applied: &Applied, crowded: bool) -> &'static str {
     match applied.limit.rate.algorithm {
         _ if applied.degraded => "store_failure",
         _ if applied.reading.retry == Wait::Never => "never_fits",
-        Algorithm::LeakyBucket { max_delay } if applied.reading.delay <= max_delay => "deadline",
-        Algorithm::LeakyBucket { .. } => "max_delay",
+        Algorithm::LeakyBucket { max_delay } if applied.reading.delay > max_delay => "max_delay",
+        Algorithm::LeakyBucket { .. } if crowded => "max_held",
+        Algorithm::LeakyBucket { .. } => "deadline",
         _ => "over_limit",
     }
 }

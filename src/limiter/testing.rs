@@ -10,8 +10,14 @@ use crate::{
     time::{Clock, parse_span},
 };
 
-pub const SETTINGS: Settings =
-    Settings { on_store_failure: FailureAnswer::Open, shadow: false, denial_log_rate: 0 };
+pub const SETTINGS: Settings = Settings {
+    on_store_failure: FailureAnswer::Open,
+    shadow: false,
+    denial_log_rate: 0,
+    max_keys: 1_000_000,
+    max_held: 1_000,
+    denial_cache_size: 1_000,
+};
 
 pub struct Rig {
     pub twins: Twins,
@@ -30,7 +36,7 @@ impl Rig {
         let limiters = twins.stores().map(|store| {
             let (policy, metrics) = (testing::rules(rules), Metrics::new().unwrap());
             let shared = Shared::new(policy, settings, twins.clock.clone(), metrics);
-            Limiter::new(Arc::new(shared), store)
+            Limiter { shared: Arc::new(shared), store }
         });
         Self { twins, limiters }
     }
@@ -53,8 +59,7 @@ impl Rig {
 }
 
 pub fn metrics_page(limiter: &Limiter) -> String {
-    let rules = limiter.shared.rules();
-    limiter.shared.metrics.render(|| rules.stats.record(&rules.policy))
+    limiter.shared.render_metrics(|| ())
 }
 
 /// Descriptors are separated by spaces. Each is `k=v,k=v`, then perhaps `*COST` (negative to

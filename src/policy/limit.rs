@@ -17,12 +17,18 @@ const MAX_NAME_BYTES: usize = 256;
 pub enum FailureAnswer {
     Open,
     Closed,
+    /// Decide in memory, on this replica's share of the limit.
+    Local,
     Error,
 }
 
 impl FailureAnswer {
-    pub const NAMES: [(&str, Self); 3] =
-        [("open", Self::Open), ("closed", Self::Closed), ("error", Self::Error)];
+    pub const NAMES: [(&str, Self); 4] = [
+        ("open", Self::Open),
+        ("closed", Self::Closed),
+        ("local", Self::Local),
+        ("error", Self::Error),
+    ];
 }
 
 #[derive(Clone, Debug)]

@@ -1,17 +1,39 @@
-//! Serves one connection.
+//! Serves one connection, from its handshake to its `GOAWAY`.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    net, os,
+    pin::{Pin, pin},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use tokio::{
+    net::{TcpStream, UnixStream},
+    time::{sleep, timeout},
+};
+use tokio_rustls::TlsAcceptor;
+use tokio_util::sync::CancellationToken;
 
-use crate::api::{GrpcApi, HttpApi};
+use super::{reload::Certificates, roster::Activity};
+use crate::{
+    api::{GrpcApi, HttpApi},
+    net::Stream,
+};
 
 const MAX_STREAMS: u32 = 1024;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// For a connection's first call, and for each HTTP request's headers.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
+/// After `GOAWAY`, how long a caller has to notice before a quiet connection is closed.
+const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Protocol {
@@ -21,34 +43,129 @@ pub enum Protocol {
     Metrics,
 }
 
-pub struct Apis {
-    pub grpc: GrpcApi,
-    pub http: HttpApi,
+/// Not yet tied to a runtime.
+pub enum Socket {
+    Tcp(net::TcpStream),
+    Unix(os::unix::net::UnixStream),
 }
 
-pub async fn serve(stream: std::net::TcpStream, protocol: Protocol, apis: Arc<Apis>) -> Result<()> {
-    stream.set_nodelay(true)?;
-    let io = TokioIo::new(tokio::net::TcpStream::from_std(stream)?);
-    if protocol == Protocol::Grpc {
+#[derive(Clone, Copy)]
+pub struct Lifetime {
+    /// Give or take a tenth, so that a mesh does not reconnect all at once.
+    pub max_age: Duration,
+    /// A silent connection is pinged after this.
+    pub keepalive: Duration,
+}
+
+/// What a worker serves its connections with.
+pub struct Host {
+    pub grpc: GrpcApi,
+    pub http: HttpApi,
+    pub tls: Option<Arc<Certificates>>,
+    pub lifetime: Lifetime,
+    pub closing: CancellationToken,
+}
+
+impl Host {
+    pub async fn serve(
+        self: Arc<Self>,
+        socket: Socket,
+        protocol: Protocol,
+        activity: &Arc<Activity>,
+    ) -> Result<()> {
+        let stream: Box<dyn Stream> = match socket {
+            Socket::Tcp(stream) => {
+                stream.set_nodelay(true)?;
+                Box::new(TcpStream::from_std(stream)?)
+            }
+            Socket::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
+        };
+        match protocol {
+            Protocol::Grpc => self.serve_grpc(stream, activity).await,
+            _ => self.serve_http(stream, protocol, activity).await,
+        }
+    }
+
+    async fn serve_grpc(
+        self: Arc<Self>,
+        mut stream: Box<dyn Stream>,
+        activity: &Arc<Activity>,
+    ) -> Result<()> {
+        if let Some(tls) = &self.tls {
+            let handshake = TlsAcceptor::from(tls.config.load_full()).accept(stream);
+            let handshake = self.closing.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, handshake));
+            let secured = handshake.await.context("closing")???;
+            let chain = secured.get_ref().1.peer_certificates();
+            ensure!(tls.settings.admits(chain), "the caller's certificate has none of the names");
+            stream = Box::new(secured);
+        }
         let service = service_fn(|request| {
-            let apis = apis.clone();
-            async move { apis.grpc.call(request).await }
+            let (host, busy) = (self.clone(), activity.begin_call());
+            async move {
+                let _busy = busy;
+                host.grpc.call(request).await
+            }
         });
-        http2::Builder::new(TokioExecutor::new())
+        let connection = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(self.lifetime.keepalive)
+            .keep_alive_timeout(KEEPALIVE_TIMEOUT.min(self.lifetime.keepalive))
             .max_concurrent_streams(MAX_STREAMS)
             // Envoy resets every call that times out, which is no reason to drop the others.
             .max_pending_accept_reset_streams(16 * MAX_STREAMS as usize)
             .auto_date_header(false)
-            .serve_connection(io, service)
-            .await?;
-    } else {
+            .serve_connection(TokioIo::new(stream), service);
+        self.see_out(connection, http2::Connection::graceful_shutdown, activity).await
+    }
+
+    async fn serve_http(
+        &self,
+        stream: Box<dyn Stream>,
+        protocol: Protocol,
+        activity: &Arc<Activity>,
+    ) -> Result<()> {
         let service = service_fn(|request| async {
+            let _busy = activity.begin_call();
             Ok::<_, Infallible>(match protocol {
-                Protocol::Metrics => apis.http.observe(request).await,
-                _ => apis.http.call(request).await,
+                Protocol::Metrics => self.http.observe(request).await,
+                _ => self.http.call(request).await,
             })
         });
-        http1::Builder::new().timer(TokioTimer::new()).serve_connection(io, service).await?;
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(IDLE_TIMEOUT)
+            .max_buf_size(64 << 10)
+            .serve_connection(TokioIo::new(stream), service);
+        self.see_out(connection, http1::Connection::graceful_shutdown, activity).await
     }
-    Ok(())
+
+    /// Runs a connection until it is due to close, and then until its calls are answered. A caller
+    /// that ignores the notice, or only watches health, does not keep it open.
+    async fn see_out<C: Future<Output = hyper::Result<()>>>(
+        &self,
+        connection: C,
+        give_notice: fn(Pin<&mut C>),
+        activity: &Activity,
+    ) -> Result<()> {
+        let mut connection = pin!(connection);
+        let age = self.lifetime.max_age.mul_f64(0.9 + 0.2 * fastrand::f64());
+        let due = async {
+            sleep(IDLE_TIMEOUT.min(age)).await;
+            if !activity.is_unused() {
+                sleep(age.saturating_sub(IDLE_TIMEOUT)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            ended = &mut connection => return Ok(ended?),
+            _ = self.closing.run_until_cancelled(due) => give_notice(connection.as_mut()),
+        }
+        loop {
+            match timeout(LINGER, &mut connection).await {
+                Ok(ended) => return Ok(ended?),
+                Err(_) if activity.is_quiet() => return Ok(()),
+                Err(_) => {}
+            }
+        }
+    }
 }

@@ -1,17 +1,32 @@
 //! Accepts connections and hands them to the workers.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    fs, io,
+    os::unix::{self, fs::FileTypeExt},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpSocket, UnixListener, lookup_host};
 
-use super::{connection::Protocol, worker::Workers};
+use super::{
+    connection::{Protocol, Socket},
+    worker::Workers,
+};
 
 /// Accepting fails when descriptors run out, and would fail again at once.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
+/// After a rollout a whole mesh connects at once.
+const BACKLOG: u32 = 4096;
+
+enum Bound {
+    Tcp(TcpListener),
+    Unix(UnixListener),
+}
 
 pub struct Listener {
-    socket: TcpListener,
+    bound: Bound,
     protocol: Protocol,
     /// As bound, with the real port if 0 was asked for.
     pub address: String,
@@ -19,15 +34,22 @@ pub struct Listener {
 
 impl Listener {
     pub async fn bind(flag: &str, address: &str, protocol: Protocol) -> Result<Self> {
-        let socket = TcpListener::bind(address).await;
-        let socket = socket.with_context(|| format!("cannot listen on {flag} {address}"))?;
-        Ok(Self { address: socket.local_addr()?.to_string(), socket, protocol })
+        let bound = match address.strip_prefix("unix:") {
+            Some(path) => bind_unix(path).map(Bound::Unix),
+            None => bind_tcp(address).await.map(Bound::Tcp),
+        };
+        let bound = bound.with_context(|| format!("cannot listen on {flag} {address}"))?;
+        let address = match &bound {
+            Bound::Tcp(listener) => listener.local_addr()?.to_string(),
+            Bound::Unix(_) => address.to_owned(),
+        };
+        Ok(Self { bound, protocol, address })
     }
 
     pub async fn accept(self, workers: Arc<Workers>) {
         loop {
-            match self.socket.accept().await.and_then(|(stream, _)| stream.into_std()) {
-                Ok(stream) => workers.assign(stream, self.protocol).await,
+            match self.next().await {
+                Ok(socket) => workers.assign(socket, self.protocol).await,
                 Err(error) => {
                     tracing::warn!(%error, address = self.address, "cannot accept a connection");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;
@@ -35,4 +57,34 @@ impl Listener {
             }
         }
     }
+
+    async fn next(&self) -> io::Result<Socket> {
+        match &self.bound {
+            Bound::Tcp(listener) => listener.accept().await?.0.into_std().map(Socket::Tcp),
+            Bound::Unix(listener) => listener.accept().await?.0.into_std().map(Socket::Unix),
+        }
+    }
+}
+
+async fn bind_tcp(address: &str) -> io::Result<TcpListener> {
+    let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
+    for address in lookup_host(address).await? {
+        outcome = outcome.or_else(|_| {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        });
+    }
+    outcome
+}
+
+/// Replaces a socket that an ended process left behind, but nothing else.
+fn bind_unix(path: &str) -> io::Result<UnixListener> {
+    let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
+    let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
+    if is_socket && unix::net::UnixStream::connect(path).is_err_and(refused) {
+        fs::remove_file(path)?;
+    }
+    UnixListener::bind(path)
 }

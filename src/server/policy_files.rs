@@ -10,9 +10,19 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::policy::{MAX_FILE_BYTES, PolicySet, Source};
 
-pub fn load_policy(path: &Path) -> Result<PolicySet> {
-    let sources = list(path)?.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?;
-    Ok(PolicySet::compile(&sources)?)
+/// A policy file, or a directory of them.
+#[derive(Clone)]
+pub struct PolicyFiles(pub PathBuf);
+
+impl PolicyFiles {
+    pub fn load(&self) -> Result<PolicySet> {
+        let sources = self.list()?.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?;
+        Ok(PolicySet::compile(&sources)?)
+    }
+
+    pub(super) fn list(&self) -> Result<Vec<PathBuf>> {
+        list(&self.0)
+    }
 }
 
 /// The file itself, or a directory's YAML files in name order.

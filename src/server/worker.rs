@@ -1,100 +1,155 @@
 //! One single-threaded runtime for each core, each with its own connections to callers and to
 //! Redis. A call never changes thread, which costs less than half of what work stealing does.
 
-use std::{
-    net::TcpStream,
-    num::NonZeroUsize,
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    thread,
-};
+use std::{num::NonZeroUsize, sync::Arc, thread};
 
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
-use tonic_health::server::HealthReporter;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::connection::{self, Apis, Protocol};
+use super::{
+    connection::{Host, Lifetime, Protocol, Socket},
+    reload::Certificates,
+    roster::{Roster, Seat},
+};
 use crate::{
-    api::{GrpcApi, HttpApi, Scrape},
+    api::{GrpcApi, HttpApi, Readiness, Scrape},
     limiter::{Limiter, Shared},
-    store::{MemoryStore, RedisSettings, RedisStore, Store},
+    store::{Deployment, RedisStore, Store},
 };
 
 const HANDOVER_QUEUE: usize = 256;
+
+type Arrival = (Socket, Protocol, Seat);
 
 /// What each worker starts from.
 #[derive(Clone)]
 pub struct Workplace {
     pub shared: Arc<Shared>,
-    pub memory: Arc<MemoryStore>,
-    pub redis: Option<RedisSettings>,
-    pub health: HealthReporter,
+    pub redis: Option<Arc<Deployment>>,
+    pub readiness: Readiness,
     pub scrape: Scrape,
+    pub tls: Option<Arc<Certificates>>,
+    pub lifetime: Lifetime,
+    pub roster: Arc<Roster>,
 }
 
-pub struct Workers(Vec<Worker>);
+impl Workplace {
+    /// A limiter for the current thread.
+    pub async fn limiter(&self) -> Arc<Limiter> {
+        let store = match &self.redis {
+            Some(redis) => Store::Redis(RedisStore::start(redis.clone()).await),
+            None => Store::Memory(self.shared.memory.clone()),
+        };
+        Arc::new(Limiter { shared: self.shared.clone(), store })
+    }
+}
+
+pub struct Workers {
+    all: Vec<Worker>,
+    workplace: Workplace,
+    closing: CancellationToken,
+    running: TaskTracker,
+}
 
 struct Worker {
-    connections: mpsc::Sender<(TcpStream, Protocol)>,
-    open: Arc<AtomicUsize>,
+    arrivals: mpsc::Sender<Arrival>,
+    /// gRPC connections, which carry the load, and then the others.
+    connections: [TaskTracker; 2],
 }
 
 impl Workers {
     /// Returns when all of them can decide.
     pub async fn start(count: NonZeroUsize, workplace: Workplace) -> Result<Self> {
-        let (mut workers, mut starting) = (Vec::new(), Vec::new());
+        let (closing, running) = (CancellationToken::new(), TaskTracker::new());
+        let (mut all, mut starting) = (Vec::new(), Vec::new());
         for number in 0..count.get() {
-            let (connections, arriving) = mpsc::channel(HANDOVER_QUEUE);
+            let (arrivals, arriving) = mpsc::channel(HANDOVER_QUEUE);
             let (ready, started) = oneshot::channel();
-            let open = Arc::<AtomicUsize>::default();
+            let connections = [TaskTracker::new(), TaskTracker::new()];
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let work = work(workplace.clone(), arriving, open.clone(), ready);
+            let work = work(
+                workplace.clone(),
+                arriving,
+                connections.clone(),
+                closing.child_token(),
+                ready,
+            );
+            let work = running.track_future(work);
             thread::Builder::new()
                 .name(format!("worker-{number}"))
                 .spawn(move || runtime.block_on(work))?;
-            workers.push(Worker { connections, open });
+            all.push(Worker { arrivals, connections });
             starting.push(started);
         }
         for started in starting {
             started.await?;
         }
-        Ok(Self(workers))
+        running.close();
+        Ok(Self { all, workplace, closing, running })
     }
 
-    /// Gives a connection to the worker that has fewest.
-    pub async fn assign(&self, stream: TcpStream, protocol: Protocol) {
-        if let Some(worker) = self.0.iter().min_by_key(|worker| worker.open.load(Relaxed)) {
-            worker.open.fetch_add(1, Relaxed);
-            worker.connections.send((stream, protocol)).await.ok();
+    /// Gives a connection to the worker that has fewest of its kind.
+    pub async fn assign(&self, socket: Socket, protocol: Protocol) {
+        let load = |worker: &&Worker| {
+            let waiting = HANDOVER_QUEUE - worker.arrivals.capacity();
+            worker.connections[usize::from(protocol != Protocol::Grpc)].len() + waiting
+        };
+        if let Some(worker) = self.all.iter().min_by_key(load)
+            && let Some(seat) = self.workplace.roster.seat(&self.workplace.shared.metrics)
+        {
+            worker.arrivals.send((socket, protocol, seat)).await.ok();
         }
+    }
+
+    /// Gives every connection notice, and ends when they have closed and the store has heard all.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.running.wait().await;
     }
 }
 
 async fn work(
     workplace: Workplace,
-    mut arriving: mpsc::Receiver<(TcpStream, Protocol)>,
-    open: Arc<AtomicUsize>,
+    mut arriving: mpsc::Receiver<Arrival>,
+    connections: [TaskTracker; 2],
+    closing: CancellationToken,
     ready: oneshot::Sender<()>,
 ) {
-    let Workplace { shared, memory, redis, health, scrape } = workplace;
-    let store = match &redis {
-        Some(redis) => Store::Redis(RedisStore::start(redis, shared.metrics.store.clone()).await),
-        None => Store::Memory(memory),
-    };
-    let limiter = Arc::new(Limiter::new(shared, store));
-    let grpc = GrpcApi::new(limiter.clone(), health);
-    let apis = Arc::new(Apis { grpc, http: HttpApi { limiter, scrape } });
+    let limiter = workplace.limiter().await;
+    let Workplace { readiness, scrape, tls, lifetime, .. } = workplace;
+    let host = Arc::new(Host {
+        grpc: GrpcApi::new(limiter.clone(), &readiness),
+        http: HttpApi { limiter: limiter.clone(), readiness, scrape },
+        tls,
+        lifetime,
+        closing: closing.clone(),
+    });
     ready.send(()).ok();
 
-    while let Some((stream, protocol)) = arriving.recv().await {
-        let (apis, open) = (apis.clone(), open.clone());
-        tokio::spawn(async move {
-            if let Err(error) = connection::serve(stream, protocol, apis).await {
-                tracing::debug!(%error, "a connection ended badly");
+    let mut closed = std::pin::pin!(async {
+        closing.cancelled().await;
+        for kind in &connections {
+            kind.close();
+            kind.wait().await;
+        }
+    });
+    loop {
+        let (socket, protocol, seat) = tokio::select! {
+            biased;
+            Some(arrival) = arriving.recv() => arrival,
+            () = &mut closed => break,
+        };
+        let host = host.clone();
+        connections[usize::from(protocol != Protocol::Grpc)].spawn(async move {
+            let seat = seat;
+            tokio::select! {
+                served = host.serve(socket, protocol, &seat.activity) => {
+                    served.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended badly"));
+                }
+                () = seat.activity.evicted.notified() => {}
             }
-            open.fetch_sub(1, Relaxed);
         });
     }
+    limiter.store.flush().await;
 }

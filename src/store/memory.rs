@@ -75,7 +75,7 @@ impl MemoryStore {
         for ((key, meter), pressure) in keys.iter().zip(meters).zip(pressures) {
             shards[held(key)].keep(*key, meter, pressure, now);
         }
-        Verdict { allowed, readings }
+        Verdict { allowed, readings, meters: Vec::new() }
     }
 
     /// Drops the budgets that are full again, holding one shard at a time.

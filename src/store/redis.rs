@@ -1,24 +1,41 @@
 //! Budgets in Redis, decided there by a script, a batch at a time.
 
 mod batch;
+mod census;
+mod connection;
+mod deployment;
+mod job;
 mod keys;
 mod lane;
+mod round;
+mod router;
 mod script;
+mod topology;
 mod url;
 
-use std::{sync::Arc, time::Duration};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-pub use self::url::RedisUrl;
-use self::{keys::KeyFormat, lane::Lane};
+use futures_util::future::join_all;
+use redis::{Cmd, FromRedisValue};
+use tokio::{sync::oneshot, time::timeout_at};
+
+pub use self::{census::Census, deployment::Deployment, url::RedisUrl};
+use self::{
+    job::{Answer, Job, Work},
+    router::Router,
+};
 use super::{Call, Failure, Verdict};
 use crate::{
-    telemetry::StoreMetrics,
+    policy::BudgetKey,
     time::{self, Instant},
+    tls::ClientTls,
 };
 
 #[derive(Clone)]
 pub struct RedisSettings {
     pub url: RedisUrl,
+    pub password_file: Option<PathBuf>,
+    pub tls: ClientTls,
     pub key_prefix: String,
     pub timeout: Duration,
     /// Stands in for Redis's `TIME`.
@@ -26,31 +43,77 @@ pub struct RedisSettings {
     pub clock: time::Clock,
 }
 
-/// One thread's connection to Redis, and its queue.
-#[derive(Clone)]
-pub struct RedisStore {
-    lane: Lane,
-    timeout: Duration,
+impl RedisSettings {
+    /// Redis may come later, but a file that cannot be read is a mistake.
+    pub fn check_files(&self) -> anyhow::Result<()> {
+        self.password_file.as_deref().map(connection::read_secret).transpose()?;
+        self.url.tls.then(|| self.tls.load()).transpose().map(drop)
+    }
 }
 
+/// One thread's connections to Redis, and their queues.
+#[derive(Clone)]
+pub struct RedisStore(Arc<Router>);
+
 impl RedisStore {
-    /// Returns once the first attempt to connect has ended, either way.
-    pub async fn start(settings: &RedisSettings, metrics: StoreMetrics) -> Self {
-        let keys = KeyFormat::new(&settings.key_prefix);
-        Self { lane: Lane::start(settings.clone(), keys, metrics).await, timeout: settings.timeout }
+    /// Returns once the first attempts to connect have ended, either way.
+    pub async fn start(deployment: Arc<Deployment>) -> Self {
+        let store = Self(Router::start(deployment));
+        store.flush().await;
+        store
     }
 
-    pub(super) async fn decide(
+    /// Waits until what has been submitted is answered.
+    pub async fn flush(&self) {
+        let ping = |slot| self.submit(slot, None, redis::cmd("PING").into(), Work::Command);
+        join_all(self.0.landmarks().into_iter().map(ping)).await;
+    }
+
+    pub(super) fn slot_of(&self, key: &BudgetKey) -> u16 {
+        if self.0.deployment.is_cluster() { keys::slot_of_budget(key) } else { 0 }
+    }
+
+    pub(super) fn decide(
         &self,
         call: &Arc<Call>,
         deadline: Option<Instant>,
-    ) -> Result<Verdict, Failure> {
-        let expires = time::now() + self.timeout;
-        let answer = self.lane.submit(call.clone(), expires)?;
-        match tokio::time::timeout_at(deadline.map_or(expires, |at| at.min(expires)), answer).await
-        {
-            Ok(answer) => answer.unwrap_or(Err(Failure::Unavailable)),
-            Err(_) => Err(Failure::TimedOut),
+    ) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
+        let slot = call.keys.first().map_or(0, |key| self.slot_of(key));
+        self.submit(slot, deadline, call.clone(), Work::Decide)
+    }
+
+    fn special_key(&self, name: &str) -> String {
+        self.0.deployment.keys.special(name)
+    }
+
+    /// Runs a command whose keys are all in the slot of `key`.
+    async fn command<T: FromRedisValue>(&self, key: &str, command: Cmd) -> Result<T, Failure> {
+        let slot = if self.0.deployment.is_cluster() { keys::slot_of(key.as_bytes()) } else { 0 };
+        let reply = self.submit(slot, None, command.into(), Work::Command).await?;
+        let value = reply.extract_error().and_then(|value| Ok(redis::from_redis_value(value)?));
+        value.map_err(|error| {
+            tracing::debug!(%error, "Redis refused a command");
+            Failure::Unavailable
+        })
+    }
+
+    /// Queues the work at once; the future only waits for its answer.
+    fn submit<W, T>(
+        &self,
+        slot: u16,
+        deadline: Option<Instant>,
+        what: W,
+        work: fn(W, Answer<T>) -> Work,
+    ) -> impl Future<Output = Result<T, Failure>> + use<W, T> {
+        let (answer, answered) = oneshot::channel();
+        let expires = time::now() + self.0.deployment.settings.timeout;
+        let health = self.0.submit(Job::new(work(what, answer), slot, expires));
+        let rounds = health.as_ref().map_or(0, |health| health.rounds());
+        async move {
+            match timeout_at(deadline.map_or(expires, |at| at.min(expires)), answered).await {
+                Ok(answer) => answer.unwrap_or(Err(Failure::Unavailable)),
+                Err(_) => Err(health.map_or(Failure::Unavailable, |health| health.blame(rounds))),
+            }
         }
     }
 }

@@ -10,8 +10,8 @@ mod support {
 use std::{sync::Arc, time::Duration};
 
 pub use self::support::redis::Redis;
-use super::{MemoryStore, RedisSettings, RedisStore, Store};
-use crate::{telemetry::Metrics, time::Clock};
+use super::{Deployment, MemoryStore, RedisSettings, RedisStore, Store};
+use crate::{telemetry::Metrics, time::Clock, tls::ClientTls};
 
 pub struct Twins {
     pub clock: Clock,
@@ -25,11 +25,14 @@ impl Twins {
         let (clock, server) = (Clock::manual(), Redis::start());
         let settings = RedisSettings {
             url: server.url().parse().unwrap(),
+            password_file: None,
+            tls: ClientTls::default(),
             key_prefix: "test".into(),
             timeout: Duration::from_secs(60),
             clock: clock.clone(),
         };
-        let redis = Store::Redis(RedisStore::start(&settings, Metrics::new().unwrap().store).await);
+        let deployment = Deployment::start(settings, Metrics::new().unwrap().store).await;
+        let redis = Store::Redis(RedisStore::start(deployment).await);
         Self { memory: Arc::new(MemoryStore::new(1_000_000, clock.clone())), redis, clock, server }
     }
 

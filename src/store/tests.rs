@@ -39,9 +39,10 @@ fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
 /// Sends the calls to Redis as one batch and to memory one by one.
 async fn decide_alike(twins: &Twins, calls: &[Arc<Call>], case: &str) -> Vec<Verdict> {
     let answers = join_all(calls.iter().map(|call| twins.redis.decide(call, None))).await;
-    let compare = |(call, answer): (&Arc<Call>, _)| {
+    let compare = |(call, answer): (&Arc<Call>, Result<Verdict, _>)| {
         let expected = twins.memory.decide(call);
-        assert_eq!(answer, Ok(expected.clone()), "{case}: {call:#?}");
+        let answer = answer.map(|verdict| (verdict.allowed, verdict.readings));
+        assert_eq!(answer, Ok((expected.allowed, expected.readings.clone())), "{case}: {call:#?}");
         expected
     };
     calls.iter().zip(answers).map(compare).collect()
@@ -88,6 +89,25 @@ fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
     Arc::new(call)
 }
 
+/// Amends one of the latest charges.
+fn random_amendment(rng: &mut Rng, charges: &[(BudgetKey, Terms)]) -> Arc<Call> {
+    let (key, made) = charges[charges.len() - 1 - rng.usize(..charges.len().min(300))];
+    let amount = if rng.bool() { made.cost } else { rng.u64(..=made.cost) };
+    let amend =
+        if rng.u8(..3) == 0 && made.rate > 0 { Terms::topping_up } else { Terms::giving_back };
+    Arc::new(Call::from_iter([(key, Check { terms: amend(made, amount, made.mark), quota: None })]))
+}
+
+/// The calls' charges, each with its mark.
+fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Terms)> {
+    let checks = calls.iter().flat_map(|call| call.keys.iter().zip(&call.checks));
+    let readings = verdicts.iter().flat_map(|verdict| &verdict.readings);
+    let charged = checks.zip(readings).filter(|(_, reading)| reading.charged);
+    charged
+        .map(|((key, check), reading)| (*key, Terms { mark: reading.mark, ..check.terms }))
+        .collect()
+}
+
 #[tokio::test]
 async fn random_histories_give_the_same_answers_in_rust_and_lua() {
     let twins = Twins::start().await;
@@ -96,7 +116,7 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(seed);
         let budgets: Vec<_> = (0..3).map(|n| (key(3 * seed + n), random_rate(rng))).collect();
-        let mut now = Clock::TEST_EPOCH;
+        let (mut now, mut charges) = (Clock::TEST_EPOCH, Vec::new());
         for round in 0..60 {
             let period = budgets[rng.usize(..3)].1.period;
             now = match rng.u8(..16) {
@@ -111,8 +131,13 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
             for _ in 0..rng.usize(1..5) {
                 calls.extend(vec![random_call(rng, &budgets); [1, 1, 2, 7][rng.usize(..4)]]);
             }
+            if !charges.is_empty() && rng.bool() {
+                calls.push(random_amendment(rng, &charges[charges.len().saturating_sub(12)..]));
+            }
             rng.shuffle(&mut calls);
-            for verdict in decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await {
+            let verdicts = decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await;
+            charges.extend(charges_of(&calls, &verdicts));
+            for verdict in verdicts {
                 *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
             }
         }
@@ -145,6 +170,7 @@ async fn a_log_of_many_pages_answers_alike() {
     let twins = Twins::start().await;
     let rate = Rate { algorithm: Algorithm::SlidingLog, limit: 4_000, period: MINUTE };
     let (rng, mut now) = (&mut Rng::with_seed(1), Clock::TEST_EPOCH);
+    let mut charges = Vec::new();
     for round in 0..12_000 {
         now += if rng.u16(..2_500) == 0 { rng.u64(..MINUTE) } else { rng.u64(..40_000) };
         twins.clock.set(now);
@@ -153,7 +179,13 @@ async fn a_log_of_many_pages_answers_alike() {
             1..20 => demand(Action::ChargeAdmitted, 3_000 + rng.u64(..1_000)),
             _ => demand(Action::ChargeAdmitted, rng.u64(..4)),
         };
-        decide_alike(&twins, &[single(0, &rate, demand)], &format!("round {round}")).await;
+        let mut calls = vec![single(0, &rate, demand)];
+        // Now and then enough at once to empty whole pages.
+        for _ in 0..if round % 3_000 == 1_000 { 2_000 } else { usize::from(round % 4 == 3) } {
+            calls.push(random_amendment(rng, &charges));
+        }
+        let verdicts = decide_alike(&twins, &calls, &format!("round {round}")).await;
+        charges.extend(charges_of(&calls[..1], &verdicts));
     }
     let name: String = twins.server.run("RANDOMKEY");
     let fields: usize = twins.server.run(&format!("HLEN {name}"));
@@ -168,7 +200,7 @@ async fn the_widest_call_is_decided_whole() {
         let rate = Rate { algorithm: ALGORITHMS[number % 4], limit: 1, period: HOUR };
         call.push(key(number as u64), spend(0, &rate, 1).checks[0]);
     }
-    let verdicts = decide_alike(&twins, &vec![Arc::new(call); 2], "wide").await;
+    let verdicts = decide_alike(&twins, &[call.clone(), call].map(Arc::new), "wide").await;
     assert!(verdicts[0].allowed && !verdicts[1].allowed);
 }
 

@@ -23,32 +23,61 @@ pub struct Metrics {
     recorder: PrometheusRecorder,
     pub call_duration: Histogram,
     pub invalid_calls: Counter,
+    pub denial_cache_hits: Counter,
+    shed: [Counter; Shed::CAUSES.len()],
     pub store: StoreMetrics,
+}
+
+/// What was turned away to keep within a bound.
+#[derive(Clone, Copy)]
+pub enum Shed {
+    RefusedConnection,
+    EvictedConnection,
+    HeldCall,
+    LargeMessage,
+    SlowMessage,
+}
+
+impl Shed {
+    const CAUSES: [&str; 5] =
+        ["refused_connection", "evicted_connection", "held_call", "large_message", "slow_message"];
 }
 
 #[derive(Clone)]
 pub struct StoreMetrics {
     duration: Histogram,
     batch_size: Histogram,
-    connections_down: Arc<AtomicUsize>,
+    pub failures: [Counter; Self::CAUSES.len()],
+    pub lost_charges: Counter,
+    outages: Arc<AtomicUsize>,
+}
+
+/// The store counts as down for as long as one of these lives.
+pub struct Outage(Arc<AtomicUsize>);
+
+impl Drop for Outage {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
 }
 
 impl StoreMetrics {
+    pub const CAUSES: [&str; 4] = ["unavailable", "timed_out", "overloaded", "unreadable"];
+
     pub fn batch(&self, calls: usize, took: Duration) {
-        self.batch_size.record(calls as f64);
-        self.duration.record(took);
+        if calls > 0 {
+            self.batch_size.record(calls as f64);
+            self.duration.record(took);
+        }
     }
 
-    pub fn connection_lost(&self) {
-        self.connections_down.fetch_add(1, Relaxed);
-    }
-
-    pub fn connection_restored(&self) {
-        self.connections_down.fetch_sub(1, Relaxed);
+    pub fn outage(&self) -> Outage {
+        self.outages.fetch_add(1, Relaxed);
+        Outage(self.outages.clone())
     }
 
     pub fn is_up(&self) -> bool {
-        self.connections_down.load(Relaxed) == 0
+        self.outages.load(Relaxed) == 0
     }
 }
 
@@ -58,21 +87,31 @@ impl Metrics {
             .set_buckets(&SECONDS)?
             .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), &CALLS)?
             .build_recorder();
-        let (call_duration, invalid_calls, store) = with_local_recorder(&recorder, || {
-            describe();
-            gauge!("penstock_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
-            for result in ["success", "failure"] {
-                counter!("penstock_config_reloads_total", "result" => result).absolute(0);
-            }
-            let store = StoreMetrics {
-                duration: histogram!("penstock_store_duration_seconds"),
-                batch_size: histogram!("penstock_store_batch_size"),
-                connections_down: Arc::default(),
-            };
-            let calls = histogram!("penstock_call_duration_seconds");
-            (calls, counter!("penstock_invalid_calls_total"), store)
-        });
-        Ok(Self { recorder, call_duration, invalid_calls, store })
+        let aimed = metrics::set_default_local_recorder(&recorder);
+        describe();
+        gauge!("penstock_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+        for result in ["success", "failure"] {
+            counter!("penstock_config_reloads_total", "result" => result).absolute(0);
+            counter!("penstock_tls_reloads_total", "result" => result).absolute(0);
+        }
+        let store = StoreMetrics {
+            duration: histogram!("penstock_store_duration_seconds"),
+            batch_size: histogram!("penstock_store_batch_size"),
+            failures: StoreMetrics::CAUSES
+                .map(|cause| counter!("penstock_store_failures_total", "cause" => cause)),
+            lost_charges: counter!("penstock_lost_charges_total"),
+            outages: Arc::default(),
+        };
+        let call_duration = histogram!("penstock_call_duration_seconds");
+        let invalid_calls = counter!("penstock_invalid_calls_total");
+        let denial_cache_hits = counter!("penstock_denial_cache_hits_total");
+        let shed = Shed::CAUSES.map(|cause| counter!("penstock_shed_total", "cause" => cause));
+        drop(aimed);
+        Ok(Self { recorder, call_duration, invalid_calls, denial_cache_hits, shed, store })
+    }
+
+    pub fn shed(&self, what: Shed) {
+        self.shed[what as usize].increment(1);
     }
 
     /// Runs `record` with the `metrics` macros aimed at this registry. Not for the request path.
@@ -125,6 +164,13 @@ fn describe() {
         ("penstock_invalid_calls_total", "Calls refused as malformed or too large."),
         ("penstock_store_failures_total", "Calls that got no verdict from the store."),
         ("penstock_config_reloads_total", "Attempts to reload the policy."),
+        ("penstock_tls_reloads_total", "Attempts to reload the gRPC listener's certificates."),
+        (
+            "penstock_lost_charges_total",
+            "Refunds and unconditional costs that Redis never confirmed.",
+        ),
+        ("penstock_denial_cache_hits_total", "Calls denied without asking Redis."),
+        ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),
         ("penstock_memory_evictions_total", "Budgets forgotten early because of --max-keys."),
     ] {
         describe_counter!(name, help);
@@ -134,6 +180,10 @@ fn describe() {
         ("penstock_rule_period_seconds", "A limit's configured period."),
         ("penstock_store_up", "1 while every connection to the store works."),
         ("penstock_memory_keys", "Budgets held in memory."),
+        ("penstock_replicas", "Replicas last known to share the store."),
+        ("penstock_connections", "Callers' open connections."),
+        ("penstock_held_calls", "Calls that have a place in a leaky bucket's queue."),
+        ("penstock_config_last_reload_successful", "0 while the policy as given cannot be loaded."),
         ("penstock_build_info", "Always 1."),
     ] {
         describe_gauge!(name, help);

@@ -89,12 +89,30 @@ pub struct PolicyStats {
 }
 
 impl PolicyStats {
-    pub fn new(policy: &PolicySet) -> Self {
+    /// Rules and domains that were in the `earlier` policy keep their counts.
+    pub fn new(policy: &PolicySet, earlier: Option<(&PolicySet, &Self)>) -> Self {
+        let name = |rule: &Rule| (rule.domain.clone(), rule.label.clone());
+        let counted =
+            earlier.iter().flat_map(|(policy, stats)| policy.rules.iter().zip(&stats.rules));
+        let mut counted: HashMap<_, _> = counted.map(|(rule, stats)| (name(rule), stats)).collect();
+        let rules = policy.rules.iter().map(|rule| counted.remove(&name(rule)).cloned());
+        let rules: Vec<_> = rules.map(Option::unwrap_or_default).collect();
+        let of_domain = |domain: &Domain| {
+            let (policy, stats) = earlier?;
+            Some(stats.domains[policy.domain(domain.name.as_bytes())?.id].clone())
+        };
         Self {
-            rules: policy.rules.iter().map(|_| Arc::default()).collect(),
-            domains: policy.domains().iter().map(|_| Arc::default()).collect(),
-            unknown_domain: Arc::default(),
-            details: AtomicUsize::new(0),
+            details: rules.iter().map(|stats| stats.details.read().len()).sum::<usize>().into(),
+            domains: policy
+                .domains()
+                .iter()
+                .map(of_domain)
+                .map(Option::unwrap_or_default)
+                .collect(),
+            unknown_domain: earlier
+                .map(|(_, stats)| stats.unknown_domain.clone())
+                .unwrap_or_default(),
+            rules,
         }
     }
 

@@ -25,8 +25,9 @@ async fn odd_values_are_limited_like_any_other() {
             assert!(!client.send(call).await.unwrap().is_allowed());
         }
     }
+    // The budgets, and the heartbeats.
     let keys: Vec<String> = redis.run("KEYS *");
-    assert!(keys.len() == 5 && keys.iter().all(|key| key.len() <= 40), "{keys:?}");
+    assert!(keys.len() == 5 + 1 && keys.iter().all(|key| key.len() <= 40), "{keys:?}");
 }
 
 #[tokio::test]

@@ -5,8 +5,15 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cluster;
 mod commands;
+mod fault_run;
 mod input;
 mod observing;
+mod outages;
+mod overload;
+mod reloads;
 mod replicas;
+mod rollouts;
+mod security;
 mod through_envoy;

@@ -71,6 +71,19 @@ impl Grpc {
         self.send(request(descriptors)).await.unwrap()
     }
 
+    /// Waits until Redis decides this call, and gives its answer.
+    pub async fn enforcing(&self, descriptors: &str) -> RateLimitResponse {
+        let asking = async {
+            loop {
+                match self.send(request(descriptors)).await {
+                    Ok(answer) if !answer.is_degraded() => return answer,
+                    _ => tokio::time::sleep(Duration::from_millis(10)).await,
+                }
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), asking).await.expect("Redis decides again")
+    }
+
     pub async fn admitted(&self, descriptors: &str, times: usize) -> usize {
         admitted_across(std::slice::from_ref(self), descriptors, times).await
     }

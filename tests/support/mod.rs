@@ -1,9 +1,13 @@
 //! Real processes for the end-to-end tests.
 
+pub mod certificates;
 pub mod client;
 pub mod envoy;
+pub mod fleet;
+pub mod load;
 pub mod penstock;
 pub mod process;
+pub mod proxy;
 pub mod redis;
 pub mod upstream;
 

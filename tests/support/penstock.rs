@@ -11,7 +11,7 @@ use tempfile::TempDir;
 
 use super::{
     client::{self, Grpc, Reply},
-    process::{Process, eventually, program},
+    process::{Process, Signal, eventually, program},
 };
 
 /// `PENSTOCK` names another build, such as the release one.
@@ -51,6 +51,7 @@ impl Penstock {
         command.current_dir(files.path()).arg("serve").arg("--config").arg(&config).args(flags);
         // Variables, so that a test's flags win. The timeout is for machines that are busy.
         command.envs([
+            ("PENSTOCK_DRAIN_DELAY", "0"),
             ("PENSTOCK_GRPC_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_HTTP_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_LOG_FORMAT", "json"),
@@ -60,6 +61,25 @@ impl Penstock {
         let mut process = Process::spawn(&mut command, &files.path().join("penstock.log"));
         let serving = process.wait_until(|process| lines(process, "serving").pop());
         Self { process, config, serving, _files: files }
+    }
+
+    pub fn rewrite(&self, rules: &str) {
+        fs::write(&self.config, policy(rules)).unwrap();
+    }
+
+    /// Drains it, which must go well.
+    pub fn stop(&mut self) {
+        self.process.signal(Signal::TERM);
+        assert!(self.process.wait().success());
+    }
+
+    pub fn resident_megabytes(&self) -> f64 {
+        self.metric("process_resident_memory_bytes") / 1e6
+    }
+
+    #[track_caller]
+    pub fn await_metric(&self, start: &str, value: f64) {
+        eventually(&format!("{start} is {value}"), || (self.metric(start) == value).then_some(()));
     }
 
     /// `grpc`, `http` or `metrics`.

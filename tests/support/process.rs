@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    net::TcpListener,
+    net::TcpStream,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::{
@@ -33,10 +33,6 @@ impl Process {
             panic!("cannot start {:?}: {error}. tests/run installs it", command.get_program())
         });
         Self { child, log: log.to_owned() }
-    }
-
-    pub fn id(&self) -> u32 {
-        self.child.id()
     }
 
     pub fn log(&self) -> String {
@@ -100,7 +96,8 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 /// above it, which a Cluster node takes too.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| fastrand::u32(..10_000).into());
-    let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    // Not by binding: a child that another test is just forking would hold the socket open.
+    let is_free = |port| TcpStream::connect(("127.0.0.1", port)).is_err();
     std::iter::repeat_with(|| 12_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 10_000) as u16)
         .find(|&port| is_free(port) && is_free(port + 10_000))
         .unwrap()
@@ -109,4 +106,17 @@ pub fn free_port() -> u16 {
 /// The program that a variable names, or the usual one from `PATH`.
 pub fn program(variable: &str, usual: &str) -> Command {
     Command::new(std::env::var_os(variable).unwrap_or_else(|| usual.into()))
+}
+
+/// Whether to hold the binary to the documented times and rates, which takes a release build on a
+/// quiet machine. Otherwise they are only a guard against a hang.
+pub fn is_strict() -> bool {
+    std::env::var_os("STRICT").is_some()
+}
+
+#[track_caller]
+pub fn assert_within(what: &str, since: Instant, seconds: u64) {
+    let took = since.elapsed();
+    eprintln!("{what}: {took:.2?}");
+    assert!(took < Duration::from_secs(if is_strict() { seconds } else { 10 * seconds }), "{what}");
 }

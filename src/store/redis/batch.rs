@@ -153,8 +153,8 @@ impl Batch {
         let mut packed = Vec::new();
         for terms in &self.terms {
             packed.extend([terms.kind as u8, terms.action as u8, terms.shadow.into()]);
-            let Terms { period, rate, capacity, slack, need, cost, ceiling, .. } = *terms;
-            for number in [period, rate, capacity, slack, need, cost, ceiling] {
+            let Terms { period, rate, capacity, slack, need, cost, ceiling, mark, .. } = *terms;
+            for number in [period, rate, capacity, slack, need, cost, ceiling, mark] {
                 packed.put_f64_le(number as f64);
             }
         }
@@ -205,7 +205,8 @@ impl Batch {
                 return Err(ReplyError::Disagrees);
             }
             *admitted = admitted.saturating_sub(1);
-            answers.push(Ok(Verdict { allowed, readings }));
+            let left = slots.iter().filter(|_| !allowed).map(|&slot| meters[slot].clone());
+            answers.push(Ok(Verdict { allowed, readings, meters: left.collect() }));
         }
         Ok(answers)
     }

@@ -9,17 +9,26 @@ use crate::policy::{BudgetKey, PARTITIONS};
 const VERSION: u8 = 1;
 const SLOTS: usize = 16384;
 
-/// For each equal range of Cluster slots, the smallest number that hashes into it.
-static TAGS: LazyLock<[u32; PARTITIONS]> = LazyLock::new(|| {
-    let mut tags = [0; PARTITIONS];
+/// For each equal range of Cluster slots, the smallest number that hashes into it, and its slot.
+static TAGS: LazyLock<[(u32, u16); PARTITIONS]> = LazyLock::new(|| {
+    let mut tags = [(0, 0); PARTITIONS];
     for tag in (0..10_000).rev() {
-        tags[usize::from(slot_of(tag)) / (SLOTS / PARTITIONS)] = tag;
+        let slot = slot_of(tag.to_string().as_bytes());
+        tags[usize::from(slot) / (SLOTS / PARTITIONS)] = (tag, slot);
     }
     tags
 });
 
-fn slot_of(tag: u32) -> u16 {
-    crc16::State::<crc16::XMODEM>::calculate(tag.to_string().as_bytes()) % SLOTS as u16
+/// By Redis Cluster's rule: the text in the first braces, if there is any, else the whole key.
+pub fn slot_of(key: &[u8]) -> u16 {
+    let after_brace = memchr::memchr(b'{', key).map(|at| &key[at + 1..]);
+    let tag = after_brace.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
+    let hashed = tag.filter(|tag| !tag.is_empty()).unwrap_or(key);
+    crc16::State::<crc16::XMODEM>::calculate(hashed) % SLOTS as u16
+}
+
+pub fn slot_of_budget(key: &BudgetKey) -> u16 {
+    TAGS[usize::from(key.partition)].1
 }
 
 /// `PREFIX:VERSION:{TAG}:DIGEST`
@@ -30,7 +39,14 @@ pub struct KeyFormat {
 
 impl KeyFormat {
     pub fn new(prefix: &str) -> Self {
-        Self { stems: TAGS.iter().map(|tag| format!("{prefix}:{VERSION}:{{{tag}}}:")).collect() }
+        Self {
+            stems: TAGS.iter().map(|(tag, _)| format!("{prefix}:{VERSION}:{{{tag}}}:")).collect(),
+        }
+    }
+
+    /// A key that is not a budget's. They all share the first partition.
+    pub fn special(&self, name: &str) -> String {
+        format!("{}{name}", self.stems[0])
     }
 
     /// Replaces the contents of `name`.
@@ -59,8 +75,8 @@ mod tests {
 
     #[test]
     fn each_partition_has_its_own_range_of_slots() {
-        for (partition, &tag) in TAGS.iter().enumerate() {
-            assert_eq!(usize::from(slot_of(tag)) * PARTITIONS / SLOTS, partition);
+        for (partition, &(_, slot)) in TAGS.iter().enumerate() {
+            assert_eq!(usize::from(slot) * PARTITIONS / SLOTS, partition);
         }
     }
 }

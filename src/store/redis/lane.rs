@@ -1,186 +1,202 @@
-//! One connection and its queue. While a batch is in flight, the calls that arrive gather into
-//! the next, so a lone call waits for nothing and a crowd shares one round trip.
+//! One thread's queue for one node, with its connection and its breaker. While a round is in flight,
+//! the calls that arrive gather into the next, so a lone call waits for nothing and a crowd shares
+//! one round trip.
 
 use std::{
+    pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
 
-use anyhow::Context;
-use redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, RedisResult, ServerErrorKind,
-    aio::MultiplexedConnection, io::tcp::TcpSettings,
-};
+use anyhow::{Result, anyhow, bail};
+use redis::Value;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::mpsc::{self, error::TrySendError},
     time::{sleep, timeout},
 };
 
-use super::{RedisSettings, batch::Batch, keys::KeyFormat, script};
-use crate::{
-    store::{Call, Failure, Verdict},
-    telemetry::StoreMetrics,
-    time::{self, Instant},
+use super::{
+    connection::Connection,
+    deployment::Deployment,
+    job::Job,
+    round::{Detour, Round, is_redirection},
+    url::Address,
 };
+use crate::{store::Failure, telemetry::Outage, time};
 
 const QUEUE: usize = 8192;
-/// A batch closes at this many checks, so that Redis is never held for long.
-const BATCH_CHECKS: usize = 512;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 
-type Answer = Result<Verdict, Failure>;
+/// Timeouts are counted in slices, each of which takes a turn of the scheduler. So a flood that keeps
+/// this thread from looking is not blamed on Redis, and does not open the breaker.
+const SLICES_TO_STALL: u32 = 3;
+const STALL_SLICE: Duration = Duration::from_millis(1);
+const SLICES_TO_FAIL: u32 = 8;
 
-struct Job {
-    call: Arc<Call>,
-    expires: Instant,
-    answer: oneshot::Sender<Answer>,
+/// Proves that the node runs scripts and takes writes, and leaves nothing behind.
+const PROBE: &str = "redis.call('SET', KEYS[1], '', 'PX', 1000) return redis.call('DEL', KEYS[1])";
+
+pub type Divert = Box<dyn Fn(Job, Detour) + Send + Sync>;
+
+#[derive(Default)]
+pub struct Health {
+    /// The breaker is open: calls fail at once.
+    down: AtomicBool,
+    /// What was last sent has had time to be answered, and is not.
+    stalled: AtomicBool,
+    rounds: AtomicU64,
 }
 
-impl Job {
-    /// Refunds and unconditional charges outlive their caller; a plain admission check does not.
-    fn is_wanted(&self, now: Instant) -> bool {
-        let matters = || self.call.checks.iter().any(|check| check.terms.is_unconditional());
-        now < self.expires && (!self.answer.is_closed() || matters())
+impl Health {
+    pub fn rounds(&self) -> u64 {
+        self.rounds.load(Relaxed)
+    }
+
+    /// Why a call ran out of time: a node that has answered others meanwhile is busy, not broken.
+    pub fn blame(&self, rounds_before: u64) -> Failure {
+        let silent = self.stalled.load(Relaxed) && self.rounds() == rounds_before;
+        if silent || self.down.load(Relaxed) { Failure::TimedOut } else { Failure::Overloaded }
     }
 }
 
 #[derive(Clone)]
 pub struct Lane {
     jobs: mpsc::Sender<Job>,
-    up: Arc<AtomicBool>,
+    pub health: Arc<Health>,
 }
 
 impl Lane {
-    pub async fn start(settings: RedisSettings, keys: KeyFormat, metrics: StoreMetrics) -> Self {
+    /// Calls queue while the first attempt to connect lasts.
+    pub fn start(deployment: Arc<Deployment>, node: Address, divert: Divert) -> Self {
         let (jobs, queue) = mpsc::channel(QUEUE);
-        let up = Arc::new(AtomicBool::new(true));
-        let mut driver = Driver { settings, keys, metrics, queue, up: up.clone() };
-        let connection = driver.connect().await;
-        tokio::spawn(driver.run(connection));
-        Self { jobs, up }
+        let lane = Self { jobs, health: Arc::default() };
+        let health = lane.health.clone();
+        tokio::spawn(Driver { deployment, node, divert, queue, health, outage: None }.run());
+        lane
     }
 
-    pub fn submit(
-        &self,
-        call: Arc<Call>,
-        expires: Instant,
-    ) -> Result<oneshot::Receiver<Answer>, Failure> {
-        if !self.up.load(Ordering::Relaxed) {
-            return Err(Failure::Unavailable);
+    pub fn submit(&self, job: Job, deployment: &Deployment) {
+        if self.health.down.load(Relaxed) {
+            return job.fail(Failure::Unavailable, &deployment.metrics);
         }
-        let (answer, receiver) = oneshot::channel();
-        self.jobs.try_send(Job { call, expires, answer }).map_err(|_| Failure::Overloaded)?;
-        Ok(receiver)
+        if let Err(TrySendError::Full(job) | TrySendError::Closed(job)) = self.jobs.try_send(job) {
+            job.fail(Failure::Overloaded, &deployment.metrics);
+        }
     }
 }
 
 struct Driver {
-    settings: RedisSettings,
-    keys: KeyFormat,
-    metrics: StoreMetrics,
+    deployment: Arc<Deployment>,
+    node: Address,
+    divert: Divert,
     queue: mpsc::Receiver<Job>,
-    up: Arc<AtomicBool>,
+    health: Arc<Health>,
+    outage: Option<Outage>,
 }
 
 impl Driver {
-    async fn run(mut self, mut connection: Option<MultiplexedConnection>) {
+    async fn run(mut self) {
         while !self.queue.is_closed() {
-            match connection.take() {
-                Some(connection) => {
-                    if let Err(error) = self.serve(connection).await {
-                        self.go_down(&error);
-                    }
-                }
-                None => sleep(RECONNECT_PAUSE).await,
+            let started = time::now();
+            let served = match self.wait(CONNECT_TIMEOUT, self.connect()).await.flatten() {
+                Ok(connection) => self.serve(connection).await,
+                Err(error) => Err(error),
+            };
+            if let Err(error) = served {
+                self.open_breaker(&error);
             }
-            connection = self.connect().await;
+            // A connection that has lasted is replaced at once.
+            sleep(RECONNECT_PAUSE.saturating_sub(time::now() - started)).await;
+        }
+        self.fail_queue();
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let mut connection = Connection::to_node(&self.deployment.settings, &self.node).await?;
+        self.deployment.inspect(&self.node, &mut connection).await?;
+        let key = self.deployment.keys.special("probe");
+        let probe = connection.send(redis::pipe().cmd("EVAL").arg(PROBE).arg(1).arg(key)).await?;
+        match probe.into_iter().next() {
+            Some(Value::ServerError(error)) if !is_redirection(&error) => bail!(error),
+            _ => Ok(connection),
         }
     }
 
-    async fn connect(&mut self) -> Option<MultiplexedConnection> {
-        let info = self.settings.url.info.clone();
-        let info = info.set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        let config = AsyncConnectionConfig::new().set_response_timeout(None);
-        let attempt = async {
-            let client = Client::open(info)?;
-            let mut connection =
-                client.get_multiplexed_async_connection_with_config(&config).await?;
-            redis::cmd("PING").exec_async(&mut connection).await?;
-            anyhow::Ok(connection)
-        };
-        match timeout(CONNECT_TIMEOUT, attempt).await.context("no answer").flatten() {
-            Ok(connection) => {
-                if !self.up.swap(true, Ordering::Relaxed) {
-                    self.metrics.connection_restored();
-                    tracing::info!(redis = %self.settings.url, "Redis is back");
-                }
-                Some(connection)
-            }
-            Err(error) => {
-                self.go_down(&error);
-                None
-            }
-        }
-    }
-
-    fn go_down(&mut self, error: &anyhow::Error) {
-        if self.up.swap(false, Ordering::Relaxed) {
-            self.metrics.connection_lost();
-            tracing::warn!(redis = %self.settings.url, %error, "Redis is unavailable");
-        }
-        while self.queue.try_recv().is_ok() {}
-    }
-
-    async fn serve(&mut self, mut connection: MultiplexedConnection) -> anyhow::Result<()> {
-        let mut jobs = Vec::new();
-        while let Some(first) = self.queue.recv().await {
-            let (started, mut checks, mut next) = (time::now(), 0, Some(first));
-            let mut batch = Batch::default();
+    /// Returns without error if the node hangs up between rounds, when no call is lost.
+    async fn serve(&mut self, mut connection: Connection) -> Result<()> {
+        self.close_breaker();
+        let mut round = Round::default();
+        loop {
+            let mut next = tokio::select! {
+                biased;
+                () = connection.closed() => return Ok(()),
+                job = self.queue.recv() => Some(match job { Some(job) => job, None => return Ok(()) }),
+            };
+            let now = time::now();
             while let Some(job) = next {
-                if job.is_wanted(started) {
-                    checks += job.call.checks.len();
-                    batch.push(&job.call);
-                    jobs.push(job);
+                if job.expires <= now {
+                    job.fail(Failure::Overloaded, &self.deployment.metrics);
+                } else if !job.is_abandoned() {
+                    round.push(job);
                 }
-                next = if checks < BATCH_CHECKS { self.queue.try_recv().ok() } else { None };
+                next = if round.is_full() { None } else { self.queue.try_recv().ok() };
             }
-            if jobs.is_empty() {
-                continue;
+            while !round.is_empty() {
+                let sent = self.send(&mut connection, &mut round).await;
+                sent.inspect_err(|_| round.fail(Failure::Unavailable, &self.deployment))?;
             }
-            let reply = timeout(self.settings.timeout, self.send(&mut connection, &batch));
-            let reply = reply.await.context("no answer within --store-timeout")??;
-            self.metrics.batch(jobs.len(), time::now() - started);
-            let answers = batch.answers(jobs.iter().map(|job| &*job.call), &reply)?;
-            for (job, answer) in jobs.drain(..).zip(answers) {
-                job.answer.send(answer).ok();
-            }
-        }
-        Ok(())
-    }
-
-    /// `NOSCRIPT` proves that the batch did not run, so that alone sends it again.
-    async fn send(
-        &self,
-        connection: &mut MultiplexedConnection,
-        batch: &Batch,
-    ) -> RedisResult<Vec<u8>> {
-        match self.command("EVALSHA", &script::SHA, batch).query_async(connection).await {
-            Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
-                self.command("EVAL", script::SOURCE, batch).query_async(connection).await
-            }
-            reply => reply,
         }
     }
 
-    fn command(&self, name: &str, script: &str, batch: &Batch) -> Cmd {
-        let mut command = redis::cmd(name);
-        batch.write(&self.keys, command.arg(script));
-        #[cfg(test)]
-        command.arg(self.settings.clock.now());
-        command
+    async fn send(&self, connection: &mut Connection, round: &mut Round) -> Result<()> {
+        let (started, deployment) = (time::now(), &*self.deployment);
+        let pipeline = round.pipeline(deployment);
+        let replies = self.wait(deployment.settings.timeout, connection.send(&pipeline)).await??;
+        self.health.rounds.fetch_add(1, Relaxed);
+        let calls = round.calls();
+        let health = round.finish(replies, (deployment, &self.node), &self.divert);
+        deployment.metrics.batch(calls - round.calls(), time::now() - started);
+        health
+    }
+
+    async fn wait<T>(&self, patience: Duration, answer: impl Future<Output = T>) -> Result<T> {
+        let mut answer = pin!(answer);
+        for slice in 0..SLICES_TO_STALL + SLICES_TO_FAIL {
+            self.health.stalled.store(slice >= SLICES_TO_STALL, Relaxed);
+            let length =
+                if slice < SLICES_TO_STALL { STALL_SLICE } else { patience / SLICES_TO_FAIL };
+            if let Ok(answer) = timeout(length, &mut answer).await {
+                self.health.stalled.store(false, Relaxed);
+                return Ok(answer);
+            }
+        }
+        Err(anyhow!("no answer in {patience:?}"))
+    }
+
+    fn open_breaker(&mut self, error: &anyhow::Error) {
+        self.health.down.store(true, Relaxed);
+        self.fail_queue();
+        self.deployment.doubt();
+        if self.outage.is_none() {
+            self.outage = Some(self.deployment.metrics.outage());
+            tracing::warn!(redis = %self.node, error = format!("{error:#}"), "Redis is unavailable");
+        }
+    }
+
+    fn close_breaker(&mut self) {
+        self.health.down.store(false, Relaxed);
+        if self.outage.take().is_some() {
+            tracing::info!(redis = %self.node, "Redis is back");
+        }
+    }
+
+    fn fail_queue(&mut self) {
+        while let Ok(job) = self.queue.try_recv() {
+            job.fail(Failure::Unavailable, &self.deployment.metrics);
+        }
     }
 }

@@ -23,7 +23,7 @@ macro_rules! module {
     };
 }
 
-pub const SOURCE: &str = concat!(
+const SOURCE: &str = concat!(
     clock!(),
     include_str!("lua/arithmetic.lua"),
     module!(1, "lua/fixed_window.lua"),
@@ -34,5 +34,14 @@ pub const SOURCE: &str = concat!(
     include_str!("lua/decide.lua"),
 );
 
-pub static SHA: LazyLock<String> =
-    LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
+static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
+
+/// The start of a call to the script. `EVAL` also loads it, on just the node that lacks it.
+pub fn command(with_source: bool) -> redis::Cmd {
+    let mut command = redis::Cmd::with_capacity(64, 2048);
+    match with_source {
+        true => command.arg("EVAL").arg(SOURCE),
+        false => command.arg("EVALSHA").arg(&*SHA),
+    };
+    command
+}

@@ -11,6 +11,7 @@
 ---@field need number
 ---@field cost number
 ---@field ceiling number
+---@field mark number
 
 --- One algorithm. It holds one budget at a time, in locals: a table for each would double the cost.
 ---@class Kind
@@ -18,7 +19,7 @@
 --- Takes a budget in hand. Gives what is used (nil if unreadable), the room, and whether it changed.
 ---@field open fun(stored: string, terms: Terms, key: string, judging: boolean): number?, number?, boolean?
 ---@field charge fun(amount: number, terms: Terms)
----@field refund fun(amount: number)
+---@field refund fun(amount: number, terms: Terms)
 --- Gives the stored form, when it may be forgotten, and the same moment for the form it had.
 ---@field close fun(): string, number, number
 --- These two are for state that stays in Redis.

@@ -7,13 +7,13 @@ local all_terms = {}
 do
   local packed, position, kinds = ARGV[1], 1, {}
   while position <= #packed do
-    local kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling
-    kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, position =
-      unpack_from('<BBBddddddd', packed, position)
+    local kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, mark
+    kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, mark, position =
+      unpack_from('<BBBdddddddd', packed, position)
     kinds[kind] = kinds[kind] or modules[kind]()
     all_terms[#all_terms + 1] = {
       kind = kinds[kind], action = action, shadow = shadow == 1, period = period, rate = rate,
-      capacity = capacity, slack = slack, need = need, cost = cost, ceiling = ceiling,
+      capacity = capacity, slack = slack, need = need, cost = cost, ceiling = ceiling, mark = mark,
     }
   end
 end

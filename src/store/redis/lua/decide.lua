@@ -145,7 +145,7 @@ local function decide_call(parts, count, vetoed)
   for i = 1, count do
     local slot, terms = parts[i].slot, parts[i].terms
     if terms.action == REFUND and terms.cost > 0 and open(slot, terms, false) > 0 then
-      terms.kind.refund(terms.cost)
+      terms.kind.refund(terms.cost, terms)
       keep(slot, terms.kind)
     end
   end

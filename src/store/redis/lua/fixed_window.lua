@@ -19,13 +19,17 @@ function fixed_window.open(stored, terms)
 end
 
 ---@param amount number
-function fixed_window.charge(amount)
-  used = used + amount
+---@param terms Terms
+function fixed_window.charge(amount, terms)
+  if terms.mark == 0 or terms.mark == ends then
+    used = used + amount
+  end
 end
 
 ---@param amount number
-function fixed_window.refund(amount)
-  used = max(used - amount, 0)
+---@param terms Terms
+function fixed_window.refund(amount, terms)
+  fixed_window.charge(-min(amount, used), terms)
 end
 
 ---@return string, number, number

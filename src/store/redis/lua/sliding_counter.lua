@@ -21,14 +21,24 @@ function sliding_counter.open(stored, terms)
 end
 
 ---@param amount number
-function sliding_counter.charge(amount)
-  current = current + amount
+---@param terms Terms
+function sliding_counter.charge(amount, terms)
+  if terms.mark == 0 or terms.mark == ends then
+    current = current + amount
+  elseif terms.mark == ends - period then
+    previous = min(previous + amount, terms.ceiling - current)
+  end
 end
 
 ---@param amount number
-function sliding_counter.refund(amount)
-  local from_current = min(amount, current)
-  previous, current = max(previous - (amount - from_current), 0), current - from_current
+---@param terms Terms
+function sliding_counter.refund(amount, terms)
+  if terms.mark == 0 or terms.mark == ends then
+    current, amount = max(current - amount, 0), max(amount - current, 0)
+  end
+  if terms.mark == 0 or terms.mark == ends - period then
+    previous = max(previous - amount, 0)
+  end
 end
 
 ---@return string, number, number

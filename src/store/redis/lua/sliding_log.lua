@@ -113,6 +113,31 @@ local function reach(run, amount)
   return nil, 0, amount
 end
 
+--- The position of the first entry at or after a moment; past the end if there is none.
+---@param run string
+---@param moment number
+---@return integer
+local function locate(run, moment)
+  local low, high = 0, #run / ENTRY_SIZE
+  while low < high do
+    local middle = floor((low + high) / 2)
+    if unpack_from(ENTRY, run, middle * ENTRY_SIZE + 1) < moment then
+      low = middle + 1
+    else
+      high = middle
+    end
+  end
+  return low * ENTRY_SIZE + 1
+end
+
+---@param run string
+---@param position integer
+---@param entry string
+---@return string
+local function splice(run, position, entry)
+  return run:sub(1, position - 1) .. entry .. run:sub(position + ENTRY_SIZE)
+end
+
 ---@return boolean dropped_any
 local function trim()
   local cutoff = now - log.period
@@ -152,6 +177,30 @@ local function append_pending()
   log.pending = 0
 end
 
+--- Adds to the entry that a mark names, or takes from it. False if it is gone.
+---@param mark number
+---@param change number
+---@return boolean
+local function amend(mark, change)
+  append_pending()
+  local moment = mark - log.period
+  local in_index = locate(log.index, moment)
+  local number = log.first + (in_index - 1) / ENTRY_SIZE
+  local run = in_index < #log.index and page(number) or ''
+  local position = locate(run, moment)
+  if position > #run or unpack_from(ENTRY, run, position) ~= moment then
+    return false
+  end
+  local _, held = unpack_from(ENTRY, run, position)
+  local page_moment, sum = unpack_from(ENTRY, log.index, in_index)
+  change = max(change, -held)
+  run = splice(run, position, held + change > 0 and pack(ENTRY, moment, held + change) or '')
+  edit(number, run)
+  local entry = pack(ENTRY, run ~= '' and newest(run) or page_moment, sum + change)
+  log.index, log.used = drop_newest(splice(log.index, in_index, entry), 0), log.used + change
+  return true
+end
+
 ---@param terms Terms
 ---@param key string
 ---@return number? used, number? room, boolean? changed
@@ -178,12 +227,20 @@ function sliding_log.open(_, terms, key)
 end
 
 ---@param amount number
-function sliding_log.charge(amount)
-  log.used, log.pending = log.used + amount, log.pending + amount
+---@param terms Terms
+function sliding_log.charge(amount, terms)
+  if terms.mark == 0 or not amend(terms.mark, amount) then
+    log.used, log.pending = log.used + amount, log.pending + amount
+  end
 end
 
 ---@param amount number
-function sliding_log.refund(amount)
+---@param terms Terms
+function sliding_log.refund(amount, terms)
+  if terms.mark ~= 0 then
+    amend(terms.mark, -amount)
+    return
+  end
   append_pending()
   log.used = max(log.used - amount, 0)
   log.index, amount = drop_newest(log.index, amount)

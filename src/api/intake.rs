@@ -1,0 +1,85 @@
+//! Bounds the time and the memory that callers' messages take while they arrive.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use hyper::body::Incoming;
+use tokio::{
+    sync::{Semaphore, SemaphorePermit},
+    time::{Sleep, sleep},
+};
+use tonic::Status;
+
+use crate::{limiter::Shared, telemetry::Shed};
+
+/// Up to here a message is free. Envoy's headers stop at 60 KiB by default.
+const FREE_BYTES: usize = 64 << 10;
+/// What all messages together may take beyond that.
+const POOL_BYTES: usize = 128 << 20;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+static POOL: Semaphore = Semaphore::const_new(POOL_BYTES);
+
+pub struct Intake {
+    body: Incoming,
+    shared: Arc<Shared>,
+    received: usize,
+    borrowed: Option<SemaphorePermit<'static>>,
+    /// Made only if the message has to be waited for, which is rare.
+    timer: Option<Pin<Box<Sleep>>>,
+}
+
+impl Intake {
+    pub fn new(body: Incoming, shared: Arc<Shared>) -> Self {
+        Self { body, shared, received: 0, borrowed: None, timer: None }
+    }
+
+    fn make_room(&mut self, bytes: usize) -> Result<(), Status> {
+        self.received += bytes;
+        if self.received > FREE_BYTES {
+            let more = POOL.try_acquire_many(bytes as u32).map_err(|_| {
+                self.shared.metrics.shed(Shed::LargeMessage);
+                Status::unavailable("too many large messages are arriving")
+            })?;
+            match &mut self.borrowed {
+                Some(borrowed) => borrowed.merge(more),
+                none => *none = Some(more),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Body for Intake {
+    type Data = Bytes;
+    type Error = Status;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, Status>>> {
+        if let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(context) {
+            return Poll::Ready(next.map(|frame| {
+                let frame = frame.map_err(|error| Status::from_error(error.into()))?;
+                self.make_room(frame.data_ref().map_or(0, Bytes::len)).map(|()| frame)
+            }));
+        }
+        ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(context));
+        self.shared.metrics.shed(Shed::SlowMessage);
+        Poll::Ready(Some(Err(Status::deadline_exceeded("a message must arrive within 10 s"))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

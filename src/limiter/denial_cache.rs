@@ -1,0 +1,237 @@
+//! Denies again, without asking Redis, a call that Redis has just denied.
+//!
+//! It keeps the budgets as the denial left them and runs the real arithmetic on those copies, so
+//! its figures are the ones that Redis would give.
+
+use std::{
+    hash::{Hash, Hasher},
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, AtomicUsize, Ordering::Relaxed},
+    },
+};
+
+use foldhash::fast::RandomState;
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::{
+    algorithm::{self, Action, Check, Meter, Wait},
+    policy::BudgetKey,
+    store::{Call, Store, Verdict},
+    time::{Clock, MINUTE, Micros, SECOND},
+};
+
+const SHARDS: usize = 32;
+const MAX_CHECKS: usize = 16;
+const REFUND_COUNTERS: usize = 4096;
+
+/// So that another replica's refund shows within this time.
+const FRESH: Micros = SECOND;
+/// After that a denial serves only when Redis is too busy to be asked.
+const KEPT: Micros = MINUTE;
+
+pub struct DenialCache {
+    shards: Box<[Shard]>,
+    shard_size: usize,
+    /// This replica's refunds, by key, which void what is cached at once.
+    refunds: Box<[AtomicU32]>,
+}
+
+#[derive(Default)]
+struct Shard {
+    denials: Mutex<IndexMap<SameCall, Denial, RandomState>>,
+    /// Lets a shard with nothing in it be passed without its lock.
+    len: AtomicUsize,
+}
+
+#[derive(PartialEq, Eq)]
+struct SameCall(Arc<Call>);
+
+impl Hash for SameCall {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        for (key, check) in self.0.keys.iter().zip(&self.0.checks) {
+            (key, check.terms.need, check.terms.capacity).hash(hasher);
+        }
+    }
+}
+
+struct Denial {
+    meters: Vec<Meter>,
+    /// The moment of `meters`.
+    at: Micros,
+    fresh_until: Micros,
+    kept_until: Micros,
+    stamp: Stamp,
+    /// For each check, what has been charged to the copy and not yet written, and its mark.
+    arrears: SmallVec<[(u64, u64); 2]>,
+}
+
+/// Changes when a refund may have touched a call's budgets.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp(u32);
+
+impl DenialCache {
+    pub fn new(size: usize) -> Self {
+        Self {
+            shards: (0..SHARDS).map(|_| Shard::default()).collect(),
+            shard_size: size.div_ceil(SHARDS),
+            refunds: (0..REFUND_COUNTERS).map(|_| AtomicU32::new(0)).collect(),
+        }
+    }
+
+    /// Taken before the store is asked, so that a refund which overtakes the answer voids it.
+    pub fn stamp(&self, call: &Call) -> Stamp {
+        Stamp(
+            call.keys
+                .iter()
+                .map(|key| self.refunds_of(key).load(Relaxed))
+                .fold(0, u32::wrapping_add),
+        )
+    }
+
+    pub fn void(&self, key: &BudgetKey) {
+        self.refunds_of(key).fetch_add(1, Relaxed);
+    }
+
+    pub fn answer(
+        &self,
+        call: &Arc<Call>,
+        stamp: Stamp,
+        clock: &Clock,
+        store: &Store,
+    ) -> Option<Verdict> {
+        let shard = self.shard_of(call);
+        if shard.len.load(Relaxed) == 0 {
+            return None;
+        }
+        let (mut denials, now) = (shard.denials.lock(), clock.now());
+        let denial = denials.get_mut(&SameCall(call.clone()))?;
+        if denial.stamp == stamp && (denial.at..denial.fresh_until).contains(&now) {
+            let later = denial.meters.iter().map(|meter| meter.later(now - denial.at));
+            let mut meters: SmallVec<[_; 2]> = later.collect();
+            let before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
+            let slots: [usize; MAX_CHECKS] = std::array::from_fn(|slot| slot);
+            let (allowed, readings) = algorithm::decide(&call.checks, &slots, &mut meters, false);
+            if !allowed {
+                for (((owed, _), before), meter) in
+                    denial.arrears.iter_mut().zip(before).zip(&meters)
+                {
+                    *owed += meter.used() - before;
+                }
+                denial.meters.swap_with_slice(&mut meters);
+                denial.at = now;
+                return Some(Verdict { allowed, readings, meters: Vec::new() });
+            }
+        }
+        // Ahead of the call in the queue, so that its answer takes them into account.
+        denial.pay(call, store);
+        None
+    }
+
+    /// Whether Redis last said that this call cannot pass yet, however long ago.
+    pub fn still_denies(&self, call: &Arc<Call>, clock: &Clock) -> bool {
+        let denials = self.shard_of(call).denials.lock();
+        let denial = denials.get(&SameCall(call.clone()));
+        denial.is_some_and(|denial| {
+            clock.now() < denial.kept_until && denial.stamp == self.stamp(call)
+        })
+    }
+
+    /// Takes note of what the store has said.
+    pub fn learn(
+        &self,
+        call: &Arc<Call>,
+        verdict: &mut Verdict,
+        stamp: Stamp,
+        clock: &Clock,
+        store: &Store,
+    ) {
+        let mut refunds = false;
+        for (key, check) in call.keys.iter().zip(&call.checks) {
+            if check.terms.action == Action::Refund {
+                self.void(key);
+                refunds = true;
+            }
+        }
+        if verdict.meters.len() != call.checks.len() || refunds || !self.can_hold(call) {
+            return;
+        }
+        let checks = call.checks.iter().zip(&verdict.meters);
+        let fresh =
+            checks.map(|(check, meter)| meter.stands_in_for(&check.terms)).fold(FRESH, Micros::min);
+        let kept = match algorithm::retry_time(&call.checks, &verdict.readings) {
+            Wait::For(wait) => wait.min(KEPT),
+            Wait::Never => KEPT,
+        };
+        let now = clock.now();
+        let denial = Denial {
+            meters: mem::take(&mut verdict.meters),
+            at: now,
+            fresh_until: now + fresh,
+            kept_until: now + kept,
+            stamp,
+            arrears: verdict.readings.iter().map(|reading| (0, reading.mark)).collect(),
+        };
+        let shard = self.shard_of(call);
+        let mut denials = shard.denials.lock();
+        if let Some(mut earlier) = denials.insert(SameCall(call.clone()), denial) {
+            earlier.pay(call, store);
+        } else if denials.len() > self.shard_size
+            && let Some((call, mut evicted)) =
+                denials.swap_remove_index(fastrand::usize(..self.shard_size))
+        {
+            evicted.pay(&call.0, store);
+        }
+        shard.len.store(denials.len(), Relaxed);
+    }
+
+    /// The calls that write every skipped cost. Also drops the denials that have lapsed.
+    pub fn take_arrears(&self, now: Micros) -> Vec<Arc<Call>> {
+        let mut arrears = Vec::new();
+        for shard in &self.shards {
+            let mut denials = shard.denials.lock();
+            denials.retain(|call, denial| {
+                arrears.extend(denial.take_arrears(&call.0));
+                now < denial.kept_until
+            });
+            shard.len.store(denials.len(), Relaxed);
+        }
+        arrears
+    }
+
+    /// Each check has its own copy of its budget, so none may be charged through another.
+    fn can_hold(&self, call: &Call) -> bool {
+        let repeats =
+            || (1..call.keys.len()).any(|index| call.keys[..index].contains(&call.keys[index]));
+        self.shard_size > 0
+            && call.checks.len() <= MAX_CHECKS
+            && !(call.is_unconditional() && repeats())
+    }
+
+    fn shard_of(&self, call: &Call) -> &Shard {
+        let mixed = call.keys.iter().fold(0, |mixed, key| key.digest[2].wrapping_add(mixed));
+        &self.shards[usize::from(mixed) % SHARDS]
+    }
+
+    fn refunds_of(&self, key: &BudgetKey) -> &AtomicU32 {
+        &self.refunds
+            [usize::from(u16::from_le_bytes([key.digest[0], key.digest[1]])) % REFUND_COUNTERS]
+    }
+}
+
+impl Denial {
+    fn take_arrears(&mut self, call: &Call) -> impl Iterator<Item = Arc<Call>> {
+        let parts = call.keys.iter().zip(&call.checks).zip(&mut self.arrears);
+        parts.filter(|(_, (owed, _))| *owed > 0).map(|((key, check), (owed, mark))| {
+            let terms = check.terms.topping_up(mem::take(owed), *mark);
+            Arc::new(Call::from_iter([(*key, Check { terms, quota: None })]))
+        })
+    }
+
+    fn pay(&mut self, call: &Call, store: &Store) {
+        self.take_arrears(call).for_each(|arrears| drop(store.decide(&arrears, None)));
+    }
+}

@@ -1,0 +1,54 @@
+//! Holds calls until their turn in a leaky bucket, up to a number of them.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use crate::time::{self, Instant, Micros};
+
+pub struct Queueing {
+    places: Arc<Semaphore>,
+    size: usize,
+    released: CancellationToken,
+}
+
+/// Taken before the store is asked, so that a call which cannot be held takes no slot either.
+pub enum Place {
+    Unneeded,
+    Taken {
+        _permit: OwnedSemaphorePermit,
+    },
+    /// The call passes only if it need not wait.
+    Refused,
+}
+
+impl Queueing {
+    pub fn new(size: usize) -> Self {
+        let size = size.min(Semaphore::MAX_PERMITS);
+        Self { places: Arc::new(Semaphore::new(size)), size, released: CancellationToken::new() }
+    }
+
+    pub fn place(&self) -> Place {
+        let permit = self.places.clone().try_acquire_owned();
+        permit.map_or(Place::Refused, |_permit| Place::Taken { _permit })
+    }
+
+    pub fn held(&self) -> usize {
+        self.size - self.places.available_permits()
+    }
+
+    pub async fn hold(&self, delay: Micros, deadline: Option<Instant>) {
+        if delay > 0 {
+            // The delay was judged to fit before the trip to the store, which has used some of it.
+            let turn = time::now() + Duration::from_micros(delay);
+            let turn = tokio::time::sleep_until(deadline.map_or(turn, |at| at.min(turn)));
+            Box::pin(self.released.run_until_cancelled(turn)).await;
+        }
+    }
+
+    /// Lets every held call go now, and holds no more.
+    pub fn release(&self) {
+        self.released.cancel();
+    }
+}

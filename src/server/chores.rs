@@ -1,0 +1,73 @@
+//! What is done by the clock rather than for a call.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use tokio::{task::JoinSet, time::sleep};
+
+use crate::{
+    limiter::Limiter,
+    store::{Census, Store},
+};
+
+const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
+/// Skipped costs must reach Redis within a second.
+const ARREARS_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Chores {
+    limiter: Arc<Limiter>,
+    census: Option<Arc<Census>>,
+    tasks: JoinSet<()>,
+}
+
+impl Chores {
+    pub async fn start(limiter: Arc<Limiter>) -> Self {
+        let mut chores = Self { limiter, census: None, tasks: JoinSet::new() };
+        chores.every(UPKEEP_INTERVAL, |limiter| async move {
+            let tidy = move || {
+                limiter.shared.metrics.upkeep();
+                limiter.shared.memory.sweep();
+            };
+            tokio::task::spawn_blocking(tidy).await.ok();
+        });
+        if let Store::Redis(redis) = &chores.limiter.store {
+            let census = chores.census.insert(Arc::new(Census::new(redis.clone()))).clone();
+            count_replicas(chores.limiter.clone(), census.clone()).await;
+            chores.every(Census::INTERVAL, move |limiter| count_replicas(limiter, census.clone()));
+            chores.every(ARREARS_INTERVAL, |limiter| async move { limiter.write_arrears().await });
+        }
+        chores
+    }
+
+    fn every<F: Future<Output = ()> + Send>(
+        &mut self,
+        interval: Duration,
+        chore: impl Fn(Arc<Limiter>) -> F + Send + 'static,
+    ) {
+        let limiter = self.limiter.clone();
+        self.tasks.spawn(async move {
+            loop {
+                sleep(interval).await;
+                chore(limiter.clone()).await;
+            }
+        });
+    }
+
+    /// Leaves nothing owed to Redis.
+    pub async fn finish(mut self) {
+        self.tasks.shutdown().await;
+        self.limiter.write_arrears().await;
+        if let Some(census) = self.census {
+            census.leave().await;
+        }
+        self.limiter.store.flush().await;
+    }
+}
+
+async fn count_replicas(limiter: Arc<Limiter>, census: Arc<Census>) {
+    if let Ok(count) = census.beat().await {
+        limiter.shared.replicas.store(count, Relaxed);
+    }
+}

@@ -1,0 +1,90 @@
+//! Puts a changed policy or certificate into service. A bad one leaves the last good one there.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use metrics::{counter, gauge};
+use rustls::ServerConfig;
+
+use super::{policy_files::PolicyFiles, watch::Watch};
+use crate::{limiter::Shared, policy::PolicySet, tls::ServerTls};
+
+pub fn log_warnings(policy: &PolicySet) {
+    const SHOWN: usize = 100;
+    for warning in policy.warnings.iter().take(SHOWN) {
+        tracing::warn!(at = %warning.origin, "{}", warning.cause);
+    }
+    if policy.warnings.len() > SHOWN {
+        tracing::warn!("`penstock validate` lists {} more warnings", policy.warnings.len() - SHOWN);
+    }
+}
+
+pub async fn follow_policy(mut watch: Watch, files: PolicyFiles, shared: Arc<Shared>) {
+    loop {
+        let files = files.clone();
+        apply_policy(&shared, watch.next(move || files.load()).await).await;
+    }
+}
+
+pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) {
+    let succeeded = policy.is_ok();
+    match policy {
+        Ok(policy) => {
+            log_warnings(&policy);
+            let (rules, shared) = (policy.rules.len(), shared.clone());
+            let swap = tokio::task::spawn_blocking(move || shared.replace_policy(policy));
+            let earlier = swap.await;
+            tracing::info!(rules, "the policy is reloaded");
+            // Kept a while, so that freeing a large one does not fall to the last call that uses it.
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+                tokio::task::spawn_blocking(move || drop(earlier));
+            });
+        }
+        Err(error) => tracing::error!(error = format!("{error:#}"), "the policy is not reloaded"),
+    }
+    shared.metrics.with(|| {
+        counter!("penstock_config_reloads_total", "result" => result(succeeded)).increment(1);
+        gauge!("penstock_config_last_reload_successful").set(u8::from(succeeded));
+    });
+}
+
+/// The gRPC listener's TLS, as its files last gave it.
+pub struct Certificates {
+    pub settings: ServerTls,
+    pub config: ArcSwap<ServerConfig>,
+}
+
+impl Certificates {
+    pub fn follow(settings: ServerTls, shared: Arc<Shared>) -> Result<Arc<Self>> {
+        let files = settings.files();
+        let mut watch = Watch::new(move || files.clone())?;
+        let certificates = Arc::new(Self { config: settings.load()?.into(), settings });
+        let own = certificates.clone();
+        tokio::spawn(async move {
+            loop {
+                let settings = own.settings.clone();
+                let loaded =
+                    watch.next(move || settings.load()).await.map(|new| own.config.store(new));
+                match &loaded {
+                    Ok(()) => tracing::info!("the certificates are reloaded"),
+                    Err(error) => {
+                        tracing::error!(
+                            error = format!("{error:#}"),
+                            "the certificates are not reloaded"
+                        );
+                    }
+                }
+                let count =
+                    || counter!("penstock_tls_reloads_total", "result" => result(loaded.is_ok()));
+                shared.metrics.with(count).increment(1);
+            }
+        });
+        Ok(certificates)
+    }
+}
+
+fn result(succeeded: bool) -> &'static str {
+    if succeeded { "success" } else { "failure" }
+}

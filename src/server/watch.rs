@@ -1,0 +1,65 @@
+//! Notices when files change, however they are replaced: in place, by rename or behind a symlink.
+//!
+//! It polls, since a symlink swapped further up, or a network mount, gives the file no event.
+
+use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    task::spawn_blocking,
+    time::timeout,
+};
+
+/// A change is taken once it has stood this long, so that a file being written is left alone.
+const INTERVAL: Duration = Duration::from_millis(400);
+
+type Lister = Arc<dyn Fn() -> Vec<PathBuf> + Send + Sync>;
+type Fingerprint = Vec<(PathBuf, Option<(u64, u64, i64, i64)>)>;
+
+pub struct Watch {
+    list: Lister,
+    loaded: Fingerprint,
+    hangups: Signal,
+}
+
+impl Watch {
+    /// To be made before the files are first read.
+    pub fn new(list: impl Fn() -> Vec<PathBuf> + Send + Sync + 'static) -> Result<Self> {
+        let list: Lister = Arc::new(list);
+        Ok(Self { loaded: fingerprint(&list), hangups: signal(SignalKind::hangup())?, list })
+    }
+
+    /// What `load` makes of the files after their next change, or SIGHUP.
+    pub async fn next<T: Send + 'static>(
+        &mut self,
+        load: impl Fn() -> Result<T> + Clone + Send + 'static,
+    ) -> Result<T> {
+        let mut before = self.loaded.clone();
+        loop {
+            let hung_up = timeout(INTERVAL, self.hangups.recv()).await.is_ok();
+            let seen = self.look().await?;
+            if hung_up || (seen != self.loaded && seen == before) {
+                let loaded = spawn_blocking(load.clone()).await?;
+                if self.look().await? == seen {
+                    self.loaded = seen;
+                    return loaded;
+                }
+            }
+            before = seen;
+        }
+    }
+
+    async fn look(&self) -> Result<Fingerprint> {
+        let list = self.list.clone();
+        Ok(spawn_blocking(move || fingerprint(&list)).await?)
+    }
+}
+
+fn fingerprint(list: &Lister) -> Fingerprint {
+    let of = |path: PathBuf| {
+        let file = fs::metadata(&path).ok();
+        (path, file.map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
+    };
+    list().into_iter().map(of).collect()
+}

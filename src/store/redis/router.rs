@@ -1,0 +1,103 @@
+//! Sends each of one thread's jobs to the lane of the node that has its slot.
+
+use std::{
+    ops::RangeInclusive,
+    sync::{Arc, Weak},
+};
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+
+use super::{
+    deployment::Deployment,
+    job::Job,
+    lane::{Health, Lane},
+    round::Detour,
+    topology::Topology,
+    url::Address,
+};
+use crate::store::Failure;
+
+/// Nodes that disagree about a slot would pass a job back and forth.
+const MAX_HOPS: u8 = 16;
+
+pub struct Router {
+    pub deployment: Arc<Deployment>,
+    routes: Mutex<Routes>,
+    own: Weak<Self>,
+}
+
+#[derive(Default)]
+struct Routes {
+    ranges: Vec<(RangeInclusive<u16>, Lane)>,
+    /// Also the nodes that redirections have named since the topology last changed.
+    lanes: HashMap<Address, Lane>,
+}
+
+impl Router {
+    pub fn start(deployment: Arc<Deployment>) -> Arc<Self> {
+        let mut topology = deployment.topology.subscribe();
+        let router =
+            Arc::new_cyclic(|own| Self { deployment, routes: Mutex::default(), own: own.clone() });
+        router.follow(&topology.borrow_and_update());
+        let own = router.own.clone();
+        tokio::spawn(async move {
+            while topology.changed().await.is_ok()
+                && let Some(router) = own.upgrade()
+            {
+                router.follow(&topology.borrow_and_update());
+            }
+        });
+        router
+    }
+
+    /// Gives the health of the lane that took the job.
+    pub fn submit(&self, job: Job) -> Option<Arc<Health>> {
+        let routes = self.routes.lock();
+        let index = routes.ranges.partition_point(|(slots, _)| *slots.end() < job.slot);
+        let Some((_, lane)) = routes.ranges.get(index).filter(|(all, _)| all.contains(&job.slot))
+        else {
+            job.fail(Failure::Unavailable, &self.deployment.metrics);
+            return None;
+        };
+        lane.submit(job, &self.deployment);
+        Some(lane.health.clone())
+    }
+
+    /// A slot of each range.
+    pub fn landmarks(&self) -> Vec<u16> {
+        self.routes.lock().ranges.iter().map(|(slots, _)| *slots.start()).collect()
+    }
+
+    fn divert(&self, mut job: Job, detour: Detour) {
+        job.hops += 1;
+        match detour {
+            _ if job.hops > MAX_HOPS => job.fail(Failure::Unavailable, &self.deployment.metrics),
+            Detour::Home => drop(self.submit(job)),
+            Detour::To(node) => {
+                self.lane(&mut self.routes.lock(), &node).submit(job, &self.deployment)
+            }
+        }
+    }
+
+    fn follow(&self, topology: &Topology) {
+        let (mut routes, nodes) = (self.routes.lock(), topology.nodes());
+        routes.lanes.retain(|node, _| nodes.contains(node));
+        let ranges =
+            topology.0.iter().map(|(slots, node)| (slots.clone(), self.lane(&mut routes, node)));
+        routes.ranges = ranges.collect();
+    }
+
+    fn lane(&self, routes: &mut Routes, node: &Address) -> Lane {
+        let start = || {
+            let own = self.own.clone();
+            let divert = move |job, detour| {
+                if let Some(own) = own.upgrade() {
+                    own.divert(job, detour);
+                }
+            };
+            Lane::start(self.deployment.clone(), node.clone(), Box::new(divert))
+        };
+        routes.lanes.entry(node.clone()).or_insert_with(start).clone()
+    }
+}

@@ -1,0 +1,144 @@
+//! TLS settings, read from PEM files.
+
+use std::{
+    path::{Path, PathBuf},
+    sync::{Arc, LazyLock},
+};
+
+use anyhow::{Context, Result, ensure};
+use rustls::{
+    ClientConfig, RootCertStore, ServerConfig,
+    crypto::{CryptoProvider, ring},
+    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    server::WebPkiClientVerifier,
+};
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsConnector, client::TlsStream};
+
+static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
+    let mut roots = RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    Arc::new(roots)
+});
+
+#[derive(Clone)]
+pub struct Identity {
+    pub cert_file: PathBuf,
+    pub key_file: PathBuf,
+}
+
+impl Identity {
+    pub fn from_files(cert_file: Option<PathBuf>, key_file: Option<PathBuf>) -> Option<Self> {
+        Some(Self { cert_file: cert_file?, key_file: key_file? })
+    }
+
+    /// Hands the chain and its key to rustls, which checks that they belong together.
+    fn load<T>(
+        &self,
+        finish: impl FnOnce(
+            Vec<CertificateDer<'static>>,
+            PrivateKeyDer<'static>,
+        ) -> Result<T, rustls::Error>,
+    ) -> Result<T> {
+        let (cert_file, key_file) = (self.cert_file.display(), self.key_file.display());
+        // Without the cause, which may quote a line of the key.
+        let key = PrivateKeyDer::from_pem_file(&self.key_file).ok();
+        let key = key.with_context(|| format!("{key_file}: cannot read a PEM private key"))?;
+        finish(certificates(&self.cert_file)?, key)
+            .with_context(|| format!("{cert_file} and {key_file} are not a usable pair"))
+    }
+}
+
+#[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds with cc alone")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
+}
+
+fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let certificates = read.with_context(|| file.display().to_string())?;
+    ensure!(!certificates.is_empty(), "{}: no PEM certificate", file.display());
+    Ok(certificates)
+}
+
+fn roots(file: &Path) -> Result<Arc<RootCertStore>> {
+    let mut roots = RootCertStore::empty();
+    for certificate in certificates(file)? {
+        roots.add(certificate).with_context(|| file.display().to_string())?;
+    }
+    Ok(Arc::new(roots))
+}
+
+#[derive(Clone, Default)]
+pub struct ClientTls {
+    /// The system's roots if none.
+    pub ca_file: Option<PathBuf>,
+    pub identity: Option<Identity>,
+    /// What the server's certificate must name, in place of the host dialled.
+    pub server_name: Option<String>,
+}
+
+impl ClientTls {
+    pub fn load(&self) -> Result<ClientConfig> {
+        let roots = self.ca_file.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
+        let builder = ClientConfig::builder_with_provider(provider());
+        let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+        match &self.identity {
+            Some(identity) => identity.load(|chain, key| builder.with_client_auth_cert(chain, key)),
+            None => Ok(builder.with_no_client_auth()),
+        }
+    }
+
+    /// Reads the files afresh, so that a new connection uses rotated ones.
+    pub async fn connect(&self, host: &str, stream: TcpStream) -> Result<TlsStream<TcpStream>> {
+        let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host).to_owned())?;
+        let own = self.clone();
+        let config = tokio::task::spawn_blocking(move || own.load()).await??;
+        Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?)
+    }
+}
+
+#[derive(Clone)]
+pub struct ServerTls {
+    pub identity: Identity,
+    /// If given, callers need a certificate that it signed.
+    pub client_ca_file: Option<PathBuf>,
+    /// If any are given, that certificate must carry one of them.
+    pub client_names: Vec<String>,
+}
+
+impl ServerTls {
+    pub fn files(&self) -> Vec<PathBuf> {
+        let own = [self.identity.cert_file.clone(), self.identity.key_file.clone()];
+        own.into_iter().chain(self.client_ca_file.clone()).collect()
+    }
+
+    pub fn load(&self) -> Result<Arc<ServerConfig>> {
+        let verifier = match &self.client_ca_file {
+            Some(file) => {
+                WebPkiClientVerifier::builder_with_provider(roots(file)?, provider()).build()?
+            }
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let builder = ServerConfig::builder_with_provider(provider());
+        let builder =
+            builder.with_safe_default_protocol_versions()?.with_client_cert_verifier(verifier);
+        let mut config = self.identity.load(|chain, key| builder.with_single_cert(chain, key))?;
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        Ok(Arc::new(config))
+    }
+
+    /// Whether a verified chain's subject is one of `client_names`: a DNS name, an address or a URI.
+    pub fn admits(&self, chain: Option<&[CertificateDer]>) -> bool {
+        if self.client_names.is_empty() {
+            return true;
+        }
+        let leaf = chain.and_then(|chain| webpki::EndEntityCert::try_from(chain.first()?).ok());
+        leaf.is_some_and(|leaf| {
+            self.client_names.iter().any(|name| match ServerName::try_from(name.as_str()) {
+                Ok(name) => leaf.verify_is_valid_for_subject_name(&name).is_ok(),
+                Err(_) => leaf.valid_uri_names().any(|uri| uri == name),
+            })
+        })
+    }
+}

@@ -1,0 +1,157 @@
+//! Redis Cluster.
+
+use futures_util::future::join_all;
+
+use crate::{
+    outages::{THREE, on},
+    support::{
+        client::admitted_across,
+        fleet::{self, Cluster},
+        load::{Load, pass_seconds},
+        penstock::Penstock,
+        process::{assert_within, now},
+    },
+};
+
+const RULES: &str = "\
+- { key: group, rate_limit: { algorithm: sliding_log, limit: 10, per: 1h } }
+- { key: route, rate_limit: { algorithm: token_bucket, limit: 3, per: 1d } }
+- key: both
+  rate_limits:
+  - { algorithm: fixed_window, limit: 1000000, per: 365d }
+  - { algorithm: sliding_log, limit: 1000000, per: 1h }";
+
+#[tokio::test]
+async fn calls_that_span_nodes_are_all_or_nothing_and_keys_spread() {
+    let cluster = Cluster::start();
+    let servers = [(); 2].map(|()| Penstock::start(RULES, &["--redis", &cluster.url()]));
+    let replicas = [servers[0].grpc().await, servers[1].grpc().await];
+    for round in 0..8 {
+        let (group, route) = (format!("group={{a}}{round}"), format!("route=}}{{{round}"));
+        assert_eq!(admitted_across(&replicas, &format!("{group} {route}"), 200).await, 3);
+        cluster.nodes[round % 3].run::<()>("SCRIPT FLUSH");
+        assert_eq!(admitted_across(&replicas, &group, 200).await, 7);
+    }
+    let wide = (0..900).map(|number| format!("route={{same}}{number}")).collect::<Vec<_>>();
+    assert_eq!(replicas[0].admitted(&wide.join(" "), 1).await, 1);
+    for node in &cluster.nodes {
+        assert!((250..370).contains(&node.run::<u32>("DBSIZE")));
+    }
+}
+
+#[tokio::test]
+async fn a_flood_of_spanning_denials_takes_nothing_from_a_shared_budget() {
+    let cluster = Cluster::start();
+    let server = Penstock::start(RULES, &["--redis", &cluster.url(), "--denial-cache-size", "0"]);
+    let client = server.grpc().await;
+    assert_eq!(client.admitted("route", 3).await, 3);
+    for round in 0..10 {
+        let (shared, flood) = (format!("group={round}"), format!("group={round} route"));
+        let flood = client.admitted(&flood, 150);
+        assert_eq!(tokio::join!(flood, client.admitted(&shared, 10)), (0, 10));
+    }
+}
+
+#[tokio::test]
+async fn a_lost_race_gives_back_what_it_took() {
+    let cluster = Cluster::start();
+    let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
+    let client = server.grpc().await;
+    // Each has a route of its own, which is its tightest budget and so is charged first.
+    let calls: Vec<_> = (0..100).map(|number| format!("group route={number}")).collect();
+    let answers = join_all(calls.iter().map(|call| client.ask(call))).await;
+    assert_eq!(answers.iter().filter(|answer| answer.is_allowed()).count(), 10);
+    for (number, answer) in answers.iter().enumerate() {
+        let left = client.ask(&format!("route={number}*0")).await.statuses[0].limit_remaining;
+        assert_eq!(left, 3 - u32::from(answer.is_allowed()));
+    }
+}
+
+#[tokio::test]
+async fn resharding_goes_unnoticed() {
+    let cluster = Cluster::start();
+    let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
+    let client = server.grpc().await;
+    let load = Load::start(server.address("grpc"), None, |n| format!("both={}", n % 40));
+    pass_seconds(0.5);
+    let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
+    let slot_of = |key: &String| source.run::<u16>(&format!("CLUSTER KEYSLOT {key}"));
+    let slots: std::collections::BTreeSet<_> =
+        source.run::<Vec<String>>("KEYS *").iter().map(slot_of).collect();
+    assert!(slots.len() > 4);
+    for slot in &slots {
+        target.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", cluster.id(0)));
+        source.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", cluster.id(1)));
+    }
+    // One key of each slot at a time, so that calls find theirs on both sides.
+    for _ in 0..12 {
+        for slot in &slots {
+            if let Some(key) =
+                source.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1")).pop()
+            {
+                source.run::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", target.port));
+            }
+        }
+        pass_seconds(0.25);
+    }
+    for (slot, node) in slots.iter().flat_map(|slot| [(slot, target), (slot, source)]) {
+        node.run::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", cluster.id(1)));
+    }
+    pass_seconds(1.0);
+
+    let records = load.finish();
+    assert!(records.iter().all(|record| record.is_exact() && record.is_allowed()));
+    let mut charged = 0;
+    for owner in 0..40 {
+        charged +=
+            1_000_000 - client.ask(&format!("both={owner}*0")).await.statuses[0].limit_remaining;
+    }
+    assert_eq!(charged as usize, records.len());
+    assert!(source.run::<String>("INFO errorstats").contains("errorstat_ASK"));
+}
+
+#[tokio::test]
+async fn a_dead_node_affects_only_its_keys_until_its_replica_takes_over() {
+    let mut cluster = Cluster::start();
+    cluster.add_replica_of(0);
+    let server = on(&cluster.url(), THREE);
+    let client = server.grpc().await;
+    let calls: Vec<_> = (0..60).map(|number| format!("k={number}")).collect();
+    join_all(calls.iter().map(|call| client.ask(call))).await;
+    let on_first = cluster.nodes[0]
+        .run::<Vec<String>>("KEYS *")
+        .iter()
+        .filter(|key| !key.ends_with("replicas"))
+        .count();
+    let copied =
+        || cluster.nodes[3].run::<usize>("DBSIZE") == cluster.nodes[0].run::<usize>("DBSIZE");
+    crate::support::process::eventually("the charges are copied", || copied().then_some(()));
+
+    cluster.nodes[0].process.kill();
+    let answers = join_all(calls.iter().map(|call| client.ask(call))).await;
+    let (lost, kept): (Vec<_>, Vec<_>) =
+        calls.iter().zip(&answers).partition(|(_, one)| one.is_degraded());
+    assert_eq!(lost.len(), on_first);
+    assert!(kept.iter().all(|(_, answer)| answer.statuses[0].limit_remaining == 1));
+    let mixed = format!("{} {}", lost[0].0, kept[0].0);
+    assert!(client.ask(&mixed).await.is_allowed() && !client.ask(&mixed).await.is_allowed());
+
+    fleet::await_promotion(&cluster.nodes[3]);
+    let promoted = now();
+    assert_eq!(client.enforcing(lost[1].0).await.statuses[0].limit_remaining, 1);
+    assert_within("enforcing after a Cluster failover", promoted, 3);
+    server.await_metric("penstock_store_up", 1.0);
+}
+
+#[test]
+fn a_cluster_node_given_as_a_single_server_is_named_as_such() {
+    let cluster = Cluster::start();
+    for node in &cluster.nodes {
+        let server = on(&node.url(), THREE);
+        assert!(
+            server.logged("Redis is unavailable")[0]["error"]
+                .to_string()
+                .contains("redis+cluster://")
+        );
+    }
+}

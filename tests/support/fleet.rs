@@ -1,0 +1,102 @@
+//! Several Redis servers: replicas, sentinels and clusters.
+
+use super::{
+    process::{eventually, free_port},
+    redis::Redis,
+};
+
+const QUICK_SYNC: &str = "repl-diskless-sync-delay 0";
+
+pub fn primary() -> Redis {
+    Redis::start_on(free_port(), &[QUICK_SYNC])
+}
+
+pub fn replica_of(primary: &Redis) -> Redis {
+    let follow = format!("replicaof 127.0.0.1 {}", primary.port);
+    let replica = Redis::start_on(free_port(), &[QUICK_SYNC, &follow]);
+    await_sync(&replica);
+    replica
+}
+
+pub fn await_sync(replica: &Redis) {
+    let linked = || replica.try_run::<String>("INFO replication").ok()?.find("link_status:up");
+    eventually("a replica is in sync", linked);
+}
+
+pub fn await_promotion(replica: &Redis) {
+    eventually("a replica is promoted", || {
+        (replica.info::<String>("role") == "master").then_some(())
+    });
+}
+
+/// Watches the primary under the name `main`, and can fail it over alone.
+pub fn sentinel(primary: &Redis, more: &[&str]) -> Redis {
+    let monitor = format!("sentinel monitor main 127.0.0.1 {} 1", primary.port);
+    let own = [
+        &monitor,
+        "sentinel down-after-milliseconds main 1000",
+        "sentinel failover-timeout main 5000",
+    ];
+    Redis::start_on(free_port(), &[&own, more].concat())
+}
+
+pub fn addresses(servers: &[Redis]) -> String {
+    servers.iter().map(Redis::address).collect::<Vec<_>>().join(",")
+}
+
+pub struct Cluster {
+    pub nodes: Vec<Redis>,
+}
+
+impl Cluster {
+    /// Three primaries, each with a third of the slots.
+    pub fn start() -> Self {
+        let mut cluster = Self { nodes: Vec::new() };
+        for third in 0..3 {
+            let slots = (16384 * third / 3..16384 * (third + 1) / 3).map(|slot| slot.to_string());
+            let slots = slots.collect::<Vec<_>>().join(" ");
+            cluster.join(&[format!("SET-CONFIG-EPOCH {}", third + 1), format!("ADDSLOTS {slots}")]);
+        }
+        cluster.await_on_all("CLUSTER INFO", "cluster_slots_ok:16384");
+        cluster.await_on_all("CLUSTER INFO", "cluster_state:ok");
+        cluster
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis+cluster://{}", addresses(&self.nodes[..3]))
+    }
+
+    pub fn id(&self, node: usize) -> String {
+        self.nodes[node].run("CLUSTER MYID")
+    }
+
+    /// The replica becomes the last node.
+    pub fn add_replica_of(&mut self, node: usize) {
+        let id = self.id(node);
+        self.join(&[]);
+        let replica = self.nodes.last().unwrap();
+        eventually("nodes meet", || replica.try_run::<()>(&format!("CLUSTER REPLICATE {id}")).ok());
+        await_sync(replica);
+        self.await_on_all("CLUSTER NODES", &format!("slave {id}"));
+    }
+
+    fn join(&mut self, preparations: &[String]) {
+        let settings = [
+            "cluster-enabled yes",
+            "cluster-node-timeout 2000",
+            "cluster-require-full-coverage no",
+        ];
+        let node = Redis::start_on(free_port(), &[&settings[..], &[QUICK_SYNC]].concat());
+        preparations.iter().for_each(|command| node.run::<()>(&format!("CLUSTER {command}")));
+        for other in &self.nodes {
+            node.run::<()>(&format!("CLUSTER MEET 127.0.0.1 {}", other.port));
+        }
+        self.nodes.push(node);
+    }
+
+    fn await_on_all(&self, command: &str, text: &str) {
+        for node in &self.nodes {
+            eventually(text, || node.try_run::<String>(command).ok()?.find(text));
+        }
+    }
+}
