@@ -5,11 +5,16 @@ use std::{env, error::Error, fs, path::PathBuf};
 use prost::Message;
 use prost_types::{DescriptorProto, field_descriptor_proto::Type};
 
-const PROTOS: &[&str] = &["envoy/service/ratelimit/v3/rls.proto"];
+const PROTOS: &[&str] = &[
+    "envoy/service/ratelimit/v3/rls.proto",
+    "penstock/v1/admin.proto",
+    "penstock/v1/limiter.proto",
+    "penstock/v1/stored.proto",
+];
 
 /// Callers put bytes that are not UTF-8 in these messages, and a call that cannot be decoded is a
 /// call that Envoy lets through.
-const UNCHECKED_TEXT: &[&str] = &["RateLimitRequest", "Entry"];
+const UNCHECKED_TEXT: &[&str] = &["RateLimitRequest", "CheckRequest", "Entry"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
@@ -20,12 +25,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     fs::write(out.join("descriptors.bin"), files.encode_to_vec())?;
     files.file.iter_mut().flat_map(|file| &mut file.message_type).for_each(read_text_as_bytes);
 
+    let mut with_names = tonic_prost_build::Config::new();
+    with_names.enable_type_names();
     tonic_prost_build::configure()
-        .build_client(false)
         .codec_path("crate::proto::Codec")
         .bytes(".")
         .include_file("server.rs")
-        .compile_fds(files.clone())?;
+        .compile_fds_with_config(files.clone(), with_names)?;
 
     let client = out.join("client");
     fs::create_dir_all(&client)?;

@@ -3,6 +3,7 @@
 //! Each meter has a twin of the same name in `store/redis/lua`.
 
 mod bucket;
+mod concurrency;
 mod decision;
 mod fixed_window;
 mod meter;
@@ -22,4 +23,4 @@ pub use fixed_window::FixedWindow;
 pub use meter::{Kind, Meter, Report, State};
 pub use rate::{Algorithm, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
 pub use sliding_counter::SlidingCounter;
-pub use terms::{Action, Demand, Terms};
+pub use terms::{Action, Cycle, Demand, Terms};

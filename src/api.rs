@@ -1,19 +1,25 @@
 //! Turns wire messages into the limiter's types, and its decisions back.
 
+mod admin;
 mod deadline;
 mod denial;
+mod direct;
 mod envoy;
 mod grpc;
 mod headers;
 mod http;
 mod intake;
-mod json;
+pub mod json;
 mod readiness;
+mod reply;
+mod request;
 
 #[cfg(test)]
 mod tests;
 
 pub use self::{
+    admin::{AdminApi, Guard},
+    direct::read_entries,
     grpc::GrpcApi,
     http::{HttpApi, Scrape},
     readiness::Readiness,

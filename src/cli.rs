@@ -1,14 +1,16 @@
 //! The command line.
 
+mod admin_client;
+mod check;
+mod descriptors;
+mod manage;
+mod output;
 mod serve;
 mod validate;
 
-use std::{
-    io::{self, Write},
-    path::PathBuf,
-    process::ExitCode,
-};
+use std::{path::PathBuf, process::ExitCode};
 
+use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// A global rate-limit service for Envoy and gRPC callers.
@@ -24,25 +26,32 @@ enum Command {
     },
     /// Print a commented starter policy
     Example,
+    /// Make a call to a running server; exits 0 if allowed, 1 if denied, 2 on an error
+    Check(check::Flags),
+    /// Fill a descriptor's budgets again
+    Reset(manage::ResetFlags),
+    /// Set, list or remove one descriptor's own limit
+    Override(manage::OverrideFlags),
 }
 
 pub fn run() -> ExitCode {
     let given = Command::command().mut_subcommand("serve", serve::with_variables).get_matches();
-    let result = match Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit()) {
-        Command::Serve(flags) => serve::run(*flags),
-        Command::Validate { path } => validate::run(&path),
-        Command::Example => print(include_str!("../config/starter.yaml")),
-    };
-    result.map_or_else(
-        |error| {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        },
-        |()| ExitCode::SUCCESS,
-    )
+    let command = Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
+    let on_error = if matches!(command, Command::Check(_)) { 2 } else { 1 };
+    execute(command).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::from(on_error)
+    })
 }
 
-/// Unlike `print!`, does not panic when the reader has gone.
-fn print(text: &str) -> anyhow::Result<()> {
-    Ok(io::stdout().write_all(text.as_bytes())?)
+fn execute(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Serve(flags) => serve::run(*flags)?,
+        Command::Validate { path } => validate::run(&path)?,
+        Command::Example => output::print(include_str!("../config/starter.yaml"))?,
+        Command::Check(flags) => return check::run(flags),
+        Command::Reset(flags) => manage::reset(flags)?,
+        Command::Override(flags) => manage::manage_override(flags)?,
+    }
+    Ok(ExitCode::SUCCESS)
 }

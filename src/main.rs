@@ -1,6 +1,6 @@
 //! Penstock, a global rate-limit service. Imports point left only:
 //!
-//! `time, proto, net, tls <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- cli`
+//! `time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- cli`
 
 mod algorithm;
 mod api;

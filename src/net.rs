@@ -1,7 +1,55 @@
 //! Byte streams, whatever carries them.
 
-use tokio::io::{AsyncRead, AsyncWrite};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, UnixStream},
+    time::timeout,
+};
+use tonic::transport::{Channel, Endpoint};
+
+use crate::tls::ClientTls;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const KEEPALIVE: Duration = Duration::from_secs(300);
 
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// Connects to `HOST:PORT` or `unix:PATH`.
+pub async fn dial(address: &str, tls: Option<&ClientTls>) -> Result<Box<dyn Stream>> {
+    let connecting = async {
+        if let Some(path) = address.strip_prefix("unix:") {
+            return Ok(Box::new(UnixStream::connect(path).await?) as Box<dyn Stream>);
+        }
+        let stream = TcpStream::connect(address).await?;
+        stream.set_nodelay(true)?;
+        let host =
+            address.rsplit_once(':').map_or(address, |(host, _)| host.trim_matches(['[', ']']));
+        anyhow::Ok(match tls {
+            Some(tls) => Box::new(tls.connect(host, stream).await?),
+            None => Box::new(stream),
+        })
+    };
+    let connected = timeout(CONNECT_TIMEOUT, connecting).await.ok().context("no answer").flatten();
+    connected.with_context(|| format!("cannot connect to {address}"))
+}
+
+/// Fails at once if nobody is there.
+pub async fn grpc_channel(address: &str, tls: Option<ClientTls>) -> Result<Channel> {
+    let tls = tls.map(|tls| ClientTls { http2: true, ..tls });
+    let mut stream = Some(dial(address, tls.as_ref()).await?);
+    let connector = tower::service_fn(move |_| {
+        std::future::ready(stream.take().map(TokioIo::new).ok_or("the connection has closed"))
+    });
+    let endpoint = Endpoint::from_shared(format!("http://{}", authority(address)))?;
+    Ok(endpoint.http2_keep_alive_interval(KEEPALIVE).connect_with_connector(connector).await?)
+}
+
+pub fn authority(address: &str) -> &str {
+    if address.starts_with("unix:") { "localhost" } else { address }
+}

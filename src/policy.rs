@@ -1,6 +1,7 @@
 //! Policies: from YAML text to an immutable tree that maps descriptors to limits. No I/O.
 
 mod budget;
+mod calendar;
 mod compile;
 mod limit;
 mod matcher;
@@ -23,6 +24,7 @@ use foldhash::HashMap;
 
 pub use self::{
     budget::{BudgetKey, Owners, PARTITIONS},
+    calendar::Calendar,
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     problem::{Origin, Problem},

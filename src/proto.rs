@@ -7,6 +7,7 @@ pub use generated::envoy::{
     config::core::v3::HeaderValue, extensions::common::ratelimit::v3 as common,
     service::ratelimit::v3 as rls,
 };
+pub use generated::penstock::v1;
 
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

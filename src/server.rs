@@ -30,7 +30,7 @@ use self::{
 };
 pub use self::{connection::Lifetime, policy_files::PolicyFiles};
 use crate::{
-    api::Readiness,
+    api::{Guard, Readiness},
     limiter::{self, Shared},
     store::{Deployment, RedisSettings},
     telemetry::Metrics,
@@ -43,6 +43,8 @@ pub struct Settings {
     pub grpc_addr: String,
     pub http_addr: String,
     pub metrics_addr: Option<String>,
+    pub admin_addr: String,
+    pub admin_token_file: Option<std::path::PathBuf>,
     pub tls: Option<ServerTls>,
     pub threads: NonZeroUsize,
     pub max_connections: usize,
@@ -121,7 +123,10 @@ impl Server {
             None => None,
         };
 
-        let workplace = prepare(settings, shared).await?;
+        let admin = Listener::bind("--admin-addr", &settings.admin_addr, Protocol::Admin).await?;
+        let guard = Guard::new(settings.admin_token_file.clone(), admin.is_on_loopback())?;
+
+        let workplace = prepare(settings, shared, guard).await?;
         let (workers, chores) =
             tokio::join!(Workers::start(settings.threads, workplace.clone()), async {
                 Chores::start(workplace.limiter().await).await
@@ -132,6 +137,7 @@ impl Server {
         tracing::info!(
             grpc = grpc.address,
             http = http.address,
+            admin = admin.address,
             metrics = observer.as_ref().map(|listener| &listener.address),
             store = settings.redis.as_ref().map_or_else(alone, |redis| redis.url.to_string()),
             tls = settings.tls.is_some(),
@@ -140,7 +146,7 @@ impl Server {
             shadow = settings.limiter.shadow,
             "serving"
         );
-        for listener in [http].into_iter().chain(observer) {
+        for listener in [http, admin].into_iter().chain(observer) {
             tokio::spawn(listener.accept(workers.clone()));
         }
         let accepting_grpc = tokio::spawn(grpc.accept(workers.clone()));
@@ -167,7 +173,7 @@ impl Server {
     }
 }
 
-async fn prepare(settings: &Settings, shared: Arc<Shared>) -> Result<Workplace> {
+async fn prepare(settings: &Settings, shared: Arc<Shared>, guard: Guard) -> Result<Workplace> {
     let tls =
         settings.tls.clone().map(|tls| Certificates::follow(tls, shared.clone())).transpose()?;
     let mut redis = None;
@@ -181,5 +187,14 @@ async fn prepare(settings: &Settings, shared: Arc<Shared>) -> Result<Workplace> 
         own.render_metrics(|| gauge!("penstock_connections").set(open.len() as f64))
     });
     let readiness = Readiness::default();
-    Ok(Workplace { shared, redis, readiness, scrape, tls, lifetime: settings.lifetime, roster })
+    Ok(Workplace {
+        shared,
+        redis,
+        readiness,
+        scrape,
+        guard,
+        tls,
+        lifetime: settings.lifetime,
+        roster,
+    })
 }

@@ -1,7 +1,9 @@
 //! Where budgets live. One atomic operation: decide these checks.
 
 mod memory;
+mod overrides;
 mod redis;
+mod reservations;
 
 #[cfg(test)]
 pub mod testing;
@@ -15,16 +17,18 @@ use smallvec::SmallVec;
 
 pub use self::{
     memory::MemoryStore,
-    redis::{Census, Deployment, RedisSettings, RedisStore, RedisUrl},
+    overrides::{Allowance, Edit, Edited, MAX_OVERRIDES},
+    redis::{Census, Deployment, News, OverrideFeed, RedisSettings, RedisStore, RedisUrl},
+    reservations::{Claim, ReservationKey},
 };
 use crate::{
-    algorithm::{Check, Meter, Readings},
+    algorithm::{Check, Meter, Readings, Terms},
     policy::BudgetKey,
-    time::Instant,
+    time::{Instant, Micros},
 };
 
 /// Checks that are decided together, all or nothing.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Call {
     pub checks: SmallVec<[Check; 1]>,
     /// Each check's budget.
@@ -34,6 +38,10 @@ pub struct Call {
 }
 
 impl Call {
+    pub fn single(key: BudgetKey, terms: Terms) -> Arc<Self> {
+        Arc::new(Self::from_iter([(key, Check { terms, quota: None })]))
+    }
+
     pub fn push(&mut self, key: BudgetKey, check: Check) {
         self.keys.push(key);
         self.checks.push(check);
@@ -117,6 +125,23 @@ impl Store {
             Self::Memory(store) => Either::Left(std::future::ready(Ok(store.decide(call)))),
             Self::Redis(store) => Either::Right(store.decide(call, deadline)),
         }
+    }
+
+    /// The store's time, to within a round trip.
+    pub fn now(&self) -> Micros {
+        match self {
+            Self::Memory(store) => store.now(),
+            Self::Redis(store) => store.now(),
+        }
+    }
+
+    /// Makes a budget full again.
+    pub async fn forget(&self, key: &BudgetKey) -> Result<(), Failure> {
+        match self {
+            Self::Memory(store) => store.forget(key),
+            Self::Redis(store) => store.forget(key).await?,
+        }
+        Ok(())
     }
 
     /// Waits until what has been sent is answered.

@@ -7,6 +7,8 @@ mod rule_stats;
 
 use std::borrow::Cow;
 
+use crate::policy::Entry;
+
 pub use self::{
     denial_log::{Denial, LogCap},
     logging::{LogFormat, init_logging},
@@ -15,6 +17,7 @@ pub use self::{
 };
 
 const SHOWN_BYTES: usize = 96;
+const SHOWN_ENTRIES: usize = 8;
 
 /// A caller's bytes as short text, or as a digest under `redact`. Whoever prints it escapes it.
 pub fn shown(value: &[u8], redact: bool) -> Cow<'_, str> {
@@ -25,4 +28,11 @@ pub fn shown(value: &[u8], redact: bool) -> Cow<'_, str> {
         Some(start) => format!("{}…", String::from_utf8_lossy(start)).into(),
         None => String::from_utf8_lossy(value),
     }
+}
+
+/// `k=v,k=v`, with each part as [`shown`] gives it.
+pub fn shown_entries(entries: &[Entry], redact: bool) -> String {
+    let entry =
+        |entry: &Entry| format!("{}={}", shown(&entry.key, false), shown(&entry.value, redact));
+    entries.iter().take(SHOWN_ENTRIES).map(entry).collect::<Vec<_>>().join(",")
 }

@@ -1,4 +1,4 @@
-//! TLS settings, read from PEM files.
+//! Credentials, read from files: TLS settings, passwords and tokens.
 
 use std::{
     path::{Path, PathBuf},
@@ -20,6 +20,12 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     Arc::new(roots)
 });
+
+/// A password or a token, less the BOM and line end that editors add.
+pub fn read_secret(file: &Path) -> Result<String> {
+    let text = std::fs::read_to_string(file).with_context(|| file.display().to_string())?;
+    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+}
 
 #[derive(Clone)]
 pub struct Identity {
@@ -76,6 +82,7 @@ pub struct ClientTls {
     pub identity: Option<Identity>,
     /// What the server's certificate must name, in place of the host dialled.
     pub server_name: Option<String>,
+    pub http2: bool,
 }
 
 impl ClientTls {
@@ -93,7 +100,8 @@ impl ClientTls {
     pub async fn connect(&self, host: &str, stream: TcpStream) -> Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host).to_owned())?;
         let own = self.clone();
-        let config = tokio::task::spawn_blocking(move || own.load()).await??;
+        let mut config = tokio::task::spawn_blocking(move || own.load()).await??;
+        config.alpn_protocols.extend(self.http2.then(|| b"h2".to_vec()));
         Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?)
     }
 }

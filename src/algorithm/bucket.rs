@@ -1,7 +1,7 @@
 //! The meter behind the token bucket, GCRA and the leaky bucket: what is spent drains at a rate.
 
 use super::{
-    Terms,
+    Cycle, Terms,
     meter::{Gauge, MAX_WAIT},
 };
 use crate::time::Micros;
@@ -43,7 +43,7 @@ fn time_to_drain(units: u64, credit: u64, rate: u64, period: Micros) -> Micros {
 }
 
 impl Gauge for Bucket {
-    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+    fn advance(&mut self, Cycle { period, .. }: Cycle, now: Micros) -> bool {
         if now > self.at {
             let parts = u128::from(now - self.at) * u128::from(self.rate) + u128::from(self.credit);
             let (drained, credit) =

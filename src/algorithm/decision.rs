@@ -97,7 +97,7 @@ pub fn decide(
         let meter = &meters[slot];
         reading.remaining = meter.remaining(terms);
         reading.reset = meter.reset(terms);
-        reading.mark = if reading.charged { meter.mark() } else { 0 };
+        reading.mark = if reading.charged { meter.mark(terms) } else { 0 };
         if terms.action != Action::Refund && !(allowed && reading.fits) {
             reading.retry = meter.retry(terms);
         }

@@ -1,6 +1,6 @@
-//! A count that starts afresh at each multiple of the period.
+//! A count that starts afresh at each multiple of the period, or boundary of a calendar.
 
-use super::{Terms, meter::Gauge};
+use super::{Cycle, Terms, meter::Gauge};
 use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -10,9 +10,9 @@ pub struct FixedWindow {
 }
 
 impl Gauge for FixedWindow {
-    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+    fn advance(&mut self, cycle: Cycle, now: Micros) -> bool {
         if now >= self.end {
-            *self = Self { end: now - now % period + period, used: 0 };
+            *self = Self { end: cycle.window_end(now), used: 0 };
         }
         false
     }

@@ -1,6 +1,9 @@
 //! One budget's state, whichever algorithm keeps it.
 
-use super::{Bucket, FixedWindow, SlidingCounter, Terms, Wait, sliding_log::SlidingLog};
+use super::{
+    Bucket, Cycle, FixedWindow, SlidingCounter, Terms, Wait, concurrency::Concurrency,
+    sliding_log::SlidingLog,
+};
 use crate::time::{Micros, SECOND, YEAR};
 
 /// Waits are cut to this, so that every moment stays exact as a Lua number.
@@ -13,12 +16,28 @@ pub enum Kind {
     SlidingCounter = 2,
     Bucket = 3,
     SlidingLog = 4,
+    Concurrency = 5,
+}
+
+impl Kind {
+    pub const ALL: [Self; 5] = [
+        Self::FixedWindow,
+        Self::SlidingCounter,
+        Self::Bucket,
+        Self::SlidingLog,
+        Self::Concurrency,
+    ];
+
+    /// Whether its state grows with its calls, and so is never copied about.
+    pub fn is_large(self) -> bool {
+        matches!(self, Self::SlidingLog | Self::Concurrency)
+    }
 }
 
 /// What each algorithm supplies. All but `advance` expect a state already advanced to `now`.
 pub(super) trait Gauge {
     /// Lets time pass. True if the result must be kept even when nothing is charged.
-    fn advance(&mut self, period: Micros, now: Micros) -> bool;
+    fn advance(&mut self, cycle: Cycle, now: Micros) -> bool;
     fn used(&self, period: Micros, now: Micros) -> u64;
     fn charge(&mut self, amount: u64, terms: &Terms, now: Micros);
     /// Takes back the marked charge, or else the newest ones, as far as there are any.
@@ -38,7 +57,7 @@ pub struct Report {
 }
 
 impl Gauge for Report {
-    fn advance(&mut self, _: Micros, _: Micros) -> bool {
+    fn advance(&mut self, _: Cycle, _: Micros) -> bool {
         false
     }
 
@@ -61,6 +80,7 @@ pub enum State {
     SlidingCounter(SlidingCounter),
     Bucket(Bucket),
     SlidingLog(SlidingLog),
+    Concurrency(Box<Concurrency>),
     Reported(Report),
 }
 
@@ -71,6 +91,7 @@ macro_rules! each_gauge {
             State::SlidingCounter($gauge) => $body,
             State::Bucket($gauge) => $body,
             State::SlidingLog($gauge) => $body,
+            State::Concurrency($gauge) => $body,
             State::Reported($gauge) => $body,
         }
     };
@@ -83,6 +104,7 @@ impl State {
             Kind::SlidingCounter => Self::SlidingCounter(SlidingCounter::default()),
             Kind::Bucket => Self::Bucket(Bucket::default()),
             Kind::SlidingLog => Self::SlidingLog(SlidingLog::default()),
+            Kind::Concurrency => Self::Concurrency(Box::default()),
         }
     }
 }
@@ -93,18 +115,18 @@ pub struct Meter {
     pub state: State,
     /// Whether the state differs from the stored one by more than the passing of time.
     pub changed: bool,
-    period: Micros,
+    cycle: Cycle,
     now: Micros,
 }
 
 impl Meter {
-    pub fn open(mut state: State, period: Micros, now: Micros) -> Self {
-        let changed = each_gauge!(&mut state, gauge => gauge.advance(period, now));
-        Self { state, changed, period, now }
+    pub fn open(mut state: State, cycle: Cycle, now: Micros) -> Self {
+        let changed = each_gauge!(&mut state, gauge => gauge.advance(cycle, now));
+        Self { state, changed, cycle, now }
     }
 
     pub fn used(&self) -> u64 {
-        each_gauge!(&self.state, gauge => gauge.used(self.period, self.now))
+        each_gauge!(&self.state, gauge => gauge.used(self.cycle.period, self.now))
     }
 
     /// When the budget is full again, and its state can be forgotten.
@@ -112,7 +134,7 @@ impl Meter {
         if self.used() == 0 {
             return self.now;
         }
-        each_gauge!(&self.state, gauge => gauge.falls_to(0, self.period))
+        each_gauge!(&self.state, gauge => gauge.falls_to(0, self.cycle.period))
     }
 
     pub(super) fn judge(&mut self, terms: &Terms) -> bool {
@@ -139,13 +161,14 @@ impl Meter {
         }
     }
 
-    /// Names the window or the entry that took the latest charge.
-    pub(super) fn mark(&self) -> u64 {
+    /// Names the window, the entry or the slot that took the latest charge.
+    pub(super) fn mark(&self, terms: &Terms) -> u64 {
         match &self.state {
+            _ if terms.kind == Kind::Concurrency => terms.mark,
             State::FixedWindow(FixedWindow { end, .. })
             | State::SlidingCounter(SlidingCounter { end, .. }) => *end,
-            State::SlidingLog(_) | State::Reported(_) => self.full_at(),
             State::Bucket(_) => 0,
+            _ => self.full_at(),
         }
     }
 
@@ -158,7 +181,7 @@ impl Meter {
                 self.until(report.fits_at)
             }
             State::FixedWindow(_) | State::SlidingCounter(_) if terms.is_unconditional() => {
-                self.until(self.mark())
+                self.until(self.mark(terms))
             }
             // A late charge is as good as a timely one only if the bucket has not filled meanwhile.
             State::Bucket(_) if terms.is_unconditional() => {
@@ -169,7 +192,7 @@ impl Meter {
     }
 
     pub fn later(&self, elapsed: Micros) -> Self {
-        Self::open(self.state.clone(), self.period, self.now + elapsed)
+        Self::open(self.state.clone(), self.cycle, self.now + elapsed)
     }
 
     /// How long a call that joins the queue now is held.
@@ -190,9 +213,13 @@ impl Meter {
             return Wait::NONE;
         }
         let Some(level) = terms.level() else { return Wait::Never };
+        if terms.kind == Kind::Concurrency {
+            // Nobody knows when a slot will be settled.
+            return Wait::For(SECOND);
+        }
         Wait::For(self.until(match &self.state {
-            State::Bucket(bucket) => bucket.drains_to(level, terms.slack, self.period),
-            state => each_gauge!(state, gauge => gauge.falls_to(level, self.period)),
+            State::Bucket(bucket) => bucket.drains_to(level, terms.slack, self.cycle.period),
+            state => each_gauge!(state, gauge => gauge.falls_to(level, self.cycle.period)),
         }))
     }
 
@@ -210,7 +237,7 @@ impl Meter {
     /// A bucket's fraction and a queue's may add up to one more unit.
     fn capacity(&self, terms: &Terms) -> u64 {
         match &self.state {
-            State::Bucket(bucket) if bucket.credit + terms.slack >= self.period => {
+            State::Bucket(bucket) if bucket.credit + terms.slack >= self.cycle.period => {
                 terms.capacity + 1
             }
             _ => terms.capacity,

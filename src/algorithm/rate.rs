@@ -24,6 +24,8 @@ pub enum Algorithm {
     LeakyBucket {
         max_delay: Micros,
     },
+    /// Its period is how long a slot stays open.
+    Concurrency,
 }
 
 impl Algorithm {
@@ -35,6 +37,7 @@ impl Algorithm {
             Self::TokenBucket { .. } => "token_bucket",
             Self::Gcra { .. } => "gcra",
             Self::LeakyBucket { .. } => "leaky_bucket",
+            Self::Concurrency => "concurrency",
         }
     }
 
@@ -42,6 +45,7 @@ impl Algorithm {
         match self {
             Self::Classic | Self::FixedWindow => Kind::FixedWindow,
             Self::SlidingLog => Kind::SlidingLog,
+            Self::Concurrency => Kind::Concurrency,
             Self::SlidingCounter => Kind::SlidingCounter,
             Self::TokenBucket { .. } | Self::Gcra { .. } | Self::LeakyBucket { .. } => Kind::Bucket,
         }

@@ -1,6 +1,6 @@
 //! Two windows' counts, the earlier weighted by how much of it the trailing period still covers.
 
-use super::{Terms, meter::Gauge};
+use super::{Cycle, Terms, meter::Gauge};
 use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -12,7 +12,7 @@ pub struct SlidingCounter {
 }
 
 impl Gauge for SlidingCounter {
-    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+    fn advance(&mut self, Cycle { period, .. }: Cycle, now: Micros) -> bool {
         if now >= self.end {
             let end = now - now % period + period;
             let previous = if end == self.end + period { self.current } else { 0 };

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Terms, meter::Gauge};
+use super::{Cycle, Terms, meter::Gauge};
 use crate::time::Micros;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,7 +21,7 @@ impl SlidingLog {
 }
 
 impl Gauge for SlidingLog {
-    fn advance(&mut self, period: Micros, now: Micros) -> bool {
+    fn advance(&mut self, Cycle { period, .. }: Cycle, now: Micros) -> bool {
         let before = self.used;
         while let Some((_, amount)) = self.entries.pop_front_if(|(at, _)| *at + period <= now) {
             self.used -= amount;

@@ -52,11 +52,33 @@ pub struct Terms {
     /// Charges stop here.
     pub ceiling: u64,
     /// If not 0, this amends the charge whose reading bore the mark: it goes to that charge's own
-    /// window or entry.
+    /// window or entry. A new slot is given one, to be known by.
     pub mark: u64,
+    /// For a calendar, two boundaries in a row: see [`Cycle`].
+    pub edges: [Micros; 2],
+}
+
+/// How a budget's time is divided.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Cycle {
+    pub period: Micros,
+    edges: [Micros; 2],
+}
+
+impl Cycle {
+    /// The first edge after `now` or, with none, the next multiple of the period.
+    pub(super) fn window_end(&self, now: Micros) -> Micros {
+        self.edges
+            .into_iter()
+            .find(|&edge| edge > now)
+            .unwrap_or(now - now % self.period + self.period)
+    }
 }
 
 impl Terms {
+    /// Exact as Lua numbers, and too many for two open slots to share one.
+    pub const SLOT_MARKS: std::ops::Range<u64> = 1..1 << 52;
+
     pub fn new(rate: &Rate, demand: Demand) -> Self {
         let (kind, capacity) = (rate.algorithm.kind(), rate.quota());
         let classic = rate.algorithm == Algorithm::Classic;
@@ -73,10 +95,11 @@ impl Terms {
             capacity,
             slack: 0,
             mark: 0,
+            edges: [0; 2],
             need: demand.ahead.saturating_add(own_need).min(MAX_USED),
             cost: demand.cost.min(MAX_USED),
             ceiling: match kind {
-                Kind::FixedWindow | Kind::SlidingCounter => MAX_USED,
+                Kind::FixedWindow | Kind::SlidingCounter | Kind::Concurrency => MAX_USED,
                 Kind::Bucket | Kind::SlidingLog => {
                     (capacity + MAX_DEBT * capacity.max(rate.limit)).min(MAX_USED)
                 }
@@ -93,6 +116,23 @@ impl Terms {
             terms.queues = true;
         }
         terms
+    }
+
+    /// All that amending a charge needs of its terms.
+    pub fn of_past_charge(kind: Kind, period: Micros, rate: u64, ceiling: u64) -> Self {
+        let read = Demand {
+            action: Action::ChargeAdmitted,
+            cost: 0,
+            ahead: 0,
+            patience: 0,
+            shadow: false,
+        };
+        let window = Rate { algorithm: Algorithm::FixedWindow, limit: rate, period };
+        Self { kind, ceiling, ..Self::new(&window, read) }
+    }
+
+    pub fn cycle(&self) -> Cycle {
+        Cycle { period: self.period, edges: self.edges }
     }
 
     /// Takes back some of a charge made on these terms, unless it has stopped counting.

@@ -29,7 +29,7 @@ impl Budget {
 
     fn call(&mut self, now: Micros, cost: u64) -> Reading {
         let check = Check { terms: Terms::new(&self.rate, demand(self.action, cost)), quota: None };
-        let mut meters = [Meter::open(self.state.clone(), self.rate.period, now)];
+        let mut meters = [Meter::open(self.state.clone(), check.terms.cycle(), now)];
         let (_, readings) = decide(&[check], &[0], &mut meters, false);
         if let [Meter { state, changed: true, .. }] = meters {
             self.state = state;
@@ -75,7 +75,7 @@ fn no_algorithm_passes_its_worst_case() {
         let dearest = released.iter().map(|(_, cost)| *cost).max().unwrap_or(0);
         let worst_case = match rate.algorithm {
             Algorithm::Classic | Algorithm::FixedWindow => 2 * rate.limit,
-            Algorithm::SlidingLog => rate.limit,
+            Algorithm::SlidingLog | Algorithm::Concurrency => rate.limit,
             Algorithm::SlidingCounter => 2 * rate.limit - 1,
             Algorithm::TokenBucket { .. } | Algorithm::Gcra { .. } => rate.quota() + rate.limit,
             Algorithm::LeakyBucket { .. } => rate.limit + dearest,
@@ -170,7 +170,7 @@ fn exactly_used(rate: &Rate, admitted: &[(Micros, u64)], now: Micros) -> BigRati
     let window = now - now % period;
     match rate.algorithm.kind() {
         Kind::FixedWindow => ratio(since(window), 1),
-        Kind::SlidingLog => ratio(since(now - period + 1), 1),
+        Kind::SlidingLog | Kind::Concurrency => ratio(since(now - period + 1), 1),
         Kind::SlidingCounter => {
             let previous = ratio(since(window - period) - since(window), 1);
             previous * ratio(window + period - now, period) + ratio(since(window), 1)

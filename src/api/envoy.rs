@@ -6,13 +6,13 @@ use prost_types::{Struct, Value, value::Kind};
 use serde_json::{Map, Value as Json};
 use tonic::Status;
 
-use super::{deadline, denial, headers};
+use super::{deadline, denial, headers, request};
 use crate::{
-    algorithm::Wait,
+    algorithm::{Algorithm, Wait},
     limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request},
     policy::{Entry, Limit},
     proto::{
-        self, HeaderValue,
+        HeaderValue,
         common::RateLimitDescriptor,
         rls::{
             RateLimitRequest, RateLimitResponse,
@@ -48,28 +48,20 @@ impl RateLimitService for EnvoyService {
 }
 
 pub async fn answer(
-    limiter: &Limiter,
+    limiter: &Arc<Limiter>,
     message: RateLimitRequest,
     deadline: Option<Instant>,
 ) -> Result<RateLimitResponse, Status> {
     let request = read_request(message, deadline)?;
     let rules = limiter.shared.rules();
-    let decision = limiter.decide(&rules, &request).await;
-    let decision = decision.map_err(|failure| Status::unavailable(failure.to_string()))?;
-    limiter.shared.queueing.hold(decision.delay, deadline).await;
+    let decision = limiter.decide(&rules, &request).await.map_err(request::unavailable)?;
     Ok(write_response(&decision))
 }
 
 fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Result<Request, Status> {
-    if message.domain.is_empty() {
-        return Err(Status::invalid_argument("`domain` must not be empty"));
-    }
-    if message.descriptors.is_empty() {
-        return Err(Status::invalid_argument("`descriptors` must not be empty"));
-    }
-    proto::check_counts(message.descriptors.iter().map(|descriptor| descriptor.entries.len()))?;
     let read = |descriptor: RateLimitDescriptor| Descriptor {
         cost: descriptor.hits_addend.unwrap_or(message.hits_addend.max(1).into()),
+        has_own_cost: descriptor.hits_addend.is_some(),
         refund: descriptor.is_negative_hits,
         rate: descriptor.limit.map(|limit| {
             let unit = UNITS.iter().find(|(unit, _)| *unit as i32 == limit.unit);
@@ -82,7 +74,7 @@ fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Result<
             .collect(),
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();
-    Ok(Request { domain: message.domain, descriptors, deadline })
+    request::checked(Request { domain: message.domain, descriptors, deadline, no_wait: false })
 }
 
 fn write_response(decision: &Decision) -> RateLimitResponse {
@@ -101,6 +93,9 @@ fn write_response(decision: &Decision) -> RateLimitResponse {
         add_header("Content-Type", denial::CONTENT_TYPE.to_owned());
         response.raw_body = denial::body(decision, culprit).into();
         metadata.insert("denied_by".into(), (*culprit.limit.public_name).into());
+    }
+    if let Some(id) = &decision.reservation {
+        metadata.insert("reservation".into(), id.as_str().into());
     }
     if decision.is_degraded() {
         metadata.insert("degraded".into(), true.into());
@@ -139,6 +134,12 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
 }
 
 fn current_limit(limit: &Limit) -> RateLimit {
+    // Envoy prints the name in a header without escaping it.
+    let name = limit.name.as_ref().map_or_else(String::new, |_| limit.public_name.to_string());
+    if limit.rate.algorithm == Algorithm::Concurrency {
+        let requests_per_unit = limit.rate.limit.try_into().unwrap_or(u32::MAX);
+        return RateLimit { requests_per_unit, name, ..RateLimit::default() };
+    }
     // The shortest unit is a second, so 5 in 100 ms is told as 50 in a second.
     let scale = SECOND / num_integer::gcd(limit.rate.period, SECOND);
     let period = u128::from(limit.rate.period) * u128::from(scale);
@@ -148,8 +149,7 @@ fn current_limit(limit: &Limit) -> RateLimit {
     RateLimit {
         requests_per_unit: (limit.rate.limit * scale).try_into().unwrap_or(u32::MAX),
         unit: unit.into(),
-        // Envoy prints the name in a header without escaping it.
-        name: limit.name.as_ref().map_or_else(String::new, |_| limit.public_name.to_string()),
+        name,
         unit_multiplier: (units != 1).then_some(units),
     }
 }

@@ -7,15 +7,16 @@ use hyper::body::Incoming;
 use tonic::{Code, Status, body::Body, codegen::Service};
 use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
-use super::{Readiness, envoy::EnvoyService, intake::Intake};
+use super::{Readiness, direct::DirectService, envoy::EnvoyService, intake::Intake};
 use crate::{
     limiter::Limiter,
-    proto::{self, rls::rate_limit_service_server as envoy},
+    proto::{self, rls::rate_limit_service_server as envoy, v1::limiter_server as direct},
 };
 
 pub struct GrpcApi {
     limiter: Arc<Limiter>,
     envoy: envoy::RateLimitServiceServer<EnvoyService>,
+    direct: direct::LimiterServer<DirectService>,
     health: HealthServer<HealthService>,
 }
 
@@ -23,6 +24,8 @@ impl GrpcApi {
     pub fn new(limiter: Arc<Limiter>, readiness: &Readiness) -> Self {
         Self {
             envoy: envoy::RateLimitServiceServer::new(EnvoyService(limiter.clone()))
+                .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
+            direct: direct::LimiterServer::new(DirectService(limiter.clone()))
                 .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
             health: HealthServer::new(HealthService::from_health_reporter(
                 readiness.reporter.clone(),
@@ -39,6 +42,9 @@ impl GrpcApi {
         match service {
             envoy::SERVICE_NAME => {
                 Ok(self.note_refusal(self.envoy.clone().call(bound(request)).await?))
+            }
+            direct::SERVICE_NAME => {
+                Ok(self.note_refusal(self.direct.clone().call(bound(request)).await?))
             }
             "grpc.health.v1.Health" => self.health.clone().call(bound(request)).await,
             _ => Box::pin(reflect(request)).await,

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::Wait,
+    algorithm::{Algorithm, Wait},
     limiter::{Applied, Decision},
     policy::HeaderFamilies,
     time::whole_seconds,
@@ -40,15 +40,22 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
     if !items.is_empty() {
         add(
             "RateLimit-Policy",
-            list(&items, |applied| {
+            list(&items, |applied, text| {
                 let rate = &applied.limit.rate;
-                [('q', rate.quota()), ('w', whole_seconds(rate.quota_period()).min(MAX_INTEGER))]
+                parameter(text, ";q=", rate.quota());
+                match rate.algorithm {
+                    Algorithm::Concurrency => text.push_str(";qu=\"concurrent-requests\""),
+                    _ => {
+                        parameter(text, ";w=", whole_seconds(rate.quota_period()).min(MAX_INTEGER))
+                    }
+                }
             }),
         );
         add(
             "RateLimit",
-            list(&items, |applied| {
-                [('r', left(applied)), ('t', seconds_to_reset(applied, applied.reading.retry))]
+            list(&items, |applied, text| {
+                parameter(text, ";r=", left(applied));
+                parameter(text, ";t=", seconds_to_reset(applied, applied.reading.retry));
             }),
         );
     }
@@ -90,16 +97,18 @@ pub fn distinct<'d, 'r>(limits: Items<'d, 'r>) -> Items<'d, 'r> {
     kept.into_iter().map(|index| limits[index]).collect()
 }
 
-fn list(items: &[&Applied], parameters: impl Fn(&Applied) -> [(char, u64); 2]) -> String {
+fn list(items: &[&Applied], parameters: impl Fn(&Applied, &mut String)) -> String {
     let mut text = String::with_capacity(48 * items.len());
     for applied in items {
         text.push_str(if text.is_empty() { "\"" } else { ", \"" });
         text.push_str(&applied.limit.public_name);
         text.push('"');
-        for (name, value) in parameters(applied) {
-            text.extend([';', name, '=']);
-            text.push_str(itoa::Buffer::new().format(value));
-        }
+        parameters(applied, &mut text);
     }
     text
+}
+
+fn parameter(text: &mut String, start: &str, value: u64) {
+    text.push_str(start);
+    text.push_str(itoa::Buffer::new().format(value));
 }

@@ -2,8 +2,8 @@
 
 use std::sync::LazyLock;
 
-use prost::Message;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor};
+use prost::Name;
+use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
 use tonic::Status;
 
 use crate::proto::{self, Outline};
@@ -12,18 +12,19 @@ static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
     DescriptorPool::decode(proto::DESCRIPTORS).expect("the build script wrote these descriptors")
 });
 
-fn descriptor(name: &str) -> Result<MessageDescriptor, Status> {
+fn descriptor<M: Name>() -> Result<MessageDescriptor, Status> {
+    let name = &M::full_name();
     POOL.get_message_by_name(name).ok_or_else(|| Status::internal(format!("no message {name}")))
 }
 
-pub fn decode<M: Message + Default>(name: &str, json: &[u8]) -> Result<M, Status> {
+pub fn decode<M: Name + Default>(json: &[u8]) -> Result<M, Status> {
     let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
     Outline::check_json(json)?;
     let invalid = |cause: String| Status::invalid_argument(format!("invalid JSON: {cause:.512}"));
     let mut text = serde_json::Deserializer::from_slice(json);
     let mut track = serde_path_to_error::Track::new();
     let tracked = serde_path_to_error::Deserializer::new(&mut text, &mut track);
-    let message = DynamicMessage::deserialize(descriptor(name)?, tracked).map_err(|error| {
+    let message = DynamicMessage::deserialize(descriptor::<M>()?, tracked).map_err(|error| {
         invalid(match track.path() {
             path if path.iter().len() == 0 => error.to_string(),
             path => format!("`{path}`: {error}"),
@@ -33,11 +34,15 @@ pub fn decode<M: Message + Default>(name: &str, json: &[u8]) -> Result<M, Status
     message.transcode_to().map_err(|error| invalid(error.to_string()))
 }
 
-pub fn encode(name: &str, message: &impl Message) -> Result<Vec<u8>, Status> {
-    let mut dynamic = DynamicMessage::new(descriptor(name)?);
+/// Penstock's own messages show default values too; Envoy's do not, as in envoyproxy/ratelimit.
+pub fn encode<M: Name>(message: &M) -> Result<Vec<u8>, Status> {
+    let mut dynamic = DynamicMessage::new(descriptor::<M>()?);
     dynamic.transcode_from(message).map_err(|error| Status::internal(error.to_string()))?;
-    let mut json =
-        serde_json::to_vec(&dynamic).map_err(|error| Status::internal(error.to_string()))?;
+    let options = SerializeOptions::new().skip_default_fields(M::PACKAGE.starts_with("envoy"));
+    let mut json = Vec::new();
+    let written =
+        dynamic.serialize_with_options(&mut serde_json::Serializer::new(&mut json), &options);
+    written.map_err(|error| Status::internal(error.to_string()))?;
     json.push(b'\n');
     Ok(json)
 }

@@ -7,10 +7,10 @@ use std::sync::{
 
 use tonic_health::{ServingStatus, server::HealthReporter};
 
-use crate::proto::rls::rate_limit_service_server as envoy;
+use crate::proto::{rls::rate_limit_service_server as envoy, v1::limiter_server as direct};
 
 /// The names that health checks may ask about; the empty one stands for the whole server.
-const SERVICES: [&str; 2] = ["", envoy::SERVICE_NAME];
+const SERVICES: [&str; 3] = ["", envoy::SERVICE_NAME, direct::SERVICE_NAME];
 
 #[derive(Clone, Default)]
 pub struct Readiness {

@@ -12,13 +12,12 @@ async fn ask(rig: &Rig, descriptors: Json) -> Json {
     let request = json!({ "domain": "test", "descriptors": descriptors }).to_string();
     let mut answers = Vec::new();
     for limiter in &rig.limiters {
-        let message =
-            wire::decode("envoy.service.ratelimit.v3.RateLimitRequest", request.as_bytes());
+        let message = wire::decode(request.as_bytes());
         answers.push(envoy::answer(limiter, message.unwrap(), None).await.unwrap());
     }
     assert_eq!(answers[0], answers[1]);
     let answer = &answers[0];
-    let text = wire::encode("envoy.service.ratelimit.v3.RateLimitResponse", answer).unwrap();
+    let text = wire::encode(answer).unwrap();
     let mut shown: Json = serde_json::from_slice(&text).unwrap();
     let headers = answer.response_headers_to_add.iter().map(|one| (&one.key, &one.value));
     shown["headers"] = json!(headers.collect::<BTreeMap<_, _>>());

@@ -96,6 +96,14 @@ struct ListenerFlags {
     #[arg(long, value_name = "ADDR")]
     metrics_addr: Option<String>,
 
+    /// The operators' routes; off loopback it needs --admin-token-file
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:6070")]
+    admin_addr: String,
+
+    /// Holds the token that the admin listener asks for
+    #[arg(long, value_name = "FILE")]
+    admin_token_file: Option<PathBuf>,
+
     /// Serves gRPC over TLS with this certificate; reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key_file")]
     tls_cert_file: Option<PathBuf>,
@@ -138,6 +146,10 @@ struct BoundFlags {
     /// The most budgets kept in memory
     #[arg(long, value_name = "N", default_value = "1000000")]
     max_keys: NonZeroUsize,
+
+    /// The most open reservations; past it one that is about to end is forgotten
+    #[arg(long, value_name = "N", default_value = "1000000")]
+    max_reservations: NonZeroUsize,
 
     /// The most open connections; past it the idlest gives way
     #[arg(long, value_name = "N", default_value = "10000")]
@@ -189,6 +201,8 @@ impl Flags {
             grpc_addr: listeners.grpc_addr,
             http_addr: listeners.http_addr,
             metrics_addr: listeners.metrics_addr,
+            admin_addr: listeners.admin_addr,
+            admin_token_file: listeners.admin_token_file,
             tls: identity.map(|identity| ServerTls {
                 identity,
                 client_ca_file: listeners.tls_client_ca_file,
@@ -207,20 +221,22 @@ impl Flags {
                 shadow: self.shadow,
                 denial_log_rate: self.log.denial_log_rate,
                 max_keys: bounds.max_keys.get(),
+                max_reservations: bounds.max_reservations.get(),
                 max_held: bounds.max_held,
                 denial_cache_size: bounds.denial_cache_size,
             },
-            redis: store.into_settings()?,
+            redis: store.into_settings(bounds.max_reservations.get())?,
         })
     }
 }
 
 impl StoreFlags {
-    fn into_settings(self) -> Result<Option<RedisSettings>> {
+    fn into_settings(self, max_reservations: usize) -> Result<Option<RedisSettings>> {
         let tls = ClientTls {
             ca_file: self.redis_ca_file,
             identity: Identity::from_files(self.redis_cert_file, self.redis_key_file),
             server_name: self.redis_server_name,
+            http2: false,
         };
         let wants_tls =
             tls.ca_file.is_some() || tls.identity.is_some() || tls.server_name.is_some();
@@ -242,6 +258,7 @@ impl StoreFlags {
             tls,
             key_prefix: self.key_prefix,
             timeout: self.store_timeout,
+            max_reservations,
             #[cfg(test)]
             clock: time::Clock::anchored(),
         }))

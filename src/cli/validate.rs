@@ -18,5 +18,5 @@ pub fn run(path: &Path) -> Result<()> {
         (policy.warnings.len(), "warning"),
     ];
     let counts = counts.map(|(n, noun)| format!("{n} {noun}{}", if n == 1 { "" } else { "s" }));
-    super::print(&format!("ok: {}\n", counts.join(", ")))
+    super::output::print(format!("ok: {}\n", counts.join(", ")))
 }

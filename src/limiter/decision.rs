@@ -16,6 +16,7 @@ pub struct Decision<'r> {
     pub retry: Wait,
     /// How long an admitted call must wait its turn.
     pub delay: Micros,
+    pub reservation: Option<String>,
     pub domain: Option<&'r Domain>,
     /// One for each descriptor.
     pub descriptors: Vec<Matched<'r>>,
@@ -28,6 +29,7 @@ pub struct Decision<'r> {
 pub struct Matched<'r> {
     pub rule: Option<&'r Rule>,
     pub unlimited: bool,
+    pub ignored_override: bool,
     /// Its part of [`Decision::limits`].
     pub limits: Range<usize>,
 }
@@ -37,6 +39,7 @@ pub struct Applied<'r> {
     pub limit: Cow<'r, Limit>,
     pub headers: HeaderFamilies,
     pub cost: u64,
+    pub refund: bool,
     pub reading: Reading,
     /// False for a shadow.
     pub enforced: bool,
@@ -47,6 +50,11 @@ pub struct Applied<'r> {
 impl Applied<'_> {
     pub fn denies(&self) -> bool {
         self.enforced && !self.reading.fits
+    }
+
+    /// How long the call reserves against this limit, if it does.
+    pub fn hold(&self) -> Option<Micros> {
+        self.limit.hold.filter(|_| self.cost > 0 && !self.refund)
     }
 
     /// Whether the reading's figures come from a budget, rather than from a failure answer.

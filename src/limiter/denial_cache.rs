@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::{self, Action, Check, Meter, Wait},
+    algorithm::{self, Action, Check, Kind, Meter, Terms, Wait},
     policy::BudgetKey,
     store::{Call, Store, Verdict},
     time::{Clock, MINUTE, Micros, SECOND},
@@ -47,8 +47,18 @@ struct Shard {
     len: AtomicUsize,
 }
 
-#[derive(PartialEq, Eq)]
+/// Equal whatever marks its slots would have had.
 struct SameCall(Arc<Call>);
+
+impl Eq for SameCall {}
+
+impl PartialEq for SameCall {
+    fn eq(&self, other: &Self) -> bool {
+        let unmarked = |check: &Check| Check { terms: Terms { mark: 0, ..check.terms }, ..*check };
+        self.0.keys == other.0.keys
+            && self.0.checks.iter().map(unmarked).eq(other.0.checks.iter().map(unmarked))
+    }
+}
 
 impl Hash for SameCall {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
@@ -90,6 +100,16 @@ impl DenialCache {
                 .map(|key| self.refunds_of(key).load(Relaxed))
                 .fold(0, u32::wrapping_add),
         )
+    }
+
+    /// Drops what is owed to budgets that are being reset.
+    pub fn forget(&self, keys: &[BudgetKey]) {
+        for shard in &self.shards {
+            for (call, denial) in shard.denials.lock().iter_mut() {
+                let parts = call.0.keys.iter().zip(&mut denial.arrears);
+                parts.filter(|(key, _)| keys.contains(key)).for_each(|(_, (owed, _))| *owed = 0);
+            }
+        }
     }
 
     pub fn void(&self, key: &BudgetKey) {
@@ -159,6 +179,11 @@ impl DenialCache {
         if verdict.meters.len() != call.checks.len() || refunds || !self.can_hold(call) {
             return;
         }
+        // A slot may come free at any moment.
+        let mut readings = call.checks.iter().zip(&verdict.readings);
+        if readings.any(|(check, reading)| check.terms.kind == Kind::Concurrency && !reading.fits) {
+            return;
+        }
         let checks = call.checks.iter().zip(&verdict.meters);
         let fresh =
             checks.map(|(check, meter)| meter.stands_in_for(&check.terms)).fold(FRESH, Micros::min);
@@ -226,8 +251,7 @@ impl Denial {
     fn take_arrears(&mut self, call: &Call) -> impl Iterator<Item = Arc<Call>> {
         let parts = call.keys.iter().zip(&call.checks).zip(&mut self.arrears);
         parts.filter(|(_, (owed, _))| *owed > 0).map(|((key, check), (owed, mark))| {
-            let terms = check.terms.topping_up(mem::take(owed), *mark);
-            Arc::new(Call::from_iter([(*key, Check { terms, quota: None })]))
+            Call::single(*key, check.terms.topping_up(mem::take(owed), *mark))
         })
     }
 

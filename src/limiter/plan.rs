@@ -1,15 +1,12 @@
-//! From a request to the checks that the store must decide.
+//! From a request to the checks that the store must decide. It counts and charges nothing.
 
 use std::{borrow::Cow, num::NonZeroU16};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{
-    Applied, Decision, Descriptor, Matched, Request, Rules, Shared,
-    queueing::{Place, Queueing},
-};
+use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Place};
 use crate::{
-    algorithm::{Action, Algorithm, Check, Demand, MAX_PERIOD, Rate, Reading, Terms, Wait},
+    algorithm::{Action, Algorithm, Check, Demand, Kind, MAX_PERIOD, Rate, Reading, Terms, Wait},
     policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::Call,
     time::{self, Instant, MILLISECOND, Micros},
@@ -17,14 +14,20 @@ use crate::{
 
 /// A decision that so far allows the call, and the checks for each of its limits.
 pub fn plan<'r>(
-    shared: &Shared,
+    limiter: &Limiter,
     rules: &'r Rules,
     request: &Request,
     now: Instant,
 ) -> (Decision<'r>, Call) {
     let domain = rules.policy.domain(&request.domain);
-    let find = |descriptor: &Descriptor| rules.policy.find(domain?, &descriptor.entries);
-    let matched = |descriptor| Matched { rule: find(descriptor), unlimited: false, limits: 0..0 };
+    let matched = |descriptor: &Descriptor| Matched {
+        rule: domain
+            .filter(|_| descriptor.settles().is_none())
+            .and_then(|domain| rules.policy.find(domain, &descriptor.entries)),
+        unlimited: false,
+        ignored_override: false,
+        limits: 0..0,
+    };
     let mut descriptors: Vec<_> = request.descriptors.iter().map(matched).collect();
 
     // A rule that an override has displaced replaces nothing.
@@ -34,9 +37,9 @@ pub fn plan<'r>(
     // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
     let patience = |deadline: Instant| time::micros(deadline - now) / MILLISECOND * MILLISECOND;
     let mut planner = Planner {
+        limiter,
         replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
-        patience: request.deadline.map_or(Micros::MAX, patience),
-        queueing: &shared.queueing,
+        patience: (!request.no_wait).then(|| request.deadline.map_or(Micros::MAX, patience)),
         place: Place::Unneeded,
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
@@ -45,22 +48,29 @@ pub fn plan<'r>(
     };
 
     for (index, (asked, matched)) in request.descriptors.iter().zip(&mut descriptors).enumerate() {
-        let rate = valid_override(asked).filter(|_| domain.is_some());
-        if asked.rate.is_some() && rate.is_none() {
-            rules.stats.ignored_override(domain);
-        }
+        let rate = valid_override(asked).filter(|_| domain.is_some() && asked.settles().is_none());
         let start = planner.limits.len();
-        match domain.filter(|_| matched.rule.is_some() || rate.is_some()) {
-            Some(domain) => planner.add_descriptor(domain, matched.rule, asked, index),
-            None => rules.stats.unmatched(domain),
+        if let Some(domain) = domain.filter(|_| matched.rule.is_some() || rate.is_some()) {
+            planner.add_descriptor(domain, matched.rule, asked, index);
         }
         matched.limits = start..planner.limits.len();
+        matched.ignored_override = asked.rate.is_some() && rate.is_none();
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
     let Planner { limits, call, place, .. } = planner;
+    let (retry, reservation) = (Wait::NONE, None);
     (
-        Decision { allowed: true, retry: Wait::NONE, delay: 0, domain, descriptors, limits, place },
+        Decision {
+            allowed: true,
+            retry,
+            delay: 0,
+            reservation,
+            domain,
+            descriptors,
+            limits,
+            place,
+        },
         call,
     )
 }
@@ -77,10 +87,11 @@ fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
     valid_override(descriptor).is_some() && first.is_none_or(Limit::is_classic)
 }
 
-struct Planner<'r, 's> {
+struct Planner<'r, 'l> {
+    limiter: &'l Limiter,
     replaced: HashSet<&'r str>,
-    patience: Micros,
-    queueing: &'s Queueing,
+    /// How long the call can be held; none if its caller does the waiting.
+    patience: Option<Micros>,
     place: Place,
     /// What the call so far asks of each budget.
     asked: HashMap<BudgetKey, u64>,
@@ -102,7 +113,15 @@ impl<'r> Planner<'r, '_> {
         let quota = NonZeroU16::new(index as u16 + 1).filter(|_| in_quota);
         let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
         let mut own = owners(rule.map_or(&[], |rule| &rule.path));
-        let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(Cow::Borrowed);
+        let (overrides, store) = (&self.limiter.shared.overrides, &self.limiter.store);
+        let overridden = (!overrides.is_empty()).then(|| own.descriptor_digest());
+        let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(|limit| {
+            let key = overridden.map(|digest| digest ^ limit.override_tag);
+            match key.and_then(|key| overrides.get(key, || store.now())) {
+                Some(number) => Cow::Owned(limit.with_rate(number, limit.rate.period)),
+                None => Cow::Borrowed(limit),
+            }
+        });
 
         let mut first = limits.next();
         if let Some(rate) = valid_override(descriptor) {
@@ -137,21 +156,38 @@ impl<'r> Planner<'r, '_> {
             let asked = self.asked.entry(key).or_default();
             ahead = std::mem::replace(asked, asked.saturating_add(cost));
         }
-        let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
-        if queues && matches!(self.place, Place::Unneeded) {
-            self.place = self.queueing.place();
+        let demand = Demand {
+            action,
+            cost,
+            ahead,
+            patience: self.patience_for(&limit),
+            shadow: limit.shadow,
+        };
+        let mut terms = Terms::new(&limit.rate, demand);
+        if let Some(calendar) = &limit.calendar {
+            terms.edges = calendar.edges(self.limiter.store.now());
         }
-        let patience =
-            if queues && matches!(self.place, Place::Refused) { 0 } else { self.patience };
-        let demand = Demand { action, cost, ahead, patience, shadow: limit.shadow };
-        self.call.push(key, Check { terms: Terms::new(&limit.rate, demand), quota });
+        if terms.kind == Kind::Concurrency && !descriptor.refund {
+            terms.mark = fastrand::u64(Terms::SLOT_MARKS);
+        }
+        self.call.push(key, Check { terms, quota });
         self.limits.push(Applied {
             headers,
             cost,
+            refund: descriptor.refund,
             reading: Reading::FITS,
             enforced: !limit.shadow,
             degraded: false,
             limit,
         });
+    }
+
+    fn patience_for(&mut self, limit: &Limit) -> Micros {
+        let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
+        let Some(patience) = self.patience.filter(|_| queues) else { return Micros::MAX };
+        if matches!(self.place, Place::Unneeded) {
+            self.place = self.limiter.shared.queueing.place();
+        }
+        if matches!(self.place, Place::Refused) { 0 } else { patience }
     }
 }

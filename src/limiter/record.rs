@@ -7,16 +7,22 @@ use crate::{
 };
 
 pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Decision) {
-    let Some(domain) = decision.domain else { return };
     let crowded = matches!(decision.place, Place::Refused);
     if crowded && !decision.allowed {
         shared.metrics.shed(Shed::HeldCall);
     }
     for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
         let limits = decision.limits_of(matched);
-        if matched.rule.is_none() && limits.is_empty() {
-            continue;
+        if matched.ignored_override {
+            rules.stats.ignored_override(decision.domain);
         }
+        let Some(domain) = decision.domain.filter(|_| matched.rule.is_some() || !limits.is_empty())
+        else {
+            if asked.settles().is_none() {
+                rules.stats.unmatched(decision.domain);
+            }
+            continue;
+        };
         let over = limits.iter().filter(|applied| !applied.reading.fits);
         let worst = over.max_by_key(|applied| applied.tightness());
         let shadow = shared.settings.shadow || worst.is_some_and(|applied| !applied.enforced);

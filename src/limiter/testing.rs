@@ -15,6 +15,7 @@ pub const SETTINGS: Settings = Settings {
     shadow: false,
     denial_log_rate: 0,
     max_keys: 1_000_000,
+    max_reservations: 1_000,
     max_held: 1_000,
     denial_cache_size: 1_000,
 };
@@ -22,7 +23,7 @@ pub const SETTINGS: Settings = Settings {
 pub struct Rig {
     pub twins: Twins,
     /// On memory, then on Redis.
-    pub limiters: [Limiter; 2],
+    pub limiters: [Arc<Limiter>; 2],
 }
 
 impl Rig {
@@ -36,7 +37,7 @@ impl Rig {
         let limiters = twins.stores().map(|store| {
             let (policy, metrics) = (testing::rules(rules), Metrics::new().unwrap());
             let shared = Shared::new(policy, settings, twins.clock.clone(), metrics);
-            Limiter { shared: Arc::new(shared), store }
+            Limiter::new(Arc::new(shared), store)
         });
         Self { twins, limiters }
     }
@@ -72,6 +73,7 @@ pub fn request(text: &str) -> Request {
         Descriptor {
             entries: testing::entries(entries),
             cost: cost.trim_start_matches('-').parse().unwrap(),
+            has_own_cost: entries != text,
             refund: cost.starts_with('-'),
             rate: rate.map(|(limit, period)| RateOverride {
                 limit: limit.parse().unwrap(),
@@ -80,5 +82,5 @@ pub fn request(text: &str) -> Request {
         }
     };
     let descriptors = text.split(' ').map(descriptor).collect();
-    Request { domain: "test".into(), descriptors, deadline: None }
+    Request { domain: "test".into(), descriptors, deadline: None, no_wait: true }
 }

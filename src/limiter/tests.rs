@@ -14,12 +14,12 @@ use crate::{
 const NON_QUEUING: [&str; 5] =
     ["fixed_window", "sliding_log", "sliding_counter", "token_bucket", "gcra"];
 
-async fn one_limit(limit: &str) -> Rig {
+pub async fn one_limit(limit: &str) -> Rig {
     Rig::start(&format!("- {{ key: k, rate_limit: {{ {limit} }} }}")).await
 }
 
 /// `ok LEFT`, perhaps `after DELAY`; `retry SPAN`; `never`; or `error`.
-async fn outcome(limiter: &Limiter, request: &Request) -> String {
+pub async fn outcome(limiter: &Arc<Limiter>, request: &Request) -> String {
     let rules = limiter.shared.rules();
     let Ok(decision) = limiter.decide(&rules, request).await else { return "error".into() };
     let measured = decision.limits.iter().filter(|one| one.enforced && one.is_measured());
@@ -34,21 +34,21 @@ async fn outcome(limiter: &Limiter, request: &Request) -> String {
 }
 
 impl Rig {
-    async fn ask(&self, request: &Request) -> String {
+    pub async fn ask(&self, request: &Request) -> String {
         let answer = outcome(&self.limiters[0], request).await;
         assert_eq!(outcome(&self.limiters[1], request).await, answer, "Redis, then memory");
         answer
     }
 
     /// Each row is a time, a call and its outcome.
-    async fn expect(&self, timeline: &[(&str, &str, &str)]) {
+    pub async fn expect(&self, timeline: &[(&str, &str, &str)]) {
         for (row, (time, call, expected)) in timeline.iter().enumerate() {
             self.at(time);
             assert_eq!(self.ask(&request(call)).await, *expected, "row {row}: {call} at {time}");
         }
     }
 
-    async fn admitted(&self, call: &str, times: usize) -> usize {
+    pub async fn admitted(&self, call: &str, times: usize) -> usize {
         let mut admitted = 0;
         for _ in 0..times {
             admitted += usize::from(self.ask(&request(call)).await.starts_with("ok"));
@@ -230,7 +230,7 @@ async fn a_leaky_bucket_gives_each_call_the_next_slot() {
     .await;
     let deadline = Some(time::now() + Duration::from_millis(200));
     rig.at("200ms");
-    let hurried = Request { deadline, ..request("k") };
+    let hurried = Request { deadline, no_wait: false, ..request("k") };
     assert!(outcome(&rig.limiters[0], &hurried).await.starts_with("retry"));
     rig.expect(&[("200ms", "k", "ok 0 after 300ms")]).await;
 }
@@ -387,11 +387,12 @@ async fn a_call_that_cannot_be_held_is_denied_and_takes_no_slot() {
     let rules =
         "- { key: k, rate_limit: { algorithm: leaky_bucket, limit: 1, per: 1s, max_delay: 1m } }";
     let rig = Rig::start_with(rules, Settings { max_held: 1, ..SETTINGS }).await;
+    let waiting = |call| Request { no_wait: false, ..request(call) };
     for limiter in &rig.limiters {
         let rules = limiter.shared.rules();
-        let held = limiter.decide(&rules, &request("k")).await.unwrap();
-        assert_eq!(outcome(limiter, &request("k")).await, "retry 1s");
-        assert_eq!(outcome(limiter, &request("k=idle")).await, "ok 0");
+        let held = limiter.decide(&rules, &waiting("k")).await.unwrap();
+        assert_eq!(outcome(limiter, &waiting("k")).await, "retry 1s");
+        assert_eq!(outcome(limiter, &waiting("k=idle")).await, "ok 0");
         drop(held);
         assert_eq!(outcome(limiter, &request("k")).await, "ok 59 after 1s");
     }

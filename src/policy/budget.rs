@@ -11,8 +11,11 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{Entry, Limit, Problem, Step, node::Record, problem::suggest};
-use crate::{algorithm::Rate, time::Micros};
+use super::{Calendar, Entry, Limit, Problem, Step, node::Record, problem::suggest};
+use crate::{
+    algorithm::{Kind, Rate},
+    time::Micros,
+};
 
 /// Budgets fall into this many groups, by owner. On Redis Cluster each group lives in one slot.
 pub const PARTITIONS: usize = 128;
@@ -40,13 +43,14 @@ pub(super) struct BudgetScope {
 
 impl BudgetScope {
     pub fn bare(rate: &Rate) -> Self {
-        Self { name: None, by: None, meter: meter_digest(None, rate, false) }
+        Self { name: None, by: None, meter: meter_digest(None, rate, None, false) }
     }
 
     pub fn read(
         record: &Record,
         path: &[Arc<Step>],
         rate: &Rate,
+        calendar: Option<&Calendar>,
         shadow: bool,
     ) -> Result<Self, Problem> {
         let name = record.text("budget");
@@ -70,18 +74,35 @@ impl BudgetScope {
         Ok(Self {
             name: name.map(Arc::from),
             by: (!is_all).then(|| by.into()),
-            meter: meter_digest(name, rate, shadow),
+            meter: meter_digest(name, rate, calendar, shadow),
         })
     }
 }
 
 impl Limit {
-    /// This limit with a caller's numbers.
+    /// This limit with a caller's numbers. A calendar stays if the period is its usual one.
     pub fn with_rate(&self, limit: u64, period: Micros) -> Self {
+        let has_no_period = self.rate.algorithm.kind() == Kind::Concurrency;
+        if has_no_period || period == self.rate.period {
+            return Self { rate: Rate { limit, ..self.rate }, ..self.clone() };
+        }
         let rate = Rate { limit, period, ..self.rate };
-        let meter = meter_digest(self.scope.name.as_deref(), &rate, self.shadow);
-        Self { rate, scope: BudgetScope { meter, ..self.scope.clone() }, ..self.clone() }
+        let meter = meter_digest(self.scope.name.as_deref(), &rate, None, self.shadow);
+        Self {
+            rate,
+            calendar: None,
+            scope: BudgetScope { meter, ..self.scope.clone() },
+            ..self.clone()
+        }
     }
+}
+
+/// A limit is known to an override by its name or, with none, by its place in the rule.
+pub(super) fn override_tag(name: Option<&str>, place: usize) -> u128 {
+    let mut identity = Identity::new(b'v');
+    identity.text(name.unwrap_or_default().as_bytes());
+    identity.0.extend(name.is_none().then_some(place as u8));
+    u128::from_le_bytes(identity.digest().0)
 }
 
 /// Gives the budgets of one descriptor.
@@ -110,6 +131,15 @@ impl<'a> Owners<'a> {
         }
     }
 
+    /// Names the descriptor itself, whichever budgets it shares.
+    pub fn descriptor_digest(&mut self) -> u128 {
+        let owner = Self::new(self.domain, self.entries, &[]).owner(None);
+        if self.path.iter().all(|step| !step.share_threshold) {
+            self.latest = Some((None, owner));
+        }
+        u128::from_le_bytes(owner.digest)
+    }
+
     fn owner(&self, by: Option<&[u8]>) -> BudgetKey {
         let mut identity = Identity::new(b'o');
         identity.text(self.domain.as_bytes());
@@ -130,11 +160,20 @@ impl<'a> Owners<'a> {
     }
 }
 
-fn meter_digest(name: Option<&str>, rate: &Rate, shadow: bool) -> u128 {
+fn meter_digest(
+    name: Option<&str>,
+    rate: &Rate,
+    calendar: Option<&Calendar>,
+    shadow: bool,
+) -> u128 {
     let mut identity = Identity::new(b'm');
     identity.text(name.unwrap_or_default().as_bytes());
     identity.0.extend([rate.algorithm.kind() as u8, shadow.into()]);
-    identity.0.extend(rate.period.to_le_bytes());
+    match calendar {
+        _ if rate.algorithm.kind() == Kind::Concurrency => {}
+        Some(calendar) => identity.text(calendar.to_string().as_bytes()),
+        None => identity.0.extend(rate.period.to_le_bytes()),
+    }
     u128::from_le_bytes(identity.digest().0)
 }
 

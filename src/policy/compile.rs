@@ -9,7 +9,7 @@ use serde_json::{Map, Value as Json};
 
 use super::{
     Domain, HeaderFamilies, Limit, Origin, Pattern, PolicySet, Problem, Rule, Source, Step,
-    budget::BudgetScope,
+    budget::{BudgetScope, override_tag},
     limit::Draft,
     matcher::{Branch, Level},
     node::{Field, Record, Value},
@@ -198,7 +198,13 @@ impl<'r> Compiler<'_, 'r> {
         for draft in drafts {
             let Some(rate) = draft.rate else { continue };
             let shadow = rule_is_shadow || draft.shadow;
-            let scope = BudgetScope::read(draft.record, &self.path, &rate, shadow)?;
+            let scope = BudgetScope::read(
+                draft.record,
+                &self.path,
+                &rate,
+                draft.calendar.as_ref(),
+                shadow,
+            )?;
             if let Some(twin) = limits.iter().position(|limit| limit.scope == scope) {
                 return Err(record.origin.problem(format!(
                     "the limits at {} and {} would draw on one budget, having the same kind of \
@@ -219,6 +225,9 @@ impl<'r> Compiler<'_, 'r> {
                 name: draft.name.clone(),
                 public_name: public_name.into(),
                 rate,
+                calendar: draft.calendar.clone(),
+                hold: draft.hold,
+                override_tag: override_tag(draft.name.as_deref(), limits.len()),
                 charge: draft.charge,
                 cost: draft.cost,
                 shadow,

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use super::{
-    Problem,
+    Calendar, Problem,
     budget::BudgetScope,
     node::{Field, Record},
     rate,
 };
-use crate::algorithm::{Action, Algorithm, Kind, MAX_LIMIT, Rate};
+use crate::{
+    algorithm::{Action, Algorithm, Kind, MAX_LIMIT, Rate},
+    time::Micros,
+};
 
 const MAX_NAME_BYTES: usize = 256;
 
@@ -37,6 +40,11 @@ pub struct Limit {
     /// The name, or one made from the rule's keys, in characters that any header can carry.
     pub public_name: Arc<str>,
     pub rate: Rate,
+    pub calendar: Option<Calendar>,
+    /// How long a reservation against it stays open.
+    pub hold: Option<Micros>,
+    /// With a descriptor's digest, names an operator's override of this limit.
+    pub override_tag: u128,
     /// One of the two ways to charge.
     pub charge: Action,
     /// What every call pays, whatever it says.
@@ -57,6 +65,9 @@ impl Limit {
             name: None,
             public_name: "override".into(),
             rate,
+            calendar: None,
+            hold: None,
+            override_tag: 0,
             charge: Action::ChargeAlways,
             cost: None,
             shadow: false,
@@ -73,6 +84,8 @@ pub(super) struct Draft<'r> {
     pub name: Option<Arc<str>>,
     /// None if `unlimited`.
     pub rate: Option<Rate>,
+    pub calendar: Option<Calendar>,
+    pub hold: Option<Micros>,
     pub charge: Action,
     pub cost: Option<u64>,
     pub shadow: bool,
@@ -98,18 +111,23 @@ impl<'r> Draft<'r> {
                 .origin
                 .problem(format!("a name has at most {MAX_NAME_BYTES} bytes")));
         }
+        let calendar = Calendar::read(record)?;
         let rate = match record.flag("unlimited")? {
             true => refuse_numbers(record).map(|()| None)?,
-            false => Some(rate::read(record, warnings)?),
+            false => Some(rate::read(record, calendar.as_ref(), warnings)?),
         };
+        let cost = record.get("cost").map(|field| field.number(0, MAX_LIMIT)).transpose()?;
+        let takes_a_slot = rate.is_some_and(|rate| rate.algorithm == Algorithm::Concurrency);
         let choose_answer = |field: &Field| field.choice(&FailureAnswer::NAMES);
         Ok(Self {
             record,
             name: name.map(Arc::from),
             rate,
+            calendar,
+            hold: rate::read_hold(record)?,
             charge: rate
                 .map_or(Ok(Action::ChargeAdmitted), |r| read_charge(record, &r, warnings))?,
-            cost: record.get("cost").map(|field| field.number(0, MAX_LIMIT)).transpose()?,
+            cost: cost.or(takes_a_slot.then_some(1)),
             shadow: record.flag("shadow_mode")?,
             on_store_failure: record.get("on_store_failure").map(choose_answer).transpose()?,
             replaces: read_replaces(record, name)?,
@@ -119,8 +137,19 @@ impl<'r> Draft<'r> {
 
 /// envoyproxy/ratelimit lets `requests_per_unit`, and a `unit` that is none, stand beside `unlimited`.
 fn refuse_numbers(record: &Record) -> Result<(), Problem> {
-    let keys =
-        ["algorithm", "limit", "per", "burst", "max_delay", "charge", "cost", "budget", "by"];
+    let keys = [
+        "algorithm",
+        "limit",
+        "per",
+        "burst",
+        "max_delay",
+        "charge",
+        "cost",
+        "budget",
+        "by",
+        "calendar",
+        "hold",
+    ];
     let unit = record.get("unit").filter(|field| rate::names_a_unit(field));
     match unit.or_else(|| keys.iter().find_map(|key| record.get(key))) {
         Some(field) => {

@@ -31,7 +31,8 @@ pub struct Problem {
 /// Ends a message about a word that is not among `known`: the likely one, or all of them.
 pub(super) fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let word = word.to_lowercase().replace(['-', ' '], "_");
-    let likeness = |candidate| (strsim::jaro_winkler(&word, candidate), candidate);
+    let likeness =
+        |candidate: &'a str| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate);
     match known.clone().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)) {
         Some((likeness, candidate)) if likeness > 0.82 => format!("did you mean `{candidate}`?"),
         Some(_) => format!("expected one of {}", known.take(24).collect::<Vec<_>>().join(", ")),

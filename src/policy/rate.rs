@@ -1,7 +1,7 @@
 //! Reads a limit's algorithm and numbers.
 
 use super::{
-    Problem,
+    Calendar, Problem,
     node::{Field, Record},
 };
 use crate::{
@@ -10,6 +10,7 @@ use crate::{
 };
 
 const MAX_DELAY: Micros = HOUR;
+const MAX_HOLD: Micros = 7 * DAY;
 
 /// As envoyproxy/ratelimit counts them, from the epoch.
 const UNITS: [(&str, Micros); 7] = [
@@ -22,22 +23,42 @@ const UNITS: [(&str, Micros); 7] = [
     ("year", YEAR),
 ];
 
-const ALGORITHMS: [Algorithm; 6] = [
+const ALGORITHMS: [Algorithm; 7] = [
     Algorithm::FixedWindow,
     Algorithm::SlidingLog,
     Algorithm::SlidingCounter,
     Algorithm::TokenBucket { burst: None },
     Algorithm::Gcra { burst: 1 },
     Algorithm::LeakyBucket { max_delay: 0 },
+    Algorithm::Concurrency,
 ];
 
 pub fn names_a_unit(field: &Field) -> bool {
     field.choice(&UNITS).is_ok()
 }
 
-pub fn read(record: &Record, warnings: &mut Vec<Problem>) -> Result<Rate, Problem> {
+pub fn read_hold(record: &Record) -> Result<Option<Micros>, Problem> {
+    record.get("hold").map(|field| field.span(MIN_PERIOD, MAX_HOLD)).transpose()
+}
+
+pub fn read(
+    record: &Record,
+    calendar: Option<&Calendar>,
+    warnings: &mut Vec<Problem>,
+) -> Result<Rate, Problem> {
     let algorithm = read_algorithm(record)?;
-    let (limit, period) = read_numbers(record, algorithm, warnings)?;
+    refuse_misfits(record, algorithm)?;
+    let own_period = match (algorithm, calendar) {
+        (Algorithm::Concurrency, _) => Some(read_hold(record)?.ok_or_else(|| {
+            record.origin.problem("concurrency needs `hold`, after which a slot frees itself")
+        })?),
+        (_, calendar) => calendar.map(Calendar::period),
+    };
+    let (limit, period) = match (own_period, record.get("limit")) {
+        (Some(period), Some(limit)) => (limit.number(0, MAX_LIMIT)?, period),
+        (Some(_), None) => return Err(record.origin.problem("`limit` is missing")),
+        (None, _) => read_numbers(record, algorithm, warnings)?,
+    };
     let mut warn = |cause: &str| warnings.push(record.origin.problem(cause));
     match algorithm {
         Algorithm::Gcra { .. } if record.get("burst").is_none() => warn(
@@ -55,7 +76,7 @@ fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
     let named = match record.get("algorithm") {
         Some(field) => field.choice(&ALGORITHMS.map(|algorithm| (algorithm.name(), algorithm)))?,
         None => {
-            let keys = ["limit", "per", "burst", "max_delay"];
+            let keys = ["limit", "per", "burst", "max_delay", "calendar"];
             return match keys.iter().find_map(|key| record.get(key)) {
                 Some(field) => Err(field.origin.problem(format!(
                     "`{}` needs `algorithm`: one of {}",
@@ -93,6 +114,27 @@ fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
         (_, Some(burst), _) => misfit(burst, "its burst is its `limit`; use token_bucket or gcra"),
         (_, None, None) => Ok(named),
     }
+}
+
+fn refuse_misfits(record: &Record, algorithm: Algorithm) -> Result<(), Problem> {
+    let refuse = |keys: &[&str], what: &str, advice: &str| {
+        keys.iter().find_map(|key| record.get(key)).map_or(Ok(()), |field| {
+            Err(field.origin.problem(format!("`{}` does not fit {what}: {advice}", field.key)))
+        })
+    };
+    let (name, periods) = (algorithm.name(), ["per", "unit", "requests_per_unit"]);
+    match algorithm {
+        Algorithm::FixedWindow if record.get("calendar").is_some() => {
+            return refuse(&periods, "`calendar`", "give `limit` alone");
+        }
+        Algorithm::Concurrency => {
+            refuse(&periods, name, "it has `limit` slots, each open for at most `hold`")?;
+            refuse(&["charge", "cost"], name, "an admitted call takes one slot")?;
+        }
+        Algorithm::LeakyBucket { .. } => refuse(&["hold"], name, "use token_bucket")?,
+        _ => {}
+    }
+    refuse(&["calendar"], name, "use fixed_window")
 }
 
 fn read_numbers(

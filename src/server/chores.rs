@@ -9,12 +9,15 @@ use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
     limiter::Limiter,
-    store::{Census, Store},
+    store::{Census, News, OverrideFeed, Store},
 };
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// Skipped costs must reach Redis within a second.
 const ARREARS_INTERVAL: Duration = Duration::from_millis(500);
+
+const OVERRIDES_INTERVAL: Duration = Duration::from_millis(250);
+const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Chores {
     limiter: Arc<Limiter>,
@@ -32,7 +35,18 @@ impl Chores {
             };
             tokio::task::spawn_blocking(tidy).await.ok();
         });
-        if let Store::Redis(redis) = &chores.limiter.store {
+        chores.every(EXPIRY_INTERVAL, |limiter| async move {
+            limiter.expire_overrides().await.unwrap_or(())
+        });
+        if let Store::Redis(redis) = chores.limiter.store.clone() {
+            let (mut feed, limiter) = (OverrideFeed::new(redis.clone()), chores.limiter.clone());
+            catch_up(&mut feed, &limiter).await;
+            chores.tasks.spawn(async move {
+                loop {
+                    sleep(OVERRIDES_INTERVAL).await;
+                    catch_up(&mut feed, &limiter).await;
+                }
+            });
             let census = chores.census.insert(Arc::new(Census::new(redis.clone()))).clone();
             count_replicas(chores.limiter.clone(), census.clone()).await;
             chores.every(Census::INTERVAL, move |limiter| count_replicas(limiter, census.clone()));
@@ -69,5 +83,12 @@ impl Chores {
 async fn count_replicas(limiter: Arc<Limiter>, census: Arc<Census>) {
     if let Ok(count) = census.beat().await {
         limiter.shared.replicas.store(count, Relaxed);
+    }
+}
+
+/// While Redis is away, the overrides last seen stay in force.
+async fn catch_up(feed: &mut OverrideFeed, limiter: &Limiter) {
+    while let Ok(news @ (News::All(_) | News::Changes(_))) = feed.next().await {
+        limiter.shared.overrides.follow(news);
     }
 }

@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{reload::Certificates, roster::Activity};
 use crate::{
-    api::{GrpcApi, HttpApi},
+    api::{AdminApi, GrpcApi, HttpApi},
     net::Stream,
 };
 
@@ -41,6 +41,7 @@ pub enum Protocol {
     Http,
     /// HTTP, less the routes that spend.
     Metrics,
+    Admin,
 }
 
 /// Not yet tied to a runtime.
@@ -61,6 +62,7 @@ pub struct Lifetime {
 pub struct Host {
     pub grpc: GrpcApi,
     pub http: HttpApi,
+    pub admin: AdminApi,
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub closing: CancellationToken,
@@ -128,6 +130,7 @@ impl Host {
             let _busy = activity.begin_call();
             Ok::<_, Infallible>(match protocol {
                 Protocol::Metrics => self.http.observe(request).await,
+                Protocol::Admin => self.admin.call(request).await,
                 _ => self.http.call(request).await,
             })
         });

@@ -46,6 +46,13 @@ impl Listener {
         Ok(Self { bound, protocol, address })
     }
 
+    pub fn is_on_loopback(&self) -> bool {
+        match &self.bound {
+            Bound::Tcp(listener) => listener.local_addr().is_ok_and(|own| own.ip().is_loopback()),
+            Bound::Unix(_) => true,
+        }
+    }
+
     pub async fn accept(self, workers: Arc<Workers>) {
         loop {
             match self.next().await {

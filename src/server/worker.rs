@@ -13,7 +13,7 @@ use super::{
     roster::{Roster, Seat},
 };
 use crate::{
-    api::{GrpcApi, HttpApi, Readiness, Scrape},
+    api::{AdminApi, GrpcApi, Guard, HttpApi, Readiness, Scrape},
     limiter::{Limiter, Shared},
     store::{Deployment, RedisStore, Store},
 };
@@ -29,6 +29,7 @@ pub struct Workplace {
     pub redis: Option<Arc<Deployment>>,
     pub readiness: Readiness,
     pub scrape: Scrape,
+    pub guard: Guard,
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub roster: Arc<Roster>,
@@ -41,7 +42,7 @@ impl Workplace {
             Some(redis) => Store::Redis(RedisStore::start(redis.clone()).await),
             None => Store::Memory(self.shared.memory.clone()),
         };
-        Arc::new(Limiter { shared: self.shared.clone(), store })
+        Limiter::new(self.shared.clone(), store)
     }
 }
 
@@ -117,10 +118,11 @@ async fn work(
     ready: oneshot::Sender<()>,
 ) {
     let limiter = workplace.limiter().await;
-    let Workplace { readiness, scrape, tls, lifetime, .. } = workplace;
+    let Workplace { readiness, scrape, guard, tls, lifetime, .. } = workplace;
     let host = Arc::new(Host {
         grpc: GrpcApi::new(limiter.clone(), &readiness),
         http: HttpApi { limiter: limiter.clone(), readiness, scrape },
+        admin: AdminApi { limiter: limiter.clone(), guard },
         tls,
         lifetime,
         closing: closing.clone(),
@@ -151,5 +153,5 @@ async fn work(
             }
         });
     }
-    limiter.store.flush().await;
+    limiter.finish().await;
 }

@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{Call, Verdict};
+use super::{Call, Verdict, overrides::MemoryOverrides, reservations::MemoryReservations};
 use crate::{
     algorithm::{self, Kind, Meter, State},
     policy::BudgetKey,
@@ -21,6 +21,8 @@ const EVICTION_SAMPLE: usize = 16;
 pub struct MemoryStore {
     shards: Box<[Mutex<Shard>]>,
     clock: Clock,
+    pub(super) reservations: MemoryReservations,
+    pub(super) overrides: MemoryOverrides,
 }
 
 struct Shard {
@@ -37,11 +39,24 @@ struct Budget {
 }
 
 impl MemoryStore {
-    pub fn new(max_keys: usize, clock: Clock) -> Self {
+    pub fn new(max_keys: usize, max_reservations: usize, clock: Clock) -> Self {
         let count = (max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
         let shard =
             |_| Shard { budgets: IndexMap::default(), capacity: max_keys / count, evicted: 0 };
-        Self { shards: (0..count).map(shard).map(Mutex::new).collect(), clock }
+        Self {
+            shards: (0..count).map(shard).map(Mutex::new).collect(),
+            clock,
+            reservations: MemoryReservations::new(max_reservations),
+            overrides: MemoryOverrides::default(),
+        }
+    }
+
+    pub(super) fn now(&self) -> Micros {
+        self.clock.now()
+    }
+
+    pub(super) fn forget(&self, key: &BudgetKey) {
+        self.shards[self.shard_of(key)].lock().budgets.swap_remove(key);
     }
 
     pub fn decide(&self, call: &Call) -> Verdict {
@@ -58,7 +73,7 @@ impl MemoryStore {
         for (check, &slot) in call.checks.iter().zip(&slots) {
             if slot == meters.len() {
                 let state = shards[held(&keys[slot])].lend(&keys[slot], check.terms.kind);
-                meters.push(Meter::open(state, check.terms.period, now));
+                meters.push(Meter::open(state, check.terms.cycle(), now));
             }
         }
         let (allowed, readings) = algorithm::decide(&call.checks, &slots, &mut meters, call.vetoed);
@@ -80,6 +95,7 @@ impl MemoryStore {
 
     /// Drops the budgets that are full again, holding one shard at a time.
     pub fn sweep(&self) {
+        self.reservations.sweep(self.now());
         for shard in &self.shards {
             let (mut shard, now) = (shard.lock(), self.clock.now());
             shard.budgets.retain(|_, budget| budget.full_at > now);
@@ -88,8 +104,10 @@ impl MemoryStore {
         }
     }
 
+    /// Budgets and reservations.
     pub fn keys(&self) -> usize {
-        self.shards.iter().map(|shard| shard.lock().budgets.len()).sum()
+        self.shards.iter().map(|shard| shard.lock().budgets.len()).sum::<usize>()
+            + self.reservations.len()
     }
 
     /// How many budgets were forgotten early, for want of room.
@@ -113,10 +131,12 @@ fn distinct(keys: &[BudgetKey]) -> (SmallVec<[BudgetKey; 4]>, SmallVec<[usize; 4
 }
 
 impl Shard {
-    /// A copy of the state, or a log itself, which [`Self::keep`] puts back.
+    /// A copy of the state, or a large one itself, which [`Self::keep`] puts back.
     fn lend(&mut self, key: &BudgetKey, kind: Kind) -> State {
         match self.budgets.get_mut(key).map(|budget| &mut budget.state) {
-            Some(State::SlidingLog(log)) => State::SlidingLog(mem::take(log)),
+            Some(state) if kind.is_large() => {
+                mem::replace(state, State::untouched(Kind::FixedWindow))
+            }
             Some(state) => state.clone(),
             None => State::untouched(kind),
         }
@@ -124,7 +144,7 @@ impl Shard {
 
     fn keep(&mut self, key: BudgetKey, meter: Meter, pressure: u8, now: Micros) {
         let (full_at, changed) = (meter.full_at(), meter.changed);
-        let lent = matches!(meter.state, State::SlidingLog(_));
+        let lent = matches!(meter.state, State::SlidingLog(_) | State::Concurrency(_));
         match self.budgets.get_mut(&key) {
             Some(budget) if changed || lent => {
                 *budget = Budget { state: meter.state, full_at, pressure };

@@ -7,6 +7,8 @@ mod deployment;
 mod job;
 mod keys;
 mod lane;
+mod overrides;
+mod reservations;
 mod round;
 mod router;
 mod script;
@@ -19,7 +21,12 @@ use futures_util::future::join_all;
 use redis::{Cmd, FromRedisValue};
 use tokio::{sync::oneshot, time::timeout_at};
 
-pub use self::{census::Census, deployment::Deployment, url::RedisUrl};
+pub use self::{
+    census::Census,
+    deployment::Deployment,
+    overrides::{News, OverrideFeed},
+    url::RedisUrl,
+};
 use self::{
     job::{Answer, Job, Work},
     router::Router,
@@ -38,6 +45,7 @@ pub struct RedisSettings {
     pub tls: ClientTls,
     pub key_prefix: String,
     pub timeout: Duration,
+    pub max_reservations: usize,
     /// Stands in for Redis's `TIME`.
     #[cfg(test)]
     pub clock: time::Clock,
@@ -46,7 +54,7 @@ pub struct RedisSettings {
 impl RedisSettings {
     /// Redis may come later, but a file that cannot be read is a mistake.
     pub fn check_files(&self) -> anyhow::Result<()> {
-        self.password_file.as_deref().map(connection::read_secret).transpose()?;
+        self.password_file.as_deref().map(crate::tls::read_secret).transpose()?;
         self.url.tls.then(|| self.tls.load()).transpose().map(drop)
     }
 }
@@ -82,14 +90,28 @@ impl RedisStore {
         self.submit(slot, deadline, call.clone(), Work::Decide)
     }
 
+    pub(super) fn now(&self) -> time::Micros {
+        self.0.deployment.now()
+    }
+
+    pub(super) async fn forget(&self, key: &BudgetKey) -> Result<(), Failure> {
+        let name = self.0.deployment.keys.name(key);
+        self.command(&name, Cmd::unlink(&name), None).await
+    }
+
     fn special_key(&self, name: &str) -> String {
-        self.0.deployment.keys.special(name)
+        self.0.deployment.keys.special(0, name)
     }
 
     /// Runs a command whose keys are all in the slot of `key`.
-    async fn command<T: FromRedisValue>(&self, key: &str, command: Cmd) -> Result<T, Failure> {
+    async fn command<T: FromRedisValue>(
+        &self,
+        key: &str,
+        command: Cmd,
+        deadline: Option<Instant>,
+    ) -> Result<T, Failure> {
         let slot = if self.0.deployment.is_cluster() { keys::slot_of(key.as_bytes()) } else { 0 };
-        let reply = self.submit(slot, None, command.into(), Work::Command).await?;
+        let reply = self.submit(slot, deadline, command.into(), Work::Command).await?;
         let value = reply.extract_error().and_then(|value| Ok(redis::from_redis_value(value)?));
         value.map_err(|error| {
             tracing::debug!(%error, "Redis refused a command");

@@ -29,11 +29,17 @@ impl Twins {
             tls: ClientTls::default(),
             key_prefix: "test".into(),
             timeout: Duration::from_secs(60),
+            max_reservations: 1_280,
             clock: clock.clone(),
         };
         let deployment = Deployment::start(settings, Metrics::new().unwrap().store).await;
         let redis = Store::Redis(RedisStore::start(deployment).await);
-        Self { memory: Arc::new(MemoryStore::new(1_000_000, clock.clone())), redis, clock, server }
+        Self {
+            memory: Arc::new(MemoryStore::new(1_000_000, 1_280, clock.clone())),
+            redis,
+            clock,
+            server,
+        }
     }
 
     /// The second in which a key expires.

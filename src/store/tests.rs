@@ -27,9 +27,7 @@ fn key(number: u64) -> BudgetKey {
 }
 
 fn single(number: u64, rate: &Rate, demand: Demand) -> Arc<Call> {
-    let mut call = Call::default();
-    call.push(key(number), Check { terms: Terms::new(rate, demand), quota: None });
-    Arc::new(call)
+    Call::single(key(number), Terms::new(rate, demand))
 }
 
 fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
@@ -95,7 +93,7 @@ fn random_amendment(rng: &mut Rng, charges: &[(BudgetKey, Terms)]) -> Arc<Call> 
     let amount = if rng.bool() { made.cost } else { rng.u64(..=made.cost) };
     let amend =
         if rng.u8(..3) == 0 && made.rate > 0 { Terms::topping_up } else { Terms::giving_back };
-    Arc::new(Call::from_iter([(key, Check { terms: amend(made, amount, made.mark), quota: None })]))
+    Call::single(key, amend(made, amount, made.mark))
 }
 
 /// The calls' charges, each with its mark.
@@ -255,7 +253,7 @@ async fn an_unreadable_key_fails_only_its_own_calls() {
 
 #[test]
 fn memory_is_bounded_and_a_flood_of_keys_frees_nobody() {
-    let store = MemoryStore::new(5_000, Clock::manual());
+    let store = MemoryStore::new(5_000, 1, Clock::manual());
     let rate = Rate { algorithm: Algorithm::FixedWindow, limit: 10, period: HOUR };
     assert!(store.decide(&spend(0, &rate, 10)).allowed);
     for number in 1..50_000 {
@@ -268,7 +266,7 @@ fn memory_is_bounded_and_a_flood_of_keys_frees_nobody() {
 #[test]
 fn memory_drops_a_budget_once_it_is_full_again() {
     let clock = Clock::manual();
-    let store = MemoryStore::new(100, clock.clone());
+    let store = MemoryStore::new(100, 1, clock.clone());
     for (number, algorithm) in (0..).zip(ALGORITHMS) {
         store.decide(&spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 10));
     }

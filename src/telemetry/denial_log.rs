@@ -2,14 +2,12 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::shown;
+use super::shown_entries;
 use crate::{
     algorithm::{Reading, Wait},
     policy::{Entry, Limit},
     time::{Micros, SECOND, format_span},
 };
-
-const SHOWN_ENTRIES: usize = 8;
 
 /// Lets a few lines a second through, and counts the rest.
 #[derive(Debug, Default)]
@@ -48,10 +46,6 @@ pub struct Denial<'a> {
 
 impl Denial<'_> {
     pub fn log(&self) {
-        let entry = |entry: &Entry| {
-            format!("{}={}", shown(&entry.key, false), shown(&entry.value, self.redact))
-        };
-        let descriptor: Vec<_> = self.entries.iter().take(SHOWN_ENTRIES).map(entry).collect();
         let rate = &self.limit.rate;
         let retry_after_ms = match self.reading.retry {
             Wait::For(wait) => Some(wait.div_ceil(1000)),
@@ -60,7 +54,7 @@ impl Denial<'_> {
         tracing::info!(
             domain = self.domain,
             rule = self.rule,
-            descriptor = descriptor.join(","),
+            descriptor = shown_entries(self.entries, self.redact),
             name = &*self.limit.public_name,
             algorithm = rate.algorithm.name(),
             limit = rate.limit,

@@ -24,6 +24,7 @@ pub struct Metrics {
     pub call_duration: Histogram,
     pub invalid_calls: Counter,
     pub denial_cache_hits: Counter,
+    settles: [Counter; 3],
     shed: [Counter; Shed::CAUSES.len()],
     pub store: StoreMetrics,
 }
@@ -106,8 +107,15 @@ impl Metrics {
         let invalid_calls = counter!("penstock_invalid_calls_total");
         let denial_cache_hits = counter!("penstock_denial_cache_hits_total");
         let shed = Shed::CAUSES.map(|cause| counter!("penstock_shed_total", "cause" => cause));
+        let settles = ["not_open", "settled", "failed"]
+            .map(|result| counter!("penstock_settles_total", "result" => result));
         drop(aimed);
-        Ok(Self { recorder, call_duration, invalid_calls, denial_cache_hits, shed, store })
+        Ok(Self { recorder, call_duration, invalid_calls, denial_cache_hits, settles, shed, store })
+    }
+
+    /// None if the store gave no answer.
+    pub fn settled(&self, was_open: Option<bool>) {
+        self.settles[was_open.map_or(2, usize::from)].increment(1);
     }
 
     pub fn shed(&self, what: Shed) {
@@ -170,6 +178,7 @@ fn describe() {
             "Refunds and unconditional costs that Redis never confirmed.",
         ),
         ("penstock_denial_cache_hits_total", "Calls denied without asking Redis."),
+        ("penstock_settles_total", "Attempts to settle a reservation."),
         ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),
         ("penstock_memory_evictions_total", "Budgets forgotten early because of --max-keys."),
     ] {
@@ -179,8 +188,9 @@ fn describe() {
         ("penstock_rule_limit", "A limit's configured cost per period."),
         ("penstock_rule_period_seconds", "A limit's configured period."),
         ("penstock_store_up", "1 while every connection to the store works."),
-        ("penstock_memory_keys", "Budgets held in memory."),
+        ("penstock_memory_keys", "Budgets and reservations held in memory."),
         ("penstock_replicas", "Replicas last known to share the store."),
+        ("penstock_overrides", "Operators' overrides known to this replica."),
         ("penstock_connections", "Callers' open connections."),
         ("penstock_held_calls", "Calls that have a place in a leaky bucket's queue."),
         ("penstock_config_last_reload_successful", "0 while the policy as given cannot be loaded."),

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use serde_json::Value as Json;
+use serde_json::{Value as Json, json};
 use tonic::{Status, transport::Channel};
 
 use self::wire::envoy::service::ratelimit::v3::{
@@ -36,6 +36,14 @@ pub fn request(text: &str) -> RateLimitRequest {
     };
     let descriptors = text.split(' ').map(descriptor).collect();
     RateLimitRequest { domain: "test".into(), descriptors, hits_addend: 0 }
+}
+
+/// The same descriptors, as the body of `/v1/check`.
+pub fn check_body(domain: &str, text: &str) -> Json {
+    let text_of = |bytes| String::from_utf8(bytes).unwrap();
+    let entry = |entry: Entry| json!({ "key": text_of(entry.key), "value": text_of(entry.value) });
+    let descriptor = |one: RateLimitDescriptor| json!({ "entries": one.entries.into_iter().map(entry).collect::<Json>(), "cost": one.hits_addend });
+    json!({ "domain": domain, "descriptors": request(text).descriptors.into_iter().map(descriptor).collect::<Json>() })
 }
 
 impl RateLimitResponse {

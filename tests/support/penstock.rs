@@ -51,6 +51,7 @@ impl Penstock {
         command.current_dir(files.path()).arg("serve").arg("--config").arg(&config).args(flags);
         // Variables, so that a test's flags win. The timeout is for machines that are busy.
         command.envs([
+            ("PENSTOCK_ADMIN_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_DRAIN_DELAY", "0"),
             ("PENSTOCK_GRPC_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_HTTP_ADDR", "127.0.0.1:0"),
@@ -82,7 +83,7 @@ impl Penstock {
         eventually(&format!("{start} is {value}"), || (self.metric(start) == value).then_some(()));
     }
 
-    /// `grpc`, `http` or `metrics`.
+    /// `grpc`, `http`, `admin` or `metrics`.
     pub fn address(&self, listener: &str) -> &str {
         self.serving[listener].as_str().unwrap()
     }

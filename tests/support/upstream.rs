@@ -12,18 +12,24 @@ use std::{
 use http::{Request, Response};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
+use tokio::sync::Semaphore;
 
 #[derive(Clone)]
 pub struct Upstream {
     pub port: u16,
     served: Arc<AtomicUsize>,
+    finishes: Arc<Semaphore>,
 }
 
 impl Upstream {
     pub fn start() -> Self {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         listener.set_nonblocking(true).unwrap();
-        let upstream = Self { port: listener.local_addr().unwrap().port(), served: Arc::default() };
+        let upstream = Self {
+            port: listener.local_addr().unwrap().port(),
+            served: Arc::default(),
+            finishes: Arc::new(Semaphore::new(0)),
+        };
         let own = upstream.clone();
         thread::spawn(move || own.serve(listener));
         upstream
@@ -31,6 +37,11 @@ impl Upstream {
 
     pub fn served(&self) -> usize {
         self.served.load(SeqCst)
+    }
+
+    /// Lets so many requests for `/slow` end.
+    pub fn finish_slow(&self, count: usize) {
+        self.finishes.add_permits(count);
     }
 
     #[tokio::main(flavor = "current_thread")]
@@ -43,8 +54,15 @@ impl Upstream {
         }
     }
 
-    async fn answer(self, _: Request<Incoming>) -> Result<Response<String>, Infallible> {
+    async fn answer(self, request: Request<Incoming>) -> Result<Response<String>, Infallible> {
         self.served.fetch_add(1, SeqCst);
-        Ok(Response::builder().header("content-type", "text/plain").body("served".into()).unwrap())
+        if request.uri().path() == "/slow" {
+            self.finishes.acquire().await.unwrap().forget();
+        }
+        Ok(Response::builder()
+            .header("content-type", "text/plain")
+            .header("x-tokens", "42")
+            .body("served".into())
+            .unwrap())
     }
 }

@@ -11,7 +11,7 @@
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
-//!   (for each key of a sweep), followed by a report on each of its logs.
+//!   (for each key of a sweep), followed by a report on each of its large states.
 
 use std::ops::Range;
 
@@ -24,7 +24,8 @@ use smallvec::SmallVec;
 use super::keys::KeyFormat;
 use crate::{
     algorithm::{
-        self, Action, Bucket, Check, FixedWindow, Kind, Meter, Report, SlidingCounter, State, Terms,
+        self, Action, Bucket, Check, Cycle, FixedWindow, Kind, Meter, Report, SlidingCounter,
+        State, Terms,
     },
     policy::BudgetKey,
     store::{Call, Failure, Verdict},
@@ -59,7 +60,7 @@ pub struct Batch {
 
 struct KeyUse {
     kind: Kind,
-    period: Micros,
+    cycle: Cycle,
     /// The key's latest step, if that is a run, which an identical call may join.
     open_run: Option<usize>,
     checks: usize,
@@ -68,7 +69,7 @@ struct KeyUse {
 struct Step {
     head: [u16; 4],
     words: Range<usize>,
-    logs: usize,
+    reports: usize,
 }
 
 impl Batch {
@@ -90,7 +91,7 @@ impl Batch {
             }
             None => {
                 self.keys[slot].open_run = Some(self.steps.len());
-                self.add_step(Step { head: [RUN, key, terms, 1], words: 0..0, logs: 0 });
+                self.add_step(Step { head: [RUN, key, terms, 1], words: 0..0, reports: 0 });
             }
         }
     }
@@ -105,7 +106,7 @@ impl Batch {
         self.add_step(Step {
             head: [CALL, call.vetoed.into(), 0, call.checks.len() as u16],
             words: start..self.words.len(),
-            logs: call.checks.iter().filter(|check| stays_in_redis(check.terms.kind)).count(),
+            reports: call.checks.iter().filter(|check| check.terms.kind.is_large()).count(),
         });
     }
 
@@ -136,7 +137,7 @@ impl Batch {
     fn number(&mut self, key: &BudgetKey, terms: &Terms) -> (usize, [u16; 2]) {
         let entry = self.keys.entry(*key);
         let slot = entry.index();
-        let unused = KeyUse { kind: terms.kind, period: terms.period, open_run: None, checks: 0 };
+        let unused = KeyUse { kind: terms.kind, cycle: terms.cycle(), open_run: None, checks: 0 };
         entry.or_insert(unused).checks += 1;
         self.slots.push(slot);
         (slot, [slot as u16 + 1, self.terms.insert_full(*terms).0 as u16 + 1])
@@ -153,8 +154,11 @@ impl Batch {
         let mut packed = Vec::new();
         for terms in &self.terms {
             packed.extend([terms.kind as u8, terms.action as u8, terms.shadow.into()]);
-            let Terms { period, rate, capacity, slack, need, cost, ceiling, mark, .. } = *terms;
-            for number in [period, rate, capacity, slack, need, cost, ceiling, mark] {
+            let Terms { period, rate, capacity, slack, need, cost, ceiling, mark, edges, .. } =
+                *terms;
+            for number in
+                [period, rate, capacity, slack, need, cost, ceiling, mark].into_iter().chain(edges)
+            {
                 packed.put_f64_le(number as f64);
             }
         }
@@ -173,7 +177,7 @@ impl Batch {
         let now = reply.try_get_f64_le()? as Micros;
         let mut meters = Vec::with_capacity(self.keys.len());
         for key in self.keys.values() {
-            meters.push(Meter::open(read_state(key.kind, &mut reply)?, key.period, now));
+            meters.push(Meter::open(read_state(key.kind, &mut reply)?, key.cycle, now));
         }
 
         // For each step: the calls admitted, and where in `meters` its reports are.
@@ -181,8 +185,12 @@ impl Batch {
         for step in &self.steps {
             let admitted = reply.try_get_u16_le()?;
             outcomes.push((admitted, meters.len()));
-            for _ in 0..if admitted == UNREADABLE { 0 } else { step.logs } {
-                meters.push(Meter::open(State::Reported(read_report(&mut reply)?), 0, now));
+            for _ in 0..if admitted == UNREADABLE { 0 } else { step.reports } {
+                meters.push(Meter::open(
+                    State::Reported(read_report(&mut reply)?),
+                    Cycle::default(),
+                    now,
+                ));
             }
         }
 
@@ -196,8 +204,8 @@ impl Batch {
                 answers.push(Err(Failure::Unreadable));
                 continue;
             }
-            let logs = slots.iter_mut().filter(|slot| stays_in_redis(self.keys[**slot].kind));
-            logs.zip(*first_report..).for_each(|(slot, report)| *slot = report);
+            let reports = slots.iter_mut().filter(|slot| self.keys[**slot].kind.is_large());
+            reports.zip(*first_report..).for_each(|(slot, report)| *slot = report);
 
             let (allowed, readings) =
                 algorithm::decide(&call.checks, &slots, &mut meters, call.vetoed);
@@ -214,11 +222,7 @@ impl Batch {
 
 fn can_run(check: &Check) -> bool {
     let terms = &check.terms;
-    terms.action != Action::Refund && !terms.shadow && !stays_in_redis(terms.kind)
-}
-
-fn stays_in_redis(kind: Kind) -> bool {
-    kind == Kind::SlidingLog
+    terms.action != Action::Refund && !terms.shadow && !terms.kind.is_large()
 }
 
 /// Reads the stored form that the Lua file of the same name writes.
@@ -237,7 +241,7 @@ fn read_state(kind: Kind, reply: &mut &[u8]) -> Result<State, TryGetError> {
             at: next(7)?,
             rate: next(5)?,
         }),
-        Kind::SlidingLog => State::untouched(kind),
+        Kind::SlidingLog | Kind::Concurrency => State::untouched(kind),
     })
 }
 

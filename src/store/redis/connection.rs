@@ -1,8 +1,8 @@
 //! One logged-in connection to one node.
 
-use std::{future::poll_fn, path::Path, pin::pin, task::Poll, time::Duration};
+use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use futures_util::{
     FutureExt,
     future::{BoxFuture, Fuse, FusedFuture},
@@ -18,7 +18,7 @@ use super::{
     RedisSettings,
     url::{Address, Login},
 };
-use crate::net::Stream;
+use crate::{net::Stream, tls::read_secret};
 
 /// Shorter than the time after which load balancers forget an idle connection.
 const KEEPALIVE: Duration = Duration::from_secs(30);
@@ -99,10 +99,4 @@ pub async fn login(settings: &RedisSettings) -> Result<Login> {
         login.password = Some(tokio::task::spawn_blocking(move || read_secret(&file)).await??);
     }
     Ok(login)
-}
-
-/// Less the BOM and line end that editors add.
-pub fn read_secret(file: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(file).with_context(|| file.display().to_string())?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
 }

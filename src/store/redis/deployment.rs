@@ -17,7 +17,10 @@ use super::{
     topology::{Scout, Topology},
     url::{Address, Layout},
 };
-use crate::telemetry::{Outage, StoreMetrics};
+use crate::{
+    telemetry::{Outage, StoreMetrics},
+    time::{self, Clock, Micros},
+};
 
 const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
 /// However often the topology is doubted.
@@ -29,6 +32,8 @@ pub struct Deployment {
     pub(super) metrics: StoreMetrics,
     pub(super) topology: watch::Sender<Topology>,
     doubts: Notify,
+    /// Follows Redis's, which may be days from this machine's.
+    clock: Mutex<Clock>,
     /// The nodes whose settings have been warned of.
     warned: Mutex<Vec<Address>>,
 }
@@ -42,6 +47,7 @@ impl Deployment {
             topology: watch::Sender::new(fixed.map(Topology::single).unwrap_or_default()),
             keys: KeyFormat::new(&settings.key_prefix),
             doubts: Notify::new(),
+            clock: Mutex::new(Clock::anchored()),
             warned: Mutex::default(),
             settings,
             metrics,
@@ -63,6 +69,16 @@ impl Deployment {
 
     pub(super) fn is_cluster(&self) -> bool {
         self.settings.url.layout == Layout::Cluster
+    }
+
+    pub(super) fn set_clock(&self, wall: Micros) {
+        *self.clock.lock() = Clock::Anchored { wall, at: time::now() };
+    }
+
+    pub(super) fn now(&self) -> Micros {
+        #[cfg(test)]
+        self.clock.lock().clone_from(&self.settings.clock);
+        self.clock.lock().now()
     }
 
     /// Asks for the topology to be looked at now.

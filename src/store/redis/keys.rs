@@ -44,9 +44,15 @@ impl KeyFormat {
         }
     }
 
-    /// A key that is not a budget's. They all share the first partition.
-    pub fn special(&self, name: &str) -> String {
-        format!("{}{name}", self.stems[0])
+    /// A key that is not a budget's.
+    pub fn special(&self, partition: usize, name: &str) -> String {
+        format!("{}{name}", self.stems[partition])
+    }
+
+    pub fn name(&self, key: &BudgetKey) -> String {
+        let mut name = String::new();
+        self.write(key, &mut name);
+        name
     }
 
     /// Replaces the contents of `name`.

@@ -118,7 +118,9 @@ impl Driver {
     async fn connect(&self) -> Result<Connection> {
         let mut connection = Connection::to_node(&self.deployment.settings, &self.node).await?;
         self.deployment.inspect(&self.node, &mut connection).await?;
-        let key = self.deployment.keys.special("probe");
+        let (seconds, micros): (u64, u64) = connection.query(&redis::cmd("TIME")).await?;
+        self.deployment.set_clock(seconds * time::SECOND + micros);
+        let key = self.deployment.keys.special(0, "probe");
         let probe = connection.send(redis::pipe().cmd("EVAL").arg(PROBE).arg(1).arg(key)).await?;
         match probe.into_iter().next() {
             Some(Value::ServerError(error)) if !is_redirection(&error) => bail!(error),

@@ -30,9 +30,12 @@ const SOURCE: &str = concat!(
     module!(2, "lua/sliding_counter.lua"),
     module!(3, "lua/bucket.lua"),
     module!(4, "lua/sliding_log.lua"),
+    module!(5, "lua/concurrency.lua"),
     include_str!("lua/budgets.lua"),
     include_str!("lua/decide.lua"),
 );
+
+pub const RESERVATIONS: &str = concat!(clock!(), include_str!("lua/reservations.lua"));
 
 static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
 

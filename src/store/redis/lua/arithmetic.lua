@@ -12,6 +12,8 @@
 ---@field cost number
 ---@field ceiling number
 ---@field mark number
+---@field edge number
+---@field next_edge number
 
 --- One algorithm. It holds one budget at a time, in locals: a table for each would double the cost.
 ---@class Kind

@@ -7,13 +7,13 @@ local all_terms = {}
 do
   local packed, position, kinds = ARGV[1], 1, {}
   while position <= #packed do
-    local kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, mark
-    kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, mark, position =
-      unpack_from('<BBBdddddddd', packed, position)
-    kinds[kind] = kinds[kind] or modules[kind]()
+    local kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, mark, edge, next_edge, after =
+      unpack_from('<BBBdddddddddd', packed, position)
+    kinds[kind], position = kinds[kind] or modules[kind](), after
     all_terms[#all_terms + 1] = {
       kind = kinds[kind], action = action, shadow = shadow == 1, period = period, rate = rate,
       capacity = capacity, slack = slack, need = need, cost = cost, ceiling = ceiling, mark = mark,
+      edge = edge, next_edge = next_edge,
     }
   end
 end

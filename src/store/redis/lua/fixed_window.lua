@@ -1,4 +1,4 @@
--- A count that starts afresh at each multiple of the period.
+-- A count that starts afresh at each multiple of the period, or boundary of a calendar.
 
 local fixed_window = { blank = string.rep('\0', 14) }
 local ends, used, ended = 0, 0, 0
@@ -13,7 +13,10 @@ function fixed_window.open(stored, terms)
   end
   ends = ended
   if now >= ends then
-    ends, used = now - now % terms.period + terms.period, 0
+    ends, used = now < terms.edge and terms.edge or terms.next_edge, 0
+    if now >= ends then
+      ends = now - now % terms.period + terms.period
+    end
   end
   return used, terms.capacity - used
 end

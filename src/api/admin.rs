@@ -1,0 +1,86 @@
+//! The operators' routes.
+
+mod guard;
+mod overrides;
+
+use std::sync::Arc;
+
+use http::Request;
+use hyper::body::Incoming;
+use tonic::Status;
+
+pub use self::guard::Guard;
+use super::{
+    direct,
+    reply::{self, Reply, read},
+    request::unavailable,
+};
+use crate::{
+    limiter::Limiter,
+    policy::{Entry, PolicySet, Rule},
+    proto::v1,
+    telemetry::shown_entries,
+};
+
+pub struct AdminApi {
+    pub limiter: Arc<Limiter>,
+    pub guard: Guard,
+}
+
+impl AdminApi {
+    pub async fn call(&self, request: Request<Incoming>) -> Reply {
+        if let Some(refusal) = self.guard.refusal(request.method(), request.headers()) {
+            return refusal;
+        }
+        self.route(request).await.unwrap_or_else(|status| reply::refusal(&status))
+    }
+
+    async fn route(&self, request: Request<Incoming>) -> Result<Reply, Status> {
+        let (limiter, shared) = (&*self.limiter, &self.limiter.shared);
+        match (request.uri().path(), request.method().as_str()) {
+            ("/v1/reset", "POST") => {
+                reply::message(&self.reset(read(request, shared).await?).await?)
+            }
+            ("/v1/reset", _) => Ok(reply::wrong_method("POST")),
+            ("/v1/overrides", "GET") => overrides::list(limiter).await,
+            ("/v1/overrides", "POST") => {
+                overrides::set(limiter, read(request, shared).await?).await
+            }
+            ("/v1/overrides", "DELETE") => {
+                overrides::remove(limiter, read(request, shared).await?).await
+            }
+            ("/v1/overrides", _) => Ok(reply::wrong_method("GET, POST, DELETE")),
+            _ => Ok(reply::no_such_route()),
+        }
+    }
+
+    async fn reset(&self, message: v1::CheckRequest) -> Result<v1::ResetResponse, Status> {
+        let (request, rules) = (direct::read_request(message, None)?, self.limiter.shared.rules());
+        let find = |entries| rule_for(&rules.policy, &request.domain, entries, "descriptors");
+        let matched =
+            request.descriptors.iter().map(|asked| Ok((find(&asked.entries)?, &asked.entries)));
+        let matched = matched.collect::<Result<Vec<_>, Status>>()?;
+        let reset = self.limiter.reset(&rules, &request).await.map_err(unavailable)?;
+        for (rule, entries) in matched {
+            tracing::info!(
+                domain = &*rule.domain,
+                descriptor = shown_entries(entries, rule.redact),
+                "budgets reset"
+            );
+        }
+        Ok(v1::ResetResponse { reset })
+    }
+}
+
+/// The rule that limits a descriptor, or an error that names the `field` that holds it.
+fn rule_for<'p>(
+    policy: &'p PolicySet,
+    domain: &[u8],
+    entries: &[Entry],
+    field: &str,
+) -> Result<&'p Rule, Status> {
+    let domain = policy.domain(domain);
+    let domain = domain.ok_or_else(|| Status::invalid_argument("`domain` is not in the policy"))?;
+    let rule = policy.find(domain, entries).filter(|rule| !rule.limits.is_empty());
+    rule.ok_or_else(|| Status::invalid_argument(format!("`{field}`: no rule with a limit matches")))
+}

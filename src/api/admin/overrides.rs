@@ -1,0 +1,159 @@
+//! `/v1/overrides`
+
+use std::{
+    collections::BTreeMap,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use prost::Message;
+use tonic::Status;
+
+use super::rule_for;
+use crate::{
+    algorithm::MAX_LIMIT,
+    api::{
+        direct::read_entries,
+        reply::{self, Reply},
+        request::unavailable,
+    },
+    limiter::Limiter,
+    policy::{Entry, Limit, Owners, PolicySet, Rule},
+    proto::v1,
+    store::{Allowance, Edit, Edited, MAX_OVERRIDES},
+    telemetry::{shown, shown_entries},
+    time::{self, Micros, YEAR},
+};
+
+const MAX_DESCRIPTION_BYTES: usize = 4096;
+
+/// The one limit of one descriptor that a message names.
+struct Target<'p> {
+    rule: &'p Rule,
+    limit: &'p Limit,
+    entries: Vec<Entry>,
+    key: u128,
+}
+
+impl<'p> Target<'p> {
+    fn find(policy: &'p PolicySet, message: &v1::Override) -> Result<Self, Status> {
+        let entries = read_entries(message.entries.clone());
+        let rule = rule_for(policy, message.domain.as_bytes(), &entries, "entries")?;
+        let named = |limit: &&Limit| {
+            ["", &limit.public_name, limit.name.as_deref().unwrap_or_default()]
+                .contains(&&*message.name)
+        };
+        let limit = rule.limits.iter().find(named).ok_or_else(|| {
+            let names: Vec<_> = rule.limits.iter().map(|limit| &*limit.public_name).collect();
+            Status::invalid_argument(format!("`name` must be one of {}", names.join(", ")))
+        })?;
+        let key = Owners::new(&rule.domain, &entries, &[]).descriptor_digest() ^ limit.override_tag;
+        Ok(Self { rule, limit, entries, key })
+    }
+
+    /// Kept in Redis, so it holds no value that the rule redacts.
+    fn description(&self) -> v1::Override {
+        let entry = |Entry { key, value }: &Entry| v1::Entry {
+            key: key.clone(),
+            value: if self.rule.redact {
+                shown(value, true).into_owned().into()
+            } else {
+                value.clone()
+            },
+        };
+        v1::Override {
+            domain: self.rule.domain.to_string(),
+            entries: self.entries.iter().map(entry).collect(),
+            name: self.limit.public_name.to_string(),
+            ..v1::Override::default()
+        }
+    }
+}
+
+pub async fn set(limiter: &Limiter, message: v1::Override) -> Result<Reply, Status> {
+    let rules = limiter.shared.rules();
+    let target = Target::find(&rules.policy, &message)?;
+    let limit = message.limit.filter(|&limit| limit <= MAX_LIMIT);
+    let limit = limit.ok_or_else(|| {
+        Status::invalid_argument(format!("`limit` must be from 0 to {MAX_LIMIT}"))
+    })?;
+    let ttl = message.ttl.as_deref().filter(|ttl| !ttl.is_empty());
+    let expires = match ttl.map(time::parse_span) {
+        None => Micros::MAX,
+        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => limiter.store.now() + span,
+        Some(Ok(_)) => {
+            return Err(Status::invalid_argument("`ttl` must be above zero and under a century"));
+        }
+        Some(Err(cause)) => return Err(Status::invalid_argument(format!("`ttl`: {cause}"))),
+    };
+    let (allowance, description) = (Allowance { limit, expires }, target.description());
+    if description.encoded_len() > MAX_DESCRIPTION_BYTES {
+        return Err(Status::invalid_argument(format!(
+            "`entries` may take {MAX_DESCRIPTION_BYTES} bytes"
+        )));
+    }
+    let edited =
+        limiter.edit_override(target.key, Edit::Set(allowance, &description.encode_to_vec())).await;
+    if edited.map_err(unavailable)? == Edited::NoRoom {
+        return Err(Status::failed_precondition(format!(
+            "there are {MAX_OVERRIDES} overrides already"
+        )));
+    }
+    let answer = complete(description, target.key, allowance);
+    let descriptor = shown_entries(&target.entries, target.rule.redact);
+    tracing::info!(
+        id = answer.id,
+        domain = answer.domain,
+        descriptor,
+        name = answer.name,
+        limit,
+        ttl,
+        "override set"
+    );
+    reply::message(&answer)
+}
+
+pub async fn remove(limiter: &Limiter, message: v1::Override) -> Result<Reply, Status> {
+    let (key, descriptor) = if message.id.is_empty() {
+        let rules = limiter.shared.rules();
+        let target = Target::find(&rules.policy, &message)?;
+        (target.key, Some(shown_entries(&target.entries, target.rule.redact)))
+    } else {
+        let key = u128::from_str_radix(&message.id, 16);
+        (key.map_err(|_| Status::invalid_argument("`id` must be as it was listed"))?, None)
+    };
+    let removed =
+        limiter.edit_override(key, Edit::Remove).await.map_err(unavailable)? == Edited::WasThere;
+    if removed {
+        tracing::info!(id = format!("{key:032x}"), descriptor, "override removed");
+    }
+    reply::message(&v1::RemoveOverrideResponse { removed })
+}
+
+pub async fn list(limiter: &Limiter) -> Result<Reply, Status> {
+    let (mut stored, now) = (BTreeMap::new(), limiter.store.now());
+    let note = |key, allowance: Allowance, description: &[u8]| {
+        stored.extend((now < allowance.expires).then(|| (key, (allowance, description.to_vec()))));
+    };
+    limiter.store.each_override(note).await.map_err(unavailable)?;
+    reply::aside(move || {
+        let read = |(key, (allowance, description)): (u128, (Allowance, Vec<u8>))| {
+            complete(v1::Override::decode(&description[..]).unwrap_or_default(), key, allowance)
+        };
+        let mut overrides: Vec<_> = stored.into_iter().map(read).collect();
+        overrides.sort_by_cached_key(|one| {
+            (one.domain.clone(), shown_entries(&read_entries(one.entries.clone()), false))
+        });
+        reply::message(&v1::OverrideList { overrides })
+    })
+    .await?
+}
+
+fn complete(description: v1::Override, key: u128, allowance: Allowance) -> v1::Override {
+    let expires = Some(allowance.expires).filter(|&at| at != Micros::MAX);
+    v1::Override {
+        id: format!("{key:032x}"),
+        limit: Some(allowance.limit),
+        expires: expires.map(|at| (UNIX_EPOCH + Duration::from_micros(at)).into()),
+        ..description
+    }
+}

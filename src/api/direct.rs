@@ -1,0 +1,136 @@
+//! `penstock.v1.Limiter`.
+
+use std::{sync::Arc, time::Duration};
+
+use tonic::{Response, Status};
+
+use super::{deadline, headers, request};
+use crate::{
+    algorithm::Wait,
+    limiter::{Applied, Decision, Descriptor, Limiter, Request},
+    policy::Entry,
+    proto::v1::{self, limiter_server},
+    time::{Instant, Micros},
+};
+
+pub struct DirectService(pub Arc<Limiter>);
+
+#[tonic::async_trait]
+impl limiter_server::Limiter for DirectService {
+    async fn check(
+        &self,
+        call: tonic::Request<v1::CheckRequest>,
+    ) -> Result<Response<v1::CheckResponse>, Status> {
+        let deadline = deadline::answer_by(call.metadata());
+        check(&self.0, call.into_inner(), deadline, None).await.map(Response::new)
+    }
+
+    async fn settle(
+        &self,
+        call: tonic::Request<v1::SettleRequest>,
+    ) -> Result<Response<v1::SettleResponse>, Status> {
+        settle(&self.0, call.into_inner()).await.map(Response::new)
+    }
+
+    async fn renew(
+        &self,
+        call: tonic::Request<v1::RenewRequest>,
+    ) -> Result<Response<v1::RenewResponse>, Status> {
+        renew(&self.0, call.into_inner()).await.map(Response::new)
+    }
+}
+
+pub async fn check(
+    limiter: &Arc<Limiter>,
+    message: v1::CheckRequest,
+    deadline: Option<Instant>,
+    http_headers: Option<&mut Vec<(&'static str, String)>>,
+) -> Result<v1::CheckResponse, Status> {
+    let (request, rules) = (read_request(message, deadline)?, limiter.shared.rules());
+    let decision = limiter.decide(&rules, &request).await.map_err(request::unavailable)?;
+    if let Some(list) = http_headers {
+        headers::write(&decision, |name, value| list.push((name, value)));
+    }
+    Ok(write_response(decision))
+}
+
+pub async fn settle(
+    limiter: &Arc<Limiter>,
+    message: v1::SettleRequest,
+) -> Result<v1::SettleResponse, Status> {
+    let settled = limiter.settle(message.reservation.as_bytes(), message.cost).await;
+    Ok(v1::SettleResponse { settled: settled.map_err(request::unavailable)? })
+}
+
+pub async fn renew(
+    limiter: &Limiter,
+    message: v1::RenewRequest,
+) -> Result<v1::RenewResponse, Status> {
+    let renewed = limiter.renew(message.reservation.as_bytes()).await;
+    Ok(v1::RenewResponse { renewed: renewed.map_err(request::unavailable)? })
+}
+
+pub fn read_request(
+    message: v1::CheckRequest,
+    deadline: Option<Instant>,
+) -> Result<Request, Status> {
+    let read = |descriptor: v1::Descriptor| Descriptor {
+        entries: read_entries(descriptor.entries),
+        cost: descriptor.cost.unwrap_or(1),
+        has_own_cost: descriptor.cost.is_some(),
+        refund: descriptor.refund,
+        rate: None,
+    };
+    let descriptors = message.descriptors.into_iter().map(read).collect();
+    request::checked(Request {
+        domain: message.domain,
+        descriptors,
+        deadline,
+        no_wait: message.no_wait,
+    })
+}
+
+pub fn read_entries(entries: Vec<v1::Entry>) -> Vec<Entry> {
+    entries.into_iter().map(|entry| Entry { key: entry.key, value: entry.value }).collect()
+}
+
+fn write_response(decision: Decision) -> v1::CheckResponse {
+    let mut limits = Vec::with_capacity(decision.limits.len());
+    for (index, matched) in (0..).zip(&decision.descriptors) {
+        let shown = decision.limits_of(matched).iter().filter(|applied| !applied.limit.shadow);
+        limits.extend(shown.map(|applied| status(index, applied)));
+    }
+    v1::CheckResponse {
+        allowed: decision.allowed,
+        retry_after: wait(decision.retry),
+        delay: duration(decision.delay),
+        degraded: decision.is_degraded(),
+        reservation: decision.reservation.unwrap_or_default(),
+        limits,
+    }
+}
+
+fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
+    let measured = |figure| if applied.is_measured() { figure } else { 0 };
+    v1::LimitStatus {
+        descriptor,
+        name: applied.limit.public_name.to_string(),
+        algorithm: applied.limit.rate.algorithm.name().to_owned(),
+        allowed: !applied.denies(),
+        limit: applied.limit.rate.quota(),
+        remaining: measured(applied.reading.remaining),
+        reset_after: duration(measured(applied.reading.reset)),
+        retry_after: wait(if applied.enforced { applied.reading.retry } else { Wait::NONE }),
+    }
+}
+
+fn wait(wait: Wait) -> Option<prost_types::Duration> {
+    match wait {
+        Wait::For(span) => duration(span),
+        Wait::Never => None,
+    }
+}
+
+fn duration(span: Micros) -> Option<prost_types::Duration> {
+    Duration::from_micros(span).try_into().ok()
+}

@@ -1,0 +1,98 @@
+//! Reading an HTTP request's message, and making a reply.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
+use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use hyper::body::{Body, Incoming};
+use prost::Name;
+use tonic::{Code, Status};
+
+use super::{denial, intake::Intake, json};
+use crate::{limiter::Shared, proto};
+
+pub type Reply = Response<Full<Bytes>>;
+
+pub async fn read<M: Name + Default>(
+    request: Request<Incoming>,
+    shared: &Arc<Shared>,
+) -> Result<M, Status> {
+    let too_large = || Status::resource_exhausted(proto::MESSAGE_TOO_LARGE);
+    if request.body().size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
+        return Err(too_large());
+    }
+    let body = Intake::new(request.into_body(), shared.clone());
+    match Limited::new(body, proto::MAX_MESSAGE_BYTES).collect().await {
+        Ok(body) => json::decode(&body.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
+        Err(error) => Err(Status::from_error(error)),
+    }
+}
+
+pub fn message(message: &impl Name) -> Result<Reply, Status> {
+    Ok(reply(StatusCode::OK, "application/json", json::encode(message)?))
+}
+
+/// 200 or 429, with the rate-limit headers.
+pub fn verdict(
+    answer: &impl Name,
+    allowed: bool,
+    headers: impl IntoIterator<Item = (impl AsRef<str>, impl AsRef<str>)>,
+) -> Result<Reply, Status> {
+    let mut reply = message(answer)?;
+    if !allowed {
+        *reply.status_mut() = StatusCode::TOO_MANY_REQUESTS;
+    }
+    for (name, value) in headers {
+        if let (Ok(name), Ok(value)) = (name.as_ref().parse::<HeaderName>(), value.as_ref().parse())
+        {
+            // A content type among them is that of `rawBody`, not of this reply.
+            reply.headers_mut().entry(name).or_insert(value);
+        }
+    }
+    Ok(reply)
+}
+
+pub fn refusal(status: &Status) -> Reply {
+    let code = match status.code() {
+        Code::NotFound => StatusCode::NOT_FOUND,
+        Code::FailedPrecondition => StatusCode::CONFLICT,
+        Code::ResourceExhausted => StatusCode::PAYLOAD_TOO_LARGE,
+        Code::DeadlineExceeded => StatusCode::REQUEST_TIMEOUT,
+        Code::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        Code::Internal => StatusCode::INTERNAL_SERVER_ERROR,
+        _ => StatusCode::BAD_REQUEST,
+    };
+    problem(code, status.message())
+}
+
+pub fn no_such_route() -> Reply {
+    problem(StatusCode::NOT_FOUND, "no such route")
+}
+
+pub fn wrong_method(allowed: &'static str) -> Reply {
+    let mut reply = problem(StatusCode::METHOD_NOT_ALLOWED, &format!("this route takes {allowed}"));
+    reply.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+    reply
+}
+
+pub fn problem(status: StatusCode, detail: &str) -> Reply {
+    let (title, code) = (status.canonical_reason(), status.as_u16());
+    let body = serde_json::json!({ "title": title, "status": code, "detail": detail });
+    reply(status, denial::CONTENT_TYPE, format!("{body}\n"))
+}
+
+pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Reply {
+    let mut reply = Response::new(Full::new(body.into()));
+    *reply.status_mut() = status;
+    reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
+    reply
+}
+
+/// Runs slow work off this thread, where calls would wait behind it.
+pub async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<T, Status> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))
+}

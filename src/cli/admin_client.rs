@@ -1,0 +1,79 @@
+//! Calls a server's admin listener.
+
+use std::{path::PathBuf, time::Duration};
+
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper_util::rt::TokioIo;
+
+use crate::{net, tls::read_secret};
+
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[derive(clap::Args)]
+pub struct AdminFlags {
+    /// The server's admin listener
+    #[arg(
+        long,
+        global = true,
+        env = "PENSTOCK_ADMIN_ADDR",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:6070"
+    )]
+    pub admin_addr: String,
+
+    #[command(flatten)]
+    pub access: Access,
+}
+
+#[derive(clap::Args)]
+pub struct Access {
+    /// Holds the admin token, if the server has one
+    #[arg(long, global = true, env = "PENSTOCK_ADMIN_TOKEN_FILE", value_name = "FILE")]
+    admin_token_file: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+impl Access {
+    /// The body of a successful reply.
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn call(
+        &self,
+        address: &str,
+        method: &str,
+        path: &str,
+        body: Vec<u8>,
+    ) -> Result<Bytes> {
+        let mut request = http::Request::builder()
+            .method(method)
+            .uri(path)
+            .header("host", net::authority(address));
+        if let Some(file) = &self.admin_token_file {
+            request =
+                request.header("authorization", format!("Bearer {}", read_secret(file)?.trim()));
+        }
+        let stream = TokioIo::new(net::dial(address, None).await?);
+        let exchange = async {
+            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+            tokio::spawn(connection);
+            let reply = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
+            anyhow::Ok((reply.status(), reply.into_body().collect().await?.to_bytes()))
+        };
+        let exchanged =
+            tokio::time::timeout(PATIENCE, exchange).await.ok().context("no answer").flatten();
+        let (status, body) = exchanged
+            .with_context(|| format!("{address} is not answering as an admin listener"))?;
+        if status == http::StatusCode::UNAUTHORIZED {
+            bail!("{address} wants its token: give --admin-token-file");
+        }
+        if !status.is_success() {
+            let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+            bail!("{address}: {}", problem["detail"].as_str().unwrap_or(status.as_str()));
+        }
+        Ok(body)
+    }
+}

@@ -1,0 +1,82 @@
+//! Descriptors as people type them: `k=v,k=v`.
+
+use bytes::Bytes;
+
+use crate::{policy::Entry, proto::v1, telemetry::shown_entries};
+
+#[derive(Clone)]
+pub struct Typed(pub Vec<v1::Entry>);
+
+impl std::str::FromStr for Typed {
+    type Err = String;
+
+    /// `\,`, `\=` and `\\` stand for those characters.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (mut entries, mut key, mut word) = (Vec::new(), None, String::new());
+        let mut characters = text.chars().chain([',']).peekable();
+        while let Some(character) = characters.next() {
+            match character {
+                '\\' => {
+                    word.push(characters.next_if(|next| ",=\\".contains(*next)).unwrap_or('\\'))
+                }
+                '=' if key.is_none() => {
+                    key = Some(Bytes::from(std::mem::take(&mut word).trim().to_owned()))
+                }
+                ',' => {
+                    let cause =
+                        || format!("{word:?} is not KEY=VALUE; write a comma in a value as \\,");
+                    let key = key.take().filter(|key| !key.is_empty()).ok_or_else(cause)?;
+                    entries.push(v1::Entry { key, value: std::mem::take(&mut word).into() });
+                }
+                _ => word.push(character),
+            }
+        }
+        key.is_none()
+            .then_some(Self(entries))
+            .ok_or("a descriptor cannot end in a lone \\".to_owned())
+    }
+}
+
+impl Typed {
+    pub fn entries(&self) -> Vec<Entry> {
+        crate::api::read_entries(self.0.clone())
+    }
+
+    pub fn shown(&self) -> String {
+        super::output::plain(&shown_entries(&self.entries(), false))
+    }
+}
+
+/// A call, as the arguments of a command.
+#[derive(clap::Args)]
+pub struct CallArguments {
+    pub domain: String,
+    /// One argument for each descriptor
+    #[arg(value_name = "KEY=VALUE,...", required = true)]
+    pub descriptors: Vec<Typed>,
+}
+
+impl CallArguments {
+    pub fn request(&self, cost: Option<u64>) -> v1::CheckRequest {
+        let descriptor =
+            |typed: &Typed| v1::Descriptor { entries: typed.0.clone(), cost, refund: false };
+        let descriptors = self.descriptors.iter().map(descriptor).collect();
+        v1::CheckRequest { domain: self.domain.clone().into(), descriptors, no_wait: false }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn separators_can_be_part_of_a_value() {
+        let typed: Typed = r"a=x\,y=z, b\=c=,d=\\\n".parse().unwrap();
+        let pairs: Vec<_> =
+            typed.0.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect();
+        assert_eq!(pairs, [(&b"a"[..], &b"x,y=z"[..]), (b"b=c", b""), (b"d", br"\\n")]);
+        for text in ["", "a", "=b", "a=b,", "a=b,c", r"a=b\"] {
+            assert!(text.parse::<Typed>().is_err(), "{text}");
+        }
+    }
+}

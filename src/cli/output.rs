@@ -1,0 +1,47 @@
+//! Text for the terminal.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+
+/// Unlike `print!`, does not panic when the reader has gone.
+pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
+    match io::stdout().write_all(text.as_ref()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}
+
+/// Callers' text, with nothing left that a terminal would act on.
+pub fn plain(text: &str) -> String {
+    let escape =
+        |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
+    text.chars().map(escape).collect()
+}
+
+/// Columns under a heading. Those of `figures` align right.
+pub fn table<const N: usize>(
+    heading: [&str; N],
+    figures: std::ops::Range<usize>,
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
+    let rows = [heading.map(str::to_uppercase)].into_iter().chain(rows);
+    let rows: Vec<_> = rows.map(|row| row.map(|cell| plain(&cell))).collect();
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max)
+    });
+    let line = |row: &[String; N]| {
+        let cell = |(column, (cell, &width))| match figures.contains(&column) {
+            true => format!("{cell:>width$}"),
+            false => format!("{cell:width$}"),
+        };
+        let cells: Vec<_> = row.iter().zip(&widths).enumerate().map(cell).collect();
+        format!("{}\n", cells.join("  ").trim_end())
+    };
+    rows.iter().map(line).collect()
+}
+
+/// To the millisecond, rounded up.
+pub fn seconds(duration: prost_types::Duration) -> String {
+    format!("{}s", duration.seconds as f64 + (f64::from(duration.nanos) / 1e6).ceil() / 1e3)
+}

@@ -1,0 +1,337 @@
+//! Reservations, slots, calendars and overrides, each on both stores.
+
+use fastrand::Rng;
+
+use super::{
+    testing::{Rig, request},
+    tests::one_limit,
+};
+use crate::{
+    algorithm::Reading,
+    policy::{Owners, testing::entries},
+    store::{Allowance, Edit, News, OverrideFeed, Store},
+    time::{Clock, HOUR, Micros},
+};
+
+const METERS: [&str; 5] =
+    ["fixed_window", "sliding_log", "sliding_counter", "token_bucket", "gcra, burst: 1000"];
+
+/// A reservation's id on each store.
+type Ids = [String; 2];
+
+impl Rig {
+    async fn reserve(&self, call: &str) -> Option<Ids> {
+        let mut answers = Vec::new();
+        for limiter in &self.limiters {
+            let rules = limiter.shared.rules();
+            let decision = limiter.decide(&rules, &request(call)).await.unwrap();
+            let readings = decision.limits.iter().map(|one| Reading { mark: 0, ..one.reading });
+            let figures = (decision.allowed, decision.retry, readings.collect::<Vec<_>>());
+            answers.push((figures, decision.reservation));
+        }
+        assert_eq!(answers[0].0, answers[1].0, "{call}");
+        assert_eq!(answers[0].1.is_some(), answers[1].1.is_some(), "{call}");
+        Some([answers[0].1.take()?, answers[1].1.take()?])
+    }
+
+    async fn settle(&self, ids: &Ids, cost: Option<u64>) -> bool {
+        let settled = self.limiters[0].settle(ids[0].as_bytes(), cost).await;
+        assert_eq!(self.limiters[1].settle(ids[1].as_bytes(), cost).await, settled);
+        settled.unwrap()
+    }
+
+    async fn renew(&self, ids: &Ids) -> bool {
+        let renewed = self.limiters[0].renew(ids[0].as_bytes()).await;
+        assert_eq!(self.limiters[1].renew(ids[1].as_bytes()).await, renewed);
+        renewed.unwrap()
+    }
+
+    fn at_utc(&self, moment: &str) {
+        self.twins.clock.set(moment.parse::<jiff::Timestamp>().unwrap().as_microsecond() as Micros);
+    }
+}
+
+async fn holding(meter: &str) -> Rig {
+    one_limit(&format!("algorithm: {meter}, limit: 1000, per: 1h, hold: 10m")).await
+}
+
+#[tokio::test]
+async fn settling_replaces_the_estimate_once() {
+    for meter in METERS {
+        let rig = holding(meter).await;
+        let [first, second] =
+            [rig.reserve("k*500").await.unwrap(), rig.reserve("k*500").await.unwrap()];
+        assert_eq!((rig.reserve("k*500").await, rig.reserve("k=read*0").await), (None, None));
+        assert!(rig.settle(&first, Some(42)).await);
+        assert!(!rig.settle(&first, Some(0)).await && !rig.renew(&first).await);
+        assert!(!rig.settle(&["unknown".into(), String::new()], Some(0)).await);
+        rig.expect(&[("0s", "k*0", "ok 458")]).await;
+        assert!(rig.settle(&second, Some(5_000)).await);
+        assert_eq!(rig.admitted("k*0", 1).await, 0, "{meter} must run into debt");
+    }
+}
+
+#[tokio::test]
+async fn what_is_charged_is_the_sum_of_the_actual_costs() {
+    for meter in METERS {
+        let rig = holding(meter).await;
+        for seed in 0..20 {
+            let (rng, mut open, mut actual) = (&mut Rng::with_seed(seed), Vec::new(), 0);
+            for step in 0..60 {
+                // A bucket would refill as time passed.
+                let moves = !meter.contains("bucket") && !meter.contains("gcra");
+                rig.at(&format!("{}ms", if moves { 100 * seed + step } else { 0 }));
+                let estimate = rng.u64(1..200);
+                if step < 30 {
+                    open.extend(rig.reserve(&format!("k={seed}*{estimate}")).await);
+                }
+                if !open.is_empty() && (step >= 30 || rng.bool()) {
+                    let (ids, cost) = (open.swap_remove(rng.usize(..open.len())), rng.u64(..30));
+                    assert!(rig.settle(&ids, Some(cost)).await);
+                    actual += cost;
+                }
+            }
+            let left = rig.ask(&request(&format!("k={seed}*0"))).await;
+            assert_eq!(left, format!("ok {}", 1000 - actual), "{meter}, seed {seed}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn random_reservations_give_the_same_answers_in_rust_and_lua() {
+    let rule = |(number, meter)| {
+        format!(
+            "- {{ key: k{number}, rate_limits: [{{ algorithm: {meter}, limit: 1000, per: 1m, hold: {}s }}, \
+             {{ algorithm: concurrency, limit: 4, hold: 40s, shadow_mode: {} }}] }}\n",
+            20 + 15 * number,
+            number == 4
+        )
+    };
+    let rig = Rig::start(&METERS.into_iter().enumerate().map(rule).collect::<String>()).await;
+    let (mut now, mut outcomes) = (0, [0; 2]);
+    for seed in 0..40 {
+        let (rng, mut issued) = (&mut Rng::with_seed(seed), Vec::new());
+        let keys = [rng.usize(..5), rng.usize(..5)];
+        for _ in 0..120 {
+            now += [0, 1, rng.u64(..3_000), rng.u64(..15_000)][rng.usize(..4)];
+            rig.at(&format!("{now}ms"));
+            let mut part = || format!("k{}={seed}*{}", keys[rng.usize(..2)], rng.i64(-40..400));
+            let calls = [part(), format!("{} {}", part(), part())];
+            issued.extend(rig.reserve(&calls[rng.usize(..2)]).await);
+            let Some(ids) = issued.iter().rev().nth(rng.usize(..6)) else { continue };
+            let was_open = match rng.u8(..4) {
+                0 => rig.renew(ids).await,
+                1 => rig.settle(ids, None).await,
+                _ => rig.settle(ids, Some(rng.u64(..500).saturating_sub(100))).await,
+            };
+            outcomes[usize::from(was_open)] += 1;
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 500), "{outcomes:?}");
+}
+
+#[tokio::test]
+async fn a_refund_never_lands_in_a_later_window_but_a_further_charge_does() {
+    for (meter, after_refund, after_charge) in
+        [("fixed_window", "ok 900", "ok 700"), ("sliding_counter", "ok 605", "ok 405")]
+    {
+        let rig = holding(meter).await;
+        rig.at("59m");
+        let [cheaper, dearer] =
+            [rig.reserve("k*500").await.unwrap(), rig.reserve("k*300").await.unwrap()];
+        rig.at("61m");
+        rig.reserve("k*100").await.unwrap();
+        rig.settle(&cheaper, Some(0)).await;
+        rig.expect(&[("61m", "k*0", after_refund)]).await;
+        rig.settle(&dearer, Some(500)).await;
+        rig.expect(&[("61m", "k*0", after_charge)]).await;
+    }
+}
+
+#[tokio::test]
+async fn a_log_edits_the_reservations_own_entry() {
+    let rig = one_limit("algorithm: sliding_log, limit: 2, per: 1h, hold: 30m").await;
+    let success = rig.reserve("k").await.unwrap();
+    rig.at("10m");
+    rig.reserve("k").await.unwrap();
+    rig.settle(&success, Some(0)).await;
+    rig.expect(&[("20m", "k", "ok 0"), ("20m", "k", "retry 50m")]).await;
+}
+
+#[tokio::test]
+async fn slots_come_back_when_settled_or_when_hold_ends_and_estimates_stay() {
+    let rig = Rig::start(
+        "- key: k\n  rate_limits:\n\
+         \x20 - { algorithm: concurrency, limit: 2, hold: 10m }\n\
+         \x20 - { algorithm: fixed_window, limit: 1000, per: 1d, hold: 10m }\n\
+         \x20 - { algorithm: sliding_log, limit: 5, per: 1d, hold: 10m, cost: 1 }",
+    )
+    .await;
+    let [settled, renewed] =
+        [rig.reserve("k*300").await.unwrap(), rig.reserve("k*300").await.unwrap()];
+    rig.expect(&[("0s", "k", "retry 1s"), ("0s", "k*0", "retry 1s")]).await;
+    rig.settle(&settled, Some(0)).await;
+    let crashed = rig.reserve("k*300").await.unwrap();
+    rig.at("9m");
+    assert!(rig.renew(&renewed).await);
+    rig.expect(&[("599s", "k", "retry 1s"), ("10m", "k*0", "ok 1")]).await;
+    assert!(!rig.settle(&crashed, Some(0)).await && !rig.renew(&crashed).await);
+    rig.expect(&[("10m", "k*401", "retry 1430m")]).await;
+    rig.at("18m");
+    assert!(rig.settle(&renewed, None).await);
+    rig.expect(&[("18m", "k*0", "ok 2"), ("18m", "k*400", "ok 0")]).await;
+}
+
+#[tokio::test]
+async fn a_settle_descriptor_with_a_cost_wins_and_is_always_ok() {
+    let rig = holding("fixed_window").await;
+    let ids = rig.reserve("k*500").await.unwrap();
+    for (limiter, id) in rig.limiters.iter().zip(ids) {
+        let call =
+            request(&format!("penstock.settle={id} penstock.settle={id}*42 penstock.settle=x"));
+        assert_eq!(super::tests::outcome(limiter, &call).await, "ok");
+    }
+    rig.expect(&[("0s", "k*0", "ok 958")]).await;
+    assert_eq!(rig.metric(r#"penstock_unmatched_total{domain="test"}"#), Some(0.0));
+}
+
+#[tokio::test]
+async fn a_caller_that_gives_up_loses_no_slot_and_no_settle() {
+    use futures_util::FutureExt;
+    let rig = one_limit("algorithm: concurrency, limit: 1, hold: 1h").await;
+    let (limiter, call) = (&rig.limiters[1], request("k"));
+    let rules = limiter.shared.rules();
+    let mut abandoned = Box::pin(limiter.decide(&rules, &call));
+    assert!((&mut abandoned).now_or_never().is_none());
+    limiter.store.flush().await;
+    drop(abandoned);
+
+    let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
+    drop(limiter.settle(id.as_bytes(), None));
+    limiter.finish().await;
+    assert!(limiter.decide(&rules, &call).await.unwrap().allowed);
+}
+
+#[tokio::test]
+async fn local_slots_are_settled_while_redis_is_gone() {
+    let mut rig =
+        one_limit("algorithm: concurrency, limit: 1, hold: 1h, on_store_failure: local").await;
+    rig.twins.server.process.kill();
+    let (limiter, call) = (&rig.limiters[1], request("k"));
+    let rules = limiter.shared.rules();
+    for _ in 0..2 {
+        let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
+        assert!(!limiter.decide(&rules, &call).await.unwrap().allowed);
+        assert_eq!(limiter.settle(id.as_bytes(), None).await, Ok(true));
+    }
+}
+
+#[tokio::test]
+async fn open_reservations_are_bounded_and_expire() {
+    let rig = one_limit("algorithm: fixed_window, limit: 1000000, per: 1d, hold: 1m").await;
+    for _ in 0..3_000 {
+        rig.reserve("k").await.unwrap();
+    }
+    let (server, mut open) = (&rig.twins.server, 0);
+    for key in server.run::<Vec<String>>("KEYS *reservations") {
+        open += server.run::<usize>(&format!("HLEN {key}"));
+        assert!((1..=63).contains(&server.run::<i64>(&format!("TTL {key}"))));
+    }
+    assert!((1_000..=1_280).contains(&open), "{open}");
+    rig.at("1m");
+    assert_eq!(rig.twins.memory.keys(), 1_280 + 1);
+    rig.twins.memory.sweep();
+    assert_eq!(rig.twins.memory.keys(), 1);
+}
+
+#[tokio::test]
+async fn calendar_windows_end_at_local_midnight() {
+    for (calendar, spent_at, told, refilled_at) in [
+        ("month", "2071-01-31T23:59:00Z", "retry 1m", "2071-02-01T00:00:00Z"),
+        ("month", "2072-02-28T23:59:00Z", "retry 1441m", "2072-03-01T00:00:00Z"),
+        ("month", "2071-03-01T00:00:00Z", "retry 31d", "2071-04-01T00:00:00Z"),
+        ("year", "2072-01-01T00:00:00Z", "retry 366d", "2073-01-01T00:00:00Z"),
+        ("week", "2071-01-04T23:00:00Z", "retry 1h", "2071-01-05T00:00:00Z"),
+        (
+            "day, timezone: Europe/Paris",
+            "2071-03-28T23:00:00Z",
+            "retry 23h",
+            "2071-03-29T22:00:00Z",
+        ),
+        (
+            "day, timezone: europe/paris",
+            "2071-10-24T22:00:00Z",
+            "retry 25h",
+            "2071-10-25T23:00:00Z",
+        ),
+        (
+            "month, timezone: Asia/Kolkata",
+            "2071-01-31T18:29:00Z",
+            "retry 1m",
+            "2071-01-31T18:30:00Z",
+        ),
+        // Here the clocks jump over midnight.
+        (
+            "day, timezone: America/Havana",
+            "2071-03-07T05:00:00Z",
+            "retry 1d",
+            "2071-03-08T05:00:00Z",
+        ),
+    ] {
+        let rig =
+            one_limit(&format!("algorithm: fixed_window, limit: 2, calendar: {calendar}")).await;
+        rig.at_utc(spent_at);
+        assert_eq!(rig.admitted("k", 2).await, 2);
+        assert_eq!(rig.ask(&request("k")).await, told, "{calendar} at {spent_at}");
+        rig.at_utc(refilled_at);
+        assert_eq!(rig.admitted("k", 3).await, 2, "{calendar} at {refilled_at}");
+    }
+}
+
+#[tokio::test]
+async fn an_override_changes_one_number_of_one_descriptor_until_it_expires() {
+    let rig = one_limit("algorithm: sliding_log, limit: 2, per: 1d, budget: all, by: []").await;
+    let rules = rig.limiters[0].shared.rules();
+    let digest = Owners::new("test", &entries("k=vip"), &[]).descriptor_digest();
+    let allowance = Allowance { limit: 5, expires: Clock::TEST_EPOCH + HOUR };
+    for limiter in &rig.limiters {
+        let key = digest ^ rules.policy.rules[0].limits[0].override_tag;
+        limiter.edit_override(key, Edit::Set(allowance, b"")).await.unwrap();
+    }
+    assert_eq!(rig.admitted("k=other", 3).await, 2);
+    rig.expect(&[("59m", "k=vip", "ok 2"), ("1h", "k=vip", "retry 23h")]).await;
+    for limiter in &rig.limiters {
+        limiter.expire_overrides().await.unwrap();
+        limiter.store.each_override(|_, _, _| panic!("it has expired")).await.unwrap();
+    }
+    assert_eq!(rig.metric("penstock_overrides"), Some(0.0));
+}
+
+#[tokio::test]
+async fn a_replica_follows_a_hundred_thousand_overrides_and_their_loss() {
+    let rig = one_limit("unit: day, requests_per_unit: 1").await;
+    let Store::Redis(redis) = &rig.twins.redis else { unreachable!() };
+    let (mut feed, copy) = (OverrideFeed::new(redis.clone()), &rig.limiters[0].shared.overrides);
+    let mut catch_up = async || {
+        let mut reloads = 0;
+        while let news @ (News::All(_) | News::Changes(_)) = feed.next().await.unwrap() {
+            reloads += usize::from(matches!(news, News::All(_)));
+            copy.follow(news);
+        }
+        (copy.len(), reloads)
+    };
+    let set = Allowance { limit: 1, expires: Micros::MAX };
+    for start in (0..100_000).step_by(1_000) {
+        let edits = (start..start + 1_000)
+            .map(|key| rig.twins.redis.edit_override(key, Edit::Set(set, b"")));
+        futures_util::future::try_join_all(edits).await.unwrap();
+        if start < 20_000 {
+            assert_eq!(catch_up().await, (start as usize + 1_000, usize::from(start == 0)));
+        }
+    }
+    assert_eq!(catch_up().await, (100_000, 1));
+    rig.twins.redis.edit_override(7, Edit::Remove).await.unwrap();
+    assert_eq!(catch_up().await, (99_999, 0));
+    rig.twins.server.run::<()>("FLUSHALL");
+    assert_eq!(catch_up().await, (0, 1));
+}

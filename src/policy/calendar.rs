@@ -1,0 +1,96 @@
+//! Windows that follow the calendar of a time zone.
+
+use std::fmt;
+
+use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
+
+use super::{Problem, node::Record, problem::suggest};
+use crate::time::{DAY, Micros, YEAR};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Unit {
+    Day,
+    Week,
+    Month,
+    Year,
+}
+
+const UNITS: [(&str, Unit); 4] =
+    [("day", Unit::Day), ("week", Unit::Week), ("month", Unit::Month), ("year", Unit::Year)];
+
+#[derive(Clone, Debug)]
+pub struct Calendar {
+    unit: Unit,
+    zone: TimeZone,
+}
+
+impl Calendar {
+    pub(super) fn read(record: &Record) -> Result<Option<Self>, Problem> {
+        let zone = record.get("timezone");
+        let Some(unit) = record.get("calendar") else {
+            return zone
+                .map_or(Ok(None), |zone| Err(zone.origin.problem("`timezone` needs `calendar`")));
+        };
+        let zone = zone.map_or(Ok(TimeZone::UTC), |field| {
+            TimeZone::get(field.text()).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
+                let names: Vec<_> =
+                    jiff::tz::db().available().map(|name| name.to_string()).collect();
+                let hint = suggest(field.text(), names.iter().map(String::as_str));
+                let hint = if hint.ends_with('?') {
+                    &hint
+                } else {
+                    "expected a name such as Europe/Paris"
+                };
+                field.origin.problem(format!("`timezone` cannot be {:?}: {hint}", field.text()))
+            })
+        })?;
+        Ok(Some(Self { unit: unit.choice(&UNITS)?, zone }))
+    }
+
+    /// Reads what it displays as.
+    pub fn parse(text: &str) -> Option<Self> {
+        let (unit, zone) = text.split_once(" in ")?;
+        let (_, unit) = UNITS.into_iter().find(|(name, _)| *name == unit)?;
+        Some(Self { unit, zone: TimeZone::get(zone).ok()? })
+    }
+
+    /// The usual length, for headers and metrics.
+    pub fn period(&self) -> Micros {
+        [DAY, 7 * DAY, 30 * DAY, YEAR][self.unit as usize]
+    }
+
+    /// The boundary nearest to a moment, and the next. The window of any moment within half a window
+    /// of it ends at one of them, so the store's clock can choose.
+    pub fn edges(&self, around: Micros) -> [Micros; 2] {
+        self.try_edges(around).unwrap_or_default()
+    }
+
+    fn try_edges(&self, around: Micros) -> Result<[Micros; 2], jiff::Error> {
+        let date = self.zone.to_datetime(Timestamp::from_microsecond(around as i64)?).date();
+        let (first, step) = match self.unit {
+            Unit::Day => (date, 1.day()),
+            Unit::Week => {
+                (date.checked_sub(date.weekday().to_monday_zero_offset().days())?, 1.week())
+            }
+            Unit::Month => (date.first_of_month(), 1.month()),
+            Unit::Year => (date.first_of_year(), 1.year()),
+        };
+        let start_of = |date: Date| {
+            self.zone.to_timestamp(date.into()).map(|at| at.as_microsecond() as Micros)
+        };
+        let next = first.checked_add(step)?;
+        let (start, end) = (start_of(first)?, start_of(next)?);
+        Ok(if around < start.midpoint(end) {
+            [start, end]
+        } else {
+            [end, start_of(next.checked_add(step)?)?]
+        })
+    }
+}
+
+/// Part of a budget's identity.
+impl fmt::Display for Calendar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} in {}", UNITS[self.unit as usize].0, self.zone.iana_name().unwrap_or("UTC"))
+    }
+}

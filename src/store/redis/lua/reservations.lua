@@ -1,0 +1,59 @@
+-- A script of its own: one partition's open reservations, in a hash so that they can be counted.
+-- A value is the moment it was opened or renewed, its hold, and then bytes that only replicas read.
+
+local key, verb, id = KEYS[1], ARGV[1], ARGV[2]
+local HEADER, HEADER_SIZE = '<I7I7', 14
+
+---@param stored string
+---@return number
+local function end_of(stored)
+  local since, hold = struct.unpack(HEADER, stored)
+  return since + hold
+end
+
+---@param hold number
+---@param contents string
+local function write(hold, contents)
+  redis.call('HSET', key, id, struct.pack(HEADER, now, hold) .. contents)
+  local seconds = math.ceil(hold / 1e6) + 1
+  if redis.call('TTL', key) <= seconds then
+    redis.call('EXPIRE', key, seconds + 1)
+  end
+end
+
+--- Drops those of a sample that have expired and, if it is full, the one that ends first.
+---@param capacity number
+local function make_room(capacity)
+  local sample = redis.call('HRANDFIELD', key, 3, 'WITHVALUES')
+  local first, first_end = nil, math.huge
+  for i = 1, #sample, 2 do
+    local ends = end_of(sample[i + 1])
+    if ends <= now then
+      redis.call('HDEL', key, sample[i])
+    elseif ends < first_end then
+      first, first_end = sample[i], ends
+    end
+  end
+  if first and redis.call('HLEN', key) >= capacity then
+    redis.call('HDEL', key, first)
+  end
+end
+
+if verb == 'open' then
+  make_room(ARGV[5] + 0)
+  write(ARGV[3] + 0, ARGV[4])
+  return nil
+end
+
+local stored = redis.call('HGET', key, id)
+if not stored or end_of(stored) <= now then
+  return nil
+end
+local since, hold = struct.unpack(HEADER, stored)
+local contents = stored:sub(HEADER_SIZE + 1)
+if verb == 'renew' then
+  write(hold, contents)
+else
+  redis.call('HDEL', key, id)
+end
+return { math.max(now - since, 0), contents }

@@ -1,0 +1,48 @@
+//! Open reservations in Redis: see `lua/reservations.lua`.
+
+use redis::Cmd;
+
+use super::{RedisStore, script};
+use crate::{
+    policy::PARTITIONS,
+    store::{Claim, Failure, ReservationKey, reservations::Claimed},
+    time::{Instant, Micros},
+};
+
+impl RedisStore {
+    pub(in crate::store) async fn reserve(
+        &self,
+        key: ReservationKey,
+        hold: Micros,
+        contents: &[u8],
+        deadline: Option<Instant>,
+    ) -> Result<(), Failure> {
+        let capacity = self.0.deployment.settings.max_reservations.div_ceil(PARTITIONS);
+        self.run(key, "open", (hold, contents, capacity), deadline).await.map(drop)
+    }
+
+    pub(in crate::store) async fn claim(
+        &self,
+        key: ReservationKey,
+        claim: Claim,
+    ) -> Result<Claimed, Failure> {
+        self.run(key, if claim == Claim::Renew { "renew" } else { "settle" }, None::<u8>, None)
+            .await
+    }
+
+    async fn run(
+        &self,
+        key: ReservationKey,
+        verb: &str,
+        arguments: impl redis::ToRedisArgs,
+        deadline: Option<Instant>,
+    ) -> Result<Claimed, Failure> {
+        let name = self.0.deployment.keys.special(usize::from(key[0]) % PARTITIONS, "reservations");
+        let mut command = Cmd::new();
+        command.arg("EVAL").arg(script::RESERVATIONS).arg(1).arg(&name);
+        command.arg(verb).arg(&key[..]).arg(arguments);
+        #[cfg(test)]
+        command.arg(self.now());
+        self.command(&name, command, deadline).await
+    }
+}
