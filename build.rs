@@ -7,6 +7,9 @@ use prost_types::{DescriptorProto, field_descriptor_proto::Type};
 
 const PROTOS: &[&str] = &[
     "envoy/service/ratelimit/v3/rls.proto",
+    "envoy/service/discovery/v3/ads.proto",
+    "opentelemetry/proto/collector/trace/v1/trace_service.proto",
+    "ratelimit/config/ratelimit/v3/rls_conf.proto",
     "penstock/v1/admin.proto",
     "penstock/v1/limiter.proto",
     "penstock/v1/stored.proto",
@@ -33,13 +36,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include_file("server.rs")
         .compile_fds_with_config(files.clone(), with_names)?;
 
+    // For the tests and the example, which play the other side.
     let client = out.join("client");
     fs::create_dir_all(&client)?;
-    tonic_prost_build::configure()
-        .build_server(false)
-        .out_dir(client)
-        .include_file("client.rs")
-        .compile_fds(files)?;
+    tonic_prost_build::configure().out_dir(client).include_file("client.rs").compile_fds(files)?;
     Ok(())
 }
 

@@ -4,7 +4,7 @@ mod admin;
 mod deadline;
 mod denial;
 mod direct;
-mod envoy;
+pub mod envoy;
 mod grpc;
 mod headers;
 mod http;
@@ -20,7 +20,8 @@ mod tests;
 pub use self::{
     admin::{AdminApi, Guard},
     direct::read_entries,
+    envoy::Manner,
     grpc::GrpcApi,
-    http::{HttpApi, Scrape},
-    readiness::Readiness,
+    http::{HttpApi, Pages, Scrape},
+    readiness::{HealthRules, Readiness},
 };

@@ -5,10 +5,15 @@ mod check;
 mod descriptors;
 mod manage;
 mod output;
+mod ratelimit;
 mod serve;
 mod validate;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{
+    ffi::OsString,
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -32,11 +37,24 @@ enum Command {
     Reset(manage::ResetFlags),
     /// Set, list or remove one descriptor's own limit
     Override(manage::OverrideFlags),
+    /// Run in the place of envoyproxy/ratelimit, on its variables; so does the name `ratelimit`
+    Ratelimit {
+        #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
+        stray: Vec<OsString>,
+    },
+}
+
+fn read_command() -> Command {
+    let mut arguments = std::env::args_os();
+    if arguments.next().is_some_and(|name| Path::new(&name).ends_with("ratelimit")) {
+        return Command::Ratelimit { stray: arguments.collect() };
+    }
+    let given = Command::command().mut_subcommand("serve", serve::with_variables).get_matches();
+    Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit())
 }
 
 pub fn run() -> ExitCode {
-    let given = Command::command().mut_subcommand("serve", serve::with_variables).get_matches();
-    let command = Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit());
+    let command = read_command();
     let on_error = if matches!(command, Command::Check(_)) { 2 } else { 1 };
     execute(command).unwrap_or_else(|error| {
         eprintln!("error: {error:#}");
@@ -50,6 +68,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Validate { path } => validate::run(&path)?,
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
         Command::Check(flags) => return check::run(flags),
+        Command::Ratelimit { stray } => ratelimit::run(&stray)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,
     }

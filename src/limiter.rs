@@ -7,7 +7,9 @@ mod parts;
 mod plan;
 mod queueing;
 mod record;
+mod request;
 mod reservation;
+mod shared;
 
 #[cfg(test)]
 mod reservation_tests;
@@ -16,146 +18,21 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
-};
+use std::sync::Arc;
 
-use arc_swap::ArcSwap;
-use bytes::Bytes;
-use futures_util::future::join_all;
-use metrics::{counter, gauge};
+use futures_util::future::{join_all, try_join_all};
 use tokio_util::task::TaskTracker;
 
-pub use self::decision::{Applied, Decision, Matched};
-use self::{
-    denial_cache::DenialCache, overrides::Overrides, parts::Parts, queueing::Queueing,
-    reservation::SlotGuard,
+pub use self::{
+    decision::{Applied, Decision, Matched},
+    request::{Descriptor, RateOverride, Request},
+    shared::{Quirks, Rules, Settings, Shared},
 };
+use self::{parts::Parts, reservation::SlotGuard};
 use crate::{
-    policy::{Entry, FailureAnswer, PolicySet},
-    store::{Call, Failure, MemoryStore, Store},
-    telemetry::{Metrics, PolicyStats},
-    time::{self, Clock, Instant, Micros},
+    store::{Call, Failure, Store},
+    time::{self, Instant},
 };
-
-pub struct Request {
-    pub domain: Bytes,
-    pub descriptors: Vec<Descriptor>,
-    /// When the answer must be on its way.
-    pub deadline: Option<Instant>,
-    /// The caller waits for its turn in a leaky bucket itself.
-    pub no_wait: bool,
-}
-
-pub struct Descriptor {
-    pub entries: Vec<Entry>,
-    pub cost: u64,
-    /// Whether the cost was given for this descriptor.
-    pub has_own_cost: bool,
-    pub refund: bool,
-    pub rate: Option<RateOverride>,
-}
-
-impl Descriptor {
-    /// The reservation that it settles, if that is what it is for.
-    fn settles(&self) -> Option<&[u8]> {
-        match &self.entries[..] {
-            [entry] if entry.key == "penstock.settle" => Some(&entry.value),
-            _ => None,
-        }
-    }
-}
-
-/// A rate that the caller asks for.
-#[derive(Clone, Copy)]
-pub struct RateOverride {
-    pub limit: u64,
-    /// Zero if the caller gave no valid unit.
-    pub period: Micros,
-}
-
-#[derive(Clone, Copy)]
-pub struct Settings {
-    pub on_store_failure: FailureAnswer,
-    /// Decide and count as usual, but deny and delay nothing.
-    pub shadow: bool,
-    /// Lines a second for each rule.
-    pub denial_log_rate: u64,
-    /// Budgets in memory.
-    pub max_keys: usize,
-    pub max_reservations: usize,
-    /// Calls waiting in leaky buckets.
-    pub max_held: usize,
-    /// Calls in the denial cache; 0 turns it off.
-    pub denial_cache_size: usize,
-}
-
-/// A policy and its counts. A decision sees one of these from start to finish.
-pub struct Rules {
-    pub policy: PolicySet,
-    pub stats: PolicyStats,
-}
-
-/// What every thread's limiter has in common.
-pub struct Shared {
-    rules: ArcSwap<Rules>,
-    settings: Settings,
-    clock: Clock,
-    pub metrics: Metrics,
-    /// The store when there is no Redis, and otherwise where `local` answers are decided.
-    pub memory: Arc<MemoryStore>,
-    /// How many replicas were last known to share the store.
-    pub replicas: AtomicU64,
-    pub queueing: Queueing,
-    pub overrides: Overrides,
-    denials: DenialCache,
-}
-
-impl Shared {
-    pub fn new(policy: PolicySet, settings: Settings, clock: Clock, metrics: Metrics) -> Self {
-        Self {
-            rules: ArcSwap::from_pointee(Rules { stats: PolicyStats::new(&policy, None), policy }),
-            memory: Arc::new(MemoryStore::new(
-                settings.max_keys,
-                settings.max_reservations,
-                clock.clone(),
-            )),
-            replicas: AtomicU64::new(1),
-            queueing: Queueing::new(settings.max_held),
-            overrides: Overrides::default(),
-            denials: DenialCache::new(settings.denial_cache_size),
-            settings,
-            clock,
-            metrics,
-        }
-    }
-
-    pub fn rules(&self) -> Arc<Rules> {
-        self.rules.load_full()
-    }
-
-    /// Budgets are untouched, since they are named by what they are and not by their rule.
-    pub fn replace_policy(&self, policy: PolicySet) -> Arc<Rules> {
-        let earlier = self.rules();
-        let stats = PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats)));
-        self.rules.swap(Arc::new(Rules { policy, stats }))
-    }
-
-    /// The metrics page. `more` may record further series.
-    pub fn render_metrics(&self, more: impl FnOnce()) -> String {
-        let rules = self.rules();
-        self.metrics.render(|| {
-            rules.stats.record(&rules.policy);
-            gauge!("penstock_replicas").set(self.replicas.load(Relaxed) as f64);
-            gauge!("penstock_overrides").set(self.overrides.len() as f64);
-            gauge!("penstock_held_calls").set(self.queueing.held() as f64);
-            gauge!("penstock_memory_keys").set(self.memory.keys() as f64);
-            counter!("penstock_memory_evictions_total").absolute(self.memory.evicted());
-            more();
-        })
-    }
-}
 
 pub struct Limiter {
     pub shared: Arc<Shared>,
@@ -260,8 +137,7 @@ impl Limiter {
         let (decision, call) = plan::plan(self, rules, request, time::now());
         self.shared.denials.forget(&call.keys);
         for store in self.stores() {
-            futures_util::future::try_join_all(call.keys.iter().map(|key| store.forget(key)))
-                .await?;
+            try_join_all((0..call.keys.len()).map(|index| store.forget(&call, index))).await?;
         }
         call.keys.iter().for_each(|key| self.shared.denials.void(key));
         Ok(decision.limits.iter().map(|applied| applied.limit.public_name.to_string()).collect())

@@ -1,10 +1,11 @@
 //! Penstock, a global rate-limit service. Imports point left only:
 //!
-//! `time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- cli`
+//! `time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- compat <- cli`
 
 mod algorithm;
 mod api;
 mod cli;
+mod compat;
 mod limiter;
 mod net;
 mod policy;

@@ -3,6 +3,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
+use http::StatusCode;
+use http_body_util::{BodyExt, Full};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -50,6 +53,20 @@ pub async fn grpc_channel(address: &str, tls: Option<ClientTls>) -> Result<Chann
     Ok(endpoint.http2_keep_alive_interval(KEEPALIVE).connect_with_connector(connector).await?)
 }
 
-pub fn authority(address: &str) -> &str {
+fn authority(address: &str) -> &str {
     if address.starts_with("unix:") { "localhost" } else { address }
+}
+
+/// One HTTP request on a connection of its own.
+pub async fn http_exchange(
+    address: &str,
+    tls: Option<&ClientTls>,
+    mut request: http::Request<Vec<u8>>,
+) -> Result<(StatusCode, Bytes)> {
+    let stream = TokioIo::new(dial(address, tls).await?);
+    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
+    tokio::spawn(connection);
+    request.headers_mut().insert("host", authority(address).parse()?);
+    let reply = sender.send_request(request.map(|body| Full::new(Bytes::from(body)))).await?;
+    Ok((reply.status(), reply.into_body().collect().await?.to_bytes()))
 }

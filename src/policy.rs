@@ -28,6 +28,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     problem::{Origin, Problem},
+    yaml::read_plain_yaml,
 };
 
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
@@ -56,7 +57,12 @@ pub struct PolicySet {
 
 impl PolicySet {
     pub fn compile(sources: &[Source]) -> Result<Self, Problem> {
-        compile::compile(sources)
+        Self::compile_with(sources, HeaderFamilies::USUAL)
+    }
+
+    /// With other `headers` for the domains that name none.
+    pub fn compile_with(sources: &[Source], headers: HeaderFamilies) -> Result<Self, Problem> {
+        compile::compile(sources, headers)
     }
 
     pub fn domain(&self, name: &[u8]) -> Option<&Domain> {
@@ -79,6 +85,8 @@ pub struct Domain {
     pub id: usize,
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
+    /// The documents that it is made of.
+    pub origins: Vec<Origin>,
     root: matcher::Level,
 }
 
@@ -102,7 +110,7 @@ pub struct Rule {
 }
 
 /// Which rate-limit headers an answer carries.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HeaderFamilies {
     pub draft_06: bool,
     pub x_ratelimit: bool,
@@ -110,5 +118,5 @@ pub struct HeaderFamilies {
 }
 
 impl HeaderFamilies {
-    pub const DEFAULT: Self = Self { draft_06: true, x_ratelimit: false, draft_10: true };
+    pub const USUAL: Self = Self { draft_06: true, x_ratelimit: false, draft_10: true };
 }

@@ -7,7 +7,10 @@ pub use generated::envoy::{
     config::core::v3::HeaderValue, extensions::common::ratelimit::v3 as common,
     service::ratelimit::v3 as rls,
 };
-pub use generated::penstock::v1;
+pub use generated::{
+    envoy::service::discovery::v3 as discovery, opentelemetry::proto::collector::trace::v1 as otlp,
+    penstock::v1, ratelimit::config::ratelimit::v3::RateLimitConfig,
+};
 
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 

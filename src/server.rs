@@ -6,18 +6,21 @@ mod listener;
 mod policy_files;
 mod reload;
 mod roster;
+mod settings;
 mod watch;
 mod worker;
+mod xds;
 
-use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use metrics::gauge;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
-    task::JoinHandle,
+    task::{JoinHandle, JoinSet},
     time::{sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 
 use self::{
     chores::Chores,
@@ -25,44 +28,28 @@ use self::{
     listener::Listener,
     reload::Certificates,
     roster::Roster,
-    watch::Watch,
     worker::{Workers, Workplace},
 };
-pub use self::{connection::Lifetime, policy_files::PolicyFiles};
+pub use self::{
+    connection::Lifetime,
+    policy_files::PolicyFiles,
+    settings::{Compile, PageListener, PolicySource, Settings, compile},
+    xds::XdsSettings,
+};
 use crate::{
     api::{Guard, Readiness},
-    limiter::{self, Shared},
-    store::{Deployment, RedisSettings},
-    telemetry::Metrics,
+    limiter::Shared,
+    store::Deployment,
+    telemetry::{Metrics, Tracer},
     time::Clock,
-    tls::ServerTls,
 };
 
-pub struct Settings {
-    pub policy: PolicyFiles,
-    pub grpc_addr: String,
-    pub http_addr: String,
-    pub metrics_addr: Option<String>,
-    pub admin_addr: String,
-    pub admin_token_file: Option<std::path::PathBuf>,
-    pub tls: Option<ServerTls>,
-    pub threads: NonZeroUsize,
-    pub max_connections: usize,
-    pub lifetime: Lifetime,
-    /// How long it serves on, unready, so that load balancers can notice.
-    pub drain_delay: Duration,
-    /// How long calls then have to finish.
-    pub drain_timeout: Duration,
-    pub redis: Option<RedisSettings>,
-    pub limiter: limiter::Settings,
-}
-
 /// Serves until SIGTERM or SIGINT.
-pub fn run(settings: Settings) -> Result<()> {
+pub fn run(mut settings: Settings) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
         let mut stop = Stop::new()?;
-        let server = Server::start(&settings).await?;
+        let server = Server::start(&mut settings).await?;
         let delay = if stop.next().await == SignalKind::terminate() {
             settings.drain_delay
         } else {
@@ -100,62 +87,51 @@ struct Server {
     workers: Arc<Workers>,
     accepting_grpc: JoinHandle<()>,
     chores: Chores,
+    companions: JoinSet<()>,
+    stop_companions: CancellationToken,
 }
 
 impl Server {
-    async fn start(settings: &Settings) -> Result<Self> {
-        let files = settings.policy.clone();
-        let watch = Watch::new(move || files.list().unwrap_or_default())?;
-        let policy = settings.policy.load()?;
-        reload::log_warnings(&policy);
-        let rules = policy.rules.len();
-        let shared =
-            Arc::new(Shared::new(policy, settings.limiter, Clock::anchored(), Metrics::new()?));
-        shared.metrics.with(|| gauge!("penstock_config_last_reload_successful").set(1));
-        tokio::spawn(reload::follow_policy(watch, settings.policy.clone(), shared.clone()));
-
-        let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr, Protocol::Grpc).await?;
-        let http = Listener::bind("--http-addr", &settings.http_addr, Protocol::Http).await?;
-        let observer = match &settings.metrics_addr {
-            Some(address) => {
-                Some(Listener::bind("--metrics-addr", address, Protocol::Metrics).await?)
-            }
-            None => None,
-        };
-
-        let admin = Listener::bind("--admin-addr", &settings.admin_addr, Protocol::Admin).await?;
-        let guard = Guard::new(settings.admin_token_file.clone(), admin.is_on_loopback())?;
-
-        let workplace = prepare(settings, shared, guard).await?;
+    async fn start(settings: &mut Settings) -> Result<Self> {
+        let shared = share(settings)?;
+        let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
+        let others = bind_others(settings).await?;
+        let workplace = prepare(settings, shared.clone()).await?;
         let (workers, chores) =
             tokio::join!(Workers::start(settings.threads, workplace.clone()), async {
-                Chores::start(workplace.limiter().await).await
+                Chores::start(workplace.limiter().await, workplace.readiness.clone()).await
             });
         let workers = Arc::new(workers?);
-        workplace.readiness.set(true).await;
+        workplace.readiness.review(&shared).await;
+
+        let address_of =
+            |name| others.iter().find(|(own, ..)| *own == name).map(|(_, one, _)| &one.address);
         let alone = || "memory: budgets are this process's own, and end with it".to_owned();
         tracing::info!(
             grpc = grpc.address,
-            http = http.address,
-            admin = admin.address,
-            metrics = observer.as_ref().map(|listener| &listener.address),
-            store = settings.redis.as_ref().map_or_else(alone, |redis| redis.url.to_string()),
+            http = address_of("http"),
+            admin = address_of("admin"),
+            metrics = address_of("metrics"),
+            store = settings.redis.first().map_or_else(alone, |redis| redis.url.to_string()),
             tls = settings.tls.is_some(),
-            rules,
+            rules = shared.rules().policy.rules.len(),
             threads = settings.threads,
             shadow = settings.limiter.shadow,
             "serving"
         );
-        for listener in [http, admin].into_iter().chain(observer) {
-            tokio::spawn(listener.accept(workers.clone()));
+        for (_, listener, protocol) in others {
+            tokio::spawn(listener.accept(protocol, workers.clone()));
         }
-        let accepting_grpc = tokio::spawn(grpc.accept(workers.clone()));
-        Ok(Self { workplace, workers, accepting_grpc, chores })
+        let accepting_grpc = tokio::spawn(grpc.accept(Protocol::Grpc, workers.clone()));
+        let stop_companions = CancellationToken::new();
+        let companions =
+            settings.companions.drain(..).map(|start| start(stop_companions.clone())).collect();
+        Ok(Self { workplace, workers, accepting_grpc, chores, companions, stop_companions })
     }
 
     /// Unready, then `GOAWAY`, then held calls are let go, then the end.
     async fn drain(self, delay: Duration, patience: Duration) {
-        self.workplace.readiness.set(false).await;
+        self.workplace.readiness.begin_draining(&self.workplace.shared).await;
         tracing::info!("draining");
         sleep(delay).await;
         self.accepting_grpc.abort();
@@ -168,31 +144,76 @@ impl Server {
                 );
             }
         }
-        timeout(patience / 4, self.chores.finish()).await.ok();
+        self.stop_companions.cancel();
+        let finishing = async { tokio::join!(self.chores.finish(), self.companions.join_all()) };
+        timeout(patience / 4, finishing).await.ok();
         tracing::info!("stopped");
     }
 }
 
-async fn prepare(settings: &Settings, shared: Arc<Shared>, guard: Guard) -> Result<Workplace> {
+/// Loads the policy, or asks for it.
+fn share(settings: &mut Settings) -> Result<Arc<Shared>> {
+    let mut shared = Shared::new(settings.limiter, Clock::anchored(), Metrics::new()?);
+    shared.metrics.with(|| gauge!("penstock_config_last_reload_successful").set(1));
+    shared.quirks = settings.quirks.clone();
+    if let Some(otlp) = settings.otlp.take() {
+        let (tracer, finished) = Tracer::new(otlp.sample_ratio);
+        shared.tracer = Some(tracer);
+        settings.companions.push(Box::new(|stop| Box::pin(otlp.export(finished, stop))));
+    }
+    let shared = Arc::new(shared);
+    match &settings.policy {
+        PolicySource::Files(files) => {
+            reload::follow_policy(files.clone(), settings.compile, shared.clone())?
+        }
+        PolicySource::Xds(xds) => {
+            drop(tokio::spawn(xds.clone().follow(settings.compile, shared.clone())))
+        }
+    }
+    Ok(shared)
+}
+
+async fn bind_others(settings: &Settings) -> Result<Vec<(&'static str, Listener, Protocol)>> {
+    let mut all =
+        vec![("http", Listener::bind("--http-addr", &settings.http_addr).await?, Protocol::Http)];
+    if let Some(address) = &settings.metrics_addr {
+        all.push(("metrics", Listener::bind("--metrics-addr", address).await?, Protocol::Metrics));
+    }
+    if let Some(address) = &settings.admin_addr {
+        let listener = Listener::bind("--admin-addr", address).await?;
+        let guard = Guard::new(settings.admin_token_file.clone(), listener.is_on_loopback())?;
+        all.push(("admin", listener, Protocol::Admin(guard)));
+    }
+    for PageListener { setting, address, pages } in &settings.pages {
+        all.push((
+            setting,
+            Listener::bind(setting, address).await?,
+            Protocol::Pages(pages.clone()),
+        ));
+    }
+    Ok(all)
+}
+
+async fn prepare(settings: &Settings, shared: Arc<Shared>) -> Result<Workplace> {
     let tls =
         settings.tls.clone().map(|tls| Certificates::follow(tls, shared.clone())).transpose()?;
-    let mut redis = None;
-    if let Some(settings) = &settings.redis {
+    let mut redis = Vec::new();
+    for settings in &settings.redis {
         settings.check_files()?;
-        redis = Some(Deployment::start(settings.clone(), shared.metrics.store.clone()).await);
+        redis.push(Deployment::start(settings.clone(), shared.metrics.store.clone()).await);
     }
     let roster = Roster::new(settings.max_connections);
     let (own, open) = (shared.clone(), roster.clone());
     let scrape = Arc::new(move || {
         own.render_metrics(|| gauge!("penstock_connections").set(open.len() as f64))
     });
-    let readiness = Readiness::default();
+    let readiness = Readiness::new(settings.health).await;
     Ok(Workplace {
         shared,
         redis,
         readiness,
         scrape,
-        guard,
+        manner: settings.manner.clone(),
         tls,
         lifetime: settings.lifetime,
         roster,

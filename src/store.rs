@@ -12,6 +12,7 @@ mod tests;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::Either;
 use smallvec::SmallVec;
 
@@ -35,11 +36,42 @@ pub struct Call {
     pub keys: SmallVec<[BudgetKey; 1]>,
     /// Something outside these checks denies the call.
     pub vetoed: bool,
+    /// Empty, or one for each check.
+    pub aliases: Vec<Option<Alias>>,
+}
+
+/// One window of a fixed-window budget, kept in Redis as a decimal count under a name that other
+/// programs know.
+#[derive(Clone, Debug)]
+pub struct Alias {
+    pub name: Bytes,
+    pub end: Micros,
 }
 
 impl Call {
     pub fn single(key: BudgetKey, terms: Terms) -> Arc<Self> {
-        Arc::new(Self::from_iter([(key, Check { terms, quota: None })]))
+        let mut call = Self::default();
+        call.push(key, Check { terms, quota: None });
+        Arc::new(call)
+    }
+
+    /// A call on some of this one's budgets, given by position, with other terms.
+    pub fn part(&self, parts: impl IntoIterator<Item = (usize, Terms)>) -> Self {
+        let mut call = Self::default();
+        for (index, terms) in parts {
+            call.push(self.keys[index], Check { terms, quota: None });
+            call.aliases.extend(self.aliases.get(index).cloned());
+        }
+        call
+    }
+
+    /// Budgets with the same alias are one budget.
+    pub fn rename(&mut self, index: usize, alias: Alias) {
+        let hash = blake3::hash(&alias.name);
+        let key = BudgetKey::new(std::array::from_fn(|index| hash.as_bytes()[index]), 0);
+        self.keys[index] = BudgetKey { slot: Some(redis::slot_of(&alias.name)), ..key };
+        self.aliases.resize(self.keys.len(), None);
+        self.aliases[index] = Some(alias);
     }
 
     pub fn push(&mut self, key: BudgetKey, check: Check) {
@@ -50,14 +82,6 @@ impl Call {
     /// Whether it changes a budget even if it is denied or abandoned.
     pub fn is_unconditional(&self) -> bool {
         self.checks.iter().any(|check| check.terms.is_unconditional())
-    }
-}
-
-impl FromIterator<(BudgetKey, Check)> for Call {
-    fn from_iter<I: IntoIterator<Item = (BudgetKey, Check)>>(parts: I) -> Self {
-        let mut call = Self::default();
-        parts.into_iter().for_each(|(key, check)| call.push(key, check));
-        call
     }
 }
 
@@ -107,10 +131,10 @@ pub enum Store {
 
 impl Store {
     /// A call's budgets must all be of one group.
-    pub fn group_of(&self, key: &BudgetKey) -> u16 {
+    pub fn group_of(&self, key: &BudgetKey) -> (u8, u16) {
         match self {
-            Self::Memory(_) => 0,
-            Self::Redis(store) => store.slot_of(key),
+            Self::Memory(_) => (0, 0),
+            Self::Redis(store) => (key.store, store.slot_of(key)),
         }
     }
 
@@ -135,11 +159,11 @@ impl Store {
         }
     }
 
-    /// Makes a budget full again.
-    pub async fn forget(&self, key: &BudgetKey) -> Result<(), Failure> {
+    /// Makes the budget of one of a call's checks full again.
+    pub async fn forget(&self, call: &Call, index: usize) -> Result<(), Failure> {
         match self {
-            Self::Memory(store) => store.forget(key),
-            Self::Redis(store) => store.forget(key).await?,
+            Self::Memory(store) => store.forget(&call.keys[index]),
+            Self::Redis(store) => store.forget(call, index).await?,
         }
         Ok(())
     }

@@ -1,9 +1,11 @@
-//! Metrics and logs.
+//! Metrics, logs and traces.
 
 mod denial_log;
 mod logging;
 mod metrics;
+mod otlp;
 mod rule_stats;
+mod tracer;
 
 use std::borrow::Cow;
 
@@ -13,7 +15,9 @@ pub use self::{
     denial_log::{Denial, LogCap},
     logging::{LogFormat, init_logging},
     metrics::{Metrics, Outage, Shed, StoreMetrics},
-    rule_stats::{Outcome, PolicyStats},
+    otlp::{OtlpProtocol, OtlpSettings},
+    rule_stats::{Outcome, PolicyStats, label},
+    tracer::{OpenSpan, Tracer},
 };
 
 const SHOWN_BYTES: usize = 96;

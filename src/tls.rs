@@ -1,5 +1,7 @@
 //! Credentials, read from files: TLS settings, passwords and tokens.
 
+mod any_name;
+
 use std::{
     path::{Path, PathBuf},
     sync::{Arc, LazyLock},
@@ -8,12 +10,15 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
+    client::WebPkiServerVerifier,
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     server::WebPkiClientVerifier,
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
+
+use self::any_name::AnyName;
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -82,14 +87,27 @@ pub struct ClientTls {
     pub identity: Option<Identity>,
     /// What the server's certificate must name, in place of the host dialled.
     pub server_name: Option<String>,
+    /// Any certificate from the CA will do.
+    pub any_name: bool,
     pub http2: bool,
 }
 
 impl ClientTls {
+    pub fn is_given(&self) -> bool {
+        self.ca_file.is_some() || self.identity.is_some() || self.server_name.is_some()
+    }
+
     pub fn load(&self) -> Result<ClientConfig> {
         let roots = self.ca_file.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
         let builder = ClientConfig::builder_with_provider(provider());
-        let builder = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots);
+        let builder = builder.with_safe_default_protocol_versions()?;
+        let verifier = WebPkiServerVerifier::builder_with_provider(roots, provider()).build()?;
+        let builder = match self.any_name {
+            true => {
+                builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyName(verifier)))
+            }
+            false => builder.with_webpki_verifier(verifier),
+        };
         match &self.identity {
             Some(identity) => identity.load(|chain, key| builder.with_client_auth_cert(chain, key)),
             None => Ok(builder.with_no_client_auth()),

@@ -32,6 +32,7 @@ impl Wait {
 pub struct Reading {
     pub fits: bool,
     pub charged: bool,
+    pub used: u64,
     pub remaining: u64,
     /// Until this check would fit, after the call's own charges. None if it fitted in an allowed call.
     pub retry: Wait,
@@ -47,6 +48,7 @@ impl Reading {
     pub const FITS: Self = Self {
         fits: true,
         charged: false,
+        used: 0,
         remaining: 0,
         retry: Wait::NONE,
         reset: 0,
@@ -86,6 +88,7 @@ pub fn decide(
         reading.charged = match terms.action {
             Action::ChargeAdmitted => allowed && reading.fits,
             Action::ChargeAlways => true,
+            Action::ChargeOverrun => allowed || !reading.fits,
             Action::Refund => false,
         };
         if reading.charged {
@@ -95,6 +98,7 @@ pub fn decide(
 
     for ((terms, &slot), reading) in parts().zip(&mut readings) {
         let meter = &meters[slot];
+        reading.used = meter.used();
         reading.remaining = meter.remaining(terms);
         reading.reset = meter.reset(terms);
         reading.mark = if reading.charged { meter.mark(terms) } else { 0 };

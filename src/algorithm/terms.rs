@@ -16,6 +16,8 @@ pub enum Action {
     /// Charge whatever the verdict.
     ChargeAlways,
     Refund,
+    /// Charge if the call is allowed, and also if the cost does not fit.
+    ChargeOverrun,
 }
 
 /// What one call asks of one limit.

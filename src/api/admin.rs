@@ -13,7 +13,7 @@ pub use self::guard::Guard;
 use super::{
     direct,
     reply::{self, Reply, read},
-    request::unavailable,
+    request::{self, unavailable},
 };
 use crate::{
     limiter::Limiter,
@@ -24,12 +24,11 @@ use crate::{
 
 pub struct AdminApi {
     pub limiter: Arc<Limiter>,
-    pub guard: Guard,
 }
 
 impl AdminApi {
-    pub async fn call(&self, request: Request<Incoming>) -> Reply {
-        if let Some(refusal) = self.guard.refusal(request.method(), request.headers()) {
+    pub async fn call(&self, guard: &Guard, request: Request<Incoming>) -> Reply {
+        if let Some(refusal) = guard.refusal(request.method(), request.headers()) {
             return refusal;
         }
         self.route(request).await.unwrap_or_else(|status| reply::refusal(&status))
@@ -55,7 +54,8 @@ impl AdminApi {
     }
 
     async fn reset(&self, message: v1::CheckRequest) -> Result<v1::ResetResponse, Status> {
-        let (request, rules) = (direct::read_request(message, None)?, self.limiter.shared.rules());
+        let (request, rules) = (direct::read_request(message, None), self.limiter.shared.rules());
+        request::check(&request)?;
         let find = |entries| rule_for(&rules.policy, &request.domain, entries, "descriptors");
         let matched =
             request.descriptors.iter().map(|asked| Ok((find(&asked.entries)?, &asked.entries)));

@@ -2,15 +2,13 @@
 
 use std::time::Duration;
 
-use tonic::metadata::MetadataMap;
-
 use crate::time::{self, Instant};
 
 const MAX_MARGIN: Duration = Duration::from_millis(25);
 
 /// The caller's deadline, less a margin for the way here and back: 5 ms of Envoy's default 20.
-pub fn answer_by(metadata: &MetadataMap) -> Option<Instant> {
-    let timeout = parse_timeout(metadata.get("grpc-timeout")?.to_str().ok()?)?;
+pub fn answer_by(grpc_timeout: &str) -> Option<Instant> {
+    let timeout = parse_timeout(grpc_timeout)?;
     time::now().checked_add(timeout - (timeout / 4).min(MAX_MARGIN))
 }
 

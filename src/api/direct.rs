@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use tonic::{Response, Status};
 
-use super::{deadline, headers, request};
+use super::{
+    headers,
+    request::{self, Caller},
+};
 use crate::{
     algorithm::Wait,
     limiter::{Applied, Decision, Descriptor, Limiter, Request},
@@ -21,33 +24,35 @@ impl limiter_server::Limiter for DirectService {
         &self,
         call: tonic::Request<v1::CheckRequest>,
     ) -> Result<Response<v1::CheckResponse>, Status> {
-        let deadline = deadline::answer_by(call.metadata());
-        check(&self.0, call.into_inner(), deadline, None).await.map(Response::new)
+        let caller = Caller::new(&self.0, "penstock.v1.Limiter/Check", call.metadata().as_ref());
+        check(&self.0, call.into_inner(), caller, None).await.map(Response::new)
     }
 
     async fn settle(
         &self,
         call: tonic::Request<v1::SettleRequest>,
     ) -> Result<Response<v1::SettleResponse>, Status> {
-        settle(&self.0, call.into_inner()).await.map(Response::new)
+        let caller = Caller::new(&self.0, "penstock.v1.Limiter/Settle", call.metadata().as_ref());
+        caller.end(settle(&self.0, call.into_inner()).await).map(Response::new)
     }
 
     async fn renew(
         &self,
         call: tonic::Request<v1::RenewRequest>,
     ) -> Result<Response<v1::RenewResponse>, Status> {
-        renew(&self.0, call.into_inner()).await.map(Response::new)
+        let caller = Caller::new(&self.0, "penstock.v1.Limiter/Renew", call.metadata().as_ref());
+        caller.end(renew(&self.0, call.into_inner()).await).map(Response::new)
     }
 }
 
 pub async fn check(
     limiter: &Arc<Limiter>,
     message: v1::CheckRequest,
-    deadline: Option<Instant>,
+    caller: Caller<'_>,
     http_headers: Option<&mut Vec<(&'static str, String)>>,
 ) -> Result<v1::CheckResponse, Status> {
-    let (request, rules) = (read_request(message, deadline)?, limiter.shared.rules());
-    let decision = limiter.decide(&rules, &request).await.map_err(request::unavailable)?;
+    let (request, rules) = (read_request(message, caller.deadline), limiter.shared.rules());
+    let decision = caller.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
         headers::write(&decision, |name, value| list.push((name, value)));
     }
@@ -70,10 +75,7 @@ pub async fn renew(
     Ok(v1::RenewResponse { renewed: renewed.map_err(request::unavailable)? })
 }
 
-pub fn read_request(
-    message: v1::CheckRequest,
-    deadline: Option<Instant>,
-) -> Result<Request, Status> {
+pub fn read_request(message: v1::CheckRequest, deadline: Option<Instant>) -> Request {
     let read = |descriptor: v1::Descriptor| Descriptor {
         entries: read_entries(descriptor.entries),
         cost: descriptor.cost.unwrap_or(1),
@@ -82,12 +84,7 @@ pub fn read_request(
         rate: None,
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();
-    request::checked(Request {
-        domain: message.domain,
-        descriptors,
-        deadline,
-        no_wait: message.no_wait,
-    })
+    Request { domain: message.domain, descriptors, deadline, no_wait: message.no_wait }
 }
 
 pub fn read_entries(entries: Vec<v1::Entry>) -> Vec<Entry> {

@@ -1,15 +1,15 @@
 //! Envoy's `RateLimitService`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use prost_types::{Struct, Value, value::Kind};
 use serde_json::{Map, Value as Json};
 use tonic::Status;
 
-use super::{deadline, denial, headers, request};
+use super::{denial, headers, request::Caller};
 use crate::{
     algorithm::{Algorithm, Wait},
-    limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request},
+    limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request, Rules},
     policy::{Entry, Limit},
     proto::{
         HeaderValue,
@@ -20,7 +20,7 @@ use crate::{
             rate_limit_service_server::RateLimitService,
         },
     },
-    time::{DAY, HOUR, Instant, MINUTE, Micros, SECOND, YEAR},
+    time::{self, DAY, HOUR, Instant, MINUTE, Micros, SECOND, YEAR},
 };
 
 /// Longest first. A request's units have the same numbers as a response's.
@@ -34,7 +34,25 @@ const UNITS: [(Unit, Micros); 7] = [
     (Unit::Second, SECOND),
 ];
 
-pub struct EnvoyService(pub Arc<Limiter>);
+/// The seam through which drop-in mode answers otherwise.
+pub trait Manner: Send + Sync {
+    /// What the answer will say of the message itself.
+    fn preface(&self, message: &RateLimitRequest) -> Option<Map<String, Json>>;
+
+    /// Also hears of the calls that end in an error, whose response is not used.
+    fn respond(
+        &self,
+        call: (&Rules, &Request, Option<Map<String, Json>>),
+        decision: Result<&Decision, &Status>,
+        took: Duration,
+    ) -> RateLimitResponse;
+}
+
+#[derive(Clone)]
+pub struct EnvoyService {
+    pub limiter: Arc<Limiter>,
+    pub manner: Option<Arc<dyn Manner>>,
+}
 
 #[tonic::async_trait]
 impl RateLimitService for EnvoyService {
@@ -42,23 +60,40 @@ impl RateLimitService for EnvoyService {
         &self,
         call: tonic::Request<RateLimitRequest>,
     ) -> Result<tonic::Response<RateLimitResponse>, Status> {
-        let deadline = deadline::answer_by(call.metadata());
-        answer(&self.0, call.into_inner(), deadline).await.map(tonic::Response::new)
+        const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+        let caller = Caller::new(&self.limiter, METHOD, call.metadata().as_ref());
+        self.answer(call.into_inner(), caller).await.map(tonic::Response::new)
     }
 }
 
-pub async fn answer(
-    limiter: &Arc<Limiter>,
-    message: RateLimitRequest,
-    deadline: Option<Instant>,
-) -> Result<RateLimitResponse, Status> {
-    let request = read_request(message, deadline)?;
-    let rules = limiter.shared.rules();
-    let decision = limiter.decide(&rules, &request).await.map_err(request::unavailable)?;
-    Ok(write_response(&decision))
+impl EnvoyService {
+    pub(super) async fn answer(
+        &self,
+        message: RateLimitRequest,
+        caller: Caller<'_>,
+    ) -> Result<RateLimitResponse, Status> {
+        let manner =
+            self.manner.as_ref().map(|manner| (manner, manner.preface(&message), time::now()));
+        let (request, rules) =
+            (read_request(message, caller.deadline), self.limiter.shared.rules());
+        let decision = caller.decide(&self.limiter, &rules, &request).await;
+        if let Some((manner, preface, started)) = manner {
+            let response = manner.respond(
+                (&rules, &request, preface),
+                decision.as_ref(),
+                time::now() - started,
+            );
+            return decision.map(|_| response);
+        }
+        let decision = decision?;
+        let (mut response, mut metadata) = (verdict(&decision), Map::new());
+        explain(&decision, &mut response, &mut metadata);
+        attach(&decision, &mut response, metadata);
+        Ok(response)
+    }
 }
 
-fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Result<Request, Status> {
+fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Request {
     let read = |descriptor: RateLimitDescriptor| Descriptor {
         cost: descriptor.hits_addend.unwrap_or(message.hits_addend.max(1).into()),
         has_own_cost: descriptor.hits_addend.is_some(),
@@ -74,39 +109,57 @@ fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Result<
             .collect(),
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();
-    request::checked(Request { domain: message.domain, descriptors, deadline, no_wait: false })
+    Request { domain: message.domain, descriptors, deadline, no_wait: false }
 }
 
-fn write_response(decision: &Decision) -> RateLimitResponse {
-    let mut response = RateLimitResponse {
+/// The codes and the statuses.
+pub fn verdict(decision: &Decision) -> RateLimitResponse {
+    RateLimitResponse {
         overall_code: code(!decision.allowed),
         statuses: decision.descriptors.iter().map(|matched| status(decision, matched)).collect(),
         ..RateLimitResponse::default()
-    };
+    }
+}
+
+/// Adds the headers, and why a call is denied.
+pub fn explain(
+    decision: &Decision,
+    response: &mut RateLimitResponse,
+    metadata: &mut Map<String, Json>,
+) {
     let mut add_header = |key: &str, value| {
         response.response_headers_to_add.push(HeaderValue { key: key.to_owned(), value });
     };
     headers::write(decision, &mut add_header);
-
-    let mut metadata = Map::new();
     if let Some(culprit) = denial::culprit(decision) {
         add_header("Content-Type", denial::CONTENT_TYPE.to_owned());
         response.raw_body = denial::body(decision, culprit).into();
         metadata.insert("denied_by".into(), (*culprit.limit.public_name).into());
     }
-    if let Some(id) = &decision.reservation {
-        metadata.insert("reservation".into(), id.as_str().into());
-    }
     if decision.is_degraded() {
         metadata.insert("degraded".into(), true.into());
     }
+    add_rule_metadata(decision, metadata);
+}
+
+pub fn add_rule_metadata(decision: &Decision, metadata: &mut Map<String, Json>) {
     let passed = |matched: &&Matched| !decision.limits_of(matched).iter().any(Applied::denies);
     let limited = decision.descriptors.iter().filter(|matched| !matched.limits.is_empty());
     for own in limited.filter(passed).filter_map(|matched| matched.rule?.metadata.as_ref()) {
         merge(metadata.entry("metadata").or_insert_with(|| Map::new().into()), own);
     }
+}
+
+/// Sets the dynamic metadata, with the reservation if there is one.
+pub fn attach(
+    decision: &Decision,
+    response: &mut RateLimitResponse,
+    mut metadata: Map<String, Json>,
+) {
+    if let Some(id) = &decision.reservation {
+        metadata.insert("reservation".into(), id.as_str().into());
+    }
     response.dynamic_metadata = (!metadata.is_empty()).then(|| to_struct(metadata));
-    response
 }
 
 fn code(denies: bool) -> i32 {
@@ -133,7 +186,7 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
     status
 }
 
-fn current_limit(limit: &Limit) -> RateLimit {
+pub fn current_limit(limit: &Limit) -> RateLimit {
     // Envoy prints the name in a header without escaping it.
     let name = limit.name.as_ref().map_or_else(String::new, |_| limit.public_name.to_string());
     if limit.rate.algorithm == Algorithm::Concurrency {

@@ -21,9 +21,10 @@ pub struct GrpcApi {
 }
 
 impl GrpcApi {
-    pub fn new(limiter: Arc<Limiter>, readiness: &Readiness) -> Self {
+    pub fn new(service: EnvoyService, readiness: &Readiness) -> Self {
+        let limiter = service.limiter.clone();
         Self {
-            envoy: envoy::RateLimitServiceServer::new(EnvoyService(limiter.clone()))
+            envoy: envoy::RateLimitServiceServer::new(service)
                 .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
             direct: direct::LimiterServer::new(DirectService(limiter.clone()))
                 .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
@@ -68,6 +69,9 @@ impl GrpcApi {
 /// Reflection is rare, so its index is built when asked for.
 async fn reflect(request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
     let index = tonic_reflection::server::Builder::configure()
+        .with_service_name(envoy::SERVICE_NAME)
+        .with_service_name(direct::SERVICE_NAME)
+        .with_service_name("grpc.health.v1.Health")
         .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
     let answer = match request.uri().path().split('/').nth(1).unwrap_or_default() {

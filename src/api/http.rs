@@ -7,16 +7,23 @@ use hyper::body::Incoming;
 use tonic::{Code, Status};
 
 use super::{
-    Readiness, direct, envoy,
+    Readiness, direct,
+    envoy::EnvoyService,
     reply::{self, Reply, read, reply},
+    request::Caller,
 };
-use crate::{limiter::Limiter, proto::rls::rate_limit_response};
+use crate::{limiter::Shared, proto::rls::rate_limit_response};
 
 /// Renders the metrics page.
 pub type Scrape = Arc<dyn Fn() -> String + Send + Sync>;
 
+/// Renders the page at a path, if there is one. It is also given the metrics page.
+pub type Pages = Arc<dyn Fn(&str, &Shared, &dyn Fn() -> String) -> Option<String> + Send + Sync>;
+
+const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
 pub struct HttpApi {
-    pub limiter: Arc<Limiter>,
+    pub envoy: EnvoyService,
     pub readiness: Readiness,
     pub scrape: Scrape,
 }
@@ -31,28 +38,30 @@ impl HttpApi {
         }
         self.spend(request).await.unwrap_or_else(|status| {
             if status.code() != Code::Unavailable {
-                self.limiter.shared.metrics.invalid_calls.increment(1);
+                self.envoy.limiter.shared.metrics.invalid_calls.increment(1);
             }
             reply::refusal(&status)
         })
     }
 
     async fn spend(&self, request: Request<Incoming>) -> Result<Reply, Status> {
-        let (limiter, shared) = (&self.limiter, &self.limiter.shared);
-        match request.uri().path() {
+        let (limiter, shared) = (&self.envoy.limiter, &self.envoy.limiter.shared);
+        let path = request.uri().path().to_owned();
+        let caller = Caller::new(limiter, &path, request.headers());
+        match &*path {
             "/v1/check" => {
                 let (message, mut headers) = (read(request, shared).await?, Vec::new());
-                let answer = direct::check(limiter, message, None, Some(&mut headers)).await?;
+                let answer = direct::check(limiter, message, caller, Some(&mut headers)).await?;
                 reply::verdict(&answer, answer.allowed, headers)
             }
-            "/v1/settle" => {
-                reply::message(&direct::settle(limiter, read(request, shared).await?).await?)
-            }
-            "/v1/renew" => {
-                reply::message(&direct::renew(limiter, read(request, shared).await?).await?)
-            }
+            "/v1/settle" => reply::message(
+                &caller.end(direct::settle(limiter, read(request, shared).await?).await)?,
+            ),
+            "/v1/renew" => reply::message(
+                &caller.end(direct::renew(limiter, read(request, shared).await?).await)?,
+            ),
             _ => {
-                let answer = envoy::answer(limiter, read(request, shared).await?, None).await?;
+                let answer = self.envoy.answer(read(request, shared).await?, caller).await?;
                 let headers =
                     answer.response_headers_to_add.iter().map(|one| (&one.key, &one.value));
                 reply::verdict(
@@ -61,6 +70,21 @@ impl HttpApi {
                     headers,
                 )
             }
+        }
+    }
+
+    pub async fn show(&self, pages: &Pages, request: Request<Incoming>) -> Reply {
+        if ![Method::GET, Method::HEAD].contains(request.method()) {
+            return reply::wrong_method("GET, HEAD");
+        }
+        let (pages, shared, scrape) =
+            (pages.clone(), self.envoy.limiter.shared.clone(), self.scrape.clone());
+        let path = request.uri().path().to_owned();
+        match reply::aside(move || pages(&path, &shared, &*scrape)).await {
+            Ok(page) => page.map_or_else(reply::no_such_route, |page| {
+                reply(StatusCode::OK, METRICS_TYPE, page)
+            }),
+            Err(status) => reply::refusal(&status),
         }
     }
 
@@ -73,7 +97,9 @@ impl HttpApi {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return reply::wrong_method("GET, HEAD");
         }
-        if path == "/readyz" && !self.readiness.is_ready() {
+        let tells_readiness =
+            path == "/readyz" || (path == "/healthcheck" && self.readiness.rules.also_as.is_some());
+        if tells_readiness && !self.readiness.is_ready() {
             return reply(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not ready");
         }
         if path != "/metrics" {
@@ -81,7 +107,7 @@ impl HttpApi {
         }
         let scrape = self.scrape.clone();
         match reply::aside(move || scrape()).await {
-            Ok(page) => reply(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", page),
+            Ok(page) => reply(StatusCode::OK, METRICS_TYPE, page),
             Err(status) => reply::refusal(&status),
         }
     }

@@ -36,13 +36,26 @@ pub fn decode<M: Name + Default>(json: &[u8]) -> Result<M, Status> {
 
 /// Penstock's own messages show default values too; Envoy's do not, as in envoyproxy/ratelimit.
 pub fn encode<M: Name>(message: &M) -> Result<Vec<u8>, Status> {
+    let mut json = write(
+        message,
+        SerializeOptions::new().skip_default_fields(M::PACKAGE.starts_with("envoy")),
+    )?;
+    json.push('\n');
+    Ok(json.into())
+}
+
+/// With the field names of the proto file.
+pub fn as_written(message: &impl Name) -> Result<String, Status> {
+    write(message, SerializeOptions::new().use_proto_field_name(true))
+}
+
+fn write<M: Name>(message: &M, options: SerializeOptions) -> Result<String, Status> {
+    let internal = |error: &dyn std::error::Error| Status::internal(error.to_string());
     let mut dynamic = DynamicMessage::new(descriptor::<M>()?);
-    dynamic.transcode_from(message).map_err(|error| Status::internal(error.to_string()))?;
-    let options = SerializeOptions::new().skip_default_fields(M::PACKAGE.starts_with("envoy"));
+    dynamic.transcode_from(message).map_err(|error| internal(&error))?;
     let mut json = Vec::new();
     let written =
         dynamic.serialize_with_options(&mut serde_json::Serializer::new(&mut json), &options);
-    written.map_err(|error| Status::internal(error.to_string()))?;
-    json.push(b'\n');
-    Ok(json)
+    written.map_err(|error| internal(&error))?;
+    String::from_utf8(json).map_err(|error| internal(&error))
 }

@@ -1,18 +1,84 @@
-//! What every service asks of a call, and how it reports the store's failure.
+//! What every service does around a decision.
 
+use std::sync::Arc;
+
+use http::HeaderMap;
 use tonic::Status;
 
-use crate::{limiter::Request, proto, store::Failure};
+use super::{deadline, denial};
+use crate::{
+    limiter::{Decision, Limiter, Request, Rules},
+    proto,
+    store::Failure,
+    telemetry::OpenSpan,
+    time::Instant,
+};
 
-pub fn checked(request: Request) -> Result<Request, Status> {
+/// What a call's headers say.
+#[derive(Default)]
+pub struct Caller<'a> {
+    pub deadline: Option<Instant>,
+    pub span: Option<OpenSpan<'a>>,
+}
+
+impl<'a> Caller<'a> {
+    pub fn new(limiter: &'a Limiter, method: &str, headers: &HeaderMap) -> Self {
+        let text = |name| headers.get(name)?.to_str().ok();
+        let span = limiter
+            .shared
+            .tracer
+            .as_ref()
+            .and_then(|tracer| tracer.start(method, text("traceparent")));
+        Self { deadline: text("grpc-timeout").and_then(deadline::answer_by), span }
+    }
+
+    pub fn end<T>(self, outcome: Result<T, Status>) -> Result<T, Status> {
+        if let Some(span) = self.span {
+            span.end(outcome.as_ref().err().map(|status| status.message().to_owned()));
+        }
+        outcome
+    }
+
+    pub async fn decide<'r>(
+        mut self,
+        limiter: &Arc<Limiter>,
+        rules: &'r Rules,
+        request: &Request,
+    ) -> Result<Decision<'r>, Status> {
+        let decision = match check(request) {
+            Ok(()) if !rules.is_loaded => Err(Status::unavailable("no policy has arrived yet")),
+            Ok(()) => limiter.decide(rules, request).await.map_err(unavailable),
+            Err(status) => Err(status),
+        };
+        if let (Some(span), Ok(decision)) = (&mut self.span, &decision) {
+            describe(decision, span);
+        }
+        self.end(decision)
+    }
+}
+
+/// From the policy alone: descriptors' values may be secrets.
+fn describe(decision: &Decision, span: &mut OpenSpan) {
+    span.set("penstock.domain", decision.domain.map_or("", |domain| &domain.name));
+    let rules = decision.descriptors.iter().filter_map(|matched| Some(&*matched.rule?.label));
+    span.set("penstock.rules", rules.take(16).collect::<Vec<_>>().join(" "));
+    span.set("penstock.result", if decision.allowed { "allowed" } else { "denied" });
+    if let Some(culprit) = denial::culprit(decision) {
+        span.set("penstock.denied_by", &*culprit.limit.public_name);
+    }
+    if decision.is_degraded() {
+        span.set("penstock.degraded", "true");
+    }
+}
+
+pub fn check(request: &Request) -> Result<(), Status> {
     if request.domain.is_empty() {
         return Err(Status::invalid_argument("`domain` must not be empty"));
     }
     if request.descriptors.is_empty() {
         return Err(Status::invalid_argument("`descriptors` must not be empty"));
     }
-    proto::check_counts(request.descriptors.iter().map(|descriptor| descriptor.entries.len()))?;
-    Ok(request)
+    proto::check_counts(request.descriptors.iter().map(|descriptor| descriptor.entries.len()))
 }
 
 pub fn unavailable(failure: Failure) -> Status {

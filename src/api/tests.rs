@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::{envoy, json as wire};
+use super::{envoy::EnvoyService, json as wire, request::Caller};
 use crate::limiter::testing::Rig;
 
 /// The answer to a request's descriptors, as JSON, with its headers by name and its body decoded.
@@ -13,7 +13,12 @@ async fn ask(rig: &Rig, descriptors: Json) -> Json {
     let mut answers = Vec::new();
     for limiter in &rig.limiters {
         let message = wire::decode(request.as_bytes());
-        answers.push(envoy::answer(limiter, message.unwrap(), None).await.unwrap());
+        answers.push(
+            EnvoyService { limiter: limiter.clone(), manner: None }
+                .answer(message.unwrap(), Caller::default())
+                .await
+                .unwrap(),
+        );
     }
     assert_eq!(answers[0], answers[1]);
     let answer = &answers[0];

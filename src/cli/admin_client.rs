@@ -4,8 +4,6 @@ use std::{path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper_util::rt::TokioIo;
 
 use crate::{net, tls::read_secret};
 
@@ -48,25 +46,15 @@ impl Access {
         path: &str,
         body: Vec<u8>,
     ) -> Result<Bytes> {
-        let mut request = http::Request::builder()
-            .method(method)
-            .uri(path)
-            .header("host", net::authority(address));
+        let mut request = http::Request::builder().method(method).uri(path);
         if let Some(file) = &self.admin_token_file {
             request =
                 request.header("authorization", format!("Bearer {}", read_secret(file)?.trim()));
         }
-        let stream = TokioIo::new(net::dial(address, None).await?);
-        let exchange = async {
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-            tokio::spawn(connection);
-            let reply = sender.send_request(request.body(Full::new(Bytes::from(body)))?).await?;
-            anyhow::Ok((reply.status(), reply.into_body().collect().await?.to_bytes()))
-        };
+        let exchange = net::http_exchange(address, None, request.body(body)?);
         let exchanged =
             tokio::time::timeout(PATIENCE, exchange).await.ok().context("no answer").flatten();
-        let (status, body) = exchanged
-            .with_context(|| format!("{address} is not answering as an admin listener"))?;
+        let (status, body) = exchanged.context("--admin-addr")?;
         if status == http::StatusCode::UNAUTHORIZED {
             bail!("{address} wants its token: give --admin-token-file");
         }

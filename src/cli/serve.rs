@@ -1,15 +1,19 @@
 //! `penstock serve`
 
+mod peers;
+
 use std::{num::NonZeroUsize, path::PathBuf, thread, time::Duration};
 
 use anyhow::{Result, anyhow, ensure};
 use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use tracing::level_filters::LevelFilter;
 
+use self::peers::{TraceFlags, XdsFlags};
 use crate::{
+    api::HealthRules,
     limiter,
     policy::FailureAnswer,
-    server::{self, Lifetime, PolicyFiles},
+    server::{self, Lifetime, PolicyFiles, PolicySource},
     store::{RedisSettings, RedisUrl},
     telemetry::{LogFormat, init_logging},
     time,
@@ -19,8 +23,13 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Flags {
     /// A policy file, or a directory whose *.yaml and *.yml files are read
-    #[arg(long, value_name = "PATH")]
-    config: PathBuf,
+    #[arg(
+        long,
+        value_name = "PATH",
+        required_unless_present = "xds_addr",
+        conflicts_with = "xds_addr"
+    )]
+    config: Option<PathBuf>,
 
     /// Decide and count as usual, but deny nothing
     #[arg(long, value_parser = BoolishValueParser::new())]
@@ -37,6 +46,12 @@ pub struct Flags {
 
     #[command(flatten, next_help_heading = "Log")]
     log: LogFlags,
+
+    #[command(flatten, next_help_heading = "Traces")]
+    traces: TraceFlags,
+
+    #[command(flatten, next_help_heading = "Policy over xDS")]
+    xds: XdsFlags,
 }
 
 #[derive(clap::Args)]
@@ -188,20 +203,29 @@ pub fn with_variables(command: clap::Command) -> clap::Command {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let _flush = init_logging(flags.log.log_format, flags.log.log_level);
+    let _flush = flags.start_logging();
     server::run(flags.into_settings()?)
 }
 
 impl Flags {
-    fn into_settings(self) -> Result<server::Settings> {
+    /// Dropping what this gives flushes the log.
+    pub fn start_logging(&self) -> impl Sized + use<> {
+        init_logging(self.log.log_format, self.log.log_level)
+    }
+
+    pub fn into_settings(self) -> Result<server::Settings> {
         let Self { listeners, bounds, store, .. } = self;
         let identity = Identity::from_files(listeners.tls_cert_file, listeners.tls_key_file);
         Ok(server::Settings {
-            policy: PolicyFiles(self.config),
+            policy: match self.xds.into_settings()? {
+                Some(xds) => PolicySource::Xds(xds.into()),
+                None => PolicySource::Files(PolicyFiles::at(self.config.unwrap_or_default())),
+            },
+            compile: server::compile,
             grpc_addr: listeners.grpc_addr,
             http_addr: listeners.http_addr,
             metrics_addr: listeners.metrics_addr,
-            admin_addr: listeners.admin_addr,
+            admin_addr: Some(listeners.admin_addr).filter(|address| !address.is_empty()),
             admin_token_file: listeners.admin_token_file,
             tls: identity.map(|identity| ServerTls {
                 identity,
@@ -225,7 +249,13 @@ impl Flags {
                 max_held: bounds.max_held,
                 denial_cache_size: bounds.denial_cache_size,
             },
-            redis: store.into_settings(bounds.max_reservations.get())?,
+            redis: store.into_settings(bounds.max_reservations.get())?.into_iter().collect(),
+            otlp: self.traces.into_settings()?,
+            health: HealthRules::default(),
+            quirks: None,
+            manner: None,
+            pages: Vec::new(),
+            companions: Vec::new(),
         })
     }
 }
@@ -236,10 +266,9 @@ impl StoreFlags {
             ca_file: self.redis_ca_file,
             identity: Identity::from_files(self.redis_cert_file, self.redis_key_file),
             server_name: self.redis_server_name,
-            http2: false,
+            ..ClientTls::default()
         };
-        let wants_tls =
-            tls.ca_file.is_some() || tls.identity.is_some() || tls.server_name.is_some();
+        let wants_tls = tls.is_given();
         let Some(url) = self.redis.filter(|url| !url.is_empty()) else {
             ensure!(
                 !wants_tls && self.redis_password_file.is_none(),

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::server::PolicyFiles;
 
 pub fn run(path: &Path) -> Result<()> {
-    let policy = PolicyFiles(path.to_owned()).load()?;
+    let policy = PolicyFiles::at(path.to_owned()).load()?;
     for warning in &policy.warnings {
         eprintln!("warning: {warning}");
     }

@@ -16,6 +16,8 @@ pub struct Decision<'r> {
     pub retry: Wait,
     /// How long an admitted call must wait its turn.
     pub delay: Micros,
+    /// `--shadow` has turned a denial into this.
+    pub waived: bool,
     pub reservation: Option<String>,
     pub domain: Option<&'r Domain>,
     /// One for each descriptor.
@@ -98,6 +100,7 @@ impl<'r> Decision<'r> {
 
     /// Makes every limit a shadow, after the fact.
     pub(super) fn waive(&mut self) {
+        self.waived = !self.allowed;
         (self.allowed, self.retry, self.delay) = (true, Wait::NONE, 0);
         self.limits.iter_mut().for_each(|applied| applied.enforced = false);
     }

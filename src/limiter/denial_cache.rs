@@ -249,10 +249,19 @@ impl DenialCache {
 
 impl Denial {
     fn take_arrears(&mut self, call: &Call) -> impl Iterator<Item = Arc<Call>> {
-        let parts = call.keys.iter().zip(&call.checks).zip(&mut self.arrears);
-        parts.filter(|(_, (owed, _))| *owed > 0).map(|((key, check), (owed, mark))| {
-            Call::single(*key, check.terms.topping_up(mem::take(owed), *mark))
-        })
+        self.arrears.iter_mut().enumerate().filter(|(_, (owed, _))| *owed > 0).map(
+            |(index, (owed, mark))| {
+                // An alias names its window itself.
+                let mark =
+                    if call.aliases.get(index).is_some_and(Option::is_some) { 0 } else { *mark };
+                Arc::new(
+                    call.part([(
+                        index,
+                        call.checks[index].terms.topping_up(mem::take(owed), mark),
+                    )]),
+                )
+            },
+        )
     }
 
     fn pay(&mut self, call: &Call, store: &Store) {

@@ -11,7 +11,7 @@ use indexmap::IndexMap;
 
 use super::{Applied, Limiter};
 use crate::{
-    algorithm::{self, Action, Check, Meter, Reading, Readings, Terms, Wait},
+    algorithm::{self, Action, Meter, Reading, Readings, Terms, Wait},
     policy::FailureAnswer,
     store::{Call, Failure, Verdict},
     time::{Instant, SECOND},
@@ -107,8 +107,12 @@ impl<'a, 'r> Parts<'a, 'r> {
     /// out before it touches the budgets that others share.
     async fn charge(&mut self) {
         self.meters.fill(None);
-        let conditional =
-            |index: usize| self.call.checks[index].terms.action == Action::ChargeAdmitted;
+        let conditional = |index: usize| {
+            matches!(
+                self.call.checks[index].terms.action,
+                Action::ChargeAdmitted | Action::ChargeOverrun
+            )
+        };
         let mut parts = self.split(|index| conditional(index) && self.readings[index].fits);
         let room = |&index: &usize| match &self.call.checks[index].terms {
             terms if terms.shadow => u64::MAX,
@@ -119,8 +123,9 @@ impl<'a, 'r> Parts<'a, 'r> {
         for parts in [parts, rest] {
             self.run(Phase::Charge, parts).await;
             if !self.admits() {
-                let charged =
-                    self.split(|index| conditional(index) && self.readings[index].charged);
+                let charged = self.split(|index| {
+                    conditional(index) && self.readings[index].charged && self.readings[index].fits
+                });
                 return self.run(Phase::GiveBack, charged).await;
             }
         }
@@ -163,9 +168,9 @@ impl<'a, 'r> Parts<'a, 'r> {
             if phase == Phase::GiveBack {
                 terms = terms.giving_back(terms.cost, self.readings[index].mark);
             }
-            (self.call.keys[index], Check { terms, quota: None })
+            (index, terms)
         };
-        let call = Call { vetoed: phase == Phase::Look, ..part.iter().map(check).collect() };
+        let call = Call { vetoed: phase == Phase::Look, ..self.call.part(part.iter().map(check)) };
         match local {
             true => Ok(shared.memory.decide(&call)),
             false => self.limiter.store.decide(&Arc::new(call), self.deadline).await,

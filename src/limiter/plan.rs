@@ -58,21 +58,23 @@ pub fn plan<'r>(
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
-    let Planner { limits, call, place, .. } = planner;
-    let (retry, reservation) = (Wait::NONE, None);
-    (
-        Decision {
-            allowed: true,
-            retry,
-            delay: 0,
-            reservation,
-            domain,
-            descriptors,
-            limits,
-            place,
-        },
-        call,
-    )
+    let Planner { limits, mut call, place, .. } = planner;
+    let (allowed, waived, retry, reservation) = (true, false, Wait::NONE, None);
+    let decision = Decision {
+        allowed,
+        retry,
+        delay: 0,
+        waived,
+        reservation,
+        domain,
+        descriptors,
+        limits,
+        place,
+    };
+    if let Some(quirks) = &limiter.shared.quirks {
+        quirks.plan(request, &decision, &mut call);
+    }
+    (decision, call)
 }
 
 fn valid_override(descriptor: &Descriptor) -> Option<Rate> {

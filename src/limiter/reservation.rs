@@ -12,7 +12,7 @@ use prost::Message;
 use super::{Applied, Decision, Limiter};
 use crate::{
     algorithm::{Action, Check, Kind, Terms},
-    policy::{BudgetKey, Calendar, PARTITIONS},
+    policy::{BudgetKey, Calendar},
     proto::v1::{StoredCharge, StoredReservation},
     store::{Call, Claim, Failure, ReservationKey, Store},
     time::{Instant, Micros},
@@ -181,6 +181,8 @@ fn amendment(
         (_, _, Some(cost)) if cost > estimate => made.topping_up(cost - estimate, 0),
         _ => return None,
     };
-    let partition = (charge.partition as usize % PARTITIONS) as u8;
-    Some(Call::single(BudgetKey { digest: charge.digest[..].try_into().ok()?, partition }, terms))
+    Some(Call::single(
+        BudgetKey::new(charge.digest[..].try_into().ok()?, charge.partition as u8),
+        terms,
+    ))
 }

@@ -35,8 +35,8 @@ impl Rig {
     pub async fn start_with(rules: &str, settings: Settings) -> Self {
         let twins = Twins::start().await;
         let limiters = twins.stores().map(|store| {
-            let (policy, metrics) = (testing::rules(rules), Metrics::new().unwrap());
-            let shared = Shared::new(policy, settings, twins.clock.clone(), metrics);
+            let shared = Shared::new(settings, twins.clock.clone(), Metrics::new().unwrap());
+            shared.replace_policy(testing::rules(rules));
             Limiter::new(Arc::new(shared), store)
         });
         Self { twins, limiters }

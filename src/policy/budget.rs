@@ -24,6 +24,16 @@ pub const PARTITIONS: usize = 128;
 pub struct BudgetKey {
     pub digest: [u8; 16],
     pub partition: u8,
+    /// Which Redis holds it, if there are several.
+    pub store: u8,
+    /// Its Cluster slot, if it goes by another name than its digest.
+    pub slot: Option<u16>,
+}
+
+impl BudgetKey {
+    pub fn new(digest: [u8; 16], partition: u8) -> Self {
+        Self { digest, partition: partition % PARTITIONS as u8, store: 0, slot: None }
+    }
 }
 
 impl Hash for BudgetKey {
@@ -80,6 +90,11 @@ impl BudgetScope {
 }
 
 impl Limit {
+    /// Whether its budget is neither named nor shared `by` some entries.
+    pub fn has_plain_budget(&self) -> bool {
+        self.scope.name.is_none() && self.scope.by.is_none()
+    }
+
     /// This limit with a caller's numbers. A calendar stays if the period is its usual one.
     pub fn with_rate(&self, limit: u64, period: Micros) -> Self {
         let has_no_period = self.rate.algorithm.kind() == Kind::Concurrency;
@@ -156,7 +171,7 @@ impl<'a> Owners<'a> {
             None => (0..self.entries.len()).for_each(add),
         }
         let (digest, spare) = identity.digest();
-        BudgetKey { digest, partition: spare % PARTITIONS as u8 }
+        BudgetKey::new(digest, spare)
     }
 }
 

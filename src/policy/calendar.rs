@@ -1,6 +1,6 @@
 //! Windows that follow the calendar of a time zone.
 
-use std::fmt;
+use std::{fmt, ops::Range};
 
 use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
 
@@ -62,10 +62,17 @@ impl Calendar {
     /// The boundary nearest to a moment, and the next. The window of any moment within half a window
     /// of it ends at one of them, so the store's clock can choose.
     pub fn edges(&self, around: Micros) -> [Micros; 2] {
-        self.try_edges(around).unwrap_or_default()
+        match self.window(around) {
+            Range { start, end } if around < start.midpoint(end) => [start, end],
+            Range { end, .. } => [end, self.window(end).end],
+        }
     }
 
-    fn try_edges(&self, around: Micros) -> Result<[Micros; 2], jiff::Error> {
+    pub fn window(&self, around: Micros) -> Range<Micros> {
+        self.try_window(around).unwrap_or_default()
+    }
+
+    fn try_window(&self, around: Micros) -> Result<Range<Micros>, jiff::Error> {
         let date = self.zone.to_datetime(Timestamp::from_microsecond(around as i64)?).date();
         let (first, step) = match self.unit {
             Unit::Day => (date, 1.day()),
@@ -78,13 +85,7 @@ impl Calendar {
         let start_of = |date: Date| {
             self.zone.to_timestamp(date.into()).map(|at| at.as_microsecond() as Micros)
         };
-        let next = first.checked_add(step)?;
-        let (start, end) = (start_of(first)?, start_of(next)?);
-        Ok(if around < start.midpoint(end) {
-            [start, end]
-        } else {
-            [end, start_of(next.checked_add(step)?)?]
-        })
+        Ok(start_of(first)?..start_of(first.checked_add(step)?)?)
     }
 }
 

@@ -22,7 +22,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_LIMITS_PER_RULE: usize = 16;
 const MAX_REGEX_BYTES: usize = 1 << 20;
 
-pub fn compile(sources: &[Source]) -> Result<PolicySet, Problem> {
+pub fn compile(sources: &[Source], headers: HeaderFamilies) -> Result<PolicySet, Problem> {
     let mut set = PolicySet::default();
     let mut documents = Vec::new();
     for source in sources {
@@ -40,7 +40,7 @@ pub fn compile(sources: &[Source]) -> Result<PolicySet, Problem> {
         domains.entry(name).or_default().push(document);
     }
     for (name, documents) in domains {
-        let domain = compile_domain(&mut set, name.into(), &documents)?;
+        let domain = compile_domain(&mut set, name.into(), &documents, headers)?;
         set.domains.insert(name.as_bytes().into(), domain.id);
         set.all_domains.push(domain);
     }
@@ -53,6 +53,7 @@ fn compile_domain(
     set: &mut PolicySet,
     name: Arc<str>,
     documents: &[&Record],
+    usual_headers: HeaderFamilies,
 ) -> Result<Domain, Problem> {
     let mut headers: Option<(HeaderFamilies, &Field)> = None;
     let mut policies = HashMap::<&str, Draft>::default();
@@ -78,13 +79,14 @@ fn compile_domain(
         }
     }
 
-    let headers = headers.map_or(HeaderFamilies::DEFAULT, |(families, _)| families);
+    let headers = headers.map_or(usual_headers, |(families, _)| families);
     let mut compiler = Compiler { set, domain: name.clone(), policies, path: Vec::new() };
     let mut root = Level::default();
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
         compiler.add_branch(&mut root, record, Inherited { headers, redact: false })?;
     }
-    Ok(Domain { id: set.all_domains.len(), name, headers, root })
+    let origins = documents.iter().map(|document| document.origin.clone()).collect();
+    Ok(Domain { id: set.all_domains.len(), name, headers, origins, root })
 }
 
 /// What a rule passes on to the rules nested in it.

@@ -53,6 +53,11 @@ pub fn read<'a>(
     Ok(documents)
 }
 
+/// For YAML that is not a policy.
+pub fn read_plain_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<T> {
+    Ok(serde_yaml::from_str(text.trim_start_matches('\u{feff}'))?)
+}
+
 static ROOT: Shape = Shape::Record(&DOCUMENT);
 
 struct File<'a> {

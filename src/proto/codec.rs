@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use bytes::{Buf, Bytes};
-use prost::Message;
+use prost::{Message, Name};
 use serde::de::IgnoredAny;
 use tonic::{
     Status,
@@ -103,7 +103,7 @@ impl<Reply, Request> Default for Codec<Reply, Request> {
 impl<Reply, Request> tonic::codec::Codec for Codec<Reply, Request>
 where
     Reply: Message + 'static,
-    Request: Message + Default + 'static,
+    Request: Name + Default + 'static,
 {
     type Encode = Reply;
     type Decode = Request;
@@ -119,13 +119,15 @@ where
     }
 }
 
-impl<Reply, Request: Message + Default> tonic::codec::Decoder for Codec<Reply, Request> {
+impl<Reply, Request: Name + Default> tonic::codec::Decoder for Codec<Reply, Request> {
     type Item = Request;
     type Error = Status;
 
     fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Request>, Status> {
         let message = buffer.copy_to_bytes(buffer.remaining());
-        Outline::check_protobuf(&message)?;
+        if ["RateLimitRequest", "CheckRequest"].contains(&Request::NAME) {
+            Outline::check_protobuf(&message)?;
+        }
         Request::decode(message).map(Some).map_err(malformed)
     }
 

@@ -8,6 +8,7 @@ use std::{
 use tokio::{task::JoinSet, time::sleep};
 
 use crate::{
+    api::Readiness,
     limiter::Limiter,
     store::{Census, News, OverrideFeed, Store},
 };
@@ -16,6 +17,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// Skipped costs must reach Redis within a second.
 const ARREARS_INTERVAL: Duration = Duration::from_millis(500);
 
+const READINESS_INTERVAL: Duration = Duration::from_millis(200);
 const OVERRIDES_INTERVAL: Duration = Duration::from_millis(250);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -26,8 +28,12 @@ pub struct Chores {
 }
 
 impl Chores {
-    pub async fn start(limiter: Arc<Limiter>) -> Self {
+    pub async fn start(limiter: Arc<Limiter>, readiness: Readiness) -> Self {
         let mut chores = Self { limiter, census: None, tasks: JoinSet::new() };
+        chores.every(READINESS_INTERVAL, move |limiter| {
+            let readiness = readiness.clone();
+            async move { readiness.review(&limiter.shared).await }
+        });
         chores.every(UPKEEP_INTERVAL, |limiter| async move {
             let tidy = move || {
                 limiter.shared.metrics.upkeep();

@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{reload::Certificates, roster::Activity};
 use crate::{
-    api::{AdminApi, GrpcApi, HttpApi},
+    api::{AdminApi, GrpcApi, Guard, HttpApi, Pages},
     net::Stream,
 };
 
@@ -35,13 +35,20 @@ const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// After `GOAWAY`, how long a caller has to notice before a quiet connection is closed.
 const LINGER: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub enum Protocol {
     Grpc,
     Http,
     /// HTTP, less the routes that spend.
     Metrics,
-    Admin,
+    Admin(Guard),
+    Pages(Pages),
+}
+
+impl Protocol {
+    pub fn is_grpc(&self) -> bool {
+        matches!(self, Self::Grpc)
+    }
 }
 
 /// Not yet tied to a runtime.
@@ -128,9 +135,10 @@ impl Host {
     ) -> Result<()> {
         let service = service_fn(|request| async {
             let _busy = activity.begin_call();
-            Ok::<_, Infallible>(match protocol {
+            Ok::<_, Infallible>(match &protocol {
                 Protocol::Metrics => self.http.observe(request).await,
-                Protocol::Admin => self.admin.call(request).await,
+                Protocol::Admin(guard) => self.admin.call(guard, request).await,
+                Protocol::Pages(pages) => self.http.show(pages, request).await,
                 _ => self.http.call(request).await,
             })
         });

@@ -27,13 +27,12 @@ enum Bound {
 
 pub struct Listener {
     bound: Bound,
-    protocol: Protocol,
     /// As bound, with the real port if 0 was asked for.
     pub address: String,
 }
 
 impl Listener {
-    pub async fn bind(flag: &str, address: &str, protocol: Protocol) -> Result<Self> {
+    pub async fn bind(flag: &str, address: &str) -> Result<Self> {
         let bound = match address.strip_prefix("unix:") {
             Some(path) => bind_unix(path).map(Bound::Unix),
             None => bind_tcp(address).await.map(Bound::Tcp),
@@ -43,7 +42,7 @@ impl Listener {
             Bound::Tcp(listener) => listener.local_addr()?.to_string(),
             Bound::Unix(_) => address.to_owned(),
         };
-        Ok(Self { bound, protocol, address })
+        Ok(Self { bound, address })
     }
 
     pub fn is_on_loopback(&self) -> bool {
@@ -53,10 +52,10 @@ impl Listener {
         }
     }
 
-    pub async fn accept(self, workers: Arc<Workers>) {
+    pub async fn accept(self, protocol: Protocol, workers: Arc<Workers>) {
         loop {
             match self.next().await {
-                Ok(socket) => workers.assign(socket, self.protocol).await,
+                Ok(socket) => workers.assign(socket, protocol.clone()).await,
                 Err(error) => {
                     tracing::warn!(%error, address = self.address, "cannot accept a connection");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;

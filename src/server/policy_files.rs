@@ -4,24 +4,30 @@ use std::{
     fs::{self, File},
     io::Read,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 
 use crate::policy::{MAX_FILE_BYTES, PolicySet, Source};
 
-/// A policy file, or a directory of them.
 #[derive(Clone)]
-pub struct PolicyFiles(pub PathBuf);
+pub struct PolicyFiles {
+    pub list: Arc<dyn Fn() -> Result<Vec<PathBuf>> + Send + Sync>,
+}
 
 impl PolicyFiles {
-    pub fn load(&self) -> Result<PolicySet> {
-        let sources = self.list()?.iter().map(|file| read(file)).collect::<Result<Vec<_>>>()?;
-        Ok(PolicySet::compile(&sources)?)
+    /// A policy file, or a directory of them.
+    pub fn at(path: PathBuf) -> Self {
+        Self { list: Arc::new(move || list(&path)) }
     }
 
-    pub(super) fn list(&self) -> Result<Vec<PathBuf>> {
-        list(&self.0)
+    pub fn read(&self) -> Result<Vec<Source>> {
+        (self.list)()?.iter().map(|file| read(file)).collect()
+    }
+
+    pub fn load(&self) -> Result<PolicySet> {
+        super::compile(self.read()?)
     }
 }
 

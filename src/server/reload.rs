@@ -7,10 +7,10 @@ use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use rustls::ServerConfig;
 
-use super::{policy_files::PolicyFiles, watch::Watch};
+use super::{Compile, policy_files::PolicyFiles, watch::Watch};
 use crate::{limiter::Shared, policy::PolicySet, tls::ServerTls};
 
-pub fn log_warnings(policy: &PolicySet) {
+fn log_warnings(policy: &PolicySet) {
     const SHOWN: usize = 100;
     for warning in policy.warnings.iter().take(SHOWN) {
         tracing::warn!(at = %warning.origin, "{}", warning.cause);
@@ -20,11 +20,20 @@ pub fn log_warnings(policy: &PolicySet) {
     }
 }
 
-pub async fn follow_policy(mut watch: Watch, files: PolicyFiles, shared: Arc<Shared>) {
-    loop {
-        let files = files.clone();
-        apply_policy(&shared, watch.next(move || files.load()).await).await;
-    }
+/// Fails if the files do not load now.
+pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) -> Result<()> {
+    let list = files.list.clone();
+    let mut watch = Watch::new(move || list().unwrap_or_default())?;
+    let load = move || compile(files.read()?);
+    let policy = load()?;
+    log_warnings(&policy);
+    shared.replace_policy(policy);
+    tokio::spawn(async move {
+        loop {
+            apply_policy(&shared, watch.next(load.clone()).await).await;
+        }
+    });
+    Ok(())
 }
 
 pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) {
@@ -42,7 +51,10 @@ pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) {
                 tokio::task::spawn_blocking(move || drop(earlier));
             });
         }
-        Err(error) => tracing::error!(error = format!("{error:#}"), "the policy is not reloaded"),
+        Err(error) => {
+            tracing::error!(error = format!("{error:#}"), "the policy is not reloaded");
+            shared.quirks.as_ref().inspect(|quirks| quirks.refused());
+        }
     }
     shared.metrics.with(|| {
         counter!("penstock_config_reloads_total", "result" => result(succeeded)).increment(1);

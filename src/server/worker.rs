@@ -13,7 +13,7 @@ use super::{
     roster::{Roster, Seat},
 };
 use crate::{
-    api::{AdminApi, GrpcApi, Guard, HttpApi, Readiness, Scrape},
+    api::{AdminApi, GrpcApi, HttpApi, Manner, Readiness, Scrape, envoy::EnvoyService},
     limiter::{Limiter, Shared},
     store::{Deployment, RedisStore, Store},
 };
@@ -26,10 +26,10 @@ type Arrival = (Socket, Protocol, Seat);
 #[derive(Clone)]
 pub struct Workplace {
     pub shared: Arc<Shared>,
-    pub redis: Option<Arc<Deployment>>,
+    pub redis: Vec<Arc<Deployment>>,
     pub readiness: Readiness,
     pub scrape: Scrape,
-    pub guard: Guard,
+    pub manner: Option<Arc<dyn Manner>>,
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub roster: Arc<Roster>,
@@ -38,9 +38,9 @@ pub struct Workplace {
 impl Workplace {
     /// A limiter for the current thread.
     pub async fn limiter(&self) -> Arc<Limiter> {
-        let store = match &self.redis {
-            Some(redis) => Store::Redis(RedisStore::start(redis.clone()).await),
-            None => Store::Memory(self.shared.memory.clone()),
+        let store = match &self.redis[..] {
+            [] => Store::Memory(self.shared.memory.clone()),
+            deployments => Store::Redis(RedisStore::start(deployments).await),
         };
         Limiter::new(self.shared.clone(), store)
     }
@@ -94,7 +94,7 @@ impl Workers {
     pub async fn assign(&self, socket: Socket, protocol: Protocol) {
         let load = |worker: &&Worker| {
             let waiting = HANDOVER_QUEUE - worker.arrivals.capacity();
-            worker.connections[usize::from(protocol != Protocol::Grpc)].len() + waiting
+            worker.connections[usize::from(!protocol.is_grpc())].len() + waiting
         };
         if let Some(worker) = self.all.iter().min_by_key(load)
             && let Some(seat) = self.workplace.roster.seat(&self.workplace.shared.metrics)
@@ -118,11 +118,12 @@ async fn work(
     ready: oneshot::Sender<()>,
 ) {
     let limiter = workplace.limiter().await;
-    let Workplace { readiness, scrape, guard, tls, lifetime, .. } = workplace;
+    let Workplace { readiness, scrape, manner, tls, lifetime, .. } = workplace;
+    let envoy = EnvoyService { limiter: limiter.clone(), manner };
     let host = Arc::new(Host {
-        grpc: GrpcApi::new(limiter.clone(), &readiness),
-        http: HttpApi { limiter: limiter.clone(), readiness, scrape },
-        admin: AdminApi { limiter: limiter.clone(), guard },
+        grpc: GrpcApi::new(envoy.clone(), &readiness),
+        http: HttpApi { envoy, readiness, scrape },
+        admin: AdminApi { limiter: limiter.clone() },
         tls,
         lifetime,
         closing: closing.clone(),
@@ -143,7 +144,7 @@ async fn work(
             () = &mut closed => break,
         };
         let host = host.clone();
-        connections[usize::from(protocol != Protocol::Grpc)].spawn(async move {
+        connections[usize::from(!protocol.is_grpc())].spawn(async move {
             let seat = seat;
             tokio::select! {
                 served = host.serve(socket, protocol, &seat.activity) => {

@@ -21,6 +21,7 @@ use futures_util::future::join_all;
 use redis::{Cmd, FromRedisValue};
 use tokio::{sync::oneshot, time::timeout_at};
 
+pub(super) use self::keys::slot_of;
 pub use self::{
     census::Census,
     deployment::Deployment,
@@ -61,24 +62,36 @@ impl RedisSettings {
 
 /// One thread's connections to Redis, and their queues.
 #[derive(Clone)]
-pub struct RedisStore(Arc<Router>);
+pub struct RedisStore {
+    /// By the `store` of a budget's key. The first also holds all that is not a budget.
+    routers: Arc<[Arc<Router>]>,
+}
 
 impl RedisStore {
     /// Returns once the first attempts to connect have ended, either way.
-    pub async fn start(deployment: Arc<Deployment>) -> Self {
-        let store = Self(Router::start(deployment));
+    pub async fn start(deployments: &[Arc<Deployment>]) -> Self {
+        let store = Self { routers: deployments.iter().cloned().map(Router::start).collect() };
         store.flush().await;
         store
     }
 
     /// Waits until what has been submitted is answered.
     pub async fn flush(&self) {
-        let ping = |slot| self.submit(slot, None, redis::cmd("PING").into(), Work::Command);
-        join_all(self.0.landmarks().into_iter().map(ping)).await;
+        let nodes = (0..).zip(&*self.routers).flat_map(|(store, router)| {
+            router.landmarks().into_iter().map(move |slot| (store, slot))
+        });
+        let pings: Vec<_> = nodes
+            .map(|place| self.submit(place, None, redis::cmd("PING").into(), Work::Command))
+            .collect();
+        join_all(pings).await;
+    }
+
+    fn deployment(&self, store: u8) -> &Deployment {
+        &self.routers[usize::from(store)].deployment
     }
 
     pub(super) fn slot_of(&self, key: &BudgetKey) -> u16 {
-        if self.0.deployment.is_cluster() { keys::slot_of_budget(key) } else { 0 }
+        if self.deployment(key.store).is_cluster() { keys::slot_of_budget(key) } else { 0 }
     }
 
     pub(super) fn decide(
@@ -86,21 +99,27 @@ impl RedisStore {
         call: &Arc<Call>,
         deadline: Option<Instant>,
     ) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
-        let slot = call.keys.first().map_or(0, |key| self.slot_of(key));
-        self.submit(slot, deadline, call.clone(), Work::Decide)
+        let place = call.keys.first().map_or((0, 0), |key| (key.store, self.slot_of(key)));
+        self.submit(place, deadline, call.clone(), Work::Decide)
     }
 
     pub(super) fn now(&self) -> time::Micros {
-        self.0.deployment.now()
+        self.deployment(0).now()
     }
 
-    pub(super) async fn forget(&self, key: &BudgetKey) -> Result<(), Failure> {
-        let name = self.0.deployment.keys.name(key);
-        self.command(&name, Cmd::unlink(&name), None).await
+    pub(super) async fn forget(&self, call: &Call, index: usize) -> Result<(), Failure> {
+        let key = &call.keys[index];
+        let unlink = match call.aliases.get(index) {
+            Some(Some(alias)) => Cmd::unlink(&alias.name[..]),
+            _ => Cmd::unlink(self.deployment(key.store).keys.name(key)),
+        };
+        read_reply(
+            self.submit((key.store, self.slot_of(key)), None, unlink.into(), Work::Command).await?,
+        )
     }
 
     fn special_key(&self, name: &str) -> String {
-        self.0.deployment.keys.special(0, name)
+        self.deployment(0).keys.special(0, name)
     }
 
     /// Runs a command whose keys are all in the slot of `key`.
@@ -110,26 +129,22 @@ impl RedisStore {
         command: Cmd,
         deadline: Option<Instant>,
     ) -> Result<T, Failure> {
-        let slot = if self.0.deployment.is_cluster() { keys::slot_of(key.as_bytes()) } else { 0 };
-        let reply = self.submit(slot, deadline, command.into(), Work::Command).await?;
-        let value = reply.extract_error().and_then(|value| Ok(redis::from_redis_value(value)?));
-        value.map_err(|error| {
-            tracing::debug!(%error, "Redis refused a command");
-            Failure::Unavailable
-        })
+        let slot = if self.deployment(0).is_cluster() { keys::slot_of(key.as_bytes()) } else { 0 };
+        read_reply(self.submit((0, slot), deadline, command.into(), Work::Command).await?)
     }
 
     /// Queues the work at once; the future only waits for its answer.
     fn submit<W, T>(
         &self,
-        slot: u16,
+        (store, slot): (u8, u16),
         deadline: Option<Instant>,
         what: W,
         work: fn(W, Answer<T>) -> Work,
     ) -> impl Future<Output = Result<T, Failure>> + use<W, T> {
         let (answer, answered) = oneshot::channel();
-        let expires = time::now() + self.0.deployment.settings.timeout;
-        let health = self.0.submit(Job::new(work(what, answer), slot, expires));
+        let expires = time::now() + self.deployment(store).settings.timeout;
+        let health =
+            self.routers[usize::from(store)].submit(Job::new(work(what, answer), slot, expires));
         let rounds = health.as_ref().map_or(0, |health| health.rounds());
         async move {
             match timeout_at(deadline.map_or(expires, |at| at.min(expires)), answered).await {
@@ -138,4 +153,12 @@ impl RedisStore {
             }
         }
     }
+}
+
+fn read_reply<T: FromRedisValue>(reply: redis::Value) -> Result<T, Failure> {
+    let value = reply.extract_error().and_then(|value| Ok(redis::from_redis_value(value)?));
+    value.map_err(|error| {
+        tracing::debug!(%error, "Redis refused a command");
+        Failure::Unavailable
+    })
 }

@@ -33,7 +33,7 @@ impl Twins {
             clock: clock.clone(),
         };
         let deployment = Deployment::start(settings, Metrics::new().unwrap().store).await;
-        let redis = Store::Redis(RedisStore::start(deployment).await);
+        let redis = Store::Redis(RedisStore::start(&[deployment]).await);
         Self {
             memory: Arc::new(MemoryStore::new(1_000_000, 1_280, clock.clone())),
             redis,

@@ -23,7 +23,7 @@ const ALGORITHMS: [Algorithm; 4] = [
 
 fn key(number: u64) -> BudgetKey {
     let hash: [u8; 32] = blake3::hash(&number.to_le_bytes()).into();
-    BudgetKey { digest: std::array::from_fn(|index| hash[index]), partition: 0 }
+    BudgetKey::new(std::array::from_fn(|index| hash[index]), 0)
 }
 
 fn single(number: u64, rate: &Rate, demand: Demand) -> Arc<Call> {
@@ -56,7 +56,7 @@ fn random_check(rng: &mut Rng, mut rate: Rate) -> Check {
     let queues = matches!(rate.algorithm, Algorithm::LeakyBucket { .. });
     let action = match rng.u8(..10) {
         0 => Action::Refund,
-        1 if !queues => Action::ChargeAlways,
+        1 if !queues => [Action::ChargeAlways, Action::ChargeOverrun][rng.usize(..2)],
         _ => Action::ChargeAdmitted,
     };
     let cost = match rng.u8(..24) {

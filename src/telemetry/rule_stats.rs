@@ -214,6 +214,6 @@ fn rule_labels(domain: &str, rule: &str) -> Vec<Label> {
 }
 
 /// The exporter takes a backslash for the start of an escape, and would merge `\"` with `"`.
-fn label(name: &'static str, value: &str) -> Label {
+pub fn label(name: impl Into<metrics::SharedString>, value: &str) -> Label {
     Label::new(name, value.replace('\\', r"\\"))
 }

@@ -7,6 +7,8 @@ mod support;
 
 mod cluster;
 mod commands;
+mod control_planes;
+mod drop_in;
 mod fault_run;
 mod input;
 mod metering;
@@ -19,3 +21,4 @@ mod replicas;
 mod rollouts;
 mod security;
 mod through_envoy;
+mod traces;

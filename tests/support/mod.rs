@@ -2,9 +2,11 @@
 
 pub mod certificates;
 pub mod client;
+pub mod drop_in;
 pub mod envoy;
 pub mod fleet;
 pub mod load;
+pub mod peers;
 pub mod penstock;
 pub mod process;
 pub mod proxy;

@@ -46,9 +46,14 @@ impl Penstock {
         Self::launch(TempDir::new().unwrap(), config.to_owned(), flags)
     }
 
+    pub fn unconfigured(flags: &[&str]) -> Self {
+        Self::serve(Path::new(""), flags)
+    }
+
     fn launch(files: TempDir, config: PathBuf, flags: &[&str]) -> Self {
         let mut command = command();
-        command.current_dir(files.path()).arg("serve").arg("--config").arg(&config).args(flags);
+        command.current_dir(files.path()).arg("serve").args(flags);
+        command.envs(Some(("PENSTOCK_CONFIG", &config)).filter(|_| config.exists()));
         // Variables, so that a test's flags win. The timeout is for machines that are busy.
         command.envs([
             ("PENSTOCK_ADMIN_ADDR", "127.0.0.1:0"),

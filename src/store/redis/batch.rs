@@ -10,13 +10,14 @@
 //!   - `(SWEEP, key, terms, n)`: a one-check call for each of `n` keys in a row, used nowhere else.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
+//! - `ARGV[3]`: for each key that is an alias, its number (`u16`) and its window's end.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
 //!   (for each key of a sweep), followed by a report on each of its large states.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, TryGetError};
-use foldhash::fast::RandomState;
+use foldhash::{HashMap, fast::RandomState};
 use indexmap::{IndexMap, IndexSet};
 use redis::Cmd;
 use smallvec::SmallVec;
@@ -28,7 +29,7 @@ use crate::{
         State, Terms,
     },
     policy::BudgetKey,
-    store::{Call, Failure, Verdict},
+    store::{Alias, Call, Failure, Verdict},
     time::Micros,
 };
 
@@ -52,6 +53,7 @@ pub struct Batch {
     /// The checks of the `CALL` steps.
     words: Vec<u16>,
     steps: Vec<Step>,
+    aliases: HashMap<BudgetKey, Alias>,
     /// For each call, its step.
     step_of: Vec<usize>,
     /// For each check of each call, its key's place in `keys`.
@@ -74,6 +76,8 @@ struct Step {
 
 impl Batch {
     pub fn push(&mut self, call: &Call) {
+        let aliases = call.keys.iter().zip(&call.aliases);
+        self.aliases.extend(aliases.filter_map(|(key, alias)| Some((*key, alias.clone()?))));
         match (&*call.checks, &*call.keys) {
             ([check], [key]) if !call.vetoed && can_run(check) => {
                 self.push_to_run(key, &check.terms)
@@ -146,10 +150,16 @@ impl Batch {
     /// Appends the key count, the keys and the arguments to an `EVAL` or `EVALSHA`.
     pub fn write(&self, format: &KeyFormat, command: &mut Cmd) {
         command.arg(self.keys.len());
-        let mut name = String::new();
-        for key in self.keys.keys() {
-            format.write(key, &mut name);
-            command.arg(&name);
+        let (mut name, mut aliases) = (String::new(), Vec::new());
+        for (number, key) in (1..).zip(self.keys.keys()) {
+            if let Some(alias) = self.aliases.get(key) {
+                command.arg(&alias.name[..]);
+                aliases.put_u16_le(number);
+                aliases.put_f64_le(alias.end as f64);
+            } else {
+                format.write(key, &mut name);
+                command.arg(&name);
+            }
         }
         let mut packed = Vec::new();
         for terms in &self.terms {
@@ -165,7 +175,7 @@ impl Batch {
         command.arg(&packed);
         packed.clear();
         packed.extend(self.step_words().into_iter().flat_map(u16::to_le_bytes));
-        command.arg(&packed);
+        command.arg(&packed).arg(&aliases);
     }
 
     /// The answers to `calls`, which are the calls pushed, in that order.

@@ -28,7 +28,7 @@ pub fn slot_of(key: &[u8]) -> u16 {
 }
 
 pub fn slot_of_budget(key: &BudgetKey) -> u16 {
-    TAGS[usize::from(key.partition)].1
+    key.slot.unwrap_or(TAGS[usize::from(key.partition)].1)
 }
 
 /// `PREFIX:VERSION:{TAG}:DIGEST`

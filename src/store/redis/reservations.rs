@@ -17,7 +17,7 @@ impl RedisStore {
         contents: &[u8],
         deadline: Option<Instant>,
     ) -> Result<(), Failure> {
-        let capacity = self.0.deployment.settings.max_reservations.div_ceil(PARTITIONS);
+        let capacity = self.deployment(0).settings.max_reservations.div_ceil(PARTITIONS);
         self.run(key, "open", (hold, contents, capacity), deadline).await.map(drop)
     }
 
@@ -37,7 +37,8 @@ impl RedisStore {
         arguments: impl redis::ToRedisArgs,
         deadline: Option<Instant>,
     ) -> Result<Claimed, Failure> {
-        let name = self.0.deployment.keys.special(usize::from(key[0]) % PARTITIONS, "reservations");
+        let name =
+            self.deployment(0).keys.special(usize::from(key[0]) % PARTITIONS, "reservations");
         let mut command = Cmd::new();
         command.arg("EVAL").arg(script::RESERVATIONS).arg(1).arg(&name);
         command.arg(verb).arg(&key[..]).arg(arguments);

@@ -3,6 +3,7 @@
 ---@class Terms  What a check asks of a meter: see algorithm/terms.rs.
 ---@field kind Kind
 ---@field action integer
+---@field even_over boolean  Whether it is charged even if it does not fit.
 ---@field shadow boolean
 ---@field period number
 ---@field rate number

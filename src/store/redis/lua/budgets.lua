@@ -1,6 +1,6 @@
 -- The batch's budgets. Each key is read once and, if changed, written once.
 
-local CHARGE_ALWAYS, REFUND = 1, 2
+local CHARGE_ALWAYS, REFUND, CHARGE_OVERRUN = 1, 2, 3
 
 ---@type Terms[]
 local all_terms = {}
@@ -13,7 +13,7 @@ do
     all_terms[#all_terms + 1] = {
       kind = kinds[kind], action = action, shadow = shadow == 1, period = period, rate = rate,
       capacity = capacity, slack = slack, need = need, cost = cost, ceiling = ceiling, mark = mark,
-      edge = edge, next_edge = next_edge,
+      edge = edge, next_edge = next_edge, even_over = action == CHARGE_ALWAYS or action == CHARGE_OVERRUN,
     }
   end
 end
@@ -24,6 +24,17 @@ local keys = KEYS
 local found = call('MGET', unpack(keys, 1, min(#keys, 4096)))
 for slot = #found + 1, #keys do
   found[slot] = call('MGET', keys[slot])[1]
+end
+
+-- An alias is a fixed window that other programs share. It holds a decimal count, and its name says
+-- which window, so it has no end of its own and never rolls over.
+---@type table<string, boolean>
+local is_alias = {}
+for position = 1, #ARGV[3], 10 do
+  local slot, ends = unpack_from('<Hd', ARGV[3], position)
+  local count = tonumber(string.match(found[slot] or '0', '^%-?%d+$'))
+  found[slot] = count and pack('<I7I7', max(ends, now + 1), max(min(count, 1e15), 0)) or '?'
+  is_alias[keys[slot]] = true
 end
 
 ---@type table<integer, { kind: Kind, stored: string, ends: number, ended: number }>
@@ -72,7 +83,10 @@ end
 ---@param ends number
 ---@param ended number
 local function write(key, stored, ends, ended)
-  if ends <= ended then
+  if is_alias[key] then
+    -- Late, for programs whose clocks are behind.
+    call('SET', key, string.format('%d', (unpack_from('<I7', stored, 8))), 'EXAT', expiry(ends + 1e7))
+  elseif ends <= ended then
     call('SETRANGE', key, '0', stored)
   else
     call('SET', key, stored, 'EXAT', expiry(ends))

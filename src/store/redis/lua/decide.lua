@@ -30,7 +30,7 @@ end
 local function decide_sweep(first, terms, count)
   local kind, need, cost, ceiling = terms.kind, terms.need, terms.cost, terms.ceiling
   local take, add, close, blank = kind.open, kind.charge, kind.close, kind.blank
-  local always, size, offset = terms.action == CHARGE_ALWAYS, #blank, #verdicts + 1 - first
+  local always, size, offset = terms.even_over, #blank, #verdicts + 1 - first
   for slot = first, first + count - 1 do
     local stored, key, used, room, changed = found[slot], keys[slot], nil, nil, nil
     if not stored then
@@ -71,7 +71,7 @@ local function decide_run(slot, terms, count)
   elseif spare < cost * (count - 1) then
     admitted = floor(spare / cost) + 1
   end
-  if charge(terms, used, cost * (terms.action == CHARGE_ALWAYS and count or admitted)) or changed then
+  if charge(terms, used, cost * (terms.even_over and count or admitted)) or changed then
     keep(slot, terms.kind)
   end
   return pack('<H', admitted)
@@ -162,7 +162,11 @@ local function decide_call(parts, count, vetoed)
   for i = 1, count do
     local part = parts[i]
     local terms = part.terms
-    if terms.action == CHARGE_ALWAYS or (allowed and part.fits and terms.action ~= REFUND) then
+    local due = terms.even_over
+    if part.fits then
+      due = terms.action == CHARGE_ALWAYS or (allowed and terms.action ~= REFUND)
+    end
+    if due then
       if charge(terms, assert(open(part.slot, terms, false)), terms.cost) then
         keep(part.slot, terms.kind)
       end

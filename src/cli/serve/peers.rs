@@ -1,0 +1,128 @@
+//! The flags of `serve` that name a control plane or a trace collector.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::percent_decode_str;
+use url::Url;
+
+use crate::{
+    server::XdsSettings,
+    telemetry::{OtlpProtocol, OtlpSettings},
+    tls::{ClientTls, Identity},
+};
+
+#[derive(clap::Args)]
+pub struct XdsFlags {
+    /// Takes the policy from this control plane, over ADS, in place of --config
+    #[arg(long, value_name = "ADDR")]
+    xds_addr: Option<String>,
+
+    /// The node id that it knows this service by
+    #[arg(long, value_name = "ID", default_value = "penstock")]
+    xds_node_id: String,
+
+    /// Use TLS; any of the next four implies it
+    #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
+    xds_tls: bool,
+
+    /// The CA of its certificate [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    xds_ca_file: Option<PathBuf>,
+
+    /// The certificate shown to it, for mutual TLS
+    #[arg(long, value_name = "FILE", requires = "xds_key_file")]
+    xds_cert_file: Option<PathBuf>,
+
+    /// That certificate's key
+    #[arg(long, value_name = "FILE", requires = "xds_cert_file")]
+    xds_key_file: Option<PathBuf>,
+
+    /// The name that its certificate must carry [default: the host dialled]
+    #[arg(long, value_name = "NAME")]
+    xds_server_name: Option<String>,
+}
+
+impl XdsFlags {
+    pub fn into_settings(self) -> Result<Option<XdsSettings>> {
+        let Some(address) = self.xds_addr else { return Ok(None) };
+        let identity = Identity::from_files(self.xds_cert_file, self.xds_key_file);
+        let tls = ClientTls {
+            ca_file: self.xds_ca_file,
+            identity,
+            server_name: self.xds_server_name,
+            ..ClientTls::default()
+        };
+        let tls = Some(tls).filter(|tls| self.xds_tls || tls.is_given());
+        tls.as_ref().map(ClientTls::load).transpose()?;
+        Ok(Some(XdsSettings {
+            address,
+            node_id: self.xds_node_id,
+            node_metadata: Vec::new(),
+            headers: HeaderMap::new(),
+            tls,
+        }))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct TraceFlags {
+    /// Sends traces to this OpenTelemetry collector, as in http://collector:4318
+    #[arg(long, value_name = "URL")]
+    otlp_endpoint: Option<Url>,
+
+    /// How they are sent
+    #[arg(long, value_name = "PROTOCOL", default_value = "http", ignore_case = true)]
+    otlp_protocol: OtlpProtocol,
+
+    /// Headers to send with them
+    #[arg(long, value_name = "NAME=VALUE,...", hide_env_values = true)]
+    otlp_headers: Option<String>,
+
+    /// The CA of an https collector [default: the system's]
+    #[arg(long, value_name = "FILE")]
+    otlp_ca_file: Option<PathBuf>,
+
+    /// The share of calls traced, of those that come with no trace of their own
+    #[arg(long, value_name = "RATIO", default_value = "0")]
+    trace_sample_ratio: f64,
+
+    /// The service's name in traces
+    #[arg(long, value_name = "NAME", default_value = "penstock")]
+    trace_service_name: String,
+}
+
+impl TraceFlags {
+    pub fn into_settings(self) -> Result<Option<OtlpSettings>> {
+        let Some(endpoint) = self.otlp_endpoint else { return Ok(None) };
+        ensure!(
+            ["http", "https"].contains(&endpoint.scheme()),
+            "--otlp-endpoint must start with http:// or https://"
+        );
+        ensure!(
+            (0.0..=1.0).contains(&self.trace_sample_ratio),
+            "--trace-sample-ratio must be from 0 to 1"
+        );
+        let header = |pair: &str| {
+            let (name, value) = pair.split_once('=')?;
+            let value =
+                HeaderValue::from_bytes(&percent_decode_str(value.trim()).collect::<Vec<_>>());
+            name.trim().parse::<HeaderName>().ok().zip(value.ok())
+        };
+        let headers = self
+            .otlp_headers
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(header)
+            .collect::<Option<_>>();
+        Ok(Some(OtlpSettings {
+            endpoint,
+            protocol: self.otlp_protocol,
+            headers: headers.context("--otlp-headers must be a list of NAME=VALUE")?,
+            tls: ClientTls { ca_file: self.otlp_ca_file, ..ClientTls::default() },
+            resource: vec![("service.name".into(), self.trace_service_name)],
+            sample_ratio: self.trace_sample_ratio,
+        }))
+    }
+}

@@ -1,0 +1,138 @@
+//! Envoy's answer as the Go service words it.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use serde_json::{Map, Value as Json, json};
+use tonic::Status;
+
+use super::{Environment, stats::Stats};
+use crate::{
+    api::{Manner, envoy},
+    limiter::{Applied, Decision, Request, Rules},
+    policy::HeaderFamilies,
+    proto::{
+        HeaderValue,
+        rls::{RateLimitRequest, RateLimitResponse, rate_limit_response::Code},
+    },
+    time::whole_seconds,
+};
+
+pub struct Answers {
+    /// For the limit, what remains and the reset.
+    header_names: Option<[String; 3]>,
+    describes_request: bool,
+    stats: Arc<Stats>,
+}
+
+impl Answers {
+    pub fn new(env: &Environment, stats: Arc<Stats>) -> Result<Self> {
+        let name = |word: &str| {
+            env.text(&format!("LIMIT_{}_HEADER", word.to_uppercase()), &format!("RateLimit-{word}"))
+        };
+        let header_names = env
+            .flag("LIMIT_RESPONSE_HEADERS_ENABLED")?
+            .then(|| ["Limit", "Remaining", "Reset"].map(name));
+        Ok(Self { header_names, describes_request: env.flag("RESPONSE_DYNAMIC_METADATA")?, stats })
+    }
+
+    /// They describe the last descriptor that denies, else the first with least left, shadows too.
+    fn add_headers(&self, decision: &Decision, response: &mut RateLimitResponse) {
+        let limited = || {
+            response
+                .statuses
+                .iter()
+                .zip(&decision.descriptors)
+                .filter(|(own, _)| own.current_limit.is_some())
+        };
+        let in_quota =
+            |matched: &crate::limiter::Matched| matched.rule.is_some_and(|rule| rule.quota_mode);
+        let denying =
+            limited().rfind(|(own, matched)| own.code() == Code::OverLimit && !in_quota(matched));
+        let chosen = denying.or_else(|| limited().min_by_key(|(own, _)| own.limit_remaining));
+        let Some((names, (status, _))) = self.header_names.as_ref().zip(chosen) else { return };
+        let limit = status.current_limit.as_ref().map_or(0, |limit| limit.requests_per_unit);
+        let figures = [
+            limit.into(),
+            status.limit_remaining.into(),
+            status.duration_until_reset.unwrap_or_default().seconds,
+        ];
+        let headers = &mut response.response_headers_to_add;
+        for (name, figure) in names.iter().zip(figures) {
+            // The policy's own headers may have the same names.
+            if !headers.iter().any(|header| header.key.eq_ignore_ascii_case(name)) {
+                headers.push(HeaderValue { key: name.clone(), value: figure.to_string() });
+            }
+        }
+    }
+}
+
+impl Manner for Answers {
+    fn preface(&self, message: &RateLimitRequest) -> Option<Map<String, Json>> {
+        self.describes_request.then(|| describe(message))
+    }
+
+    fn respond(
+        &self,
+        (rules, request, preface): (&Rules, &Request, Option<Map<String, Json>>),
+        decision: Result<&Decision, &Status>,
+        took: Duration,
+    ) -> RateLimitResponse {
+        self.stats.count(rules, request, decision, took);
+        let Ok(decision) = decision else { return RateLimitResponse::default() };
+        let mut response = envoy::verdict(decision);
+        for (status, matched) in response.statuses.iter_mut().zip(&decision.descriptors) {
+            let classic = |applied: &&Applied| applied.limit.is_classic() && applied.is_measured();
+            if let Some(applied) = decision.tightest_of(matched).filter(classic) {
+                // Its own window's end, and its own verdict even under SHADOW_MODE.
+                let seconds = whole_seconds(applied.reading.reset) as i64;
+                status.duration_until_reset = Some(prost_types::Duration { seconds, nanos: 0 });
+                status.set_code(if applied.reading.fits || applied.limit.shadow {
+                    Code::Ok
+                } else {
+                    Code::OverLimit
+                });
+            }
+        }
+        let mut metadata = preface.unwrap_or_default();
+        if decision.limits.iter().any(|applied| applied.headers != HeaderFamilies::default()) {
+            envoy::explain(decision, &mut response, &mut metadata);
+        } else if self.describes_request {
+            envoy::add_rule_metadata(decision, &mut metadata);
+        }
+        if self.header_names.is_some() {
+            self.add_headers(decision, &mut response);
+        }
+        envoy::attach(decision, &mut response, metadata);
+        response
+    }
+}
+
+fn describe(message: &RateLimitRequest) -> Map<String, Json> {
+    let text = |bytes| String::from_utf8_lossy(bytes);
+    let descriptors = message.descriptors.iter().map(|descriptor| {
+        let entries = descriptor
+            .entries
+            .iter()
+            .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)));
+        let mut fields = json!({ "entries": entries.collect::<Json>() });
+        if let Some(limit) = &descriptor.limit {
+            fields["limit"] = format!(
+                "requests_per_unit:{} unit:{}",
+                limit.requests_per_unit,
+                limit.unit().as_str_name()
+            )
+            .into();
+        }
+        descriptor.hits_addend.inspect(|&cost| fields["hitsAddend"] = cost.into());
+        fields
+    });
+    let mut fields = Map::from_iter([
+        ("domain".into(), text(&message.domain).into()),
+        ("descriptors".into(), descriptors.collect()),
+    ]);
+    fields.extend(
+        (message.hits_addend != 0).then(|| ("hitsAddend".into(), message.hits_addend.into())),
+    );
+    fields
+}

@@ -1,0 +1,109 @@
+//! The Go service's variables, read as it reads them.
+
+use std::{collections::HashMap, str::FromStr, time::Duration};
+
+use anyhow::{Context, Result, bail};
+
+/// Tuning for machinery that Penstock does not have. None changes what is enforced or secured.
+const HARMLESS: [&str; 22] = [
+    "CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL",
+    "EXPIRATION_JITTER_MAX_SECONDS",
+    "GRPC_MAX_CONNECTION_AGE_GRACE",
+    "GRPC_SERVER_TLS_CA_CERT",
+    "LIMIT_PER_UNIT_HEADERS_ENABLED",
+    "LIMIT_REQUEST_",
+    "LOCAL_CACHE_SIZE_IN_BYTES",
+    "MEMCACHE_",
+    "REDIS_CLUSTER_PIPELINE_",
+    "REDIS_PERSECOND_CLUSTER_PIPELINE_",
+    "REDIS_PERSECOND_PIPELINE_",
+    "REDIS_PERSECOND_POOL_",
+    "REDIS_PERSECOND_TIMEOUT",
+    "REDIS_PIPELINE_",
+    "REDIS_POOL_",
+    "REDIS_STARTUP_",
+    "REDIS_TIMEOUT",
+    "SANITIZE_DESCRIPTOR_METRIC_DOTS",
+    "XDS_CLIENT_BACKOFF_",
+    "XDS_CLIENT_MAX_MSG_SIZE_IN_BYTES",
+    "GOMAXPROCS",
+    "GOMEMLIMIT",
+];
+
+pub struct Environment(HashMap<String, String>);
+
+impl Environment {
+    pub fn of_process() -> Self {
+        let all = std::env::vars_os()
+            .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+        Self(all.collect())
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
+    }
+
+    /// None if it is empty, too.
+    pub fn get(&self, name: &str) -> Option<String> {
+        self.0.get(name).filter(|value| !value.is_empty()).cloned()
+    }
+
+    pub fn text(&self, name: &str, usual: &str) -> String {
+        self.0.get(name).map_or(usual, String::as_str).to_owned()
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        self.flag_or(name, false)
+    }
+
+    pub fn flag_or(&self, name: &str, usual: bool) -> Result<bool> {
+        match self.get(name).map(|value| value.to_lowercase()).as_deref() {
+            None => Ok(usual),
+            Some("1" | "t" | "true") => Ok(true),
+            Some("0" | "f" | "false") => Ok(false),
+            Some(other) => bail!("{name} must be true or false, not {other:?}"),
+        }
+    }
+
+    pub fn parse<T: FromStr>(&self, name: &str, usual: T) -> Result<T> {
+        let parse =
+            |text: String| text.parse().ok().with_context(|| format!("{name} cannot be {text:?}"));
+        self.get(name).map_or(Ok(usual), parse)
+    }
+
+    /// None for zero, too.
+    pub fn duration(&self, name: &str) -> Result<Option<Duration>> {
+        let Some(text) = self.get(name).filter(|text| text != "0") else { return Ok(None) };
+        let span =
+            crate::time::parse_span(&text).map_err(anyhow::Error::msg).context(name.to_owned())?;
+        Ok((span > 0).then(|| Duration::from_micros(span)))
+    }
+
+    /// `a:1,b:2`
+    pub fn pairs(&self, name: &str, separator: char) -> Result<Vec<(String, String)>> {
+        let pair = |text: &str| {
+            text.split_once(separator).map(|(key, value)| (key.trim().to_owned(), value.to_owned()))
+        };
+        let pairs =
+            self.get(name).map_or(Some(Vec::new()), |text| text.split(',').map(pair).collect());
+        pairs.with_context(|| format!("{name} must be a list of KEY{separator}VALUE"))
+    }
+
+    pub fn address(&self, host: (&str, &str), port: (&str, u16)) -> Result<String> {
+        let (host, port) = (self.get(host.0).unwrap_or(host.1.into()), self.parse(port.0, port.1)?);
+        Ok(if host.contains(':') {
+            format!("[{}]:{port}", host.trim_matches(['[', ']']))
+        } else {
+            format!("{host}:{port}")
+        })
+    }
+
+    pub fn note_unused(&self) {
+        let is_unused = |name: &&String| HARMLESS.iter().any(|start| name.starts_with(start));
+        let mut unused: Vec<_> = self.0.keys().filter(is_unused).map(String::as_str).collect();
+        unused.sort_unstable();
+        if !unused.is_empty() {
+            tracing::warn!(variables = unused.join(","), "these have no effect on Penstock");
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The Go service's read-only listeners: its debug port, and its Prometheus port.
+
+use std::{
+    fmt::Write,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
+
+use anyhow::Result;
+use metrics::{Label, counter};
+use metrics_exporter_prometheus::{
+    PrometheusBuilder,
+    formatting::{sanitize_label_key, sanitize_label_value, sanitize_metric_name},
+};
+
+use super::{
+    Environment,
+    mapper::Mapper,
+    stats::{Stats, key_of},
+};
+use crate::{api::envoy, limiter::Shared, server::PageListener, telemetry::label};
+
+pub fn debug(env: &Environment, stats: Arc<Stats>) -> Result<PageListener> {
+    let render = move |path: &str, shared: &Shared, _: &dyn Fn() -> String| match path {
+        "/" => Some("/rlconfig: the policy in force\n/stats: the statistics\n".to_owned()),
+        "/rlconfig" => Some(describe_policy(shared)),
+        "/stats" => {
+            let mut page = String::new();
+            stats.each(|counter, count| page += &format!("{}: {count}\n", counter.name));
+            Some(page)
+        }
+        _ => None,
+    };
+    let address = env.address(("DEBUG_HOST", "0.0.0.0"), ("DEBUG_PORT", 6070))?;
+    Ok(PageListener { setting: "DEBUG_PORT", address, pages: Arc::new(render) })
+}
+
+fn describe_policy(shared: &Shared) -> String {
+    let mut page = String::new();
+    for rule in &shared.rules().policy.rules {
+        let limits = rule.limits.iter().map(|limit| (envoy::current_limit(limit), limit.shadow));
+        for (limit, shadow) in limits.chain(rule.limits.is_empty().then(Default::default)) {
+            let (key, unit, count) =
+                (key_of(rule, None), limit.unit().as_str_name(), limit.requests_per_unit);
+            let times = limit
+                .unit_multiplier
+                .map(|times| format!(" unit_multiplier={times}"))
+                .unwrap_or_default();
+            let modes = format!("shadow_mode: {shadow}, quota_mode: {}", rule.quota_mode);
+            page += &format!("{key}: unit={unit}{times} requests_per_unit={count}, {modes}\n");
+        }
+    }
+    page
+}
+
+/// Penstock's own metrics follow the Go service's.
+pub fn prometheus(env: &Environment, stats: Arc<Stats>, mapper: Mapper) -> PageListener {
+    let (address, own_path) =
+        (env.text("PROMETHEUS_ADDR", ":9090"), env.text("PROMETHEUS_PATH", "/metrics"));
+    let render = move |path: &str, _: &Shared, native: &dyn Fn() -> String| {
+        (path == own_path)
+            .then(|| counters(&stats, &mapper) + &response_times(&stats, &mapper) + &native())
+    };
+    let address = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address };
+    PageListener { setting: "PROMETHEUS_ADDR", address, pages: Arc::new(render) }
+}
+
+fn counters(stats: &Stats, mapper: &Mapper) -> String {
+    let page = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&page, || {
+        stats.each(|counter, count| {
+            if let Some(series) = counter.series.get_or_init(|| mapper.map(&counter.name, false)) {
+                let labels: Vec<Label> =
+                    series.labels.iter().map(|(key, value)| label(key.clone(), value)).collect();
+                counter!(sanitize_metric_name(&series.name), labels)
+                    .increment((count as f64 * series.scale) as u64);
+            }
+        });
+    });
+    page.handle().render()
+}
+
+/// Written out here, since the exporter takes samples one by one and these are already counted.
+fn response_times(stats: &Stats, mapper: &Mapper) -> String {
+    let Some(series) = mapper.map(&stats.response_time_name(), true) else { return String::new() };
+    let times = (0_u32..)
+        .zip(&stats.response_times)
+        .map(|(ms, calls)| (f64::from(ms) * series.scale, calls.load(Relaxed)));
+    let times: Vec<_> = times.filter(|(_, calls)| *calls > 0).collect();
+    let up_to = |bound: f64| {
+        times.iter().filter(|(time, _)| *time <= bound).map(|(_, calls)| calls).sum::<u64>()
+    };
+    let name = sanitize_metric_name(&series.name);
+    let labels = series.labels.iter().map(|(key, value)| {
+        format!("{}=\"{}\"", sanitize_label_key(key), sanitize_label_value(value))
+    });
+    let labels: Vec<_> = labels.collect();
+    let mut page = format!(
+        "# TYPE {name} {}\n",
+        if series.buckets.is_some() { "histogram" } else { "summary" }
+    );
+    for bound in series.buckets.iter().flat_map(|all| all.iter().copied().chain([f64::INFINITY])) {
+        let le = format!("le=\"{}\"", bound.to_string().replace("inf", "+Inf"));
+        writeln!(
+            page,
+            "{name}_bucket{{{}}} {}",
+            [&labels[..], &[le]].concat().join(","),
+            up_to(bound)
+        )
+        .ok();
+    }
+    let (labels, sum) =
+        (labels.join(","), times.iter().fold(0.0, |sum, (time, calls)| sum + time * *calls as f64));
+    page + &format!(
+        "{name}_sum{{{labels}}} {sum}\n{name}_count{{{labels}}} {}\n",
+        up_to(f64::INFINITY)
+    )
+}

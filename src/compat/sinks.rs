@@ -1,0 +1,134 @@
+//! Sends the statistics to StatsD or DogStatsD.
+
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+use tokio::{
+    io::AsyncWriteExt,
+    net::{UdpSocket, lookup_host},
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use super::{Environment, mapper::Mapper, stats::Stats};
+use crate::net;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_DATAGRAM: usize = 1400;
+
+pub struct Sink {
+    address: String,
+    over_udp: bool,
+    /// For DogStatsD, whose tags follow the value.
+    mogrifiers: Option<Mapper>,
+}
+
+/// Each counter's count, and under a timer's value the calls that took that long.
+type Counts = HashMap<(String, Option<usize>), u64>;
+
+impl Sink {
+    pub fn of(env: &Environment) -> Result<Option<Self>> {
+        let is_dog = env.flag("USE_DOG_STATSD")?;
+        if !is_dog && !env.flag_or("USE_STATSD", true)? {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            address: env.address(("STATSD_HOST", "localhost"), ("STATSD_PORT", 8125))?,
+            over_udp: is_dog || env.text("STATSD_PROTOCOL", "tcp") == "udp",
+            mogrifiers: is_dog.then(|| Mapper::for_dogstatsd(env)).transpose()?,
+        }))
+    }
+
+    /// Sends what is new at each interval, and once more at `stop`.
+    pub async fn feed(self, stats: Arc<Stats>, interval: Duration, stop: CancellationToken) {
+        let (sink, mut sent, mut failing) = (Arc::new(self), Arc::new(Counts::default()), false);
+        while !stop.is_cancelled() {
+            stop.run_until_cancelled(sleep(interval)).await;
+            let (own, stats, before) = (sink.clone(), stats.clone(), sent.clone());
+            let Ok((counts, lines)) =
+                tokio::task::spawn_blocking(move || own.news(&stats, &before)).await
+            else {
+                return;
+            };
+            match timeout(PATIENCE, sink.send(lines)).await.ok().context("no answer").flatten() {
+                Ok(()) => (sent, failing) = (Arc::new(counts), false),
+                Err(_) if failing => {}
+                Err(error) => {
+                    failing = true;
+                    tracing::warn!(error = format!("{error:#}"), "StatsD is unavailable");
+                }
+            }
+        }
+    }
+
+    fn news(&self, stats: &Stats, sent: &Counts) -> (Counts, Vec<String>) {
+        let mut counts = Counts::default();
+        stats.each(|counter, count| counts.extend([((counter.name.clone(), None), count)]));
+        let times = stats.response_times.iter().map(|calls| calls.load(Relaxed)).enumerate();
+        counts.extend(
+            times
+                .filter(|(_, calls)| *calls > 0)
+                .map(|(ms, calls)| ((stats.response_time_name(), Some(ms)), calls)),
+        );
+        let line = |(key, count): (&(String, Option<usize>), &u64)| {
+            let new =
+                count.checked_sub(sent.get(key).copied().unwrap_or(0)).filter(|&new| new > 0)?;
+            Some(match key {
+                (name, None) => self.line(name, &format!("{new}|c")),
+                // One line stands for all the calls that took this long.
+                (name, Some(ms)) => self.line(name, &format!("{ms}|ms|@{}", 1.0 / new as f64)),
+            })
+        };
+        let lines = counts.iter().filter_map(line).collect();
+        (counts, lines)
+    }
+
+    fn line(&self, name: &str, value: &str) -> String {
+        let mut parts = name.split(".__");
+        let Some(series) = self.mogrifiers.as_ref().and_then(|all| all.map(parts.next()?, false))
+        else {
+            return format!("{name}:{value}\n");
+        };
+        let own = series.labels.iter().map(|(key, value)| format!("{key}:{value}"));
+        let tags: Vec<_> = parts
+            .map(|tag| tag.replacen('=', ":", 1))
+            .chain(own)
+            .map(|tag| tag.replace(',', "_"))
+            .collect();
+        format!(
+            "{}:{value}{}{}\n",
+            series.name,
+            if tags.is_empty() { "" } else { "|#" },
+            tags.join(",")
+        )
+    }
+
+    async fn send(&self, lines: Vec<String>) -> Result<()> {
+        if lines.is_empty() {
+            return Ok(());
+        }
+        if !self.over_udp {
+            return Ok(net::dial(&self.address, None)
+                .await?
+                .write_all(lines.concat().as_bytes())
+                .await?);
+        }
+        let target = lookup_host(&self.address)
+            .await?
+            .min_by_key(|target| target.is_ipv6())
+            .context("no such host")?;
+        let socket = UdpSocket::bind(if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).await?;
+        let mut datagram = String::new();
+        for line in lines {
+            if !datagram.is_empty() && datagram.len() + line.len() > MAX_DATAGRAM {
+                socket.send_to(std::mem::take(&mut datagram).as_bytes(), target).await?;
+            }
+            datagram += &line;
+        }
+        Ok(socket.send_to(datagram.as_bytes(), target).await.map(drop)?)
+    }
+}

@@ -1,0 +1,44 @@
+//! A call, in terms that belong to no wire format.
+
+use bytes::Bytes;
+
+use crate::{
+    policy::Entry,
+    time::{Instant, Micros},
+};
+
+pub struct Request {
+    pub domain: Bytes,
+    pub descriptors: Vec<Descriptor>,
+    /// When the answer must be on its way.
+    pub deadline: Option<Instant>,
+    /// The caller waits for its turn in a leaky bucket itself.
+    pub no_wait: bool,
+}
+
+pub struct Descriptor {
+    pub entries: Vec<Entry>,
+    pub cost: u64,
+    /// Whether the cost was given for this descriptor.
+    pub has_own_cost: bool,
+    pub refund: bool,
+    pub rate: Option<RateOverride>,
+}
+
+impl Descriptor {
+    /// The reservation that it settles, if that is what it is for.
+    pub(super) fn settles(&self) -> Option<&[u8]> {
+        match &self.entries[..] {
+            [entry] if entry.key == "penstock.settle" => Some(&entry.value),
+            _ => None,
+        }
+    }
+}
+
+/// A rate that the caller asks for.
+#[derive(Clone, Copy)]
+pub struct RateOverride {
+    pub limit: u64,
+    /// Zero if the caller gave no valid unit.
+    pub period: Micros,
+}

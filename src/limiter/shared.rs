@@ -1,0 +1,128 @@
+//! What every thread's limiter has in common.
+
+use std::{
+    any::Any,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::ArcSwap;
+use metrics::{counter, gauge};
+
+use super::{
+    Decision, Request, denial_cache::DenialCache, overrides::Overrides, queueing::Queueing,
+};
+use crate::{
+    policy::{FailureAnswer, PolicySet},
+    store::{Call, MemoryStore},
+    telemetry::{Metrics, PolicyStats, Tracer},
+    time::Clock,
+};
+
+/// The seam through which drop-in mode decides otherwise.
+pub trait Quirks: Send + Sync {
+    /// Gives what is kept beside a policy that has loaded.
+    fn loaded(&self, policy: &PolicySet) -> Box<dyn Any + Send + Sync>;
+    fn refused(&self);
+    /// Has the last word on a planned call.
+    fn plan(&self, request: &Request, decision: &Decision, call: &mut Call);
+}
+
+#[derive(Clone, Copy)]
+pub struct Settings {
+    pub on_store_failure: FailureAnswer,
+    /// Decide and count as usual, but deny and delay nothing.
+    pub shadow: bool,
+    /// Lines a second for each rule.
+    pub denial_log_rate: u64,
+    /// Budgets in memory.
+    pub max_keys: usize,
+    pub max_reservations: usize,
+    /// Calls waiting in leaky buckets.
+    pub max_held: usize,
+    /// Calls in the denial cache; 0 turns it off.
+    pub denial_cache_size: usize,
+}
+
+/// A policy and its counts. A decision sees one of these from start to finish.
+pub struct Rules {
+    pub policy: PolicySet,
+    pub stats: PolicyStats,
+    /// False until the first policy arrives.
+    pub is_loaded: bool,
+    pub annex: Box<dyn Any + Send + Sync>,
+}
+
+pub struct Shared {
+    rules: ArcSwap<Rules>,
+    pub(super) settings: Settings,
+    pub(super) clock: Clock,
+    pub metrics: Metrics,
+    pub tracer: Option<Tracer>,
+    pub quirks: Option<Arc<dyn Quirks>>,
+    /// The store when there is no Redis, and otherwise where `local` answers are decided.
+    pub memory: Arc<MemoryStore>,
+    /// How many replicas were last known to share the store.
+    pub replicas: AtomicU64,
+    pub queueing: Queueing,
+    pub overrides: Overrides,
+    pub(super) denials: DenialCache,
+}
+
+impl Shared {
+    /// With no policy yet.
+    pub fn new(settings: Settings, clock: Clock, metrics: Metrics) -> Self {
+        let policy = PolicySet::default();
+        let stats = PolicyStats::new(&policy, None);
+        Self {
+            rules: ArcSwap::from_pointee(Rules {
+                policy,
+                stats,
+                is_loaded: false,
+                annex: Box::new(()),
+            }),
+            tracer: None,
+            quirks: None,
+            memory: Arc::new(MemoryStore::new(
+                settings.max_keys,
+                settings.max_reservations,
+                clock.clone(),
+            )),
+            replicas: AtomicU64::new(1),
+            queueing: Queueing::new(settings.max_held),
+            overrides: Overrides::default(),
+            denials: DenialCache::new(settings.denial_cache_size),
+            settings,
+            clock,
+            metrics,
+        }
+    }
+
+    pub fn rules(&self) -> Arc<Rules> {
+        self.rules.load_full()
+    }
+
+    /// Budgets are untouched, since they are named by what they are and not by their rule.
+    pub fn replace_policy(&self, policy: PolicySet) -> Arc<Rules> {
+        let earlier = self.rules();
+        let stats = PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats)));
+        let annex = self.quirks.as_ref().map_or(Box::new(()) as _, |quirks| quirks.loaded(&policy));
+        self.rules.swap(Arc::new(Rules { policy, stats, is_loaded: true, annex }))
+    }
+
+    /// The metrics page. `more` may record further series.
+    pub fn render_metrics(&self, more: impl FnOnce()) -> String {
+        let rules = self.rules();
+        self.metrics.render(|| {
+            rules.stats.record(&rules.policy);
+            gauge!("penstock_replicas").set(self.replicas.load(Relaxed) as f64);
+            gauge!("penstock_overrides").set(self.overrides.len() as f64);
+            gauge!("penstock_held_calls").set(self.queueing.held() as f64);
+            gauge!("penstock_memory_keys").set(self.memory.keys() as f64);
+            counter!("penstock_memory_evictions_total").absolute(self.memory.evicted());
+            more();
+        })
+    }
+}

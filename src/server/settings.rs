@@ -1,0 +1,68 @@
+//! Everything that a server is started with.
+
+use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures_util::future::BoxFuture;
+use tokio_util::sync::CancellationToken;
+
+use super::{Lifetime, PolicyFiles, XdsSettings};
+use crate::{
+    api::{HealthRules, Manner, Pages},
+    limiter::{self, Quirks},
+    policy::{PolicySet, Source},
+    store::RedisSettings,
+    telemetry::OtlpSettings,
+    tls::ServerTls,
+};
+
+pub struct Settings {
+    pub policy: PolicySource,
+    pub compile: Compile,
+    pub grpc_addr: String,
+    pub http_addr: String,
+    pub metrics_addr: Option<String>,
+    pub admin_addr: Option<String>,
+    pub admin_token_file: Option<PathBuf>,
+    pub tls: Option<ServerTls>,
+    pub threads: NonZeroUsize,
+    pub max_connections: usize,
+    pub lifetime: Lifetime,
+    /// How long it serves on, unready, so that load balancers can notice.
+    pub drain_delay: Duration,
+    /// How long calls then have to finish.
+    pub drain_timeout: Duration,
+    /// By the `store` of a budget's key. None for memory.
+    pub redis: Vec<RedisSettings>,
+    pub limiter: limiter::Settings,
+    pub otlp: Option<OtlpSettings>,
+    pub health: HealthRules,
+
+    // The seams through which drop-in mode behaves otherwise.
+    pub quirks: Option<Arc<dyn Quirks>>,
+    pub manner: Option<Arc<dyn Manner>>,
+    pub pages: Vec<PageListener>,
+    pub companions: Vec<Companion>,
+}
+
+pub enum PolicySource {
+    Files(PolicyFiles),
+    Xds(Box<XdsSettings>),
+}
+
+pub type Compile = fn(Vec<Source>) -> Result<PolicySet>;
+
+pub fn compile(sources: Vec<Source>) -> Result<PolicySet> {
+    Ok(PolicySet::compile(&sources)?)
+}
+
+/// A further listener, of read-only pages.
+pub struct PageListener {
+    /// What to name if the address cannot be had.
+    pub setting: &'static str,
+    pub address: String,
+    pub pages: Pages,
+}
+
+/// Runs beside the server, and is given time to finish once its token is cancelled.
+pub type Companion = Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static, ()>>;

@@ -1,0 +1,120 @@
+//! Takes the policy from a control plane: ADS, state of the world.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, bail, ensure};
+use http::HeaderMap;
+use prost::{Message, Name};
+use prost_types::{Any, Struct};
+use tokio::{sync::mpsc, task::spawn_blocking, time::sleep};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Code, metadata::MetadataMap};
+
+use super::{Compile, reload::apply_policy};
+use crate::{
+    api::json,
+    limiter::Shared,
+    net,
+    policy::{MAX_FILE_BYTES, PolicySet, Source},
+    proto::{
+        RateLimitConfig,
+        discovery::{
+            DiscoveryRequest,
+            aggregated_discovery_service_client::AggregatedDiscoveryServiceClient,
+            discovery_request::{Node, Status},
+        },
+    },
+    tls::ClientTls,
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct XdsSettings {
+    pub address: String,
+    pub node_id: String,
+    pub node_metadata: Vec<(String, String)>,
+    pub headers: HeaderMap,
+    pub tls: Option<ClientTls>,
+}
+
+impl XdsSettings {
+    /// The last good policy serves for as long as the control plane is away.
+    pub(super) async fn follow(self, compile: Compile, shared: Arc<Shared>) {
+        let mut pause = FIRST_PAUSE;
+        loop {
+            let Err(error) = self.subscribe(compile, &shared, || pause = FIRST_PAUSE).await;
+            tracing::warn!(
+                xds = self.address,
+                error = format!("{error:#}"),
+                "the control plane is unavailable"
+            );
+            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    async fn subscribe(
+        &self,
+        compile: Compile,
+        shared: &Arc<Shared>,
+        mut heard: impl FnMut(),
+    ) -> Result<std::convert::Infallible> {
+        let fields =
+            self.node_metadata.iter().map(|(key, value)| (key.clone(), value.as_str().into()));
+        // With no version, even after a break: versions restart with the control plane, which would
+        // take an old one for its own and send nothing.
+        let mut request = DiscoveryRequest {
+            node: Some(Node {
+                id: self.node_id.clone(),
+                metadata: Some(Struct { fields: fields.collect() }),
+            }),
+            type_url: format!("type.googleapis.com/{}", RateLimitConfig::full_name()),
+            ..DiscoveryRequest::default()
+        };
+        let (requests, sent) = mpsc::channel(1);
+        requests.send(request.clone()).await?;
+        let mut call = tonic::Request::new(ReceiverStream::new(sent));
+        *call.metadata_mut() = MetadataMap::from_headers(self.headers.clone());
+        let channel = net::grpc_channel(&self.address, self.tls.clone()).await?;
+        let mut client = AggregatedDiscoveryServiceClient::new(channel)
+            .max_decoding_message_size(MAX_FILE_BYTES as usize);
+        let mut responses = client.stream_aggregated_resources(call).await?.into_inner();
+        let mut refused = None;
+        while let Some(response) = responses.message().await? {
+            heard();
+            // Some control planes answer a refusal by sending the same again.
+            if refused.as_ref() == Some(&response.version_info) {
+                sleep(Duration::from_secs(1)).await;
+            }
+            let policy = spawn_blocking(move || translate(&response.resources, compile)).await?;
+            let refusal = |error| Status {
+                code: Code::InvalidArgument.into(),
+                message: format!("{error:#}"),
+            };
+            request.error_detail = policy.as_ref().err().map(refusal);
+            request.response_nonce = response.nonce;
+            match policy {
+                Ok(_) => (request.version_info, refused) = (response.version_info, None),
+                Err(_) => refused = Some(response.version_info),
+            }
+            apply_policy(shared, policy).await;
+            requests.send(request.clone()).await?;
+        }
+        bail!("it ended the stream")
+    }
+}
+
+/// By way of JSON, which is YAML, so that a resource is judged exactly as a file is.
+fn translate(resources: &[Any], compile: Compile) -> Result<PolicySet> {
+    let source = |(place, resource): (usize, &Any)| {
+        let is_ours = resource.type_url.rsplit('/').next() == Some(&RateLimitConfig::full_name());
+        ensure!(is_ours, "resource {place} is a {:?}", resource.type_url);
+        let mut config = RateLimitConfig::decode(&resource.value[..])
+            .with_context(|| format!("resource {place}"))?;
+        let name = format!("resource {place} {:?}", std::mem::take(&mut config.name));
+        Ok(Source { name: name.into(), text: json::as_written(&config)? })
+    };
+    compile(resources.iter().enumerate().map(source).collect::<Result<_>>()?)
+}

@@ -1,0 +1,82 @@
+//! A span for each sampled call, in the caller's trace.
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+
+use crate::{
+    proto::otlp::{Attribute, Span, attribute::Value, span::Status},
+    time::Clock,
+};
+
+/// Past this many unsent spans new ones are dropped.
+const QUEUE: usize = 4096;
+const SERVER_KIND: i32 = 2;
+const ERROR_CODE: i32 = 2;
+
+pub struct Tracer {
+    spans: mpsc::Sender<Span>,
+    /// For calls that come with no trace. Those with one follow its choice.
+    sample_ratio: f64,
+    clock: Clock,
+}
+
+/// Sent when it is dropped, so that a call whose caller gave up shows too.
+pub struct OpenSpan<'t> {
+    tracer: &'t Tracer,
+    span: Box<Span>,
+}
+
+impl Tracer {
+    pub fn new(sample_ratio: f64) -> (Self, mpsc::Receiver<Span>) {
+        let (spans, finished) = mpsc::channel(QUEUE);
+        (Self { spans, sample_ratio, clock: Clock::anchored() }, finished)
+    }
+
+    pub fn start(&self, name: &str, traceparent: Option<&str>) -> Option<OpenSpan<'_>> {
+        let (trace, parent) = match traceparent.and_then(read_traceparent) {
+            Some((trace, parent, sampled)) => sampled.then_some((trace, Some(parent)))?,
+            None => (fastrand::f64() < self.sample_ratio).then(|| (fastrand::u128(1..), None))?,
+        };
+        let span = Span {
+            trace_id: Bytes::copy_from_slice(&trace.to_be_bytes()),
+            span_id: Bytes::copy_from_slice(&fastrand::u64(1..).to_be_bytes()),
+            parent_span_id: parent.into_iter().flat_map(u64::to_be_bytes).collect(),
+            name: name.to_owned(),
+            kind: SERVER_KIND,
+            start_time_unix_nano: 1000 * self.clock.now(),
+            status: Some(Status { code: ERROR_CODE, message: "the caller gave up".into() }),
+            ..Span::default()
+        };
+        Some(OpenSpan { tracer: self, span: Box::new(span) })
+    }
+}
+
+impl OpenSpan<'_> {
+    pub fn set(&mut self, key: &str, value: impl Into<String>) {
+        self.span.attributes.push(attribute(key, value));
+    }
+
+    pub fn end(mut self, error: Option<String>) {
+        self.span.status = error.map(|message| Status { code: ERROR_CODE, message });
+    }
+}
+
+impl Drop for OpenSpan<'_> {
+    fn drop(&mut self) {
+        self.span.end_time_unix_nano = 1000 * self.tracer.clock.now();
+        self.tracer.spans.try_send(std::mem::take(&mut self.span)).ok();
+    }
+}
+
+pub(super) fn attribute(key: &str, value: impl Into<String>) -> Attribute {
+    Attribute { key: key.to_owned(), value: Some(Value { string_value: Some(value.into()) }) }
+}
+
+/// W3C's `VERSION-TRACE-PARENT-FLAGS`.
+fn read_traceparent(text: &str) -> Option<(u128, u64, bool)> {
+    let mut fields = text.split('-');
+    let mut next =
+        |digits| u128::from_str_radix(fields.next().filter(|one| one.len() == digits)?, 16).ok();
+    let (version, trace, parent, flags) = (next(2)?, next(32)?, next(16)?, next(2)?);
+    (version != 0xff && trace != 0 && parent != 0).then_some((trace, parent as u64, flags & 1 == 1))
+}
