@@ -8,6 +8,7 @@ mod support;
 mod cluster;
 mod commands;
 mod control_planes;
+mod deploying;
 mod drop_in;
 mod fault_run;
 mod input;

@@ -1,0 +1,17 @@
+# From the project's root: docker build -f deploy/Dockerfile -t penstock:0.1.0 .
+FROM rust:1.95-slim-trixie AS build
+WORKDIR /src
+# Cargo wants every target that Cargo.toml names, even those that it does not build.
+COPY . .
+RUN cargo build --release --locked
+
+FROM debian:trixie-slim
+COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
+COPY --from=build /src/target/release/penstock /usr/local/bin/
+COPY config/starter.yaml /etc/penstock/policy/
+# Under this name it stands in for envoyproxy/ratelimit.
+RUN ln -s /usr/local/bin/penstock /bin/ratelimit
+USER 65534:65534
+EXPOSE 8080 8081 9090
+# No ENTRYPOINT, so that a command of /bin/ratelimit works as in that project's image.
+CMD ["penstock", "serve", "--config=/etc/penstock/policy", "--grpc-addr=0.0.0.0:8081", "--http-addr=0.0.0.0:8080", "--metrics-addr=0.0.0.0:9090"]

@@ -1,0 +1,144 @@
+{{- include "penstock.check" . }}
+{{- $v := .Values }}
+{{- $secrets := dict
+  "admin" $v.admin.tokenSecret
+  "client-ca" $v.tls.clientCaSecret
+  "redis-ca" $v.redis.tls.caSecret
+  "redis-client" $v.redis.tls.clientSecret
+  "redis-password" $v.redis.passwordSecret
+  "tls" $v.tls.secret }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "penstock.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "penstock.labels" . | nindent 4 }}
+spec:
+  {{- if not $v.autoscaling.enabled }}
+  replicas: {{ $v.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 25% }
+  selector:
+    matchLabels:
+      {{- include "penstock.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "penstock.labels" . | nindent 8 }}
+        {{- with $v.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+      annotations: {{ toJson $v.podAnnotations }}
+    spec:
+      # Service links would set PENSTOCK_* variables, which are read as flags.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: {{ add $v.drain.delaySeconds $v.drain.timeoutSeconds 5 }}
+      securityContext: {{ toJson $v.podSecurityContext }}
+      imagePullSecrets: {{ toJson $v.image.pullSecrets }}
+      {{- with $v.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
+      nodeSelector: {{ toJson $v.nodeSelector }}
+      tolerations: {{ toJson $v.tolerations }}
+      affinity: {{ toJson $v.affinity }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "penstock.selector" . | nindent 14 }}
+      containers:
+        - name: penstock
+          image: "{{ $v.image.repository }}:{{ $v.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ $v.image.pullPolicy }}
+          command: [penstock, serve]
+          args:
+            - --config=/etc/penstock/policy
+            - --grpc-addr={{ $v.bindAddress }}:{{ $v.ports.grpc }}
+            - --metrics-addr={{ $v.bindAddress }}:{{ $v.ports.metrics }}
+            - --http-addr={{ ternary $v.bindAddress "127.0.0.1" $v.http.expose }}:{{ $v.ports.http }}
+            {{- if $v.admin.tokenSecret }}
+            - --admin-addr={{ $v.bindAddress }}:{{ $v.ports.admin }}
+            - --admin-token-file=/etc/penstock/admin/{{ $v.admin.tokenKey }}
+            {{- else }}
+            - --admin-addr=127.0.0.1:{{ $v.ports.admin }}
+            {{- end }}
+            - --drain-delay={{ int $v.drain.delaySeconds }}s
+            - --drain-timeout={{ int $v.drain.timeoutSeconds }}s
+            - --log-format={{ $v.logFormat }}
+            {{- with $v.threads }}
+            - --threads={{ . }}
+            {{- end }}
+            {{- with $v.redis.url }}
+            - {{ printf "--redis=%s" . | quote }}
+            {{- end }}
+            {{- if $v.redis.passwordSecret }}
+            - --redis-password-file=/etc/penstock/redis-password/{{ $v.redis.passwordKey }}
+            {{- end }}
+            {{- if $v.redis.tls.caSecret }}
+            - --redis-ca-file=/etc/penstock/redis-ca/ca.crt
+            {{- end }}
+            {{- if $v.redis.tls.clientSecret }}
+            - --redis-cert-file=/etc/penstock/redis-client/tls.crt
+            - --redis-key-file=/etc/penstock/redis-client/tls.key
+            {{- end }}
+            {{- with $v.redis.tls.serverName }}
+            - --redis-server-name={{ . }}
+            {{- end }}
+            {{- if $v.tls.secret }}
+            - --tls-cert-file=/etc/penstock/tls/tls.crt
+            - --tls-key-file=/etc/penstock/tls/tls.key
+            {{- end }}
+            {{- if $v.tls.clientCaSecret }}
+            - --tls-client-ca-file=/etc/penstock/client-ca/ca.crt
+            {{- end }}
+            {{- with $v.tls.clientSans }}
+            - {{ join "," . | printf "--tls-client-san=%s" | quote }}
+            {{- end }}
+            {{- range $v.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
+          env: {{ toJson $v.extraEnv }}
+          ports:
+            - { name: grpc, containerPort: {{ $v.ports.grpc }} }
+            - { name: metrics, containerPort: {{ $v.ports.metrics }} }
+            {{- if $v.http.expose }}
+            - { name: http, containerPort: {{ $v.ports.http }} }
+            {{- end }}
+            {{- if $v.admin.tokenSecret }}
+            - { name: admin, containerPort: {{ $v.ports.admin }} }
+            {{- end }}
+          startupProbe:
+            httpGet: { path: /healthcheck, port: metrics }
+            periodSeconds: 1
+            failureThreshold: 60
+          livenessProbe:
+            httpGet: { path: /healthcheck, port: metrics }
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: { path: /readyz, port: metrics }
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources: {{ toJson $v.resources }}
+          securityContext: {{ toJson $v.securityContext }}
+          # Whole directories, since a file mounted alone never sees an update.
+          volumeMounts:
+            - { name: policy, mountPath: /etc/penstock/policy, readOnly: true }
+            {{- range $name, $secret := $secrets }}
+            {{- if $secret }}
+            - { name: {{ $name }}, mountPath: /etc/penstock/{{ $name }}, readOnly: true }
+            {{- end }}
+            {{- end }}
+      volumes:
+        - name: policy
+          configMap: { name: {{ $v.policyConfigMap | default (include "penstock.name" .) | quote }} }
+        {{- range $name, $secret := $secrets }}
+        {{- if $secret }}
+        - name: {{ $name }}
+          secret: { secretName: {{ quote $secret }} }
+        {{- end }}
+        {{- end }}

@@ -1,0 +1,99 @@
+image:
+  # No image is published: build deploy/Dockerfile, push it and name it here.
+  repository: penstock
+  tag: "" # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: [] # [{ name: NAME }]
+
+# More than one needs redis.url.
+replicas: 1
+
+# The policy's text: --set-file policy=FILE. A change is reloaded with no restart.
+policy: |
+  domain: api
+  descriptors:
+    - key: remote_address
+      rate_limit: { name: per-address, algorithm: token_bucket, limit: 10, per: 1s, burst: 100 }
+# A ConfigMap of your own, whose *.yaml keys are served in place of `policy`.
+policyConfigMap: ""
+
+redis:
+  # As for --redis, and without the password, since it shows in the pod. Empty: budgets in memory.
+  url: ""
+  passwordSecret: ""
+  passwordKey: password
+  # These need a rediss URL.
+  tls:
+    caSecret: "" # ca.crt; by default the system's roots
+    clientSecret: "" # tls.crt and tls.key, for mutual TLS
+    serverName: ""
+
+# For the gRPC listener.
+tls:
+  secret: "" # tls.crt and tls.key
+  clientCaSecret: "" # ca.crt: callers must show a certificate from it
+  clientSans: [] # and it must carry one of these
+
+admin:
+  # With a token the admin listener is open to the cluster. Without, it stays on loopback.
+  tokenSecret: ""
+  tokenKey: token
+
+http:
+  # The JSON routes spend and refund, and have no TLS. While false they stay on loopback.
+  expose: false
+
+bindAddress: 0.0.0.0 # "[::]" for IPv6
+ports: { grpc: 8081, http: 8080, metrics: 9090, admin: 6070 }
+
+# The pod's grace period is the sum of these, and five seconds.
+drain:
+  delaySeconds: 10 # longer than callers take to notice that a pod is going
+  timeoutSeconds: 8
+
+logFormat: json
+extraArgs: [] # [--on-store-failure=local]
+extraEnv: []
+
+# With no CPU limit, which would stall calls, the thread count would be the node's.
+threads: 2
+resources:
+  requests: { cpu: 500m, memory: 128Mi }
+  limits: { memory: 512Mi }
+
+autoscaling:
+  enabled: false
+  minReplicas: 2
+  maxReplicas: 10
+  targetCPUUtilization: 70
+
+# Made only for more than one replica.
+podDisruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+# These two need the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+prometheusRule:
+  enabled: false
+  labels: {}
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65534
+  runAsGroup: 65534
+  seccompProfile: { type: RuntimeDefault }
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: { drop: [ALL] }
+
+podAnnotations: {}
+podLabels: {}
+priorityClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}

@@ -1,0 +1,14 @@
+# Each API key may make 600 requests a minute to the HTTPRoute `api`, over all of the gateway's pods.
+apiVersion: gateway.envoyproxy.io/v1alpha1
+kind: BackendTrafficPolicy
+metadata:
+  name: per-api-key
+spec:
+  targetRefs:
+    - { group: gateway.networking.k8s.io, kind: HTTPRoute, name: api }
+  rateLimit:
+    global:
+      rules:
+        - clientSelectors:
+            - headers: [{ name: x-api-key, type: Distinct }]
+          limit: { requests: 600, unit: Minute }
