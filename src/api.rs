@@ -19,7 +19,7 @@ mod tests;
 
 pub use self::{
     admin::{AdminApi, Guard},
-    direct::read_entries,
+    direct::{read_entries, read_request},
     envoy::Manner,
     grpc::GrpcApi,
     http::{HttpApi, Pages, Scrape},

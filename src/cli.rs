@@ -3,10 +3,12 @@
 mod admin_client;
 mod check;
 mod descriptors;
+mod inspect;
 mod manage;
 mod output;
 mod ratelimit;
 mod serve;
+mod simulate;
 mod validate;
 
 use std::{
@@ -33,6 +35,12 @@ enum Command {
     Example,
     /// Make a call to a running server; exits 0 if allowed, 1 if denied, 2 on an error
     Check(check::Flags),
+    /// Say which rule and limits a call meets, or why it meets none; charges nothing
+    Explain(inspect::ExplainFlags),
+    /// Replay traffic under a policy, on a virtual clock
+    Simulate(simulate::Flags),
+    /// Show the most denied and the busiest callers, and those that match no rule
+    Top(inspect::TopFlags),
     /// Fill a descriptor's budgets again
     Reset(manage::ResetFlags),
     /// Set, list or remove one descriptor's own limit
@@ -69,6 +77,9 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
         Command::Check(flags) => return check::run(flags),
         Command::Ratelimit { stray } => ratelimit::run(&stray)?,
+        Command::Explain(flags) => inspect::explain(flags)?,
+        Command::Simulate(flags) => return simulate::run(flags),
+        Command::Top(flags) => inspect::top(flags)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,
     }

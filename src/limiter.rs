@@ -2,6 +2,7 @@
 
 mod decision;
 mod denial_cache;
+mod explain;
 mod overrides;
 mod parts;
 mod plan;
@@ -25,24 +26,48 @@ use tokio_util::task::TaskTracker;
 
 pub use self::{
     decision::{Applied, Decision, Matched},
+    explain::{ExplainedLimit, Explanation},
     request::{Descriptor, RateOverride, Request},
     shared::{Quirks, Rules, Settings, Shared},
 };
 use self::{parts::Parts, reservation::SlotGuard};
 use crate::{
+    policy::PolicySet,
     store::{Call, Failure, Store},
-    time::{self, Instant},
+    telemetry::{Metrics, Tracker},
+    time::{self, Clock, Instant},
 };
 
 pub struct Limiter {
     pub shared: Arc<Shared>,
     pub store: Store,
     settling: TaskTracker,
+    callers: Option<Arc<Tracker>>,
 }
 
 impl Limiter {
     pub fn new(shared: Arc<Shared>, store: Store) -> Arc<Self> {
-        Arc::new(Self { shared, store, settling: TaskTracker::new() })
+        let callers = shared.top.tracker(shared.settings.top_size);
+        Arc::new(Self { shared, store, settling: TaskTracker::new(), callers })
+    }
+
+    /// For tools, with budgets in memory.
+    pub fn offline(policy: PolicySet, clock: Clock) -> anyhow::Result<Arc<Self>> {
+        let shared = Shared::new(Settings::OFFLINE, clock, Metrics::new()?);
+        shared.replace_policy(policy);
+        let store = Store::Memory(shared.memory.clone());
+        Ok(Self::new(Arc::new(shared), store))
+    }
+
+    /// Counts nothing and opens no reservation, so slots stay taken until `hold` ends.
+    pub fn decide_in_memory<'r>(
+        &self,
+        rules: &'r Rules,
+        request: &Request,
+    ) -> (Decision<'r>, Call) {
+        let (mut decision, call) = plan::plan(self, rules, request);
+        decision.conclude(&call, self.shared.memory.decide(&call));
+        (decision, call)
     }
 
     /// Fails only if the store does and a limit says `on_store_failure: error`.
@@ -55,7 +80,7 @@ impl Limiter {
         if request.descriptors.iter().any(|descriptor| descriptor.settles().is_some()) {
             Box::pin(self.settle_descriptors(request)).await;
         }
-        let (mut decision, call) = plan::plan(self, rules, request, started);
+        let (mut decision, call) = plan::plan(self, rules, request);
         let call = Arc::new(call);
         let mut slots = SlotGuard::new(self, &call);
         let result = match call.checks.is_empty() {
@@ -71,7 +96,7 @@ impl Limiter {
         {
             decision.reservation = Box::pin(self.reserve(&decision, &call, request.deadline)).await;
         }
-        record::record(shared, rules, request, &decision);
+        record::record(self, rules, request, &decision);
         if shared.settings.shadow {
             decision.waive();
         }
@@ -134,7 +159,7 @@ impl Limiter {
 
     /// Makes the budgets of a call full again, and gives their limits' names.
     pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<String>, Failure> {
-        let (decision, call) = plan::plan(self, rules, request, time::now());
+        let (decision, call) = plan::plan(self, rules, request);
         self.shared.denials.forget(&call.keys);
         for store in self.stores() {
             try_join_all((0..call.keys.len()).map(|index| store.forget(&call, index))).await?;

@@ -1,6 +1,6 @@
 //! Penstock, a global rate-limit service. Imports point left only:
 //!
-//! `time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- compat <- cli`
+//! `time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- api <- server <- compat, simulate <- cli`
 
 mod algorithm;
 mod api;
@@ -11,6 +11,7 @@ mod net;
 mod policy;
 mod proto;
 mod server;
+mod simulate;
 mod store;
 mod telemetry;
 mod time;

@@ -4,12 +4,15 @@ mod budget;
 mod calendar;
 mod compile;
 mod limit;
+mod lint;
 mod matcher;
 mod node;
 mod problem;
 mod rate;
 mod schema;
 mod screen;
+mod trail;
+mod words;
 mod yaml;
 
 #[cfg(test)]
@@ -20,7 +23,7 @@ mod tests;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 pub use self::{
     budget::{BudgetKey, Owners, PARTITIONS},
@@ -30,6 +33,7 @@ pub use self::{
     problem::{Origin, Problem},
     yaml::read_plain_yaml,
 };
+use crate::algorithm::Algorithm;
 
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
 
@@ -53,6 +57,8 @@ pub struct PolicySet {
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
     pub warnings: Vec<Problem>,
+    /// The keys of the rules with `redact`, as [`loosely`] gives them.
+    secret_keys: HashSet<Vec<u8>>,
 }
 
 impl PolicySet {
@@ -73,10 +79,37 @@ impl PolicySet {
         &self.all_domains
     }
 
+    /// For a descriptor with no rule: whether a rule with `redact` has such a key, in any spelling.
+    pub fn is_secret(&self, entry: &Entry) -> bool {
+        !self.secret_keys.is_empty() && self.secret_keys.contains(&loosely(&entry.key))
+    }
+
+    /// With every rate kept by one algorithm. A queue may then hold a call for a period.
+    pub fn under(mut self, algorithm: Algorithm) -> Self {
+        for limit in self.rules.iter_mut().flat_map(|rule| &mut rule.limits) {
+            if ![algorithm.name(), Algorithm::Concurrency.name()]
+                .contains(&limit.rate.algorithm.name())
+            {
+                limit.rate.algorithm = match algorithm {
+                    Algorithm::LeakyBucket { .. } => {
+                        Algorithm::LeakyBucket { max_delay: limit.rate.period.min(rate::MAX_DELAY) }
+                    }
+                    other => other,
+                };
+                (limit.charge, limit.calendar) = (crate::algorithm::Action::ChargeAdmitted, None);
+            }
+        }
+        self
+    }
+
     /// The rule on whose level the descriptor ends.
     pub fn find(&self, domain: &Domain, entries: &[Entry]) -> Option<&Rule> {
         domain.root.find(entries).map(|id| &self.rules[id])
     }
+}
+
+fn loosely(key: &[u8]) -> Vec<u8> {
+    key.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect()
 }
 
 #[derive(Debug)]

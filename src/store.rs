@@ -168,6 +168,12 @@ impl Store {
         Ok(())
     }
 
+    /// The key in Redis of one of a call's checks.
+    pub fn name_of(&self, call: &Call, index: usize) -> Option<String> {
+        let Self::Redis(store) = self else { return None };
+        Some(String::from_utf8_lossy(&store.name_of(call, index)).into_owned())
+    }
+
     /// Waits until what has been sent is answered.
     pub async fn flush(&self) {
         if let Self::Redis(store) = self {

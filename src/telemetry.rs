@@ -5,6 +5,8 @@ mod logging;
 mod metrics;
 mod otlp;
 mod rule_stats;
+mod tally;
+mod top;
 mod tracer;
 
 use std::borrow::Cow;
@@ -17,6 +19,8 @@ pub use self::{
     metrics::{Metrics, Outage, Shed, StoreMetrics},
     otlp::{OtlpProtocol, OtlpSettings},
     rule_stats::{Outcome, PolicyStats, label},
+    tally::{Tally, Who, heaviest},
+    top::{Top, TopCaller, TopReport, Tracker},
     tracer::{OpenSpan, Tracer},
 };
 
@@ -36,7 +40,19 @@ pub fn shown(value: &[u8], redact: bool) -> Cow<'_, str> {
 
 /// `k=v,k=v`, with each part as [`shown`] gives it.
 pub fn shown_entries(entries: &[Entry], redact: bool) -> String {
-    let entry =
-        |entry: &Entry| format!("{}={}", shown(&entry.key, false), shown(&entry.value, redact));
-    entries.iter().take(SHOWN_ENTRIES).map(entry).collect::<Vec<_>>().join(",")
+    let mut text = String::new();
+    write_entries(&mut text, entries, |_| redact);
+    text
+}
+
+pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&Entry) -> bool) {
+    for (place, entry) in entries.iter().take(SHOWN_ENTRIES).enumerate() {
+        let comma = if place == 0 { "" } else { "," };
+        text.extend([
+            comma,
+            &shown(&entry.key, false),
+            "=",
+            &shown(&entry.value, is_secret(entry)),
+        ]);
+    }
 }

@@ -1,6 +1,12 @@
 //! Every read of a clock, and durations as people write them.
 
-use std::time::{Duration, SystemTime};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::{Duration, SystemTime},
+};
 
 pub use tokio::time::Instant;
 
@@ -28,8 +34,8 @@ pub fn now() -> Instant {
 pub enum Clock {
     /// Follows the wall clock as it was at start, and never steps.
     Anchored { wall: Micros, at: Instant },
-    #[cfg(test)]
-    Manual(std::sync::Arc<std::sync::atomic::AtomicU64>),
+    /// Stands wherever it is set.
+    Manual(Arc<AtomicU64>),
 }
 
 impl Clock {
@@ -42,24 +48,22 @@ impl Clock {
     pub fn now(&self) -> Micros {
         match self {
             Self::Anchored { wall, at } => wall + micros(now() - *at),
-            #[cfg(test)]
-            Self::Manual(time) => time.load(std::sync::atomic::Ordering::SeqCst),
+            Self::Manual(time) => time.load(Relaxed),
         }
     }
-}
 
-#[cfg(test)]
-impl Clock {
     /// A midnight so far ahead that a real Redis expires nothing while a test runs.
-    pub const TEST_EPOCH: Micros = 100 * YEAR;
+    pub const MANUAL_START: Micros = 100 * YEAR;
 
     pub fn manual() -> Self {
-        Self::Manual(std::sync::Arc::new(Self::TEST_EPOCH.into()))
+        Self::Manual(Arc::new(Self::MANUAL_START.into()))
     }
 
+    /// Only a manual clock can be set.
     pub fn set(&self, to: Micros) {
-        let Self::Manual(time) = self else { panic!("only a manual clock can be set") };
-        time.store(to, std::sync::atomic::Ordering::SeqCst);
+        if let Self::Manual(time) = self {
+            time.store(to, Relaxed);
+        }
     }
 }
 

@@ -29,6 +29,16 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
+    /// All that limit a rate, with their defaults.
+    pub const OF_RATES: [Self; 6] = [
+        Self::FixedWindow,
+        Self::SlidingLog,
+        Self::SlidingCounter,
+        Self::TokenBucket { burst: None },
+        Self::Gcra { burst: 1 },
+        Self::LeakyBucket { max_delay: 0 },
+    ];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Classic | Self::FixedWindow => "fixed_window",

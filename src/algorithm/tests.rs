@@ -44,7 +44,7 @@ impl Budget {
 
 /// Moments and costs: crowds, trickles and silences, often right at a window's edge.
 fn traffic(rng: &mut Rng, rate: &Rate) -> Vec<(Micros, u64)> {
-    let (mut now, period) = (Clock::TEST_EPOCH, rate.period);
+    let (mut now, period) = (Clock::MANUAL_START, rate.period);
     let dearest = [1, rate.limit / 10 + 1, rate.quota() + 1][rng.usize(..3)];
     let call = |_| {
         now += match rng.u8(..20) {
@@ -153,7 +153,7 @@ fn even_traffic_at_the_limit_is_never_denied_by_a_bucket_or_a_log() {
         let mut budget = Budget::new(Rate { algorithm, limit, period });
         for number in 0..5 * limit {
             // The first tick of the clock at or after the exact moment.
-            let now = Clock::TEST_EPOCH + (number * period).div_ceil(limit);
+            let now = Clock::MANUAL_START + (number * period).div_ceil(limit);
             assert!(budget.call(now, 1).fits, "seed {seed}: call {number} to {budget:?}");
         }
     }
@@ -238,8 +238,8 @@ fn debt_is_capped_so_that_a_budget_recovers() {
         let mut budget = Budget::new(Rate { algorithm, limit: 100, period: MINUTE });
         budget.action = Action::ChargeAlways;
         for _ in 0..3 {
-            assert!(budget.call(Clock::TEST_EPOCH, u64::MAX).reset <= 11 * MINUTE);
+            assert!(budget.call(Clock::MANUAL_START, u64::MAX).reset <= 11 * MINUTE);
         }
-        assert_eq!(budget.probe(Clock::TEST_EPOCH + 11 * MINUTE, 0).remaining, 100);
+        assert_eq!(budget.probe(Clock::MANUAL_START + 11 * MINUTE, 0).remaining, 100);
     }
 }

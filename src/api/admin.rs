@@ -2,6 +2,7 @@
 
 mod guard;
 mod overrides;
+mod status;
 
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use crate::{
     limiter::Limiter,
     policy::{Entry, PolicySet, Rule},
     proto::v1,
+    store::Store,
     telemetry::shown_entries,
 };
 
@@ -40,7 +42,28 @@ impl AdminApi {
             ("/v1/reset", "POST") => {
                 reply::message(&self.reset(read(request, shared).await?).await?)
             }
-            ("/v1/reset", _) => Ok(reply::wrong_method("POST")),
+            ("/v1/explain", "POST") => {
+                let asked = direct::read_request(read(request, shared).await?, None);
+                request::check(&asked)?;
+                reply::json(&limiter.explain(&shared.rules(), &asked, true).await)
+            }
+            ("/v1/reset" | "/v1/explain", _) => Ok(reply::wrong_method("POST")),
+            ("/v1/top", "GET") => {
+                let shared = shared.clone();
+                reply::aside(move || reply::json(&shared.top.report())).await?
+            }
+            ("/v1/rules", "GET") => {
+                let most = request
+                    .uri()
+                    .query()
+                    .and_then(|query| query.strip_prefix("most=")?.parse().ok());
+                let (shared, in_redis) = (shared.clone(), matches!(limiter.store, Store::Redis(_)));
+                reply::aside(move || {
+                    reply::json(&status::rules(&shared, in_redis, most.unwrap_or(usize::MAX)))
+                })
+                .await?
+            }
+            ("/v1/top" | "/v1/rules", _) => Ok(reply::wrong_method("GET")),
             ("/v1/overrides", "GET") => overrides::list(limiter).await,
             ("/v1/overrides", "POST") => {
                 overrides::set(limiter, read(request, shared).await?).await
@@ -49,7 +72,9 @@ impl AdminApi {
                 overrides::remove(limiter, read(request, shared).await?).await
             }
             ("/v1/overrides", _) => Ok(reply::wrong_method("GET, POST, DELETE")),
-            _ => Ok(reply::no_such_route()),
+            (path, method) => Ok(status::asset(path)
+                .filter(|_| method == "GET")
+                .unwrap_or_else(reply::no_such_route)),
         }
     }
 

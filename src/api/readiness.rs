@@ -53,7 +53,7 @@ impl Readiness {
 
     pub async fn review(&self, shared: &Shared) {
         let (rules, loaded) = (self.rules, shared.rules());
-        let lacking = (rules.needs_policy && !loaded.is_loaded)
+        let lacking = (rules.needs_policy && loaded.loaded_at.is_none())
             || (rules.needs_domain && loaded.policy.domains().is_empty())
             || (rules.needs_store && !shared.metrics.store.is_up());
         let ready = !lacking && !self.draining.load(Relaxed);

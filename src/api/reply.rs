@@ -34,6 +34,11 @@ pub fn message(message: &impl Name) -> Result<Reply, Status> {
     Ok(reply(StatusCode::OK, "application/json", json::encode(message)?))
 }
 
+pub fn json(value: &impl serde::Serialize) -> Result<Reply, Status> {
+    let text = serde_json::to_string(value).map_err(|error| Status::internal(error.to_string()))?;
+    Ok(reply(StatusCode::OK, "application/json", text + "\n"))
+}
+
 /// 200 or 429, with the rate-limit headers.
 pub fn verdict(
     answer: &impl Name,

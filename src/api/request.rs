@@ -46,7 +46,9 @@ impl<'a> Caller<'a> {
         request: &Request,
     ) -> Result<Decision<'r>, Status> {
         let decision = match check(request) {
-            Ok(()) if !rules.is_loaded => Err(Status::unavailable("no policy has arrived yet")),
+            Ok(()) if rules.loaded_at.is_none() => {
+                Err(Status::unavailable("no policy has arrived yet"))
+            }
             Ok(()) => limiter.decide(rules, request).await.map_err(unavailable),
             Err(status) => Err(status),
         };

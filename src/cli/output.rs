@@ -12,6 +12,10 @@ pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
     }
 }
 
+pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string(value)? + "\n")
+}
+
 /// Callers' text, with nothing left that a terminal would act on.
 pub fn plain(text: &str) -> String {
     let escape =

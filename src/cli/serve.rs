@@ -177,6 +177,10 @@ struct BoundFlags {
     /// The most denied calls remembered, to deny them again without Redis; 0 for none
     #[arg(long, value_name = "N", default_value = "16384")]
     denial_cache_size: usize,
+
+    /// Room for callers in each of the lists of `top`, for each thread and minute; 0 for none
+    #[arg(long, value_name = "N", default_value = "256")]
+    top_size: u16,
 }
 
 #[derive(clap::Args)]
@@ -248,6 +252,7 @@ impl Flags {
                 max_reservations: bounds.max_reservations.get(),
                 max_held: bounds.max_held,
                 denial_cache_size: bounds.denial_cache_size,
+                top_size: bounds.top_size.into(),
             },
             redis: store.into_settings(bounds.max_reservations.get())?.into_iter().collect(),
             otlp: self.traces.into_settings()?,

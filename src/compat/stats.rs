@@ -130,7 +130,7 @@ impl Stats {
             .fetch_add(1, Relaxed);
         let decision = match decision {
             Ok(decision) => decision,
-            Err(status) if status.code() == Code::Unavailable && rules.is_loaded => {
+            Err(status) if status.code() == Code::Unavailable && rules.loaded_at.is_some() => {
                 return self.note(Event::StoreError);
             }
             Err(_) => return self.note(Event::ServiceError),

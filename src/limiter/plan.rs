@@ -9,16 +9,11 @@ use crate::{
     algorithm::{Action, Algorithm, Check, Demand, Kind, MAX_PERIOD, Rate, Reading, Terms, Wait},
     policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::Call,
-    time::{self, Instant, MILLISECOND, Micros},
+    time::{self, MILLISECOND, Micros},
 };
 
 /// A decision that so far allows the call, and the checks for each of its limits.
-pub fn plan<'r>(
-    limiter: &Limiter,
-    rules: &'r Rules,
-    request: &Request,
-    now: Instant,
-) -> (Decision<'r>, Call) {
+pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Decision<'r>, Call) {
     let domain = rules.policy.domain(&request.domain);
     let matched = |descriptor: &Descriptor| Matched {
         rule: domain
@@ -34,12 +29,10 @@ pub fn plan<'r>(
     let replacing = request.descriptors.iter().zip(&descriptors).filter_map(|(asked, matched)| {
         matched.rule.filter(|rule| !is_displaced(Some(rule), asked))
     });
-    // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
-    let patience = |deadline: Instant| time::micros(deadline - now) / MILLISECOND * MILLISECOND;
     let mut planner = Planner {
         limiter,
         replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
-        patience: (!request.no_wait).then(|| request.deadline.map_or(Micros::MAX, patience)),
+        request,
         place: Place::Unneeded,
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
@@ -92,8 +85,7 @@ fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
 struct Planner<'r, 'l> {
     limiter: &'l Limiter,
     replaced: HashSet<&'r str>,
-    /// How long the call can be held; none if its caller does the waiting.
-    patience: Option<Micros>,
+    request: &'l Request,
     place: Place,
     /// What the call so far asks of each budget.
     asked: HashMap<BudgetKey, u64>,
@@ -186,10 +178,17 @@ impl<'r> Planner<'r, '_> {
 
     fn patience_for(&mut self, limit: &Limit) -> Micros {
         let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
-        let Some(patience) = self.patience.filter(|_| queues) else { return Micros::MAX };
+        if !queues || self.request.no_wait {
+            return Micros::MAX;
+        }
         if matches!(self.place, Place::Unneeded) {
             self.place = self.limiter.shared.queueing.place();
         }
-        if matches!(self.place, Place::Refused) { 0 } else { patience }
+        match (&self.place, self.request.deadline) {
+            (Place::Refused, _) => 0,
+            // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
+            (_, Some(deadline)) => time::micros(deadline - time::now()) / MILLISECOND * MILLISECOND,
+            (_, None) => Micros::MAX,
+        }
     }
 }

@@ -1,18 +1,20 @@
 //! Counts a decision, and logs its denials.
 
-use super::{Applied, Decision, Request, Rules, Shared, queueing::Place};
+use super::{Applied, Decision, Limiter, Request, Rules, queueing::Place};
 use crate::{
     algorithm::{Algorithm, MAX_LIMIT, Wait},
-    telemetry::{Denial, Outcome, Shed},
+    telemetry::{Denial, Outcome, Shed, Who},
 };
 
-pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Decision) {
+pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &Decision) {
+    let (shared, callers) = (&limiter.shared, limiter.callers.as_ref());
     let crowded = matches!(decision.place, Place::Refused);
     if crowded && !decision.allowed {
         shared.metrics.shed(Shed::HeldCall);
     }
     for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
         let limits = decision.limits_of(matched);
+        let who = Who { domain: &request.domain, entries: &asked.entries };
         if matched.ignored_override {
             rules.stats.ignored_override(decision.domain);
         }
@@ -20,6 +22,9 @@ pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Deci
         else {
             if asked.settles().is_none() {
                 rules.stats.unmatched(decision.domain);
+                callers.inspect(|callers| {
+                    callers.unmatched(who, |entry| rules.policy.is_secret(entry))
+                });
             }
             continue;
         };
@@ -38,6 +43,9 @@ pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Deci
         let (stats, label) = rules.stats.of_rule(domain, matched.rule);
         let detail = matched.rule.map(|rule| (rule, &asked.entries[..]));
         rules.stats.count(stats, detail, outcome, cost, near_limit);
+        let has_secret = || asked.entries.iter().any(|entry| rules.policy.is_secret(entry));
+        let redact = matched.rule.map_or_else(has_secret, |rule| rule.redact);
+        callers.inspect(|callers| callers.matched(who, worst.is_some(), redact));
 
         let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
         if let Some(applied) = worst
@@ -47,7 +55,7 @@ pub fn record(shared: &Shared, rules: &Rules, request: &Request, decision: &Deci
                 domain: &domain.name,
                 rule: label,
                 entries: &asked.entries,
-                redact: matched.rule.is_some_and(|rule| rule.redact),
+                redact,
                 limit: &applied.limit,
                 cost: applied.cost,
                 reading: &applied.reading,

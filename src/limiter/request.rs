@@ -16,6 +16,13 @@ pub struct Request {
     pub no_wait: bool,
 }
 
+impl Request {
+    /// From a caller with no deadline, who does its own waiting.
+    pub fn new(domain: Bytes, descriptors: Vec<Descriptor>) -> Self {
+        Self { domain, descriptors, deadline: None, no_wait: true }
+    }
+}
+
 pub struct Descriptor {
     pub entries: Vec<Entry>,
     pub cost: u64,
@@ -26,6 +33,10 @@ pub struct Descriptor {
 }
 
 impl Descriptor {
+    pub fn costing(entries: Vec<Entry>, cost: u64) -> Self {
+        Self { entries, cost, has_own_cost: true, refund: false, rate: None }
+    }
+
     /// The reservation that it settles, if that is what it is for.
     pub(super) fn settles(&self) -> Option<&[u8]> {
         match &self.entries[..] {

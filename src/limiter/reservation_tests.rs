@@ -293,7 +293,7 @@ async fn an_override_changes_one_number_of_one_descriptor_until_it_expires() {
     let rig = one_limit("algorithm: sliding_log, limit: 2, per: 1d, budget: all, by: []").await;
     let rules = rig.limiters[0].shared.rules();
     let digest = Owners::new("test", &entries("k=vip"), &[]).descriptor_digest();
-    let allowance = Allowance { limit: 5, expires: Clock::TEST_EPOCH + HOUR };
+    let allowance = Allowance { limit: 5, expires: Clock::MANUAL_START + HOUR };
     for limiter in &rig.limiters {
         let key = digest ^ rules.policy.rules[0].limits[0].override_tag;
         limiter.edit_override(key, Edit::Set(allowance, b"")).await.unwrap();

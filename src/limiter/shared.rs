@@ -10,6 +10,7 @@ use std::{
 
 use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
+use parking_lot::Mutex;
 
 use super::{
     Decision, Request, denial_cache::DenialCache, overrides::Overrides, queueing::Queueing,
@@ -17,8 +18,8 @@ use super::{
 use crate::{
     policy::{FailureAnswer, PolicySet},
     store::{Call, MemoryStore},
-    telemetry::{Metrics, PolicyStats, Tracer},
-    time::Clock,
+    telemetry::{Metrics, PolicyStats, Top, Tracer},
+    time::{self, Clock, Instant},
 };
 
 /// The seam through which drop-in mode decides otherwise.
@@ -44,14 +45,30 @@ pub struct Settings {
     pub max_held: usize,
     /// Calls in the denial cache; 0 turns it off.
     pub denial_cache_size: usize,
+    /// Callers that each thread tracks in each of its lists, each minute; 0 turns that off.
+    pub top_size: usize,
+}
+
+impl Settings {
+    /// With no bounds and no extras.
+    pub const OFFLINE: Self = Self {
+        on_store_failure: FailureAnswer::Open,
+        shadow: false,
+        denial_log_rate: 0,
+        max_keys: usize::MAX,
+        max_reservations: usize::MAX,
+        max_held: usize::MAX,
+        denial_cache_size: 0,
+        top_size: 0,
+    };
 }
 
 /// A policy and its counts. A decision sees one of these from start to finish.
 pub struct Rules {
     pub policy: PolicySet,
     pub stats: PolicyStats,
-    /// False until the first policy arrives.
-    pub is_loaded: bool,
+    /// None until the first policy arrives.
+    pub loaded_at: Option<Instant>,
     pub annex: Box<dyn Any + Send + Sync>,
 }
 
@@ -60,6 +77,9 @@ pub struct Shared {
     pub(super) settings: Settings,
     pub(super) clock: Clock,
     pub metrics: Metrics,
+    pub top: Top,
+    /// Why the policy as last given is not in force.
+    pub reload_error: Mutex<Option<String>>,
     pub tracer: Option<Tracer>,
     pub quirks: Option<Arc<dyn Quirks>>,
     /// The store when there is no Redis, and otherwise where `local` answers are decided.
@@ -80,9 +100,11 @@ impl Shared {
             rules: ArcSwap::from_pointee(Rules {
                 policy,
                 stats,
-                is_loaded: false,
+                loaded_at: None,
                 annex: Box::new(()),
             }),
+            top: Top::default(),
+            reload_error: Mutex::default(),
             tracer: None,
             quirks: None,
             memory: Arc::new(MemoryStore::new(
@@ -109,7 +131,7 @@ impl Shared {
         let earlier = self.rules();
         let stats = PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats)));
         let annex = self.quirks.as_ref().map_or(Box::new(()) as _, |quirks| quirks.loaded(&policy));
-        self.rules.swap(Arc::new(Rules { policy, stats, is_loaded: true, annex }))
+        self.rules.swap(Arc::new(Rules { policy, stats, loaded_at: Some(time::now()), annex }))
     }
 
     /// The metrics page. `more` may record further series.

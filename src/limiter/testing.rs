@@ -4,21 +4,13 @@ use std::sync::Arc;
 
 use super::{Descriptor, Limiter, RateOverride, Request, Settings, Shared};
 use crate::{
-    policy::{FailureAnswer, testing},
+    policy::testing,
     store::testing::Twins,
     telemetry::Metrics,
     time::{Clock, parse_span},
 };
 
-pub const SETTINGS: Settings = Settings {
-    on_store_failure: FailureAnswer::Open,
-    shadow: false,
-    denial_log_rate: 0,
-    max_keys: 1_000_000,
-    max_reservations: 1_000,
-    max_held: 1_000,
-    denial_cache_size: 1_000,
-};
+pub const SETTINGS: Settings = Settings { denial_cache_size: 1_000, ..Settings::OFFLINE };
 
 pub struct Rig {
     pub twins: Twins,
@@ -44,7 +36,7 @@ impl Rig {
 
     /// Moves the clock to this long after a midnight.
     pub fn at(&self, time: &str) {
-        self.twins.clock.set(Clock::TEST_EPOCH + parse_span(time).unwrap());
+        self.twins.clock.set(Clock::MANUAL_START + parse_span(time).unwrap());
     }
 
     /// The value of one series, which must be the same on both stores.

@@ -71,7 +71,7 @@ impl fmt::Display for Step {
     }
 }
 
-fn wildcard_matches(pattern: &str, value: &[u8]) -> bool {
+pub(super) fn wildcard_matches(pattern: &str, value: &[u8]) -> bool {
     let mut parts = pattern.split('*').map(str::as_bytes);
     let (first, last) = (parts.next().unwrap_or_default(), parts.next_back().unwrap_or_default());
     let middle = value.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
@@ -138,7 +138,21 @@ impl Level {
         level?.choose(last)?.rule
     }
 
-    fn choose(&self, entry: &Entry) -> Option<&Branch> {
+    /// In file order.
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.branches.iter().map(|branch| &*branch.step)
+    }
+
+    pub fn levels_below(&self) -> impl Iterator<Item = &Self> {
+        self.branches.iter().filter_map(|branch| branch.below.as_deref())
+    }
+
+    /// The branch that takes any value of a key.
+    pub fn bare(&self, key: &[u8]) -> Option<&Branch> {
+        Some(&self.branches[self.keys.get(key)?.any?])
+    }
+
+    pub fn choose(&self, entry: &Entry) -> Option<&Branch> {
         let choices = self.keys.get(&entry.key[..]);
         let matches = |&index: &usize| self.branches[index].step.matches_in_order(entry);
         let index = choices

@@ -9,7 +9,7 @@ use crate::{
     time::{DAY, HOUR, MINUTE, Micros, SECOND, YEAR, format_span},
 };
 
-const MAX_DELAY: Micros = HOUR;
+pub(super) const MAX_DELAY: Micros = HOUR;
 const MAX_HOLD: Micros = 7 * DAY;
 
 /// As envoyproxy/ratelimit counts them, from the epoch.
@@ -21,16 +21,6 @@ const UNITS: [(&str, Micros); 7] = [
     ("week", 7 * DAY),
     ("month", 30 * DAY),
     ("year", YEAR),
-];
-
-const ALGORITHMS: [Algorithm; 7] = [
-    Algorithm::FixedWindow,
-    Algorithm::SlidingLog,
-    Algorithm::SlidingCounter,
-    Algorithm::TokenBucket { burst: None },
-    Algorithm::Gcra { burst: 1 },
-    Algorithm::LeakyBucket { max_delay: 0 },
-    Algorithm::Concurrency,
 ];
 
 pub fn names_a_unit(field: &Field) -> bool {
@@ -73,15 +63,17 @@ pub fn read(
 }
 
 fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
+    let all = Algorithm::OF_RATES.into_iter().chain([Algorithm::Concurrency]);
+    let choices: Vec<_> = all.map(|algorithm| (algorithm.name(), algorithm)).collect();
     let named = match record.get("algorithm") {
-        Some(field) => field.choice(&ALGORITHMS.map(|algorithm| (algorithm.name(), algorithm)))?,
+        Some(field) => field.choice(&choices)?,
         None => {
             let keys = ["limit", "per", "burst", "max_delay", "calendar"];
             return match keys.iter().find_map(|key| record.get(key)) {
                 Some(field) => Err(field.origin.problem(format!(
                     "`{}` needs `algorithm`: one of {}",
                     field.key,
-                    ALGORITHMS.map(Algorithm::name).join(", ")
+                    choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", ")
                 ))),
                 None => Ok(Algorithm::Classic),
             };

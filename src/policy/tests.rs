@@ -217,6 +217,67 @@ fn surprises_load_with_a_warning() {
 }
 
 #[test]
+fn what_can_never_take_effect_loads_with_a_warning() {
+    for (text, line, cause) in [
+        (
+            "- { key: k, value: 'a*' }\n- { key: k, value: 'ab*c' }",
+            4,
+            "`k=a*` at p.yaml:3 takes every value",
+        ),
+        ("- { key: k }\n- { key: k, regex: '.*' }", 3, "`k` can never match"),
+        (
+            "- key: j\n  descriptors:\n  - { key: k, value: '*' }\n  - { key: k, regex: a }",
+            6,
+            "can never match",
+        ),
+        ("- { key: penstock.settle }", 3, "settles reservations"),
+        (
+            "- { key: k, rate_limit: { unlimited: true, replaces: [{ name: x }] } }",
+            3,
+            "`replaces` names \"x\"",
+        ),
+    ] {
+        let warnings = rules(text).warnings;
+        assert!(
+            matches!(&warnings[..], [one] if one.origin.line == line && one.cause.contains(cause)),
+            "{warnings:?}"
+        );
+    }
+    assert_eq!(
+        rules("- { key: k, value: 'ab*' }\n- { key: k, value: 'a*' }\n- { key: k }").warnings,
+        []
+    );
+}
+
+#[test]
+fn a_miss_is_explained() {
+    let policy = rules(&format!(
+        "- {{ key: route, value: /login, descriptors: [{{ key: account, {ONE} }}] }}\n\
+         - {{ key: plan, descriptors: [{{ key: id, {ONE} }}] }}\n- {{ key: plan, value: gold }}"
+    ));
+    for (domain, descriptor, steps, cause) in [
+        ("tset", "k=v", 0, "did you mean `test`?"),
+        ("test", "rout=/login", 0, "did you mean `route`?"),
+        ("test", "Route=/login", 0, "case-sensitive"),
+        ("test", "route=/Login", 0, "letter case and spaces: the rule is `route=/login`"),
+        ("test", "route=/", 0, "there is `route=/login`"),
+        ("test", "account=a,route=/login", 0, "wrong order: they match as route=/login,account"),
+        ("test", "route=/login", 1, "too shallow: the next entry must be `account`"),
+        ("test", "route=/login,account=a,x=y", 2, "too deep"),
+        ("test", "plan=gold,id=1", 1, "`plan` at p.yaml:4 would match, but `plan=gold` wins"),
+        ("test", "plan=gold", 1, "has no limit"),
+    ] {
+        let trail = policy.trail(domain.as_bytes(), &entries(descriptor));
+        assert!(
+            trail.steps.len() == steps && trail.miss.as_ref().unwrap().contains(cause),
+            "{descriptor}: {:?}",
+            trail.miss
+        );
+    }
+    assert_eq!(policy.trail(b"test", &entries("plan=free,id=1")).miss, None);
+}
+
+#[test]
 fn values_that_differ_never_share_a_budget() {
     let policy = rules(&format!("- {{ key: a, {ONE}, descriptors: [{{ key: b, {ONE} }}] }}"));
     let long = "x".repeat(50_000);

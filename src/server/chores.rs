@@ -11,6 +11,7 @@ use crate::{
     api::Readiness,
     limiter::Limiter,
     store::{Census, News, OverrideFeed, Store},
+    telemetry::Top,
 };
 
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
@@ -34,6 +35,7 @@ impl Chores {
             let readiness = readiness.clone();
             async move { readiness.review(&limiter.shared).await }
         });
+        chores.every(Top::ROTATION, |limiter| async move { limiter.shared.top.rotate() });
         chores.every(UPKEEP_INTERVAL, |limiter| async move {
             let tidy = move || {
                 limiter.shared.metrics.upkeep();

@@ -38,6 +38,7 @@ pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) 
 
 pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) {
     let succeeded = policy.is_ok();
+    *shared.reload_error.lock() = policy.as_ref().err().map(|error| format!("{error:#}"));
     match policy {
         Ok(policy) => {
             log_warnings(&policy);

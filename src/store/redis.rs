@@ -107,12 +107,15 @@ impl RedisStore {
         self.deployment(0).now()
     }
 
+    pub(super) fn name_of(&self, call: &Call, index: usize) -> bytes::Bytes {
+        match call.aliases.get(index) {
+            Some(Some(alias)) => alias.name.clone(),
+            _ => self.deployment(call.keys[index].store).keys.name(&call.keys[index]).into(),
+        }
+    }
+
     pub(super) async fn forget(&self, call: &Call, index: usize) -> Result<(), Failure> {
-        let key = &call.keys[index];
-        let unlink = match call.aliases.get(index) {
-            Some(Some(alias)) => Cmd::unlink(&alias.name[..]),
-            _ => Cmd::unlink(self.deployment(key.store).keys.name(key)),
-        };
+        let (key, unlink) = (&call.keys[index], Cmd::unlink(&self.name_of(call, index)[..]));
         read_reply(
             self.submit((key.store, self.slot_of(key)), None, unlink.into(), Work::Command).await?,
         )

@@ -114,7 +114,7 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(seed);
         let budgets: Vec<_> = (0..3).map(|n| (key(3 * seed + n), random_rate(rng))).collect();
-        let (mut now, mut charges) = (Clock::TEST_EPOCH, Vec::new());
+        let (mut now, mut charges) = (Clock::MANUAL_START, Vec::new());
         for round in 0..60 {
             let period = budgets[rng.usize(..3)].1.period;
             now = match rng.u8(..16) {
@@ -148,7 +148,7 @@ async fn no_key_expires_before_its_budget_is_full() {
     let twins = Twins::start().await;
     for seed in 0..40 {
         let rng = &mut Rng::with_seed(seed);
-        let (rate, mut now) = (random_rate(rng), Clock::TEST_EPOCH);
+        let (rate, mut now) = (random_rate(rng), Clock::MANUAL_START);
         twins.server.run::<()>("FLUSHALL");
         for _ in 0..40 {
             now += rng.u64(..rate.period / 4);
@@ -167,7 +167,7 @@ async fn no_key_expires_before_its_budget_is_full() {
 async fn a_log_of_many_pages_answers_alike() {
     let twins = Twins::start().await;
     let rate = Rate { algorithm: Algorithm::SlidingLog, limit: 4_000, period: MINUTE };
-    let (rng, mut now) = (&mut Rng::with_seed(1), Clock::TEST_EPOCH);
+    let (rng, mut now) = (&mut Rng::with_seed(1), Clock::MANUAL_START);
     let mut charges = Vec::new();
     for round in 0..12_000 {
         now += if rng.u16(..2_500) == 0 { rng.u64(..MINUTE) } else { rng.u64(..40_000) };
@@ -205,7 +205,7 @@ async fn the_widest_call_is_decided_whole() {
 #[tokio::test]
 async fn a_key_expires_just_after_its_budget_is_full_and_is_small() {
     let twins = Twins::start().await;
-    twins.clock.set(Clock::TEST_EPOCH + 20 * MINUTE);
+    twins.clock.set(Clock::MANUAL_START + 20 * MINUTE);
     for (number, algorithm) in (0..).zip(ALGORITHMS) {
         let call = spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 5);
         let reset = decide_alike(&twins, &[call], "first").await[0].readings[0].reset;
@@ -271,7 +271,7 @@ fn memory_drops_a_budget_once_it_is_full_again() {
         store.decide(&spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 10));
     }
     for (after, kept) in [(HOUR - 1, 4), (HOUR, 1), (2 * HOUR, 0)] {
-        clock.set(Clock::TEST_EPOCH + after);
+        clock.set(Clock::MANUAL_START + after);
         store.sweep();
         assert_eq!(store.keys(), kept);
     }

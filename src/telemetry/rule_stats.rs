@@ -160,6 +160,15 @@ impl PolicyStats {
         }
     }
 
+    /// By [`Outcome`], whatever label they were counted under.
+    pub fn decisions(&self, rule: &Rule) -> [u64; 4] {
+        let (stats, details) = (&self.rules[rule.id], self.rules[rule.id].details.read());
+        let all = || details.values().chain([&stats.counts]);
+        std::array::from_fn(|outcome| {
+            all().map(|counts| counts.decisions[outcome].load(Relaxed)).sum()
+        })
+    }
+
     /// Records every series with the current recorder.
     pub fn record(&self, policy: &PolicySet) {
         for (rule, stats) in policy.rules.iter().zip(&self.rules) {

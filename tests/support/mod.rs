@@ -1,5 +1,6 @@
 //! Real processes for the end-to-end tests.
 
+pub mod browser;
 pub mod certificates;
 pub mod client;
 pub mod drop_in;

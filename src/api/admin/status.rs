@@ -1,0 +1,64 @@
+//! The status page, and the routes that feed it.
+
+use http::{HeaderValue, StatusCode, header};
+use serde_json::{Value as Json, json};
+
+use crate::{
+    api::reply::{Reply, reply},
+    limiter::Shared,
+    policy::Rule,
+    time::{self, SECOND},
+};
+
+/// Nothing from elsewhere, nothing inline, and no framing.
+const CONTENT_POLICY: &str =
+    "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+
+pub fn asset(path: &str) -> Option<Reply> {
+    let (content_type, text) = match path {
+        "/" => ("text/html; charset=utf-8", include_str!("page/status.html")),
+        "/status.css" => ("text/css; charset=utf-8", include_str!("page/status.css")),
+        "/status.js" => ("text/javascript; charset=utf-8", include_str!("page/status.js")),
+        _ => return None,
+    };
+    let mut reply = reply(StatusCode::OK, content_type, text);
+    reply
+        .headers_mut()
+        .insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONTENT_POLICY));
+    Some(reply)
+}
+
+/// With more rules than `most`, the busiest of them.
+pub fn rules(shared: &Shared, in_redis: bool, most: usize) -> Json {
+    let rules = shared.rules();
+    let mut counted: Vec<_> =
+        rules.policy.rules.iter().map(|rule| (rule, rules.stats.decisions(rule))).collect();
+    if counted.len() > most {
+        counted.sort_by_key(|(_, counts)| std::cmp::Reverse(counts.iter().sum::<u64>()));
+        counted.truncate(most);
+    }
+    let describe = |(rule, [allowed, denied, shadow_denied, degraded]): (&Rule, [u64; 4])| {
+        let limits = rule.limits.iter().map(|limit| {
+            json!({ "name": &*limit.public_name, "algorithm": limit.rate.algorithm.name(), "words": limit.in_words() })
+        });
+        json!({
+            "domain": &*rule.domain, "rule": &*rule.label, "limits": limits.collect::<Json>(),
+            "at": rule.path.last().map(|step| step.origin.to_string()),
+            "allowed": allowed, "denied": denied, "shadowDenied": shadow_denied, "degraded": degraded,
+        })
+    };
+    json!({
+        "version": env!("CARGO_PKG_VERSION"),
+        "store": {
+            "kind": if in_redis { "redis" } else { "memory" },
+            "up": shared.metrics.store.is_up(),
+            "replicas": shared.replicas.load(std::sync::atomic::Ordering::Relaxed),
+        },
+        "policy": {
+            "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
+            "reloadError": *shared.reload_error.lock(),
+            "rules": rules.policy.rules.len(),
+        },
+        "rules": counted.into_iter().map(describe).collect::<Json>(),
+    })
+}

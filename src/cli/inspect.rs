@@ -1,0 +1,147 @@
+//! `penstock explain` and `penstock top`
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use futures_util::FutureExt;
+
+use super::{
+    admin_client::Access,
+    descriptors::CallArguments,
+    output::{plain, print, print_json, table},
+};
+use crate::{
+    api::{json, read_request},
+    limiter::{ExplainedLimit, Explanation, Limiter},
+    server::PolicyFiles,
+    telemetry::{TopCaller, TopReport},
+    time::Clock,
+};
+
+#[derive(clap::Args)]
+pub struct ExplainFlags {
+    #[command(flatten)]
+    call: CallArguments,
+
+    /// A policy file, or a directory of them
+    #[arg(long, value_name = "PATH", required_unless_present = "admin_addr")]
+    config: Option<PathBuf>,
+
+    /// Asks this running server instead, which adds each budget's state
+    #[arg(long, value_name = "ADDR")]
+    admin_addr: Option<String>,
+
+    #[command(flatten)]
+    access: Access,
+}
+
+#[derive(clap::Args)]
+pub struct TopFlags {
+    /// Each replica's admin listener; repeatable
+    #[arg(
+        long,
+        env = "PENSTOCK_ADMIN_ADDR",
+        value_name = "ADDR,...",
+        value_delimiter = ',',
+        default_value = "127.0.0.1:6070"
+    )]
+    admin_addr: Vec<String>,
+
+    /// Callers in each list
+    #[arg(short = 'n', long, value_name = "N", default_value = "10")]
+    count: usize,
+
+    #[command(flatten)]
+    access: Access,
+}
+
+pub fn explain(flags: ExplainFlags) -> Result<()> {
+    let message = flags.call.request(None);
+    let explanation: Explanation = match flags.admin_addr {
+        Some(address) => serde_json::from_slice(&flags.access.call(
+            &address,
+            "POST",
+            "/v1/explain",
+            json::encode(&message)?,
+        )?)?,
+        None => {
+            let policy = PolicyFiles::at(flags.config.unwrap_or_default()).load()?;
+            let (limiter, request) =
+                (Limiter::offline(policy, Clock::anchored())?, read_request(message, None));
+            limiter
+                .explain(&limiter.shared.rules(), &request, false)
+                .now_or_never()
+                .context("no store is needed")?
+        }
+    };
+    if flags.access.json {
+        return print_json(&explanation);
+    }
+    let mut lines = Vec::new();
+    for one in &explanation.descriptors {
+        lines.push(one.descriptor.clone());
+        lines.extend(
+            one.levels
+                .iter()
+                .map(|level| format!("  {} matches `{}` at {}", level.entry, level.rule, level.at)),
+        );
+        lines.extend(one.reason.iter().map(|reason| format!("  not limited: {reason}")));
+        lines.extend(one.limits.iter().flat_map(limit_lines));
+    }
+    print(lines.iter().map(|line| plain(line) + "\n").collect::<String>())
+}
+
+fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
+    let overridden = if limit.overridden { " (overridden)" } else { "" };
+    let state = limit.state.as_ref().map(|state| match state.reset_seconds.ceil() {
+        0.0 => format!("    {} of {} left", state.remaining, state.limit),
+        seconds => format!("    {} of {} left, full in {seconds} s", state.remaining, state.limit),
+    });
+    let lines = [
+        Some(format!("  limit {} ({}): {}{overridden}", limit.name, limit.algorithm, limit.words)),
+        state.or(limit.store_error.as_ref().map(|cause| format!("    state unknown: {cause}"))),
+        limit.redis_key.as_ref().map(|key| format!("    Redis key {key}")),
+    ];
+    lines.into_iter().flatten()
+}
+
+/// A replica that does not answer is named and left out, unless none does.
+pub fn top(flags: TopFlags) -> Result<()> {
+    let mut reports = Vec::new();
+    for address in flags.admin_addr.iter().collect::<indexmap::IndexSet<_>>() {
+        match flags.access.call(address, "GET", "/v1/top", Vec::new()) {
+            Ok(body) => reports.push(serde_json::from_slice(&body)?),
+            Err(error) => eprintln!("warning: {error:#}"),
+        }
+    }
+    anyhow::ensure!(!reports.is_empty(), "no replica answered");
+    let mut report = TopReport::merge(reports);
+    [&mut report.denied, &mut report.busiest, &mut report.unmatched]
+        .iter_mut()
+        .for_each(|list| list.truncate(flags.count));
+    if flags.access.json {
+        return print_json(&report);
+    }
+    let scope = match report.replicas {
+        1 => "one replica only; give each --admin-addr to merge them".to_owned(),
+        count => format!("{count} replicas"),
+    };
+    let mut text = format!("The last {} minutes, on {scope}.\n", report.window_seconds / 60);
+    for (title, list) in [
+        ("Most denied", report.denied),
+        ("Busiest", report.busiest),
+        ("Matched no rule", report.unmatched),
+    ] {
+        let row = |one: &TopCaller| {
+            [
+                one.calls.to_string(),
+                one.denied.to_string(),
+                one.domain.clone(),
+                one.descriptor.clone(),
+            ]
+        };
+        let rows = table(["calls", "denied", "domain", "descriptor"], 0..2, list.iter().map(row));
+        text += &format!("\n{title}\n{}", if list.is_empty() { "none\n" } else { &rows });
+    }
+    print(text)
+}

@@ -1,0 +1,226 @@
+//! `penstock simulate`
+
+use std::{
+    fs::{self, File},
+    io::{self, Read},
+    path::{Path, PathBuf},
+    process::ExitCode,
+};
+
+use anyhow::{Context, Result, bail};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::output::{plain, print, print_json, table};
+use crate::{
+    algorithm::Algorithm,
+    policy::PolicySet,
+    server::PolicyFiles,
+    simulate::{
+        Caller, Columns, Contender, DescriptorSpec, Outcome, Reorder, Report, Scenario, Simulation,
+        draw, read_rows,
+    },
+};
+
+/// Past this many bad rows they are only counted; if no row has been good, it stops.
+const LISTED_ROWS: u64 = 100;
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// CSV or JSON Lines, with a `time` column and perhaps `cost`; - or none for standard input
+    #[arg(conflicts_with = "scenario")]
+    trace: Option<PathBuf>,
+
+    /// A policy file, or a directory of them
+    #[arg(long, value_name = "PATH")]
+    config: PathBuf,
+
+    /// The domain of rows that name none [default: the policy's only one]
+    #[arg(long)]
+    domain: Option<String>,
+
+    /// Makes a descriptor of some columns; repeatable [default: one of all the other columns]
+    #[arg(long, value_name = "KEY[=COLUMN|:=TEXT],...", conflicts_with = "scenario")]
+    descriptor: Vec<DescriptorSpec>,
+
+    /// Makes the traffic up, for one caller of each rule
+    #[arg(long, ignore_case = true)]
+    scenario: Option<Scenario>,
+
+    /// Only for this rule, as in route=/login,account
+    #[arg(long, requires = "scenario")]
+    rule: Option<String>,
+
+    /// Runs the same traffic under every algorithm
+    #[arg(long)]
+    compare: bool,
+
+    /// Shows who gains and loses under this other policy
+    #[arg(long, value_name = "PATH", conflicts_with = "compare")]
+    against: Option<PathBuf>,
+
+    /// Draws offered and admitted traffic over time
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Default)]
+struct Faults {
+    unreadable: u64,
+    late: u64,
+}
+
+pub fn run(flags: Flags) -> Result<ExitCode> {
+    let load = |path: &Path| PolicyFiles::at(path.to_owned()).load();
+    let (policy, mut contenders) = (load(&flags.config)?, Vec::new());
+    if flags.compare {
+        for algorithm in Algorithm::OF_RATES {
+            contenders
+                .push(Contender::new(algorithm.name(), load(&flags.config)?.under(algorithm))?);
+        }
+    } else {
+        for path in [&flags.config].into_iter().chain(&flags.against) {
+            contenders.push(Contender::new(path.display().to_string(), load(path)?)?);
+        }
+    }
+    let mut simulation =
+        Simulation::new(contenders, flags.against.is_some(), flags.scenario.map(|_| 0));
+    let mut faults = Faults::default();
+    match flags.scenario {
+        Some(scenario) => scenario
+            .traffic(&policy, flags.rule.as_deref())?
+            .iter()
+            .for_each(|one| simulation.offer(one)),
+        None => replay(&flags, &policy, &mut simulation, &mut faults)?,
+    }
+    let report = simulation.finish();
+    if flags.json {
+        let mut json = serde_json::to_value(&report)?;
+        (json["unreadableRows"], json["lateRows"]) = (faults.unreadable.into(), faults.late.into());
+        print_json(&json)?;
+    } else {
+        print(describe(&report, &faults))?;
+    }
+    if let Some(path) = &flags.plot {
+        fs::write(path, draw(&report)).with_context(|| path.display().to_string())?;
+    }
+    Ok(u8::from(faults.unreadable > 0).into())
+}
+
+fn replay(
+    flags: &Flags,
+    policy: &PolicySet,
+    simulation: &mut Simulation,
+    faults: &mut Faults,
+) -> Result<()> {
+    let (name, input, progress) = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
+    let mut columns = Columns::new(policy, flags.domain.clone(), flags.descriptor.clone())?;
+    let (mut reorder, mut any_read) = (Reorder::default(), false);
+    let complain = |count: &mut u64, line, cause: &str| {
+        *count += 1;
+        if *count <= LISTED_ROWS {
+            progress.suspend(|| eprintln!("{name}:{line}: {}", plain(cause)));
+        }
+    };
+    read_rows(progress.wrap_read(input), columns.checker(), |line, cells| {
+        match cells.and_then(|cells| columns.read(cells)).map(|arrival| reorder.push(arrival)) {
+            Ok(true) => any_read = true,
+            Ok(false) => complain(
+                &mut faults.late,
+                line,
+                "too far out of order, so replayed late: sort the trace",
+            ),
+            Err(_) if !any_read && faults.unreadable == LISTED_ROWS => {
+                bail!("none of its first rows can be read")
+            }
+            Err(cause) => complain(&mut faults.unreadable, line, &cause),
+        }
+        std::iter::from_fn(|| reorder.pop()).for_each(|arrival| simulation.offer(&arrival));
+        Ok(())
+    })
+    .with_context(|| name.clone())?;
+    reorder.into_rest().for_each(|arrival| simulation.offer(&arrival));
+    Ok(())
+}
+
+/// The bar shows only on a terminal.
+fn open(path: Option<&Path>) -> Result<(String, Box<dyn Read>, ProgressBar)> {
+    let (name, input, bar, template): (_, Box<dyn Read>, _, _) = match path {
+        Some(path) => {
+            let file = File::open(path).with_context(|| path.display().to_string())?;
+            let bar = ProgressBar::new(file.metadata()?.len());
+            (path.display().to_string(), Box::new(file), bar, "{wide_bar} {percent}%, {eta} left")
+        }
+        None if io::IsTerminal::is_terminal(&io::stdin()) => bail!("give a trace, or --scenario"),
+        None => (
+            "stdin".to_owned(),
+            Box::new(io::stdin()),
+            ProgressBar::new_spinner(),
+            "{spinner} {bytes} read",
+        ),
+    };
+    Ok((
+        name,
+        input,
+        bar.with_style(ProgressStyle::with_template(template)?)
+            .with_finish(ProgressFinish::AndClear),
+    ))
+}
+
+fn describe(report: &Report, faults: &Faults) -> String {
+    let mut text = format!("{} calls in {} s", report.calls, report.seconds);
+    let unmatched = report.outcomes[0].unmatched;
+    for (count, what) in [
+        (unmatched, "descriptors matched no rule"),
+        (faults.unreadable, "rows could not be read"),
+        (faults.late, "rows were replayed late"),
+    ] {
+        text.extend((count > 0).then(|| format!("; {count} {what}")));
+    }
+    let heading =
+        ["under", "domain", "rule", "admitted", "denied", "shadow", "delayed", "worst burst"];
+    text += &format!("\n\n{}", table(heading, 3..8, report.outcomes.iter().flat_map(rows)));
+    let callers = |figure, callers: &[Caller]| {
+        let row =
+            |one: &Caller| [one.calls.to_string(), one.domain.clone(), one.descriptor.clone()];
+        let listed =
+            format!("\n{}", table([figure, "domain", "descriptor"], 0..1, callers.iter().map(row)));
+        if callers.is_empty() { String::new() } else { listed }
+    };
+    match (&report.change, &report.outcomes[..]) {
+        (Some(change), [_, new]) => {
+            let (name, gained, lost) =
+                (plain(&new.name), change.newly_admitted, change.newly_denied);
+            text += &format!(
+                "\nUnder {name}, {gained} calls are newly admitted and {lost} newly denied.\n"
+            );
+            text + &callers("gains", &change.gainers) + &callers("loses", &change.losers)
+        }
+        (_, [only]) => text + &callers("denied", &only.hardest_hit),
+        _ => text,
+    }
+}
+
+fn rows(outcome: &Outcome) -> impl Iterator<Item = [String; 8]> {
+    outcome.rules.iter().map(|rule| {
+        let longest =
+            (rule.delayed > 0).then(|| format!(" (up to {:.2} s)", rule.longest_delay_seconds));
+        [
+            outcome.name.clone(),
+            rule.domain.clone(),
+            rule.rule.clone(),
+            rule.admitted.to_string(),
+            rule.denied.to_string(),
+            rule.shadow_denied.to_string(),
+            format!("{}{}", rule.delayed, longest.unwrap_or_default()),
+            if rule.per.is_empty() {
+                String::new()
+            } else {
+                format!("{} in {}", rule.worst_burst, rule.per)
+            },
+        ]
+    })
+}

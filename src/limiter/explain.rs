@@ -1,0 +1,136 @@
+//! What a call would meet, and why. It charges nothing.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Applied, Descriptor, Limiter, Matched, Request, Rules, plan::plan};
+use crate::{
+    algorithm::{Action, Terms},
+    policy::PolicySet,
+    store::Call,
+    telemetry::{shown, write_entries},
+    time::SECOND,
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct Explanation {
+    pub descriptors: Vec<Explained>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Explained {
+    pub descriptor: String,
+    pub levels: Vec<LevelMatch>,
+    pub rule: Option<String>,
+    /// Why no limit applies, if none does.
+    pub reason: Option<String>,
+    pub limits: Vec<ExplainedLimit>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct LevelMatch {
+    pub entry: String,
+    pub rule: String,
+    pub at: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ExplainedLimit {
+    pub name: String,
+    pub algorithm: String,
+    pub words: String,
+    pub overridden: bool,
+    /// The rest is known only to a running server.
+    pub state: Option<BudgetState>,
+    pub store_error: Option<String>,
+    pub redis_key: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct BudgetState {
+    pub limit: u64,
+    pub remaining: u64,
+    pub reset_seconds: f64,
+}
+
+impl Limiter {
+    /// `with_state` also reads each budget.
+    pub async fn explain(&self, rules: &Rules, request: &Request, with_state: bool) -> Explanation {
+        let (decision, call) = plan(self, rules, request);
+        let mut descriptors = Vec::new();
+        for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
+            let mut explained = trace(&rules.policy, request, asked, matched);
+            for index in matched.limits.clone() {
+                let mut limit = describe(&decision.limits[index]);
+                if with_state {
+                    self.read_state(&call, index, &decision.limits[index], &mut limit).await;
+                }
+                explained.limits.push(limit);
+            }
+            descriptors.push(explained);
+        }
+        Explanation { descriptors }
+    }
+
+    async fn read_state(
+        &self,
+        call: &Call,
+        index: usize,
+        applied: &Applied<'_>,
+        limit: &mut ExplainedLimit,
+    ) {
+        let read = Terms { action: Action::ChargeAdmitted, cost: 0, ..call.checks[index].terms };
+        limit.redis_key = self.store.name_of(call, index);
+        match self.store.decide(&Arc::new(call.part([(index, read)])), None).await {
+            Ok(verdict) => {
+                let (remaining, reset) = (verdict.readings[0].remaining, verdict.readings[0].reset);
+                let reset_seconds = reset as f64 / SECOND as f64;
+                limit.state = Some(BudgetState {
+                    limit: applied.limit.rate.quota(),
+                    remaining,
+                    reset_seconds,
+                });
+            }
+            Err(failure) => limit.store_error = Some(failure.to_string()),
+        }
+    }
+}
+
+fn trace(
+    policy: &PolicySet,
+    request: &Request,
+    asked: &Descriptor,
+    matched: &Matched,
+) -> Explained {
+    let trail = policy.trail(&request.domain, &asked.entries);
+    let levels = trail.steps.iter().zip(&asked.entries).map(|(step, entry)| LevelMatch {
+        entry: format!("{}={}", shown(&entry.key, false), shown(&entry.value, false)),
+        rule: step.to_string(),
+        at: step.origin.to_string(),
+    });
+    let reason = match trail.miss {
+        _ if !matched.limits.is_empty() => None,
+        _ if asked.settles().is_some() => Some("this descriptor settles a reservation".to_owned()),
+        _ if matched.unlimited => Some("the rule is `unlimited`".to_owned()),
+        miss => miss.or(Some("another descriptor's rule `replaces` its limits".to_owned())),
+    };
+    let mut descriptor = String::new();
+    write_entries(&mut descriptor, &asked.entries, |_| false);
+    let rule = matched.rule.map(|rule| rule.label.to_string());
+    Explained { descriptor, levels: levels.collect(), rule, reason, limits: Vec::new() }
+}
+
+fn describe(applied: &Applied) -> ExplainedLimit {
+    ExplainedLimit {
+        name: applied.limit.public_name.to_string(),
+        algorithm: applied.limit.rate.algorithm.name().to_owned(),
+        words: applied.limit.in_words(),
+        overridden: matches!(applied.limit, std::borrow::Cow::Owned(_)),
+        state: None,
+        store_error: None,
+        redis_key: None,
+    }
+}

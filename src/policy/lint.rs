@@ -1,0 +1,76 @@
+//! Warns of what loads but can never take effect.
+
+use foldhash::HashSet;
+
+use super::{
+    Domain, Pattern, PolicySet, Problem, Step,
+    matcher::{Level, wildcard_matches},
+    problem::suggest,
+};
+
+/// Each pattern is compared with this many of its level's first, so that time stays linear.
+const COMPARED: usize = 64;
+
+pub fn lint(policy: &PolicySet) -> Vec<Problem> {
+    let mut warnings = Vec::new();
+    for Domain { root, .. } in policy.domains() {
+        let reserved = root.steps().filter(|step| &*step.key == "penstock.settle");
+        warnings.extend(reserved.map(|step| {
+            step.origin.problem("this rule can never match: its key settles reservations")
+        }));
+        find_hidden(root, &mut warnings);
+    }
+    let limits = policy
+        .rules
+        .iter()
+        .flat_map(|rule| rule.limits.iter().map(move |limit| (&*rule.domain, limit)));
+    let names: HashSet<_> =
+        limits.filter_map(|(domain, limit)| Some((domain, limit.name.as_deref()?))).collect();
+    for rule in &policy.rules {
+        let missing =
+            rule.replaces.iter().filter(|name| !names.contains(&(&*rule.domain, &***name)));
+        for (name, step) in missing.zip(rule.path.last().into_iter().cycle()) {
+            let own =
+                names.iter().filter(|(domain, _)| *domain == &*rule.domain).map(|(_, name)| *name);
+            let mut own: Vec<_> = own.take(COMPARED).collect();
+            own.sort_unstable();
+            let hint = suggest(name, own.into_iter());
+            warnings.push(step.origin.problem(format!(
+                "`replaces` names {name:?}, which no limit here is called: {hint}"
+            )));
+        }
+    }
+    warnings
+}
+
+fn find_hidden(level: &Level, warnings: &mut Vec<Problem>) {
+    let mut earlier = Vec::<&Step>::new();
+    let patterns = level
+        .steps()
+        .filter(|step| matches!(step.pattern, Pattern::Wildcard(_) | Pattern::Regex(..)));
+    for step in patterns.chain(level.steps().filter(|step| matches!(step.pattern, Pattern::Any))) {
+        if let Some(winner) =
+            earlier.iter().find(|other| other.key == step.key && covers(other, step))
+        {
+            let cause = format!(
+                "`{step}` can never match: `{winner}` at {} takes every value first",
+                winner.origin
+            );
+            warnings.push(step.origin.problem(cause));
+        } else if earlier.len() < COMPARED && !matches!(step.pattern, Pattern::Any) {
+            earlier.push(step);
+        }
+    }
+    level.levels_below().for_each(|below| find_hidden(below, warnings));
+}
+
+fn covers(earlier: &Step, later: &Step) -> bool {
+    match (&earlier.pattern, &later.pattern) {
+        (Pattern::Regex(_, text), _) => &**text == ".*",
+        (Pattern::Wildcard(text), Pattern::Wildcard(other)) => {
+            wildcard_matches(text, other.as_bytes())
+        }
+        (Pattern::Wildcard(text), _) => text.bytes().all(|byte| byte == b'*'),
+        _ => false,
+    }
+}

@@ -1,0 +1,122 @@
+//! The way that the matcher takes for a descriptor and, if it ends nowhere, why.
+
+use std::sync::Arc;
+
+use super::{
+    Domain, Entry, Pattern, PolicySet, Step,
+    matcher::{Branch, Level},
+    problem::suggest,
+};
+
+const MAX_REORDERED: usize = 8;
+const MAX_LISTED: usize = 8;
+
+pub struct Trail<'p> {
+    /// The rule that each entry matched, as far as they did.
+    pub steps: Vec<&'p Arc<Step>>,
+    /// Why no rule applies, if none does.
+    pub miss: Option<String>,
+}
+
+impl PolicySet {
+    pub fn trail(&self, domain: &[u8], entries: &[Entry]) -> Trail<'_> {
+        let Some(domain) = self.domain(domain) else {
+            let (name, known) =
+                (String::from_utf8_lossy(domain), self.domains().iter().map(|one| &*one.name));
+            return Trail {
+                steps: Vec::new(),
+                miss: Some(format!("there is no domain {name:?}: {}", suggest(&name, known))),
+            };
+        };
+        let (mut level, mut branches) = (Some(&domain.root), Vec::<&Branch>::new());
+        while let Some(branch) =
+            level.zip(entries.get(branches.len())).and_then(|(level, entry)| level.choose(entry))
+        {
+            level = branch.below.as_deref();
+            branches.push(branch);
+        }
+        let miss = self.find(domain, entries).is_none().then(|| {
+            let cause = match (entries.get(branches.len()), level) {
+                (Some(entry), Some(level)) => why_not_chosen(level, entry),
+                (Some(_), None) => format!(
+                    "the descriptor is too deep: this rule has no level below entry {}",
+                    branches.len()
+                ),
+                (None, Some(level)) => format!(
+                    "the descriptor is too shallow: the next entry must be {}",
+                    listed(level.steps())
+                ),
+                (None, None) => "this rule has no limit".to_owned(),
+            };
+            let order = reordered(self, domain, entries)
+                .map(|keys| format!("the entries are in the wrong order: they match as {keys}"));
+            order.unwrap_or_else(|| cause + &passed_over(domain, &branches, entries))
+        });
+        Trail { steps: branches.iter().map(|branch| &branch.step).collect(), miss }
+    }
+}
+
+fn why_not_chosen(level: &Level, entry: &Entry) -> String {
+    let (key, value) = (String::from_utf8_lossy(&entry.key), String::from_utf8_lossy(&entry.value));
+    let same_key = || level.steps().filter(|step| *step.key == key);
+    if same_key().next().is_none() {
+        let keys: indexmap::IndexSet<_> = level.steps().map(|step| &*step.key).collect();
+        return match keys.iter().find(|other| other.eq_ignore_ascii_case(&key)) {
+            Some(other) => format!("keys are case-sensitive: {key:?} is not `{other}`"),
+            None => {
+                format!("no rule here has the key {key:?}: {}", suggest(&key, keys.iter().copied()))
+            }
+        };
+    }
+    let is_alike = |step: &&Step| matches!(&step.pattern, Pattern::Exact(own) if own.eq_ignore_ascii_case(value.trim()));
+    match same_key().find(is_alike) {
+        Some(step) => format!("values must match in letter case and spaces: the rule is `{step}`"),
+        None => format!("no rule for `{key}` takes this value: there is {}", listed(same_key())),
+    }
+}
+
+/// There is no backtracking, so a specific rule can hide a general one that would have matched.
+fn passed_over(domain: &Domain, chosen: &[&Branch], entries: &[Entry]) -> String {
+    let levels =
+        [Some(&domain.root)].into_iter().chain(chosen.iter().map(|branch| branch.below.as_deref()));
+    let hidden = levels.zip(chosen).enumerate().find_map(|(depth, (level, chosen))| {
+        let (general, rest) = (level?.bare(&entries[depth].key)?, &entries[depth + 1..]);
+        let matches =
+            if rest.is_empty() { general.rule } else { general.below.as_ref()?.find(rest) };
+        matches.map(|_| {
+            format!(
+                "; `{}` at {} would match, but `{}` wins and there is no backtracking",
+                general.step, general.step.origin, chosen.step
+            )
+        })
+    });
+    hidden.unwrap_or_default()
+}
+
+/// The keys in an order in which the entries would match.
+fn reordered(policy: &PolicySet, domain: &Domain, entries: &[Entry]) -> Option<String> {
+    fn arrange(level: &Level, placed: &mut Vec<Entry>, left: &[Entry]) -> bool {
+        (0..left.len()).any(|index| {
+            let Some(branch) = level.choose(&left[index]) else { return false };
+            let others = [&left[..index], &left[index + 1..]].concat();
+            placed.push(left[index].clone());
+            let found = match &branch.below {
+                _ if others.is_empty() => branch.rule.is_some(),
+                below => below.as_ref().is_some_and(|below| arrange(below, placed, &others)),
+            };
+            placed.truncate(placed.len() - usize::from(!found));
+            found
+        })
+    }
+    let mut placed = Vec::new();
+    let found = entries.len() <= MAX_REORDERED && arrange(&domain.root, &mut placed, entries);
+    Some(policy.find(domain, &placed).filter(|_| found)?.label.to_string())
+}
+
+fn listed<'a>(mut steps: impl Iterator<Item = &'a Step>) -> String {
+    let shown: Vec<_> = steps.by_ref().take(MAX_LISTED).map(|step| format!("`{step}`")).collect();
+    match steps.count() {
+        0 => shown.join(" or "),
+        more => format!("{} or one of {more} more", shown.join(", ")),
+    }
+}

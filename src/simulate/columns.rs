@@ -1,0 +1,200 @@
+//! From a trace's row to a call.
+
+use std::str::FromStr;
+
+use anyhow::{Result, bail};
+use bytes::Bytes;
+use foldhash::HashMap;
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+
+use super::{Arrival, rows::Cell};
+use crate::{
+    limiter::{Descriptor, Request},
+    policy::{Entry, PolicySet},
+    time::{Micros, SECOND},
+};
+
+/// The first that a row has. The others are what Envoy and log shippers call it.
+const TIME_COLUMNS: [&str; 4] = ["time", "start_time", "timestamp", "@timestamp"];
+/// In the year 2200. A larger number is a count of milliseconds or less.
+const MAX_SECONDS: f64 = 7.3e9;
+
+/// `KEY`, `KEY=COLUMN` or `KEY:=TEXT`, separated by commas.
+#[derive(Clone)]
+pub struct DescriptorSpec(Vec<(Bytes, Pick)>);
+
+#[derive(Clone)]
+enum Pick {
+    Column(String),
+    Text(Bytes),
+}
+
+impl FromStr for DescriptorSpec {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let entry = |text: &str| {
+            let (key, from) = text.split_once('=').unwrap_or((text, text));
+            let (key, pick) = match key.strip_suffix(':') {
+                Some(key) => (key.trim(), Pick::Text(from.to_owned().into())),
+                None => (key.trim(), Pick::Column(from.trim().to_owned())),
+            };
+            (!key.is_empty()).then(|| (key.to_owned().into(), pick))
+        };
+        text.split(',')
+            .map(entry)
+            .collect::<Option<_>>()
+            .map(Self)
+            .ok_or("expected KEY, KEY=COLUMN or KEY:=TEXT")
+    }
+}
+
+pub struct Columns {
+    domain: Option<Bytes>,
+    specs: Vec<DescriptorSpec>,
+    /// The policy's keys, by their lower case, which is how a column finds its key.
+    keys: HashMap<String, Bytes>,
+    /// What each column's name has come to, up to a number of them.
+    seen: Vec<(String, Bytes)>,
+}
+
+impl Columns {
+    /// With no `domain`, rows must name theirs unless the policy has just one.
+    pub fn new(
+        policy: &PolicySet,
+        domain: Option<String>,
+        specs: Vec<DescriptorSpec>,
+    ) -> Result<Self> {
+        if let Some(name) = domain.as_ref().filter(|name| policy.domain(name.as_bytes()).is_none())
+        {
+            bail!("--domain: {}", policy.trail(name.as_bytes(), &[]).miss.unwrap_or_default());
+        }
+        let only =
+            Some(policy.domains()).filter(|all| all.len() == 1).map(|all| all[0].name.to_string());
+        let steps = policy.rules.iter().flat_map(|rule| &rule.path);
+        let keys =
+            steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
+        Ok(Self { domain: domain.or(only).map(Into::into), specs, keys, seen: Vec::new() })
+    }
+
+    /// Refuses a header that no row could satisfy.
+    pub fn checker(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
+        let picks = self.specs.iter().flat_map(|spec| &spec.0);
+        let picked =
+            picks.filter_map(
+                |(_, pick)| if let Pick::Column(name) = pick { Some(name.clone()) } else { None },
+            );
+        let (picked, needs_domain) = (picked.collect::<Vec<_>>(), self.domain.is_none());
+        move |names| {
+            let count = |wanted: &str| {
+                names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).count()
+            };
+            let header = format!("{:.200}", format!("{names:?}"));
+            if TIME_COLUMNS.iter().all(|name| count(name) == 0) {
+                bail!("the first line must name the columns, `time` among them: it has {header}");
+            }
+            if let Some(name) = names.iter().find(|name| !name.is_empty() && count(name) > 1) {
+                bail!("the column {name:?} is there twice");
+            }
+            if let Some(name) = picked.iter().find(|name| count(name) == 0) {
+                bail!("--descriptor names the column {name:?}, and the trace has {header}");
+            }
+            anyhow::ensure!(!needs_domain || count("domain") > 0, NO_DOMAIN);
+            Ok(())
+        }
+    }
+
+    /// As in Envoy, a descriptor that lacks one of its columns is not sent.
+    pub fn read(&mut self, cells: &[Cell]) -> Result<Arrival, String> {
+        let find =
+            |wanted: &str| cells.iter().position(|(name, _)| name.eq_ignore_ascii_case(wanted));
+        let text = |place: Option<usize>| cells[place?].1.as_deref();
+        let (time, cost, domain) =
+            (TIME_COLUMNS.into_iter().find_map(find), find("cost"), find("domain"));
+        let at = read_time(&String::from_utf8_lossy(text(time).ok_or("`time` is missing")?))?;
+        let (amount, refund) =
+            text(cost).map_or(Ok((1, false)), |cost| read_cost(&String::from_utf8_lossy(cost)))?;
+        let descriptor = |entries| Descriptor { refund, ..Descriptor::costing(entries, amount) };
+
+        let descriptors = if self.specs.is_empty() {
+            let own = cells
+                .iter()
+                .enumerate()
+                .filter(|(place, _)| ![time, cost, domain].contains(&Some(*place)));
+            let own = own.filter_map(|(_, (name, value))| {
+                Some(Entry { value: Bytes::copy_from_slice(value.as_ref()?), key: self.key(name) })
+            });
+            vec![descriptor(own.collect())]
+        } else {
+            let entry = |(key, pick): &(Bytes, Pick)| match pick {
+                Pick::Text(value) => Some(Entry { key: key.clone(), value: value.clone() }),
+                Pick::Column(name) => {
+                    let value = text(find(name)).filter(|value| *value != b"-")?;
+                    Some(Entry { key: key.clone(), value: Bytes::copy_from_slice(value) })
+                }
+            };
+            self.specs
+                .iter()
+                .filter_map(|spec| spec.0.iter().map(entry).collect())
+                .map(descriptor)
+                .collect()
+        };
+        let domain = text(domain)
+            .map(Bytes::copy_from_slice)
+            .or_else(|| self.domain.clone())
+            .ok_or(NO_DOMAIN)?;
+        Ok(Arrival { at, request: Request::new(domain, descriptors) })
+    }
+
+    fn key(&mut self, column: &str) -> Bytes {
+        if let Some((_, key)) = self.seen.iter().find(|(name, _)| name == column) {
+            return key.clone();
+        }
+        let key = self
+            .keys
+            .get(&column.to_lowercase())
+            .cloned()
+            .unwrap_or_else(|| column.to_owned().into());
+        self.seen.extend((self.seen.len() < 64).then(|| (column.to_owned(), key.clone())));
+        key
+    }
+}
+
+const NO_DOMAIN: &str = "the policy has several domains: give --domain, or a `domain` column";
+
+/// A spreadsheet that separates by semicolons writes a comma for the point.
+fn read_number(text: &str) -> Option<f64> {
+    text.parse()
+        .or_else(|_| text.replacen(',', ".", 1).parse())
+        .ok()
+        .filter(|number: &f64| number.is_finite())
+}
+
+fn read_time(text: &str) -> Result<Micros, String> {
+    let in_utc = || text.parse::<DateTime>().and_then(|civil| TimeZone::UTC.to_timestamp(civil));
+    let micros = match text.contains(':') {
+        true => text
+            .parse::<Timestamp>()
+            .or_else(|_| in_utc())
+            .ok()
+            .map(|at| at.as_microsecond() as f64),
+        false => read_number(text).map(|seconds| (seconds * SECOND as f64).round()),
+    };
+    match micros {
+        Some(micros) if (0.0..MAX_SECONDS * SECOND as f64).contains(&micros) => {
+            Ok(micros as Micros)
+        }
+        Some(_) => Err(format!(
+            "`time` {text:.64} is out of range: a number counts seconds, not milliseconds"
+        )),
+        None => Err(format!("`time` must be seconds or RFC 3339, not {:?}", format!("{text:.64}"))),
+    }
+}
+
+/// Its size, and whether it is a refund.
+fn read_cost(text: &str) -> Result<(u64, bool), String> {
+    let cost = text.parse::<f64>().ok().filter(|cost| cost.fract() == 0.0);
+    let cost = cost
+        .ok_or_else(|| format!("`cost` must be a whole number, not {:?}", format!("{text:.64}")))?;
+    Ok((cost.abs() as u64, cost < 0.0))
+}

@@ -1,0 +1,45 @@
+//! Puts arrivals in order. An access log is written as requests end, so its start times wander.
+
+use std::collections::VecDeque;
+
+use super::Arrival;
+use crate::time::{MINUTE, Micros};
+
+const PATIENCE: Micros = 5 * MINUTE;
+const MAX_WAITING: usize = 50_000;
+
+#[derive(Default)]
+pub struct Reorder {
+    waiting: VecDeque<Arrival>,
+    released: Micros,
+}
+
+impl Reorder {
+    /// False if it comes too late to take its place, and so is replayed at the present time.
+    pub fn push(&mut self, mut arrival: Arrival) -> bool {
+        let in_time = arrival.at >= self.released;
+        arrival.at = arrival.at.max(self.released);
+        match self.waiting.back() {
+            Some(last) if last.at > arrival.at => {
+                self.waiting
+                    .insert(self.waiting.partition_point(|other| other.at <= arrival.at), arrival);
+            }
+            _ => self.waiting.push_back(arrival),
+        }
+        in_time
+    }
+
+    /// The next that nothing is expected to overtake.
+    pub fn pop(&mut self) -> Option<Arrival> {
+        // Against the middle one, so that one stray time far ahead does not rush the others out.
+        let (middle, is_full) =
+            (self.waiting.get(self.waiting.len() / 2)?.at, self.waiting.len() > MAX_WAITING);
+        let first = self.waiting.pop_front_if(|first| is_full || first.at + PATIENCE < middle)?;
+        self.released = first.at;
+        Some(first)
+    }
+
+    pub fn into_rest(self) -> impl Iterator<Item = Arrival> {
+        self.waiting.into_iter()
+    }
+}
