@@ -3,6 +3,7 @@
 mod decision;
 mod denial_cache;
 mod explain;
+mod leases;
 mod overrides;
 mod parts;
 mod plan;
@@ -12,6 +13,8 @@ mod request;
 mod reservation;
 mod shared;
 
+#[cfg(test)]
+mod lease_tests;
 #[cfg(test)]
 mod reservation_tests;
 #[cfg(test)]
@@ -33,7 +36,7 @@ pub use self::{
 use self::{parts::Parts, reservation::SlotGuard};
 use crate::{
     policy::PolicySet,
-    store::{Call, Failure, Store},
+    store::{Call, Failure, Store, Verdict},
     telemetry::{Metrics, Tracker},
     time::{self, Clock, Instant},
 };
@@ -41,14 +44,15 @@ use crate::{
 pub struct Limiter {
     pub shared: Arc<Shared>,
     pub store: Store,
-    settling: TaskTracker,
+    /// Settles and top-ups, which outlive their calls.
+    background: TaskTracker,
     callers: Option<Arc<Tracker>>,
 }
 
 impl Limiter {
     pub fn new(shared: Arc<Shared>, store: Store) -> Arc<Self> {
         let callers = shared.top.tracker(shared.settings.top_size);
-        Arc::new(Self { shared, store, settling: TaskTracker::new(), callers })
+        Arc::new(Self { shared, store, background: TaskTracker::new(), callers })
     }
 
     /// For tools, with budgets in memory.
@@ -83,10 +87,18 @@ impl Limiter {
         let (mut decision, call) = plan::plan(self, rules, request);
         let call = Arc::new(call);
         let mut slots = SlotGuard::new(self, &call);
-        let result = match call.checks.is_empty() {
-            true => Ok(()),
-            false => self.consult(&mut decision, &call, request.deadline).await,
-        };
+        let mut result = Ok(());
+        if !call.checks.is_empty() {
+            let limits = &mut decision.limits;
+            let leases = matches!(self.store, Store::Redis(_))
+                && limits.iter().any(|one| one.limit.lease.is_some());
+            let verdict;
+            (verdict, result) = match leases {
+                true => Box::pin(self.consult_with_leases(&call, limits, request.deadline)).await,
+                false => self.consult(&call, limits.iter_mut(), request.deadline).await,
+            };
+            decision.conclude(&call, verdict);
+        }
         if !decision.allowed && !decision.is_degraded() {
             slots.disarm();
         }
@@ -127,18 +139,18 @@ impl Limiter {
         }
     }
 
-    async fn consult(
+    /// `limits` are those of the call's checks.
+    async fn consult<'a, 'r: 'a>(
         &self,
-        decision: &mut Decision<'_>,
         call: &Arc<Call>,
+        limits: impl Iterator<Item = &'a mut Applied<'r>>,
         deadline: Option<Instant>,
-    ) -> Result<(), Failure> {
+    ) -> (Verdict, Result<(), Failure>) {
         let Shared { denials, clock, metrics, .. } = &*self.shared;
         let stamp = denials.stamp(call);
         if let Some(verdict) = denials.answer(call, stamp, clock, &self.store) {
             metrics.denial_cache_hits.increment(1);
-            decision.conclude(call, verdict);
-            return Ok(());
+            return (verdict, Ok(()));
         }
         let group = self.store.group_of(&call.keys[0]);
         let whole = match call.keys[1..].iter().all(|key| self.store.group_of(key) == group) {
@@ -148,19 +160,19 @@ impl Limiter {
         let (mut verdict, result) = match whole {
             Some(Ok(verdict)) => (verdict, Ok(())),
             failed => {
-                let parts = Parts::new(self, call, &mut decision.limits, deadline);
+                let parts = Parts::new(self, call, limits.collect(), deadline);
                 Box::pin(parts.decide(failed.and_then(Result::err))).await
             }
         };
         denials.learn(call, &mut verdict, stamp, clock, &self.store);
-        decision.conclude(call, verdict);
-        result
+        (verdict, result)
     }
 
     /// Makes the budgets of a call full again, and gives their limits' names.
     pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<String>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
         self.shared.denials.forget(&call.keys);
+        call.keys.iter().for_each(|key| self.shared.leases.forget(key));
         for store in self.stores() {
             try_join_all((0..call.keys.len()).map(|index| store.forget(&call, index))).await?;
         }
@@ -170,8 +182,8 @@ impl Limiter {
 
     /// Waits until the store has heard everything.
     pub async fn finish(&self) {
-        self.settling.close();
-        self.settling.wait().await;
+        self.background.close();
+        self.background.wait().await;
         self.store.flush().await;
     }
 

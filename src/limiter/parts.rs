@@ -43,7 +43,7 @@ enum Judge {
 pub struct Parts<'a, 'r> {
     limiter: &'a Limiter,
     call: &'a Arc<Call>,
-    limits: &'a mut [Applied<'r>],
+    limits: Vec<&'a mut Applied<'r>>,
     deadline: Option<Instant>,
     judges: Vec<Judge>,
     readings: Readings,
@@ -56,7 +56,7 @@ impl<'a, 'r> Parts<'a, 'r> {
     pub fn new(
         limiter: &'a Limiter,
         call: &'a Arc<Call>,
-        limits: &'a mut [Applied<'r>],
+        limits: Vec<&'a mut Applied<'r>>,
         deadline: Option<Instant>,
     ) -> Self {
         let count = call.checks.len();

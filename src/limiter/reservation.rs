@@ -103,7 +103,7 @@ impl Limiter {
         cost: Option<u64>,
     ) -> impl Future<Output = Result<bool, Failure>> + use<> {
         let (limiter, key) = (self.clone(), key_of(id));
-        let task = self.settling.spawn(async move {
+        let task = self.background.spawn(async move {
             let settled = limiter.amend(key, Claim::Settle, cost).await;
             limiter.shared.metrics.settled(settled.ok());
             settled

@@ -13,7 +13,8 @@ use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
 use super::{
-    Decision, Request, denial_cache::DenialCache, overrides::Overrides, queueing::Queueing,
+    Decision, Request, denial_cache::DenialCache, leases::Leases, overrides::Overrides,
+    queueing::Queueing,
 };
 use crate::{
     policy::{FailureAnswer, PolicySet},
@@ -88,6 +89,7 @@ pub struct Shared {
     pub replicas: AtomicU64,
     pub queueing: Queueing,
     pub overrides: Overrides,
+    pub(super) leases: Leases,
     pub(super) denials: DenialCache,
 }
 
@@ -115,6 +117,7 @@ impl Shared {
             replicas: AtomicU64::new(1),
             queueing: Queueing::new(settings.max_held),
             overrides: Overrides::default(),
+            leases: Leases::default(),
             denials: DenialCache::new(settings.denial_cache_size),
             settings,
             clock,
@@ -141,6 +144,7 @@ impl Shared {
             rules.stats.record(&rules.policy);
             gauge!("penstock_replicas").set(self.replicas.load(Relaxed) as f64);
             gauge!("penstock_overrides").set(self.overrides.len() as f64);
+            gauge!("penstock_leased_units").set(self.leases.units() as f64);
             gauge!("penstock_held_calls").set(self.queueing.held() as f64);
             gauge!("penstock_memory_keys").set(self.memory.keys() as f64);
             counter!("penstock_memory_evictions_total").absolute(self.memory.evicted());

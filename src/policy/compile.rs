@@ -232,6 +232,7 @@ impl<'r> Compiler<'_, 'r> {
                 rate,
                 calendar: draft.calendar.clone(),
                 hold: draft.hold,
+                lease: draft.lease,
                 override_tag: override_tag(draft.name.as_deref(), limits.len()),
                 charge: draft.charge,
                 cost: draft.cost,

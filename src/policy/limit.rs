@@ -13,6 +13,7 @@ use crate::{
     time::Micros,
 };
 
+const MAX_LEASE: u64 = 1_000_000;
 const MAX_NAME_BYTES: usize = 256;
 
 /// What a limit answers when the store cannot.
@@ -43,6 +44,8 @@ pub struct Limit {
     pub calendar: Option<Calendar>,
     /// How long a reservation against it stays open.
     pub hold: Option<Micros>,
+    /// The most that a replica takes ahead of need.
+    pub lease: Option<u64>,
     /// With a descriptor's digest, names an operator's override of this limit.
     pub override_tag: u128,
     /// One of the two ways to charge.
@@ -67,6 +70,7 @@ impl Limit {
             rate,
             calendar: None,
             hold: None,
+            lease: None,
             override_tag: 0,
             charge: Action::ChargeAlways,
             cost: None,
@@ -86,6 +90,7 @@ pub(super) struct Draft<'r> {
     pub rate: Option<Rate>,
     pub calendar: Option<Calendar>,
     pub hold: Option<Micros>,
+    pub lease: Option<u64>,
     pub charge: Action,
     pub cost: Option<u64>,
     pub shadow: bool,
@@ -119,14 +124,16 @@ impl<'r> Draft<'r> {
         let cost = record.get("cost").map(|field| field.number(0, MAX_LIMIT)).transpose()?;
         let takes_a_slot = rate.is_some_and(|rate| rate.algorithm == Algorithm::Concurrency);
         let choose_answer = |field: &Field| field.choice(&FailureAnswer::NAMES);
+        let charge =
+            rate.map_or(Ok(Action::ChargeAdmitted), |r| read_charge(record, &r, warnings))?;
         Ok(Self {
             record,
             name: name.map(Arc::from),
             rate,
             calendar,
             hold: rate::read_hold(record)?,
-            charge: rate
-                .map_or(Ok(Action::ChargeAdmitted), |r| read_charge(record, &r, warnings))?,
+            lease: read_lease(record, rate, charge)?,
+            charge,
             cost: cost.or(takes_a_slot.then_some(1)),
             shadow: record.flag("shadow_mode")?,
             on_store_failure: record.get("on_store_failure").map(choose_answer).transpose()?,
@@ -185,6 +192,23 @@ fn read_charge(
         _ => {}
     }
     Ok(charge)
+}
+
+fn read_lease(record: &Record, rate: Option<Rate>, charge: Action) -> Result<Option<u64>, Problem> {
+    let Some(field) = record.get("lease") else { return Ok(None) };
+    let algorithm = rate.map(|rate| rate.algorithm);
+    if !matches!(
+        algorithm,
+        Some(Algorithm::FixedWindow | Algorithm::TokenBucket { .. } | Algorithm::Gcra { .. })
+    ) {
+        return Err(field
+            .origin
+            .problem("`lease` needs `algorithm`: fixed_window, token_bucket or gcra"));
+    }
+    if charge == Action::ChargeAlways || record.get("hold").is_some() {
+        return Err(field.origin.problem("`lease` fits neither `hold` nor `charge: always`"));
+    }
+    field.number(1, MAX_LEASE).map(Some)
 }
 
 fn read_replaces<'r>(record: &'r Record<'r>, own: Option<&str>) -> Result<Vec<&'r str>, Problem> {

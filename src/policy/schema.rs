@@ -67,6 +67,7 @@ static LIMIT: Schema = Schema {
         ("calendar", Shape::Text),
         ("timezone", Shape::Text),
         ("hold", Shape::Text),
+        ("lease", Shape::Text),
         ("charge", Shape::Text),
         ("cost", Shape::Text),
         ("budget", Shape::Text),

@@ -142,6 +142,8 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
             "algorithm: fixed_window, limit: 1, calendar: day, timezone: Europe/Pariss",
             "mean `Europe/Paris`",
         ),
+        ("algorithm: sliding_log, limit: 1, per: 1s, lease: 5", "`lease` needs `algorithm`"),
+        ("algorithm: gcra, limit: 1, per: 1s, lease: 5, hold: 1m", "`lease` fits neither"),
         ("algorithm: concurrency, limit: 1", "needs `hold`"),
         ("algorithm: concurrency, limit: 1, hold: 1m, per: 1m", "`per` does not fit concurrency"),
         (

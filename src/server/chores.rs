@@ -58,6 +58,10 @@ impl Chores {
             let census = chores.census.insert(Arc::new(Census::new(redis.clone()))).clone();
             count_replicas(chores.limiter.clone(), census.clone()).await;
             chores.every(Census::INTERVAL, move |limiter| count_replicas(limiter, census.clone()));
+            chores.every(
+                ARREARS_INTERVAL,
+                |limiter| async move { limiter.return_leases(false).await },
+            );
             chores.every(ARREARS_INTERVAL, |limiter| async move { limiter.write_arrears().await });
         }
         chores
@@ -80,7 +84,7 @@ impl Chores {
     /// Leaves nothing owed to Redis.
     pub async fn finish(mut self) {
         self.tasks.shutdown().await;
-        self.limiter.write_arrears().await;
+        tokio::join!(self.limiter.write_arrears(), self.limiter.return_leases(true));
         if let Some(census) = self.census {
             census.leave().await;
         }

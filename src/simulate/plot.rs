@@ -16,7 +16,7 @@ const ADMITTED: &str = "#1d63c9";
 pub fn draw(report: &Report) -> String {
     let timeline = &report.timeline;
     let used = timeline.series.iter().map(Vec::len).fold(1, usize::max);
-    let tick = [1, 2, 5, 10, 15, 30, 60].into_iter().find(|step| used <= 9 * step).unwrap_or(60);
+    let tick = [1, 2, 6, 10].into_iter().find(|step| used <= 9 * step).unwrap_or(20);
     let bins = used.next_multiple_of(tick);
     let scale =
         Scale { bins, highest: timeline.series.iter().flatten().copied().fold(1, u64::max) };

@@ -2,7 +2,7 @@
 
 use crate::time::{MILLISECOND, Micros};
 
-const MAX_BINS: usize = 240;
+const MAX_BINS: usize = 120;
 
 /// From a millisecond through 1 s, 1 m, 1 h and a day; after that bins double.
 const WIDENINGS: [usize; 17] = [5, 2, 5, 2, 5, 2, 5, 2, 3, 2, 5, 2, 3, 2, 3, 2, 4];

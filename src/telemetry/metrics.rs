@@ -191,6 +191,7 @@ fn describe() {
         ("penstock_memory_keys", "Budgets and reservations held in memory."),
         ("penstock_replicas", "Replicas last known to share the store."),
         ("penstock_overrides", "Operators' overrides known to this replica."),
+        ("penstock_leased_units", "Units taken under `lease` and not yet spent."),
         ("penstock_connections", "Callers' open connections."),
         ("penstock_held_calls", "Calls that have a place in a leaky bucket's queue."),
         ("penstock_config_last_reload_successful", "0 while the policy as given cannot be loaded."),

@@ -41,3 +41,21 @@ async fn a_key_prefix_keeps_two_fleets_apart() {
         assert_eq!(server.grpc().await.admitted("k", 2).await, admitted);
     }
 }
+
+#[tokio::test]
+async fn leases_admit_no_more_than_the_limit_and_go_back_when_a_replica_drains() {
+    let rules =
+        "- { key: k, rate_limit: { algorithm: token_bucket, limit: 500, per: 365d, lease: 50 } }";
+    let redis = Redis::start();
+    let mut servers = [(); 2].map(|()| Penstock::start(rules, &["--redis", &redis.url()]));
+    let replicas = [servers[0].grpc().await, servers[1].grpc().await];
+    for _ in 0..10 {
+        assert_eq!(admitted_across(&replicas, "k", 20).await, 20);
+    }
+    servers[1].stop();
+    let crowd = admitted_across(&replicas[..1], "k", 400).await;
+    servers[0].await_metric("penstock_leased_units", 0.0);
+    servers[0].stop();
+    let last = Penstock::start(&rules.replace(", lease: 50", ""), &["--redis", &redis.url()]);
+    assert_eq!(crowd + last.grpc().await.admitted("k", 100).await, 300);
+}

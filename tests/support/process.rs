@@ -35,6 +35,11 @@ impl Process {
         Self { child, log: log.to_owned() }
     }
 
+    #[allow(dead_code, reason = "for the benchmark")]
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap()).into_owned()
     }

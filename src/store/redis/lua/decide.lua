@@ -119,21 +119,25 @@ local function report(part, allowed)
   return pack('<Bddd', part.fits and 1 or 0, used, fits_at, falls_to(0))
 end
 
---- Opens each budget before any is charged, so that an unreadable one fails the call whole.
+--- Applies a call's refunds, unless a budget is unreadable.
 ---@param parts Part[]
 ---@param count integer
----@return boolean
-local function are_readable(parts, count)
-  local readable = true
+local function refund(parts, count)
+  for i = 1, count do
+    local used, _, changed = open(parts[i].slot, parts[i].terms, false)
+    if not used then
+      return
+    elseif changed then
+      keep(parts[i].slot, parts[i].terms.kind)
+    end
+  end
   for i = 1, count do
     local slot, terms = parts[i].slot, parts[i].terms
-    local used, _, changed = open(slot, terms, false)
-    if changed then
+    if terms.action == REFUND and terms.cost > 0 and open(slot, terms, false) > 0 then
+      terms.kind.refund(terms.cost, terms)
       keep(slot, terms.kind)
     end
-    readable = readable and used ~= nil
   end
-  return readable
 end
 
 --- Decides one call of any shape: all or nothing.
@@ -142,21 +146,19 @@ end
 ---@param vetoed boolean
 ---@return string
 local function decide_call(parts, count, vetoed)
-  for i = 1, count do
-    local slot, terms = parts[i].slot, parts[i].terms
-    if terms.action == REFUND and terms.cost > 0 and open(slot, terms, false) > 0 then
-      terms.kind.refund(terms.cost, terms)
-      keep(slot, terms.kind)
-    end
-  end
+  local readable = true
   for i = 1, count do
     local part = parts[i]
     local terms = part.terms
-    local _, room, changed = open(part.slot, terms, terms.action ~= REFUND)
-    part.fits = terms.action == REFUND or terms.need <= room
+    local used, room, changed = open(part.slot, terms, terms.action ~= REFUND)
     if changed then
       keep(part.slot, terms.kind)
     end
+    readable = readable and used ~= nil
+    part.fits = readable and (terms.action == REFUND or terms.need <= room)
+  end
+  if not readable then
+    return UNREADABLE
   end
   local allowed = not vetoed and admits(parts, count)
   for i = 1, count do
@@ -191,12 +193,17 @@ do
     elseif step == RUN then
       verdicts[#verdicts + 1] = decide_run(first, all_terms[second], count)
     elseif step == CALL then
+      local refunds = false
       for i = 1, count do
         local part, number = parts[i] or {}, nil
         part.slot, number, part.quota, position = unpack_from('<HHH', steps, position)
         parts[i], part.terms = part, all_terms[number]
+        refunds = refunds or part.terms.action == REFUND
       end
-      verdicts[#verdicts + 1] = are_readable(parts, count) and decide_call(parts, count, first == 1) or UNREADABLE
+      if refunds then
+        refund(parts, count)
+      end
+      verdicts[#verdicts + 1] = decide_call(parts, count, first == 1)
     end
   end
 end

@@ -1,0 +1,142 @@
+//! What is measured.
+
+use prost::Message;
+
+use crate::{
+    support::client::{RateLimitRequest, request},
+    wire::Pace,
+};
+
+const WINDOW: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d";
+const LEASED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, lease: 10000";
+const MANY: u32 = 100_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Store {
+    Redis,
+    /// With 2 ms added to each round trip.
+    DistantRedis,
+    Cluster,
+    Memory,
+}
+
+#[derive(Clone)]
+pub struct Scenario {
+    pub name: &'static str,
+    /// A descriptor for each. `denied` has a limit of 1, and `nothing` no rule.
+    pub keys: &'static [&'static str],
+    pub values: u32,
+    pub limit: &'static str,
+    pub pace: Pace,
+    pub store: Store,
+    pub headers: bool,
+    /// Rules for single values, beside the general ones.
+    pub exact_rules: u32,
+    /// Calls made one by one beforehand, each a log's entry.
+    pub prefill: u64,
+    pub flags: &'static [&'static str],
+    /// Whether another service can run it, on its own policy.
+    pub for_peers: bool,
+}
+
+pub fn all(busy_rate: f64) -> Vec<Scenario> {
+    let spread = Scenario {
+        name: "100k-keys",
+        keys: &["user"],
+        values: MANY,
+        limit: WINDOW,
+        pace: Pace::Closed(256),
+        store: Store::Redis,
+        headers: false,
+        exact_rules: 0,
+        prefill: 0,
+        flags: &[],
+        for_peers: true,
+    };
+    let own = |name| Scenario { name, for_peers: false, ..spread.clone() };
+    let hot = |name| Scenario { values: 1, ..own(name) };
+    let slow = Pace::Fixed(2_000.0);
+    vec![
+        Scenario { for_peers: true, ..hot("hot-key") },
+        spread.clone(),
+        Scenario { name: "3-descriptors", keys: &["user", "tenant", "route"], ..spread.clone() },
+        Scenario { keys: &["denied"], for_peers: true, ..hot("denials") },
+        Scenario { name: "2000-a-second", pace: slow, ..spread.clone() },
+        Scenario { pace: Pace::Fixed(busy_rate), ..own("busy-rate") },
+        Scenario { headers: true, ..hot("hot-key-headers") },
+        Scenario { headers: true, ..own("100k-keys-headers") },
+        Scenario { keys: &["nothing"], ..hot("no-rule") },
+        Scenario { flags: &["--top-size", "0"], ..own("100k-keys-no-top") },
+        Scenario {
+            limit: "algorithm: token_bucket, limit: 1000000000, per: 1h",
+            ..own("token_bucket")
+        },
+        Scenario {
+            limit: "algorithm: gcra, limit: 1000000000, per: 1h, burst: 1000000",
+            ..own("gcra")
+        },
+        Scenario {
+            limit: "algorithm: leaky_bucket, limit: 1000000000, per: 1h, max_delay: 1s",
+            ..own("leaky_bucket")
+        },
+        Scenario {
+            limit: "algorithm: sliding_counter, limit: 1000000000, per: 1d",
+            ..own("sliding_counter")
+        },
+        Scenario {
+            limit: "algorithm: sliding_log, limit: 1000000000, per: 1d",
+            ..own("sliding_log")
+        },
+        Scenario {
+            limit: "algorithm: concurrency, limit: 1000000000, hold: 1h",
+            ..own("concurrency")
+        },
+        Scenario { store: Store::Cluster, ..own("cluster") },
+        Scenario { limit: LEASED, ..hot("lease") },
+        Scenario { limit: LEASED, store: Store::DistantRedis, pace: slow, ..hot("lease-distant") },
+        Scenario { store: Store::Memory, pace: slow, ..hot("memory") },
+        Scenario { exact_rules: 10, ..own("10-rules") },
+        Scenario { exact_rules: MANY, ..own("100k-rules") },
+        Scenario {
+            limit: "algorithm: sliding_log, limit: 1000000000, per: 100ms",
+            ..hot("log-of-100")
+        },
+        Scenario {
+            limit: "algorithm: sliding_log, limit: 1000000000, per: 1d",
+            prefill: MANY.into(),
+            ..hot("log-of-100k")
+        },
+    ]
+}
+
+impl Scenario {
+    pub fn policy(&self) -> String {
+        let headers = if self.headers { "" } else { "headers: []\n" };
+        let mut text = format!(
+            "domain: bench\n{headers}policies: {{ limit: {{ {} }} }}\ndescriptors:\n",
+            self.limit
+        );
+        text += "- { key: denied, rate_limit: { algorithm: fixed_window, limit: 1, per: 365d } }\n";
+        text.extend(
+            ["user", "tenant", "route"].map(|key| format!("- {{ key: {key}, policy: limit }}\n")),
+        );
+        text.extend(
+            (0..self.exact_rules)
+                .map(|value| format!("- {{ key: user, value: v{value}, policy: limit }}\n")),
+        );
+        text
+    }
+
+    /// Each with gRPC's prefix.
+    pub fn messages(&self) -> Vec<Vec<u8>> {
+        let message = |value| {
+            let descriptors: Vec<_> =
+                self.keys.iter().map(|key| format!("{key}=v{value}")).collect();
+            let body =
+                RateLimitRequest { domain: "bench".into(), ..request(&descriptors.join(" ")) }
+                    .encode_to_vec();
+            [&[0][..], &(body.len() as u32).to_be_bytes(), &body].concat()
+        };
+        (0..self.values).map(message).collect()
+    }
+}
