@@ -25,6 +25,10 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
 /// Connects to `HOST:PORT` or `unix:PATH`.
 pub async fn dial(address: &str, tls: Option<&ClientTls>) -> Result<Box<dyn Stream>> {
+    anyhow::ensure!(
+        address.starts_with("unix:") || !address.contains("://"),
+        "{address}: give HOST:PORT, with no scheme"
+    );
     let connecting = async {
         if let Some(path) = address.strip_prefix("unix:") {
             return Ok(Box::new(UnixStream::connect(path).await?) as Box<dyn Stream>);

@@ -137,6 +137,9 @@ pub struct Rule {
     pub replaces: Box<[Box<str>]>,
     pub quota_mode: bool,
     pub detailed_metric: bool,
+    /// These two spare most calls a look at `path`, which in a large policy is out of cache.
+    pub labels_values: bool,
+    pub shares_threshold: bool,
     pub redact: bool,
     pub headers: HeaderFamilies,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,

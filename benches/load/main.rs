@@ -122,22 +122,24 @@ fn main() -> Result<()> {
 /// One figure for each of [`COLUMNS`].
 fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result<[f64; 8]> {
     let (stage, messages) = (Stage::set(contender, scenario), scenario.messages());
-    let mut client = Client::connect(&stage.address, CONNECTIONS)?;
     if scenario.prefill > 0 {
-        Client::connect(&stage.address, 1)?.run(
+        Client::connect(&stage.address, 2)?.run(
             &messages,
-            Pace::Closed(1),
+            Pace::Closed(2),
             Duration::from_mins(10),
             scenario.prefill,
         )?;
     }
-    client.run(&messages, scenario.pace, time / 3, u64::MAX)?;
+    let mut client = Client::connect(&stage.address, CONNECTIONS)?;
+    client.run(&messages, scenario.pace, time / 2, u64::MAX)?;
 
     let (before, started) = (stage.used(), support::process::now());
     let mut tally = client.run(&messages, scenario.pace, time, u64::MAX)?;
     let (seconds, after, calls) =
         (started.elapsed().as_secs_f64(), stage.used(), tally.latencies.len());
 
+    // Before the scrape, whose page is large in a large policy.
+    let megabytes = stage.peak_megabytes().unwrap_or(f64::NAN);
     let failures =
         stage.penstock.as_ref().map_or(0.0, |own| own.metric("penstock_store_failures_total"));
     ensure!(tally.faulty == 0 && failures == 0.0, "some answers were degraded or missing");
@@ -150,14 +152,5 @@ fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result
         .map(|share| tally.latencies[(share * calls as f64) as usize].as_secs_f64() * 1e3);
     let [server, redis, commands] =
         [0, 1, 2].map(|index| (after[index] - before[index]) / calls as f64);
-    Ok([
-        calls as f64 / seconds,
-        p50,
-        p99,
-        p999,
-        server,
-        redis,
-        commands,
-        stage.peak_megabytes().unwrap_or(f64::NAN),
-    ])
+    Ok([calls as f64 / seconds, p50, p99, p999, server, redis, commands, megabytes])
 }

@@ -32,7 +32,7 @@ pub struct Scenario {
     pub headers: bool,
     /// Rules for single values, beside the general ones.
     pub exact_rules: u32,
-    /// Calls made one by one beforehand, each a log's entry.
+    /// Calls made beforehand, one to a batch, each a log's entry.
     pub prefill: u64,
     pub flags: &'static [&'static str],
     /// Whether another service can run it, on its own policy.

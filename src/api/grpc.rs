@@ -13,6 +13,8 @@ use crate::{
     proto::{self, rls::rate_limit_service_server as envoy, v1::limiter_server as direct},
 };
 
+type Answer = futures_util::future::BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
 pub struct GrpcApi {
     limiter: Arc<Limiter>,
     envoy: envoy::RateLimitServiceServer<EnvoyService>,
@@ -35,33 +37,32 @@ impl GrpcApi {
         }
     }
 
-    pub async fn call(&self, request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-        let service = request.uri().path().split('/').nth(1).unwrap_or_default();
+    /// Not `async`, so that each call's task holds a pointer rather than room for every service.
+    pub fn call(&self, request: Request<Incoming>) -> Answer {
         let bound = |request: Request<_>| {
             request.map(|body| Intake::new(body, self.limiter.shared.clone()))
         };
-        match service {
-            envoy::SERVICE_NAME => {
-                Ok(self.note_refusal(self.envoy.clone().call(bound(request)).await?))
-            }
-            direct::SERVICE_NAME => {
-                Ok(self.note_refusal(self.direct.clone().call(bound(request)).await?))
-            }
-            "grpc.health.v1.Health" => self.health.clone().call(bound(request)).await,
-            _ => Box::pin(reflect(request)).await,
+        match request.uri().path().split('/').nth(1).unwrap_or_default() {
+            envoy::SERVICE_NAME => self.envoy.clone().call(bound(request)),
+            direct::SERVICE_NAME => self.direct.clone().call(bound(request)),
+            "grpc.health.v1.Health" => self.health.clone().call(bound(request)),
+            _ => Box::pin(reflect(request)),
         }
     }
 
-    fn note_refusal(&self, response: Response<Body>) -> Response<Body> {
-        let code = response.headers().get(Status::GRPC_STATUS);
-        let code = code.map_or(Code::Ok, |code| Code::from_bytes(code.as_bytes()));
-        if !matches!(code, Code::Ok | Code::Unavailable) {
+    /// Counts a call that was refused as invalid.
+    pub fn review(&self, response: &mut Response<Body>) {
+        let Some(code) = response.headers().get(Status::GRPC_STATUS) else { return };
+        let code = Code::from_bytes(code.as_bytes());
+        if matches!(
+            code,
+            Code::InvalidArgument | Code::OutOfRange | Code::Internal | Code::DeadlineExceeded
+        ) {
             self.limiter.shared.metrics.invalid_calls.increment(1);
         }
-        match code {
-            // tonic's code for a message that is too large; other gRPC servers use this one.
-            Code::OutOfRange => Status::resource_exhausted(proto::MESSAGE_TOO_LARGE).into_http(),
-            _ => response,
+        // tonic's code for a message that is too large; other gRPC servers use this one.
+        if code == Code::OutOfRange {
+            *response = Status::resource_exhausted(proto::MESSAGE_TOO_LARGE).into_http();
         }
     }
 }

@@ -60,8 +60,15 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
     let mut client = LimiterClient::new(net::grpc_channel(&flags.grpc_addr, tls).await?);
     let request = v1::CheckRequest { no_wait: flags.no_wait, ..flags.call.request(flags.cost) };
     let answer = client.check(request).await;
-    let answer =
-        answer.map_err(|status| anyhow!("{}: {}", flags.grpc_addr, status.message()))?.into_inner();
+    let answer = answer
+        .map_err(|status| match std::error::Error::source(&status) {
+            Some(_) => anyhow!(
+                "{} does not answer as a gRPC listener: check the port, and --ca-file",
+                flags.grpc_addr
+            ),
+            None => anyhow!("{}: {}", flags.grpc_addr, status.message()),
+        })?
+        .into_inner();
     print(if flags.json { json::encode(&answer)? } else { describe(&answer, &flags.call).into() })?;
     Ok(u8::from(!answer.allowed).into())
 }
@@ -70,7 +77,9 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
     let delay = answer.delay.filter(|delay| *delay != prost_types::Duration::default());
     let mut text = match (answer.allowed, answer.retry_after, delay) {
         (true, _, Some(delay)) => format!("allowed after {}", seconds(delay)),
-        (true, ..) if answer.limits.is_empty() => "allowed: no limit applies".to_owned(),
+        (true, ..) if answer.limits.is_empty() => {
+            "allowed: no limit applies (`penstock explain` says why)".to_owned()
+        }
         (true, ..) => "allowed".to_owned(),
         (false, Some(retry), _) => format!("denied: retry in {}", seconds(retry)),
         (false, None, _) => "denied: this cost never fits".to_owned(),
@@ -80,13 +89,20 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
         text += &format!("reservation {}\n", answer.reservation);
     }
     let row = |limit: &v1::LimitStatus| {
+        let is_blank = answer.degraded
+            && limit.remaining == 0
+            && limit.reset_after == Some(Default::default());
         let typed = call.descriptors.get(limit.descriptor as usize);
         [
             typed.map(|typed| typed.shown()).unwrap_or_default(),
             limit.name.clone(),
             limit.algorithm.clone(),
-            format!("{} of {}", limit.remaining, limit.limit),
-            limit.reset_after.map(seconds).unwrap_or_default(),
+            if is_blank {
+                "unknown".to_owned()
+            } else {
+                format!("{} of {}", limit.remaining, limit.limit)
+            },
+            limit.reset_after.filter(|_| !is_blank).map(seconds).unwrap_or_default(),
             if limit.allowed { "allows" } else { "denies" }.to_owned(),
         ]
     };

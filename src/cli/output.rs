@@ -45,6 +45,10 @@ pub fn table<const N: usize>(
     rows.iter().map(line).collect()
 }
 
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// To the millisecond, rounded up.
 pub fn seconds(duration: prost_types::Duration) -> String {
     format!("{}s", duration.seconds as f64 + (f64::from(duration.nanos) / 1e6).ceil() / 1e3)

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::{plain, print, print_json, table};
+use super::output::{counted, plain, print, print_json, table};
 use crate::{
     algorithm::Algorithm,
     policy::PolicySet,
@@ -142,6 +142,7 @@ fn replay(
         Ok(())
     })
     .with_context(|| name.clone())?;
+    columns.check_all_seen()?;
     reorder.into_rest().for_each(|arrival| simulation.offer(&arrival));
     Ok(())
 }
@@ -171,14 +172,16 @@ fn open(path: Option<&Path>) -> Result<(String, Box<dyn Read>, ProgressBar)> {
 }
 
 fn describe(report: &Report, faults: &Faults) -> String {
-    let mut text = format!("{} calls in {} s", report.calls, report.seconds);
-    let unmatched = report.outcomes[0].unmatched;
-    for (count, what) in [
-        (unmatched, "descriptors matched no rule"),
-        (faults.unreadable, "rows could not be read"),
-        (faults.late, "rows were replayed late"),
-    ] {
-        text.extend((count > 0).then(|| format!("; {count} {what}")));
+    let mut text = format!("{} in {} s", counted(report.calls, "call"), report.seconds);
+    for (count, what) in [(faults.unreadable, "could not be read"), (faults.late, "replayed late")]
+    {
+        text.extend((count > 0).then(|| format!("; {} {what}", counted(count, "row"))));
+    }
+    for outcome in &report.outcomes[..if report.change.is_some() { 2 } else { 1 }] {
+        text.extend(outcome.first_unmatched.as_ref().map(|first| {
+            let (name, count) = (plain(&outcome.name), counted(outcome.unmatched, "descriptor"));
+            format!("\nUnder {name}, {count} matched no rule (--descriptor picks columns), such as\n  {}", plain(first))
+        }));
     }
     let heading =
         ["under", "domain", "rule", "admitted", "denied", "shadow", "delayed", "worst burst"];

@@ -17,6 +17,6 @@ pub fn run(path: &Path) -> Result<()> {
         (policy.rules.iter().map(|rule| rule.limits.len()).sum(), "limit"),
         (policy.warnings.len(), "warning"),
     ];
-    let counts = counts.map(|(n, noun)| format!("{n} {noun}{}", if n == 1 { "" } else { "s" }));
+    let counts = counts.map(|(count, noun)| super::output::counted(count as u64, noun));
     super::output::print(format!("ok: {}\n", counts.join(", ")))
 }

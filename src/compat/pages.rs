@@ -1,20 +1,17 @@
 //! The Go service's read-only listeners: its debug port, and its Prometheus port.
 
 use std::{
+    collections::BTreeMap,
     fmt::Write,
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
 use anyhow::Result;
-use metrics::{Label, counter};
-use metrics_exporter_prometheus::{
-    PrometheusBuilder,
-    formatting::{sanitize_label_key, sanitize_label_value, sanitize_metric_name},
-};
+use metrics_exporter_prometheus::formatting::{sanitize_label_key, sanitize_metric_name};
 
 use super::{
     Environment,
-    mapper::Mapper,
+    mapper::{Mapper, Series},
     stats::{Stats, key_of},
 };
 use crate::{api::envoy, limiter::Shared, server::PageListener, telemetry::label};
@@ -64,22 +61,30 @@ pub fn prometheus(env: &Environment, stats: Arc<Stats>, mapper: Mapper) -> PageL
     PageListener { setting: "PROMETHEUS_ADDR", address, pages: Arc::new(render) }
 }
 
-fn counters(stats: &Stats, mapper: &Mapper) -> String {
-    let page = PrometheusBuilder::new().build_recorder();
-    metrics::with_local_recorder(&page, || {
-        stats.each(|counter, count| {
-            if let Some(series) = counter.series.get_or_init(|| mapper.map(&counter.name, false)) {
-                let labels: Vec<Label> =
-                    series.labels.iter().map(|(key, value)| label(key.clone(), value)).collect();
-                counter!(sanitize_metric_name(&series.name), labels)
-                    .increment((count as f64 * series.scale) as u64);
-            }
-        });
-    });
-    page.handle().render()
+fn labels_of(series: &Series) -> Vec<String> {
+    series.labels.iter().map(|(key, value)| label(&sanitize_label_key(key), value)).collect()
 }
 
-/// Written out here, since the exporter takes samples one by one and these are already counted.
+/// Statistics that map to the same series are summed.
+fn counters(stats: &Stats, mapper: &Mapper) -> String {
+    let mut families = BTreeMap::<String, BTreeMap<String, f64>>::new();
+    stats.each(|counter, count| {
+        if let Some(series) = counter.series.get_or_init(|| mapper.map(&counter.name, false)) {
+            let family = families.entry(sanitize_metric_name(&series.name)).or_default();
+            *family.entry(labels_of(series).join(",")).or_default() += count as f64 * series.scale;
+        }
+    });
+    let mut page = String::new();
+    for (name, family) in families {
+        writeln!(page, "# TYPE {name} counter").ok();
+        for (labels, sum) in family {
+            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
+            writeln!(page, "{name}{labels} {sum}").ok();
+        }
+    }
+    page
+}
+
 fn response_times(stats: &Stats, mapper: &Mapper) -> String {
     let Some(series) = mapper.map(&stats.response_time_name(), true) else { return String::new() };
     let times = (0_u32..)
@@ -90,10 +95,7 @@ fn response_times(stats: &Stats, mapper: &Mapper) -> String {
         times.iter().filter(|(time, _)| *time <= bound).map(|(_, calls)| calls).sum::<u64>()
     };
     let name = sanitize_metric_name(&series.name);
-    let labels = series.labels.iter().map(|(key, value)| {
-        format!("{}=\"{}\"", sanitize_label_key(key), sanitize_label_value(value))
-    });
-    let labels: Vec<_> = labels.collect();
+    let labels = labels_of(&series);
     let mut page = format!(
         "# TYPE {name} {}\n",
         if series.buckets.is_some() { "histogram" } else { "summary" }

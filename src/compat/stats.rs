@@ -225,7 +225,6 @@ fn family(start: &str, endings: &[&str], tags: &str) -> Family {
 
 /// `domain.key_value.key`, with a caller's values where the rule asks for them.
 pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
-    let has_shared = rule.path.iter().any(|step| step.share_threshold);
     let mut key = rule.domain.to_string();
     for (position, step) in rule.path.iter().enumerate() {
         let own = entries
@@ -233,7 +232,7 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
         let value = own.map_or(step.pattern_text().into(), |entries| {
             shown(&entries[position].value, rule.redact)
         });
-        let always_joined = own.is_some() && rule.detailed_metric && !has_shared;
+        let always_joined = own.is_some() && rule.detailed_metric && !rule.shares_threshold;
         key.extend([
             ".",
             &step.key,
@@ -246,9 +245,7 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
 
 fn caller_key(domain: &str, rule: Option<&Rule>, asked: &Descriptor) -> Option<String> {
     if asked.rate.is_none() {
-        let rule = rule.filter(|rule| {
-            rule.detailed_metric || rule.path.iter().any(|step| step.value_to_metric)
-        })?;
+        let rule = rule.filter(|rule| rule.labels_values)?;
         return Some(key_of(rule, Some(&asked.entries)));
     }
     let redact = rule.is_some_and(|rule| rule.redact);

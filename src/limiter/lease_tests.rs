@@ -101,7 +101,20 @@ async fn a_windows_lease_ends_with_the_window() {
 async fn a_lease_keeps_calls_all_or_nothing_and_yields_to_other_numbers() {
     let (_rig, [own, _]) = mesh("algorithm: token_bucket, limit: 100, per: 1d, lease: 20").await;
     assert_eq!(admitted(&own, "k strict", 10).await, 3);
-    assert_eq!(admitted(&own, "k@5/1d", 1).await, 0);
+    assert_eq!(admitted(&own, "k@3/1d", 1).await, 0);
     own.return_leases(true).await;
     assert_eq!(outcome(&own, &request("k*0")).await, "ok 97");
+}
+
+#[tokio::test]
+async fn a_replicas_own_lease_never_denies_a_call_that_fits() {
+    for algorithm in ["fixed_window", "token_bucket"] {
+        let (_rig, [own, _]) =
+            mesh(&format!("algorithm: {algorithm}, limit: 20, per: 1h, lease: 5")).await;
+        for (call, left) in [("k", 19), ("k", 18), ("k*8", 10), ("k*9", 1), ("k*-3", 4), ("k*4", 0)]
+        {
+            assert_eq!(outcome(&own, &request(call)).await, format!("ok {left}"), "{algorithm}");
+            own.finish().await;
+        }
+    }
 }

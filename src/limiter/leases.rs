@@ -96,6 +96,9 @@ impl Limiter {
         }
 
         let others: Vec<_> = (0..sizes.len()).filter(|&index| covered[index].is_none()).collect();
+        for &index in others.iter().filter(|&&index| limits[index].limit.lease.is_some()) {
+            self.surrender(&call.keys[index], &call.checks[index].terms);
+        }
         let mut rest = call.part(others.iter().map(|&index| (index, call.checks[index].terms)));
         rest.checks = others.iter().map(|&index| call.checks[index]).collect();
         let their_limits = limits.iter_mut().zip(&covered).filter(|(_, own)| own.is_none());
@@ -132,6 +135,21 @@ impl Limiter {
             Reading { charged: true, used, remaining, reset, mark: lease.mark, ..Reading::FITS };
         self.top_up(key, lease, terms, size, now);
         Some(reading)
+    }
+
+    /// Gives back what is too little for a check, ahead of it in the queue, so that Redis judges it
+    /// by all that this replica has not spent.
+    fn surrender(&self, key: &BudgetKey, terms: &Terms) {
+        let mut leases = self.shared.leases.shard(key).lock();
+        let Some(lease) = leases.get_mut(key) else { return };
+        if lease.units > 0 {
+            let unspent = lease.terms.giving_back(std::mem::take(&mut lease.units), lease.mark);
+            drop(self.store.decide(&Call::single(*key, unspent), None));
+            self.shared.denials.void(key);
+        }
+        if !lease.is_for(terms) && !lease.topping_up {
+            leases.remove(key);
+        }
     }
 
     /// Another limit has denied the call.

@@ -140,15 +140,15 @@ impl Shared {
     /// The metrics page. `more` may record further series.
     pub fn render_metrics(&self, more: impl FnOnce()) -> String {
         let rules = self.rules();
-        self.metrics.render(|| {
-            rules.stats.record(&rules.policy);
-            gauge!("penstock_replicas").set(self.replicas.load(Relaxed) as f64);
-            gauge!("penstock_overrides").set(self.overrides.len() as f64);
-            gauge!("penstock_leased_units").set(self.leases.units() as f64);
-            gauge!("penstock_held_calls").set(self.queueing.held() as f64);
-            gauge!("penstock_memory_keys").set(self.memory.keys() as f64);
-            counter!("penstock_memory_evictions_total").absolute(self.memory.evicted());
-            more();
-        })
+        rules.stats.render(&rules.policy)
+            + &self.metrics.render(|| {
+                gauge!("penstock_replicas").set(self.replicas.load(Relaxed) as f64);
+                gauge!("penstock_overrides").set(self.overrides.len() as f64);
+                gauge!("penstock_leased_units").set(self.leases.units() as f64);
+                gauge!("penstock_held_calls").set(self.queueing.held() as f64);
+                gauge!("penstock_memory_keys").set(self.memory.keys() as f64);
+                counter!("penstock_memory_evictions_total").absolute(self.memory.evicted());
+                more();
+            })
     }
 }

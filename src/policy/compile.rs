@@ -158,6 +158,8 @@ impl<'r> Compiler<'_, 'r> {
             replaces: drafts.iter().flat_map(|draft| &draft.replaces).map(|&n| n.into()).collect(),
             quota_mode,
             detailed_metric,
+            labels_values: detailed_metric || self.path.iter().any(|step| step.value_to_metric),
+            shares_threshold: self.path.iter().any(|step| step.share_threshold),
             redact: inherited.redact,
             headers: inherited.headers,
             metadata: metadata.filter(|metadata| !metadata.is_empty()),
@@ -171,6 +173,12 @@ impl<'r> Compiler<'_, 'r> {
         if let (Some(_), Some(list)) = (record.get("rate_limit"), record.get("rate_limits")) {
             return Err(list.origin.problem("give `rate_limit` or `rate_limits`, not both"));
         }
+        let is_blank =
+            |field: &&Field| field.key == "rate_limit" && matches!(field.value, Value::Null);
+        let blank = record.fields.iter().find(is_blank);
+        self.set.warnings.extend(
+            blank.map(|field| field.origin.problem("`rate_limit` is empty, so it limits nothing")),
+        );
         let mut drafts = Vec::new();
         for own in record.records("rate_limit").chain(record.records("rate_limits")) {
             drafts.push(Draft::read(own, None, &mut self.set.warnings)?);

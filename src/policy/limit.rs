@@ -122,6 +122,18 @@ impl<'r> Draft<'r> {
             false => Some(rate::read(record, calendar.as_ref(), warnings)?),
         };
         let cost = record.get("cost").map(|field| field.number(0, MAX_LIMIT)).transpose()?;
+        let queues = |rate: &Rate| matches!(rate.algorithm, Algorithm::LeakyBucket { .. });
+        if rate
+            .filter(|rate| rate.limit > 0 && !queues(rate))
+            .zip(cost)
+            .is_some_and(|(rate, cost)| cost > rate.quota())
+        {
+            warnings.push(
+                record
+                    .origin
+                    .problem("`cost` is more than the whole budget, so every call is denied"),
+            );
+        }
         let takes_a_slot = rate.is_some_and(|rate| rate.algorithm == Algorithm::Concurrency);
         let choose_answer = |field: &Field| field.choice(&FailureAnswer::NAMES);
         let charge =

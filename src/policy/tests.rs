@@ -232,6 +232,12 @@ fn what_can_never_take_effect_loads_with_a_warning() {
             6,
             "can never match",
         ),
+        ("- key: k\n  rate_limit:", 4, "limits nothing"),
+        (
+            "- { key: k, rate_limit: { unit: day, requests_per_unit: 5, cost: 6 } }",
+            3,
+            "every call is denied",
+        ),
         ("- { key: penstock.settle }", 3, "settles reservations"),
         (
             "- { key: k, rate_limit: { unlimited: true, replaces: [{ name: x }] } }",

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use futures_util::TryFutureExt;
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -110,10 +111,11 @@ impl Host {
         }
         let service = service_fn(|request| {
             let (host, busy) = (self.clone(), activity.begin_call());
-            async move {
-                let _busy = busy;
-                host.grpc.call(request).await
-            }
+            self.grpc.call(request).map_ok(move |mut response| {
+                host.grpc.review(&mut response);
+                drop(busy);
+                response
+            })
         });
         let connection = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())

@@ -37,7 +37,7 @@ impl Listener {
             Some(path) => bind_unix(path).map(Bound::Unix),
             None => bind_tcp(address).await.map(Bound::Tcp),
         };
-        let bound = bound.with_context(|| format!("cannot listen on {flag} {address}"))?;
+        let bound = bound.with_context(|| format!("cannot listen on {address} ({flag})"))?;
         let address = match &bound {
             Bound::Tcp(listener) => listener.local_addr()?.to_string(),
             Bound::Unix(_) => address.to_owned(),

@@ -56,6 +56,8 @@ pub struct Columns {
     keys: HashMap<String, Bytes>,
     /// What each column's name has come to, up to a number of them.
     seen: Vec<(String, Bytes)>,
+    /// The picked columns that no row has had yet. JSON Lines has no header to check them by.
+    unseen: Vec<String>,
 }
 
 impl Columns {
@@ -74,17 +76,24 @@ impl Columns {
         let steps = policy.rules.iter().flat_map(|rule| &rule.path);
         let keys =
             steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
-        Ok(Self { domain: domain.or(only).map(Into::into), specs, keys, seen: Vec::new() })
+        let picks = specs.iter().flat_map(|spec| &spec.0);
+        let unseen = picks
+            .filter_map(
+                |(_, pick)| if let Pick::Column(name) = pick { Some(name.clone()) } else { None },
+            )
+            .collect();
+        Ok(Self { domain: domain.or(only).map(Into::into), specs, keys, seen: Vec::new(), unseen })
+    }
+
+    pub fn check_all_seen(&self) -> Result<()> {
+        self.unseen.first().map_or(Ok(()), |name| {
+            bail!("--descriptor names the column {name:?}, which no row has")
+        })
     }
 
     /// Refuses a header that no row could satisfy.
     pub fn checker(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
-        let picks = self.specs.iter().flat_map(|spec| &spec.0);
-        let picked =
-            picks.filter_map(
-                |(_, pick)| if let Pick::Column(name) = pick { Some(name.clone()) } else { None },
-            );
-        let (picked, needs_domain) = (picked.collect::<Vec<_>>(), self.domain.is_none());
+        let (picked, needs_domain) = (self.unseen.clone(), self.domain.is_none());
         move |names| {
             let count = |wanted: &str| {
                 names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).count()
@@ -108,6 +117,7 @@ impl Columns {
     pub fn read(&mut self, cells: &[Cell]) -> Result<Arrival, String> {
         let find =
             |wanted: &str| cells.iter().position(|(name, _)| name.eq_ignore_ascii_case(wanted));
+        self.unseen.retain(|name| find(name).is_none());
         let text = |place: Option<usize>| cells[place?].1.as_deref();
         let (time, cost, domain) =
             (TIME_COLUMNS.into_iter().find_map(find), find("cost"), find("domain"));
@@ -184,9 +194,9 @@ fn read_time(text: &str) -> Result<Micros, String> {
         Some(micros) if (0.0..MAX_SECONDS * SECOND as f64).contains(&micros) => {
             Ok(micros as Micros)
         }
-        Some(_) => Err(format!(
-            "`time` {text:.64} is out of range: a number counts seconds, not milliseconds"
-        )),
+        Some(_) => {
+            Err(format!("`time` {text:.64} is not from 1970 to 2200; a number counts seconds"))
+        }
         None => Err(format!("`time` must be seconds or RFC 3339, not {:?}", format!("{text:.64}"))),
     }
 }

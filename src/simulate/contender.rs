@@ -10,7 +10,7 @@ use super::{CALLERS_SHOWN, CALLERS_TRACKED};
 use crate::{
     limiter::{Applied, Limiter, Request, Rules},
     policy::{BudgetKey, Entry, PolicySet},
-    telemetry::{Tally, Who, heaviest},
+    telemetry::{Tally, Who, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
 };
 
@@ -26,6 +26,7 @@ pub struct Contender {
     clock: Clock,
     by_rule: Vec<RuleOutcome>,
     totals: [u64; 3],
+    first_unmatched: Option<String>,
     bursts: HashMap<BudgetKey, Burst>,
     denied: Tally,
     until_sweep: usize,
@@ -39,6 +40,8 @@ pub struct Outcome {
     pub denied: u64,
     /// Descriptors.
     pub unmatched: u64,
+    /// One of them, and why.
+    pub first_unmatched: Option<String>,
     pub rules: Vec<RuleOutcome>,
     pub hardest_hit: Vec<Caller>,
 }
@@ -101,6 +104,7 @@ impl Contender {
             clock,
             by_rule,
             totals: [0; 3],
+            first_unmatched: None,
             bursts: HashMap::default(),
             denied: Tally::new(CALLERS_TRACKED),
             until_sweep: SWEEP_EVERY,
@@ -120,6 +124,14 @@ impl Contender {
         for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             let Some(rule) = matched.rule else {
                 self.totals[2] += 1;
+                self.first_unmatched.get_or_insert_with(|| {
+                    let (policy, mut text) = (&self.rules.policy, String::new());
+                    write_entries(&mut text, &asked.entries, |entry| policy.is_secret(entry));
+                    format!(
+                        "{text}: {}",
+                        policy.trail(&request.domain, &asked.entries).miss.unwrap_or_default()
+                    )
+                });
                 continue;
             };
             let (own, limits) = (&mut self.by_rule[rule.id], decision.limits_of(matched));
@@ -193,6 +205,7 @@ impl Contender {
             admitted,
             denied,
             unmatched,
+            first_unmatched: self.first_unmatched,
             rules: named.collect(),
             hardest_hit: hardest_hit.collect(),
         }

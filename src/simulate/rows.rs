@@ -37,6 +37,12 @@ pub fn read_rows(
             bail!("the trace is empty");
         }
     }
+    if line.trim_ascii().starts_with(b"[") {
+        bail!("this is a JSON array: a trace has one object on each line");
+    }
+    if line.trim_ascii().contains(&b'\r') {
+        bail!("its lines end in CR alone: save it with LF or CRLF");
+    }
     if !line.trim_ascii().starts_with(b"{") {
         let count = |delimiter: &u8| line.iter().filter(|byte| *byte == delimiter).count();
         let delimiter = [b'\t', b';', b','].into_iter().max_by_key(count).unwrap_or(b',');

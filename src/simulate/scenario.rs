@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A larger limit is met with dearer calls.
-const MAX_CALLS_PER_LIMIT: u64 = 1_000;
+const MAX_CALLS_PER_LIMIT: u64 = 10_000;
 const MAX_RULES: usize = 100;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -55,11 +55,14 @@ impl Scenario {
             let (limit, fixed) =
                 (&rule.limits[0].rate, rule.limits[0].cost.filter(|&cost| cost > 0));
             let cost = fixed.unwrap_or(limit.limit.div_ceil(MAX_CALLS_PER_LIMIT).max(1));
+            if cost > 1 && fixed.is_none() {
+                eprintln!("note: each call to the rule {:?} costs {cost}", rule.label);
+            }
             let arrival = |at| {
                 let descriptors = vec![Descriptor::costing(entries.clone(), cost)];
                 Arrival { at, request: Request::new(rule.domain.to_string().into(), descriptors) }
             };
-            let calls = (limit.limit / cost).clamp(1, 100 * MAX_CALLS_PER_LIMIT);
+            let calls = (limit.limit / cost).clamp(1, 10 * MAX_CALLS_PER_LIMIT);
             arrivals.extend(self.moments(calls, limit.period).into_iter().map(arrival));
         }
         arrivals.sort_by_key(|arrival| arrival.at);

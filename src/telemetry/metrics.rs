@@ -132,8 +132,7 @@ impl Metrics {
         self.recorder.handle().run_upkeep();
     }
 
-    /// `current` records into a registry that lasts for this page only, so that the series of a
-    /// rule go when the rule does.
+    /// `current` records into a registry that lasts for this page only.
     pub fn render(&self, current: impl FnOnce()) -> String {
         let page = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&page, || {
@@ -164,11 +163,6 @@ fn record_process() {
 
 fn describe() {
     for (name, help) in [
-        ("penstock_decisions_total", "Descriptors decided."),
-        ("penstock_cost_total", "Cost charged."),
-        ("penstock_near_limit_total", "Descriptors allowed with under a fifth of a limit left."),
-        ("penstock_unmatched_total", "Descriptors that matched no rule."),
-        ("penstock_ignored_overrides_total", "Callers' overrides with no valid domain or unit."),
         ("penstock_invalid_calls_total", "Calls refused as malformed or too large."),
         ("penstock_store_failures_total", "Calls that got no verdict from the store."),
         ("penstock_config_reloads_total", "Attempts to reload the policy."),
@@ -185,8 +179,6 @@ fn describe() {
         describe_counter!(name, help);
     }
     for (name, help) in [
-        ("penstock_rule_limit", "A limit's configured cost per period."),
-        ("penstock_rule_period_seconds", "A limit's configured period."),
         ("penstock_store_up", "1 while every connection to the store works."),
         ("penstock_memory_keys", "Budgets and reservations held in memory."),
         ("penstock_replicas", "Replicas last known to share the store."),

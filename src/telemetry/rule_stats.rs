@@ -1,12 +1,15 @@
 //! Counts for each rule and domain, found by index on the request path and named only when scraped.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    fmt::{Display, Write},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use foldhash::HashMap;
-use metrics::{Label, counter, gauge};
+use indexmap::IndexMap;
 use parking_lot::RwLock;
 
 use super::{LogCap, shown};
@@ -55,15 +58,10 @@ impl Counts {
         self.decisions.iter().all(|count| count.load(Relaxed) == 0)
     }
 
-    /// Adds rather than sets, since two rules or values can come to the same label.
-    fn record(&self, domain: &str, rule: &str) {
-        let labels = rule_labels(domain, rule);
-        for (count, result) in self.decisions.iter().zip(OUTCOME_LABELS) {
-            let labels = [&labels[..], &[Label::new("result", result)]].concat();
-            counter!("penstock_decisions_total", labels).increment(count.load(Relaxed));
-        }
-        counter!("penstock_cost_total", labels.clone()).increment(self.cost.load(Relaxed));
-        counter!("penstock_near_limit_total", labels).increment(self.near_limit.load(Relaxed));
+    /// The decisions by outcome, the cost, and those near a limit.
+    fn read(&self) -> [u64; 6] {
+        let [a, b, c, d] = &self.decisions;
+        [a, b, c, d, &self.cost, &self.near_limit].map(|count| count.load(Relaxed))
     }
 }
 
@@ -169,34 +167,88 @@ impl PolicyStats {
         })
     }
 
-    /// Records every series with the current recorder.
-    pub fn record(&self, policy: &PolicySet) {
+    /// Every series, as Prometheus reads them. They are written straight out: in a registry, those
+    /// of 100,000 rules would take ten times the memory of the page.
+    pub fn render(&self, policy: &PolicySet) -> String {
+        let (mut page, mut limits) = (Page::default(), Vec::new());
+        // Summed, since two rules or values can come to the same label.
+        let mut counts = IndexMap::<String, [u64; 6]>::new();
+        let mut add = |domain: &str, rule: &str, own: &Counts| {
+            let sums = counts.entry(rule_labels(domain, rule)).or_default();
+            sums.iter_mut().zip(own.read()).for_each(|(sum, count)| *sum = sum.wrapping_add(count));
+        };
         for (rule, stats) in policy.rules.iter().zip(&self.rules) {
             let details = stats.details.read();
-            if policy.rules.len() > MAX_IDLE_RULES && stats.counts.is_idle() && details.is_empty() {
-                continue;
-            }
-            stats.counts.record(&rule.domain, &rule.label);
-            details.iter().for_each(|(label, counts)| counts.record(&rule.domain, label));
-            for limit in &rule.limits {
-                let mut labels = rule_labels(&rule.domain, &rule.label);
-                labels.push(label("name", &limit.public_name));
-                gauge!("penstock_rule_limit", labels.clone()).set(limit.rate.limit as f64);
-                let seconds = limit.rate.period as f64 / SECOND as f64;
-                gauge!("penstock_rule_period_seconds", labels).set(seconds);
+            if policy.rules.len() <= MAX_IDLE_RULES
+                || !stats.counts.is_idle()
+                || !details.is_empty()
+            {
+                add(&rule.domain, &rule.label, &stats.counts);
+                details.iter().for_each(|(label, own)| add(&rule.domain, label, own));
+                limits.extend(rule.limits.iter().map(|limit| (rule, limit)));
             }
         }
         let names = policy.domains().iter().map(|domain| &*domain.name);
-        for (name, stats) in names.zip(&self.domains).chain([("", &self.unknown_domain)]) {
-            let labels = vec![label("domain", name)];
-            counter!("penstock_unmatched_total", labels.clone())
-                .absolute(stats.unmatched.load(Relaxed));
-            counter!("penstock_ignored_overrides_total", labels)
-                .absolute(stats.ignored_overrides.load(Relaxed));
-            if !stats.overrides.counts.is_idle() {
-                stats.overrides.counts.record(name, OVERRIDE_LABEL);
-            }
+        let domains: Vec<_> =
+            names.zip(&self.domains).chain([("", &self.unknown_domain)]).collect();
+        for (name, stats) in domains.iter().filter(|(_, stats)| !stats.overrides.counts.is_idle()) {
+            add(name, OVERRIDE_LABEL, &stats.overrides.counts);
         }
+
+        let decisions = counts.iter().flat_map(|(labels, sums)| {
+            OUTCOME_LABELS
+                .iter()
+                .zip(sums)
+                .map(move |(result, sum)| (format!("{labels},result=\"{result}\""), sum))
+        });
+        page.add("penstock_decisions_total", "Descriptors decided.", decisions);
+        page.add(
+            "penstock_cost_total",
+            "Cost charged.",
+            counts.iter().map(|(labels, sums)| (labels, sums[4])),
+        );
+        let near = counts.iter().map(|(labels, sums)| (labels, sums[5]));
+        page.add(
+            "penstock_near_limit_total",
+            "Descriptors allowed with under a fifth of a limit left.",
+            near,
+        );
+        let rates = || {
+            limits.iter().map(|(rule, limit)| {
+                (
+                    format!(
+                        "{},{}",
+                        rule_labels(&rule.domain, &rule.label),
+                        label("name", &limit.public_name)
+                    ),
+                    limit.rate,
+                )
+            })
+        };
+        page.add(
+            "penstock_rule_limit",
+            "A limit's cost per period.",
+            rates().map(|(labels, rate)| (labels, rate.limit)),
+        );
+        let periods = rates().map(|(labels, rate)| (labels, rate.period as f64 / SECOND as f64));
+        page.add("penstock_rule_period_seconds", "A limit's period.", periods);
+        let by_domain = |count: fn(&DomainStats) -> &AtomicU64| {
+            domains
+                .iter()
+                .map(move |(name, stats)| (label("domain", name), count(stats).load(Relaxed)))
+        };
+        page.add(
+            "penstock_unmatched_total",
+            "Descriptors that matched no rule.",
+            by_domain(|stats| &stats.unmatched),
+        );
+        let ignored = by_domain(|stats| &stats.ignored_overrides);
+        page.add(
+            "penstock_ignored_overrides_total",
+            "Callers' overrides with no valid domain or unit.",
+            ignored,
+        );
+        page.0
     }
 
     fn of_domain(&self, domain: Option<&Domain>) -> &DomainStats {
@@ -206,7 +258,7 @@ impl PolicyStats {
 
 /// The rule's label with the caller's values in it, if the rule asks for that.
 fn detailed_label(rule: &Rule, entries: &[Entry]) -> Option<String> {
-    if !rule.detailed_metric && !rule.path.iter().any(|step| step.value_to_metric) {
+    if !rule.labels_values {
         return None;
     }
     let parts = rule.path.iter().zip(entries).map(|(step, entry)| {
@@ -218,11 +270,29 @@ fn detailed_label(rule: &Rule, entries: &[Entry]) -> Option<String> {
     Some(parts.collect::<Vec<_>>().join(","))
 }
 
-fn rule_labels(domain: &str, rule: &str) -> Vec<Label> {
-    vec![label("domain", domain), label("rule", rule)]
+fn rule_labels(domain: &str, rule: &str) -> String {
+    format!("{},{}", label("domain", domain), label("rule", rule))
 }
 
-/// The exporter takes a backslash for the start of an escape, and would merge `\"` with `"`.
-pub fn label(name: impl Into<metrics::SharedString>, value: &str) -> Label {
-    Label::new(name, value.replace('\\', r"\\"))
+/// `name="value"`
+pub fn label(name: &str, value: &str) -> String {
+    format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+}
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn add(
+        &mut self,
+        name: &str,
+        help: &str,
+        series: impl Iterator<Item = (impl Display, impl Display)>,
+    ) {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}").ok();
+        for (labels, value) in series {
+            writeln!(self.0, "{name}{{{labels}}} {value}").ok();
+        }
+    }
 }

@@ -139,6 +139,9 @@ fn a_bad_row_is_reported_with_its_line_and_the_rest_is_replayed() {
     }
     for (arguments, trace, cause) in [
         ("", "", "empty"),
+        ("", "time,user\r1,a\r", "CR alone"),
+        ("", "[{}]", "JSON array"),
+        ("--descriptor user=who", "{\"time\": 1}", "which no row has"),
         ("", "1,a\n", "`time` among them"),
         ("--descriptor user=who", "time,user\n", "\"who\""),
         ("", "{\"time\": 1}\n{\"time\": \n", "stdin:2: not a JSON object"),
@@ -146,6 +149,17 @@ fn a_bad_row_is_reported_with_its_line_and_the_rest_is_replayed() {
         let (code, _, complaints) = bench.run(arguments, trace);
         assert!(code == 1 && complaints.contains(cause), "{complaints}");
     }
+}
+
+#[test]
+fn a_descriptor_that_matches_nothing_is_explained() {
+    let (_, output, _) =
+        Bench::new("unit: day, requests_per_unit: 9").run("", "time,user,status\n1,a,200\n");
+    assert!(
+        output.contains("1 descriptor matched no rule")
+            && output.contains("user=a,status=200: the descriptor is too deep"),
+        "{output}"
+    );
 }
 
 #[test]

@@ -131,13 +131,17 @@ impl Driver {
     /// Returns without error if the node hangs up between rounds, when no call is lost.
     async fn serve(&mut self, mut connection: Connection) -> Result<()> {
         self.close_breaker();
-        let mut round = Round::default();
+        let (mut round, mut crowded) = (Round::default(), false);
         loop {
             let mut next = tokio::select! {
                 biased;
                 () = connection.closed() => return Ok(()),
                 job = self.queue.recv() => Some(match job { Some(job) => job, None => return Ok(()) }),
             };
+            if crowded {
+                // More calls are likely to be in the sockets, and a round costs as much as ten calls.
+                tokio::task::yield_now().await;
+            }
             let now = time::now();
             while let Some(job) = next {
                 if job.expires <= now {
@@ -147,6 +151,7 @@ impl Driver {
                 }
                 next = if round.is_full() { None } else { self.queue.try_recv().ok() };
             }
+            crowded = round.is_crowded() && !round.is_full();
             while !round.is_empty() {
                 let sent = self.send(&mut connection, &mut round).await;
                 sent.inspect_err(|_| round.fail(Failure::Unavailable, &self.deployment))?;

@@ -15,6 +15,7 @@ use crate::store::Failure;
 
 /// A round closes at this many checks, so that Redis is never held for long.
 const MAX_CHECKS: usize = 512;
+const CROWD: usize = 8;
 
 /// Jobs that travel as one command.
 #[derive(Default)]
@@ -41,6 +42,10 @@ pub struct Round {
 impl Round {
     pub fn is_full(&self) -> bool {
         self.checks >= MAX_CHECKS
+    }
+
+    pub fn is_crowded(&self) -> bool {
+        self.checks >= CROWD
     }
 
     pub fn is_empty(&self) -> bool {
