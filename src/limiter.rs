@@ -14,6 +14,8 @@ mod reservation;
 mod shared;
 
 #[cfg(test)]
+mod format_tests;
+#[cfg(test)]
 mod lease_tests;
 #[cfg(test)]
 mod reservation_tests;

@@ -86,7 +86,7 @@ impl PolicySet {
 
     /// With every rate kept by one algorithm. A queue may then hold a call for a period.
     pub fn under(mut self, algorithm: Algorithm) -> Self {
-        for limit in self.rules.iter_mut().flat_map(|rule| &mut rule.limits) {
+        for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
             if ![algorithm.name(), Algorithm::Concurrency.name()]
                 .contains(&limit.rate.algorithm.name())
             {
@@ -132,7 +132,7 @@ pub struct Rule {
     pub label: Arc<str>,
     pub path: Box<[Arc<Step>]>,
     /// Empty if the rule is `unlimited`.
-    pub limits: Box<[Limit]>,
+    pub limits: Arc<[Limit]>,
     /// The names of the limits that this rule switches off in any call that it matches.
     pub replaces: Box<[Box<str>]>,
     pub quota_mode: bool,

@@ -49,6 +49,8 @@ pub fn run(mut settings: Settings) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
         let mut stop = Stop::new()?;
+        // Handled, so that it ends nothing even when there are no files to reload.
+        let _hangups = signal(SignalKind::hangup())?;
         let server = Server::start(&mut settings).await?;
         let delay = if stop.next().await == SignalKind::terminate() {
             settings.drain_delay

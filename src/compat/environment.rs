@@ -91,10 +91,11 @@ impl Environment {
 
     pub fn address(&self, host: (&str, &str), port: (&str, u16)) -> Result<String> {
         let (host, port) = (self.get(host.0).unwrap_or(host.1.into()), self.parse(port.0, port.1)?);
-        Ok(if host.contains(':') {
-            format!("[{}]:{port}", host.trim_matches(['[', ']']))
-        } else {
-            format!("{host}:{port}")
+        Ok(match host.trim_matches(['[', ']']) {
+            // To Go, this means IPv6 too.
+            "0.0.0.0" => format!(":{port}"),
+            host if host.contains(':') => format!("[{host}]:{port}"),
+            host => format!("{host}:{port}"),
         })
     }
 

@@ -57,7 +57,6 @@ pub fn prometheus(env: &Environment, stats: Arc<Stats>, mapper: Mapper) -> PageL
         (path == own_path)
             .then(|| counters(&stats, &mapper) + &response_times(&stats, &mapper) + &native())
     };
-    let address = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address };
     PageListener { setting: "PROMETHEUS_ADDR", address, pages: Arc::new(render) }
 }
 

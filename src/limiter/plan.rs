@@ -110,7 +110,7 @@ impl<'r> Planner<'r, '_> {
             owners(rule.filter(|rule| rule.shares_threshold).map_or(&[], |rule| &rule.path));
         let (overrides, store) = (&self.limiter.shared.overrides, &self.limiter.store);
         let overridden = (!overrides.is_empty()).then(|| own.descriptor_digest());
-        let mut limits = rule.into_iter().flat_map(|rule| &rule.limits).map(|limit| {
+        let mut limits = rule.into_iter().flat_map(|rule| &*rule.limits).map(|limit| {
             let key = overridden.map(|digest| digest ^ limit.override_tag);
             match key.and_then(|key| overrides.get(key, || store.now())) {
                 Some(number) => Cow::Owned(limit.with_rate(number, limit.rate.period)),

@@ -83,7 +83,13 @@ fn compile_domain(
     }
 
     let headers = headers.map_or(usual_headers, |(families, _)| families);
-    let mut compiler = Compiler { set, domain: name.clone(), policies, path: Vec::new() };
+    let mut compiler = Compiler {
+        set,
+        domain: name.clone(),
+        policies,
+        path: Vec::new(),
+        shared_limits: HashMap::default(),
+    };
     let mut root = Level::default();
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
         compiler.add_branch(&mut root, record, Inherited { headers, redact: false })?;
@@ -99,11 +105,16 @@ struct Inherited {
     redact: bool,
 }
 
+/// A rule's keys, the policies that it names, and whether it is a shadow.
+type Likeness<'r> = (Vec<Box<str>>, Vec<&'r str>, bool);
+
 struct Compiler<'s, 'r> {
     set: &'s mut PolicySet,
     domain: Arc<str>,
     policies: HashMap<&'r str, Draft<'r>>,
     path: Vec<Arc<Step>>,
+    /// Rules of the same keys that name the same policies have one copy, which stays in cache.
+    shared_limits: HashMap<Likeness<'r>, Arc<[Limit]>>,
 }
 
 impl<'r> Compiler<'_, 'r> {
@@ -148,13 +159,19 @@ impl<'r> Compiler<'_, 'r> {
         if drafts.is_empty() {
             return Ok(None);
         }
+        let mut limits = self.limits(record, &drafts, shadow)?;
+        let named: Vec<_> = record.get("policy").into_iter().flat_map(Field::texts).collect();
+        if named.len() == drafts.len() {
+            let keys = self.path.iter().map(|step| step.key.clone()).collect();
+            limits = self.shared_limits.entry((keys, named, shadow)).or_insert(limits).clone();
+        }
         let id = self.set.rules.len();
         let rule = Rule {
             id,
             domain: self.domain.clone(),
             label: self.label().into(),
             path: self.path.as_slice().into(),
-            limits: self.limits(record, &drafts, shadow)?,
+            limits,
             replaces: drafts.iter().flat_map(|draft| &draft.replaces).map(|&n| n.into()).collect(),
             quota_mode,
             detailed_metric,
@@ -206,7 +223,7 @@ impl<'r> Compiler<'_, 'r> {
         record: &Record,
         drafts: &[Draft],
         rule_is_shadow: bool,
-    ) -> Result<Box<[Limit]>, Problem> {
+    ) -> Result<Arc<[Limit]>, Problem> {
         let mut limits = Vec::<Limit>::with_capacity(drafts.len());
         for draft in drafts {
             let Some(rate) = draft.rate else { continue };

@@ -5,6 +5,7 @@ use std::{cmp::Reverse, fmt, net::IpAddr, sync::Arc};
 use foldhash::HashMap;
 use ipnet::IpNet;
 use regex::bytes::Regex;
+use smallvec::SmallVec;
 
 use super::{Entry, Origin};
 
@@ -100,7 +101,7 @@ pub(super) struct Level {
 /// The branches under one key.
 #[derive(Debug, Default)]
 struct Choices {
-    exact: HashMap<Box<[u8]>, usize>,
+    exact: HashMap<SmallVec<[u8; 16]>, usize>,
     networks: HashMap<IpNet, usize>,
     /// The prefix lengths in `networks`, longest first.
     prefix_lengths: Vec<u8>,

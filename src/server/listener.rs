@@ -2,6 +2,7 @@
 
 use std::{
     fs, io,
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     os::unix::{self, fs::FileTypeExt},
     sync::Arc,
     time::Duration,
@@ -74,9 +75,20 @@ impl Listener {
 
 async fn bind_tcp(address: &str) -> io::Result<TcpListener> {
     let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
-    for address in lookup_host(address).await? {
+    // With no host, every interface: IPv6 and IPv4 together where there is both.
+    let addresses: Vec<SocketAddr> =
+        match address.strip_prefix(':').and_then(|port| port.parse().ok()) {
+            Some(port) => {
+                vec![(Ipv6Addr::UNSPECIFIED, port).into(), (Ipv4Addr::UNSPECIFIED, port).into()]
+            }
+            None => lookup_host(address).await?.collect(),
+        };
+    for address in addresses {
         outcome = outcome.or_else(|_| {
             let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            if address.is_ipv6() {
+                socket2::SockRef::from(&socket).set_only_v6(false)?;
+            }
             socket.set_reuseaddr(true)?;
             socket.bind(address)?;
             socket.listen(BACKLOG)

@@ -195,9 +195,8 @@ do
     elseif step == CALL then
       local refunds = false
       for i = 1, count do
-        local part, number = parts[i] or {}, nil
-        part.slot, number, part.quota, position = unpack_from('<HHH', steps, position)
-        parts[i], part.terms = part, all_terms[number]
+        local part, slot, number, quota, after = parts[i] or {}, unpack_from('<HHH', steps, position)
+        parts[i], part.slot, part.terms, part.quota, position = part, slot, all_terms[number], quota, after
         refunds = refunds or part.terms.action == REFUND
       end
       if refunds then

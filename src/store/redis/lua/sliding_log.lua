@@ -291,6 +291,7 @@ function sliding_log.save(key)
   for number = log.stale, stale - 1 do
     call('HDEL', key, number)
   end
+  ---@type (string|number)[]
   local fields = { 'index', pack(HEADER, log.used, log.first, stale) .. log.index }
   for number in pairs(log.edited) do
     fields[#fields + 1] = number
