@@ -24,8 +24,9 @@ pub fn await_sync(replica: &Redis) {
 }
 
 pub fn await_promotion(replica: &Redis) {
+    // Sentinel closes its connections as it promotes it.
     eventually("a replica is promoted", || {
-        (replica.info::<String>("role") == "master").then_some(())
+        replica.try_run::<String>("INFO replication").ok()?.find("role:master")
     });
 }
 
