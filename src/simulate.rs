@@ -8,6 +8,8 @@ mod rows;
 mod scenario;
 mod timeline;
 
+use std::{mem, sync::mpsc, thread};
+
 use serde::Serialize;
 
 use self::timeline::Timeline;
@@ -27,6 +29,8 @@ use crate::{
 
 const CALLERS_TRACKED: usize = 16_384;
 const CALLERS_SHOWN: usize = 10;
+const CHUNK: usize = 1024;
+const CHUNKS_WAITING: usize = 4;
 
 pub struct Arrival {
     pub at: Micros,
@@ -96,6 +100,23 @@ impl Simulation {
                 changes.add(who, [admitted[1].into(), admitted[0].into()], is_secret);
             }
         }
+    }
+
+    /// Decides on a second thread while `source` makes the arrivals on this one.
+    pub fn offer_all<T>(&mut self, source: impl FnOnce(&mut dyn FnMut(Arrival)) -> T) -> T {
+        let (sender, chunks) = mpsc::sync_channel::<Vec<Arrival>>(CHUNKS_WAITING);
+        thread::scope(move |scope| {
+            scope.spawn(|| chunks.into_iter().flatten().for_each(|arrival| self.offer(&arrival)));
+            let mut chunk = Vec::new();
+            let outcome = source(&mut |arrival| {
+                chunk.push(arrival);
+                if chunk.len() == CHUNK {
+                    sender.send(mem::replace(&mut chunk, Vec::with_capacity(CHUNK))).ok();
+                }
+            });
+            sender.send(chunk).ok();
+            outcome
+        })
     }
 
     pub fn finish(self) -> Report {

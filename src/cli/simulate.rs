@@ -16,8 +16,8 @@ use crate::{
     policy::PolicySet,
     server::PolicyFiles,
     simulate::{
-        Caller, Columns, Contender, DescriptorSpec, Outcome, Reorder, Report, Scenario, Simulation,
-        draw, read_rows,
+        Arrival, Caller, Columns, Contender, DescriptorSpec, Outcome, Reorder, Report, Scenario,
+        Simulation, draw, read_rows,
     },
 };
 
@@ -94,7 +94,7 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
             .traffic(&policy, flags.rule.as_deref())?
             .iter()
             .for_each(|one| simulation.offer(one)),
-        None => replay(&flags, &policy, &mut simulation, &mut faults)?,
+        None => simulation.offer_all(|offer| read(&flags, &policy, &mut faults, offer))?,
     }
     let report = simulation.finish();
     if flags.json {
@@ -110,11 +110,12 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     Ok(u8::from(faults.unreadable > 0).into())
 }
 
-fn replay(
+/// Gives `offer` the trace's calls, in order of time.
+fn read(
     flags: &Flags,
     policy: &PolicySet,
-    simulation: &mut Simulation,
     faults: &mut Faults,
+    offer: &mut dyn FnMut(Arrival),
 ) -> Result<()> {
     let (name, input, progress) = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
     let mut columns = Columns::new(policy, flags.domain.clone(), flags.descriptor.clone())?;
@@ -138,12 +139,12 @@ fn replay(
             }
             Err(cause) => complain(&mut faults.unreadable, line, &cause),
         }
-        std::iter::from_fn(|| reorder.pop()).for_each(|arrival| simulation.offer(&arrival));
+        std::iter::from_fn(|| reorder.pop()).for_each(&mut *offer);
         Ok(())
     })
     .with_context(|| name.clone())?;
     columns.check_all_seen()?;
-    reorder.into_rest().for_each(|arrival| simulation.offer(&arrival));
+    reorder.into_rest().for_each(offer);
     Ok(())
 }
 
