@@ -126,14 +126,18 @@ impl RedisStore {
     }
 
     /// Runs a command whose keys are all in the slot of `key`.
-    async fn command<T: FromRedisValue>(
+    async fn command<T: FromRedisValue>(&self, key: &str, command: Cmd) -> Result<T, Failure> {
+        read_reply(self.send(key, command, None).await?)
+    }
+
+    fn send(
         &self,
         key: &str,
         command: Cmd,
         deadline: Option<Instant>,
-    ) -> Result<T, Failure> {
+    ) -> impl Future<Output = Result<redis::Value, Failure>> + use<> {
         let slot = if self.deployment(0).is_cluster() { keys::slot_of(key.as_bytes()) } else { 0 };
-        read_reply(self.submit((0, slot), deadline, command.into(), Work::Command).await?)
+        self.submit((0, slot), deadline, command.into(), Work::Command)
     }
 
     /// Queues the work at once; the future only waits for its answer.

@@ -29,7 +29,7 @@ impl Census {
     pub async fn beat(&self) -> Result<u64, Failure> {
         let mut beat = redis::cmd("EVAL");
         beat.arg(BEAT).arg(1).arg(&self.key).arg(self.own_id);
-        let count = self.store.command(&self.key, beat, None).await?;
+        let count = self.store.command(&self.key, beat).await?;
         let mut recent = self.recent.lock();
         *recent = [count, recent[0], recent[1]];
         Ok(recent.iter().copied().fold(1, u64::max))
@@ -37,6 +37,6 @@ impl Census {
 
     pub async fn leave(&self) {
         let leave = redis::Cmd::zrem(&self.key, self.own_id);
-        self.store.command::<()>(&self.key, leave, None).await.ok();
+        self.store.command::<()>(&self.key, leave).await.ok();
     }
 }

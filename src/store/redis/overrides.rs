@@ -27,7 +27,7 @@ impl RedisStore {
         edit.arg(include_str!("lua/overrides.lua")).arg(1).arg(&name);
         edit.arg(&key.to_le_bytes()[..]).arg(value).arg(expected);
         edit.arg(MAX_OVERRIDES).arg(LOG_SIZE).arg(fastrand::u64(..));
-        Ok(match self.command(&name, edit, None).await? {
+        Ok(match self.command(&name, edit).await? {
             1 => Edited::WasThere,
             0 => Edited::WasAbsent,
             _ => Edited::NoRoom,
@@ -43,7 +43,7 @@ impl RedisStore {
             let mut scan = cmd("HSCAN");
             scan.arg(&name).arg(cursor).arg("COUNT").arg(PAGE);
             let page: Vec<(Vec<u8>, Vec<u8>)>;
-            (cursor, page) = self.command(&name, scan, None).await?;
+            (cursor, page) = self.command(&name, scan).await?;
             for (field, value) in page {
                 read_key(&field).inspect(|&key| show(key, &value));
             }
@@ -79,7 +79,7 @@ impl OverrideFeed {
     pub async fn next(&mut self) -> Result<News, Failure> {
         let (store, name) = (&self.store, self.store.overrides_key());
         let state = Cmd::hmget(&name, &["epoch", "version"]);
-        let (epoch, version): (_, Option<u64>) = store.command(&name, state, None).await?;
+        let (epoch, version): (_, Option<u64>) = store.command(&name, state).await?;
         let version = version.unwrap_or(0);
         // Half the log is left as a margin for what is written while this reads.
         if epoch != self.epoch || !(self.version..self.version + LOG_SIZE / 2).contains(&version) {
@@ -96,9 +96,8 @@ impl OverrideFeed {
         }
         let upto = version.min(self.version + PAGE);
         let places: Vec<_> = (self.version + 1..=upto).map(|number| number % LOG_SIZE).collect();
-        let fields: Vec<Vec<u8>> = store.command(&name, Cmd::hmget(&name, places), None).await?;
-        let values: Vec<Option<Vec<u8>>> =
-            store.command(&name, Cmd::hmget(&name, &fields), None).await?;
+        let fields: Vec<Vec<u8>> = store.command(&name, Cmd::hmget(&name, places)).await?;
+        let values: Vec<Option<Vec<u8>>> = store.command(&name, Cmd::hmget(&name, &fields)).await?;
         self.version = upto;
         let change = |(field, value): (&Vec<u8>, Option<Vec<u8>>)| {
             Some((read_key(field)?, value.and_then(|value| Allowance::read(&mut &value[..]))))

@@ -1,8 +1,8 @@
 //! Open reservations in Redis: see `lua/reservations.lua`.
 
-use redis::Cmd;
+use redis::Value;
 
-use super::{RedisStore, script};
+use super::{RedisStore, read_reply, script};
 use crate::{
     policy::PARTITIONS,
     store::{Claim, Failure, ReservationKey, reservations::Claimed},
@@ -39,11 +39,16 @@ impl RedisStore {
     ) -> Result<Claimed, Failure> {
         let name =
             self.deployment(0).keys.special(usize::from(key[0]) % PARTITIONS, "reservations");
-        let mut command = Cmd::new();
-        command.arg("EVAL").arg(script::RESERVATIONS).arg(1).arg(&name);
-        command.arg(verb).arg(&key[..]).arg(arguments);
-        #[cfg(test)]
-        command.arg(self.now());
-        self.command(&name, command, deadline).await
+        let send = |with_source| {
+            let mut command = script::RESERVATIONS.command(with_source);
+            command.arg(1).arg(&name).arg(verb).arg(&key[..]).arg(&arguments);
+            #[cfg(test)]
+            command.arg(self.now());
+            self.send(&name, command, deadline)
+        };
+        read_reply(match send(false).await? {
+            Value::ServerError(error) if error.code() == "NOSCRIPT" => send(true).await?,
+            reply => reply,
+        })
     }
 }

@@ -80,7 +80,7 @@ impl Round {
             pipeline.add_command(match &jobs[0].work {
                 Work::Command(command, _) => (**command).clone(),
                 Work::Decide(..) => {
-                    let mut command = script::command(self.with_source);
+                    let mut command = script::DECIDE.command(self.with_source);
                     batch.write(&deployment.keys, &mut command);
                     #[cfg(test)]
                     command.arg(deployment.settings.clock.now());

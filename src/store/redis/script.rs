@@ -1,6 +1,6 @@
-//! The Lua files, joined into one script.
+//! The Lua files, joined into scripts.
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 #[cfg(not(test))]
 macro_rules! clock {
@@ -35,16 +35,28 @@ const SOURCE: &str = concat!(
     include_str!("lua/decide.lua"),
 );
 
-pub const RESERVATIONS: &str = concat!(clock!(), include_str!("lua/reservations.lua"));
+pub static DECIDE: Script = Script::new(SOURCE);
+pub static RESERVATIONS: Script =
+    Script::new(concat!(clock!(), include_str!("lua/reservations.lua")));
 
-static SHA: LazyLock<String> = LazyLock::new(|| redis::Script::new(SOURCE).get_hash().to_owned());
+pub struct Script {
+    source: &'static str,
+    sha: OnceLock<String>,
+}
 
-/// The start of a call to the script. `EVAL` also loads it, on just the node that lacks it.
-pub fn command(with_source: bool) -> redis::Cmd {
-    let mut command = redis::Cmd::with_capacity(64, 2048);
-    match with_source {
-        true => command.arg("EVAL").arg(SOURCE),
-        false => command.arg("EVALSHA").arg(&*SHA),
-    };
-    command
+impl Script {
+    const fn new(source: &'static str) -> Self {
+        Self { source, sha: OnceLock::new() }
+    }
+
+    /// The start of a call. `EVAL` also loads the script, on just the node that lacks it.
+    pub fn command(&self, with_source: bool) -> redis::Cmd {
+        let hash = || redis::Script::new(self.source).get_hash().to_owned();
+        let mut command = redis::Cmd::with_capacity(64, 2048);
+        match with_source {
+            true => command.arg("EVAL").arg(self.source),
+            false => command.arg("EVALSHA").arg(self.sha.get_or_init(hash)),
+        };
+        command
+    }
 }
