@@ -1,5 +1,6 @@
 //! One decision from end to end: match, ask the store, fall back, count.
 
+mod arrears;
 mod decision;
 mod denial_cache;
 mod explain;
@@ -13,6 +14,8 @@ mod request;
 mod reservation;
 mod shared;
 
+#[cfg(test)]
+mod denial_tests;
 #[cfg(test)]
 mod format_tests;
 #[cfg(test)]
@@ -148,12 +151,14 @@ impl Limiter {
         limits: impl Iterator<Item = &'a mut Applied<'r>>,
         deadline: Option<Instant>,
     ) -> (Verdict, Result<(), Failure>) {
-        let Shared { denials, clock, metrics, .. } = &*self.shared;
+        let Shared { arrears, denials, clock, metrics, .. } = &*self.shared;
         let stamp = denials.stamp(call);
-        if let Some(verdict) = denials.answer(call, stamp, clock, &self.store) {
+        let owe = |index, cost, mark| arrears.add(call, index, cost, mark, &self.store);
+        if let Some(verdict) = denials.answer(call, stamp, clock, owe) {
             metrics.denial_cache_hits.increment(1);
             return (verdict, Ok(()));
         }
+        arrears.pay(call, &self.store);
         let group = self.store.group_of(&call.keys[0]);
         let whole = match call.keys[1..].iter().all(|key| self.store.group_of(key) == group) {
             true => Some(self.store.decide(call, deadline).await),
@@ -166,15 +171,17 @@ impl Limiter {
                 Box::pin(parts.decide(failed.and_then(Result::err))).await
             }
         };
-        denials.learn(call, &mut verdict, stamp, clock, &self.store);
+        denials.learn(call, &mut verdict, stamp, clock);
         (verdict, result)
     }
 
     /// Makes the budgets of a call full again, and gives their limits' names.
     pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<String>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
-        self.shared.denials.forget(&call.keys);
-        call.keys.iter().for_each(|key| self.shared.leases.forget(key));
+        for key in &call.keys {
+            self.shared.arrears.take(key);
+            self.shared.leases.forget(key);
+        }
         for store in self.stores() {
             try_join_all((0..call.keys.len()).map(|index| store.forget(&call, index))).await?;
         }
@@ -191,7 +198,7 @@ impl Limiter {
 
     /// Writes the costs that the denial cache has skipped.
     pub async fn write_arrears(&self) {
-        for calls in self.shared.denials.take_arrears(self.shared.clock.now()).chunks(1024) {
+        for calls in self.shared.arrears.take_all().chunks(1024) {
             join_all(calls.iter().map(|call| self.store.decide(call, None))).await;
         }
     }

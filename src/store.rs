@@ -51,7 +51,7 @@ pub struct Alias {
 impl Call {
     pub fn single(key: BudgetKey, terms: Terms) -> Arc<Self> {
         let mut call = Self::default();
-        call.push(key, Check { terms, quota: None });
+        call.push(key, terms.into());
         Arc::new(call)
     }
 
@@ -59,7 +59,7 @@ impl Call {
     pub fn part(&self, parts: impl IntoIterator<Item = (usize, Terms)>) -> Self {
         let mut call = Self::default();
         for (index, terms) in parts {
-            call.push(self.keys[index], Check { terms, quota: None });
+            call.push(self.keys[index], terms.into());
             call.aliases.extend(self.aliases.get(index).cloned());
         }
         call

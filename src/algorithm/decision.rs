@@ -14,6 +14,14 @@ pub struct Check {
     /// Marks the checks of one `quota_mode` descriptor, which stand together in the call. Such
     /// descriptors deny a call only if all of them do.
     pub quota: Option<NonZeroU16>,
+    /// Its budget's charges are estimates, which any replica may lower at any moment.
+    pub estimated: bool,
+}
+
+impl From<Terms> for Check {
+    fn from(terms: Terms) -> Self {
+        Self { terms, quota: None, estimated: false }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

@@ -28,7 +28,7 @@ impl Budget {
     }
 
     fn call(&mut self, now: Micros, cost: u64) -> Reading {
-        let check = Check { terms: Terms::new(&self.rate, demand(self.action, cost)), quota: None };
+        let check = Check::from(Terms::new(&self.rate, demand(self.action, cost)));
         let mut meters = [Meter::open(self.state.clone(), check.terms.cycle(), now)];
         let (_, readings) = decide(&[check], &[0], &mut meters, false);
         if let [Meter { state, changed: true, .. }] = meters {

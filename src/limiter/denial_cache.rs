@@ -20,7 +20,7 @@ use smallvec::SmallVec;
 use crate::{
     algorithm::{self, Action, Check, Kind, Meter, Terms, Wait},
     policy::BudgetKey,
-    store::{Call, Store, Verdict},
+    store::{Call, Verdict},
     time::{Clock, MINUTE, Micros, SECOND},
 };
 
@@ -75,8 +75,8 @@ struct Denial {
     fresh_until: Micros,
     kept_until: Micros,
     stamp: Stamp,
-    /// For each check, what has been charged to the copy and not yet written, and its mark.
-    arrears: SmallVec<[(u64, u64); 2]>,
+    /// For each check, where Redis put its charge.
+    marks: SmallVec<[u64; 2]>,
 }
 
 /// Changes when a refund may have touched a call's budgets.
@@ -102,26 +102,17 @@ impl DenialCache {
         )
     }
 
-    /// Drops what is owed to budgets that are being reset.
-    pub fn forget(&self, keys: &[BudgetKey]) {
-        for shard in &self.shards {
-            for (call, denial) in shard.denials.lock().iter_mut() {
-                let parts = call.0.keys.iter().zip(&mut denial.arrears);
-                parts.filter(|(key, _)| keys.contains(key)).for_each(|(_, (owed, _))| *owed = 0);
-            }
-        }
-    }
-
     pub fn void(&self, key: &BudgetKey) {
         self.refunds_of(key).fetch_add(1, Relaxed);
     }
 
+    /// `owe` hears of each check that is charged here: its position, the cost and its mark.
     pub fn answer(
         &self,
         call: &Arc<Call>,
         stamp: Stamp,
         clock: &Clock,
-        store: &Store,
+        owe: impl Fn(usize, u64, u64),
     ) -> Option<Verdict> {
         let shard = self.shard_of(call);
         if shard.len.load(Relaxed) == 0 {
@@ -129,26 +120,25 @@ impl DenialCache {
         }
         let (mut denials, now) = (shard.denials.lock(), clock.now());
         let denial = denials.get_mut(&SameCall(call.clone()))?;
-        if denial.stamp == stamp && (denial.at..denial.fresh_until).contains(&now) {
-            let later = denial.meters.iter().map(|meter| meter.later(now - denial.at));
-            let mut meters: SmallVec<[_; 2]> = later.collect();
-            let before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
-            let slots: [usize; MAX_CHECKS] = std::array::from_fn(|slot| slot);
-            let (allowed, readings) = algorithm::decide(&call.checks, &slots, &mut meters, false);
-            if !allowed {
-                for (((owed, _), before), meter) in
-                    denial.arrears.iter_mut().zip(before).zip(&meters)
-                {
-                    *owed += meter.used() - before;
-                }
-                denial.meters.swap_with_slice(&mut meters);
-                denial.at = now;
-                return Some(Verdict { allowed, readings, meters: Vec::new() });
+        if denial.stamp != stamp || !(denial.at..denial.fresh_until).contains(&now) {
+            return None;
+        }
+        let later = denial.meters.iter().map(|meter| meter.later(now - denial.at));
+        let mut meters: SmallVec<[_; 2]> = later.collect();
+        let before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
+        let slots: [usize; MAX_CHECKS] = std::array::from_fn(|slot| slot);
+        let (allowed, readings) = algorithm::decide(&call.checks, &slots, &mut meters, false);
+        if allowed {
+            return None;
+        }
+        for (index, (meter, before)) in meters.iter().zip(before).enumerate() {
+            if meter.used() > before {
+                owe(index, meter.used() - before, denial.marks[index]);
             }
         }
-        // Ahead of the call in the queue, so that its answer takes them into account.
-        denial.pay(call, store);
-        None
+        denial.meters.swap_with_slice(&mut meters);
+        denial.at = now;
+        Some(Verdict { allowed, readings, meters: Vec::new() })
     }
 
     /// Whether Redis last said that this call cannot pass yet, however long ago.
@@ -161,14 +151,7 @@ impl DenialCache {
     }
 
     /// Takes note of what the store has said.
-    pub fn learn(
-        &self,
-        call: &Arc<Call>,
-        verdict: &mut Verdict,
-        stamp: Stamp,
-        clock: &Clock,
-        store: &Store,
-    ) {
+    pub fn learn(&self, call: &Arc<Call>, verdict: &mut Verdict, stamp: Stamp, clock: &Clock) {
         let mut refunds = false;
         for (key, check) in call.keys.iter().zip(&call.checks) {
             if check.terms.action == Action::Refund {
@@ -179,14 +162,18 @@ impl DenialCache {
         if verdict.meters.len() != call.checks.len() || refunds || !self.can_hold(call) {
             return;
         }
+        let checks = call.checks.iter().zip(&verdict.readings);
+        let mut denying = checks.filter(|(_, reading)| !reading.fits).map(|(check, _)| check);
         // A slot may come free at any moment.
-        let mut readings = call.checks.iter().zip(&verdict.readings);
-        if readings.any(|(check, reading)| check.terms.kind == Kind::Concurrency && !reading.fits) {
+        if denying.clone().any(|check| check.terms.kind == Kind::Concurrency) {
             return;
         }
+        // A caller who has just settled, on whichever replica, counts on what that gave back.
+        let longest = if denying.any(|check| check.estimated) { 0 } else { FRESH };
         let checks = call.checks.iter().zip(&verdict.meters);
-        let fresh =
-            checks.map(|(check, meter)| meter.stands_in_for(&check.terms)).fold(FRESH, Micros::min);
+        let fresh = checks
+            .map(|(check, meter)| meter.stands_in_for(&check.terms))
+            .fold(longest, Micros::min);
         let kept = match algorithm::retry_time(&call.checks, &verdict.readings) {
             Wait::For(wait) => wait.min(KEPT),
             Wait::Never => KEPT,
@@ -198,33 +185,24 @@ impl DenialCache {
             fresh_until: now + fresh,
             kept_until: now + kept,
             stamp,
-            arrears: verdict.readings.iter().map(|reading| (0, reading.mark)).collect(),
+            marks: verdict.readings.iter().map(|reading| reading.mark).collect(),
         };
         let shard = self.shard_of(call);
         let mut denials = shard.denials.lock();
-        if let Some(mut earlier) = denials.insert(SameCall(call.clone()), denial) {
-            earlier.pay(call, store);
-        } else if denials.len() > self.shard_size
-            && let Some((call, mut evicted)) =
-                denials.swap_remove_index(fastrand::usize(..self.shard_size))
-        {
-            evicted.pay(&call.0, store);
+        denials.insert(SameCall(call.clone()), denial);
+        if denials.len() > self.shard_size {
+            denials.swap_remove_index(fastrand::usize(..self.shard_size));
         }
         shard.len.store(denials.len(), Relaxed);
     }
 
-    /// The calls that write every skipped cost. Also drops the denials that have lapsed.
-    pub fn take_arrears(&self, now: Micros) -> Vec<Arc<Call>> {
-        let mut arrears = Vec::new();
+    /// Drops the denials that have lapsed.
+    pub fn sweep(&self, now: Micros) {
         for shard in &self.shards {
             let mut denials = shard.denials.lock();
-            denials.retain(|call, denial| {
-                arrears.extend(denial.take_arrears(&call.0));
-                now < denial.kept_until
-            });
+            denials.retain(|_, denial| now < denial.kept_until);
             shard.len.store(denials.len(), Relaxed);
         }
-        arrears
     }
 
     /// Each check has its own copy of its budget, so none may be charged through another.
@@ -244,27 +222,5 @@ impl DenialCache {
     fn refunds_of(&self, key: &BudgetKey) -> &AtomicU32 {
         &self.refunds
             [usize::from(u16::from_le_bytes([key.digest[0], key.digest[1]])) % REFUND_COUNTERS]
-    }
-}
-
-impl Denial {
-    fn take_arrears(&mut self, call: &Call) -> impl Iterator<Item = Arc<Call>> {
-        self.arrears.iter_mut().enumerate().filter(|(_, (owed, _))| *owed > 0).map(
-            |(index, (owed, mark))| {
-                // An alias names its window itself.
-                let mark =
-                    if call.aliases.get(index).is_some_and(Option::is_some) { 0 } else { *mark };
-                Arc::new(
-                    call.part([(
-                        index,
-                        call.checks[index].terms.topping_up(mem::take(owed), mark),
-                    )]),
-                )
-            },
-        )
-    }
-
-    fn pay(&mut self, call: &Call, store: &Store) {
-        self.take_arrears(call).for_each(|arrears| drop(store.decide(&arrears, None)));
     }
 }

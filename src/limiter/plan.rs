@@ -165,7 +165,7 @@ impl<'r> Planner<'r, '_> {
         if terms.kind == Kind::Concurrency && !descriptor.refund {
             terms.mark = fastrand::u64(Terms::SLOT_MARKS);
         }
-        self.call.push(key, Check { terms, quota });
+        self.call.push(key, Check { terms, quota, estimated: limit.hold.is_some() });
         self.limits.push(Applied {
             headers,
             cost,

@@ -13,8 +13,8 @@ use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
 use super::{
-    Decision, Request, denial_cache::DenialCache, leases::Leases, overrides::Overrides,
-    queueing::Queueing,
+    Decision, Request, arrears::Arrears, denial_cache::DenialCache, leases::Leases,
+    overrides::Overrides, queueing::Queueing,
 };
 use crate::{
     policy::{FailureAnswer, PolicySet},
@@ -91,6 +91,7 @@ pub struct Shared {
     pub overrides: Overrides,
     pub(super) leases: Leases,
     pub(super) denials: DenialCache,
+    pub(super) arrears: Arrears,
 }
 
 impl Shared {
@@ -119,6 +120,7 @@ impl Shared {
             overrides: Overrides::default(),
             leases: Leases::default(),
             denials: DenialCache::new(settings.denial_cache_size),
+            arrears: Arrears::default(),
             settings,
             clock,
             metrics,
@@ -135,6 +137,12 @@ impl Shared {
         let stats = PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats)));
         let annex = self.quirks.as_ref().map_or(Box::new(()) as _, |quirks| quirks.loaded(&policy));
         self.rules.swap(Arc::new(Rules { policy, stats, loaded_at: Some(time::now()), annex }))
+    }
+
+    /// Drops what has lapsed from memory.
+    pub fn sweep(&self) {
+        self.memory.sweep();
+        self.denials.sweep(self.clock.now());
     }
 
     /// The metrics page. `more` may record further series.

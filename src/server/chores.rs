@@ -39,7 +39,7 @@ impl Chores {
         chores.every(UPKEEP_INTERVAL, |limiter| async move {
             let tidy = move || {
                 limiter.shared.metrics.upkeep();
-                limiter.shared.memory.sweep();
+                limiter.shared.sweep();
             };
             tokio::task::spawn_blocking(tidy).await.ok();
         });

@@ -72,7 +72,7 @@ fn random_check(rng: &mut Rng, mut rate: Rate) -> Check {
         1 => demand.patience = rng.u64(..rate.period),
         _ => {}
     }
-    Check { terms: Terms::new(&rate, demand), quota: None }
+    Terms::new(&rate, demand).into()
 }
 
 fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {

@@ -135,6 +135,10 @@ fn envoy_gateway_runs_it_unchanged() {
     assert_eq!(admitted(), 0);
     let (plane, _serving) = ControlPlane::start(xds_port, Some(tls));
     assert_eq!(plane.answer_to("").version_info, "");
+    let counts = || redis.run::<Vec<String>>("KEYS api_*").into_iter();
+    eventually("the denied calls are written", || {
+        counts().find(|key| redis.run::<u64>(&format!("GET {key}")) == 13)
+    });
     plane.push("2", &pushed(YEAR, 16));
     assert_eq!(admitted(), 3);
 

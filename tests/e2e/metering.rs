@@ -97,15 +97,15 @@ async fn parallel_estimates_and_settles_are_exact_on_one_redis_and_on_a_cluster(
         started.retain(|answer| answer.allowed);
         assert_eq!(started.len(), 2);
 
-        for answer in started {
+        // Replica 0 has denied this call, and must see what replica 1 settles.
+        for (answer, replicas) in started.into_iter().zip([[0, 1], [1, 1]]) {
+            assert!(!start(0).await.allowed);
             let settle = v1::SettleRequest { reservation: answer.reservation, cost: Some(42) };
             let settle = async |number| {
                 client(number).settle(settle.clone()).await.unwrap().into_inner().settled
             };
-            assert_eq!(
-                join_all((0..10).map(settle)).await.into_iter().filter(|&settled| settled).count(),
-                1
-            );
+            let settled = join_all(replicas.repeat(5).into_iter().map(settle)).await;
+            assert_eq!(settled.into_iter().filter(|&settled| settled).count(), 1);
         }
         let remaining: Vec<_> = start(0).await.limits.iter().map(|limit| limit.remaining).collect();
         assert_eq!(remaining, [1000 - 84 - 500, 2]);
