@@ -7,6 +7,7 @@ mod policy_files;
 mod reload;
 mod roster;
 mod settings;
+mod unvectored;
 mod watch;
 mod worker;
 mod xds;

@@ -1,5 +1,7 @@
 //! Replays traffic through the real matcher and algorithms, on a virtual clock.
 
+mod aside;
+mod bursts;
 mod columns;
 mod contender;
 mod plot;
@@ -8,12 +10,11 @@ mod rows;
 mod scenario;
 mod timeline;
 
-use std::{mem, sync::mpsc, thread};
-
 use serde::Serialize;
 
 use self::timeline::Timeline;
 pub use self::{
+    aside::Aside,
     columns::{Columns, DescriptorSpec},
     contender::{Caller, Contender, Outcome},
     plot::draw,
@@ -29,8 +30,8 @@ use crate::{
 
 const CALLERS_TRACKED: usize = 16_384;
 const CALLERS_SHOWN: usize = 10;
-const CHUNK: usize = 1024;
-const CHUNKS_WAITING: usize = 4;
+/// Calls between sweeps, at least. More are left while more budgets are live.
+const SWEEP_EVERY: usize = 1 << 16;
 
 pub struct Arrival {
     pub at: Micros,
@@ -102,24 +103,7 @@ impl Simulation {
         }
     }
 
-    /// Decides on a second thread while `source` makes the arrivals on this one.
-    pub fn offer_all<T>(&mut self, source: impl FnOnce(&mut dyn FnMut(Arrival)) -> T) -> T {
-        let (sender, chunks) = mpsc::sync_channel::<Vec<Arrival>>(CHUNKS_WAITING);
-        thread::scope(move |scope| {
-            scope.spawn(|| chunks.into_iter().flatten().for_each(|arrival| self.offer(&arrival)));
-            let mut chunk = Vec::new();
-            let outcome = source(&mut |arrival| {
-                chunk.push(arrival);
-                if chunk.len() == CHUNK {
-                    sender.send(mem::replace(&mut chunk, Vec::with_capacity(CHUNK))).ok();
-                }
-            });
-            sender.send(chunk).ok();
-            outcome
-        })
-    }
-
-    pub fn finish(self) -> Report {
+    pub fn report(self) -> Report {
         let change = self.changes.map(|changes| {
             let most = |balance: fn([u64; 2]) -> u64| {
                 let ranked = heaviest(changes.iter().cloned(), CALLERS_SHOWN, balance);

@@ -16,8 +16,8 @@ use crate::{
     policy::PolicySet,
     server::PolicyFiles,
     simulate::{
-        Arrival, Caller, Columns, Contender, DescriptorSpec, Outcome, Reorder, Report, Scenario,
-        Simulation, draw, read_rows,
+        Arrival, Aside, Caller, Columns, Contender, DescriptorSpec, Outcome, Reorder, Report,
+        Scenario, Simulation, draw, read_rows,
     },
 };
 
@@ -86,17 +86,18 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
             contenders.push(Contender::new(path.display().to_string(), load(path)?)?);
         }
     }
-    let mut simulation =
+    let simulation =
         Simulation::new(contenders, flags.against.is_some(), flags.scenario.map(|_| 0));
+    let mut simulation = Aside::new(simulation, Simulation::offer);
+    let offer = |arrival| simulation.push(arrival);
     let mut faults = Faults::default();
     match flags.scenario {
-        Some(scenario) => scenario
-            .traffic(&policy, flags.rule.as_deref())?
-            .iter()
-            .for_each(|one| simulation.offer(one)),
-        None => simulation.offer_all(|offer| read(&flags, &policy, &mut faults, offer))?,
+        Some(scenario) => {
+            scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
+        }
+        None => read(&flags, &policy, &mut faults, offer)?,
     }
-    let report = simulation.finish();
+    let report = simulation.finish().report();
     if flags.json {
         let mut json = serde_json::to_value(&report)?;
         (json["unreadableRows"], json["lateRows"]) = (faults.unreadable.into(), faults.late.into());
@@ -115,7 +116,7 @@ fn read(
     flags: &Flags,
     policy: &PolicySet,
     faults: &mut Faults,
-    offer: &mut dyn FnMut(Arrival),
+    mut offer: impl FnMut(Arrival),
 ) -> Result<()> {
     let (name, input, progress) = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
     let mut columns = Columns::new(policy, flags.domain.clone(), flags.descriptor.clone())?;
@@ -139,7 +140,7 @@ fn read(
             }
             Err(cause) => complain(&mut faults.unreadable, line, &cause),
         }
-        std::iter::from_fn(|| reorder.pop()).for_each(&mut *offer);
+        std::iter::from_fn(|| reorder.pop()).for_each(&mut offer);
         Ok(())
     })
     .with_context(|| name.clone())?;

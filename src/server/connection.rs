@@ -22,7 +22,7 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{reload::Certificates, roster::Activity};
+use super::{reload::Certificates, roster::Activity, unvectored::Unvectored};
 use crate::{
     api::{AdminApi, GrpcApi, Guard, HttpApi, Pages},
     net::Stream,
@@ -125,7 +125,7 @@ impl Host {
             // Envoy resets every call that times out, which is no reason to drop the others.
             .max_pending_accept_reset_streams(16 * MAX_STREAMS as usize)
             .auto_date_header(false)
-            .serve_connection(TokioIo::new(stream), service);
+            .serve_connection(TokioIo::new(Unvectored(stream)), service);
         self.see_out(connection, http2::Connection::graceful_shutdown, activity).await
     }
 

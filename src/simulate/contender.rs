@@ -1,23 +1,20 @@
 //! One policy in a simulation, and what it has done.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
-use foldhash::HashMap;
 use serde::Serialize;
 
-use super::{CALLERS_SHOWN, CALLERS_TRACKED};
+use super::{
+    Aside, CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY,
+    bursts::{Admission, Bursts},
+};
 use crate::{
     limiter::{Applied, Limiter, Request, Rules},
-    policy::{BudgetKey, Entry, PolicySet},
+    policy::{Entry, PolicySet},
     telemetry::{Tally, Who, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
 };
-
-/// Calls between sweeps, at least. More are left while more budgets are live.
-const SWEEP_EVERY: usize = 1 << 16;
-/// A budget's admissions are kept one by one up to here, and then in slices of this part of a period.
-const BURST_ENTRIES: usize = 128;
 
 pub struct Contender {
     name: String,
@@ -27,7 +24,7 @@ pub struct Contender {
     by_rule: Vec<RuleOutcome>,
     totals: [u64; 3],
     first_unmatched: Option<String>,
-    bursts: HashMap<BudgetKey, Burst>,
+    bursts: Aside<Bursts, Admission>,
     denied: Tally,
     until_sweep: usize,
 }
@@ -69,30 +66,6 @@ pub struct Caller {
     pub calls: u64,
 }
 
-/// What one budget has let through in the trailing period, by when it stops counting.
-#[derive(Default)]
-struct Burst {
-    entries: VecDeque<(Micros, u64)>,
-    sum: u64,
-}
-
-impl Burst {
-    /// Slicing only ever ends an entry early, so the sum is never too high.
-    fn add(&mut self, at: Micros, period: Micros, cost: u64) -> u64 {
-        while let Some((_, old)) = self.entries.pop_front_if(|(end, _)| *end <= at) {
-            self.sum = self.sum.saturating_sub(old);
-        }
-        let slice =
-            if self.entries.len() < BURST_ENTRIES { 0 } else { period / BURST_ENTRIES as u64 };
-        match self.entries.back_mut().filter(|(end, _)| at + period <= *end + slice) {
-            Some((_, newest)) => *newest = newest.saturating_add(cost),
-            None => self.entries.push_back((at + period, cost)),
-        }
-        self.sum = self.sum.saturating_add(cost);
-        self.sum
-    }
-}
-
 impl Contender {
     pub fn new(name: impl Into<String>, policy: PolicySet) -> Result<Self> {
         let (by_rule, clock) = (vec![RuleOutcome::default(); policy.rules.len()], Clock::manual());
@@ -102,10 +75,10 @@ impl Contender {
             rules: limiter.shared.rules(),
             limiter,
             clock,
+            bursts: Aside::new(Bursts::new(by_rule.len()), Bursts::add),
             by_rule,
             totals: [0; 3],
             first_unmatched: None,
-            bursts: HashMap::default(),
             denied: Tally::new(CALLERS_TRACKED),
             until_sweep: SWEEP_EVERY,
         })
@@ -118,7 +91,7 @@ impl Contender {
     /// The call's delay, if it is admitted.
     pub(super) fn decide(&mut self, at: Micros, request: &Request) -> Option<Micros> {
         self.clock.set(at);
-        self.sweep(at);
+        self.sweep();
         let (decision, call) = self.limiter.decide_in_memory(&self.rules, request);
         self.totals[usize::from(!decision.allowed)] += 1;
         for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
@@ -153,28 +126,30 @@ impl Contender {
             own.longest_delay_seconds =
                 own.longest_delay_seconds.max(decision.delay as f64 / SECOND as f64);
             if let Some(first) = limits.first().filter(|first| first.cost > 0 && !first.refund) {
-                let burst = self.bursts.entry(call.keys[matched.limits.start]).or_default();
-                own.worst_burst = own.worst_burst.max(burst.add(
-                    at + decision.delay,
-                    first.limit.rate.period,
-                    first.cost,
-                ));
+                self.bursts.push(Admission {
+                    rule: rule.id,
+                    budget: call.keys[matched.limits.start],
+                    period: first.limit.rate.period,
+                    at,
+                    delay: decision.delay,
+                    cost: first.cost,
+                });
             }
         }
         decision.allowed.then_some(decision.delay)
     }
 
-    fn sweep(&mut self, now: Micros) {
+    fn sweep(&mut self) {
         self.until_sweep -= 1;
         if self.until_sweep == 0 {
             let memory = &self.limiter.shared.memory;
             memory.sweep();
-            self.bursts.retain(|_, burst| burst.entries.back().is_some_and(|(end, _)| *end > now));
-            self.until_sweep = SWEEP_EVERY.max(self.bursts.len() + memory.keys());
+            self.until_sweep = SWEEP_EVERY.max(memory.keys());
         }
     }
 
     pub(super) fn finish(self) -> Outcome {
+        let worst_bursts = self.bursts.finish().worst;
         let met = self
             .rules
             .policy
@@ -185,6 +160,7 @@ impl Contender {
         let named = met.map(|(rule, own)| RuleOutcome {
             domain: rule.domain.to_string(),
             rule: rule.label.to_string(),
+            worst_burst: worst_bursts[rule.id],
             per: rule
                 .limits
                 .first()
