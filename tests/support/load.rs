@@ -89,7 +89,12 @@ async fn drive(
             Record { number, sent, answer }
         }));
     }
-    futures_util::future::try_join_all(calls).await.unwrap()
+    // One by one: tokio yields every 128 results, and `join_all` would poll all the rest each time.
+    let mut records = Vec::with_capacity(calls.len());
+    for call in calls {
+        records.push(call.await.unwrap());
+    }
+    records
 }
 
 /// Lets real processes run on.
