@@ -1,26 +1,36 @@
 //! The arithmetic of a decision: terms, state and time in; verdict and next state out. No I/O.
 //!
-//! Each meter has a twin of the same name in `store/redis/lua`.
+//! [`list`] names every algorithm, and says how to add one. Imports point left only:
+//!
+//! `list <- kind <- rate, terms <- state <- each meter <- any_state <- meter, demand <- decision`
 
-mod bucket;
-mod concurrency;
+mod any_state;
 mod decision;
-mod fixed_window;
+mod demand;
+mod kind;
+mod list;
 mod meter;
 mod rate;
-mod sliding_counter;
-mod sliding_log;
+mod report;
+mod state;
 mod terms;
+
+macro_rules! declare_modules {
+    ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => { $(mod $module;)* };
+}
+with_every_meter!(declare_modules);
 
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
 
-pub use bucket::Bucket;
-pub use decision::{Check, Reading, Readings, Wait, admits, decide, retry_time};
-pub use fixed_window::FixedWindow;
-pub use meter::{Kind, Meter, Report, State};
+pub use any_state::AnyState;
+pub use decision::{Check, Reading, Readings, admits, decide, retry_time};
+pub use demand::Demand;
+pub use kind::Kind;
+pub(crate) use list::with_every_meter;
+pub use meter::{Meter, Wait};
 pub use rate::{Algorithm, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
-pub use sliding_counter::SlidingCounter;
-pub use terms::{Action, Cycle, Demand, Terms};
+pub use report::Report;
+pub use terms::{Action, Cycle, Edges, Mark, Terms};

@@ -36,6 +36,8 @@ pub struct Call {
     pub keys: SmallVec<[BudgetKey; 1]>,
     /// Something outside these checks denies the call.
     pub vetoed: bool,
+    /// The checks whose budgets hold estimates, which any replica may lower at any moment.
+    pub estimated: SmallVec<[usize; 1]>,
     /// Empty, or one for each check.
     pub aliases: Vec<Option<Alias>>,
 }

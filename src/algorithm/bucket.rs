@@ -1,39 +1,28 @@
 //! The meter behind the token bucket, GCRA and the leaky bucket: what is spent drains at a rate.
 
+use bytes::{Buf, TryGetError};
+
 use super::{
-    Cycle, Terms,
-    meter::{Gauge, MAX_WAIT},
+    rate::{Algorithm, Rate},
+    state::{Charges, Definition, MAX_WAIT, State},
+    terms::{Cycle, Terms},
 };
-use crate::time::Micros;
+use crate::time::{Micros, format_span};
 
 /// Exactly `spent - credit / period` is in use, so no fraction of a token is ever rounded away.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Bucket {
-    pub spent: u64,
-    pub credit: u64,
-    pub at: Micros,
+    spent: u64,
+    credit: u64,
+    at: Micros,
     /// Time that has passed drains at the rate then in force, whatever the policy says now.
-    pub rate: u64,
+    rate: u64,
 }
 
 impl Bucket {
-    /// Takes up a higher rate at once. A lower one waits for a charge, so that a denied call
-    /// cannot slow a shared budget down.
-    pub(super) fn quicken(&mut self, rate: u64) -> bool {
-        let quicker = self.spent > 0 && rate > self.rate;
-        if quicker {
-            self.rate = rate;
-        }
-        quicker
-    }
-
     /// When no more than `level + slack / period` will be in use.
-    pub(super) fn drains_to(&self, level: u64, slack: u64, period: Micros) -> Micros {
+    fn drains_to(&self, level: u64, slack: u64, period: Micros) -> Micros {
         self.at + time_to_drain(self.spent - level, self.credit + slack, self.rate, period)
-    }
-
-    pub(super) fn delay(&self, terms: &Terms) -> Micros {
-        time_to_drain(self.spent + terms.need, self.credit, terms.rate, terms.period)
     }
 }
 
@@ -42,12 +31,37 @@ fn time_to_drain(units: u64, credit: u64, rate: u64, period: Micros) -> Micros {
     parts.div_ceil(rate.into()).min(MAX_WAIT.into()) as Micros
 }
 
-impl Gauge for Bucket {
+impl Definition for Bucket {
+    const CHARGES: Charges = Charges::Pooled;
+    const CAPS_DEBT: bool = true;
+
+    fn read(stored: &mut &[u8]) -> Result<Self, TryGetError> {
+        Ok(Self {
+            spent: stored.try_get_uint_le(7)?,
+            credit: stored.try_get_uint_le(6)?,
+            at: stored.try_get_uint_le(7)?,
+            rate: stored.try_get_uint_le(5)?,
+        })
+    }
+
+    fn in_words(rate: &Rate) -> String {
+        let pace = rate.pace_in_words();
+        match rate.algorithm {
+            Algorithm::LeakyBucket { max_delay } => {
+                format!("{pace}, queued for up to {}", format_span(max_delay))
+            }
+            _ if rate.quota() == 1 => format!("{pace}, evenly spaced"),
+            _ => format!("bursts of {}, then {pace}", rate.quota()),
+        }
+    }
+}
+
+impl State for Bucket {
     fn advance(&mut self, Cycle { period, .. }: Cycle, now: Micros) -> bool {
         if now > self.at {
             let parts = u128::from(now - self.at) * u128::from(self.rate) + u128::from(self.credit);
-            let (drained, credit) =
-                (parts / u128::from(period), (parts % u128::from(period)) as u64);
+            let drained = parts / u128::from(period);
+            let credit = (parts % u128::from(period)) as u64;
             // A bucket that filled within the last microsecond keeps the rest of that microsecond:
             // the clock cannot tick at a third of a second, and even traffic must not pay for that.
             let still_filling = drained < self.spent.into();
@@ -77,5 +91,27 @@ impl Gauge for Bucket {
 
     fn falls_to(&self, level: u64, period: Micros) -> Micros {
         self.drains_to(level, 0, period)
+    }
+
+    /// Takes up a higher rate at once. A lower one waits for a charge, so that a denied call
+    /// cannot slow a shared budget down.
+    fn prepare(&mut self, terms: &Terms) -> bool {
+        let quicker = self.spent > 0 && terms.rate > self.rate;
+        if quicker {
+            self.rate = terms.rate;
+        }
+        quicker
+    }
+
+    fn capacity(&self, terms: &Terms) -> u64 {
+        terms.capacity + u64::from(self.credit + terms.slack >= terms.period)
+    }
+
+    fn fits_at(&self, level: u64, terms: &Terms) -> Micros {
+        self.drains_to(level, terms.slack, terms.period)
+    }
+
+    fn delay(&self, terms: &Terms) -> Micros {
+        time_to_drain(self.spent + terms.need, self.credit, terms.rate, terms.period)
     }
 }

@@ -1,48 +1,72 @@
-//! The open slots, each named by its mark and with the moment at which it frees itself.
+//! The open permits, each with the moment at which it frees itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Action, Cycle, Terms, meter::Gauge};
-use crate::time::Micros;
+use bytes::TryGetError;
+
+use super::{
+    rate::Rate,
+    state::{Charges, Definition, State},
+    terms::{Action, Cycle, Mark, Terms},
+};
+use crate::time::{Micros, format_span};
+
+/// Boxed, since every budget in memory is as large as the largest state.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Concurrency(Box<Permits>);
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Concurrency {
-    ends: BTreeMap<u64, Micros>,
-    by_end: BTreeSet<(Micros, u64)>,
+struct Permits {
+    end_by_id: BTreeMap<u64, Micros>,
+    ends_and_ids: BTreeSet<(Micros, u64)>,
 }
 
-impl Concurrency {
-    fn free(&mut self, mark: u64) -> bool {
-        self.ends.remove(&mark).is_some_and(|end| self.by_end.remove(&(end, mark)))
+impl Permits {
+    fn free(&mut self, id: u64) -> bool {
+        self.end_by_id.remove(&id).is_some_and(|end| self.ends_and_ids.remove(&(end, id)))
     }
 }
 
-impl Gauge for Box<Concurrency> {
+impl Definition for Concurrency {
+    const CHARGES: Charges = Charges::ByPermit;
+    const CAPS_DEBT: bool = false;
+
+    fn read(_: &mut &[u8]) -> Result<Self, TryGetError> {
+        Ok(Self::default())
+    }
+
+    fn in_words(rate: &Rate) -> String {
+        format!("{} at once, each for up to {}", rate.limit, format_span(rate.period))
+    }
+}
+
+impl State for Concurrency {
     fn advance(&mut self, _: Cycle, now: Micros) -> bool {
         let mut freed = false;
-        while let Some(&(_, mark)) = self.by_end.first().filter(|(end, _)| *end <= now) {
-            freed = self.free(mark);
+        while let Some(&(_, id)) = self.0.ends_and_ids.first().filter(|(end, _)| *end <= now) {
+            freed = self.0.free(id);
         }
         freed
     }
 
     fn used(&self, _: Micros, _: Micros) -> u64 {
-        self.ends.len() as u64
+        self.0.end_by_id.len() as u64
     }
 
-    /// Topping a slot up renews it, if it is still open.
+    /// Topping a permit up renews it, if it is still open.
     fn charge(&mut self, _: u64, terms: &Terms, now: Micros) {
-        if self.free(terms.mark) || terms.action == Action::ChargeAdmitted {
-            self.ends.insert(terms.mark, now + terms.period);
-            self.by_end.insert((now + terms.period, terms.mark));
+        let id = Mark::number(terms.mark);
+        if self.0.free(id) || terms.action == Action::ChargeAdmitted {
+            self.0.end_by_id.insert(id, now + terms.period);
+            self.0.ends_and_ids.insert((now + terms.period, id));
         }
     }
 
     fn refund(&mut self, _: u64, terms: &Terms) {
-        self.free(terms.mark);
+        self.0.free(Mark::number(terms.mark));
     }
 
     fn falls_to(&self, _: u64, _: Micros) -> Micros {
-        self.by_end.last().map_or(0, |(end, _)| *end)
+        self.0.ends_and_ids.last().map_or(0, |(end, _)| *end)
     }
 }

@@ -4,35 +4,25 @@ use std::num::NonZeroU16;
 
 use smallvec::SmallVec;
 
-use super::{Action, Meter, Terms};
+use super::{
+    meter::{Meter, Wait},
+    terms::{Action, Mark, Terms},
+};
 use crate::time::Micros;
 
 /// One limit's part in a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub terms: Terms,
-    /// Marks the checks of one `quota_mode` descriptor, which stand together in the call. Such
+    /// Numbers the checks of one `quota_mode` descriptor, which stand together in the call. Such
     /// descriptors deny a call only if all of them do.
     pub quota: Option<NonZeroU16>,
-    /// Its budget's charges are estimates, which any replica may lower at any moment.
-    pub estimated: bool,
 }
 
 impl From<Terms> for Check {
     fn from(terms: Terms) -> Self {
-        Self { terms, quota: None, estimated: false }
+        Self { terms, quota: None }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Wait {
-    For(Micros),
-    /// The cost is more than the whole budget.
-    Never,
-}
-
-impl Wait {
-    pub const NONE: Self = Self::For(0);
 }
 
 /// How a check went, and what it left.
@@ -46,10 +36,10 @@ pub struct Reading {
     pub retry: Wait,
     /// Until the budget is full again.
     pub reset: Micros,
-    /// Until the call's place in a queue comes up.
+    /// Until the call's turn in a queue comes up.
     pub delay: Micros,
     /// Where the charge went, for amending it.
-    pub mark: u64,
+    pub mark: Option<Mark>,
 }
 
 impl Reading {
@@ -61,55 +51,49 @@ impl Reading {
         retry: Wait::NONE,
         reset: 0,
         delay: 0,
-        mark: 0,
+        mark: None,
     };
 }
 
 pub type Readings = SmallVec<[Reading; 2]>;
 
-/// Decides a call, and charges for it. `slots` gives each check's place in `meters`.
+/// Decides a call, and charges for it. Each check comes with its budget's position in `meters`.
 ///
 /// A `vetoed` call is one that something outside these checks denies, or may yet deny.
-pub fn decide(
-    checks: &[Check],
-    slots: &[usize],
+pub fn decide<'c>(
+    checks: impl Iterator<Item = (&'c Check, usize)> + Clone,
     meters: &mut [Meter],
     vetoed: bool,
 ) -> (bool, Readings) {
-    let parts = || checks.iter().map(|check| &check.terms).zip(slots);
-    for (terms, &slot) in parts().filter(|(terms, _)| terms.action == Action::Refund) {
-        meters[slot].refund(terms);
+    let parts = || checks.clone().map(|(check, budget)| (&check.terms, budget));
+    for (terms, budget) in parts().filter(|(terms, _)| terms.action == Action::Refund) {
+        meters[budget].refund(terms);
     }
 
     let mut readings: Readings = parts()
-        .map(|(terms, &slot)| match terms.action {
+        .map(|(terms, budget)| match terms.action {
             Action::Refund => Reading::FITS,
             _ => {
-                let meter = &mut meters[slot];
+                let meter = &mut meters[budget];
                 Reading { fits: meter.judge(terms), delay: meter.delay(terms), ..Reading::FITS }
             }
         })
         .collect();
-    let allowed = !vetoed && admits(checks, &readings);
+    let allowed = !vetoed && admits(checks.clone().map(|(check, _)| check).zip(&readings));
 
-    for ((terms, &slot), reading) in parts().zip(&mut readings) {
-        reading.charged = match terms.action {
-            Action::ChargeAdmitted => allowed && reading.fits,
-            Action::ChargeAlways => true,
-            Action::ChargeOverrun => allowed || !reading.fits,
-            Action::Refund => false,
-        };
+    for ((terms, budget), reading) in parts().zip(&mut readings) {
+        reading.charged = terms.action.charges(allowed, reading.fits);
         if reading.charged {
-            meters[slot].charge(terms);
+            meters[budget].charge(terms);
         }
     }
 
-    for ((terms, &slot), reading) in parts().zip(&mut readings) {
-        let meter = &meters[slot];
+    for ((terms, budget), reading) in parts().zip(&mut readings) {
+        let meter = &meters[budget];
         reading.used = meter.used();
         reading.remaining = meter.remaining(terms);
         reading.reset = meter.reset(terms);
-        reading.mark = if reading.charged { meter.mark(terms) } else { 0 };
+        reading.mark = if reading.charged { meter.mark(terms) } else { None };
         if terms.action != Action::Refund && !(allowed && reading.fits) {
             reading.retry = meter.retry(terms);
         }
@@ -118,31 +102,30 @@ pub fn decide(
 }
 
 /// Whether a call passes, given which of its checks fit.
-pub fn admits(checks: &[Check], readings: &[Reading]) -> bool {
-    !worst(checks, readings, false, |reading| !reading.fits)
+pub fn admits<'c, 'r>(judged: impl Iterator<Item = (&'c Check, &'r Reading)>) -> bool {
+    !worst(judged, false, |reading| !reading.fits)
 }
 
 /// The earliest that the same call would pass.
-pub fn retry_time(checks: &[Check], readings: &[Reading]) -> Wait {
-    worst(checks, readings, Wait::NONE, |reading| reading.retry)
+pub fn retry_time<'c, 'r>(judged: impl Iterator<Item = (&'c Check, &'r Reading)>) -> Wait {
+    worst(judged, Wait::NONE, |reading| reading.retry)
 }
 
 /// The worst of the enforced checks, where the quota descriptors count as the best of them.
-fn worst<T: Ord + Copy>(
-    checks: &[Check],
-    readings: &[Reading],
+fn worst<'c, 'r, T: Ord + Copy>(
+    judged: impl Iterator<Item = (&'c Check, &'r Reading)>,
     clear: T,
     measure: impl Fn(&Reading) -> T,
 ) -> T {
-    let mut readings = readings.iter();
-    let (mut required, mut best_quota) = (clear, None::<T>);
-    for group in checks.chunk_by(|a, b| a.quota == b.quota) {
-        let enforced = group.iter().zip(&mut readings).filter(|(check, _)| !check.terms.shadow);
-        let worst = enforced.fold(clear, |worst, (_, reading)| worst.max(measure(reading)));
-        match group[0].quota {
-            Some(_) => best_quota = Some(best_quota.map_or(worst, |best| best.min(worst))),
-            None => required = required.max(worst),
+    let mut required = clear;
+    let mut quotas = SmallVec::<[(NonZeroU16, T); 4]>::new();
+    for (check, reading) in judged {
+        let own = if check.terms.shadow { clear } else { measure(reading) };
+        match (check.quota, quotas.last_mut()) {
+            (None, _) => required = required.max(own),
+            (Some(quota), Some((latest, worst))) if quota == *latest => *worst = own.max(*worst),
+            (Some(quota), _) => quotas.push((quota, own)),
         }
     }
-    required.max(best_quota.unwrap_or(clear))
+    required.max(quotas.iter().map(|(_, worst)| *worst).min().unwrap_or(clear))
 }

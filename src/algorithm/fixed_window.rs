@@ -1,15 +1,34 @@
 //! A count that starts afresh at each multiple of the period, or boundary of a calendar.
 
-use super::{Cycle, Terms, meter::Gauge};
+use bytes::{Buf, TryGetError};
+
+use super::{
+    rate::Rate,
+    state::{Charges, Definition, State},
+    terms::{Cycle, Terms},
+};
 use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct FixedWindow {
-    pub end: Micros,
-    pub used: u64,
+    end: Micros,
+    used: u64,
 }
 
-impl Gauge for FixedWindow {
+impl Definition for FixedWindow {
+    const CHARGES: Charges = Charges::ByWindow;
+    const CAPS_DEBT: bool = false;
+
+    fn read(stored: &mut &[u8]) -> Result<Self, TryGetError> {
+        Ok(Self { end: stored.try_get_uint_le(7)?, used: stored.try_get_uint_le(7)? })
+    }
+
+    fn in_words(rate: &Rate) -> String {
+        format!("{}, in fixed windows", rate.pace_in_words())
+    }
+}
+
+impl State for FixedWindow {
     fn advance(&mut self, cycle: Cycle, now: Micros) -> bool {
         if now >= self.end {
             *self = Self { end: cycle.window_end(now), used: 0 };
@@ -22,15 +41,19 @@ impl Gauge for FixedWindow {
     }
 
     fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
-        if [0, self.end].contains(&terms.mark) {
+        if terms.reaches_window(self.end) {
             self.used += amount;
         }
     }
 
     fn refund(&mut self, amount: u64, terms: &Terms) {
-        if [0, self.end].contains(&terms.mark) {
+        if terms.reaches_window(self.end) {
             self.used = self.used.saturating_sub(amount);
         }
+    }
+
+    fn window_end(&self) -> Option<Micros> {
+        Some(self.end)
     }
 
     fn falls_to(&self, _: u64, _: Micros) -> Micros {

@@ -1,68 +1,55 @@
 //! A limit's numbers, as a policy states them.
 
-use super::Kind;
-use crate::time::{MILLISECOND, Micros, YEAR};
+use super::{kind::Kind, list::with_every_meter};
+use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND, YEAR, format_span};
 
 pub const MAX_LIMIT: u64 = 1_000_000_000_000;
 pub const MIN_PERIOD: Micros = 10 * MILLISECOND;
 pub const MAX_PERIOD: Micros = YEAR;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Algorithm {
-    /// The fixed window of envoyproxy/ratelimit, which lets a read pass when exactly nothing is left.
-    Classic,
-    FixedWindow,
-    SlidingLog,
-    SlidingCounter,
-    /// `burst` follows the limit unless it is given.
-    TokenBucket {
-        burst: Option<u64>,
-    },
-    Gcra {
-        burst: u64,
-    },
-    LeakyBucket {
-        max_delay: Micros,
-    },
-    /// Its period is how long a slot stays open.
-    Concurrency,
+macro_rules! define_algorithm {
+    ($($kind:ident = $number:literal in $module:ident [
+        $($algorithm:ident $name:literal $({ $setting:ident: $type:ty = $default:expr })?)*
+    ])*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Algorithm {
+            /// The fixed window of envoyproxy/ratelimit, which lets a read pass when exactly nothing
+            /// is left.
+            Classic,
+            $($($algorithm $({ $setting: $type })?,)*)*
+        }
+
+        impl Algorithm {
+            /// All that a policy can name, with their default settings.
+            pub const ALL: &[Self] = &[$($(Self::$algorithm $({ $setting: $default })?,)*)*];
+
+            pub fn name(self) -> &'static str {
+                match self {
+                    Self::Classic => Self::FixedWindow.name(),
+                    $($(Self::$algorithm { .. } => $name,)*)*
+                }
+            }
+
+            pub fn kind(self) -> Kind {
+                match self {
+                    Self::Classic => Kind::FixedWindow,
+                    $($(Self::$algorithm { .. } => Kind::$kind,)*)*
+                }
+            }
+        }
+    };
 }
+
+with_every_meter!(define_algorithm);
 
 impl Algorithm {
-    /// All that limit a rate, with their defaults.
-    pub const OF_RATES: [Self; 6] = [
-        Self::FixedWindow,
-        Self::SlidingLog,
-        Self::SlidingCounter,
-        Self::TokenBucket { burst: None },
-        Self::Gcra { burst: 1 },
-        Self::LeakyBucket { max_delay: 0 },
-    ];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Classic | Self::FixedWindow => "fixed_window",
-            Self::SlidingLog => "sliding_log",
-            Self::SlidingCounter => "sliding_counter",
-            Self::TokenBucket { .. } => "token_bucket",
-            Self::Gcra { .. } => "gcra",
-            Self::LeakyBucket { .. } => "leaky_bucket",
-            Self::Concurrency => "concurrency",
-        }
-    }
-
-    pub fn kind(self) -> Kind {
-        match self {
-            Self::Classic | Self::FixedWindow => Kind::FixedWindow,
-            Self::SlidingLog => Kind::SlidingLog,
-            Self::Concurrency => Kind::Concurrency,
-            Self::SlidingCounter => Kind::SlidingCounter,
-            Self::TokenBucket { .. } | Self::Gcra { .. } | Self::LeakyBucket { .. } => Kind::Bucket,
-        }
+    /// All that limit a rate, with their default settings.
+    pub fn of_rates() -> impl Iterator<Item = Self> {
+        Self::ALL.iter().copied().filter(|algorithm| *algorithm != Self::Concurrency)
     }
 }
 
-/// `limit` units of cost in each `period`.
+/// `limit` units of cost in each `period`. For concurrency, the period is how long a permit lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     pub algorithm: Algorithm,
@@ -76,7 +63,7 @@ impl Rate {
         match self.algorithm {
             _ if self.limit == 0 => 0,
             Algorithm::TokenBucket { burst: Some(burst) } | Algorithm::Gcra { burst } => burst,
-            Algorithm::LeakyBucket { max_delay } => self.drained_in(max_delay).0 + 1,
+            Algorithm::LeakyBucket { max_delay } => self.drained_in(max_delay).whole + 1,
             _ => self.limit,
         }
     }
@@ -90,9 +77,38 @@ impl Rate {
         span.div_ceil(self.limit.into()).try_into().unwrap_or(Micros::MAX)
     }
 
-    /// The whole units that drain in `span`, and the fraction over, in parts of `period`.
-    pub(super) fn drained_in(&self, span: Micros) -> (u64, u64) {
-        let (parts, period) = (u128::from(span) * u128::from(self.limit), u128::from(self.period));
-        ((parts / period).min(u128::from(100 * MAX_LIMIT)) as u64, (parts % period) as u64)
+    pub(super) fn drained_in(&self, span: Micros) -> Drained {
+        let parts = u128::from(span) * u128::from(self.limit);
+        let period = u128::from(self.period);
+        Drained {
+            whole: (parts / period).min(u128::from(100 * MAX_LIMIT)) as u64,
+            fraction: (parts % period) as u64,
+        }
     }
+
+    /// As in "2 a second" or "5 every 15m".
+    pub(super) fn pace_in_words(&self) -> String {
+        match self.unit() {
+            Some("hour") => format!("{} an hour", self.limit),
+            Some(unit) => format!("{} a {unit}", self.limit),
+            None => format!("{} every {}", self.limit, format_span(self.period)),
+        }
+    }
+
+    /// As in "second" or "15m".
+    pub(super) fn period_in_words(&self) -> String {
+        self.unit().map_or_else(|| format_span(self.period), str::to_owned)
+    }
+
+    fn unit(&self) -> Option<&'static str> {
+        let units = [(SECOND, "second"), (MINUTE, "minute"), (HOUR, "hour"), (DAY, "day")];
+        units.into_iter().find(|(size, _)| *size == self.period).map(|(_, name)| name)
+    }
+}
+
+/// The units that drain in some time.
+pub(super) struct Drained {
+    pub whole: u64,
+    /// Of one more, in parts of the period.
+    pub fraction: u64,
 }

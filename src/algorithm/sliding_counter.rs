@@ -1,17 +1,40 @@
 //! Two windows' counts, the earlier weighted by how much of it the trailing period still covers.
 
-use super::{Cycle, Terms, meter::Gauge};
+use bytes::{Buf, TryGetError};
+
+use super::{
+    rate::Rate,
+    state::{Charges, Definition, State},
+    terms::{Cycle, Terms},
+};
 use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SlidingCounter {
     /// The end of the current window.
-    pub end: Micros,
-    pub previous: u64,
-    pub current: u64,
+    end: Micros,
+    previous: u64,
+    current: u64,
 }
 
-impl Gauge for SlidingCounter {
+impl Definition for SlidingCounter {
+    const CHARGES: Charges = Charges::ByWindow;
+    const CAPS_DEBT: bool = false;
+
+    fn read(stored: &mut &[u8]) -> Result<Self, TryGetError> {
+        Ok(Self {
+            end: stored.try_get_uint_le(7)?,
+            previous: stored.try_get_uint_le(7)?,
+            current: stored.try_get_uint_le(7)?,
+        })
+    }
+
+    fn in_words(rate: &Rate) -> String {
+        format!("about {} in any {}", rate.limit, rate.period_in_words())
+    }
+}
+
+impl State for SlidingCounter {
     fn advance(&mut self, Cycle { period, .. }: Cycle, now: Micros) -> bool {
         if now >= self.end {
             let end = now - now % period + period;
@@ -28,21 +51,26 @@ impl Gauge for SlidingCounter {
     }
 
     fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
-        if [0, self.end].contains(&terms.mark) {
+        if terms.reaches_window(self.end) {
             self.current += amount;
-        } else if terms.mark == self.end - terms.period {
+        } else if terms.reaches_window(self.end - terms.period) {
             self.previous = (self.previous + amount).min(terms.ceiling - self.current);
         }
     }
 
     fn refund(&mut self, mut amount: u64, terms: &Terms) {
-        if [0, self.end].contains(&terms.mark) {
+        if terms.reaches_window(self.end) {
             let from_current = amount.min(self.current);
-            (self.current, amount) = (self.current - from_current, amount - from_current);
+            self.current -= from_current;
+            amount -= from_current;
         }
-        if [0, self.end - terms.period].contains(&terms.mark) {
+        if terms.reaches_window(self.end - terms.period) {
             self.previous = self.previous.saturating_sub(amount);
         }
+    }
+
+    fn window_end(&self) -> Option<Micros> {
+        Some(self.end)
     }
 
     fn falls_to(&self, level: u64, period: Micros) -> Micros {

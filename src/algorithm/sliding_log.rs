@@ -2,29 +2,55 @@
 
 use std::collections::VecDeque;
 
-use super::{Cycle, Terms, meter::Gauge};
+use bytes::TryGetError;
+
+use super::{
+    rate::Rate,
+    state::{Charges, Definition, State},
+    terms::{Cycle, Mark, Terms},
+};
 use crate::time::Micros;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SlidingLog {
     /// Oldest first. Charges made in the same microsecond share an entry.
-    entries: VecDeque<(Micros, u64)>,
+    entries: VecDeque<Entry>,
     used: u64,
 }
 
+#[derive(Clone, Debug, PartialEq)]
+struct Entry {
+    at: Micros,
+    amount: u64,
+}
+
 impl SlidingLog {
-    /// An entry's mark is the moment at which it stops counting.
+    /// The position of the entry that the terms amend, if it is still there.
     fn marked(&self, terms: &Terms) -> Option<usize> {
-        let moment = terms.mark.checked_sub(terms.period)?;
-        self.entries.binary_search_by_key(&moment, |(at, _)| *at).ok()
+        let Some(Mark::Entry(expires)) = terms.mark else { return None };
+        let moment = expires.checked_sub(terms.period)?;
+        self.entries.binary_search_by_key(&moment, |entry| entry.at).ok()
     }
 }
 
-impl Gauge for SlidingLog {
+impl Definition for SlidingLog {
+    const CHARGES: Charges = Charges::ByEntry;
+    const CAPS_DEBT: bool = true;
+
+    fn read(_: &mut &[u8]) -> Result<Self, TryGetError> {
+        Ok(Self::default())
+    }
+
+    fn in_words(rate: &Rate) -> String {
+        format!("at most {} in any {}", rate.limit, rate.period_in_words())
+    }
+}
+
+impl State for SlidingLog {
     fn advance(&mut self, Cycle { period, .. }: Cycle, now: Micros) -> bool {
         let before = self.used;
-        while let Some((_, amount)) = self.entries.pop_front_if(|(at, _)| *at + period <= now) {
-            self.used -= amount;
+        while let Some(expired) = self.entries.pop_front_if(|entry| entry.at + period <= now) {
+            self.used -= expired.amount;
         }
         self.used != before
     }
@@ -35,31 +61,32 @@ impl Gauge for SlidingLog {
 
     fn charge(&mut self, amount: u64, terms: &Terms, now: Micros) {
         let newest =
-            self.entries.back().filter(|(at, _)| *at >= now).map(|_| self.entries.len() - 1);
+            self.entries.back().filter(|entry| entry.at >= now).map(|_| self.entries.len() - 1);
         match self.marked(terms).or(newest) {
-            Some(index) => self.entries[index].1 += amount,
-            None => self.entries.push_back((now, amount)),
+            Some(index) => self.entries[index].amount += amount,
+            None => self.entries.push_back(Entry { at: now, amount }),
         }
         self.used += amount;
     }
 
     fn refund(&mut self, mut amount: u64, terms: &Terms) {
-        if terms.mark != 0 {
+        if terms.mark.is_some() {
             let Some(index) = self.marked(terms) else { return };
-            let (_, held) = &mut self.entries[index];
-            amount = amount.min(*held);
-            (*held, self.used) = (*held - amount, self.used - amount);
-            if *held == 0 {
+            let entry = &mut self.entries[index];
+            amount = amount.min(entry.amount);
+            entry.amount -= amount;
+            self.used -= amount;
+            if entry.amount == 0 {
                 self.entries.remove(index);
             }
             return;
         }
         self.used = self.used.saturating_sub(amount);
-        while let Some((_, newest)) = self.entries.pop_back_if(|(_, newest)| *newest <= amount) {
-            amount -= newest;
+        while let Some(newest) = self.entries.pop_back_if(|entry| entry.amount <= amount) {
+            amount -= newest.amount;
         }
-        if let Some((_, newest)) = self.entries.back_mut() {
-            *newest -= amount;
+        if let Some(newest) = self.entries.back_mut() {
+            newest.amount -= amount;
         }
     }
 
@@ -67,11 +94,11 @@ impl Gauge for SlidingLog {
         let mut left = self.used;
         let last_to_go = match level {
             0 => self.entries.back(),
-            _ => self.entries.iter().find(|(_, amount)| {
-                left -= amount;
+            _ => self.entries.iter().find(|entry| {
+                left -= entry.amount;
                 left <= level
             }),
         };
-        last_to_go.map_or(0, |(at, _)| at + period)
+        last_to_go.map_or(0, |entry| entry.at + period)
     }
 }

@@ -1,35 +1,59 @@
-//! Reduces every algorithm to one question: is `used + need <= capacity`?
+//! What a check asks of a meter. Every algorithm comes down to: is `used + need <= capacity`?
 
-use super::{Algorithm, Kind, Rate};
-use crate::time::{Micros, YEAR};
+use super::kind::Kind;
+use crate::time::Micros;
 
 /// No count passes this, so that sums stay exact as Lua numbers.
-const MAX_USED: u64 = 1_000_000_000_000_000;
+pub(super) const MAX_USED: u64 = 1_000_000_000_000_000;
 
-/// A bucket or a log owes at most this many times its size, so that it recovers and its key expires.
-const MAX_DEBT: u64 = 10;
-
+/// The numbers are what Redis's script knows them by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     /// Charge if the call is allowed and the cost fits.
-    ChargeAdmitted,
+    ChargeAdmitted = 0,
     /// Charge whatever the verdict.
-    ChargeAlways,
-    Refund,
+    ChargeAlways = 1,
+    Refund = 2,
     /// Charge if the call is allowed, and also if the cost does not fit.
-    ChargeOverrun,
+    ChargeOverrun = 3,
 }
 
-/// What one call asks of one limit.
-#[derive(Clone, Copy, Debug)]
-pub struct Demand {
-    pub action: Action,
-    pub cost: u64,
-    /// What earlier parts of the same call ask of the same budget.
-    pub ahead: u64,
-    /// How long the caller can be kept in a queue.
-    pub patience: Micros,
-    pub shadow: bool,
+impl Action {
+    /// Whether a check is charged, given the call's verdict and whether its own cost fits.
+    pub fn charges(self, allowed: bool, fits: bool) -> bool {
+        match self {
+            Self::ChargeAdmitted => allowed && fits,
+            Self::ChargeAlways => true,
+            Self::ChargeOverrun => allowed || !fits,
+            Self::Refund => false,
+        }
+    }
+}
+
+/// Where in a budget a charge went, so that it can be amended there and nowhere else.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Mark {
+    /// The window that ends at this moment.
+    Window(Micros),
+    /// The log's entry that stops counting at this moment.
+    Entry(Micros),
+    /// The concurrency permit with this id.
+    Permit(u64),
+}
+
+impl Mark {
+    /// Exact as a Lua number, and one of too many for two open permits to share it.
+    pub fn new_permit() -> Self {
+        Self::Permit(fastrand::u64(1..1 << 52))
+    }
+
+    /// As Redis has it, where 0 stands for none. [`Kind::mark`] reads it back.
+    pub fn number(mark: Option<Self>) -> u64 {
+        match mark {
+            Some(Self::Window(number) | Self::Entry(number) | Self::Permit(number)) => number,
+            None => 0,
+        }
+    }
 }
 
 /// A rate and a demand, reduced to the numbers that a meter needs.
@@ -53,98 +77,51 @@ pub struct Terms {
     pub cost: u64,
     /// Charges stop here.
     pub ceiling: u64,
-    /// If not 0, this amends the charge whose reading bore the mark: it goes to that charge's own
-    /// window or entry. A new slot is given one, to be known by.
-    pub mark: u64,
-    /// For a calendar, two boundaries in a row: see [`Cycle`].
-    pub edges: [Micros; 2],
+    /// The earlier charge that this amends, or the id of the permit that it takes.
+    pub mark: Option<Mark>,
+    pub edges: Edges,
+}
+
+/// Two boundaries of a calendar in a row, near enough to now that the current window ends at one of
+/// them whichever clock is asked. Zero for windows that follow no calendar.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Edges {
+    pub first: Micros,
+    pub second: Micros,
 }
 
 /// How a budget's time is divided.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cycle {
     pub period: Micros,
-    edges: [Micros; 2],
+    edges: Edges,
 }
 
 impl Cycle {
     /// The first edge after `now` or, with none, the next multiple of the period.
-    pub(super) fn window_end(&self, now: Micros) -> Micros {
-        self.edges
-            .into_iter()
-            .find(|&edge| edge > now)
-            .unwrap_or(now - now % self.period + self.period)
+    pub fn window_end(&self, now: Micros) -> Micros {
+        let edge = [self.edges.first, self.edges.second].into_iter().find(|&edge| edge > now);
+        edge.unwrap_or(now - now % self.period + self.period)
     }
 }
 
 impl Terms {
-    /// Exact as Lua numbers, and too many for two open slots to share one.
-    pub const SLOT_MARKS: std::ops::Range<u64> = 1..1 << 52;
-
-    pub fn new(rate: &Rate, demand: Demand) -> Self {
-        let (kind, capacity) = (rate.algorithm.kind(), rate.quota());
-        let classic = rate.algorithm == Algorithm::Classic;
-        // A read is denied when nothing is left, which is when a cost of 1 would be.
-        let own_need = if classic { demand.cost } else { demand.cost.max(1) };
-        let mut terms = Self {
-            kind,
-            action: demand.action,
-            shadow: demand.shadow,
-            queues: false,
-            classic,
-            period: rate.period,
-            rate: rate.limit,
-            capacity,
-            slack: 0,
-            mark: 0,
-            edges: [0; 2],
-            need: demand.ahead.saturating_add(own_need).min(MAX_USED),
-            cost: demand.cost.min(MAX_USED),
-            ceiling: match kind {
-                Kind::FixedWindow | Kind::SlidingCounter | Kind::Concurrency => MAX_USED,
-                Kind::Bucket | Kind::SlidingLog => {
-                    (capacity + MAX_DEBT * capacity.max(rate.limit)).min(MAX_USED)
-                }
-            },
-        };
-        if let Algorithm::LeakyBucket { max_delay } = rate.algorithm
-            && rate.limit > 0
-        {
-            // A queue judges the wait, not the cost, short of one that would block it for a year.
-            let fits_in_a_year = demand.cost <= rate.drained_in(YEAR).0;
-            (terms.capacity, terms.slack) = rate.drained_in(max_delay.min(demand.patience));
-            terms.need = if fits_in_a_year { demand.ahead.min(MAX_USED) } else { MAX_USED };
-            terms.ceiling = MAX_USED;
-            terms.queues = true;
-        }
-        terms
-    }
-
-    /// All that amending a charge needs of its terms.
-    pub fn of_past_charge(kind: Kind, period: Micros, rate: u64, ceiling: u64) -> Self {
-        let read = Demand {
-            action: Action::ChargeAdmitted,
-            cost: 0,
-            ahead: 0,
-            patience: 0,
-            shadow: false,
-        };
-        let window = Rate { algorithm: Algorithm::FixedWindow, limit: rate, period };
-        Self { kind, ceiling, ..Self::new(&window, read) }
-    }
-
     pub fn cycle(&self) -> Cycle {
         Cycle { period: self.period, edges: self.edges }
     }
 
-    /// Takes back some of a charge made on these terms, unless it has stopped counting.
-    pub fn giving_back(self, cost: u64, mark: u64) -> Self {
-        Self { action: Action::Refund, cost: cost.min(MAX_USED), mark, ..self }
+    /// Takes back some of the marked charge, unless it has stopped counting.
+    pub fn giving_back(self, cost: u64) -> Self {
+        Self { action: Action::Refund, cost: cost.min(MAX_USED), ..self }
     }
 
-    /// Adds to a charge made on these terms.
-    pub fn topping_up(self, cost: u64, mark: u64) -> Self {
-        Self { action: Action::ChargeAlways, cost: cost.min(MAX_USED), mark, ..self }
+    /// Adds to the marked charge.
+    pub fn topping_up(self, cost: u64) -> Self {
+        Self { action: Action::ChargeAlways, cost: cost.min(MAX_USED), ..self }
+    }
+
+    pub fn marked(self, mark: Option<Mark>) -> Self {
+        Self { mark, ..self }
     }
 
     /// One replica's share, rounded down but not to nothing.
@@ -157,6 +134,11 @@ impl Terms {
     /// The most that may be in use for the call to fit, if it ever can.
     pub(super) fn level(&self) -> Option<u64> {
         self.capacity.checked_sub(self.need)
+    }
+
+    /// Whether it applies to the window that ends then: it names that one, or none.
+    pub(super) fn reaches_window(&self, end: Micros) -> bool {
+        self.mark.is_none_or(|mark| mark == Mark::Window(end))
     }
 
     /// Whether the check changes its budget even in a call that is denied or abandoned.

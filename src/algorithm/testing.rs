@@ -17,13 +17,22 @@ pub fn random_limit(rng: &mut Rng) -> u64 {
 pub fn random_rate(rng: &mut Rng) -> Rate {
     let odd = rng.u64(10..100_000) * MILLISECOND;
     let period = [MIN_PERIOD, SECOND, 3 * SECOND, MINUTE, DAY, MAX_PERIOD, odd][rng.usize(..7)];
-    let algorithms = [
-        Algorithm::FixedWindow,
-        Algorithm::SlidingLog,
-        Algorithm::SlidingCounter,
-        Algorithm::TokenBucket { burst: None },
-        Algorithm::Gcra { burst: random_limit(rng) },
-        Algorithm::LeakyBucket { max_delay: rng.u64(..=HOUR.min(2 * period)) },
-    ];
-    Rate { algorithm: algorithms[rng.usize(..6)], limit: random_limit(rng), period }
+    let mut algorithms: Vec<_> = Algorithm::of_rates().collect();
+    for algorithm in &mut algorithms {
+        match algorithm {
+            Algorithm::Gcra { burst } => *burst = random_limit(rng),
+            Algorithm::LeakyBucket { max_delay } => *max_delay = rng.u64(..=HOUR.min(2 * period)),
+            _ => {}
+        }
+    }
+    Rate { algorithm: algorithms[rng.usize(..algorithms.len())], limit: random_limit(rng), period }
 }
+
+macro_rules! include_cases {
+    ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => {
+        /// Each meter's table of cases.
+        pub const CASES: &[&str] = &[$(include_str!(concat!("cases/", stringify!($module), ".txt")),)*];
+    };
+}
+
+super::with_every_meter!(include_cases);

@@ -18,19 +18,19 @@ const SEEDS: u64 = 400;
 struct Budget {
     rate: Rate,
     action: Action,
-    state: State,
+    state: AnyState,
 }
 
 impl Budget {
     fn new(rate: Rate) -> Self {
-        let state = State::untouched(rate.algorithm.kind());
+        let state = AnyState::untouched(rate.algorithm.kind());
         Self { rate, action: Action::ChargeAdmitted, state }
     }
 
     fn call(&mut self, now: Micros, cost: u64) -> Reading {
         let check = Check::from(Terms::new(&self.rate, demand(self.action, cost)));
         let mut meters = [Meter::open(self.state.clone(), check.terms.cycle(), now)];
-        let (_, readings) = decide(&[check], &[0], &mut meters, false);
+        let (_, readings) = decide([(&check, 0)].into_iter(), &mut meters, false);
         if let [Meter { state, changed: true, .. }] = meters {
             self.state = state;
         }
@@ -105,7 +105,7 @@ fn a_retry_passes_at_the_advertised_time_and_no_sooner() {
             match reading.retry {
                 _ if reading.fits => assert_eq!(reading.retry, Wait::NONE, "{}", case()),
                 Wait::Never => assert!(!Budget::new(rate).call(now, cost).fits, "{}", case()),
-                Wait::For(meter::MAX_WAIT) => assert!(!passes_after(meter::MAX_WAIT - 1)),
+                Wait::For(state::MAX_WAIT) => assert!(!passes_after(state::MAX_WAIT - 1)),
                 Wait::For(wait) => {
                     let advertised = whole_seconds(wait) * SECOND;
                     assert!(passes_after(wait) && passes_after(advertised), "{}", case());
@@ -133,7 +133,7 @@ fn what_remains_can_be_spent_and_the_budget_is_full_at_its_reset() {
                 assert!(!budget.probe(now, remaining + 1).fits, "{}", case());
             }
             let left_after = |wait| budget.probe(now + wait, 0).remaining;
-            assert!(reset == meter::MAX_WAIT || left_after(reset) >= rate.quota(), "{}", case());
+            assert!(reset == state::MAX_WAIT || left_after(reset) >= rate.quota(), "{}", case());
         }
     }
 }

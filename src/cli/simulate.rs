@@ -77,7 +77,7 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     let load = |path: &Path| PolicyFiles::at(path.to_owned()).load();
     let (policy, mut contenders) = (load(&flags.config)?, Vec::new());
     if flags.compare {
-        for algorithm in Algorithm::OF_RATES {
+        for algorithm in Algorithm::of_rates() {
             contenders
                 .push(Contender::new(algorithm.name(), load(&flags.config)?.under(algorithm))?);
         }

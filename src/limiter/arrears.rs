@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::{
-    algorithm::Terms,
+    algorithm::{Mark, Terms},
     policy::BudgetKey,
     store::{Call, Store},
 };
@@ -39,10 +39,11 @@ impl Shard {
 
 impl Arrears {
     /// Notes what one of a call's checks owes to the window that bears `mark`.
-    pub fn add(&self, call: &Call, index: usize, cost: u64, mark: u64, store: &Store) {
+    pub fn add(&self, call: &Call, index: usize, cost: u64, mark: Option<Mark>, store: &Store) {
         // An alias names its window itself.
-        let mark = if call.aliases.get(index).is_some_and(Option::is_some) { 0 } else { mark };
-        let (key, terms) = (call.keys[index], call.checks[index].terms.topping_up(cost, mark));
+        let mark = if call.aliases.get(index).is_some_and(Option::is_some) { None } else { mark };
+        let (key, terms) =
+            (call.keys[index], call.checks[index].terms.marked(mark).topping_up(cost));
         let charges_alike = |owed: &Terms| {
             (owed.mark, owed.rate, owed.ceiling) == (terms.mark, terms.rate, terms.ceiling)
         };
@@ -50,7 +51,7 @@ impl Arrears {
             let is_full = debts.len() >= BUDGETS_PER_SHARD;
             match debts.get_mut(&key).map(|debt| &mut debt.checks[0].terms) {
                 Some(owed) if charges_alike(owed) => {
-                    *owed = owed.topping_up(owed.cost + terms.cost, mark);
+                    *owed = owed.topping_up(owed.cost + terms.cost);
                     None
                 }
                 None if is_full => Some(call.part([(index, terms)])),

@@ -88,7 +88,7 @@ impl<'r> Decision<'r> {
     pub(super) fn conclude(&mut self, call: &Call, verdict: Verdict) {
         self.allowed = verdict.allowed;
         if !verdict.allowed {
-            self.retry = algorithm::retry_time(&call.checks, &verdict.readings);
+            self.retry = algorithm::retry_time(call.checks.iter().zip(&verdict.readings));
         }
         for (applied, reading) in self.limits.iter_mut().zip(verdict.readings) {
             applied.reading = reading;

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::{self, Action, Check, Kind, Meter, Terms, Wait},
+    algorithm::{self, Action, Check, Kind, Mark, Meter, Terms, Wait},
     policy::BudgetKey,
     store::{Call, Verdict},
     time::{Clock, MINUTE, Micros, SECOND},
@@ -54,7 +54,8 @@ impl Eq for SameCall {}
 
 impl PartialEq for SameCall {
     fn eq(&self, other: &Self) -> bool {
-        let unmarked = |check: &Check| Check { terms: Terms { mark: 0, ..check.terms }, ..*check };
+        let unmarked =
+            |check: &Check| Check { terms: Terms { mark: None, ..check.terms }, ..*check };
         self.0.keys == other.0.keys
             && self.0.checks.iter().map(unmarked).eq(other.0.checks.iter().map(unmarked))
     }
@@ -76,7 +77,7 @@ struct Denial {
     kept_until: Micros,
     stamp: Stamp,
     /// For each check, where Redis put its charge.
-    marks: SmallVec<[u64; 2]>,
+    marks: SmallVec<[Option<Mark>; 2]>,
 }
 
 /// Changes when a refund may have touched a call's budgets.
@@ -112,7 +113,7 @@ impl DenialCache {
         call: &Arc<Call>,
         stamp: Stamp,
         clock: &Clock,
-        owe: impl Fn(usize, u64, u64),
+        owe: impl Fn(usize, u64, Option<Mark>),
     ) -> Option<Verdict> {
         let shard = self.shard_of(call);
         if shard.len.load(Relaxed) == 0 {
@@ -126,8 +127,8 @@ impl DenialCache {
         let later = denial.meters.iter().map(|meter| meter.later(now - denial.at));
         let mut meters: SmallVec<[_; 2]> = later.collect();
         let before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
-        let slots: [usize; MAX_CHECKS] = std::array::from_fn(|slot| slot);
-        let (allowed, readings) = algorithm::decide(&call.checks, &slots, &mut meters, false);
+        let (allowed, readings) =
+            algorithm::decide(call.checks.iter().zip(0..), &mut meters, false);
         if allowed {
             return None;
         }
@@ -163,18 +164,22 @@ impl DenialCache {
             return;
         }
         let checks = call.checks.iter().zip(&verdict.readings);
-        let mut denying = checks.filter(|(_, reading)| !reading.fits).map(|(check, _)| check);
+        let denying = checks.filter(|(_, reading)| !reading.fits).map(|(check, _)| check);
         // A slot may come free at any moment.
         if denying.clone().any(|check| check.terms.kind == Kind::Concurrency) {
             return;
         }
         // A caller who has just settled, on whichever replica, counts on what that gave back.
-        let longest = if denying.any(|check| check.estimated) { 0 } else { FRESH };
+        let longest = if call.estimated.iter().any(|&index| !verdict.readings[index].fits) {
+            0
+        } else {
+            FRESH
+        };
         let checks = call.checks.iter().zip(&verdict.meters);
         let fresh = checks
             .map(|(check, meter)| meter.stands_in_for(&check.terms))
             .fold(longest, Micros::min);
-        let kept = match algorithm::retry_time(&call.checks, &verdict.readings) {
+        let kept = match algorithm::retry_time(call.checks.iter().zip(&verdict.readings)) {
             Wait::For(wait) => wait.min(KEPT),
             Wait::Never => KEPT,
         };

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::{Applied, Limiter};
 use crate::{
-    algorithm::{Action, Check, Kind, Reading, Terms},
+    algorithm::{Action, Check, Kind, Mark, Reading, Terms},
     policy::BudgetKey,
     store::{Call, Failure, Verdict},
     time::{Instant, Micros, SECOND},
@@ -30,7 +30,7 @@ struct Lease {
     /// What it was taken under. A call on other numbers does not use it.
     terms: Terms,
     units: u64,
-    mark: u64,
+    mark: Option<Mark>,
     /// A window's lease ends with the window.
     ends: Micros,
     /// The shared budget, as last seen.
@@ -143,7 +143,8 @@ impl Limiter {
         let mut leases = self.shared.leases.shard(key).lock();
         let Some(lease) = leases.get_mut(key) else { return };
         if lease.units > 0 {
-            let unspent = lease.terms.giving_back(std::mem::take(&mut lease.units), lease.mark);
+            let unspent =
+                lease.terms.marked(lease.mark).giving_back(std::mem::take(&mut lease.units));
             drop(self.store.decide(&Call::single(*key, unspent), None));
             self.shared.denials.void(key);
         }
@@ -170,7 +171,7 @@ impl Limiter {
         let empty = Lease {
             terms: *terms,
             units: 0,
-            mark: 0,
+            mark: None,
             ends: 0,
             left_in_store: 0,
             full_at: 0,
@@ -226,7 +227,7 @@ impl Limiter {
                 shard.lock().extract_if(is_due).filter(|(_, lease)| lease.units > 0).collect();
             let give_back = |(key, lease): &(BudgetKey, Lease)| {
                 self.store.decide(
-                    &Call::single(*key, lease.terms.giving_back(lease.units, lease.mark)),
+                    &Call::single(*key, lease.terms.marked(lease.mark).giving_back(lease.units)),
                     None,
                 )
             };

@@ -132,7 +132,7 @@ impl<'a, 'r> Parts<'a, 'r> {
     }
 
     fn admits(&self) -> bool {
-        algorithm::admits(&self.call.checks, &self.readings)
+        algorithm::admits(self.call.checks.iter().zip(&self.readings))
     }
 
     /// The wanted checks, in parts that can each be decided at once.
@@ -166,7 +166,7 @@ impl<'a, 'r> Parts<'a, 'r> {
                 terms = terms.shared_by(shared.replicas.load(Relaxed));
             }
             if phase == Phase::GiveBack {
-                terms = terms.giving_back(terms.cost, self.readings[index].mark);
+                terms = terms.marked(self.readings[index].mark).giving_back(terms.cost);
             }
             (index, terms)
         };

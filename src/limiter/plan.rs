@@ -6,7 +6,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Place};
 use crate::{
-    algorithm::{Action, Algorithm, Check, Demand, Kind, MAX_PERIOD, Rate, Reading, Terms, Wait},
+    algorithm::{
+        Action, Algorithm, Check, Demand, Kind, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait,
+    },
     policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::Call,
     time::{self, MILLISECOND, Micros},
@@ -163,9 +165,10 @@ impl<'r> Planner<'r, '_> {
             terms.edges = calendar.edges(self.limiter.store.now());
         }
         if terms.kind == Kind::Concurrency && !descriptor.refund {
-            terms.mark = fastrand::u64(Terms::SLOT_MARKS);
+            terms.mark = Some(Mark::new_permit());
         }
-        self.call.push(key, Check { terms, quota, estimated: limit.hold.is_some() });
+        self.call.estimated.extend(limit.hold.map(|_| self.limits.len()));
+        self.call.push(key, Check { terms, quota });
         self.limits.push(Applied {
             headers,
             cost,

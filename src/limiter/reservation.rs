@@ -11,7 +11,7 @@ use prost::Message;
 
 use super::{Applied, Decision, Limiter};
 use crate::{
-    algorithm::{Action, Check, Kind, Terms},
+    algorithm::{Action, Check, Kind, Mark, Terms},
     policy::{BudgetKey, Calendar},
     proto::v1::{StoredCharge, StoredReservation},
     store::{Call, Claim, Failure, ReservationKey, Store},
@@ -50,7 +50,7 @@ impl Drop for SlotGuard<'_> {
         let Some(call) = &self.call else { return };
         for (key, Check { terms, .. }) in call.keys.iter().zip(&call.checks) {
             for store in self.limiter.stores().filter(|_| takes_a_slot(terms)) {
-                drop(store.decide(&Call::single(*key, terms.giving_back(1, terms.mark)), None));
+                drop(store.decide(&Call::single(*key, terms.giving_back(1)), None));
             }
         }
     }
@@ -154,7 +154,7 @@ fn describe(applied: &Applied, key: &BudgetKey, terms: &Terms, hold: Micros) -> 
         rate: terms.rate,
         ceiling: terms.ceiling,
         estimate: terms.cost,
-        mark: if terms.kind == Kind::Concurrency { terms.mark } else { applied.reading.mark },
+        mark: Mark::number(terms.mark.or(applied.reading.mark)),
         hold,
         calendar: applied.limit.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
     }
@@ -167,18 +167,21 @@ fn amendment(
     now: Micros,
 ) -> Option<Arc<Call>> {
     let StoredCharge { period, rate, ceiling, estimate, mark, .. } = *charge;
-    let kind = Kind::ALL.into_iter().find(|kind| *kind as u32 == charge.kind)?;
-    let edges = Calendar::parse(&charge.calendar).map_or([0; 2], |calendar| calendar.edges(now));
-    let made = Terms { edges, ..Terms::of_past_charge(kind, period, rate, ceiling) };
+    let kind = Kind::numbered(charge.kind)?;
+    let edges = Calendar::parse(&charge.calendar)
+        .map_or(Default::default(), |calendar| calendar.edges(now));
+    let made = Terms {
+        edges,
+        mark: kind.mark(mark),
+        ..Terms::of_past_charge(kind, period, rate, ceiling)
+    };
     let terms = match (kind, claim, cost) {
-        (Kind::Concurrency, Claim::Settle, _) => made.giving_back(1, mark),
-        (Kind::Concurrency, Claim::Renew, _) => made.topping_up(1, mark),
-        (_, _, Some(cost)) if cost < estimate => made.giving_back(estimate - cost, mark),
-        (Kind::SlidingLog, _, Some(cost)) if cost > estimate => {
-            made.topping_up(cost - estimate, mark)
-        }
+        (Kind::Concurrency, Claim::Settle, _) => made.giving_back(1),
+        (Kind::Concurrency, Claim::Renew, _) => made.topping_up(1),
+        (_, _, Some(cost)) if cost < estimate => made.giving_back(estimate - cost),
+        (Kind::SlidingLog, _, Some(cost)) if cost > estimate => made.topping_up(cost - estimate),
         // To the current window: its own may have ended, and the cost must not escape.
-        (_, _, Some(cost)) if cost > estimate => made.topping_up(cost - estimate, 0),
+        (_, _, Some(cost)) if cost > estimate => made.marked(None).topping_up(cost - estimate),
         _ => return None,
     };
     Some(Call::single(

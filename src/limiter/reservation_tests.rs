@@ -25,7 +25,7 @@ impl Rig {
         for limiter in &self.limiters {
             let rules = limiter.shared.rules();
             let decision = limiter.decide(&rules, &request(call)).await.unwrap();
-            let readings = decision.limits.iter().map(|one| Reading { mark: 0, ..one.reading });
+            let readings = decision.limits.iter().map(|one| Reading { mark: None, ..one.reading });
             let figures = (decision.allowed, decision.retry, readings.collect::<Vec<_>>());
             answers.push((figures, decision.reservation));
         }

@@ -7,7 +7,7 @@ use super::{
     *,
 };
 use crate::{
-    algorithm::Wait,
+    algorithm::{Algorithm, Wait, testing::CASES},
     time::{SECOND, format_span},
 };
 
@@ -64,6 +64,24 @@ impl Rig {
 }
 
 #[tokio::test]
+async fn every_algorithm_has_a_table_of_cases_and_follows_it() {
+    let mut untried: Vec<_> = Algorithm::ALL.iter().map(|algorithm| algorithm.name()).collect();
+    for paragraph in CASES.iter().flat_map(|table| table.split("\n\n")) {
+        let mut lines = paragraph.lines().filter(|line| !line.starts_with('#'));
+        let Some(limit) = lines.next() else { continue };
+        let rig = one_limit(limit).await;
+        for line in lines {
+            let words: Vec<_> = line.split_whitespace().collect();
+            let [time, call, outcome @ ..] = &words[..] else { panic!("{line}") };
+            rig.at(time);
+            assert_eq!(rig.ask(&request(call)).await, outcome.join(" "), "{limit}: {line}");
+            untried.retain(|name| !limit.starts_with(&format!("algorithm: {name},")));
+        }
+    }
+    assert_eq!(untried, [""; 0]);
+}
+
+#[tokio::test]
 async fn bursts_around_a_boundary_give_the_reference_figures() {
     let figures = [[100, 100, 0], [100, 0, 0], [100, 0, 51], [100, 1, 51], [1, 1, 1]];
     for (algorithm, figures) in NON_QUEUING.into_iter().zip(figures) {
@@ -73,18 +91,6 @@ async fn bursts_around_a_boundary_give_the_reference_figures() {
             assert_eq!(rig.admitted("k", 100).await, expected, "{algorithm} at {time}");
         }
     }
-}
-
-#[tokio::test]
-async fn a_sliding_counter_knows_when_its_previous_window_has_faded_enough() {
-    let rig = one_limit("algorithm: sliding_counter, limit: 100, per: 1m, charge: always").await;
-    rig.expect(&[
-        ("0s", "k*100", "ok 0"),
-        ("72s", "k*40", "retry 36s"),
-        ("72s", "k*0", "retry 12600ms"),
-        ("85s", "k", "ok 0"),
-    ])
-    .await;
 }
 
 #[tokio::test]
@@ -119,19 +125,6 @@ async fn cost_zero_reads_and_is_denied_when_nothing_is_left() {
         rig.expect(&[("0s", "k*0", "ok 3"); 10]).await;
         assert_eq!((rig.admitted("k", 3).await, rig.admitted("k*0", 1).await), (3, 0));
     }
-}
-
-#[tokio::test]
-async fn a_classic_limit_counts_denied_calls_and_lets_a_read_pass_at_exactly_zero() {
-    let rig = one_limit("unit: hour, requests_per_unit: 3").await;
-    rig.expect(&[
-        ("0s", "k*3", "ok 0"),
-        ("1m", "k*0", "ok 0"),
-        ("2m", "k", "retry 58m"),
-        ("3m", "k*0", "retry 57m"),
-        ("1h", "k", "ok 2"),
-    ])
-    .await;
 }
 
 #[tokio::test]
@@ -175,28 +168,6 @@ async fn a_bucket_loses_no_fraction_of_a_token() {
         admitted += rig.admitted("k", 1).await;
     }
     assert_eq!(admitted, 29);
-
-    let rig = one_limit("algorithm: token_bucket, limit: 1000000001, per: 1s").await;
-    rig.expect(&[("0s", "k*1000000001", "ok 0"), ("0.5s", "k", "ok 499999999")]).await;
-    rig.expect(&[("1s", "k", "ok 999999999")]).await;
-}
-
-#[tokio::test]
-async fn gcra_admits_a_caller_who_waits_as_told() {
-    let rig = one_limit("algorithm: gcra, limit: 2, per: 3s").await;
-    rig.expect(&[("0s", "k", "ok 0"), ("0s", "k", "retry 1500ms"), ("2s", "k", "ok 0")]).await;
-}
-
-#[tokio::test]
-async fn a_cost_over_the_burst_is_denied_for_good_and_uncharged() {
-    let rig = one_limit("algorithm: token_bucket, limit: 1, per: 1m, burst: 5").await;
-    rig.expect(&[
-        ("0s", "k*10", "never"),
-        ("0s", "k*18446744073709551615", "never"),
-        ("0s", "k*5", "ok 0"),
-        ("0s", "k*5", "retry 5m"),
-    ])
-    .await;
 }
 
 #[tokio::test]
@@ -217,17 +188,9 @@ async fn the_same_descriptor_twice_pays_twice() {
 }
 
 #[tokio::test]
-async fn a_leaky_bucket_gives_each_call_the_next_slot() {
+async fn a_leaky_bucket_denies_a_wait_past_the_deadline_and_keeps_the_turn() {
     let rig = one_limit("algorithm: leaky_bucket, limit: 10, per: 1s, max_delay: 300ms").await;
-    rig.expect(&[
-        ("0s", "k", "ok 3"),
-        ("0s", "k*2", "ok 1 after 100ms"),
-        ("0s", "k*0", "ok 1"),
-        ("0s", "k", "ok 0 after 300ms"),
-        ("0s", "k", "retry 100ms"),
-        ("150ms", "k", "ok 0 after 250ms"),
-    ])
-    .await;
+    rig.expect(&[("0s", "k*5", "ok 0")]).await;
     let deadline = Some(time::now() + Duration::from_millis(200));
     rig.at("200ms");
     let hurried = Request { deadline, no_wait: false, ..request("k") };

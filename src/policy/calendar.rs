@@ -5,7 +5,10 @@ use std::{fmt, ops::Range};
 use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
 
 use super::{Problem, node::Record, problem::suggest};
-use crate::time::{DAY, Micros, YEAR};
+use crate::{
+    algorithm::Edges,
+    time::{DAY, Micros, YEAR},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Unit {
@@ -61,10 +64,12 @@ impl Calendar {
 
     /// The boundary nearest to a moment, and the next. The window of any moment within half a window
     /// of it ends at one of them, so the store's clock can choose.
-    pub fn edges(&self, around: Micros) -> [Micros; 2] {
+    pub fn edges(&self, around: Micros) -> Edges {
         match self.window(around) {
-            Range { start, end } if around < start.midpoint(end) => [start, end],
-            Range { end, .. } => [end, self.window(end).end],
+            Range { start, end } if around < start.midpoint(end) => {
+                Edges { first: start, second: end }
+            }
+            Range { end, .. } => Edges { first: end, second: self.window(end).end },
         }
     }
 

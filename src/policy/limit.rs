@@ -134,7 +134,7 @@ impl<'r> Draft<'r> {
                     .problem("`cost` is more than the whole budget, so every call is denied"),
             );
         }
-        let takes_a_slot = rate.is_some_and(|rate| rate.algorithm == Algorithm::Concurrency);
+        let takes_a_permit = rate.is_some_and(|rate| rate.algorithm == Algorithm::Concurrency);
         let choose_answer = |field: &Field| field.choice(&FailureAnswer::NAMES);
         let charge =
             rate.map_or(Ok(Action::ChargeAdmitted), |r| read_charge(record, &r, warnings))?;
@@ -146,7 +146,7 @@ impl<'r> Draft<'r> {
             hold: rate::read_hold(record)?,
             lease: read_lease(record, rate, charge)?,
             charge,
-            cost: cost.or(takes_a_slot.then_some(1)),
+            cost: cost.or(takes_a_permit.then_some(1)),
             shadow: record.flag("shadow_mode")?,
             on_store_failure: record.get("on_store_failure").map(choose_answer).transpose()?,
             replaces: read_replaces(record, name)?,

@@ -63,8 +63,7 @@ pub fn read(
 }
 
 fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
-    let all = Algorithm::OF_RATES.into_iter().chain([Algorithm::Concurrency]);
-    let choices: Vec<_> = all.map(|algorithm| (algorithm.name(), algorithm)).collect();
+    let choices: Vec<_> = Algorithm::ALL.iter().map(|&one| (one.name(), one)).collect();
     let named = match record.get("algorithm") {
         Some(field) => field.choice(&choices)?,
         None => {

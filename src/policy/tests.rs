@@ -333,3 +333,12 @@ fn share_threshold_gives_a_pattern_one_budget() {
     assert_ne!(key("own=a1"), key("own=a2"));
     assert_eq!(key("all=a1"), key("all=a2"));
 }
+
+#[test]
+fn the_json_schema_names_every_algorithm() {
+    let schema: serde_json::Value =
+        serde_json::from_str(include_str!("../../deploy/policy.schema.json")).unwrap();
+    let names = crate::algorithm::Algorithm::ALL.iter().map(|algorithm| algorithm.name());
+    let listed = &schema["$defs"]["limit"]["properties"]["algorithm"]["enum"];
+    assert_eq!(*listed, names.collect::<serde_json::Value>());
+}

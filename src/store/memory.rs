@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::{Call, Verdict, overrides::MemoryOverrides, reservations::MemoryReservations};
 use crate::{
-    algorithm::{self, Kind, Meter, State},
+    algorithm::{self, AnyState, Kind, Meter},
     policy::BudgetKey,
     time::{Clock, Micros},
 };
@@ -32,7 +32,7 @@ struct Shard {
 }
 
 struct Budget {
-    state: State,
+    state: AnyState,
     full_at: Micros,
     /// How much forgetting it would give away: the percentage spent, or more once it has denied.
     pressure: u8,
@@ -69,14 +69,20 @@ impl MemoryStore {
         let held = |key| numbers.partition_point(|&number| number < self.shard_of(key));
         let now = self.clock.now();
 
+        let mut kinds = SmallVec::<[Kind; 4]>::new();
         let mut meters = SmallVec::<[Meter; 4]>::new();
         for (check, &slot) in call.checks.iter().zip(&slots) {
             if slot == meters.len() {
                 let state = shards[held(&keys[slot])].lend(&keys[slot], check.terms.kind);
+                kinds.push(check.terms.kind);
                 meters.push(Meter::open(state, check.terms.cycle(), now));
             }
         }
-        let (allowed, readings) = algorithm::decide(&call.checks, &slots, &mut meters, call.vetoed);
+        let (allowed, readings) = algorithm::decide(
+            call.checks.iter().zip(slots.iter().copied()),
+            &mut meters,
+            call.vetoed,
+        );
 
         let mut pressures = SmallVec::<[u8; 4]>::from_elem(0, keys.len());
         for ((check, reading), &slot) in call.checks.iter().zip(&readings).zip(&slots) {
@@ -87,8 +93,8 @@ impl MemoryStore {
             };
             pressures[slot] = pressures[slot].max(pressure);
         }
-        for ((key, meter), pressure) in keys.iter().zip(meters).zip(pressures) {
-            shards[held(key)].keep(*key, meter, pressure, now);
+        for (((key, meter), pressure), kind) in keys.iter().zip(meters).zip(pressures).zip(kinds) {
+            shards[held(key)].keep(*key, kind, meter, pressure, now);
         }
         Verdict { allowed, readings, meters: Vec::new() }
     }
@@ -132,19 +138,19 @@ fn distinct(keys: &[BudgetKey]) -> (SmallVec<[BudgetKey; 4]>, SmallVec<[usize; 4
 
 impl Shard {
     /// A copy of the state, or a large one itself, which [`Self::keep`] puts back.
-    fn lend(&mut self, key: &BudgetKey, kind: Kind) -> State {
+    fn lend(&mut self, key: &BudgetKey, kind: Kind) -> AnyState {
         match self.budgets.get_mut(key).map(|budget| &mut budget.state) {
             Some(state) if kind.is_large() => {
-                mem::replace(state, State::untouched(Kind::FixedWindow))
+                mem::replace(state, AnyState::untouched(Kind::FixedWindow))
             }
             Some(state) => state.clone(),
-            None => State::untouched(kind),
+            None => AnyState::untouched(kind),
         }
     }
 
-    fn keep(&mut self, key: BudgetKey, meter: Meter, pressure: u8, now: Micros) {
+    fn keep(&mut self, key: BudgetKey, kind: Kind, meter: Meter, pressure: u8, now: Micros) {
         let (full_at, changed) = (meter.full_at(), meter.changed);
-        let lent = matches!(meter.state, State::SlidingLog(_) | State::Concurrency(_));
+        let lent = kind.is_large();
         match self.budgets.get_mut(&key) {
             Some(budget) if changed || lent => {
                 *budget = Budget { state: meter.state, full_at, pressure };

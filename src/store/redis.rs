@@ -7,6 +7,7 @@ mod deployment;
 mod job;
 mod keys;
 mod lane;
+mod layout;
 mod overrides;
 mod reservations;
 mod round;

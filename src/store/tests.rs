@@ -93,7 +93,7 @@ fn random_amendment(rng: &mut Rng, charges: &[(BudgetKey, Terms)]) -> Arc<Call> 
     let amount = if rng.bool() { made.cost } else { rng.u64(..=made.cost) };
     let amend =
         if rng.u8(..3) == 0 && made.rate > 0 { Terms::topping_up } else { Terms::giving_back };
-    Call::single(key, amend(made, amount, made.mark))
+    Call::single(key, amend(made, amount))
 }
 
 /// The calls' charges, each with its mark.

@@ -5,7 +5,7 @@
 //! over every replica's cores instead of landing on Redis's one thread.
 //!
 //! Numbers are little-endian, and count from 1.
-//! - `ARGV[1]`: the distinct terms.
+//! - `ARGV[1]`: the distinct terms, as `layout.rs` has them.
 //! - `ARGV[2]`: steps of four `u16`.
 //!   - `(SWEEP, key, terms, n)`: a one-check call for each of `n` keys in a row, used nowhere else.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
@@ -22,20 +22,17 @@ use indexmap::{IndexMap, IndexSet};
 use redis::Cmd;
 use smallvec::SmallVec;
 
-use super::keys::KeyFormat;
+use super::{
+    keys::KeyFormat,
+    layout::{self, Form},
+};
 use crate::{
-    algorithm::{
-        self, Action, Bucket, Check, Cycle, FixedWindow, Kind, Meter, Report, SlidingCounter,
-        State, Terms,
-    },
+    algorithm::{self, Action, AnyState, Check, Cycle, Kind, Meter, Report, Terms},
     policy::BudgetKey,
     store::{Alias, Call, Failure, Verdict},
     time::Micros,
 };
 
-const SWEEP: u16 = 0;
-const RUN: u16 = 1;
-const CALL: u16 = 2;
 const UNREADABLE: u16 = u16::MAX;
 
 #[derive(Debug, thiserror::Error)]
@@ -50,14 +47,14 @@ pub enum ReplyError {
 pub struct Batch {
     keys: IndexMap<BudgetKey, KeyUse, RandomState>,
     terms: IndexSet<Terms, RandomState>,
-    /// The checks of the `CALL` steps.
-    words: Vec<u16>,
     steps: Vec<Step>,
+    /// The checks of every step of the form `Call`.
+    parts: Vec<Part>,
     aliases: HashMap<BudgetKey, Alias>,
     /// For each call, its step.
     step_of: Vec<usize>,
-    /// For each check of each call, its key's place in `keys`.
-    slots: Vec<usize>,
+    /// For each check of each call, its key's position in `keys`.
+    key_of: Vec<usize>,
 }
 
 struct KeyUse {
@@ -68,10 +65,24 @@ struct KeyUse {
     checks: usize,
 }
 
-struct Step {
-    head: [u16; 4],
-    words: Range<usize>,
-    reports: usize,
+/// One check, by the positions of its key and its terms.
+#[derive(Clone, Copy)]
+struct Part {
+    key: usize,
+    terms: usize,
+    quota: u16,
+}
+
+enum Step {
+    Run { part: Part, calls: u16 },
+    Call { vetoed: bool, parts: Range<usize> },
+}
+
+/// What the reply says of one step.
+struct StepReply {
+    admitted: u16,
+    /// Where among the meters its reports start.
+    first_report: usize,
 }
 
 impl Batch {
@@ -79,39 +90,32 @@ impl Batch {
         let aliases = call.keys.iter().zip(&call.aliases);
         self.aliases.extend(aliases.filter_map(|(key, alias)| Some((*key, alias.clone()?))));
         match (&*call.checks, &*call.keys) {
-            ([check], [key]) if !call.vetoed && can_run(check) => {
-                self.push_to_run(key, &check.terms)
-            }
+            ([check], [key]) if !call.vetoed && can_run(check) => self.push_to_run(key, check),
             _ => self.push_alone(call),
         }
     }
 
-    fn push_to_run(&mut self, key: &BudgetKey, terms: &Terms) {
-        let (slot, [key, terms]) = self.number(key, terms);
-        match self.keys[slot].open_run.filter(|&step| self.steps[step].head[2] == terms) {
-            Some(step) => {
-                self.steps[step].head[3] += 1;
-                self.step_of.push(step);
-            }
-            None => {
-                self.keys[slot].open_run = Some(self.steps.len());
-                self.add_step(Step { head: [RUN, key, terms, 1], words: 0..0, reports: 0 });
-            }
+    fn push_to_run(&mut self, key: &BudgetKey, check: &Check) {
+        let own = self.enter(key, check);
+        if let Some(step) = self.keys[own.key].open_run
+            && let Step::Run { part, calls } = &mut self.steps[step]
+            && part.terms == own.terms
+        {
+            *calls += 1;
+            return self.step_of.push(step);
         }
+        self.keys[own.key].open_run = Some(self.steps.len());
+        self.add_step(Step::Run { part: own, calls: 1 });
     }
 
     fn push_alone(&mut self, call: &Call) {
-        let start = self.words.len();
+        let start = self.parts.len();
         for (key, check) in call.keys.iter().zip(&call.checks) {
-            let (slot, [key, terms]) = self.number(key, &check.terms);
-            self.keys[slot].open_run = None;
-            self.words.extend([key, terms, check.quota.map_or(0, u16::from)]);
+            let part = self.enter(key, check);
+            self.keys[part.key].open_run = None;
+            self.parts.push(part);
         }
-        self.add_step(Step {
-            head: [CALL, call.vetoed.into(), 0, call.checks.len() as u16],
-            words: start..self.words.len(),
-            reports: call.checks.iter().filter(|check| check.terms.kind.is_large()).count(),
-        });
+        self.add_step(Step::Call { vetoed: call.vetoed, parts: start..self.parts.len() });
     }
 
     fn add_step(&mut self, step: Step) {
@@ -119,32 +123,48 @@ impl Batch {
         self.steps.push(step);
     }
 
-    /// Only the whole batch shows which keys are used once, so sweeps are formed here.
-    fn step_words(&self) -> Vec<u16> {
-        let (mut words, mut sweep) = (Vec::with_capacity(4 + self.words.len()), None::<usize>);
-        for step in &self.steps {
-            let [form, key, terms, _] = step.head;
-            if form != RUN || self.keys[usize::from(key) - 1].checks > 1 {
-                words.extend(step.head.iter().chain(&self.words[step.words.clone()]));
-                sweep = None;
-            } else if let Some(at) = sweep.filter(|&at| words[at + 2] == terms) {
-                words[at + 3] += 1;
-            } else {
-                sweep = Some(words.len());
-                words.extend([SWEEP, key, terms, 1]);
-            }
-        }
-        words
-    }
-
-    /// The key's slot, and the script's numbers for the key and the terms.
-    fn number(&mut self, key: &BudgetKey, terms: &Terms) -> (usize, [u16; 2]) {
+    fn enter(&mut self, key: &BudgetKey, check: &Check) -> Part {
+        let terms = &check.terms;
         let entry = self.keys.entry(*key);
-        let slot = entry.index();
+        let key = entry.index();
         let unused = KeyUse { kind: terms.kind, cycle: terms.cycle(), open_run: None, checks: 0 };
         entry.or_insert(unused).checks += 1;
-        self.slots.push(slot);
-        (slot, [slot as u16 + 1, self.terms.insert_full(*terms).0 as u16 + 1])
+        self.key_of.push(key);
+        let quota = check.quota.map_or(0, u16::from);
+        Part { key, terms: self.terms.insert_full(*terms).0, quota }
+    }
+
+    /// Only the whole batch shows which keys are used once, so sweeps are formed here.
+    fn write_steps(&self, packed: &mut Vec<u8>) {
+        let mut put = |words: &[u16]| words.iter().for_each(|&word| packed.put_u16_le(word));
+        let number = |position: usize| position as u16 + 1;
+        let sweepable = |step: &Step| match step {
+            Step::Run { part, .. } if self.keys[part.key].checks == 1 => Some(part.terms),
+            _ => None,
+        };
+        let sweep_together = |a: &_, b: &_| sweepable(a).is_some() && sweepable(a) == sweepable(b);
+        for steps in self.steps.chunk_by(sweep_together) {
+            match &steps[0] {
+                step @ Step::Run { part, calls } => {
+                    let (form, count) = match sweepable(step) {
+                        Some(_) => (Form::Sweep, steps.len() as u16),
+                        None => (Form::Run, *calls),
+                    };
+                    put(&[form as u16, number(part.key), number(part.terms), count]);
+                }
+                Step::Call { vetoed, parts } => {
+                    put(&[Form::Call as u16, u16::from(*vetoed), 0, parts.len() as u16]);
+                    for part in &self.parts[parts.clone()] {
+                        put(&[number(part.key), number(part.terms), part.quota]);
+                    }
+                }
+            }
+        }
+    }
+
+    fn reports_of(&self, step: &Step) -> usize {
+        let Step::Call { parts, .. } = step else { return 0 };
+        self.parts[parts.clone()].iter().filter(|part| self.keys[part.key].kind.is_large()).count()
     }
 
     /// Appends the key count, the keys and the arguments to an `EVAL` or `EVALSHA`.
@@ -162,19 +182,10 @@ impl Batch {
             }
         }
         let mut packed = Vec::new();
-        for terms in &self.terms {
-            packed.extend([terms.kind as u8, terms.action as u8, terms.shadow.into()]);
-            let Terms { period, rate, capacity, slack, need, cost, ceiling, mark, edges, .. } =
-                *terms;
-            for number in
-                [period, rate, capacity, slack, need, cost, ceiling, mark].into_iter().chain(edges)
-            {
-                packed.put_f64_le(number as f64);
-            }
-        }
+        self.terms.iter().for_each(|terms| layout::write_terms(terms, &mut packed));
         command.arg(&packed);
         packed.clear();
-        packed.extend(self.step_words().into_iter().flat_map(u16::to_le_bytes));
+        self.write_steps(&mut packed);
         command.arg(&packed).arg(&aliases);
     }
 
@@ -187,43 +198,38 @@ impl Batch {
         let now = reply.try_get_f64_le()? as Micros;
         let mut meters = Vec::with_capacity(self.keys.len());
         for key in self.keys.values() {
-            meters.push(Meter::open(read_state(key.kind, &mut reply)?, key.cycle, now));
+            meters.push(Meter::open(AnyState::read(key.kind, &mut reply)?, key.cycle, now));
         }
 
-        // For each step: the calls admitted, and where in `meters` its reports are.
-        let mut outcomes = Vec::with_capacity(self.steps.len());
+        let mut steps = Vec::with_capacity(self.steps.len());
         for step in &self.steps {
             let admitted = reply.try_get_u16_le()?;
-            outcomes.push((admitted, meters.len()));
-            for _ in 0..if admitted == UNREADABLE { 0 } else { step.reports } {
-                meters.push(Meter::open(
-                    State::Reported(read_report(&mut reply)?),
-                    Cycle::default(),
-                    now,
-                ));
+            steps.push(StepReply { admitted, first_report: meters.len() });
+            for _ in 0..if admitted == UNREADABLE { 0 } else { self.reports_of(step) } {
+                let report = AnyState::Reported(read_report(&mut reply)?);
+                meters.push(Meter::open(report, Cycle::default(), now));
             }
         }
 
-        let mut all_slots = self.slots.iter().copied();
+        let mut keys = self.key_of.iter().copied();
         let mut answers = Vec::with_capacity(self.step_of.len());
         for (call, &step) in calls.zip(&self.step_of) {
-            let mut slots: SmallVec<[usize; 4]> =
-                all_slots.by_ref().take(call.keys.len()).collect();
-            let (admitted, first_report) = &mut outcomes[step];
-            if *admitted == UNREADABLE {
+            let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.keys.len()).collect();
+            let step = &mut steps[step];
+            if step.admitted == UNREADABLE {
                 answers.push(Err(Failure::Unreadable));
                 continue;
             }
-            let reports = slots.iter_mut().filter(|slot| self.keys[**slot].kind.is_large());
-            reports.zip(*first_report..).for_each(|(slot, report)| *slot = report);
+            let reported = budgets.iter_mut().filter(|key| self.keys[**key].kind.is_large());
+            reported.zip(step.first_report..).for_each(|(budget, report)| *budget = report);
 
-            let (allowed, readings) =
-                algorithm::decide(&call.checks, &slots, &mut meters, call.vetoed);
-            if allowed != (*admitted > 0) {
+            let checks = call.checks.iter().zip(budgets.iter().copied());
+            let (allowed, readings) = algorithm::decide(checks, &mut meters, call.vetoed);
+            if allowed != (step.admitted > 0) {
                 return Err(ReplyError::Disagrees);
             }
-            *admitted = admitted.saturating_sub(1);
-            let left = slots.iter().filter(|_| !allowed).map(|&slot| meters[slot].clone());
+            step.admitted = step.admitted.saturating_sub(1);
+            let left = budgets.iter().filter(|_| !allowed).map(|&budget| meters[budget].clone());
             answers.push(Ok(Verdict { allowed, readings, meters: left.collect() }));
         }
         Ok(answers)
@@ -233,26 +239,6 @@ impl Batch {
 fn can_run(check: &Check) -> bool {
     let terms = &check.terms;
     terms.action != Action::Refund && !terms.shadow && !terms.kind.is_large()
-}
-
-/// Reads the stored form that the Lua file of the same name writes.
-fn read_state(kind: Kind, reply: &mut &[u8]) -> Result<State, TryGetError> {
-    let mut next = |width| reply.try_get_uint_le(width);
-    Ok(match kind {
-        Kind::FixedWindow => State::FixedWindow(FixedWindow { end: next(7)?, used: next(7)? }),
-        Kind::SlidingCounter => State::SlidingCounter(SlidingCounter {
-            end: next(7)?,
-            previous: next(7)?,
-            current: next(7)?,
-        }),
-        Kind::Bucket => State::Bucket(Bucket {
-            spent: next(7)?,
-            credit: next(6)?,
-            at: next(7)?,
-            rate: next(5)?,
-        }),
-        Kind::SlidingLog | Kind::Concurrency => State::untouched(kind),
-    })
 }
 
 fn read_report(reply: &mut &[u8]) -> Result<Report, TryGetError> {

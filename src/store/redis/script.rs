@@ -2,6 +2,8 @@
 
 use std::sync::OnceLock;
 
+use crate::algorithm::with_every_meter;
+
 #[cfg(not(test))]
 macro_rules! clock {
     () => {
@@ -16,24 +18,25 @@ macro_rules! clock {
     };
 }
 
-/// An algorithm's file becomes a function, under the number of its `Kind`.
-macro_rules! module {
-    ($number:literal, $file:literal) => {
-        concat!("modules[", $number, "] = function()\n", include_str!($file), "end\n")
+/// Each meter's file becomes a function, under the number of its `Kind`.
+macro_rules! join_meters {
+    ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => {
+        concat!(
+            clock!(),
+            include_str!("lua/layout.lua"),
+            include_str!("lua/arithmetic.lua"),
+            $(
+                "modules[", $number, "] = function()\n",
+                include_str!(concat!("lua/meters/", stringify!($module), ".lua")),
+                "end\n",
+            )*
+            include_str!("lua/budgets.lua"),
+            include_str!("lua/decide.lua"),
+        )
     };
 }
 
-const SOURCE: &str = concat!(
-    clock!(),
-    include_str!("lua/arithmetic.lua"),
-    module!(1, "lua/fixed_window.lua"),
-    module!(2, "lua/sliding_counter.lua"),
-    module!(3, "lua/bucket.lua"),
-    module!(4, "lua/sliding_log.lua"),
-    module!(5, "lua/concurrency.lua"),
-    include_str!("lua/budgets.lua"),
-    include_str!("lua/decide.lua"),
-);
+const SOURCE: &str = with_every_meter!(join_meters);
 
 pub static DECIDE: Script = Script::new(SOURCE);
 pub static RESERVATIONS: Script =

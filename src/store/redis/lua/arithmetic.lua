@@ -1,7 +1,8 @@
 -- Exact integer arithmetic on doubles, and what the other files share.
 
 ---@class Terms  What a check asks of a meter: see algorithm/terms.rs.
----@field kind Kind
+---@field kind_number integer
+---@field kind? Kind
 ---@field action integer
 ---@field even_over boolean  Whether it is charged even if it does not fit.
 ---@field shadow boolean

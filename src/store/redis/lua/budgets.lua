@@ -1,20 +1,15 @@
 -- The batch's budgets. Each key is read once and, if changed, written once.
 
-local CHARGE_ALWAYS, REFUND, CHARGE_OVERRUN = 1, 2, 3
-
 ---@type Terms[]
 local all_terms = {}
 do
   local packed, position, kinds = ARGV[1], 1, {}
   while position <= #packed do
-    local kind, action, shadow, period, rate, capacity, slack, need, cost, ceiling, mark, edge, next_edge, after =
-      unpack_from('<BBBdddddddddd', packed, position)
-    kinds[kind], position = kinds[kind] or modules[kind](), after
-    all_terms[#all_terms + 1] = {
-      kind = kinds[kind], action = action, shadow = shadow == 1, period = period, rate = rate,
-      capacity = capacity, slack = slack, need = need, cost = cost, ceiling = ceiling, mark = mark,
-      edge = edge, next_edge = next_edge, even_over = action == CHARGE_ALWAYS or action == CHARGE_OVERRUN,
-    }
+    local terms, after = read_terms(packed, position)
+    local number = terms.kind_number
+    kinds[number] = kinds[number] or modules[number]()
+    terms.kind = kinds[number]
+    all_terms[#all_terms + 1], position = terms, after
   end
 end
 
@@ -22,8 +17,8 @@ end
 local keys = KEYS
 ---@type (string|false)[]
 local found = call('MGET', unpack(keys, 1, min(#keys, 4096)))
-for slot = #found + 1, #keys do
-  found[slot] = call('MGET', keys[slot])[1]
+for budget = #found + 1, #keys do
+  found[budget] = call('MGET', keys[budget])[1]
 end
 
 -- An alias is a fixed window that other programs share. It holds a decimal count, and its name says
@@ -31,10 +26,10 @@ end
 ---@type table<string, boolean>
 local is_alias = {}
 for position = 1, #ARGV[3], 10 do
-  local slot, ends = unpack_from('<Hd', ARGV[3], position)
-  local count = tonumber(string.match(found[slot] or '0', '^%-?%d+$'))
-  found[slot] = count and pack('<I7I7', max(ends, now + 1), max(min(count, 1e15), 0)) or '?'
-  is_alias[keys[slot]] = true
+  local budget, ends = unpack_from('<Hd', ARGV[3], position)
+  local count = tonumber(string.match(found[budget] or '0', '^%-?%d+$'))
+  found[budget] = count and pack('<I7I7', max(ends, now + 1), max(min(count, 1e15), 0)) or '?'
+  is_alias[keys[budget]] = true
 end
 
 ---@type table<integer, { kind: Kind, stored: string, ends: number, ended: number }>
@@ -43,37 +38,37 @@ local edits = {}
 local unreadable = {}
 
 --- Takes a budget in hand, as the batch has left it so far.
----@param slot integer
+---@param budget integer
 ---@param terms Terms
 ---@param judging boolean
 ---@return number? used, number? room, boolean? changed
-local function open(slot, terms, judging)
-  local kind, edit = terms.kind, edits[slot]
+local function open(budget, terms, judging)
+  local kind, edit = terms.kind, edits[budget]
   local blank = kind.blank
-  local stored = edit and edit.stored or found[slot]
+  local stored = edit and edit.stored or found[budget]
   if not stored then
-    stored, found[slot] = blank, blank
+    stored, found[budget] = blank, blank
   end
-  if #stored == #blank and not unreadable[slot] then
-    local used, room, changed = kind.open(stored, terms, keys[slot], judging)
+  if #stored == #blank and not unreadable[budget] then
+    local used, room, changed = kind.open(stored, terms, keys[budget], judging)
     if used then
       return used, room, changed
     end
   end
-  found[slot], unreadable[slot] = blank, true
+  found[budget], unreadable[budget] = blank, true
   return nil
 end
 
 --- Notes that the budget in hand has changed.
----@param slot integer
+---@param budget integer
 ---@param kind Kind
-local function keep(slot, kind)
+local function keep(budget, kind)
   local stored, ends, ended = kind.close()
-  local edit = edits[slot]
+  local edit = edits[budget]
   if edit then
     edit.stored, edit.ends = stored, ends
   else
-    edits[slot] = { kind = kind, stored = stored, ends = ends, ended = ended }
+    edits[budget] = { kind = kind, stored = stored, ends = ends, ended = ended }
   end
 end
 
@@ -94,12 +89,12 @@ local function write(key, stored, ends, ended)
 end
 
 local function write_edits()
-  for slot, edit in pairs(edits) do
+  for budget, edit in pairs(edits) do
     local save = edit.kind.save
     if save then
-      save(keys[slot])
+      save(keys[budget])
     else
-      write(keys[slot], edit.stored, edit.ends, edit.ended)
+      write(keys[budget], edit.stored, edit.ends, edit.ended)
     end
   end
 end

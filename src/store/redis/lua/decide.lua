@@ -3,7 +3,6 @@
 -- The reply gives the moment, the states as they were read and the verdicts, from which the caller
 -- works out every figure of every answer. store/redis/batch.rs describes both directions.
 
-local SWEEP, RUN, CALL = 0, 1, 2
 local ADMITTED, DENIED, UNREADABLE = '\1\0', '\0\0', '\255\255'
 
 ---@type string[]
@@ -31,10 +30,10 @@ local function decide_sweep(first, terms, count)
   local kind, need, cost, ceiling = terms.kind, terms.need, terms.cost, terms.ceiling
   local take, add, close, blank = kind.open, kind.charge, kind.close, kind.blank
   local always, size, offset = terms.even_over, #blank, #verdicts + 1 - first
-  for slot = first, first + count - 1 do
-    local stored, key, used, room, changed = found[slot], keys[slot], nil, nil, nil
+  for budget = first, first + count - 1 do
+    local stored, key, used, room, changed = found[budget], keys[budget], nil, nil, nil
     if not stored then
-      stored, found[slot] = blank, blank
+      stored, found[budget] = blank, blank
     end
     if #stored == size then
       used, room, changed = take(stored, terms, key, true)
@@ -48,20 +47,20 @@ local function decide_sweep(first, terms, count)
       if changed then
         write(key, close())
       end
-      verdicts[offset + slot] = fits and ADMITTED or DENIED
+      verdicts[offset + budget] = fits and ADMITTED or DENIED
     else
-      found[slot], verdicts[offset + slot] = blank, UNREADABLE
+      found[budget], verdicts[offset + budget] = blank, UNREADABLE
     end
   end
 end
 
 --- Decides `count` identical calls of one enforced check each, in one step.
----@param slot integer
+---@param budget integer
 ---@param terms Terms
 ---@param count integer
 ---@return string
-local function decide_run(slot, terms, count)
-  local used, room, changed = open(slot, terms, true)
+local function decide_run(budget, terms, count)
+  local used, room, changed = open(budget, terms, true)
   if not used then
     return UNREADABLE
   end
@@ -72,13 +71,13 @@ local function decide_run(slot, terms, count)
     admitted = floor(spare / cost) + 1
   end
   if charge(terms, used, cost * (terms.even_over and count or admitted)) or changed then
-    keep(slot, terms.kind)
+    keep(budget, terms.kind)
   end
   return pack('<H', admitted)
 end
 
 ---@class Part  One check of the call being decided.
----@field slot integer
+---@field budget integer
 ---@field terms Terms
 ---@field quota integer
 ---@field fits boolean
@@ -111,7 +110,7 @@ end
 ---@return string
 local function report(part, allowed)
   local terms = part.terms
-  local used, falls_to = open(part.slot, terms, false), assert(terms.kind.falls_to)
+  local used, falls_to = open(part.budget, terms, false), assert(terms.kind.falls_to)
   local level, fits_at = terms.capacity - terms.need, now
   if level >= 0 and not (allowed and part.fits) then
     fits_at = falls_to(level)
@@ -124,18 +123,18 @@ end
 ---@param count integer
 local function refund(parts, count)
   for i = 1, count do
-    local used, _, changed = open(parts[i].slot, parts[i].terms, false)
+    local used, _, changed = open(parts[i].budget, parts[i].terms, false)
     if not used then
       return
     elseif changed then
-      keep(parts[i].slot, parts[i].terms.kind)
+      keep(parts[i].budget, parts[i].terms.kind)
     end
   end
   for i = 1, count do
-    local slot, terms = parts[i].slot, parts[i].terms
-    if terms.action == REFUND and terms.cost > 0 and open(slot, terms, false) > 0 then
+    local budget, terms = parts[i].budget, parts[i].terms
+    if terms.action == REFUND and terms.cost > 0 and open(budget, terms, false) > 0 then
       terms.kind.refund(terms.cost, terms)
-      keep(slot, terms.kind)
+      keep(budget, terms.kind)
     end
   end
 end
@@ -150,9 +149,9 @@ local function decide_call(parts, count, vetoed)
   for i = 1, count do
     local part = parts[i]
     local terms = part.terms
-    local used, room, changed = open(part.slot, terms, terms.action ~= REFUND)
+    local used, room, changed = open(part.budget, terms, terms.action ~= REFUND)
     if changed then
-      keep(part.slot, terms.kind)
+      keep(part.budget, terms.kind)
     end
     readable = readable and used ~= nil
     part.fits = readable and (terms.action == REFUND or terms.need <= room)
@@ -169,8 +168,8 @@ local function decide_call(parts, count, vetoed)
       due = terms.action == CHARGE_ALWAYS or (allowed and terms.action ~= REFUND)
     end
     if due then
-      if charge(terms, assert(open(part.slot, terms, false)), terms.cost) then
-        keep(part.slot, terms.kind)
+      if charge(terms, assert(open(part.budget, terms, false)), terms.cost) then
+        keep(part.budget, terms.kind)
       end
     end
   end
@@ -195,8 +194,8 @@ do
     elseif step == CALL then
       local refunds = false
       for i = 1, count do
-        local part, slot, number, quota, after = parts[i] or {}, unpack_from('<HHH', steps, position)
-        parts[i], part.slot, part.terms, part.quota, position = part, slot, all_terms[number], quota, after
+        local part, budget, number, quota, after = parts[i] or {}, unpack_from('<HHH', steps, position)
+        parts[i], part.budget, part.terms, part.quota, position = part, budget, all_terms[number], quota, after
         refunds = refunds or part.terms.action == REFUND
       end
       if refunds then

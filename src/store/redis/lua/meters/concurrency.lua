@@ -1,9 +1,8 @@
--- The open slots, in a sorted set of marks by the moment at which each frees itself.
+-- The open permits, in a sorted set of ids by the moment at which each frees itself.
 
 local concurrency = { blank = '' }
 
-local CHARGE_ADMITTED = 0
--- Expired slots go a few at a time, so that one call never holds Redis for long.
+-- Expired permits go a few at a time, so that one call never holds Redis for long.
 local DELETIONS_PER_BATCH = 256
 
 ---@type table<string, integer>
@@ -34,7 +33,7 @@ local function is_open(terms)
   return tonumber(call('ZSCORE', key, terms.mark) or 0) > now
 end
 
---- Topping a slot up renews it, if it is still open.
+--- Topping a permit up renews it, if it is still open.
 ---@param terms Terms
 function concurrency.charge(_, terms)
   if terms.action == CHARGE_ADMITTED or is_open(terms) then

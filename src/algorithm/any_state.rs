@@ -1,0 +1,100 @@
+//! Joins the meters of the list into one type, and gives each kind its meter's definition.
+
+use bytes::TryGetError;
+
+use super::{
+    kind::Kind,
+    list::with_every_meter,
+    rate::Rate,
+    report::Report,
+    state::{Charges, Definition, State},
+    terms::Mark,
+};
+
+macro_rules! define_any_state {
+    ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => {
+        #[derive(Clone, Debug, PartialEq)]
+        pub enum AnyState {
+            $($kind(super::$module::$kind),)*
+            Reported(Report),
+        }
+
+        impl AnyState {
+            pub fn untouched(kind: Kind) -> Self {
+                match kind {
+                    $(Kind::$kind => Self::$kind(Default::default()),)*
+                }
+            }
+
+            /// From the form that Redis stores.
+            pub fn read(kind: Kind, stored: &mut &[u8]) -> Result<Self, TryGetError> {
+                match kind {
+                    $(Kind::$kind => Definition::read(stored).map(Self::$kind),)*
+                }
+            }
+
+            #[inline(always)]
+            pub(super) fn with<T>(&self, step: impl FnOnce(&dyn State) -> T) -> T {
+                match self {
+                    $(Self::$kind(state) => step(state),)*
+                    Self::Reported(report) => step(report),
+                }
+            }
+
+            #[inline(always)]
+            pub(super) fn with_mut<T>(&mut self, step: impl FnOnce(&mut dyn State) -> T) -> T {
+                match self {
+                    $(Self::$kind(state) => step(state),)*
+                    Self::Reported(report) => step(report),
+                }
+            }
+        }
+
+        impl Kind {
+            pub(super) fn charges(self) -> Charges {
+                match self {
+                    $(Self::$kind => super::$module::$kind::CHARGES,)*
+                }
+            }
+
+            pub(super) fn caps_debt(self) -> bool {
+                match self {
+                    $(Self::$kind => super::$module::$kind::CAPS_DEBT,)*
+                }
+            }
+        }
+
+        impl Rate {
+            /// As in "bursts of 120, then 2 a second".
+            pub fn in_words(&self) -> String {
+                match self.algorithm.kind() {
+                    $(Kind::$kind => super::$module::$kind::in_words(self),)*
+                }
+            }
+        }
+    };
+}
+
+with_every_meter!(define_any_state);
+
+impl Kind {
+    /// Whether its state grows with its calls, and so is never copied about.
+    pub fn is_large(self) -> bool {
+        matches!(self.charges(), Charges::ByEntry | Charges::ByPermit)
+    }
+
+    pub fn has_permits(self) -> bool {
+        self.charges() == Charges::ByPermit
+    }
+
+    /// Reads what [`Mark::number`] gave.
+    pub fn mark(self, number: u64) -> Option<Mark> {
+        match self.charges() {
+            _ if number == 0 => None,
+            Charges::Pooled => None,
+            Charges::ByWindow => Some(Mark::Window(number)),
+            Charges::ByEntry => Some(Mark::Entry(number)),
+            Charges::ByPermit => Some(Mark::Permit(number)),
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! From a limit's rate and a call's demand to terms.
+
+use super::{
+    kind::Kind,
+    rate::{Algorithm, Rate},
+    terms::{Action, Edges, MAX_USED, Terms},
+};
+use crate::time::{Micros, YEAR};
+
+/// Where debt is capped, it is at this many times the budget's size.
+const MAX_DEBT: u64 = 10;
+
+/// What one call asks of one limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pub action: Action,
+    pub cost: u64,
+    /// What earlier parts of the same call ask of the same budget.
+    pub ahead: u64,
+    /// How long the caller can be kept in a queue.
+    pub patience: Micros,
+    pub shadow: bool,
+}
+
+impl Terms {
+    pub fn new(rate: &Rate, demand: Demand) -> Self {
+        let kind = rate.algorithm.kind();
+        let capacity = rate.quota();
+        let classic = rate.algorithm == Algorithm::Classic;
+        // A read is denied when nothing is left, which is when a cost of 1 would be.
+        let own_need = if classic { demand.cost } else { demand.cost.max(1) };
+        let mut terms = Self {
+            kind,
+            action: demand.action,
+            shadow: demand.shadow,
+            queues: false,
+            classic,
+            period: rate.period,
+            rate: rate.limit,
+            capacity,
+            slack: 0,
+            mark: None,
+            edges: Edges::default(),
+            need: demand.ahead.saturating_add(own_need).min(MAX_USED),
+            cost: demand.cost.min(MAX_USED),
+            ceiling: match kind.caps_debt() {
+                true => (capacity + MAX_DEBT * capacity.max(rate.limit)).min(MAX_USED),
+                false => MAX_USED,
+            },
+        };
+        if let Algorithm::LeakyBucket { max_delay } = rate.algorithm
+            && rate.limit > 0
+        {
+            // A queue judges the wait, not the cost, short of one that would block it for a year.
+            let fits_in_a_year = demand.cost <= rate.drained_in(YEAR).whole;
+            let queue = rate.drained_in(max_delay.min(demand.patience));
+            terms.capacity = queue.whole;
+            terms.slack = queue.fraction;
+            terms.need = if fits_in_a_year { demand.ahead.min(MAX_USED) } else { MAX_USED };
+            terms.ceiling = MAX_USED;
+            terms.queues = true;
+        }
+        terms
+    }
+
+    /// All that amending a charge needs of its terms.
+    pub fn of_past_charge(kind: Kind, period: Micros, rate: u64, ceiling: u64) -> Self {
+        let read = Demand {
+            action: Action::ChargeAdmitted,
+            cost: 0,
+            ahead: 0,
+            patience: 0,
+            shadow: false,
+        };
+        let window = Rate { algorithm: Algorithm::FixedWindow, limit: rate, period };
+        Self { kind, ceiling, ..Self::new(&window, read) }
+    }
+}

@@ -1,0 +1,83 @@
+//! What Rust and the decision script must agree on, in one table each. `lua/layout.lua` is written
+//! from them, and a test holds it to that.
+
+use bytes::BufMut;
+
+use crate::algorithm::{Mark, Terms};
+
+/// How a step of a batch reads: see `batch.rs`.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Sweep = 0,
+    Run = 1,
+    Call = 2,
+}
+
+enum Field {
+    Number(fn(&Terms) -> u64),
+    Flag(fn(&Terms) -> bool),
+}
+
+/// Each travels as a little-endian double, in this order.
+const TERMS: &[(&str, Field)] = &[
+    ("kind_number", Field::Number(|terms| terms.kind as u64)),
+    ("action", Field::Number(|terms| terms.action as u64)),
+    ("even_over", Field::Flag(|terms| terms.action.charges(false, false))),
+    ("shadow", Field::Flag(|terms| terms.shadow)),
+    ("period", Field::Number(|terms| terms.period)),
+    ("rate", Field::Number(|terms| terms.rate)),
+    ("capacity", Field::Number(|terms| terms.capacity)),
+    ("slack", Field::Number(|terms| terms.slack)),
+    ("need", Field::Number(|terms| terms.need)),
+    ("cost", Field::Number(|terms| terms.cost)),
+    ("ceiling", Field::Number(|terms| terms.ceiling)),
+    ("mark", Field::Number(|terms| Mark::number(terms.mark))),
+    ("edge", Field::Number(|terms| terms.edges.first)),
+    ("next_edge", Field::Number(|terms| terms.edges.second)),
+];
+
+pub fn write_terms(terms: &Terms, packed: &mut Vec<u8>) {
+    for (_, field) in TERMS {
+        packed.put_f64_le(match field {
+            Field::Number(of) => of(terms) as f64,
+            Field::Flag(of) => u8::from(of(terms)).into(),
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::algorithm::Action;
+
+    const CONSTANTS: &[(&str, u8)] = &[
+        ("CHARGE_ADMITTED", Action::ChargeAdmitted as u8),
+        ("CHARGE_ALWAYS", Action::ChargeAlways as u8),
+        ("REFUND", Action::Refund as u8),
+        ("SWEEP", Form::Sweep as u8),
+        ("RUN", Form::Run as u8),
+        ("CALL", Form::Call as u8),
+    ];
+
+    #[test]
+    fn the_lua_file_is_what_the_tables_give() {
+        let mut lua =
+            "-- Written from the tables of store/redis/layout.rs, whose test prints it anew.\n\n"
+                .to_owned();
+        lua.extend(CONSTANTS.iter().map(|(name, number)| format!("local {name} = {number}\n")));
+        lua += "\n---@param packed string\n---@param position integer\n---@return Terms, integer\n";
+        lua += "local function read_terms(packed, position)\n  local\n";
+        lua.extend(TERMS.iter().map(|(name, _)| format!("    {name},\n")));
+        lua += &format!(
+            "    after = struct.unpack('<{}', packed, position)\n",
+            "d".repeat(TERMS.len())
+        );
+        lua += "  return {\n";
+        lua.extend(TERMS.iter().map(|(name, field)| match field {
+            Field::Number(_) => format!("    {name} = {name},\n"),
+            Field::Flag(_) => format!("    {name} = {name} == 1,\n"),
+        }));
+        lua += "  }, after\nend\n";
+        assert!(lua == include_str!("lua/layout.lua"), "lua/layout.lua must be:\n{lua}");
+    }
+}

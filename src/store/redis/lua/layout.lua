@@ -1,0 +1,46 @@
+-- Written from the tables of store/redis/layout.rs, whose test prints it anew.
+
+local CHARGE_ADMITTED = 0
+local CHARGE_ALWAYS = 1
+local REFUND = 2
+local SWEEP = 0
+local RUN = 1
+local CALL = 2
+
+---@param packed string
+---@param position integer
+---@return Terms, integer
+local function read_terms(packed, position)
+  local
+    kind_number,
+    action,
+    even_over,
+    shadow,
+    period,
+    rate,
+    capacity,
+    slack,
+    need,
+    cost,
+    ceiling,
+    mark,
+    edge,
+    next_edge,
+    after = struct.unpack('<dddddddddddddd', packed, position)
+  return {
+    kind_number = kind_number,
+    action = action,
+    even_over = even_over == 1,
+    shadow = shadow == 1,
+    period = period,
+    rate = rate,
+    capacity = capacity,
+    slack = slack,
+    need = need,
+    cost = cost,
+    ceiling = ceiling,
+    mark = mark,
+    edge = edge,
+    next_edge = next_edge,
+  }, after
+end
