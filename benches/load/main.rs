@@ -11,6 +11,7 @@ mod support {
     pub mod penstock;
     pub mod process;
     pub mod redis;
+    pub mod windows;
 }
 
 mod scenarios;

@@ -3,13 +3,13 @@
 use futures_util::future::join_all;
 
 use crate::{
-    outages::{THREE, on},
+    outages::THREE,
     support::{
         client::admitted_across,
         fleet::{self, Cluster},
-        load::{Load, pass_seconds},
+        load::Load,
         penstock::Penstock,
-        process::{assert_within, now},
+        process::{NEVER, assert_within, now},
     },
 };
 
@@ -73,7 +73,7 @@ async fn resharding_goes_unnoticed() {
     let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
     let client = server.grpc().await;
     let load = Load::start(server.address("grpc"), None, |n| format!("both={}", n % 40));
-    pass_seconds(0.5);
+    load.await_calls(40);
     let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
     let slot_of = |key: &String| source.run::<u16>(&format!("CLUSTER KEYSLOT {key}"));
     let slots: std::collections::BTreeSet<_> =
@@ -89,15 +89,16 @@ async fn resharding_goes_unnoticed() {
             if let Some(key) =
                 source.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1")).pop()
             {
-                source.run::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 5000", target.port));
+                let timeout = NEVER.as_millis();
+                source.run::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 {timeout}", target.port));
             }
         }
-        pass_seconds(0.25);
+        load.await_calls(40);
     }
     for (slot, node) in slots.iter().flat_map(|slot| [(slot, target), (slot, source)]) {
         node.run::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", cluster.id(1)));
     }
-    pass_seconds(1.0);
+    load.await_calls(200);
 
     let records = load.finish();
     assert!(records.iter().all(|record| record.is_exact() && record.is_allowed()));
@@ -114,7 +115,7 @@ async fn resharding_goes_unnoticed() {
 async fn a_dead_node_affects_only_its_keys_until_its_replica_takes_over() {
     let mut cluster = Cluster::start();
     cluster.add_replica_of(0);
-    let server = on(&cluster.url(), THREE);
+    let server = Penstock::start(THREE, &["--redis", &cluster.url()]);
     let client = server.grpc().await;
     let calls: Vec<_> = (0..60).map(|number| format!("k={number}")).collect();
     join_all(calls.iter().map(|call| client.ask(call))).await;
@@ -123,9 +124,7 @@ async fn a_dead_node_affects_only_its_keys_until_its_replica_takes_over() {
         .iter()
         .filter(|key| !key.ends_with("replicas"))
         .count();
-    let copied =
-        || cluster.nodes[3].run::<usize>("DBSIZE") == cluster.nodes[0].run::<usize>("DBSIZE");
-    crate::support::process::eventually("the charges are copied", || copied().then_some(()));
+    fleet::await_copy(&cluster.nodes[0], &cluster.nodes[3]);
 
     cluster.nodes[0].process.kill();
     let answers = join_all(calls.iter().map(|call| client.ask(call))).await;
@@ -136,7 +135,7 @@ async fn a_dead_node_affects_only_its_keys_until_its_replica_takes_over() {
     let mixed = format!("{} {}", lost[0].0, kept[0].0);
     assert!(client.ask(&mixed).await.is_allowed() && !client.ask(&mixed).await.is_allowed());
 
-    fleet::await_promotion(&cluster.nodes[3]);
+    cluster.nodes[3].run::<()>("CLUSTER FAILOVER TAKEOVER");
     let promoted = now();
     assert_eq!(client.enforcing(lost[1].0).await.statuses[0].limit_remaining, 1);
     assert_within("enforcing after a Cluster failover", promoted, 3);
@@ -147,7 +146,7 @@ async fn a_dead_node_affects_only_its_keys_until_its_replica_takes_over() {
 fn a_cluster_node_given_as_a_single_server_is_named_as_such() {
     let cluster = Cluster::start();
     for node in &cluster.nodes {
-        let server = on(&node.url(), THREE);
+        let server = Penstock::start(THREE, &["--redis", &node.url()]);
         assert!(
             server.logged("Redis is unavailable")[0]["error"]
                 .to_string()

@@ -8,12 +8,13 @@ use tempfile::TempDir;
 use crate::support::{
     envoy,
     penstock::{Penstock, command, policy},
+    process::{now, output_of},
     project,
 };
 
 /// The exit code, and everything printed.
 fn run(arguments: &[&str], path: &Path) -> (i32, String) {
-    let output = command().args(arguments).arg(path).output().unwrap();
+    let output = output_of(command().args(arguments).arg(path));
     let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
     (output.status.code().unwrap(), text)
 }
@@ -22,16 +23,18 @@ fn run(arguments: &[&str], path: &Path) -> (i32, String) {
 fn the_example_serves_and_denies_a_fourth_login() {
     let files = TempDir::new().unwrap();
     let file = files.path().join("example.yaml");
-    fs::write(&file, command().arg("example").output().unwrap().stdout).unwrap();
+    fs::write(&file, output_of(command().arg("example")).stdout).unwrap();
     let server = Penstock::serve(&file, &[]);
     let entries =
         json!([{ "key": "route", "value": "/login" }, { "key": "account", "value": "ada" }]);
     let call = json!({ "domain": "api", "descriptors": [{ "entries": entries }] });
+    let started = now();
     let replies: Vec<_> = (0..4).map(|_| server.post("/json", &call)).collect();
     assert_eq!(replies.iter().map(|reply| reply.status).collect::<Vec<_>>(), [200, 200, 200, 429]);
     assert_eq!(replies[3].header("content-type"), "application/json");
     assert_eq!(replies[3].json()["overallCode"], "OVER_LIMIT");
-    assert!((840..=900).contains(&replies[3].header("retry-after").parse().unwrap()));
+    let soonest = 899 - started.elapsed().as_secs();
+    assert!((soonest..=900).contains(&replies[3].header("retry-after").parse().unwrap()));
 }
 
 #[test]
@@ -47,8 +50,8 @@ fn the_shipped_envoy_files_validate() {
         files.filter(|file| file.file_name().to_string_lossy().starts_with("envoy")).collect();
     assert!(files.len() >= 2);
     for file in files {
-        let output = envoy::command().args(["--mode", "validate", "-c"]).arg(file.path()).output();
-        let output = output.unwrap();
+        let output =
+            output_of(envoy::command().args(["--mode", "validate", "-c"]).arg(file.path()));
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     }
 }

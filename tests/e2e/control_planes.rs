@@ -13,7 +13,7 @@ use crate::support::{
     envoy::Envoy,
     peers::{ControlPlane, POLICY_TYPE},
     penstock::Penstock,
-    process::{eventually, free_port},
+    process::{eventually, free_port, output_of},
     redis::Redis,
     upstream::Upstream,
 };
@@ -42,8 +42,7 @@ fn pushed(unit: i32, requests_per_unit: u32) -> RateLimitConfig {
 fn make_certificates(launch: &Launch) {
     let openssl = |arguments: &str| {
         let mut openssl = Command::new("openssl");
-        let output =
-            openssl.current_dir(launch.files.path()).args(arguments.split(' ')).output().unwrap();
+        let output = output_of(openssl.current_dir(launch.files.path()).args(arguments.split(' ')));
         assert!(output.status.success(), "{output:?}");
     };
     let leaf = " -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1";

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use crate::support::{
     client, envoy,
     penstock::{Penstock, command, policy},
-    process::{Process, free_port},
+    process::{Process, eventually, free_port, output_of},
     project,
     redis::Redis,
 };
@@ -28,9 +28,7 @@ const EVERYTHING: &str = "\
 
 /// Standard output, or everything printed if it fails.
 fn attempt(command: &mut Command) -> Result<String, String> {
-    let output = command.current_dir(project("")).output().unwrap_or_else(|error| {
-        panic!("cannot start {:?}: {error}. tests/run installs it", command.get_program())
-    });
+    let output = output_of(command.current_dir(project("")));
     let [out, err] = [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     if output.status.success() { Ok(out) } else { Err(out + &err) }
 }
@@ -255,7 +253,7 @@ fn prometheus_finds_every_series_that_the_alerts_and_the_dashboard_select() {
     let queries: Vec<_> = targets.map(|target| text(&target["expr"])).collect();
     assert!(queries.len() > 20);
     for query in queries {
-        assert!(has_result(query), "{query}");
+        eventually(query, || has_result(query).then_some(()));
     }
 
     let others = read("deploy/prometheus/alerts.yaml")
@@ -265,7 +263,7 @@ fn prometheus_finds_every_series_that_the_alerts_and_the_dashboard_select() {
     let selectors = captures(r"((?:penstock|process)_\w+(?:\{[^}]*\})?)", &others);
     assert!(selectors.len() > 10);
     for selector in selectors {
-        assert!(has_result(&selector), "{selector}");
+        eventually(&selector, || has_result(&selector).then_some(()));
     }
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use crate::support::{
     load::{Load, Record, pass_seconds},
     penstock::Penstock,
-    process::{Signal, now},
+    process::{Signal, is_strict, now},
     proxy::Proxy,
     redis::Redis,
 };
@@ -46,16 +46,7 @@ async fn faults_never_break_a_closed_budget_charge_twice_or_lose_a_call() {
     let (seconds, seed) = (setting("FAULT_SECONDS", 20), setting("FAULT_SEED", 1));
     let (redis, rng) = (Redis::start(), &mut Rng::with_seed(seed));
     let proxy = Proxy::start(redis.port);
-    let flags = [
-        "--redis",
-        &proxy.url(),
-        "--store-timeout",
-        "250ms",
-        "--drain-delay",
-        "300ms",
-        "--denial-log-rate",
-        "0",
-    ];
+    let flags = ["--redis", &proxy.url(), "--store-timeout", "250ms", "--denial-log-rate", "0"];
     let mut servers = [(); 2].map(|()| Penstock::start(&rules(0), &flags));
     let addresses =
         Arc::new(Mutex::new(servers.each_ref().map(|one| one.address("grpc").to_owned())));
@@ -63,6 +54,14 @@ async fn faults_never_break_a_closed_budget_charge_twice_or_lose_a_call() {
     let load = Load::routed(None, move |number| {
         let tally = if is_tallied(number) { format!(" call={number}") } else { String::new() };
         (own.lock()[number as usize % 2].clone(), budget_of(number) + &tally)
+    });
+
+    // One fault that is sure to bite, and one budget that is sure to be spent, whatever the seed.
+    redis.process.signal(Signal::STOP);
+    load.await_answers("a fault bites", |records| !records.iter().all(Record::is_exact));
+    redis.process.signal(Signal::CONT);
+    load.await_answers("a budget is spent", |records| {
+        admitted_by_budget(records).values().any(|&admitted| admitted >= BUDGET)
     });
 
     let (started, mut faults) = (now(), [0; 5]);
@@ -83,27 +82,46 @@ async fn faults_never_break_a_closed_budget_charge_twice_or_lose_a_call() {
                 let mut old =
                     std::mem::replace(&mut servers[which], Penstock::start(&rules(0), &flags));
                 addresses.lock()[which] = servers[which].address("grpc").to_owned();
+                // As a balancer would, before the replica stops listening.
+                load.await_calls(0);
                 old.stop();
             }
         }
+        // Not after each, so that faults also fall on a replica that is still recovering.
+        if faults.iter().sum::<u32>().is_multiple_of(4) {
+            await_recovery(&load);
+        }
     }
+    await_recovery(&load);
     let records = load.finish();
     let exact = records.iter().filter(|record| record.is_exact()).count();
     eprintln!("seed {seed}: {} calls, {exact} decided by Redis", records.len());
     eprintln!("pauses, cuts, flushes, reloads, restarts: {faults:?}");
-    assert!(
-        exact < records.len() && 2 * exact > records.len(),
-        "the faults must bite, but not always"
-    );
+    assert!(!is_strict() || 2 * exact > records.len(), "Redis must decide most calls");
     check_history(&records, &Penstock::start(&rules(0), &["--redis", &redis.url()])).await;
 }
 
-async fn check_history(records: &[Record], reader: &Penstock) {
-    let mut admitted = HashMap::<String, usize>::new();
+fn await_recovery(load: &Load) {
+    load.await_answers("Redis decides for both replicas", |records| {
+        let decides =
+            |replica| records.iter().any(|one| one.number % 2 == replica && one.is_exact());
+        decides(0) && decides(1)
+    });
+}
+
+fn admitted_by_budget(records: &[Record]) -> HashMap<String, usize> {
+    let mut admitted = HashMap::new();
     for record in records {
-        assert!(record.answer.is_ok(), "call {} got {:?}", record.number, record.answer);
         *admitted.entry(budget_of(record.number)).or_default() += usize::from(record.is_allowed());
     }
+    admitted
+}
+
+async fn check_history(records: &[Record], reader: &Penstock) {
+    for record in records {
+        assert!(record.answer.is_ok(), "call {} got {:?}", record.number, record.answer);
+    }
+    let admitted = admitted_by_budget(records);
     eprintln!(
         "{} of {} budgets were spent to the last",
         admitted.values().filter(|&&n| n == BUDGET).count(),

@@ -7,6 +7,7 @@ use tonic::Code;
 use crate::support::{
     client::{RateLimitRequest, request},
     penstock::Penstock,
+    process::connect,
     redis::Redis,
 };
 
@@ -25,9 +26,9 @@ async fn odd_values_are_limited_like_any_other() {
             assert!(!client.send(call).await.unwrap().is_allowed());
         }
     }
-    // The budgets, and the heartbeats.
     let keys: Vec<String> = redis.run("KEYS *");
-    assert!(keys.len() == 5 + 1 && keys.iter().all(|key| key.len() <= 40), "{keys:?}");
+    let budgets = keys.iter().filter(|key| !key.ends_with("replicas")).count();
+    assert!(budgets == 5 && keys.iter().all(|key| key.len() <= 40), "{keys:?}");
 }
 
 #[tokio::test]
@@ -71,7 +72,7 @@ fn bad_json_is_refused_with_its_cause() {
     }
     assert_eq!((server.get("/json").status, server.get("/nothing").status), (405, 404));
 
-    let mut stream = std::net::TcpStream::connect(server.address("http")).unwrap();
+    let mut stream = connect(server.address("http"));
     write!(stream, "POST /json HTTP/1.1\r\nhost: x\r\ncontent-length: 5000000\r\n\r\n").unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();

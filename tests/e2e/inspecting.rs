@@ -92,7 +92,7 @@ fn the_status_page_shows_live_traffic_as_text() {
     shows("#unmatched", "tenant=<img/src=x>");
     // The page groups thousands.
     let denied_rate = || browser.text("#rules .bad").replace(',', "").parse::<f64>().ok();
-    assert!(eventually("rates are live", denied_rate) > 0.0);
+    eventually("rates are live", || denied_rate().filter(|&rate| rate > 0.0));
     browser.type_into("#domain", "test");
     browser.type_into("#descriptors", &format!("{SCRIPT} usr=a\n"));
     shows("#explanation", "bursts of 120, then 2 a second");

@@ -1,6 +1,6 @@
 //! Reservations: directly, through Envoy, and as docs/metering.md shows them.
 
-use std::{io::Write, net::TcpStream, process::Command, thread};
+use std::{io::Write, process::Command, thread, time::Duration};
 
 use futures_util::future::join_all;
 use serde_json::{Value as Json, json};
@@ -11,10 +11,11 @@ use crate::{
         envoy::Envoy,
         fleet::Cluster,
         penstock::Penstock,
-        process::eventually,
+        process::{connect, eventually, in_time, now, output_of},
         project,
         redis::Redis,
         upstream::Upstream,
+        windows::wait_out_if_ending,
     },
     through_envoy::{at_once, count},
 };
@@ -24,6 +25,11 @@ use crate::{
 mod meter;
 
 const TOKENS: u64 = 2_000_000;
+
+/// A duration as JSON gives it.
+pub fn duration(text: &Json) -> Duration {
+    Duration::from_secs_f64(text.as_str().unwrap().trim_end_matches('s').parse().unwrap())
+}
 
 fn check(server: &Penstock, domain: &str, descriptors: &str) -> Reply {
     server.post("/v1/check", check_body(domain, descriptors))
@@ -68,9 +74,12 @@ fn the_json_routes_show_every_field() {
 
     let mut queued = check_body("test", "q");
     queued["noWait"] = true.into();
-    let delays = [(); 2]
-        .map(|()| server.post("/v1/check", &queued).json()["delay"].as_str().unwrap().to_owned());
-    assert!(delays[0] == "0s" && delays[1].starts_with("59"), "{delays:?}");
+    let started = now();
+    let [first, second] =
+        [(); 2].map(|()| server.post("/v1/check", &queued).json()["delay"].take());
+    assert_eq!(first, "0s");
+    let turn = Duration::from_mins(10);
+    assert!((turn - started.elapsed()..turn).contains(&duration(&second)), "{second}");
 }
 
 #[tokio::test]
@@ -152,7 +161,7 @@ fn envoy_alone_reserves_and_settles() {
         eventually("all are settled", || (all() == f64::from(2 + 4 * round)).then_some(()));
     }
 
-    let mut impatient = TcpStream::connect(&envoys[0].address).unwrap();
+    let mut impatient = connect(&envoys[0].address);
     impatient.write_all(b"GET /slow HTTP/1.1\r\nhost: x\r\nx-session: c\r\n\r\n").unwrap();
     eventually("it reaches the service", || (upstream.served() == 11).then_some(()));
     becomes("c", "streams", 3);
@@ -164,17 +173,18 @@ fn envoy_alone_reserves_and_settles() {
 #[tokio::test]
 async fn the_documented_clients_work() {
     let server = Penstock::serve(&project("config"), &[]);
-    meter::metered_call(server.address("grpc"), "s").await.unwrap();
+    let rust = || in_time("the client ends", meter::metered_call(server.address("grpc"), "s"));
+    rust().await.unwrap();
     let python = || {
         let mut python = Command::new("python3");
         python.arg(project("docs/clients/meter.py")).args([server.address("http"), "s"]);
-        python.env("no_proxy", "*").output().unwrap()
+        output_of(python.env("no_proxy", "*"))
     };
     assert!(python().status.success());
     assert_eq!((left(&server, "s", "tokens"), left(&server, "s", "streams")), (TOKENS - 84, 4));
 
     check(&server, "agents", &format!("agent_session=s*{}", TOKENS - 100));
-    assert!(meter::metered_call(server.address("grpc"), "s").await.is_err());
+    assert!(rust().await.is_err());
     assert!(python().stdout.starts_with(b"denied: retry in "));
 }
 
@@ -191,6 +201,9 @@ fn the_recipes_count_only_failed_logins_and_keep_what_an_upgrader_spent() {
     assert!([true, true, false].repeat(5).into_iter().all(log_in));
     assert!(!log_in(true));
 
+    // The recipe's month ends at midnight in New York.
+    let other = check(&server, "recipes", "plan=free,customer=other").json();
+    wait_out_if_ending(duration(&other["limits"][0]["resetAfter"]));
     assert_eq!(check(&server, "recipes", "plan=free,customer=c*1000").status, 200);
     assert_eq!(check(&server, "recipes", "plan=free,customer=c").status, 429);
     assert_eq!(

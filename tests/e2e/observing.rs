@@ -7,7 +7,13 @@ use tonic_reflection::pb::v1::{
     server_reflection_request::MessageRequest,
 };
 
-use crate::support::{client, penstock::Penstock, project, redis::Redis};
+use crate::support::{
+    client,
+    penstock::Penstock,
+    process::{eventually, in_time, now},
+    project,
+    redis::Redis,
+};
 
 const SERVICE: &str = "envoy.service.ratelimit.v3.RateLimitService";
 const RULES: &str = "\
@@ -27,7 +33,7 @@ async fn health_and_reflection_know_the_service() {
     let questions =
         stream::iter([ServerReflectionRequest { host: String::new(), message_request }]);
     let answers = ServerReflectionClient::new(channel).server_reflection_info(questions).await;
-    let answer = answers.unwrap().into_inner().message().await.unwrap();
+    let answer = in_time("it lists them", answers.unwrap().into_inner().message()).await.unwrap();
     assert!(format!("{answer:?}").contains(SERVICE));
 }
 
@@ -72,11 +78,14 @@ async fn the_denial_log_is_capped_escaped_and_redacted() {
     let long = format!("k=\n\u{1b}[2J\"{}*11", "x".repeat(50_000));
     let server = Penstock::start(RULES, &["--denial-log-rate", "1"]);
     let client = server.grpc().await;
+    let started = now();
     assert_eq!(client.admitted(&long, 200).await + client.admitted("token=hunter2", 1).await, 0);
-    let lines = crate::support::process::eventually("both rules have logged", || {
+    let lines = eventually("both rules have logged", || {
         Some(server.logged("denied")).filter(|all| all.iter().any(|line| line["rule"] == "token"))
     });
-    assert!(lines.len() < 100, "{} lines", lines.len());
+    // One line for `token`, and one for `k` in each second that the calls touched.
+    let seconds = started.elapsed().as_secs() as usize + 2;
+    assert!(lines.len() <= 1 + seconds, "{} lines", lines.len());
     assert_eq!([&lines[0]["name"], &lines[0]["reason"]], ["hourly", "never_fits"]);
     let descriptor = lines[0]["descriptor"].as_str().unwrap();
     assert!(descriptor.starts_with("k=\n\u{1b}[2J\"xx") && descriptor.len() < 128);

@@ -9,7 +9,7 @@ use crate::support::{
     client::{self, check_body},
     fleet::Cluster,
     penstock::{Penstock, command},
-    process::{assert_within, eventually, now},
+    process::{assert_within, eventually, free_port, now, output_of},
     project,
     redis::Redis,
 };
@@ -26,7 +26,7 @@ pub fn cli(server: &Penstock, arguments: &str) -> (i32, String) {
     let mut command = command();
     command.env("PENSTOCK_GRPC_ADDR", server.address("grpc"));
     command.env("PENSTOCK_ADMIN_ADDR", server.address("admin"));
-    let output = command.args(arguments.split(' ')).output().unwrap();
+    let output = output_of(command.args(arguments.split(' ')));
     (
         output.status.code().unwrap(),
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
@@ -101,7 +101,9 @@ fn overrides_are_listed_removed_by_id_and_redacted() {
 
 #[test]
 fn check_says_what_happened_and_exits_accordingly() {
-    let mut server = Penstock::start(RULES, &[]);
+    // A port that no other test's server takes once this one has stopped.
+    let mut server =
+        Penstock::start(RULES, &["--grpc-addr", &format!("127.0.0.1:{}", free_port())]);
     let (code, text) = cli(&server, "check test tenant=a --cost 2");
     assert!(code == 0 && text.starts_with("allowed\n") && text.contains("98 of 100"), "{text}");
     let (code, text) = cli(&server, "check test tenant=a token=b");
@@ -146,7 +148,7 @@ fn the_admin_listener_needs_a_token_off_loopback_and_checks_it() {
         "--http-addr",
         "127.0.0.1:0",
     ]);
-    let refusal = open.arg("--config").arg(project("config")).output().unwrap();
+    let refusal = output_of(open.arg("--config").arg(project("config")));
     assert!(
         !refusal.status.success()
             && String::from_utf8_lossy(&refusal.stderr).contains("--admin-token-file")

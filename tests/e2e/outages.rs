@@ -2,24 +2,41 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
+
 use crate::support::{
-    client::admitted_across,
+    client::{Grpc, RateLimitResponse, admitted_across, ask_with_deadline},
     fleet,
-    load::{Load, pass_seconds},
+    load::{Load, Record, pass_seconds},
     penstock::Penstock,
-    process::{Signal, assert_within, eventually, free_port, is_strict, now},
+    process::{
+        Signal, assert_within, eventually, free_port, in_time, is_strict, longer_and_longer, now,
+    },
     proxy::Proxy,
     redis::Redis,
 };
 
 pub const THREE: &str = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 3, per: 1h } }";
 
-/// With a timeout that a busy machine meets, but short enough to wait out.
-pub fn on(url: &str, rules: &str) -> Penstock {
-    Penstock::start(
-        rules,
-        &["--redis", url, "--store-timeout", if is_strict() { "250ms" } else { "2s" }],
-    )
+/// With a store timeout that never passes, so only a Redis that is really gone degrades an answer.
+fn on(url: &str, rules: &str) -> Penstock {
+    Penstock::start(rules, &["--redis", url])
+}
+
+/// For waiting out a Redis that is silent. A busy machine can miss this timeout too, so any one call
+/// may be degraded, and charged all the same.
+fn with_short_timeout(url: &str, rules: &str) -> Penstock {
+    Penstock::start(rules, &["--redis", url, "--store-timeout", "250ms"])
+}
+
+/// Makes a call for each number, fifty at a time.
+async fn ask_many(client: &Grpc, numbers: std::ops::Range<u32>) -> Vec<RateLimitResponse> {
+    let calls: Vec<_> = numbers.map(|number| format!("open={number} sum")).collect();
+    let mut answers = Vec::new();
+    for crowd in calls.chunks(50) {
+        answers.extend(join_all(crowd.iter().map(|call| client.ask(call))).await);
+    }
+    answers
 }
 
 #[tokio::test]
@@ -27,44 +44,66 @@ async fn a_paused_redis_costs_callers_nothing_and_gets_no_flood_when_it_resumes(
     let rules = "- { key: open, rate_limit: { algorithm: fixed_window, limit: 0, per: 1h } }\n\
                  - { key: sum, rate_limit: { unit: year, requests_per_unit: 1000000 } }";
     let redis = Redis::start();
-    let server = on(&redis.url(), rules);
-    let deadline = Duration::from_millis(if is_strict() { 20 } else { 1_000 });
+    let server = with_short_timeout(&redis.url(), rules);
+    let client = server.grpc().await;
     redis.process.signal(Signal::STOP);
-    let load = Load::start(server.address("grpc"), Some(deadline), |n| format!("open={n} sum"));
-    pass_seconds(10.0);
+    if is_strict() {
+        assert_envoys_deadline_is_met(&server);
+    }
+    in_time("the breaker opens", async {
+        let failed_at_once = r#"penstock_store_failures_total{cause="unavailable"}"#;
+        let before = server.metric(failed_at_once);
+        while server.metric(failed_at_once) == before {
+            assert!(ask_many(&client, 0..50).await.iter().all(RateLimitResponse::is_degraded));
+        }
+    })
+    .await;
+
+    let mut answers = ask_many(&client, 0..2_000).await;
     let memory = server.resident_megabytes();
-    pass_seconds(20.0);
+    answers.extend(ask_many(&client, 2_000..6_000).await);
     assert!(server.resident_megabytes() < memory + 5.0);
+    assert!(answers.iter().all(|answer| answer.is_allowed() && answer.is_degraded()));
     assert_eq!((server.metric("penstock_store_up"), server.get("/readyz").status), (0.0, 200));
-    let records = load.finish();
-    let in_time = records.iter().filter(|record| record.is_allowed() && !record.is_exact()).count();
-    eprintln!("{in_time} of {} calls got the configured answer in time", records.len());
-    assert!(100 * in_time >= 99 * records.len());
-    assert!(server.metric("penstock_lost_charges_total") > 0.9 * records.len() as f64);
+    assert!(server.metric("penstock_lost_charges_total") >= answers.len() as f64);
 
     redis.process.signal(Signal::CONT);
-    let (resumed, client) = (now(), server.grpc().await);
+    let resumed = now();
     assert!(!client.enforcing("open").await.is_allowed());
     assert_within("enforcing after a pause", resumed, 2);
     let left = client.enforcing("sum*0").await.statuses[0].limit_remaining;
     assert!(left > 1_000_000 - 512, "only the batch in flight may land: {left} left");
 }
 
+fn assert_envoys_deadline_is_met(server: &Penstock) {
+    let deadline = Some(Duration::from_millis(20));
+    let load = Load::start(server.address("grpc"), deadline, |n| format!("open={n} sum"));
+    pass_seconds(30.0);
+    let records = load.finish();
+    let in_time = records.iter().filter(|record| record.is_allowed() && !record.is_exact()).count();
+    eprintln!("{in_time} of {} calls got the configured answer in time", records.len());
+    assert!(100 * in_time >= 99 * records.len());
+}
+
 #[tokio::test]
-async fn a_short_deadline_alone_never_opens_the_breaker() {
-    let redis = Redis::start();
-    let server = Penstock::start(THREE, &["--redis", &redis.url()]);
-    let mut client = server.grpc().await;
-    redis.process.signal(Signal::STOP);
-    client.timeout = Some(Duration::from_millis(400));
-    for _ in 0..3 {
-        client.send(crate::support::client::request("k")).await.ok();
+async fn a_callers_deadline_brings_an_answer_and_never_opens_the_breaker() {
+    for deadline in longer_and_longer(Duration::from_millis(200)) {
+        let redis = Redis::start();
+        let server = Penstock::start(THREE, &["--redis", &redis.url(), "--threads", "1"]);
+        redis.process.signal(Signal::STOP);
+        for _ in 0..3 {
+            // The store's timeout never passes, so only the deadline can have brought this.
+            let answer = ask_with_deadline(server.address("grpc"), "k", deadline).await;
+            assert!(answer.is_allowed() && answer.is_degraded());
+        }
+        assert_eq!(server.metric("penstock_store_up"), 1.0);
+        redis.process.signal(Signal::CONT);
+        match server.grpc().await.admitted("k", 3).await {
+            // One was on its way. The others were dropped unsent, since they had been answered.
+            2 => break,
+            admitted => assert_eq!(admitted, 3, "at most one call may reach Redis"),
+        }
     }
-    assert_eq!(server.metric("penstock_store_up"), 1.0);
-    redis.process.signal(Signal::CONT);
-    client.timeout = None;
-    // The first was on its way. The others were dropped unsent, since their caller had gone.
-    assert_eq!(client.admitted("k", 3).await, 2);
 }
 
 #[tokio::test]
@@ -72,7 +111,10 @@ async fn redis_may_start_late_forget_its_scripts_and_restart() {
     let port = free_port();
     let server = on(&format!("redis://127.0.0.1:{port}"), THREE);
     let client = server.grpc().await;
-    pass_seconds(10.0);
+    if is_strict() {
+        // A long absence must not make it slower to come back.
+        pass_seconds(10.0);
+    }
     assert!(client.ask("k").await.is_degraded());
     assert_eq!((server.get("/healthcheck").status, server.metric("penstock_store_up")), (200, 0.0));
     for _ in 0..2 {
@@ -101,7 +143,7 @@ async fn a_primary_and_its_replica_may_swap_behind_one_address() {
     let server = on(&proxy.url(), THREE);
     let client = server.grpc().await;
     assert_eq!(client.admitted("k", 1).await, 1);
-    eventually("the charge is copied", || (new.run::<u32>("DBSIZE") == 2).then_some(()));
+    fleet::await_copy(&old, &new);
 
     new.run::<()>("REPLICAOF NO ONE");
     old.run::<()>(&format!("REPLICAOF 127.0.0.1 {}", new.port));
@@ -122,18 +164,20 @@ async fn sentinel_failovers_are_followed() {
         "redis+sentinel://127.0.0.1:{dead},{}/main?sentinel_pass=s3cret",
         sentinel.address()
     );
-    let server = on(&url, THREE);
+    let server = with_short_timeout(&url, &THREE.replace("limit: 3", "limit: 1000"));
     let client = server.grpc().await;
-    assert_eq!(client.admitted("k", 1).await, 1);
-    eventually("the charge is copied", || (replica.run::<u32>("DBSIZE") == 2).then_some(()));
+    let before = client.enforcing("k").await.statuses[0].limit_remaining;
+    fleet::await_copy(&primary, &replica);
     eventually("the sentinel knows the replica", || sentinel.process.log().find("+slave"));
 
     primary.process.signal(Signal::STOP);
-    fleet::await_promotion(&replica);
+    server.await_metric("penstock_store_up", 0.0);
+    fleet::fail_over(&sentinel, &replica);
     let promoted = now();
-    assert!(client.enforcing("k").await.is_allowed());
+    let after = client.enforcing("k").await;
     assert_within("enforcing after a Sentinel failover", promoted, 3);
-    assert_eq!(client.admitted("k", 5).await, 1);
+    assert!(after.is_allowed() && after.statuses[0].limit_remaining < before);
+    assert!(!client.enforcing(&format!("k*{before}")).await.is_allowed());
     server.await_metric("penstock_store_up", 1.0);
 }
 
@@ -141,8 +185,9 @@ async fn sentinel_failovers_are_followed() {
 async fn local_spends_a_share_and_leaves_no_debt_in_redis() {
     let limit = "algorithm: fixed_window, on_store_failure: local";
     let rules = format!(
-        "- {{ key: k, rate_limit: {{ {limit}, limit: 5, per: 10s }} }}\n\
-         - {{ key: share, rate_limit: {{ {limit}, limit: 10, per: 365d }} }}"
+        "- {{ key: brief, rate_limit: {{ {limit}, limit: 5, per: 1s }} }}\n\
+         - {{ key: odd, rate_limit: {{ {limit}, limit: 5, per: 365d }} }}\n\
+         - {{ key: even, rate_limit: {{ {limit}, limit: 10, per: 365d }} }}"
     );
     let redis = Redis::start();
     let proxy = Proxy::start(redis.port);
@@ -152,21 +197,27 @@ async fn local_spends_a_share_and_leaves_no_debt_in_redis() {
 
     proxy.point_at(None);
     proxy.cut();
-    let load = Load::start(servers[0].address("grpc"), None, |_| "k".into());
-    pass_seconds(25.0);
     for replica in &replicas {
-        let answers = futures_util::future::join_all((0..20).map(|_| replica.ask("share"))).await;
-        assert!(answers.iter().all(|answer| answer.is_degraded()));
-        assert_eq!(answers.iter().filter(|answer| answer.is_allowed()).count(), 5);
+        for (key, share) in [("odd", 2), ("even", 5)] {
+            let answers = join_all((0..20).map(|_| replica.ask(key))).await;
+            assert!(answers.iter().all(|answer| answer.is_degraded()));
+            assert_eq!(answers.iter().filter(|answer| answer.is_allowed()).count(), share);
+        }
     }
-    let admitted = load.finish().iter().filter(|record| record.is_allowed()).count();
-    assert!((6..=8).contains(&admitted), "2 in each of 3 or 4 windows, not {admitted}");
+    let admitted = |records: &[Record]| records.iter().filter(|one| one.is_allowed()).count();
+    let started = now();
+    let load = Load::start(servers[0].address("grpc"), None, |_| "brief".into());
+    load.await_answers("each window brings a new share", |records| admitted(records) >= 6);
+    let records = load.finish();
+    let windows = started.elapsed().as_secs() as usize + 2;
+    assert!(admitted(&records) <= 2 * windows);
 
     proxy.point_at(Some(redis.port));
+    for replica in &replicas {
+        replica.enforcing("even=other").await;
+    }
     servers.iter().for_each(|server| server.await_metric("penstock_store_up", 1.0));
-    let (second, _): (u64, u64) = redis.run("TIME");
-    pass_seconds((10 - second % 10) as f64);
-    assert_eq!(admitted_across(&replicas, "k", 20).await, 5);
+    assert_eq!(admitted_across(&replicas, "even", 20).await, 10);
     servers[1].stop();
     servers[0].await_metric("penstock_replicas", 1.0);
 }

@@ -1,6 +1,10 @@
 //! Floods of calls, keys and connections.
 
-use std::{io::Write, net::TcpStream};
+use std::{
+    io::{ErrorKind, Read, Write},
+    net::TcpStream,
+    time::Duration,
+};
 
 use futures_util::future::join_all;
 
@@ -9,10 +13,12 @@ use crate::{
     support::{
         load::pass_seconds,
         penstock::Penstock,
-        process::{Signal, eventually},
+        process::{Signal, connect, eventually, now},
         redis::Redis,
     },
 };
+
+const HALF_A_POST: &str = "POST /json HTTP/1.1\r\ncontent-length: 9\r\n\r\n{";
 
 #[tokio::test]
 async fn a_flood_of_denials_hardly_reaches_redis_and_a_refund_elsewhere_shows() {
@@ -21,10 +27,13 @@ async fn a_flood_of_denials_hardly_reaches_redis_and_a_refund_elsewhere_shows() 
     let servers = [(); 2].map(|()| Penstock::start(rules, &["--redis", &redis.url()]));
     let [first, second] = [servers[0].grpc().await, servers[1].grpc().await];
     assert_eq!(first.admitted("k", 6).await, 5);
+    let started = now();
     for _ in 0..200 {
         assert_eq!(first.admitted("k", 10).await, 0);
     }
-    assert!(servers[0].metric("penstock_store_batch_size_sum") < 400.0);
+    // A denial is good for a second, after which one crowd of ten may reach Redis.
+    let crowds = started.elapsed().as_secs_f64().ceil() + 1.0;
+    assert!(servers[0].metric("penstock_store_batch_size_sum") <= 6.0 + 10.0 * crowds);
 
     second.ask("k*-2").await;
     pass_seconds(1.0);
@@ -33,13 +42,15 @@ async fn a_flood_of_denials_hardly_reaches_redis_and_a_refund_elsewhere_shows() 
     assert_eq!(first.admitted("k=fresh", 7).await, 5);
 }
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn a_full_queue_answers_at_once_and_switches_no_limit_off() {
     let redis = Redis::start();
-    let flags = ["--redis", &redis.url(), "--threads", "1", "--store-timeout", "5m"];
+    let flags = ["--redis", &redis.url(), "--threads", "1"];
     let server = Penstock::start(THREE, &flags);
     let client = server.grpc().await;
+    let started = now();
     assert_eq!(client.admitted("k=spent", 4).await, 3);
+    // So that the denial is too old to be given without asking Redis.
     pass_seconds(1.0);
 
     redis.process.signal(Signal::STOP);
@@ -51,11 +62,10 @@ async fn a_full_queue_answers_at_once_and_switches_no_limit_off() {
         }));
     }
     let overloaded = r#"penstock_store_failures_total{cause="overloaded"}"#;
-    while server.metric(overloaded) < 1_000.0 {
-        tokio::time::sleep(std::time::Duration::from_millis(200)).await;
-    }
+    eventually("the queue overflows", || (server.metric(overloaded) >= 1_000.0).then_some(()));
     let answer = client.ask("k=spent").await;
-    assert!(!answer.is_allowed() && answer.is_degraded());
+    let may_be_forgotten = started.elapsed() >= Duration::from_mins(1);
+    assert!(answer.is_degraded() && (!answer.is_allowed() || may_be_forgotten));
     assert!(client.ask("k=innocent").await.is_allowed());
 
     redis.process.signal(Signal::CONT);
@@ -71,20 +81,27 @@ async fn idle_and_slow_connections_cannot_starve_the_others() {
     let old = server.grpc().await;
     old.ask("k=old").await;
     let mut idlers = Vec::new();
-    for (listener, start) in
-        [("grpc", "PRI * HT"), ("http", "POST /json HTTP/1.1\r\ncontent-length: 9\r\n\r\n{")]
-            .repeat(100)
-    {
-        let mut idler = TcpStream::connect(server.address(listener)).unwrap();
+    for (listener, start) in [("grpc", "PRI * HT"), ("http", HALF_A_POST)].repeat(100) {
+        let mut idler = connect(server.address(listener));
         idler.write_all(start.as_bytes()).ok();
+        idler.set_nonblocking(true).unwrap();
         idlers.push(idler);
     }
-    let evicted = r#"penstock_shed_total{cause="evicted_connection"}"#;
-    pass_seconds(1.0);
-    eventually("idlers are evicted", || (server.metric(evicted) >= 181.0).then_some(()));
+    // Seen from this side, since until all have been accepted they could push out a scrape too.
+    eventually("idlers are closed", || {
+        idlers.retain(is_open);
+        (idlers.len() < 20).then_some(())
+    });
+    assert!(server.metric(r#"penstock_shed_total{cause="evicted_connection"}"#) >= 181.0);
     assert!(server.metric("penstock_connections") <= 20.0);
     assert_eq!(server.grpc().await.admitted("k", 5).await + old.admitted("k=old", 5).await, 3 + 2);
-    eventually("slow messages are refused", || {
-        (server.metric(r#"penstock_shed_total{cause="slow_message"}"#) > 0.0).then_some(())
-    });
+
+    let mut slow = connect(server.address("http"));
+    slow.write_all(HALF_A_POST.as_bytes()).unwrap();
+    slow.read_to_end(&mut Vec::new()).unwrap();
+    assert!(server.metric(r#"penstock_shed_total{cause="slow_message"}"#) > 0.0);
+}
+
+fn is_open(mut stream: &TcpStream) -> bool {
+    stream.read_to_end(&mut Vec::new()).is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
 }

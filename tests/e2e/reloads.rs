@@ -1,12 +1,12 @@
 //! The policy changes under a running server.
 
-use std::{fs, os::unix::fs::symlink};
+use std::{fs, io::Write, os::unix::fs::symlink};
 
 use tempfile::TempDir;
 
 use crate::support::{
     penstock::{Penstock, policy},
-    process::{Signal, assert_within, now},
+    process::{Signal, assert_within, now, replace_file},
     redis::Redis,
 };
 
@@ -47,13 +47,17 @@ fn every_way_of_replacing_a_file_is_noticed() {
     let server = Penstock::serve(files.path(), &[]);
     let changes: [(&str, f64, &dyn Fn()); 5] = [
         ("a symlink swap", 2.0, &|| publish(2)),
-        ("an edit in place", 3.0, &|| fs::write(path("p.yaml"), policy(&hourly(3))).unwrap()),
+        ("an edit in place", 3.0, &|| {
+            // Not emptied first, or the server might find it so.
+            let mut file = fs::File::options().write(true).open(path("p.yaml")).unwrap();
+            file.write_all(policy(&hourly(3)).as_bytes()).unwrap();
+        }),
         ("a rename", 4.0, &|| {
             fs::write(path("p.yaml.new"), policy(&hourly(4))).unwrap();
             fs::rename(path("p.yaml.new"), path("p.yaml")).unwrap();
         }),
         ("a new file", 9.0, &|| {
-            fs::write(path("q.yml"), policy(&hourly(5).replace("k,", "j,"))).unwrap()
+            replace_file(path("q.yml"), policy(&hourly(5).replace("k,", "j,")))
         }),
         ("a removal", 5.0, &|| fs::remove_file(path("p.yaml")).unwrap()),
     ];
@@ -75,7 +79,7 @@ async fn a_bad_or_half_written_policy_leaves_the_last_good_one_serving() {
     let (client, whole) = (server.grpc().await, policy(&hourly(9)));
     for (failures, text) in (1..).zip([&whole[..whole.len() - 9], "", &whole.replace("per", "pre")])
     {
-        fs::write(&server.config, text).unwrap();
+        replace_file(&server.config, text);
         server.await_metric(FAILURES, failures.into());
         assert_eq!(client.admitted(&format!("k={failures}"), 5).await, 2);
     }
@@ -83,7 +87,7 @@ async fn a_bad_or_half_written_policy_leaves_the_last_good_one_serving() {
     crate::support::process::eventually("the cause is logged", || {
         server.process.log().find("policy.yaml:3: unknown key")
     });
-    fs::write(&server.config, whole).unwrap();
+    replace_file(&server.config, whole);
     server.await_metric("penstock_config_last_reload_successful", 1.0);
     assert_eq!(client.admitted("k", 10).await, 9);
 }

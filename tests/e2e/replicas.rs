@@ -1,6 +1,14 @@
 //! Two replicas on one Redis spend one budget.
 
-use crate::support::{client::admitted_across, penstock::Penstock, redis::Redis};
+use std::time::Duration;
+
+use crate::support::{
+    client::admitted_across,
+    penstock::Penstock,
+    process::{NEVER, now, span_text},
+    proxy::Proxy,
+    redis::Redis,
+};
 
 #[tokio::test]
 async fn parallel_calls_admit_exactly_the_limit() {
@@ -33,6 +41,21 @@ async fn parallel_denials_take_nothing_from_a_shared_budget() {
 }
 
 #[tokio::test]
+async fn a_replica_far_from_redis_is_slower_and_as_exact() {
+    const ROUND_TRIP: Duration = Duration::from_millis(200);
+    let rules = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 30, per: 1h } }";
+    let redis = Redis::start();
+    let proxy = Proxy::start(redis.port);
+    let servers = [proxy.url(), redis.url()].map(|url| Penstock::start(rules, &["--redis", &url]));
+    let replicas = [servers[0].grpc().await, servers[1].grpc().await];
+    proxy.delay(ROUND_TRIP);
+    let started = now();
+    assert_eq!(replicas[0].admitted("k", 1).await, 1);
+    assert!(started.elapsed() >= ROUND_TRIP);
+    assert_eq!(admitted_across(&replicas, "k", 50).await, 29);
+}
+
+#[tokio::test]
 async fn a_key_prefix_keeps_two_fleets_apart() {
     let rules = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 1, per: 1h } }";
     let redis = Redis::start();
@@ -47,7 +70,8 @@ async fn leases_admit_no_more_than_the_limit_and_go_back_when_a_replica_drains()
     let rules =
         "- { key: k, rate_limit: { algorithm: token_bucket, limit: 500, per: 365d, lease: 50 } }";
     let redis = Redis::start();
-    let mut servers = [(); 2].map(|()| Penstock::start(rules, &["--redis", &redis.url()]));
+    let flags = ["--redis", &redis.url(), "--drain-timeout", &span_text(NEVER)];
+    let mut servers = [(); 2].map(|()| Penstock::start(rules, &flags));
     let replicas = [servers[0].grpc().await, servers[1].grpc().await];
     for _ in 0..10 {
         assert_eq!(admitted_across(&replicas, "k", 20).await, 20);

@@ -11,7 +11,7 @@ use crate::{
         certificates::{Authority, Issued},
         client::{Grpc, request},
         penstock::Penstock,
-        process::free_port,
+        process::{free_port, in_time, replace_file},
         redis::Redis,
     },
 };
@@ -46,15 +46,16 @@ async fn mutual_tls_checks_the_name_and_follows_a_rotation() {
         assert_eq!(is_served(&server, &old, showing.as_ref()).await, served);
     }
 
+    let install = |from: &str, to: &str| replace_file(to, fs::read(from).unwrap());
     let renewed = new.issue("127.0.0.1");
-    fs::copy(&renewed.cert, &own.cert).unwrap();
+    install(&renewed.cert, &own.cert);
     server.await_metric(r#"penstock_tls_reloads_total{result="failure"}"#, 1.0);
     assert!(
         is_served(&server, &old, Some(&old.issue(MESH))).await,
         "half a rotation changes nothing"
     );
-    fs::copy(new.cert(), &ca).unwrap();
-    fs::copy(&renewed.key, &own.key).unwrap();
+    install(&new.cert(), &ca);
+    install(&renewed.key, &own.key);
     server.await_metric(r#"penstock_tls_reloads_total{result="success"}"#, 1.0);
     assert!(is_served(&server, &new, Some(&new.issue(MESH))).await);
     assert!(!is_served(&server, &new, Some(&old.issue(MESH))).await);
@@ -122,7 +123,8 @@ async fn unix_sockets_serve_on_both_sides_and_outlive_a_crash() {
         (format!("redis+unix://{}", path("redis")), format!("unix:{}", path("grpc")));
     for admitted in [2, 1] {
         let _server = Penstock::start(THREE, &["--redis", &url, "--grpc-addr", &address]);
-        let channel = Endpoint::from_shared(address.clone()).unwrap().connect().await.unwrap();
+        let endpoint = Endpoint::from_shared(address.clone()).unwrap();
+        let channel = in_time("it connects", endpoint.connect()).await.unwrap();
         let client = Grpc { channel, timeout: None };
         client.enforcing("k*0").await;
         assert_eq!(client.admitted("k", 2).await, admitted);

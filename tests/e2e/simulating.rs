@@ -7,6 +7,7 @@ use tempfile::TempDir;
 
 use crate::support::{
     penstock::{command, policy},
+    process::output_of,
     project,
 };
 
@@ -31,8 +32,7 @@ impl Bench {
             .current_dir(&self.0)
             .args(["simulate", "--config", "p.yaml"])
             .args(arguments.split_whitespace());
-        let output =
-            command.stdin(fs::File::open(self.0.path().join("trace")).unwrap()).output().unwrap();
+        let output = output_of(command.stdin(fs::File::open(self.0.path().join("trace")).unwrap()));
         let text = |bytes| String::from_utf8(bytes).unwrap();
         (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value as Json, json};
 use tonic::{Status, transport::Channel};
 
@@ -13,6 +14,7 @@ pub use self::wire::envoy::{
     extensions::common::ratelimit::v3::{RateLimitDescriptor, rate_limit_descriptor::Entry},
     service::ratelimit::v3::{RateLimitRequest, RateLimitResponse},
 };
+use super::process::{PATIENCE, in_time};
 
 #[allow(clippy::all, dead_code)]
 pub mod wire {
@@ -59,20 +61,23 @@ impl RateLimitResponse {
 #[derive(Clone)]
 pub struct Grpc {
     pub channel: Channel,
+    /// The deadline that each call tells the server of, and at which it gives up.
     pub timeout: Option<Duration>,
 }
 
 impl Grpc {
     pub async fn connect(address: &str) -> Self {
         let endpoint = Channel::from_shared(format!("http://{address}")).unwrap();
-        Self { channel: endpoint.connect().await.unwrap(), timeout: None }
+        // For other services' clients on this channel. The server is not told of it.
+        let endpoint = endpoint.timeout(2 * PATIENCE);
+        Self { channel: in_time("it connects", endpoint.connect()).await.unwrap(), timeout: None }
     }
 
     pub async fn send(&self, message: RateLimitRequest) -> Result<RateLimitResponse, Status> {
         let mut call = tonic::Request::new(message);
         self.timeout.inspect(|&timeout| call.set_timeout(timeout));
         let mut client = RateLimitServiceClient::new(self.channel.clone());
-        Ok(client.should_rate_limit(call).await?.into_inner())
+        Ok(in_time("a call is answered", client.should_rate_limit(call)).await?.into_inner())
     }
 
     pub async fn ask(&self, descriptors: &str) -> RateLimitResponse {
@@ -89,12 +94,34 @@ impl Grpc {
                 }
             }
         };
-        tokio::time::timeout(Duration::from_secs(60), asking).await.expect("Redis decides again")
+        in_time("Redis decides again", asking).await
     }
 
     pub async fn admitted(&self, descriptors: &str, times: usize) -> usize {
         admitted_across(std::slice::from_ref(self), descriptors, times).await
     }
+}
+
+/// Tells the server of a deadline, but waits on past it. A [`Channel`] would give up, and the test
+/// would then turn on the few milliseconds that the server leaves for the way back.
+pub async fn ask_with_deadline(
+    address: &str,
+    descriptors: &str,
+    deadline: Duration,
+) -> RateLimitResponse {
+    let asking = async {
+        let stream = TokioIo::new(tokio::net::TcpStream::connect(address).await.unwrap());
+        let handshake = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream);
+        let (mut sender, connection) = handshake.await.unwrap();
+        tokio::spawn(connection);
+        let service =
+            tower::service_fn(|call: http::Request<tonic::body::Body>| sender.send_request(call));
+        let origin = format!("http://{address}").parse().unwrap();
+        let mut call = tonic::Request::new(request(descriptors));
+        call.set_timeout(deadline);
+        RateLimitServiceClient::with_origin(service, origin).should_rate_limit(call).await
+    };
+    in_time("a call is answered", asking).await.unwrap().into_inner()
 }
 
 /// Makes all the calls at once, dealt out among the replicas. None may be degraded.
@@ -135,6 +162,7 @@ pub fn send(
     body: &str,
 ) -> Reply {
     let config = ureq::Agent::config_builder().http_status_as_error(false).proxy(None);
+    let config = config.timeout_global(Some(PATIENCE));
     let agent = config.allow_non_standard_methods(true).build().new_agent();
     let request = http::Request::builder().method(method).uri(format!("http://{address}{path}"));
     let request =

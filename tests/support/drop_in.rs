@@ -7,8 +7,9 @@ use tempfile::TempDir;
 use super::{
     client::{self, Grpc, Reply},
     penstock::{self, policy},
-    process::{Process, free_port},
+    process::{NEVER, Process, free_port, span_text},
     redis::Redis,
+    windows::keep_clear_of_midnight,
 };
 
 pub struct Launch {
@@ -19,17 +20,19 @@ pub struct Launch {
 impl Launch {
     /// With what every control plane sets, and ports of its own. Others are given as `A=b C=d`.
     pub fn new(redis: &Redis, variables: &str) -> Self {
+        keep_clear_of_midnight();
         let mut launch = Self { files: TempDir::new().unwrap(), variables: BTreeMap::new() };
         let ports =
             ["PORT", "GRPC_PORT", "DEBUG_PORT"].map(|name| format!("{name}={}", free_port()));
         launch.set(&format!(
             "{} HOST=127.0.0.1 GRPC_HOST=127.0.0.1 DEBUG_HOST=127.0.0.1 PROMETHEUS_ADDR=127.0.0.1:{} \
              RUNTIME_ROOT={} RUNTIME_SUBDIRECTORY=ratelimit RUNTIME_IGNOREDOTFILES=true USE_STATSD=false \
-             REDIS_SOCKET_TYPE=tcp REDIS_URL={} PENSTOCK_STORE_TIMEOUT=20s PENSTOCK_DRAIN_DELAY=0 {variables}",
+             REDIS_SOCKET_TYPE=tcp REDIS_URL={} PENSTOCK_STORE_TIMEOUT={} PENSTOCK_DRAIN_DELAY=0 {variables}",
             ports.join(" "),
             free_port(),
             launch.path("data"),
             redis.address(),
+            span_text(NEVER),
         ));
         launch
     }

@@ -2,11 +2,12 @@
 
 use std::{fs, process::Command};
 
+use regex::Regex;
 use tempfile::TempDir;
 
 use super::{
     client::{self, Reply},
-    process::{Process, free_port, program},
+    process::{NEVER, Process, free_port, is_strict, program},
     project,
     upstream::Upstream,
 };
@@ -18,6 +19,7 @@ pub fn command() -> Command {
 pub struct Envoy {
     pub process: Process,
     pub address: String,
+    admin: String,
     _files: TempDir,
 }
 
@@ -38,19 +40,47 @@ impl Envoy {
             config =
                 config.replace(&format!("port_value: {usual} "), &format!("port_value: {own} "));
         }
-        // On a busy machine a timeout would let a request through uncounted.
-        config = config.replace("timeout: 0.02s", "timeout: 20s");
+        let admin_port = free_port();
+        let admin =
+            format!("{{ socket_address: {{ address: 127.0.0.1, port_value: {admin_port} }} }}");
+        let config = format!("{}\nadmin: {{ address: {admin} }}\n", without_timeouts(&config));
         fs::write(files.path().join("envoy.yaml"), config).unwrap();
         let mut command = command();
         command.current_dir(files.path()).args(["-c", "envoy.yaml", "--disable-hot-restart"]);
         command.args(["--concurrency", "1", "--file-flush-interval-msec", "10"]);
         let mut process = Process::spawn(&mut command, &files.path().join("envoy.log"));
-        let address = format!("127.0.0.1:{port}");
-        process.wait_until(|_| std::net::TcpStream::connect(&address).ok());
-        Self { process, address, _files: files }
+        let admin = format!("127.0.0.1:{admin_port}");
+        process.wait_until(|_| std::net::TcpStream::connect(&admin).ok());
+        process.wait_until(|_| (client::get(&admin, "/ready", &[]).status == 200).then_some(()));
+        Self { process, address: format!("127.0.0.1:{port}"), admin, _files: files }
+    }
+
+    /// Whether the replica on this port passes Envoy's health checks.
+    pub fn finds_healthy(&self, port: u16) -> bool {
+        let line = format!("penstock::127.0.0.1:{port}::health_flags::healthy");
+        client::get(&self.admin, "/clusters", &[]).body.contains(&line)
+    }
+
+    /// One of Envoy's own counters.
+    pub fn counter(&self, name: &str) -> u64 {
+        let page = client::get(&self.admin, &format!("/stats?filter={name}$"), &[]).body;
+        page.trim().rsplit(' ').next().unwrap().parse().unwrap()
     }
 
     pub fn get(&self, path: &str, headers: &[(&str, &[u8])]) -> Reply {
         client::get(&self.address, path, headers)
     }
+}
+
+/// On a busy machine a timeout would let a request through uncounted, or fail a health check.
+fn without_timeouts(config: &str) -> String {
+    let never = format!("timeout: {}s", NEVER.as_secs());
+    if is_strict() {
+        return config.replace("timeout: 0.02s", &never);
+    }
+    Regex::new(r"timeout: [\d.]+s")
+        .unwrap()
+        .replace_all(config, &never)
+        .replace("route: { cluster: service }", &format!("route: {{ cluster: service, {never} }}"))
+        .replace("type: STRICT_DNS", &format!("type: STRICT_DNS\n      connect_{never}"))
 }

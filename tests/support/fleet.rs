@@ -1,7 +1,9 @@
 //! Several Redis servers: replicas, sentinels and clusters.
+//!
+//! None of them fails over by itself, which a starved machine would set off. A test says when.
 
 use super::{
-    process::{eventually, free_port},
+    process::{NEVER, eventually, free_port},
     redis::Redis,
 };
 
@@ -23,22 +25,34 @@ pub fn await_sync(replica: &Redis) {
     eventually("a replica is in sync", linked);
 }
 
-pub fn await_promotion(replica: &Redis) {
-    // Sentinel closes its connections as it promotes it.
-    eventually("a replica is promoted", || {
-        replica.try_run::<String>("INFO replication").ok()?.find("role:master")
+/// Waits until the replica has all that the primary has now.
+pub fn await_copy(primary: &Redis, replica: &Redis) {
+    let written: u64 = primary.info("master_repl_offset");
+    eventually("the writes are copied", || {
+        (replica.info::<u64>("slave_repl_offset") >= written).then_some(())
     });
 }
 
-/// Watches the primary under the name `main`, and can fail it over alone.
+/// Watches the primary under the name `main`.
 pub fn sentinel(primary: &Redis, more: &[&str]) -> Redis {
-    let monitor = format!("sentinel monitor main 127.0.0.1 {} 1", primary.port);
-    let own = [
-        &monitor,
-        "sentinel down-after-milliseconds main 1000",
-        "sentinel failover-timeout main 5000",
+    let own: [&str; _] = [
+        &format!("sentinel monitor main 127.0.0.1 {} 1", primary.port),
+        &format!("sentinel down-after-milliseconds main {}", NEVER.as_millis()),
+        &format!("sentinel failover-timeout main {}", NEVER.as_millis()),
     ];
     Redis::start_on(free_port(), &[&own, more].concat())
+}
+
+pub fn fail_over(sentinel: &Redis, replica: &Redis) {
+    eventually("the replica is promoted", || {
+        // Sentinel closes the replica's connections as it promotes it.
+        let promoted = replica.try_run::<String>("INFO replication").ok()?.find("role:master");
+        if promoted.is_none() {
+            // Refused until the sentinel knows the replica, and while a failover is under way.
+            sentinel.try_run::<()>("SENTINEL FAILOVER main").ok();
+        }
+        promoted
+    });
 }
 
 pub fn addresses(servers: &[Redis]) -> String {
@@ -84,7 +98,7 @@ impl Cluster {
     fn join(&mut self, preparations: &[String]) {
         let settings = [
             "cluster-enabled yes",
-            "cluster-node-timeout 2000",
+            &format!("cluster-node-timeout {}", NEVER.as_millis()),
             "cluster-require-full-coverage no",
         ];
         let node = Redis::start_on(free_port(), &[&settings[..], &[QUICK_SYNC]].concat());

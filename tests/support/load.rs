@@ -1,24 +1,26 @@
 //! Calls at a steady rate, on a thread of their own, so that a test may block meanwhile.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::SeqCst},
-    },
+    collections::{BTreeSet, HashMap},
+    sync::Arc,
     thread::{self, JoinHandle},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
 use tonic::Status;
 
 use super::{
     client::{Grpc, RateLimitResponse, request},
-    process::{is_strict, now},
+    process::{eventually, is_strict},
 };
+
+/// On a machine that cannot keep up, the load slows down rather than overflow the server's queues.
+const MAX_OPEN_CALLS: usize = 1_000;
 
 pub struct Record {
     pub number: u64,
-    pub sent: Instant,
     pub answer: Result<RateLimitResponse, Status>,
 }
 
@@ -33,9 +35,20 @@ impl Record {
     }
 }
 
+/// Runs until it is finished or dropped, so it ends with its test.
 pub struct Load {
-    stopped: Arc<AtomicBool>,
-    thread: JoinHandle<Vec<Record>>,
+    progress: Arc<Mutex<Progress>>,
+    thread: Option<JoinHandle<()>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    next_number: u64,
+    /// The numbers of the calls that have no answer yet.
+    open: BTreeSet<u64>,
+    /// In the order of their answers.
+    records: Vec<Record>,
+    stopped: bool,
 }
 
 impl Load {
@@ -50,14 +63,64 @@ impl Load {
         timeout: Option<Duration>,
         call: impl Fn(u64) -> (String, String) + Send + 'static,
     ) -> Self {
-        let stopped = Arc::new(AtomicBool::new(false));
-        let own = stopped.clone();
-        Self { stopped, thread: thread::spawn(move || drive(timeout, call, &own)) }
+        let progress = Arc::<Mutex<Progress>>::default();
+        let own = progress.clone();
+        Self { progress, thread: Some(thread::spawn(move || drive(timeout, call, &own))) }
     }
 
-    pub fn finish(self) -> Vec<Record> {
-        self.stopped.store(true, SeqCst);
-        self.thread.join().unwrap()
+    /// Waits until the calls made so far, and so many more, are all answered.
+    #[track_caller]
+    pub fn await_calls(&self, more: u64) {
+        let end = self.progress.lock().next_number + more;
+        eventually("the calls are answered", || {
+            let progress = self.progress.lock();
+            (*progress.open.first().unwrap_or(&progress.next_number) >= end).then_some(())
+        });
+    }
+
+    /// Waits until the answers that come from now on show something.
+    #[track_caller]
+    pub fn await_answers(&self, what: &str, show_it: impl Fn(&[Record]) -> bool) {
+        let start = self.progress.lock().records.len();
+        eventually(what, || show_it(&self.progress.lock().records[start..]).then_some(()));
+    }
+
+    /// Waits for the calls that are open, and gives every call's record.
+    pub fn finish(mut self) -> Vec<Record> {
+        self.progress.lock().stopped = true;
+        self.thread.take().unwrap().join().unwrap();
+        std::mem::take(&mut self.progress.lock().records)
+    }
+}
+
+impl Drop for Load {
+    fn drop(&mut self) {
+        self.progress.lock().stopped = true;
+    }
+}
+
+impl Progress {
+    /// Gives the new call's number, unless the load has been stopped.
+    fn begin_call(&mut self) -> Option<u64> {
+        if self.stopped {
+            return None;
+        }
+        let number = self.next_number;
+        self.next_number += 1;
+        self.open.insert(number);
+        Some(number)
+    }
+
+    fn end_call(&mut self, number: u64, answer: Result<RateLimitResponse, Status>) {
+        // Only what tests ask about, since a long run keeps a million of these.
+        let answer = answer.map(|all| RateLimitResponse {
+            statuses: Vec::new(),
+            response_headers_to_add: Vec::new(),
+            raw_body: Vec::new(),
+            ..all
+        });
+        self.open.remove(&number);
+        self.records.push(Record { number, answer });
     }
 }
 
@@ -65,39 +128,32 @@ impl Load {
 async fn drive(
     timeout: Option<Duration>,
     call: impl Fn(u64) -> (String, String),
-    stopped: &AtomicBool,
-) -> Vec<Record> {
+    progress: &Arc<Mutex<Progress>>,
+) {
     let mut ticks =
         tokio::time::interval(Duration::from_secs(1) / if is_strict() { 2_000 } else { 200 });
-    let (mut calls, mut clients) = (Vec::new(), std::collections::HashMap::new());
-    for number in (0..).take_while(|_| !stopped.load(SeqCst)) {
+    let mut calls = JoinSet::new();
+    let mut clients = HashMap::new();
+    for number in std::iter::from_fn(|| progress.lock().begin_call()) {
         ticks.tick().await;
+        if calls.len() == MAX_OPEN_CALLS {
+            calls.join_next().await.unwrap().unwrap();
+        }
         let (address, descriptors) = call(number);
         if !clients.contains_key(&address) {
             clients.insert(address.clone(), Grpc { timeout, ..Grpc::connect(&address).await });
         }
-        let (client, sent) = (clients[&address].clone(), now());
-        calls.push(tokio::spawn(async move {
+        let client = clients[&address].clone();
+        let progress = progress.clone();
+        calls.spawn(async move {
             let answer = client.send(request(&descriptors)).await;
-            // Only what tests ask about, since a long run keeps a million of these.
-            let answer = answer.map(|all| RateLimitResponse {
-                statuses: Vec::new(),
-                response_headers_to_add: Vec::new(),
-                raw_body: Vec::new(),
-                ..all
-            });
-            Record { number, sent, answer }
-        }));
+            progress.lock().end_call(number, answer);
+        });
     }
-    // One by one: tokio yields every 128 results, and `join_all` would poll all the rest each time.
-    let mut records = Vec::with_capacity(calls.len());
-    for call in calls {
-        records.push(call.await.unwrap());
-    }
-    records
+    calls.join_all().await;
 }
 
-/// Lets real processes run on.
+/// Lets real processes run on. Only for a wait that does no harm by lasting longer.
 pub fn pass_seconds(seconds: f64) {
     thread::sleep(Duration::from_secs_f64(seconds));
 }

@@ -13,6 +13,7 @@ pub mod process;
 pub mod proxy;
 pub mod redis;
 pub mod upstream;
+pub mod windows;
 
 use std::path::{Path, PathBuf};
 

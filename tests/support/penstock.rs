@@ -11,7 +11,8 @@ use tempfile::TempDir;
 
 use super::{
     client::{self, Grpc, Reply},
-    process::{Process, Signal, eventually, program},
+    process::{NEVER, Process, Signal, eventually, program, replace_file, span_text},
+    windows::keep_clear_of_midnight,
 };
 
 /// `PENSTOCK` names another build, such as the release one.
@@ -51,26 +52,36 @@ impl Penstock {
     }
 
     fn launch(files: TempDir, config: PathBuf, flags: &[&str]) -> Self {
+        keep_clear_of_midnight();
         let mut command = command();
         command.current_dir(files.path()).arg("serve").args(flags);
         command.envs(Some(("PENSTOCK_CONFIG", &config)).filter(|_| config.exists()));
-        // Variables, so that a test's flags win. The timeout is for machines that are busy.
+        // Variables, so that a test's flags win.
         command.envs([
             ("PENSTOCK_ADMIN_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_DRAIN_DELAY", "0"),
             ("PENSTOCK_GRPC_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_HTTP_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_LOG_FORMAT", "json"),
-            ("PENSTOCK_STORE_TIMEOUT", "20s"),
+            ("PENSTOCK_STORE_TIMEOUT", &span_text(NEVER)),
             ("PENSTOCK_THREADS", "2"),
         ]);
-        let mut process = Process::spawn(&mut command, &files.path().join("penstock.log"));
-        let serving = process.wait_until(|process| lines(process, "serving").pop());
+        let log = files.path().join("penstock.log");
+        let mut process = spawn_until_serving(&mut command, &log);
+        // Its first connection to Redis has a fixed second, which a starved machine can miss.
+        for _ in 0..3 {
+            let outages = lines(&process, "Redis is unavailable");
+            if outages.iter().any(|line| line["error"].to_string().contains("no answer")) {
+                process.kill();
+                process = spawn_until_serving(&mut command, &log);
+            }
+        }
+        let serving = lines(&process, "serving").pop().unwrap();
         Self { process, config, serving, _files: files }
     }
 
     pub fn rewrite(&self, rules: &str) {
-        fs::write(&self.config, policy(rules)).unwrap();
+        replace_file(&self.config, policy(rules));
     }
 
     /// Drains it, which must go well.
@@ -121,6 +132,12 @@ impl Penstock {
     pub fn logged(&self, message: &str) -> Vec<Json> {
         eventually(message, || Some(lines(&self.process, message)).filter(|all| !all.is_empty()))
     }
+}
+
+fn spawn_until_serving(command: &mut Command, log: &Path) -> Process {
+    let mut process = Process::spawn(command, log);
+    process.wait_until(|process| lines(process, "serving").pop());
+    process
 }
 
 fn lines(process: &Process, message: &str) -> Vec<Json> {

@@ -1,26 +1,54 @@
-//! A TCP relay to Redis that a test can cut or point elsewhere.
+//! A TCP relay to Redis that a test can cut, slow down or point elsewhere.
+//!
+//! It runs on plain threads, since tokio's timers round up to a whole millisecond.
 
-use std::{net, sync::Arc, thread};
+use std::{
+    io::{self, Read, Write},
+    net::{Shutdown, TcpListener, TcpStream},
+    sync::{Arc, Weak, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
-use tokio::net::{TcpListener, TcpStream};
-use tokio_util::sync::CancellationToken;
 
-#[derive(Clone)]
+use super::process::now;
+
+const CHUNK_BYTES: usize = 1 << 16;
+/// For each direction of a connection. Past this the sender has to wait.
+const MAX_CHUNKS_UNDER_WAY: usize = 4096;
+
+/// Stops, and closes its connections, when dropped.
 pub struct Proxy {
     port: u16,
-    /// Where new connections go, and what ends the open ones.
-    state: Arc<Mutex<(Option<u16>, CancellationToken)>>,
+    state: Arc<Mutex<State>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Where new connections go. With none, they are closed at once.
+    target: Option<u16>,
+    round_trip: Duration,
+    sockets: Vec<Weak<TcpStream>>,
+    stopped: bool,
+}
+
+struct Chunk {
+    due: Instant,
+    bytes: Vec<u8>,
 }
 
 impl Proxy {
     pub fn start(target: u16) -> Self {
-        let listener = net::TcpListener::bind("127.0.0.1:0").unwrap();
-        listener.set_nonblocking(true).unwrap();
-        let state = Arc::new(Mutex::new((Some(target), CancellationToken::new())));
-        let proxy = Self { port: listener.local_addr().unwrap().port(), state };
-        let own = proxy.clone();
-        thread::spawn(move || own.relay(listener));
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let state = Arc::new(Mutex::new(State { target: Some(target), ..State::default() }));
+        let proxy = Self { port: listener.local_addr().unwrap().port(), state: state.clone() };
+        thread::spawn(move || {
+            for near in listener.incoming().flatten().take_while(|_| !state.lock().stopped) {
+                // If the target refuses, the caller finds its connection closed.
+                connect(near, &state).ok();
+            }
+        });
         proxy
     }
 
@@ -30,23 +58,67 @@ impl Proxy {
 
     /// Open connections stay as they are.
     pub fn point_at(&self, target: Option<u16>) {
-        self.state.lock().0 = target;
+        self.state.lock().target = target;
     }
 
+    /// Adds this much to every round trip from now on, half in each direction. Bytes keep their
+    /// order, and those sent close together travel together, as on a long wire.
+    pub fn delay(&self, round_trip: Duration) {
+        self.state.lock().round_trip = round_trip;
+    }
+
+    /// Closes the open connections before it returns. What was still under way is lost.
     pub fn cut(&self) {
-        std::mem::take(&mut self.state.lock().1).cancel();
-    }
-
-    #[tokio::main(flavor = "current_thread")]
-    async fn relay(self, listener: net::TcpListener) {
-        let listener = TcpListener::from_std(listener).unwrap();
-        while let Ok((mut near, _)) = listener.accept().await {
-            let (Some(target), cut) = self.state.lock().clone() else { continue };
-            tokio::spawn(cut.run_until_cancelled_owned(async move {
-                let mut far = TcpStream::connect(("127.0.0.1", target)).await?;
-                near.set_nodelay(true).and(far.set_nodelay(true))?;
-                tokio::io::copy_bidirectional(&mut near, &mut far).await
-            }));
+        for socket in self.state.lock().sockets.drain(..).filter_map(|socket| socket.upgrade()) {
+            socket.shutdown(Shutdown::Both).ok();
         }
     }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.state.lock().stopped = true;
+        self.point_at(None);
+        self.cut();
+        // Wakes the thread that accepts, so that it ends.
+        TcpStream::connect(("127.0.0.1", self.port)).ok();
+    }
+}
+
+fn connect(near: TcpStream, state: &Arc<Mutex<State>>) -> io::Result<()> {
+    // Locked throughout, so that a cut cannot miss a connection that is being made.
+    let mut locked = state.lock();
+    let Some(target) = locked.target else { return Ok(()) };
+    let far = Arc::new(TcpStream::connect(("127.0.0.1", target))?);
+    let near = Arc::new(near);
+    near.set_nodelay(true)?;
+    far.set_nodelay(true)?;
+    locked.sockets.retain(|socket| socket.strong_count() > 0);
+    locked.sockets.extend([&near, &far].map(Arc::downgrade));
+    relay(near.clone(), far.clone(), state.clone());
+    relay(far, near, state.clone());
+    Ok(())
+}
+
+/// One thread notes when each chunk arrives and another delivers it, so that delays do not add up.
+fn relay(from: Arc<TcpStream>, to: Arc<TcpStream>, state: Arc<Mutex<State>>) {
+    let (sender, chunks) = mpsc::sync_channel(MAX_CHUNKS_UNDER_WAY);
+    thread::spawn(move || {
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while let Ok(length @ 1..) = (&*from).read(&mut buffer) {
+            let due = now() + state.lock().round_trip / 2;
+            if sender.send(Chunk { due, bytes: buffer[..length].to_vec() }).is_err() {
+                break;
+            }
+        }
+    });
+    thread::spawn(move || {
+        for Chunk { due, bytes } in chunks {
+            thread::sleep(due.saturating_duration_since(now()));
+            if (&*to).write_all(&bytes).is_err() {
+                break;
+            }
+        }
+        to.shutdown(Shutdown::Write).ok();
+    });
 }

@@ -5,11 +5,12 @@ use std::net::TcpStream;
 use redis::{FromRedisValue, RedisResult};
 use tempfile::TempDir;
 
-use super::process::{Process, free_port, program};
+use super::process::{NEVER, PATIENCE, Process, free_port, program};
 
 pub struct Redis {
     pub process: Process,
     pub port: u16,
+    password: Option<String>,
     _files: TempDir,
 }
 
@@ -21,7 +22,9 @@ impl Redis {
     /// `settings` are lines of its configuration file.
     pub fn start_on(port: u16, settings: &[&str]) -> Self {
         let files = TempDir::new().unwrap();
-        let config = format!("port {port}\nbind 127.0.0.1\nsave ''\n{}\n", settings.join("\n"));
+        // Past `lua-time-limit`, as on a starved machine, Redis would answer others with an error.
+        let usual = format!("bind 127.0.0.1\nsave ''\nlua-time-limit {}", NEVER.as_millis());
+        let config = format!("port {port}\n{usual}\n{}\n", settings.join("\n"));
         std::fs::write(files.path().join("redis.conf"), config).unwrap();
         let mut command = program("REDIS_SERVER", "redis-server");
         command.current_dir(files.path()).arg(files.path().join("redis.conf"));
@@ -30,7 +33,8 @@ impl Redis {
         }
         let mut process = Process::spawn(&mut command, &files.path().join("redis.log"));
         process.wait_until(|_| TcpStream::connect(("127.0.0.1", port)).ok());
-        Self { process, port, _files: files }
+        let password = settings.iter().find_map(|line| line.strip_prefix("requirepass "));
+        Self { process, port, password: password.map(str::to_owned), _files: files }
     }
 
     pub fn address(&self) -> String {
@@ -43,7 +47,13 @@ impl Redis {
 
     /// Runs a command whose words are separated by spaces.
     pub fn try_run<T: FromRedisValue>(&self, command: &str) -> RedisResult<T> {
-        let mut connection = redis::Client::open(self.url())?.get_connection()?;
+        let mut connection =
+            redis::Client::open(self.url())?.get_connection_with_timeout(PATIENCE)?;
+        connection.set_read_timeout(Some(PATIENCE))?;
+        connection.set_write_timeout(Some(PATIENCE))?;
+        if let Some(password) = &self.password {
+            redis::cmd("AUTH").arg(password).exec(&mut connection)?;
+        }
         redis::Cmd::new().arg(command.split(' ').collect::<Vec<_>>()).query(&mut connection)
     }
 
