@@ -1,6 +1,7 @@
 //! Turns wire messages into the limiter's types, and its decisions back.
 
 mod admin;
+mod bounded_body;
 mod deadline;
 mod denial;
 mod direct;
@@ -8,7 +9,6 @@ pub mod envoy;
 mod grpc;
 mod headers;
 mod http;
-mod intake;
 pub mod json;
 mod readiness;
 mod reply;
@@ -18,9 +18,9 @@ mod request;
 mod tests;
 
 pub use self::{
-    admin::{AdminApi, Guard},
+    admin::{AdminApi, AdminAuth},
     direct::{read_entries, read_request},
-    envoy::Manner,
+    envoy::{DecidedCall, ResponseHook},
     grpc::GrpcApi,
     http::{HttpApi, Pages, Scrape},
     readiness::{HealthRules, Readiness},

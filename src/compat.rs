@@ -56,7 +56,7 @@ pub fn adapt(env: &Environment, settings: &mut server::Settings) -> Result<()> {
         needs_policy: !env.flag("FORCE_START_WITHOUT_INITIAL_CONFIG")?,
         needs_domain: env.flag("HEALTHY_WITH_AT_LEAST_ONE_CONFIG_LOADED")?,
         needs_store: env.flag("REDIS_HEALTH_CHECK_ACTIVE_CONNECTION")?,
-        also_as: Some("ratelimit"),
+        extra_service_name: Some("ratelimit"),
     };
     adapt_stores(env, settings)?;
     if let Some(otlp) = &mut settings.otlp {
@@ -69,7 +69,7 @@ pub fn adapt(env: &Environment, settings: &mut server::Settings) -> Result<()> {
         }
     }
     settings.quirks = Some(Arc::new(GoQuirks::new(env, stats.clone(), settings.redis.len())?));
-    settings.manner = Some(Arc::new(Answers::new(env, stats.clone())?));
+    settings.response_hook = Some(Arc::new(Answers::new(env, stats.clone())?));
     settings.pages.push(pages::debug(env, stats.clone())?);
     if !env.flag("DISABLE_STATS")? {
         if env.flag("USE_PROMETHEUS")? {
@@ -83,7 +83,7 @@ pub fn adapt(env: &Environment, settings: &mut server::Settings) -> Result<()> {
         if let Some(sink) = Sink::of(env)? {
             let stats = stats.clone();
             settings
-                .companions
+                .background_tasks
                 .push(Box::new(move |stop| Box::pin(sink.feed(stats, interval, stop))));
         }
     }

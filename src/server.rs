@@ -2,10 +2,10 @@
 
 mod chores;
 mod connection;
+mod connection_table;
 mod listener;
 mod policy_files;
 mod reload;
-mod roster;
 mod settings;
 mod unvectored;
 mod watch;
@@ -26,10 +26,10 @@ use tokio_util::sync::CancellationToken;
 use self::{
     chores::Chores,
     connection::Protocol,
+    connection_table::ConnectionTable,
     listener::Listener,
     reload::Certificates,
-    roster::Roster,
-    worker::{Workers, Workplace},
+    worker::{WorkerContext, Workers},
 };
 pub use self::{
     connection::Lifetime,
@@ -38,7 +38,7 @@ pub use self::{
     xds::XdsSettings,
 };
 use crate::{
-    api::{Guard, Readiness},
+    api::{AdminAuth, Readiness},
     limiter::Shared,
     store::Deployment,
     telemetry::{Metrics, Tracer},
@@ -49,7 +49,7 @@ use crate::{
 pub fn run(mut settings: Settings) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
-        let mut stop = Stop::new()?;
+        let mut stop = StopSignals::new()?;
         // Handled, so that it ends nothing even when there are no files to reload.
         let _hangups = signal(SignalKind::hangup())?;
         let server = Server::start(&mut settings).await?;
@@ -69,100 +69,117 @@ pub fn run(mut settings: Settings) -> Result<()> {
     ended
 }
 
-struct Stop([Signal; 2]);
+struct StopSignals {
+    terminate: Signal,
+    interrupt: Signal,
+}
 
-impl Stop {
+impl StopSignals {
     fn new() -> Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        Ok(Self {
+            terminate: signal(SignalKind::terminate())?,
+            interrupt: signal(SignalKind::interrupt())?,
+        })
     }
 
     async fn next(&mut self) -> SignalKind {
-        let [terminate, interrupt] = &mut self.0;
         tokio::select! {
-            _ = terminate.recv() => SignalKind::terminate(),
-            _ = interrupt.recv() => SignalKind::interrupt(),
+            _ = self.terminate.recv() => SignalKind::terminate(),
+            _ = self.interrupt.recv() => SignalKind::interrupt(),
         }
     }
 }
 
 struct Server {
-    workplace: Workplace,
+    context: WorkerContext,
     workers: Arc<Workers>,
     accepting_grpc: JoinHandle<()>,
     chores: Chores,
-    companions: JoinSet<()>,
-    stop_companions: CancellationToken,
+    background_tasks: JoinSet<()>,
+    stop_background_tasks: CancellationToken,
 }
 
 impl Server {
     async fn start(settings: &mut Settings) -> Result<Self> {
-        let shared = share(settings)?;
+        let shared = build_shared(settings)?;
         let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
-        let others = bind_others(settings).await?;
-        let workplace = prepare(settings, shared.clone()).await?;
+        let http_listeners = bind_http_listeners(settings).await?;
+        let context = build_context(settings, shared.clone()).await?;
         let (workers, chores) =
-            tokio::join!(Workers::start(settings.threads, workplace.clone()), async {
-                Chores::start(workplace.limiter().await, workplace.readiness.clone()).await
+            tokio::join!(Workers::start(settings.threads, context.clone()), async {
+                Chores::start(context.limiter().await, context.readiness.clone()).await
             });
         let workers = Arc::new(workers?);
-        workplace.readiness.review(&shared).await;
+        context.readiness.update(&shared).await;
 
-        let address_of =
-            |name| others.iter().find(|(own, ..)| *own == name).map(|(_, one, _)| &one.address);
-        let alone = || "memory: budgets are this process's own, and end with it".to_owned();
+        let address_of = |name| {
+            http_listeners.iter().find(|http| http.name == name).map(|http| &http.listener.address)
+        };
+        let in_memory = || "memory: budgets are this process's own, and end with it".to_owned();
         tracing::info!(
             grpc = grpc.address,
             http = address_of("http"),
             admin = address_of("admin"),
             metrics = address_of("metrics"),
-            store = settings.redis.first().map_or_else(alone, |redis| redis.url.to_string()),
+            store = settings.redis.first().map_or_else(in_memory, |redis| redis.url.to_string()),
             tls = settings.tls.is_some(),
             rules = shared.rules().policy.rules.len(),
             threads = settings.threads,
             shadow = settings.limiter.shadow,
             "serving"
         );
-        for (_, listener, protocol) in others {
+        for HttpListener { listener, protocol, .. } in http_listeners {
             tokio::spawn(listener.accept(protocol, workers.clone()));
         }
         let accepting_grpc = tokio::spawn(grpc.accept(Protocol::Grpc, workers.clone()));
-        let stop_companions = CancellationToken::new();
-        let companions =
-            settings.companions.drain(..).map(|start| start(stop_companions.clone())).collect();
-        Ok(Self { workplace, workers, accepting_grpc, chores, companions, stop_companions })
+        let stop_background_tasks = CancellationToken::new();
+        let background_tasks = settings
+            .background_tasks
+            .drain(..)
+            .map(|start| start(stop_background_tasks.clone()))
+            .collect();
+        Ok(Self {
+            context,
+            workers,
+            accepting_grpc,
+            chores,
+            background_tasks,
+            stop_background_tasks,
+        })
     }
 
     /// Unready, then `GOAWAY`, then held calls are let go, then the end.
-    async fn drain(self, delay: Duration, patience: Duration) {
-        self.workplace.readiness.begin_draining(&self.workplace.shared).await;
+    async fn drain(self, delay: Duration, drain_timeout: Duration) {
+        self.context.readiness.begin_draining(&self.context.shared).await;
         tracing::info!("draining");
         sleep(delay).await;
         self.accepting_grpc.abort();
-        if timeout(patience / 2, self.workers.close()).await.is_err() {
-            self.workplace.shared.queueing.release();
-            if timeout(patience / 4, self.workers.close()).await.is_err() {
+        if timeout(drain_timeout / 2, self.workers.close()).await.is_err() {
+            self.context.shared.queueing.release();
+            if timeout(drain_timeout / 4, self.workers.close()).await.is_err() {
                 tracing::warn!(
-                    connections = self.workplace.roster.len(),
+                    connections = self.context.connections.len(),
                     "closing what is still open"
                 );
             }
         }
-        self.stop_companions.cancel();
-        let finishing = async { tokio::join!(self.chores.finish(), self.companions.join_all()) };
-        timeout(patience / 4, finishing).await.ok();
+        self.stop_background_tasks.cancel();
+        let finishing =
+            async { tokio::join!(self.chores.finish(), self.background_tasks.join_all()) };
+        timeout(drain_timeout / 4, finishing).await.ok();
         tracing::info!("stopped");
     }
 }
 
-/// Loads the policy, or asks for it.
-fn share(settings: &mut Settings) -> Result<Arc<Shared>> {
+/// Builds the state that all workers share, and starts following the policy's files or xDS.
+fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
     let mut shared = Shared::new(settings.limiter, Clock::anchored(), Metrics::new()?);
     shared.metrics.with(|| gauge!("penstock_config_last_reload_successful").set(1));
     shared.quirks = settings.quirks.clone();
     if let Some(otlp) = settings.otlp.take() {
         let (tracer, finished) = Tracer::new(otlp.sample_ratio);
         shared.tracer = Some(tracer);
-        settings.companions.push(Box::new(|stop| Box::pin(otlp.export(finished, stop))));
+        settings.background_tasks.push(Box::new(|stop| Box::pin(otlp.export(finished, stop))));
     }
     let shared = Arc::new(shared);
     match &settings.policy {
@@ -176,28 +193,34 @@ fn share(settings: &mut Settings) -> Result<Arc<Shared>> {
     Ok(shared)
 }
 
-async fn bind_others(settings: &Settings) -> Result<Vec<(&'static str, Listener, Protocol)>> {
-    let mut all =
-        vec![("http", Listener::bind("--http-addr", &settings.http_addr).await?, Protocol::Http)];
+struct HttpListener {
+    /// What the startup log calls it.
+    name: &'static str,
+    listener: Listener,
+    protocol: Protocol,
+}
+
+async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
+    let listener = Listener::bind("--http-addr", &settings.http_addr).await?;
+    let mut all = vec![HttpListener { name: "http", listener, protocol: Protocol::Http }];
     if let Some(address) = &settings.metrics_addr {
-        all.push(("metrics", Listener::bind("--metrics-addr", address).await?, Protocol::Metrics));
+        let listener = Listener::bind("--metrics-addr", address).await?;
+        all.push(HttpListener { name: "metrics", listener, protocol: Protocol::Metrics });
     }
     if let Some(address) = &settings.admin_addr {
         let listener = Listener::bind("--admin-addr", address).await?;
-        let guard = Guard::new(settings.admin_token_file.clone(), listener.is_on_loopback())?;
-        all.push(("admin", listener, Protocol::Admin(guard)));
+        let auth = AdminAuth::new(settings.admin_token_file.clone(), listener.is_on_loopback())?;
+        all.push(HttpListener { name: "admin", listener, protocol: Protocol::Admin(auth) });
     }
     for PageListener { setting, address, pages } in &settings.pages {
-        all.push((
-            setting,
-            Listener::bind(setting, address).await?,
-            Protocol::Pages(pages.clone()),
-        ));
+        let listener = Listener::bind(setting, address).await?;
+        let protocol = Protocol::Pages(pages.clone());
+        all.push(HttpListener { name: setting, listener, protocol });
     }
     Ok(all)
 }
 
-async fn prepare(settings: &Settings, shared: Arc<Shared>) -> Result<Workplace> {
+async fn build_context(settings: &Settings, shared: Arc<Shared>) -> Result<WorkerContext> {
     let tls =
         settings.tls.clone().map(|tls| Certificates::follow(tls, shared.clone())).transpose()?;
     let mut redis = Vec::new();
@@ -205,20 +228,23 @@ async fn prepare(settings: &Settings, shared: Arc<Shared>) -> Result<Workplace> 
         settings.check_files()?;
         redis.push(Deployment::start(settings.clone(), shared.metrics.store.clone()).await);
     }
-    let roster = Roster::new(settings.max_connections);
-    let (own, open) = (shared.clone(), roster.clone());
-    let scrape = Arc::new(move || {
-        own.render_metrics(|| gauge!("penstock_connections").set(open.len() as f64))
+    let connections = ConnectionTable::new(settings.max_connections);
+    let scrape = Arc::new({
+        let shared = shared.clone();
+        let connections = connections.clone();
+        move || {
+            shared.render_metrics(|| gauge!("penstock_connections").set(connections.len() as f64))
+        }
     });
     let readiness = Readiness::new(settings.health).await;
-    Ok(Workplace {
+    Ok(WorkerContext {
         shared,
         redis,
         readiness,
         scrape,
-        manner: settings.manner.clone(),
+        response_hook: settings.response_hook.clone(),
         tls,
         lifetime: settings.lifetime,
-        roster,
+        connections,
     })
 }

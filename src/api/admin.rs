@@ -1,6 +1,6 @@
 //! The operators' routes.
 
-mod guard;
+mod auth;
 mod overrides;
 mod status;
 
@@ -10,7 +10,7 @@ use http::Request;
 use hyper::body::Incoming;
 use tonic::Status;
 
-pub use self::guard::Guard;
+pub use self::auth::AdminAuth;
 use super::{
     direct,
     reply::{self, Reply, read},
@@ -29,8 +29,8 @@ pub struct AdminApi {
 }
 
 impl AdminApi {
-    pub async fn call(&self, guard: &Guard, request: Request<Incoming>) -> Reply {
-        if let Some(refusal) = guard.refusal(request.method(), request.headers()) {
+    pub async fn call(&self, auth: &AdminAuth, request: Request<Incoming>) -> Reply {
+        if let Some(refusal) = auth.refusal(request.method(), request.headers()) {
             return refusal;
         }
         self.route(request).await.unwrap_or_else(|status| reply::refusal(&status))
@@ -50,7 +50,7 @@ impl AdminApi {
             ("/v1/reset" | "/v1/explain", _) => Ok(reply::wrong_method("POST")),
             ("/v1/top", "GET") => {
                 let shared = shared.clone();
-                reply::aside(move || reply::json(&shared.top.report())).await?
+                reply::run_blocking(move || reply::json(&shared.top.report())).await?
             }
             ("/v1/rules", "GET") => {
                 let most = request
@@ -58,7 +58,7 @@ impl AdminApi {
                     .query()
                     .and_then(|query| query.strip_prefix("most=")?.parse().ok());
                 let (shared, in_redis) = (shared.clone(), matches!(limiter.store, Store::Redis(_)));
-                reply::aside(move || {
+                reply::run_blocking(move || {
                     reply::json(&status::rules(&shared, in_redis, most.unwrap_or(usize::MAX)))
                 })
                 .await?

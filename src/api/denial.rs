@@ -1,4 +1,4 @@
-//! What a denied caller is told: an RFC 9457 problem, and the limit to blame.
+//! What a denied caller is told: an RFC 9457 problem, and the limit that denied it.
 
 use serde::Serialize;
 
@@ -22,15 +22,15 @@ struct Problem<'a> {
 }
 
 /// The limit that denies longest.
-pub fn culprit<'d, 'r>(decision: &'d Decision<'r>) -> Option<&'d Applied<'r>> {
+pub fn denying_limit<'d, 'r>(decision: &'d Decision<'r>) -> Option<&'d Applied<'r>> {
     let denying = decision.limits.iter().filter(|applied| applied.denies() && !decision.allowed);
     denying.rev().max_by_key(|applied| applied.tightness())
 }
 
-pub fn body(decision: &Decision, culprit: &Applied) -> Vec<u8> {
-    let (name, rate) = (&culprit.limit.public_name, &culprit.limit.rate);
+pub fn body(decision: &Decision, denying_limit: &Applied) -> Vec<u8> {
+    let (name, rate) = (&denying_limit.limit.public_name, &denying_limit.limit.rate);
     let detail = match decision.retry {
-        _ if !culprit.is_measured() => {
+        _ if !denying_limit.is_measured() => {
             "The limit cannot be checked just now. Retry shortly.".to_owned()
         }
         Wait::For(wait) => format!("Retry in {} s.", whole_seconds(wait)),

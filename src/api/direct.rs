@@ -6,7 +6,7 @@ use tonic::{Response, Status};
 
 use super::{
     headers,
-    request::{self, Caller},
+    request::{self, CallContext},
 };
 use crate::{
     algorithm::Wait,
@@ -24,35 +24,38 @@ impl limiter_server::Limiter for DirectService {
         &self,
         call: tonic::Request<v1::CheckRequest>,
     ) -> Result<Response<v1::CheckResponse>, Status> {
-        let caller = Caller::new(&self.0, "penstock.v1.Limiter/Check", call.metadata().as_ref());
-        check(&self.0, call.into_inner(), caller, None).await.map(Response::new)
+        let context =
+            CallContext::new(&self.0, "penstock.v1.Limiter/Check", call.metadata().as_ref());
+        check(&self.0, call.into_inner(), context, None).await.map(Response::new)
     }
 
     async fn settle(
         &self,
         call: tonic::Request<v1::SettleRequest>,
     ) -> Result<Response<v1::SettleResponse>, Status> {
-        let caller = Caller::new(&self.0, "penstock.v1.Limiter/Settle", call.metadata().as_ref());
-        caller.end(settle(&self.0, call.into_inner()).await).map(Response::new)
+        let context =
+            CallContext::new(&self.0, "penstock.v1.Limiter/Settle", call.metadata().as_ref());
+        context.end(settle(&self.0, call.into_inner()).await).map(Response::new)
     }
 
     async fn renew(
         &self,
         call: tonic::Request<v1::RenewRequest>,
     ) -> Result<Response<v1::RenewResponse>, Status> {
-        let caller = Caller::new(&self.0, "penstock.v1.Limiter/Renew", call.metadata().as_ref());
-        caller.end(renew(&self.0, call.into_inner()).await).map(Response::new)
+        let context =
+            CallContext::new(&self.0, "penstock.v1.Limiter/Renew", call.metadata().as_ref());
+        context.end(renew(&self.0, call.into_inner()).await).map(Response::new)
     }
 }
 
 pub async fn check(
     limiter: &Arc<Limiter>,
     message: v1::CheckRequest,
-    caller: Caller<'_>,
+    context: CallContext<'_>,
     http_headers: Option<&mut Vec<(&'static str, String)>>,
 ) -> Result<v1::CheckResponse, Status> {
-    let (request, rules) = (read_request(message, caller.deadline), limiter.shared.rules());
-    let decision = caller.decide(limiter, &rules, &request).await?;
+    let (request, rules) = (read_request(message, context.deadline), limiter.shared.rules());
+    let decision = context.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
         headers::write(&decision, |name, value| list.push((name, value)));
     }

@@ -6,7 +6,7 @@ use prost_types::{Struct, Value, value::Kind};
 use serde_json::{Map, Value as Json};
 use tonic::Status;
 
-use super::{denial, headers, request::Caller};
+use super::{denial, headers, request::CallContext};
 use crate::{
     algorithm::{Algorithm, Wait},
     limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request, Rules},
@@ -34,24 +34,30 @@ const UNITS: [(Unit, Micros); 7] = [
     (Unit::Second, SECOND),
 ];
 
-/// The seam through which drop-in mode answers otherwise.
-pub trait Manner: Send + Sync {
-    /// What the answer will say of the message itself.
-    fn preface(&self, message: &RateLimitRequest) -> Option<Map<String, Json>>;
+/// Words the response in place of the native code. Drop-in mode has one.
+pub trait ResponseHook: Send + Sync {
+    /// Dynamic metadata that describes the request. Asked for first, as deciding consumes `message`.
+    fn request_metadata(&self, message: &RateLimitRequest) -> Option<Map<String, Json>>;
 
-    /// Also hears of the calls that end in an error, whose response is not used.
-    fn respond(
-        &self,
-        call: (&Rules, &Request, Option<Map<String, Json>>),
-        decision: Result<&Decision, &Status>,
-        took: Duration,
-    ) -> RateLimitResponse;
+    /// Also called when the decision is an error. The caller then gets that error, not this response.
+    fn respond(&self, call: DecidedCall) -> RateLimitResponse;
+}
+
+/// What a [`ResponseHook`] makes its response from.
+pub struct DecidedCall<'a> {
+    pub rules: &'a Rules,
+    pub request: &'a Request,
+    /// What [`ResponseHook::request_metadata`] returned for this call.
+    pub request_metadata: Option<Map<String, Json>>,
+    pub decision: Result<&'a Decision<'a>, &'a Status>,
+    /// How long the decision took.
+    pub elapsed: Duration,
 }
 
 #[derive(Clone)]
 pub struct EnvoyService {
     pub limiter: Arc<Limiter>,
-    pub manner: Option<Arc<dyn Manner>>,
+    pub response_hook: Option<Arc<dyn ResponseHook>>,
 }
 
 #[tonic::async_trait]
@@ -61,8 +67,8 @@ impl RateLimitService for EnvoyService {
         call: tonic::Request<RateLimitRequest>,
     ) -> Result<tonic::Response<RateLimitResponse>, Status> {
         const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
-        let caller = Caller::new(&self.limiter, METHOD, call.metadata().as_ref());
-        self.answer(call.into_inner(), caller).await.map(tonic::Response::new)
+        let context = CallContext::new(&self.limiter, METHOD, call.metadata().as_ref());
+        self.answer(call.into_inner(), context).await.map(tonic::Response::new)
     }
 }
 
@@ -70,23 +76,27 @@ impl EnvoyService {
     pub(super) async fn answer(
         &self,
         message: RateLimitRequest,
-        caller: Caller<'_>,
+        context: CallContext<'_>,
     ) -> Result<RateLimitResponse, Status> {
-        let manner =
-            self.manner.as_ref().map(|manner| (manner, manner.preface(&message), time::now()));
-        let (request, rules) =
-            (read_request(message, caller.deadline), self.limiter.shared.rules());
-        let decision = caller.decide(&self.limiter, &rules, &request).await;
-        if let Some((manner, preface, started)) = manner {
-            let response = manner.respond(
-                (&rules, &request, preface),
-                decision.as_ref(),
-                time::now() - started,
-            );
+        let hook = self.response_hook.as_deref();
+        let request_metadata = hook.and_then(|hook| hook.request_metadata(&message));
+        let started = hook.map(|_| time::now());
+        let request = read_request(message, context.deadline);
+        let rules = self.limiter.shared.rules();
+        let decision = context.decide(&self.limiter, &rules, &request).await;
+        if let (Some(hook), Some(started)) = (hook, started) {
+            let response = hook.respond(DecidedCall {
+                rules: &rules,
+                request: &request,
+                request_metadata,
+                decision: decision.as_ref(),
+                elapsed: time::now() - started,
+            });
             return decision.map(|_| response);
         }
         let decision = decision?;
-        let (mut response, mut metadata) = (verdict(&decision), Map::new());
+        let mut response = verdict(&decision);
+        let mut metadata = Map::new();
         explain(&decision, &mut response, &mut metadata);
         attach(&decision, &mut response, metadata);
         Ok(response)
@@ -131,10 +141,10 @@ pub fn explain(
         response.response_headers_to_add.push(HeaderValue { key: key.to_owned(), value });
     };
     headers::write(decision, &mut add_header);
-    if let Some(culprit) = denial::culprit(decision) {
+    if let Some(denying_limit) = denial::denying_limit(decision) {
         add_header("Content-Type", denial::CONTENT_TYPE.to_owned());
-        response.raw_body = denial::body(decision, culprit).into();
-        metadata.insert("denied_by".into(), (*culprit.limit.public_name).into());
+        response.raw_body = denial::body(decision, denying_limit).into();
+        metadata.insert("denied_by".into(), (*denying_limit.limit.public_name).into());
     }
     if decision.is_degraded() {
         metadata.insert("degraded".into(), true.into());

@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use tonic::{Code, Status, body::Body, codegen::Service};
 use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
-use super::{Readiness, direct::DirectService, envoy::EnvoyService, intake::Intake};
+use super::{Readiness, bounded_body::BoundedBody, direct::DirectService, envoy::EnvoyService};
 use crate::{
     limiter::Limiter,
     proto::{self, rls::rate_limit_service_server as envoy, v1::limiter_server as direct},
@@ -40,7 +40,7 @@ impl GrpcApi {
     /// Not `async`, so that each call's task holds a pointer rather than room for every service.
     pub fn call(&self, request: Request<Incoming>) -> Answer {
         let bound = |request: Request<_>| {
-            request.map(|body| Intake::new(body, self.limiter.shared.clone()))
+            request.map(|body| BoundedBody::new(body, self.limiter.shared.clone()))
         };
         match request.uri().path().split('/').nth(1).unwrap_or_default() {
             envoy::SERVICE_NAME => self.envoy.clone().call(bound(request)),
@@ -50,8 +50,8 @@ impl GrpcApi {
         }
     }
 
-    /// Counts a call that was refused as invalid.
-    pub fn review(&self, response: &mut Response<Body>) {
+    /// Counts a call that was refused as invalid, and corrects the code for an oversized message.
+    pub fn finish_response(&self, response: &mut Response<Body>) {
         let Some(code) = response.headers().get(Status::GRPC_STATUS) else { return };
         let code = Code::from_bytes(code.as_bytes());
         if matches!(

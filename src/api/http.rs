@@ -10,7 +10,7 @@ use super::{
     Readiness, direct,
     envoy::EnvoyService,
     reply::{self, Reply, read, reply},
-    request::Caller,
+    request::CallContext,
 };
 use crate::{limiter::Shared, proto::rls::rate_limit_response};
 
@@ -31,12 +31,12 @@ pub struct HttpApi {
 impl HttpApi {
     pub async fn call(&self, request: Request<Incoming>) -> Reply {
         if !["/json", "/v1/check", "/v1/settle", "/v1/renew"].contains(&request.uri().path()) {
-            return self.observe(request).await;
+            return self.serve_probe_or_metrics(request).await;
         }
         if request.method() != Method::POST {
             return reply::wrong_method("POST");
         }
-        self.spend(request).await.unwrap_or_else(|status| {
+        self.serve_limiter(request).await.unwrap_or_else(|status| {
             if status.code() != Code::Unavailable {
                 self.envoy.limiter.shared.metrics.invalid_calls.increment(1);
             }
@@ -44,24 +44,26 @@ impl HttpApi {
         })
     }
 
-    async fn spend(&self, request: Request<Incoming>) -> Result<Reply, Status> {
-        let (limiter, shared) = (&self.envoy.limiter, &self.envoy.limiter.shared);
+    async fn serve_limiter(&self, request: Request<Incoming>) -> Result<Reply, Status> {
+        let limiter = &self.envoy.limiter;
+        let shared = &limiter.shared;
         let path = request.uri().path().to_owned();
-        let caller = Caller::new(limiter, &path, request.headers());
+        let context = CallContext::new(limiter, &path, request.headers());
         match &*path {
             "/v1/check" => {
-                let (message, mut headers) = (read(request, shared).await?, Vec::new());
-                let answer = direct::check(limiter, message, caller, Some(&mut headers)).await?;
+                let message = read(request, shared).await?;
+                let mut headers = Vec::new();
+                let answer = direct::check(limiter, message, context, Some(&mut headers)).await?;
                 reply::verdict(&answer, answer.allowed, headers)
             }
             "/v1/settle" => reply::message(
-                &caller.end(direct::settle(limiter, read(request, shared).await?).await)?,
+                &context.end(direct::settle(limiter, read(request, shared).await?).await)?,
             ),
             "/v1/renew" => reply::message(
-                &caller.end(direct::renew(limiter, read(request, shared).await?).await)?,
+                &context.end(direct::renew(limiter, read(request, shared).await?).await)?,
             ),
             _ => {
-                let answer = self.envoy.answer(read(request, shared).await?, caller).await?;
+                let answer = self.envoy.answer(read(request, shared).await?, context).await?;
                 let headers =
                     answer.response_headers_to_add.iter().map(|one| (&one.key, &one.value));
                 reply::verdict(
@@ -73,14 +75,15 @@ impl HttpApi {
         }
     }
 
-    pub async fn show(&self, pages: &Pages, request: Request<Incoming>) -> Reply {
+    pub async fn serve_page(&self, pages: &Pages, request: Request<Incoming>) -> Reply {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return reply::wrong_method("GET, HEAD");
         }
-        let (pages, shared, scrape) =
-            (pages.clone(), self.envoy.limiter.shared.clone(), self.scrape.clone());
+        let pages = pages.clone();
+        let shared = self.envoy.limiter.shared.clone();
+        let scrape = self.scrape.clone();
         let path = request.uri().path().to_owned();
-        match reply::aside(move || pages(&path, &shared, &*scrape)).await {
+        match reply::run_blocking(move || pages(&path, &shared, &*scrape)).await {
             Ok(page) => page.map_or_else(reply::no_such_route, |page| {
                 reply(StatusCode::OK, METRICS_TYPE, page)
             }),
@@ -88,8 +91,8 @@ impl HttpApi {
         }
     }
 
-    /// The routes that spend nothing.
-    pub async fn observe(&self, request: Request<Incoming>) -> Reply {
+    /// The routes that charge no budget.
+    pub async fn serve_probe_or_metrics(&self, request: Request<Incoming>) -> Reply {
         let path = request.uri().path();
         if !["/metrics", "/healthcheck", "/readyz"].contains(&path) {
             return reply::no_such_route();
@@ -97,8 +100,8 @@ impl HttpApi {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return reply::wrong_method("GET, HEAD");
         }
-        let tells_readiness =
-            path == "/readyz" || (path == "/healthcheck" && self.readiness.rules.also_as.is_some());
+        let tells_readiness = path == "/readyz"
+            || (path == "/healthcheck" && self.readiness.rules.extra_service_name.is_some());
         if tells_readiness && !self.readiness.is_ready() {
             return reply(StatusCode::SERVICE_UNAVAILABLE, "text/plain", "not ready");
         }
@@ -106,7 +109,7 @@ impl HttpApi {
             return reply(StatusCode::OK, "text/plain", "OK");
         }
         let scrape = self.scrape.clone();
-        match reply::aside(move || scrape()).await {
+        match reply::run_blocking(move || scrape()).await {
             Ok(page) => reply(StatusCode::OK, METRICS_TYPE, page),
             Err(status) => reply::refusal(&status),
         }

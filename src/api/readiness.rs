@@ -21,13 +21,19 @@ pub struct HealthRules {
     pub needs_policy: bool,
     pub needs_domain: bool,
     pub needs_store: bool,
-    /// `/healthcheck` tells readiness too, and gRPC health also under this name.
-    pub also_as: Option<&'static str>,
+    /// One more name that gRPC health answers for. With it, `/healthcheck` reports readiness as
+    /// `/readyz` does.
+    pub extra_service_name: Option<&'static str>,
 }
 
 impl Default for HealthRules {
     fn default() -> Self {
-        Self { needs_policy: true, needs_domain: false, needs_store: false, also_as: None }
+        Self {
+            needs_policy: true,
+            needs_domain: false,
+            needs_store: false,
+            extra_service_name: None,
+        }
     }
 }
 
@@ -41,39 +47,45 @@ pub struct Readiness {
 
 impl Readiness {
     pub async fn new(rules: HealthRules) -> Self {
-        let own = Self {
+        let readiness = Self {
             rules,
             reporter: HealthReporter::new(),
             ready: Arc::default(),
             draining: Arc::default(),
         };
-        own.announce(ServingStatus::NotServing).await;
-        own
+        readiness.set_grpc_status(ServingStatus::NotServing).await;
+        readiness
     }
 
-    pub async fn review(&self, shared: &Shared) {
-        let (rules, loaded) = (self.rules, shared.rules());
+    /// Works out whether the replica is ready now, and tells gRPC health if that has changed.
+    pub async fn update(&self, shared: &Shared) {
+        let rules = self.rules;
+        let loaded = shared.rules();
         let lacking = (rules.needs_policy && loaded.loaded_at.is_none())
             || (rules.needs_domain && loaded.policy.domains().is_empty())
             || (rules.needs_store && !shared.metrics.store.is_up());
         let ready = !lacking && !self.draining.load(Relaxed);
         if self.ready.swap(ready, Relaxed) != ready {
-            self.announce(if ready { ServingStatus::Serving } else { ServingStatus::NotServing })
-                .await;
+            self.set_grpc_status(if ready {
+                ServingStatus::Serving
+            } else {
+                ServingStatus::NotServing
+            })
+            .await;
         }
     }
 
     pub async fn begin_draining(&self, shared: &Shared) {
         self.draining.store(true, Relaxed);
-        self.review(shared).await;
+        self.update(shared).await;
     }
 
     pub fn is_ready(&self) -> bool {
         self.ready.load(Relaxed)
     }
 
-    async fn announce(&self, status: ServingStatus) {
-        for service in SERVICES.into_iter().chain(self.rules.also_as) {
+    async fn set_grpc_status(&self, status: ServingStatus) {
+        for service in SERVICES.into_iter().chain(self.rules.extra_service_name) {
             self.reporter.set_service_status(service, status).await;
         }
     }

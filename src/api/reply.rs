@@ -9,7 +9,7 @@ use hyper::body::{Body, Incoming};
 use prost::Name;
 use tonic::{Code, Status};
 
-use super::{denial, intake::Intake, json};
+use super::{bounded_body::BoundedBody, denial, json};
 use crate::{limiter::Shared, proto};
 
 pub type Reply = Response<Full<Bytes>>;
@@ -22,7 +22,7 @@ pub async fn read<M: Name + Default>(
     if request.body().size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
         return Err(too_large());
     }
-    let body = Intake::new(request.into_body(), shared.clone());
+    let body = BoundedBody::new(request.into_body(), shared.clone());
     match Limited::new(body, proto::MAX_MESSAGE_BYTES).collect().await {
         Ok(body) => json::decode(&body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
@@ -96,7 +96,7 @@ pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Byt
 }
 
 /// Runs slow work off this thread, where calls would wait behind it.
-pub async fn aside<T: Send + 'static>(
+pub async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Status> {
     tokio::task::spawn_blocking(work).await.map_err(|error| Status::internal(error.to_string()))

@@ -14,14 +14,14 @@ use crate::{
     time::Instant,
 };
 
-/// What a call's headers say.
+/// The deadline and the trace span that a call's headers ask for.
 #[derive(Default)]
-pub struct Caller<'a> {
+pub struct CallContext<'a> {
     pub deadline: Option<Instant>,
     pub span: Option<OpenSpan<'a>>,
 }
 
-impl<'a> Caller<'a> {
+impl<'a> CallContext<'a> {
     pub fn new(limiter: &'a Limiter, method: &str, headers: &HeaderMap) -> Self {
         let text = |name| headers.get(name)?.to_str().ok();
         let span = limiter
@@ -65,8 +65,8 @@ fn describe(decision: &Decision, span: &mut OpenSpan) {
     let rules = decision.descriptors.iter().filter_map(|matched| Some(&*matched.rule?.label));
     span.set("penstock.rules", rules.take(16).collect::<Vec<_>>().join(" "));
     span.set("penstock.result", if decision.allowed { "allowed" } else { "denied" });
-    if let Some(culprit) = denial::culprit(decision) {
-        span.set("penstock.denied_by", &*culprit.limit.public_name);
+    if let Some(denying_limit) = denial::denying_limit(decision) {
+        span.set("penstock.denied_by", &*denying_limit.limit.public_name);
     }
     if decision.is_degraded() {
         span.set("penstock.degraded", "true");

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value as Json, json};
 
-use super::{envoy::EnvoyService, json as wire, request::Caller};
+use super::{envoy::EnvoyService, json as wire, request::CallContext};
 use crate::limiter::testing::Rig;
 
 /// The answer to a request's descriptors, as JSON, with its headers by name and its body decoded.
@@ -14,8 +14,8 @@ async fn ask(rig: &Rig, descriptors: Json) -> Json {
     for limiter in &rig.limiters {
         let message = wire::decode(request.as_bytes());
         answers.push(
-            EnvoyService { limiter: limiter.clone(), manner: None }
-                .answer(message.unwrap(), Caller::default())
+            EnvoyService { limiter: limiter.clone(), response_hook: None }
+                .answer(message.unwrap(), CallContext::default())
                 .await
                 .unwrap(),
         );

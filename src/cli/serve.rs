@@ -258,9 +258,9 @@ impl Flags {
             otlp: self.traces.into_settings()?,
             health: HealthRules::default(),
             quirks: None,
-            manner: None,
+            response_hook: None,
             pages: Vec::new(),
-            companions: Vec::new(),
+            background_tasks: Vec::new(),
         })
     }
 }

@@ -1,15 +1,14 @@
 //! Envoy's answer as the Go service words it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::{Map, Value as Json, json};
-use tonic::Status;
 
 use super::{Environment, stats::Stats};
 use crate::{
-    api::{Manner, envoy},
-    limiter::{Applied, Decision, Request, Rules},
+    api::{DecidedCall, ResponseHook, envoy},
+    limiter::{Applied, Decision},
     policy::HeaderFamilies,
     proto::{
         HeaderValue,
@@ -67,19 +66,14 @@ impl Answers {
     }
 }
 
-impl Manner for Answers {
-    fn preface(&self, message: &RateLimitRequest) -> Option<Map<String, Json>> {
+impl ResponseHook for Answers {
+    fn request_metadata(&self, message: &RateLimitRequest) -> Option<Map<String, Json>> {
         self.describes_request.then(|| describe(message))
     }
 
-    fn respond(
-        &self,
-        (rules, request, preface): (&Rules, &Request, Option<Map<String, Json>>),
-        decision: Result<&Decision, &Status>,
-        took: Duration,
-    ) -> RateLimitResponse {
-        self.stats.count(rules, request, decision, took);
-        let Ok(decision) = decision else { return RateLimitResponse::default() };
+    fn respond(&self, call: DecidedCall) -> RateLimitResponse {
+        self.stats.count(call.rules, call.request, call.decision, call.elapsed);
+        let Ok(decision) = call.decision else { return RateLimitResponse::default() };
         let mut response = envoy::verdict(decision);
         for (status, matched) in response.statuses.iter_mut().zip(&decision.descriptors) {
             let classic = |applied: &&Applied| applied.limit.is_classic() && applied.is_measured();
@@ -94,7 +88,7 @@ impl Manner for Answers {
                 });
             }
         }
-        let mut metadata = preface.unwrap_or_default();
+        let mut metadata = call.request_metadata.unwrap_or_default();
         if decision.limits.iter().any(|applied| applied.headers != HeaderFamilies::default()) {
             envoy::explain(decision, &mut response, &mut metadata);
         } else if self.describes_request {

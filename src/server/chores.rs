@@ -33,7 +33,7 @@ impl Chores {
         let mut chores = Self { limiter, census: None, tasks: JoinSet::new() };
         chores.every(READINESS_INTERVAL, move |limiter| {
             let readiness = readiness.clone();
-            async move { readiness.review(&limiter.shared).await }
+            async move { readiness.update(&limiter.shared).await }
         });
         chores.every(Top::ROTATION, |limiter| async move { limiter.shared.top.rotate() });
         chores.every(UPKEEP_INTERVAL, |limiter| async move {

@@ -22,9 +22,9 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{reload::Certificates, roster::Activity, unvectored::Unvectored};
+use super::{connection_table::Activity, reload::Certificates, unvectored::Unvectored};
 use crate::{
-    api::{AdminApi, GrpcApi, Guard, HttpApi, Pages},
+    api::{AdminApi, AdminAuth, GrpcApi, HttpApi, Pages},
     net::Stream,
 };
 
@@ -33,16 +33,16 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// For a connection's first call, and for each HTTP request's headers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
-/// After `GOAWAY`, how long a caller has to notice before a quiet connection is closed.
+/// After `GOAWAY`, how long a caller has to notice before an idle connection is closed.
 const LINGER: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub enum Protocol {
     Grpc,
     Http,
-    /// HTTP, less the routes that spend.
+    /// HTTP, less the routes that charge budgets.
     Metrics,
-    Admin(Guard),
+    Admin(AdminAuth),
     Pages(Pages),
 }
 
@@ -67,7 +67,7 @@ pub struct Lifetime {
 }
 
 /// What a worker serves its connections with.
-pub struct Host {
+pub struct ConnectionHandler {
     pub grpc: GrpcApi,
     pub http: HttpApi,
     pub admin: AdminApi,
@@ -76,7 +76,7 @@ pub struct Host {
     pub closing: CancellationToken,
 }
 
-impl Host {
+impl ConnectionHandler {
     pub async fn serve(
         self: Arc<Self>,
         socket: Socket,
@@ -110,10 +110,11 @@ impl Host {
             stream = Box::new(secured);
         }
         let service = service_fn(|request| {
-            let (host, busy) = (self.clone(), activity.begin_call());
+            let handler = self.clone();
+            let in_flight = activity.begin_call();
             self.grpc.call(request).map_ok(move |mut response| {
-                host.grpc.review(&mut response);
-                drop(busy);
+                handler.grpc.finish_response(&mut response);
+                drop(in_flight);
                 response
             })
         });
@@ -126,7 +127,7 @@ impl Host {
             .max_pending_accept_reset_streams(16 * MAX_STREAMS as usize)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(Unvectored(stream)), service);
-        self.see_out(connection, http2::Connection::graceful_shutdown, activity).await
+        self.run_until_closed(connection, http2::Connection::graceful_shutdown, activity).await
     }
 
     async fn serve_http(
@@ -136,11 +137,11 @@ impl Host {
         activity: &Arc<Activity>,
     ) -> Result<()> {
         let service = service_fn(|request| async {
-            let _busy = activity.begin_call();
+            let _in_flight = activity.begin_call();
             Ok::<_, Infallible>(match &protocol {
-                Protocol::Metrics => self.http.observe(request).await,
-                Protocol::Admin(guard) => self.admin.call(guard, request).await,
-                Protocol::Pages(pages) => self.http.show(pages, request).await,
+                Protocol::Metrics => self.http.serve_probe_or_metrics(request).await,
+                Protocol::Admin(auth) => self.admin.call(auth, request).await,
+                Protocol::Pages(pages) => self.http.serve_page(pages, request).await,
                 _ => self.http.call(request).await,
             })
         });
@@ -149,15 +150,15 @@ impl Host {
             .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(64 << 10)
             .serve_connection(TokioIo::new(stream), service);
-        self.see_out(connection, http1::Connection::graceful_shutdown, activity).await
+        self.run_until_closed(connection, http1::Connection::graceful_shutdown, activity).await
     }
 
     /// Runs a connection until it is due to close, and then until its calls are answered. A caller
-    /// that ignores the notice, or only watches health, does not keep it open.
-    async fn see_out<C: Future<Output = hyper::Result<()>>>(
+    /// that ignores the `GOAWAY`, or only watches health, does not keep it open.
+    async fn run_until_closed<C: Future<Output = hyper::Result<()>>>(
         &self,
         connection: C,
-        give_notice: fn(Pin<&mut C>),
+        graceful_shutdown: fn(Pin<&mut C>),
         activity: &Activity,
     ) -> Result<()> {
         let mut connection = pin!(connection);
@@ -171,12 +172,12 @@ impl Host {
         tokio::select! {
             biased;
             ended = &mut connection => return Ok(ended?),
-            _ = self.closing.run_until_cancelled(due) => give_notice(connection.as_mut()),
+            _ = self.closing.run_until_cancelled(due) => graceful_shutdown(connection.as_mut()),
         }
         loop {
             match timeout(LINGER, &mut connection).await {
                 Ok(ended) => return Ok(ended?),
-                Err(_) if activity.is_quiet() => return Ok(()),
+                Err(_) if activity.is_idle() => return Ok(()),
                 Err(_) => {}
             }
         }

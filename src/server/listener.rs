@@ -48,7 +48,9 @@ impl Listener {
 
     pub fn is_on_loopback(&self) -> bool {
         match &self.bound {
-            Bound::Tcp(listener) => listener.local_addr().is_ok_and(|own| own.ip().is_loopback()),
+            Bound::Tcp(listener) => {
+                listener.local_addr().is_ok_and(|local| local.ip().is_loopback())
+            }
             Bound::Unix(_) => true,
         }
     }

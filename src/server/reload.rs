@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use rustls::ServerConfig;
 
-use super::{Compile, policy_files::PolicyFiles, watch::Watch};
+use super::{Compile, policy_files::PolicyFiles, watch::FileWatcher};
 use crate::{limiter::Shared, policy::PolicySet, tls::ServerTls};
 
 fn log_warnings(policy: &PolicySet) {
@@ -23,7 +23,7 @@ fn log_warnings(policy: &PolicySet) {
 /// Fails if the files do not load now.
 pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) -> Result<()> {
     let list = files.list.clone();
-    let mut watch = Watch::new(move || list().unwrap_or_default())?;
+    let mut watch = FileWatcher::new(move || list().unwrap_or_default())?;
     let load = move || compile(files.read()?);
     let policy = load()?;
     log_warnings(&policy);
@@ -42,7 +42,8 @@ pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) {
     match policy {
         Ok(policy) => {
             log_warnings(&policy);
-            let (rules, shared) = (policy.rules.len(), shared.clone());
+            let rules = policy.rules.len();
+            let shared = shared.clone();
             let swap = tokio::task::spawn_blocking(move || shared.replace_policy(policy));
             let earlier = swap.await;
             tracing::info!(rules, "the policy is reloaded");
@@ -72,14 +73,14 @@ pub struct Certificates {
 impl Certificates {
     pub fn follow(settings: ServerTls, shared: Arc<Shared>) -> Result<Arc<Self>> {
         let files = settings.files();
-        let mut watch = Watch::new(move || files.clone())?;
+        let mut watch = FileWatcher::new(move || files.clone())?;
         let certificates = Arc::new(Self { config: settings.load()?.into(), settings });
-        let own = certificates.clone();
+        let current = certificates.clone();
         tokio::spawn(async move {
             loop {
-                let settings = own.settings.clone();
+                let settings = current.settings.clone();
                 let loaded =
-                    watch.next(move || settings.load()).await.map(|new| own.config.store(new));
+                    watch.next(move || settings.load()).await.map(|new| current.config.store(new));
                 match &loaded {
                     Ok(()) => tracing::info!("the certificates are reloaded"),
                     Err(error) => {

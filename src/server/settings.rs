@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Lifetime, PolicyFiles, XdsSettings};
 use crate::{
-    api::{HealthRules, Manner, Pages},
+    api::{HealthRules, Pages, ResponseHook},
     limiter::{self, Quirks},
     policy::{PolicySet, Source},
     store::RedisSettings,
@@ -38,11 +38,11 @@ pub struct Settings {
     pub otlp: Option<OtlpSettings>,
     pub health: HealthRules,
 
-    // The seams through which drop-in mode behaves otherwise.
+    // The hooks through which drop-in mode differs from `serve`.
     pub quirks: Option<Arc<dyn Quirks>>,
-    pub manner: Option<Arc<dyn Manner>>,
+    pub response_hook: Option<Arc<dyn ResponseHook>>,
     pub pages: Vec<PageListener>,
-    pub companions: Vec<Companion>,
+    pub background_tasks: Vec<BackgroundTask>,
 }
 
 pub enum PolicySource {
@@ -65,4 +65,4 @@ pub struct PageListener {
 }
 
 /// Runs beside the server, and is given time to finish once its token is cancelled.
-pub type Companion = Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static, ()>>;
+pub type BackgroundTask = Box<dyn FnOnce(CancellationToken) -> BoxFuture<'static, ()>>;

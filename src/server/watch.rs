@@ -15,15 +15,24 @@ use tokio::{
 const INTERVAL: Duration = Duration::from_millis(400);
 
 type Lister = Arc<dyn Fn() -> Vec<PathBuf> + Send + Sync>;
-type Fingerprint = Vec<(PathBuf, Option<(u64, u64, i64, i64)>)>;
+/// Each file, with its version if it exists.
+type Fingerprint = Vec<(PathBuf, Option<FileVersion>)>;
 
-pub struct Watch {
+#[derive(Clone, PartialEq)]
+struct FileVersion {
+    inode: u64,
+    size: u64,
+    changed_seconds: i64,
+    changed_nanos: i64,
+}
+
+pub struct FileWatcher {
     list: Lister,
     loaded: Fingerprint,
     hangups: Signal,
 }
 
-impl Watch {
+impl FileWatcher {
     /// To be made before the files are first read.
     pub fn new(list: impl Fn() -> Vec<PathBuf> + Send + Sync + 'static) -> Result<Self> {
         let list: Lister = Arc::new(list);
@@ -38,10 +47,10 @@ impl Watch {
         let mut before = self.loaded.clone();
         loop {
             let hung_up = timeout(INTERVAL, self.hangups.recv()).await.is_ok();
-            let seen = self.look().await?;
+            let seen = self.current_fingerprint().await?;
             if hung_up || (seen != self.loaded && seen == before) {
                 let loaded = spawn_blocking(load.clone()).await?;
-                if self.look().await? == seen {
+                if self.current_fingerprint().await? == seen {
                     self.loaded = seen;
                     return loaded;
                 }
@@ -50,7 +59,7 @@ impl Watch {
         }
     }
 
-    async fn look(&self) -> Result<Fingerprint> {
+    async fn current_fingerprint(&self) -> Result<Fingerprint> {
         let list = self.list.clone();
         Ok(spawn_blocking(move || fingerprint(&list)).await?)
     }
@@ -59,7 +68,15 @@ impl Watch {
 fn fingerprint(list: &Lister) -> Fingerprint {
     let of = |path: PathBuf| {
         let file = fs::metadata(&path).ok();
-        (path, file.map(|file| (file.ino(), file.size(), file.ctime(), file.ctime_nsec())))
+        (
+            path,
+            file.map(|file| FileVersion {
+                inode: file.ino(),
+                size: file.size(),
+                changed_seconds: file.ctime(),
+                changed_nanos: file.ctime_nsec(),
+            }),
+        )
     };
     list().into_iter().map(of).collect()
 }

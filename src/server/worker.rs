@@ -8,34 +8,59 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
-    connection::{Host, Lifetime, Protocol, Socket},
+    connection::{ConnectionHandler, Lifetime, Protocol, Socket},
+    connection_table::{ConnectionTable, Registration},
     reload::Certificates,
-    roster::{Roster, Seat},
 };
 use crate::{
-    api::{AdminApi, GrpcApi, HttpApi, Manner, Readiness, Scrape, envoy::EnvoyService},
+    api::{AdminApi, GrpcApi, HttpApi, Readiness, ResponseHook, Scrape, envoy::EnvoyService},
     limiter::{Limiter, Shared},
     store::{Deployment, RedisStore, Store},
 };
 
 const HANDOVER_QUEUE: usize = 256;
 
-type Arrival = (Socket, Protocol, Seat);
+/// A connection on its way from a listener to a worker.
+struct Accepted {
+    socket: Socket,
+    protocol: Protocol,
+    registration: Registration,
+}
+
+/// A worker's connections. Those of gRPC carry the load, so they are balanced on their own.
+#[derive(Clone, Default)]
+struct ConnectionTasks {
+    grpc: TaskTracker,
+    http: TaskTracker,
+}
+
+impl ConnectionTasks {
+    fn of(&self, protocol: &Protocol) -> &TaskTracker {
+        if protocol.is_grpc() { &self.grpc } else { &self.http }
+    }
+
+    async fn wait(&self) {
+        for tasks in [&self.grpc, &self.http] {
+            tasks.close();
+            tasks.wait().await;
+        }
+    }
+}
 
 /// What each worker starts from.
 #[derive(Clone)]
-pub struct Workplace {
+pub struct WorkerContext {
     pub shared: Arc<Shared>,
     pub redis: Vec<Arc<Deployment>>,
     pub readiness: Readiness,
     pub scrape: Scrape,
-    pub manner: Option<Arc<dyn Manner>>,
+    pub response_hook: Option<Arc<dyn ResponseHook>>,
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
-    pub roster: Arc<Roster>,
+    pub connections: Arc<ConnectionTable>,
 }
 
-impl Workplace {
+impl WorkerContext {
     /// A limiter for the current thread.
     pub async fn limiter(&self) -> Arc<Limiter> {
         let store = match &self.redis[..] {
@@ -48,62 +73,59 @@ impl Workplace {
 
 pub struct Workers {
     all: Vec<Worker>,
-    workplace: Workplace,
+    context: WorkerContext,
     closing: CancellationToken,
     running: TaskTracker,
 }
 
 struct Worker {
-    arrivals: mpsc::Sender<Arrival>,
-    /// gRPC connections, which carry the load, and then the others.
-    connections: [TaskTracker; 2],
+    handover: mpsc::Sender<Accepted>,
+    connections: ConnectionTasks,
 }
 
 impl Workers {
     /// Returns when all of them can decide.
-    pub async fn start(count: NonZeroUsize, workplace: Workplace) -> Result<Self> {
-        let (closing, running) = (CancellationToken::new(), TaskTracker::new());
-        let (mut all, mut starting) = (Vec::new(), Vec::new());
+    pub async fn start(count: NonZeroUsize, context: WorkerContext) -> Result<Self> {
+        let closing = CancellationToken::new();
+        let running = TaskTracker::new();
+        let mut all = Vec::new();
+        let mut starting = Vec::new();
         for number in 0..count.get() {
-            let (arrivals, arriving) = mpsc::channel(HANDOVER_QUEUE);
+            let (handover, incoming) = mpsc::channel(HANDOVER_QUEUE);
             let (ready, started) = oneshot::channel();
-            let connections = [TaskTracker::new(), TaskTracker::new()];
+            let connections = ConnectionTasks::default();
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            let work = work(
-                workplace.clone(),
-                arriving,
-                connections.clone(),
-                closing.child_token(),
-                ready,
-            );
+            let work =
+                work(context.clone(), incoming, connections.clone(), closing.child_token(), ready);
             let work = running.track_future(work);
             thread::Builder::new()
                 .name(format!("worker-{number}"))
                 .spawn(move || runtime.block_on(work))?;
-            all.push(Worker { arrivals, connections });
+            all.push(Worker { handover, connections });
             starting.push(started);
         }
         for started in starting {
             started.await?;
         }
         running.close();
-        Ok(Self { all, workplace, closing, running })
+        Ok(Self { all, context, closing, running })
     }
 
     /// Gives a connection to the worker that has fewest of its kind.
     pub async fn assign(&self, socket: Socket, protocol: Protocol) {
         let load = |worker: &&Worker| {
-            let waiting = HANDOVER_QUEUE - worker.arrivals.capacity();
-            worker.connections[usize::from(!protocol.is_grpc())].len() + waiting
+            let waiting = HANDOVER_QUEUE - worker.handover.capacity();
+            worker.connections.of(&protocol).len() + waiting
         };
         if let Some(worker) = self.all.iter().min_by_key(load)
-            && let Some(seat) = self.workplace.roster.seat(&self.workplace.shared.metrics)
+            && let Some(registration) =
+                self.context.connections.register(&self.context.shared.metrics)
         {
-            worker.arrivals.send((socket, protocol, seat)).await.ok();
+            worker.handover.send(Accepted { socket, protocol, registration }).await.ok();
         }
     }
 
-    /// Gives every connection notice, and ends when they have closed and the store has heard all.
+    /// Asks every connection to close. Returns when they have, and the limiters have finished.
     pub async fn close(&self) {
         self.closing.cancel();
         self.running.wait().await;
@@ -111,16 +133,16 @@ impl Workers {
 }
 
 async fn work(
-    workplace: Workplace,
-    mut arriving: mpsc::Receiver<Arrival>,
-    connections: [TaskTracker; 2],
+    context: WorkerContext,
+    mut incoming: mpsc::Receiver<Accepted>,
+    connections: ConnectionTasks,
     closing: CancellationToken,
     ready: oneshot::Sender<()>,
 ) {
-    let limiter = workplace.limiter().await;
-    let Workplace { readiness, scrape, manner, tls, lifetime, .. } = workplace;
-    let envoy = EnvoyService { limiter: limiter.clone(), manner };
-    let host = Arc::new(Host {
+    let limiter = context.limiter().await;
+    let WorkerContext { readiness, scrape, response_hook, tls, lifetime, .. } = context;
+    let envoy = EnvoyService { limiter: limiter.clone(), response_hook };
+    let handler = Arc::new(ConnectionHandler {
         grpc: GrpcApi::new(envoy.clone(), &readiness),
         http: HttpApi { envoy, readiness, scrape },
         admin: AdminApi { limiter: limiter.clone() },
@@ -132,25 +154,23 @@ async fn work(
 
     let mut closed = std::pin::pin!(async {
         closing.cancelled().await;
-        for kind in &connections {
-            kind.close();
-            kind.wait().await;
-        }
+        connections.wait().await;
     });
     loop {
-        let (socket, protocol, seat) = tokio::select! {
+        let Accepted { socket, protocol, registration } = tokio::select! {
             biased;
-            Some(arrival) = arriving.recv() => arrival,
+            Some(accepted) = incoming.recv() => accepted,
             () = &mut closed => break,
         };
-        let host = host.clone();
-        connections[usize::from(!protocol.is_grpc())].spawn(async move {
-            let seat = seat;
+        let handler = handler.clone();
+        connections.of(&protocol).spawn(async move {
+            // Moves all of it into the task, so that the entry lasts as long as the connection.
+let registration = registration;
             tokio::select! {
-                served = host.serve(socket, protocol, &seat.activity) => {
+                served = handler.serve(socket, protocol, &registration.activity) => {
                     served.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended badly"));
                 }
-                () = seat.activity.evicted.notified() => {}
+                () = registration.activity.evicted.notified() => {}
             }
         });
     }

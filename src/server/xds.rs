@@ -27,8 +27,8 @@ use crate::{
     tls::ClientTls,
 };
 
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
 pub struct XdsSettings {
@@ -42,16 +42,16 @@ pub struct XdsSettings {
 impl XdsSettings {
     /// The last good policy serves for as long as the control plane is away.
     pub(super) async fn follow(self, compile: Compile, shared: Arc<Shared>) {
-        let mut pause = FIRST_PAUSE;
+        let mut backoff = FIRST_BACKOFF;
         loop {
-            let Err(error) = self.subscribe(compile, &shared, || pause = FIRST_PAUSE).await;
+            let Err(error) = self.subscribe(compile, &shared, || backoff = FIRST_BACKOFF).await;
             tracing::warn!(
                 xds = self.address,
                 error = format!("{error:#}"),
                 "the control plane is unavailable"
             );
-            sleep(pause.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
-            pause = LONGEST_PAUSE.min(2 * pause);
+            sleep(backoff.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+            backoff = MAX_BACKOFF.min(2 * backoff);
         }
     }
 
@@ -59,7 +59,7 @@ impl XdsSettings {
         &self,
         compile: Compile,
         shared: &Arc<Shared>,
-        mut heard: impl FnMut(),
+        mut on_response: impl FnMut(),
     ) -> Result<std::convert::Infallible> {
         let fields =
             self.node_metadata.iter().map(|(key, value)| (key.clone(), value.as_str().into()));
@@ -81,11 +81,11 @@ impl XdsSettings {
         let mut client = AggregatedDiscoveryServiceClient::new(channel)
             .max_decoding_message_size(MAX_FILE_BYTES as usize);
         let mut responses = client.stream_aggregated_resources(call).await?.into_inner();
-        let mut refused = None;
+        let mut refused_version = None;
         while let Some(response) = responses.message().await? {
-            heard();
+            on_response();
             // Some control planes answer a refusal by sending the same again.
-            if refused.as_ref() == Some(&response.version_info) {
+            if refused_version.as_ref() == Some(&response.version_info) {
                 sleep(Duration::from_secs(1)).await;
             }
             let policy = spawn_blocking(move || translate(&response.resources, compile)).await?;
@@ -96,8 +96,11 @@ impl XdsSettings {
             request.error_detail = policy.as_ref().err().map(refusal);
             request.response_nonce = response.nonce;
             match policy {
-                Ok(_) => (request.version_info, refused) = (response.version_info, None),
-                Err(_) => refused = Some(response.version_info),
+                Ok(_) => {
+                    request.version_info = response.version_info;
+                    refused_version = None;
+                }
+                Err(_) => refused_version = Some(response.version_info),
             }
             apply_policy(shared, policy).await;
             requests.send(request.clone()).await?;
@@ -108,12 +111,12 @@ impl XdsSettings {
 
 /// By way of JSON, which is YAML, so that a resource is judged exactly as a file is.
 fn translate(resources: &[Any], compile: Compile) -> Result<PolicySet> {
-    let source = |(place, resource): (usize, &Any)| {
+    let source = |(index, resource): (usize, &Any)| {
         let is_ours = resource.type_url.rsplit('/').next() == Some(&RateLimitConfig::full_name());
-        ensure!(is_ours, "resource {place} is a {:?}", resource.type_url);
+        ensure!(is_ours, "resource {index} is a {:?}", resource.type_url);
         let mut config = RateLimitConfig::decode(&resource.value[..])
-            .with_context(|| format!("resource {place}"))?;
-        let name = format!("resource {place} {:?}", std::mem::take(&mut config.name));
+            .with_context(|| format!("resource {index}"))?;
+        let name = format!("resource {index} {:?}", std::mem::take(&mut config.name));
         Ok(Source { name: name.into(), text: json::as_written(&config)? })
     };
     compile(resources.iter().enumerate().map(source).collect::<Result<_>>()?)

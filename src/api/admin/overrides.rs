@@ -135,7 +135,7 @@ pub async fn list(limiter: &Limiter) -> Result<Reply, Status> {
         stored.extend((now < allowance.expires).then(|| (key, (allowance, description.to_vec()))));
     };
     limiter.store.each_override(note).await.map_err(unavailable)?;
-    reply::aside(move || {
+    reply::run_blocking(move || {
         let read = |(key, (allowance, description)): (u128, (Allowance, Vec<u8>))| {
             complete(v1::Override::decode(&description[..]).unwrap_or_default(), key, allowance)
         };

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// A connection that has answered a call within this time is busy, and is never evicted.
-const BUSY: Duration = Duration::from_secs(1);
+const BUSY_PERIOD: Duration = Duration::from_secs(1);
 /// File descriptors left for Redis, the policy and the log.
 const SPARE_DESCRIPTORS: u64 = 256;
 
@@ -32,25 +32,27 @@ pub struct Activity {
     pub evicted: Notify,
 }
 
-/// A call in flight.
-pub struct Busy(Arc<Activity>);
+/// Counts a call as in flight until it is dropped.
+pub struct CallGuard(Arc<Activity>);
 
 impl Activity {
-    pub fn begin_call(self: &Arc<Self>) -> Busy {
+    pub fn begin_call(self: &Arc<Self>) -> CallGuard {
         self.calls.fetch_add(1, Relaxed);
-        Busy(self.clone())
+        CallGuard(self.clone())
     }
 
+    /// It has never carried a call.
     pub fn is_unused(&self) -> bool {
         self.last_answer().is_none() && self.calls.load(Relaxed) == 0
     }
 
-    pub fn is_quiet(&self) -> bool {
+    /// It has no call in flight, and has answered none lately.
+    pub fn is_idle(&self) -> bool {
         self.calls.load(Relaxed) == 0 && !self.is_busy()
     }
 
     fn is_busy(&self) -> bool {
-        self.last_answer().is_some_and(|at| time::now() - at < BUSY)
+        self.last_answer().is_some_and(|at| time::now() - at < BUSY_PERIOD)
     }
 
     fn last_answer(&self) -> Option<Instant> {
@@ -59,33 +61,33 @@ impl Activity {
     }
 }
 
-impl Drop for Busy {
+impl Drop for CallGuard {
     fn drop(&mut self) {
         self.0.answered.store(time::micros(time::now() - self.0.opened).max(1), Relaxed);
         self.0.calls.fetch_sub(1, Relaxed);
     }
 }
 
-pub struct Roster {
+pub struct ConnectionTable {
     open: Mutex<HashMap<u64, Arc<Activity>>>,
     next_id: AtomicU64,
     capacity: usize,
 }
 
-/// A connection's entry, which goes when this does.
-pub struct Seat {
+/// A connection's entry in the table. Dropping it removes the entry.
+pub struct Registration {
     pub activity: Arc<Activity>,
-    roster: Arc<Roster>,
+    table: Arc<ConnectionTable>,
     id: u64,
 }
 
-impl Drop for Seat {
+impl Drop for Registration {
     fn drop(&mut self) {
-        self.roster.open.lock().remove(&self.id);
+        self.table.open.lock().remove(&self.id);
     }
 }
 
-impl Roster {
+impl ConnectionTable {
     /// Holds fewer than `wanted` if the process may not open that many files.
     pub fn new(wanted: usize) -> Arc<Self> {
         let files = getrlimit(Resource::Nofile);
@@ -102,14 +104,16 @@ impl Roster {
         self.open.lock().len()
     }
 
-    /// None if the roster is full of busy connections.
-    pub fn seat(self: &Arc<Self>, metrics: &Metrics) -> Option<Seat> {
-        let (mut open, now) = (self.open.lock(), time::now());
+    /// None if the table is full of busy connections.
+    pub fn register(self: &Arc<Self>, metrics: &Metrics) -> Option<Registration> {
+        let mut open = self.open.lock();
         if open.len() >= self.capacity {
             // Those that never had an answer go first, oldest first, so idlers push each other out.
-            let worth = |one: &Activity| (one.last_answer(), one.opened);
-            let idlest =
-                open.iter().min_by_key(|(_, one)| worth(one)).filter(|(_, one)| !one.is_busy());
+            let eviction_order = |activity: &Activity| (activity.last_answer(), activity.opened);
+            let idlest = open
+                .iter()
+                .min_by_key(|(_, activity)| eviction_order(activity))
+                .filter(|(_, activity)| !activity.is_busy());
             let Some(evicted) = idlest.map(|(id, _)| *id).and_then(|id| open.remove(&id)) else {
                 metrics.shed(Shed::RefusedConnection);
                 return None;
@@ -118,13 +122,13 @@ impl Roster {
             evicted.evicted.notify_one();
         }
         let activity = Arc::new(Activity {
-            opened: now,
+            opened: time::now(),
             answered: AtomicU64::new(0),
             calls: AtomicUsize::new(0),
             evicted: Notify::new(),
         });
         let id = self.next_id.fetch_add(1, Relaxed);
         open.insert(id, activity.clone());
-        Some(Seat { activity, roster: self.clone(), id })
+        Some(Registration { activity, table: self.clone(), id })
     }
 }

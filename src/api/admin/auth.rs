@@ -12,13 +12,13 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct Guard {
+pub struct AdminAuth {
     /// Read for each request, so that it rotates without a restart.
     token_file: Option<PathBuf>,
     on_loopback: bool,
 }
 
-impl Guard {
+impl AdminAuth {
     pub fn new(token_file: Option<PathBuf>, on_loopback: bool) -> Result<Self> {
         match &token_file {
             Some(file) => {

@@ -22,11 +22,11 @@ use crate::{limiter::Shared, telemetry::Shed};
 const FREE_BYTES: usize = 64 << 10;
 /// What all messages together may take beyond that.
 const POOL_BYTES: usize = 128 << 20;
-const PATIENCE: Duration = Duration::from_secs(10);
+const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 static POOL: Semaphore = Semaphore::const_new(POOL_BYTES);
 
-pub struct Intake {
+pub struct BoundedBody {
     body: Incoming,
     shared: Arc<Shared>,
     received: usize,
@@ -35,7 +35,7 @@ pub struct Intake {
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl Intake {
+impl BoundedBody {
     pub fn new(body: Incoming, shared: Arc<Shared>) -> Self {
         Self { body, shared, received: 0, borrowed: None, timer: None }
     }
@@ -56,7 +56,7 @@ impl Intake {
     }
 }
 
-impl Body for Intake {
+impl Body for BoundedBody {
     type Data = Bytes;
     type Error = Status;
 
@@ -70,7 +70,12 @@ impl Body for Intake {
                 self.make_room(frame.data_ref().map_or(0, Bytes::len)).map(|()| frame)
             }));
         }
-        ready!(self.timer.get_or_insert_with(|| Box::pin(sleep(PATIENCE))).as_mut().poll(context));
+        ready!(
+            self.timer
+                .get_or_insert_with(|| Box::pin(sleep(RECEIVE_TIMEOUT)))
+                .as_mut()
+                .poll(context)
+        );
         self.shared.metrics.shed(Shed::SlowMessage);
         Poll::Ready(Some(Err(Status::deadline_exceeded("a message must arrive within 10 s"))))
     }
