@@ -25,3 +25,4 @@ mod security;
 mod simulating;
 mod through_envoy;
 mod traces;
+mod upgrades;

@@ -3,6 +3,7 @@
 pub mod browser;
 pub mod certificates;
 pub mod client;
+pub mod direct;
 pub mod drop_in;
 pub mod envoy;
 pub mod fleet;

@@ -1,6 +1,7 @@
 //! The built binary, serving on free loopback ports.
 
 use std::{
+    ffi::OsStr,
     fs,
     path::{Path, PathBuf},
     process::Command,
@@ -17,7 +18,19 @@ use super::{
 
 /// `PENSTOCK` names another build, such as the release one.
 pub fn command() -> Command {
-    let mut command = program("PENSTOCK", env!("CARGO_BIN_EXE_penstock"));
+    command_for(program("PENSTOCK", env!("CARGO_BIN_EXE_penstock")).get_program())
+}
+
+/// The binary that `EARLIER_PENSTOCK` names, or else the one under test.
+pub fn earlier_command() -> Command {
+    let Some(path) = std::env::var_os("EARLIER_PENSTOCK") else { return command() };
+    // A server runs in a directory of its own, where a relative path would be lost.
+    let found = fs::canonicalize(&path);
+    command_for(found.unwrap_or_else(|error| panic!("EARLIER_PENSTOCK names {path:?}: {error}")))
+}
+
+pub fn command_for(binary: impl AsRef<OsStr>) -> Command {
+    let mut command = Command::new(binary);
     command.env_clear();
     command
 }
@@ -37,23 +50,31 @@ pub struct Penstock {
 
 impl Penstock {
     pub fn start(rules: &str, flags: &[&str]) -> Self {
+        Self::start_with(command(), rules, flags)
+    }
+
+    /// `command` chooses the binary, and may set variables.
+    pub fn start_with(command: Command, rules: &str, flags: &[&str]) -> Self {
         let files = TempDir::new().unwrap();
         let config = files.path().join("policy.yaml");
         fs::write(&config, policy(rules)).unwrap();
-        Self::launch(files, config, flags)
+        Self::launch(command, files, config, flags)
     }
 
     pub fn serve(config: &Path, flags: &[&str]) -> Self {
-        Self::launch(TempDir::new().unwrap(), config.to_owned(), flags)
+        Self::serve_with(command(), config, flags)
+    }
+
+    pub fn serve_with(command: Command, config: &Path, flags: &[&str]) -> Self {
+        Self::launch(command, TempDir::new().unwrap(), config.to_owned(), flags)
     }
 
     pub fn unconfigured(flags: &[&str]) -> Self {
         Self::serve(Path::new(""), flags)
     }
 
-    fn launch(files: TempDir, config: PathBuf, flags: &[&str]) -> Self {
+    fn launch(mut command: Command, files: TempDir, config: PathBuf, flags: &[&str]) -> Self {
         keep_clear_of_midnight();
-        let mut command = command();
         command.current_dir(files.path()).arg("serve").args(flags);
         command.envs(Some(("PENSTOCK_CONFIG", &config)).filter(|_| config.exists()));
         // Variables, so that a test's flags win.

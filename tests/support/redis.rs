@@ -62,6 +62,14 @@ impl Redis {
         self.try_run(command).unwrap()
     }
 
+    /// The keys that hold budgets. Penstock's other keys end in a word.
+    pub fn budget_keys(&self) -> Vec<String> {
+        let words = [":overrides", ":replicas", ":reservations"];
+        let mut keys: Vec<String> = self.run("KEYS *");
+        keys.retain(|key| !words.iter().any(|word| key.ends_with(word)));
+        keys
+    }
+
     /// One field of `INFO`.
     pub fn info<T: FromRedisValue>(&self, field: &str) -> T {
         self.run::<redis::InfoDict>("INFO ALL").get(field).unwrap()
