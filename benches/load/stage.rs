@@ -1,13 +1,6 @@
 //! The processes of one run, and what they have used.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::{TcpListener, TcpStream},
-    process::Command,
-    thread,
-    time::Duration,
-};
+use std::{fs, net::TcpStream, path::PathBuf, process::Command, thread, time::Duration};
 
 use tempfile::TempDir;
 
@@ -15,96 +8,172 @@ use crate::{
     scenarios::{Scenario, Store},
     support::{
         fleet::Cluster,
-        penstock::Penstock,
+        penstock::{self, Penstock},
         process::{Process, free_port},
+        proxy::Proxy,
         redis::Redis,
     },
 };
 
+const DISTANT_ROUND_TRIP: Duration = Duration::from_millis(2);
+
 pub enum Contender {
+    /// This build.
     Penstock,
+    /// Another build of Penstock.
+    Baseline { binary: PathBuf },
     /// A command line, with `{port}`, `{spare_port}` and `{redis}` to fill in.
-    Peer(String),
-    /// Already running, with its process if that is known.
-    Running(String, Option<u32>),
+    Peer { command: String },
+    /// A service that is already running, with its process if that is known.
+    Running { address: String, pid: Option<u32> },
+}
+
+impl Contender {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Penstock => "Penstock",
+            Self::Baseline { .. } => "baseline",
+            Self::Peer { .. } => "peer",
+            Self::Running { .. } => "service",
+        }
+    }
+
+    pub fn can_run(&self, scenario: &Scenario) -> bool {
+        scenario.for_peers || matches!(self, Self::Penstock | Self::Baseline { .. })
+    }
 }
 
 pub struct Stage {
-    pub address: String,
-    pub server: Option<u32>,
-    pub penstock: Option<Penstock>,
-    _peer: Option<Process>,
-    pub redis: Vec<Redis>,
-    _files: TempDir,
+    pub service: Service,
+    backend: Backend,
+}
+
+/// Running totals of CPU time and of commands.
+pub struct Usage {
+    pub server_micros: f64,
+    pub redis_micros: f64,
+    pub redis_commands: f64,
 }
 
 impl Stage {
     pub fn set(contender: &Contender, scenario: &Scenario) -> Self {
-        let (redis, url) = match (contender, scenario.store) {
-            (Contender::Running(..), _) | (_, Store::Memory) => (Vec::new(), String::new()),
-            (_, Store::Cluster) => {
-                let cluster = Cluster::start();
-                let url = cluster.url();
-                (cluster.nodes, url)
+        let backend = match contender {
+            Contender::Running { .. } => Backend::default(),
+            _ => Backend::start(scenario.store),
+        };
+        let service = match contender {
+            Contender::Penstock => Service::penstock(penstock::command(), scenario, &backend.url),
+            Contender::Baseline { binary } => {
+                Service::penstock(penstock::command_for(binary), scenario, &backend.url)
             }
-            (_, store) => {
-                let redis = Redis::start();
-                let port =
-                    if store == Store::DistantRedis { delay(redis.port) } else { redis.port };
-                (vec![redis], format!("redis://127.0.0.1:{port}"))
+            Contender::Peer { command } => Service::peer(command, &backend.url),
+            Contender::Running { address, pid } => {
+                Service { address: address.clone(), pid: *pid, ..Service::default() }
             }
         };
-        let files = TempDir::new().unwrap();
-        let (mut penstock, mut peer) = (None, None);
-        let (address, server) = match contender {
-            Contender::Running(address, process) => (address.clone(), *process),
-            Contender::Penstock => {
-                let (config, threads) = (
-                    files.path().join("policy.yaml"),
-                    thread::available_parallelism().unwrap().to_string(),
-                );
-                fs::write(&config, scenario.policy()).unwrap();
-                let usual = ["--redis", &url, "--threads", &threads, "--store-timeout", "250ms"];
-                let own =
-                    penstock.insert(Penstock::serve(&config, &[&usual, scenario.flags].concat()));
-                (own.address("grpc").to_owned(), Some(own.process.id()))
-            }
-            Contender::Peer(line) => {
-                let port = free_port();
-                let line = line
-                    .replace("{port}", &port.to_string())
-                    .replace("{spare_port}", &free_port().to_string());
-                let (line, address) = (line.replace("{redis}", &url), format!("127.0.0.1:{port}"));
-                let mut command = Command::new("sh");
-                let own = peer.insert(Process::spawn(
-                    command.args(["-c", &format!("exec {line}")]),
-                    &files.path().join("log"),
-                ));
-                own.wait_until(|_| TcpStream::connect(&address).ok());
-                (address, Some(own.id()))
-            }
-        };
-        Self { address, server, penstock, _peer: peer, redis, _files: files }
+        Self { service, backend }
     }
 
-    /// Microseconds of CPU in the server and in Redis, and Redis's commands.
-    pub fn used(&self) -> [f64; 3] {
-        let in_redis = self.redis.iter().map(|node| cpu_micros(node.process.id())).sum();
-        [
-            self.server.map_or(f64::NAN, cpu_micros),
-            in_redis,
-            self.redis_total("total_commands_processed"),
-        ]
+    pub fn usage(&self) -> Usage {
+        Usage {
+            server_micros: self.service.pid.map_or(f64::NAN, cpu_micros),
+            redis_micros: self.backend.nodes.iter().map(|node| cpu_micros(node.process.id())).sum(),
+            redis_commands: self.redis_total("total_commands_processed"),
+        }
     }
 
     pub fn redis_total(&self, field: &str) -> f64 {
-        self.redis.iter().map(|node| node.info::<f64>(field)).sum()
+        self.backend.nodes.iter().map(|node| node.info::<f64>(field)).sum()
+    }
+}
+
+/// The Redis servers behind the service. The default is none, with an empty URL.
+#[derive(Default)]
+struct Backend {
+    url: String,
+    _proxy: Option<Proxy>,
+    nodes: Vec<Redis>,
+}
+
+impl Backend {
+    fn start(store: Store) -> Self {
+        match store {
+            Store::Memory => Self::default(),
+            Store::Redis => {
+                let redis = Redis::start();
+                Self { url: redis.url(), _proxy: None, nodes: vec![redis] }
+            }
+            Store::DistantRedis => {
+                let redis = Redis::start();
+                let proxy = Proxy::start(redis.port);
+                proxy.delay(DISTANT_ROUND_TRIP);
+                Self { url: proxy.url(), _proxy: Some(proxy), nodes: vec![redis] }
+            }
+            Store::Cluster => {
+                let cluster = Cluster::start();
+                Self { url: cluster.url(), _proxy: None, nodes: cluster.nodes }
+            }
+        }
+    }
+}
+
+/// What takes the load.
+#[derive(Default)]
+pub struct Service {
+    pub address: String,
+    pid: Option<u32>,
+    penstock: Option<Penstock>,
+    _peer: Option<Process>,
+    _files: Option<TempDir>,
+}
+
+impl Service {
+    fn penstock(command: Command, scenario: &Scenario, redis_url: &str) -> Self {
+        let files = TempDir::new().unwrap();
+        let config = files.path().join("policy.yaml");
+        fs::write(&config, scenario.policy()).unwrap();
+        let threads = thread::available_parallelism().unwrap().to_string();
+        let usual = ["--redis", redis_url, "--threads", &threads, "--store-timeout", "250ms"];
+        let penstock = Penstock::serve_with(command, &config, &[&usual, scenario.flags].concat());
+        Self {
+            address: penstock.address("grpc").to_owned(),
+            pid: Some(penstock.process.id()),
+            penstock: Some(penstock),
+            _peer: None,
+            _files: Some(files),
+        }
+    }
+
+    fn peer(command: &str, redis_url: &str) -> Self {
+        let files = TempDir::new().unwrap();
+        let port = free_port();
+        let address = format!("127.0.0.1:{port}");
+        let command = command
+            .replace("{port}", &port.to_string())
+            .replace("{spare_port}", &free_port().to_string())
+            .replace("{redis}", redis_url);
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("exec {command}")]);
+        let mut peer = Process::spawn(&mut shell, &files.path().join("log"));
+        peer.wait_until(|_| TcpStream::connect(&address).ok());
+        Self {
+            address,
+            pid: Some(peer.id()),
+            penstock: None,
+            _peer: Some(peer),
+            _files: Some(files),
+        }
+    }
+
+    /// Only Penstock reports these.
+    pub fn store_failures(&self) -> f64 {
+        self.penstock.as_ref().map_or(0.0, |own| own.metric("penstock_store_failures_total"))
     }
 
     pub fn peak_megabytes(&self) -> Option<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.server?)).ok()?;
-        let kibibytes: f64 =
-            status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse().ok()?;
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid?)).ok()?;
+        let (_, rest) = status.split_once("VmHWM:")?;
+        let kibibytes: f64 = rest.split_whitespace().next()?.parse().ok()?;
         Some(kibibytes * 1024.0 / 1e6)
     }
 }
@@ -121,27 +190,4 @@ fn cpu_micros(process: u32) -> f64 {
             .ok()
     });
     nanos.sum::<f64>() / 1e3
-}
-
-/// A relay that holds each direction up for a millisecond.
-fn delay(target: u16) -> u16 {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let port = listener.local_addr().unwrap().port();
-    let relay = |mut from: TcpStream, mut to: TcpStream| {
-        let mut buffer = vec![0; 1 << 16];
-        to.set_nodelay(true).ok();
-        while let Ok(length @ 1..) = from.read(&mut buffer) {
-            thread::sleep(Duration::from_millis(1));
-            to.write_all(&buffer[..length]).ok();
-        }
-    };
-    thread::spawn(move || {
-        for near in listener.incoming().flatten() {
-            let Ok(far) = TcpStream::connect(("127.0.0.1", target)) else { return };
-            for (from, to) in [(near.try_clone().unwrap(), far.try_clone().unwrap()), (far, near)] {
-                thread::spawn(move || relay(from, to));
-            }
-        }
-    });
-    port
 }

@@ -87,19 +87,16 @@ impl Connection {
         let length = self.socket.read(buffer)?;
         ensure!(length > 0, "the server hung up");
         self.inbox.extend_from_slice(&buffer[..length]);
-        let (mut rest, arrived) = (&self.inbox[..], now());
-        while let [a, b, c, kind, flags, d, e, f, g, after @ ..] = rest
-            && let Some((payload, after)) =
-                after.split_at_checked(u32::from_be_bytes([0, *a, *b, *c]) as usize)
-        {
-            let stream = u32::from_be_bytes([*d, *e, *f, *g]);
-            match (*kind, flags & END_OR_ACK == 1) {
+        let arrived = now();
+        let mut rest = &self.inbox[..];
+        while let Some(Frame { kind, flags, stream, payload }) = Frame::take(&mut rest) {
+            match (kind, flags & END_OR_ACK == 1) {
                 (DATA, _) | (HEADERS, true) | (RESET, _) => {
                     if let Some(due) = self.open.remove(&stream) {
                         // After gRPC's five bytes, `overall_code` is the first field.
                         let code = payload
                             .get(5..7)
-                            .filter(|_| *kind == DATA && !payload.ends_with(DEGRADED));
+                            .filter(|_| kind == DATA && !payload.ends_with(DEGRADED));
                         tally.denied += u64::from(code == Some(&[8, 2]));
                         tally.faulty += u64::from(code.is_none());
                         tally.latencies.push(arrived - due);
@@ -110,7 +107,6 @@ impl Connection {
                 (GOAWAY, _) => bail!("the server sent GOAWAY"),
                 _ => {}
             }
-            rest = after;
         }
         self.inbox.drain(..self.inbox.len() - rest.len());
         Ok(())
@@ -119,6 +115,25 @@ impl Connection {
 
 /// How an allowed answer ends whose dynamic metadata says `degraded: true`.
 const DEGRADED: &[u8] = b"degraded\x12\x02\x20\x01";
+
+struct Frame<'a> {
+    kind: u8,
+    flags: u8,
+    stream: u32,
+    payload: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// Takes the first frame off `bytes`, if all of it has arrived.
+    fn take(bytes: &mut &'a [u8]) -> Option<Self> {
+        let (&[high, middle, low, kind, flags], rest) = bytes.split_first_chunk()?;
+        let (&stream, rest) = rest.split_first_chunk()?;
+        let length = u32::from_be_bytes([0, high, middle, low]);
+        let (payload, rest) = rest.split_at_checked(length as usize)?;
+        *bytes = rest;
+        Some(Self { kind, flags, stream: u32::from_be_bytes(stream), payload })
+    }
+}
 
 fn frame(out: &mut Vec<u8>, kind: u8, flags: u8, stream: u32, payload: &[u8]) {
     out.extend_from_slice(&(payload.len() as u32).to_be_bytes()[1..]);
@@ -147,10 +162,13 @@ impl Client {
         time: Duration,
         most: u64,
     ) -> Result<Tally> {
-        let (started, mut sent, mut tally, mut buffer) =
-            (now(), 0, Tally::default(), vec![0; 1 << 18]);
+        let count = self.connections.len();
+        let mut buffer = vec![0; 1 << 18];
+        let mut tally = Tally::default();
+        let mut sent = 0;
+        let started = now();
         loop {
-            let (moment, count) = (now(), self.connections.len());
+            let moment = now();
             let due_of = |number: u64| match pace {
                 Pace::Closed(_) => moment,
                 Pace::Fixed(rate) => started + Duration::from_secs_f64(number as f64 / rate),
