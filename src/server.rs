@@ -34,7 +34,7 @@ use self::{
 pub use self::{
     connection::Lifetime,
     policy_files::PolicyFiles,
-    settings::{Compile, PageListener, PolicySource, Settings, compile},
+    settings::{BackgroundTask, Compile, PageListener, PolicySource, Settings, compile},
     xds::XdsSettings,
 };
 use crate::{

@@ -15,7 +15,7 @@ use crate::policy::Entry;
 
 pub use self::{
     denial_log::{Denial, LogCap},
-    logging::{LogFormat, init_logging},
+    logging::{LogFormat, LogSettings},
     metrics::{Metrics, Outage, Shed, StoreMetrics},
     otlp::{OtlpProtocol, OtlpSettings},
     rule_stats::{Outcome, PolicyStats, label},

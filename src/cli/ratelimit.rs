@@ -1,34 +1,65 @@
 //! `penstock ratelimit`, and the binary under the name `ratelimit`.
 
+#[cfg(test)]
+mod tests;
+
 use std::ffi::OsString;
 
-use anyhow::Result;
-use clap::{Args, FromArgMatches};
+use anyhow::{Result, anyhow};
+use clap::{Args, FromArgMatches, builder::Resettable};
 
 use super::serve;
 use crate::{
-    compat::{self, Environment},
+    compat::{self, Environment, NativeFlags},
     server,
 };
 
+/// A Go variable may supply what these flags require, so `compat` checks that in place of clap.
+const COMPLETED_BY_GO_VARIABLES: [&str; 7] = [
+    "config",
+    "tls_cert_file",
+    "tls_key_file",
+    "tls_client_ca_file",
+    "tls_client_san",
+    "xds_cert_file",
+    "xds_key_file",
+];
+
 pub fn run(stray: &[OsString]) -> Result<()> {
     let env = Environment::of_process();
-    let command =
-        serve::with_variables(serve::Flags::augment_args(clap::Command::new("ratelimit")));
-    let given = command.no_binary_name(true).try_get_matches_from(compat::native_flags(&env)?);
-    let given = given.map_err(|error| {
-        let text = error.to_string();
-        anyhow::anyhow!(
-            "{}",
-            text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ")
-        )
-    })?;
-    let flags = serve::Flags::from_arg_matches(&given)?;
-    let _flush = flags.start_logging();
+    // With no arguments, the flags come from their `PENSTOCK_*` variables alone.
+    let (flags, native) = parse(serve::with_variables(command()), &[])?;
+    let _flush = compat::log_settings(&env, &native)?.init();
     if !stray.is_empty() {
         tracing::warn!(count = stray.len(), "command-line arguments are ignored in drop-in mode");
     }
-    let mut settings = flags.into_settings()?;
-    compat::adapt(&env, &mut settings)?;
-    server::run(settings)
+    server::run(settings(&env, flags, &native)?)
+}
+
+fn command() -> clap::Command {
+    let command = serve::Flags::augment_args(clap::Command::new("ratelimit")).no_binary_name(true);
+    COMPLETED_BY_GO_VARIABLES.into_iter().fold(command, |command, id| {
+        command.mut_arg(id, |flag| {
+            flag.requires(Resettable::Reset).required_unless_present(Resettable::Reset)
+        })
+    })
+}
+
+fn parse(command: clap::Command, arguments: &[&str]) -> Result<(serve::Flags, NativeFlags)> {
+    let matches = command.try_get_matches_from(arguments).map_err(|error| {
+        // The paragraphs after the first are about a command line, which this mode does not take.
+        let text = error.to_string();
+        let cause = text.split("\n\n").next().unwrap_or_default();
+        anyhow!("{}", cause.trim_start_matches("error: "))
+    })?;
+    Ok((serve::Flags::from_arg_matches(&matches)?, NativeFlags::new(matches)))
+}
+
+fn settings(
+    env: &Environment,
+    flags: serve::Flags,
+    native: &NativeFlags,
+) -> Result<server::Settings> {
+    let base = flags.into_settings(compat::default_redis_url(env, native)?)?;
+    compat::settings(env, native, base)
 }

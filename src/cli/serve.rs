@@ -1,23 +1,26 @@
 //! `penstock serve`
 
 mod peers;
+mod stores;
 
 use std::{num::NonZeroUsize, path::PathBuf, thread, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
+use anyhow::Result;
+use clap::builder::BoolishValueParser;
 use tracing::level_filters::LevelFilter;
 
-use self::peers::{TraceFlags, XdsFlags};
+use self::{
+    peers::{TraceFlags, XdsFlags},
+    stores::StoreFlags,
+};
 use crate::{
     api::HealthRules,
     limiter,
-    policy::FailureAnswer,
     server::{self, Lifetime, PolicyFiles, PolicySource},
-    store::{RedisSettings, RedisUrl},
-    telemetry::{LogFormat, init_logging},
+    store::RedisUrl,
+    telemetry::{LogFormat, LogSettings},
     time,
-    tls::{ClientTls, Identity, ServerTls},
+    tls::{Identity, ServerTls},
 };
 
 #[derive(clap::Args)]
@@ -52,49 +55,6 @@ pub struct Flags {
 
     #[command(flatten, next_help_heading = "Policy over xDS")]
     xds: XdsFlags,
-}
-
-#[derive(clap::Args)]
-struct StoreFlags {
-    /// Where replicas share their budgets: redis://HOST:PORT, redis+unix:///PATH,
-    /// redis+cluster://H:P,H:P or redis+sentinel://H:P,H:P/NAME; rediss for TLS
-    /// [default: this process's memory]
-    // Kept as text here, because clap would repeat a bad URL with its password.
-    #[arg(long, value_name = "URL", hide_env_values = true)]
-    redis: Option<String>,
-
-    /// Holds Redis's password; read for each new connection
-    #[arg(long, value_name = "FILE")]
-    redis_password_file: Option<PathBuf>,
-
-    /// The CA of Redis's certificate [default: the system's]
-    #[arg(long, value_name = "FILE")]
-    redis_ca_file: Option<PathBuf>,
-
-    /// The certificate shown to Redis, for mutual TLS
-    #[arg(long, value_name = "FILE", requires = "redis_key_file")]
-    redis_cert_file: Option<PathBuf>,
-
-    /// That certificate's key
-    #[arg(long, value_name = "FILE", requires = "redis_cert_file")]
-    redis_key_file: Option<PathBuf>,
-
-    /// The name that Redis's certificate must carry [default: the host dialled]
-    #[arg(long, value_name = "NAME")]
-    redis_server_name: Option<String>,
-
-    /// The longest wait for Redis; a shorter deadline from the caller wins
-    #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = positive_duration)]
-    store_timeout: Duration,
-
-    /// The answer when Redis gives none, for limits that name no other
-    #[arg(long, value_name = "ANSWER", default_value = "open")]
-    #[arg(value_parser = failure_answer(), ignore_case = true)]
-    on_store_failure: FailureAnswer,
-
-    /// Starts every key in Redis
-    #[arg(long, value_name = "TEXT", default_value = "penstock", value_parser = key_prefix)]
-    key_prefix: String,
 }
 
 #[derive(clap::Args)]
@@ -207,17 +167,17 @@ pub fn with_variables(command: clap::Command) -> clap::Command {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let _flush = flags.start_logging();
-    server::run(flags.into_settings()?)
+    let _flush = flags.log_settings().init();
+    server::run(flags.into_settings(None)?)
 }
 
 impl Flags {
-    /// Dropping what this gives flushes the log.
-    pub fn start_logging(&self) -> impl Sized + use<> {
-        init_logging(self.log.log_format, self.log.log_level)
+    pub fn log_settings(&self) -> LogSettings {
+        LogSettings { format: self.log.log_format, level: self.log.log_level }
     }
 
-    pub fn into_settings(self) -> Result<server::Settings> {
+    /// `default_redis` stands in for a `--redis` that is not given.
+    pub fn into_settings(self, default_redis: Option<RedisUrl>) -> Result<server::Settings> {
         let Self { listeners, bounds, store, .. } = self;
         let identity = Identity::from_files(listeners.tls_cert_file, listeners.tls_key_file);
         Ok(server::Settings {
@@ -254,7 +214,7 @@ impl Flags {
                 denial_cache_size: bounds.denial_cache_size,
                 top_size: bounds.top_size.into(),
             },
-            redis: store.into_settings(bounds.max_reservations.get())?.into_iter().collect(),
+            redis: store.into_settings(default_redis, bounds.max_reservations.get())?,
             otlp: self.traces.into_settings()?,
             health: HealthRules::default(),
             quirks: None,
@@ -262,40 +222,6 @@ impl Flags {
             pages: Vec::new(),
             background_tasks: Vec::new(),
         })
-    }
-}
-
-impl StoreFlags {
-    fn into_settings(self, max_reservations: usize) -> Result<Option<RedisSettings>> {
-        let tls = ClientTls {
-            ca_file: self.redis_ca_file,
-            identity: Identity::from_files(self.redis_cert_file, self.redis_key_file),
-            server_name: self.redis_server_name,
-            ..ClientTls::default()
-        };
-        let wants_tls = tls.is_given();
-        let Some(url) = self.redis.filter(|url| !url.is_empty()) else {
-            ensure!(
-                !wants_tls && self.redis_password_file.is_none(),
-                "the --redis-* flags need --redis"
-            );
-            return Ok(None);
-        };
-        let url: RedisUrl = url.parse().map_err(|cause| anyhow!("--redis: {cause}"))?;
-        ensure!(
-            url.tls || !wants_tls,
-            "--redis: TLS flags are given, so the URL must start with rediss"
-        );
-        Ok(Some(RedisSettings {
-            url,
-            password_file: self.redis_password_file,
-            tls,
-            key_prefix: self.key_prefix,
-            timeout: self.store_timeout,
-            max_reservations,
-            #[cfg(test)]
-            clock: time::Clock::anchored(),
-        }))
     }
 }
 
@@ -308,19 +234,4 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|span| !span.is_zero()).ok_or("must be more than zero".to_owned())
-}
-
-fn failure_answer() -> impl TypedValueParser<Value = FailureAnswer> {
-    PossibleValuesParser::new(FailureAnswer::NAMES.map(|(name, _)| name)).try_map(|word| {
-        let named =
-            FailureAnswer::NAMES.into_iter().find(|(name, _)| name.eq_ignore_ascii_case(&word));
-        named.map(|(_, answer)| answer).ok_or("no such answer")
-    })
-}
-
-fn key_prefix(text: &str) -> Result<String, &'static str> {
-    match text.contains(['{', '}']) {
-        true => Err("braces would change which Redis Cluster slot a key falls in"),
-        false => Ok(text.to_owned()),
-    }
 }

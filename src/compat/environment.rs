@@ -32,15 +32,17 @@ const HARMLESS: [&str; 22] = [
 
 pub struct Environment(HashMap<String, String>);
 
+impl FromIterator<(String, String)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(variables: I) -> Self {
+        Self(variables.into_iter().collect())
+    }
+}
+
 impl Environment {
     pub fn of_process() -> Self {
         let all = std::env::vars_os()
             .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-        Self(all.collect())
-    }
-
-    pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+        all.collect()
     }
 
     /// None if it is empty, too.

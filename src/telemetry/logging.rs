@@ -13,18 +13,26 @@ pub enum LogFormat {
     Json,
 }
 
-/// Dropping the guard flushes the log.
-pub fn init_logging(format: LogFormat, level: LevelFilter) -> WorkerGuard {
-    let (writer, guard) = NonBlockingBuilder::default()
-        .buffered_lines_limit(BUFFERED_LINES)
-        .finish(std::io::stderr());
-    let lines = fmt::layer().with_writer(writer).with_target(false);
-    let lines = match format {
-        LogFormat::Text => lines.boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).boxed(),
-    };
-    // Libraries stay silent: at their lower levels they print what callers and Redis send.
-    let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), level);
-    tracing_subscriber::registry().with(lines).with(own).init();
-    guard
+#[derive(Clone, Copy)]
+pub struct LogSettings {
+    pub format: LogFormat,
+    pub level: LevelFilter,
+}
+
+impl LogSettings {
+    /// Starts the process's log. Dropping the guard flushes it.
+    pub fn init(self) -> WorkerGuard {
+        let (writer, guard) = NonBlockingBuilder::default()
+            .buffered_lines_limit(BUFFERED_LINES)
+            .finish(std::io::stderr());
+        let lines = fmt::layer().with_writer(writer).with_target(false);
+        let lines = match self.format {
+            LogFormat::Text => lines.boxed(),
+            LogFormat::Json => lines.json().flatten_event(true).boxed(),
+        };
+        // Libraries stay silent: at their lower levels they print what callers and Redis send.
+        let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), self.level);
+        tracing_subscriber::registry().with(lines).with(own).init();
+        guard
+    }
 }

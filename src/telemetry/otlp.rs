@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName, HeaderValue};
+use percent_encoding::percent_decode_str;
 use prost::Message;
 use tokio::{
     sync::mpsc,
@@ -46,6 +47,16 @@ pub struct OtlpSettings {
 }
 
 impl OtlpSettings {
+    /// Reads `NAME=VALUE,...` with percent-encoded values. The error does not quote them: they may be secrets.
+    pub fn parse_headers(list: &str) -> Result<HeaderMap, &'static str> {
+        let header = |pair: &str| {
+            let (name, value) = pair.split_once('=')?;
+            let value: Vec<u8> = percent_decode_str(value.trim()).collect();
+            Some((name.trim().parse::<HeaderName>().ok()?, HeaderValue::from_bytes(&value).ok()?))
+        };
+        list.split(',').map(header).collect::<Option<_>>().ok_or("must be a list of NAME=VALUE")
+    }
+
     /// Runs until `stop`, and then sends what is left. A batch that fails is dropped.
     pub async fn export(self, mut finished: mpsc::Receiver<Span>, stop: CancellationToken) {
         let mut failing = false;

@@ -2,9 +2,8 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
-use http::{HeaderMap, HeaderName, HeaderValue};
-use percent_encoding::percent_decode_str;
+use anyhow::{Result, anyhow, ensure};
+use http::HeaderMap;
 use url::Url;
 
 use crate::{
@@ -104,22 +103,12 @@ impl TraceFlags {
             (0.0..=1.0).contains(&self.trace_sample_ratio),
             "--trace-sample-ratio must be from 0 to 1"
         );
-        let header = |pair: &str| {
-            let (name, value) = pair.split_once('=')?;
-            let value =
-                HeaderValue::from_bytes(&percent_decode_str(value.trim()).collect::<Vec<_>>());
-            name.trim().parse::<HeaderName>().ok().zip(value.ok())
-        };
-        let headers = self
-            .otlp_headers
-            .iter()
-            .flat_map(|list| list.split(','))
-            .map(header)
-            .collect::<Option<_>>();
+        let headers = self.otlp_headers.as_deref().map(OtlpSettings::parse_headers);
+        let headers = headers.transpose().map_err(|cause| anyhow!("--otlp-headers {cause}"))?;
         Ok(Some(OtlpSettings {
             endpoint,
             protocol: self.otlp_protocol,
-            headers: headers.context("--otlp-headers must be a list of NAME=VALUE")?,
+            headers: headers.unwrap_or_default(),
             tls: ClientTls { ca_file: self.otlp_ca_file, ..ClientTls::default() },
             resource: vec![("service.name".into(), self.trace_service_name)],
             sample_ratio: self.trace_sample_ratio,

@@ -1,0 +1,92 @@
+//! The Go service's Redis servers: the main one, and one for per-second limits.
+
+use anyhow::{Result, anyhow, bail};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+
+use super::{Environment, NativeFlags};
+use crate::{
+    store::{RedisSettings, RedisUrl},
+    tls::{ClientTls, Identity},
+};
+
+/// The main Redis, unless `PENSTOCK_REDIS` names another or none.
+pub fn default_redis_url(env: &Environment, native: &NativeFlags) -> Result<Option<RedisUrl>> {
+    if !["", "redis"].contains(&&*env.text("BACKEND_TYPE", "")) {
+        bail!("BACKEND_TYPE must be redis: Penstock keeps budgets nowhere else");
+    }
+    (!native.is_set("redis")).then(|| url(env, "REDIS")).transpose()
+}
+
+/// `stores` is what the native flags make of [`default_redis_url`], and is empty for memory.
+pub fn settings(
+    env: &Environment,
+    native: &NativeFlags,
+    mut stores: Vec<RedisSettings>,
+) -> Result<Vec<RedisSettings>> {
+    let Some(main) = stores.first_mut() else { return Ok(stores) };
+    if let Some(prefix) = env.get("CACHE_KEY_PREFIX").filter(|_| !native.is_set("key_prefix")) {
+        // Braces would change which Redis Cluster slot a key falls in.
+        main.key_prefix = prefix.replace(['{', '}'], "") + "penstock";
+    }
+    main.tls = tls(env, main.tls.clone())?;
+    if env.flag("REDIS_PERSECOND")? {
+        let url = url(env, "REDIS_PERSECOND")?;
+        let per_second = RedisSettings { url, password_file: None, ..main.clone() };
+        stores.push(per_second);
+    }
+    Ok(stores)
+}
+
+/// `family` starts the variables' names: `REDIS` or `REDIS_PERSECOND`.
+fn url(env: &Environment, family: &str) -> Result<RedisUrl> {
+    let variable = |ending: &str| format!("{family}_{ending}");
+    let socket = if family == "REDIS" { "ratelimit" } else { "ratelimitpersecond" };
+    let given = env.text(&variable("URL"), &format!("/var/run/nutcracker/{socket}.sock"));
+    let scheme = if env.flag(&variable("TLS"))? { "rediss" } else { "redis" };
+    let bare = given.replace("redis://", "");
+    let mut url = match &*env.text(&variable("TYPE"), "single").to_lowercase() {
+        "single" if given.starts_with('/') && scheme == "rediss" => {
+            bail!("{} cannot be used with a socket", variable("TLS"))
+        }
+        "single" if given.starts_with('/') => format!("redis+unix://{given}"),
+        "single" if given.starts_with("rediss://") => given,
+        "single" => format!("{scheme}://{bare}"),
+        "cluster" => format!("{scheme}+cluster://{bare}"),
+        "sentinel" => {
+            let (name, sentinels) = bare.split_once(',').unwrap_or_default();
+            let name = utf8_percent_encode(name, NON_ALPHANUMERIC);
+            format!("{scheme}+sentinel://{sentinels}/{name}")
+        }
+        other => bail!("{} must be single, cluster or sentinel, not {other:?}", variable("TYPE")),
+    };
+    if let Some(login) = env.get(&variable("AUTH")) {
+        append_login(&mut url, "", &login);
+    }
+    if let Some(login) = env.get(&variable("SENTINEL_AUTH")).filter(|_| url.contains("+sentinel:"))
+    {
+        append_login(&mut url, "sentinel_", &login);
+    }
+    url.parse().map_err(|cause| anyhow!("{}: {cause}", variable("URL")))
+}
+
+/// Adds `PASSWORD` or `USER:PASSWORD` to the URL's query, under names that start with `prefix`.
+fn append_login(url: &mut String, prefix: &str, login: &str) {
+    let (user, password) = login.split_once(':').unwrap_or(("", login));
+    let user = utf8_percent_encode(user, NON_ALPHANUMERIC);
+    let password = utf8_percent_encode(password, NON_ALPHANUMERIC);
+    let separator = if url.contains('?') { '&' } else { '?' };
+    *url += &format!("{separator}{prefix}user={user}&{prefix}pass={password}");
+}
+
+/// The Go service has one set of TLS files for both its Redis servers.
+fn tls(env: &Environment, native: ClientTls) -> Result<ClientTls> {
+    let file = |name| env.get(name).map(Into::into);
+    let identity =
+        Identity::from_files(file("REDIS_TLS_CLIENT_CERT"), file("REDIS_TLS_CLIENT_KEY"));
+    Ok(ClientTls {
+        ca_file: native.ca_file.or(file("REDIS_TLS_CACERT")),
+        identity: native.identity.or(identity),
+        any_name: env.flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION")?,
+        ..native
+    })
+}
