@@ -4,8 +4,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
-use http::StatusCode;
+use http::{HeaderValue, Request, Response, StatusCode};
 use http_body_util::{BodyExt, Full};
+use hyper::{
+    body::Incoming,
+    client::conn::http1::{self, SendRequest},
+};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -61,16 +65,34 @@ fn authority(address: &str) -> &str {
     if address.starts_with("unix:") { "localhost" } else { address }
 }
 
+/// An HTTP/1.1 connection, for one request at a time. Dropping it closes it.
+pub struct HttpConnection {
+    sender: SendRequest<Full<Bytes>>,
+    host: HeaderValue,
+}
+
+impl HttpConnection {
+    pub async fn open(address: &str, tls: Option<&ClientTls>) -> Result<Self> {
+        let stream = TokioIo::new(dial(address, tls).await?);
+        let (sender, connection) = http1::handshake(stream).await?;
+        tokio::spawn(connection);
+        Ok(Self { sender, host: authority(address).parse()? })
+    }
+
+    /// The response's body must be read to its end before the next request.
+    pub async fn send(&mut self, mut request: Request<Bytes>) -> Result<Response<Incoming>> {
+        request.headers_mut().insert("host", self.host.clone());
+        self.sender.ready().await?;
+        Ok(self.sender.send_request(request.map(Full::new)).await?)
+    }
+}
+
 /// One HTTP request on a connection of its own.
 pub async fn http_exchange(
     address: &str,
-    tls: Option<&ClientTls>,
-    mut request: http::Request<Vec<u8>>,
+    request: Request<Vec<u8>>,
 ) -> Result<(StatusCode, Bytes)> {
-    let stream = TokioIo::new(dial(address, tls).await?);
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await?;
-    tokio::spawn(connection);
-    request.headers_mut().insert("host", authority(address).parse()?);
-    let reply = sender.send_request(request.map(|body| Full::new(Bytes::from(body)))).await?;
+    let mut connection = HttpConnection::open(address, None).await?;
+    let reply = connection.send(request.map(Bytes::from)).await?;
     Ok((reply.status(), reply.into_body().collect().await?.to_bytes()))
 }

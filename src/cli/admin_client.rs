@@ -51,7 +51,7 @@ impl Access {
             request =
                 request.header("authorization", format!("Bearer {}", read_secret(file)?.trim()));
         }
-        let exchange = net::http_exchange(address, None, request.body(body)?);
+        let exchange = net::http_exchange(address, request.body(body)?);
         let exchanged =
             tokio::time::timeout(PATIENCE, exchange).await.ok().context("no answer").flatten();
         let (status, body) = exchanged.context("--admin-addr")?;

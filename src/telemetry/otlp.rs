@@ -1,33 +1,39 @@
 //! Sends spans to an OpenTelemetry collector.
 
+mod client;
+mod failure;
+
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
 use http::{HeaderMap, HeaderName, HeaderValue};
 use percent_encoding::percent_decode_str;
-use prost::Message;
-use tokio::{
-    sync::mpsc,
-    time::{sleep, timeout},
-};
+use tokio::{sync::mpsc, time::sleep};
 use tokio_util::sync::CancellationToken;
-use tonic::metadata::MetadataMap;
 use url::Url;
 
+use self::{
+    client::Client,
+    failure::{Failure, Retry},
+};
 use super::tracer::attribute;
 use crate::{
-    net,
     proto::otlp::{
         ExportTraceServiceRequest, ResourceSpans, Span,
         resource_spans::{Resource, ScopeSpans},
-        trace_service_client::TraceServiceClient,
     },
+    time,
     tls::ClientTls,
 };
 
-const INTERVAL: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(10);
-const BATCH: usize = 2048;
+const EXPORT_INTERVAL: Duration = Duration::from_millis(500);
+const MAX_BATCH_SPANS: usize = 2048;
+
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// A batch is dropped after this long, so that newer spans get their turn.
+const MAX_RETRY_TIME: Duration = Duration::from_mins(1);
+/// The longest wait that a collector can ask for, so that a wrong one does not end tracing for good.
+const MAX_THROTTLE: Duration = Duration::from_mins(5);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum OtlpProtocol {
@@ -57,48 +63,70 @@ impl OtlpSettings {
         list.split(',').map(header).collect::<Option<_>>().ok_or("must be a list of NAME=VALUE")
     }
 
-    /// Runs until `stop`, and then sends what is left. A batch that fails is dropped.
+    /// Runs until `stop`, and then sends what is left if the collector takes it at once.
+    ///
+    /// It holds one batch at a time. While that is retried, new spans wait in `finished`.
     pub async fn export(self, mut finished: mpsc::Receiver<Span>, stop: CancellationToken) {
-        let mut failing = false;
+        let mut client = Client::new(&self);
+        let mut is_dropping = false;
         while !(stop.is_cancelled() && finished.is_empty()) {
-            if finished.len() < BATCH {
-                stop.run_until_cancelled(sleep(INTERVAL)).await;
+            if finished.len() < MAX_BATCH_SPANS {
+                stop.run_until_cancelled(sleep(EXPORT_INTERVAL)).await;
             }
             let spans: Vec<_> =
-                std::iter::from_fn(|| finished.try_recv().ok()).take(BATCH).collect();
+                std::iter::from_fn(|| finished.try_recv().ok()).take(MAX_BATCH_SPANS).collect();
             if spans.is_empty() {
                 continue;
             }
-            let sent =
-                timeout(PATIENCE, self.send(spans)).await.ok().context("no answer").flatten();
-            if let (Err(error), false) = (&sent, failing) {
-                tracing::warn!(error = format!("{error:#}"), "traces are being dropped");
+            let Err(failure) = send_with_retries(&mut client, &self.batch(spans), &stop).await
+            else {
+                is_dropping = false;
+                continue;
+            };
+            if !std::mem::replace(&mut is_dropping, true) {
+                tracing::warn!(error = format!("{:#}", failure.cause), "traces are being dropped");
             }
-            failing = sent.is_err();
+            // A collector that is away or overloaded would not take the other batches either.
+            if stop.is_cancelled() && failure.retry != Retry::Never {
+                return;
+            }
         }
     }
 
-    async fn send(&self, spans: Vec<Span>) -> Result<()> {
+    fn batch(&self, spans: Vec<Span>) -> ExportTraceServiceRequest {
         let attributes = self.resource.iter().map(|(key, value)| attribute(key, value)).collect();
         let resource = Some(Resource { attributes });
-        let resource_spans =
-            vec![ResourceSpans { resource, scope_spans: vec![ScopeSpans { spans }] }];
-        let message = ExportTraceServiceRequest { resource_spans };
-        let port = self.endpoint.port_or_known_default().unwrap_or_default();
-        let address = format!("{}:{port}", self.endpoint.host_str().unwrap_or_default());
-        let tls = (self.endpoint.scheme() == "https").then(|| self.tls.clone());
-        if self.protocol == OtlpProtocol::Grpc {
-            let mut call = tonic::Request::new(message);
-            *call.metadata_mut() = MetadataMap::from_headers(self.headers.clone());
-            TraceServiceClient::new(net::grpc_channel(&address, tls).await?).export(call).await?;
-            return Ok(());
+        let scope_spans = vec![ScopeSpans { spans }];
+        ExportTraceServiceRequest { resource_spans: vec![ResourceSpans { resource, scope_spans }] }
+    }
+}
+
+/// Returns the last failure if the batch is given up. `stop` cuts a backoff short for one last
+/// attempt, but no attempt is made during a wait that the collector asked for.
+async fn send_with_retries(
+    client: &mut Client,
+    batch: &ExportTraceServiceRequest,
+    stop: &CancellationToken,
+) -> Result<(), Failure> {
+    let started = time::now();
+    let mut backoff = FIRST_BACKOFF;
+    loop {
+        let is_last_attempt = stop.is_cancelled();
+        let Err(failure) = client.send(batch).await else { return Ok(()) };
+        // The jitter keeps replicas from coming back to a collector all at once.
+        let jittered = backoff.mul_f64(0.5 + fastrand::f64() / 2.0);
+        let wait = match failure.retry {
+            _ if is_last_attempt => return Err(failure),
+            Retry::Never => return Err(failure),
+            Retry::WithBackoff => jittered,
+            Retry::After(asked) => asked.clamp(jittered, MAX_THROTTLE),
+        };
+        tracing::debug!(error = format!("{:#}", failure.cause), ?wait, "traces will be sent again");
+        let was_cut_short = stop.run_until_cancelled(sleep(wait)).await.is_none();
+        let is_throttled = was_cut_short && failure.retry != Retry::WithBackoff;
+        if is_throttled || time::now() - started > MAX_RETRY_TIME {
+            return Err(failure);
         }
-        let path = if self.endpoint.path() == "/" { "/v1/traces" } else { self.endpoint.path() };
-        let request = http::Request::post(path).header("content-type", "application/x-protobuf");
-        let mut request = request.body(message.encode_to_vec())?;
-        request.headers_mut().extend(self.headers.clone());
-        let (status, _) = net::http_exchange(&address, tls.as_ref(), request).await?;
-        ensure!(status.is_success(), "{address} answered {status}");
-        Ok(())
+        backoff = MAX_BACKOFF.min(2 * backoff);
     }
 }

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// Past this many unsent spans new ones are dropped.
-const QUEUE: usize = 4096;
+const MAX_QUEUED_SPANS: usize = 4096;
 const SERVER_KIND: i32 = 2;
 const ERROR_CODE: i32 = 2;
 
@@ -28,7 +28,7 @@ pub struct OpenSpan<'t> {
 
 impl Tracer {
     pub fn new(sample_ratio: f64) -> (Self, mpsc::Receiver<Span>) {
-        let (spans, finished) = mpsc::channel(QUEUE);
+        let (spans, finished) = mpsc::channel(MAX_QUEUED_SPANS);
         (Self { spans, sample_ratio, clock: Clock::anchored() }, finished)
     }
 
@@ -79,4 +79,18 @@ fn read_traceparent(text: &str) -> Option<(u128, u64, bool)> {
         |digits| u128::from_str_radix(fields.next().filter(|one| one.len() == digits)?, 16).ok();
     let (version, trace, parent, flags) = (next(2)?, next(32)?, next(16)?, next(2)?);
     (version != 0xff && trace != 0 && parent != 0).then_some((trace, parent as u64, flags & 1 == 1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_past_the_queue_are_dropped() {
+        let (tracer, finished) = Tracer::new(1.0);
+        for _ in 0..2 * MAX_QUEUED_SPANS {
+            tracer.start("call", None).unwrap().end(None);
+        }
+        assert_eq!(finished.len(), MAX_QUEUED_SPANS);
+    }
 }

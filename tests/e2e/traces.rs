@@ -1,7 +1,10 @@
 //! Spans over OTLP.
 
-use std::{io::Read, net::TcpListener};
+mod collector;
 
+use std::{io::Read, net::TcpListener, time::Duration};
+
+use self::collector::{Answer, Export, Protocol, ScriptedCollector};
 use crate::{
     outages::THREE,
     support::{
@@ -9,7 +12,7 @@ use crate::{
         drop_in::Launch,
         peers::Collector,
         penstock::Penstock,
-        process::eventually,
+        process::{eventually, free_port},
         redis::Redis,
     },
 };
@@ -64,4 +67,120 @@ async fn drop_in_mode_exports_over_http() {
             .all(|part| text.contains(part))
             .then_some(())
     });
+}
+
+const PROTOCOLS: [Protocol; 2] = [Protocol::Http, Protocol::Grpc];
+
+/// Longer than a test waits, so that an exporter which used it up would fail the test.
+const ENDLESS_DRAIN: &str = "1h";
+
+fn exporting_to(protocol: Protocol, port: u16, drain_timeout: &str) -> Penstock {
+    let endpoint = format!("--otlp-endpoint=http://127.0.0.1:{port}");
+    let protocol =
+        if protocol == Protocol::Http { "--otlp-protocol=http" } else { "--otlp-protocol=grpc" };
+    Penstock::start(
+        THREE,
+        &[&endpoint, protocol, "--drain-timeout", drain_timeout, "--log-level=debug"],
+    )
+}
+
+fn scripted(protocol: Protocol, script: &[Answer]) -> (ScriptedCollector, Penstock) {
+    let port = free_port();
+    (ScriptedCollector::start(protocol, port, script), exporting_to(protocol, port, ENDLESS_DRAIN))
+}
+
+/// Makes a call in a sampled trace, whose id is this byte repeated.
+fn call_in_trace(server: &Penstock, trace: u8) {
+    let parent = format!("00-{}-{}-01", format!("{trace:02x}").repeat(16), "cd".repeat(8));
+    let headers = [("traceparent", parent.as_bytes())];
+    client::send(
+        "POST",
+        server.address("http"),
+        "/v1/check",
+        &headers,
+        &check_body("test", "k").to_string(),
+    );
+}
+
+fn traces(exports: &[Export]) -> Vec<&[u8]> {
+    exports.iter().map(|export| &export.traces[..]).collect()
+}
+
+#[test]
+fn one_connection_carries_every_export_and_retry() {
+    for protocol in PROTOCOLS {
+        let script = [Answer::Unavailable, Answer::Unavailable, Answer::Throttle { seconds: 2 }];
+        let (collector, mut server) = scripted(protocol, &script);
+        call_in_trace(&server, 1);
+        collector.exports(1);
+        call_in_trace(&server, 2);
+        collector.exports(5);
+        server.stop();
+        let exports = collector.exports(5);
+        assert_eq!(traces(&exports), [[1], [1], [1], [1], [2]]);
+        assert!(exports.iter().all(|export| export.connection == 0));
+        // Lower bounds only, which a slow machine cannot break.
+        for (pair, least_ms) in exports.windows(2).zip([125, 250, 2000]) {
+            assert!(pair[1].at - pair[0].at >= Duration::from_millis(least_ms), "{least_ms} ms");
+        }
+    }
+}
+
+#[test]
+fn a_rejected_batch_is_dropped_with_a_warning() {
+    for protocol in PROTOCOLS {
+        let (collector, server) = scripted(protocol, &[Answer::Reject]);
+        call_in_trace(&server, 1);
+        server.logged("traces are being dropped");
+        call_in_trace(&server, 2);
+        assert_eq!(traces(&collector.exports(2)), [[1], [2]]);
+    }
+}
+
+#[test]
+fn spans_outlast_a_collector_that_is_away_hangs_up_or_restarts() {
+    for protocol in PROTOCOLS {
+        let port = free_port();
+        let mut server = exporting_to(protocol, port, ENDLESS_DRAIN);
+        call_in_trace(&server, 1);
+        server.logged("traces will be sent again");
+        let collector = ScriptedCollector::start(protocol, port, &[Answer::HangUp]);
+        let exports = collector.exports(2);
+        assert_eq!(traces(&exports), [[1], [1]]);
+        assert_eq!(exports[1].connection, 1);
+
+        // Even the drain's one attempt gets past the connection that the restart has closed.
+        drop(collector);
+        let collector = ScriptedCollector::start(protocol, port, &[]);
+        call_in_trace(&server, 2);
+        server.stop();
+        assert_eq!(collector.exports(1).last().unwrap().traces, [2]);
+    }
+}
+
+#[test]
+fn the_drain_does_not_wait_for_a_collector_that_takes_nothing() {
+    for protocol in PROTOCOLS {
+        let (collector, mut server) = scripted(protocol, &[Answer::Throttle { seconds: 3600 }]);
+        call_in_trace(&server, 1);
+        collector.exports(1);
+        call_in_trace(&server, 2);
+        server.stop();
+        assert_eq!(traces(&collector.exports(1)), [[1]]);
+        server.logged("traces are being dropped");
+
+        let mut server = exporting_to(protocol, free_port(), ENDLESS_DRAIN);
+        call_in_trace(&server, 1);
+        server.stop();
+        server.logged("traces are being dropped");
+
+        // Only the drain's timeout ends an attempt that is under way.
+        let port = free_port();
+        let collector = ScriptedCollector::start(protocol, port, &[Answer::Silence; 16]);
+        let mut server = exporting_to(protocol, port, "1s");
+        call_in_trace(&server, 1);
+        collector.exports(1);
+        server.stop();
+        server.logged("stopped");
+    }
 }
