@@ -1,6 +1,5 @@
 //! Drop-in mode: all that exists only to imitate envoyproxy/ratelimit, "the Go service".
 
-mod answers;
 mod environment;
 mod listeners;
 mod mapper;
@@ -8,6 +7,7 @@ mod native;
 mod pages;
 mod policy_source;
 mod quirks;
+mod responses;
 mod runtime;
 mod sinks;
 mod stats;
@@ -18,10 +18,12 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 
-use self::{answers::Answers, mapper::Mapper, quirks::GoQuirks, sinks::Sink, stats::Stats};
 pub use self::{
     environment::Environment, native::NativeFlags, stores::default_redis_url,
     telemetry::log_settings,
+};
+use self::{
+    mapper::Mapper, quirks::GoQuirks, responses::GoResponses, sinks::StatsdSink, stats::Stats,
 };
 use crate::{
     api::HealthRules,
@@ -59,12 +61,12 @@ pub fn settings(env: &Environment, native: &NativeFlags, base: Settings) -> Resu
         health: health_rules(env)?,
         quirks: Some(Arc::new(GoQuirks::new(env, stats.clone(), redis.len())?)),
         redis,
-        response_hook: Some(Arc::new(Answers::new(env, stats.clone())?)),
+        response_hook: Some(Arc::new(GoResponses::new(env, stats.clone())?)),
         pages: page_listeners(env, &stats)?,
         background_tasks: statsd_task(env, stats)?.into_iter().collect(),
         ..base
     };
-    env.note_unused();
+    env.warn_of_ignored();
     Ok(settings)
 }
 
@@ -90,6 +92,6 @@ fn statsd_task(env: &Environment, stats: Arc<Stats>) -> Result<Option<Background
         return Ok(None);
     }
     let interval = env.duration("STATS_FLUSH_INTERVAL")?.unwrap_or(Duration::from_secs(10));
-    let Some(sink) = Sink::of(env)? else { return Ok(None) };
-    Ok(Some(Box::new(move |stop| Box::pin(sink.feed(stats, interval, stop)))))
+    let Some(sink) = StatsdSink::from_env(env)? else { return Ok(None) };
+    Ok(Some(Box::new(move |stop| Box::pin(sink.run(stats, interval, stop)))))
 }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, str::FromStr, time::Duration};
 use anyhow::{Context, Result, bail};
 
 /// Tuning for machinery that Penstock does not have. None changes what is enforced or secured.
-const HARMLESS: [&str; 22] = [
+const IGNORED_PREFIXES: [&str; 22] = [
     "CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL",
     "EXPIRATION_JITTER_MAX_SECONDS",
     "GRPC_MAX_CONNECTION_AGE_GRACE",
@@ -45,35 +45,36 @@ impl Environment {
         all.collect()
     }
 
-    /// None if it is empty, too.
+    /// None if the variable is unset or empty.
     pub fn get(&self, name: &str) -> Option<String> {
         self.0.get(name).filter(|value| !value.is_empty()).cloned()
     }
 
-    pub fn text(&self, name: &str, usual: &str) -> String {
-        self.0.get(name).map_or(usual, String::as_str).to_owned()
+    /// Unlike [`Self::get`], this keeps an empty value.
+    pub fn text(&self, name: &str, default: &str) -> String {
+        self.0.get(name).map_or(default, String::as_str).to_owned()
     }
 
     pub fn flag(&self, name: &str) -> Result<bool> {
         self.flag_or(name, false)
     }
 
-    pub fn flag_or(&self, name: &str, usual: bool) -> Result<bool> {
+    pub fn flag_or(&self, name: &str, default: bool) -> Result<bool> {
         match self.get(name).map(|value| value.to_lowercase()).as_deref() {
-            None => Ok(usual),
+            None => Ok(default),
             Some("1" | "t" | "true") => Ok(true),
             Some("0" | "f" | "false") => Ok(false),
             Some(other) => bail!("{name} must be true or false, not {other:?}"),
         }
     }
 
-    pub fn parse<T: FromStr>(&self, name: &str, usual: T) -> Result<T> {
+    pub fn parse<T: FromStr>(&self, name: &str, default: T) -> Result<T> {
         let parse =
             |text: String| text.parse().ok().with_context(|| format!("{name} cannot be {text:?}"));
-        self.get(name).map_or(Ok(usual), parse)
+        self.get(name).map_or(Ok(default), parse)
     }
 
-    /// None for zero, too.
+    /// None if the variable is unset, empty or zero.
     pub fn duration(&self, name: &str) -> Result<Option<Duration>> {
         let Some(text) = self.get(name).filter(|text| text != "0") else { return Ok(None) };
         let span =
@@ -81,7 +82,7 @@ impl Environment {
         Ok((span > 0).then(|| Duration::from_micros(span)))
     }
 
-    /// `a:1,b:2`
+    /// Reads a list such as `a:1,b:2`.
     pub fn pairs(&self, name: &str, separator: char) -> Result<Vec<(String, String)>> {
         let pair = |text: &str| {
             text.split_once(separator).map(|(key, value)| (key.trim().to_owned(), value.to_owned()))
@@ -91,8 +92,10 @@ impl Environment {
         pairs.with_context(|| format!("{name} must be a list of KEY{separator}VALUE"))
     }
 
-    pub fn address(&self, host: (&str, &str), port: (&str, u16)) -> Result<String> {
-        let (host, port) = (self.get(host.0).unwrap_or(host.1.into()), self.parse(port.0, port.1)?);
+    /// Reads the variables `{prefix}HOST` and `{prefix}PORT`.
+    pub fn address(&self, prefix: &str, default_host: &str, default_port: u16) -> Result<String> {
+        let host = self.get(&format!("{prefix}HOST")).unwrap_or(default_host.into());
+        let port = self.parse(&format!("{prefix}PORT"), default_port)?;
         Ok(match host.trim_matches(['[', ']']) {
             // To Go, this means IPv6 too.
             "0.0.0.0" => format!(":{port}"),
@@ -101,8 +104,9 @@ impl Environment {
         })
     }
 
-    pub fn note_unused(&self) {
-        let is_unused = |name: &&String| HARMLESS.iter().any(|start| name.starts_with(start));
+    pub fn warn_of_ignored(&self) {
+        let is_unused =
+            |name: &&String| IGNORED_PREFIXES.iter().any(|start| name.starts_with(start));
         let mut unused: Vec<_> = self.0.keys().filter(is_unused).map(String::as_str).collect();
         unused.sort_unstable();
         if !unused.is_empty() {

@@ -8,13 +8,13 @@ use super::{Environment, NativeFlags};
 use crate::tls::{Identity, ServerTls};
 
 pub fn http_addr(env: &Environment) -> Result<String> {
-    env.address(("HOST", "0.0.0.0"), ("PORT", 8080))
+    env.address("", "0.0.0.0", 8080)
 }
 
 pub fn grpc_addr(env: &Environment) -> Result<String> {
     match env.get("GRPC_UDS") {
         Some(path) => Ok(format!("unix:{path}")),
-        None => env.address(("GRPC_HOST", "0.0.0.0"), ("GRPC_PORT", 8081)),
+        None => env.address("GRPC_", "0.0.0.0", 8081),
     }
 }
 

@@ -9,19 +9,20 @@ use serde::Deserialize;
 use super::Environment;
 use crate::policy::read_plain_yaml;
 
-/// Prometheus's usual ones.
+/// The histogram buckets that Prometheus's clients use by default.
 const BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct File {
-    defaults: Written,
-    mappings: Vec<Written>,
+struct MapperFile {
+    defaults: Mapping,
+    mappings: Vec<Mapping>,
 }
 
+/// One rule of the file, or its `defaults`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
-struct Written {
+struct Mapping {
     r#match: String,
     match_type: Option<String>,
     match_metric_type: Option<String>,
@@ -32,10 +33,10 @@ struct Written {
     #[serde(alias = "timer_type")]
     observer_type: Option<String>,
     buckets: Option<Vec<f64>>,
-    histogram_options: Option<Box<Written>>,
+    histogram_options: Option<Box<Mapping>>,
 }
 
-impl Written {
+impl Mapping {
     fn new(pattern: &str, name: &str, labels: &[(&str, &str)]) -> Self {
         let labels = labels.iter().map(|(key, value)| ((*key).into(), (*value).into())).collect();
         Self { r#match: pattern.into(), name: name.into(), labels, ..Self::default() }
@@ -63,14 +64,16 @@ pub struct Series {
 
 pub struct Mapper {
     /// Globs come before regular expressions, wherever they stand in the file.
-    rules: Vec<(Regex, Written)>,
-    defaults: Written,
+    rules: Vec<(Regex, Mapping)>,
+    defaults: Mapping,
 }
 
 impl Mapper {
     pub fn for_prometheus(env: &Environment) -> Result<Self> {
         let Some(path) = env.get("PROMETHEUS_MAPPER_YAML") else {
-            return Self::new(usual(env.flag("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS")?));
+            return Self::new(default_mappings(
+                env.flag("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS")?,
+            ));
         };
         let read = || Self::new(read_plain_yaml(&std::fs::read_to_string(&path)?)?);
         // Envoy Gateway mounts it as optional, and no limit depends on it.
@@ -80,7 +83,7 @@ impl Mapper {
                 error = format!("{error:#}"),
                 "PROMETHEUS_MAPPER_YAML gives way to the default"
             );
-            Self::new(usual(false))
+            Self::new(default_mappings(false))
         })
     }
 
@@ -93,16 +96,17 @@ impl Mapper {
                     .with_context(|| format!("{} is missing", variable(ending)))
             };
             let labels = env.pairs(&variable("TAGS"), ':')?.into_iter().collect();
-            mappings.push(Written {
+            mappings.push(Mapping {
                 labels,
-                ..Written::new(&needed("PATTERN")?, &needed("NAME")?, &[]).regex()
+                ..Mapping::new(&needed("PATTERN")?, &needed("NAME")?, &[]).regex()
             });
         }
-        Self::new(File { mappings, ..File::default() }).context("USE_DOG_STATSD_MOGRIFIERS")
+        Self::new(MapperFile { mappings, ..MapperFile::default() })
+            .context("USE_DOG_STATSD_MOGRIFIERS")
     }
 
-    fn new(File { defaults, mut mappings }: File) -> Result<Self> {
-        let is_regex = |rule: &Written| {
+    fn new(MapperFile { defaults, mut mappings }: MapperFile) -> Result<Self> {
+        let is_regex = |rule: &Mapping| {
             rule.match_type
                 .as_ref()
                 .or(defaults.match_type.as_ref())
@@ -111,7 +115,7 @@ impl Mapper {
         mappings.sort_by_key(is_regex);
         // `$1_total` would be read as a group of that name.
         let reference = Regex::new(r"\$([0-9]+)")?;
-        let compile = |mut rule: Written| {
+        let compile = |mut rule: Mapping| {
             let glob = || format!("^{}$", regex::escape(&rule.r#match).replace(r"\*", "([^.]*)"));
             let pattern = Regex::new(&if is_regex(&rule) { rule.r#match.clone() } else { glob() })?;
             for template in rule.labels.values_mut().chain([&mut rule.name]) {
@@ -155,36 +159,34 @@ impl Mapper {
 }
 
 /// Gives the series that the Go service has when no file is named.
-fn usual(in_milliseconds: bool) -> File {
+fn default_mappings(in_milliseconds: bool) -> MapperFile {
     let method = [("grpc_method", "$1")];
     let of_rules = r"^ratelimit\.service\.rate_limit\.([^.]*)\.([^.]*)";
     let stat = "(?<stat>near_limit|over_limit|total_hits|within_limit|shadow_mode)";
-    let (name, labels) = (
-        "ratelimit_service_rate_limit_${stat}",
-        [("domain", "$1"), ("key1", "$2"), ("key2", "$3")],
-    );
+    let name = "ratelimit_service_rate_limit_${stat}";
+    let labels = [("domain", "$1"), ("key1", "$2"), ("key2", "$3")];
     let mappings = vec![
-        Written::new(&format!(r"{of_rules}\.{stat}$"), name, &labels[..2]).regex(),
-        Written::new(&format!(r"{of_rules}\.([^.]*)(\..*)?\.{stat}"), name, &labels).regex(),
-        Written::new(
+        Mapping::new(&format!(r"{of_rules}\.{stat}$"), name, &labels[..2]).regex(),
+        Mapping::new(&format!(r"{of_rules}\.([^.]*)(\..*)?\.{stat}"), name, &labels).regex(),
+        Mapping::new(
             "ratelimit.service.call.should_rate_limit.*",
             "ratelimit_service_should_rate_limit_error",
             &[("err_type", "$1")],
         ),
-        Written::new(
+        Mapping::new(
             "ratelimit_server.*.total_requests",
             "ratelimit_service_total_requests",
             &method,
         ),
-        Written {
+        Mapping {
             scale: (!in_milliseconds).then_some(0.001),
             observer_type: Some("histogram".into()),
-            ..Written::new(
+            ..Mapping::new(
                 "ratelimit_server.*.response_time",
                 "ratelimit_service_response_time_seconds",
                 &method,
             )
         },
     ];
-    File { mappings, ..File::default() }
+    MapperFile { mappings, ..MapperFile::default() }
 }

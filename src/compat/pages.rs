@@ -27,7 +27,7 @@ pub fn debug(env: &Environment, stats: Arc<Stats>) -> Result<PageListener> {
         }
         _ => None,
     };
-    let address = env.address(("DEBUG_HOST", "0.0.0.0"), ("DEBUG_PORT", 6070))?;
+    let address = env.address("DEBUG_", "0.0.0.0", 6070)?;
     Ok(PageListener { setting: "DEBUG_PORT", address, pages: Arc::new(render) })
 }
 
@@ -36,8 +36,9 @@ fn describe_policy(shared: &Shared) -> String {
     for rule in &shared.rules().policy.rules {
         let limits = rule.limits.iter().map(|limit| (envoy::current_limit(limit), limit.shadow));
         for (limit, shadow) in limits.chain(rule.limits.is_empty().then(Default::default)) {
-            let (key, unit, count) =
-                (key_of(rule, None), limit.unit().as_str_name(), limit.requests_per_unit);
+            let key = key_of(rule, None);
+            let unit = limit.unit().as_str_name();
+            let count = limit.requests_per_unit;
             let times = limit
                 .unit_multiplier
                 .map(|times| format!(" unit_multiplier={times}"))
@@ -51,10 +52,10 @@ fn describe_policy(shared: &Shared) -> String {
 
 /// Penstock's own metrics follow the Go service's.
 pub fn prometheus(env: &Environment, stats: Arc<Stats>, mapper: Mapper) -> PageListener {
-    let (address, own_path) =
-        (env.text("PROMETHEUS_ADDR", ":9090"), env.text("PROMETHEUS_PATH", "/metrics"));
+    let address = env.text("PROMETHEUS_ADDR", ":9090");
+    let metrics_path = env.text("PROMETHEUS_PATH", "/metrics");
     let render = move |path: &str, _: &Shared, native: &dyn Fn() -> String| {
-        (path == own_path)
+        (path == metrics_path)
             .then(|| counters(&stats, &mapper) + &response_times(&stats, &mapper) + &native())
     };
     PageListener { setting: "PROMETHEUS_ADDR", address, pages: Arc::new(render) }
@@ -109,8 +110,8 @@ fn response_times(stats: &Stats, mapper: &Mapper) -> String {
         )
         .ok();
     }
-    let (labels, sum) =
-        (labels.join(","), times.iter().fold(0.0, |sum, (time, calls)| sum + time * *calls as f64));
+    let labels = labels.join(",");
+    let sum = times.iter().fold(0.0, |sum, (time, calls)| sum + time * *calls as f64);
     page + &format!(
         "{name}_sum{{{labels}}} {sum}\n{name}_count{{{labels}}} {}\n",
         up_to(f64::INFINITY)

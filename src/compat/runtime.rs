@@ -28,7 +28,8 @@ impl RuntimeDirectory {
     pub fn list(&self) -> Result<Vec<PathBuf>> {
         let is_hidden = |entry: &DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
         let walk = WalkDir::new(&self.path).min_depth(1).follow_links(true).sort_by_file_name();
-        let (mut seen, mut files) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut files = Vec::new();
         for entry in
             walk.into_iter().filter_entry(|entry| !(self.ignores_dotfiles && is_hidden(entry)))
         {
@@ -76,7 +77,8 @@ fn has_content(line: &str) -> bool {
 }
 
 fn end_of_first_document(text: &str) -> Option<usize> {
-    let (mut offset, mut begun) = (0, false);
+    let mut offset = 0;
+    let mut begun = false;
     for line in text.split_inclusive('\n') {
         if begun
             && line.starts_with("---")
@@ -84,7 +86,8 @@ fn end_of_first_document(text: &str) -> Option<usize> {
         {
             return Some(offset);
         }
-        (offset, begun) = (offset + line.len(), begun || has_content(line));
+        offset += line.len();
+        begun |= has_content(line);
     }
     None
 }

@@ -17,45 +17,65 @@ use tokio_util::sync::CancellationToken;
 use super::{Environment, mapper::Mapper, stats::Stats};
 use crate::net;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const SEND_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_DATAGRAM: usize = 1400;
 
-pub struct Sink {
+pub struct StatsdSink {
     address: String,
     over_udp: bool,
-    /// For DogStatsD, whose tags follow the value.
+    /// Only for DogStatsD: the rules that move parts of a name into tags, under the Go service's word.
     mogrifiers: Option<Mapper>,
 }
 
-/// Each counter's count, and under a timer's value the calls that took that long.
-type Counts = HashMap<(String, Option<usize>), u64>;
+#[derive(PartialEq, Eq, Hash)]
+enum Statistic {
+    Counter {
+        name: String,
+    },
+    /// Counts the calls that took this long.
+    Timer {
+        name: String,
+        milliseconds: usize,
+    },
+}
 
-impl Sink {
-    pub fn of(env: &Environment) -> Result<Option<Self>> {
-        let is_dog = env.flag("USE_DOG_STATSD")?;
-        if !is_dog && !env.flag_or("USE_STATSD", true)? {
+type Counts = HashMap<Statistic, u64>;
+
+impl StatsdSink {
+    pub fn from_env(env: &Environment) -> Result<Option<Self>> {
+        let is_dogstatsd = env.flag("USE_DOG_STATSD")?;
+        if !is_dogstatsd && !env.flag_or("USE_STATSD", true)? {
             return Ok(None);
         }
         Ok(Some(Self {
-            address: env.address(("STATSD_HOST", "localhost"), ("STATSD_PORT", 8125))?,
-            over_udp: is_dog || env.text("STATSD_PROTOCOL", "tcp") == "udp",
-            mogrifiers: is_dog.then(|| Mapper::for_dogstatsd(env)).transpose()?,
+            address: env.address("STATSD_", "localhost", 8125)?,
+            over_udp: is_dogstatsd || env.text("STATSD_PROTOCOL", "tcp") == "udp",
+            mogrifiers: is_dogstatsd.then(|| Mapper::for_dogstatsd(env)).transpose()?,
         }))
     }
 
     /// Sends what is new at each interval, and once more at `stop`.
-    pub async fn feed(self, stats: Arc<Stats>, interval: Duration, stop: CancellationToken) {
-        let (sink, mut sent, mut failing) = (Arc::new(self), Arc::new(Counts::default()), false);
+    pub async fn run(self, stats: Arc<Stats>, interval: Duration, stop: CancellationToken) {
+        let sink = Arc::new(self);
+        let mut sent = Arc::new(Counts::default());
+        let mut failing = false;
         while !stop.is_cancelled() {
             stop.run_until_cancelled(sleep(interval)).await;
-            let (own, stats, before) = (sink.clone(), stats.clone(), sent.clone());
-            let Ok((counts, lines)) =
-                tokio::task::spawn_blocking(move || own.news(&stats, &before)).await
-            else {
+            let render = {
+                let sink = sink.clone();
+                let stats = stats.clone();
+                let sent = sent.clone();
+                move || sink.lines_since(&stats, &sent)
+            };
+            let Ok((counts, lines)) = tokio::task::spawn_blocking(render).await else {
                 return;
             };
-            match timeout(PATIENCE, sink.send(lines)).await.ok().context("no answer").flatten() {
-                Ok(()) => (sent, failing) = (Arc::new(counts), false),
+            match timeout(SEND_TIMEOUT, sink.send(lines)).await.ok().context("no answer").flatten()
+            {
+                Ok(()) => {
+                    sent = Arc::new(counts);
+                    failing = false;
+                }
                 Err(_) if failing => {}
                 Err(error) => {
                     failing = true;
@@ -65,22 +85,25 @@ impl Sink {
         }
     }
 
-    fn news(&self, stats: &Stats, sent: &Counts) -> (Counts, Vec<String>) {
+    /// The counts as they stand, and a line for each that has grown since `sent`.
+    fn lines_since(&self, stats: &Stats, sent: &Counts) -> (Counts, Vec<String>) {
         let mut counts = Counts::default();
-        stats.each(|counter, count| counts.extend([((counter.name.clone(), None), count)]));
+        stats.each(|counter, count| {
+            counts.insert(Statistic::Counter { name: counter.name.clone() }, count);
+        });
         let times = stats.response_times.iter().map(|calls| calls.load(Relaxed)).enumerate();
-        counts.extend(
-            times
-                .filter(|(_, calls)| *calls > 0)
-                .map(|(ms, calls)| ((stats.response_time_name(), Some(ms)), calls)),
-        );
-        let line = |(key, count): (&(String, Option<usize>), &u64)| {
+        counts.extend(times.filter(|(_, calls)| *calls > 0).map(|(milliseconds, calls)| {
+            (Statistic::Timer { name: stats.response_time_name(), milliseconds }, calls)
+        }));
+        let line = |(key, count): (&Statistic, &u64)| {
             let new =
                 count.checked_sub(sent.get(key).copied().unwrap_or(0)).filter(|&new| new > 0)?;
             Some(match key {
-                (name, None) => self.line(name, &format!("{new}|c")),
+                Statistic::Counter { name } => self.line(name, &format!("{new}|c")),
                 // One line stands for all the calls that took this long.
-                (name, Some(ms)) => self.line(name, &format!("{ms}|ms|@{}", 1.0 / new as f64)),
+                Statistic::Timer { name, milliseconds } => {
+                    self.line(name, &format!("{milliseconds}|ms|@{}", 1.0 / new as f64))
+                }
             })
         };
         let lines = counts.iter().filter_map(line).collect();
@@ -93,10 +116,10 @@ impl Sink {
         else {
             return format!("{name}:{value}\n");
         };
-        let own = series.labels.iter().map(|(key, value)| format!("{key}:{value}"));
+        let mapped_tags = series.labels.iter().map(|(key, value)| format!("{key}:{value}"));
         let tags: Vec<_> = parts
             .map(|tag| tag.replacen('=', ":", 1))
-            .chain(own)
+            .chain(mapped_tags)
             .map(|tag| tag.replace(',', "_"))
             .collect();
         format!(

@@ -25,26 +25,45 @@ use crate::{
 const MAX_NAMED_BY_CALLERS: usize = 10_000;
 const MAX_MILLISECONDS: usize = 10_000;
 
+/// The counters of a rule, in the order in which `add_hits` fills them.
 const OF_RULES: &[&str] =
     &["total_hits", "within_limit", "near_limit", "over_limit", "shadow_mode"];
+/// The one counter of a domain that is not in the policy.
 const OF_DOMAINS: &[&str] = &["domain_not_found"];
-const OF_SERVICE: &[&str] = &[
-    "ratelimit_server.ShouldRateLimit.total_requests",
-    "ratelimit.service.config_load_success",
-    "ratelimit.service.config_load_error",
-    "ratelimit.service.global_shadow_mode",
-    "ratelimit.service.call.should_rate_limit.redis_error",
-    "ratelimit.service.call.should_rate_limit.service_error",
-];
 
-#[derive(Clone, Copy)]
-enum Event {
-    Request,
-    PolicyLoaded,
-    PolicyRefused,
-    Waived,
-    StoreError,
-    ServiceError,
+/// The counters that belong to no rule or domain.
+struct ServiceCounters {
+    requests: Counter,
+    policy_loaded: Counter,
+    policy_refused: Counter,
+    global_shadow: Counter,
+    store_errors: Counter,
+    service_errors: Counter,
+}
+
+impl ServiceCounters {
+    fn new(tags: &str) -> Self {
+        let counter = |name: &str| Counter::new(format!("{name}{tags}"));
+        Self {
+            requests: counter("ratelimit_server.ShouldRateLimit.total_requests"),
+            policy_loaded: counter("ratelimit.service.config_load_success"),
+            policy_refused: counter("ratelimit.service.config_load_error"),
+            global_shadow: counter("ratelimit.service.global_shadow_mode"),
+            store_errors: counter("ratelimit.service.call.should_rate_limit.redis_error"),
+            service_errors: counter("ratelimit.service.call.should_rate_limit.service_error"),
+        }
+    }
+
+    fn all(&self) -> [&Counter; 6] {
+        [
+            &self.requests,
+            &self.policy_loaded,
+            &self.policy_refused,
+            &self.global_shadow,
+            &self.store_errors,
+            &self.service_errors,
+        ]
+    }
 }
 
 pub struct Counter {
@@ -54,6 +73,17 @@ pub struct Counter {
     pub series: OnceLock<Option<Series>>,
 }
 
+impl Counter {
+    fn new(name: String) -> Self {
+        Self { name, count: AtomicU64::new(0), series: OnceLock::new() }
+    }
+
+    fn add(&self, amount: u64) {
+        self.count.fetch_add(amount, Relaxed);
+    }
+}
+
+/// Counters whose names differ only in their endings: [`OF_RULES`] or [`OF_DOMAINS`].
 type Family = Arc<[Counter]>;
 
 /// Each rule's counters, by its id.
@@ -63,7 +93,7 @@ pub struct Stats {
     near_limit_ratio: f32,
     /// `EXTRA_TAGS`, as they end each name.
     tags: String,
-    service: Family,
+    service: ServiceCounters,
     families: RwLock<HashMap<String, Family>>,
     named_by_callers: AtomicUsize,
     /// Calls, by the whole milliseconds that they took.
@@ -79,7 +109,7 @@ impl Stats {
             .collect();
         Self {
             near_limit_ratio,
-            service: family("", OF_SERVICE, &tags),
+            service: ServiceCounters::new(&tags),
             tags,
             families: RwLock::default(),
             named_by_callers: AtomicUsize::new(0),
@@ -93,28 +123,32 @@ impl Stats {
 
     /// Rules that remain keep their counts, and so do the names that callers made under them.
     pub fn of_policy(&self, policy: &PolicySet) -> RuleCounters {
-        self.note(Event::PolicyLoaded);
+        self.service.policy_loaded.add(1);
         let keys: Vec<_> = policy.rules.iter().map(|rule| sanitize(&key_of(rule, None))).collect();
         let mut families = self.families.write();
-        // Those of the policy before last, if nothing holds or has used them.
+        // Forgets the counters that no policy in use holds, unless they have counted something.
         families.retain(|_, all| {
-            Arc::strong_count(all) > 1 || all.iter().any(|one| one.count.load(Relaxed) > 0)
+            Arc::strong_count(all) > 1 || all.iter().any(|counter| counter.count.load(Relaxed) > 0)
         });
-        RuleCounters(keys.into_iter().map(|key| self.enter(&mut families, key, OF_RULES)).collect())
+        RuleCounters(
+            keys.into_iter().map(|key| self.get_or_create(&mut families, key, OF_RULES)).collect(),
+        )
     }
 
     pub fn refused_policy(&self) {
-        self.note(Event::PolicyRefused);
+        self.service.policy_refused.add(1);
     }
 
     /// The counters that have counted, in order of name.
     pub fn each(&self, mut show: impl FnMut(&Counter, u64)) {
         let families: BTreeMap<_, _> =
             self.families.read().iter().map(|(key, all)| (key.clone(), all.clone())).collect();
-        for counter in families.values().chain([&self.service]).flat_map(|all| all.iter()) {
-            Some(counter.count.load(Relaxed))
-                .filter(|&count| count > 0)
-                .inspect(|&count| show(counter, count));
+        for counter in families.values().flat_map(|family| family.iter()).chain(self.service.all())
+        {
+            let count = counter.count.load(Relaxed);
+            if count > 0 {
+                show(counter, count);
+            }
         }
     }
 
@@ -125,42 +159,43 @@ impl Stats {
         decision: Result<&Decision, &Status>,
         took: Duration,
     ) {
-        self.note(Event::Request);
+        self.service.requests.add(1);
         self.response_times[(took.as_millis() as usize).min(MAX_MILLISECONDS)]
             .fetch_add(1, Relaxed);
         let decision = match decision {
             Ok(decision) => decision,
             Err(status) if status.code() == Code::Unavailable && rules.loaded_at.is_some() => {
-                return self.note(Event::StoreError);
+                return self.service.store_errors.add(1);
             }
-            Err(_) => return self.note(Event::ServiceError),
+            Err(_) => return self.service.service_errors.add(1),
         };
         if decision.waived {
-            self.note(Event::Waived);
+            self.service.global_shadow.add(1);
         }
         let Some(domain) = decision.domain else {
-            let other = || self.enter(&mut self.families.write(), "other".into(), OF_DOMAINS);
+            let other =
+                || self.get_or_create(&mut self.families.write(), "other".into(), OF_DOMAINS);
             let counters = self
                 .named_by_caller(&shown(&request.domain, false), OF_DOMAINS)
                 .unwrap_or_else(other);
-            counters[0].count.fetch_add(request.descriptors.len() as u64, Relaxed);
+            counters.iter().for_each(|counter| counter.add(request.descriptors.len() as u64));
             return;
         };
         let by_rule = rules.annex.downcast_ref::<RuleCounters>();
-        for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
+        for (descriptor, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             let Some(applied) =
-                decision.tightest_of(matched).filter(|one| one.is_measured() && !one.refund)
+                decision.tightest_of(matched).filter(|limit| limit.is_measured() && !limit.refund)
             else {
                 continue;
             };
-            let named = caller_key(&domain.name, matched.rule, asked)
+            let named = caller_key(&domain.name, matched.rule, descriptor)
                 .and_then(|key| self.named_by_caller(&key, OF_RULES));
             match named.as_ref().or(matched.rule.zip(by_rule).map(|(rule, all)| &all.0[rule.id])) {
                 Some(counters) => self.add_hits(counters, applied),
                 None => {
                     let other = format!("{}.other", sanitize(&domain.name));
                     self.add_hits(
-                        &self.enter(&mut self.families.write(), other, OF_RULES),
+                        &self.get_or_create(&mut self.families.write(), other, OF_RULES),
                         applied,
                     );
                 }
@@ -169,70 +204,58 @@ impl Stats {
     }
 
     fn add_hits(&self, counters: &[Counter], applied: &Applied) {
-        let (limit, hits, reading) =
-            (applied.limit.rate.quota(), applied.cost.min(1 << 40), &applied.reading);
-        let near = (limit as f32 * self.near_limit_ratio).floor() as u64;
+        let limit = applied.limit.rate.quota();
+        let hits = applied.cost.min(1 << 40);
+        let reading = &applied.reading;
+        let near_threshold = (limit as f32 * self.near_limit_ratio).floor() as u64;
+        // The Go service's counter also takes the hits that it denies.
         let after = reading.used + if reading.charged || reading.fits { 0 } else { hits };
         let before = after.saturating_sub(hits);
-        let over = if reading.fits { 0 } else { after.saturating_sub(limit.max(before)) };
-        let near = after.min(limit).saturating_sub(near.max(before));
-        let amounts = [
-            hits,
-            if reading.fits { hits } else { 0 },
-            near,
-            over,
-            if applied.limit.shadow { over } else { 0 },
-        ];
+        let within_limit = if reading.fits { hits } else { 0 };
+        let near_limit = after.min(limit).saturating_sub(near_threshold.max(before));
+        let over_limit = if reading.fits { 0 } else { after.saturating_sub(limit.max(before)) };
+        let shadow_mode = if applied.limit.shadow { over_limit } else { 0 };
+        let amounts = [hits, within_limit, near_limit, over_limit, shadow_mode];
         for (counter, amount) in counters.iter().zip(amounts).filter(|(_, amount)| *amount > 0) {
-            counter.count.fetch_add(amount, Relaxed);
+            counter.add(amount);
         }
     }
 
+    /// The counters under a name that holds a caller's values. None once there are too many such names.
     fn named_by_caller(&self, key: &str, endings: &[&str]) -> Option<Family> {
         let key = sanitize(key);
         if let Some(family) = self.families.read().get(&key) {
             return Some(family.clone());
         }
         let has_room = self.named_by_callers.fetch_add(1, Relaxed) < MAX_NAMED_BY_CALLERS;
-        has_room.then(|| self.enter(&mut self.families.write(), key, endings))
+        has_room.then(|| self.get_or_create(&mut self.families.write(), key, endings))
     }
 
-    fn enter(
+    fn get_or_create(
         &self,
         families: &mut HashMap<String, Family>,
         key: String,
         endings: &[&str],
     ) -> Family {
         let make = |key: &String| {
-            family(&format!("ratelimit.service.rate_limit.{key}."), endings, &self.tags)
+            let name = |ending| format!("ratelimit.service.rate_limit.{key}.{ending}{}", self.tags);
+            endings.iter().map(name).map(Counter::new).collect()
         };
         families.entry(key).or_insert_with_key(make).clone()
     }
-
-    fn note(&self, event: Event) {
-        self.service[event as usize].count.fetch_add(1, Relaxed);
-    }
-}
-
-fn family(start: &str, endings: &[&str], tags: &str) -> Family {
-    let counter = |ending| Counter {
-        name: format!("{start}{ending}{tags}"),
-        count: AtomicU64::new(0),
-        series: OnceLock::new(),
-    };
-    endings.iter().map(counter).collect()
 }
 
 /// `domain.key_value.key`, with a caller's values where the rule asks for them.
 pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
     let mut key = rule.domain.to_string();
     for (position, step) in rule.path.iter().enumerate() {
-        let own = entries
+        let caller_entries = entries
             .filter(|_| (rule.detailed_metric || step.value_to_metric) && !step.share_threshold);
-        let value = own.map_or(step.pattern_text().into(), |entries| {
+        let value = caller_entries.map_or(step.pattern_text().into(), |entries| {
             shown(&entries[position].value, rule.redact)
         });
-        let always_joined = own.is_some() && rule.detailed_metric && !rule.shares_threshold;
+        let always_joined =
+            caller_entries.is_some() && rule.detailed_metric && !rule.shares_threshold;
         key.extend([
             ".",
             &step.key,
@@ -243,10 +266,10 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
     key
 }
 
-fn caller_key(domain: &str, rule: Option<&Rule>, asked: &Descriptor) -> Option<String> {
-    if asked.rate.is_none() {
+fn caller_key(domain: &str, rule: Option<&Rule>, descriptor: &Descriptor) -> Option<String> {
+    if descriptor.rate.is_none() {
         let rule = rule.filter(|rule| rule.labels_values)?;
-        return Some(key_of(rule, Some(&asked.entries)));
+        return Some(key_of(rule, Some(&descriptor.entries)));
     }
     let redact = rule.is_some_and(|rule| rule.redact);
     let part = |Entry { key, value }: &Entry| {
@@ -257,10 +280,11 @@ fn caller_key(domain: &str, rule: Option<&Rule>, asked: &Descriptor) -> Option<S
             shown(value, redact)
         )
     };
-    Some(domain.to_owned() + &asked.entries.iter().take(8).map(part).collect::<String>())
+    Some(domain.to_owned() + &descriptor.entries.iter().take(8).map(part).collect::<String>())
 }
 
-/// As the Go service does it; and a control character would start a StatsD line of the caller's own.
+/// Replaces `:`, `|` and the dots of IPv4 addresses, as the Go service does. Control characters go
+/// too: with a line feed, a caller could write a StatsD line of its own.
 fn sanitize(key: &str) -> String {
     static ADDRESS: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"[0-9]{1,3}(?:\.[0-9]{1,3}){3}").expect("the pattern is valid")

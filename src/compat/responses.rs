@@ -17,47 +17,53 @@ use crate::{
     time::whole_seconds,
 };
 
-pub struct Answers {
-    /// For the limit, what remains and the reset.
-    header_names: Option<[String; 3]>,
+pub struct GoResponses {
+    /// None unless `LIMIT_RESPONSE_HEADERS_ENABLED` is set.
+    header_names: Option<HeaderNames>,
     describes_request: bool,
     stats: Arc<Stats>,
 }
 
-impl Answers {
+struct HeaderNames {
+    limit: String,
+    remaining: String,
+    reset: String,
+}
+
+impl GoResponses {
     pub fn new(env: &Environment, stats: Arc<Stats>) -> Result<Self> {
-        let name = |word: &str| {
-            env.text(&format!("LIMIT_{}_HEADER", word.to_uppercase()), &format!("RateLimit-{word}"))
-        };
-        let header_names = env
-            .flag("LIMIT_RESPONSE_HEADERS_ENABLED")?
-            .then(|| ["Limit", "Remaining", "Reset"].map(name));
+        let header_names = env.flag("LIMIT_RESPONSE_HEADERS_ENABLED")?.then(|| HeaderNames {
+            limit: env.text("LIMIT_LIMIT_HEADER", "RateLimit-Limit"),
+            remaining: env.text("LIMIT_REMAINING_HEADER", "RateLimit-Remaining"),
+            reset: env.text("LIMIT_RESET_HEADER", "RateLimit-Reset"),
+        });
         Ok(Self { header_names, describes_request: env.flag("RESPONSE_DYNAMIC_METADATA")?, stats })
     }
 
-    /// They describe the last descriptor that denies, else the first with least left, shadows too.
+    /// The headers describe the last descriptor that denies, or else the first with least left, even
+    /// if its limit is a shadow.
     fn add_headers(&self, decision: &Decision, response: &mut RateLimitResponse) {
         let limited = || {
             response
                 .statuses
                 .iter()
                 .zip(&decision.descriptors)
-                .filter(|(own, _)| own.current_limit.is_some())
+                .filter(|(status, _)| status.current_limit.is_some())
         };
         let in_quota =
             |matched: &crate::limiter::Matched| matched.rule.is_some_and(|rule| rule.quota_mode);
-        let denying =
-            limited().rfind(|(own, matched)| own.code() == Code::OverLimit && !in_quota(matched));
-        let chosen = denying.or_else(|| limited().min_by_key(|(own, _)| own.limit_remaining));
+        let denying = limited()
+            .rfind(|(status, matched)| status.code() == Code::OverLimit && !in_quota(matched));
+        let chosen = denying.or_else(|| limited().min_by_key(|(status, _)| status.limit_remaining));
         let Some((names, (status, _))) = self.header_names.as_ref().zip(chosen) else { return };
         let limit = status.current_limit.as_ref().map_or(0, |limit| limit.requests_per_unit);
         let figures = [
-            limit.into(),
-            status.limit_remaining.into(),
-            status.duration_until_reset.unwrap_or_default().seconds,
+            (&names.limit, limit.into()),
+            (&names.remaining, status.limit_remaining.into()),
+            (&names.reset, status.duration_until_reset.unwrap_or_default().seconds),
         ];
         let headers = &mut response.response_headers_to_add;
-        for (name, figure) in names.iter().zip(figures) {
+        for (name, figure) in figures {
             // The policy's own headers may have the same names.
             if !headers.iter().any(|header| header.key.eq_ignore_ascii_case(name)) {
                 headers.push(HeaderValue { key: name.clone(), value: figure.to_string() });
@@ -66,7 +72,7 @@ impl Answers {
     }
 }
 
-impl ResponseHook for Answers {
+impl ResponseHook for GoResponses {
     fn request_metadata(&self, message: &RateLimitRequest) -> Option<Map<String, Json>> {
         self.describes_request.then(|| describe(message))
     }
@@ -78,7 +84,8 @@ impl ResponseHook for Answers {
         for (status, matched) in response.statuses.iter_mut().zip(&decision.descriptors) {
             let classic = |applied: &&Applied| applied.limit.is_classic() && applied.is_measured();
             if let Some(applied) = decision.tightest_of(matched).filter(classic) {
-                // Its own window's end, and its own verdict even under SHADOW_MODE.
+                // The Go service gives each descriptor the end of its own window, and its own
+                // verdict even under SHADOW_MODE.
                 let seconds = whole_seconds(applied.reading.reset) as i64;
                 status.duration_until_reset = Some(prost_types::Duration { seconds, nanos: 0 });
                 status.set_code(if applied.reading.fits || applied.limit.shadow {
