@@ -37,7 +37,8 @@ impl AdminApi {
     }
 
     async fn route(&self, request: Request<Incoming>) -> Result<Reply, Status> {
-        let (limiter, shared) = (&*self.limiter, &self.limiter.shared);
+        let limiter = &*self.limiter;
+        let shared = &self.limiter.shared;
         match (request.uri().path(), request.method().as_str()) {
             ("/v1/reset", "POST") => {
                 reply::message(&self.reset(read(request, shared).await?).await?)
@@ -57,7 +58,8 @@ impl AdminApi {
                     .uri()
                     .query()
                     .and_then(|query| query.strip_prefix("most=")?.parse().ok());
-                let (shared, in_redis) = (shared.clone(), matches!(limiter.store, Store::Redis(_)));
+                let shared = shared.clone();
+                let in_redis = matches!(limiter.store, Store::Redis(_));
                 reply::run_blocking(move || {
                     reply::json(&status::rules(&shared, in_redis, most.unwrap_or(usize::MAX)))
                 })
@@ -79,7 +81,8 @@ impl AdminApi {
     }
 
     async fn reset(&self, message: v1::CheckRequest) -> Result<v1::ResetResponse, Status> {
-        let (request, rules) = (direct::read_request(message, None), self.limiter.shared.rules());
+        let request = direct::read_request(message, None);
+        let rules = self.limiter.shared.rules();
         request::check(&request)?;
         let find = |entries| rule_for(&rules.policy, &request.domain, entries, "descriptors");
         let matched =

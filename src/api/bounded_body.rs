@@ -18,8 +18,8 @@ use tonic::Status;
 
 use crate::{limiter::Shared, telemetry::Shed};
 
-/// Up to here a message is free. Envoy's headers stop at 60 KiB by default.
-const FREE_BYTES: usize = 64 << 10;
+/// A message up to this size takes nothing from the pool. Envoy's headers stop at 60 KiB by default.
+const UNPOOLED_BYTES: usize = 64 << 10;
 /// What all messages together may take beyond that.
 const POOL_BYTES: usize = 128 << 20;
 const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,25 +30,25 @@ pub struct BoundedBody {
     body: Incoming,
     shared: Arc<Shared>,
     received: usize,
-    borrowed: Option<SemaphorePermit<'static>>,
+    pool_permit: Option<SemaphorePermit<'static>>,
     /// Made only if the message has to be waited for, which is rare.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl BoundedBody {
     pub fn new(body: Incoming, shared: Arc<Shared>) -> Self {
-        Self { body, shared, received: 0, borrowed: None, timer: None }
+        Self { body, shared, received: 0, pool_permit: None, timer: None }
     }
 
-    fn make_room(&mut self, bytes: usize) -> Result<(), Status> {
+    fn reserve(&mut self, bytes: usize) -> Result<(), Status> {
         self.received += bytes;
-        if self.received > FREE_BYTES {
+        if self.received > UNPOOLED_BYTES {
             let more = POOL.try_acquire_many(bytes as u32).map_err(|_| {
                 self.shared.metrics.shed(Shed::LargeMessage);
                 Status::unavailable("too many large messages are arriving")
             })?;
-            match &mut self.borrowed {
-                Some(borrowed) => borrowed.merge(more),
+            match &mut self.pool_permit {
+                Some(pool_permit) => pool_permit.merge(more),
                 none => *none = Some(more),
             }
         }
@@ -67,7 +67,7 @@ impl Body for BoundedBody {
         if let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(context) {
             return Poll::Ready(next.map(|frame| {
                 let frame = frame.map_err(|error| Status::from_error(error.into()))?;
-                self.make_room(frame.data_ref().map_or(0, Bytes::len)).map(|()| frame)
+                self.reserve(frame.data_ref().map_or(0, Bytes::len)).map(|()| frame)
             }));
         }
         ready!(

@@ -28,7 +28,8 @@ pub fn denying_limit<'d, 'r>(decision: &'d Decision<'r>) -> Option<&'d Applied<'
 }
 
 pub fn body(decision: &Decision, denying_limit: &Applied) -> Vec<u8> {
-    let (name, rate) = (&denying_limit.limit.public_name, &denying_limit.limit.rate);
+    let name = &denying_limit.limit.public_name;
+    let rate = &denying_limit.limit.rate;
     let detail = match decision.retry {
         _ if !denying_limit.is_measured() => {
             "The limit cannot be checked just now. Retry shortly.".to_owned()

@@ -54,7 +54,8 @@ pub async fn check(
     context: CallContext<'_>,
     http_headers: Option<&mut Vec<(&'static str, String)>>,
 ) -> Result<v1::CheckResponse, Status> {
-    let (request, rules) = (read_request(message, context.deadline), limiter.shared.rules());
+    let request = read_request(message, context.deadline);
+    let rules = limiter.shared.rules();
     let decision = context.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
         headers::write(&decision, |name, value| list.push((name, value)));

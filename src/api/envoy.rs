@@ -155,8 +155,10 @@ pub fn explain(
 pub fn add_rule_metadata(decision: &Decision, metadata: &mut Map<String, Json>) {
     let passed = |matched: &&Matched| !decision.limits_of(matched).iter().any(Applied::denies);
     let limited = decision.descriptors.iter().filter(|matched| !matched.limits.is_empty());
-    for own in limited.filter(passed).filter_map(|matched| matched.rule?.metadata.as_ref()) {
-        merge(metadata.entry("metadata").or_insert_with(|| Map::new().into()), own);
+    for rule_metadata in
+        limited.filter(passed).filter_map(|matched| matched.rule?.metadata.as_ref())
+    {
+        merge(metadata.entry("metadata").or_insert_with(|| Map::new().into()), rule_metadata);
     }
 }
 
@@ -187,11 +189,11 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
     if let Some(applied) = applied.filter(|applied| applied.is_measured() || applied.denies()) {
         let retry = if decision.allowed { applied.reading.retry } else { decision.retry };
         let seconds = headers::seconds_to_reset(applied, retry);
-        let hopeless = applied.denies() && retry == Wait::Never && !applied.limit.is_classic();
+        let never_fits = applied.denies() && retry == Wait::Never && !applied.limit.is_classic();
         status.current_limit = Some(current_limit(&applied.limit));
-        status.limit_remaining = headers::left(applied).try_into().unwrap_or(u32::MAX);
+        status.limit_remaining = headers::remaining_shown(applied).try_into().unwrap_or(u32::MAX);
         status.duration_until_reset =
-            (!hopeless).then_some(prost_types::Duration { seconds: seconds as i64, nanos: 0 });
+            (!never_fits).then_some(prost_types::Duration { seconds: seconds as i64, nanos: 0 });
     }
     status
 }

@@ -9,29 +9,49 @@ use crate::{
     time::whole_seconds,
 };
 
-/// The tightest limits of a call that has more than this are the ones listed.
+/// A call with more limits than this lists only its tightest.
 const MAX_ITEMS: usize = 16;
 
 /// The largest integer of a structured field.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
+/// Whether a limit's rule has turned a family of headers on.
 type Family = fn(HeaderFamilies) -> bool;
+
+/// The names in a family that describes one limit with three headers.
+struct Triple {
+    family: Family,
+    limit: &'static str,
+    remaining: &'static str,
+    reset: &'static str,
+}
+
+const TRIPLES: [Triple; 2] = [
+    Triple {
+        family: |on| on.draft_06,
+        limit: "RateLimit-Limit",
+        remaining: "RateLimit-Remaining",
+        reset: "RateLimit-Reset",
+    },
+    Triple {
+        family: |on| on.x_ratelimit,
+        limit: "X-RateLimit-Limit",
+        remaining: "X-RateLimit-Remaining",
+        reset: "X-RateLimit-Reset",
+    },
+];
 
 pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
     let shown = |family: Family| {
         let visible = move |applied: &&Applied| applied.is_measured() && family(applied.headers);
         decision.limits.iter().filter(|applied| applied.enforced).filter(visible)
     };
-    let families: [(Family, _); 2] = [
-        (|on| on.draft_06, ["RateLimit-Limit", "RateLimit-Remaining", "RateLimit-Reset"]),
-        (|on| on.x_ratelimit, ["X-RateLimit-Limit", "X-RateLimit-Remaining", "X-RateLimit-Reset"]),
-    ];
-    for (family, [limit, remaining, reset]) in families {
+    for Triple { family, limit, remaining, reset } in TRIPLES {
         // One limit speaks for the call, so it must agree with the verdict.
         let agreeing = shown(family).filter(|applied| applied.reading.fits == decision.allowed);
         if let Some(applied) = agreeing.rev().max_by_key(|applied| applied.tightness()) {
             add(limit, applied.limit.rate.quota().to_string());
-            add(remaining, left(applied).to_string());
+            add(remaining, remaining_shown(applied).to_string());
             add(reset, seconds_to_reset(applied, decision.retry).to_string());
         }
     }
@@ -54,7 +74,7 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
         add(
             "RateLimit",
             list(&items, |applied, text| {
-                parameter(text, ";r=", left(applied));
+                parameter(text, ";r=", remaining_shown(applied));
                 parameter(text, ";t=", seconds_to_reset(applied, applied.reading.retry));
             }),
         );
@@ -65,7 +85,7 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
 }
 
 /// Zero on a denial, even if a smaller cost would have fitted.
-pub fn left(applied: &Applied) -> u64 {
+pub fn remaining_shown(applied: &Applied) -> u64 {
     if applied.reading.fits { applied.reading.remaining } else { 0 }
 }
 

@@ -64,8 +64,10 @@ impl HttpApi {
             ),
             _ => {
                 let answer = self.envoy.answer(read(request, shared).await?, context).await?;
-                let headers =
-                    answer.response_headers_to_add.iter().map(|one| (&one.key, &one.value));
+                let headers = answer
+                    .response_headers_to_add
+                    .iter()
+                    .map(|header| (&header.key, &header.value));
                 reply::verdict(
                     &answer,
                     answer.overall_code() == rate_limit_response::Code::Ok,

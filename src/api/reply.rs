@@ -83,7 +83,8 @@ pub fn wrong_method(allowed: &'static str) -> Reply {
 }
 
 pub fn problem(status: StatusCode, detail: &str) -> Reply {
-    let (title, code) = (status.canonical_reason(), status.as_u16());
+    let title = status.canonical_reason();
+    let code = status.as_u16();
     let body = serde_json::json!({ "title": title, "status": code, "detail": detail });
     reply(status, denial::CONTENT_TYPE, format!("{body}\n"))
 }

@@ -59,7 +59,7 @@ impl<'a> CallContext<'a> {
     }
 }
 
-/// From the policy alone: descriptors' values may be secrets.
+/// Sets attributes taken from the policy alone, since descriptors' values may be secrets.
 fn describe(decision: &Decision, span: &mut OpenSpan) {
     span.set("penstock.domain", decision.domain.map_or("", |domain| &domain.name));
     let rules = decision.descriptors.iter().filter_map(|matched| Some(&*matched.rule?.label));

@@ -32,6 +32,7 @@ impl AdminAuth {
         Ok(Self { token_file, on_loopback })
     }
 
+    /// None if the request may go on.
     pub(super) fn refusal(&self, method: &Method, headers: &HeaderMap) -> Option<Reply> {
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let host = text("host").unwrap_or_default();
@@ -73,7 +74,7 @@ fn names_loopback(host: &str) -> bool {
     })
 }
 
-/// A browser gives it as the password of any user.
+/// A bearer token, or the password of a basic login, which is how a browser sends it.
 fn presented_token(authorization: &str) -> Option<String> {
     match authorization.split_once(' ')? {
         (scheme, token) if scheme.eq_ignore_ascii_case("bearer") => Some(token.to_owned()),

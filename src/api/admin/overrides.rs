@@ -85,7 +85,8 @@ pub async fn set(limiter: &Limiter, message: v1::Override) -> Result<Reply, Stat
         }
         Some(Err(cause)) => return Err(Status::invalid_argument(format!("`ttl`: {cause}"))),
     };
-    let (allowance, description) = (Allowance { limit, expires }, target.description());
+    let allowance = Allowance { limit, expires };
+    let description = target.description();
     if description.encoded_len() > MAX_DESCRIPTION_BYTES {
         return Err(Status::invalid_argument(format!(
             "`entries` may take {MAX_DESCRIPTION_BYTES} bytes"
@@ -98,7 +99,7 @@ pub async fn set(limiter: &Limiter, message: v1::Override) -> Result<Reply, Stat
             "there are {MAX_OVERRIDES} overrides already"
         )));
     }
-    let answer = complete(description, target.key, allowance);
+    let answer = with_allowance(description, target.key, allowance);
     let descriptor = shown_entries(&target.entries, target.rule.redact);
     tracing::info!(
         id = answer.id,
@@ -130,25 +131,30 @@ pub async fn remove(limiter: &Limiter, message: v1::Override) -> Result<Reply, S
 }
 
 pub async fn list(limiter: &Limiter) -> Result<Reply, Status> {
-    let (mut stored, now) = (BTreeMap::new(), limiter.store.now());
-    let note = |key, allowance: Allowance, description: &[u8]| {
+    let mut stored = BTreeMap::new();
+    let now = limiter.store.now();
+    let keep_if_live = |key, allowance: Allowance, description: &[u8]| {
         stored.extend((now < allowance.expires).then(|| (key, (allowance, description.to_vec()))));
     };
-    limiter.store.each_override(note).await.map_err(unavailable)?;
+    limiter.store.each_override(keep_if_live).await.map_err(unavailable)?;
     reply::run_blocking(move || {
         let read = |(key, (allowance, description)): (u128, (Allowance, Vec<u8>))| {
-            complete(v1::Override::decode(&description[..]).unwrap_or_default(), key, allowance)
+            with_allowance(
+                v1::Override::decode(&description[..]).unwrap_or_default(),
+                key,
+                allowance,
+            )
         };
         let mut overrides: Vec<_> = stored.into_iter().map(read).collect();
-        overrides.sort_by_cached_key(|one| {
-            (one.domain.clone(), shown_entries(&read_entries(one.entries.clone()), false))
+        overrides.sort_by_cached_key(|listed| {
+            (listed.domain.clone(), shown_entries(&read_entries(listed.entries.clone()), false))
         });
         reply::message(&v1::OverrideList { overrides })
     })
     .await?
 }
 
-fn complete(description: v1::Override, key: u128, allowance: Allowance) -> v1::Override {
+fn with_allowance(description: v1::Override, key: u128, allowance: Allowance) -> v1::Override {
     let expires = Some(allowance.expires).filter(|&at| at != Micros::MAX);
     v1::Override {
         id: format!("{key:032x}"),
