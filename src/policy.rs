@@ -7,10 +7,10 @@ mod limit;
 mod lint;
 mod matcher;
 mod node;
+mod precheck;
 mod problem;
 mod rate;
 mod schema;
-mod screen;
 mod trail;
 mod words;
 mod yaml;
@@ -57,16 +57,16 @@ pub struct PolicySet {
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
     pub warnings: Vec<Problem>,
-    /// The keys of the rules with `redact`, as [`loosely`] gives them.
+    /// The keys of the rules with `redact`, as [`normalize_key`] gives them.
     secret_keys: HashSet<Vec<u8>>,
 }
 
 impl PolicySet {
     pub fn compile(sources: &[Source]) -> Result<Self, Problem> {
-        Self::compile_with(sources, HeaderFamilies::USUAL)
+        Self::compile_with(sources, HeaderFamilies::NATIVE_DEFAULT)
     }
 
-    /// With other `headers` for the domains that name none.
+    /// `headers` is the default for the domains that name none.
     pub fn compile_with(sources: &[Source], headers: HeaderFamilies) -> Result<Self, Problem> {
         compile::compile(sources, headers)
     }
@@ -81,11 +81,12 @@ impl PolicySet {
 
     /// For a descriptor with no rule: whether a rule with `redact` has such a key, in any spelling.
     pub fn is_secret(&self, entry: &Entry) -> bool {
-        !self.secret_keys.is_empty() && self.secret_keys.contains(&loosely(&entry.key))
+        !self.secret_keys.is_empty() && self.secret_keys.contains(&normalize_key(&entry.key))
     }
 
-    /// With every rate kept by one algorithm. A queue may then hold a call for a period.
-    pub fn under(mut self, algorithm: Algorithm) -> Self {
+    /// The same policy with this algorithm for every limit but those on concurrency. A leaky bucket
+    /// gets its period as its `max_delay`.
+    pub fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
             if ![algorithm.name(), Algorithm::Concurrency.name()]
                 .contains(&limit.rate.algorithm.name())
@@ -96,7 +97,8 @@ impl PolicySet {
                     }
                     other => other,
                 };
-                (limit.charge, limit.calendar) = (crate::algorithm::Action::ChargeAdmitted, None);
+                limit.charge = crate::algorithm::Action::ChargeAdmitted;
+                limit.calendar = None;
             }
         }
         self
@@ -108,13 +110,14 @@ impl PolicySet {
     }
 }
 
-fn loosely(key: &[u8]) -> Vec<u8> {
+/// Letters and digits only, in lower case, so that `API-Key` and `api_key` are the same.
+fn normalize_key(key: &[u8]) -> Vec<u8> {
     key.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect()
 }
 
 #[derive(Debug)]
 pub struct Domain {
-    /// Its place in [`PolicySet::domains`].
+    /// Its index in [`PolicySet::domains`].
     pub id: usize,
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
@@ -125,7 +128,7 @@ pub struct Domain {
 
 #[derive(Debug)]
 pub struct Rule {
-    /// Its place in [`PolicySet::rules`].
+    /// Its index in [`PolicySet::rules`].
     pub id: usize,
     pub domain: Arc<str>,
     /// The path, as in `route=/login,account`.
@@ -137,8 +140,10 @@ pub struct Rule {
     pub replaces: Box<[Box<str>]>,
     pub quota_mode: bool,
     pub detailed_metric: bool,
-    /// These two spare most calls a look at `path`, which in a large policy is out of cache.
+    /// Whether metric labels hold callers' values. Like the next field it sums up `path`, which in a
+    /// large policy is out of the CPU's cache.
     pub labels_values: bool,
+    /// Whether any step of `path` has `share_threshold`.
     pub shares_threshold: bool,
     pub redact: bool,
     pub headers: HeaderFamilies,
@@ -154,5 +159,5 @@ pub struct HeaderFamilies {
 }
 
 impl HeaderFamilies {
-    pub const USUAL: Self = Self { draft_06: true, x_ratelimit: false, draft_10: true };
+    pub const NATIVE_DEFAULT: Self = Self { draft_06: true, x_ratelimit: false, draft_10: true };
 }

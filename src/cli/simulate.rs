@@ -78,8 +78,10 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     let (policy, mut contenders) = (load(&flags.config)?, Vec::new());
     if flags.compare {
         for algorithm in Algorithm::of_rates() {
-            contenders
-                .push(Contender::new(algorithm.name(), load(&flags.config)?.under(algorithm))?);
+            contenders.push(Contender::new(
+                algorithm.name(),
+                load(&flags.config)?.with_algorithm(algorithm),
+            )?);
         }
     } else {
         for path in [&flags.config].into_iter().chain(&flags.against) {

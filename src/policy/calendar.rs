@@ -18,8 +18,18 @@ enum Unit {
     Year,
 }
 
-const UNITS: [(&str, Unit); 4] =
-    [("day", Unit::Day), ("week", Unit::Week), ("month", Unit::Month), ("year", Unit::Year)];
+impl Unit {
+    const ALL: [Self; 4] = [Self::Day, Self::Week, Self::Month, Self::Year];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Day => "day",
+            Self::Week => "week",
+            Self::Month => "month",
+            Self::Year => "year",
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Calendar {
@@ -47,23 +57,29 @@ impl Calendar {
                 field.origin.problem(format!("`timezone` cannot be {:?}: {hint}", field.text()))
             })
         })?;
-        Ok(Some(Self { unit: unit.choice(&UNITS)?, zone }))
+        Ok(Some(Self { unit: unit.choice(&Unit::ALL.map(|unit| (unit.name(), unit)))?, zone }))
     }
 
-    /// Reads what it displays as.
+    /// Reads the form that it is displayed in, such as `month in UTC`.
     pub fn parse(text: &str) -> Option<Self> {
         let (unit, zone) = text.split_once(" in ")?;
-        let (_, unit) = UNITS.into_iter().find(|(name, _)| *name == unit)?;
+        let unit = Unit::ALL.into_iter().find(|known| known.name() == unit)?;
         Some(Self { unit, zone: TimeZone::get(zone).ok()? })
     }
 
     /// The usual length, for headers and metrics.
     pub fn period(&self) -> Micros {
-        [DAY, 7 * DAY, 30 * DAY, YEAR][self.unit as usize]
+        match self.unit {
+            Unit::Day => DAY,
+            Unit::Week => 7 * DAY,
+            Unit::Month => 30 * DAY,
+            Unit::Year => YEAR,
+        }
     }
 
-    /// The boundary nearest to a moment, and the next. The window of any moment within half a window
-    /// of it ends at one of them, so the store's clock can choose.
+    /// The window boundary nearest to `around`, and the one after it. The store's clock may differ
+    /// from this replica's, so the store is given both, and ends the window at the first that is
+    /// still ahead.
     pub fn edges(&self, around: Micros) -> Edges {
         match self.window(around) {
             Range { start, end } if around < start.midpoint(end) => {
@@ -97,6 +113,6 @@ impl Calendar {
 /// Part of a budget's identity.
 impl fmt::Display for Calendar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} in {}", UNITS[self.unit as usize].0, self.zone.iana_name().unwrap_or("UTC"))
+        write!(f, "{} in {}", self.unit.name(), self.zone.iana_name().unwrap_or("UTC"))
     }
 }

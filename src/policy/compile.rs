@@ -45,7 +45,7 @@ pub fn compile(sources: &[Source], headers: HeaderFamilies) -> Result<PolicySet,
         set.all_domains.push(domain);
     }
     let secret_steps = set.rules.iter().filter(|rule| rule.redact).flat_map(|rule| &rule.path);
-    set.secret_keys = secret_steps.map(|step| super::loosely(step.key.as_bytes())).collect();
+    set.secret_keys = secret_steps.map(|step| super::normalize_key(step.key.as_bytes())).collect();
     set.warnings.extend(super::lint::lint(&set));
     set.warnings.sort_by_key(|warning| (warning.origin.file.clone(), warning.origin.line));
     set.warnings.dedup();

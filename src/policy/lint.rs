@@ -9,7 +9,7 @@ use super::{
 };
 
 /// Each pattern is compared with this many of its level's first, so that time stays linear.
-const COMPARED: usize = 64;
+const MAX_COMPARED: usize = 64;
 
 pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let mut warnings = Vec::new();
@@ -18,7 +18,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         warnings.extend(reserved.map(|step| {
             step.origin.problem("this rule can never match: its key settles reservations")
         }));
-        find_hidden(root, &mut warnings);
+        find_unreachable(root, &mut warnings);
     }
     let limits = policy
         .rules
@@ -30,11 +30,11 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         let missing =
             rule.replaces.iter().filter(|name| !names.contains(&(&*rule.domain, &***name)));
         for (name, step) in missing.zip(rule.path.last().into_iter().cycle()) {
-            let own =
+            let known =
                 names.iter().filter(|(domain, _)| *domain == &*rule.domain).map(|(_, name)| *name);
-            let mut own: Vec<_> = own.take(COMPARED).collect();
-            own.sort_unstable();
-            let hint = suggest(name, own.into_iter());
+            let mut known: Vec<_> = known.take(MAX_COMPARED).collect();
+            known.sort_unstable();
+            let hint = suggest(name, known.into_iter());
             warnings.push(step.origin.problem(format!(
                 "`replaces` names {name:?}, which no limit here is called: {hint}"
             )));
@@ -43,7 +43,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     warnings
 }
 
-fn find_hidden(level: &Level, warnings: &mut Vec<Problem>) {
+fn find_unreachable(level: &Level, warnings: &mut Vec<Problem>) {
     let mut earlier = Vec::<&Step>::new();
     let patterns = level
         .steps()
@@ -57,11 +57,11 @@ fn find_hidden(level: &Level, warnings: &mut Vec<Problem>) {
                 winner.origin
             );
             warnings.push(step.origin.problem(cause));
-        } else if earlier.len() < COMPARED && !matches!(step.pattern, Pattern::Any) {
+        } else if earlier.len() < MAX_COMPARED && !matches!(step.pattern, Pattern::Any) {
             earlier.push(step);
         }
     }
-    level.levels_below().for_each(|below| find_hidden(below, warnings));
+    level.levels_below().for_each(|below| find_unreachable(below, warnings));
 }
 
 fn covers(earlier: &Step, later: &Step) -> bool {

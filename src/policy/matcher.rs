@@ -41,11 +41,13 @@ impl Step {
         }
     }
 
-    /// The text that owns the budget in place of the value, under `share_threshold`.
+    /// Under `share_threshold`, the pattern's text. It names the budget in place of the caller's
+    /// value, so that all values that match share one.
     pub fn shared_pattern(&self) -> Option<&str> {
         self.share_threshold.then(|| self.pattern_text())
     }
 
+    /// For the steps that no hash lookup finds, which are tried in file order.
     fn matches_in_order(&self, entry: &Entry) -> bool {
         if self.key.contains('*') {
             // envoyproxy/ratelimit matches wildcards against `key_value`, so a key may hold one.
@@ -74,7 +76,8 @@ impl fmt::Display for Step {
 
 pub(super) fn wildcard_matches(pattern: &str, value: &[u8]) -> bool {
     let mut parts = pattern.split('*').map(str::as_bytes);
-    let (first, last) = (parts.next().unwrap_or_default(), parts.next_back().unwrap_or_default());
+    let first = parts.next().unwrap_or_default();
+    let last = parts.next_back().unwrap_or_default();
     let middle = value.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
     let after = |rest, part: &[u8]| memchr::memmem::find(rest, part).map(|at| at + part.len());
     middle
@@ -93,14 +96,14 @@ pub(super) struct Branch {
 #[derive(Debug, Default)]
 pub(super) struct Level {
     branches: Vec<Branch>,
-    keys: HashMap<Box<[u8]>, Choices>,
+    keys: HashMap<Box<[u8]>, KeyIndex>,
     /// Wildcards and regular expressions, in file order.
     in_order: indexmap::IndexMap<String, usize>,
 }
 
-/// The branches under one key.
+/// The branches under one key, as indexes into [`Level::branches`].
 #[derive(Debug, Default)]
-struct Choices {
+struct KeyIndex {
     exact: HashMap<SmallVec<[u8; 16]>, usize>,
     networks: HashMap<IpNet, usize>,
     /// The prefix lengths in `networks`, longest first.
@@ -111,22 +114,25 @@ struct Choices {
 impl Level {
     /// Fails with the origin of the rule that already matches the same.
     pub fn insert(&mut self, branch: Branch) -> Result<(), &Origin> {
-        let (step, new) = (&branch.step, self.branches.len());
-        let choices = self.keys.entry(step.key.as_bytes().into()).or_default();
-        let holder = *match &step.pattern {
-            Pattern::Any if !step.key.contains('*') => choices.any.get_or_insert(new),
-            Pattern::Exact(value) => choices.exact.entry(value.as_bytes().into()).or_insert(new),
-            Pattern::Cidr(network, _) => {
-                if !choices.prefix_lengths.contains(&network.prefix_len()) {
-                    choices.prefix_lengths.push(network.prefix_len());
-                    choices.prefix_lengths.sort_by_key(|&length| Reverse(length));
-                }
-                choices.networks.entry(*network).or_insert(new)
+        let step = &branch.step;
+        let new_index = self.branches.len();
+        let by_key = self.keys.entry(step.key.as_bytes().into()).or_default();
+        let matching_index = *match &step.pattern {
+            Pattern::Any if !step.key.contains('*') => by_key.any.get_or_insert(new_index),
+            Pattern::Exact(value) => {
+                by_key.exact.entry(value.as_bytes().into()).or_insert(new_index)
             }
-            _ => self.in_order.entry(format!("{}:{step}", step.key.len())).or_insert(new),
+            Pattern::Cidr(network, _) => {
+                if !by_key.prefix_lengths.contains(&network.prefix_len()) {
+                    by_key.prefix_lengths.push(network.prefix_len());
+                    by_key.prefix_lengths.sort_by_key(|&length| Reverse(length));
+                }
+                by_key.networks.entry(*network).or_insert(new_index)
+            }
+            _ => self.in_order.entry(format!("{}:{step}", step.key.len())).or_insert(new_index),
         };
-        if holder != new {
-            return Err(&self.branches[holder].step.origin);
+        if matching_index != new_index {
+            return Err(&self.branches[matching_index].step.origin);
         }
         self.branches.push(branch);
         Ok(())
@@ -149,22 +155,22 @@ impl Level {
     }
 
     /// The branch that takes any value of a key.
-    pub fn bare(&self, key: &[u8]) -> Option<&Branch> {
+    pub fn catch_all(&self, key: &[u8]) -> Option<&Branch> {
         Some(&self.branches[self.keys.get(key)?.any?])
     }
 
     pub fn choose(&self, entry: &Entry) -> Option<&Branch> {
-        let choices = self.keys.get(&entry.key[..]);
+        let by_key = self.keys.get(&entry.key[..]);
         let matches = |&index: &usize| self.branches[index].step.matches_in_order(entry);
-        let index = choices
-            .and_then(|choices| choices.by_value(&entry.value))
+        let index = by_key
+            .and_then(|by_key| by_key.by_value(&entry.value))
             .or_else(|| self.in_order.values().copied().find(matches))
-            .or_else(|| choices?.any)?;
+            .or_else(|| by_key?.any)?;
         Some(&self.branches[index])
     }
 }
 
-impl Choices {
+impl KeyIndex {
     fn by_value(&self, value: &[u8]) -> Option<usize> {
         self.exact.get(value).copied().or_else(|| self.by_network(value))
     }

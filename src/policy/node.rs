@@ -30,12 +30,12 @@ pub struct Field<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// A key with nothing after it counts as left out.
+    /// None for a key with nothing after it, as if it were left out.
     pub fn get(&self, key: &str) -> Option<&Field<'a>> {
         self.fields.iter().find(|field| field.key == key && !matches!(field.value, Value::Null))
     }
 
-    /// So does empty text.
+    /// Empty text counts as left out too.
     pub fn text(&self, key: &str) -> Option<&str> {
         self.get(key).map(Field::text).filter(|text| !text.is_empty())
     }
@@ -90,7 +90,8 @@ impl<'a> Field<'a> {
         let span = time::parse_span(self.text())
             .map_err(|cause| self.origin.problem(format!("`{}`: {cause}", self.key)))?;
         if !(least..=most).contains(&span) {
-            let (least, most) = (time::format_span(least), time::format_span(most));
+            let least = time::format_span(least);
+            let most = time::format_span(most);
             return Err(self.invalid(&format!("must be from {least} to {most}")));
         }
         Ok(span)

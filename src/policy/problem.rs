@@ -31,16 +31,16 @@ pub struct Problem {
 /// Ends a message about a word that is not among `known`: the likely one, or all of them.
 pub(super) fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let word = format!("{word:.128}").to_lowercase().replace(['-', ' '], "_");
-    let likeness = |candidate: &'a str| (likeness_of(&word, &candidate.to_lowercase()), candidate);
-    match known.clone().map(likeness).max_by(|a, b| a.0.total_cmp(&b.0)) {
-        Some((likeness, candidate)) if likeness > 0.82 => format!("did you mean `{candidate}`?"),
+    let score = |candidate: &'a str| (similarity(&word, &candidate.to_lowercase()), candidate);
+    match known.clone().map(score).max_by(|(a, _), (b, _)| a.total_cmp(b)) {
+        Some((score, candidate)) if score > 0.82 => format!("did you mean `{candidate}`?"),
         Some(_) => format!("expected one of {}", known.take(24).collect::<Vec<_>>().join(", ")),
         None => "none is defined".to_owned(),
     }
 }
 
-/// Jaro-Winkler makes little of one slip in a short word.
-fn likeness_of(word: &str, other: &str) -> f64 {
-    let one_slip = word.len() > 2 && strsim::damerau_levenshtein(word, other) == 1;
-    strsim::jaro_winkler(word, other).max(if one_slip { 0.85 } else { 0.0 })
+/// Jaro-Winkler scores one typo in a short word too low, so that case gets a floor.
+fn similarity(word: &str, other: &str) -> f64 {
+    let one_typo = word.len() > 2 && strsim::damerau_levenshtein(word, other) == 1;
+    strsim::jaro_winkler(word, other).max(if one_typo { 0.85 } else { 0.0 })
 }

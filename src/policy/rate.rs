@@ -37,14 +37,14 @@ pub fn read(
     warnings: &mut Vec<Problem>,
 ) -> Result<Rate, Problem> {
     let algorithm = read_algorithm(record)?;
-    refuse_misfits(record, algorithm)?;
-    let own_period = match (algorithm, calendar) {
+    refuse_inapplicable_keys(record, algorithm)?;
+    let implied_period = match (algorithm, calendar) {
         (Algorithm::Concurrency, _) => Some(read_hold(record)?.ok_or_else(|| {
             record.origin.problem("concurrency needs `hold`, after which a slot frees itself")
         })?),
         (_, calendar) => calendar.map(Calendar::period),
     };
-    let (limit, period) = match (own_period, record.get("limit")) {
+    let (limit, period) = match (implied_period, record.get("limit")) {
         (Some(period), Some(limit)) => (limit.number(0, MAX_LIMIT)?, period),
         (Some(_), None) => return Err(record.origin.problem("`limit` is missing")),
         (None, _) => read_numbers(record, algorithm, warnings)?,
@@ -63,7 +63,8 @@ pub fn read(
 }
 
 fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
-    let choices: Vec<_> = Algorithm::ALL.iter().map(|&one| (one.name(), one)).collect();
+    let choices: Vec<_> =
+        Algorithm::ALL.iter().map(|&algorithm| (algorithm.name(), algorithm)).collect();
     let named = match record.get("algorithm") {
         Some(field) => field.choice(&choices)?,
         None => {
@@ -78,7 +79,7 @@ fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
             };
         }
     };
-    let misfit = |field: &Field, advice: &str| {
+    let refuse_key = |field: &Field, advice: &str| {
         Err(field.origin.problem(format!(
             "`{}` does not fit {}: {advice}",
             field.key,
@@ -87,7 +88,7 @@ fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
     };
     match (named, record.get("burst"), record.get("max_delay")) {
         (Algorithm::LeakyBucket { .. }, Some(burst), _) => {
-            misfit(burst, "`max_delay` sets the length of its queue")
+            refuse_key(burst, "`max_delay` sets the length of its queue")
         }
         (Algorithm::LeakyBucket { .. }, None, Some(delay)) => {
             Ok(Algorithm::LeakyBucket { max_delay: delay.span(0, MAX_DELAY)? })
@@ -95,25 +96,30 @@ fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
         (Algorithm::LeakyBucket { .. }, None, None) => Err(record
             .origin
             .problem("leaky_bucket needs `max_delay`, the longest that a call may be held")),
-        (_, _, Some(delay)) => misfit(delay, "only leaky_bucket holds calls; a bucket has `burst`"),
+        (_, _, Some(delay)) => {
+            refuse_key(delay, "only leaky_bucket holds calls; a bucket has `burst`")
+        }
         (Algorithm::TokenBucket { .. }, Some(burst), _) => {
             Ok(Algorithm::TokenBucket { burst: Some(burst.number(1, MAX_LIMIT)?) })
         }
         (Algorithm::Gcra { .. }, Some(burst), _) => {
             Ok(Algorithm::Gcra { burst: burst.number(1, MAX_LIMIT)? })
         }
-        (_, Some(burst), _) => misfit(burst, "its burst is its `limit`; use token_bucket or gcra"),
+        (_, Some(burst), _) => {
+            refuse_key(burst, "its burst is its `limit`; use token_bucket or gcra")
+        }
         (_, None, None) => Ok(named),
     }
 }
 
-fn refuse_misfits(record: &Record, algorithm: Algorithm) -> Result<(), Problem> {
+fn refuse_inapplicable_keys(record: &Record, algorithm: Algorithm) -> Result<(), Problem> {
     let refuse = |keys: &[&str], what: &str, advice: &str| {
         keys.iter().find_map(|key| record.get(key)).map_or(Ok(()), |field| {
             Err(field.origin.problem(format!("`{}` does not fit {what}: {advice}", field.key)))
         })
     };
-    let (name, periods) = (algorithm.name(), ["per", "unit", "requests_per_unit"]);
+    let name = algorithm.name();
+    let periods = ["per", "unit", "requests_per_unit"];
     match algorithm {
         Algorithm::FixedWindow if record.get("calendar").is_some() => {
             return refuse(&periods, "`calendar`", "give `limit` alone");
@@ -128,6 +134,7 @@ fn refuse_misfits(record: &Record, algorithm: Algorithm) -> Result<(), Problem> 
     refuse(&["calendar"], name, "use fixed_window")
 }
 
+/// The limit and its period, in either of the two ways to write them.
 fn read_numbers(
     record: &Record,
     algorithm: Algorithm,
@@ -158,6 +165,7 @@ fn read_numbers(
     }
 }
 
+/// For a fraction, the error suggests a longer period in which the count is whole.
 fn read_count(field: &Field, period: Micros) -> Result<u64, Problem> {
     field.number(0, MAX_LIMIT).map_err(|mut problem| {
         let fraction = field.text().parse::<f64>().ok().filter(|number| number.fract() > 0.0);

@@ -114,7 +114,7 @@ const SYNONYMS: [(&str, &str); 9] = [
     ("window", "per"),
 ];
 
-pub enum Stranger {
+pub enum UnknownKey {
     Ignored(String),
     Refused(String),
 }
@@ -125,24 +125,28 @@ impl Schema {
     }
 
     /// What to do about a key that is not one of the fields.
-    pub fn stranger(&self, key: &str) -> Stranger {
-        let home = [&LIMIT, &RULE, &DOCUMENT].into_iter().find(|other| other.field(key).is_some());
+    pub fn unknown_key(&self, key: &str) -> UnknownKey {
+        let belongs_in =
+            [&LIMIT, &RULE, &DOCUMENT].into_iter().find(|other| other.field(key).is_some());
         let synonym =
             SYNONYMS.iter().find(|(other, ours)| *other == key && self.field(ours).is_some());
-        match (home, synonym) {
-            (Some(home), _) if TOLERATED_ANYWHERE.contains(&key) => Stranger::Ignored(format!(
-                "`{key}` has no effect in {}: it belongs in {}",
-                self.what, home.what
-            )),
-            (Some(home), _) => {
-                Stranger::Refused(format!("`{key}` belongs in {}, not in {}", home.what, self.what))
+        match (belongs_in, synonym) {
+            (Some(belongs_in), _) if TOLERATED_ANYWHERE.contains(&key) => {
+                UnknownKey::Ignored(format!(
+                    "`{key}` has no effect in {}: it belongs in {}",
+                    self.what, belongs_in.what
+                ))
             }
+            (Some(belongs_in), _) => UnknownKey::Refused(format!(
+                "`{key}` belongs in {}, not in {}",
+                belongs_in.what, self.what
+            )),
             (None, Some((_, ours))) => {
-                Stranger::Refused(format!("unknown key {key:?}: did you mean `{ours}`?"))
+                UnknownKey::Refused(format!("unknown key {key:?}: did you mean `{ours}`?"))
             }
             (None, None) => {
                 let known = self.fields.iter().map(|(name, _)| *name);
-                Stranger::Refused(format!("unknown key {key:?}: {}", suggest(key, known)))
+                UnknownKey::Refused(format!("unknown key {key:?}: {}", suggest(key, known)))
             }
         }
     }

@@ -1,4 +1,4 @@
-//! The way that the matcher takes for a descriptor and, if it ends nowhere, why.
+//! The steps that a descriptor matches and, if they lead to no rule, why.
 
 use std::sync::Arc;
 
@@ -21,14 +21,15 @@ pub struct Trail<'p> {
 impl PolicySet {
     pub fn trail(&self, domain: &[u8], entries: &[Entry]) -> Trail<'_> {
         let Some(domain) = self.domain(domain) else {
-            let (name, known) =
-                (String::from_utf8_lossy(domain), self.domains().iter().map(|one| &*one.name));
+            let name = String::from_utf8_lossy(domain);
+            let known = self.domains().iter().map(|domain| &*domain.name);
             return Trail {
                 steps: Vec::new(),
                 miss: Some(format!("there is no domain {name:?}: {}", suggest(&name, known))),
             };
         };
-        let (mut level, mut branches) = (Some(&domain.root), Vec::<&Branch>::new());
+        let mut level = Some(&domain.root);
+        let mut branches = Vec::<&Branch>::new();
         while let Some(branch) =
             level.zip(entries.get(branches.len())).and_then(|(level, entry)| level.choose(entry))
         {
@@ -44,20 +45,21 @@ impl PolicySet {
                 ),
                 (None, Some(level)) => format!(
                     "the descriptor is too shallow: the next entry must be {}",
-                    listed(level.steps())
+                    list_steps(level.steps())
                 ),
                 (None, None) => "this rule has no limit".to_owned(),
             };
-            let order = reordered(self, domain, entries)
+            let order = matching_order(self, domain, entries)
                 .map(|keys| format!("the entries are in the wrong order: they match as {keys}"));
-            order.unwrap_or_else(|| cause + &passed_over(domain, &branches, entries))
+            order.unwrap_or_else(|| cause + &hidden_match_note(domain, &branches, entries))
         });
         Trail { steps: branches.iter().map(|branch| &branch.step).collect(), miss }
     }
 }
 
 fn why_not_chosen(level: &Level, entry: &Entry) -> String {
-    let (key, value) = (String::from_utf8_lossy(&entry.key), String::from_utf8_lossy(&entry.value));
+    let key = String::from_utf8_lossy(&entry.key);
+    let value = String::from_utf8_lossy(&entry.value);
     let same_key = || level.steps().filter(|step| *step.key == key);
     if same_key().next().is_none() {
         let keys: indexmap::IndexSet<_> = level.steps().map(|step| &*step.key).collect();
@@ -68,19 +70,22 @@ fn why_not_chosen(level: &Level, entry: &Entry) -> String {
             }
         };
     }
-    let is_alike = |step: &&Step| matches!(&step.pattern, Pattern::Exact(own) if own.eq_ignore_ascii_case(value.trim()));
+    let is_alike = |step: &&Step| matches!(&step.pattern, Pattern::Exact(exact) if exact.eq_ignore_ascii_case(value.trim()));
     match same_key().find(is_alike) {
         Some(step) => format!("values must match in letter case and spaces: the rule is `{step}`"),
-        None => format!("no rule for `{key}` takes this value: there is {}", listed(same_key())),
+        None => {
+            format!("no rule for `{key}` takes this value: there is {}", list_steps(same_key()))
+        }
     }
 }
 
 /// There is no backtracking, so a specific rule can hide a general one that would have matched.
-fn passed_over(domain: &Domain, chosen: &[&Branch], entries: &[Entry]) -> String {
+fn hidden_match_note(domain: &Domain, chosen: &[&Branch], entries: &[Entry]) -> String {
     let levels =
         [Some(&domain.root)].into_iter().chain(chosen.iter().map(|branch| branch.below.as_deref()));
     let hidden = levels.zip(chosen).enumerate().find_map(|(depth, (level, chosen))| {
-        let (general, rest) = (level?.bare(&entries[depth].key)?, &entries[depth + 1..]);
+        let general = level?.catch_all(&entries[depth].key)?;
+        let rest = &entries[depth + 1..];
         let matches =
             if rest.is_empty() { general.rule } else { general.below.as_ref()?.find(rest) };
         matches.map(|_| {
@@ -94,7 +99,7 @@ fn passed_over(domain: &Domain, chosen: &[&Branch], entries: &[Entry]) -> String
 }
 
 /// The keys in an order in which the entries would match.
-fn reordered(policy: &PolicySet, domain: &Domain, entries: &[Entry]) -> Option<String> {
+fn matching_order(policy: &PolicySet, domain: &Domain, entries: &[Entry]) -> Option<String> {
     fn arrange(level: &Level, placed: &mut Vec<Entry>, left: &[Entry]) -> bool {
         (0..left.len()).any(|index| {
             let Some(branch) = level.choose(&left[index]) else { return false };
@@ -113,7 +118,7 @@ fn reordered(policy: &PolicySet, domain: &Domain, entries: &[Entry]) -> Option<S
     Some(policy.find(domain, &placed).filter(|_| found)?.label.to_string())
 }
 
-fn listed<'a>(mut steps: impl Iterator<Item = &'a Step>) -> String {
+fn list_steps<'a>(mut steps: impl Iterator<Item = &'a Step>) -> String {
     let shown: Vec<_> = steps.by_ref().take(MAX_LISTED).map(|step| format!("`{step}`")).collect();
     match steps.count() {
         0 => shown.join(" or "),

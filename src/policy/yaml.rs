@@ -1,7 +1,7 @@
 //! Reads YAML into records. The only module that knows `serde_yaml`.
 //!
 //! The schema steers the reading, so that `1.10` stays the text it was typed as. `serde_yaml` gives
-//! no positions, but it lends keys straight from the source, and a key's address tells its line.
+//! no positions, but it borrows keys straight from the source, and a key's address tells its line.
 
 use std::{
     borrow::Cow,
@@ -16,13 +16,14 @@ use serde_json::Value as Json;
 use super::{
     MAX_FILE_BYTES, Origin, Problem, Source,
     node::{Field, Record, Text, Value, parse_bool},
-    schema::{DOCUMENT, Shape, Stranger},
-    screen::screen,
+    precheck::precheck,
+    schema::{DOCUMENT, Shape, UnknownKey},
 };
 
-/// What a value weighs beside its text. With aliases expanded, a file may weigh `MAX_WEIGHT`.
-const VALUE_WEIGHT: usize = 16;
-const MAX_WEIGHT: usize = 3 * MAX_FILE_BYTES as usize;
+/// The bytes that each value counts for beside its text, against `MAX_EXPANDED_BYTES`.
+const VALUE_OVERHEAD: usize = 16;
+/// A file's size with its aliases expanded, which can be far more than its size on disk.
+const MAX_EXPANDED_BYTES: usize = 3 * MAX_FILE_BYTES as usize;
 const TOO_MANY_ALIASES: &str = "the file's aliases expand to more than the size limit allows";
 
 /// The documents of a file, less the empty ones.
@@ -36,17 +37,17 @@ pub fn read<'a>(
         text,
         line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
         line: Cell::new(1),
-        weight: Cell::new(0),
+        expanded_bytes: Cell::new(0),
         refusal: RefCell::new(None),
         warnings: RefCell::new(Vec::new()),
     };
-    screen(text).map_err(|(offset, cause)| file.at(offset).problem(cause))?;
+    precheck(text).map_err(|fault| file.at(fault.offset).problem(fault.cause))?;
     let mut documents = Vec::new();
     for document in serde_yaml::Deserializer::from_str(text) {
         match (Reader { file: &file, shape: &ROOT, merging: false }).deserialize(document) {
             Ok(Value::Record(record)) => documents.push(record),
             Ok(_) => {}
-            Err(error) => return Err(file.explain(&error)),
+            Err(error) => return Err(file.to_problem(&error)),
         }
     }
     warnings.append(&mut file.warnings.borrow_mut());
@@ -66,7 +67,7 @@ struct File<'a> {
     line_ends: Vec<usize>,
     /// The line of the latest key.
     line: Cell<usize>,
-    weight: Cell<usize>,
+    expanded_bytes: Cell<usize>,
     /// Our own error, which would lose its line on the way through `serde_yaml`.
     refusal: RefCell<Option<Problem>>,
     warnings: RefCell<Vec<Problem>>,
@@ -85,8 +86,8 @@ impl File<'_> {
         self.line_ends.partition_point(|&end| end < offset) + 1
     }
 
-    fn offset_of(&self, lent: &str) -> Option<usize> {
-        let offset = lent.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
+    fn offset_of(&self, borrowed: &str) -> Option<usize> {
+        let offset = borrowed.as_ptr().addr().checked_sub(self.text.as_ptr().addr())?;
         (offset < self.text.len()).then_some(offset)
     }
 
@@ -96,8 +97,8 @@ impl File<'_> {
         }
     }
 
-    fn is_unquoted(&self, lent: &str) -> bool {
-        self.offset_of(lent).is_some_and(|offset| !self.text[..offset].ends_with(['"', '\'']))
+    fn is_unquoted(&self, borrowed: &str) -> bool {
+        self.offset_of(borrowed).is_some_and(|offset| !self.text[..offset].ends_with(['"', '\'']))
     }
 
     fn refuse<E: Error>(&self, cause: impl Into<String>) -> E {
@@ -105,15 +106,15 @@ impl File<'_> {
         E::custom("refused")
     }
 
-    fn weigh<E: Error>(&self, text_bytes: usize) -> Result<(), E> {
-        self.weight.set(self.weight.get() + VALUE_WEIGHT + text_bytes);
-        if self.weight.get() > MAX_WEIGHT {
+    fn count_value<E: Error>(&self, text_bytes: usize) -> Result<(), E> {
+        self.expanded_bytes.set(self.expanded_bytes.get() + VALUE_OVERHEAD + text_bytes);
+        if self.expanded_bytes.get() > MAX_EXPANDED_BYTES {
             return Err(self.refuse(TOO_MANY_ALIASES));
         }
         Ok(())
     }
 
-    fn explain(&self, error: &serde_yaml::Error) -> Problem {
+    fn to_problem(&self, error: &serde_yaml::Error) -> Problem {
         self.refusal.take().unwrap_or_else(|| {
             let line = error.location().map_or(self.line.get(), |location| location.line());
             let mut cause =
@@ -136,12 +137,12 @@ struct Reader<'f, 'a> {
 }
 
 impl<'a> Reader<'_, 'a> {
-    fn of(self, shape: &'static Shape) -> Self {
+    fn with_shape(self, shape: &'static Shape) -> Self {
         Self { shape, merging: false, ..self }
     }
 
     fn scalar<E: Error>(self, text: Text<'a>, json: Option<Json>) -> Result<Value<'a>, E> {
-        self.file.weigh(text.len())?;
+        self.file.count_value(text.len())?;
         match (self.shape, json) {
             (Shape::Free, Some(json)) => Ok(Value::Free(Box::new(json))),
             (Shape::Text | Shape::Texts | Shape::Free, _) => Ok(Value::Text(text)),
@@ -159,7 +160,7 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
-    fn misshapen<E: Error>(&self, found: &str) -> E {
+    fn wrong_shape<E: Error>(&self, found: &str) -> E {
         self.file.refuse(format!("expected {}, not {found}", self.expectation()))
     }
 
@@ -173,9 +174,9 @@ impl<'a> Reader<'_, 'a> {
         if let Some((_, shape)) = schema.field(key) {
             return Ok(Some(shape));
         }
-        match schema.stranger(key) {
-            Stranger::Refused(cause) => Err(self.file.refuse(cause)),
-            Stranger::Ignored(cause) => {
+        match schema.unknown_key(key) {
+            UnknownKey::Refused(cause) => Err(self.file.refuse(cause)),
+            UnknownKey::Ignored(cause) => {
                 self.file.warnings.borrow_mut().push(self.file.here().problem(cause));
                 Ok(None)
             }
@@ -183,19 +184,23 @@ impl<'a> Reader<'_, 'a> {
     }
 
     /// Of a repeated key the last counts, and a merged key gives way to any other.
-    fn settle(&self, mut own: Vec<Field<'a>>, merged: Vec<Field<'a>>) -> Vec<Field<'a>> {
-        own.reverse();
-        let own_count = own.len();
-        own.extend(merged);
+    fn resolve_duplicates(
+        &self,
+        mut written: Vec<Field<'a>>,
+        merged: Vec<Field<'a>>,
+    ) -> Vec<Field<'a>> {
+        written.reverse();
+        let written_count = written.len();
+        written.extend(merged);
         let mut lines = HashMap::default();
-        let mut kept = Vec::with_capacity(own.len());
-        for (index, field) in own.into_iter().enumerate() {
+        let mut kept = Vec::with_capacity(written.len());
+        for (index, field) in written.into_iter().enumerate() {
             match lines.get(&field.key) {
                 None => {
                     lines.insert(field.key.clone(), field.origin.line);
                     kept.push(field);
                 }
-                Some(line) if index < own_count => {
+                Some(line) if index < written_count => {
                     let cause =
                         format!("{:?} is given again on line {line}, which wins", field.key);
                     self.file.warnings.borrow_mut().push(field.origin.problem(cause));
@@ -232,7 +237,7 @@ impl<'a> Visitor<'a> for Reader<'_, 'a> {
     }
 
     fn visit_none<E: Error>(self) -> Result<Value<'a>, E> {
-        self.file.weigh(0).map(|()| Value::Null)
+        self.file.count_value(0).map(|()| Value::Null)
     }
 
     fn visit_some<D: Deserializer<'a>>(self, deserializer: D) -> Result<Value<'a>, D::Error> {
@@ -254,16 +259,16 @@ impl<'a> Visitor<'a> for Reader<'_, 'a> {
     }
 
     fn visit_seq<A: SeqAccess<'a>>(self, mut sequence: A) -> Result<Value<'a>, A::Error> {
-        self.file.weigh(0)?;
+        self.file.count_value(0)?;
         let item = match self.shape {
             shape if self.merging => shape,
             Shape::List(item) => item,
             Shape::Texts => &Shape::Text,
             Shape::Free => &Shape::Free,
-            _ => return Err(self.misshapen("a list")),
+            _ => return Err(self.wrong_shape("a list")),
         };
         let mut items = Vec::new();
-        while let Some(value) = sequence.next_element_seed(self.of(item))? {
+        while let Some(value) = sequence.next_element_seed(self.with_shape(item))? {
             if matches!((&value, item), (Value::Null, Shape::Record(_))) {
                 return Err(self.file.refuse("a list has an empty item here or just below"));
             }
@@ -273,12 +278,14 @@ impl<'a> Visitor<'a> for Reader<'_, 'a> {
     }
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Value<'a>, A::Error> {
-        self.file.weigh(0)?;
+        self.file.count_value(0)?;
         if !matches!(self.shape, Shape::Record(_) | Shape::Named(_) | Shape::Free) {
-            return Err(self.misshapen("`key: value` pairs"));
+            return Err(self.wrong_shape("`key: value` pairs"));
         }
-        let (mut start, mut own, mut merged) = (None, Vec::new(), Vec::new());
-        while let Some(key) = map.next_key_seed(self.of(&Shape::Text))? {
+        let mut start = None;
+        let mut written = Vec::new();
+        let mut merged = Vec::new();
+        while let Some(key) = map.next_key_seed(self.with_shape(&Shape::Text))? {
             let key = if let Value::Text(key) = key { key } else { Cow::Borrowed("null") };
             self.file.move_to(&key);
             let origin = self.file.here();
@@ -286,13 +293,17 @@ impl<'a> Visitor<'a> for Reader<'_, 'a> {
             if key == "<<" {
                 collect_fields(map.next_value_seed(Self { merging: true, ..self })?, &mut merged);
             } else if let Some(shape) = self.shape_under(&key)? {
-                own.push(Field { key, origin, value: map.next_value_seed(self.of(shape))? });
+                written.push(Field {
+                    key,
+                    origin,
+                    value: map.next_value_seed(self.with_shape(shape))?,
+                });
             } else {
                 map.next_value::<IgnoredAny>()?;
             }
         }
         let origin = start.unwrap_or_else(|| self.file.here());
-        Ok(Value::Record(Record { origin, fields: self.settle(own, merged) }))
+        Ok(Value::Record(Record { origin, fields: self.resolve_duplicates(written, merged) }))
     }
 }
 

@@ -18,9 +18,15 @@ static TOKENS: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(tokens).expect("the pattern is valid")
 });
 
-/// Fails with the offset of the fault and its cause.
-pub fn screen(text: &str) -> Result<(), (usize, String)> {
-    let (mut depth, mut anchors) = (0_usize, HashSet::default());
+pub struct Fault {
+    /// In bytes from the start of the text.
+    pub offset: usize,
+    pub cause: String,
+}
+
+pub fn precheck(text: &str) -> Result<(), Fault> {
+    let mut depth = 0_usize;
+    let mut anchors = HashSet::default();
     for token in TOKENS.find_iter(text) {
         let starts_a_value = || {
             let before = text[..token.start()].trim_end_matches([' ', '\t']);
@@ -28,14 +34,15 @@ pub fn screen(text: &str) -> Result<(), (usize, String)> {
         };
         match token.as_str() {
             "[" | "{" if depth == MAX_BRACKETS => {
-                return Err((token.start(), format!("brackets nest at most {MAX_BRACKETS} deep")));
+                let cause = format!("brackets nest at most {MAX_BRACKETS} deep");
+                return Err(Fault { offset: token.start(), cause });
             }
             "[" | "{" => depth += 1,
             "]" | "}" => depth = depth.saturating_sub(1),
             "---" => anchors.clear(),
             name if name.starts_with('&') && starts_a_value() && !anchors.insert(name) => {
                 let cause = format!("the anchor {name} is defined again: give each its own name");
-                return Err((token.start(), cause));
+                return Err(Fault { offset: token.start(), cause });
             }
             _ => {}
         }
