@@ -48,14 +48,14 @@ enum Command {
     /// Run in the place of envoyproxy/ratelimit, on its variables; so does the name `ratelimit`
     Ratelimit {
         #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
-        stray: Vec<OsString>,
+        ignored: Vec<OsString>,
     },
 }
 
 fn read_command() -> Command {
     let mut arguments = std::env::args_os();
     if arguments.next().is_some_and(|name| Path::new(&name).ends_with("ratelimit")) {
-        return Command::Ratelimit { stray: arguments.collect() };
+        return Command::Ratelimit { ignored: arguments.collect() };
     }
     let given = Command::command().mut_subcommand("serve", serve::with_variables).get_matches();
     Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit())
@@ -76,7 +76,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Validate { path } => validate::run(&path)?,
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
         Command::Check(flags) => return check::run(flags),
-        Command::Ratelimit { stray } => ratelimit::run(&stray)?,
+        Command::Ratelimit { ignored } => ratelimit::run(&ignored)?,
         Command::Explain(flags) => inspect::explain(flags)?,
         Command::Simulate(flags) => return simulate::run(flags),
         Command::Top(flags) => inspect::top(flags)?,

@@ -1,38 +1,42 @@
 //! Replays traffic through the real matcher and algorithms, on a virtual clock.
 
-mod aside;
 mod bursts;
 mod columns;
-mod contender;
 mod plot;
+mod policy_run;
 mod reorder;
 mod rows;
 mod scenario;
+mod stage;
 mod timeline;
+
+use std::ops::AddAssign;
 
 use serde::Serialize;
 
 use self::timeline::Timeline;
 pub use self::{
-    aside::Aside,
     columns::{Columns, DescriptorSpec},
-    contender::{Caller, Contender, Outcome},
     plot::draw,
+    policy_run::{CallerCalls, Outcome, PolicyRun},
     reorder::Reorder,
     rows::read_rows,
     scenario::Scenario,
+    stage::Stage,
 };
 use crate::{
     limiter::Request,
-    telemetry::{Tally, Who, heaviest},
+    telemetry::{Caller, HeavyHitters, heaviest},
     time::{Micros, SECOND},
 };
 
 const CALLERS_TRACKED: usize = 16_384;
 const CALLERS_SHOWN: usize = 10;
-/// Calls between sweeps, at least. More are left while more budgets are live.
+/// The fewest calls between sweeps of expired budgets. With more budgets live than this, sweeps
+/// are that many calls apart, so that their cost for each call stays constant.
 const SWEEP_EVERY: usize = 1 << 16;
 
+/// A call, and when it is made.
 pub struct Arrival {
     pub at: Micros,
     pub request: Request,
@@ -40,10 +44,8 @@ pub struct Arrival {
 
 /// The same traffic, offered to each of several policies.
 pub struct Simulation {
-    contenders: Vec<Contender>,
-    /// When the second is weighed against the first: by caller, the calls that it gains and loses.
-    changes: Option<Tally>,
-    changed: [u64; 2],
+    runs: Vec<PolicyRun>,
+    comparison: Option<Comparison>,
     timeline: Timeline,
     calls: u64,
 }
@@ -66,65 +68,97 @@ pub struct Change {
     pub newly_admitted: u64,
     pub newly_denied: u64,
     /// By the calls that each gains or loses on balance.
-    pub gainers: Vec<Caller>,
-    pub losers: Vec<Caller>,
+    pub gainers: Vec<CallerCalls>,
+    pub losers: Vec<CallerCalls>,
 }
 
 impl Simulation {
-    /// `start` is where the plot begins, if not at the first call.
-    pub fn new(contenders: Vec<Contender>, weighs_second: bool, start: Option<Micros>) -> Self {
-        let (changes, timeline) = (
-            weighs_second.then(|| Tally::new(CALLERS_TRACKED)),
-            Timeline::new(contenders.len(), start),
-        );
-        Self { contenders, changes, changed: [0; 2], timeline, calls: 0 }
+    /// With `compare`, the report says what the second of two runs changes from the first. `start`
+    /// is where the plot begins, if not at the first call.
+    pub fn new(runs: Vec<PolicyRun>, compare: bool, start: Option<Micros>) -> Self {
+        let comparison = compare.then(|| Comparison {
+            total: Shift::default(),
+            by_caller: HeavyHitters::new(CALLERS_TRACKED),
+        });
+        Self { timeline: Timeline::new(runs.len(), start), runs, comparison, calls: 0 }
     }
 
-    /// In order of time.
+    /// Arrivals must come in order of time.
     pub fn offer(&mut self, Arrival { at, request }: &Arrival) {
         let cost = request.descriptors.iter().map(|descriptor| descriptor.cost).max().unwrap_or(0);
         self.calls += 1;
         self.timeline.offer(*at, cost);
-        let mut admitted = [false; 2];
-        for (index, contender) in self.contenders.iter_mut().enumerate() {
-            if let Some(delay) = contender.decide(*at, request) {
+        let mut first_admits = false;
+        let mut other_admits = false;
+        for (index, run) in self.runs.iter_mut().enumerate() {
+            if let Some(delay) = run.decide(*at, request) {
                 self.timeline.admit(index, at + delay, cost);
-                admitted[index.min(1)] = true;
+                first_admits |= index == 0;
+                other_admits |= index > 0;
             }
         }
-        if let Some(changes) = self.changes.as_mut().filter(|_| admitted[0] != admitted[1]) {
-            self.changed[usize::from(admitted[0])] += 1;
-            let is_secret =
-                |entry: &_| self.contenders.iter().any(|contender| contender.is_secret(entry));
+        if let Some(comparison) = &mut self.comparison
+            && first_admits != other_admits
+        {
+            let shift = Shift { gained: other_admits.into(), lost: first_admits.into() };
+            comparison.total += shift;
+            let is_secret = |entry: &_| self.runs.iter().any(|run| run.is_secret(entry));
             for descriptor in &request.descriptors {
-                let who = Who { domain: &request.domain, entries: &descriptor.entries };
-                changes.add(who, [admitted[1].into(), admitted[0].into()], is_secret);
+                let caller = Caller { domain: &request.domain, entries: &descriptor.entries };
+                comparison.by_caller.add(caller, shift, is_secret);
             }
         }
     }
 
     pub fn report(self) -> Report {
-        let change = self.changes.map(|changes| {
-            let most = |balance: fn([u64; 2]) -> u64| {
-                let ranked = heaviest(changes.iter().cloned(), CALLERS_SHOWN, balance);
-                ranked
-                    .into_iter()
-                    .map(|one| Caller {
-                        calls: balance(one.counts),
-                        domain: one.domain,
-                        descriptor: one.descriptor,
-                    })
-                    .collect()
-            };
-            let [newly_admitted, newly_denied] = self.changed;
-            let (gainers, losers) = (
-                most(|[up, down]| up.saturating_sub(down)),
-                most(|[up, down]| down.saturating_sub(up)),
-            );
-            Change { newly_admitted, newly_denied, gainers, losers }
-        });
-        let outcomes = self.contenders.into_iter().map(Contender::finish).collect();
-        let seconds = self.timeline.span() as f64 / SECOND as f64;
-        Report { calls: self.calls, seconds, outcomes, change, timeline: self.timeline }
+        Report {
+            calls: self.calls,
+            seconds: self.timeline.span() as f64 / SECOND as f64,
+            outcomes: self.runs.into_iter().map(PolicyRun::finish).collect(),
+            change: self.comparison.map(Comparison::finish),
+            timeline: self.timeline,
+        }
+    }
+}
+
+/// Where the second policy decides otherwise than the first.
+struct Comparison {
+    total: Shift,
+    by_caller: HeavyHitters<Shift>,
+}
+
+/// Calls that only the second policy admits, and calls that only the first does.
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Shift {
+    gained: u64,
+    lost: u64,
+}
+
+impl AddAssign for Shift {
+    fn add_assign(&mut self, other: Self) {
+        self.gained += other.gained;
+        self.lost += other.lost;
+    }
+}
+
+impl Comparison {
+    fn finish(self) -> Change {
+        let most = |balance: fn(Shift) -> u64| {
+            let ranked = heaviest(self.by_caller.iter().cloned(), CALLERS_SHOWN, balance);
+            ranked
+                .into_iter()
+                .map(|caller| CallerCalls {
+                    calls: balance(caller.counts),
+                    domain: caller.domain,
+                    descriptor: caller.descriptor,
+                })
+                .collect()
+        };
+        Change {
+            newly_admitted: self.total.gained,
+            newly_denied: self.total.lost,
+            gainers: most(|shift| shift.gained.saturating_sub(shift.lost)),
+            losers: most(|shift| shift.lost.saturating_sub(shift.gained)),
+        }
     }
 }

@@ -1,11 +1,11 @@
 //! Metrics, logs and traces.
 
 mod denial_log;
+mod heavy_hitters;
 mod logging;
 mod metrics;
 mod otlp;
 mod rule_stats;
-mod tally;
 mod top;
 mod tracer;
 
@@ -15,11 +15,11 @@ use crate::policy::Entry;
 
 pub use self::{
     denial_log::{Denial, LogCap},
+    heavy_hitters::{Caller, HeavyHitters, heaviest},
     logging::{LogFormat, LogSettings},
     metrics::{Metrics, Outage, Shed, StoreMetrics},
     otlp::{OtlpProtocol, OtlpSettings},
-    rule_stats::{Outcome, PolicyStats, label},
-    tally::{Tally, Who, heaviest},
+    rule_stats::{Decisions, Outcome, PolicyStats, label},
     top::{Top, TopCaller, TopReport, Tracker},
     tracer::{OpenSpan, Tracer},
 };
@@ -45,9 +45,10 @@ pub fn shown_entries(entries: &[Entry], redact: bool) -> String {
     text
 }
 
+/// Appends what [`shown_entries`] gives, but redacts only the values that `is_secret` picks.
 pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&Entry) -> bool) {
-    for (place, entry) in entries.iter().take(SHOWN_ENTRIES).enumerate() {
-        let comma = if place == 0 { "" } else { "," };
+    for (index, entry) in entries.iter().take(SHOWN_ENTRIES).enumerate() {
+        let comma = if index == 0 { "" } else { "," };
         text.extend([
             comma,
             &shown(&entry.key, false),

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use crate::{net, tls::read_secret};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct AdminFlags {
@@ -22,11 +22,11 @@ pub struct AdminFlags {
     pub admin_addr: String,
 
     #[command(flatten)]
-    pub access: Access,
+    pub client: AdminClient,
 }
 
 #[derive(clap::Args)]
-pub struct Access {
+pub struct AdminClient {
     /// Holds the admin token, if the server has one
     #[arg(long, global = true, env = "PENSTOCK_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
@@ -36,7 +36,7 @@ pub struct Access {
     pub json: bool,
 }
 
-impl Access {
+impl AdminClient {
     /// The body of a successful reply.
     #[tokio::main(flavor = "current_thread")]
     pub async fn call(
@@ -53,7 +53,7 @@ impl Access {
         }
         let exchange = net::http_exchange(address, request.body(body)?);
         let exchanged =
-            tokio::time::timeout(PATIENCE, exchange).await.ok().context("no answer").flatten();
+            tokio::time::timeout(TIMEOUT, exchange).await.ok().context("no answer").flatten();
         let (status, body) = exchanged.context("--admin-addr")?;
         if status == http::StatusCode::UNAUTHORIZED {
             bail!("{address} wants its token: give --admin-token-file");

@@ -92,9 +92,9 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
         let is_blank = answer.degraded
             && limit.remaining == 0
             && limit.reset_after == Some(Default::default());
-        let typed = call.descriptors.get(limit.descriptor as usize);
+        let argument = call.descriptors.get(limit.descriptor as usize);
         [
-            typed.map(|typed| typed.shown()).unwrap_or_default(),
+            argument.map(|argument| argument.shown()).unwrap_or_default(),
             limit.name.clone(),
             limit.algorithm.clone(),
             if is_blank {

@@ -5,14 +5,16 @@ use bytes::Bytes;
 use crate::{policy::Entry, proto::v1, telemetry::shown_entries};
 
 #[derive(Clone)]
-pub struct Typed(pub Vec<v1::Entry>);
+pub struct DescriptorArg(pub Vec<v1::Entry>);
 
-impl std::str::FromStr for Typed {
+impl std::str::FromStr for DescriptorArg {
     type Err = String;
 
     /// `\,`, `\=` and `\\` stand for those characters.
     fn from_str(text: &str) -> Result<Self, String> {
-        let (mut entries, mut key, mut word) = (Vec::new(), None, String::new());
+        let mut entries = Vec::new();
+        let mut key = None;
+        let mut word = String::new();
         let mut characters = text.chars().chain([',']).peekable();
         while let Some(character) = characters.next() {
             match character {
@@ -37,13 +39,13 @@ impl std::str::FromStr for Typed {
     }
 }
 
-impl Typed {
+impl DescriptorArg {
     pub fn entries(&self) -> Vec<Entry> {
         crate::api::read_entries(self.0.clone())
     }
 
     pub fn shown(&self) -> String {
-        super::output::plain(&shown_entries(&self.entries(), false))
+        super::output::escape_controls(&shown_entries(&self.entries(), false))
     }
 }
 
@@ -53,13 +55,16 @@ pub struct CallArguments {
     pub domain: String,
     /// One argument for each descriptor
     #[arg(value_name = "KEY=VALUE,...", required = true)]
-    pub descriptors: Vec<Typed>,
+    pub descriptors: Vec<DescriptorArg>,
 }
 
 impl CallArguments {
     pub fn request(&self, cost: Option<u64>) -> v1::CheckRequest {
-        let descriptor =
-            |typed: &Typed| v1::Descriptor { entries: typed.0.clone(), cost, refund: false };
+        let descriptor = |argument: &DescriptorArg| v1::Descriptor {
+            entries: argument.0.clone(),
+            cost,
+            refund: false,
+        };
         let descriptors = self.descriptors.iter().map(descriptor).collect();
         v1::CheckRequest { domain: self.domain.clone().into(), descriptors, no_wait: false }
     }
@@ -71,12 +76,12 @@ mod tests {
 
     #[test]
     fn separators_can_be_part_of_a_value() {
-        let typed: Typed = r"a=x\,y=z, b\=c=,d=\\\n".parse().unwrap();
+        let argument: DescriptorArg = r"a=x\,y=z, b\=c=,d=\\\n".parse().unwrap();
         let pairs: Vec<_> =
-            typed.0.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect();
+            argument.0.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect();
         assert_eq!(pairs, [(&b"a"[..], &b"x,y=z"[..]), (b"b=c", b""), (b"d", br"\\n")]);
         for text in ["", "a", "=b", "a=b,", "a=b,c", r"a=b\"] {
-            assert!(text.parse::<Typed>().is_err(), "{text}");
+            assert!(text.parse::<DescriptorArg>().is_err(), "{text}");
         }
     }
 }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use futures_util::FutureExt;
 
 use super::{
-    admin_client::Access,
+    admin_client::AdminClient,
     descriptors::CallArguments,
-    output::{plain, print, print_json, table},
+    output::{escape_controls, print, print_json, table},
 };
 use crate::{
     api::{json, read_request},
@@ -32,7 +32,7 @@ pub struct ExplainFlags {
     admin_addr: Option<String>,
 
     #[command(flatten)]
-    access: Access,
+    client: AdminClient,
 }
 
 #[derive(clap::Args)]
@@ -52,13 +52,13 @@ pub struct TopFlags {
     count: usize,
 
     #[command(flatten)]
-    access: Access,
+    client: AdminClient,
 }
 
 pub fn explain(flags: ExplainFlags) -> Result<()> {
     let message = flags.call.request(None);
     let explanation: Explanation = match flags.admin_addr {
-        Some(address) => serde_json::from_slice(&flags.access.call(
+        Some(address) => serde_json::from_slice(&flags.client.call(
             &address,
             "POST",
             "/v1/explain",
@@ -66,29 +66,30 @@ pub fn explain(flags: ExplainFlags) -> Result<()> {
         )?)?,
         None => {
             let policy = PolicyFiles::at(flags.config.unwrap_or_default()).load()?;
-            let (limiter, request) =
-                (Limiter::offline(policy, Clock::anchored())?, read_request(message, None));
+            let limiter = Limiter::offline(policy, Clock::anchored())?;
+            let request = read_request(message, None);
             limiter
                 .explain(&limiter.shared.rules(), &request, false)
                 .now_or_never()
                 .context("no store is needed")?
         }
     };
-    if flags.access.json {
+    if flags.client.json {
         return print_json(&explanation);
     }
     let mut lines = Vec::new();
-    for one in &explanation.descriptors {
-        lines.push(one.descriptor.clone());
+    for explained in &explanation.descriptors {
+        lines.push(explained.descriptor.clone());
         lines.extend(
-            one.levels
+            explained
+                .levels
                 .iter()
                 .map(|level| format!("  {} matches `{}` at {}", level.entry, level.rule, level.at)),
         );
-        lines.extend(one.reason.iter().map(|reason| format!("  not limited: {reason}")));
-        lines.extend(one.limits.iter().flat_map(limit_lines));
+        lines.extend(explained.reason.iter().map(|reason| format!("  not limited: {reason}")));
+        lines.extend(explained.limits.iter().flat_map(limit_lines));
     }
-    print(lines.iter().map(|line| plain(line) + "\n").collect::<String>())
+    print(lines.iter().map(|line| escape_controls(line) + "\n").collect::<String>())
 }
 
 fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
@@ -109,7 +110,7 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
 pub fn top(flags: TopFlags) -> Result<()> {
     let mut reports = Vec::new();
     for address in flags.admin_addr.iter().collect::<indexmap::IndexSet<_>>() {
-        match flags.access.call(address, "GET", "/v1/top", Vec::new()) {
+        match flags.client.call(address, "GET", "/v1/top", Vec::new()) {
             Ok(body) => reports.push(serde_json::from_slice(&body)?),
             Err(error) => eprintln!("warning: {error:#}"),
         }
@@ -119,7 +120,7 @@ pub fn top(flags: TopFlags) -> Result<()> {
     [&mut report.denied, &mut report.busiest, &mut report.unmatched]
         .iter_mut()
         .for_each(|list| list.truncate(flags.count));
-    if flags.access.json {
+    if flags.client.json {
         return print_json(&report);
     }
     let scope = match report.replicas {
@@ -132,12 +133,12 @@ pub fn top(flags: TopFlags) -> Result<()> {
         ("Busiest", report.busiest),
         ("Matched no rule", report.unmatched),
     ] {
-        let row = |one: &TopCaller| {
+        let row = |caller: &TopCaller| {
             [
-                one.calls.to_string(),
-                one.denied.to_string(),
-                one.domain.clone(),
-                one.descriptor.clone(),
+                caller.calls.to_string(),
+                caller.denied.to_string(),
+                caller.domain.clone(),
+                caller.descriptor.clone(),
             ]
         };
         let rows = table(["calls", "denied", "domain", "descriptor"], 0..2, list.iter().map(row));

@@ -5,8 +5,8 @@ use prost::Name;
 
 use super::{
     admin_client::AdminFlags,
-    descriptors::{CallArguments, Typed},
-    output::{plain, print, table},
+    descriptors::{CallArguments, DescriptorArg},
+    output::{escape_controls, print, table},
 };
 use crate::{api::json, proto::v1};
 
@@ -21,18 +21,18 @@ pub struct ResetFlags {
 #[derive(clap::Args)]
 pub struct OverrideFlags {
     #[command(subcommand)]
-    verb: Verb,
+    command: OverrideCommand,
     #[command(flatten)]
     admin: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
-enum Verb {
+enum OverrideCommand {
     /// Give one descriptor a different number for one of its limits
     Set {
         domain: String,
         #[arg(value_name = "KEY=VALUE,...")]
-        descriptor: Typed,
+        descriptor: DescriptorArg,
         /// The number in place of the policy's `limit`
         #[arg(long, value_name = "N")]
         limit: u64,
@@ -50,7 +50,7 @@ enum Verb {
         #[arg(required_unless_present = "id", requires = "descriptor")]
         domain: Option<String>,
         #[arg(value_name = "KEY=VALUE,...")]
-        descriptor: Option<Typed>,
+        descriptor: Option<DescriptorArg>,
         /// Which of the rule's limits [default: its first]
         #[arg(long)]
         name: Option<String>,
@@ -62,36 +62,41 @@ enum Verb {
 
 pub fn reset(flags: ResetFlags) -> Result<()> {
     let request = json::encode(&flags.call.request(None))?;
-    ask(&flags.admin, "POST", "/v1/reset", request, |answer: v1::ResetResponse| {
-        Ok(format!("reset: {}\n", plain(&answer.reset.join(", "))))
+    call_and_print(&flags.admin, "POST", "/v1/reset", request, |answer: v1::ResetResponse| {
+        Ok(format!("reset: {}\n", escape_controls(&answer.reset.join(", "))))
     })
 }
 
-pub fn manage_override(OverrideFlags { verb, admin }: OverrideFlags) -> Result<()> {
+pub fn manage_override(OverrideFlags { command, admin }: OverrideFlags) -> Result<()> {
     const PATH: &str = "/v1/overrides";
-    let about =
-        |domain: Option<String>, descriptor: Option<Typed>, name: Option<String>| v1::Override {
-            domain: domain.unwrap_or_default(),
-            entries: descriptor.map(|typed| typed.0).unwrap_or_default(),
-            name: name.unwrap_or_default(),
-            ..v1::Override::default()
-        };
-    match verb {
-        Verb::Set { domain, descriptor, limit, name, ttl } => {
+    let target = |domain: Option<String>,
+                  descriptor: Option<DescriptorArg>,
+                  name: Option<String>| v1::Override {
+        domain: domain.unwrap_or_default(),
+        entries: descriptor.map(|argument| argument.0).unwrap_or_default(),
+        name: name.unwrap_or_default(),
+        ..v1::Override::default()
+    };
+    match command {
+        OverrideCommand::Set { domain, descriptor, limit, name, ttl } => {
             let message = v1::Override {
                 limit: Some(limit),
                 ttl,
-                ..about(Some(domain), Some(descriptor), name)
+                ..target(Some(domain), Some(descriptor), name)
             };
-            ask(&admin, "POST", PATH, json::encode(&message)?, |set| Ok(listing(vec![set])))
+            call_and_print(&admin, "POST", PATH, json::encode(&message)?, |set| {
+                Ok(overrides_table(vec![set]))
+            })
         }
-        Verb::List => {
-            ask(&admin, "GET", PATH, Vec::new(), |all: v1::OverrideList| Ok(listing(all.overrides)))
+        OverrideCommand::List => {
+            call_and_print(&admin, "GET", PATH, Vec::new(), |all: v1::OverrideList| {
+                Ok(overrides_table(all.overrides))
+            })
         }
-        Verb::Remove { domain, descriptor, name, id } => {
+        OverrideCommand::Remove { domain, descriptor, name, id } => {
             let message =
-                v1::Override { id: id.unwrap_or_default(), ..about(domain, descriptor, name) };
-            ask(
+                v1::Override { id: id.unwrap_or_default(), ..target(domain, descriptor, name) };
+            call_and_print(
                 &admin,
                 "DELETE",
                 PATH,
@@ -105,31 +110,31 @@ pub fn manage_override(OverrideFlags { verb, admin }: OverrideFlags) -> Result<(
     }
 }
 
-fn ask<M: Name + Default>(
+fn call_and_print<M: Name + Default>(
     admin: &AdminFlags,
     method: &str,
     path: &str,
     request: Vec<u8>,
     describe: impl FnOnce(M) -> Result<String>,
 ) -> Result<()> {
-    let reply = admin.access.call(&admin.admin_addr, method, path, request)?;
-    if admin.access.json { print(reply) } else { print(describe(json::decode(&reply)?)?) }
+    let reply = admin.client.call(&admin.admin_addr, method, path, request)?;
+    if admin.client.json { print(reply) } else { print(describe(json::decode(&reply)?)?) }
 }
 
-fn listing(overrides: Vec<v1::Override>) -> String {
+fn overrides_table(overrides: Vec<v1::Override>) -> String {
     if overrides.is_empty() {
         return "no overrides\n".to_owned();
     }
-    let row = |one: v1::Override| {
-        let expires = one.expires.map(|at| prost_types::Timestamp { nanos: 0, ..at }.to_string());
-        let limit = one.limit.unwrap_or_default().to_string();
+    let row = |entry: v1::Override| {
+        let expires = entry.expires.map(|at| prost_types::Timestamp { nanos: 0, ..at }.to_string());
+        let limit = entry.limit.unwrap_or_default().to_string();
         [
-            one.domain,
-            Typed(one.entries).shown(),
-            one.name,
+            entry.domain,
+            DescriptorArg(entry.entries).shown(),
+            entry.name,
             limit,
             expires.unwrap_or("never".into()),
-            one.id,
+            entry.id,
         ]
     };
     table(

@@ -17,20 +17,20 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
 }
 
 /// Callers' text, with nothing left that a terminal would act on.
-pub fn plain(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let escape =
         |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
     text.chars().map(escape).collect()
 }
 
-/// Columns under a heading. Those of `figures` align right.
+/// Columns under a heading. Those whose indexes are in `figures` align right.
 pub fn table<const N: usize>(
     heading: [&str; N],
     figures: std::ops::Range<usize>,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
     let rows = [heading.map(str::to_uppercase)].into_iter().chain(rows);
-    let rows: Vec<_> = rows.map(|row| row.map(|cell| plain(&cell))).collect();
+    let rows: Vec<_> = rows.map(|row| row.map(|cell| escape_controls(&cell))).collect();
     let widths: [usize; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).fold(0, usize::max)
     });

@@ -25,13 +25,13 @@ const COMPLETED_BY_GO_VARIABLES: [&str; 7] = [
     "xds_key_file",
 ];
 
-pub fn run(stray: &[OsString]) -> Result<()> {
+pub fn run(ignored: &[OsString]) -> Result<()> {
     let env = Environment::of_process();
     // With no arguments, the flags come from their `PENSTOCK_*` variables alone.
     let (flags, native) = parse(serve::with_variables(command()), &[])?;
     let _flush = compat::log_settings(&env, &native)?.init();
-    if !stray.is_empty() {
-        tracing::warn!(count = stray.len(), "command-line arguments are ignored in drop-in mode");
+    if !ignored.is_empty() {
+        tracing::warn!(count = ignored.len(), "command-line arguments are ignored in drop-in mode");
     }
     server::run(settings(&env, flags, &native)?)
 }

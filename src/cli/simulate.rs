@@ -10,19 +10,19 @@ use std::{
 use anyhow::{Context, Result, bail};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use super::output::{counted, plain, print, print_json, table};
+use super::output::{counted, escape_controls, print, print_json, table};
 use crate::{
     algorithm::Algorithm,
     policy::PolicySet,
     server::PolicyFiles,
     simulate::{
-        Arrival, Aside, Caller, Columns, Contender, DescriptorSpec, Outcome, Reorder, Report,
-        Scenario, Simulation, draw, read_rows,
+        Arrival, CallerCalls, Columns, DescriptorSpec, Outcome, PolicyRun, Reorder, Report,
+        Scenario, Simulation, Stage, draw, read_rows,
     },
 };
 
 /// Past this many bad rows they are only counted; if no row has been good, it stops.
-const LISTED_ROWS: u64 = 100;
+const MAX_LISTED_ROWS: u64 = 100;
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -68,79 +68,81 @@ pub struct Flags {
 }
 
 #[derive(Default)]
-struct Faults {
+struct BadRows {
     unreadable: u64,
     late: u64,
 }
 
 pub fn run(flags: Flags) -> Result<ExitCode> {
     let load = |path: &Path| PolicyFiles::at(path.to_owned()).load();
-    let (policy, mut contenders) = (load(&flags.config)?, Vec::new());
+    let policy = load(&flags.config)?;
+    let mut runs = Vec::new();
     if flags.compare {
         for algorithm in Algorithm::of_rates() {
-            contenders.push(Contender::new(
+            runs.push(PolicyRun::new(
                 algorithm.name(),
                 load(&flags.config)?.with_algorithm(algorithm),
             )?);
         }
     } else {
         for path in [&flags.config].into_iter().chain(&flags.against) {
-            contenders.push(Contender::new(path.display().to_string(), load(path)?)?);
+            runs.push(PolicyRun::new(path.display().to_string(), load(path)?)?);
         }
     }
-    let simulation =
-        Simulation::new(contenders, flags.against.is_some(), flags.scenario.map(|_| 0));
-    let mut simulation = Aside::new(simulation, Simulation::offer);
+    let simulation = Simulation::new(runs, flags.against.is_some(), flags.scenario.map(|_| 0));
+    let mut simulation = Stage::new(simulation, Simulation::offer);
     let offer = |arrival| simulation.push(arrival);
-    let mut faults = Faults::default();
+    let mut bad_rows = BadRows::default();
     match flags.scenario {
         Some(scenario) => {
             scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
         }
-        None => read(&flags, &policy, &mut faults, offer)?,
+        None => read(&flags, &policy, &mut bad_rows, offer)?,
     }
     let report = simulation.finish().report();
     if flags.json {
         let mut json = serde_json::to_value(&report)?;
-        (json["unreadableRows"], json["lateRows"]) = (faults.unreadable.into(), faults.late.into());
+        json["unreadableRows"] = bad_rows.unreadable.into();
+        json["lateRows"] = bad_rows.late.into();
         print_json(&json)?;
     } else {
-        print(describe(&report, &faults))?;
+        print(describe(&report, &bad_rows))?;
     }
     if let Some(path) = &flags.plot {
         fs::write(path, draw(&report)).with_context(|| path.display().to_string())?;
     }
-    Ok(u8::from(faults.unreadable > 0).into())
+    Ok(u8::from(bad_rows.unreadable > 0).into())
 }
 
 /// Gives `offer` the trace's calls, in order of time.
 fn read(
     flags: &Flags,
     policy: &PolicySet,
-    faults: &mut Faults,
+    bad_rows: &mut BadRows,
     mut offer: impl FnMut(Arrival),
 ) -> Result<()> {
-    let (name, input, progress) = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
+    let Trace { name, input, progress } = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
     let mut columns = Columns::new(policy, flags.domain.clone(), flags.descriptor.clone())?;
-    let (mut reorder, mut any_read) = (Reorder::default(), false);
-    let complain = |count: &mut u64, line, cause: &str| {
+    let mut reorder = Reorder::default();
+    let mut any_read = false;
+    let report_row = |count: &mut u64, line, cause: &str| {
         *count += 1;
-        if *count <= LISTED_ROWS {
-            progress.suspend(|| eprintln!("{name}:{line}: {}", plain(cause)));
+        if *count <= MAX_LISTED_ROWS {
+            progress.suspend(|| eprintln!("{name}:{line}: {}", escape_controls(cause)));
         }
     };
-    read_rows(progress.wrap_read(input), columns.checker(), |line, cells| {
+    read_rows(progress.wrap_read(input), columns.header_check(), |line, cells| {
         match cells.and_then(|cells| columns.read(cells)).map(|arrival| reorder.push(arrival)) {
             Ok(true) => any_read = true,
-            Ok(false) => complain(
-                &mut faults.late,
+            Ok(false) => report_row(
+                &mut bad_rows.late,
                 line,
                 "too far out of order, so replayed late: sort the trace",
             ),
-            Err(_) if !any_read && faults.unreadable == LISTED_ROWS => {
+            Err(_) if !any_read && bad_rows.unreadable == MAX_LISTED_ROWS => {
                 bail!("none of its first rows can be read")
             }
-            Err(cause) => complain(&mut faults.unreadable, line, &cause),
+            Err(cause) => report_row(&mut bad_rows.unreadable, line, &cause),
         }
         std::iter::from_fn(|| reorder.pop()).for_each(&mut offer);
         Ok(())
@@ -151,56 +153,66 @@ fn read(
     Ok(())
 }
 
-/// The bar shows only on a terminal.
-fn open(path: Option<&Path>) -> Result<(String, Box<dyn Read>, ProgressBar)> {
-    let (name, input, bar, template): (_, Box<dyn Read>, _, _) = match path {
+struct Trace {
+    name: String,
+    input: Box<dyn Read>,
+    /// Shows only on a terminal.
+    progress: ProgressBar,
+}
+
+/// With no path, standard input.
+fn open(path: Option<&Path>) -> Result<Trace> {
+    let styled = |bar: ProgressBar, template| {
+        let style = ProgressStyle::with_template(template)?;
+        anyhow::Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
+    };
+    match path {
         Some(path) => {
             let file = File::open(path).with_context(|| path.display().to_string())?;
             let bar = ProgressBar::new(file.metadata()?.len());
-            (path.display().to_string(), Box::new(file), bar, "{wide_bar} {percent}%, {eta} left")
+            let progress = styled(bar, "{wide_bar} {percent}%, {eta} left")?;
+            Ok(Trace { name: path.display().to_string(), input: Box::new(file), progress })
         }
         None if io::IsTerminal::is_terminal(&io::stdin()) => bail!("give a trace, or --scenario"),
-        None => (
-            "stdin".to_owned(),
-            Box::new(io::stdin()),
-            ProgressBar::new_spinner(),
-            "{spinner} {bytes} read",
-        ),
-    };
-    Ok((
-        name,
-        input,
-        bar.with_style(ProgressStyle::with_template(template)?)
-            .with_finish(ProgressFinish::AndClear),
-    ))
+        None => {
+            let progress = styled(ProgressBar::new_spinner(), "{spinner} {bytes} read")?;
+            Ok(Trace { name: "stdin".to_owned(), input: Box::new(io::stdin()), progress })
+        }
+    }
 }
 
-fn describe(report: &Report, faults: &Faults) -> String {
+fn describe(report: &Report, bad_rows: &BadRows) -> String {
     let mut text = format!("{} in {} s", counted(report.calls, "call"), report.seconds);
-    for (count, what) in [(faults.unreadable, "could not be read"), (faults.late, "replayed late")]
+    for (count, what) in
+        [(bad_rows.unreadable, "could not be read"), (bad_rows.late, "replayed late")]
     {
         text.extend((count > 0).then(|| format!("; {} {what}", counted(count, "row"))));
     }
-    for outcome in &report.outcomes[..if report.change.is_some() { 2 } else { 1 }] {
+    // Under --compare every run has the same rules, so the first speaks for all.
+    let distinct_policies = if report.change.is_some() { 2 } else { 1 };
+    for outcome in &report.outcomes[..distinct_policies] {
         text.extend(outcome.first_unmatched.as_ref().map(|first| {
-            let (name, count) = (plain(&outcome.name), counted(outcome.unmatched, "descriptor"));
-            format!("\nUnder {name}, {count} matched no rule (--descriptor picks columns), such as\n  {}", plain(first))
+            let name = escape_controls(&outcome.name);
+let count = counted(outcome.unmatched, "descriptor");
+            format!("\nUnder {name}, {count} matched no rule (--descriptor picks columns), such as\n  {}", escape_controls(first))
         }));
     }
     let heading =
         ["under", "domain", "rule", "admitted", "denied", "shadow", "delayed", "worst burst"];
     text += &format!("\n\n{}", table(heading, 3..8, report.outcomes.iter().flat_map(rows)));
-    let callers = |figure, callers: &[Caller]| {
-        let row =
-            |one: &Caller| [one.calls.to_string(), one.domain.clone(), one.descriptor.clone()];
+    let callers = |figure, callers: &[CallerCalls]| {
+        let row = |caller: &CallerCalls| {
+            [caller.calls.to_string(), caller.domain.clone(), caller.descriptor.clone()]
+        };
         let listed =
             format!("\n{}", table([figure, "domain", "descriptor"], 0..1, callers.iter().map(row)));
         if callers.is_empty() { String::new() } else { listed }
     };
     match (&report.change, &report.outcomes[..]) {
         (Some(change), [_, new]) => {
-            let (name, gained, lost) =
-                (plain(&new.name), change.newly_admitted, change.newly_denied);
+            let name = escape_controls(&new.name);
+            let gained = change.newly_admitted;
+            let lost = change.newly_denied;
             text += &format!(
                 "\nUnder {name}, {gained} calls are newly admitted and {lost} newly denied.\n"
             );

@@ -3,7 +3,7 @@
 use super::{Applied, Decision, Limiter, Request, Rules, queueing::Place};
 use crate::{
     algorithm::{Algorithm, MAX_LIMIT, Wait},
-    telemetry::{Denial, Outcome, Shed, Who},
+    telemetry::{Caller, Denial, Outcome, Shed},
 };
 
 pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &Decision) {
@@ -14,7 +14,7 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
     }
     for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
         let limits = decision.limits_of(matched);
-        let who = Who { domain: &request.domain, entries: &asked.entries };
+        let who = Caller { domain: &request.domain, entries: &asked.entries };
         if matched.ignored_override {
             rules.stats.ignored_override(decision.domain);
         }

@@ -7,7 +7,8 @@ use foldhash::HashMap;
 use super::SWEEP_EVERY;
 use crate::{policy::BudgetKey, time::Micros};
 
-/// A budget's admissions are kept one by one up to here, and then in slices of this part of a period.
+/// A budget's admissions are kept one by one up to this many. Past that, those within a period
+/// divided by this number share an entry.
 const BURST_ENTRIES: usize = 128;
 
 pub struct Admission {
@@ -20,7 +21,7 @@ pub struct Admission {
 }
 
 pub struct Bursts {
-    /// By rule.
+    /// The largest burst so far, by rule id.
     pub worst: Vec<u64>,
     live: HashMap<BudgetKey, Burst>,
     until_sweep: usize,
@@ -37,30 +38,37 @@ impl Bursts {
         self.worst[rule] = self.worst[rule].max(sum);
         self.until_sweep -= 1;
         if self.until_sweep == 0 {
-            self.live.retain(|_, burst| burst.entries.back().is_some_and(|(end, _)| *end > at));
+            self.live.retain(|_, burst| burst.entries.back().is_some_and(|entry| entry.end > at));
             self.until_sweep = SWEEP_EVERY.max(self.live.len());
         }
     }
 }
 
-/// What one budget has let through in the trailing period, by when it stops counting.
+/// What one budget has let through in the trailing period, oldest first.
 #[derive(Default)]
 struct Burst {
-    entries: VecDeque<(Micros, u64)>,
+    entries: VecDeque<Entry>,
     sum: u64,
 }
 
+struct Entry {
+    /// When it leaves the trailing period.
+    end: Micros,
+    cost: u64,
+}
+
 impl Burst {
-    /// Slicing only ever ends an entry early, so the sum is never too high.
+    /// Returns the sum with this cost. Sharing an entry can only make a cost leave early, so the sum
+    /// is never too high.
     fn add(&mut self, at: Micros, period: Micros, cost: u64) -> u64 {
-        while let Some((_, old)) = self.entries.pop_front_if(|(end, _)| *end <= at) {
-            self.sum = self.sum.saturating_sub(old);
+        while let Some(old) = self.entries.pop_front_if(|entry| entry.end <= at) {
+            self.sum = self.sum.saturating_sub(old.cost);
         }
         let slice =
             if self.entries.len() < BURST_ENTRIES { 0 } else { period / BURST_ENTRIES as u64 };
-        match self.entries.back_mut().filter(|(end, _)| at + period <= *end + slice) {
-            Some((_, newest)) => *newest = newest.saturating_add(cost),
-            None => self.entries.push_back((at + period, cost)),
+        match self.entries.back_mut().filter(|entry| at + period <= entry.end + slice) {
+            Some(newest) => newest.cost = newest.cost.saturating_add(cost),
+            None => self.entries.push_back(Entry { end: at + period, cost }),
         }
         self.sum = self.sum.saturating_add(cost);
         self.sum

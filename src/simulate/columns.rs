@@ -14,17 +14,24 @@ use crate::{
     time::{Micros, SECOND},
 };
 
-/// The first that a row has. The others are what Envoy and log shippers call it.
+/// A row's time is in the first of these that it has. Envoy and log shippers use the later ones.
 const TIME_COLUMNS: [&str; 4] = ["time", "start_time", "timestamp", "@timestamp"];
-/// In the year 2200. A larger number is a count of milliseconds or less.
+/// About the year 2200. A larger time is probably in milliseconds, and is refused.
 const MAX_SECONDS: f64 = 7.3e9;
+const MAX_CACHED_KEYS: usize = 64;
 
 /// `KEY`, `KEY=COLUMN` or `KEY:=TEXT`, separated by commas.
 #[derive(Clone)]
-pub struct DescriptorSpec(Vec<(Bytes, Pick)>);
+pub struct DescriptorSpec(Vec<EntrySpec>);
 
 #[derive(Clone)]
-enum Pick {
+struct EntrySpec {
+    key: Bytes,
+    source: ValueSource,
+}
+
+#[derive(Clone)]
+enum ValueSource {
     Column(String),
     Text(Bytes),
 }
@@ -35,11 +42,11 @@ impl FromStr for DescriptorSpec {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let entry = |text: &str| {
             let (key, from) = text.split_once('=').unwrap_or((text, text));
-            let (key, pick) = match key.strip_suffix(':') {
-                Some(key) => (key.trim(), Pick::Text(from.to_owned().into())),
-                None => (key.trim(), Pick::Column(from.trim().to_owned())),
+            let (key, source) = match key.strip_suffix(':') {
+                Some(key) => (key.trim(), ValueSource::Text(from.to_owned().into())),
+                None => (key.trim(), ValueSource::Column(from.trim().to_owned())),
             };
-            (!key.is_empty()).then(|| (key.to_owned().into(), pick))
+            (!key.is_empty()).then(|| EntrySpec { key: key.to_owned().into(), source })
         };
         text.split(',')
             .map(entry)
@@ -54,9 +61,9 @@ pub struct Columns {
     specs: Vec<DescriptorSpec>,
     /// The policy's keys, by their lower case, which is how a column finds its key.
     keys: HashMap<String, Bytes>,
-    /// What each column's name has come to, up to a number of them.
-    seen: Vec<(String, Bytes)>,
-    /// The picked columns that no row has had yet. JSON Lines has no header to check them by.
+    /// The key that each column's name stands for, kept so that it is not looked up for every row.
+    cached_keys: Vec<(String, Bytes)>,
+    /// The columns that `--descriptor` names and no row has had yet. JSON Lines has no header to check them by.
     unseen: Vec<String>,
 }
 
@@ -76,13 +83,20 @@ impl Columns {
         let steps = policy.rules.iter().flat_map(|rule| &rule.path);
         let keys =
             steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
-        let picks = specs.iter().flat_map(|spec| &spec.0);
-        let unseen = picks
-            .filter_map(
-                |(_, pick)| if let Pick::Column(name) = pick { Some(name.clone()) } else { None },
-            )
+        let entries = specs.iter().flat_map(|spec| &spec.0);
+        let unseen = entries
+            .filter_map(|entry| match &entry.source {
+                ValueSource::Column(name) => Some(name.clone()),
+                ValueSource::Text(_) => None,
+            })
             .collect();
-        Ok(Self { domain: domain.or(only).map(Into::into), specs, keys, seen: Vec::new(), unseen })
+        Ok(Self {
+            domain: domain.or(only).map(Into::into),
+            specs,
+            keys,
+            cached_keys: Vec::new(),
+            unseen,
+        })
     }
 
     pub fn check_all_seen(&self) -> Result<()> {
@@ -92,8 +106,9 @@ impl Columns {
     }
 
     /// Refuses a header that no row could satisfy.
-    pub fn checker(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
-        let (picked, needs_domain) = (self.unseen.clone(), self.domain.is_none());
+    pub fn header_check(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
+        let picked = self.unseen.clone();
+        let needs_domain = self.domain.is_none();
         move |names| {
             let count = |wanted: &str| {
                 names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).count()
@@ -116,29 +131,35 @@ impl Columns {
     /// As in Envoy, a descriptor that lacks one of its columns is not sent.
     pub fn read(&mut self, cells: &[Cell]) -> Result<Arrival, String> {
         let find =
-            |wanted: &str| cells.iter().position(|(name, _)| name.eq_ignore_ascii_case(wanted));
+            |wanted: &str| cells.iter().position(|cell| cell.column.eq_ignore_ascii_case(wanted));
         self.unseen.retain(|name| find(name).is_none());
-        let text = |place: Option<usize>| cells[place?].1.as_deref();
-        let (time, cost, domain) =
-            (TIME_COLUMNS.into_iter().find_map(find), find("cost"), find("domain"));
+        let text = |index: Option<usize>| cells[index?].text.as_deref();
+        let time = TIME_COLUMNS.into_iter().find_map(find);
+        let cost = find("cost");
+        let domain = find("domain");
         let at = read_time(&String::from_utf8_lossy(text(time).ok_or("`time` is missing")?))?;
-        let (amount, refund) =
-            text(cost).map_or(Ok((1, false)), |cost| read_cost(&String::from_utf8_lossy(cost)))?;
+        let Cost { amount, refund } = text(cost)
+            .map_or(Ok(Cost { amount: 1, refund: false }), |cost| {
+                read_cost(&String::from_utf8_lossy(cost))
+            })?;
         let descriptor = |entries| Descriptor { refund, ..Descriptor::costing(entries, amount) };
 
         let descriptors = if self.specs.is_empty() {
-            let own = cells
+            let others = cells
                 .iter()
                 .enumerate()
-                .filter(|(place, _)| ![time, cost, domain].contains(&Some(*place)));
-            let own = own.filter_map(|(_, (name, value))| {
-                Some(Entry { value: Bytes::copy_from_slice(value.as_ref()?), key: self.key(name) })
+                .filter(|(index, _)| ![time, cost, domain].contains(&Some(*index)));
+            let others = others.filter_map(|(_, cell)| {
+                Some(Entry {
+                    value: Bytes::copy_from_slice(cell.text.as_ref()?),
+                    key: self.key(&cell.column),
+                })
             });
-            vec![descriptor(own.collect())]
+            vec![descriptor(others.collect())]
         } else {
-            let entry = |(key, pick): &(Bytes, Pick)| match pick {
-                Pick::Text(value) => Some(Entry { key: key.clone(), value: value.clone() }),
-                Pick::Column(name) => {
+            let entry = |EntrySpec { key, source }: &EntrySpec| match source {
+                ValueSource::Text(value) => Some(Entry { key: key.clone(), value: value.clone() }),
+                ValueSource::Column(name) => {
                     let value = text(find(name)).filter(|value| *value != b"-")?;
                     Some(Entry { key: key.clone(), value: Bytes::copy_from_slice(value) })
                 }
@@ -157,7 +178,7 @@ impl Columns {
     }
 
     fn key(&mut self, column: &str) -> Bytes {
-        if let Some((_, key)) = self.seen.iter().find(|(name, _)| name == column) {
+        if let Some((_, key)) = self.cached_keys.iter().find(|(name, _)| name == column) {
             return key.clone();
         }
         let key = self
@@ -165,7 +186,9 @@ impl Columns {
             .get(&column.to_lowercase())
             .cloned()
             .unwrap_or_else(|| column.to_owned().into());
-        self.seen.extend((self.seen.len() < 64).then(|| (column.to_owned(), key.clone())));
+        self.cached_keys.extend(
+            (self.cached_keys.len() < MAX_CACHED_KEYS).then(|| (column.to_owned(), key.clone())),
+        );
         key
     }
 }
@@ -201,10 +224,15 @@ fn read_time(text: &str) -> Result<Micros, String> {
     }
 }
 
-/// Its size, and whether it is a refund.
-fn read_cost(text: &str) -> Result<(u64, bool), String> {
+struct Cost {
+    amount: u64,
+    refund: bool,
+}
+
+/// A negative number is a refund.
+fn read_cost(text: &str) -> Result<Cost, String> {
     let cost = text.parse::<f64>().ok().filter(|cost| cost.fract() == 0.0);
     let cost = cost
         .ok_or_else(|| format!("`cost` must be a whole number, not {:?}", format!("{text:.64}")))?;
-    Ok((cost.abs() as u64, cost < 0.0))
+    Ok(Cost { amount: cost.abs() as u64, refund: cost < 0.0 })
 }

@@ -1,4 +1,4 @@
-//! Draws offered and admitted traffic as SVG, a panel for each contender.
+//! Draws offered and admitted traffic as SVG, a panel for each policy.
 
 use super::{Outcome, Report};
 use crate::time::format_span;
@@ -15,11 +15,10 @@ const ADMITTED: &str = "#1d63c9";
 
 pub fn draw(report: &Report) -> String {
     let timeline = &report.timeline;
-    let used = timeline.series.iter().map(Vec::len).fold(1, usize::max);
+    let used = timeline.all_series().map(Vec::len).fold(1, usize::max);
     let tick = [1, 2, 6, 10].into_iter().find(|step| used <= 9 * step).unwrap_or(20);
     let bins = used.next_multiple_of(tick);
-    let scale =
-        Scale { bins, highest: timeline.series.iter().flatten().copied().fold(1, u64::max) };
+    let scale = Scale { bins, highest: timeline.all_series().flatten().copied().fold(1, u64::max) };
     let bottom = TOP + PANEL * report.outcomes.len() as f64;
     let mut svg = format!(
         "<svg xmlns=\"http://www.w3.org/2000/svg\" width=\"{WIDTH}\" height=\"{0}\" viewBox=\"0 0 {WIDTH} {0}\" \
@@ -31,7 +30,7 @@ pub fn draw(report: &Report) -> String {
         LEFT,
         26.0,
         "font-size=\"15\"",
-        &format!("Cost in each {}", format_span(timeline.bin)),
+        &format!("Cost in each {}", format_span(timeline.bin_width)),
     );
     for (x, colour, name) in
         [(WIDTH - 196.0, OFFERED, "offered"), (WIDTH - 104.0, ADMITTED, "admitted")]
@@ -43,11 +42,12 @@ pub fn draw(report: &Report) -> String {
     for (index, outcome) in report.outcomes.iter().enumerate() {
         let base = TOP + PANEL * (index + 1) as f64;
         svg += &scale.frame(base, outcome);
-        svg += &scale.bars(base, &timeline.series[0], OFFERED);
-        svg += &scale.bars(base, &timeline.series[1 + index], ADMITTED);
+        svg += &scale.bars(base, &timeline.offered, OFFERED);
+        svg += &scale.bars(base, &timeline.admitted[index], ADMITTED);
     }
     for bin in (0..=bins).step_by(tick) {
-        let label = if bin == 0 { "0".to_owned() } else { format_span(bin as u64 * timeline.bin) };
+        let label =
+            if bin == 0 { "0".to_owned() } else { format_span(bin as u64 * timeline.bin_width) };
         svg += &format!("<path d=\"M{:.1} {bottom}v5\" stroke=\"#8a96a3\"/>\n", scale.x(bin));
         svg += &text(scale.x(bin), bottom + 20.0, "text-anchor=\"middle\"", &label);
     }
@@ -65,7 +65,8 @@ impl Scale {
     }
 
     fn frame(&self, base: f64, outcome: &Outcome) -> String {
-        let (top, mut svg) = (base - PANEL + HEADING, String::new());
+        let top = base - PANEL + HEADING;
+        let mut svg = String::new();
         let burst = outcome.rules.iter().max_by_key(|rule| rule.worst_burst);
         let burst = burst.map(|rule| format!(", at worst {} in {}", rule.worst_burst, rule.per));
         let summary = format!(

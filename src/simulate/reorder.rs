@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::Arrival;
 use crate::time::{MINUTE, Micros};
 
-const PATIENCE: Micros = 5 * MINUTE;
+const MAX_LATENESS: Micros = 5 * MINUTE;
 const MAX_WAITING: usize = 50_000;
 
 #[derive(Default)]
@@ -29,12 +29,13 @@ impl Reorder {
         in_time
     }
 
-    /// The next that nothing is expected to overtake.
+    /// The earliest arrival, once no earlier one is expected.
     pub fn pop(&mut self) -> Option<Arrival> {
         // Against the middle one, so that one stray time far ahead does not rush the others out.
-        let (middle, is_full) =
-            (self.waiting.get(self.waiting.len() / 2)?.at, self.waiting.len() > MAX_WAITING);
-        let first = self.waiting.pop_front_if(|first| is_full || first.at + PATIENCE < middle)?;
+        let middle = self.waiting.get(self.waiting.len() / 2)?.at;
+        let is_full = self.waiting.len() > MAX_WAITING;
+        let first =
+            self.waiting.pop_front_if(|first| is_full || first.at + MAX_LATENESS < middle)?;
         self.released = first.at;
         Some(first)
     }

@@ -15,22 +15,26 @@ use serde_json::value::RawValue;
 
 const MAX_LINE_BYTES: usize = 4 << 20;
 
-/// A column's name, and its text unless that is empty.
-pub type Cell<'a> = (Cow<'a, str>, Option<Cow<'a, [u8]>>);
+pub struct Cell<'a> {
+    pub column: Cow<'a, str>,
+    /// None if it is empty.
+    pub text: Option<Cow<'a, [u8]>>,
+}
 
-/// Gives `take` each line's number with its cells, or with why it has none. A CSV file's header is
-/// shown to `check` first.
+/// Gives `on_row` each line's number with its cells, or with why it has none. A CSV file's header is
+/// shown to `check_header` first.
 pub fn read_rows(
     input: impl Read,
-    check: impl FnOnce(&[String]) -> Result<()>,
-    mut take: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
+    check_header: impl FnOnce(&[String]) -> Result<()>,
+    mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
 ) -> Result<()> {
     let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
         .build(input);
-    let (mut input, mut line, mut number) =
-        (BufReader::with_capacity(1 << 16, decoded), Vec::new(), 0);
+    let mut input = BufReader::with_capacity(1 << 16, decoded);
+    let mut line = Vec::new();
+    let mut number = 0;
     while line.trim_ascii().is_empty() {
         number += 1;
         if !read_line(&mut input, &mut line)? {
@@ -46,15 +50,18 @@ pub fn read_rows(
     if !line.trim_ascii().starts_with(b"{") {
         let count = |delimiter: &u8| line.iter().filter(|byte| *byte == delimiter).count();
         let delimiter = [b'\t', b';', b','].into_iter().max_by_key(count).unwrap_or(b',');
-        return read_csv(Cursor::new(line).chain(input), delimiter, check, |own, row| {
-            take(number - 1 + own, row)
-        });
+        return read_csv(
+            Cursor::new(line).chain(input),
+            delimiter,
+            check_header,
+            |csv_line, row| on_row(number - 1 + csv_line, row),
+        );
     }
     loop {
         if !line.trim_ascii().is_empty() {
             match serde_json::from_slice::<JsonRow>(&line) {
-                Ok(row) => take(number, Ok(&row.0))?,
-                Err(error) => take(
+                Ok(row) => on_row(number, Ok(&row.0))?,
+                Err(error) => on_row(
                     number,
                     Err(format!("not a JSON object: {error}").replace(" at line 1", ",")),
                 )?,
@@ -78,8 +85,8 @@ fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> Result<bool> {
 fn read_csv(
     input: impl Read,
     delimiter: u8,
-    check: impl FnOnce(&[String]) -> Result<()>,
-    mut take: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
+    check_header: impl FnOnce(&[String]) -> Result<()>,
+    mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
 ) -> Result<()> {
     // The reader counts lines by `\n`, so that alone ends one; a `\r` is trimmed with the last cell.
     let mut reader = csv::ReaderBuilder::new()
@@ -89,32 +96,33 @@ fn read_csv(
         .from_reader(input);
     let names =
         reader.byte_headers()?.iter().map(|name| String::from_utf8_lossy(name).trim().to_owned());
-    let (names, mut record) = (names.collect::<Vec<_>>(), csv::ByteRecord::new());
-    check(&names)?;
+    let names: Vec<_> = names.collect();
+    let mut record = csv::ByteRecord::new();
+    check_header(&names)?;
     while reader.read_byte_record(&mut record)? {
         // Where the reader has got to: its own start position is from before any blank lines.
-        let (start, end) =
-            (record.position().map_or(0, csv::Position::line), reader.position().line());
+        let start = record.position().map_or(0, csv::Position::line);
+        let end = reader.position().line();
         let number = end.saturating_sub(1).max(start);
         let texts = || record.iter().map(<[u8]>::trim_ascii);
         if texts().all(<[u8]>::is_empty) {
             continue;
         }
         if record.as_slice().contains(&b'\n') {
-            take(start, Err("a quoted cell runs on over several lines".to_owned()))?;
+            on_row(start, Err("a quoted cell runs on over several lines".to_owned()))?;
         } else if record.len() < names.len()
             || texts().skip(names.len()).any(|text| !text.is_empty())
         {
-            take(
+            on_row(
                 number,
                 Err(format!("{} cells, where the header has {}", record.len(), names.len())),
             )?;
         } else {
-            let cells = names
-                .iter()
-                .zip(texts())
-                .map(|(name, text)| (name.into(), (!text.is_empty()).then(|| text.into())));
-            take(number, Ok(&cells.collect::<smallvec::SmallVec<[Cell; 8]>>()))?;
+            let cells = names.iter().zip(texts()).map(|(name, text)| Cell {
+                column: name.into(),
+                text: (!text.is_empty()).then(|| text.into()),
+            });
+            on_row(number, Ok(&cells.collect::<smallvec::SmallVec<[Cell; 8]>>()))?;
         }
     }
     Ok(())
@@ -151,7 +159,7 @@ impl<'a> Visitor<'a> for JsonRow<'a> {
                 }
                 other => Some(other.as_bytes().into()),
             };
-            self.0.push((name, text));
+            self.0.push(Cell { column: name, text });
         }
         Ok(self)
     }

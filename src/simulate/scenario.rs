@@ -9,7 +9,7 @@ use crate::{
     time::Micros,
 };
 
-/// A larger limit is met with dearer calls.
+/// For a larger limit each call costs more, so that the traffic stays small.
 const MAX_CALLS_PER_LIMIT: u64 = 10_000;
 const MAX_RULES: usize = 100;
 
@@ -52,9 +52,9 @@ impl Scenario {
                 );
                 continue;
             }
-            let (limit, fixed) =
-                (&rule.limits[0].rate, rule.limits[0].cost.filter(|&cost| cost > 0));
-            let cost = fixed.unwrap_or(limit.limit.div_ceil(MAX_CALLS_PER_LIMIT).max(1));
+            let rate = &rule.limits[0].rate;
+            let fixed = rule.limits[0].cost.filter(|&cost| cost > 0);
+            let cost = fixed.unwrap_or(rate.limit.div_ceil(MAX_CALLS_PER_LIMIT).max(1));
             if cost > 1 && fixed.is_none() {
                 eprintln!("note: each call to the rule {:?} costs {cost}", rule.label);
             }
@@ -62,15 +62,15 @@ impl Scenario {
                 let descriptors = vec![Descriptor::costing(entries.clone(), cost)];
                 Arrival { at, request: Request::new(rule.domain.to_string().into(), descriptors) }
             };
-            let calls = (limit.limit / cost).clamp(1, 10 * MAX_CALLS_PER_LIMIT);
-            arrivals.extend(self.moments(calls, limit.period).into_iter().map(arrival));
+            let calls = (rate.limit / cost).clamp(1, 10 * MAX_CALLS_PER_LIMIT);
+            arrivals.extend(self.moments(calls, rate.period).into_iter().map(arrival));
         }
         arrivals.sort_by_key(|arrival| arrival.at);
         arrivals.first().context("the scenario has no traffic")?;
         Ok(arrivals)
     }
 
-    /// `calls` make up the limit.
+    /// When each call is made, for a limit that `calls` calls use up.
     fn moments(self, calls: u64, period: Micros) -> Vec<Micros> {
         let evenly = |count: u64| {
             (0..count).map(move |number| {

@@ -4,56 +4,69 @@ use crate::time::{MILLISECOND, Micros};
 
 const MAX_BINS: usize = 120;
 
-/// From a millisecond through 1 s, 1 m, 1 h and a day; after that bins double.
+/// The factors by which bins widen: from a millisecond through 1 s, 1 m and 1 h to a day. After that
+/// they double.
 const WIDENINGS: [usize; 17] = [5, 2, 5, 2, 5, 2, 5, 2, 3, 2, 5, 2, 3, 2, 3, 2, 4];
 
 pub struct Timeline {
     pub start: Option<Micros>,
-    pub bin: Micros,
+    pub bin_width: Micros,
     widenings: usize,
     latest: Micros,
-    /// What was offered, then what each contender admitted.
-    pub series: Vec<Vec<u64>>,
+    /// The cost in each bin.
+    pub offered: Vec<u64>,
+    /// The same, for each policy run.
+    pub admitted: Vec<Vec<u64>>,
 }
 
 impl Timeline {
-    pub fn new(contenders: usize, start: Option<Micros>) -> Self {
+    pub fn new(runs: usize, start: Option<Micros>) -> Self {
         Self {
             start,
-            bin: MILLISECOND,
+            bin_width: MILLISECOND,
             widenings: 0,
             latest: 0,
-            series: vec![Vec::new(); 1 + contenders],
+            offered: Vec::new(),
+            admitted: vec![Vec::new(); runs],
         }
     }
 
     pub fn offer(&mut self, at: Micros, cost: u64) {
         self.latest = at;
-        self.add(0, at, cost);
+        let bin = self.bin_of(at);
+        add(&mut self.offered, bin, cost);
     }
 
-    pub fn admit(&mut self, contender: usize, at: Micros, cost: u64) {
-        self.add(1 + contender, at, cost);
+    pub fn admit(&mut self, run: usize, at: Micros, cost: u64) {
+        let bin = self.bin_of(at);
+        add(&mut self.admitted[run], bin, cost);
     }
 
     pub fn span(&self) -> Micros {
         self.start.map_or(0, |start| self.latest.saturating_sub(start))
     }
 
-    fn add(&mut self, series: usize, at: Micros, cost: u64) {
+    pub fn all_series(&self) -> impl Iterator<Item = &Vec<u64>> {
+        self.admitted.iter().chain([&self.offered])
+    }
+
+    /// Widens the bins until this moment falls in one.
+    fn bin_of(&mut self, at: Micros) -> usize {
         let since = at - *self.start.get_or_insert(at);
-        while since / self.bin >= MAX_BINS as u64 {
+        while since / self.bin_width >= MAX_BINS as u64 {
             let factor = WIDENINGS.get(self.widenings).copied().unwrap_or(2);
-            (self.bin, self.widenings) = (self.bin * factor as u64, self.widenings + 1);
-            for bins in &mut self.series {
-                *bins = bins
-                    .chunks(factor)
-                    .map(|some| some.iter().copied().fold(0, u64::saturating_add))
-                    .collect();
+            self.bin_width *= factor as u64;
+            self.widenings += 1;
+            for bins in self.admitted.iter_mut().chain([&mut self.offered]) {
+                let sum = |merged: &[u64]| merged.iter().copied().fold(0, u64::saturating_add);
+                *bins = bins.chunks(factor).map(sum).collect();
             }
         }
-        let (bins, index) = (&mut self.series[series], (since / self.bin) as usize);
-        bins.resize(bins.len().max(index + 1), 0);
-        bins[index] = bins[index].saturating_add(cost);
+        (since / self.bin_width) as usize
     }
+}
+
+fn add(series: &mut Vec<u64>, bin: usize, cost: u64) {
+    series.resize(series.len().max(bin + 1), 0);
+    series[bin] = series[bin].saturating_add(cost);
 }

@@ -31,8 +31,8 @@ impl LogSettings {
             LogFormat::Json => lines.json().flatten_event(true).boxed(),
         };
         // Libraries stay silent: at their lower levels they print what callers and Redis send.
-        let own = Targets::new().with_target(env!("CARGO_CRATE_NAME"), self.level);
-        tracing_subscriber::registry().with(lines).with(own).init();
+        let only_penstock = Targets::new().with_target(env!("CARGO_CRATE_NAME"), self.level);
+        tracing_subscriber::registry().with(lines).with(only_penstock).init();
         guard
     }
 }

@@ -14,7 +14,7 @@ use parking_lot::RwLock;
 
 use super::{LogCap, shown};
 use crate::{
-    policy::{Domain, Entry, PolicySet, Rule},
+    policy::{Domain, Entry, Limit, PolicySet, Rule},
     time::SECOND,
 };
 
@@ -36,18 +36,51 @@ pub enum Outcome {
     Degraded,
 }
 
-const OUTCOME_LABELS: [&str; 4] = ["allowed", "denied", "shadow_denied", "degraded"];
+/// Descriptors decided, by [`Outcome`].
+#[derive(Clone, Copy, Default)]
+pub struct Decisions {
+    pub allowed: u64,
+    pub denied: u64,
+    pub shadow_denied: u64,
+    pub degraded: u64,
+}
 
+impl Decisions {
+    pub fn total(&self) -> u64 {
+        self.allowed + self.denied + self.shadow_denied + self.degraded
+    }
+
+    /// Each with its `result` label.
+    fn labelled(&self) -> [(&'static str, u64); 4] {
+        [
+            ("allowed", self.allowed),
+            ("denied", self.denied),
+            ("shadow_denied", self.shadow_denied),
+            ("degraded", self.degraded),
+        ]
+    }
+}
+
+/// The live counters behind one label set.
 #[derive(Default)]
 struct Counts {
-    decisions: [AtomicU64; 4],
+    allowed: AtomicU64,
+    denied: AtomicU64,
+    shadow_denied: AtomicU64,
+    degraded: AtomicU64,
     cost: AtomicU64,
     near_limit: AtomicU64,
 }
 
 impl Counts {
     fn add(&self, outcome: Outcome, cost: u64, near_limit: bool) {
-        self.decisions[outcome as usize].fetch_add(1, Relaxed);
+        let decisions = match outcome {
+            Outcome::Allowed => &self.allowed,
+            Outcome::Denied => &self.denied,
+            Outcome::ShadowDenied => &self.shadow_denied,
+            Outcome::Degraded => &self.degraded,
+        };
+        decisions.fetch_add(1, Relaxed);
         self.cost.fetch_add(cost, Relaxed);
         if near_limit {
             self.near_limit.fetch_add(1, Relaxed);
@@ -55,19 +88,36 @@ impl Counts {
     }
 
     fn is_idle(&self) -> bool {
-        self.decisions.iter().all(|count| count.load(Relaxed) == 0)
+        let mut totals = Totals::default();
+        totals.add(self);
+        totals.decisions.total() == 0
     }
+}
 
-    /// The decisions by outcome, the cost, and those near a limit.
-    fn read(&self) -> [u64; 6] {
-        let [a, b, c, d] = &self.decisions;
-        [a, b, c, d, &self.cost, &self.near_limit].map(|count| count.load(Relaxed))
+/// The sum of some [`Counts`].
+#[derive(Default)]
+struct Totals {
+    decisions: Decisions,
+    cost: u64,
+    near_limit: u64,
+}
+
+impl Totals {
+    fn add(&mut self, counts: &Counts) {
+        self.decisions.allowed += counts.allowed.load(Relaxed);
+        self.decisions.denied += counts.denied.load(Relaxed);
+        self.decisions.shadow_denied += counts.shadow_denied.load(Relaxed);
+        self.decisions.degraded += counts.degraded.load(Relaxed);
+        // Callers choose their costs, so this one can wrap, as its counter does.
+        self.cost = self.cost.wrapping_add(counts.cost.load(Relaxed));
+        self.near_limit += counts.near_limit.load(Relaxed);
     }
 }
 
 #[derive(Default)]
 pub struct RuleStats {
     counts: Counts,
+    /// By a label that holds callers' values, if the rule asks for such labels.
     details: RwLock<HashMap<String, Counts>>,
     pub log_cap: LogCap,
 }
@@ -76,13 +126,17 @@ pub struct RuleStats {
 struct DomainStats {
     unmatched: AtomicU64,
     ignored_overrides: AtomicU64,
+    /// Descriptors that matched no rule but brought a limit of their own.
     overrides: RuleStats,
 }
 
 pub struct PolicyStats {
+    /// By [`Rule::id`].
     rules: Vec<Arc<RuleStats>>,
+    /// By [`Domain::id`].
     domains: Vec<Arc<DomainStats>>,
     unknown_domain: Arc<DomainStats>,
+    /// How many `details` all rules have together.
     details: AtomicUsize,
 }
 
@@ -122,7 +176,7 @@ impl PolicyStats {
         self.of_domain(domain).ignored_overrides.fetch_add(1, Relaxed);
     }
 
-    /// A rule's counts and label; with no rule, those of the domain's bare overrides.
+    /// A rule's counts and label; with no rule, those of the domain's descriptors that bring their own limit.
     pub fn of_rule<'a>(
         &'a self,
         domain: &Domain,
@@ -158,24 +212,23 @@ impl PolicyStats {
         }
     }
 
-    /// By [`Outcome`], whatever label they were counted under.
-    pub fn decisions(&self, rule: &Rule) -> [u64; 4] {
-        let (stats, details) = (&self.rules[rule.id], self.rules[rule.id].details.read());
-        let all = || details.values().chain([&stats.counts]);
-        std::array::from_fn(|outcome| {
-            all().map(|counts| counts.decisions[outcome].load(Relaxed)).sum()
-        })
+    /// All of a rule's decisions, including those counted under labels with callers' values.
+    pub fn decisions(&self, rule: &Rule) -> Decisions {
+        let stats = &self.rules[rule.id];
+        let mut totals = Totals::default();
+        totals.add(&stats.counts);
+        stats.details.read().values().for_each(|counts| totals.add(counts));
+        totals.decisions
     }
 
     /// Every series, as Prometheus reads them. They are written straight out: in a registry, those
     /// of 100,000 rules would take ten times the memory of the page.
     pub fn render(&self, policy: &PolicySet) -> String {
-        let (mut page, mut limits) = (Page::default(), Vec::new());
+        let mut limits = Vec::new();
         // Summed, since two rules or values can come to the same label.
-        let mut counts = IndexMap::<String, [u64; 6]>::new();
-        let mut add = |domain: &str, rule: &str, own: &Counts| {
-            let sums = counts.entry(rule_labels(domain, rule)).or_default();
-            sums.iter_mut().zip(own.read()).for_each(|(sum, count)| *sum = sum.wrapping_add(count));
+        let mut by_labels = IndexMap::<String, Totals>::new();
+        let mut add = |domain: &str, rule: &str, counts: &Counts| {
+            by_labels.entry(rule_labels(domain, rule)).or_default().add(counts)
         };
         for (rule, stats) in policy.rules.iter().zip(&self.rules) {
             let details = stats.details.read();
@@ -184,7 +237,7 @@ impl PolicyStats {
                 || !details.is_empty()
             {
                 add(&rule.domain, &rule.label, &stats.counts);
-                details.iter().for_each(|(label, own)| add(&rule.domain, label, own));
+                details.iter().for_each(|(label, counts)| add(&rule.domain, label, counts));
                 limits.extend(rule.limits.iter().map(|limit| (rule, limit)));
             }
         }
@@ -195,59 +248,10 @@ impl PolicyStats {
             add(name, OVERRIDE_LABEL, &stats.overrides.counts);
         }
 
-        let decisions = counts.iter().flat_map(|(labels, sums)| {
-            OUTCOME_LABELS
-                .iter()
-                .zip(sums)
-                .map(move |(result, sum)| (format!("{labels},result=\"{result}\""), sum))
-        });
-        page.add("penstock_decisions_total", "Descriptors decided.", decisions);
-        page.add(
-            "penstock_cost_total",
-            "Cost charged.",
-            counts.iter().map(|(labels, sums)| (labels, sums[4])),
-        );
-        let near = counts.iter().map(|(labels, sums)| (labels, sums[5]));
-        page.add(
-            "penstock_near_limit_total",
-            "Descriptors allowed with under a fifth of a limit left.",
-            near,
-        );
-        let rates = || {
-            limits.iter().map(|(rule, limit)| {
-                (
-                    format!(
-                        "{},{}",
-                        rule_labels(&rule.domain, &rule.label),
-                        label("name", &limit.public_name)
-                    ),
-                    limit.rate,
-                )
-            })
-        };
-        page.add(
-            "penstock_rule_limit",
-            "A limit's cost per period.",
-            rates().map(|(labels, rate)| (labels, rate.limit)),
-        );
-        let periods = rates().map(|(labels, rate)| (labels, rate.period as f64 / SECOND as f64));
-        page.add("penstock_rule_period_seconds", "A limit's period.", periods);
-        let by_domain = |count: fn(&DomainStats) -> &AtomicU64| {
-            domains
-                .iter()
-                .map(move |(name, stats)| (label("domain", name), count(stats).load(Relaxed)))
-        };
-        page.add(
-            "penstock_unmatched_total",
-            "Descriptors that matched no rule.",
-            by_domain(|stats| &stats.unmatched),
-        );
-        let ignored = by_domain(|stats| &stats.ignored_overrides);
-        page.add(
-            "penstock_ignored_overrides_total",
-            "Callers' overrides with no valid domain or unit.",
-            ignored,
-        );
+        let mut page = Page::default();
+        page.add_totals(&by_labels);
+        page.add_limits(&limits);
+        page.add_domains(&domains);
         page.0
     }
 
@@ -279,10 +283,59 @@ pub fn label(name: &str, value: &str) -> String {
     format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
 }
 
+/// Text in Prometheus's exposition format.
 #[derive(Default)]
 struct Page(String);
 
 impl Page {
+    fn add_totals(&mut self, by_labels: &IndexMap<String, Totals>) {
+        let decisions = by_labels.iter().flat_map(|(labels, totals)| {
+            totals
+                .decisions
+                .labelled()
+                .map(|(result, count)| (format!("{labels},result=\"{result}\""), count))
+        });
+        self.add("penstock_decisions_total", "Descriptors decided.", decisions);
+        let costs = by_labels.iter().map(|(labels, totals)| (labels, totals.cost));
+        self.add("penstock_cost_total", "Cost charged.", costs);
+        let near = by_labels.iter().map(|(labels, totals)| (labels, totals.near_limit));
+        self.add(
+            "penstock_near_limit_total",
+            "Descriptors allowed with under a fifth of a limit left.",
+            near,
+        );
+    }
+
+    fn add_limits(&mut self, limits: &[(&Rule, &Limit)]) {
+        let rates = || {
+            limits.iter().map(|(rule, limit)| {
+                let name = label("name", &limit.public_name);
+                (format!("{},{name}", rule_labels(&rule.domain, &rule.label)), limit.rate)
+            })
+        };
+        let amounts = rates().map(|(labels, rate)| (labels, rate.limit));
+        self.add("penstock_rule_limit", "A limit's cost per period.", amounts);
+        let periods = rates().map(|(labels, rate)| (labels, rate.period as f64 / SECOND as f64));
+        self.add("penstock_rule_period_seconds", "A limit's period.", periods);
+    }
+
+    fn add_domains(&mut self, domains: &[(&str, &Arc<DomainStats>)]) {
+        let by_domain = |count: fn(&DomainStats) -> &AtomicU64| {
+            domains
+                .iter()
+                .map(move |(name, stats)| (label("domain", name), count(stats).load(Relaxed)))
+        };
+        let unmatched = by_domain(|stats| &stats.unmatched);
+        self.add("penstock_unmatched_total", "Descriptors that matched no rule.", unmatched);
+        let ignored = by_domain(|stats| &stats.ignored_overrides);
+        self.add(
+            "penstock_ignored_overrides_total",
+            "Callers' overrides with no valid domain or unit.",
+            ignored,
+        );
+    }
+
+    /// One metric, with a line for each pair of labels and value.
     fn add(
         &mut self,
         name: &str,

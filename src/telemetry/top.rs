@@ -1,40 +1,59 @@
 //! Who has called most, been denied most and matched nothing, in the last minutes.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::AddAssign, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::tally::{Tallied, Tally, Who, heaviest};
+use super::heavy_hitters::{Caller, Counted, HeavyHitters, heaviest};
 use crate::policy::Entry;
 
+/// Each covers one [`Top::ROTATION`].
 const GENERATIONS: usize = 5;
 const SHOWN: usize = 50;
 
-#[derive(Clone, Copy)]
-enum List {
-    Busiest,
-    Denied,
-    Unmatched,
+#[derive(Clone, Copy, Default, PartialEq)]
+struct Counts {
+    calls: u64,
+    denied: u64,
 }
 
-/// One thread's tallies, newest generation first. Only a report or a rotation contends for them.
-pub struct Tracker(Mutex<[[Tally; 3]; GENERATIONS]>);
+impl AddAssign for Counts {
+    fn add_assign(&mut self, other: Self) {
+        self.calls += other.calls;
+        self.denied += other.denied;
+    }
+}
+
+/// The three lists of a report.
+#[derive(Default)]
+struct Lists<T> {
+    busiest: T,
+    denied: T,
+    unmatched: T,
+}
+
+type Generation = Lists<HeavyHitters<Counts>>;
+
+/// One thread's counts, newest generation first. Only a report or a rotation contends for them.
+pub struct Tracker(Mutex<[Generation; GENERATIONS]>);
 
 impl Tracker {
-    pub fn matched(&self, who: Who, denied: bool, redact: bool) {
-        let newest = &mut self.0.lock()[0];
-        newest[List::Busiest as usize].add(who, [1, denied.into()], |_| redact);
+    pub fn matched(&self, caller: Caller, denied: bool, redact: bool) {
+        let [newest, ..] = &mut *self.0.lock();
+        newest.busiest.add(caller, Counts { calls: 1, denied: denied.into() }, |_| redact);
         if denied {
-            newest[List::Denied as usize].add(who, [0, 1], |_| redact);
+            newest.denied.add(caller, Counts { calls: 0, denied: 1 }, |_| redact);
         }
     }
 
-    pub fn unmatched(&self, who: Who, is_secret: impl Fn(&Entry) -> bool) {
-        self.0.lock()[0][List::Unmatched as usize].add(who, [1, 0], is_secret);
+    pub fn unmatched(&self, caller: Caller, is_secret: impl Fn(&Entry) -> bool) {
+        let [newest, ..] = &mut *self.0.lock();
+        newest.unmatched.add(caller, Counts { calls: 1, denied: 0 }, is_secret);
     }
 }
 
+/// Every thread's tracker.
 #[derive(Default)]
 pub struct Top(Mutex<Vec<Arc<Tracker>>>);
 
@@ -60,80 +79,92 @@ pub struct TopCaller {
 impl Top {
     pub const ROTATION: Duration = Duration::from_secs(60);
 
-    /// `size` is how many callers each of its lists has room for.
+    /// A tracker for one more thread, with room for `size` callers in each list. None if that is 0.
     pub fn tracker(&self, size: usize) -> Option<Arc<Tracker>> {
-        let make =
-            || Tracker(Mutex::new([(); GENERATIONS].map(|()| [(); 3].map(|()| Tally::new(size)))));
-        (size > 0).then(|| Arc::new(make())).inspect(|tracker| self.0.lock().push(tracker.clone()))
+        if size == 0 {
+            return None;
+        }
+        let list = || HeavyHitters::new(size);
+        let generation = |_| Lists { busiest: list(), denied: list(), unmatched: list() };
+        let tracker = Arc::new(Tracker(Mutex::new(std::array::from_fn(generation))));
+        self.0.lock().push(tracker.clone());
+        Some(tracker)
     }
 
+    /// Empties the oldest generation, and makes it the newest.
     pub fn rotate(&self) {
         for tracker in self.0.lock().iter() {
             let mut generations = tracker.0.lock();
             generations.rotate_right(1);
-            generations[0].iter_mut().for_each(Tally::clear);
+            let [newest, ..] = &mut *generations;
+            newest.busiest.clear();
+            newest.denied.clear();
+            newest.unmatched.clear();
         }
     }
 
     pub fn report(&self) -> TopReport {
         let trackers = self.0.lock().clone();
-        let list = |list: List| -> Vec<Tallied> {
-            let generations =
-                trackers.iter().flat_map(|one| (0..GENERATIONS).map(move |age| (one, age)));
-            generations
-                .flat_map(|(one, age)| {
-                    one.0.lock()[age][list as usize].iter().cloned().collect::<Vec<_>>()
-                })
-                .collect()
-        };
-        TopReport::of(1, [List::Denied, List::Busiest, List::Unmatched].map(list))
+        let mut all = Lists::<Vec<_>>::default();
+        for tracker in &trackers {
+            for age in 0..GENERATIONS {
+                // Locked for one list at a time, so that the thread's calls wait only briefly.
+                all.busiest.extend(tracker.0.lock()[age].busiest.iter().cloned());
+                all.denied.extend(tracker.0.lock()[age].denied.iter().cloned());
+                all.unmatched.extend(tracker.0.lock()[age].unmatched.iter().cloned());
+            }
+        }
+        TopReport::rank(1, all)
     }
 }
 
 impl TopReport {
+    /// One report from those of several replicas.
     pub fn merge(reports: Vec<Self>) -> Self {
-        let (replicas, mut lists) = (reports.len(), [(); 3].map(|()| Vec::new()));
-        let tallied = |one: TopCaller| Tallied {
-            domain: one.domain,
-            descriptor: one.descriptor,
-            counts: [one.calls, one.denied],
-        };
-        for Self { denied, busiest, unmatched, .. } in reports {
-            for (all, own) in lists.iter_mut().zip([denied, busiest, unmatched]) {
-                all.extend(own.into_iter().map(tallied));
-            }
+        let replicas = reports.len();
+        let mut all = Lists::<Vec<_>>::default();
+        for report in reports {
+            all.busiest.extend(report.busiest.into_iter().map(Counted::from));
+            all.denied.extend(report.denied.into_iter().map(Counted::from));
+            all.unmatched.extend(report.unmatched.into_iter().map(Counted::from));
         }
-        Self::of(replicas, lists)
+        Self::rank(replicas, all)
     }
 
-    fn of(replicas: usize, [denied, busiest, unmatched]: [Vec<Tallied>; 3]) -> Self {
-        let busiest = heaviest(busiest, usize::MAX, |counts| counts[0]);
-        let calls_of = |own: &Tallied| {
+    fn rank(replicas: usize, lists: Lists<Vec<Counted<Counts>>>) -> Self {
+        let busiest = heaviest(lists.busiest, usize::MAX, |counts| counts.calls);
+        let mut denied = heaviest(lists.denied, SHOWN, |counts| counts.denied);
+        let unmatched = heaviest(lists.unmatched, SHOWN, |counts| counts.calls);
+        // That list counts only denials, so a caller's calls come from the busiest, if it is there.
+        for Counted { domain, descriptor, counts } in &mut denied {
             let same = busiest
                 .iter()
-                .find(|one| (&one.domain, &one.descriptor) == (&own.domain, &own.descriptor));
-            same.map_or(0, |one| one.counts[0]).max(own.counts[0]).max(own.counts[1])
+                .find(|busy| busy.domain == *domain && busy.descriptor == *descriptor);
+            let calls = same.map_or(0, |busy| busy.counts.calls);
+            counts.calls = calls.max(counts.calls).max(counts.denied);
+        }
+        let shown = |list: Vec<Counted<Counts>>| {
+            list.into_iter().take(SHOWN).map(TopCaller::from).collect()
         };
-        let caller = |calls, one: &Tallied| TopCaller {
-            domain: one.domain.clone(),
-            descriptor: one.descriptor.clone(),
-            calls,
-            denied: one.counts[1],
-        };
-        let as_counted = |one: &Tallied| caller(one.counts[0], one);
         Self {
             replicas,
             window_seconds: GENERATIONS as u64 * Top::ROTATION.as_secs(),
-            denied: heaviest(denied, SHOWN, |counts| counts[1])
-                .iter()
-                .map(|one| caller(calls_of(one), one))
-                .collect(),
-            busiest: busiest.iter().take(SHOWN).map(as_counted).collect(),
-            unmatched: heaviest(unmatched, SHOWN, |counts| counts[0])
-                .iter()
-                .map(as_counted)
-                .collect(),
+            denied: shown(denied),
+            busiest: shown(busiest),
+            unmatched: shown(unmatched),
         }
+    }
+}
+
+impl From<TopCaller> for Counted<Counts> {
+    fn from(TopCaller { domain, descriptor, calls, denied }: TopCaller) -> Self {
+        Self { domain, descriptor, counts: Counts { calls, denied } }
+    }
+}
+
+impl From<Counted<Counts>> for TopCaller {
+    fn from(Counted { domain, descriptor, counts }: Counted<Counts>) -> Self {
+        Self { domain, descriptor, calls: counts.calls, denied: counts.denied }
     }
 }
 
@@ -144,9 +175,14 @@ mod tests {
 
     #[test]
     fn threads_are_summed_and_old_minutes_go() {
-        let (top, entries) = (Top::default(), entries("k=v"));
+        let top = Top::default();
+        let entries = entries("k=v");
         for denied in [false, true] {
-            top.tracker(8).unwrap().matched(Who { domain: b"d", entries: &entries }, denied, false);
+            top.tracker(8).unwrap().matched(
+                Caller { domain: b"d", entries: &entries },
+                denied,
+                false,
+            );
         }
         for _ in 0..GENERATIONS {
             assert!(matches!(top.report().denied[..], [TopCaller { calls: 2, denied: 1, .. }]));

@@ -33,14 +33,15 @@ impl Tracer {
     }
 
     pub fn start(&self, name: &str, traceparent: Option<&str>) -> Option<OpenSpan<'_>> {
-        let (trace, parent) = match traceparent.and_then(read_traceparent) {
-            Some((trace, parent, sampled)) => sampled.then_some((trace, Some(parent)))?,
-            None => (fastrand::f64() < self.sample_ratio).then(|| (fastrand::u128(1..), None))?,
+        let parent = traceparent.and_then(Parent::parse);
+        let trace_id = match &parent {
+            Some(parent) => parent.sampled.then_some(parent.trace_id)?,
+            None => (fastrand::f64() < self.sample_ratio).then(|| fastrand::u128(1..))?,
         };
         let span = Span {
-            trace_id: Bytes::copy_from_slice(&trace.to_be_bytes()),
+            trace_id: Bytes::copy_from_slice(&trace_id.to_be_bytes()),
             span_id: Bytes::copy_from_slice(&fastrand::u64(1..).to_be_bytes()),
-            parent_span_id: parent.into_iter().flat_map(u64::to_be_bytes).collect(),
+            parent_span_id: parent.iter().flat_map(|parent| parent.span_id.to_be_bytes()).collect(),
             name: name.to_owned(),
             kind: SERVER_KIND,
             start_time_unix_nano: 1000 * self.clock.now(),
@@ -72,13 +73,30 @@ pub(super) fn attribute(key: &str, value: impl Into<String>) -> Attribute {
     Attribute { key: key.to_owned(), value: Some(Value { string_value: Some(value.into()) }) }
 }
 
-/// W3C's `VERSION-TRACE-PARENT-FLAGS`.
-fn read_traceparent(text: &str) -> Option<(u128, u64, bool)> {
-    let mut fields = text.split('-');
-    let mut next =
-        |digits| u128::from_str_radix(fields.next().filter(|one| one.len() == digits)?, 16).ok();
-    let (version, trace, parent, flags) = (next(2)?, next(32)?, next(16)?, next(2)?);
-    (version != 0xff && trace != 0 && parent != 0).then_some((trace, parent as u64, flags & 1 == 1))
+/// The caller's span.
+struct Parent {
+    trace_id: u128,
+    span_id: u64,
+    sampled: bool,
+}
+
+impl Parent {
+    /// Reads W3C's `traceparent` header: `VERSION-TRACE-SPAN-FLAGS`, in hexadecimal.
+    fn parse(text: &str) -> Option<Self> {
+        let mut fields = text.split('-');
+        let mut next = |digits| {
+            u128::from_str_radix(fields.next().filter(|field| field.len() == digits)?, 16).ok()
+        };
+        let version = next(2)?;
+        let trace_id = next(32)?;
+        let span_id = next(16)? as u64;
+        let sampled = next(2)? & 1 == 1;
+        (version != 0xff && trace_id != 0 && span_id != 0).then_some(Self {
+            trace_id,
+            span_id,
+            sampled,
+        })
+    }
 }
 
 #[cfg(test)]

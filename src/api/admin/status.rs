@@ -7,6 +7,7 @@ use crate::{
     api::reply::{Reply, reply},
     limiter::Shared,
     policy::Rule,
+    telemetry::Decisions,
     time::{self, SECOND},
 };
 
@@ -34,10 +35,11 @@ pub fn rules(shared: &Shared, in_redis: bool, most: usize) -> Json {
     let mut counted: Vec<_> =
         rules.policy.rules.iter().map(|rule| (rule, rules.stats.decisions(rule))).collect();
     if counted.len() > most {
-        counted.sort_by_key(|(_, counts)| std::cmp::Reverse(counts.iter().sum::<u64>()));
+        counted.sort_by_key(|(_, decisions)| std::cmp::Reverse(decisions.total()));
         counted.truncate(most);
     }
-    let describe = |(rule, [allowed, denied, shadow_denied, degraded]): (&Rule, [u64; 4])| {
+    let describe = |(rule, decisions): (&Rule, Decisions)| {
+        let Decisions { allowed, denied, shadow_denied, degraded } = decisions;
         let limits = rule.limits.iter().map(|limit| {
             json!({ "name": &*limit.public_name, "algorithm": limit.rate.algorithm.name(), "words": limit.in_words() })
         });

@@ -6,26 +6,29 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{
-    Aside, CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY,
+    CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY, Stage,
     bursts::{Admission, Bursts},
 };
 use crate::{
     limiter::{Applied, Limiter, Request, Rules},
     policy::{Entry, PolicySet},
-    telemetry::{Tally, Who, heaviest, write_entries},
+    telemetry::{Caller, HeavyHitters, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
 };
 
-pub struct Contender {
+pub struct PolicyRun {
     name: String,
     limiter: Arc<Limiter>,
     rules: Arc<Rules>,
     clock: Clock,
+    /// By rule id.
     by_rule: Vec<RuleOutcome>,
-    totals: [u64; 3],
+    admitted: u64,
+    denied: u64,
+    unmatched: u64,
     first_unmatched: Option<String>,
-    bursts: Aside<Bursts, Admission>,
-    denied: Tally,
+    bursts: Stage<Bursts, Admission>,
+    denied_callers: HeavyHitters<u64>,
     until_sweep: usize,
 }
 
@@ -35,12 +38,12 @@ pub struct Outcome {
     pub name: String,
     pub admitted: u64,
     pub denied: u64,
-    /// Descriptors.
+    /// Descriptors that matched no rule.
     pub unmatched: u64,
-    /// One of them, and why.
+    /// The first of them, and why it did not match.
     pub first_unmatched: Option<String>,
     pub rules: Vec<RuleOutcome>,
-    pub hardest_hit: Vec<Caller>,
+    pub hardest_hit: Vec<CallerCalls>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -49,7 +52,7 @@ pub struct RuleOutcome {
     pub domain: String,
     pub rule: String,
     pub admitted: u64,
-    /// By this rule. A call that only another rule denies counts in neither.
+    /// Denied by this rule. A call that only another rule denies is neither admitted nor denied here.
     pub denied: u64,
     pub shadow_denied: u64,
     pub delayed: u64,
@@ -60,26 +63,29 @@ pub struct RuleOutcome {
 }
 
 #[derive(Serialize)]
-pub struct Caller {
+pub struct CallerCalls {
     pub domain: String,
     pub descriptor: String,
     pub calls: u64,
 }
 
-impl Contender {
+impl PolicyRun {
     pub fn new(name: impl Into<String>, policy: PolicySet) -> Result<Self> {
-        let (by_rule, clock) = (vec![RuleOutcome::default(); policy.rules.len()], Clock::manual());
+        let by_rule = vec![RuleOutcome::default(); policy.rules.len()];
+        let clock = Clock::manual();
         let limiter = Limiter::offline(policy, clock.clone())?;
         Ok(Self {
             name: name.into(),
             rules: limiter.shared.rules(),
             limiter,
             clock,
-            bursts: Aside::new(Bursts::new(by_rule.len()), Bursts::add),
+            bursts: Stage::new(Bursts::new(by_rule.len()), Bursts::add),
             by_rule,
-            totals: [0; 3],
+            admitted: 0,
+            denied: 0,
+            unmatched: 0,
             first_unmatched: None,
-            denied: Tally::new(CALLERS_TRACKED),
+            denied_callers: HeavyHitters::new(CALLERS_TRACKED),
             until_sweep: SWEEP_EVERY,
         })
     }
@@ -93,38 +99,41 @@ impl Contender {
         self.clock.set(at);
         self.sweep();
         let (decision, call) = self.limiter.decide_in_memory(&self.rules, request);
-        self.totals[usize::from(!decision.allowed)] += 1;
-        for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
+        self.admitted += u64::from(decision.allowed);
+        self.denied += u64::from(!decision.allowed);
+        for (descriptor, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             let Some(rule) = matched.rule else {
-                self.totals[2] += 1;
+                self.unmatched += 1;
                 self.first_unmatched.get_or_insert_with(|| {
-                    let (policy, mut text) = (&self.rules.policy, String::new());
-                    write_entries(&mut text, &asked.entries, |entry| policy.is_secret(entry));
+                    let policy = &self.rules.policy;
+                    let mut text = String::new();
+                    write_entries(&mut text, &descriptor.entries, |entry| policy.is_secret(entry));
                     format!(
                         "{text}: {}",
-                        policy.trail(&request.domain, &asked.entries).miss.unwrap_or_default()
+                        policy.trail(&request.domain, &descriptor.entries).miss.unwrap_or_default()
                     )
                 });
                 continue;
             };
-            let (own, limits) = (&mut self.by_rule[rule.id], decision.limits_of(matched));
-            own.shadow_denied +=
-                u64::from(limits.iter().any(|one| !one.enforced && !one.reading.fits));
+            let outcome = &mut self.by_rule[rule.id];
+            let limits = decision.limits_of(matched);
+            outcome.shadow_denied +=
+                u64::from(limits.iter().any(|limit| !limit.enforced && !limit.reading.fits));
             if !decision.allowed {
                 if limits.iter().any(Applied::denies) {
-                    own.denied += 1;
-                    self.denied.add(
-                        Who { domain: &request.domain, entries: &asked.entries },
-                        [1, 0],
+                    outcome.denied += 1;
+                    self.denied_callers.add(
+                        Caller { domain: &request.domain, entries: &descriptor.entries },
+                        1,
                         |_| rule.redact,
                     );
                 }
                 continue;
             }
-            own.admitted += 1;
-            own.delayed += u64::from(decision.delay > 0);
-            own.longest_delay_seconds =
-                own.longest_delay_seconds.max(decision.delay as f64 / SECOND as f64);
+            outcome.admitted += 1;
+            outcome.delayed += u64::from(decision.delay > 0);
+            outcome.longest_delay_seconds =
+                outcome.longest_delay_seconds.max(decision.delay as f64 / SECOND as f64);
             if let Some(first) = limits.first().filter(|first| first.cost > 0 && !first.refund) {
                 self.bursts.push(Admission {
                     rule: rule.id,
@@ -150,14 +159,14 @@ impl Contender {
 
     pub(super) fn finish(self) -> Outcome {
         let worst_bursts = self.bursts.finish().worst;
-        let met = self
+        let used = self
             .rules
             .policy
             .rules
             .iter()
             .zip(self.by_rule)
-            .filter(|(_, own)| own.admitted + own.denied > 0);
-        let named = met.map(|(rule, own)| RuleOutcome {
+            .filter(|(_, outcome)| outcome.admitted + outcome.denied > 0);
+        let named = used.map(|(rule, outcome)| RuleOutcome {
             domain: rule.domain.to_string(),
             rule: rule.label.to_string(),
             worst_burst: worst_bursts[rule.id],
@@ -166,21 +175,21 @@ impl Contender {
                 .first()
                 .map(|limit| format_span(limit.rate.period))
                 .unwrap_or_default(),
-            ..own
+            ..outcome
         });
         let hardest =
-            heaviest(self.denied.iter().cloned(), CALLERS_SHOWN, |counts| counts[0]).into_iter();
-        let hardest_hit = hardest.map(|one| Caller {
-            domain: one.domain,
-            descriptor: one.descriptor,
-            calls: one.counts[0],
+            heaviest(self.denied_callers.iter().cloned(), CALLERS_SHOWN, |calls| calls).into_iter();
+        let hardest_hit = hardest.map(|caller| CallerCalls {
+            domain: caller.domain,
+            descriptor: caller.descriptor,
+            calls: caller.counts,
         });
-        let [admitted, denied, unmatched] = self.totals;
+
         Outcome {
             name: self.name,
-            admitted,
-            denied,
-            unmatched,
+            admitted: self.admitted,
+            denied: self.denied,
+            unmatched: self.unmatched,
             first_unmatched: self.first_unmatched,
             rules: named.collect(),
             hardest_hit: hardest_hit.collect(),

@@ -10,18 +10,19 @@ use std::{
 const CHUNK: usize = 1024;
 const CHUNKS_WAITING: usize = 4;
 
-pub struct Aside<Stage, Item> {
+/// Feeds items, a chunk at a time, to a thread that owns `State`.
+pub struct Stage<State, Item> {
     chunk: Vec<Item>,
     chunks: SyncSender<Vec<Item>>,
-    thread: JoinHandle<Stage>,
+    thread: JoinHandle<State>,
 }
 
-impl<Stage: Send + 'static, Item: Send + 'static> Aside<Stage, Item> {
-    pub fn new(mut stage: Stage, take: fn(&mut Stage, &Item)) -> Self {
+impl<State: Send + 'static, Item: Send + 'static> Stage<State, Item> {
+    pub fn new(mut state: State, process: fn(&mut State, &Item)) -> Self {
         let (chunks, received) = mpsc::sync_channel::<Vec<Item>>(CHUNKS_WAITING);
         let thread = thread::spawn(move || {
-            received.into_iter().flatten().for_each(|item| take(&mut stage, &item));
-            stage
+            received.into_iter().flatten().for_each(|item| process(&mut state, &item));
+            state
         });
         Self { chunk: Vec::new(), chunks, thread }
     }
@@ -34,8 +35,8 @@ impl<Stage: Send + 'static, Item: Send + 'static> Aside<Stage, Item> {
         }
     }
 
-    /// The stage, once it has taken every item.
-    pub fn finish(self) -> Stage {
+    /// The state, once every item has been processed.
+    pub fn finish(self) -> State {
         self.chunks.send(self.chunk).ok();
         drop(self.chunks);
         self.thread.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
