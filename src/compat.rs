@@ -39,7 +39,7 @@ use crate::{
 pub fn settings(env: &Environment, native: &NativeFlags, base: Settings) -> Result<Settings> {
     let near_limit_ratio = env.parse("NEAR_LIMIT_RATIO", 0.8)?;
     let stats = Arc::new(Stats::new(near_limit_ratio, env.pairs("EXTRA_TAGS", ':')?));
-    let redis = stores::settings(env, native, base.redis)?;
+    let stores = stores::settings(env, native, base.stores)?;
     let merges_domains = env.flag("MERGE_DOMAIN_CONFIG")?;
     let max_age =
         native.get("max_connection_age").map_or_else(|| listeners::max_connection_age(env), Ok)?;
@@ -59,8 +59,8 @@ pub fn settings(env: &Environment, native: &NativeFlags, base: Settings) -> Resu
         },
         otlp: telemetry::otlp(env, native, base.otlp)?,
         health: health_rules(env)?,
-        quirks: Some(Arc::new(GoQuirks::new(env, stats.clone(), redis.len())?)),
-        redis,
+        quirks: Some(Arc::new(GoQuirks::new(env, stats.clone(), &stores)?)),
+        stores,
         response_hook: Some(Arc::new(GoResponses::new(env, stats.clone())?)),
         pages: page_listeners(env, &stats)?,
         background_tasks: statsd_task(env, stats)?.into_iter().collect(),

@@ -1,17 +1,14 @@
 //! One decision from end to end: match, ask the store, fall back, count.
 
-mod arrears;
+mod chain;
 mod decision;
-mod denial_cache;
 mod explain;
-mod leases;
 mod overrides;
-mod parts;
 mod plan;
 mod queueing;
 mod record;
 mod request;
-mod reservation;
+mod reservations;
 mod shared;
 
 #[cfg(test)]
@@ -29,57 +26,85 @@ mod tests;
 
 use std::sync::Arc;
 
-use futures_util::future::{join_all, try_join_all};
-use tokio_util::task::TaskTracker;
+use futures_util::{
+    FutureExt,
+    future::{join_all, try_join_all},
+};
 
+use self::{
+    chain::Chain,
+    overrides::Overrides,
+    reservations::{Reservations, Settler, key_of},
+};
 pub use self::{
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     request::{Descriptor, RateOverride, Request},
-    shared::{Quirks, Rules, Settings, Shared},
+    shared::{Quirks, RuleCounters, Rules, Settings, Shared},
 };
-use self::{parts::Parts, reservation::SlotGuard};
 use crate::{
+    background::{Background, Upkeep},
     policy::PolicySet,
-    store::{Call, Failure, Store, Verdict},
+    store::{Call, Catalog, Failure},
     telemetry::{Metrics, Tracker},
-    time::{self, Clock, Instant},
+    time::{self, Clock},
 };
 
+/// One thread's limiter.
 pub struct Limiter {
     pub shared: Arc<Shared>,
-    pub store: Store,
-    /// Settles and top-ups, which outlive their calls.
-    background: TaskTracker,
+    pub overrides: Arc<Overrides>,
+    chain: Chain,
+    reservations: Arc<Reservations>,
+    /// What outlives its call: settles, top-ups, give-backs and late verdicts.
+    background: Background,
     callers: Option<Arc<Tracker>>,
 }
 
 impl Limiter {
-    pub fn new(shared: Arc<Shared>, store: Store) -> Arc<Self> {
-        let callers = shared.top.tracker(shared.settings.top_size);
-        Arc::new(Self { shared, store, background: TaskTracker::new(), callers })
+    /// Returns once the first attempts to reach the stores have ended, either way.
+    pub async fn connect(shared: Arc<Shared>) -> Arc<Self> {
+        let (background, hits) = (Background::default(), shared.metrics.denial_cache_hits.clone());
+        let chain = Chain::connect(&shared.catalog, &shared.chain, hits, &background).await;
+        let overrides = Overrides { table: shared.overrides.clone(), stores: chain.stores.clone() };
+        let reservations = Reservations {
+            table: shared.reservations.clone(),
+            stores: chain.stores.clone(),
+            arrears: chain.arrears.clone(),
+            background: background.clone(),
+        };
+        Arc::new(Self {
+            callers: shared.top.tracker(shared.settings.top_size),
+            overrides: overrides.into(),
+            reservations: reservations.into(),
+            shared,
+            chain,
+            background,
+        })
     }
 
-    /// For tools, with budgets in memory.
+    /// For tools, with every store in memory.
     pub fn offline(policy: PolicySet, clock: Clock) -> anyhow::Result<Arc<Self>> {
-        let shared = Shared::new(Settings::OFFLINE, clock, Metrics::new()?);
-        shared.replace_policy(policy);
-        let store = Store::Memory(shared.memory.clone());
-        Ok(Self::new(Arc::new(shared), store))
+        let metrics = Metrics::new()?;
+        let catalog = Catalog::offline(clock.clone(), &metrics);
+        let shared = Shared::new(Settings::OFFLINE, catalog, clock, metrics);
+        shared.replace_policy(policy)?;
+        let limiter = Self::connect(Arc::new(shared)).now_or_never();
+        limiter.ok_or_else(|| anyhow::anyhow!("memory needs no connecting"))
     }
 
-    /// Counts nothing and opens no reservation, so slots stay taken until `hold` ends.
+    /// Counts nothing and opens no reservation, so permits stay taken until `hold` ends.
     pub fn decide_in_memory<'r>(
         &self,
         rules: &'r Rules,
         request: &Request,
     ) -> (Decision<'r>, Call) {
         let (mut decision, call) = plan::plan(self, rules, request);
-        decision.conclude(&call, self.shared.memory.decide(&call));
+        decision.conclude(&call, &self.shared.catalog.memory.decide_now(&call));
         (decision, call)
     }
 
-    /// Fails only if the store does and a limit says `on_store_failure: error`.
+    /// Fails only if a store does and a limit says `on_store_failure: error`.
     pub async fn decide<'r>(
         self: &Arc<Self>,
         rules: &'r Rules,
@@ -90,40 +115,34 @@ impl Limiter {
             Box::pin(self.settle_descriptors(request)).await;
         }
         let (mut decision, call) = plan::plan(self, rules, request);
-        let call = Arc::new(call);
-        let mut slots = SlotGuard::new(self, &call);
-        let mut result = Ok(());
-        if !call.checks.is_empty() {
-            let limits = &mut decision.limits;
-            let leases = matches!(self.store, Store::Redis(_))
-                && limits.iter().any(|one| one.limit.lease.is_some());
-            let verdict;
-            (verdict, result) = match leases {
-                true => Box::pin(self.consult_with_leases(&call, limits, request.deadline)).await,
-                false => self.consult(&call, limits.iter_mut(), request.deadline).await,
-            };
+        let (mut decided, mut error) = (None, None);
+        if !call.items.is_empty() {
+            let call = Arc::new(call);
+            let verdict = &decided.insert(self.chain.decide(&call, request.deadline).await).verdict;
             decision.conclude(&call, verdict);
-        }
-        if !decision.allowed && !decision.is_degraded() {
-            slots.disarm();
-        }
-        if decision.allowed
-            && result.is_ok()
-            && decision.limits.iter().any(|one| one.hold().is_some())
-        {
-            decision.reservation = Box::pin(self.reserve(&decision, &call, request.deadline)).await;
+            if decision.is_degraded() {
+                record::count_failures(&shared.catalog, &call, verdict);
+                // A denial stands: an error would let Envoy admit what a `closed` limit refuses.
+                error =
+                    decision.error(verdict).filter(|_| decision.allowed && !shared.settings.shadow);
+            }
+            let holds = decision.limits.iter().any(|applied| applied.hold().is_some());
+            if holds && decision.allowed && error.is_none() {
+                let opening = self.reservations.open(&decision, &call, verdict, request.deadline);
+                decision.reservation = Box::pin(opening).await;
+            }
         }
         record::record(self, rules, request, &decision);
         if shared.settings.shadow {
             decision.waive();
         }
         shared.metrics.call_duration.record(time::now() - started);
-        result?;
+        error.map_or(Ok(()), Err)?;
         if !request.no_wait {
             shared.queueing.hold(std::mem::take(&mut decision.delay), request.deadline).await;
         }
-        if decision.reservation.is_some() {
-            slots.disarm();
+        if let Some(decided) = decided.as_mut().filter(|_| decision.reservation.is_some()) {
+            decided.keep_permits();
         }
         Ok(decision)
     }
@@ -137,69 +156,64 @@ impl Limiter {
                 *cost = cost.or(descriptor.has_own_cost.then_some(descriptor.cost));
             }
         }
-        let settling = join_all(costs.into_iter().map(|(id, cost)| self.settle(id, cost)));
+        let settle = |(id, cost)| self.settle_for(Settler::CannotRetry, id, cost);
+        let settling = join_all(costs.into_iter().map(settle));
         match request.deadline {
             Some(deadline) => drop(tokio::time::timeout_at(deadline, settling).await),
             None => drop(settling.await),
         }
     }
 
-    /// `limits` are those of the call's checks.
-    async fn consult<'a, 'r: 'a>(
-        &self,
-        call: &Arc<Call>,
-        limits: impl Iterator<Item = &'a mut Applied<'r>>,
-        deadline: Option<Instant>,
-    ) -> (Verdict, Result<(), Failure>) {
-        let Shared { arrears, denials, clock, metrics, .. } = &*self.shared;
-        let stamp = denials.stamp(call);
-        let owe = |index, cost, mark| arrears.add(call, index, cost, mark, &self.store);
-        if let Some(verdict) = denials.answer(call, stamp, clock, owe) {
-            metrics.denial_cache_hits.increment(1);
-            return (verdict, Ok(()));
-        }
-        arrears.pay(call, &self.store);
-        let group = self.store.group_of(&call.keys[0]);
-        let whole = match call.keys[1..].iter().all(|key| self.store.group_of(key) == group) {
-            true => Some(self.store.decide(call, deadline).await),
-            false => None,
-        };
-        let (mut verdict, result) = match whole {
-            Some(Ok(verdict)) => (verdict, Ok(())),
-            failed => {
-                let parts = Parts::new(self, call, limits.collect(), deadline);
-                Box::pin(parts.decide(failed.and_then(Result::err))).await
-            }
-        };
-        denials.learn(call, &mut verdict, stamp, clock);
-        (verdict, result)
+    /// False if the reservation is not open. It is carried through even if the future is dropped.
+    pub fn settle(
+        self: &Arc<Self>,
+        id: &[u8],
+        cost: Option<u64>,
+    ) -> impl Future<Output = Result<bool, Failure>> + use<> {
+        self.settle_for(Settler::CanRetry, id, cost)
+    }
+
+    fn settle_for(
+        self: &Arc<Self>,
+        settler: Settler,
+        id: &[u8],
+        cost: Option<u64>,
+    ) -> impl Future<Output = Result<bool, Failure>> + use<> {
+        let (limiter, key) = (self.clone(), key_of(id));
+        self.background.uncancellable(async move {
+            let settled = limiter.reservations.settle(key, cost, settler).await;
+            limiter.shared.metrics.settled(settled.ok());
+            settled
+        })
+    }
+
+    pub async fn renew(&self, id: &[u8]) -> Result<bool, Failure> {
+        self.reservations.renew(key_of(id)).await
     }
 
     /// Makes the budgets of a call full again, and gives their limits' names.
     pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<String>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
-        for key in &call.keys {
-            self.shared.arrears.take(key);
-            self.shared.leases.forget(key);
-        }
-        for store in self.stores() {
-            try_join_all((0..call.keys.len()).map(|index| store.forget(&call, index))).await?;
-        }
-        call.keys.iter().for_each(|key| self.shared.denials.void(key));
+        try_join_all(call.items.iter().map(|item| self.chain.forget(item))).await?;
         Ok(decision.limits.iter().map(|applied| applied.limit.public_name.to_string()).collect())
     }
 
-    /// Waits until the store has heard everything.
-    pub async fn finish(&self) {
-        self.background.close();
-        self.background.wait().await;
-        self.store.flush().await;
+    /// Starts what is done by the clock rather than for a call. One limiter does it for all threads.
+    pub async fn start_upkeep(&self, upkeep: &mut Upkeep) {
+        self.overrides.start_upkeep(upkeep).await;
+        self.reservations.start_upkeep(upkeep);
+        self.chain.start_upkeep(upkeep).await;
     }
 
-    /// Writes the costs that the denial cache has skipped.
-    pub async fn write_arrears(&self) {
-        for calls in self.shared.arrears.take_all().chunks(1024) {
-            join_all(calls.iter().map(|call| self.store.decide(call, None))).await;
-        }
+    /// Waits until the stores have heard all that this thread has for them.
+    pub async fn finish(&self) {
+        self.background.finish().await;
+        self.chain.stores.flush().await;
+    }
+
+    /// Leaves the stores owed nothing, once the upkeep has stopped and every thread has finished.
+    pub async fn close(&self) {
+        self.background.finish().await;
+        self.chain.close().await;
     }
 }

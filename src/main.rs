@@ -4,6 +4,7 @@
 
 mod algorithm;
 mod api;
+mod background;
 mod cli;
 mod compat;
 mod limiter;
@@ -11,6 +12,7 @@ mod net;
 mod policy;
 mod proto;
 mod server;
+mod sharded;
 mod simulate;
 mod store;
 mod telemetry;

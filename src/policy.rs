@@ -11,6 +11,7 @@ mod precheck;
 mod problem;
 mod rate;
 mod schema;
+mod stores;
 mod trail;
 mod words;
 mod yaml;
@@ -31,6 +32,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     problem::{Origin, Problem},
+    stores::{DEFAULT_STORE, StoreName},
     yaml::read_plain_yaml,
 };
 use crate::algorithm::Algorithm;
@@ -56,6 +58,8 @@ pub struct PolicySet {
     all_domains: Vec<Domain>,
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
+    /// The stores that limits name, the default aside.
+    pub stores: Vec<StoreName>,
     pub warnings: Vec<Problem>,
     /// The keys of the rules with `redact`, as [`normalize_key`] gives them.
     secret_keys: HashSet<Vec<u8>>,

@@ -1,6 +1,5 @@
 //! The running service: listeners, worker threads, reloads and the drain.
 
-mod chores;
 mod connection;
 mod connection_table;
 mod listener;
@@ -23,27 +22,29 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-use self::{
-    chores::Chores,
-    connection::Protocol,
-    connection_table::ConnectionTable,
-    listener::Listener,
-    reload::Certificates,
-    worker::{WorkerContext, Workers},
-};
 pub use self::{
     connection::Lifetime,
     policy_files::PolicyFiles,
     settings::{BackgroundTask, Compile, PageListener, PolicySource, Settings, compile},
     xds::XdsSettings,
 };
+use self::{
+    connection::Protocol,
+    connection_table::ConnectionTable,
+    listener::Listener,
+    reload::Certificates,
+    worker::{WorkerContext, Workers},
+};
 use crate::{
     api::{AdminAuth, Readiness},
-    limiter::Shared,
-    store::Deployment,
-    telemetry::{Metrics, Tracer},
+    background::Upkeep,
+    limiter::{Limiter, Shared},
+    store::{Catalog, MemoryStore},
+    telemetry::{Metrics, Top, Tracer},
     time::Clock,
 };
+
+const READINESS_INTERVAL: Duration = Duration::from_millis(200);
 
 /// Serves until SIGTERM or SIGINT.
 pub fn run(mut settings: Settings) -> Result<()> {
@@ -94,7 +95,9 @@ struct Server {
     context: WorkerContext,
     workers: Arc<Workers>,
     accepting_grpc: JoinHandle<()>,
-    chores: Chores,
+    /// The limiter that does the upkeep for all threads.
+    limiter: Arc<Limiter>,
+    upkeep: Upkeep,
     background_tasks: JoinSet<()>,
     stop_background_tasks: CancellationToken,
 }
@@ -105,23 +108,23 @@ impl Server {
         let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
         let http_listeners = bind_http_listeners(settings).await?;
         let context = build_context(settings, shared.clone()).await?;
-        let (workers, chores) =
-            tokio::join!(Workers::start(settings.threads, context.clone()), async {
-                Chores::start(context.limiter().await, context.readiness.clone()).await
-            });
+        let (workers, (limiter, upkeep)) =
+            tokio::join!(Workers::start(settings.threads, context.clone()), start_upkeep(&context));
         let workers = Arc::new(workers?);
         context.readiness.update(&shared).await;
 
         let address_of = |name| {
             http_listeners.iter().find(|http| http.name == name).map(|http| &http.listener.address)
         };
-        let in_memory = || "memory: budgets are this process's own, and end with it".to_owned();
+        for store in &settings.stores[1..] {
+            tracing::info!(name = store.name, store = store.location.to_string(), "named store");
+        }
         tracing::info!(
             grpc = grpc.address,
             http = address_of("http"),
             admin = address_of("admin"),
             metrics = address_of("metrics"),
-            store = settings.redis.first().map_or_else(in_memory, |redis| redis.url.to_string()),
+            store = settings.stores[0].location.to_string(),
             tls = settings.tls.is_some(),
             rules = shared.rules().policy.rules.len(),
             threads = settings.threads,
@@ -142,7 +145,8 @@ impl Server {
             context,
             workers,
             accepting_grpc,
-            chores,
+            limiter,
+            upkeep,
             background_tasks,
             stop_background_tasks,
         })
@@ -164,8 +168,9 @@ impl Server {
             }
         }
         self.stop_background_tasks.cancel();
+        drop(self.upkeep);
         let finishing =
-            async { tokio::join!(self.chores.finish(), self.background_tasks.join_all()) };
+            async { tokio::join!(self.limiter.close(), self.background_tasks.join_all()) };
         timeout(drain_timeout / 4, finishing).await.ok();
         tracing::info!("stopped");
     }
@@ -173,7 +178,10 @@ impl Server {
 
 /// Builds the state that all workers share, and starts following the policy's files or xDS.
 fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
-    let mut shared = Shared::new(settings.limiter, Clock::anchored(), Metrics::new()?);
+    let (clock, metrics) = (Clock::anchored(), Metrics::new()?);
+    let memory = MemoryStore::new(settings.limiter.memory, clock.clone());
+    let catalog = Catalog::open(&settings.stores, memory, &metrics)?;
+    let mut shared = Shared::new(settings.limiter, catalog, clock, metrics);
     shared.metrics.with(|| gauge!("penstock_config_last_reload_successful").set(1));
     shared.quirks = settings.quirks.clone();
     if let Some(otlp) = settings.otlp.take() {
@@ -191,6 +199,18 @@ fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
         }
     }
     Ok(shared)
+}
+
+async fn start_upkeep(context: &WorkerContext) -> (Arc<Limiter>, Upkeep) {
+    let (shared, mut upkeep) = (&context.shared, Upkeep::default());
+    let limiter = Limiter::connect(shared.clone()).await;
+    limiter.start_upkeep(&mut upkeep).await;
+    upkeep.every(READINESS_INTERVAL, &Arc::new(context.clone()), |context| async move {
+        context.readiness.update(&context.shared).await;
+    });
+    upkeep.every(Top::ROTATION, shared, |shared| async move { shared.top.rotate() });
+    upkeep.sweep(shared, |shared| shared.metrics.upkeep());
+    (limiter, upkeep)
 }
 
 struct HttpListener {
@@ -223,11 +243,7 @@ async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
 async fn build_context(settings: &Settings, shared: Arc<Shared>) -> Result<WorkerContext> {
     let tls =
         settings.tls.clone().map(|tls| Certificates::follow(tls, shared.clone())).transpose()?;
-    let mut redis = Vec::new();
-    for settings in &settings.redis {
-        settings.check_files()?;
-        redis.push(Deployment::start(settings.clone(), shared.metrics.store.clone()).await);
-    }
+    shared.catalog.start().await;
     let connections = ConnectionTable::new(settings.max_connections);
     let scrape = Arc::new({
         let shared = shared.clone();
@@ -239,7 +255,6 @@ async fn build_context(settings: &Settings, shared: Arc<Shared>) -> Result<Worke
     let readiness = Readiness::new(settings.health).await;
     Ok(WorkerContext {
         shared,
-        redis,
         readiness,
         scrape,
         response_hook: settings.response_hook.clone(),

@@ -6,6 +6,7 @@ mod logging;
 mod metrics;
 mod otlp;
 mod rule_stats;
+mod store_metrics;
 mod top;
 mod tracer;
 
@@ -17,9 +18,10 @@ pub use self::{
     denial_log::{Denial, LogCap},
     heavy_hitters::{Caller, HeavyHitters, heaviest},
     logging::{LogFormat, LogSettings},
-    metrics::{Metrics, Outage, Shed, StoreMetrics},
+    metrics::{Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     rule_stats::{Decisions, Outcome, PolicyStats, label},
+    store_metrics::{FailureLabel, Outage, StoreMetrics},
     top::{Top, TopCaller, TopReport, Tracker},
     tracer::{OpenSpan, Tracer},
 };

@@ -87,6 +87,10 @@ impl Kind {
         self.charges() == Charges::ByPermit
     }
 
+    pub fn has_windows(self) -> bool {
+        self.charges() == Charges::ByWindow
+    }
+
     /// Reads what [`Mark::number`] gave.
     pub fn mark(self, number: u64) -> Option<Mark> {
         match self.charges() {

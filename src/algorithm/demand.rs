@@ -63,6 +63,13 @@ impl Terms {
         terms
     }
 
+    /// A check that fits or does not whatever its budget holds, and charges nothing.
+    pub fn foregone(self, fits: bool) -> Self {
+        let capacity = if fits { MAX_USED } else { 0 };
+        let blank = Self::of_past_charge(Kind::FixedWindow, self.period, capacity, 0);
+        Self { shadow: self.shadow, capacity, ..blank }
+    }
+
     /// All that amending a charge needs of its terms.
     pub fn of_past_charge(kind: Kind, period: Micros, rate: u64, ceiling: u64) -> Self {
         let read = Demand {

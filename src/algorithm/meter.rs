@@ -40,6 +40,26 @@ impl Meter {
         Self::open(self.state.clone(), self.cycle, self.now + elapsed)
     }
 
+    pub fn moment(&self) -> Micros {
+        self.now
+    }
+
+    /// How long a check must wait, if it does not fit once `elapsed` has passed and `more` has been
+    /// charged. It can only be longer if others have charged too.
+    pub fn foresee(&self, terms: &Terms, elapsed: Micros, more: u64) -> Option<Wait> {
+        let mut later = self.later(elapsed);
+        let AnyState::Reported(report) = &self.state else {
+            later.charge(&terms.marked(None).topping_up(more));
+            return (!later.judge(terms)).then(|| later.retry(terms));
+        };
+        let Some(level) = terms.level() else { return Some(Wait::Never) };
+        let fits_at = if terms.kind.has_permits() { self.now + SECOND } else { report.fits_at };
+        if report.used > level && later.now < fits_at {
+            return Some(Wait::For(later.until(fits_at)));
+        }
+        (more > 0 && report.used.saturating_add(more) > level).then_some(Wait::UNKNOWN)
+    }
+
     pub fn used(&self) -> u64 {
         self.state.with(|state| state.used(self.cycle.period, self.now))
     }

@@ -120,6 +120,10 @@ impl Terms {
         Self { action: Action::ChargeAlways, cost: cost.min(MAX_USED), ..self }
     }
 
+    pub fn add_cost(&mut self, more: u64) {
+        self.cost = self.cost.saturating_add(more).min(MAX_USED);
+    }
+
     pub fn marked(self, mark: Option<Mark>) -> Self {
         Self { mark, ..self }
     }

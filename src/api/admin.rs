@@ -20,7 +20,6 @@ use crate::{
     limiter::Limiter,
     policy::{Entry, PolicySet, Rule},
     proto::v1,
-    store::Store,
     telemetry::shown_entries,
 };
 
@@ -59,9 +58,8 @@ impl AdminApi {
                     .query()
                     .and_then(|query| query.strip_prefix("most=")?.parse().ok());
                 let shared = shared.clone();
-                let in_redis = matches!(limiter.store, Store::Redis(_));
                 reply::run_blocking(move || {
-                    reply::json(&status::rules(&shared, in_redis, most.unwrap_or(usize::MAX)))
+                    reply::json(&status::rules(&shared, most.unwrap_or(usize::MAX)))
                 })
                 .await?
             }

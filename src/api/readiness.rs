@@ -63,7 +63,7 @@ impl Readiness {
         let loaded = shared.rules();
         let lacking = (rules.needs_policy && loaded.loaded_at.is_none())
             || (rules.needs_domain && loaded.policy.domains().is_empty())
-            || (rules.needs_store && !shared.metrics.store.is_up());
+            || (rules.needs_store && !shared.catalog.all_are_up());
         let ready = !lacking && !self.draining.load(Relaxed);
         if self.ready.swap(ready, Relaxed) != ready {
             self.set_grpc_status(if ready {

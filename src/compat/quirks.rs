@@ -1,22 +1,22 @@
 //! Where the Go service decides otherwise: its keys, its months and its switches.
 
-use std::{any::Any, num::NonZeroU16, sync::Arc};
+use std::{num::NonZeroU16, ops::Range, sync::Arc};
 
 use anyhow::Result;
 
-use super::{Environment, stats::Stats};
+use super::{Environment, stats::Stats, stores::PER_SECOND};
 use crate::{
     algorithm::Action,
-    limiter::{Decision, Matched, Quirks, Request},
-    policy::{BudgetKey, Calendar, Entry, Limit, PolicySet},
-    store::{Alias, Call},
+    limiter::{Decision, Matched, Quirks, Request, RuleCounters},
+    policy::{Calendar, Entry, Limit, PolicySet, Rule},
+    store::{Call, ClassicKey, Item, Location, StoreId, StoreSettings},
     time::{Clock, Micros, SECOND},
 };
 
 pub struct GoQuirks {
     /// `CACHE_KEY_PREFIX`, unless the Go service's keys are turned off.
     key_prefix: Option<String>,
-    has_per_second_store: bool,
+    per_second_store: Option<StoreId>,
     calendar_month: Option<Calendar>,
     stops_increment: bool,
     all_quota: bool,
@@ -25,12 +25,16 @@ pub struct GoQuirks {
 }
 
 impl GoQuirks {
-    pub fn new(env: &Environment, stats: Arc<Stats>, stores: usize) -> Result<Self> {
-        let classic_keys = env.flag_or("PENSTOCK_CLASSIC_KEYS", true)? && stores > 0;
+    pub fn new(env: &Environment, stats: Arc<Stats>, stores: &[StoreSettings]) -> Result<Self> {
+        let has_redis = matches!(stores[0].location, Location::Redis(_));
+        let classic_keys = env.flag_or("PENSTOCK_CLASSIC_KEYS", true)? && has_redis;
         let calendar_month = env.flag("USE_CALENDAR_MONTH_RATE_LIMIT")?;
         Ok(Self {
             key_prefix: classic_keys.then(|| env.text("CACHE_KEY_PREFIX", "")),
-            has_per_second_store: stores > 1,
+            per_second_store: stores
+                .iter()
+                .position(|store| store.name == PER_SECOND)
+                .map(StoreId::at),
             calendar_month: Calendar::parse("month in UTC").filter(|_| calendar_month),
             stops_increment: env.flag("STOP_CACHE_KEY_INCREMENT_WHEN_OVERLIMIT")?,
             all_quota: env.flag("QUOTA_MODE")?,
@@ -39,13 +43,9 @@ impl GoQuirks {
         })
     }
 
-    fn plan_classic(
-        &self,
-        call: &mut Call,
-        index: usize,
-        name: impl FnOnce(&str, Micros) -> Option<Vec<u8>>,
-    ) {
-        let (terms, now) = (&mut call.checks[index].terms, self.clock.now());
+    /// Gives the item's window.
+    fn plan_classic(&self, item: &mut Item) -> Range<Micros> {
+        let (terms, now) = (&mut item.check.terms, self.clock.now());
         let mut window = now - now % terms.period..now - now % terms.period + terms.period;
         if let Some(month) =
             self.calendar_month.as_ref().filter(|month| month.period() == terms.period)
@@ -55,11 +55,10 @@ impl GoQuirks {
         if self.stops_increment && terms.action == Action::ChargeAlways {
             terms.action = Action::ChargeOverrun;
         }
-        let store = u8::from(self.has_per_second_store && terms.period == SECOND);
-        if let Some(name) = self.key_prefix.as_ref().and_then(|prefix| name(prefix, window.start)) {
-            call.rename(index, Alias { name: name.into(), end: window.end });
+        if terms.period == SECOND && item.place.store == StoreId::DEFAULT {
+            item.place.store = self.per_second_store.unwrap_or(StoreId::DEFAULT);
         }
-        call.keys[index] = BudgetKey { store, ..call.keys[index] };
+        window
     }
 
     fn plan_quotas(&self, request: &Request, decision: &Decision, call: &mut Call) {
@@ -68,7 +67,9 @@ impl GoQuirks {
             decision.descriptors.iter().any(|one| one.limits.is_empty() && !one.unlimited);
         for ((number, matched), asked) in (1..).zip(&decision.descriptors).zip(&request.descriptors)
         {
-            for check in call.checks[matched.limits.clone()].iter_mut().filter(|_| !asked.refund) {
+            for Item { check, .. } in
+                call.items[matched.limits.clone()].iter_mut().filter(|_| !asked.refund)
+            {
                 check.quota = NonZeroU16::new(number);
                 check.terms.shadow |= one_passes;
             }
@@ -77,11 +78,11 @@ impl GoQuirks {
 }
 
 impl Quirks for GoQuirks {
-    fn loaded(&self, policy: &PolicySet) -> Box<dyn Any + Send + Sync> {
+    fn policy_loaded(&self, policy: &PolicySet) -> Box<dyn RuleCounters> {
         Box::new(self.stats.of_policy(policy))
     }
 
-    fn refused(&self) {
+    fn policy_refused(&self) {
         self.stats.refused_policy();
     }
 
@@ -89,13 +90,17 @@ impl Quirks for GoQuirks {
         for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             for index in matched.limits.clone() {
                 let limit = &decision.limits[index].limit;
-                if limit.is_classic() && limit.hold.is_none() {
-                    self.plan_classic(call, index, |prefix, start| {
-                        is_shared_with_go(limit, matched).then(|| {
-                            let patterns = matched.rule.filter(|_| asked.rate.is_none());
-                            key_name(prefix, &request.domain, &asked.entries, patterns, start)
-                        })
-                    });
+                if !limit.is_classic() || limit.hold.is_some() {
+                    continue;
+                }
+                let item = &mut call.items[index];
+                let window = self.plan_classic(item);
+                if let Some(prefix) =
+                    self.key_prefix.as_ref().filter(|_| is_shared_with_go(limit, matched))
+                {
+                    let rule = matched.rule.filter(|_| asked.rate.is_none());
+                    let parts = keys_and_values(&asked.entries, rule);
+                    item.move_to(ClassicKey::new(prefix, &request.domain, parts, window));
                 }
             }
         }
@@ -110,23 +115,13 @@ fn is_shared_with_go(limit: &Limit, matched: &Matched) -> bool {
     matched.limits.len() == 1 && limit.has_plain_budget()
 }
 
-fn key_name(
-    prefix: &str,
-    domain: &[u8],
-    entries: &[Entry],
-    rule: Option<&crate::policy::Rule>,
-    start: Micros,
-) -> Vec<u8> {
-    let mut name = Vec::with_capacity(96);
-    name.extend_from_slice(prefix.as_bytes());
-    name.extend_from_slice(domain);
-    for (position, entry) in entries.iter().enumerate() {
+/// A pattern with `share_threshold` stands in for the value that it matched.
+fn keys_and_values<'a>(
+    entries: &'a [Entry],
+    rule: Option<&'a Rule>,
+) -> impl Iterator<Item = &'a [u8]> {
+    entries.iter().enumerate().flat_map(move |(position, entry)| {
         let pattern = rule.and_then(|rule| rule.path[position].shared_pattern());
-        for part in [&b"_"[..], &entry.key, b"_", pattern.map_or(&entry.value[..], str::as_bytes)] {
-            name.extend_from_slice(part);
-        }
-    }
-    name.push(b'_');
-    name.extend_from_slice(itoa::Buffer::new().format(start / SECOND).as_bytes());
-    name
+        [&entry.key[..], pattern.map_or(&entry.value[..], str::as_bytes)]
+    })
 }

@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 
 use super::mapper::Series;
 use crate::{
-    limiter::{Applied, Decision, Descriptor, Request, Rules},
+    limiter::{Applied, Decision, Descriptor, Request, RuleCounters, Rules},
     policy::{Entry, PolicySet, Rule},
     telemetry::shown,
 };
@@ -86,8 +86,35 @@ impl Counter {
 /// Counters whose names differ only in their endings: [`OF_RULES`] or [`OF_DOMAINS`].
 type Family = Arc<[Counter]>;
 
-/// Each rule's counters, by its id.
-pub struct RuleCounters(Vec<Family>);
+pub struct PolicyCounters {
+    stats: Arc<Stats>,
+    /// By the rule's id.
+    by_rule: Vec<Family>,
+}
+
+impl RuleCounters for PolicyCounters {
+    fn count(&self, request: &Request, decision: &Decision) {
+        let (Some(domain), stats) = (decision.domain, &self.stats) else { return };
+        for (descriptor, matched) in request.descriptors.iter().zip(&decision.descriptors) {
+            let Some(applied) =
+                decision.tightest_of(matched).filter(|limit| limit.is_measured() && !limit.refund)
+            else {
+                continue;
+            };
+            let named = caller_key(&domain.name, matched.rule, descriptor)
+                .and_then(|key| stats.named_by_caller(&key, OF_RULES));
+            match named.as_ref().or(matched.rule.map(|rule| &self.by_rule[rule.id])) {
+                Some(counters) => stats.add_hits(counters, applied),
+                None => {
+                    let other = format!("{}.other", sanitize(&domain.name));
+                    let counters =
+                        stats.get_or_create(&mut stats.families.write(), other, OF_RULES);
+                    stats.add_hits(&counters, applied);
+                }
+            }
+        }
+    }
+}
 
 pub struct Stats {
     near_limit_ratio: f32,
@@ -122,7 +149,7 @@ impl Stats {
     }
 
     /// Rules that remain keep their counts, and so do the names that callers made under them.
-    pub fn of_policy(&self, policy: &PolicySet) -> RuleCounters {
+    pub fn of_policy(self: &Arc<Self>, policy: &PolicySet) -> PolicyCounters {
         self.service.policy_loaded.add(1);
         let keys: Vec<_> = policy.rules.iter().map(|rule| sanitize(&key_of(rule, None))).collect();
         let mut families = self.families.write();
@@ -130,9 +157,8 @@ impl Stats {
         families.retain(|_, all| {
             Arc::strong_count(all) > 1 || all.iter().any(|counter| counter.count.load(Relaxed) > 0)
         });
-        RuleCounters(
-            keys.into_iter().map(|key| self.get_or_create(&mut families, key, OF_RULES)).collect(),
-        )
+        let by_rule = keys.into_iter().map(|key| self.get_or_create(&mut families, key, OF_RULES));
+        PolicyCounters { stats: self.clone(), by_rule: by_rule.collect() }
     }
 
     pub fn refused_policy(&self) {
@@ -172,35 +198,15 @@ impl Stats {
         if decision.waived {
             self.service.global_shadow.add(1);
         }
-        let Some(domain) = decision.domain else {
+        if decision.domain.is_none() {
             let other =
                 || self.get_or_create(&mut self.families.write(), "other".into(), OF_DOMAINS);
             let counters = self
                 .named_by_caller(&shown(&request.domain, false), OF_DOMAINS)
                 .unwrap_or_else(other);
             counters.iter().for_each(|counter| counter.add(request.descriptors.len() as u64));
-            return;
-        };
-        let by_rule = rules.annex.downcast_ref::<RuleCounters>();
-        for (descriptor, matched) in request.descriptors.iter().zip(&decision.descriptors) {
-            let Some(applied) =
-                decision.tightest_of(matched).filter(|limit| limit.is_measured() && !limit.refund)
-            else {
-                continue;
-            };
-            let named = caller_key(&domain.name, matched.rule, descriptor)
-                .and_then(|key| self.named_by_caller(&key, OF_RULES));
-            match named.as_ref().or(matched.rule.zip(by_rule).map(|(rule, all)| &all.0[rule.id])) {
-                Some(counters) => self.add_hits(counters, applied),
-                None => {
-                    let other = format!("{}.other", sanitize(&domain.name));
-                    self.add_hits(
-                        &self.get_or_create(&mut self.families.write(), other, OF_RULES),
-                        applied,
-                    );
-                }
-            }
         }
+        rules.drop_in_counters.as_ref().inspect(|counters| counters.count(request, decision));
     }
 
     fn add_hits(&self, counters: &[Counter], applied: &Applied) {

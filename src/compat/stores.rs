@@ -1,13 +1,16 @@
 //! The Go service's Redis servers: the main one, and one for per-second limits.
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 use super::{Environment, NativeFlags};
 use crate::{
-    store::{RedisSettings, RedisUrl},
+    store::{Location, RedisSettings, RedisUrl, StoreSettings},
     tls::{ClientTls, Identity},
 };
+
+/// The name of the store that takes the classic limits of a second.
+pub const PER_SECOND: &str = "per_second";
 
 /// The main Redis, unless `PENSTOCK_REDIS` names another or none.
 pub fn default_redis_url(env: &Environment, native: &NativeFlags) -> Result<Option<RedisUrl>> {
@@ -17,13 +20,13 @@ pub fn default_redis_url(env: &Environment, native: &NativeFlags) -> Result<Opti
     (!native.is_set("redis")).then(|| url(env, "REDIS")).transpose()
 }
 
-/// `stores` is what the native flags make of [`default_redis_url`], and is empty for memory.
+/// `stores` is what the native flags make of [`default_redis_url`].
 pub fn settings(
     env: &Environment,
     native: &NativeFlags,
-    mut stores: Vec<RedisSettings>,
-) -> Result<Vec<RedisSettings>> {
-    let Some(main) = stores.first_mut() else { return Ok(stores) };
+    mut stores: Vec<StoreSettings>,
+) -> Result<Vec<StoreSettings>> {
+    let Location::Redis(main) = &mut stores[0].location else { return Ok(stores) };
     if let Some(prefix) = env.get("CACHE_KEY_PREFIX").filter(|_| !native.is_set("key_prefix")) {
         // Braces would change which Redis Cluster slot a key falls in.
         main.key_prefix = prefix.replace(['{', '}'], "") + "penstock";
@@ -31,8 +34,13 @@ pub fn settings(
     main.tls = tls(env, main.tls.clone())?;
     if env.flag("REDIS_PERSECOND")? {
         let url = url(env, "REDIS_PERSECOND")?;
-        let per_second = RedisSettings { url, password_file: None, ..main.clone() };
-        stores.push(per_second);
+        let per_second = RedisSettings { url, password_file: None, ..(**main).clone() };
+        ensure!(
+            stores.iter().all(|store| store.name != PER_SECOND),
+            "REDIS_PERSECOND and PENSTOCK_STORE both give the store {PER_SECOND:?}"
+        );
+        let location = Location::Redis(per_second.into());
+        stores.push(StoreSettings { name: PER_SECOND.into(), location });
     }
     Ok(stores)
 }

@@ -2,11 +2,11 @@
 
 use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
-use super::queueing::Place;
+use super::queueing::Ticket;
 use crate::{
-    algorithm::{self, Reading, Wait},
+    algorithm::{Reading, Wait},
     policy::{Domain, HeaderFamilies, Limit, Rule},
-    store::{Call, Verdict},
+    store::{Call, Failure, Verdict},
     time::Micros,
 };
 
@@ -23,8 +23,8 @@ pub struct Decision<'r> {
     /// One for each descriptor.
     pub descriptors: Vec<Matched<'r>>,
     pub limits: Vec<Applied<'r>>,
-    /// The call's place among those that may be held, if it has a limit that queues.
-    pub(super) place: Place,
+    /// Lets the call be held, if it has a limit that queues.
+    pub(super) ticket: Ticket,
 }
 
 /// What one descriptor matched.
@@ -45,7 +45,7 @@ pub struct Applied<'r> {
     pub reading: Reading,
     /// False for a shadow.
     pub enforced: bool,
-    /// The store gave no verdict, so the reading is the limit's `on_store_failure` answer.
+    /// The store gave no verdict, so the reading has no figures.
     pub degraded: bool,
 }
 
@@ -85,17 +85,26 @@ impl<'r> Decision<'r> {
         self.limits.iter().any(|applied| applied.degraded)
     }
 
-    pub(super) fn conclude(&mut self, call: &Call, verdict: Verdict) {
+    pub(super) fn conclude(&mut self, call: &Call, verdict: &Verdict) {
         self.allowed = verdict.allowed;
         if !verdict.allowed {
-            self.retry = algorithm::retry_time(call.checks.iter().zip(&verdict.readings));
+            self.retry = verdict.retry_time(call);
         }
-        for (applied, reading) in self.limits.iter_mut().zip(verdict.readings) {
+        for (applied, outcome) in self.limits.iter_mut().zip(&verdict.outcomes) {
+            let reading = outcome.reading;
             applied.reading = reading;
+            applied.degraded = outcome.degraded().is_some();
             if verdict.allowed && applied.enforced && reading.charged && applied.cost > 0 {
                 self.delay = self.delay.max(reading.delay);
             }
         }
+    }
+
+    /// The failure that an enforced limit wants the caller told of.
+    pub(super) fn error(&self, verdict: &Verdict) -> Option<Failure> {
+        let enforced = self.limits.iter().zip(&verdict.outcomes).filter(|(own, _)| own.enforced);
+        let mut degraded = enforced.filter_map(|(_, outcome)| outcome.degraded());
+        degraded.find(|degraded| degraded.is_error).map(|degraded| degraded.failure)
     }
 
     /// Makes every limit a shadow, after the fact.

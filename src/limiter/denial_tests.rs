@@ -25,7 +25,7 @@ async fn the_denial_cache_answers_as_the_store_would() {
             // As the server does, twice a second.
             if now / 500 > before / 500 {
                 rig.at(&format!("{}ms", (before / 500 + 1) * 500));
-                rig.limiters[1].write_arrears().await;
+                rig.limiters[1].chain.arrears.pay_all().await;
             }
             rig.at(&format!("{now}ms"));
             rig.ask(&request(&call)).await;
@@ -46,7 +46,7 @@ async fn a_cached_denial_respects_cost_overrides_refunds_and_reloads() {
     rig.expect(&[("0s", "k", "retry 1h"), ("0s", "k@6/1h", "ok 0"), ("0s", "k*-2", "ok 1")]).await;
     rig.expect(&[("0s", "k", "ok 0"), ("0s", "k", "retry 1h")]).await;
     for limiter in &rig.limiters {
-        limiter.shared.replace_policy(crate::policy::testing::rules(&rule(7)));
+        limiter.shared.replace_policy(crate::policy::testing::rules(&rule(7))).unwrap();
     }
     rig.expect(&[("0s", "k", "ok 1")]).await;
     assert_eq!(rig.decisions("k", "denied"), Some(3.0), "counts outlive a reload");
@@ -66,7 +66,7 @@ async fn any_other_call_on_a_budget_counts_the_costs_that_were_skipped() {
     assert_eq!(rig.admitted("k=c", 10).await, 2);
     rig.expect(&[("0s", "k=c*-9", "ok 1")]).await;
     for limiter in &rig.limiters {
-        limiter.shared.replace_policy(crate::policy::testing::rules(&rules(13)));
+        limiter.shared.replace_policy(crate::policy::testing::rules(&rules(13))).unwrap();
     }
     assert_eq!(rig.admitted("k=a", 10).await, 3);
 }

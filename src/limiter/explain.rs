@@ -1,14 +1,12 @@
 //! What a call would meet, and why. It charges nothing.
 
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 
 use super::{Applied, Descriptor, Limiter, Matched, Request, Rules, plan::plan};
 use crate::{
-    algorithm::{Action, Terms},
+    algorithm::{Action, Reading, Terms},
     policy::PolicySet,
-    store::Call,
+    store::{Call, Item},
     telemetry::{shown, write_entries},
     time::SECOND,
 };
@@ -66,7 +64,7 @@ impl Limiter {
             for index in matched.limits.clone() {
                 let mut limit = describe(&decision.limits[index]);
                 if with_state {
-                    self.read_state(&call, index, &decision.limits[index], &mut limit).await;
+                    self.read_state(&call.items[index], &decision.limits[index], &mut limit).await;
                 }
                 explained.limits.push(limit);
             }
@@ -75,18 +73,12 @@ impl Limiter {
         Explanation { descriptors }
     }
 
-    async fn read_state(
-        &self,
-        call: &Call,
-        index: usize,
-        applied: &Applied<'_>,
-        limit: &mut ExplainedLimit,
-    ) {
-        let read = Terms { action: Action::ChargeAdmitted, cost: 0, ..call.checks[index].terms };
-        limit.redis_key = self.store.name_of(call, index);
-        match self.store.decide(&Arc::new(call.part([(index, read)])), None).await {
+    async fn read_state(&self, item: &Item, applied: &Applied<'_>, limit: &mut ExplainedLimit) {
+        let read = Terms { action: Action::ChargeAdmitted, cost: 0, ..*item.terms() };
+        limit.redis_key = self.chain.stores.of(item).name_of(item);
+        match self.chain.arrears.decide(&Call::single(item.with_terms(read))).await {
             Ok(verdict) => {
-                let (remaining, reset) = (verdict.readings[0].remaining, verdict.readings[0].reset);
+                let Reading { remaining, reset, .. } = verdict.outcomes[0].reading;
                 let reset_seconds = reset as f64 / SECOND as f64;
                 limit.state = Some(BudgetState {
                     limit: applied.limit.rate.quota(),

@@ -26,7 +26,7 @@ const RULES: &str = "\
 #[tokio::test]
 async fn format_version_1_is_what_is_written() {
     let rig = Rig::start(RULES).await;
-    let (limiter, server) = (&rig.limiters[1], &rig.twins.server);
+    let (limiter, server) = (&rig.limiters[1], &rig.server);
     let rules = limiter.shared.rules();
     // For the slot's mark.
     fastrand::seed(1);
@@ -35,7 +35,8 @@ async fn format_version_1_is_what_is_written() {
     let key = Owners::new("test", &entries("k=v"), &[]).descriptor_digest()
         ^ rules.policy.rules[0].limits[0].override_tag;
     limiter
-        .edit_override(key, Edit::Set(Allowance { limit: 9, expires: Micros::MAX }, b"about"))
+        .overrides
+        .edit(key, Edit::Set(Allowance { limit: 9, expires: Micros::MAX }, b"about"))
         .await
         .unwrap();
 

@@ -1,27 +1,22 @@
 //! Leases, on replicas that share one Redis.
 
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::Arc;
 
 use fastrand::Rng;
 
 use super::{
-    Limiter, Shared,
-    testing::{Rig, SETTINGS, request},
+    Limiter,
+    testing::{Rig, request},
     tests::outcome,
 };
-use crate::{policy::testing::rules, telemetry::Metrics};
 
 const STRICT: &str = "- { key: strict, rate_limit: { algorithm: sliding_log, limit: 3, per: 1d } }";
 
 async fn mesh(limit: &str) -> (Rig, [Arc<Limiter>; 2]) {
     let text = format!("- {{ key: k, rate_limit: {{ {limit} }} }}\n{STRICT}");
     let rig = Rig::start(&text).await;
-    let replicas = [(); 2].map(|()| {
-        let shared = Shared::new(SETTINGS, rig.twins.clock.clone(), Metrics::new().unwrap());
-        shared.replace_policy(rules(&text));
-        shared.replicas.store(2, Relaxed);
-        Limiter::new(Arc::new(shared), rig.twins.redis.clone())
-    });
+    let replicas = [rig.replica(&text).await, rig.replica(&text).await];
+    replicas.iter().for_each(|replica| replica.shared.catalog.stores[0].set_replicas(2));
     (rig, replicas)
 }
 
@@ -42,14 +37,14 @@ async fn a_lease_is_spent_with_no_round_trip_and_what_is_idle_goes_back() {
     assert_eq!(admitted(&own, "k", 11).await, 11);
     assert_eq!(outcome(&other, &request("k*0")).await, "ok 899");
     rig.at("999ms");
-    own.return_leases(false).await;
+    own.chain.leases.give_back_idle().await;
     assert_eq!(outcome(&own, &request("k")).await, "ok 988");
     rig.at("2s");
-    own.return_leases(false).await;
+    own.chain.leases.give_back_idle().await;
     assert_eq!(outcome(&other, &request("k*0")).await, "ok 988");
 
     admitted(&own, "k", 1).await;
-    rig.twins.server.process.kill();
+    rig.stop_redis().await;
     assert_eq!(outcome(&own, &request("k*40")).await, "ok 947");
 }
 
@@ -74,7 +69,7 @@ async fn the_mesh_never_spends_more_than_the_limit_and_at_last_spends_all() {
             }
             for replica in &replicas {
                 replica.finish().await;
-                replica.return_leases(true).await;
+                replica.chain.leases.give_back_all().await;
             }
             assert_eq!(
                 spent + admitted(&replicas[0], &format!("k={seed}"), 90).await,
@@ -93,7 +88,7 @@ async fn a_windows_lease_ends_with_the_window() {
     rig.at("60s");
     assert_eq!(admitted(&other, "k*100", 1).await, 1);
     assert_eq!(admitted(&own, "k", 1).await, 0);
-    own.return_leases(true).await;
+    own.chain.leases.give_back_all().await;
     assert_eq!(admitted(&own, "k", 1).await, 0, "nothing goes back to a later window");
 }
 
@@ -102,7 +97,7 @@ async fn a_lease_keeps_calls_all_or_nothing_and_yields_to_other_numbers() {
     let (_rig, [own, _]) = mesh("algorithm: token_bucket, limit: 100, per: 1d, lease: 20").await;
     assert_eq!(admitted(&own, "k strict", 10).await, 3);
     assert_eq!(admitted(&own, "k@3/1d", 1).await, 0);
-    own.return_leases(true).await;
+    own.chain.leases.give_back_all().await;
     assert_eq!(outcome(&own, &request("k*0")).await, "ok 97");
 }
 
@@ -115,6 +110,23 @@ async fn a_replicas_own_lease_never_denies_a_call_that_fits() {
         {
             assert_eq!(outcome(&own, &request(call)).await, format!("ok {left}"), "{algorithm}");
             own.finish().await;
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_budget_that_a_call_names_twice_is_leased_whole_or_not_at_all() {
+    for algorithm in ["fixed_window", "token_bucket"] {
+        let (rig, _) = mesh("unlimited: true").await;
+        let rule = format!(
+            "- {{ key: k, rate_limit: {{ algorithm: {algorithm}, limit: 20, per: 1d, lease: 4 }} }}"
+        );
+        let own = rig.replica(&rule).await;
+        for spent in 0..=20 {
+            let call = format!("k={spent}");
+            assert_eq!(admitted(&own, &call, spent).await, spent as u64);
+            let pairs = admitted(&own, &format!("{call} {call}"), 11).await;
+            assert_eq!(pairs, (20 - spent as u64) / 2, "{algorithm} after {spent}");
         }
     }
 }

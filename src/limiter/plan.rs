@@ -1,20 +1,18 @@
-//! From a request to the checks that the store must decide. It counts and charges nothing.
+//! From a request to the items that the store must decide. It counts and charges nothing.
 
 use std::{borrow::Cow, num::NonZeroU16};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Place};
+use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Ticket};
 use crate::{
-    algorithm::{
-        Action, Algorithm, Check, Demand, Kind, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait,
-    },
+    algorithm::{Action, Algorithm, Check, Demand, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait},
     policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
-    store::Call,
+    store::{BudgetId, Call, Handling, Item, Place, StoreId},
     time::{self, MILLISECOND, Micros},
 };
 
-/// A decision that so far allows the call, and the checks for each of its limits.
+/// A decision that so far allows the call, and an item for each of its limits.
 pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Decision<'r>, Call) {
     let domain = rules.policy.domain(&request.domain);
     let matched = |descriptor: &Descriptor| Matched {
@@ -33,9 +31,10 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
     });
     let mut planner = Planner {
         limiter,
+        rules,
         replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
         request,
-        place: Place::Unneeded,
+        ticket: Ticket::Unneeded,
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
         limits: Vec::with_capacity(descriptors.len()),
@@ -53,7 +52,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
-    let Planner { limits, mut call, place, .. } = planner;
+    let Planner { limits, mut call, ticket, .. } = planner;
     let (allowed, waived, retry, reservation) = (true, false, Wait::NONE, None);
     let decision = Decision {
         allowed,
@@ -64,7 +63,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         domain,
         descriptors,
         limits,
-        place,
+        ticket,
     };
     if let Some(quirks) = &limiter.shared.quirks {
         quirks.plan(request, &decision, &mut call);
@@ -86,11 +85,12 @@ fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
 
 struct Planner<'r, 'l> {
     limiter: &'l Limiter,
+    rules: &'r Rules,
     replaced: HashSet<&'r str>,
     request: &'l Request,
-    place: Place,
+    ticket: Ticket,
     /// What the call so far asks of each budget.
-    asked: HashMap<BudgetKey, u64>,
+    asked: HashMap<BudgetId, u64>,
     repeats_possible: bool,
     limits: Vec<Applied<'r>>,
     call: Call,
@@ -110,11 +110,11 @@ impl<'r> Planner<'r, '_> {
         let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
         let mut own =
             owners(rule.filter(|rule| rule.shares_threshold).map_or(&[], |rule| &rule.path));
-        let (overrides, store) = (&self.limiter.shared.overrides, &self.limiter.store);
+        let overrides = &self.limiter.overrides;
         let overridden = (!overrides.is_empty()).then(|| own.descriptor_digest());
         let mut limits = rule.into_iter().flat_map(|rule| &*rule.limits).map(|limit| {
             let key = overridden.map(|digest| digest ^ limit.override_tag);
-            match key.and_then(|key| overrides.get(key, || store.now())) {
+            match key.and_then(|key| overrides.get(key)) {
                 Some(number) => Cow::Owned(limit.with_rate(number, limit.rate.period)),
                 None => Cow::Borrowed(limit),
             }
@@ -148,9 +148,10 @@ impl<'r> Planner<'r, '_> {
     ) {
         let cost = limit.cost.filter(|_| descriptor.cost > 0).unwrap_or(descriptor.cost);
         let action = if descriptor.refund { Action::Refund } else { limit.charge };
+        let store = limit.store.map_or(StoreId::DEFAULT, |index| self.rules.store_ids[index]);
         let mut ahead = 0;
         if self.repeats_possible && !descriptor.refund {
-            let asked = self.asked.entry(key).or_default();
+            let asked = self.asked.entry(BudgetId { key, store }).or_default();
             ahead = std::mem::replace(asked, asked.saturating_add(cost));
         }
         let demand = Demand {
@@ -162,13 +163,23 @@ impl<'r> Planner<'r, '_> {
         };
         let mut terms = Terms::new(&limit.rate, demand);
         if let Some(calendar) = &limit.calendar {
-            terms.edges = calendar.edges(self.limiter.store.now());
+            terms.edges = calendar.edges(self.limiter.chain.stores.get(store).now());
         }
-        if terms.kind == Kind::Concurrency && !descriptor.refund {
+        if terms.kind.has_permits() && !descriptor.refund {
             terms.mark = Some(Mark::new_permit());
         }
-        self.call.estimated.extend(limit.hold.map(|_| self.limits.len()));
-        self.call.push(key, Check { terms, quota });
+        let usual_answer = self.limiter.shared.settings.on_store_failure;
+        self.call.items.push(Item {
+            key,
+            check: Check { terms, quota },
+            place: Place { store, classic_key: None },
+            handling: Handling {
+                on_failure: limit.on_store_failure.unwrap_or(usual_answer),
+                lease: limit.lease,
+                estimated: limit.hold.is_some(),
+                is_too_far: false,
+            },
+        });
         self.limits.push(Applied {
             headers,
             cost,
@@ -185,11 +196,11 @@ impl<'r> Planner<'r, '_> {
         if !queues || self.request.no_wait {
             return Micros::MAX;
         }
-        if matches!(self.place, Place::Unneeded) {
-            self.place = self.limiter.shared.queueing.place();
+        if matches!(self.ticket, Ticket::Unneeded) {
+            self.ticket = self.limiter.shared.queueing.ticket();
         }
-        match (&self.place, self.request.deadline) {
-            (Place::Refused, _) => 0,
+        match (&self.ticket, self.request.deadline) {
+            (Ticket::Refused, _) => 0,
             // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
             (_, Some(deadline)) => time::micros(deadline - time::now()) / MILLISECOND * MILLISECOND,
             (_, None) => Micros::MAX,

@@ -8,13 +8,13 @@ use tokio_util::sync::CancellationToken;
 use crate::time::{self, Instant, Micros};
 
 pub struct Queueing {
-    places: Arc<Semaphore>,
+    tickets: Arc<Semaphore>,
     size: usize,
     released: CancellationToken,
 }
 
-/// Taken before the store is asked, so that a call which cannot be held takes no slot either.
-pub enum Place {
+/// Taken before the store is asked, so that a call which cannot be held takes no turn either.
+pub enum Ticket {
     Unneeded,
     Taken {
         _permit: OwnedSemaphorePermit,
@@ -26,16 +26,16 @@ pub enum Place {
 impl Queueing {
     pub fn new(size: usize) -> Self {
         let size = size.min(Semaphore::MAX_PERMITS);
-        Self { places: Arc::new(Semaphore::new(size)), size, released: CancellationToken::new() }
+        Self { tickets: Arc::new(Semaphore::new(size)), size, released: CancellationToken::new() }
     }
 
-    pub fn place(&self) -> Place {
-        let permit = self.places.clone().try_acquire_owned();
-        permit.map_or(Place::Refused, |_permit| Place::Taken { _permit })
+    pub fn ticket(&self) -> Ticket {
+        let permit = self.tickets.clone().try_acquire_owned();
+        permit.map_or(Ticket::Refused, |_permit| Ticket::Taken { _permit })
     }
 
     pub fn held(&self) -> usize {
-        self.size - self.places.available_permits()
+        self.size - self.tickets.available_permits()
     }
 
     pub async fn hold(&self, delay: Micros, deadline: Option<Instant>) {

@@ -1,14 +1,15 @@
 //! Counts a decision, and logs its denials.
 
-use super::{Applied, Decision, Limiter, Request, Rules, queueing::Place};
+use super::{Applied, Decision, Limiter, Request, Rules, queueing::Ticket};
 use crate::{
     algorithm::{Algorithm, MAX_LIMIT, Wait},
+    store::{Call, Catalog, Verdict},
     telemetry::{Caller, Denial, Outcome, Shed},
 };
 
 pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &Decision) {
     let (shared, callers) = (&limiter.shared, limiter.callers.as_ref());
-    let crowded = matches!(decision.place, Place::Refused);
+    let crowded = matches!(decision.ticket, Ticket::Refused);
     if crowded && !decision.allowed {
         shared.metrics.shed(Shed::HeldCall);
     }
@@ -64,6 +65,18 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
                 suppressed,
             };
             denial.log();
+        }
+    }
+}
+
+/// Counts a call once for each store that gave it no verdict.
+pub fn count_failures(catalog: &Catalog, call: &Call, verdict: &Verdict) {
+    let mut counted = Vec::new();
+    for (item, outcome) in verdict.with_items(call) {
+        if let Some(degraded) = outcome.degraded().filter(|_| !counted.contains(&item.place.store))
+        {
+            catalog.get(item.place.store).metrics.failed(degraded.failure.cause.label());
+            counted.push(item.place.store);
         }
     }
 }

@@ -3,13 +3,13 @@
 use fastrand::Rng;
 
 use super::{
-    testing::{Rig, request},
+    testing::{Rig, request, total},
     tests::one_limit,
 };
 use crate::{
     algorithm::Reading,
     policy::{Owners, testing::entries},
-    store::{Allowance, Edit, News, OverrideFeed, Store},
+    store::{Allowance, Edit},
     time::{Clock, HOUR, Micros},
 };
 
@@ -47,7 +47,7 @@ impl Rig {
     }
 
     fn at_utc(&self, moment: &str) {
-        self.twins.clock.set(moment.parse::<jiff::Timestamp>().unwrap().as_microsecond() as Micros);
+        self.clock.set(moment.parse::<jiff::Timestamp>().unwrap().as_microsecond() as Micros);
     }
 }
 
@@ -203,8 +203,9 @@ async fn a_caller_that_gives_up_loses_no_slot_and_no_settle() {
     let rules = limiter.shared.rules();
     let mut abandoned = Box::pin(limiter.decide(&rules, &call));
     assert!((&mut abandoned).now_or_never().is_none());
-    limiter.store.flush().await;
+    limiter.chain.stores.flush().await;
     drop(abandoned);
+    limiter.finish().await;
 
     let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
     drop(limiter.settle(id.as_bytes(), None));
@@ -216,7 +217,7 @@ async fn a_caller_that_gives_up_loses_no_slot_and_no_settle() {
 async fn local_slots_are_settled_while_redis_is_gone() {
     let mut rig =
         one_limit("algorithm: concurrency, limit: 1, hold: 1h, on_store_failure: local").await;
-    rig.twins.server.process.kill();
+    rig.stop_redis().await;
     let (limiter, call) = (&rig.limiters[1], request("k"));
     let rules = limiter.shared.rules();
     for _ in 0..2 {
@@ -227,21 +228,40 @@ async fn local_slots_are_settled_while_redis_is_gone() {
 }
 
 #[tokio::test]
+async fn a_local_charge_is_settled_on_the_terms_of_its_share() {
+    let limit = "algorithm: token_bucket, limit: 400, per: 10s, hold: 1m, on_store_failure: local";
+    let mut rig = one_limit(limit).await;
+    rig.stop_redis().await;
+    let limiter = &rig.limiters[1];
+    limiter.shared.catalog.stores[0].set_replicas(4);
+    let rules = limiter.shared.rules();
+    let id = limiter.decide(&rules, &request("k*99")).await.unwrap().reservation.unwrap();
+    assert_eq!(limiter.settle(id.as_bytes(), Some(100)).await, Ok(true));
+    rig.at("2s");
+    let mut admitted = 0;
+    for _ in 0..100 {
+        admitted += u64::from(limiter.decide(&rules, &request("k")).await.unwrap().allowed);
+    }
+    assert_eq!(admitted, 20);
+}
+
+#[tokio::test]
 async fn open_reservations_are_bounded_and_expire() {
     let rig = one_limit("algorithm: fixed_window, limit: 1000000, per: 1d, hold: 1m").await;
     for _ in 0..3_000 {
         rig.reserve("k").await.unwrap();
     }
-    let (server, mut open) = (&rig.twins.server, 0);
+    let (server, mut open) = (&rig.server, 0);
     for key in server.run::<Vec<String>>("KEYS *reservations") {
         open += server.run::<usize>(&format!("HLEN {key}"));
         assert!((1..=63).contains(&server.run::<i64>(&format!("TTL {key}"))));
     }
     assert!((1_000..=1_280).contains(&open), "{open}");
+    assert_eq!(total(&rig.limiters[1], "penstock_lost_charges_total"), 3_000 - open as u64);
     rig.at("1m");
-    assert_eq!(rig.twins.memory.keys(), 1_280 + 1);
-    rig.twins.memory.sweep();
-    assert_eq!(rig.twins.memory.keys(), 1);
+    assert_eq!(rig.limiters[0].shared.catalog.memory.keys(), 1_280 + 1);
+    rig.limiters[0].shared.catalog.memory.sweep();
+    assert_eq!(rig.limiters[0].shared.catalog.memory.keys(), 1);
 }
 
 #[tokio::test]
@@ -296,13 +316,13 @@ async fn an_override_changes_one_number_of_one_descriptor_until_it_expires() {
     let allowance = Allowance { limit: 5, expires: Clock::MANUAL_START + HOUR };
     for limiter in &rig.limiters {
         let key = digest ^ rules.policy.rules[0].limits[0].override_tag;
-        limiter.edit_override(key, Edit::Set(allowance, b"")).await.unwrap();
+        limiter.overrides.edit(key, Edit::Set(allowance, b"")).await.unwrap();
     }
     assert_eq!(rig.admitted("k=other", 3).await, 2);
     rig.expect(&[("59m", "k=vip", "ok 2"), ("1h", "k=vip", "retry 23h")]).await;
     for limiter in &rig.limiters {
-        limiter.expire_overrides().await.unwrap();
-        limiter.store.each_override(|_, _, _| panic!("it has expired")).await.unwrap();
+        limiter.overrides.expire().await.unwrap();
+        assert!(limiter.overrides.page(0).await.unwrap().overrides.is_empty());
     }
     assert_eq!(rig.metric("penstock_overrides"), Some(0.0));
 }
@@ -310,28 +330,22 @@ async fn an_override_changes_one_number_of_one_descriptor_until_it_expires() {
 #[tokio::test]
 async fn a_replica_follows_a_hundred_thousand_overrides_and_their_loss() {
     let rig = one_limit("unit: day, requests_per_unit: 1").await;
-    let Store::Redis(redis) = &rig.twins.redis else { unreachable!() };
-    let (mut feed, copy) = (OverrideFeed::new(redis.clone()), &rig.limiters[0].shared.overrides);
-    let mut catch_up = async || {
-        let mut reloads = 0;
-        while let news @ (News::All(_) | News::Changes(_)) = feed.next().await.unwrap() {
-            reloads += usize::from(matches!(news, News::All(_)));
-            copy.follow(news);
-        }
-        (copy.len(), reloads)
+    let (setter, follower) = (&rig.limiters[1].overrides, rig.replica("- key: k").await);
+    let catch_up = async || {
+        let rereads = follower.overrides.catch_up().await.unwrap();
+        (follower.shared.overrides.len(), rereads)
     };
     let set = Allowance { limit: 1, expires: Micros::MAX };
     for start in (0..100_000).step_by(1_000) {
-        let edits = (start..start + 1_000)
-            .map(|key| rig.twins.redis.edit_override(key, Edit::Set(set, b"")));
+        let edits = (start..start + 1_000).map(|key| setter.edit(key, Edit::Set(set, b"")));
         futures_util::future::try_join_all(edits).await.unwrap();
         if start < 20_000 {
             assert_eq!(catch_up().await, (start as usize + 1_000, usize::from(start == 0)));
         }
     }
     assert_eq!(catch_up().await, (100_000, 1));
-    rig.twins.redis.edit_override(7, Edit::Remove).await.unwrap();
+    setter.edit(7, Edit::Remove).await.unwrap();
     assert_eq!(catch_up().await, (99_999, 0));
-    rig.twins.server.run::<()>("FLUSHALL");
+    rig.server.run::<()>("FLUSHALL");
     assert_eq!(catch_up().await, (0, 1));
 }

@@ -1,35 +1,30 @@
 //! What every thread's limiter has in common.
 
-use std::{
-    any::Any,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-};
+use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
-use super::{
-    Decision, Request, arrears::Arrears, denial_cache::DenialCache, leases::Leases,
-    overrides::Overrides, queueing::Queueing,
-};
+use super::{Decision, Request, chain, overrides, queueing::Queueing, reservations};
 use crate::{
-    policy::{FailureAnswer, PolicySet},
-    store::{Call, MemoryStore},
+    policy::{FailureAnswer, PolicySet, Problem, StoreName},
+    store::{Call, Catalog, MemoryBounds, StoreId},
     telemetry::{Metrics, PolicyStats, Top, Tracer},
     time::{self, Clock, Instant},
 };
 
-/// The seam through which drop-in mode decides otherwise.
+/// The hook through which drop-in mode decides otherwise.
 pub trait Quirks: Send + Sync {
-    /// Gives what is kept beside a policy that has loaded.
-    fn loaded(&self, policy: &PolicySet) -> Box<dyn Any + Send + Sync>;
-    fn refused(&self);
+    fn policy_loaded(&self, policy: &PolicySet) -> Box<dyn RuleCounters>;
+    fn policy_refused(&self);
     /// Has the last word on a planned call.
     fn plan(&self, request: &Request, decision: &Decision, call: &mut Call);
+}
+
+/// Drop-in mode's counters for the rules of one policy.
+pub trait RuleCounters: Send + Sync {
+    fn count(&self, request: &Request, decision: &Decision);
 }
 
 #[derive(Clone, Copy)]
@@ -39,9 +34,7 @@ pub struct Settings {
     pub shadow: bool,
     /// Lines a second for each rule.
     pub denial_log_rate: u64,
-    /// Budgets in memory.
-    pub max_keys: usize,
-    pub max_reservations: usize,
+    pub memory: MemoryBounds,
     /// Calls waiting in leaky buckets.
     pub max_held: usize,
     /// Calls in the denial cache; 0 turns it off.
@@ -56,8 +49,7 @@ impl Settings {
         on_store_failure: FailureAnswer::Open,
         shadow: false,
         denial_log_rate: 0,
-        max_keys: usize::MAX,
-        max_reservations: usize::MAX,
+        memory: MemoryBounds::NONE,
         max_held: usize::MAX,
         denial_cache_size: 0,
         top_size: 0,
@@ -70,7 +62,9 @@ pub struct Rules {
     pub stats: PolicyStats,
     /// None until the first policy arrives.
     pub loaded_at: Option<Instant>,
-    pub annex: Box<dyn Any + Send + Sync>,
+    pub drop_in_counters: Option<Box<dyn RuleCounters>>,
+    /// For each of the policy's `stores`.
+    pub(super) store_ids: Vec<StoreId>,
 }
 
 pub struct Shared {
@@ -83,44 +77,32 @@ pub struct Shared {
     pub reload_error: Mutex<Option<String>>,
     pub tracer: Option<Tracer>,
     pub quirks: Option<Arc<dyn Quirks>>,
-    /// The store when there is no Redis, and otherwise where `local` answers are decided.
-    pub memory: Arc<MemoryStore>,
-    /// How many replicas were last known to share the store.
-    pub replicas: AtomicU64,
+    pub catalog: Arc<Catalog>,
     pub queueing: Queueing,
-    pub overrides: Overrides,
-    pub(super) leases: Leases,
-    pub(super) denials: DenialCache,
-    pub(super) arrears: Arrears,
+    // Each is its module's own, which hands it to every thread's limiter.
+    pub(super) chain: chain::Tables,
+    pub(super) overrides: Arc<overrides::Table>,
+    pub(super) reservations: Arc<reservations::Table>,
 }
 
 impl Shared {
     /// With no policy yet.
-    pub fn new(settings: Settings, clock: Clock, metrics: Metrics) -> Self {
+    pub fn new(settings: Settings, catalog: Catalog, clock: Clock, metrics: Metrics) -> Self {
         let policy = PolicySet::default();
         let stats = PolicyStats::new(&policy, None);
+        let rules =
+            Rules { policy, stats, loaded_at: None, drop_in_counters: None, store_ids: Vec::new() };
         Self {
-            rules: ArcSwap::from_pointee(Rules {
-                policy,
-                stats,
-                loaded_at: None,
-                annex: Box::new(()),
-            }),
+            rules: ArcSwap::from_pointee(rules),
             top: Top::default(),
             reload_error: Mutex::default(),
             tracer: None,
             quirks: None,
-            memory: Arc::new(MemoryStore::new(
-                settings.max_keys,
-                settings.max_reservations,
-                clock.clone(),
-            )),
-            replicas: AtomicU64::new(1),
+            catalog: Arc::new(catalog),
             queueing: Queueing::new(settings.max_held),
-            overrides: Overrides::default(),
-            leases: Leases::default(),
-            denials: DenialCache::new(settings.denial_cache_size),
-            arrears: Arrears::default(),
+            chain: chain::Tables::new(settings.denial_cache_size, &clock),
+            overrides: Arc::default(),
+            reservations: Arc::new(reservations::Table::new(settings.memory.reservations, &clock)),
             settings,
             clock,
             metrics,
@@ -131,31 +113,39 @@ impl Shared {
         self.rules.load_full()
     }
 
-    /// Budgets are untouched, since they are named by what they are and not by their rule.
-    pub fn replace_policy(&self, policy: PolicySet) -> Arc<Rules> {
+    /// Gives the rules that it replaces. Budgets are untouched, since they are named by what they
+    /// are and not by their rule.
+    pub fn replace_policy(&self, policy: PolicySet) -> Result<Arc<Rules>, Problem> {
+        let find = |StoreName { name, origin }: &StoreName| {
+            self.catalog.id_of(name).ok_or_else(|| {
+                origin.problem(format!("this server has no store {name:?}: add --store {name}=URL"))
+            })
+        };
+        let store_ids = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
         let earlier = self.rules();
-        let stats = PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats)));
-        let annex = self.quirks.as_ref().map_or(Box::new(()) as _, |quirks| quirks.loaded(&policy));
-        self.rules.swap(Arc::new(Rules { policy, stats, loaded_at: Some(time::now()), annex }))
-    }
-
-    /// Drops what has lapsed from memory.
-    pub fn sweep(&self) {
-        self.memory.sweep();
-        self.denials.sweep(self.clock.now());
+        Ok(self.rules.swap(Arc::new(Rules {
+            stats: PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats))),
+            drop_in_counters: self.quirks.as_ref().map(|quirks| quirks.policy_loaded(&policy)),
+            loaded_at: Some(time::now()),
+            store_ids,
+            policy,
+        })))
     }
 
     /// The metrics page. `more` may record further series.
     pub fn render_metrics(&self, more: impl FnOnce()) -> String {
-        let rules = self.rules();
+        let (rules, memory) = (self.rules(), &self.catalog.memory);
         rules.stats.render(&rules.policy)
             + &self.metrics.render(|| {
-                gauge!("penstock_replicas").set(self.replicas.load(Relaxed) as f64);
+                for store in &self.catalog.stores {
+                    store.metrics.record_gauges(store.replicas());
+                }
                 gauge!("penstock_overrides").set(self.overrides.len() as f64);
-                gauge!("penstock_leased_units").set(self.leases.units() as f64);
+                gauge!("penstock_leased_units").set(self.chain.leased_units() as f64);
                 gauge!("penstock_held_calls").set(self.queueing.held() as f64);
-                gauge!("penstock_memory_keys").set(self.memory.keys() as f64);
-                counter!("penstock_memory_evictions_total").absolute(self.memory.evicted());
+                gauge!("penstock_memory_keys")
+                    .set((memory.keys() + self.reservations.len()) as f64);
+                counter!("penstock_memory_evictions_total").absolute(memory.evicted());
                 more();
             })
     }

@@ -4,39 +4,80 @@ use std::sync::Arc;
 
 use super::{Descriptor, Limiter, RateOverride, Request, Settings, Shared};
 use crate::{
-    policy::testing,
-    store::testing::Twins,
-    telemetry::Metrics,
+    policy::{DEFAULT_STORE, testing},
+    store::{
+        Backend, Catalog, MemoryStore, NamedStore,
+        testing::{BOUNDS, Redis, redis_backend},
+    },
+    telemetry::{Metrics, StoreMetrics},
     time::{Clock, parse_span},
 };
 
-pub const SETTINGS: Settings = Settings { denial_cache_size: 1_000, ..Settings::OFFLINE };
+pub const SETTINGS: Settings =
+    Settings { denial_cache_size: 1_000, memory: BOUNDS, ..Settings::OFFLINE };
+
+/// Makes a replica's limiter. `rules` is the `descriptors` list of the domain `test`, and whatever
+/// follows it. `backend` makes each of the stores `names`, given the replica's memory.
+pub async fn replica(
+    rules: &str,
+    settings: Settings,
+    clock: &Clock,
+    names: &[&str],
+    backend: impl Fn(&str, &Arc<MemoryStore>, StoreMetrics) -> Arc<dyn Backend>,
+) -> Arc<Limiter> {
+    let (metrics, memory) =
+        (Metrics::new().unwrap(), MemoryStore::new(settings.memory, clock.clone()));
+    let store = |&name: &&str| {
+        let metrics = metrics.of_store(name, names.len() > 1);
+        NamedStore::new(name, backend(name, &memory, metrics.clone()), metrics)
+    };
+    let catalog = Catalog::of(names.iter().map(store).collect(), memory);
+    let shared = Shared::new(settings, catalog, clock.clone(), metrics);
+    shared.replace_policy(testing::rules(rules)).unwrap();
+    Limiter::connect(Arc::new(shared)).await
+}
 
 pub struct Rig {
-    pub twins: Twins,
+    pub clock: Clock,
+    pub server: Redis,
     /// On memory, then on Redis.
     pub limiters: [Arc<Limiter>; 2],
 }
 
+async fn on_redis(rules: &str, settings: Settings, clock: &Clock, server: &Redis) -> Arc<Limiter> {
+    replica(rules, settings, clock, &[DEFAULT_STORE], |_, _, metrics| {
+        redis_backend(server, clock, metrics)
+    })
+    .await
+}
+
 impl Rig {
-    /// `rules` is the `descriptors` list of the domain `test`, and whatever follows it.
     pub async fn start(rules: &str) -> Self {
         Self::start_with(rules, SETTINGS).await
     }
 
     pub async fn start_with(rules: &str, settings: Settings) -> Self {
-        let twins = Twins::start().await;
-        let limiters = twins.stores().map(|store| {
-            let shared = Shared::new(settings, twins.clock.clone(), Metrics::new().unwrap());
-            shared.replace_policy(testing::rules(rules));
-            Limiter::new(Arc::new(shared), store)
-        });
-        Self { twins, limiters }
+        let (clock, server) = (Clock::manual(), Redis::start());
+        let on_memory =
+            replica(rules, settings, &clock, &[DEFAULT_STORE], |_, memory, _| memory.clone());
+        let limiters = [on_memory.await, on_redis(rules, settings, &clock, &server).await];
+        Self { clock, server, limiters }
+    }
+
+    /// Another on the same Redis.
+    pub async fn replica(&self, rules: &str) -> Arc<Limiter> {
+        on_redis(rules, SETTINGS, &self.clock, &self.server).await
+    }
+
+    /// Ends Redis, and waits until the limiter on it has noticed.
+    pub async fn stop_redis(&mut self) {
+        self.server.process.kill();
+        self.limiters[1].finish().await;
     }
 
     /// Moves the clock to this long after a midnight.
     pub fn at(&self, time: &str) {
-        self.twins.clock.set(Clock::MANUAL_START + parse_span(time).unwrap());
+        self.clock.set(Clock::MANUAL_START + parse_span(time).unwrap());
     }
 
     /// The value of one series, which must be the same on both stores.
@@ -49,6 +90,13 @@ impl Rig {
         assert_eq!(memory, redis, "{series}");
         memory
     }
+}
+
+/// The sum of a metric's series.
+pub fn total(limiter: &Limiter, metric: &str) -> u64 {
+    let page = metrics_page(limiter);
+    let series = page.lines().filter(|line| line.starts_with(metric));
+    series.map(|line| line.rsplit(' ').next().unwrap().parse::<u64>().unwrap()).sum()
 }
 
 pub fn metrics_page(limiter: &Limiter) -> String {

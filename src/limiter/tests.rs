@@ -275,7 +275,7 @@ async fn each_limit_gives_its_own_answer_when_redis_is_gone() {
         format!("- {{ key: {answer}, rate_limit: {{ {limit} }} }}\n")
     };
     let mut rig = Rig::start(&["open", "closed", "local", "error"].map(rule).concat()).await;
-    rig.twins.server.process.kill();
+    rig.stop_redis().await;
     for (call, expected) in [
         ("open", "ok"),
         ("closed", "retry 1s"),

@@ -24,15 +24,16 @@ pub const PARTITIONS: usize = 128;
 pub struct BudgetKey {
     pub digest: [u8; 16],
     pub partition: u8,
-    /// Which Redis holds it, if there are several.
-    pub store: u8,
-    /// Its Cluster slot, if it goes by another name than its digest.
-    pub slot: Option<u16>,
 }
 
 impl BudgetKey {
     pub fn new(digest: [u8; 16], partition: u8) -> Self {
-        Self { digest, partition: partition % PARTITIONS as u8, store: 0, slot: None }
+        Self { digest, partition: partition % PARTITIONS as u8 }
+    }
+
+    /// Spreads budgets evenly over up to 65,536 shards.
+    pub fn shard(&self, shards: usize) -> usize {
+        usize::from(u16::from_le_bytes([self.digest[0], self.digest[1]])) % shards
     }
 }
 

@@ -14,7 +14,7 @@ use super::{
     matcher::{Branch, Level},
     node::{Field, Record, Value},
     problem::suggest,
-    yaml,
+    stores, yaml,
 };
 use crate::time::format_span;
 
@@ -89,6 +89,7 @@ fn compile_domain(
         policies,
         path: Vec::new(),
         shared_limits: HashMap::default(),
+        budget_stores: HashMap::default(),
     };
     let mut root = Level::default();
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
@@ -115,6 +116,8 @@ struct Compiler<'s, 'r> {
     path: Vec<Arc<Step>>,
     /// Rules of the same keys that name the same policies have one copy, which stays in cache.
     shared_limits: HashMap<Likeness<'r>, Arc<[Limit]>>,
+    /// For each named budget, the store of its first limit, and where that stands.
+    budget_stores: HashMap<&'r str, (Option<usize>, &'r Origin)>,
 }
 
 impl<'r> Compiler<'_, 'r> {
@@ -219,9 +222,9 @@ impl<'r> Compiler<'_, 'r> {
     }
 
     fn limits(
-        &self,
+        &mut self,
         record: &Record,
-        drafts: &[Draft],
+        drafts: &[Draft<'r>],
         rule_is_shadow: bool,
     ) -> Result<Arc<[Limit]>, Problem> {
         let mut limits = Vec::<Limit>::with_capacity(drafts.len());
@@ -242,6 +245,7 @@ impl<'r> Compiler<'_, 'r> {
                     drafts[twin].record.origin, draft.record.origin
                 )));
             }
+            let store = self.store_of(draft)?;
             let made_up = || {
                 let keys = self.path.iter().map(|step| &*step.key).collect::<Vec<_>>().join(".");
                 if drafts.len() > 1 { format!("{keys}/{}", format_span(rate.period)) } else { keys }
@@ -263,10 +267,24 @@ impl<'r> Compiler<'_, 'r> {
                 cost: draft.cost,
                 shadow,
                 on_store_failure: draft.on_store_failure,
+                store,
                 scope,
             });
         }
         Ok(limits.into())
+    }
+
+    /// One budget in two stores would be two budgets, with nothing to show it.
+    fn store_of(&mut self, draft: &Draft<'r>) -> Result<Option<usize>, Problem> {
+        let record = draft.record;
+        let store = stores::enter(&mut self.set.stores, record)?;
+        let Some(budget) = record.text("budget") else { return Ok(store) };
+        match *self.budget_stores.entry(budget).or_insert((store, &record.origin)) {
+            (first, _) if first == store => Ok(store),
+            (_, at) => Err(record.origin.problem(format!(
+                "the budget {budget:?} is in another store at {at}: give both the same `store`"
+            ))),
+        }
     }
 
     fn label(&self) -> String {

@@ -54,6 +54,8 @@ pub struct Limit {
     pub cost: Option<u64>,
     pub shadow: bool,
     pub on_store_failure: Option<FailureAnswer>,
+    /// A position in the policy's `stores`. None for the default.
+    pub store: Option<usize>,
     pub(super) scope: BudgetScope,
 }
 
@@ -76,6 +78,7 @@ impl Limit {
             cost: None,
             shadow: false,
             on_store_failure: None,
+            store: None,
             scope: BudgetScope::bare(&rate),
         }
     }
@@ -168,6 +171,7 @@ fn refuse_numbers(record: &Record) -> Result<(), Problem> {
         "by",
         "calendar",
         "hold",
+        "store",
     ];
     let unit = record.get("unit").filter(|field| rate::names_a_unit(field));
     match unit.or_else(|| keys.iter().find_map(|key| record.get(key))) {

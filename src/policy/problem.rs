@@ -15,7 +15,7 @@ impl fmt::Display for Origin {
 }
 
 impl Origin {
-    pub(super) fn problem(&self, cause: impl Into<String>) -> Problem {
+    pub fn problem(&self, cause: impl Into<String>) -> Problem {
         Problem { origin: self.clone(), cause: cause.into() }
     }
 }

@@ -72,6 +72,7 @@ static LIMIT: Schema = Schema {
         ("cost", Shape::Text),
         ("budget", Shape::Text),
         ("by", Shape::Texts),
+        ("store", Shape::Text),
         ("on_store_failure", Shape::Text),
         ("shadow_mode", Shape::Text),
         ("replaces", Shape::List(&Shape::Record(&REPLACED))),

@@ -27,7 +27,7 @@ pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) 
     let load = move || compile(files.read()?);
     let policy = load()?;
     log_warnings(&policy);
-    shared.replace_policy(policy);
+    shared.replace_policy(policy)?;
     tokio::spawn(async move {
         loop {
             apply_policy(&shared, watch.next(load.clone()).await).await;
@@ -36,32 +36,37 @@ pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) 
     Ok(())
 }
 
-pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) {
-    let succeeded = policy.is_ok();
-    *shared.reload_error.lock() = policy.as_ref().err().map(|error| format!("{error:#}"));
-    match policy {
-        Ok(policy) => {
-            log_warnings(&policy);
-            let rules = policy.rules.len();
-            let shared = shared.clone();
-            let swap = tokio::task::spawn_blocking(move || shared.replace_policy(policy));
-            let earlier = swap.await;
-            tracing::info!(rules, "the policy is reloaded");
+/// Gives why the policy is not in force, if it is not.
+pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) -> Option<String> {
+    let own = shared.clone();
+    let swap = tokio::task::spawn_blocking(move || {
+        let policy = policy?;
+        log_warnings(&policy);
+        anyhow::Ok(own.replace_policy(policy)?)
+    });
+    let error = match swap.await.unwrap_or_else(|panic| Err(panic.into())) {
+        Ok(earlier) => {
+            tracing::info!(rules = shared.rules().policy.rules.len(), "the policy is reloaded");
             // Kept a while, so that freeing a large one does not fall to the last call that uses it.
             tokio::spawn(async move {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 tokio::task::spawn_blocking(move || drop(earlier));
             });
+            None
         }
         Err(error) => {
             tracing::error!(error = format!("{error:#}"), "the policy is not reloaded");
-            shared.quirks.as_ref().inspect(|quirks| quirks.refused());
+            shared.quirks.as_ref().inspect(|quirks| quirks.policy_refused());
+            Some(format!("{error:#}"))
         }
-    }
+    };
+    let succeeded = error.is_none();
+    shared.reload_error.lock().clone_from(&error);
     shared.metrics.with(|| {
         counter!("penstock_config_reloads_total", "result" => result(succeeded)).increment(1);
         gauge!("penstock_config_last_reload_successful").set(u8::from(succeeded));
     });
+    error
 }
 
 /// The gRPC listener's TLS, as its files last gave it.

@@ -11,7 +11,7 @@ use crate::{
     api::{HealthRules, Pages, ResponseHook},
     limiter::{self, Quirks},
     policy::{PolicySet, Source},
-    store::RedisSettings,
+    store::StoreSettings,
     telemetry::OtlpSettings,
     tls::ServerTls,
 };
@@ -32,8 +32,8 @@ pub struct Settings {
     pub drain_delay: Duration,
     /// How long calls then have to finish.
     pub drain_timeout: Duration,
-    /// By the `store` of a budget's key. None for memory.
-    pub redis: Vec<RedisSettings>,
+    /// The default comes first.
+    pub stores: Vec<StoreSettings>,
     pub limiter: limiter::Settings,
     pub otlp: Option<OtlpSettings>,
     pub health: HealthRules,

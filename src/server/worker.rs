@@ -15,7 +15,6 @@ use super::{
 use crate::{
     api::{AdminApi, GrpcApi, HttpApi, Readiness, ResponseHook, Scrape, envoy::EnvoyService},
     limiter::{Limiter, Shared},
-    store::{Deployment, RedisStore, Store},
 };
 
 const HANDOVER_QUEUE: usize = 256;
@@ -51,24 +50,12 @@ impl ConnectionTasks {
 #[derive(Clone)]
 pub struct WorkerContext {
     pub shared: Arc<Shared>,
-    pub redis: Vec<Arc<Deployment>>,
     pub readiness: Readiness,
     pub scrape: Scrape,
     pub response_hook: Option<Arc<dyn ResponseHook>>,
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub connections: Arc<ConnectionTable>,
-}
-
-impl WorkerContext {
-    /// A limiter for the current thread.
-    pub async fn limiter(&self) -> Arc<Limiter> {
-        let store = match &self.redis[..] {
-            [] => Store::Memory(self.shared.memory.clone()),
-            deployments => Store::Redis(RedisStore::start(deployments).await),
-        };
-        Limiter::new(self.shared.clone(), store)
-    }
 }
 
 pub struct Workers {
@@ -139,7 +126,7 @@ async fn work(
     closing: CancellationToken,
     ready: oneshot::Sender<()>,
 ) {
-    let limiter = context.limiter().await;
+    let limiter = Limiter::connect(context.shared.clone()).await;
     let WorkerContext { readiness, scrape, response_hook, tls, lifetime, .. } = context;
     let envoy = EnvoyService { limiter: limiter.clone(), response_hook };
     let handler = Arc::new(ConnectionHandler {

@@ -89,20 +89,17 @@ impl XdsSettings {
                 sleep(Duration::from_secs(1)).await;
             }
             let policy = spawn_blocking(move || translate(&response.resources, compile)).await?;
-            let refusal = |error| Status {
-                code: Code::InvalidArgument.into(),
-                message: format!("{error:#}"),
-            };
-            request.error_detail = policy.as_ref().err().map(refusal);
-            request.response_nonce = response.nonce;
-            match policy {
-                Ok(_) => {
+            let refusal = apply_policy(shared, policy).await;
+            match refusal {
+                None => {
                     request.version_info = response.version_info;
                     refused_version = None;
                 }
-                Err(_) => refused_version = Some(response.version_info),
+                Some(_) => refused_version = Some(response.version_info),
             }
-            apply_policy(shared, policy).await;
+            request.error_detail =
+                refusal.map(|message| Status { code: Code::InvalidArgument.into(), message });
+            request.response_nonce = response.nonce;
             requests.send(request.clone()).await?;
         }
         bail!("it ended the stream")

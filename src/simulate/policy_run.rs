@@ -137,7 +137,7 @@ impl PolicyRun {
             if let Some(first) = limits.first().filter(|first| first.cost > 0 && !first.refund) {
                 self.bursts.push(Admission {
                     rule: rule.id,
-                    budget: call.keys[matched.limits.start],
+                    budget: call.items[matched.limits.start].key,
                     period: first.limit.rate.period,
                     at,
                     delay: decision.delay,
@@ -151,7 +151,7 @@ impl PolicyRun {
     fn sweep(&mut self) {
         self.until_sweep -= 1;
         if self.until_sweep == 0 {
-            let memory = &self.limiter.shared.memory;
+            let memory = &self.limiter.shared.catalog.memory;
             memory.sweep();
             self.until_sweep = SWEEP_EVERY.max(memory.keys());
         }

@@ -1,183 +1,129 @@
-//! Budgets in this process's memory, up to a fixed number of them.
+//! The store in this process's memory.
 
-use std::mem;
+mod budgets;
+mod overrides;
+mod reservations;
 
-use foldhash::fast::RandomState;
-use indexmap::{IndexMap, IndexSet};
-use parking_lot::Mutex;
-use smallvec::SmallVec;
+use std::{sync::Arc, time::Duration};
 
-use super::{Call, Verdict, overrides::MemoryOverrides, reservations::MemoryReservations};
-use crate::{
-    algorithm::{self, AnyState, Kind, Meter},
-    policy::BudgetKey,
-    time::{Clock, Micros},
+use async_trait::async_trait;
+
+pub use self::reservations::MemoryReservations;
+use self::{budgets::MemoryBudgets, overrides::MemoryOverrides};
+use super::{
+    Answer, Backend, Call, Cause, Failure, Item, OverrideStore, ReservationStore, Store, Verdict,
 };
+use crate::time::{Clock, Instant, Micros};
 
-const MAX_SHARDS: usize = 256;
-const KEYS_PER_SHARD: usize = 2048;
-const EVICTION_SAMPLE: usize = 16;
+#[derive(Clone, Copy)]
+pub struct MemoryBounds {
+    pub budgets: usize,
+    pub reservations: usize,
+}
+
+impl MemoryBounds {
+    pub const NONE: Self = Self { budgets: usize::MAX, reservations: usize::MAX };
+}
 
 pub struct MemoryStore {
-    shards: Box<[Mutex<Shard>]>,
+    budgets: MemoryBudgets,
+    reservations: MemoryReservations,
+    overrides: MemoryOverrides,
     clock: Clock,
-    pub(super) reservations: MemoryReservations,
-    pub(super) overrides: MemoryOverrides,
-}
-
-struct Shard {
-    budgets: IndexMap<BudgetKey, Budget, RandomState>,
-    capacity: usize,
-    evicted: u64,
-}
-
-struct Budget {
-    state: AnyState,
-    full_at: Micros,
-    /// How much forgetting it would give away: the percentage spent, or more once it has denied.
-    pressure: u8,
 }
 
 impl MemoryStore {
-    pub fn new(max_keys: usize, max_reservations: usize, clock: Clock) -> Self {
-        let count = (max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
-        let shard =
-            |_| Shard { budgets: IndexMap::default(), capacity: max_keys / count, evicted: 0 };
-        Self {
-            shards: (0..count).map(shard).map(Mutex::new).collect(),
-            clock,
-            reservations: MemoryReservations::new(max_reservations),
+    pub fn new(bounds: MemoryBounds, clock: Clock) -> Arc<Self> {
+        Arc::new(Self {
+            budgets: MemoryBudgets::new(bounds.budgets, clock.clone()),
+            reservations: MemoryReservations::new(bounds.reservations, clock.clone()),
             overrides: MemoryOverrides::default(),
-        }
+            clock,
+        })
     }
 
-    pub(super) fn now(&self) -> Micros {
-        self.clock.now()
+    pub fn decide_now(&self, call: &Call) -> Verdict {
+        self.budgets.decide(call)
     }
 
-    pub(super) fn forget(&self, key: &BudgetKey) {
-        self.shards[self.shard_of(key)].lock().budgets.swap_remove(key);
-    }
-
-    pub fn decide(&self, call: &Call) -> Verdict {
-        let (keys, slots) = distinct(&call.keys);
-        // Locked in order, so that two calls never wait for each other.
-        let mut numbers: SmallVec<[usize; 4]> = keys.iter().map(|key| self.shard_of(key)).collect();
-        numbers.sort_unstable();
-        numbers.dedup();
-        let mut shards: SmallVec<[_; 4]> = numbers.iter().map(|&n| self.shards[n].lock()).collect();
-        let held = |key| numbers.partition_point(|&number| number < self.shard_of(key));
-        let now = self.clock.now();
-
-        let mut kinds = SmallVec::<[Kind; 4]>::new();
-        let mut meters = SmallVec::<[Meter; 4]>::new();
-        for (check, &slot) in call.checks.iter().zip(&slots) {
-            if slot == meters.len() {
-                let state = shards[held(&keys[slot])].lend(&keys[slot], check.terms.kind);
-                kinds.push(check.terms.kind);
-                meters.push(Meter::open(state, check.terms.cycle(), now));
-            }
-        }
-        let (allowed, readings) = algorithm::decide(
-            call.checks.iter().zip(slots.iter().copied()),
-            &mut meters,
-            call.vetoed,
-        );
-
-        let mut pressures = SmallVec::<[u8; 4]>::from_elem(0, keys.len());
-        for ((check, reading), &slot) in call.checks.iter().zip(&readings).zip(&slots) {
-            let used = meters[slot].used();
-            let pressure = match reading.fits {
-                true => (100 * used / check.terms.capacity.max(1)).min(100) as u8,
-                false => u8::MAX,
-            };
-            pressures[slot] = pressures[slot].max(pressure);
-        }
-        for (((key, meter), pressure), kind) in keys.iter().zip(meters).zip(pressures).zip(kinds) {
-            shards[held(key)].keep(*key, kind, meter, pressure, now);
-        }
-        Verdict { allowed, readings, meters: Vec::new() }
-    }
-
-    /// Drops the budgets that are full again, holding one shard at a time.
+    /// Drops the budgets that are full again, and the reservations that have ended.
     pub fn sweep(&self) {
-        self.reservations.sweep(self.now());
-        for shard in &self.shards {
-            let (mut shard, now) = (shard.lock(), self.clock.now());
-            shard.budgets.retain(|_, budget| budget.full_at > now);
-            let room = 4 * shard.budgets.len();
-            shard.budgets.shrink_to(room);
-        }
+        self.reservations.sweep();
+        self.budgets.sweep();
     }
 
     /// Budgets and reservations.
     pub fn keys(&self) -> usize {
-        self.shards.iter().map(|shard| shard.lock().budgets.len()).sum::<usize>()
-            + self.reservations.len()
+        self.budgets.len() + self.reservations.len()
     }
 
     /// How many budgets were forgotten early, for want of room.
     pub fn evicted(&self) -> u64 {
-        self.shards.iter().map(|shard| shard.lock().evicted).sum()
-    }
-
-    fn shard_of(&self, key: &BudgetKey) -> usize {
-        usize::from(key.digest[0]) % self.shards.len()
+        self.budgets.evicted()
     }
 }
 
-/// The different keys in order of first use, and each given key's place among them.
-fn distinct(keys: &[BudgetKey]) -> (SmallVec<[BudgetKey; 4]>, SmallVec<[usize; 4]>) {
-    if let [key] = keys {
-        return (smallvec::smallvec![*key], smallvec::smallvec![0]);
+#[async_trait]
+impl Backend for MemoryStore {
+    fn kind(&self) -> &'static str {
+        "memory"
     }
-    let mut seen = IndexSet::<_, RandomState>::default();
-    let slots = keys.iter().map(|key| seen.insert_full(*key).0).collect();
-    (seen.into_iter().collect(), slots)
+
+    async fn start(self: Arc<Self>) {}
+
+    async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
+        self
+    }
 }
 
-impl Shard {
-    /// A copy of the state, or a large one itself, which [`Self::keep`] puts back.
-    fn lend(&mut self, key: &BudgetKey, kind: Kind) -> AnyState {
-        match self.budgets.get_mut(key).map(|budget| &mut budget.state) {
-            Some(state) if kind.is_large() => {
-                mem::replace(state, AnyState::untouched(Kind::FixedWindow))
-            }
-            Some(state) => state.clone(),
-            None => AnyState::untouched(kind),
-        }
+#[async_trait]
+impl Store for MemoryStore {
+    fn decide(&self, call: &Arc<Call>) -> Answer<Verdict> {
+        Box::pin(std::future::ready(Ok(self.decide_now(call))))
     }
 
-    fn keep(&mut self, key: BudgetKey, kind: Kind, meter: Meter, pressure: u8, now: Micros) {
-        let (full_at, changed) = (meter.full_at(), meter.changed);
-        let lent = kind.is_large();
-        match self.budgets.get_mut(&key) {
-            Some(budget) if changed || lent => {
-                *budget = Budget { state: meter.state, full_at, pressure };
-            }
-            Some(budget) => budget.pressure = pressure,
-            None if changed => {
-                if self.budgets.len() >= self.capacity {
-                    self.evict(now);
-                }
-                self.budgets.insert(key, Budget { state: meter.state, full_at, pressure });
-            }
-            None => {}
-        }
+    fn partition_of(&self, _: &Item) -> u16 {
+        0
     }
 
-    /// Forgets the least pressed of a sample, so that a flood of new keys frees nobody from a limit.
-    fn evict(&mut self, now: Micros) {
-        let count = self.budgets.len();
-        let start = fastrand::usize(..count);
-        let worth = |&index: &usize| {
-            let budget = &self.budgets[index];
-            (budget.full_at > now, budget.pressure, std::cmp::Reverse(budget.full_at))
-        };
-        let sample = (start..start + EVICTION_SAMPLE).map(|index| index % count);
-        let victim = sample.min_by_key(worth).unwrap_or(start);
-        if let Some((_, budget)) = self.budgets.swap_remove_index(victim) {
-            self.evicted += u64::from(budget.full_at > now);
-        }
+    async fn forget(&self, item: &Item) -> Result<(), Failure> {
+        self.budgets.forget(&item.key);
+        Ok(())
+    }
+
+    fn name_of(&self, _: &Item) -> Option<String> {
+        None
+    }
+
+    fn now(&self) -> Micros {
+        self.clock.now()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    fn can_reach(&self, _: &Item) -> bool {
+        true
+    }
+
+    fn why_late(&self, _: &Item, _: Instant) -> Cause {
+        Cause::Overloaded
+    }
+
+    async fn heartbeat(&self) -> Result<u64, Failure> {
+        Ok(1)
+    }
+
+    async fn leave(&self) {}
+
+    async fn flush(&self) {}
+
+    fn reservations(&self) -> &dyn ReservationStore {
+        &self.reservations
+    }
+
+    fn overrides(&self) -> &dyn OverrideStore {
+        &self.overrides
     }
 }

@@ -1,10 +1,8 @@
-//! Where operators' overrides are kept.
+//! Where operators' overrides are kept, and how a replica hears of changes to them.
 
-use bytes::Buf;
-use foldhash::HashMap;
-use parking_lot::Mutex;
+use async_trait::async_trait;
 
-use super::{Failure, Store};
+use super::failure::Failure;
 use crate::time::Micros;
 
 pub const MAX_OVERRIDES: usize = 250_000;
@@ -17,19 +15,17 @@ pub struct Allowance {
     pub expires: Micros,
 }
 
-impl Allowance {
-    fn to_bytes(self) -> Vec<u8> {
-        [self.limit.to_le_bytes(), self.expires.to_le_bytes()].concat()
-    }
-
-    /// Reads the start of a stored override, and leaves its description.
-    pub(super) fn read(stored: &mut &[u8]) -> Option<Self> {
-        Some(Self { limit: stored.try_get_u64_le().ok()?, expires: stored.try_get_u64_le().ok()? })
-    }
+#[derive(Clone, Debug)]
+pub struct StoredOverride {
+    pub key: u128,
+    pub allowance: Allowance,
+    /// Only listings read it.
+    pub description: Vec<u8>,
 }
 
+#[derive(Clone, Copy)]
 pub enum Edit<'a> {
-    /// With a description, which only listings read.
+    /// With its description.
     Set(Allowance, &'a [u8]),
     Remove,
     /// Removes it unless it has been set anew.
@@ -43,46 +39,40 @@ pub enum Edited {
     NoRoom,
 }
 
-#[derive(Default)]
-pub(super) struct MemoryOverrides(Mutex<HashMap<u128, Vec<u8>>>);
+pub struct Page {
+    pub overrides: Vec<StoredOverride>,
+    /// The cursor of the next page, if there is one.
+    pub next: Option<u128>,
+}
 
-impl Store {
-    pub async fn edit_override(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
-        // An empty value removes. The stored one must start with `expected`.
-        let (value, expected) = match edit {
-            Edit::Set(allowance, about) => ([&allowance.to_bytes(), about].concat(), Vec::new()),
-            Edit::Remove => (Vec::new(), Vec::new()),
-            Edit::Expire(allowance) => (Vec::new(), allowance.to_bytes()),
-        };
-        let mut all = match self {
-            Self::Memory(store) => store.overrides.0.lock(),
-            Self::Redis(store) => return store.edit_override(key, &value, &expected).await,
-        };
-        let before = match (all.get(&key), value.is_empty()) {
-            (Some(stored), _) if !stored.starts_with(&expected) => None,
-            (None, false) if all.len() >= MAX_OVERRIDES => return Ok(Edited::NoRoom),
-            (_, false) => all.insert(key, value),
-            (_, true) => all.remove(&key),
-        };
-        Ok(before.map_or(Edited::WasAbsent, |_| Edited::WasThere))
-    }
+/// How far a replica has followed the changes.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Position {
+    /// Tells the store's overrides from any that it had before and lost. None until one is set.
+    pub epoch: Option<u64>,
+    /// How many changes there have been.
+    pub version: u64,
+}
 
-    /// Shows each override, with its description, at least once.
-    pub async fn each_override(
-        &self,
-        mut show: impl FnMut(u128, Allowance, &[u8]),
-    ) -> Result<(), Failure> {
-        let mut read = |key, mut stored: &[u8]| {
-            if let Some(allowance) = Allowance::read(&mut stored) {
-                show(key, allowance, stored);
-            }
-        };
-        match self {
-            Self::Memory(store) => {
-                store.overrides.0.lock().iter().for_each(|(key, one)| read(*key, one))
-            }
-            Self::Redis(store) => store.scan_overrides(read).await?,
-        }
-        Ok(())
-    }
+pub enum Change {
+    Set(StoredOverride),
+    Removed(u128),
+}
+
+pub enum News {
+    Nothing,
+    Changes(Vec<Change>, Position),
+    /// The changes cannot be told one by one: read every page, and then go on from here.
+    TooMany(Position),
+}
+
+#[async_trait]
+pub trait OverrideStore: Send + Sync {
+    async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure>;
+
+    /// From cursor 0, the pages show each override that stands throughout at least once.
+    async fn page(&self, cursor: u128) -> Result<Page, Failure>;
+
+    /// What other replicas have changed.
+    async fn news(&self, since: Position) -> Result<News, Failure>;
 }

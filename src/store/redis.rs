@@ -13,160 +13,170 @@ mod reservations;
 mod round;
 mod router;
 mod script;
+mod settings;
 mod topology;
 mod url;
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+use async_trait::async_trait;
 use futures_util::future::join_all;
-use redis::{Cmd, FromRedisValue};
-use tokio::{sync::oneshot, time::timeout_at};
+use redis::{Cmd, FromRedisValue, Value};
 
-pub(super) use self::keys::slot_of;
-pub use self::{
-    census::Census,
-    deployment::Deployment,
-    overrides::{News, OverrideFeed},
-    url::RedisUrl,
-};
 use self::{
-    job::{Answer, Job, Work},
+    census::Census,
+    job::{Job, Work},
     router::Router,
+    script::Script,
 };
-use super::{Call, Failure, Verdict};
-use crate::{
-    policy::BudgetKey,
-    time::{self, Instant},
-    tls::ClientTls,
+pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
+use super::{
+    Answer, Backend, Call, Cause, Failure, Item, OverrideStore, ReservationStore, Store, Verdict,
 };
+use crate::time::{self, Instant, Micros};
 
-#[derive(Clone)]
-pub struct RedisSettings {
-    pub url: RedisUrl,
-    pub password_file: Option<PathBuf>,
-    pub tls: ClientTls,
-    pub key_prefix: String,
-    pub timeout: Duration,
-    pub max_reservations: usize,
-    /// Stands in for Redis's `TIME`.
-    #[cfg(test)]
-    pub clock: time::Clock,
+/// One thread's connections to one Redis deployment, and their queues.
+pub struct RedisStore {
+    deployment: Arc<Deployment>,
+    router: Arc<Router>,
+    census: Census,
 }
 
-impl RedisSettings {
-    /// Redis may come later, but a file that cannot be read is a mistake.
-    pub fn check_files(&self) -> anyhow::Result<()> {
-        self.password_file.as_deref().map(crate::tls::read_secret).transpose()?;
-        self.url.tls.then(|| self.tls.load()).transpose().map(drop)
+#[async_trait]
+impl Backend for Deployment {
+    fn kind(&self) -> &'static str {
+        "redis"
+    }
+
+    async fn start(self: Arc<Self>) {
+        self.follow_topology().await;
+    }
+
+    async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
+        let router = Router::start(self.clone());
+        let store = RedisStore { deployment: self, router, census: Census::new() };
+        store.flush().await;
+        Arc::new(store)
     }
 }
 
-/// One thread's connections to Redis, and their queues.
-#[derive(Clone)]
-pub struct RedisStore {
-    /// By the `store` of a budget's key. The first also holds all that is not a budget.
-    routers: Arc<[Arc<Router>]>,
+#[async_trait]
+impl Store for RedisStore {
+    fn decide(&self, call: &Arc<Call>) -> Answer<Verdict> {
+        let slot = call.items.first().map_or(0, |item| self.partition_of(item));
+        let (reply, answer) = job::channel();
+        self.queue(slot, Work::Decide(call.clone(), reply));
+        Box::pin(answer)
+    }
+
+    /// The Cluster slot.
+    fn partition_of(&self, item: &Item) -> u16 {
+        if self.deployment.is_cluster() { keys::slot_of_item(item) } else { 0 }
+    }
+
+    async fn forget(&self, item: &Item) -> Result<(), Failure> {
+        let name = self.deployment.keys.name(item);
+        self.command(&name, Cmd::unlink(&name)).await
+    }
+
+    fn name_of(&self, item: &Item) -> Option<String> {
+        Some(String::from_utf8_lossy(&self.deployment.keys.name(item)).into_owned())
+    }
+
+    fn now(&self) -> Micros {
+        self.deployment.now()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(self.deployment.settings.timeout)
+    }
+
+    fn can_reach(&self, item: &Item) -> bool {
+        self.router.can_reach(self.partition_of(item))
+    }
+
+    fn why_late(&self, item: &Item, asked_at: Instant) -> Cause {
+        self.router.why_late(self.partition_of(item), asked_at)
+    }
+
+    async fn heartbeat(&self) -> Result<u64, Failure> {
+        self.census.beat(self).await
+    }
+
+    async fn leave(&self) {
+        self.census.leave(self).await;
+    }
+
+    async fn flush(&self) {
+        let ping = |slot| {
+            let (reply, answer) = job::channel();
+            self.queue(slot, Work::Command(redis::cmd("PING").into(), reply));
+            answer
+        };
+        join_all(self.router.slot_of_each_node().into_iter().map(ping)).await;
+    }
+
+    fn reservations(&self) -> &dyn ReservationStore {
+        self
+    }
+
+    fn overrides(&self) -> &dyn OverrideStore {
+        self
+    }
 }
 
 impl RedisStore {
-    /// Returns once the first attempts to connect have ended, either way.
-    pub async fn start(deployments: &[Arc<Deployment>]) -> Self {
-        let store = Self { routers: deployments.iter().cloned().map(Router::start).collect() };
-        store.flush().await;
-        store
-    }
-
-    /// Waits until what has been submitted is answered.
-    pub async fn flush(&self) {
-        let nodes = (0..).zip(&*self.routers).flat_map(|(store, router)| {
-            router.landmarks().into_iter().map(move |slot| (store, slot))
-        });
-        let pings: Vec<_> = nodes
-            .map(|place| self.submit(place, None, redis::cmd("PING").into(), Work::Command))
-            .collect();
-        join_all(pings).await;
-    }
-
-    fn deployment(&self, store: u8) -> &Deployment {
-        &self.routers[usize::from(store)].deployment
-    }
-
-    pub(super) fn slot_of(&self, key: &BudgetKey) -> u16 {
-        if self.deployment(key.store).is_cluster() { keys::slot_of_budget(key) } else { 0 }
-    }
-
-    pub(super) fn decide(
-        &self,
-        call: &Arc<Call>,
-        deadline: Option<Instant>,
-    ) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
-        let place = call.keys.first().map_or((0, 0), |key| (key.store, self.slot_of(key)));
-        self.submit(place, deadline, call.clone(), Work::Decide)
-    }
-
-    pub(super) fn now(&self) -> time::Micros {
-        self.deployment(0).now()
-    }
-
-    pub(super) fn name_of(&self, call: &Call, index: usize) -> bytes::Bytes {
-        match call.aliases.get(index) {
-            Some(Some(alias)) => alias.name.clone(),
-            _ => self.deployment(call.keys[index].store).keys.name(&call.keys[index]).into(),
-        }
-    }
-
-    pub(super) async fn forget(&self, call: &Call, index: usize) -> Result<(), Failure> {
-        let (key, unlink) = (&call.keys[index], Cmd::unlink(&self.name_of(call, index)[..]));
-        read_reply(
-            self.submit((key.store, self.slot_of(key)), None, unlink.into(), Work::Command).await?,
-        )
-    }
-
-    fn special_key(&self, name: &str) -> String {
-        self.deployment(0).keys.special(0, name)
+    fn slot_of(&self, key: &[u8]) -> u16 {
+        if self.deployment.is_cluster() { keys::slot_of(key) } else { 0 }
     }
 
     /// Runs a command whose keys are all in the slot of `key`.
-    async fn command<T: FromRedisValue>(&self, key: &str, command: Cmd) -> Result<T, Failure> {
-        read_reply(self.send(key, command, None).await?)
+    async fn command<T: FromRedisValue>(
+        &self,
+        key: impl AsRef<[u8]>,
+        command: Cmd,
+    ) -> Result<T, Failure> {
+        read_reply(self.send(key.as_ref(), command).await?)
+    }
+
+    /// Runs a script on one key. It gets `arguments`, and then what `lua/clock.lua` reads.
+    async fn run_script<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        key: &str,
+        arguments: impl redis::ToRedisArgs,
+    ) -> Result<T, Failure> {
+        let send = |with_source| {
+            let mut command = script.command(with_source);
+            command.arg(1).arg(key).arg(&arguments);
+            self.deployment.write_clock(&mut command);
+            self.send(key.as_bytes(), command)
+        };
+        read_reply(match send(false).await? {
+            Value::ServerError(error) if error.code() == "NOSCRIPT" => send(true).await?,
+            reply => reply,
+        })
     }
 
     fn send(
         &self,
-        key: &str,
+        key: &[u8],
         command: Cmd,
-        deadline: Option<Instant>,
-    ) -> impl Future<Output = Result<redis::Value, Failure>> + use<> {
-        let slot = if self.deployment(0).is_cluster() { keys::slot_of(key.as_bytes()) } else { 0 };
-        self.submit((0, slot), deadline, command.into(), Work::Command)
+    ) -> impl Future<Output = Result<Value, Failure>> + use<> {
+        let (reply, answer) = job::channel();
+        self.queue(self.slot_of(key), Work::Command(command.into(), reply));
+        answer
     }
 
-    /// Queues the work at once; the future only waits for its answer.
-    fn submit<W, T>(
-        &self,
-        (store, slot): (u8, u16),
-        deadline: Option<Instant>,
-        what: W,
-        work: fn(W, Answer<T>) -> Work,
-    ) -> impl Future<Output = Result<T, Failure>> + use<W, T> {
-        let (answer, answered) = oneshot::channel();
-        let expires = time::now() + self.deployment(store).settings.timeout;
-        let health =
-            self.routers[usize::from(store)].submit(Job::new(work(what, answer), slot, expires));
-        let rounds = health.as_ref().map_or(0, |health| health.rounds());
-        async move {
-            match timeout_at(deadline.map_or(expires, |at| at.min(expires)), answered).await {
-                Ok(answer) => answer.unwrap_or(Err(Failure::Unavailable)),
-                Err(_) => Err(health.map_or(Failure::Unavailable, |health| health.blame(rounds))),
-            }
-        }
+    fn queue(&self, slot: u16, work: Work) {
+        self.router.submit(Job::new(work, slot, time::now() + self.deployment.settings.timeout));
     }
 }
 
-fn read_reply<T: FromRedisValue>(reply: redis::Value) -> Result<T, Failure> {
+fn read_reply<T: FromRedisValue>(reply: Value) -> Result<T, Failure> {
     let value = reply.extract_error().and_then(|value| Ok(redis::from_redis_value(value)?));
     value.map_err(|error| {
         tracing::debug!(%error, "Redis refused a command");
-        Failure::Unavailable
+        Cause::Unavailable.not_run()
     })
 }

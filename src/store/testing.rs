@@ -10,45 +10,47 @@ mod support {
 use std::{sync::Arc, time::Duration};
 
 pub use self::support::redis::Redis;
-use super::{Deployment, MemoryStore, RedisSettings, RedisStore, Store};
-use crate::{telemetry::Metrics, time::Clock, tls::ClientTls};
+use super::{Backend, MemoryBounds, MemoryStore, RedisSettings, Store, redis::Deployment};
+use crate::{
+    telemetry::{Metrics, StoreMetrics},
+    time::Clock,
+    tls::ClientTls,
+};
 
 pub struct Twins {
     pub clock: Clock,
     pub memory: Arc<MemoryStore>,
-    pub redis: Store,
+    pub redis: Arc<dyn Store>,
     pub server: Redis,
+}
+
+pub const BOUNDS: MemoryBounds = MemoryBounds { budgets: 1_000_000, reservations: 1_280 };
+
+/// On the test's clock, and with a timeout that no test meets.
+pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Arc<dyn Backend> {
+    let settings = RedisSettings {
+        url: server.url().parse().unwrap(),
+        password_file: None,
+        tls: ClientTls::default(),
+        key_prefix: "test".into(),
+        timeout: Duration::from_secs(60),
+        max_reservations: BOUNDS.reservations,
+        clock: Some(clock.clone()),
+    };
+    Deployment::new(settings, metrics).unwrap()
 }
 
 impl Twins {
     pub async fn start() -> Self {
         let (clock, server) = (Clock::manual(), Redis::start());
-        let settings = RedisSettings {
-            url: server.url().parse().unwrap(),
-            password_file: None,
-            tls: ClientTls::default(),
-            key_prefix: "test".into(),
-            timeout: Duration::from_secs(60),
-            max_reservations: 1_280,
-            clock: clock.clone(),
-        };
-        let deployment = Deployment::start(settings, Metrics::new().unwrap().store).await;
-        let redis = Store::Redis(RedisStore::start(&[deployment]).await);
-        Self {
-            memory: Arc::new(MemoryStore::new(1_000_000, 1_280, clock.clone())),
-            redis,
-            clock,
-            server,
-        }
+        let metrics = Metrics::new().unwrap().of_store("test", false);
+        let redis = redis_backend(&server, &clock, metrics).connect().await;
+        Self { memory: MemoryStore::new(BOUNDS, clock.clone()), redis, clock, server }
     }
 
     /// The second in which a key expires.
     pub fn expiry(&self, key: &str) -> u64 {
         let left: u64 = self.server.run(&format!("TTL {key}"));
         left + self.server.run::<(u64, u64)>("TIME").0
-    }
-
-    pub fn stores(&self) -> [Store; 2] {
-        [Store::Memory(self.memory.clone()), self.redis.clone()]
     }
 }

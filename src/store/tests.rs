@@ -8,9 +8,10 @@ use futures_util::future::join_all;
 use super::{testing::Twins, *};
 use crate::{
     algorithm::{
-        Action, Algorithm, Demand, Kind, Rate, Terms,
+        Action, Algorithm, Check, Demand, Kind, Rate, Reading, Terms,
         testing::{demand, random_limit, random_rate},
     },
+    policy::BudgetKey,
     time::{Clock, HOUR, MINUTE, SECOND},
 };
 
@@ -26,8 +27,16 @@ fn key(number: u64) -> BudgetKey {
     BudgetKey::new(std::array::from_fn(|index| hash[index]), 0)
 }
 
+fn item(key: BudgetKey, check: Check) -> Item {
+    Item { check, ..Item::new(StoreId::DEFAULT, key, check.terms) }
+}
+
+fn readings(verdict: &Verdict) -> Vec<Reading> {
+    verdict.outcomes.iter().map(|outcome| outcome.reading).collect()
+}
+
 fn single(number: u64, rate: &Rate, demand: Demand) -> Arc<Call> {
-    Call::single(key(number), Terms::new(rate, demand))
+    Call::single(item(key(number), Terms::new(rate, demand).into()))
 }
 
 fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
@@ -36,11 +45,11 @@ fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
 
 /// Sends the calls to Redis as one batch and to memory one by one.
 async fn decide_alike(twins: &Twins, calls: &[Arc<Call>], case: &str) -> Vec<Verdict> {
-    let answers = join_all(calls.iter().map(|call| twins.redis.decide(call, None))).await;
+    let answers = join_all(calls.iter().map(|call| twins.redis.decide(call))).await;
     let compare = |(call, answer): (&Arc<Call>, Result<Verdict, _>)| {
-        let expected = twins.memory.decide(call);
-        let answer = answer.map(|verdict| (verdict.allowed, verdict.readings));
-        assert_eq!(answer, Ok((expected.allowed, expected.readings.clone())), "{case}: {call:#?}");
+        let expected = twins.memory.decide_now(call);
+        let answer = answer.map(|verdict| (verdict.allowed, readings(&verdict)));
+        assert_eq!(answer, Ok((expected.allowed, readings(&expected))), "{case}: {call:#?}");
         expected
     };
     calls.iter().zip(answers).map(compare).collect()
@@ -76,12 +85,13 @@ fn random_check(rng: &mut Rng, mut rate: Rate) -> Check {
 }
 
 fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
-    let mut call = Call { vetoed: rng.u8(..16) == 0, ..Call::default() };
+    let mut call = Call::default();
+    call.vetoed = rng.u8(..16) == 0;
     for descriptor in 1..=[1, 1, 1, 2, 3][rng.usize(..5)] {
         let quota = NonZeroU16::new(descriptor).filter(|_| rng.u8(..3) == 0);
         for _ in 0..[1, 1, 1, 2][rng.usize(..4)] {
             let (key, rate) = budgets[rng.usize(..budgets.len())];
-            call.push(key, Check { quota, ..random_check(rng, rate) });
+            call.items.push(item(key, Check { quota, ..random_check(rng, rate) }));
         }
     }
     Arc::new(call)
@@ -93,17 +103,14 @@ fn random_amendment(rng: &mut Rng, charges: &[(BudgetKey, Terms)]) -> Arc<Call> 
     let amount = if rng.bool() { made.cost } else { rng.u64(..=made.cost) };
     let amend =
         if rng.u8(..3) == 0 && made.rate > 0 { Terms::topping_up } else { Terms::giving_back };
-    Call::single(key, amend(made, amount))
+    Call::single(item(key, amend(made, amount).into()))
 }
 
 /// The calls' charges, each with its mark.
 fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Terms)> {
-    let checks = calls.iter().flat_map(|call| call.keys.iter().zip(&call.checks));
-    let readings = verdicts.iter().flat_map(|verdict| &verdict.readings);
-    let charged = checks.zip(readings).filter(|(_, reading)| reading.charged);
-    charged
-        .map(|((key, check), reading)| (*key, Terms { mark: reading.mark, ..check.terms }))
-        .collect()
+    let judged = calls.iter().zip(verdicts).flat_map(|(call, verdict)| verdict.with_items(call));
+    let charged = judged.filter(|(_, outcome)| outcome.reading.charged);
+    charged.map(|(item, outcome)| (item.key, item.terms().marked(outcome.reading.mark))).collect()
 }
 
 #[tokio::test]
@@ -155,7 +162,7 @@ async fn no_key_expires_before_its_budget_is_full() {
             twins.clock.set(now);
             let calls = [random_call(rng, &[(key(seed), rate)]), spend(seed, &rate, 0)];
             let verdict = decide_alike(&twins, &calls[..1], "").await;
-            let read = decide_alike(&twins, &calls[1..], "").await[0].readings[0];
+            let read = decide_alike(&twins, &calls[1..], "").await[0].outcomes[0].reading;
             let Some(name) = twins.server.run::<Option<String>>("RANDOMKEY") else { continue };
             let full = (now + read.reset) / SECOND;
             assert!(read.reset == 0 || twins.expiry(&name) >= full, "seed {seed}: {verdict:?}");
@@ -196,9 +203,10 @@ async fn the_widest_call_is_decided_whole() {
     let mut call = Call::default();
     for number in 0..1024 * 16 {
         let rate = Rate { algorithm: ALGORITHMS[number % 4], limit: 1, period: HOUR };
-        call.push(key(number as u64), spend(0, &rate, 1).checks[0]);
+        call.items.push(spend(number as u64, &rate, 1).items[0].clone());
     }
-    let verdicts = decide_alike(&twins, &[call.clone(), call].map(Arc::new), "wide").await;
+    let call = Arc::new(call);
+    let verdicts = decide_alike(&twins, &[call.clone(), call], "wide").await;
     assert!(verdicts[0].allowed && !verdicts[1].allowed);
 }
 
@@ -208,7 +216,7 @@ async fn a_key_expires_just_after_its_budget_is_full_and_is_small() {
     twins.clock.set(Clock::MANUAL_START + 20 * MINUTE);
     for (number, algorithm) in (0..).zip(ALGORITHMS) {
         let call = spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 5);
-        let reset = decide_alike(&twins, &[call], "first").await[0].readings[0].reset;
+        let reset = decide_alike(&twins, &[call], "first").await[0].outcomes[0].reading.reset;
         let name: String = twins.server.run("RANDOMKEY");
         let expires = twins.expiry(&name);
         let full = (twins.clock.now() + reset) / SECOND;
@@ -240,35 +248,35 @@ async fn an_unreadable_key_fails_only_its_own_calls() {
     for (number, algorithm) in (1..).zip(ALGORITHMS) {
         let rate = Rate { algorithm, limit: 10, period: HOUR };
         twins.server.run::<()>("FLUSHALL");
-        twins.redis.decide(&spend(0, &rate, 1), None).await.unwrap();
+        twins.redis.decide(&spend(0, &rate, 1)).await.unwrap();
         let name: String = twins.server.run("RANDOMKEY");
         twins.server.run::<()>(&format!("SET {name} something-else"));
 
         let calls = [spend(number, &rate, 1), spend(0, &rate, 1), spend(number, &rate, 1)];
-        let answers = join_all(calls.iter().map(|call| twins.redis.decide(call, None))).await;
-        let left = answers.into_iter().map(|answer| Ok(answer?.readings[0].remaining));
-        assert_eq!(left.collect::<Vec<_>>(), [Ok(9), Err(Failure::Unreadable), Ok(8)]);
+        let answers = join_all(calls.iter().map(|call| twins.redis.decide(call))).await;
+        let left = answers.into_iter().map(|answer| Ok(answer?.outcomes[0].reading.remaining));
+        assert_eq!(left.collect::<Vec<_>>(), [Ok(9), Err(Cause::Unreadable.not_run()), Ok(8)]);
     }
 }
 
 #[test]
 fn memory_is_bounded_and_a_flood_of_keys_frees_nobody() {
-    let store = MemoryStore::new(5_000, 1, Clock::manual());
+    let store = MemoryStore::new(MemoryBounds { budgets: 5_000, reservations: 1 }, Clock::manual());
     let rate = Rate { algorithm: Algorithm::FixedWindow, limit: 10, period: HOUR };
-    assert!(store.decide(&spend(0, &rate, 10)).allowed);
+    assert!(store.decide_now(&spend(0, &rate, 10)).allowed);
     for number in 1..50_000 {
-        assert!(store.decide(&spend(number, &rate, 1)).allowed);
+        assert!(store.decide_now(&spend(number, &rate, 1)).allowed);
     }
     assert_eq!((store.keys(), store.evicted()), (5_000, 45_000));
-    assert!(!store.decide(&spend(0, &rate, 1)).allowed);
+    assert!(!store.decide_now(&spend(0, &rate, 1)).allowed);
 }
 
 #[test]
 fn memory_drops_a_budget_once_it_is_full_again() {
     let clock = Clock::manual();
-    let store = MemoryStore::new(100, 1, clock.clone());
+    let store = MemoryStore::new(MemoryBounds { budgets: 100, reservations: 1 }, clock.clone());
     for (number, algorithm) in (0..).zip(ALGORITHMS) {
-        store.decide(&spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 10));
+        store.decide_now(&spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 10));
     }
     for (after, kept) in [(HOUR - 1, 4), (HOUR, 1), (2 * HOUR, 0)] {
         clock.set(Clock::MANUAL_START + after);

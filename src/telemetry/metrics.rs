@@ -1,18 +1,12 @@
 //! The metrics that do not depend on the policy, and the page that Prometheus scrapes.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
-};
-
 use metrics::{
     Counter, Histogram, counter, describe_counter, describe_gauge, describe_histogram, gauge,
     histogram, with_local_recorder,
 };
 use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, PrometheusRecorder};
+
+use super::store_metrics::StoreMetrics;
 
 /// Close together around Envoy's default deadline of 20 ms.
 const SECONDS: [f64; 13] =
@@ -24,9 +18,14 @@ pub struct Metrics {
     pub call_duration: Histogram,
     pub invalid_calls: Counter,
     pub denial_cache_hits: Counter,
-    settles: [Counter; 3],
+    settles: Settles,
     shed: [Counter; Shed::CAUSES.len()],
-    pub store: StoreMetrics,
+}
+
+struct Settles {
+    settled: Counter,
+    not_open: Counter,
+    failed: Counter,
 }
 
 /// What was turned away to keep within a bound.
@@ -44,44 +43,6 @@ impl Shed {
         ["refused_connection", "evicted_connection", "held_call", "large_message", "slow_message"];
 }
 
-#[derive(Clone)]
-pub struct StoreMetrics {
-    duration: Histogram,
-    batch_size: Histogram,
-    pub failures: [Counter; Self::CAUSES.len()],
-    pub lost_charges: Counter,
-    outages: Arc<AtomicUsize>,
-}
-
-/// The store counts as down for as long as one of these lives.
-pub struct Outage(Arc<AtomicUsize>);
-
-impl Drop for Outage {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
-    }
-}
-
-impl StoreMetrics {
-    pub const CAUSES: [&str; 4] = ["unavailable", "timed_out", "overloaded", "unreadable"];
-
-    pub fn batch(&self, calls: usize, took: Duration) {
-        if calls > 0 {
-            self.batch_size.record(calls as f64);
-            self.duration.record(took);
-        }
-    }
-
-    pub fn outage(&self) -> Outage {
-        self.outages.fetch_add(1, Relaxed);
-        Outage(self.outages.clone())
-    }
-
-    pub fn is_up(&self) -> bool {
-        self.outages.load(Relaxed) == 0
-    }
-}
-
 impl Metrics {
     pub fn new() -> Result<Self, BuildError> {
         let recorder = PrometheusBuilder::new()
@@ -95,27 +56,32 @@ impl Metrics {
             counter!("penstock_config_reloads_total", "result" => result).absolute(0);
             counter!("penstock_tls_reloads_total", "result" => result).absolute(0);
         }
-        let store = StoreMetrics {
-            duration: histogram!("penstock_store_duration_seconds"),
-            batch_size: histogram!("penstock_store_batch_size"),
-            failures: StoreMetrics::CAUSES
-                .map(|cause| counter!("penstock_store_failures_total", "cause" => cause)),
-            lost_charges: counter!("penstock_lost_charges_total"),
-            outages: Arc::default(),
-        };
         let call_duration = histogram!("penstock_call_duration_seconds");
         let invalid_calls = counter!("penstock_invalid_calls_total");
         let denial_cache_hits = counter!("penstock_denial_cache_hits_total");
         let shed = Shed::CAUSES.map(|cause| counter!("penstock_shed_total", "cause" => cause));
-        let settles = ["not_open", "settled", "failed"]
-            .map(|result| counter!("penstock_settles_total", "result" => result));
+        let settles = |result| counter!("penstock_settles_total", "result" => result);
+        let settles = Settles {
+            settled: settles("settled"),
+            not_open: settles("not_open"),
+            failed: settles("failed"),
+        };
         drop(aimed);
-        Ok(Self { recorder, call_duration, invalid_calls, denial_cache_hits, settles, shed, store })
+        Ok(Self { recorder, call_duration, invalid_calls, denial_cache_hits, settles, shed })
     }
 
     /// None if the store gave no answer.
     pub fn settled(&self, was_open: Option<bool>) {
-        self.settles[was_open.map_or(2, usize::from)].increment(1);
+        match was_open {
+            Some(true) => self.settles.settled.increment(1),
+            Some(false) => self.settles.not_open.increment(1),
+            None => self.settles.failed.increment(1),
+        }
+    }
+
+    /// The series of one store, which carry its name only if there are `several`.
+    pub fn of_store(&self, name: &str, several: bool) -> StoreMetrics {
+        self.with(|| StoreMetrics::register(several.then_some(name)))
     }
 
     pub fn shed(&self, what: Shed) {
@@ -137,7 +103,6 @@ impl Metrics {
         let page = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&page, || {
             describe();
-            gauge!("penstock_store_up").set(u8::from(self.store.is_up()));
             record_process();
             current();
         });
@@ -169,7 +134,7 @@ fn describe() {
         ("penstock_tls_reloads_total", "Attempts to reload the gRPC listener's certificates."),
         (
             "penstock_lost_charges_total",
-            "Refunds and unconditional costs that Redis never confirmed.",
+            "Charges, refunds and settles that the store never confirmed.",
         ),
         ("penstock_denial_cache_hits_total", "Calls denied without asking Redis."),
         ("penstock_settles_total", "Attempts to settle a reservation."),

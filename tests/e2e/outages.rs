@@ -9,9 +9,7 @@ use crate::support::{
     fleet,
     load::{Load, Record, pass_seconds},
     penstock::Penstock,
-    process::{
-        Signal, assert_within, eventually, free_port, in_time, is_strict, longer_and_longer, now,
-    },
+    process::{Signal, assert_within, eventually, free_port, in_time, is_strict, now},
     proxy::Proxy,
     redis::Redis,
 };
@@ -65,14 +63,16 @@ async fn a_paused_redis_costs_callers_nothing_and_gets_no_flood_when_it_resumes(
     assert!(server.resident_megabytes() < memory + 5.0);
     assert!(answers.iter().all(|answer| answer.is_allowed() && answer.is_degraded()));
     assert_eq!((server.metric("penstock_store_up"), server.get("/readyz").status), (0.0, 200));
-    assert!(server.metric("penstock_lost_charges_total") >= answers.len() as f64);
 
     redis.process.signal(Signal::CONT);
     let resumed = now();
     assert!(!client.enforcing("open").await.is_allowed());
     assert_within("enforcing after a pause", resumed, 2);
-    let left = client.enforcing("sum*0").await.statuses[0].limit_remaining;
-    assert!(left > 1_000_000 - 512, "only the batch in flight may land: {left} left");
+    let used = 1_000_000 - client.enforcing("sum*0").await.statuses[0].limit_remaining;
+    assert!(used as usize >= answers.len(), "what was admitted is charged: {used}");
+    let sent = server.metric("penstock_store_batch_size_sum");
+    // One sum for each budget. Each call twice over would be a flood.
+    assert!(is_strict() || sent < 1.5 * answers.len() as f64, "{sent} calls were sent");
 }
 
 fn assert_envoys_deadline_is_met(server: &Penstock) {
@@ -87,23 +87,19 @@ fn assert_envoys_deadline_is_met(server: &Penstock) {
 
 #[tokio::test]
 async fn a_callers_deadline_brings_an_answer_and_never_opens_the_breaker() {
-    for deadline in longer_and_longer(Duration::from_millis(200)) {
-        let redis = Redis::start();
-        let server = Penstock::start(THREE, &["--redis", &redis.url(), "--threads", "1"]);
-        redis.process.signal(Signal::STOP);
-        for _ in 0..3 {
-            // The store's timeout never passes, so only the deadline can have brought this.
-            let answer = ask_with_deadline(server.address("grpc"), "k", deadline).await;
-            assert!(answer.is_allowed() && answer.is_degraded());
-        }
-        assert_eq!(server.metric("penstock_store_up"), 1.0);
-        redis.process.signal(Signal::CONT);
-        match server.grpc().await.admitted("k", 3).await {
-            // One was on its way. The others were dropped unsent, since they had been answered.
-            2 => break,
-            admitted => assert_eq!(admitted, 3, "at most one call may reach Redis"),
-        }
+    let redis = Redis::start();
+    let rules = THREE.replace("limit: 3", "limit: 5");
+    let server = Penstock::start(&rules, &["--redis", &redis.url(), "--threads", "1"]);
+    redis.process.signal(Signal::STOP);
+    for _ in 0..3 {
+        // The store's timeout never passes, so only the deadline can have brought this.
+        let answer =
+            ask_with_deadline(server.address("grpc"), "k", Duration::from_millis(200)).await;
+        assert!(answer.is_allowed() && answer.is_degraded());
     }
+    assert_eq!(server.metric("penstock_store_up"), 1.0);
+    redis.process.signal(Signal::CONT);
+    assert_eq!(server.grpc().await.admitted("k", 5).await, 2, "each is charged, and once");
 }
 
 #[tokio::test]
@@ -182,7 +178,7 @@ async fn sentinel_failovers_are_followed() {
 }
 
 #[tokio::test]
-async fn local_spends_a_share_and_leaves_no_debt_in_redis() {
+async fn local_spends_a_share_and_charges_it_to_redis_afterwards() {
     let limit = "algorithm: fixed_window, on_store_failure: local";
     let rules = format!(
         "- {{ key: brief, rate_limit: {{ {limit}, limit: 5, per: 1s }} }}\n\
@@ -217,7 +213,11 @@ async fn local_spends_a_share_and_leaves_no_debt_in_redis() {
         replica.enforcing("even=other").await;
     }
     servers.iter().for_each(|server| server.await_metric("penstock_store_up", 1.0));
-    assert_eq!(admitted_across(&replicas, "even", 20).await, 10);
+    for replica in &replicas {
+        replica.enforcing("odd*0 even*0").await;
+    }
+    assert_eq!(admitted_across(&replicas, "even", 20).await, 0);
+    assert_eq!(admitted_across(&replicas, "odd", 20).await, 1);
     servers[1].stop();
     servers[0].await_metric("penstock_replicas", 1.0);
 }

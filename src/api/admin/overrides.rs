@@ -19,7 +19,7 @@ use crate::{
     limiter::Limiter,
     policy::{Entry, Limit, Owners, PolicySet, Rule},
     proto::v1,
-    store::{Allowance, Edit, Edited, MAX_OVERRIDES},
+    store::{Allowance, Edit, Edited, MAX_OVERRIDES, StoredOverride},
     telemetry::{shown, shown_entries},
     time::{self, Micros, YEAR},
 };
@@ -79,7 +79,7 @@ pub async fn set(limiter: &Limiter, message: v1::Override) -> Result<Reply, Stat
     let ttl = message.ttl.as_deref().filter(|ttl| !ttl.is_empty());
     let expires = match ttl.map(time::parse_span) {
         None => Micros::MAX,
-        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => limiter.store.now() + span,
+        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => limiter.overrides.now() + span,
         Some(Ok(_)) => {
             return Err(Status::invalid_argument("`ttl` must be above zero and under a century"));
         }
@@ -92,8 +92,10 @@ pub async fn set(limiter: &Limiter, message: v1::Override) -> Result<Reply, Stat
             "`entries` may take {MAX_DESCRIPTION_BYTES} bytes"
         )));
     }
-    let edited =
-        limiter.edit_override(target.key, Edit::Set(allowance, &description.encode_to_vec())).await;
+    let edited = limiter
+        .overrides
+        .edit(target.key, Edit::Set(allowance, &description.encode_to_vec()))
+        .await;
     if edited.map_err(unavailable)? == Edited::NoRoom {
         return Err(Status::failed_precondition(format!(
             "there are {MAX_OVERRIDES} overrides already"
@@ -123,7 +125,7 @@ pub async fn remove(limiter: &Limiter, message: v1::Override) -> Result<Reply, S
         (key.map_err(|_| Status::invalid_argument("`id` must be as it was listed"))?, None)
     };
     let removed =
-        limiter.edit_override(key, Edit::Remove).await.map_err(unavailable)? == Edited::WasThere;
+        limiter.overrides.edit(key, Edit::Remove).await.map_err(unavailable)? == Edited::WasThere;
     if removed {
         tracing::info!(id = format!("{key:032x}"), descriptor, "override removed");
     }
@@ -132,20 +134,23 @@ pub async fn remove(limiter: &Limiter, message: v1::Override) -> Result<Reply, S
 
 pub async fn list(limiter: &Limiter) -> Result<Reply, Status> {
     let mut stored = BTreeMap::new();
-    let now = limiter.store.now();
-    let keep_if_live = |key, allowance: Allowance, description: &[u8]| {
-        stored.extend((now < allowance.expires).then(|| (key, (allowance, description.to_vec()))));
-    };
-    limiter.store.each_override(keep_if_live).await.map_err(unavailable)?;
+    let now = limiter.overrides.now();
+    let mut cursor = Some(0);
+    while let Some(at) = cursor {
+        let page = limiter.overrides.page(at).await.map_err(unavailable)?;
+        let live = page.overrides.into_iter().filter(|one| now < one.allowance.expires);
+        stored.extend(live.map(|one| (one.key, one)));
+        cursor = page.next;
+    }
     reply::run_blocking(move || {
-        let read = |(key, (allowance, description)): (u128, (Allowance, Vec<u8>))| {
+        let read = |StoredOverride { key, allowance, description }| {
             with_allowance(
                 v1::Override::decode(&description[..]).unwrap_or_default(),
                 key,
                 allowance,
             )
         };
-        let mut overrides: Vec<_> = stored.into_iter().map(read).collect();
+        let mut overrides: Vec<_> = stored.into_values().map(read).collect();
         overrides.sort_by_cached_key(|listed| {
             (listed.domain.clone(), shown_entries(&read_entries(listed.entries.clone()), false))
         });

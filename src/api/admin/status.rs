@@ -7,6 +7,7 @@ use crate::{
     api::reply::{Reply, reply},
     limiter::Shared,
     policy::Rule,
+    store::{NamedStore, StoreId},
     telemetry::Decisions,
     time::{self, SECOND},
 };
@@ -30,7 +31,7 @@ pub fn asset(path: &str) -> Option<Reply> {
 }
 
 /// With more rules than `most`, the busiest of them.
-pub fn rules(shared: &Shared, in_redis: bool, most: usize) -> Json {
+pub fn rules(shared: &Shared, most: usize) -> Json {
     let rules = shared.rules();
     let mut counted: Vec<_> =
         rules.policy.rules.iter().map(|rule| (rule, rules.stats.decisions(rule))).collect();
@@ -51,16 +52,22 @@ pub fn rules(shared: &Shared, in_redis: bool, most: usize) -> Json {
     };
     json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "store": {
-            "kind": if in_redis { "redis" } else { "memory" },
-            "up": shared.metrics.store.is_up(),
-            "replicas": shared.replicas.load(std::sync::atomic::Ordering::Relaxed),
-        },
+        "store": describe_store(shared.catalog.get(StoreId::DEFAULT)),
+        "stores": shared.catalog.stores.iter().map(describe_store).collect::<Json>(),
         "policy": {
             "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
             "reloadError": *shared.reload_error.lock(),
             "rules": rules.policy.rules.len(),
         },
         "rules": counted.into_iter().map(describe).collect::<Json>(),
+    })
+}
+
+fn describe_store(store: &NamedStore) -> Json {
+    json!({
+        "name": store.name,
+        "kind": store.backend.kind(),
+        "up": store.metrics.is_up(),
+        "replicas": store.replicas(),
     })
 }

@@ -5,6 +5,7 @@ use std::{path::Path, time::Duration};
 use tracing::level_filters::LevelFilter;
 
 use super::*;
+use crate::store::{Location, RedisSettings};
 use crate::{
     policy::FailureAnswer,
     server::{PolicySource, Settings},
@@ -37,13 +38,21 @@ fn xds(settings: &Settings) -> &server::XdsSettings {
     xds
 }
 
+fn redis_of(settings: &server::Settings, position: usize) -> &RedisSettings {
+    let Location::Redis(redis) = &settings.stores[position].location else { panic!("memory") };
+    redis
+}
+
 #[test]
 fn the_defaults_are_the_go_services() {
     let settings = build("", "").unwrap();
     assert_eq!([&settings.http_addr, &settings.grpc_addr], [":8080", ":8081"]);
     assert_eq!(settings.lifetime.max_age, Duration::from_hours(24));
-    assert_eq!(settings.redis[0].url.to_string(), "Redis at /var/run/nutcracker/ratelimit.sock");
-    assert_eq!(settings.redis[0].key_prefix, "penstock");
+    assert_eq!(
+        redis_of(&settings, 0).url.to_string(),
+        "Redis at /var/run/nutcracker/ratelimit.sock"
+    );
+    assert_eq!(redis_of(&settings, 0).key_prefix, "penstock");
     assert!(settings.limiter.on_store_failure == FailureAnswer::Error && !settings.limiter.shadow);
     assert_eq!(settings.limiter.denial_log_rate, 0);
     assert!(settings.admin_addr.is_none() && settings.tls.is_none() && settings.otlp.is_none());
@@ -58,8 +67,8 @@ fn the_go_services_variables_are_read() {
     assert_eq!(settings.lifetime.max_age, Duration::from_secs(3));
     assert!(settings.limiter.shadow);
     assert_eq!(settings.limiter.denial_log_rate, 10);
-    assert_eq!(settings.redis[0].url.to_string(), "Redis at go:4");
-    assert_eq!(settings.redis[0].key_prefix, "go:penstock");
+    assert_eq!(redis_of(&settings, 0).url.to_string(), "Redis at go:4");
+    assert_eq!(redis_of(&settings, 0).key_prefix, "go:penstock");
     assert_eq!([&xds(&settings).address, &xds(&settings).node_id], ["go:5", "go"]);
     let tls = settings.tls.unwrap();
     assert_eq!(tls.files(), ["go.crt", "go.key", "go.ca"].map(Path::new));
@@ -86,8 +95,8 @@ fn a_penstock_variable_wins_even_at_its_default_value() {
     assert_eq!([&settings.http_addr, &settings.grpc_addr], ["127.0.0.1:8080", "own:2"]);
     assert_eq!(settings.admin_addr.as_deref(), Some("own:3"));
     assert_eq!(settings.lifetime.max_age, Duration::from_mins(30));
-    assert_eq!(settings.redis[0].url.to_string(), "Redis at own:4");
-    assert_eq!(settings.redis[0].key_prefix, "penstock");
+    assert_eq!(redis_of(&settings, 0).url.to_string(), "Redis at own:4");
+    assert_eq!(redis_of(&settings, 0).key_prefix, "penstock");
     assert!(settings.limiter.on_store_failure == FailureAnswer::Open);
     assert_eq!(settings.limiter.denial_log_rate, 3);
     assert_eq!([&xds(&settings).address, &xds(&settings).node_id], ["go:5", "penstock"]);
@@ -103,7 +112,10 @@ fn a_penstock_variable_wins_even_at_its_default_value() {
     let log = compat::log_settings(&environment(GO_VARIABLES), &parse_flags(flags).1).unwrap();
     assert!(log.level == LevelFilter::INFO && matches!(log.format, LogFormat::Text));
 
-    assert!(build(GO_VARIABLES, "--redis=").unwrap().redis.is_empty());
+    assert!(matches!(
+        build(GO_VARIABLES, "--redis=").unwrap().stores[0].location,
+        Location::Memory
+    ));
     assert!(build("", "--shadow").unwrap().limiter.shadow);
     assert_eq!(xds(&build(GO_VARIABLES, "--xds-addr=own:5").unwrap()).node_id, "penstock");
     assert!(matches!(build(GO_VARIABLES, "--config=x").unwrap().policy, PolicySource::Files(_)));
@@ -116,7 +128,8 @@ fn the_two_kinds_of_variable_complete_each_other() {
 
     let variables = "REDIS_URL=go:1 REDIS_TLS=true REDIS_TLS_CACERT=go.ca \
         REDIS_PERSECOND=true REDIS_PERSECOND_URL=go:2";
-    let redis = build(variables, "--redis-server-name=own --redis-password-file=p").unwrap().redis;
+    let settings = build(variables, "--redis-server-name=own --redis-password-file=p").unwrap();
+    let redis = [redis_of(&settings, 0), redis_of(&settings, 1)];
     assert_eq!(redis[0].tls.server_name.as_deref(), Some("own"));
     assert_eq!(redis[1].tls.ca_file.as_deref(), Some(Path::new("go.ca")));
     assert!(redis[0].password_file.is_some() && redis[1].password_file.is_none());

@@ -7,8 +7,8 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use super::positive_duration;
 use crate::{
-    policy::FailureAnswer,
-    store::{RedisSettings, RedisUrl},
+    policy::{DEFAULT_STORE, FailureAnswer},
+    store::{Location, RedisSettings, RedisUrl, StoreSettings},
     tls::{ClientTls, Identity},
 };
 
@@ -56,12 +56,12 @@ pub struct StoreFlags {
 }
 
 impl StoreFlags {
-    /// Empty if budgets are kept in memory. `default_url` stands in for a `--redis` that is not given.
+    /// The default comes first. `default_url` stands in for a `--redis` that is not given.
     pub fn into_settings(
         self,
         default_url: Option<RedisUrl>,
         max_reservations: usize,
-    ) -> Result<Vec<RedisSettings>> {
+    ) -> Result<Vec<StoreSettings>> {
         let tls = ClientTls {
             ca_file: self.redis_ca_file,
             identity: Identity::from_files(self.redis_cert_file, self.redis_key_file),
@@ -78,21 +78,27 @@ impl StoreFlags {
                 !tls.is_given() && self.redis_password_file.is_none(),
                 "the --redis-* flags need --redis"
             );
-            return Ok(Vec::new());
+            return Ok(vec![StoreSettings {
+                name: DEFAULT_STORE.into(),
+                location: Location::Memory,
+            }]);
         };
         ensure!(
             url.tls || !tls.is_given(),
             "--redis: TLS flags are given, so the URL must start with rediss"
         );
-        Ok(vec![RedisSettings {
+        let redis = RedisSettings {
             url,
             password_file: self.redis_password_file,
             tls,
             key_prefix: self.key_prefix,
             timeout: self.store_timeout,
             max_reservations,
-            #[cfg(test)]
-            clock: crate::time::Clock::anchored(),
+            clock: None,
+        };
+        Ok(vec![StoreSettings {
+            name: DEFAULT_STORE.into(),
+            location: Location::Redis(redis.into()),
         }])
     }
 }

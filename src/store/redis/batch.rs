@@ -10,14 +10,14 @@
 //!   - `(SWEEP, key, terms, n)`: a one-check call for each of `n` keys in a row, used nowhere else.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
-//! - `ARGV[3]`: for each key that is an alias, its number (`u16`) and its window's end.
+//! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
 //!   (for each key of a sweep), followed by a report on each of its large states.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut, TryGetError};
-use foldhash::{HashMap, fast::RandomState};
+use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 use redis::Cmd;
 use smallvec::SmallVec;
@@ -29,7 +29,7 @@ use super::{
 use crate::{
     algorithm::{self, Action, AnyState, Check, Cycle, Kind, Meter, Report, Terms},
     policy::BudgetKey,
-    store::{Alias, Call, Failure, Verdict},
+    store::{Basis, Call, Cause, ClassicKey, Failure, Item, Outcome, Verdict},
     time::Micros,
 };
 
@@ -50,7 +50,6 @@ pub struct Batch {
     steps: Vec<Step>,
     /// The checks of every step of the form `Call`.
     parts: Vec<Part>,
-    aliases: HashMap<BudgetKey, Alias>,
     /// For each call, its step.
     step_of: Vec<usize>,
     /// For each check of each call, its key's position in `keys`.
@@ -60,6 +59,7 @@ pub struct Batch {
 struct KeyUse {
     kind: Kind,
     cycle: Cycle,
+    classic_key: Option<ClassicKey>,
     /// The key's latest step, if that is a run, which an identical call may join.
     open_run: Option<usize>,
     checks: usize,
@@ -87,16 +87,14 @@ struct StepReply {
 
 impl Batch {
     pub fn push(&mut self, call: &Call) {
-        let aliases = call.keys.iter().zip(&call.aliases);
-        self.aliases.extend(aliases.filter_map(|(key, alias)| Some((*key, alias.clone()?))));
-        match (&*call.checks, &*call.keys) {
-            ([check], [key]) if !call.vetoed && can_run(check) => self.push_to_run(key, check),
+        match &*call.items {
+            [item] if !call.vetoed && can_run(&item.check) => self.push_to_run(item),
             _ => self.push_alone(call),
         }
     }
 
-    fn push_to_run(&mut self, key: &BudgetKey, check: &Check) {
-        let own = self.enter(key, check);
+    fn push_to_run(&mut self, item: &Item) {
+        let own = self.enter(item);
         if let Some(step) = self.keys[own.key].open_run
             && let Step::Run { part, calls } = &mut self.steps[step]
             && part.terms == own.terms
@@ -110,8 +108,8 @@ impl Batch {
 
     fn push_alone(&mut self, call: &Call) {
         let start = self.parts.len();
-        for (key, check) in call.keys.iter().zip(&call.checks) {
-            let part = self.enter(key, check);
+        for item in &call.items {
+            let part = self.enter(item);
             self.keys[part.key].open_run = None;
             self.parts.push(part);
         }
@@ -123,14 +121,20 @@ impl Batch {
         self.steps.push(step);
     }
 
-    fn enter(&mut self, key: &BudgetKey, check: &Check) -> Part {
-        let terms = &check.terms;
-        let entry = self.keys.entry(*key);
+    fn enter(&mut self, item: &Item) -> Part {
+        let terms = item.terms();
+        let entry = self.keys.entry(item.key);
         let key = entry.index();
-        let unused = KeyUse { kind: terms.kind, cycle: terms.cycle(), open_run: None, checks: 0 };
-        entry.or_insert(unused).checks += 1;
+        let unused = || KeyUse {
+            kind: terms.kind,
+            cycle: terms.cycle(),
+            classic_key: item.place.classic_key.clone(),
+            open_run: None,
+            checks: 0,
+        };
+        entry.or_insert_with(unused).checks += 1;
         self.key_of.push(key);
-        let quota = check.quota.map_or(0, u16::from);
+        let quota = item.check.quota.map_or(0, u16::from);
         Part { key, terms: self.terms.insert_full(*terms).0, quota }
     }
 
@@ -170,12 +174,12 @@ impl Batch {
     /// Appends the key count, the keys and the arguments to an `EVAL` or `EVALSHA`.
     pub fn write(&self, format: &KeyFormat, command: &mut Cmd) {
         command.arg(self.keys.len());
-        let (mut name, mut aliases) = (String::new(), Vec::new());
-        for (number, key) in (1..).zip(self.keys.keys()) {
-            if let Some(alias) = self.aliases.get(key) {
-                command.arg(&alias.name[..]);
-                aliases.put_u16_le(number);
-                aliases.put_f64_le(alias.end as f64);
+        let (mut name, mut classic_keys) = (String::new(), Vec::new());
+        for (number, (key, usage)) in (1..).zip(&self.keys) {
+            if let Some(classic) = &usage.classic_key {
+                command.arg(&classic.name[..]);
+                classic_keys.put_u16_le(number);
+                classic_keys.put_f64_le(classic.window_end as f64);
             } else {
                 format.write(key, &mut name);
                 command.arg(&name);
@@ -186,7 +190,7 @@ impl Batch {
         command.arg(&packed);
         packed.clear();
         self.write_steps(&mut packed);
-        command.arg(&packed).arg(&aliases);
+        command.arg(&packed).arg(&classic_keys);
     }
 
     /// The answers to `calls`, which are the calls pushed, in that order.
@@ -214,23 +218,26 @@ impl Batch {
         let mut keys = self.key_of.iter().copied();
         let mut answers = Vec::with_capacity(self.step_of.len());
         for (call, &step) in calls.zip(&self.step_of) {
-            let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.keys.len()).collect();
+            let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.items.len()).collect();
             let step = &mut steps[step];
             if step.admitted == UNREADABLE {
-                answers.push(Err(Failure::Unreadable));
+                answers.push(Err(Cause::Unreadable.not_run()));
                 continue;
             }
             let reported = budgets.iter_mut().filter(|key| self.keys[**key].kind.is_large());
             reported.zip(step.first_report..).for_each(|(budget, report)| *budget = report);
 
-            let checks = call.checks.iter().zip(budgets.iter().copied());
+            let checks = call.items.iter().map(|item| &item.check).zip(budgets.iter().copied());
             let (allowed, readings) = algorithm::decide(checks, &mut meters, call.vetoed);
             if allowed != (step.admitted > 0) {
                 return Err(ReplyError::Disagrees);
             }
             step.admitted = step.admitted.saturating_sub(1);
-            let left = budgets.iter().filter(|_| !allowed).map(|&budget| meters[budget].clone());
-            answers.push(Ok(Verdict { allowed, readings, meters: left.collect() }));
+            let outcomes = readings.iter().zip(&budgets).map(|(&reading, &budget)| Outcome {
+                reading,
+                basis: Basis::Store(Some(meters[budget].clone())),
+            });
+            answers.push(Ok(Verdict { allowed, outcomes: outcomes.collect() }));
         }
         Ok(answers)
     }

@@ -14,7 +14,7 @@ use super::{
     RedisSettings,
     connection::Connection,
     keys::KeyFormat,
-    topology::{Scout, Topology},
+    topology::{Discovery, Topology},
     url::{Address, Layout},
 };
 use crate::{
@@ -22,16 +22,16 @@ use crate::{
     time::{self, Clock, Micros},
 };
 
-const SURVEY_INTERVAL: Duration = Duration::from_millis(500);
-/// However often the topology is doubted.
-const SURVEY_PAUSE: Duration = Duration::from_millis(50);
+const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
+/// However often a refresh is asked for.
+const REFRESH_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Deployment {
     pub(super) settings: RedisSettings,
     pub(super) keys: KeyFormat,
     pub(super) metrics: StoreMetrics,
     pub(super) topology: watch::Sender<Topology>,
-    doubts: Notify,
+    refresh_wanted: Notify,
     /// Follows Redis's, which may be days from this machine's.
     clock: Mutex<Clock>,
     /// The nodes whose settings have been warned of.
@@ -39,32 +39,36 @@ pub struct Deployment {
 }
 
 impl Deployment {
-    /// Returns once the first attempt to learn the topology has ended, either way.
-    pub async fn start(settings: RedisSettings, metrics: StoreMetrics) -> Arc<Self> {
-        let is_fixed = settings.url.layout == Layout::Single;
-        let fixed = settings.url.seeds.first().filter(|_| is_fixed).cloned();
-        let deployment = Arc::new(Self {
-            topology: watch::Sender::new(fixed.map(Topology::single).unwrap_or_default()),
+    pub fn new(settings: RedisSettings, metrics: StoreMetrics) -> Result<Arc<Self>> {
+        settings.check_files()?;
+        let fixed = settings.url.seeds.first().filter(|_| settings.url.layout == Layout::Single);
+        let topology = fixed.cloned().map(Topology::single).unwrap_or_default();
+        Ok(Arc::new(Self {
+            topology: watch::Sender::new(topology),
             keys: KeyFormat::new(&settings.key_prefix),
-            doubts: Notify::new(),
+            refresh_wanted: Notify::new(),
             clock: Mutex::new(Clock::anchored()),
             warned: Mutex::default(),
             settings,
             metrics,
-        });
-        if !is_fixed {
-            let mut survey = Survey { scout: Scout::new(deployment.settings.clone()), lost: None };
-            survey.run(&deployment, false).await;
-            let own = deployment.clone();
-            tokio::spawn(async move {
-                loop {
-                    sleep(SURVEY_PAUSE).await;
-                    let doubted = timeout(SURVEY_INTERVAL, own.doubts.notified()).await.is_ok();
-                    survey.run(&own, doubted).await;
-                }
-            });
+        }))
+    }
+
+    /// Returns once the first attempt to learn the topology has ended, either way.
+    pub(super) async fn follow_topology(self: Arc<Self>) {
+        if self.settings.url.layout == Layout::Single {
+            return;
         }
-        deployment
+        let mut refresher =
+            Refresher { discovery: Discovery::new(self.settings.clone()), outage: None };
+        refresher.refresh(&self, false).await;
+        tokio::spawn(async move {
+            loop {
+                sleep(REFRESH_PAUSE).await;
+                let wanted = timeout(REFRESH_INTERVAL, self.refresh_wanted.notified()).await;
+                refresher.refresh(&self, wanted.is_ok()).await;
+            }
+        });
     }
 
     pub(super) fn is_cluster(&self) -> bool {
@@ -76,14 +80,17 @@ impl Deployment {
     }
 
     pub(super) fn now(&self) -> Micros {
-        #[cfg(test)]
-        self.clock.lock().clone_from(&self.settings.clock);
-        self.clock.lock().now()
+        self.settings.clock.as_ref().map_or_else(|| self.clock.lock().now(), Clock::now)
     }
 
-    /// Asks for the topology to be looked at now.
-    pub(super) fn doubt(&self) {
-        self.doubts.notify_one();
+    /// Appends a script's last argument: see `lua/clock.lua`.
+    pub(super) fn write_clock(&self, command: &mut redis::Cmd) {
+        command.arg(self.settings.clock.as_ref().map_or(0, Clock::now));
+    }
+
+    /// Says that the topology is not working, so that it is looked up again now.
+    pub(super) fn request_refresh(&self) {
+        self.refresh_wanted.notify_one();
     }
 
     /// Refuses a node that is not what the URL says, and warns of settings that undo a promise.
@@ -111,27 +118,30 @@ impl Deployment {
     }
 }
 
-struct Survey {
-    scout: Scout,
+/// Keeps a deployment's topology up to date.
+struct Refresher {
+    discovery: Discovery,
     /// Held while no node is known.
-    lost: Option<Outage>,
+    outage: Option<Outage>,
 }
 
-impl Survey {
-    async fn run(&mut self, deployment: &Deployment, doubted: bool) {
+impl Refresher {
+    async fn refresh(&mut self, deployment: &Deployment, after_error: bool) {
         let known = deployment.topology.borrow().clone();
-        match self.scout.look(&known, doubted).await {
+        match self.discovery.look_up(&known, after_error).await {
             Ok(found) if found != known => {
                 let nodes: Vec<_> = found.nodes().into_iter().map(Address::to_string).collect();
                 tracing::info!(primaries = nodes.join(","), "Redis has a new layout");
                 deployment.topology.send_replace(found);
-                self.lost = None;
+                self.outage = None;
             }
-            Err(error) if known.0.is_empty() && self.lost.is_none() => {
+            Err(error) if known.ranges.is_empty() && self.outage.is_none() => {
                 tracing::warn!(error = format!("{error:#}"), "Redis is unavailable");
-                self.lost = Some(deployment.metrics.outage());
+                self.outage = Some(deployment.metrics.outage());
             }
-            Err(error) => tracing::debug!(error = format!("{error:#}"), "cannot survey Redis"),
+            Err(error) => {
+                tracing::debug!(error = format!("{error:#}"), "cannot refresh Redis's layout")
+            }
             Ok(_) => {}
         }
     }

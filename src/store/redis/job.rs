@@ -2,26 +2,33 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
 use redis::{Cmd, Value};
 use tokio::sync::oneshot;
 
 use crate::{
-    store::{Call, Failure, Verdict},
-    telemetry::StoreMetrics,
+    store::{Call, Cause, Failure, Verdict},
     time::Instant,
 };
 
-pub type Answer<T> = oneshot::Sender<Result<T, Failure>>;
+/// Where a job's answer goes.
+pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
+
+pub fn channel<T>() -> (Reply<T>, impl Future<Output = Result<T, Failure>>) {
+    let (reply, answer) = oneshot::channel();
+    (reply, answer.map(|answer| answer.unwrap_or(Err(Cause::Unavailable.in_doubt()))))
+}
 
 pub enum Work {
-    Decide(Arc<Call>, Answer<Verdict>),
-    Command(Box<Cmd>, Answer<Value>),
+    Decide(Arc<Call>, Reply<Verdict>),
+    Command(Box<Cmd>, Reply<Value>),
 }
 
 pub struct Job {
     pub work: Work,
     /// 0 outside a cluster.
     pub slot: u16,
+    /// After this it is not sent.
     pub expires: Instant,
     /// How often a cluster has sent it elsewhere.
     pub hops: u8,
@@ -44,20 +51,14 @@ impl Job {
     }
 
     /// Refunds and unconditional charges outlive their caller; a plain admission check does not.
-    pub fn is_abandoned(&self) -> bool {
-        matches!(&self.work, Work::Decide(call, answer) if answer.is_closed() && !call.is_unconditional())
+    pub fn is_needless(&self) -> bool {
+        self.call().is_some_and(|call| call.is_abandoned() && !call.is_unconditional())
     }
 
-    pub fn fail(self, failure: Failure, metrics: &StoreMetrics) {
+    pub fn fail(self, failure: Failure) {
         match self.work {
-            Work::Decide(call, answer) => {
-                // A scattered call comes again in parts, if its caller is still there.
-                let told = answer.send(Err(failure)).is_ok();
-                if call.is_unconditional() && !(told && failure == Failure::Scattered) {
-                    metrics.lost_charges.increment(1);
-                }
-            }
-            Work::Command(_, answer) => drop(answer.send(Err(failure))),
+            Work::Decide(_, reply) => drop(reply.send(Err(failure))),
+            Work::Command(_, reply) => drop(reply.send(Err(failure))),
         }
     }
 }

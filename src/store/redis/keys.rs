@@ -4,17 +4,27 @@ use std::sync::LazyLock;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
-use crate::policy::{BudgetKey, PARTITIONS};
+use crate::{
+    policy::{BudgetKey, PARTITIONS},
+    store::Item,
+};
 
 const VERSION: u8 = 1;
 const SLOTS: usize = 16384;
 
-/// For each equal range of Cluster slots, the smallest number that hashes into it, and its slot.
-static TAGS: LazyLock<[(u32, u16); PARTITIONS]> = LazyLock::new(|| {
-    let mut tags = [(0, 0); PARTITIONS];
-    for tag in (0..10_000).rev() {
-        let slot = slot_of(tag.to_string().as_bytes());
-        tags[usize::from(slot) / (SLOTS / PARTITIONS)] = (tag, slot);
+/// The hash tag of a partition's keys, and the Cluster slot that it puts them in.
+#[derive(Clone, Copy, Default)]
+struct Tag {
+    number: u32,
+    slot: u16,
+}
+
+/// For each equal range of Cluster slots, the smallest number that hashes into it.
+static TAGS: LazyLock<[Tag; PARTITIONS]> = LazyLock::new(|| {
+    let mut tags = [Tag::default(); PARTITIONS];
+    for number in (0..10_000).rev() {
+        let slot = slot_of(number.to_string().as_bytes());
+        tags[usize::from(slot) / (SLOTS / PARTITIONS)] = Tag { number, slot };
     }
     tags
 });
@@ -27,8 +37,11 @@ pub fn slot_of(key: &[u8]) -> u16 {
     crc16::State::<crc16::XMODEM>::calculate(hashed) % SLOTS as u16
 }
 
-pub fn slot_of_budget(key: &BudgetKey) -> u16 {
-    key.slot.unwrap_or(TAGS[usize::from(key.partition)].1)
+pub fn slot_of_item(item: &Item) -> u16 {
+    match &item.place.classic_key {
+        Some(classic) => slot_of(&classic.name),
+        None => TAGS[usize::from(item.key.partition)].slot,
+    }
 }
 
 /// `PREFIX:VERSION:{TAG}:DIGEST`
@@ -39,9 +52,8 @@ pub struct KeyFormat {
 
 impl KeyFormat {
     pub fn new(prefix: &str) -> Self {
-        Self {
-            stems: TAGS.iter().map(|(tag, _)| format!("{prefix}:{VERSION}:{{{tag}}}:")).collect(),
-        }
+        let stem = |tag: &Tag| format!("{prefix}:{VERSION}:{{{}}}:", tag.number);
+        Self { stems: TAGS.iter().map(stem).collect() }
     }
 
     /// A key that is not a budget's.
@@ -49,10 +61,13 @@ impl KeyFormat {
         format!("{}{name}", self.stems[partition])
     }
 
-    pub fn name(&self, key: &BudgetKey) -> String {
+    pub fn name(&self, item: &Item) -> Vec<u8> {
+        if let Some(classic) = &item.place.classic_key {
+            return classic.name.to_vec();
+        }
         let mut name = String::new();
-        self.write(key, &mut name);
-        name
+        self.write(&item.key, &mut name);
+        name.into()
     }
 
     /// Replaces the contents of `name`.
@@ -81,8 +96,8 @@ mod tests {
 
     #[test]
     fn each_partition_has_its_own_range_of_slots() {
-        for (partition, &(_, slot)) in TAGS.iter().enumerate() {
-            assert_eq!(usize::from(slot) * PARTITIONS / SLOTS, partition);
+        for (partition, tag) in TAGS.iter().enumerate() {
+            assert_eq!(usize::from(tag.slot) * PARTITIONS / SLOTS, partition);
         }
     }
 }

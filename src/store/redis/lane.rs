@@ -6,12 +6,13 @@ use std::{
     pin::pin,
     sync::{
         Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+        atomic::{AtomicBool, Ordering::Relaxed},
     },
     time::Duration,
 };
 
 use anyhow::{Result, anyhow, bail};
+use parking_lot::Mutex;
 use redis::Value;
 use tokio::{
     sync::mpsc::{self, error::TrySendError},
@@ -25,7 +26,11 @@ use super::{
     round::{Detour, Round, is_redirection},
     url::Address,
 };
-use crate::{store::Failure, telemetry::Outage, time};
+use crate::{
+    store::Cause,
+    telemetry::Outage,
+    time::{self, Instant},
+};
 
 const QUEUE: usize = 8192;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -48,18 +53,18 @@ pub struct Health {
     down: AtomicBool,
     /// What was last sent has had time to be answered, and is not.
     stalled: AtomicBool,
-    rounds: AtomicU64,
+    last_answer: Mutex<Option<Instant>>,
 }
 
 impl Health {
-    pub fn rounds(&self) -> u64 {
-        self.rounds.load(Relaxed)
+    pub fn is_up(&self) -> bool {
+        !self.down.load(Relaxed)
     }
 
-    /// Why a call ran out of time: a node that has answered others meanwhile is busy, not broken.
-    pub fn blame(&self, rounds_before: u64) -> Failure {
-        let silent = self.stalled.load(Relaxed) && self.rounds() == rounds_before;
-        if silent || self.down.load(Relaxed) { Failure::TimedOut } else { Failure::Overloaded }
+    /// A node that has answered others meanwhile is busy, not broken.
+    pub fn why_late(&self, asked_at: Instant) -> Cause {
+        let silent = self.stalled.load(Relaxed) && *self.last_answer.lock() <= Some(asked_at);
+        if silent || !self.is_up() { Cause::TimedOut } else { Cause::Overloaded }
     }
 }
 
@@ -79,12 +84,12 @@ impl Lane {
         lane
     }
 
-    pub fn submit(&self, job: Job, deployment: &Deployment) {
+    pub fn submit(&self, job: Job) {
         if self.health.down.load(Relaxed) {
-            return job.fail(Failure::Unavailable, &deployment.metrics);
+            return job.fail(Cause::Unavailable.not_run());
         }
         if let Err(TrySendError::Full(job) | TrySendError::Closed(job)) = self.jobs.try_send(job) {
-            job.fail(Failure::Overloaded, &deployment.metrics);
+            job.fail(Cause::Overloaded.not_run());
         }
     }
 }
@@ -144,9 +149,9 @@ impl Driver {
             }
             let now = time::now();
             while let Some(job) = next {
-                if job.expires <= now {
-                    job.fail(Failure::Overloaded, &self.deployment.metrics);
-                } else if !job.is_abandoned() {
+                if job.expires <= now || job.is_needless() {
+                    job.fail(Cause::Overloaded.not_run());
+                } else {
                     round.push(job);
                 }
                 next = if round.is_full() { None } else { self.queue.try_recv().ok() };
@@ -154,7 +159,7 @@ impl Driver {
             crowded = round.is_crowded() && !round.is_full();
             while !round.is_empty() {
                 let sent = self.send(&mut connection, &mut round).await;
-                sent.inspect_err(|_| round.fail(Failure::Unavailable, &self.deployment))?;
+                sent.inspect_err(|_| round.fail(Cause::Unavailable.in_doubt()))?;
             }
         }
     }
@@ -163,10 +168,11 @@ impl Driver {
         let (started, deployment) = (time::now(), &*self.deployment);
         let pipeline = round.pipeline(deployment);
         let replies = self.wait(deployment.settings.timeout, connection.send(&pipeline)).await??;
-        self.health.rounds.fetch_add(1, Relaxed);
+        let answered = time::now();
+        *self.health.last_answer.lock() = Some(answered);
         let calls = round.calls();
-        let health = round.finish(replies, (deployment, &self.node), &self.divert);
-        deployment.metrics.batch(calls - round.calls(), time::now() - started);
+        let health = round.finish(replies, deployment, &self.node, &self.divert);
+        deployment.metrics.batch(calls - round.calls(), answered - started);
         health
     }
 
@@ -187,7 +193,7 @@ impl Driver {
     fn open_breaker(&mut self, error: &anyhow::Error) {
         self.health.down.store(true, Relaxed);
         self.fail_queue();
-        self.deployment.doubt();
+        self.deployment.request_refresh();
         if self.outage.is_none() {
             self.outage = Some(self.deployment.metrics.outage());
             tracing::warn!(redis = %self.node, error = format!("{error:#}"), "Redis is unavailable");
@@ -203,7 +209,7 @@ impl Driver {
 
     fn fail_queue(&mut self) {
         while let Ok(job) = self.queue.try_recv() {
-            job.fail(Failure::Unavailable, &self.deployment.metrics);
+            job.fail(Cause::Unavailable.not_run());
         }
     }
 }

@@ -4,104 +4,91 @@
 //! the field `version % LOG_SIZE` names the override that each one touched, and `epoch` tells this
 //! hash from one that was lost. A replica reads only what has changed, unless it is too far behind.
 
+use async_trait::async_trait;
+use bytes::Buf;
 use redis::{Cmd, cmd};
 
-use super::RedisStore;
-use crate::store::{Allowance, Edited, Failure, MAX_OVERRIDES};
+use super::{RedisStore, script};
+use crate::store::{
+    Allowance, Change, Edit, Edited, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position,
+    StoredOverride,
+};
 
 const LOG_SIZE: u64 = 16_384;
 const PAGE: u64 = 500;
 
 impl RedisStore {
     fn overrides_key(&self) -> String {
-        self.special_key("overrides")
+        self.deployment.keys.special(0, "overrides")
     }
+}
 
-    pub(in crate::store) async fn edit_override(
-        &self,
-        key: u128,
-        value: &[u8],
-        expected: &[u8],
-    ) -> Result<Edited, Failure> {
-        let (name, mut edit) = (self.overrides_key(), cmd("EVAL"));
-        edit.arg(include_str!("lua/overrides.lua")).arg(1).arg(&name);
-        edit.arg(&key.to_le_bytes()[..]).arg(value).arg(expected);
-        edit.arg(MAX_OVERRIDES).arg(LOG_SIZE).arg(fastrand::u64(..));
-        Ok(match self.command(&name, edit).await? {
+#[async_trait]
+impl OverrideStore for RedisStore {
+    async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
+        // An empty value removes. The stored one must start with `expected`.
+        let (value, expected) = match edit {
+            Edit::Set(allowance, description) => (write(allowance, description), Vec::new()),
+            Edit::Remove => (Vec::new(), Vec::new()),
+            Edit::Expire(allowance) => (Vec::new(), write(allowance, &[])),
+        };
+        let new_epoch = fastrand::u64(..);
+        let arguments =
+            (&key.to_le_bytes()[..], value, expected, MAX_OVERRIDES, LOG_SIZE, new_epoch);
+        Ok(match self.run_script(&script::OVERRIDES, &self.overrides_key(), arguments).await? {
             1 => Edited::WasThere,
             0 => Edited::WasAbsent,
             _ => Edited::NoRoom,
         })
     }
 
-    pub(in crate::store) async fn scan_overrides(
-        &self,
-        mut show: impl FnMut(u128, &[u8]),
-    ) -> Result<(), Failure> {
-        let (name, mut cursor) = (self.overrides_key(), 0_u64);
-        loop {
-            let mut scan = cmd("HSCAN");
-            scan.arg(&name).arg(cursor).arg("COUNT").arg(PAGE);
-            let page: Vec<(Vec<u8>, Vec<u8>)>;
-            (cursor, page) = self.command(&name, scan).await?;
-            for (field, value) in page {
-                read_key(&field).inspect(|&key| show(key, &value));
-            }
-            if cursor == 0 {
-                return Ok(());
-            }
-        }
-    }
-}
-
-fn read_key(field: &[u8]) -> Option<u128> {
-    field.try_into().ok().map(u128::from_le_bytes)
-}
-
-pub enum News {
-    Nothing,
-    /// None for one that was removed.
-    Changes(Vec<(u128, Option<Allowance>)>),
-    All(foldhash::HashMap<u128, Allowance>),
-}
-
-pub struct OverrideFeed {
-    store: RedisStore,
-    epoch: Option<u64>,
-    version: u64,
-}
-
-impl OverrideFeed {
-    pub fn new(store: RedisStore) -> Self {
-        Self { store, epoch: None, version: 0 }
+    async fn page(&self, cursor: u128) -> Result<Page, Failure> {
+        let (name, mut scan) = (self.overrides_key(), cmd("HSCAN"));
+        scan.arg(&name).arg(cursor as u64).arg("COUNT").arg(PAGE);
+        let (next, fields): (u64, Vec<(Vec<u8>, Vec<u8>)>) = self.command(&name, scan).await?;
+        let overrides = fields.iter().filter_map(|(field, value)| read(read_key(field)?, value));
+        Ok(Page { overrides: overrides.collect(), next: (next != 0).then_some(next.into()) })
     }
 
-    pub async fn next(&mut self) -> Result<News, Failure> {
-        let (store, name) = (&self.store, self.store.overrides_key());
+    async fn news(&self, since: Position) -> Result<News, Failure> {
+        let name = self.overrides_key();
         let state = Cmd::hmget(&name, &["epoch", "version"]);
-        let (epoch, version): (_, Option<u64>) = store.command(&name, state).await?;
-        let version = version.unwrap_or(0);
+        let (epoch, version): (_, Option<u64>) = self.command(&name, state).await?;
+        let latest = Position { epoch, version: version.unwrap_or(0) };
         // Half the log is left as a margin for what is written while this reads.
-        if epoch != self.epoch || !(self.version..self.version + LOG_SIZE / 2).contains(&version) {
-            let mut all = foldhash::HashMap::default();
-            let note = |key, mut value: &[u8]| {
-                all.extend(Allowance::read(&mut value).map(|one| (key, one)))
-            };
-            store.scan_overrides(note).await?;
-            (self.epoch, self.version) = (epoch, version);
-            return Ok(News::All(all));
+        let in_log = since.version..since.version + LOG_SIZE / 2;
+        if latest.epoch != since.epoch || !in_log.contains(&latest.version) {
+            return Ok(News::TooMany(latest));
         }
-        if version == self.version {
+        if latest == since {
             return Ok(News::Nothing);
         }
-        let upto = version.min(self.version + PAGE);
-        let places: Vec<_> = (self.version + 1..=upto).map(|number| number % LOG_SIZE).collect();
-        let fields: Vec<Vec<u8>> = store.command(&name, Cmd::hmget(&name, places)).await?;
-        let values: Vec<Option<Vec<u8>>> = store.command(&name, Cmd::hmget(&name, &fields)).await?;
-        self.version = upto;
+        let version = latest.version.min(since.version + PAGE);
+        let lines: Vec<_> = (since.version + 1..=version).map(|number| number % LOG_SIZE).collect();
+        let fields: Vec<Vec<u8>> = self.command(&name, Cmd::hmget(&name, lines)).await?;
+        let values: Vec<Option<Vec<u8>>> = self.command(&name, Cmd::hmget(&name, &fields)).await?;
         let change = |(field, value): (&Vec<u8>, Option<Vec<u8>>)| {
-            Some((read_key(field)?, value.and_then(|value| Allowance::read(&mut &value[..]))))
+            let key = read_key(field)?;
+            Some(
+                value.and_then(|value| read(key, &value)).map_or(Change::Removed(key), Change::Set),
+            )
         };
-        Ok(News::Changes(fields.iter().zip(values).filter_map(change).collect()))
+        let changes = fields.iter().zip(values).filter_map(change).collect();
+        Ok(News::Changes(changes, Position { epoch, version }))
     }
+}
+
+fn write(allowance: Allowance, description: &[u8]) -> Vec<u8> {
+    [&allowance.limit.to_le_bytes(), &allowance.expires.to_le_bytes(), description].concat()
+}
+
+fn read(key: u128, mut value: &[u8]) -> Option<StoredOverride> {
+    let allowance =
+        Allowance { limit: value.try_get_u64_le().ok()?, expires: value.try_get_u64_le().ok()? };
+    Some(StoredOverride { key, allowance, description: value.into() })
+}
+
+/// None for the fields that are not overrides.
+fn read_key(field: &[u8]) -> Option<u128> {
+    field.try_into().ok().map(u128::from_le_bytes)
 }

@@ -1,54 +1,42 @@
 //! Open reservations in Redis: see `lua/reservations.lua`.
 
-use redis::Value;
+use async_trait::async_trait;
 
-use super::{RedisStore, read_reply, script};
+use super::{RedisStore, script::RESERVATIONS};
 use crate::{
     policy::PARTITIONS,
-    store::{Claim, Failure, ReservationKey, reservations::Claimed},
-    time::{Instant, Micros},
+    store::{Claim, Claimed, Failure, Opened, ReservationKey, ReservationStore},
+    time::Micros,
 };
 
 impl RedisStore {
-    pub(in crate::store) async fn reserve(
+    /// The hash that holds a reservation.
+    fn hash_of(&self, key: ReservationKey) -> String {
+        self.deployment.keys.special(usize::from(key[0]) % PARTITIONS, "reservations")
+    }
+}
+
+#[async_trait]
+impl ReservationStore for RedisStore {
+    fn can_open(&self, key: ReservationKey) -> bool {
+        self.router.can_reach(self.slot_of(self.hash_of(key).as_bytes()))
+    }
+
+    async fn open(
         &self,
         key: ReservationKey,
         hold: Micros,
         contents: &[u8],
-        deadline: Option<Instant>,
-    ) -> Result<(), Failure> {
-        let capacity = self.deployment(0).settings.max_reservations.div_ceil(PARTITIONS);
-        self.run(key, "open", (hold, contents, capacity), deadline).await.map(drop)
+    ) -> Result<Opened, Failure> {
+        let capacity = self.deployment.settings.max_reservations.div_ceil(PARTITIONS);
+        let arguments = ("open", &key[..], hold, contents, capacity);
+        Ok(Opened { evicted: self.run_script(&RESERVATIONS, &self.hash_of(key), arguments).await? })
     }
 
-    pub(in crate::store) async fn claim(
-        &self,
-        key: ReservationKey,
-        claim: Claim,
-    ) -> Result<Claimed, Failure> {
-        self.run(key, if claim == Claim::Renew { "renew" } else { "settle" }, None::<u8>, None)
-            .await
-    }
-
-    async fn run(
-        &self,
-        key: ReservationKey,
-        verb: &str,
-        arguments: impl redis::ToRedisArgs,
-        deadline: Option<Instant>,
-    ) -> Result<Claimed, Failure> {
-        let name =
-            self.deployment(0).keys.special(usize::from(key[0]) % PARTITIONS, "reservations");
-        let send = |with_source| {
-            let mut command = script::RESERVATIONS.command(with_source);
-            command.arg(1).arg(&name).arg(verb).arg(&key[..]).arg(&arguments);
-            #[cfg(test)]
-            command.arg(self.now());
-            self.send(&name, command, deadline)
-        };
-        read_reply(match send(false).await? {
-            Value::ServerError(error) if error.code() == "NOSCRIPT" => send(true).await?,
-            reply => reply,
-        })
+    async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
+        let verb = if claim == Claim::Renew { "renew" } else { "settle" };
+        let found: Option<_> =
+            self.run_script(&RESERVATIONS, &self.hash_of(key), (verb, &key[..])).await?;
+        Ok(found.map(|(age, contents)| Claimed { age, contents }))
     }
 }

@@ -11,7 +11,7 @@ use super::{
     script,
     url::Address,
 };
-use crate::store::Failure;
+use crate::store::{Cause, Failure};
 
 /// A round closes at this many checks, so that Redis is never held for long.
 const MAX_CHECKS: usize = 512;
@@ -67,7 +67,7 @@ impl Round {
         }
         let group = &mut self.groups[index];
         call.inspect(|call| group.batch.push(call));
-        self.checks += call.map_or(1, |call| call.checks.len());
+        self.checks += call.map_or(1, |call| call.items.len());
         group.jobs.push(job);
     }
 
@@ -82,8 +82,7 @@ impl Round {
                 Work::Decide(..) => {
                     let mut command = script::DECIDE.command(self.with_source);
                     batch.write(&deployment.keys, &mut command);
-                    #[cfg(test)]
-                    command.arg(deployment.settings.clock.now());
+                    deployment.write_clock(&mut command);
                     command
                 }
             });
@@ -97,7 +96,8 @@ impl Round {
     pub fn finish(
         &mut self,
         replies: Vec<Value>,
-        (deployment, node): (&Deployment, &Address),
+        deployment: &Deployment,
+        node: &Address,
         mut divert: impl FnMut(Job, Detour),
     ) -> Result<()> {
         let (mut replies, mut health) = (replies.into_iter(), Ok(()));
@@ -113,16 +113,16 @@ impl Round {
                     group.redirect(&error, deployment, node, &mut divert);
                     Ok(())
                 }
-                reply => group.answer(reply, deployment),
+                reply => group.answer(reply),
             };
-            group.fail(Failure::Unavailable, deployment);
+            group.fail(Cause::Unavailable.in_doubt());
             health = health.and(outcome);
         }
         health
     }
 
-    pub fn fail(&mut self, failure: Failure, deployment: &Deployment) {
-        std::mem::take(self).groups.iter_mut().for_each(|group| group.fail(failure, deployment));
+    pub fn fail(&mut self, failure: Failure) {
+        std::mem::take(self).groups.iter_mut().for_each(|group| group.fail(failure));
     }
 }
 
@@ -133,7 +133,7 @@ pub fn is_redirection(error: &ServerError) -> bool {
 }
 
 impl Group {
-    fn answer(&mut self, reply: Value, deployment: &Deployment) -> Result<()> {
+    fn answer(&mut self, reply: Value) -> Result<()> {
         if let Some(Job { work: Work::Command(_, answer), .. }) =
             self.jobs.pop_if(|job| job.call().is_none())
         {
@@ -144,11 +144,8 @@ impl Group {
         let reply: Vec<u8> = redis::from_redis_value(reply.extract_error()?)?;
         let verdicts = self.batch.answers(self.jobs.iter().filter_map(Job::call), &reply)?;
         for (job, verdict) in self.jobs.drain(..).zip(verdicts) {
-            match (verdict, job) {
-                (Ok(verdict), Job { work: Work::Decide(_, answer), .. }) => {
-                    drop(answer.send(Ok(verdict)))
-                }
-                (_, job) => job.fail(Failure::Unreadable, &deployment.metrics),
+            if let Work::Decide(_, reply) = job.work {
+                reply.send(verdict).ok();
             }
         }
         Ok(())
@@ -166,7 +163,7 @@ impl Group {
             Some(node.peer(host, port.parse().ok()?))
         });
         if !matches!(error.code(), "ASK" | "TRYAGAIN") {
-            deployment.doubt();
+            deployment.request_refresh();
         }
         for job in self.jobs.drain(..) {
             match (error.code(), target.clone()) {
@@ -175,13 +172,13 @@ impl Group {
                     divert(Job { alone: true, ..job }, Detour::Home)
                 }
                 ("ASK", Some(target)) => divert(Job { asking: true, ..job }, Detour::To(target)),
-                ("TRYAGAIN", _) => job.fail(Failure::Scattered, &deployment.metrics),
-                _ => job.fail(Failure::Unavailable, &deployment.metrics),
+                ("TRYAGAIN", _) => job.fail(Cause::Scattered.not_run()),
+                _ => job.fail(Cause::Unavailable.not_run()),
             }
         }
     }
 
-    fn fail(&mut self, failure: Failure, deployment: &Deployment) {
-        self.jobs.drain(..).for_each(|job| job.fail(failure, &deployment.metrics));
+    fn fail(&mut self, failure: Failure) {
+        self.jobs.drain(..).for_each(|job| job.fail(failure));
     }
 }

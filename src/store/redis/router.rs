@@ -9,20 +9,15 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    deployment::Deployment,
-    job::Job,
-    lane::{Health, Lane},
-    round::Detour,
-    topology::Topology,
-    url::Address,
+    deployment::Deployment, job::Job, lane::Lane, round::Detour, topology::Topology, url::Address,
 };
-use crate::store::Failure;
+use crate::{store::Cause, time::Instant};
 
 /// Nodes that disagree about a slot would pass a job back and forth.
 const MAX_HOPS: u8 = 16;
 
 pub struct Router {
-    pub deployment: Arc<Deployment>,
+    deployment: Arc<Deployment>,
     routes: Mutex<Routes>,
     own: Weak<Self>,
 }
@@ -32,6 +27,13 @@ struct Routes {
     ranges: Vec<(RangeInclusive<u16>, Lane)>,
     /// Also the nodes that redirections have named since the topology last changed.
     lanes: HashMap<Address, Lane>,
+}
+
+impl Routes {
+    fn lane_of(&self, slot: u16) -> Option<&Lane> {
+        let index = self.ranges.partition_point(|(slots, _)| *slots.end() < slot);
+        self.ranges.get(index).filter(|(slots, _)| slots.contains(&slot)).map(|(_, lane)| lane)
+    }
 }
 
 impl Router {
@@ -51,40 +53,43 @@ impl Router {
         router
     }
 
-    /// Gives the health of the lane that took the job.
-    pub fn submit(&self, job: Job) -> Option<Arc<Health>> {
-        let routes = self.routes.lock();
-        let index = routes.ranges.partition_point(|(slots, _)| *slots.end() < job.slot);
-        let Some((_, lane)) = routes.ranges.get(index).filter(|(all, _)| all.contains(&job.slot))
-        else {
-            job.fail(Failure::Unavailable, &self.deployment.metrics);
-            return None;
-        };
-        lane.submit(job, &self.deployment);
-        Some(lane.health.clone())
+    pub fn submit(&self, job: Job) {
+        match self.routes.lock().lane_of(job.slot) {
+            Some(lane) => lane.submit(job),
+            None => job.fail(Cause::Unavailable.not_run()),
+        }
     }
 
-    /// A slot of each range.
-    pub fn landmarks(&self) -> Vec<u16> {
+    pub fn can_reach(&self, slot: u16) -> bool {
+        self.routes.lock().lane_of(slot).is_some_and(|lane| lane.health.is_up())
+    }
+
+    pub fn why_late(&self, slot: u16, asked_at: Instant) -> Cause {
+        let routes = self.routes.lock();
+        routes.lane_of(slot).map_or(Cause::Unavailable, |lane| lane.health.why_late(asked_at))
+    }
+
+    /// One slot or more of each.
+    pub fn slot_of_each_node(&self) -> Vec<u16> {
         self.routes.lock().ranges.iter().map(|(slots, _)| *slots.start()).collect()
     }
 
     fn divert(&self, mut job: Job, detour: Detour) {
         job.hops += 1;
         match detour {
-            _ if job.hops > MAX_HOPS => job.fail(Failure::Unavailable, &self.deployment.metrics),
-            Detour::Home => drop(self.submit(job)),
-            Detour::To(node) => {
-                self.lane(&mut self.routes.lock(), &node).submit(job, &self.deployment)
-            }
+            _ if job.hops > MAX_HOPS => job.fail(Cause::Unavailable.not_run()),
+            Detour::Home => self.submit(job),
+            Detour::To(node) => self.lane(&mut self.routes.lock(), &node).submit(job),
         }
     }
 
     fn follow(&self, topology: &Topology) {
         let (mut routes, nodes) = (self.routes.lock(), topology.nodes());
         routes.lanes.retain(|node, _| nodes.contains(node));
-        let ranges =
-            topology.0.iter().map(|(slots, node)| (slots.clone(), self.lane(&mut routes, node)));
+        let ranges = topology
+            .ranges
+            .iter()
+            .map(|(slots, node)| (slots.clone(), self.lane(&mut routes, node)));
         routes.ranges = ranges.collect();
     }
 

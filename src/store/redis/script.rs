@@ -4,25 +4,11 @@ use std::sync::OnceLock;
 
 use crate::algorithm::with_every_meter;
 
-#[cfg(not(test))]
-macro_rules! clock {
-    () => {
-        include_str!("lua/clock.lua")
-    };
-}
-
-#[cfg(test)]
-macro_rules! clock {
-    () => {
-        "local now = tonumber(ARGV[#ARGV])\n"
-    };
-}
-
 /// Each meter's file becomes a function, under the number of its `Kind`.
 macro_rules! join_meters {
     ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => {
         concat!(
-            clock!(),
+            include_str!("lua/clock.lua"),
             include_str!("lua/layout.lua"),
             include_str!("lua/arithmetic.lua"),
             $(
@@ -40,7 +26,10 @@ const SOURCE: &str = with_every_meter!(join_meters);
 
 pub static DECIDE: Script = Script::new(SOURCE);
 pub static RESERVATIONS: Script =
-    Script::new(concat!(clock!(), include_str!("lua/reservations.lua")));
+    Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/reservations.lua")));
+pub static HEARTBEAT: Script =
+    Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/heartbeat.lua")));
+pub static OVERRIDES: Script = Script::new(include_str!("lua/overrides.lua"));
 
 pub struct Script {
     source: &'static str,

@@ -15,22 +15,24 @@ use super::{
 
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// Ranges of slots in order, each with its primary.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Topology(pub Vec<(RangeInclusive<u16>, Address)>);
+pub struct Topology {
+    /// Ranges of slots in order, each with its primary.
+    pub ranges: Vec<(RangeInclusive<u16>, Address)>,
+}
 
 impl Topology {
     pub fn single(address: Address) -> Self {
-        Self(vec![(0..=u16::MAX, address)])
+        Self { ranges: vec![(0..=u16::MAX, address)] }
     }
 
     pub fn nodes(&self) -> indexmap::IndexSet<&Address> {
-        self.0.iter().map(|(_, address)| address).collect()
+        self.ranges.iter().map(|(_, address)| address).collect()
     }
 }
 
 /// Asks sentinels or cluster nodes, over connections that it keeps.
-pub struct Scout {
+pub struct Discovery {
     settings: RedisSettings,
     connections: HashMap<Address, Connection>,
     /// Which of a cluster's nodes is asked.
@@ -39,20 +41,20 @@ pub struct Scout {
     epoch: u64,
 }
 
-impl Scout {
+impl Discovery {
     pub fn new(settings: RedisSettings) -> Self {
         Self { settings, connections: HashMap::default(), turn: 0, epoch: 0 }
     }
 
-    /// `doubted` says that the `known` topology is not working.
-    pub async fn look(&mut self, known: &Topology, doubted: bool) -> Result<Topology> {
+    /// `after_error` says that the `known` topology is not working.
+    pub async fn look_up(&mut self, known: &Topology, after_error: bool) -> Result<Topology> {
         match self.settings.url.layout.clone() {
             Layout::Single => Ok(known.clone()),
-            Layout::Cluster => self.ask_cluster(known, doubted).await,
+            Layout::Cluster => self.ask_cluster(known, after_error).await,
             Layout::Sentinel { name, login } => {
                 let (epoch, primary) = self.ask_sentinels(&name, &login).await?;
                 // An older view is a sentinel that missed a failover, or a Sentinel set up afresh.
-                if epoch < self.epoch && !doubted {
+                if epoch < self.epoch && !after_error {
                     return Ok(known.clone());
                 }
                 self.epoch = epoch;
@@ -61,10 +63,10 @@ impl Scout {
         }
     }
 
-    async fn ask_cluster(&mut self, known: &Topology, doubted: bool) -> Result<Topology> {
+    async fn ask_cluster(&mut self, known: &Topology, after_error: bool) -> Result<Topology> {
         let mut nodes = known.nodes();
         nodes.extend(&self.settings.url.seeds);
-        self.turn += usize::from(doubted);
+        self.turn += usize::from(after_error);
         let node = nodes[self.turn % nodes.len()].clone();
         let kept = self.connections.remove(&node);
         self.connections.clear();
@@ -78,10 +80,11 @@ impl Scout {
             let mut ranges: Vec<_> = ranges.collect::<Option<_>>().context("unreadable slots")?;
             ensure!(!ranges.is_empty(), "the cluster has no slots assigned");
             ranges.sort_by_key(|(slots, _)| *slots.start());
-            Ok((connection, Topology(ranges)))
+            Ok((connection, Topology { ranges }))
         };
         let answer = in_time(asking).await.with_context(|| node.to_string());
-        let (connection, topology) = answer.inspect_err(|_| self.turn += usize::from(!doubted))?;
+        let (connection, topology) =
+            answer.inspect_err(|_| self.turn += usize::from(!after_error))?;
         self.connections.insert(node, connection);
         Ok(topology)
     }

@@ -21,15 +21,15 @@ for budget = #found + 1, #keys do
   found[budget] = call('MGET', keys[budget])[1]
 end
 
--- An alias is a fixed window that other programs share. It holds a decimal count, and its name says
--- which window, so it has no end of its own and never rolls over.
+-- A classic key is one window of a fixed-window budget, shared with envoyproxy/ratelimit. It holds a
+-- decimal count. The window is in its name, so it stores no end and never rolls over.
 ---@type table<string, boolean>
-local is_alias = {}
+local is_classic = {}
 for position = 1, #ARGV[3], 10 do
   local budget, ends = unpack_from('<Hd', ARGV[3], position)
   local count = tonumber(string.match(found[budget] or '0', '^%-?%d+$'))
   found[budget] = count and pack('<I7I7', max(ends, now + 1), max(min(count, 1e15), 0)) or '?'
-  is_alias[keys[budget]] = true
+  is_classic[keys[budget]] = true
 end
 
 ---@type table<integer, { kind: Kind, stored: string, ends: number, ended: number }>
@@ -78,7 +78,7 @@ end
 ---@param ends number
 ---@param ended number
 local function write(key, stored, ends, ended)
-  if is_alias[key] then
+  if is_classic[key] then
     -- Late, for programs whose clocks are behind.
     call('SET', key, string.format('%d', (unpack_from('<I7', stored, 8))), 'EXAT', expiry(ends + 1e7))
   elseif ends <= ended then

@@ -106,13 +106,12 @@ end
 
 --- Describes a check whose state stays in Redis.
 ---@param part Part
----@param allowed boolean
 ---@return string
-local function report(part, allowed)
+local function report(part)
   local terms = part.terms
   local used, falls_to = open(part.budget, terms, false), assert(terms.kind.falls_to)
   local level, fits_at = terms.capacity - terms.need, now
-  if level >= 0 and not (allowed and part.fits) then
+  if level >= 0 then
     fits_at = falls_to(level)
   end
   return pack('<Bddd', part.fits and 1 or 0, used, fits_at, falls_to(0))
@@ -176,7 +175,7 @@ local function decide_call(parts, count, vetoed)
   local verdict = allowed and ADMITTED or DENIED
   for i = 1, count do
     if parts[i].terms.kind.falls_to then
-      verdict = verdict .. report(parts[i], allowed)
+      verdict = verdict .. report(parts[i])
     end
   end
   return verdict

@@ -1,6 +1,6 @@
 -- A script of its own: notes that the replica ARGV[1] is alive, and counts those that are.
 
-local second = redis.call('TIME')[1]
+local second = math.floor(now / 1e6)
 redis.call('ZADD', KEYS[1], second, ARGV[1])
 redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', second - 5)
 redis.call('EXPIRE', KEYS[1], 5)

@@ -23,6 +23,7 @@ end
 
 --- Drops those of a sample that have expired and, if it is full, the one that ends first.
 ---@param capacity number
+---@return integer evicted
 local function make_room(capacity)
   local sample = redis.call('HRANDFIELD', key, 3, 'WITHVALUES')
   local first, first_end = nil, math.huge
@@ -35,14 +36,15 @@ local function make_room(capacity)
     end
   end
   if first and redis.call('HLEN', key) >= capacity then
-    redis.call('HDEL', key, first)
+    return redis.call('HDEL', key, first)
   end
+  return 0
 end
 
 if verb == 'open' then
-  make_room(ARGV[5] + 0)
+  local evicted = make_room(ARGV[5] + 0)
   write(ARGV[3] + 0, ARGV[4])
-  return nil
+  return evicted
 end
 
 local stored = redis.call('HGET', key, id)

@@ -1,0 +1,153 @@
+//! The steps between a planned call and its verdict. Each answers what it can and asks the next:
+//!
+//! 1. [`leases`] spends units that this replica has taken ahead of need.
+//! 2. [`denials`] denies again what a store has just denied.
+//! 3. [`commit`] makes a call across partitions all or nothing.
+//! 4. [`failures`] answers for a partition that gives no verdict in time.
+//! 5. [`arrears`] first pays what the call's budgets are owed.
+//! 6. [`stores`] asks the store, and remembers which budgets it says are spent.
+//!
+//! Each thread has its own chain and connections. A step's table is shared by all of them.
+
+mod arrears;
+mod commit;
+mod denials;
+mod failures;
+mod leases;
+mod spent;
+mod stores;
+
+use std::sync::Arc;
+
+pub use self::{arrears::Arrears, stores::Stores};
+use self::{commit::Commit, denials::KnownDenials, failures::FailureAnswers, leases::Leases};
+use crate::{
+    background::{Background, Upkeep},
+    store::{Call, Catalog, Failure, Item, Verdict},
+    time::{Clock, Instant},
+};
+
+pub struct Tables {
+    leases: Arc<leases::Table>,
+    denials: Arc<denials::Table>,
+    arrears: Arc<arrears::Table>,
+    stores: Arc<stores::Table>,
+}
+
+impl Tables {
+    pub fn new(denial_cache_size: usize, clock: &Clock) -> Self {
+        Self {
+            leases: Arc::new(leases::Table::new(clock.clone())),
+            denials: Arc::new(denials::Table::new(denial_cache_size, clock.clone())),
+            arrears: Arc::default(),
+            stores: Arc::new(stores::Table::new(clock.clone())),
+        }
+    }
+
+    pub fn leased_units(&self) -> u64 {
+        self.leases.units()
+    }
+}
+
+pub struct Chain {
+    pub leases: Arc<Leases>,
+    pub arrears: Arc<Arrears>,
+    pub stores: Arc<Stores>,
+    background: Background,
+}
+
+/// A verdict, and the concurrency permits that its call took. Only a reservation can free a permit
+/// later, so they are freed when this is dropped unless the caller has been given one.
+pub struct Decided {
+    pub verdict: Verdict,
+    permits: Option<Permits>,
+}
+
+struct Permits {
+    taken: Vec<Item>,
+    arrears: Arc<Arrears>,
+}
+
+impl Decided {
+    pub fn keep_permits(&mut self) {
+        self.permits = None;
+    }
+}
+
+impl Drop for Decided {
+    fn drop(&mut self) {
+        if let Some(Permits { taken, arrears }) = &self.permits {
+            taken.iter().for_each(|permit| arrears.amend_in_background(permit.given_back()));
+        }
+    }
+}
+
+/// Abandons a call whose caller stops waiting.
+struct Waiting<'a>(Option<&'a Call>);
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|call| call.abandon());
+    }
+}
+
+impl Chain {
+    pub async fn connect(
+        catalog: &Arc<Catalog>,
+        tables: &Tables,
+        cache_hits: metrics::Counter,
+        background: &Background,
+    ) -> Self {
+        let stores = Stores::connect(catalog.clone(), tables.stores.clone()).await;
+        let arrears = Arrears::new(tables.arrears.clone(), stores.clone(), background.clone());
+        let failures = FailureAnswers::new(arrears.clone(), background.clone());
+        let commit = Commit::new(failures, arrears.clone());
+        let denials =
+            KnownDenials::new(tables.denials.clone(), commit, arrears.clone(), cache_hits);
+        let leases =
+            Leases::new(tables.leases.clone(), denials, arrears.clone(), background.clone());
+        Self { leases, arrears, stores, background: background.clone() }
+    }
+
+    /// Answers by `deadline`. Once begun, a call goes through every step even if this future is
+    /// dropped, so that no step is left with half of its work done.
+    pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Decided {
+        let (leases, own_call) = (self.leases.clone(), call.clone());
+        let deciding = self.background.uncancellable(async move {
+            let verdict = leases.decide(&own_call, deadline).await;
+            let taken: Vec<_> = (verdict.with_items(&own_call))
+                .filter(|(item, _)| item.terms().kind.has_permits())
+                .flat_map(|(item, outcome)| outcome.charges(item))
+                .collect();
+            let permits =
+                (!taken.is_empty()).then(|| Permits { taken, arrears: leases.arrears.clone() });
+            Decided { verdict, permits }
+        });
+        let mut waiting = Waiting(Some(call));
+        let decided = deciding.await;
+        waiting.0 = None;
+        decided
+    }
+
+    /// Makes an item's budget full again, in its store and in every step.
+    pub async fn forget(&self, item: &Item) -> Result<(), Failure> {
+        self.leases.forget(item);
+        self.arrears.forget(item);
+        self.stores.forget(item).await
+    }
+
+    /// For one thread's chain only.
+    pub async fn start_upkeep(&self, upkeep: &mut Upkeep) {
+        self.leases.start_upkeep(upkeep);
+        self.leases.next.start_upkeep(upkeep);
+        self.arrears.start_upkeep(upkeep);
+        self.stores.start_upkeep(upkeep).await;
+    }
+
+    /// Leaves the stores owed nothing, once no more calls will come.
+    pub async fn close(&self) {
+        self.leases.give_back_all().await;
+        self.arrears.close().await;
+        self.stores.leave().await;
+    }
+}

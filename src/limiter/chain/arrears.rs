@@ -1,0 +1,224 @@
+//! What this replica owes the stores: costs that it has let pass without them, and amendments that
+//! they could not take. A debt is paid ahead of the next call on its budget, or within a second.
+//!
+//! Every charge or refund that is not part of a call goes through here, and ends in one of three
+//! ways: the store confirms it, it is kept for another try, or it is counted as lost.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use smallvec::SmallVec;
+
+use super::stores::Stores;
+use crate::{
+    algorithm::{Action, Mark, Terms},
+    background::{Background, Upkeep},
+    sharded::{SHARDS, Shard, Sharded},
+    store::{BudgetId, Call, Cause, Failure, Item, Verdict},
+    time::{Micros, SECOND},
+};
+
+const PAYMENT_INTERVAL: Duration = Duration::from_millis(500);
+const BUDGETS: usize = 131_072;
+const DEBTS_PER_BUDGET: usize = 64;
+/// Few enough to leave room in a store's queue for calls.
+const PAYMENTS_AT_ONCE: usize = 512;
+/// So that even a debt to a very short window gets its turn.
+const SHORTEST_LIFE: Micros = 2 * SECOND;
+
+type Debts = SmallVec<[Debt; 1]>;
+
+#[derive(Default)]
+pub struct Table(Sharded<BudgetId, Debts>);
+
+struct Debt {
+    /// An unconditional charge, or a refund.
+    item: Item,
+    /// How many have been summed into it.
+    count: u64,
+    /// On the store's clock. After this it would land among charges that it has nothing to do with.
+    expires: Micros,
+}
+
+impl Debt {
+    fn is_refund(&self) -> bool {
+        self.item.terms().action == Action::Refund
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        let essence = |terms: &Terms| (terms.action, terms.mark, terms.rate, terms.ceiling);
+        essence(self.item.terms()) == essence(other.item.terms())
+    }
+}
+
+pub struct Arrears {
+    table: Arc<Table>,
+    pub(super) stores: Arc<Stores>,
+    background: Background,
+}
+
+impl Arrears {
+    pub(super) fn new(table: Arc<Table>, stores: Arc<Stores>, background: Background) -> Arc<Self> {
+        Arc::new(Self { table, stores, background })
+    }
+
+    /// For a call of one partition, which is on its way when this returns.
+    pub fn decide(
+        self: &Arc<Self>,
+        call: &Arc<Call>,
+    ) -> impl Future<Output = Result<Verdict, Failure>> + Unpin + use<> {
+        for item in &call.items {
+            for debt in self.take_payable(item).unwrap_or_default() {
+                self.background.spawn(self.pay(debt));
+            }
+        }
+        self.stores.decide(call)
+    }
+
+    /// Notes an unconditional charge or a refund, to be paid later.
+    pub(super) fn owe(self: &Arc<Self>, item: Item) {
+        if let Err(debt) = self.keep(self.debt_for(item)) {
+            self.background.spawn(self.pay(*debt));
+        }
+    }
+
+    /// Sends what an item's budget is owed and then, unless its cost is 0, the item: an
+    /// unconditional charge or a refund. Succeeds if the store confirms all of it.
+    pub fn amend(
+        self: &Arc<Self>,
+        item: Item,
+    ) -> impl Future<Output = Result<(), Failure>> + use<> {
+        let (mut debts, mut outcome) = match self.take_payable(&item) {
+            Ok(debts) => (debts, Ok(())),
+            Err(failure) => (Debts::new(), Err(failure)),
+        };
+        debts.extend((item.terms().cost > 0).then(|| self.debt_for(item)));
+        let payments = join_all(debts.into_iter().map(|debt| self.pay(debt)));
+        self.background.uncancellable(async move {
+            for paid in payments.await {
+                outcome = outcome.and(paid);
+            }
+            outcome
+        })
+    }
+
+    pub fn amend_in_background(self: &Arc<Self>, item: Item) {
+        self.background.spawn(self.amend(item));
+    }
+
+    pub(super) fn forget(&self, item: &Item) {
+        self.shard(item).edit_if_any(|map| map.swap_remove(&item.budget()));
+    }
+
+    pub(super) fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
+        upkeep.every(PAYMENT_INTERVAL, self, |arrears| async move { arrears.pay_all().await });
+    }
+
+    /// Pays the stores that can be reached, and gives up the debts that have expired.
+    pub async fn pay_all(self: &Arc<Self>) {
+        let mut due = Vec::new();
+        self.table.0.retain(|debts| {
+            self.drop_expired(debts);
+            if debts.first().is_some_and(|debt| self.stores.of(&debt.item).can_reach(&debt.item)) {
+                due.append(&mut std::mem::take(debts).into_vec());
+            }
+            !debts.is_empty()
+        });
+        let (arrears, mut due) = (self.clone(), due.into_iter());
+        let paying = self.background.uncancellable(async move {
+            while due.len() > 0 {
+                let some = due.by_ref().take(PAYMENTS_AT_ONCE);
+                join_all(some.map(|debt| arrears.pay(debt))).await;
+            }
+        });
+        paying.await;
+    }
+
+    /// Pays what it can, and counts the rest as lost.
+    pub(super) async fn close(self: &Arc<Self>) {
+        self.pay_all().await;
+        let mut lost = 0;
+        self.table.0.retain(|debts| {
+            for debt in debts {
+                self.stores.count_lost(debt.item.place.store, debt.count);
+                lost += debt.count;
+            }
+            false
+        });
+        if lost > 0 {
+            tracing::warn!(charges = lost, "stopping with charges that the store has not taken");
+        }
+    }
+
+    /// The debt is on its way when this returns. The future must be run to its end.
+    fn pay(self: &Arc<Self>, debt: Debt) -> impl Future<Output = Result<(), Failure>> + use<> {
+        let (answer, arrears) =
+            (self.stores.decide(&Call::single(debt.item.clone())), self.clone());
+        async move {
+            let Err(failure) = answer.await else { return Ok(()) };
+            let unkept = if failure.can_retry() { arrears.keep(debt) } else { Err(debt.into()) };
+            if let Err(debt) = unkept {
+                arrears.stores.count_lost(debt.item.place.store, debt.count);
+            }
+            Err(failure)
+        }
+    }
+
+    fn debt_for(&self, item: Item) -> Debt {
+        let (terms, now) = (item.terms(), self.stores.of(&item).now());
+        let expires = match terms.mark {
+            Some(Mark::Window(end)) => end + terms.period,
+            _ => terms.edges.second.max(now + terms.period),
+        };
+        Debt { expires: expires.max(now + SHORTEST_LIFE), count: 1, item }
+    }
+
+    /// Gives the debt back if there is no room for it.
+    fn keep(&self, debt: Debt) -> Result<(), Box<Debt>> {
+        let budget = debt.item.budget();
+        self.shard(&debt.item).edit(|map| {
+            if map.len() >= BUDGETS / SHARDS && !map.contains_key(&budget) {
+                return Err(debt.into());
+            }
+            let debts = map.entry(budget).or_default();
+            if let Some(like) = debts.iter_mut().find(|other| other.is_like(&debt)) {
+                like.item.check.terms.add_cost(debt.item.terms().cost);
+                like.count += debt.count;
+            } else if debts.len() < DEBTS_PER_BUDGET {
+                // A refund takes back only what is there, so the charges go first.
+                debts.insert(if debt.is_refund() { debts.len() } else { 0 }, debt);
+            } else {
+                return Err(debt.into());
+            }
+            Ok(())
+        })
+    }
+
+    /// Fails if the item's budget is owed something and cannot be reached.
+    fn take_payable(&self, item: &Item) -> Result<Debts, Failure> {
+        let taken = self.shard(item).edit_if_any(|map| {
+            let index = map.get_index_of(&item.budget())?;
+            if !self.stores.of(item).can_reach(item) {
+                return Some(Err(Cause::Unavailable.not_run()));
+            }
+            let (_, mut debts) = map.swap_remove_index(index)?;
+            self.drop_expired(&mut debts);
+            Some(Ok(debts))
+        });
+        taken.unwrap_or_else(|| Ok(Debts::new()))
+    }
+
+    fn drop_expired(&self, debts: &mut Debts) {
+        debts.retain(|debt| {
+            let has_expired = debt.expires <= self.stores.of(&debt.item).now();
+            if has_expired {
+                self.stores.count_lost(debt.item.place.store, debt.count);
+            }
+            !has_expired
+        });
+    }
+
+    fn shard(&self, item: &Item) -> &Shard<BudgetId, Debts> {
+        self.table.0.shard(item.key.shard(SHARDS))
+    }
+}

@@ -1,0 +1,175 @@
+//! Denies again, without asking the store, a call that it has just denied.
+//!
+//! It keeps the budgets as the denial left them and runs the real arithmetic on those copies, so
+//! its figures are the ones that the store would give.
+
+use std::{
+    hash::{Hash, Hasher},
+    sync::Arc,
+};
+
+use metrics::Counter;
+use smallvec::SmallVec;
+
+use super::{arrears::Arrears, commit::Commit, stores::RefundStamp};
+use crate::{
+    algorithm::{self, Action, Check, Mark, Meter, Terms},
+    background::Upkeep,
+    sharded::{SHARDS, Shard, Sharded},
+    store::{Basis, Call, Item, Verdict},
+    time::{Clock, Instant, Micros, SECOND},
+};
+
+const MAX_ITEMS: usize = 16;
+/// So that another replica's refund shows within this time.
+const FRESH: Micros = SECOND;
+
+pub struct Table {
+    denials: Sharded<SameCall, Denial>,
+    shard_size: usize,
+    clock: Clock,
+}
+
+impl Table {
+    pub fn new(size: usize, clock: Clock) -> Self {
+        Self { denials: Sharded::default(), shard_size: size.div_ceil(SHARDS), clock }
+    }
+
+    fn shard(&self, call: &Call) -> &Shard<SameCall, Denial> {
+        self.denials.shard(call.items.iter().map(|item| item.key.shard(SHARDS)).sum())
+    }
+}
+
+/// Equal whatever ids its permits would have had.
+struct SameCall(Arc<Call>);
+
+impl Eq for SameCall {}
+
+impl PartialEq for SameCall {
+    fn eq(&self, other: &Self) -> bool {
+        let essence = |item: &Item| {
+            (item.budget(), Check { terms: Terms { mark: None, ..*item.terms() }, ..item.check })
+        };
+        self.0.items.iter().map(essence).eq(other.0.items.iter().map(essence))
+    }
+}
+
+impl Hash for SameCall {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        for item in &self.0.items {
+            (item.key, item.terms().need, item.terms().capacity).hash(hasher);
+        }
+    }
+}
+
+struct Denial {
+    /// In the order of the call's items.
+    budgets: Vec<BudgetCopy>,
+    /// The moment of the copies.
+    at: Micros,
+    fresh_until: Micros,
+    stamp: RefundStamp,
+}
+
+struct BudgetCopy {
+    meter: Meter,
+    /// Where the store put the item's charge.
+    mark: Option<Mark>,
+}
+
+pub struct KnownDenials {
+    table: Arc<Table>,
+    next: Commit,
+    arrears: Arc<Arrears>,
+    hits: Counter,
+}
+
+impl KnownDenials {
+    pub fn new(table: Arc<Table>, next: Commit, arrears: Arc<Arrears>, hits: Counter) -> Self {
+        Self { table, next, arrears, hits }
+    }
+
+    pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
+        // Taken before the store is asked, so that a refund which overtakes the answer voids it.
+        let stamp = self.arrears.stores.refund_stamp(call);
+        if let Some(verdict) = self.recall(call, stamp) {
+            self.hits.increment(1);
+            return verdict;
+        }
+        let verdict = self.next.decide(call, deadline).await;
+        if !verdict.allowed && self.can_hold(call) {
+            self.remember(call, &verdict, stamp);
+        }
+        verdict
+    }
+
+    pub fn start_upkeep(&self, upkeep: &mut Upkeep) {
+        upkeep.sweep(&self.table, |table| {
+            let now = table.clock.now();
+            table.denials.retain(|denial| now < denial.fresh_until);
+        });
+    }
+
+    fn recall(&self, call: &Arc<Call>, stamp: RefundStamp) -> Option<Verdict> {
+        self.table.shard(call).edit_if_any(|denials| {
+            let (denial, now) = (denials.get_mut(&SameCall(call.clone()))?, self.table.clock.now());
+            if denial.stamp != stamp || !(denial.at..denial.fresh_until).contains(&now) {
+                return None;
+            }
+            let later = denial.budgets.iter().map(|copy| copy.meter.later(now - denial.at));
+            let mut meters: SmallVec<[_; 2]> = later.collect();
+            let used_before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
+            let checks = call.items.iter().map(|item| &item.check).zip(0..);
+            let (allowed, readings) = algorithm::decide(checks, &mut meters, false);
+            if allowed {
+                return None;
+            }
+            for (index, meter) in meters.into_iter().enumerate() {
+                let (item, copy) = (&call.items[index], &mut denial.budgets[index]);
+                let charged = meter.used() - used_before[index];
+                if charged > 0 {
+                    let terms = item.terms().marked(copy.mark).topping_up(charged);
+                    self.arrears.owe(item.with_terms(terms));
+                }
+                copy.meter = meter;
+            }
+            denial.at = now;
+            Some(Verdict::of(allowed, readings, Basis::Copy))
+        })
+    }
+
+    fn remember(&self, call: &Arc<Call>, verdict: &Verdict, stamp: RefundStamp) {
+        let (mut budgets, mut fresh) = (Vec::with_capacity(call.items.len()), FRESH);
+        for (item, outcome) in verdict.with_items(call) {
+            let Some(meter) = outcome.meter() else { return };
+            // A caller who has just settled, on whichever replica, counts on what that gave back.
+            if !outcome.reading.fits && (item.handling.estimated || item.terms().kind.has_permits())
+            {
+                return;
+            }
+            fresh = fresh.min(meter.stands_in_for(item.terms()));
+            // A classic key is one window's own, and its end is the replica's guess.
+            let mark = outcome.reading.mark.filter(|_| item.place.classic_key.is_none());
+            budgets.push(BudgetCopy { meter: meter.clone(), mark });
+        }
+        let now = self.table.clock.now();
+        self.table.shard(call).edit(|denials| {
+            let denial = Denial { budgets, at: now, fresh_until: now + fresh, stamp };
+            denials.insert(SameCall(call.clone()), denial);
+            if denials.len() > self.table.shard_size {
+                denials.swap_remove_index(fastrand::usize(..self.table.shard_size));
+            }
+        });
+    }
+
+    /// Each item has its own copy of its budget, so none may be charged through another.
+    fn can_hold(&self, call: &Call) -> bool {
+        let items = &call.items;
+        let repeats =
+            |index: usize| items[..index].iter().any(|other| other.key == items[index].key);
+        self.table.shard_size > 0
+            && items.len() <= MAX_ITEMS
+            && items.iter().all(|item| item.terms().action != Action::Refund)
+            && !(call.is_unconditional() && (1..items.len()).any(repeats))
+    }
+}

@@ -1,0 +1,263 @@
+//! Answers for a partition that gives no verdict in time, and afterwards makes the store agree with
+//! the answer: what was admitted is charged, and what was denied is not.
+//!
+//! A budget that is known to be spent denies. For the rest, each limit's `on_store_failure` decides.
+
+use std::sync::Arc;
+
+use tokio::time::timeout_at;
+
+use super::{arrears::Arrears, stores::Stores};
+use crate::{
+    algorithm::{Action, Check, Mark, Reading, Wait},
+    background::Background,
+    policy::{BudgetKey, FailureAnswer},
+    store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, StoreId, Verdict},
+    time::{self, Instant},
+};
+
+/// Nothing was charged, and the call's budgets must be asked about one at a time.
+pub struct MustSplit;
+
+/// How one item is decided without its store.
+#[derive(Clone, Copy, PartialEq)]
+enum Ruling {
+    Admit,
+    /// Admit, and have the caller told of the failure.
+    Error,
+    Deny(Wait),
+    /// On this replica's share of the limit.
+    Local,
+}
+
+/// Where a call stands when it is answered without a verdict.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Failed,
+    /// The store may yet decide it.
+    Late,
+}
+
+pub struct FailureAnswers {
+    next: Arc<Arrears>,
+    background: Background,
+}
+
+impl FailureAnswers {
+    pub fn new(next: Arc<Arrears>, background: Background) -> Arc<Self> {
+        Arc::new(Self { next, background })
+    }
+
+    fn stores(&self) -> &Stores {
+        &self.next.stores
+    }
+
+    /// For a call of one partition.
+    pub async fn decide(
+        self: &Arc<Self>,
+        call: &Arc<Call>,
+        deadline: Option<Instant>,
+    ) -> Result<Verdict, MustSplit> {
+        if call.items.iter().all(|item| item.handling.is_too_far) {
+            return Ok(self.answer_at_once(call));
+        }
+        let (first, asked_at) = (&call.items[0], time::now());
+        let store = self.stores().of(first);
+        let mut pending = self.next.decide(call);
+        let answer = match store.timeout().map(|timeout| asked_at + timeout) {
+            Some(own) => {
+                timeout_at(deadline.map_or(own, |at| at.min(own)), &mut pending).await.ok()
+            }
+            None => Some((&mut pending).await),
+        };
+        match answer {
+            Some(Ok(verdict)) => Ok(verdict),
+            Some(Err(failure))
+                if failure.cause == Cause::Scattered && call.has_several_budgets() =>
+            {
+                Err(MustSplit)
+            }
+            Some(Err(failure)) => {
+                let given = self.answer(call, failure, Fate::Failed);
+                self.reconcile(call, &given, &Err(failure));
+                Ok(given)
+            }
+            None => {
+                let given =
+                    self.answer(call, store.why_late(first, asked_at).in_doubt(), Fate::Late);
+                self.await_late(call.clone(), given.clone(), pending);
+                Ok(given)
+            }
+        }
+    }
+
+    /// The store hears only of what is admitted: a charge that would be given back a round trip
+    /// later would meanwhile keep a lease from taking that unit.
+    fn answer_at_once(self: &Arc<Self>, call: &Arc<Call>) -> Verdict {
+        let given = self.answer(call, Cause::TimedOut.in_doubt(), Fate::Late);
+        if store_charges(&given).next().is_some() {
+            self.await_late(call.clone(), given.clone(), self.next.decide(call));
+        }
+        given
+    }
+
+    fn await_late(
+        self: &Arc<Self>,
+        call: Arc<Call>,
+        given: Verdict,
+        pending: impl Future<Output = Result<Verdict, Failure>> + Send + 'static,
+    ) {
+        if !given.admits(&call) {
+            call.abandon();
+        }
+        store_charges(&given).for_each(|charge| self.stores().spent().in_flight(charge));
+        let own = self.clone();
+        self.background.spawn(async move {
+            let answer = pending.await;
+            store_charges(&given).for_each(|charge| own.stores().spent().landed(charge));
+            own.reconcile(&call, &given, &answer);
+        });
+    }
+
+    fn answer(&self, call: &Call, failure: Failure, fate: Fate) -> Verdict {
+        let rulings: Vec<_> = call.items.iter().map(|item| self.rule(item, failure)).collect();
+        // One call in memory decides them all, so that `local` limits too are all or nothing.
+        let stand_ins = call.items.iter().zip(&rulings);
+        let mut local = Call::of(stand_ins.map(|(item, &ruling)| self.stand_in(item, ruling)));
+        local.vetoed = call.vetoed || call.is_abandoned();
+        let judged = self.stores().catalog.memory.decide_now(&local);
+
+        let outcomes = call.items.iter().zip(rulings).zip(judged.with_items(&local));
+        let outcomes = outcomes.map(|((item, ruling), (stand_in, in_memory))| {
+            let reading = match ruling {
+                Ruling::Admit | Ruling::Error => Reading::FITS,
+                Ruling::Deny(retry) => Reading { fits: false, retry, ..Reading::FITS },
+                // A share's retry time says nothing of the whole budget's.
+                Ruling::Local if in_memory.reading.retry != Wait::NONE => {
+                    Reading { retry: Wait::UNKNOWN, ..in_memory.reading }
+                }
+                Ruling::Local => in_memory.reading,
+            };
+            // After an error nobody knows whether the caller goes ahead, but a permit must be freed.
+            let passes =
+                judged.allowed && (ruling != Ruling::Error || item.terms().kind.has_permits());
+            let is_due = item.terms().cost > 0 && item.terms().action.charges(passes, reading.fits);
+            let degraded = Degraded {
+                failure,
+                is_error: ruling == Ruling::Error,
+                local_charge: in_memory.charges(stand_in).next(),
+                store_charge: (is_due && will_be_charged(item, failure, fate))
+                    .then(|| self.marked_for_now(item)),
+            };
+            Outcome { reading, basis: Basis::Degraded(degraded.into()) }
+        });
+        Verdict { allowed: judged.allowed, outcomes: outcomes.collect() }
+    }
+
+    fn rule(&self, item: &Item, failure: Failure) -> Ruling {
+        let is_refund = item.terms().action == Action::Refund;
+        if !is_refund && let Some(wait) = self.stores().spent().denies(item) {
+            return Ruling::Deny(wait);
+        }
+        match item.handling.on_failure {
+            FailureAnswer::Local => Ruling::Local,
+            // Overload is not failure: a flood must not switch a limit off.
+            FailureAnswer::Open if failure.cause == Cause::Overloaded => Ruling::Local,
+            _ if is_refund => Ruling::Admit,
+            FailureAnswer::Open => Ruling::Admit,
+            FailureAnswer::Closed => Ruling::Deny(Wait::UNKNOWN),
+            FailureAnswer::Error => Ruling::Error,
+        }
+    }
+
+    /// The item in memory that gives a ruling's verdict.
+    fn stand_in(&self, item: &Item, ruling: Ruling) -> Item {
+        let (key, terms) = if ruling == Ruling::Local {
+            let replicas = self.stores().catalog.get(item.place.store).replicas();
+            (item.key, item.terms().shared_by(replicas))
+        } else {
+            // A key that no budget has, since these terms may be of another kind than the item's.
+            let unused = BudgetKey::new(item.key.digest.map(|byte| !byte), 0);
+            (unused, item.terms().foregone(!matches!(ruling, Ruling::Deny(_))))
+        };
+        Item { check: Check { terms, ..item.check }, ..Item::new(StoreId::LOCAL, key, terms) }
+    }
+
+    /// Ties an item to the current window, so that it lands in no later one.
+    fn marked_for_now(&self, item: &Item) -> Item {
+        let terms = item.terms();
+        // A classic key is one window's own.
+        if !terms.kind.has_windows() || item.place.classic_key.is_some() {
+            return item.with_terms(*terms);
+        }
+        let end = terms.cycle().window_end(self.stores().of(item).now());
+        item.with_terms(terms.marked(Some(Mark::Window(end))))
+    }
+
+    /// Makes the store agree with the answer `given`, now that its own is known.
+    fn reconcile(&self, call: &Call, given: &Verdict, actual: &Result<Verdict, Failure>) {
+        let admits = given.admits(call);
+        for (index, (item, outcome)) in given.with_items(call).enumerate() {
+            let due = outcome.degraded().and_then(|degraded| degraded.store_charge.as_ref());
+            let was_denied = !admits || !outcome.reading.fits;
+            match actual {
+                Ok(verdict) => self.after_verdict(item, due, was_denied, &verdict.outcomes[index]),
+                Err(failure) => self.after_failure(item, due, was_denied, *failure),
+            }
+        }
+    }
+
+    fn after_verdict(&self, item: &Item, due: Option<&Item>, was_denied: bool, actual: &Outcome) {
+        let is_conditional = actual.reading.fits && item.terms().action != Action::ChargeAlways;
+        match due {
+            Some(due) if !actual.reading.charged => self.owe(due),
+            None if was_denied && is_conditional => {
+                let undo = |charge: Item| self.next.amend_in_background(charge.given_back());
+                actual.charges(item).for_each(undo);
+            }
+            _ => {}
+        }
+    }
+
+    fn after_failure(&self, item: &Item, due: Option<&Item>, was_denied: bool, failure: Failure) {
+        let terms = item.terms();
+        match due {
+            // Freeing a permit that was never taken does no harm.
+            _ if terms.kind.has_permits() => {
+                if was_denied && failure.in_doubt {
+                    self.next.amend_in_background(item.given_back());
+                }
+            }
+            Some(due) if failure.can_retry() => self.owe(due),
+            // A settle counts on its estimate being there. Twice is safer than not at all.
+            Some(due) if failure.in_doubt && item.handling.estimated => self.owe(due),
+            None if !terms.is_unconditional() => {}
+            None if failure.can_retry() && terms.action == Action::Refund => {
+                self.next.owe(self.marked_for_now(item));
+            }
+            _ => self.stores().count_lost(item.place.store, 1),
+        }
+    }
+
+    /// A permit can be taken only while its budget has room, so none is owed.
+    fn owe(&self, due: &Item) {
+        let terms = due.terms();
+        if !terms.kind.has_permits() {
+            self.next.owe(due.with_terms(terms.topping_up(terms.cost)));
+        }
+    }
+}
+
+/// Whether the store is to hear of what an item is due. A bucket or a log that heard of a whole
+/// outage at its end would take it for one burst, so only windows and estimates are owed.
+fn will_be_charged(item: &Item, failure: Failure, fate: Fate) -> bool {
+    match item.terms().kind {
+        _ if fate == Fate::Late => true,
+        kind if kind.has_permits() => failure.in_doubt,
+        kind => kind.has_windows() || item.handling.estimated,
+    }
+}
+
+fn store_charges(verdict: &Verdict) -> impl Iterator<Item = &Item> {
+    verdict.outcomes.iter().filter_map(|outcome| outcome.degraded()?.store_charge.as_ref())
+}

@@ -1,0 +1,289 @@
+//! Units that this replica has taken from shared budgets ahead of need, to spend with no round trip.
+//!
+//! A unit is charged in the store before it is spent here, so the mesh never spends more than it
+//! took. What a lease cannot cover goes on down the chain like any other item.
+
+mod lease;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use tokio::time::timeout_at;
+use tokio_util::sync::CancellationToken;
+
+use self::lease::Lease;
+use super::{arrears::Arrears, denials::KnownDenials, stores::Stores};
+use crate::{
+    algorithm::{Action, Reading, Readings, Terms},
+    background::{Background, Upkeep},
+    sharded::{Map, SHARDS, Shard, Sharded},
+    store::{Basis, BudgetId, Call, Handling, Item, Outcome, Verdict},
+    time::{self, Clock, Instant},
+};
+
+const LEASES: usize = 16_384;
+const RETURN_INTERVAL: Duration = Duration::from_millis(500);
+
+pub struct Table {
+    leases: Sharded<BudgetId, Lease>,
+    clock: Clock,
+}
+
+impl Table {
+    pub fn new(clock: Clock) -> Self {
+        Self { leases: Sharded::default(), clock }
+    }
+
+    pub fn units(&self) -> u64 {
+        let of_shard =
+            |leases: &mut Map<_, Lease>| leases.values().map(|one| one.units).sum::<u64>();
+        self.leases.shards().map(|shard| shard.edit(of_shard)).sum()
+    }
+
+    fn shard(&self, item: &Item) -> &Shard<BudgetId, Lease> {
+        self.leases.shard(item.key.shard(SHARDS))
+    }
+
+    fn with<T>(&self, item: &Item, edit: impl FnOnce(&mut Lease) -> Option<T>) -> Option<T> {
+        self.shard(item).edit_if_any(|leases| edit(leases.get_mut(&item.budget())?))
+    }
+}
+
+/// All that a call asks of one leased budget. A lease covers the whole of it or none, since the
+/// store judges each of a budget's items by the sum of those before it.
+struct Demand<'a> {
+    first: &'a Item,
+    cost: u64,
+    /// Every item is a plain admission, under the same numbers.
+    is_leasable: bool,
+    is_too_far: bool,
+    /// As the lease gave it.
+    reading: Option<Reading>,
+}
+
+pub struct Leases {
+    table: Arc<Table>,
+    pub(super) next: KnownDenials,
+    pub(super) arrears: Arc<Arrears>,
+    background: Background,
+}
+
+impl Leases {
+    pub(super) fn new(
+        table: Arc<Table>,
+        next: KnownDenials,
+        arrears: Arc<Arrears>,
+        background: Background,
+    ) -> Arc<Self> {
+        Arc::new(Self { table, next, arrears, background })
+    }
+
+    fn stores(&self) -> &Stores {
+        &self.arrears.stores
+    }
+
+    pub(super) async fn decide(
+        self: &Arc<Self>,
+        call: &Arc<Call>,
+        deadline: Option<Instant>,
+    ) -> Verdict {
+        if !call.items.iter().any(|item| self.is_leased(item)) {
+            return self.next.decide(call, deadline).await;
+        }
+        let mut demands = self.demands_of(call);
+        demands.values_mut().for_each(|demand| self.spend(demand));
+        let covered = call.items.iter().map(|item| demands.get(&item.budget())?.reading);
+        match covered.collect::<Option<Readings>>() {
+            Some(readings) => Verdict::of(true, readings, Basis::Copy),
+            None => Box::pin(self.decide_rest(call, demands, deadline)).await,
+        }
+    }
+
+    fn is_leased(&self, item: &Item) -> bool {
+        item.handling.lease.is_some() && self.stores().of(item).timeout().is_some()
+    }
+
+    fn demands_of<'a>(&self, call: &'a Call) -> Map<BudgetId, Demand<'a>> {
+        let mut demands = Map::default();
+        for first in call.items.iter().filter(|item| self.is_leased(item)) {
+            let none =
+                Demand { first, cost: 0, is_leasable: true, is_too_far: false, reading: None };
+            demands.entry(first.budget()).or_insert(none);
+        }
+        for item in &call.items {
+            let Some(demand) = demands.get_mut(&item.budget()) else { continue };
+            let (Terms { action, shadow, cost, rate, capacity, .. }, first) =
+                (*item.terms(), demand.first.terms());
+            demand.cost = demand.cost.saturating_add(cost);
+            demand.is_leasable &= action == Action::ChargeAdmitted
+                && cost > 0
+                && !shadow
+                && item.check.quota.is_none()
+                && item.handling.lease.is_some()
+                && (rate, capacity) == (first.rate, first.capacity);
+        }
+        demands
+    }
+
+    fn spend(self: &Arc<Self>, demand: &mut Demand) {
+        demand.reading = self.table.with(demand.first, |lease| {
+            if !demand.is_leasable || !lease.is_for(demand.first) {
+                return None;
+            }
+            let reading = lease.spend(demand.cost, self.table.clock.now())?;
+            self.top_up(lease, demand.first);
+            Some(reading)
+        });
+    }
+
+    async fn decide_rest(
+        self: &Arc<Self>,
+        call: &Call,
+        mut demands: Map<BudgetId, Demand<'_>>,
+        mut deadline: Option<Instant>,
+    ) -> Verdict {
+        let has_others = call.items.iter().any(|item| !demands.contains_key(&item.budget()));
+        for demand in demands.values_mut().filter(|demand| demand.reading.is_none()) {
+            // The store would count the units of a top-up that is on its way as spent.
+            if let Some(top_up) = self.table.with(demand.first, |lease| lease.top_up.clone())
+                && let Some(end) = self.stores().deadline(demand.first.place.store, deadline)
+            {
+                let halfway = end - (end - time::now()) / 2;
+                timeout_at(if has_others { halfway } else { end }, top_up.cancelled()).await.ok();
+                deadline = Some(end);
+                self.spend(demand);
+            }
+            let is_too_far = |lease: &mut Lease| Some(lease.is_too_far_for(deadline?));
+            demand.is_too_far =
+                demand.is_leasable && self.table.with(demand.first, is_too_far) == Some(true);
+            if demand.reading.is_none() && !demand.is_too_far {
+                self.surrender(demand.first);
+            }
+        }
+        let rest =
+            Call::of(call.items.iter().filter_map(|item| match demands.get(&item.budget()) {
+                Some(Demand { reading: Some(_), .. }) => None,
+                Some(&Demand { is_too_far, .. }) => Some(Item {
+                    handling: Handling { is_too_far, ..item.handling },
+                    ..item.clone()
+                }),
+                None => Some(item.clone()),
+            }));
+        let mut verdict = match rest.items.is_empty() {
+            true => Verdict::of(true, [], Basis::Copy),
+            false => self.next.decide(&Arc::new(rest), deadline).await,
+        };
+
+        self.merge(call, &demands, &mut verdict);
+        verdict
+    }
+
+    /// Puts the leased items' outcomes among those of the rest.
+    fn merge(
+        self: &Arc<Self>,
+        call: &Call,
+        demands: &Map<BudgetId, Demand>,
+        verdict: &mut Verdict,
+    ) {
+        let mut of_rest = std::mem::take(&mut verdict.outcomes).into_iter();
+        for item in &call.items {
+            let demand = demands.get(&item.budget());
+            let outcome = match demand.and_then(|demand| Some((demand, demand.reading?))) {
+                Some((demand, mut reading)) => {
+                    if !verdict.allowed {
+                        self.table.with(item, |lease| lease.unspend(item.terms().cost, &reading));
+                        (reading.charged, reading.remaining) =
+                            (false, reading.remaining + demand.cost);
+                    }
+                    Outcome { reading, basis: Basis::Copy }
+                }
+                None => of_rest.next().unwrap_or(Outcome::PENDING),
+            };
+            if demand.is_some_and(|demand| demand.is_leasable && demand.reading.is_none()) {
+                self.begin(item, &outcome);
+            }
+            verdict.outcomes.push(outcome);
+        }
+    }
+
+    /// Gives back what is too little for a call, ahead of it in the queue, so that the store judges
+    /// it by all that this replica has not spent.
+    fn surrender(&self, item: &Item) {
+        let unspent = self.table.shard(item).edit_if_any(|leases| {
+            let lease = leases.get_mut(&item.budget())?;
+            let unspent = lease.take_unspent();
+            if !lease.is_for(item) && lease.top_up.is_none() {
+                leases.swap_remove(&item.budget());
+            }
+            unspent
+        });
+        unspent.into_iter().for_each(|refund| self.arrears.amend_in_background(refund));
+    }
+
+    /// Starts a lease after the store has admitted an item, or has been too slow for its caller.
+    fn begin(self: &Arc<Self>, item: &Item, outcome: &Outcome) {
+        let left_in_store = match outcome.degraded() {
+            Some(degraded) if degraded.failure.in_doubt => None,
+            None if outcome.reading.charged => Some(outcome.reading.remaining),
+            _ => return,
+        };
+        self.table.shard(item).edit(|leases| {
+            if leases.len() >= LEASES / SHARDS && !leases.contains_key(&item.budget()) {
+                return;
+            }
+            let lease = leases.entry(item.budget()).or_insert_with(|| Lease::new(item));
+            if lease.is_for(item) {
+                lease.bypassed(left_in_store, self.table.clock.now());
+                self.top_up(lease, item);
+            }
+        });
+    }
+
+    fn top_up(self: &Arc<Self>, lease: &mut Lease, latest: &Item) {
+        let replicas = self.stores().catalog.get(latest.place.store).replicas();
+        let asked_at = self.table.clock.now();
+        let Some(asked) = lease.next_top_up(latest, replicas, asked_at) else { return };
+        let landed = lease.top_up.insert(CancellationToken::new()).clone().drop_guard();
+        let (asked, latest, leases) = (Call::single(asked), latest.clone(), self.clone());
+        let (answer, sent) = (self.arrears.decide(&asked), time::now());
+        self.background.spawn(async move {
+            let (answer, terms) = (answer.await, asked.items[0].terms());
+            if terms.cost > 0 && answer.as_ref().is_err_and(|failure| failure.in_doubt) {
+                leases.stores().count_lost(latest.place.store, 1);
+            }
+            let reading = answer.ok().map(|verdict| verdict.outcomes[0].reading);
+            leases.table.with(&latest, |lease| {
+                lease.topped_up(terms, asked_at, time::now() - sent, reading);
+                (terms.cost == 0).then(|| leases.top_up(lease, &latest))
+            });
+            drop(landed);
+        });
+    }
+
+    pub(super) fn forget(&self, item: &Item) {
+        self.table.shard(item).edit_if_any(|leases| leases.swap_remove(&item.budget()));
+    }
+
+    pub(super) fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
+        upkeep.every(RETURN_INTERVAL, self, |leases| async move { leases.give_back_idle().await });
+    }
+
+    pub async fn give_back_idle(&self) {
+        let now = self.table.clock.now();
+        self.give_back(|lease| lease.is_idle(now)).await;
+    }
+
+    pub async fn give_back_all(&self) {
+        self.give_back(|_| true).await;
+    }
+
+    async fn give_back(&self, is_due: impl Fn(&Lease) -> bool) {
+        let mut refunds = Vec::new();
+        self.table.leases.retain(|lease| {
+            let is_due = is_due(lease);
+            refunds.extend(is_due.then(|| lease.take_unspent()).flatten());
+            !is_due
+        });
+        join_all(refunds.into_iter().map(|refund| self.arrears.amend(refund))).await;
+    }
+}

@@ -1,0 +1,140 @@
+//! One budget's lease: the arithmetic of spending it and of topping it up.
+
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    algorithm::{Mark, Reading, Terms},
+    store::Item,
+    time::{self, Instant, Micros, SECOND},
+};
+
+/// A lease that goes unused for this long is given back.
+const IDLE: Micros = SECOND;
+/// Longer, because the calls that find no lease are answered without the store.
+const IDLE_IF_DISTANT: Micros = 30 * SECOND;
+
+pub struct Lease {
+    /// What it was taken under. A call on other numbers does not use it.
+    item: Item,
+    pub units: u64,
+    mark: Option<Mark>,
+    /// A window's lease ends with the window.
+    ends: Micros,
+    /// The shared budget as last seen. None if it must be read.
+    left_in_store: Option<u64>,
+    full_at: Micros,
+    used_at: Micros,
+    /// The store has answered later than a caller could wait.
+    is_distant: bool,
+    /// How long the latest top-up took.
+    round_trip: Duration,
+    /// While a top-up is on its way. It is cancelled when that has landed.
+    pub top_up: Option<CancellationToken>,
+}
+
+impl Lease {
+    pub fn new(item: &Item) -> Self {
+        Self {
+            item: item.clone(),
+            units: 0,
+            mark: None,
+            ends: 0,
+            left_in_store: None,
+            full_at: 0,
+            used_at: 0,
+            is_distant: false,
+            round_trip: Duration::ZERO,
+            top_up: None,
+        }
+    }
+
+    pub fn is_for(&self, item: &Item) -> bool {
+        let numbers = |terms: &Terms| (terms.rate, terms.capacity);
+        numbers(self.item.terms()) == numbers(item.terms())
+    }
+
+    pub fn is_idle(&self, now: Micros) -> bool {
+        let patience = if self.is_distant { IDLE_IF_DISTANT } else { IDLE };
+        self.top_up.is_none() && self.used_at + patience <= now
+    }
+
+    pub fn is_too_far_for(&self, deadline: Instant) -> bool {
+        self.is_distant && time::now() + self.round_trip > deadline
+    }
+
+    pub fn spend(&mut self, cost: u64, now: Micros) -> Option<Reading> {
+        self.units = self.units.checked_sub(cost).filter(|_| now < self.ends)?;
+        self.used_at = now;
+        let remaining = self.left_in_store.unwrap_or(0) + self.units;
+        Some(Reading {
+            charged: true,
+            used: self.item.terms().capacity.saturating_sub(remaining),
+            remaining,
+            reset: self.full_at.saturating_sub(now),
+            mark: self.mark,
+            ..Reading::FITS
+        })
+    }
+
+    /// Puts back what was spent, unless its window has ended.
+    pub fn unspend(&mut self, cost: u64, spent: &Reading) -> Option<()> {
+        (self.mark == spent.mark).then(|| self.units += cost)
+    }
+
+    /// Empties it, and gives the refund that returns its units to the store.
+    pub fn take_unspent(&mut self) -> Option<Item> {
+        let units = Some(std::mem::take(&mut self.units)).filter(|&units| units > 0)?;
+        Some(self.item.with_terms(self.item.terms().marked(self.mark).giving_back(units)))
+    }
+
+    /// Notes a call that went to the store, and what that had left if it answered in time.
+    pub fn bypassed(&mut self, left_in_store: Option<u64>, now: Micros) {
+        self.is_distant |= left_in_store.is_none();
+        self.left_in_store = left_in_store;
+        self.used_at = now;
+    }
+
+    /// What to ask of the store, if it is time for a top-up: a block of units, or first a read.
+    /// Blocks shrink as the budget runs out, so that other replicas find some left.
+    pub fn next_top_up(&mut self, latest: &Item, replicas: u64, now: Micros) -> Option<Item> {
+        if now >= self.ends {
+            self.units = 0;
+        }
+        let asking =
+            |cost: u64| latest.with_terms(Terms { need: cost.max(1), cost, ..*latest.terms() });
+        let left = match self.left_in_store {
+            _ if self.top_up.is_some() => return None,
+            Some(left) => left,
+            None => return Some(asking(0)),
+        };
+        // From afar, even the last units can be had only through a lease.
+        let least = if self.is_distant { latest.terms().cost.min(left) } else { 0 };
+        let room = latest.handling.lease?.saturating_sub(self.units);
+        let block = room.min((left / (2 * replicas)).max(least));
+        (block > 0 && self.units <= block.max(latest.terms().cost)).then(|| asking(block))
+    }
+
+    /// `reading` is None if the store failed.
+    pub fn topped_up(
+        &mut self,
+        asked: &Terms,
+        asked_at: Micros,
+        took: Duration,
+        reading: Option<Reading>,
+    ) {
+        self.round_trip = took;
+        self.top_up = None;
+        self.left_in_store = Some(reading.map_or(0, |reading| reading.remaining));
+        let Some(Reading { charged: true, mark, reset, .. }) = reading.filter(|_| asked.cost > 0)
+        else {
+            return;
+        };
+        self.units = asked.cost + if mark == self.mark { self.units } else { 0 };
+        self.mark = mark;
+        // Counted from the asking, so that it ends no later than the window does.
+        self.full_at = asked_at + reset;
+        self.ends = if asked.kind.has_windows() { self.full_at } else { Micros::MAX };
+    }
+}

@@ -1,0 +1,123 @@
+//! What the stores last said of the budgets that are spent, for when they cannot be asked.
+//!
+//! A slow store's verdicts come after the calls have been answered. For its budgets this also counts
+//! what has been admitted and is still on its way there, so that the last unit is not given twice.
+
+use crate::{
+    algorithm::{Meter, Wait},
+    sharded::{Map, SHARDS, Shard, Sharded},
+    store::{BudgetId, Call, Item, Verdict},
+    time::{Clock, Micros, SECOND},
+};
+
+const BUDGETS: usize = 65_536;
+const EVICTION_SAMPLE: usize = 8;
+
+pub struct SpentBudgets {
+    budgets: Sharded<BudgetId, Known>,
+    clock: Clock,
+}
+
+#[derive(Default)]
+struct Known {
+    /// None until a verdict comes.
+    meter: Option<Meter>,
+    learned_at: Micros,
+    /// After this it can deny nothing.
+    lapses_at: Micros,
+    /// Admitted without a verdict, and on its way to the store.
+    in_flight: u64,
+    /// Those that deny most are the last to be evicted.
+    denials: u8,
+}
+
+impl SpentBudgets {
+    pub fn new(clock: Clock) -> Self {
+        Self { budgets: Sharded::default(), clock }
+    }
+
+    pub fn learn(&self, call: &Call, verdict: &Verdict) {
+        for (item, outcome) in verdict.with_items(call) {
+            let Some(meter) = outcome.meter() else { continue };
+            let (budget, reading) = (item.budget(), &outcome.reading);
+            let is_spent = !reading.fits || reading.remaining == 0;
+            let update = |known: &mut Known| {
+                // Another thread's verdict may be newer. A larger step back is a change of clock.
+                let is_older = |last: &Meter| {
+                    (meter.moment() + 1..meter.moment() + SECOND).contains(&last.moment())
+                };
+                if known.meter.as_ref().is_some_and(is_older) {
+                    return;
+                }
+                (known.meter, known.learned_at) = (Some(meter.clone()), self.clock.now());
+                known.lapses_at = match reading.retry {
+                    Wait::Never => Micros::MAX,
+                    Wait::For(_) => known.learned_at + reading.reset.max(SECOND),
+                };
+                known.denials = known.denials.saturating_add((!reading.fits).into());
+            };
+            let shard = self.shard(budget);
+            if is_spent {
+                shard.edit(|map| enter(map, budget, !reading.fits).map(update));
+            } else {
+                shard.edit_if_any(|map| map.get_mut(&budget).map(update));
+            }
+        }
+    }
+
+    /// How long an item must wait, if that is known.
+    pub fn denies(&self, item: &Item) -> Option<Wait> {
+        self.shard(item.budget()).edit_if_any(|map| {
+            let known = map.get_mut(&item.budget())?;
+            let elapsed = self.clock.now().saturating_sub(known.learned_at);
+            let wait = known.meter.as_ref()?.foresee(item.terms(), elapsed, known.in_flight)?;
+            known.denials = known.denials.saturating_add(1);
+            Some(wait)
+        })
+    }
+
+    /// Counts a charge as made until [`Self::landed`].
+    pub fn in_flight(&self, charge: &Item) {
+        self.shard(charge.budget()).edit(|map| {
+            let known = enter(map, charge.budget(), false)?;
+            known.in_flight = known.in_flight.saturating_add(charge.terms().cost);
+            Some(())
+        });
+    }
+
+    pub fn landed(&self, charge: &Item) {
+        self.shard(charge.budget()).edit_if_any(|map| {
+            let known = map.get_mut(&charge.budget())?;
+            known.in_flight = known.in_flight.saturating_sub(charge.terms().cost);
+            Some(())
+        });
+    }
+
+    pub fn forget(&self, budget: BudgetId) {
+        self.shard(budget).edit_if_any(|map| map.swap_remove(&budget));
+    }
+
+    pub fn sweep(&self) {
+        let now = self.clock.now();
+        self.budgets.retain(|known| now < known.lapses_at || known.in_flight > 0);
+    }
+
+    fn shard(&self, budget: BudgetId) -> &Shard<BudgetId, Known> {
+        self.budgets.shard(budget.key.shard(SHARDS))
+    }
+}
+
+/// In a full shard, a budget takes the place of one that has denied no more than it has. So a flood
+/// of new keys pushes out its own kind, and only wears down those that have stopped calling.
+fn enter(map: &mut Map<BudgetId, Known>, budget: BudgetId, denies: bool) -> Option<&mut Known> {
+    if map.len() >= BUDGETS / SHARDS && !map.contains_key(&budget) {
+        let sample = (0..EVICTION_SAMPLE).map(|_| fastrand::usize(..map.len()));
+        let weakest = sample.min_by_key(|&index| map[index].denials)?;
+        if map[weakest].denials > denies.into() {
+            map[weakest].denials -= u8::from(denies);
+            return None;
+        }
+        map.swap_remove_index(weakest);
+    }
+    Some(map.entry(budget).or_default())
+}

@@ -1,0 +1,147 @@
+//! The last step: this thread's handles on the stores. Every call and amendment passes here, so
+//! this is where the replica learns what the stores say.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::join_all};
+
+use super::spent::SpentBudgets;
+use crate::{
+    algorithm::Action,
+    background::Upkeep,
+    store::{Call, Catalog, Failure, Item, Store, StoreId, Verdict},
+    time::{self, Clock, Instant},
+};
+
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+const REFUND_COUNTERS: usize = 4096;
+
+pub struct Table {
+    spent: SpentBudgets,
+    /// This replica's refunds and resets, by a hash of the budget.
+    refunds: Box<[AtomicU32]>,
+}
+
+/// Changes when this replica may have made room in one of a call's budgets.
+#[derive(Clone, Copy, PartialEq)]
+pub struct RefundStamp(u32);
+
+impl Table {
+    pub fn new(clock: Clock) -> Self {
+        let refunds = (0..REFUND_COUNTERS).map(|_| AtomicU32::new(0)).collect();
+        Self { spent: SpentBudgets::new(clock), refunds }
+    }
+
+    fn refunds_of(&self, item: &Item) -> &AtomicU32 {
+        &self.refunds[item.key.shard(REFUND_COUNTERS)]
+    }
+
+    fn count_refunds(&self, call: &Call) {
+        for refund in call.items.iter().filter(|item| item.terms().action == Action::Refund) {
+            self.refunds_of(refund).fetch_add(1, Relaxed);
+        }
+    }
+}
+
+pub struct Stores {
+    pub catalog: Arc<Catalog>,
+    table: Arc<Table>,
+    /// In the catalog's order.
+    handles: Vec<Arc<dyn Store>>,
+}
+
+impl Stores {
+    pub(super) async fn connect(catalog: Arc<Catalog>, table: Arc<Table>) -> Arc<Self> {
+        let connecting = catalog.stores.iter().map(|store| store.backend.clone().connect());
+        let handles = join_all(connecting).await;
+        Arc::new(Self { catalog, table, handles })
+    }
+
+    pub fn get(&self, id: StoreId) -> &dyn Store {
+        match self.handles.get(id.position()) {
+            Some(store) => &**store,
+            None => &*self.catalog.memory,
+        }
+    }
+
+    pub fn of(&self, item: &Item) -> &dyn Store {
+        self.get(item.place.store)
+    }
+
+    /// The sooner of a caller's deadline and the end of the store's timeout.
+    pub fn deadline(&self, id: StoreId, caller: Option<Instant>) -> Option<Instant> {
+        let own = time::now() + self.get(id).timeout()?;
+        Some(caller.map_or(own, |caller| caller.min(own)))
+    }
+
+    /// For a call of one partition, which is on its way when this returns.
+    pub fn decide(
+        &self,
+        call: &Arc<Call>,
+    ) -> impl Future<Output = Result<Verdict, Failure>> + Unpin + use<> {
+        // Counted both before and after, for a denial that the refund overtakes or that overtakes it.
+        self.table.count_refunds(call);
+        let answer = self.of(&call.items[0]).decide(call);
+        let (table, call) = (self.table.clone(), call.clone());
+        answer.inspect(move |answer| {
+            table.count_refunds(&call);
+            if let Ok(verdict) = answer {
+                table.spent.learn(&call, verdict);
+            }
+        })
+    }
+
+    pub(super) fn spent(&self) -> &SpentBudgets {
+        &self.table.spent
+    }
+
+    pub(super) fn refund_stamp(&self, call: &Call) -> RefundStamp {
+        let counts = call.items.iter().map(|item| self.table.refunds_of(item).load(Relaxed));
+        RefundStamp(counts.fold(0, u32::wrapping_add))
+    }
+
+    pub fn count_lost(&self, store: StoreId, charges: u64) {
+        self.catalog.get(store).metrics.lost_charges.increment(charges);
+    }
+
+    pub(super) async fn forget(&self, item: &Item) -> Result<(), Failure> {
+        self.of(item).forget(item).await?;
+        self.get(StoreId::LOCAL).forget(item).await?;
+        self.table.spent.forget(item.budget());
+        self.table.refunds_of(item).fetch_add(1, Relaxed);
+        Ok(())
+    }
+
+    pub(super) async fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
+        let ids = || (0..self.handles.len()).map(StoreId::at);
+        join_all(ids().map(|id| self.clone().count_replicas(id))).await;
+        for id in ids() {
+            upkeep.every(HEARTBEAT_INTERVAL, self, move |stores| stores.count_replicas(id));
+        }
+        upkeep.sweep(self, |stores| {
+            stores.catalog.memory.sweep();
+            stores.table.spent.sweep();
+        });
+    }
+
+    async fn count_replicas(self: Arc<Self>, id: StoreId) {
+        if let Ok(count) = self.get(id).heartbeat().await {
+            self.catalog.get(id).set_replicas(count);
+        }
+    }
+
+    pub(super) async fn leave(&self) {
+        join_all(self.handles.iter().map(|store| store.leave())).await;
+    }
+
+    /// Waits until all that this thread has sent is answered.
+    pub async fn flush(&self) {
+        join_all(self.handles.iter().map(|store| store.flush())).await;
+    }
+}

@@ -1,0 +1,247 @@
+//! Opens, renews and settles reservations.
+//!
+//! A reservation is a record of the charges that a verdict lists. Whoever takes the record amends
+//! those charges, which is what makes settling happen once. Records are kept in the default store.
+
+mod record;
+
+use std::sync::Arc;
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use futures_util::future::join_all;
+use prost::Message;
+use tokio::time::timeout_at;
+
+use super::{
+    Decision,
+    chain::{Arrears, Stores},
+};
+use crate::{
+    background::{Background, Upkeep},
+    proto::v1::{StoredCharge, StoredReservation},
+    store::{
+        Call, Cause, Claim, Claimed, Failure, MemoryReservations, Opened, ReservationKey,
+        ReservationStore, StoreId, Verdict,
+    },
+    time::{Clock, Instant, Micros},
+};
+
+/// Tries at an id whose partition can be reached.
+const ID_ATTEMPTS: usize = 16;
+
+/// The records that only this replica can settle.
+pub struct Table {
+    /// Those that the store surely never got.
+    unstored: MemoryReservations,
+    /// Of the charges made on this replica's share of a limit.
+    local: MemoryReservations,
+}
+
+impl Table {
+    pub fn new(capacity: usize, clock: &Clock) -> Self {
+        let records = || MemoryReservations::new(capacity, clock.clone());
+        Self { unstored: records(), local: records() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.unstored.len() + self.local.len()
+    }
+}
+
+/// Whether whoever settles will hear of a failure, and can try again.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Settler {
+    CanRetry,
+    CannotRetry,
+}
+
+pub struct Reservations {
+    pub(super) table: Arc<Table>,
+    pub(super) stores: Arc<Stores>,
+    pub(super) arrears: Arc<Arrears>,
+    pub(super) background: Background,
+}
+
+impl Reservations {
+    fn store(&self) -> &dyn ReservationStore {
+        self.stores.get(StoreId::DEFAULT).reservations()
+    }
+
+    /// Opens the reservation of an admitted call, if it has a limit with `hold`, and gives its id.
+    pub async fn open(
+        self: &Arc<Self>,
+        decision: &Decision<'_>,
+        call: &Call,
+        verdict: &Verdict,
+        deadline: Option<Instant>,
+    ) -> Option<String> {
+        let longest_hold = decision.limits.iter().filter_map(|applied| applied.hold()).max()?;
+        let (mut stored, mut local) = (StoredReservation::default(), StoredReservation::default());
+        for (applied, (item, outcome)) in decision.limits.iter().zip(verdict.with_items(call)) {
+            // A limit with its own `cost` keeps it.
+            let is_amendable = applied.limit.cost.is_none() || item.terms().kind.has_permits();
+            let Some(hold) = applied.hold().filter(|_| is_amendable) else { continue };
+            for charge in outcome.charges(item) {
+                let (record, store) = match charge.place.store {
+                    StoreId::LOCAL => (&mut local, ""),
+                    StoreId::DEFAULT => (&mut stored, ""),
+                    other => (&mut stored, &*self.stores.catalog.get(other).name),
+                };
+                record.charges.push(record::describe(&charge, store, &applied.limit, hold));
+            }
+        }
+
+        let id = self.new_id()?;
+        let key = key_of(id.as_bytes());
+        if !local.charges.is_empty() {
+            self.count(self.table.local.open_now(key, longest_hold, local.encode_to_vec()));
+        }
+        let writing = self.clone().write(key, longest_hold, stored.encode_to_vec());
+        let writing = self.background.uncancellable(writing);
+        match self.stores.deadline(StoreId::DEFAULT, deadline) {
+            Some(deadline) => timeout_at(deadline, writing).await.unwrap_or(()),
+            None => writing.await,
+        }
+        Some(id)
+    }
+
+    fn new_id(&self) -> Option<String> {
+        let mut id = String::new();
+        for _ in 0..ID_ATTEMPTS {
+            let mut secret = [0; 16];
+            getrandom::fill(&mut secret).ok()?;
+            id = BASE64_URL_SAFE_NO_PAD.encode(secret);
+            if self.store().can_open(key_of(id.as_bytes())) {
+                break;
+            }
+        }
+        Some(id)
+    }
+
+    async fn write(self: Arc<Self>, key: ReservationKey, hold: Micros, contents: Vec<u8>) {
+        let failure = match self.store().open(key, hold, &contents).await {
+            Ok(opened) => return self.count(opened),
+            Err(failure) => failure,
+        };
+        self.stores.catalog.get(StoreId::DEFAULT).metrics.failed(failure.cause.label());
+        if failure.in_doubt {
+            // A copy here could be settled as well as the store's.
+            self.stores.count_lost(StoreId::DEFAULT, 1);
+        } else {
+            self.count(self.table.unstored.open_now(key, hold, contents));
+        }
+    }
+
+    fn count(&self, opened: Opened) {
+        self.stores.count_lost(StoreId::DEFAULT, opened.evicted.into());
+    }
+
+    /// True once every store has confirmed its part, and false if the reservation is not open. On a
+    /// failure, what surely did not reach a store is owed to it. It must be run to its end.
+    pub async fn settle(
+        &self,
+        key: ReservationKey,
+        cost: Option<u64>,
+        settler: Settler,
+    ) -> Result<bool, Failure> {
+        let local = self.amend_local(key, Claim::Settle, cost).await;
+        let claimed = self.claim(key, Claim::Settle).await.inspect_err(|failure| {
+            if failure.in_doubt || settler == Settler::CannotRetry {
+                self.stores.count_lost(StoreId::DEFAULT, 1);
+            }
+        });
+        self.amend_stored(claimed?, &local, Claim::Settle, cost).await
+    }
+
+    pub async fn renew(&self, key: ReservationKey) -> Result<bool, Failure> {
+        let local = self.amend_local(key, Claim::Renew, None).await;
+        let claimed = self.claim(key, Claim::Renew).await?;
+        self.amend_stored(claimed, &local, Claim::Renew, None).await
+    }
+
+    async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
+        match self.table.unstored.claim_now(key, claim) {
+            Some(claimed) => Ok(Some(claimed)),
+            None => self.store().claim(key, claim).await,
+        }
+    }
+
+    /// Gives the charges that it has amended.
+    async fn amend_local(
+        &self,
+        key: ReservationKey,
+        claim: Claim,
+        cost: Option<u64>,
+    ) -> Vec<StoredCharge> {
+        let claimed = self.table.local.claim_now(key, claim);
+        let charges = claimed.and_then(|claimed| held_charges(&claimed)).unwrap_or_default();
+        join_all(charges.iter().map(|charge| self.amend(charge, StoreId::LOCAL, claim, cost)))
+            .await;
+        charges
+    }
+
+    async fn amend_stored(
+        &self,
+        claimed: Option<Claimed>,
+        local: &[StoredCharge],
+        claim: Claim,
+        cost: Option<u64>,
+    ) -> Result<bool, Failure> {
+        let Some(claimed) = claimed else { return Ok(false) };
+        let charges = held_charges(&claimed).ok_or_else(|| self.unreadable())?;
+        let amend = async |charge: &StoredCharge| {
+            let store = match &*charge.store {
+                "" => StoreId::DEFAULT,
+                name => self.stores.catalog.id_of(name).ok_or_else(|| self.unreadable())?,
+            };
+            let amended = self.amend(charge, store, claim, cost).await;
+            // A limit that was decided locally has been charged there, and its store can wait.
+            let is_local = |own: &StoredCharge| own.digest == charge.digest;
+            amended.or_else(|failure| local.iter().any(is_local).then_some(()).ok_or(failure))
+        };
+        join_all(charges.iter().map(amend)).await.into_iter().collect::<Result<(), _>>()?;
+        Ok(true)
+    }
+
+    async fn amend(
+        &self,
+        charge: &StoredCharge,
+        store: StoreId,
+        claim: Claim,
+        cost: Option<u64>,
+    ) -> Result<(), Failure> {
+        let item = record::amendment(charge, store, claim, cost, self.stores.get(store).now());
+        let item = item.ok_or_else(|| self.unreadable())?;
+        match claim {
+            Claim::Settle => self.arrears.amend(item).await,
+            Claim::Renew if item.terms().cost == 0 => Ok(()),
+            // Not owed if it fails: a late renewal would hold a permit for longer than was asked.
+            Claim::Renew => self.stores.decide(&Call::single(item)).await.map(drop),
+        }
+    }
+
+    /// A record that this replica cannot follow is a lost settle.
+    fn unreadable(&self) -> Failure {
+        self.stores.count_lost(StoreId::DEFAULT, 1);
+        Cause::Unreadable.not_run()
+    }
+
+    pub fn start_upkeep(&self, upkeep: &mut Upkeep) {
+        upkeep.sweep(&self.table, |table| {
+            table.unstored.sweep();
+            table.local.sweep();
+        });
+    }
+}
+
+pub fn key_of(id: &[u8]) -> ReservationKey {
+    let hash = blake3::hash(id);
+    std::array::from_fn(|index| hash.as_bytes()[index])
+}
+
+/// The charges whose own `hold` has not ended.
+fn held_charges(claimed: &Claimed) -> Option<Vec<StoredCharge>> {
+    let mut charges = StoredReservation::decode(&claimed.contents[..]).ok()?.charges;
+    charges.retain(|charge| claimed.age < charge.hold);
+    Some(charges)
+}

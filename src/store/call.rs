@@ -1,0 +1,118 @@
+//! What a store is asked: a list of items, decided all or nothing.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use smallvec::SmallVec;
+
+use super::placement::{ClassicKey, Place, StoreId};
+use crate::{
+    algorithm::{Check, Terms},
+    policy::{BudgetKey, FailureAnswer},
+};
+
+/// One budget in one store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct BudgetId {
+    pub key: BudgetKey,
+    pub store: StoreId,
+}
+
+/// What one limit asks of one budget.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Item {
+    pub key: BudgetKey,
+    pub check: Check,
+    pub place: Place,
+    pub handling: Handling,
+}
+
+/// What the limit wants of the steps on the way to the store. No store looks at it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Handling {
+    pub on_failure: FailureAnswer,
+    /// The most that a replica takes ahead of need.
+    pub lease: Option<u64>,
+    /// The cost is an estimate, which any replica may settle at any moment.
+    pub estimated: bool,
+    /// The store is known to be further away than this caller can wait.
+    pub is_too_far: bool,
+}
+
+impl Item {
+    pub fn new(store: StoreId, key: BudgetKey, terms: Terms) -> Self {
+        Self {
+            key,
+            check: terms.into(),
+            place: Place { store, classic_key: None },
+            handling: Handling {
+                on_failure: FailureAnswer::Open,
+                lease: None,
+                estimated: false,
+                is_too_far: false,
+            },
+        }
+    }
+
+    pub fn terms(&self) -> &Terms {
+        &self.check.terms
+    }
+
+    pub fn budget(&self) -> BudgetId {
+        BudgetId { key: self.key, store: self.place.store }
+    }
+
+    /// The same budget on other terms, outside any quota.
+    pub fn with_terms(&self, terms: Terms) -> Self {
+        Self { check: terms.into(), ..self.clone() }
+    }
+
+    /// What takes the whole of this charge back.
+    pub fn given_back(&self) -> Self {
+        self.with_terms(self.terms().giving_back(self.terms().cost))
+    }
+
+    pub fn move_to(&mut self, classic_key: ClassicKey) {
+        self.key = classic_key.budget_key();
+        self.place.classic_key = Some(classic_key);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Call {
+    pub items: SmallVec<[Item; 1]>,
+    /// Something outside these items denies the call, or may yet.
+    pub vetoed: bool,
+    abandoned: AtomicBool,
+}
+
+impl Call {
+    pub fn of(items: impl IntoIterator<Item = Item>) -> Self {
+        Self { items: items.into_iter().collect(), ..Self::default() }
+    }
+
+    pub fn single(item: Item) -> Arc<Self> {
+        Arc::new(Self::of([item]))
+    }
+
+    /// Whether it changes a budget even if it is denied or abandoned.
+    pub fn is_unconditional(&self) -> bool {
+        self.items.iter().any(|item| item.terms().is_unconditional())
+    }
+
+    pub fn has_several_budgets(&self) -> bool {
+        self.items.iter().any(|item| item.key != self.items[0].key)
+    }
+
+    /// Says that nobody will act on an admission. Unless the call is unconditional, a store that
+    /// has not sent it yet drops it.
+    pub fn abandon(&self) {
+        self.abandoned.store(true, Relaxed);
+    }
+
+    pub fn is_abandoned(&self) -> bool {
+        self.abandoned.load(Relaxed)
+    }
+}

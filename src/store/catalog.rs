@@ -1,0 +1,126 @@
+//! The server's stores, by name.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::future::join_all;
+
+use super::{
+    Backend,
+    memory::{MemoryBounds, MemoryStore},
+    placement::StoreId,
+    redis::{Deployment, RedisSettings},
+};
+use crate::{
+    policy::DEFAULT_STORE,
+    telemetry::{Metrics, StoreMetrics},
+    time::Clock,
+};
+
+const MAX_STORES: usize = 64;
+
+#[derive(Clone)]
+pub struct StoreSettings {
+    pub name: String,
+    pub location: Location,
+}
+
+#[derive(Clone)]
+pub enum Location {
+    Memory,
+    Redis(Box<RedisSettings>),
+}
+
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Memory => f.write_str("memory: budgets are this process's own, and end with it"),
+            Self::Redis(settings) => settings.url.fmt(f),
+        }
+    }
+}
+
+pub struct NamedStore {
+    pub name: String,
+    pub backend: Arc<dyn Backend>,
+    pub metrics: StoreMetrics,
+    replicas: AtomicU64,
+}
+
+impl NamedStore {
+    pub fn new(name: &str, backend: Arc<dyn Backend>, metrics: StoreMetrics) -> Self {
+        Self { name: name.to_owned(), backend, metrics, replicas: AtomicU64::new(1) }
+    }
+
+    /// How many replicas were last known to share it.
+    pub fn replicas(&self) -> u64 {
+        self.replicas.load(Relaxed)
+    }
+
+    pub fn set_replicas(&self, count: u64) {
+        self.replicas.store(count.max(1), Relaxed);
+    }
+}
+
+pub struct Catalog {
+    /// By [`StoreId`], so the default comes first.
+    pub stores: Vec<NamedStore>,
+    /// Holds the budgets of every `memory` store, and those of [`StoreId::LOCAL`].
+    pub memory: Arc<MemoryStore>,
+    /// For the offline tools, where every name means the default.
+    takes_any_name: bool,
+}
+
+impl Catalog {
+    /// Connects to nothing yet. The first of `settings` is the default.
+    pub fn open(
+        settings: &[StoreSettings],
+        memory: Arc<MemoryStore>,
+        metrics: &Metrics,
+    ) -> Result<Self> {
+        ensure!(settings.len() <= MAX_STORES, "a server has at most {MAX_STORES} stores");
+        let open = |StoreSettings { name, location }: &StoreSettings| {
+            let metrics = metrics.of_store(name, settings.len() > 1);
+            let backend: Arc<dyn Backend> = match location {
+                Location::Memory => memory.clone(),
+                Location::Redis(redis) => Deployment::new((**redis).clone(), metrics.clone())
+                    .with_context(|| format!("the store {name:?}"))?,
+            };
+            Ok(NamedStore::new(name, backend, metrics))
+        };
+        Ok(Self::of(settings.iter().map(open).collect::<Result<_>>()?, memory))
+    }
+
+    pub fn of(stores: Vec<NamedStore>, memory: Arc<MemoryStore>) -> Self {
+        Self { stores, memory, takes_any_name: false }
+    }
+
+    /// Puts every store that a policy may name in one memory, with no bounds.
+    pub fn offline(clock: Clock, metrics: &Metrics) -> Self {
+        let memory = MemoryStore::new(MemoryBounds::NONE, clock);
+        let metrics = metrics.of_store(DEFAULT_STORE, false);
+        let default = NamedStore::new(DEFAULT_STORE, memory.clone(), metrics);
+        Self { stores: vec![default], memory, takes_any_name: true }
+    }
+
+    pub async fn start(&self) {
+        join_all(self.stores.iter().map(|store| store.backend.clone().start())).await;
+    }
+
+    pub fn id_of(&self, name: &str) -> Option<StoreId> {
+        let position = self.stores.iter().position(|store| store.name == name);
+        position.map(StoreId::at).or(self.takes_any_name.then_some(StoreId::DEFAULT))
+    }
+
+    /// What happens in [`StoreId::LOCAL`] is counted under the default.
+    pub fn get(&self, id: StoreId) -> &NamedStore {
+        self.stores.get(id.position()).unwrap_or(&self.stores[0])
+    }
+
+    pub fn all_are_up(&self) -> bool {
+        self.stores.iter().all(|store| store.metrics.is_up())
+    }
+}

@@ -1,0 +1,52 @@
+//! Why a store gave no answer, and whether the work may have been done all the same.
+
+use crate::telemetry::FailureLabel;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{cause}")]
+pub struct Failure {
+    pub cause: Cause,
+    /// The work may have taken effect, so sending it again could do it twice.
+    pub in_doubt: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    #[error("Redis is not reachable")]
+    Unavailable,
+    #[error("Redis did not answer in time")]
+    TimedOut,
+    #[error("too many calls are waiting for Redis")]
+    Overloaded,
+    #[error("a budget's key in Redis holds something else")]
+    Unreadable,
+    /// Each of the call's budgets can be asked about alone.
+    #[error("the call's keys are moving between Redis nodes")]
+    Scattered,
+}
+
+impl Cause {
+    pub fn not_run(self) -> Failure {
+        Failure { cause: self, in_doubt: false }
+    }
+
+    pub fn in_doubt(self) -> Failure {
+        Failure { cause: self, in_doubt: true }
+    }
+
+    pub fn label(self) -> FailureLabel {
+        match self {
+            Self::Unavailable | Self::Scattered => FailureLabel::Unavailable,
+            Self::TimedOut => FailureLabel::TimedOut,
+            Self::Overloaded => FailureLabel::Overloaded,
+            Self::Unreadable => FailureLabel::Unreadable,
+        }
+    }
+}
+
+impl Failure {
+    /// Whether the same work is safe to send again, and may then succeed.
+    pub fn can_retry(self) -> bool {
+        !self.in_doubt && self.cause != Cause::Unreadable
+    }
+}

@@ -1,0 +1,173 @@
+//! Budgets in this process's memory, up to a fixed number of them.
+
+use std::mem;
+
+use foldhash::fast::RandomState;
+use indexmap::{IndexMap, IndexSet};
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::{
+    algorithm::{self, AnyState, Kind, Meter},
+    policy::BudgetKey,
+    store::{Basis, Call, Verdict},
+    time::{Clock, Micros},
+};
+
+const MAX_SHARDS: usize = 256;
+const KEYS_PER_SHARD: usize = 2048;
+const EVICTION_SAMPLE: usize = 16;
+
+pub struct MemoryBudgets {
+    shards: Box<[Mutex<Shard>]>,
+    clock: Clock,
+}
+
+struct Shard {
+    budgets: IndexMap<BudgetKey, Budget, RandomState>,
+    capacity: usize,
+    evicted: u64,
+}
+
+struct Budget {
+    state: AnyState,
+    full_at: Micros,
+    /// How much forgetting it would give away: the percentage spent, or more once it has denied.
+    pressure: u8,
+}
+
+/// One of a call's budgets, while the call is decided.
+struct InHand {
+    key: BudgetKey,
+    kind: Kind,
+    pressure: u8,
+}
+
+impl MemoryBudgets {
+    pub fn new(max_keys: usize, clock: Clock) -> Self {
+        let count = (max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
+        let shard =
+            |_| Shard { budgets: IndexMap::default(), capacity: max_keys / count, evicted: 0 };
+        Self { shards: (0..count).map(shard).map(Mutex::new).collect(), clock }
+    }
+
+    pub fn forget(&self, key: &BudgetKey) {
+        self.shards[self.shard_of(key)].lock().budgets.swap_remove(key);
+    }
+
+    pub fn decide(&self, call: &Call) -> Verdict {
+        // Locked in order, so that two calls never wait for each other.
+        let mut numbers: SmallVec<[usize; 4]> =
+            call.items.iter().map(|item| self.shard_of(&item.key)).collect();
+        numbers.sort_unstable();
+        numbers.dedup();
+        let mut shards: SmallVec<[_; 4]> = numbers.iter().map(|&n| self.shards[n].lock()).collect();
+        let held = |key: &_| numbers.partition_point(|&number| number < self.shard_of(key));
+        let now = self.clock.now();
+
+        let positions = number_budgets(call);
+        let items = || call.items.iter().zip(positions.iter().copied());
+        let mut in_hand = SmallVec::<[InHand; 4]>::new();
+        let mut meters = SmallVec::<[Meter; 4]>::new();
+        for (item, position) in items() {
+            if position == meters.len() {
+                let (key, terms) = (item.key, item.terms());
+                let state = shards[held(&key)].lend(&key, terms.kind);
+                in_hand.push(InHand { key, kind: terms.kind, pressure: 0 });
+                meters.push(Meter::open(state, terms.cycle(), now));
+            }
+        }
+        let checks = items().map(|(item, position)| (&item.check, position));
+        let (allowed, readings) = algorithm::decide(checks, &mut meters, call.vetoed);
+
+        for ((item, position), reading) in items().zip(&readings) {
+            let pressure = match reading.fits {
+                true => (100 * reading.used / item.terms().capacity.max(1)).min(100) as u8,
+                false => u8::MAX,
+            };
+            in_hand[position].pressure = in_hand[position].pressure.max(pressure);
+        }
+        for (budget, meter) in in_hand.into_iter().zip(meters) {
+            shards[held(&budget.key)].keep(budget, meter, now);
+        }
+        Verdict::of(allowed, readings, Basis::Store(None))
+    }
+
+    /// Drops the budgets that are full again, holding one shard at a time.
+    pub fn sweep(&self) {
+        for shard in &self.shards {
+            let (mut shard, now) = (shard.lock(), self.clock.now());
+            shard.budgets.retain(|_, budget| budget.full_at > now);
+            let room = 4 * shard.budgets.len();
+            shard.budgets.shrink_to(room);
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.shards.iter().map(|shard| shard.lock().budgets.len()).sum()
+    }
+
+    /// How many budgets were forgotten early, for want of room.
+    pub fn evicted(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.lock().evicted).sum()
+    }
+
+    fn shard_of(&self, key: &BudgetKey) -> usize {
+        key.shard(self.shards.len())
+    }
+}
+
+/// For each item, the position of its budget among the call's, in order of first use.
+fn number_budgets(call: &Call) -> SmallVec<[usize; 4]> {
+    if call.items.len() == 1 {
+        return smallvec::smallvec![0];
+    }
+    let mut seen = IndexSet::<_, RandomState>::default();
+    call.items.iter().map(|item| seen.insert_full(item.key).0).collect()
+}
+
+impl Shard {
+    /// A copy of the state, or a large one itself, which [`Self::keep`] puts back.
+    fn lend(&mut self, key: &BudgetKey, kind: Kind) -> AnyState {
+        match self.budgets.get_mut(key).map(|budget| &mut budget.state) {
+            Some(state) if kind.is_large() => {
+                mem::replace(state, AnyState::untouched(Kind::FixedWindow))
+            }
+            Some(state) => state.clone(),
+            None => AnyState::untouched(kind),
+        }
+    }
+
+    fn keep(&mut self, InHand { key, kind, pressure }: InHand, meter: Meter, now: Micros) {
+        let (full_at, changed) = (meter.full_at(), meter.changed);
+        let lent = kind.is_large();
+        match self.budgets.get_mut(&key) {
+            Some(budget) if changed || lent => {
+                *budget = Budget { state: meter.state, full_at, pressure };
+            }
+            Some(budget) => budget.pressure = pressure,
+            None if changed => {
+                if self.budgets.len() >= self.capacity {
+                    self.evict(now);
+                }
+                self.budgets.insert(key, Budget { state: meter.state, full_at, pressure });
+            }
+            None => {}
+        }
+    }
+
+    /// Forgets the least pressed of a sample, so that a flood of new keys frees nobody from a limit.
+    fn evict(&mut self, now: Micros) {
+        let count = self.budgets.len();
+        let start = fastrand::usize(..count);
+        let worth = |&index: &usize| {
+            let budget = &self.budgets[index];
+            (budget.full_at > now, budget.pressure, std::cmp::Reverse(budget.full_at))
+        };
+        let sample = (start..start + EVICTION_SAMPLE).map(|index| index % count);
+        let victim = sample.min_by_key(worth).unwrap_or(start);
+        if let Some((_, budget)) = self.budgets.swap_remove_index(victim) {
+            self.evicted += u64::from(budget.full_at > now);
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Overrides in this process's memory.
+
+use std::collections::BTreeMap;
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+
+use crate::store::{
+    Edit, Edited, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position, StoredOverride,
+};
+
+const PAGE: usize = 500;
+
+#[derive(Default)]
+pub struct MemoryOverrides(Mutex<BTreeMap<u128, StoredOverride>>);
+
+#[async_trait]
+impl OverrideStore for MemoryOverrides {
+    async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
+        let mut all = self.0.lock();
+        let present = all.get(&key).map(|stored| stored.allowance);
+        let before = match edit {
+            Edit::Set(..) if present.is_none() && all.len() >= MAX_OVERRIDES => {
+                return Ok(Edited::NoRoom);
+            }
+            Edit::Set(allowance, description) => {
+                all.insert(key, StoredOverride { key, allowance, description: description.into() })
+            }
+            Edit::Expire(expired) if present != Some(expired) => None,
+            Edit::Expire(_) | Edit::Remove => all.remove(&key),
+        };
+        Ok(before.map_or(Edited::WasAbsent, |_| Edited::WasThere))
+    }
+
+    async fn page(&self, cursor: u128) -> Result<Page, Failure> {
+        let all = self.0.lock();
+        let mut rest = all.range(cursor..).map(|(_, stored)| stored);
+        let overrides = rest.by_ref().take(PAGE).cloned().collect();
+        Ok(Page { overrides, next: rest.next().map(|stored| stored.key) })
+    }
+
+    /// No other replica shares this store.
+    async fn news(&self, _: Position) -> Result<News, Failure> {
+        Ok(News::Nothing)
+    }
+}

@@ -1,0 +1,89 @@
+//! The metrics of one store.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use metrics::{Counter, Histogram, Label, counter, gauge, histogram};
+
+/// The `cause` of `penstock_store_failures_total`.
+#[derive(Clone, Copy)]
+pub enum FailureLabel {
+    Unavailable,
+    TimedOut,
+    Overloaded,
+    Unreadable,
+}
+
+impl FailureLabel {
+    const NAMES: [&str; 4] = ["unavailable", "timed_out", "overloaded", "unreadable"];
+}
+
+#[derive(Clone)]
+pub struct StoreMetrics {
+    labels: Vec<Label>,
+    duration: Histogram,
+    batch_size: Histogram,
+    failures: [Counter; FailureLabel::NAMES.len()],
+    pub lost_charges: Counter,
+    outages: Arc<AtomicUsize>,
+}
+
+/// The store counts as down for as long as one of these lives.
+pub struct Outage(Arc<AtomicUsize>);
+
+impl Drop for Outage {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
+impl StoreMetrics {
+    /// In the current recorder.
+    pub(super) fn register(name: Option<&str>) -> Self {
+        let labels: Vec<_> =
+            name.iter().map(|&name| Label::new("store", name.to_owned())).collect();
+        let failures = |cause| {
+            let labels = [labels.clone(), vec![Label::new("cause", cause)]].concat();
+            counter!("penstock_store_failures_total", labels)
+        };
+        Self {
+            duration: histogram!("penstock_store_duration_seconds", labels.clone()),
+            batch_size: histogram!("penstock_store_batch_size", labels.clone()),
+            failures: FailureLabel::NAMES.map(failures),
+            lost_charges: counter!("penstock_lost_charges_total", labels.clone()),
+            outages: Arc::default(),
+            labels,
+        }
+    }
+
+    pub fn batch(&self, calls: usize, took: Duration) {
+        if calls > 0 {
+            self.batch_size.record(calls as f64);
+            self.duration.record(took);
+        }
+    }
+
+    pub fn failed(&self, cause: FailureLabel) {
+        self.failures[cause as usize].increment(1);
+    }
+
+    pub fn outage(&self) -> Outage {
+        self.outages.fetch_add(1, Relaxed);
+        Outage(self.outages.clone())
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.outages.load(Relaxed) == 0
+    }
+
+    /// Records, in the current recorder, how the store stands now.
+    pub fn record_gauges(&self, replicas: u64) {
+        gauge!("penstock_store_up", self.labels.clone()).set(u8::from(self.is_up()));
+        gauge!("penstock_replicas", self.labels.clone()).set(replicas as f64);
+    }
+}
