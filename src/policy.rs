@@ -32,7 +32,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     problem::{Origin, Problem},
-    stores::{DEFAULT_STORE, StoreName},
+    stores::{DEFAULT_STORE, StoreName, read_store_name},
     yaml::read_plain_yaml,
 };
 use crate::algorithm::Algorithm;

@@ -2,12 +2,13 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use indexmap::IndexMap;
 
 use super::positive_duration;
 use crate::{
-    policy::{DEFAULT_STORE, FailureAnswer},
+    policy::{DEFAULT_STORE, FailureAnswer, read_store_name},
     store::{Location, RedisSettings, RedisUrl, StoreSettings},
     tls::{ClientTls, Identity},
 };
@@ -41,11 +42,36 @@ pub struct StoreFlags {
     #[arg(long, value_name = "NAME")]
     redis_server_name: Option<String>,
 
-    /// The longest wait for Redis; a shorter deadline from the caller wins
+    /// A further store, which limits pick with `store: NAME`: any URL that --redis takes, or
+    /// `memory`. Repeat it, or separate several with spaces
+    #[arg(long, value_name = "NAME=URL", hide_env_values = true)]
+    store: Vec<String>,
+
+    /// As --redis-password-file, for a named store
+    #[arg(long, value_name = "NAME=FILE", value_delimiter = ',')]
+    store_password_file: Vec<String>,
+
+    /// As --redis-ca-file, for a named store
+    #[arg(long, value_name = "NAME=FILE", value_delimiter = ',')]
+    store_ca_file: Vec<String>,
+
+    /// As --redis-cert-file, for a named store
+    #[arg(long, value_name = "NAME=FILE", value_delimiter = ',')]
+    store_cert_file: Vec<String>,
+
+    /// As --redis-key-file, for a named store
+    #[arg(long, value_name = "NAME=FILE", value_delimiter = ',')]
+    store_key_file: Vec<String>,
+
+    /// As --redis-server-name, for a named store
+    #[arg(long, value_name = "NAME=HOST", value_delimiter = ',')]
+    store_server_name: Vec<String>,
+
+    /// The longest wait for a store; a shorter deadline from the caller wins
     #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = positive_duration)]
     store_timeout: Duration,
 
-    /// The answer when Redis gives none, for limits that name no other
+    /// The answer when a store gives none, for limits that name no other
     #[arg(long, value_name = "ANSWER", default_value = "open")]
     #[arg(value_parser = failure_answer(), ignore_case = true)]
     pub on_store_failure: FailureAnswer,
@@ -55,6 +81,20 @@ pub struct StoreFlags {
     key_prefix: String,
 }
 
+/// What the flags say of one store.
+#[derive(Default)]
+struct Given {
+    /// What to call it in an error.
+    flag: String,
+    /// None for memory.
+    url: Option<RedisUrl>,
+    password_file: Option<PathBuf>,
+    ca_file: Option<PathBuf>,
+    cert_file: Option<PathBuf>,
+    key_file: Option<PathBuf>,
+    server_name: Option<String>,
+}
+
 impl StoreFlags {
     /// The default comes first. `default_url` stands in for a `--redis` that is not given.
     pub fn into_settings(
@@ -62,45 +102,109 @@ impl StoreFlags {
         default_url: Option<RedisUrl>,
         max_reservations: usize,
     ) -> Result<Vec<StoreSettings>> {
-        let tls = ClientTls {
-            ca_file: self.redis_ca_file,
-            identity: Identity::from_files(self.redis_cert_file, self.redis_key_file),
-            server_name: self.redis_server_name,
-            ..ClientTls::default()
+        let mut stores = self.read_urls(default_url)?;
+        let all = &mut stores;
+        assign(all, "--store-password-file", &self.store_password_file, |it| {
+            &mut it.password_file
+        })?;
+        assign(all, "--store-ca-file", &self.store_ca_file, |it| &mut it.ca_file)?;
+        assign(all, "--store-cert-file", &self.store_cert_file, |it| &mut it.cert_file)?;
+        assign(all, "--store-key-file", &self.store_key_file, |it| &mut it.key_file)?;
+        assign(all, "--store-server-name", &self.store_server_name, |it| &mut it.server_name)?;
+        let settings = |(name, given)| {
+            Ok(StoreSettings { name, location: self.location(given, max_reservations)? })
         };
+        stores.into_iter().map(settings).collect()
+    }
+
+    fn read_urls(&self, default_url: Option<RedisUrl>) -> Result<IndexMap<String, Given>> {
         let url = match self.redis.as_deref() {
             None => default_url,
             Some("") => None,
             Some(url) => Some(url.parse().map_err(|cause| anyhow!("--redis: {cause}"))?),
         };
-        let Some(url) = url else {
-            ensure!(
-                !tls.is_given() && self.redis_password_file.is_none(),
-                "the --redis-* flags need --redis"
-            );
-            return Ok(vec![StoreSettings {
-                name: DEFAULT_STORE.into(),
-                location: Location::Memory,
-            }]);
+        let default = Given {
+            flag: "--redis".into(),
+            url,
+            password_file: self.redis_password_file.clone(),
+            ca_file: self.redis_ca_file.clone(),
+            cert_file: self.redis_cert_file.clone(),
+            key_file: self.redis_key_file.clone(),
+            server_name: self.redis_server_name.clone(),
+        };
+        let mut stores = IndexMap::from([(DEFAULT_STORE.to_owned(), default)]);
+        for pair in self.store.iter().flat_map(|list| list.split_whitespace()) {
+            let (name, url) = split_name("--store", pair)?;
+            let flag = format!("--store {name}");
+            let has_redis_flag = self.redis.as_ref().is_some_and(|url| !url.is_empty());
+            ensure!(name != DEFAULT_STORE || !has_redis_flag, "give --redis or {flag}, not both");
+            let store = stores.entry(name).or_default();
+            ensure!(store.flag != flag, "{flag} is given twice");
+            let url = (!url.eq_ignore_ascii_case("memory")).then(|| url.parse()).transpose();
+            store.url = url.map_err(|cause| anyhow!("{flag}: {cause}"))?;
+            store.flag = flag;
+        }
+        Ok(stores)
+    }
+
+    fn location(&self, given: Given, max_reservations: usize) -> Result<Location> {
+        let flag = given.flag;
+        ensure!(
+            given.cert_file.is_some() == given.key_file.is_some(),
+            "{flag}: a certificate and its key go together"
+        );
+        let tls = ClientTls {
+            ca_file: given.ca_file,
+            identity: Identity::from_files(given.cert_file, given.key_file),
+            server_name: given.server_name,
+            ..ClientTls::default()
+        };
+        let url = match given.url {
+            Some(url) => url,
+            None if !tls.is_given() && given.password_file.is_none() => {
+                return Ok(Location::Memory);
+            }
+            None if flag == "--redis" => bail!("the --redis-* flags need --redis"),
+            None => bail!("{flag}: memory takes neither a password nor TLS"),
         };
         ensure!(
             url.tls || !tls.is_given(),
-            "--redis: TLS flags are given, so the URL must start with rediss"
+            "{flag}: TLS flags are given, so the URL must start with rediss"
         );
-        let redis = RedisSettings {
+        Ok(Location::Redis(Box::new(RedisSettings {
             url,
-            password_file: self.redis_password_file,
+            password_file: given.password_file,
             tls,
-            key_prefix: self.key_prefix,
+            key_prefix: self.key_prefix.clone(),
             timeout: self.store_timeout,
             max_reservations,
             clock: None,
-        };
-        Ok(vec![StoreSettings {
-            name: DEFAULT_STORE.into(),
-            location: Location::Redis(redis.into()),
-        }])
+        })))
     }
+}
+
+/// Reads `NAME=VALUE`. No error quotes it: a URL typed without its name may hold a password.
+fn split_name<'a>(flag: &str, pair: &'a str) -> Result<(String, &'a str)> {
+    let (name, value) = pair.split_once('=').unwrap_or_default();
+    let name = read_store_name(name)
+        .map_err(|cause| anyhow!("{flag} must start with NAME=, where {cause}"))?;
+    Ok((name, value.trim()))
+}
+
+/// Gives the value of each of a flag's `NAME=VALUE` pairs to one `field` of the store so named.
+fn assign<T: for<'a> From<&'a str>>(
+    stores: &mut IndexMap<String, Given>,
+    flag: &str,
+    pairs: &[String],
+    field: fn(&mut Given) -> &mut Option<T>,
+) -> Result<()> {
+    for pair in pairs.iter().filter(|pair| !pair.is_empty()) {
+        let (name, value) = split_name(flag, pair)?;
+        let store = stores.get_mut(&name);
+        let store = store.with_context(|| format!("{flag} {name} needs --store {name}=URL"))?;
+        ensure!(field(store).replace(value.into()).is_none(), "{flag} {name} is given twice");
+    }
+    Ok(())
 }
 
 fn failure_answer() -> impl TypedValueParser<Value = FailureAnswer> {
