@@ -14,6 +14,8 @@ mod shared;
 #[cfg(test)]
 mod denial_tests;
 #[cfg(test)]
+mod fault_tests;
+#[cfg(test)]
 mod format_tests;
 #[cfg(test)]
 mod lease_tests;

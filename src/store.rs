@@ -12,6 +12,8 @@ mod reservations;
 mod verdict;
 
 #[cfg(test)]
+pub mod scripted;
+#[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
