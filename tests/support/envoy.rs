@@ -34,6 +34,21 @@ impl Envoy {
         upstream: &Upstream,
         edit: impl FnOnce(String) -> String,
     ) -> Self {
+        Self::launch(file, penstock, upstream, |config| without_timeouts(&edit(config)))
+    }
+
+    /// If [`is_strict`], it keeps the file's 20 ms for Penstock's answer.
+    pub fn start_timed(file: &str, penstock: u16, upstream: &Upstream) -> Self {
+        let edit = |config: String| if is_strict() { config } else { without_timeouts(&config) };
+        Self::launch(file, penstock, upstream, edit)
+    }
+
+    fn launch(
+        file: &str,
+        penstock: u16,
+        upstream: &Upstream,
+        edit: impl FnOnce(String) -> String,
+    ) -> Self {
         let (files, port) = (TempDir::new().unwrap(), free_port());
         let mut config = edit(fs::read_to_string(project("deploy").join(file)).unwrap());
         for (usual, own) in [(10000, port), (8081, penstock), (9000, upstream.port)] {
@@ -43,7 +58,7 @@ impl Envoy {
         let admin_port = free_port();
         let admin =
             format!("{{ socket_address: {{ address: 127.0.0.1, port_value: {admin_port} }} }}");
-        let config = format!("{}\nadmin: {{ address: {admin} }}\n", without_timeouts(&config));
+        let config = format!("{config}\nadmin: {{ address: {admin} }}\n");
         fs::write(files.path().join("envoy.yaml"), config).unwrap();
         let mut command = command();
         command.current_dir(files.path()).args(["-c", "envoy.yaml", "--disable-hot-restart"]);

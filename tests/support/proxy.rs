@@ -1,4 +1,4 @@
-//! A TCP relay to Redis that a test can cut, slow down or point elsewhere.
+//! A TCP relay to Redis that a test can cut, slow down, hold up or point elsewhere.
 //!
 //! It runs on plain threads, since tokio's timers round up to a whole millisecond.
 
@@ -29,6 +29,7 @@ struct State {
     /// Where new connections go. With none, they are closed at once.
     target: Option<u16>,
     round_trip: Duration,
+    holding_back: bool,
     sockets: Vec<Weak<TcpStream>>,
     stopped: bool,
 }
@@ -67,6 +68,15 @@ impl Proxy {
         self.state.lock().round_trip = round_trip;
     }
 
+    /// Delivers nothing more, in either direction, until [`Self::let_through`].
+    pub fn hold_back(&self) {
+        self.state.lock().holding_back = true;
+    }
+
+    pub fn let_through(&self) {
+        self.state.lock().holding_back = false;
+    }
+
     /// Closes the open connections before it returns. What was still under way is lost.
     pub fn cut(&self) {
         for socket in self.state.lock().sockets.drain(..).filter_map(|socket| socket.upgrade()) {
@@ -80,6 +90,7 @@ impl Drop for Proxy {
         self.state.lock().stopped = true;
         self.point_at(None);
         self.cut();
+        self.let_through();
         // Wakes the thread that accepts, so that it ends.
         TcpStream::connect(("127.0.0.1", self.port)).ok();
     }
@@ -103,6 +114,7 @@ fn connect(near: TcpStream, state: &Arc<Mutex<State>>) -> io::Result<()> {
 /// One thread notes when each chunk arrives and another delivers it, so that delays do not add up.
 fn relay(from: Arc<TcpStream>, to: Arc<TcpStream>, state: Arc<Mutex<State>>) {
     let (sender, chunks) = mpsc::sync_channel(MAX_CHUNKS_UNDER_WAY);
+    let delivery_state = state.clone();
     thread::spawn(move || {
         let mut buffer = vec![0; CHUNK_BYTES];
         while let Ok(length @ 1..) = (&*from).read(&mut buffer) {
@@ -115,6 +127,9 @@ fn relay(from: Arc<TcpStream>, to: Arc<TcpStream>, state: Arc<Mutex<State>>) {
     thread::spawn(move || {
         for Chunk { due, bytes } in chunks {
             thread::sleep(due.saturating_duration_since(now()));
+            while delivery_state.lock().holding_back {
+                thread::sleep(Duration::from_millis(1));
+            }
             if (&*to).write_all(&bytes).is_err() {
                 break;
             }
