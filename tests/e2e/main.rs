@@ -23,6 +23,7 @@ mod reloads;
 mod replicas;
 mod rollouts;
 mod security;
+mod settling;
 mod simulating;
 mod stores;
 mod through_envoy;
