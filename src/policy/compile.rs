@@ -106,8 +106,13 @@ struct Inherited {
     redact: bool,
 }
 
-/// A rule's keys, the policies that it names, and whether it is a shadow.
-type Likeness<'r> = (Vec<Box<str>>, Vec<&'r str>, bool);
+/// All that the limits of a rule depend on, if it only names policies.
+#[derive(PartialEq, Eq, Hash)]
+struct LimitsKey<'r> {
+    keys: Vec<Box<str>>,
+    policies: Vec<&'r str>,
+    shadow: bool,
+}
 
 struct Compiler<'s, 'r> {
     set: &'s mut PolicySet,
@@ -115,7 +120,7 @@ struct Compiler<'s, 'r> {
     policies: HashMap<&'r str, Draft<'r>>,
     path: Vec<Arc<Step>>,
     /// Rules of the same keys that name the same policies have one copy, which stays in cache.
-    shared_limits: HashMap<Likeness<'r>, Arc<[Limit]>>,
+    shared_limits: HashMap<LimitsKey<'r>, Arc<[Limit]>>,
     /// For each named budget, the store of its first limit, and where that stands.
     budget_stores: HashMap<&'r str, (Option<usize>, &'r Origin)>,
 }
@@ -166,7 +171,8 @@ impl<'r> Compiler<'_, 'r> {
         let named: Vec<_> = record.get("policy").into_iter().flat_map(Field::texts).collect();
         if named.len() == drafts.len() {
             let keys = self.path.iter().map(|step| step.key.clone()).collect();
-            limits = self.shared_limits.entry((keys, named, shadow)).or_insert(limits).clone();
+            let key = LimitsKey { keys, policies: named, shadow };
+            limits = self.shared_limits.entry(key).or_insert(limits).clone();
         }
         let id = self.set.rules.len();
         let rule = Rule {
@@ -351,11 +357,17 @@ fn read_regex(field: &Field) -> Result<Pattern, Problem> {
 }
 
 fn read_headers(field: &Field) -> Result<HeaderFamilies, Problem> {
-    let mut on = [false; 3];
+    let mut all = HeaderFamilies::default();
+    type TurnOn = fn(&mut HeaderFamilies);
+    let families: [(&str, TurnOn); 3] = [
+        ("draft_06", |all| all.draft_06 = true),
+        ("x_ratelimit", |all| all.x_ratelimit = true),
+        ("draft_10", |all| all.draft_10 = true),
+    ];
     for word in field.texts() {
-        on[field.choose(word, &[("draft_06", 0), ("x_ratelimit", 1), ("draft_10", 2)])?] = true;
+        field.choose(word, &families)?(&mut all);
     }
-    Ok(HeaderFamilies { draft_06: on[0], x_ratelimit: on[1], draft_10: on[2] })
+    Ok(all)
 }
 
 fn read_metadata(field: &Field) -> Result<Map<String, Json>, Problem> {

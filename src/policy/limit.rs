@@ -196,7 +196,7 @@ fn read_charge(
     match (charge, rate.algorithm) {
         (Action::ChargeAlways, Algorithm::LeakyBucket { .. }) => {
             return Err(field.origin.problem(
-                "`charge: always` does not fit leaky_bucket, where a denied call takes no slot: \
+                "`charge: always` does not fit leaky_bucket, where a denied call takes no turn: \
                  use token_bucket",
             ));
         }
