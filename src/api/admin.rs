@@ -40,10 +40,10 @@ impl AdminApi {
         let shared = &self.limiter.shared;
         match (request.uri().path(), request.method().as_str()) {
             ("/v1/reset", "POST") => {
-                reply::message(&self.reset(read(request, shared).await?).await?)
+                reply::message(&self.reset(read(request, &self.limiter).await?).await?)
             }
             ("/v1/explain", "POST") => {
-                let asked = direct::read_request(read(request, shared).await?, None);
+                let asked = direct::read_request(read(request, &self.limiter).await?, None);
                 request::check(&asked)?;
                 reply::json(&limiter.explain(&shared.rules(), &asked, true).await)
             }
@@ -66,10 +66,10 @@ impl AdminApi {
             ("/v1/top" | "/v1/rules", _) => Ok(reply::wrong_method("GET")),
             ("/v1/overrides", "GET") => overrides::list(limiter).await,
             ("/v1/overrides", "POST") => {
-                overrides::set(limiter, read(request, shared).await?).await
+                overrides::set(limiter, read(request, &self.limiter).await?).await
             }
             ("/v1/overrides", "DELETE") => {
-                overrides::remove(limiter, read(request, shared).await?).await
+                overrides::remove(limiter, read(request, &self.limiter).await?).await
             }
             ("/v1/overrides", _) => Ok(reply::wrong_method("GET, POST, DELETE")),
             (path, method) => Ok(status::asset(path)

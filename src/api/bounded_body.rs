@@ -16,7 +16,7 @@ use tokio::{
 };
 use tonic::Status;
 
-use crate::{limiter::Shared, telemetry::Shed};
+use crate::{limiter::Limiter, telemetry::Shed};
 
 /// A message up to this size takes nothing from the pool. Envoy's headers stop at 60 KiB by default.
 const UNPOOLED_BYTES: usize = 64 << 10;
@@ -28,7 +28,8 @@ static POOL: Semaphore = Semaphore::const_new(POOL_BYTES);
 
 pub struct BoundedBody {
     body: Incoming,
-    shared: Arc<Shared>,
+    /// This thread's, so that counting its owners is no work shared between cores.
+    limiter: Arc<Limiter>,
     received: usize,
     pool_permit: Option<SemaphorePermit<'static>>,
     /// Made only if the message has to be waited for, which is rare.
@@ -36,15 +37,15 @@ pub struct BoundedBody {
 }
 
 impl BoundedBody {
-    pub fn new(body: Incoming, shared: Arc<Shared>) -> Self {
-        Self { body, shared, received: 0, pool_permit: None, timer: None }
+    pub fn new(body: Incoming, limiter: Arc<Limiter>) -> Self {
+        Self { body, limiter, received: 0, pool_permit: None, timer: None }
     }
 
     fn reserve(&mut self, bytes: usize) -> Result<(), Status> {
         self.received += bytes;
         if self.received > UNPOOLED_BYTES {
             let more = POOL.try_acquire_many(bytes as u32).map_err(|_| {
-                self.shared.metrics.shed(Shed::LargeMessage);
+                self.limiter.shared.metrics.shed(Shed::LargeMessage);
                 Status::unavailable("too many large messages are arriving")
             })?;
             match &mut self.pool_permit {
@@ -76,7 +77,7 @@ impl Body for BoundedBody {
                 .as_mut()
                 .poll(context)
         );
-        self.shared.metrics.shed(Shed::SlowMessage);
+        self.limiter.shared.metrics.shed(Shed::SlowMessage);
         Poll::Ready(Some(Err(Status::deadline_exceeded("a message must arrive within 10 s"))))
     }
 

@@ -39,9 +39,8 @@ impl GrpcApi {
 
     /// Not `async`, so that each call's task holds a pointer rather than room for every service.
     pub fn call(&self, request: Request<Incoming>) -> Answer {
-        let bound = |request: Request<_>| {
-            request.map(|body| BoundedBody::new(body, self.limiter.shared.clone()))
-        };
+        let bound =
+            |request: Request<_>| request.map(|body| BoundedBody::new(body, self.limiter.clone()));
         match request.uri().path().split('/').nth(1).unwrap_or_default() {
             envoy::SERVICE_NAME => self.envoy.clone().call(bound(request)),
             direct::SERVICE_NAME => self.direct.clone().call(bound(request)),

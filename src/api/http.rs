@@ -46,24 +46,23 @@ impl HttpApi {
 
     async fn serve_limiter(&self, request: Request<Incoming>) -> Result<Reply, Status> {
         let limiter = &self.envoy.limiter;
-        let shared = &limiter.shared;
         let path = request.uri().path().to_owned();
         let context = CallContext::new(limiter, &path, request.headers());
         match &*path {
             "/v1/check" => {
-                let message = read(request, shared).await?;
+                let message = read(request, limiter).await?;
                 let mut headers = Vec::new();
                 let answer = direct::check(limiter, message, context, Some(&mut headers)).await?;
                 reply::verdict(&answer, answer.allowed, headers)
             }
             "/v1/settle" => reply::message(
-                &context.end(direct::settle(limiter, read(request, shared).await?).await)?,
+                &context.end(direct::settle(limiter, read(request, limiter).await?).await)?,
             ),
             "/v1/renew" => reply::message(
-                &context.end(direct::renew(limiter, read(request, shared).await?).await)?,
+                &context.end(direct::renew(limiter, read(request, limiter).await?).await)?,
             ),
             _ => {
-                let answer = self.envoy.answer(read(request, shared).await?, context).await?;
+                let answer = self.envoy.answer(read(request, limiter).await?, context).await?;
                 let headers = answer
                     .response_headers_to_add
                     .iter()

@@ -10,19 +10,19 @@ use prost::Name;
 use tonic::{Code, Status};
 
 use super::{bounded_body::BoundedBody, denial, json};
-use crate::{limiter::Shared, proto};
+use crate::{limiter::Limiter, proto};
 
 pub type Reply = Response<Full<Bytes>>;
 
 pub async fn read<M: Name + Default>(
     request: Request<Incoming>,
-    shared: &Arc<Shared>,
+    limiter: &Arc<Limiter>,
 ) -> Result<M, Status> {
     let too_large = || Status::resource_exhausted(proto::MESSAGE_TOO_LARGE);
     if request.body().size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
         return Err(too_large());
     }
-    let body = BoundedBody::new(request.into_body(), shared.clone());
+    let body = BoundedBody::new(request.into_body(), limiter.clone());
     match Limited::new(body, proto::MAX_MESSAGE_BYTES).collect().await {
         Ok(body) => json::decode(&body.to_bytes()),
         Err(error) if error.is::<LengthLimitError>() => Err(too_large()),

@@ -82,17 +82,18 @@ impl Stores {
 
     /// For a call of one partition, which is on its way when this returns.
     pub fn decide(
-        &self,
+        self: &Arc<Self>,
         call: &Arc<Call>,
     ) -> impl Future<Output = Result<Verdict, Failure>> + Unpin + use<> {
         // Counted both before and after, for a denial that the refund overtakes or that overtakes it.
         self.table.count_refunds(call);
         let answer = self.of(&call.items[0]).decide(call);
-        let (table, call) = (self.table.clone(), call.clone());
+        // Not the table itself, whose count of owners every thread would then write to.
+        let (stores, call) = (self.clone(), call.clone());
         answer.inspect(move |answer| {
-            table.count_refunds(&call);
+            stores.table.count_refunds(&call);
             if let Ok(verdict) = answer {
-                table.spent.learn(&call, verdict);
+                stores.table.spent.learn(&call, verdict);
             }
         })
     }
