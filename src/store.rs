@@ -24,7 +24,7 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
 pub use self::{
-    call::{BudgetId, Call, Handling, Item},
+    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT},
     catalog::{Catalog, Location, NamedStore, StoreSettings},
     failure::{Cause, Failure},
     memory::{MemoryBounds, MemoryReservations, MemoryStore},
@@ -37,16 +37,33 @@ pub use self::{
     reservations::{Claim, Claimed, Opened, ReservationKey, ReservationStore},
     verdict::{Basis, Degraded, Outcome, Verdict},
 };
-use crate::time::{Instant, Micros};
+use crate::{
+    algorithm::Kind,
+    time::{Instant, Micros},
+};
 
 /// The answer to work that is already on its way: dropping it takes nothing back.
 pub type Answer<T> = BoxFuture<'static, Result<T, Failure>>;
+
+/// What the policy in force will ask of a store, so that it can be tried before any call is.
+#[derive(Default, PartialEq)]
+pub struct Needs {
+    pub has_policy: bool,
+    pub kinds: Vec<Kind>,
+    /// Like the ones that it will use.
+    pub classic_keys: Vec<ClassicKey>,
+}
 
 /// What all threads share of one store.
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// As in "redis", for the status page.
     fn kind(&self) -> &'static str;
+
+    fn expect(&self, needs: Needs);
+
+    /// Whether it has never worked, and answers with an error that waiting will not mend.
+    fn is_refusing(&self) -> bool;
 
     /// Starts what runs once for the process. Returns when the first attempt has ended, either way.
     async fn start(self: Arc<Self>);
@@ -65,7 +82,7 @@ pub trait Store: Send + Sync {
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict>;
 
     /// Items can be decided together if this is the same for all of them.
-    fn partition_of(&self, item: &Item) -> u16;
+    fn partition_of(&self, item: &Item) -> u64;
 
     /// Makes an item's budget full again.
     async fn forget(&self, item: &Item) -> Result<(), Failure>;

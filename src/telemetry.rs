@@ -21,7 +21,7 @@ pub use self::{
     metrics::{Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     rule_stats::{Decisions, Outcome, PolicyStats, label},
-    store_metrics::{FailureLabel, Outage, StoreMetrics},
+    store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, TopCaller, TopReport, Tracker},
     tracer::{OpenSpan, Tracer},
 };

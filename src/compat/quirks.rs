@@ -3,6 +3,7 @@
 use std::{num::NonZeroU16, ops::Range, sync::Arc};
 
 use anyhow::Result;
+use indexmap::IndexMap;
 
 use super::{Environment, stats::Stats, stores::PER_SECOND};
 use crate::{
@@ -12,6 +13,9 @@ use crate::{
     store::{Call, ClassicKey, Item, Location, StoreId, StoreSettings},
     time::{Clock, Micros, SECOND},
 };
+
+/// One is tried for each domain, up to this many.
+const MAX_SAMPLE_KEYS: usize = 64;
 
 pub struct GoQuirks {
     /// `CACHE_KEY_PREFIX`, unless the Go service's keys are turned off.
@@ -55,10 +59,14 @@ impl GoQuirks {
         if self.stops_increment && terms.action == Action::ChargeAlways {
             terms.action = Action::ChargeOverrun;
         }
-        if terms.period == SECOND && item.place.store == StoreId::DEFAULT {
-            item.place.store = self.per_second_store.unwrap_or(StoreId::DEFAULT);
+        if item.place.store == StoreId::DEFAULT {
+            item.place.store = self.store_for(terms.period);
         }
         window
+    }
+
+    fn store_for(&self, period: Micros) -> StoreId {
+        self.per_second_store.filter(|_| period == SECOND).unwrap_or(StoreId::DEFAULT)
     }
 
     fn plan_quotas(&self, request: &Request, decision: &Decision, call: &mut Call) {
@@ -84,6 +92,22 @@ impl Quirks for GoQuirks {
 
     fn policy_refused(&self) {
         self.stats.refused_policy();
+    }
+
+    fn sample_keys(&self, policy: &PolicySet) -> Vec<(StoreId, ClassicKey)> {
+        let Some(prefix) = &self.key_prefix else { return Vec::new() };
+        let mut samples = IndexMap::new();
+        for rule in &policy.rules {
+            let [limit] = &*rule.limits else { continue };
+            if limit.is_classic() && limit.store.is_none() && samples.len() < MAX_SAMPLE_KEYS {
+                let store = self.store_for(limit.rate.period);
+                samples.entry((store, &rule.domain)).or_insert_with(|| {
+                    let parts = [rule.path[0].key.as_bytes(), b"penstock-probe"].into_iter();
+                    (store, ClassicKey::new(prefix, rule.domain.as_bytes(), parts, 0..0))
+                });
+            }
+        }
+        samples.into_values().collect()
     }
 
     fn plan(&self, request: &Request, decision: &Decision, call: &mut Call) {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::{Decision, Request, chain, overrides, queueing::Queueing, reservations};
 use crate::{
     policy::{FailureAnswer, PolicySet, Problem, StoreName},
-    store::{Call, Catalog, MemoryBounds, StoreId},
+    store::{Call, Catalog, ClassicKey, MemoryBounds, Needs, StoreId},
     telemetry::{Metrics, PolicyStats, Top, Tracer},
     time::{self, Clock, Instant},
 };
@@ -18,6 +18,8 @@ use crate::{
 pub trait Quirks: Send + Sync {
     fn policy_loaded(&self, policy: &PolicySet) -> Box<dyn RuleCounters>;
     fn policy_refused(&self);
+    /// Keys like those that the policy's classic limits will use, with their stores.
+    fn sample_keys(&self, policy: &PolicySet) -> Vec<(StoreId, ClassicKey)>;
     /// Has the last word on a planned call.
     fn plan(&self, request: &Request, decision: &Decision, call: &mut Call);
 }
@@ -121,7 +123,8 @@ impl Shared {
                 origin.problem(format!("this server has no store {name:?}: add --store {name}=URL"))
             })
         };
-        let store_ids = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
+        let store_ids: Vec<_> = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
+        self.announce_needs(&policy, &store_ids);
         let earlier = self.rules();
         Ok(self.rules.swap(Arc::new(Rules {
             stats: PolicyStats::new(&policy, Some((&earlier.policy, &earlier.stats))),
@@ -130,6 +133,21 @@ impl Shared {
             store_ids,
             policy,
         })))
+    }
+
+    fn announce_needs(&self, policy: &PolicySet, store_ids: &[StoreId]) {
+        let stores = &self.catalog.stores;
+        let mut needs: Vec<_> =
+            stores.iter().map(|_| Needs { has_policy: true, ..Needs::default() }).collect();
+        for limit in policy.rules.iter().flat_map(|rule| &*rule.limits) {
+            let store = limit.store.map_or(StoreId::DEFAULT, |index| store_ids[index]);
+            let (kinds, kind) = (&mut needs[store.position()].kinds, limit.rate.algorithm.kind());
+            kinds.extend((!kinds.contains(&kind)).then_some(kind));
+        }
+        for (store, key) in self.quirks.iter().flat_map(|quirks| quirks.sample_keys(policy)) {
+            needs[store.position()].classic_keys.push(key);
+        }
+        stores.iter().zip(needs).for_each(|(store, needs)| store.backend.expect(needs));
     }
 
     /// The metrics page. `more` may record further series.

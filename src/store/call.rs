@@ -13,6 +13,10 @@ use crate::{
     policy::{BudgetKey, FailureAnswer},
 };
 
+/// The most [`Item::weight`] that a store outside this process is asked to decide at once, unless it
+/// is all of one budget.
+pub const MAX_WEIGHT: usize = 512;
+
 /// One budget in one store.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct BudgetId {
@@ -62,6 +66,15 @@ impl Item {
 
     pub fn budget(&self) -> BudgetId {
         BudgetId { key: self.key, store: self.place.store }
+    }
+
+    /// About how much work its budget is for a store, where a window or a bucket is 1.
+    pub fn weight(&self) -> usize {
+        match self.terms() {
+            terms if !terms.kind.is_large() => 1,
+            terms if terms.capacity <= 10_000 || terms.kind.has_permits() => 2,
+            _ => 16,
+        }
     }
 
     /// The same budget on other terms, outside any quota.

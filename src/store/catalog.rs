@@ -120,6 +120,10 @@ impl Catalog {
         self.stores.get(id.position()).unwrap_or(&self.stores[0])
     }
 
+    pub fn any_is_refusing(&self) -> bool {
+        self.stores.iter().any(|store| store.backend.is_refusing())
+    }
+
     pub fn all_are_up(&self) -> bool {
         self.stores.iter().all(|store| store.metrics.is_up())
     }

@@ -20,6 +20,8 @@ pub enum Cause {
     Overloaded,
     #[error("a budget's key in Redis holds something else")]
     Unreadable,
+    #[error("Redis has no room for a new budget")]
+    Full,
     /// Each of the call's budgets can be asked about alone.
     #[error("the call's keys are moving between Redis nodes")]
     Scattered,
@@ -39,6 +41,7 @@ impl Cause {
             Self::Unavailable | Self::Scattered => FailureLabel::Unavailable,
             Self::TimedOut => FailureLabel::TimedOut,
             Self::Overloaded => FailureLabel::Overloaded,
+            Self::Full => FailureLabel::Full,
             Self::Unreadable => FailureLabel::Unreadable,
         }
     }

@@ -11,7 +11,8 @@ use async_trait::async_trait;
 pub use self::reservations::MemoryReservations;
 use self::{budgets::MemoryBudgets, overrides::MemoryOverrides};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, OverrideStore, ReservationStore, Store, Verdict,
+    Answer, Backend, Call, Cause, Failure, Item, Needs, OverrideStore, ReservationStore, Store,
+    Verdict,
 };
 use crate::time::{Clock, Instant, Micros};
 
@@ -69,6 +70,12 @@ impl Backend for MemoryStore {
         "memory"
     }
 
+    fn expect(&self, _: Needs) {}
+
+    fn is_refusing(&self) -> bool {
+        false
+    }
+
     async fn start(self: Arc<Self>) {}
 
     async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
@@ -82,7 +89,7 @@ impl Store for MemoryStore {
         Box::pin(std::future::ready(Ok(self.decide_now(call))))
     }
 
-    fn partition_of(&self, _: &Item) -> u16 {
+    fn partition_of(&self, _: &Item) -> u64 {
         0
     }
 

@@ -4,11 +4,16 @@ mod batch;
 mod census;
 mod connection;
 mod deployment;
+mod driver;
+mod errors;
+mod health;
 mod job;
 mod keys;
 mod lane;
 mod layout;
+mod mode;
 mod overrides;
+mod probe;
 mod reservations;
 mod round;
 mod router;
@@ -26,12 +31,14 @@ use redis::{Cmd, FromRedisValue, Value};
 use self::{
     census::Census,
     job::{Job, Work},
+    mode::Mode,
     router::Router,
     script::Script,
 };
 pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, OverrideStore, ReservationStore, Store, Verdict,
+    Answer, Backend, Call, Cause, Failure, Item, Needs, OverrideStore, ReservationStore, Store,
+    Verdict,
 };
 use crate::time::{self, Instant, Micros};
 
@@ -46,6 +53,16 @@ pub struct RedisStore {
 impl Backend for Deployment {
     fn kind(&self) -> &'static str {
         "redis"
+    }
+
+    fn expect(&self, needs: Needs) {
+        if needs != **self.needs.load() {
+            self.needs.store(needs.into());
+        }
+    }
+
+    fn is_refusing(&self) -> bool {
+        Deployment::is_refusing(self)
     }
 
     async fn start(self: Arc<Self>) {
@@ -63,20 +80,20 @@ impl Backend for Deployment {
 #[async_trait]
 impl Store for RedisStore {
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict> {
-        let slot = call.items.first().map_or(0, |item| self.partition_of(item));
+        let slot = call.items.first().map_or(0, |item| self.slot_of_item(item));
         let (reply, answer) = job::channel();
         self.queue(slot, Work::Decide(call.clone(), reply));
         Box::pin(answer)
     }
 
-    /// The Cluster slot.
-    fn partition_of(&self, item: &Item) -> u16 {
-        if self.deployment.is_cluster() { keys::slot_of_item(item) } else { 0 }
+    fn partition_of(&self, item: &Item) -> u64 {
+        self.deployment.mode().partition_of(item)
     }
 
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
         let name = self.deployment.keys.name(item);
-        self.command(&name, Cmd::unlink(&name)).await
+        let anchor = self.deployment.mode().anchor_of(item, &self.deployment.keys);
+        self.command(&name, script::unlink(anchor, &name)).await
     }
 
     fn name_of(&self, item: &Item) -> Option<String> {
@@ -92,11 +109,11 @@ impl Store for RedisStore {
     }
 
     fn can_reach(&self, item: &Item) -> bool {
-        self.router.can_reach(self.partition_of(item))
+        self.router.can_reach(self.slot_of_item(item))
     }
 
     fn why_late(&self, item: &Item, asked_at: Instant) -> Cause {
-        self.router.why_late(self.partition_of(item), asked_at)
+        self.router.why_late(self.slot_of_item(item), asked_at)
     }
 
     async fn heartbeat(&self) -> Result<u64, Failure> {
@@ -108,12 +125,17 @@ impl Store for RedisStore {
     }
 
     async fn flush(&self) {
-        let ping = |slot| {
+        let question = |slot| {
+            // Behind a proxy it must have a key, and on a cluster a key could be redirected.
+            let command = match self.deployment.mode() {
+                Mode::Cluster => redis::cmd("PING"),
+                Mode::Single | Mode::Proxy => Cmd::exists(self.deployment.keys.anchor(0)),
+            };
             let (reply, answer) = job::channel();
-            self.queue(slot, Work::Command(redis::cmd("PING").into(), reply));
+            self.queue(slot, Work::Command(command.into(), reply));
             answer
         };
-        join_all(self.router.slot_of_each_node().into_iter().map(ping)).await;
+        join_all(self.router.slot_of_each_node().into_iter().map(question)).await;
     }
 
     fn reservations(&self) -> &dyn ReservationStore {
@@ -127,7 +149,11 @@ impl Store for RedisStore {
 
 impl RedisStore {
     fn slot_of(&self, key: &[u8]) -> u16 {
-        if self.deployment.is_cluster() { keys::slot_of(key) } else { 0 }
+        if self.deployment.mode() == Mode::Cluster { keys::slot_of(key) } else { 0 }
+    }
+
+    fn slot_of_item(&self, item: &Item) -> u16 {
+        if self.deployment.mode() == Mode::Cluster { keys::slot_of_item(item) } else { 0 }
     }
 
     /// Runs a command whose keys are all in the slot of `key`.
@@ -174,9 +200,8 @@ impl RedisStore {
 }
 
 fn read_reply<T: FromRedisValue>(reply: Value) -> Result<T, Failure> {
-    let value = reply.extract_error().and_then(|value| Ok(redis::from_redis_value(value)?));
-    value.map_err(|error| {
-        tracing::debug!(%error, "Redis refused a command");
-        Cause::Unavailable.not_run()
-    })
+    match reply {
+        Value::ServerError(error) => Err(errors::failure_of(&error)),
+        reply => redis::from_redis_value(reply).map_err(|_| Cause::Unreadable.in_doubt()),
+    }
 }

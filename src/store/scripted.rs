@@ -74,6 +74,12 @@ impl Backend for ScriptedStore {
         "scripted"
     }
 
+    fn expect(&self, _: Needs) {}
+
+    fn is_refusing(&self) -> bool {
+        false
+    }
+
     async fn start(self: Arc<Self>) {}
 
     async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
@@ -87,7 +93,7 @@ impl Store for ScriptedStore {
         self.step(|| Ok(self.memory.decide_now(call)))
     }
 
-    fn partition_of(&self, _: &Item) -> u16 {
+    fn partition_of(&self, _: &Item) -> u64 {
         0
     }
 

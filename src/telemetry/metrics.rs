@@ -144,7 +144,8 @@ fn describe() {
         describe_counter!(name, help);
     }
     for (name, help) in [
-        ("penstock_store_up", "1 while every connection to the store works."),
+        ("penstock_store_up", "1 while every part of the store can make decisions."),
+        ("penstock_store_full", "1 while the store has no room for new budgets."),
         ("penstock_memory_keys", "Budgets and reservations held in memory."),
         ("penstock_replicas", "Replicas last known to share the store."),
         ("penstock_overrides", "Operators' overrides known to this replica."),

@@ -17,10 +17,11 @@ pub enum FailureLabel {
     TimedOut,
     Overloaded,
     Unreadable,
+    Full,
 }
 
 impl FailureLabel {
-    const NAMES: [&str; 4] = ["unavailable", "timed_out", "overloaded", "unreadable"];
+    const NAMES: [&str; 5] = ["unavailable", "timed_out", "overloaded", "unreadable", "full"];
 }
 
 #[derive(Clone)]
@@ -31,12 +32,20 @@ pub struct StoreMetrics {
     failures: [Counter; FailureLabel::NAMES.len()],
     pub lost_charges: Counter,
     outages: Arc<AtomicUsize>,
+    full_nodes: Arc<AtomicUsize>,
 }
 
-/// The store counts as down for as long as one of these lives.
-pub struct Outage(Arc<AtomicUsize>);
+/// The store counts as down, or as full, for as long as one of these lives.
+pub struct Condition(Arc<AtomicUsize>);
 
-impl Drop for Outage {
+impl Condition {
+    fn begin(count: &Arc<AtomicUsize>) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count.clone())
+    }
+}
+
+impl Drop for Condition {
     fn drop(&mut self) {
         self.0.fetch_sub(1, Relaxed);
     }
@@ -57,6 +66,7 @@ impl StoreMetrics {
             failures: FailureLabel::NAMES.map(failures),
             lost_charges: counter!("penstock_lost_charges_total", labels.clone()),
             outages: Arc::default(),
+            full_nodes: Arc::default(),
             labels,
         }
     }
@@ -72,9 +82,12 @@ impl StoreMetrics {
         self.failures[cause as usize].increment(1);
     }
 
-    pub fn outage(&self) -> Outage {
-        self.outages.fetch_add(1, Relaxed);
-        Outage(self.outages.clone())
+    pub fn outage(&self) -> Condition {
+        Condition::begin(&self.outages)
+    }
+
+    pub fn full(&self) -> Condition {
+        Condition::begin(&self.full_nodes)
     }
 
     pub fn is_up(&self) -> bool {
@@ -84,6 +97,8 @@ impl StoreMetrics {
     /// Records, in the current recorder, how the store stands now.
     pub fn record_gauges(&self, replicas: u64) {
         gauge!("penstock_store_up", self.labels.clone()).set(u8::from(self.is_up()));
+        let is_full = self.full_nodes.load(Relaxed) > 0;
+        gauge!("penstock_store_full", self.labels.clone()).set(u8::from(is_full));
         gauge!("penstock_replicas", self.labels.clone()).set(replicas as f64);
     }
 }

@@ -16,7 +16,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct StoreFlags {
     /// Where replicas share their budgets: redis://HOST:PORT, redis+unix:///PATH,
-    /// redis+cluster://H:P,H:P or redis+sentinel://H:P,H:P/NAME; rediss for TLS
+    /// redis+proxy://HOST:PORT, redis+cluster://H:P,H:P or redis+sentinel://H:P,H:P/NAME; rediss for TLS
     /// [default: this process's memory]
     // Kept as text here, because clap would repeat a bad URL with its password.
     #[arg(long, value_name = "URL", hide_env_values = true)]

@@ -55,7 +55,7 @@ impl Commit {
         Box::pin(Transaction { commit: self, call, deadline, verdict }.run()).await
     }
 
-    fn partition_of(&self, item: &Item) -> (StoreId, u16) {
+    fn partition_of(&self, item: &Item) -> (StoreId, u64) {
         (item.place.store, self.arrears.stores.of(item).partition_of(item))
     }
 }

@@ -73,15 +73,12 @@ impl FailureAnswers {
         match answer {
             Some(Ok(verdict)) => Ok(verdict),
             Some(Err(failure))
-                if failure.cause == Cause::Scattered && call.has_several_budgets() =>
+                if matches!(failure.cause, Cause::Scattered | Cause::Full)
+                    && call.has_several_budgets() =>
             {
                 Err(MustSplit)
             }
-            Some(Err(failure)) => {
-                let given = self.answer(call, failure, Fate::Failed);
-                self.reconcile(call, &given, &Err(failure));
-                Ok(given)
-            }
+            Some(Err(failure)) => Ok(self.answer_failed(call, failure)),
             None => {
                 let given =
                     self.answer(call, store.why_late(first, asked_at).in_doubt(), Fate::Late);
@@ -89,6 +86,13 @@ impl FailureAnswers {
                 Ok(given)
             }
         }
+    }
+
+    /// Also for a call that has not been sent.
+    pub fn answer_failed(&self, call: &Call, failure: Failure) -> Verdict {
+        let given = self.answer(call, failure, Fate::Failed);
+        self.reconcile(call, &given, &Err(failure));
+        given
     }
 
     /// The store hears only of what is admitted: a charge that would be given back a round trip
@@ -163,6 +167,10 @@ impl FailureAnswers {
             FailureAnswer::Local => Ruling::Local,
             // Overload is not failure: a flood must not switch a limit off.
             FailureAnswer::Open if failure.cause == Cause::Overloaded => Ruling::Local,
+            // A budget that a full store lacks is known to be untouched there.
+            FailureAnswer::Open | FailureAnswer::Error if failure.cause == Cause::Full => {
+                Ruling::Local
+            }
             _ if is_refund => Ruling::Admit,
             FailureAnswer::Open => Ruling::Admit,
             FailureAnswer::Closed => Ruling::Deny(Wait::UNKNOWN),
@@ -212,8 +220,9 @@ impl FailureAnswers {
         match due {
             Some(due) if !actual.reading.charged => self.owe(due),
             None if was_denied && is_conditional => {
-                let undo = |charge: Item| self.next.amend_in_background(charge.given_back());
-                actual.charges(item).for_each(undo);
+                for made in actual.charges(item) {
+                    self.next.amend_in_background(made.given_back());
+                }
             }
             _ => {}
         }

@@ -11,6 +11,8 @@
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
 //! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
+//! - `ARGV[4]`: 1 if the first key is only there to route the script.
+//! - `ARGV[5]`: 1 if Redis may be full.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
 //!   (for each key of a sweep), followed by a report on each of its large states.
 
@@ -23,8 +25,9 @@ use redis::Cmd;
 use smallvec::SmallVec;
 
 use super::{
-    keys::KeyFormat,
+    deployment::Deployment,
     layout::{self, Form},
+    script,
 };
 use crate::{
     algorithm::{self, Action, AnyState, Check, Cycle, Kind, Meter, Report, Terms},
@@ -45,6 +48,8 @@ pub enum ReplyError {
 
 #[derive(Default)]
 pub struct Batch {
+    /// See `Mode::anchor_of`.
+    anchor: Option<String>,
     keys: IndexMap<BudgetKey, KeyUse, RandomState>,
     terms: IndexSet<Terms, RandomState>,
     steps: Vec<Step>,
@@ -86,11 +91,20 @@ struct StepReply {
 }
 
 impl Batch {
-    pub fn push(&mut self, call: &Call) {
+    pub fn new(anchor: Option<String>) -> Self {
+        Self { anchor, ..Self::default() }
+    }
+
+    /// Gives the weight that the call adds.
+    pub fn push(&mut self, call: &Call) -> usize {
+        let known = self.keys.len();
         match &*call.items {
             [item] if !call.vetoed && can_run(&item.check) => self.push_to_run(item),
             _ => self.push_alone(call),
         }
+        let keys = &self.key_of[self.key_of.len() - call.items.len()..];
+        let weight = |(item, &key): (&Item, _)| if key < known { 1 } else { item.weight() };
+        call.items.iter().zip(keys).map(weight).sum()
     }
 
     fn push_to_run(&mut self, item: &Item) {
@@ -171,9 +185,9 @@ impl Batch {
         self.parts[parts.clone()].iter().filter(|part| self.keys[part.key].kind.is_large()).count()
     }
 
-    /// Appends the key count, the keys and the arguments to an `EVAL` or `EVALSHA`.
-    pub fn write(&self, format: &KeyFormat, command: &mut Cmd) {
-        command.arg(self.keys.len());
+    pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
+        let mut command = script::DECIDE.command(with_source);
+        command.arg(self.keys.len() + usize::from(self.anchor.is_some())).arg(&self.anchor);
         let (mut name, mut classic_keys) = (String::new(), Vec::new());
         for (number, (key, usage)) in (1..).zip(&self.keys) {
             if let Some(classic) = &usage.classic_key {
@@ -181,7 +195,7 @@ impl Batch {
                 classic_keys.put_u16_le(number);
                 classic_keys.put_f64_le(classic.window_end as f64);
             } else {
-                format.write(key, &mut name);
+                deployment.keys.write(key, &mut name);
                 command.arg(&name);
             }
         }
@@ -190,7 +204,9 @@ impl Batch {
         command.arg(&packed);
         packed.clear();
         self.write_steps(&mut packed);
-        command.arg(&packed).arg(&classic_keys);
+        command.arg(&packed).arg(&classic_keys).arg(self.anchor.is_some()).arg(may_be_full);
+        deployment.write_clock(&mut command);
+        command
     }
 
     /// The answers to `calls`, which are the calls pushed, in that order.

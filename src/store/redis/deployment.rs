@@ -1,8 +1,15 @@
 //! What every thread knows of one Redis deployment.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use redis::InfoDict;
 use tokio::{
@@ -11,17 +18,20 @@ use tokio::{
 };
 
 use super::{
-    RedisSettings,
-    connection::Connection,
-    keys::KeyFormat,
+    RedisSettings, errors,
+    keys::{self, KeyFormat},
+    mode::Mode,
     topology::{Discovery, Topology},
     url::{Address, Layout},
 };
 use crate::{
-    telemetry::{Outage, StoreMetrics},
-    time::{self, Clock, Micros},
+    policy::PARTITIONS,
+    store::Needs,
+    telemetry::{Condition, StoreMetrics},
+    time::{self, Clock, Instant, Micros},
 };
 
+const FULL_WARNING_PAUSE: Duration = Duration::from_secs(60);
 const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
 /// However often a refresh is asked for.
 const REFRESH_PAUSE: Duration = Duration::from_millis(50);
@@ -31,7 +41,17 @@ pub struct Deployment {
     pub(super) keys: KeyFormat,
     pub(super) metrics: StoreMetrics,
     pub(super) topology: watch::Sender<Topology>,
+    pub(super) needs: ArcSwap<Needs>,
     refresh_wanted: Notify,
+    /// For a `redis://` URL: what the latest connection found.
+    is_single: AtomicBool,
+    /// How many have been made. With a new one, the data behind it may be other data.
+    connections: AtomicU64,
+    has_worked: AtomicBool,
+    has_refused: AtomicBool,
+    /// Scripts may not call `TIME`.
+    uses_own_clock: AtomicBool,
+    warned_of_no_room: Mutex<Option<Instant>>,
     /// Follows Redis's, which may be days from this machine's.
     clock: Mutex<Clock>,
     /// The nodes whose settings have been warned of.
@@ -41,12 +61,19 @@ pub struct Deployment {
 impl Deployment {
     pub fn new(settings: RedisSettings, metrics: StoreMetrics) -> Result<Arc<Self>> {
         settings.check_files()?;
-        let fixed = settings.url.seeds.first().filter(|_| settings.url.layout == Layout::Single);
+        let fixed = settings.url.seeds.first().filter(|_| settings.url.layout.is_one_address());
         let topology = fixed.cloned().map(Topology::single).unwrap_or_default();
         Ok(Arc::new(Self {
             topology: watch::Sender::new(topology),
             keys: KeyFormat::new(&settings.key_prefix),
+            needs: ArcSwap::default(),
             refresh_wanted: Notify::new(),
+            is_single: AtomicBool::new(true),
+            connections: AtomicU64::new(0),
+            has_worked: AtomicBool::new(false),
+            has_refused: AtomicBool::new(false),
+            uses_own_clock: AtomicBool::new(false),
+            warned_of_no_room: Mutex::default(),
             clock: Mutex::new(Clock::anchored()),
             warned: Mutex::default(),
             settings,
@@ -56,7 +83,7 @@ impl Deployment {
 
     /// Returns once the first attempt to learn the topology has ended, either way.
     pub(super) async fn follow_topology(self: Arc<Self>) {
-        if self.settings.url.layout == Layout::Single {
+        if self.settings.url.layout.is_one_address() {
             return;
         }
         let mut refresher =
@@ -71,21 +98,81 @@ impl Deployment {
         });
     }
 
-    pub(super) fn is_cluster(&self) -> bool {
-        self.settings.url.layout == Layout::Cluster
+    pub(super) fn mode(&self) -> Mode {
+        match self.settings.url.layout {
+            Layout::Cluster => Mode::Cluster,
+            Layout::Single | Layout::Sentinel { .. } if self.is_single.load(Relaxed) => {
+                Mode::Single
+            }
+            _ => Mode::Proxy,
+        }
+    }
+
+    pub(super) fn connected(&self, mode: Mode) {
+        self.connections.fetch_add(1, Relaxed);
+        let was_single = self.is_single.swap(mode == Mode::Single, Relaxed);
+        if was_single && mode == Mode::Proxy && self.settings.url.layout == Layout::Single {
+            tracing::warn!(
+                "{} does not show itself to be a single server, so it is used as redis+proxy:// is, \
+                 which batches less. If it is one, allow INFO",
+                self.settings.url
+            );
+        }
+    }
+
+    /// One whose keys lie on the node, or else the first.
+    pub(super) fn partition_on(&self, node: &Address) -> usize {
+        let topology = self.topology.borrow();
+        let is_on_node = |&partition: &usize| {
+            let slot = keys::slot_of_partition(partition);
+            topology.ranges.iter().any(|(slots, owner)| owner == node && slots.contains(&slot))
+        };
+        (0..PARTITIONS).find(is_on_node).unwrap_or(0)
+    }
+
+    /// Notes a probe that has passed. One made before the first policy came proves too little.
+    pub(super) fn works_for(&self, needs: &Needs) {
+        self.has_refused.store(false, Relaxed);
+        self.has_worked.fetch_or(needs.has_policy, Relaxed);
+    }
+
+    /// Gives the remedy, if the error is a refusal.
+    pub(super) fn note_error(&self, error: &anyhow::Error) -> Option<&'static str> {
+        errors::remedy(error).inspect(|_| self.has_refused.store(true, Relaxed))
+    }
+
+    pub(super) fn is_refusing(&self) -> bool {
+        self.has_refused.load(Relaxed) && !self.has_worked.load(Relaxed)
     }
 
     pub(super) fn set_clock(&self, wall: Micros) {
         *self.clock.lock() = Clock::Anchored { wall, at: time::now() };
     }
 
+    pub(super) fn use_own_clock(&self) {
+        if !self.uses_own_clock.swap(true, Relaxed) {
+            tracing::warn!(
+                "{} does not let scripts call TIME, so each replica's own clock is used: keep them \
+                 within a second of each other and of Redis's",
+                self.settings.url
+            );
+        }
+    }
+
+    /// None if scripts read Redis's.
+    fn own_time(&self) -> Option<Micros> {
+        // Read afresh, so that it follows whatever keeps this machine's clock right.
+        let wall = || self.uses_own_clock.load(Relaxed).then(|| Clock::anchored().now());
+        self.settings.clock.as_ref().map(Clock::now).or_else(wall)
+    }
+
     pub(super) fn now(&self) -> Micros {
-        self.settings.clock.as_ref().map_or_else(|| self.clock.lock().now(), Clock::now)
+        self.own_time().unwrap_or_else(|| self.clock.lock().now())
     }
 
     /// Appends a script's last argument: see `lua/clock.lua`.
     pub(super) fn write_clock(&self, command: &mut redis::Cmd) {
-        command.arg(self.settings.clock.as_ref().map_or(0, Clock::now));
+        command.arg(self.own_time().unwrap_or(0));
     }
 
     /// Says that the topology is not working, so that it is looked up again now.
@@ -93,19 +180,17 @@ impl Deployment {
         self.refresh_wanted.notify_one();
     }
 
-    /// Refuses a node that is not what the URL says, and warns of settings that undo a promise.
-    pub(super) async fn inspect(&self, node: &Address, connection: &mut Connection) -> Result<()> {
-        // `INFO`, because hosted Redis often forbids `CONFIG`.
-        let Ok(info) = connection.query::<InfoDict>(&redis::cmd("INFO")).await else {
-            return Ok(());
-        };
-        match info.get::<String>("redis_mode").or_else(|| info.get("server_mode")).as_deref() {
-            Some("cluster") if !self.is_cluster() => {
-                bail!("this is a Cluster node: use redis+cluster://")
-            }
-            Some("sentinel") => bail!("this is a sentinel: use redis+sentinel://"),
-            _ => {}
+    pub(super) fn warn_of_no_room(&self, node: &Address) {
+        let mut warned = self.warned_of_no_room.lock();
+        if warned.is_none_or(|at| at + FULL_WARNING_PAUSE <= time::now()) {
+            *warned = Some(time::now());
+            let remedy = "raise maxmemory, or add shards";
+            tracing::warn!(redis = %node, remedy, "Redis is full: new budgets are decided locally");
         }
+    }
+
+    /// Of those that undo a promise.
+    pub(super) fn warn_of_settings(&self, node: &Address, info: &InfoDict) {
         let policy = info.get::<String>("maxmemory_policy").filter(|name| name != "noeviction");
         let (mut warned, topology) = (self.warned.lock(), self.topology.borrow());
         warned.retain(|address| topology.nodes().contains(address));
@@ -114,7 +199,6 @@ impl Deployment {
             let cause = "at maxmemory this eviction policy silently resets budgets: use noeviction";
             tracing::warn!(redis = %node, policy, "{cause}");
         }
-        Ok(())
     }
 }
 
@@ -122,7 +206,7 @@ impl Deployment {
 struct Refresher {
     discovery: Discovery,
     /// Held while no node is known.
-    outage: Option<Outage>,
+    outage: Option<Condition>,
 }
 
 impl Refresher {
@@ -135,9 +219,13 @@ impl Refresher {
                 deployment.topology.send_replace(found);
                 self.outage = None;
             }
-            Err(error) if known.ranges.is_empty() && self.outage.is_none() => {
-                tracing::warn!(error = format!("{error:#}"), "Redis is unavailable");
-                self.outage = Some(deployment.metrics.outage());
+            Err(error) if known.ranges.is_empty() => {
+                let was_refusing = deployment.is_refusing();
+                let remedy = deployment.note_error(&error);
+                if self.outage.is_none() || was_refusing != deployment.is_refusing() {
+                    tracing::warn!(error = format!("{error:#}"), remedy, "Redis is unavailable");
+                    self.outage = Some(deployment.metrics.outage());
+                }
             }
             Err(error) => {
                 tracing::debug!(error = format!("{error:#}"), "cannot refresh Redis's layout")

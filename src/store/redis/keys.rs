@@ -44,6 +44,10 @@ pub fn slot_of_item(item: &Item) -> u16 {
     }
 }
 
+pub fn slot_of_partition(partition: usize) -> u16 {
+    TAGS[partition].slot
+}
+
 /// `PREFIX:VERSION:{TAG}:DIGEST`
 #[derive(Clone)]
 pub struct KeyFormat {
@@ -59,6 +63,11 @@ impl KeyFormat {
     /// A key that is not a budget's.
     pub fn special(&self, partition: usize, name: &str) -> String {
         format!("{}{name}", self.stems[partition])
+    }
+
+    /// The first key of a partition's scripts behind a proxy. Its reservations route the same way.
+    pub fn anchor(&self, partition: usize) -> String {
+        self.special(partition, "reservations")
     }
 
     pub fn name(&self, item: &Item) -> Vec<u8> {

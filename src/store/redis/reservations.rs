@@ -12,7 +12,7 @@ use crate::{
 impl RedisStore {
     /// The hash that holds a reservation.
     fn hash_of(&self, key: ReservationKey) -> String {
-        self.deployment.keys.special(usize::from(key[0]) % PARTITIONS, "reservations")
+        self.deployment.keys.anchor(usize::from(key[0]) % PARTITIONS)
     }
 }
 

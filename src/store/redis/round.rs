@@ -1,24 +1,21 @@
 //! The jobs of one round trip to one node, and what becomes of each reply.
 
-use anyhow::{Result, bail};
 use foldhash::HashMap;
 use redis::{Pipeline, ServerError, Value};
 
 use super::{
     batch::Batch,
     deployment::Deployment,
+    errors,
     job::{Job, Work},
-    script,
+    mode::Mode,
     url::Address,
 };
-use crate::store::{Cause, Failure};
+use crate::store::{Cause, Failure, MAX_WEIGHT};
 
-/// A round closes at this many checks, so that Redis is never held for long.
-const MAX_CHECKS: usize = 512;
 const CROWD: usize = 8;
 
 /// Jobs that travel as one command.
-#[derive(Default)]
 struct Group {
     jobs: Vec<Job>,
     batch: Batch,
@@ -30,22 +27,43 @@ pub enum Detour {
     To(Address),
 }
 
-#[derive(Default)]
-pub struct Round {
+pub struct Round<'a> {
+    deployment: &'a Deployment,
+    node: &'a Address,
+    mode: Mode,
     groups: Vec<Group>,
-    by_slot: HashMap<u16, usize>,
-    checks: usize,
+    by_partition: HashMap<u64, usize>,
+    weight: usize,
     /// Redis has forgotten the script, so its text goes along.
     with_source: bool,
+    /// Redis has lately been out of memory.
+    pub may_be_full: bool,
+    /// The code of an error that may concern more than its own jobs.
+    pub suspicion: Option<String>,
 }
 
-impl Round {
+impl<'a> Round<'a> {
+    pub fn new(deployment: &'a Deployment, node: &'a Address, mode: Mode) -> Self {
+        Self {
+            deployment,
+            node,
+            mode,
+            groups: Vec::new(),
+            by_partition: HashMap::default(),
+            weight: 0,
+            with_source: false,
+            may_be_full: false,
+            suspicion: None,
+        }
+    }
+
+    /// It closes here, so that Redis is never held for long.
     pub fn is_full(&self) -> bool {
-        self.checks >= MAX_CHECKS
+        self.weight >= MAX_WEIGHT
     }
 
     pub fn is_crowded(&self) -> bool {
-        self.checks >= CROWD
+        self.weight >= CROWD
     }
 
     pub fn is_empty(&self) -> bool {
@@ -57,21 +75,27 @@ impl Round {
     }
 
     pub fn push(&mut self, job: Job) {
-        let (call, new) = (job.call(), self.groups.len());
-        let index = match call {
-            Some(_) if !job.alone => *self.by_slot.entry(job.slot).or_insert(new),
-            _ => new,
+        let Some(call) = job.call() else {
+            self.weight += 1;
+            return self.groups.push(Group { jobs: vec![job], batch: Batch::default() });
         };
-        if index == new {
-            self.groups.push(Group::default());
+        let (first, new) = (&call.items[0], self.groups.len());
+        let partition = self.mode.partition_of(first);
+        // It was planned for a single server, and this connection has found a proxy.
+        if call.items[1..].iter().any(|item| self.mode.partition_of(item) != partition) {
+            return job.fail(Cause::Scattered.not_run());
         }
-        let group = &mut self.groups[index];
-        call.inspect(|call| group.batch.push(call));
-        self.checks += call.map_or(1, |call| call.items.len());
-        group.jobs.push(job);
+        let index =
+            if job.alone { new } else { *self.by_partition.entry(partition).or_insert(new) };
+        if index == new {
+            let batch = Batch::new(self.mode.anchor_of(first, &self.deployment.keys));
+            self.groups.push(Group { jobs: Vec::new(), batch });
+        }
+        self.weight += self.groups[index].batch.push(call);
+        self.groups[index].jobs.push(job);
     }
 
-    pub fn pipeline(&self, deployment: &Deployment) -> Pipeline {
+    pub fn pipeline(&self) -> Pipeline {
         let mut pipeline = Pipeline::with_capacity(self.groups.len());
         for Group { jobs, batch } in &self.groups {
             if jobs[0].asking {
@@ -80,72 +104,81 @@ impl Round {
             pipeline.add_command(match &jobs[0].work {
                 Work::Command(command, _) => (**command).clone(),
                 Work::Decide(..) => {
-                    let mut command = script::DECIDE.command(self.with_source);
-                    batch.write(&deployment.keys, &mut command);
-                    deployment.write_clock(&mut command);
-                    command
+                    batch.command(self.deployment, self.with_source, self.may_be_full)
                 }
             });
         }
         pipeline
     }
 
-    /// Answers the jobs. Only an error that proves a command did not run sends it again: `NOSCRIPT`
-    /// keeps it in this round, and a cluster's redirections go to `divert`. Fails if the node should
-    /// not be used as it is.
-    pub fn finish(
-        &mut self,
-        replies: Vec<Value>,
-        deployment: &Deployment,
-        node: &Address,
-        mut divert: impl FnMut(Job, Detour),
-    ) -> Result<()> {
-        let (mut replies, mut health) = (replies.into_iter(), Ok(()));
-        let Self { groups, with_source, .. } = std::mem::take(self);
-        for mut group in groups {
-            let outcome = match replies.nth(group.jobs[0].asking.into()).unwrap_or(Value::Nil) {
-                Value::ServerError(error) if error.code() == "NOSCRIPT" && !with_source => {
+    /// Answers the jobs. Only an error that proves a command did not run sends it again: it stays in
+    /// this round or, if a cluster redirects it, goes to `divert`.
+    pub fn finish(&mut self, replies: Vec<Value>, mut divert: impl FnMut(Job, Detour)) {
+        let (had_source, was_careful) = (self.with_source, self.may_be_full);
+        let mut replies = replies.into_iter();
+        for mut group in self.take_groups() {
+            let reply = replies.nth(group.jobs[0].asking.into()).unwrap_or(Value::Nil);
+            let Value::ServerError(error) = &reply else {
+                if let Err(error) = group.answer(reply, was_careful) {
+                    self.suspicion = Some(error.to_string());
+                }
+                continue;
+            };
+            let is_batch = group.jobs[0].call().is_some();
+            match error.code() {
+                _ if self.mode == Mode::Cluster && errors::is_redirection(error) => {
+                    group.redirect(error, self.deployment, self.node, &mut divert);
+                }
+                "NOSCRIPT" if !is_batch => drop(group.answer(reply, false)),
+                "NOSCRIPT" if !had_source => {
                     self.with_source = true;
                     self.groups.push(group);
-                    continue;
                 }
-                Value::ServerError(error) if deployment.is_cluster() && is_redirection(&error) => {
-                    group.redirect(&error, deployment, node, &mut divert);
-                    Ok(())
+                _ if is_batch && errors::is_out_of_memory(error) && !was_careful => {
+                    self.may_be_full = true;
+                    self.groups.push(group);
                 }
-                reply => group.answer(reply),
-            };
-            group.fail(Cause::Unavailable.in_doubt());
-            health = health.and(outcome);
+                // It may be about one call's key.
+                "NOPERM" if group.jobs.len() > 1 => {
+                    group.jobs.into_iter().for_each(|job| self.push(Job { alone: true, ..job }));
+                }
+                code => {
+                    self.suspicion = Some(code.to_owned());
+                    group.fail(errors::failure_of(error));
+                }
+            }
         }
-        health
     }
 
     pub fn fail(&mut self, failure: Failure) {
-        std::mem::take(self).groups.iter_mut().for_each(|group| group.fail(failure));
+        self.take_groups().iter_mut().for_each(|group| group.fail(failure));
+    }
+
+    fn take_groups(&mut self) -> Vec<Group> {
+        self.by_partition.clear();
+        self.weight = 0;
+        self.with_source = false;
+        std::mem::take(&mut self.groups)
     }
 }
 
-/// These speak of one slot, not of the node.
-pub fn is_redirection(error: &ServerError) -> bool {
-    let unserved = error.details().is_some_and(|text| text.contains("not served"));
-    matches!(error.code(), "MOVED" | "ASK" | "TRYAGAIN") || unserved
-}
-
 impl Group {
-    fn answer(&mut self, reply: Value) -> Result<()> {
+    /// After an error the jobs are dropped, which tells them that they are in doubt.
+    fn answer(mut self, reply: Value, may_be_full: bool) -> anyhow::Result<()> {
         if let Some(Job { work: Work::Command(_, answer), .. }) =
             self.jobs.pop_if(|job| job.call().is_none())
         {
-            let demoted = matches!(&reply, Value::ServerError(error) if error.to_string().contains("READONLY"));
             answer.send(Ok(reply)).ok();
-            return if demoted { bail!("the node has become a replica") } else { Ok(()) };
+            return Ok(());
         }
-        let reply: Vec<u8> = redis::from_redis_value(reply.extract_error()?)?;
+        let Value::BulkString(reply) = reply else {
+            anyhow::bail!("the reply is not the script's")
+        };
         let verdicts = self.batch.answers(self.jobs.iter().filter_map(Job::call), &reply)?;
         for (job, verdict) in self.jobs.drain(..).zip(verdicts) {
             if let Work::Decide(_, reply) = job.work {
-                reply.send(verdict).ok();
+                let no_room = |failure| if may_be_full { Cause::Full.not_run() } else { failure };
+                reply.send(verdict.map_err(no_room)).ok();
             }
         }
         Ok(())

@@ -103,6 +103,7 @@ impl Router {
             };
             Lane::start(self.deployment.clone(), node.clone(), Box::new(divert))
         };
+        routes.lanes.retain(|_, lane| !lane.has_ended());
         routes.lanes.entry(node.clone()).or_insert_with(start).clone()
     }
 }

@@ -31,6 +31,14 @@ pub static HEARTBEAT: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/heartbeat.lua")));
 pub static OVERRIDES: Script = Script::new(include_str!("lua/overrides.lua"));
 
+/// Removes a key, on the server that a proxy would send `anchor` to.
+pub fn unlink(anchor: Option<String>, key: &[u8]) -> redis::Cmd {
+    let Some(anchor) = anchor else { return redis::Cmd::unlink(key) };
+    let mut command = redis::cmd("EVAL");
+    command.arg("return redis.call('UNLINK', KEYS[2])").arg(2).arg(anchor).arg(key);
+    command
+}
+
 pub struct Script {
     source: &'static str,
     sha: OnceLock<String>,

@@ -49,7 +49,7 @@ impl Discovery {
     /// `after_error` says that the `known` topology is not working.
     pub async fn look_up(&mut self, known: &Topology, after_error: bool) -> Result<Topology> {
         match self.settings.url.layout.clone() {
-            Layout::Single => Ok(known.clone()),
+            Layout::Single | Layout::Proxy => Ok(known.clone()),
             Layout::Cluster => self.ask_cluster(known, after_error).await,
             Layout::Sentinel { name, login } => {
                 let (epoch, primary) = self.ask_sentinels(&name, &login).await?;

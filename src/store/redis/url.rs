@@ -50,8 +50,15 @@ pub struct Login {
 #[derive(Clone, PartialEq)]
 pub enum Layout {
     Single,
+    Proxy,
     Cluster,
     Sentinel { name: String, login: Login },
+}
+
+impl Layout {
+    pub fn is_one_address(&self) -> bool {
+        matches!(self, Self::Single | Self::Proxy)
+    }
 }
 
 /// Shows as its addresses alone: the URL may hold a password.
@@ -71,7 +78,7 @@ impl FromStr for RedisUrl {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         const SCHEMES: &str = "expected a URL that starts with redis://, rediss://, redis+unix://, \
-                               redis+cluster:// or redis+sentinel://";
+                               redis+proxy://, redis+cluster:// or redis+sentinel://";
         let (scheme, rest) = text.trim().split_once("://").ok_or(SCHEMES)?;
         let scheme = scheme.to_ascii_lowercase();
         let (family, form) = scheme.split_once('+').unwrap_or((&scheme, ""));
@@ -83,6 +90,7 @@ impl FromStr for RedisUrl {
             ("redis" | "rediss", "") => (Layout::Single, 6379, path),
             ("redis", "unix") if hosts.is_empty() && !path.is_empty() => (Layout::Single, 0, ""),
             ("redis", "unix") => return Err("a socket's URL is redis+unix:///PATH"),
+            ("redis" | "rediss", "proxy") => (Layout::Proxy, 6379, path),
             ("redis" | "rediss", "cluster") => (Layout::Cluster, 6379, path),
             ("redis" | "rediss", "sentinel") => {
                 let (name, database) = path.split_once('/').unwrap_or((path, ""));
@@ -102,7 +110,7 @@ impl FromStr for RedisUrl {
         let mut url = Self { layout, seeds, tls: family == "rediss", login, database };
         query.split('&').filter(|pair| !pair.is_empty()).try_for_each(|pair| url.set(pair))?;
         match url.layout {
-            Layout::Single if url.seeds.len() > 1 => {
+            Layout::Single | Layout::Proxy if url.seeds.len() > 1 => {
                 Err("several addresses need redis+cluster:// or redis+sentinel://")
             }
             Layout::Cluster if url.database > 0 => Err("a cluster has only database 0"),
@@ -141,6 +149,7 @@ impl fmt::Display for RedisUrl {
         let seeds = self.seeds.iter().map(Address::to_string).collect::<Vec<_>>().join(",");
         match &self.layout {
             Layout::Single => write!(f, "Redis at {seeds}"),
+            Layout::Proxy => write!(f, "Redis behind a proxy at {seeds}"),
             Layout::Cluster => write!(f, "Redis Cluster at {seeds}"),
             Layout::Sentinel { name, .. } => write!(f, "Redis {name} through Sentinel at {seeds}"),
         }
@@ -157,6 +166,7 @@ mod tests {
             ("redis://ada:p%2Fw@d@h", "Redis at h:6379", false, 0),
             ("REDISS://ada:p%2Fw@d@[::1]:7/3", "Redis at [::1]:7", true, 3),
             ("redis+unix:///run/r.sock?db=2&user=ada&pass=p/w@d", "Redis at /run/r.sock", false, 2),
+            ("rediss+proxy://ada:p%2Fw@d@h:7", "Redis behind a proxy at h:7", true, 0),
             ("rediss+cluster://ada:p%2Fw@d@a:1,b/", "Redis Cluster at a:1,b:6379", true, 0),
             (
                 "redis+sentinel://ada:p%2Fw@d@a/m/1?sentinel_pass=s",

@@ -13,12 +13,29 @@ do
   end
 end
 
--- Lua's stack holds only so many arguments.
 local keys = KEYS
+if ARGV[4] == '1' then
+  table.remove(keys, 1)
+end
+-- Lua's stack holds only so many arguments.
 ---@type (string|false)[]
 local found = call('MGET', unpack(keys, 1, min(#keys, 4096)))
 for budget = #found + 1, #keys do
   found[budget] = call('MGET', keys[budget])[1]
+end
+
+-- A full Redis refuses a script's first write if that could take memory, and none after it. So after
+-- a write that takes none, the budgets that it holds can be charged. The others read as unreadable.
+if ARGV[5] == '1' then
+  local tried = redis.pcall('SETRANGE', keys[1], 0, '')
+  if type(tried) == 'table' and string.find(tried.err, 'OOM') then
+    redis.pcall('GETEX', keys[1])
+    for budget, key in ipairs(keys) do
+      if not found[budget] and call('EXISTS', key) == 0 then
+        found[budget] = '?'
+      end
+    end
+  end
 end
 
 -- A classic key is one window of a fixed-window budget, shared with envoyproxy/ratelimit. It holds a

@@ -21,11 +21,11 @@ local function write(hold, contents)
   end
 end
 
---- Drops those of a sample that have expired and, if it is full, the one that ends first.
+--- Drops those of a sample that have expired and, if it is overfull, the one that ends first.
+---@param sample string[]
 ---@param capacity number
 ---@return integer evicted
-local function make_room(capacity)
-  local sample = redis.call('HRANDFIELD', key, 3, 'WITHVALUES')
+local function make_room(sample, capacity)
   local first, first_end = nil, math.huge
   for i = 1, #sample, 2 do
     local ends = end_of(sample[i + 1])
@@ -35,16 +35,17 @@ local function make_room(capacity)
       first, first_end = sample[i], ends
     end
   end
-  if first and redis.call('HLEN', key) >= capacity then
+  if first and redis.call('HLEN', key) > capacity then
     return redis.call('HDEL', key, first)
   end
   return 0
 end
 
+-- The write comes before any removal: in a Cluster slot that is moving, an emptied key is out of reach.
 if verb == 'open' then
-  local evicted = make_room(ARGV[5] + 0)
+  local sample = redis.call('HRANDFIELD', key, 3, 'WITHVALUES')
   write(ARGV[3] + 0, ARGV[4])
-  return evicted
+  return make_room(sample, ARGV[5] + 0)
 end
 
 local stored = redis.call('HGET', key, id)
@@ -54,6 +55,8 @@ end
 local since, hold = struct.unpack(HEADER, stored)
 local contents = stored:sub(HEADER_SIZE + 1)
 if verb == 'renew' then
+  -- A write that takes no memory, after which a full Redis allows the others.
+  redis.call('HDEL', key, '')
   write(hold, contents)
 else
   redis.call('HDEL', key, id)

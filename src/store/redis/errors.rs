@@ -1,0 +1,77 @@
+//! What Redis's errors mean. They are told by their text, since scripts and proxies wrap them.
+
+use redis::ServerError;
+
+use crate::store::{Cause, Failure};
+
+pub const CLUSTER_NODE: &str = "this is a Cluster node: use redis+cluster://";
+pub const SENTINEL: &str = "this is a sentinel: use redis+sentinel://";
+
+/// Of a node that cannot take any work for now.
+const PASSING: [&str; 7] =
+    ["LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "MISCONF", "NOREPLICAS", "no upstream host"];
+
+/// Given before a command or a script has changed anything.
+const BEFORE_ANY_WRITE: [&str; 7] =
+    ["NOPERM", "NOAUTH", "NOSCRIPT", "READONLY", "CROSSSLOT", "MOVED", "unknown command"];
+
+const PASSWORD: &str = "check the user and the password";
+const ACL: &str = "give the user the ACL in docs/operations.md, with a pattern for these keys";
+const SCRIPTS: &str = "Penstock needs a Redis that allows EVAL and EVALSHA";
+const CERTIFICATE: &str = "check the CA, the server name and the client certificate";
+
+/// Errors that waiting will not mend, each with what will.
+const REFUSALS: [(&str, &str); 17] = [
+    ("NOAUTH", PASSWORD),
+    ("WRONGPASS", PASSWORD),
+    ("authentication failed", PASSWORD),
+    ("NOPERM", ACL),
+    ("user executing the script", ACL),
+    ("ACL failure", ACL),
+    ("unknown command", SCRIPTS),
+    ("unsupported command", SCRIPTS),
+    ("Unknown Redis command", "a command that the scripts need is disabled"),
+    ("invalid peer certificate", CERTIFICATE),
+    ("received fatal alert", CERTIFICATE),
+    ("READONLY", "name the primary, or use redis+sentinel://"),
+    ("DB index is out of range", "check the URL's database number"),
+    ("cluster support disabled", "use redis:// for a single server"),
+    ("No such master", "check the name at the end of the Sentinel URL"),
+    (CLUSTER_NODE, "change the URL's scheme"),
+    (SENTINEL, "change the URL's scheme"),
+];
+
+/// The remedy, if the error is a refusal.
+pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
+    let text = format!("{error:#}");
+    REFUSALS.iter().find(|(sign, _)| text.contains(sign)).map(|(_, remedy)| *remedy)
+}
+
+fn says(error: &ServerError, sign: &str) -> bool {
+    error.code() == sign || error.details().is_some_and(|text| text.contains(sign))
+}
+
+/// These speak of one Cluster slot, not of the node.
+pub fn is_redirection(error: &ServerError) -> bool {
+    matches!(error.code(), "MOVED" | "ASK" | "TRYAGAIN") || says(error, "not served")
+}
+
+/// Redis refuses only a script's first write for want of memory.
+pub fn is_out_of_memory(error: &ServerError) -> bool {
+    error.code() == "OOM" || says(error, "OOM command not allowed")
+}
+
+pub fn is_passing(error: &ServerError) -> bool {
+    PASSING.iter().any(|sign| says(error, sign))
+}
+
+pub fn failure_of(error: &ServerError) -> Failure {
+    if is_out_of_memory(error) {
+        Cause::Full.not_run()
+    } else if is_passing(error) || BEFORE_ANY_WRITE.iter().any(|sign| says(error, sign)) {
+        Cause::Unavailable.not_run()
+    } else {
+        // A script that fails keeps the writes that it has made.
+        Cause::Unavailable.in_doubt()
+    }
+}

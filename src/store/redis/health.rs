@@ -1,0 +1,63 @@
+//! How one lane's node is answering: the breaker, and whom to blame for a late call.
+
+use std::{
+    pin::pin,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use parking_lot::Mutex;
+use tokio::time::timeout;
+
+use crate::{
+    store::Cause,
+    time::{self, Instant},
+};
+
+/// Timeouts are counted in slices, each of which takes a turn of the scheduler. So a flood that keeps
+/// this thread from looking is not blamed on Redis, and does not open the breaker.
+const SLICES_TO_STALL: u32 = 3;
+const STALL_SLICE: Duration = Duration::from_millis(1);
+const SLICES_TO_FAIL: u32 = 8;
+
+#[derive(Default)]
+pub struct Health {
+    /// The breaker is open: calls fail at once.
+    down: AtomicBool,
+    /// What was last sent has had time to be answered, and is not.
+    stalled: AtomicBool,
+    last_answer: Mutex<Option<Instant>>,
+}
+
+impl Health {
+    pub fn is_up(&self) -> bool {
+        !self.down.load(Relaxed)
+    }
+
+    pub fn set_up(&self, is_up: bool) {
+        self.down.store(!is_up, Relaxed);
+    }
+
+    /// A node that has answered others meanwhile is busy, not broken.
+    pub fn why_late(&self, asked_at: Instant) -> Cause {
+        let silent = self.stalled.load(Relaxed) && *self.last_answer.lock() <= Some(asked_at);
+        if silent || !self.is_up() { Cause::TimedOut } else { Cause::Overloaded }
+    }
+
+    /// Waits for the node.
+    pub async fn wait<T>(&self, patience: Duration, answer: impl Future<Output = T>) -> Result<T> {
+        let mut answer = pin!(answer);
+        for slice in 0..SLICES_TO_STALL + SLICES_TO_FAIL {
+            self.stalled.store(slice >= SLICES_TO_STALL, Relaxed);
+            let length =
+                if slice < SLICES_TO_STALL { STALL_SLICE } else { patience / SLICES_TO_FAIL };
+            if let Ok(answer) = timeout(length, &mut answer).await {
+                self.stalled.store(false, Relaxed);
+                *self.last_answer.lock() = Some(time::now());
+                return Ok(answer);
+            }
+        }
+        Err(anyhow!("no answer in {patience:?}"))
+    }
+}

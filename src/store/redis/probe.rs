@@ -1,0 +1,146 @@
+//! Tries a node with the real decision script, on keys and algorithms like those of the policy.
+
+use anyhow::{Result, bail};
+use redis::{Cmd, ServerError, Value};
+
+use super::{
+    batch::Batch,
+    connection::Connection,
+    deployment::Deployment,
+    errors::{self, CLUSTER_NODE},
+    mode::Mode,
+    script,
+    url::Address,
+};
+use crate::{
+    algorithm::{Kind, Mark, Terms},
+    policy::{BudgetKey, PARTITIONS},
+    store::{Call, Item, Needs, StoreId},
+    time::SECOND,
+};
+
+/// Gives Redis's time, or 0 if a script may not read it and then write.
+const CLOCK: &str = "local time = redis.pcall('TIME') \
+    local written = redis.pcall('UNLINK', KEYS[1]) \
+    if not time[1] or (type(written) == 'table' and written.err:find('non deterministic')) then return 0 end \
+    return time[1] * 1e6 + time[2]";
+
+#[derive(Default)]
+pub struct Findings {
+    pub any_works: bool,
+    /// The first, want of memory aside.
+    pub error: Option<ServerError>,
+    pub is_full: bool,
+}
+
+pub struct Probe<'a> {
+    pub deployment: &'a Deployment,
+    pub node: &'a Address,
+    pub mode: Mode,
+}
+
+impl Probe<'_> {
+    /// Leaves nothing behind.
+    pub async fn run(&self, connection: &mut Connection, needs: &Needs) -> Result<Findings> {
+        let home = self.deployment.partition_on(self.node);
+        self.read_clock(connection, home).await?;
+        let mut findings = Findings::default();
+        for error in self.try_all(connection, self.samples(needs, home)).await? {
+            match error {
+                Some(error) if error.code() == "MOVED" && self.mode != Mode::Cluster => {
+                    bail!(CLUSTER_NODE)
+                }
+                Some(error) if errors::is_out_of_memory(&error) => {
+                    findings.is_full = true;
+                    findings.any_works = true;
+                }
+                Some(error) if !(self.mode == Mode::Cluster && errors::is_redirection(&error)) => {
+                    findings.error.get_or_insert(error);
+                }
+                _ => findings.any_works = true,
+            }
+        }
+        Ok(findings)
+    }
+
+    async fn read_clock(&self, connection: &mut Connection, partition: usize) -> Result<()> {
+        let key = self.deployment.keys.special(partition, "probe");
+        match connection.send(redis::pipe().cmd("EVAL").arg(CLOCK).arg(1).arg(key)).await?[..] {
+            [Value::Int(0)] => self.deployment.use_own_clock(),
+            [Value::Int(now)] => self.deployment.set_clock(now as u64),
+            // The samples will show what is wrong.
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn samples(&self, needs: &Needs, home: usize) -> Vec<Item> {
+        let sample = |kind: Kind, partition: usize, cost| {
+            let terms = Terms {
+                cost,
+                mark: kind.has_permits().then(Mark::new_permit),
+                ..Terms::of_past_charge(kind, SECOND, 1_000_000, 1_000_000)
+            };
+            Item::new(StoreId::DEFAULT, BudgetKey::new([kind as u8; 16], partition as u8), terms)
+        };
+        let kinds = if needs.kinds.is_empty() { &[Kind::FixedWindow] } else { &needs.kinds[..] };
+        let mut samples: Vec<_> = kinds.iter().map(|&kind| sample(kind, home, 1)).collect();
+        for key in &needs.classic_keys {
+            let mut item = sample(Kind::FixedWindow, home, 1);
+            item.move_to(key.clone());
+            samples.push(item);
+        }
+        if self.mode == Mode::Proxy {
+            // To reach every server behind it. The first sample speaks for writes.
+            samples
+                .extend((0..PARTITIONS).map(|partition| sample(Kind::FixedWindow, partition, 0)));
+        }
+        samples
+    }
+
+    /// For each sample, its first error.
+    async fn try_all(
+        &self,
+        connection: &mut Connection,
+        mut samples: Vec<Item>,
+    ) -> Result<Vec<Option<ServerError>>> {
+        let mut errors = Vec::new();
+        for with_source in [false, true] {
+            let trials: Vec<_> = samples.iter().map(|item| self.trial(item, with_source)).collect();
+            let mut pipeline = redis::pipe();
+            for command in trials.iter().flatten() {
+                pipeline.add_command(command.clone());
+            }
+            let mut replies = connection.send(&pipeline).await?.into_iter();
+            let mut trials = trials.iter();
+            samples.retain(|_| {
+                let own: Vec<_> =
+                    replies.by_ref().take(trials.next().map_or(0, Vec::len)).collect();
+                let error = own.into_iter().find_map(|reply| match reply {
+                    Value::ServerError(error) => Some(error),
+                    _ => None,
+                });
+                let needs_source = error.as_ref().is_some_and(|error| error.code() == "NOSCRIPT");
+                errors.extend((with_source || !needs_source).then_some(error));
+                needs_source
+            });
+            if samples.is_empty() {
+                break;
+            }
+        }
+        Ok(errors)
+    }
+
+    fn trial(&self, item: &Item, with_source: bool) -> Vec<Cmd> {
+        let anchor = self.mode.anchor_of(item, &self.deployment.keys);
+        let mut batch = Batch::new(anchor.clone());
+        batch.push(&Call::of([item.clone()]));
+        let decide = |with_source| batch.command(self.deployment, with_source, false);
+        if item.terms().cost == 0 {
+            return vec![decide(with_source)];
+        }
+        // A key's first write and its later ones use different commands.
+        let forget = script::unlink(anchor, &self.deployment.keys.name(item));
+        vec![decide(with_source), decide(false), forget]
+    }
+}
