@@ -106,6 +106,9 @@ pub trait Store: Send + Sync {
     /// Says that this replica is alive, and gives how many that share the store are.
     async fn heartbeat(&self) -> Result<u64, Failure>;
 
+    /// Whether it has come back empty or older since this was last asked.
+    async fn has_lost_data(&self) -> bool;
+
     /// Takes back the heartbeats.
     async fn leave(&self);
 

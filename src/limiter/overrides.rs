@@ -1,5 +1,6 @@
 //! This replica's copy of the operators' overrides, so that a decision needs no trip to read one.
-//! They are kept in the default store. While it is away, those last seen stay in force.
+//! They are kept in the default store. While it is away, those last seen stay in force,
+//! and if it comes back empty they are put back.
 
 use std::{
     sync::{
@@ -17,6 +18,7 @@ use crate::{
     background::Upkeep,
     store::{
         Allowance, Change, Edit, Edited, Failure, News, OverrideStore, Page, Position, StoreId,
+        StoredOverride,
     },
     time::Micros,
 };
@@ -24,24 +26,61 @@ use crate::{
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
+const RESTORED_AT_ONCE: usize = 200;
+/// Past this an override is kept, and put back, without its description.
+const DESCRIPTION_BYTES: usize = 32 << 20;
+
 #[derive(Default)]
 pub struct Table {
-    all: RwLock<HashMap<u128, Allowance>>,
+    copy: RwLock<Copies>,
     /// Spares a policy without overrides the lock.
     any: AtomicBool,
     /// Held while catching up.
     position: tokio::sync::Mutex<Position>,
 }
 
-impl Table {
-    pub fn len(&self) -> usize {
-        self.all.read().len()
+#[derive(Default)]
+struct Copies {
+    by_key: HashMap<u128, Kept>,
+    description_bytes: usize,
+}
+
+struct Kept {
+    allowance: Allowance,
+    description: Box<[u8]>,
+}
+
+impl Copies {
+    fn set(&mut self, key: u128, allowance: Allowance, description: &[u8]) {
+        self.remove(key);
+        let fits = self.description_bytes + description.len() <= DESCRIPTION_BYTES;
+        let description = if fits { description } else { &[] };
+        self.description_bytes += description.len();
+        self.by_key.insert(key, Kept { allowance, description: description.into() });
     }
 
-    fn edit(&self, edit: impl FnOnce(&mut HashMap<u128, Allowance>)) {
-        let mut all = self.all.write();
-        edit(&mut all);
-        self.any.store(!all.is_empty(), Relaxed);
+    fn remove(&mut self, key: u128) {
+        self.description_bytes -= self.by_key.remove(&key).map_or(0, |kept| kept.description.len());
+    }
+
+    fn apply(&mut self, change: Change) {
+        match change {
+            Change::Set(stored) => self.set(stored.key, stored.allowance, &stored.description),
+            Change::Removed(key) => self.remove(key),
+        }
+    }
+}
+
+impl Table {
+    pub fn len(&self) -> usize {
+        self.copy.read().by_key.len()
+    }
+
+    fn edit<T>(&self, edit: impl FnOnce(&mut Copies) -> T) -> T {
+        let mut copy = self.copy.write();
+        let outcome = edit(&mut copy);
+        self.any.store(!copy.by_key.is_empty(), Relaxed);
+        outcome
     }
 }
 
@@ -65,7 +104,7 @@ impl Overrides {
     }
 
     pub(super) fn get(&self, key: u128) -> Option<u64> {
-        let found = *self.table.all.read().get(&key)?;
+        let found = self.table.copy.read().by_key.get(&key)?.allowance;
         (self.now() < found.expires).then_some(found.limit)
     }
 
@@ -74,9 +113,13 @@ impl Overrides {
         let edited = self.store().edit(key, edit).await?;
         self.table.edit(|all| match (edit, &edited) {
             (_, Edited::NoRoom) | (Edit::Expire(_), Edited::WasAbsent) => {}
-            (Edit::Set(allowance, _), _) => drop(all.insert(key, allowance)),
-            (Edit::Remove | Edit::Expire(_), _) => drop(all.remove(&key)),
+            (Edit::Set(allowance, description), _) => all.set(key, allowance, description),
+            (Edit::Remove | Edit::Expire(_), _) => all.remove(key),
         });
+        // The first override makes the epoch, which this replica must know to see it lost.
+        if self.table.position.try_lock().is_ok_and(|position| position.epoch.is_none()) {
+            self.catch_up().await.ok();
+        }
         Ok(edited)
     }
 
@@ -94,49 +137,79 @@ impl Overrides {
     pub(super) async fn catch_up(&self) -> Result<usize, Failure> {
         let (mut position, mut rereads) = (self.table.position.lock().await, 0);
         loop {
-            *position = match self.store().news(*position).await? {
+            let news = self.store().news(*position).await;
+            // Behind a proxy, a failure is the only sign of a restart.
+            *position = match news.inspect_err(|_| position.connection = u64::MAX)? {
                 News::Nothing => return Ok(rereads),
                 News::Changes(changes, reached) => {
-                    self.table.edit(|all| changes.into_iter().for_each(|one| apply(all, one)));
-                    reached
+                    self.table
+                        .edit(|copy| changes.into_iter().for_each(|change| copy.apply(change)));
+                    *position = reached;
+                    continue;
                 }
-                News::TooMany(reached) => {
-                    let read = self.read_all().await?;
-                    self.table.edit(|all| *all = read);
-                    rereads += 1;
-                    reached
+                News::Lost(reached) => {
+                    self.stores.saw_loss(StoreId::DEFAULT).await;
+                    if let Some(lost) = position.epoch.filter(|_| reached.epoch != position.epoch) {
+                        self.restore(lost).await?;
+                    }
+                    self.reread().await.map(|()| reached)?
                 }
+                News::TooMany(reached) => self.reread().await.map(|()| reached)?,
             };
+            rereads += 1;
         }
     }
 
-    async fn read_all(&self) -> Result<HashMap<u128, Allowance>, Failure> {
-        let (mut all, mut cursor) = (HashMap::default(), Some(0));
+    async fn reread(&self) -> Result<(), Failure> {
+        let (mut read, mut cursor) = (Copies::default(), Some(0));
         while let Some(at) = cursor {
             let page = self.page(at).await?;
-            all.extend(page.overrides.iter().map(|stored| (stored.key, stored.allowance)));
+            page.overrides.into_iter().for_each(|stored| read.apply(Change::Set(stored)));
             cursor = page.next;
         }
-        Ok(all)
+        // Dropped outside the lock, which decisions wait for.
+        drop(self.table.edit(|copy| std::mem::replace(copy, read)));
+        Ok(())
+    }
+
+    async fn restore(&self, lost_epoch: u64) -> Result<(), Failure> {
+        let keys: Vec<_> = self.table.copy.read().by_key.keys().copied().collect();
+        let mut chunks = keys.chunks(RESTORED_AT_ONCE).peekable();
+        while let Some(chunk) = chunks.next() {
+            let stored = |&key: &u128| {
+                let copy = self.table.copy.read();
+                let Kept { allowance, description } = copy.by_key.get(&key)?;
+                Some(StoredOverride {
+                    key,
+                    allowance: *allowance,
+                    description: description.to_vec(),
+                })
+            };
+            let some: Vec<_> = chunk.iter().filter_map(stored).collect();
+            let is_last = chunks.peek().is_none();
+            if !self.store().restore(lost_epoch, &some, is_last).await? {
+                break;
+            }
+            if is_last {
+                tracing::warn!(
+                    overrides = keys.len(),
+                    "the overrides that the store lost are put back"
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Removes the overrides whose time is up. They already count for nothing.
     pub(super) async fn expire(&self) -> Result<(), Failure> {
         let now = self.now();
-        let expired: Vec<_> = (self.table.all.read().iter())
-            .filter(|(_, allowance)| allowance.expires <= now)
-            .map(|(key, allowance)| (*key, *allowance))
+        let expired: Vec<_> = (self.table.copy.read().by_key.iter())
+            .filter(|(_, kept)| kept.allowance.expires <= now)
+            .map(|(key, kept)| (*key, kept.allowance))
             .collect();
         for (key, allowance) in expired {
             self.edit(key, Edit::Expire(allowance)).await?;
         }
         Ok(())
     }
-}
-
-fn apply(all: &mut HashMap<u128, Allowance>, change: Change) {
-    match change {
-        Change::Set(stored) => all.insert(stored.key, stored.allowance),
-        Change::Removed(key) => all.remove(&key),
-    };
 }

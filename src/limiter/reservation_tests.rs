@@ -347,5 +347,8 @@ async fn a_replica_follows_a_hundred_thousand_overrides_and_their_loss() {
     setter.edit(7, Edit::Remove).await.unwrap();
     assert_eq!(catch_up().await, (99_999, 0));
     rig.server.run::<()>("FLUSHALL");
-    assert_eq!(catch_up().await, (0, 1));
+    assert_eq!(catch_up().await.0, 99_999);
+    let other = rig.replica("- key: k").await;
+    other.overrides.catch_up().await.unwrap();
+    assert_eq!(other.shared.overrides.len(), 99_999, "they are put back");
 }

@@ -122,6 +122,10 @@ impl Store for MemoryStore {
         Ok(1)
     }
 
+    async fn has_lost_data(&self) -> bool {
+        false
+    }
+
     async fn leave(&self) {}
 
     async fn flush(&self) {}

@@ -52,6 +52,10 @@ pub struct Position {
     pub epoch: Option<u64>,
     /// How many changes there have been.
     pub version: u64,
+    /// What the latest of them touched. It tells an older copy that has caught up in `version`.
+    pub last_key: Option<u128>,
+    /// Changes when the replica reconnects, and may have missed a restart.
+    pub connection: u64,
 }
 
 pub enum Change {
@@ -64,6 +68,8 @@ pub enum News {
     Changes(Vec<Change>, Position),
     /// The changes cannot be told one by one: read every page, and then go on from here.
     TooMany(Position),
+    /// As `TooMany`, because the store has come back empty or older.
+    Lost(Position),
 }
 
 #[async_trait]
@@ -72,6 +78,15 @@ pub trait OverrideStore: Send + Sync {
 
     /// From cursor 0, the pages show each override that stands throughout at least once.
     async fn page(&self, cursor: u128) -> Result<Page, Failure>;
+
+    /// Puts back `some` of those of the epoch `lost`, where none has been set since. False if a
+    /// replica has already put back the last of them.
+    async fn restore(
+        &self,
+        lost: u64,
+        some: &[StoredOverride],
+        is_last: bool,
+    ) -> Result<bool, Failure>;
 
     /// What other replicas have changed.
     async fn news(&self, since: Position) -> Result<News, Failure>;

@@ -11,6 +11,7 @@ mod job;
 mod keys;
 mod lane;
 mod layout;
+mod loss;
 mod mode;
 mod overrides;
 mod probe;
@@ -31,6 +32,7 @@ use redis::{Cmd, FromRedisValue, Value};
 use self::{
     census::Census,
     job::{Job, Work},
+    loss::LossDetector,
     mode::Mode,
     router::Router,
     script::Script,
@@ -47,6 +49,7 @@ pub struct RedisStore {
     deployment: Arc<Deployment>,
     router: Arc<Router>,
     census: Census,
+    losses: LossDetector,
 }
 
 #[async_trait]
@@ -71,7 +74,12 @@ impl Backend for Deployment {
 
     async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
         let router = Router::start(self.clone());
-        let store = RedisStore { deployment: self, router, census: Census::new() };
+        let store = RedisStore {
+            deployment: self,
+            router,
+            census: Census::new(),
+            losses: LossDetector::new(),
+        };
         store.flush().await;
         Arc::new(store)
     }
@@ -120,8 +128,12 @@ impl Store for RedisStore {
         self.census.beat(self).await
     }
 
+    async fn has_lost_data(&self) -> bool {
+        self.losses.check(self).await
+    }
+
     async fn leave(&self) {
-        self.census.leave(self).await;
+        tokio::join!(self.census.leave(self), self.losses.leave(self));
     }
 
     async fn flush(&self) {

@@ -125,6 +125,10 @@ impl Store for ScriptedStore {
         Ok(1)
     }
 
+    async fn has_lost_data(&self) -> bool {
+        false
+    }
+
     async fn leave(&self) {}
 
     async fn flush(&self) {}

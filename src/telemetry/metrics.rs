@@ -136,6 +136,7 @@ fn describe() {
             "penstock_lost_charges_total",
             "Charges, refunds and settles that the store never confirmed.",
         ),
+        ("penstock_store_losses_total", "Times that the store has come back empty or older."),
         ("penstock_denial_cache_hits_total", "Calls denied without asking Redis."),
         ("penstock_settles_total", "Attempts to settle a reservation."),
         ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),

@@ -31,6 +31,7 @@ pub struct StoreMetrics {
     batch_size: Histogram,
     failures: [Counter; FailureLabel::NAMES.len()],
     pub lost_charges: Counter,
+    pub losses: Counter,
     outages: Arc<AtomicUsize>,
     full_nodes: Arc<AtomicUsize>,
 }
@@ -65,6 +66,7 @@ impl StoreMetrics {
             batch_size: histogram!("penstock_store_batch_size", labels.clone()),
             failures: FailureLabel::NAMES.map(failures),
             lost_charges: counter!("penstock_lost_charges_total", labels.clone()),
+            losses: counter!("penstock_store_losses_total", labels.clone()),
             outages: Arc::default(),
             full_nodes: Arc::default(),
             labels,

@@ -119,11 +119,7 @@ async fn a_dead_node_affects_only_its_keys_until_its_replica_takes_over() {
     let client = server.grpc().await;
     let calls: Vec<_> = (0..60).map(|number| format!("k={number}")).collect();
     join_all(calls.iter().map(|call| client.ask(call))).await;
-    let on_first = cluster.nodes[0]
-        .run::<Vec<String>>("KEYS *")
-        .iter()
-        .filter(|key| !key.ends_with("replicas"))
-        .count();
+    let on_first = cluster.nodes[0].budget_keys().len();
     fleet::await_copy(&cluster.nodes[0], &cluster.nodes[3]);
 
     cluster.nodes[0].process.kill();

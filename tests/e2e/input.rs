@@ -27,7 +27,7 @@ async fn odd_values_are_limited_like_any_other() {
         }
     }
     let keys: Vec<String> = redis.run("KEYS *");
-    let budgets = keys.iter().filter(|key| !key.ends_with("replicas")).count();
+    let budgets = redis.budget_keys().len();
     assert!(budgets == 5 && keys.iter().all(|key| key.len() <= 40), "{keys:?}");
 }
 

@@ -64,7 +64,7 @@ impl Redis {
 
     /// The keys that hold budgets. Penstock's other keys end in a word.
     pub fn budget_keys(&self) -> Vec<String> {
-        let words = [":overrides", ":replicas", ":reservations"];
+        let words = [":beats", ":overrides", ":replicas", ":reservations"];
         let mut keys: Vec<String> = self.run("KEYS *");
         keys.retain(|key| !words.iter().any(|word| key.ends_with(word)));
         keys

@@ -10,6 +10,7 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::join_all};
+use parking_lot::Mutex;
 
 use super::spent::SpentBudgets;
 use crate::{
@@ -20,12 +21,15 @@ use crate::{
 };
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
+/// Signs of a loss that come within this time are taken for one.
+const SAME_LOSS: Duration = Duration::from_secs(5);
 const REFUND_COUNTERS: usize = 4096;
 
 pub struct Table {
     spent: SpentBudgets,
     /// This replica's refunds and resets, by a hash of the budget.
     refunds: Box<[AtomicU32]>,
+    last_loss: Mutex<Option<Instant>>,
 }
 
 /// Changes when this replica may have made room in one of a call's budgets.
@@ -35,7 +39,7 @@ pub struct RefundStamp(u32);
 impl Table {
     pub fn new(clock: Clock) -> Self {
         let refunds = (0..REFUND_COUNTERS).map(|_| AtomicU32::new(0)).collect();
-        Self { spent: SpentBudgets::new(clock), refunds }
+        Self { spent: SpentBudgets::new(clock), refunds, last_loss: Mutex::default() }
     }
 
     fn refunds_of(&self, item: &Item) -> &AtomicU32 {
@@ -121,9 +125,9 @@ impl Stores {
 
     pub(super) async fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
         let ids = || (0..self.handles.len()).map(StoreId::at);
-        join_all(ids().map(|id| self.clone().count_replicas(id))).await;
+        join_all(ids().map(|id| self.clone().beat(id))).await;
         for id in ids() {
-            upkeep.every(HEARTBEAT_INTERVAL, self, move |stores| stores.count_replicas(id));
+            upkeep.every(HEARTBEAT_INTERVAL, self, move |stores| stores.beat(id));
         }
         upkeep.sweep(self, |stores| {
             stores.catalog.memory.sweep();
@@ -131,10 +135,32 @@ impl Stores {
         });
     }
 
-    async fn count_replicas(self: Arc<Self>, id: StoreId) {
-        if let Ok(count) = self.get(id).heartbeat().await {
-            self.catalog.get(id).set_replicas(count);
+    async fn beat(self: Arc<Self>, id: StoreId) {
+        let (replicas, has_lost) =
+            tokio::join!(self.get(id).heartbeat(), self.get(id).has_lost_data());
+        replicas.inspect(|&count| self.catalog.get(id).set_replicas(count)).ok();
+        if has_lost {
+            self.count_loss(id);
         }
+    }
+
+    /// For a loss that shows in some other way than the heartbeats, which may see it too.
+    pub async fn saw_loss(&self, id: StoreId) {
+        let is_counted =
+            || self.table.last_loss.lock().is_some_and(|at| time::now() < at + SAME_LOSS);
+        if self.get(id).has_lost_data().await || !is_counted() {
+            self.count_loss(id);
+        }
+    }
+
+    fn count_loss(&self, id: StoreId) {
+        let store = self.catalog.get(id);
+        *self.table.last_loss.lock() = Some(time::now());
+        store.metrics.losses.increment(1);
+        tracing::warn!(
+            store = store.name,
+            "the store has lost data: budgets admit again what they had spent. Check its persistence"
+        );
     }
 
     pub(super) async fn leave(&self) {

@@ -39,6 +39,11 @@ impl OverrideStore for MemoryOverrides {
         Ok(Page { overrides, next: rest.next().map(|stored| stored.key) })
     }
 
+    /// This store is lost only with its replica.
+    async fn restore(&self, _: u64, _: &[StoredOverride], _: bool) -> Result<bool, Failure> {
+        Ok(false)
+    }
+
     /// No other replica shares this store.
     async fn news(&self, _: Position) -> Result<News, Failure> {
         Ok(News::Nothing)

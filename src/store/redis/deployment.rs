@@ -120,6 +120,10 @@ impl Deployment {
         }
     }
 
+    pub(super) fn connections(&self) -> u64 {
+        self.connections.load(Relaxed)
+    }
+
     /// One whose keys lie on the node, or else the first.
     pub(super) fn partition_on(&self, node: &Address) -> usize {
         let topology = self.topology.borrow();

@@ -3,10 +3,11 @@
 //! One hash holds them all, each under its 16-byte key. Beside them `version` counts the changes,
 //! the field `version % LOG_SIZE` names the override that each one touched, and `epoch` tells this
 //! hash from one that was lost. A replica reads only what has changed, unless it is too far behind.
+//! A field `restored:EPOCH` says that the overrides of that lost hash have been put back.
 
 use async_trait::async_trait;
 use bytes::Buf;
-use redis::{Cmd, cmd};
+use redis::{Cmd, FromRedisValue, ToRedisArgs, cmd};
 
 use super::{RedisStore, script};
 use crate::store::{
@@ -21,6 +22,16 @@ impl RedisStore {
     fn overrides_key(&self) -> String {
         self.deployment.keys.special(0, "overrides")
     }
+
+    async fn change<T: FromRedisValue>(
+        &self,
+        verb: &str,
+        rest: impl ToRedisArgs,
+    ) -> Result<T, Failure> {
+        let new_epoch = fastrand::u64(..);
+        let arguments = (verb, MAX_OVERRIDES, LOG_SIZE, new_epoch, rest);
+        self.run_script(&script::OVERRIDES, &self.overrides_key(), arguments).await
+    }
 }
 
 #[async_trait]
@@ -32,10 +43,7 @@ impl OverrideStore for RedisStore {
             Edit::Remove => (Vec::new(), Vec::new()),
             Edit::Expire(allowance) => (Vec::new(), write(allowance, &[])),
         };
-        let new_epoch = fastrand::u64(..);
-        let arguments =
-            (&key.to_le_bytes()[..], value, expected, MAX_OVERRIDES, LOG_SIZE, new_epoch);
-        Ok(match self.run_script(&script::OVERRIDES, &self.overrides_key(), arguments).await? {
+        Ok(match self.change("edit", (&key.to_le_bytes()[..], value, expected)).await? {
             1 => Edited::WasThere,
             0 => Edited::WasAbsent,
             _ => Edited::NoRoom,
@@ -50,23 +58,48 @@ impl OverrideStore for RedisStore {
         Ok(Page { overrides: overrides.collect(), next: (next != 0).then_some(next.into()) })
     }
 
+    async fn restore(
+        &self,
+        lost: u64,
+        some: &[StoredOverride],
+        is_last: bool,
+    ) -> Result<bool, Failure> {
+        let pair = |one: &StoredOverride| {
+            (one.key.to_le_bytes().to_vec(), write(one.allowance, &one.description))
+        };
+        let pairs: Vec<_> = some.iter().map(pair).collect();
+        self.change("restore", (format!("restored:{lost:016x}"), is_last, pairs)).await
+    }
+
     async fn news(&self, since: Position) -> Result<News, Failure> {
-        let name = self.overrides_key();
-        let state = Cmd::hmget(&name, &["epoch", "version"]);
-        let (epoch, version): (_, Option<u64>) = self.command(&name, state).await?;
-        let latest = Position { epoch, version: version.unwrap_or(0) };
+        let (name, mut state) = (self.overrides_key(), cmd("HMGET"));
+        state.arg(&name).arg("epoch").arg("version").arg(since.version % LOG_SIZE);
+        let (epoch, version, line): (_, Option<u64>, Option<Vec<u8>>) =
+            self.command(&name, state).await?;
+        let version = version.unwrap_or(0);
+        let mut reached =
+            Position { epoch, version, last_key: None, connection: self.deployment.connections() };
         // Half the log is left as a margin for what is written while this reads.
-        let in_log = since.version..since.version + LOG_SIZE / 2;
-        if latest.epoch != since.epoch || !in_log.contains(&latest.version) {
-            return Ok(News::TooMany(latest));
+        let is_in_log = version < since.version + LOG_SIZE / 2;
+        let has_forked =
+            since.last_key.is_some_and(|key| line.and_then(|line| read_key(&line)) != Some(key));
+        if since.epoch.is_some()
+            && (epoch != since.epoch || version < since.version || (is_in_log && has_forked))
+        {
+            return Ok(News::Lost(reached));
         }
-        if latest == since {
+        if epoch != since.epoch || !is_in_log || reached.connection != since.connection {
+            return Ok(News::TooMany(reached));
+        }
+        if version == since.version {
             return Ok(News::Nothing);
         }
-        let version = latest.version.min(since.version + PAGE);
-        let lines: Vec<_> = (since.version + 1..=version).map(|number| number % LOG_SIZE).collect();
+        reached.version = version.min(since.version + PAGE);
+        let lines: Vec<_> =
+            (since.version + 1..=reached.version).map(|number| number % LOG_SIZE).collect();
         let fields: Vec<Vec<u8>> = self.command(&name, Cmd::hmget(&name, lines)).await?;
         let values: Vec<Option<Vec<u8>>> = self.command(&name, Cmd::hmget(&name, &fields)).await?;
+        reached.last_key = fields.last().and_then(|field| read_key(field));
         let change = |(field, value): (&Vec<u8>, Option<Vec<u8>>)| {
             let key = read_key(field)?;
             Some(
@@ -74,7 +107,7 @@ impl OverrideStore for RedisStore {
             )
         };
         let changes = fields.iter().zip(values).filter_map(change).collect();
-        Ok(News::Changes(changes, Position { epoch, version }))
+        Ok(News::Changes(changes, reached))
     }
 }
 

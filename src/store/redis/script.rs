@@ -29,6 +29,8 @@ pub static RESERVATIONS: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/reservations.lua")));
 pub static HEARTBEAT: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/heartbeat.lua")));
+pub static BEAT: Script =
+    Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/beat.lua")));
 pub static OVERRIDES: Script = Script::new(include_str!("lua/overrides.lua"));
 
 /// Removes a key, on the server that a proxy would send `anchor` to.

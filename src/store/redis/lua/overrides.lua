@@ -1,25 +1,56 @@
--- A script of its own: sets or removes one override, and notes the change for replicas to follow.
--- store/redis/overrides.rs describes the hash. Returns whether it was there, or -1 if there is no room.
+-- A script of its own: changes overrides, and notes each change for replicas to follow.
+-- store/redis/overrides.rs describes the hash.
 
-local key, field, value, expected = KEYS[1], ARGV[1], ARGV[2], ARGV[3]
-local capacity, log_size, new_epoch = ARGV[4] + 0, ARGV[5] + 0, ARGV[6]
+local key, verb = KEYS[1], ARGV[1]
+local capacity, log_size, new_epoch = ARGV[2] + 0, ARGV[3] + 0, ARGV[4]
 
-local before = redis.call('HGET', key, field)
-if (value == '' and not before) or (expected ~= '' and (before or ''):sub(1, #expected) ~= expected) then
+--- Sets an override or, with an empty value, removes it. Gives whether it was there, or -1 if
+--- there is no room.
+---@param field string
+---@param value string
+---@param was_there boolean
+---@return integer
+local function put(field, value, was_there)
+  if value == '' then
+    redis.call('HDEL', key, field)
+    redis.call('HINCRBY', key, 'count', -1)
+  else
+    if not was_there then
+      if tonumber(redis.call('HGET', key, 'count') or 0) >= capacity then
+        return -1
+      end
+      redis.call('HINCRBY', key, 'count', 1)
+    end
+    redis.call('HSET', key, field, value)
+  end
+  redis.call('HSETNX', key, 'epoch', new_epoch)
+  redis.call('HSET', key, redis.call('HINCRBY', key, 'version', 1) % log_size, field)
+  return was_there and 1 or 0
+end
+
+-- A write that takes no memory, after which a full Redis allows the others.
+redis.call('HDEL', key, '')
+
+if verb == 'edit' then
+  local field, value, expected = ARGV[5], ARGV[6], ARGV[7]
+  local before = redis.call('HGET', key, field)
+  if (value == '' and not before) or (expected ~= '' and (before or ''):sub(1, #expected) ~= expected) then
+    return 0
+  end
+  return put(field, value, before ~= false)
+end
+
+-- Restores. Once one replica has put all of an epoch back, others would only undo later removals.
+local done, is_last = ARGV[5], ARGV[6] == '1'
+if redis.call('HEXISTS', key, done) == 1 then
   return 0
 end
-if value == '' then
-  redis.call('HDEL', key, field)
-  redis.call('HINCRBY', key, 'count', -1)
-else
-  if not before then
-    if tonumber(redis.call('HGET', key, 'count') or 0) >= capacity then
-      return -1
-    end
-    redis.call('HINCRBY', key, 'count', 1)
+for i = 7, #ARGV - 1, 2 do
+  if redis.call('HEXISTS', key, ARGV[i]) == 0 then
+    put(ARGV[i], ARGV[i + 1], false)
   end
-  redis.call('HSET', key, field, value)
 end
-redis.call('HSETNX', key, 'epoch', new_epoch)
-redis.call('HSET', key, redis.call('HINCRBY', key, 'version', 1) % log_size, field)
-return before and 1 or 0
+if is_last then
+  redis.call('HSET', key, done, '')
+end
+return 1
