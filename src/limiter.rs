@@ -52,6 +52,8 @@ use crate::{
     time::{self, Clock},
 };
 
+const RESET_AT_ONCE: usize = 128;
+
 /// One thread's limiter.
 pub struct Limiter {
     pub shared: Arc<Shared>,
@@ -196,7 +198,9 @@ impl Limiter {
     /// Makes the budgets of a call full again, and gives their limits' names.
     pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<String>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
-        try_join_all(call.items.iter().map(|item| self.chain.forget(item))).await?;
+        for some in call.items.chunks(RESET_AT_ONCE) {
+            try_join_all(some.iter().map(|item| self.chain.forget(item))).await?;
+        }
         Ok(decision.limits.iter().map(|applied| applied.limit.public_name.to_string()).collect())
     }
 

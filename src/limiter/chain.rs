@@ -77,7 +77,7 @@ impl Decided {
 impl Drop for Decided {
     fn drop(&mut self) {
         if let Some(Permits { taken, arrears }) = &self.permits {
-            taken.iter().for_each(|permit| arrears.amend_in_background(permit.given_back()));
+            arrears.amend_in_background(taken.iter().map(Item::given_back));
         }
     }
 }

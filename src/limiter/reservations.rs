@@ -8,7 +8,8 @@ mod record;
 use std::sync::Arc;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
-use futures_util::future::join_all;
+use foldhash::HashSet;
+use futures_util::{StreamExt, stream};
 use prost::Message;
 use tokio::time::timeout_at;
 
@@ -18,9 +19,10 @@ use super::{
 };
 use crate::{
     background::{Background, Upkeep},
+    policy::BudgetKey,
     proto::v1::{StoredCharge, StoredReservation},
     store::{
-        Call, Cause, Claim, Claimed, Failure, MemoryReservations, Opened, ReservationKey,
+        Call, Cause, Claim, Claimed, Failure, Item, MemoryReservations, Opened, ReservationKey,
         ReservationStore, StoreId, Verdict,
     },
     time::{Clock, Instant, Micros},
@@ -28,6 +30,7 @@ use crate::{
 
 /// Tries at an id whose partition can be reached.
 const ID_ATTEMPTS: usize = 16;
+const RENEWED_AT_ONCE: usize = 128;
 
 /// The records that only this replica can settle.
 pub struct Table {
@@ -166,58 +169,62 @@ impl Reservations {
         }
     }
 
-    /// Gives the charges that it has amended.
+    /// Gives the budgets that it has amended.
     async fn amend_local(
         &self,
         key: ReservationKey,
         claim: Claim,
         cost: Option<u64>,
-    ) -> Vec<StoredCharge> {
+    ) -> HashSet<BudgetKey> {
         let claimed = self.table.local.claim_now(key, claim);
         let charges = claimed.and_then(|claimed| held_charges(&claimed)).unwrap_or_default();
-        join_all(charges.iter().map(|charge| self.amend(charge, StoreId::LOCAL, claim, cost)))
-            .await;
-        charges
+        let now = self.stores.get(StoreId::LOCAL).now();
+        let amendment = |charge| record::amendment(charge, StoreId::LOCAL, claim, cost, now);
+        let items: Vec<_> = charges.iter().filter_map(amendment).collect();
+        let budgets = items.iter().map(|item| item.key).collect();
+        self.send(items, claim).await;
+        budgets
     }
 
     async fn amend_stored(
         &self,
         claimed: Option<Claimed>,
-        local: &[StoredCharge],
+        local: &HashSet<BudgetKey>,
         claim: Claim,
         cost: Option<u64>,
     ) -> Result<bool, Failure> {
         let Some(claimed) = claimed else { return Ok(false) };
         let charges = held_charges(&claimed).ok_or_else(|| self.unreadable())?;
-        let amend = async |charge: &StoredCharge| {
+        let amendment = |charge: &StoredCharge| {
             let store = match &*charge.store {
                 "" => StoreId::DEFAULT,
-                name => self.stores.catalog.id_of(name).ok_or_else(|| self.unreadable())?,
+                name => self.stores.catalog.id_of(name)?,
             };
-            let amended = self.amend(charge, store, claim, cost).await;
-            // A limit that was decided locally has been charged there, and its store can wait.
-            let is_local = |own: &StoredCharge| own.digest == charge.digest;
-            amended.or_else(|failure| local.iter().any(is_local).then_some(()).ok_or(failure))
+            record::amendment(charge, store, claim, cost, self.stores.get(store).now())
         };
-        join_all(charges.iter().map(amend)).await.into_iter().collect::<Result<(), _>>()?;
-        Ok(true)
+        let items: Vec<_> = charges.iter().filter_map(amendment).collect();
+        let budgets: Vec<_> = items.iter().map(|item| item.key).collect();
+        let mut outcome =
+            if items.len() == charges.len() { Ok(()) } else { Err(self.unreadable()) };
+        for (amended, budget) in self.send(items, claim).await.into_iter().zip(budgets) {
+            // A limit that was decided locally has been charged there, and its store can wait.
+            if !local.contains(&budget) {
+                outcome = outcome.and(amended);
+            }
+        }
+        outcome.map(|()| true)
     }
 
-    async fn amend(
-        &self,
-        charge: &StoredCharge,
-        store: StoreId,
-        claim: Claim,
-        cost: Option<u64>,
-    ) -> Result<(), Failure> {
-        let item = record::amendment(charge, store, claim, cost, self.stores.get(store).now());
-        let item = item.ok_or_else(|| self.unreadable())?;
-        match claim {
-            Claim::Settle => self.arrears.amend(item).await,
-            Claim::Renew if item.terms().cost == 0 => Ok(()),
-            // Not owed if it fails: a late renewal would hold a permit for longer than was asked.
-            Claim::Renew => self.stores.decide(&Call::single(item)).await.map(drop),
+    async fn send(&self, amendments: Vec<Item>, claim: Claim) -> Vec<Result<(), Failure>> {
+        if claim == Claim::Settle {
+            return self.arrears.amend_all(amendments).await;
         }
+        // Not owed if it fails: a late renewal would hold a permit for longer than was asked.
+        let renew = async |item: Item| match item.terms().cost {
+            0 => Ok(()),
+            _ => self.stores.decide(&Call::single(item)).await.map(drop),
+        };
+        stream::iter(amendments).map(renew).buffered(RENEWED_AT_ONCE).collect().await
     }
 
     /// A record that this replica cannot follow is a lost settle.

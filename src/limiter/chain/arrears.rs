@@ -19,10 +19,12 @@ use crate::{
 };
 
 const PAYMENT_INTERVAL: Duration = Duration::from_millis(500);
+/// A full store would otherwise be offered every debt twice a second.
+const REST_IF_FULL: Micros = 5 * SECOND;
 const BUDGETS: usize = 131_072;
 const DEBTS_PER_BUDGET: usize = 64;
-/// Few enough to leave room in a store's queue for calls.
-const PAYMENTS_AT_ONCE: usize = 512;
+/// Few enough not to hold up the calls that queue behind them.
+const PAYMENTS_AT_ONCE: usize = 128;
 /// So that even a debt to a very short window gets its turn.
 const SHORTEST_LIFE: Micros = 2 * SECOND;
 
@@ -38,6 +40,8 @@ struct Debt {
     count: u64,
     /// On the store's clock. After this it would land among charges that it has nothing to do with.
     expires: Micros,
+    /// Until then only a call on its budget brings it up again.
+    rests_until: Micros,
 }
 
 impl Debt {
@@ -84,10 +88,7 @@ impl Arrears {
 
     /// Sends what an item's budget is owed and then, unless its cost is 0, the item: an
     /// unconditional charge or a refund. Succeeds if the store confirms all of it.
-    pub fn amend(
-        self: &Arc<Self>,
-        item: Item,
-    ) -> impl Future<Output = Result<(), Failure>> + use<> {
+    fn amend(self: &Arc<Self>, item: Item) -> impl Future<Output = Result<(), Failure>> + use<> {
         let (mut debts, mut outcome) = match self.take_payable(&item) {
             Ok(debts) => (debts, Ok(())),
             Err(failure) => (Debts::new(), Err(failure)),
@@ -102,8 +103,28 @@ impl Arrears {
         })
     }
 
-    pub fn amend_in_background(self: &Arc<Self>, item: Item) {
-        self.background.spawn(self.amend(item));
+    /// Amends a few at a time, of which the first are on their way when this returns.
+    pub fn amend_all(
+        self: &Arc<Self>,
+        items: Vec<Item>,
+    ) -> impl Future<Output = Vec<Result<(), Failure>>> + use<> {
+        let (arrears, mut items) = (self.clone(), items.into_iter());
+        let mut send_some = move || -> Vec<_> {
+            items.by_ref().take(PAYMENTS_AT_ONCE).map(|item| arrears.amend(item)).collect()
+        };
+        let mut sent = send_some();
+        self.background.uncancellable(async move {
+            let mut outcomes = Vec::new();
+            while !sent.is_empty() {
+                outcomes.extend(join_all(sent).await);
+                sent = send_some();
+            }
+            outcomes
+        })
+    }
+
+    pub fn amend_in_background(self: &Arc<Self>, items: impl IntoIterator<Item = Item>) {
+        self.background.spawn(self.amend_all(items.into_iter().collect()));
     }
 
     pub(super) fn forget(&self, item: &Item) {
@@ -119,7 +140,11 @@ impl Arrears {
         let mut due = Vec::new();
         self.table.0.retain(|debts| {
             self.drop_expired(debts);
-            if debts.first().is_some_and(|debt| self.stores.of(&debt.item).can_reach(&debt.item)) {
+            let is_due = |debt: &Debt| {
+                let store = self.stores.of(&debt.item);
+                debt.rests_until <= store.now() && store.can_reach(&debt.item)
+            };
+            if debts.first().is_some_and(is_due) {
                 due.append(&mut std::mem::take(debts).into_vec());
             }
             !debts.is_empty()
@@ -151,11 +176,14 @@ impl Arrears {
     }
 
     /// The debt is on its way when this returns. The future must be run to its end.
-    fn pay(self: &Arc<Self>, debt: Debt) -> impl Future<Output = Result<(), Failure>> + use<> {
+    fn pay(self: &Arc<Self>, mut debt: Debt) -> impl Future<Output = Result<(), Failure>> + use<> {
         let (answer, arrears) =
             (self.stores.decide(&Call::single(debt.item.clone())), self.clone());
         async move {
             let Err(failure) = answer.await else { return Ok(()) };
+            if failure.cause == Cause::Full {
+                debt.rests_until = arrears.stores.of(&debt.item).now() + REST_IF_FULL;
+            }
             let unkept = if failure.can_retry() { arrears.keep(debt) } else { Err(debt.into()) };
             if let Err(debt) = unkept {
                 arrears.stores.count_lost(debt.item.place.store, debt.count);
@@ -170,7 +198,7 @@ impl Arrears {
             Some(Mark::Window(end)) => end + terms.period,
             _ => terms.edges.second.max(now + terms.period),
         };
-        Debt { expires: expires.max(now + SHORTEST_LIFE), count: 1, item }
+        Debt { expires: expires.max(now + SHORTEST_LIFE), rests_until: 0, count: 1, item }
     }
 
     /// Gives the debt back if there is no room for it.

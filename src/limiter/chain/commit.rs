@@ -1,4 +1,5 @@
-//! Makes a call all or nothing when its budgets lie in several partitions or stores.
+//! Makes a call all or nothing when its budgets lie in several partitions or stores, or are too
+//! many for a store to decide at once.
 //!
 //! It looks at every budget, then charges, and gives back if it loses a race. So it never admits too
 //! many, and a call that is denied on sight takes nothing from anyone.
@@ -15,9 +16,12 @@ use super::{
 };
 use crate::{
     algorithm::{Action, Terms, Wait},
-    store::{Basis, Call, Item, Outcome, StoreId, Verdict},
+    store::{Basis, Call, Cause, Item, MAX_WEIGHT, Outcome, StoreId, Verdict},
     time::{self, Instant},
 };
+
+/// How much of a large call is with the stores at any time. Other calls get their turns in between.
+const WAVE_WEIGHT: usize = 128;
 
 /// Items that one store operation can decide, by their positions in the call.
 type Part = Vec<usize>;
@@ -45,6 +49,7 @@ impl Commit {
             [first, rest @ ..] => {
                 let partition = self.partition_of(first);
                 rest.iter().all(|item| self.partition_of(item) == partition)
+                    && call.items.iter().map(|item| self.weight(item)).sum::<usize>() <= MAX_WEIGHT
             }
         };
         if is_whole && let Ok(verdict) = self.next.decide(call, deadline).await {
@@ -53,6 +58,10 @@ impl Commit {
         let outcomes = call.items.iter().map(|_| Outcome::PENDING).collect();
         let verdict = Verdict { allowed: false, outcomes };
         Box::pin(Transaction { commit: self, call, deadline, verdict }.run()).await
+    }
+
+    fn weight(&self, item: &Item) -> usize {
+        self.arrears.stores.of(item).timeout().map_or(0, |_| item.weight())
     }
 
     fn partition_of(&self, item: &Item) -> (StoreId, u64) {
@@ -90,8 +99,8 @@ impl Transaction<'_> {
     async fn charge(&mut self) -> bool {
         let seen = self.verdict.outcomes.clone();
         let parts = self.parts(|index| self.is_conditional(index) && seen[index].reading.fits);
-        let (mut sound, failing): (Vec<_>, Vec<_>) =
-            parts.into_iter().partition(|part| seen[part[0]].degraded().is_none());
+        let is_sound = |part: &Part| part.iter().all(|&index| seen[index].degraded().is_none());
+        let (mut sound, failing): (Vec<_>, Vec<_>) = parts.into_iter().partition(is_sound);
         let calls_left = |&index: &usize| match self.call.items[index].terms() {
             terms if terms.shadow => u64::MAX,
             terms => seen[index].reading.remaining / terms.need.max(1),
@@ -118,8 +127,7 @@ impl Transaction<'_> {
             let is_conditional = self.is_conditional(index);
             let outcome = &mut self.verdict.outcomes[index];
             if is_conditional && outcome.reading.fits {
-                let undo = |charge: Item| self.commit.arrears.amend(charge.given_back());
-                refunds.extend(outcome.charges(item).map(undo));
+                refunds.extend(outcome.charges(item).map(|charge| charge.given_back()));
                 *outcome = seen[index].clone();
             }
             // The budgets are no longer as any one look found them, so the denial is not cached.
@@ -127,9 +135,10 @@ impl Transaction<'_> {
                 *meter = None;
             }
         }
+        let giving_back = self.commit.arrears.amend_all(refunds);
         match self.deadline {
-            Some(deadline) => drop(timeout_at(deadline, join_all(refunds)).await),
-            None => drop(join_all(refunds).await),
+            Some(deadline) => drop(timeout_at(deadline, giving_back).await),
+            None => drop(giving_back.await),
         }
     }
 
@@ -140,26 +149,79 @@ impl Transaction<'_> {
 
     fn parts(&self, wanted: impl Fn(usize) -> bool) -> Vec<Part> {
         let wanted = (0..self.call.items.len()).filter(|&index| wanted(index));
-        group_by(wanted, |index| self.commit.partition_of(&self.call.items[index]))
+        let partitions =
+            group_by(wanted, |index| self.commit.partition_of(&self.call.items[index]));
+        let cut_to_size = |partition: Part| {
+            if self.weight(&partition) <= WAVE_WEIGHT {
+                return vec![partition];
+            }
+            // A budget's items stay together: each is judged by the sum of those before it.
+            self.waves(self.by_budget(partition)).iter().map(|wave| wave.concat()).collect()
+        };
+        partitions.into_iter().flat_map(cut_to_size).collect()
     }
 
-    async fn ask(&mut self, phase: Phase, mut parts: Vec<Part>, deadline: Option<Instant>) {
+    fn by_budget(&self, part: Part) -> Vec<Part> {
+        group_by(part.into_iter(), |index| self.call.items[index].key)
+    }
+
+    fn weight(&self, part: &[usize]) -> usize {
+        part.iter().map(|&index| self.commit.weight(&self.call.items[index])).sum()
+    }
+
+    fn waves(&self, parts: Vec<Part>) -> Vec<Vec<Part>> {
+        let (mut waves, mut room) = (Vec::<Vec<Part>>::new(), 0);
+        for part in parts {
+            let weight = self.weight(&part);
+            match waves.last_mut().filter(|_| weight <= room) {
+                Some(wave) => wave.push(part),
+                None => {
+                    waves.push(vec![part]);
+                    room = WAVE_WEIGHT;
+                }
+            }
+            room = room.saturating_sub(weight);
+        }
+        waves
+    }
+
+    async fn ask(&mut self, phase: Phase, parts: Vec<Part>, deadline: Option<Instant>) {
+        for (number, wave) in self.waves(parts).into_iter().enumerate() {
+            if number == 0 || deadline.is_none_or(|deadline| time::now() < deadline) {
+                self.ask_together(phase, wave, deadline).await;
+                continue;
+            }
+            // Sent now, all the waves that are left would stand in the queue ahead of other calls.
+            for part in wave {
+                let call = self.call_for(phase, &part);
+                self.note(part, self.commit.next.answer_failed(&call, Cause::Overloaded.not_run()));
+            }
+            tokio::task::yield_now().await;
+        }
+    }
+
+    async fn ask_together(
+        &mut self,
+        phase: Phase,
+        mut parts: Vec<Part>,
+        deadline: Option<Instant>,
+    ) {
         while !parts.is_empty() {
             let calls: Vec<_> = parts.iter().map(|part| self.call_for(phase, part)).collect();
             let answers =
                 join_all(calls.iter().map(|call| self.commit.next.decide(call, deadline)));
             for (part, answer) in std::mem::take(&mut parts).into_iter().zip(answers.await) {
                 match answer {
-                    Ok(verdict) => {
-                        for (index, outcome) in part.into_iter().zip(verdict.outcomes) {
-                            self.verdict.outcomes[index] = outcome;
-                        }
-                    }
-                    Err(MustSplit) => {
-                        parts.extend(group_by(part.into_iter(), |index| self.call.items[index].key))
-                    }
+                    Ok(verdict) => self.note(part, verdict),
+                    Err(MustSplit) => parts.extend(self.by_budget(part)),
                 }
             }
+        }
+    }
+
+    fn note(&mut self, part: Part, verdict: Verdict) {
+        for (index, outcome) in part.into_iter().zip(verdict.outcomes) {
+            self.verdict.outcomes[index] = outcome;
         }
     }
 

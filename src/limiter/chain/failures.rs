@@ -220,9 +220,7 @@ impl FailureAnswers {
         match due {
             Some(due) if !actual.reading.charged => self.owe(due),
             None if was_denied && is_conditional => {
-                for made in actual.charges(item) {
-                    self.next.amend_in_background(made.given_back());
-                }
+                self.next.amend_in_background(actual.charges(item).map(|made| made.given_back()));
             }
             _ => {}
         }
@@ -234,7 +232,7 @@ impl FailureAnswers {
             // Freeing a permit that was never taken does no harm.
             _ if terms.kind.has_permits() => {
                 if was_denied && failure.in_doubt {
-                    self.next.amend_in_background(item.given_back());
+                    self.next.amend_in_background([item.given_back()]);
                 }
             }
             Some(due) if failure.can_retry() => self.owe(due),

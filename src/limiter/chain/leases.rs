@@ -7,7 +7,6 @@ mod lease;
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::future::join_all;
 use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 
@@ -217,7 +216,9 @@ impl Leases {
             }
             unspent
         });
-        unspent.into_iter().for_each(|refund| self.arrears.amend_in_background(refund));
+        if unspent.is_some() {
+            self.arrears.amend_in_background(unspent);
+        }
     }
 
     /// Starts a lease after the store has admitted an item, or has been too slow for its caller.
@@ -284,6 +285,6 @@ impl Leases {
             refunds.extend(is_due.then(|| lease.take_unspent()).flatten());
             !is_due
         });
-        join_all(refunds.into_iter().map(|refund| self.arrears.amend(refund))).await;
+        self.arrears.amend_all(refunds).await;
     }
 }
