@@ -38,7 +38,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
         limits: Vec::with_capacity(descriptors.len()),
-        call: Call::default(),
+        items: Vec::with_capacity(descriptors.len()),
     };
 
     for (index, (asked, matched)) in request.descriptors.iter().zip(&mut descriptors).enumerate() {
@@ -52,7 +52,8 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
-    let Planner { limits, mut call, ticket, .. } = planner;
+    let Planner { limits, items, ticket, .. } = planner;
+    let mut call = Call::of(items);
     let (allowed, waived, retry, reservation) = (true, false, Wait::NONE, None);
     let decision = Decision {
         allowed,
@@ -93,7 +94,7 @@ struct Planner<'r, 'l> {
     asked: HashMap<BudgetId, u64>,
     repeats_possible: bool,
     limits: Vec<Applied<'r>>,
-    call: Call,
+    items: Vec<Item>,
 }
 
 impl<'r> Planner<'r, '_> {
@@ -169,7 +170,7 @@ impl<'r> Planner<'r, '_> {
             terms.mark = Some(Mark::new_permit());
         }
         let usual_answer = self.limiter.shared.settings.on_store_failure;
-        self.call.items.push(Item {
+        self.items.push(Item {
             key,
             check: Check { terms, quota },
             place: Place { store, classic_key: None },

@@ -5,8 +5,6 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use smallvec::SmallVec;
-
 use super::placement::{ClassicKey, Place, StoreId};
 use crate::{
     algorithm::{Check, Terms},
@@ -95,7 +93,7 @@ impl Item {
 
 #[derive(Debug, Default)]
 pub struct Call {
-    pub items: SmallVec<[Item; 1]>,
+    pub items: Vec<Item>,
     /// Something outside these items denies the call, or may yet.
     pub vetoed: bool,
     abandoned: AtomicBool,

@@ -1,7 +1,5 @@
 //! How a call went: an outcome for each item, which says who judged it and what was charged where.
 
-use smallvec::SmallVec;
-
 use super::{
     call::{Call, Item},
     failure::Failure,
@@ -11,8 +9,9 @@ use crate::algorithm::{self, Meter, Reading, Wait};
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub allowed: bool,
-    /// In the order of the call's items.
-    pub outcomes: SmallVec<[Outcome; 1]>,
+    /// In the order of the call's items. On the heap even if there is one, since every step of the
+    /// chain moves a verdict.
+    pub outcomes: Vec<Outcome>,
 }
 
 #[derive(Clone, Debug)]
