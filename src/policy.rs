@@ -5,8 +5,10 @@ mod calendar;
 mod compile;
 mod limit;
 mod lint;
+mod literals;
 mod matcher;
 mod node;
+mod pattern_set;
 mod precheck;
 mod problem;
 mod rate;
@@ -16,6 +18,8 @@ mod trail;
 mod words;
 mod yaml;
 
+#[cfg(test)]
+mod pattern_tests;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]

@@ -13,6 +13,7 @@ use super::{
     limit::Draft,
     matcher::{Branch, Level},
     node::{Field, Record, Value},
+    pattern_set::parse_regex,
     problem::suggest,
     stores, yaml,
 };
@@ -95,6 +96,7 @@ fn compile_domain(
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
         compiler.add_branch(&mut root, record, Inherited { headers, redact: false })?;
     }
+    root.index_patterns();
     let origins = documents.iter().map(|document| document.origin.clone()).collect();
     Ok(Domain { id: set.all_domains.len(), name, headers, origins, root })
 }
@@ -345,14 +347,16 @@ fn read_cidr(field: &Field) -> Result<Pattern, Problem> {
 }
 
 fn read_regex(field: &Field) -> Result<Pattern, Problem> {
-    // Unicode is off so that `.` takes any byte: a stray one must not slip past the rule.
-    let build = |pattern: &str| {
-        let mut builder = regex::bytes::RegexBuilder::new(pattern);
-        builder.unicode(false).dot_matches_new_line(true).size_limit(MAX_REGEX_BYTES).build()
-    };
-    // Built alone first, so that an error shows the user's own text and `a)|(b` is one.
-    let regex = build(field.text()).and_then(|_| build(&format!(r"\A(?:{})\z", field.text())));
-    let regex = regex.map_err(|error| field.origin.problem(format!("`regex`: {error}")))?;
+    let refuse = |error: &dyn std::error::Error| field.origin.problem(format!("`regex`: {error}"));
+    // Parsed alone first, so that an error shows the user's own text and `a)|(b` is one.
+    parse_regex(field.text()).map_err(|error| refuse(&error))?;
+    // With the same syntax as `parse_regex`.
+    let regex = regex::bytes::RegexBuilder::new(&format!(r"\A(?:{})\z", field.text()))
+        .unicode(false)
+        .dot_matches_new_line(true)
+        .size_limit(MAX_REGEX_BYTES)
+        .build()
+        .map_err(|error| refuse(&error))?;
     Ok(Pattern::Regex(regex, field.text().into()))
 }
 

@@ -5,9 +5,16 @@ use std::{cmp::Reverse, fmt, net::IpAddr, sync::Arc};
 use foldhash::HashMap;
 use ipnet::IpNet;
 use regex::bytes::Regex;
+use regex_syntax::hir::Hir;
 use smallvec::SmallVec;
 
-use super::{Entry, Origin};
+use super::{
+    Entry, Origin,
+    pattern_set::{PatternSet, parse_regex, parse_wildcard},
+};
+
+/// Up to this many patterns are tried one by one, which is quicker than a set and takes no memory.
+const MAX_WITHOUT_SET: usize = 8;
 
 /// What a rule asks of an entry's value.
 #[derive(Debug)]
@@ -48,12 +55,9 @@ impl Step {
     }
 
     /// For the steps that no hash lookup finds, which are tried in file order.
-    fn matches_in_order(&self, entry: &Entry) -> bool {
-        if self.key.contains('*') {
-            // envoyproxy/ratelimit matches wildcards against `key_value`, so a key may hold one.
-            let text = self.pattern_text();
-            let pattern = [&*self.key, if text.is_empty() { "" } else { "_" }, text].concat();
-            return wildcard_matches(&pattern, &[&entry.key[..], b"_", &entry.value].concat());
+    pub(super) fn matches_in_order(&self, entry: &Entry) -> bool {
+        if let Some(pattern) = self.joined_wildcard() {
+            return wildcard_matches(&pattern, &joined(entry));
         }
         self.key.as_bytes() == entry.key
             && match &self.pattern {
@@ -61,6 +65,26 @@ impl Step {
                 _ => wildcard_matches(self.pattern_text(), &entry.value),
             }
     }
+
+    /// envoyproxy/ratelimit matches wildcards against `key_value`, so a key may hold one.
+    fn joined_wildcard(&self) -> Option<String> {
+        let text = self.pattern_text();
+        let joint = if text.is_empty() { "" } else { "_" };
+        self.key.contains('*').then(|| [&self.key, joint, text].concat())
+    }
+
+    /// What `matches_in_order` asks, for a [`PatternSet`].
+    fn parsed(&self) -> Option<Hir> {
+        match (self.joined_wildcard(), &self.pattern) {
+            (Some(pattern), _) => Some(parse_wildcard(&pattern)),
+            (None, Pattern::Regex(_, text)) => parse_regex(text).ok(),
+            (None, _) => Some(parse_wildcard(self.pattern_text())),
+        }
+    }
+}
+
+fn joined(entry: &Entry) -> Vec<u8> {
+    [&entry.key[..], b"_", &entry.value].concat()
 }
 
 impl fmt::Display for Step {
@@ -97,8 +121,36 @@ pub(super) struct Branch {
 pub(super) struct Level {
     branches: Vec<Branch>,
     keys: HashMap<Box<[u8]>, KeyIndex>,
-    /// Wildcards and regular expressions, in file order.
+    /// The branches whose key holds a `*`.
+    wildcard_keys: Option<Box<Patterns>>,
+}
+
+/// Branches with a wildcard or a regular expression, of which the first in the file wins.
+#[derive(Debug, Default)]
+struct Patterns {
+    /// Indexes into [`Level::branches`] in file order, each under a text that its duplicate would share.
     in_order: indexmap::IndexMap<String, usize>,
+    set: Option<PatternSet>,
+}
+
+impl Patterns {
+    fn index(&mut self, branches: &[Branch]) {
+        if self.in_order.len() > MAX_WITHOUT_SET {
+            let parsed = self.in_order.values().map(|&index| branches[index].step.parsed());
+            self.set = parsed.collect::<Option<Vec<_>>>().and_then(|all| PatternSet::new(&all));
+        }
+    }
+
+    /// `subject` is the part of the entry that these patterns are about.
+    fn first(&self, branches: &[Branch], entry: &Entry, subject: &[u8]) -> Option<usize> {
+        let matches =
+            |position: usize| branches[self.in_order[position]].step.matches_in_order(entry);
+        let position = match &self.set {
+            Some(set) => set.first(subject, matches),
+            None => (0..self.in_order.len()).find(|&position| matches(position)),
+        };
+        Some(self.in_order[position?])
+    }
 }
 
 /// The branches under one key, as indexes into [`Level::branches`].
@@ -108,6 +160,7 @@ struct KeyIndex {
     networks: HashMap<IpNet, usize>,
     /// The prefix lengths in `networks`, longest first.
     prefix_lengths: Vec<u8>,
+    patterns: Option<Box<Patterns>>,
     any: Option<usize>,
 }
 
@@ -129,13 +182,32 @@ impl Level {
                 }
                 by_key.networks.entry(*network).or_insert(new_index)
             }
-            _ => self.in_order.entry(format!("{}:{step}", step.key.len())).or_insert(new_index),
+            _ => {
+                let patterns = if step.key.contains('*') {
+                    &mut self.wildcard_keys
+                } else {
+                    &mut by_key.patterns
+                };
+                let text = format!("{}:{step}", step.key.len());
+                patterns.get_or_insert_default().in_order.entry(text).or_insert(new_index)
+            }
         };
         if matching_index != new_index {
             return Err(&self.branches[matching_index].step.origin);
         }
         self.branches.push(branch);
         Ok(())
+    }
+
+    /// Gathers the patterns of this level and those below into sets, once all have been inserted.
+    pub fn index_patterns(&mut self) {
+        let of_keys = self.keys.values_mut().map(|by_key| &mut by_key.patterns);
+        for patterns in of_keys.chain([&mut self.wildcard_keys]).flatten() {
+            patterns.index(&self.branches);
+        }
+        for below in self.branches.iter_mut().filter_map(|branch| branch.below.as_mut()) {
+            below.index_patterns();
+        }
     }
 
     pub fn find(&self, entries: &[Entry]) -> Option<usize> {
@@ -161,12 +233,20 @@ impl Level {
 
     pub fn choose(&self, entry: &Entry) -> Option<&Branch> {
         let by_key = self.keys.get(&entry.key[..]);
-        let matches = |&index: &usize| self.branches[index].step.matches_in_order(entry);
         let index = by_key
             .and_then(|by_key| by_key.by_value(&entry.value))
-            .or_else(|| self.in_order.values().copied().find(matches))
+            .or_else(|| self.by_pattern(by_key, entry))
             .or_else(|| by_key?.any)?;
         Some(&self.branches[index])
+    }
+
+    fn by_pattern(&self, by_key: Option<&KeyIndex>, entry: &Entry) -> Option<usize> {
+        let of_key = by_key.and_then(|by_key| by_key.patterns.as_ref());
+        let of_key = of_key.and_then(|all| all.first(&self.branches, entry, &entry.value));
+        let of_any_key = self.wildcard_keys.as_ref();
+        let of_any_key =
+            of_any_key.and_then(|all| all.first(&self.branches, entry, &joined(entry)));
+        of_key.into_iter().chain(of_any_key).min()
     }
 }
 
