@@ -1,5 +1,6 @@
 //! The running service: listeners, worker threads, reloads and the drain.
 
+mod allocator;
 mod connection;
 mod connection_table;
 mod listener;
@@ -135,6 +136,8 @@ impl Server {
             tokio::spawn(listener.accept(protocol, workers.clone()));
         }
         let accepting_grpc = tokio::spawn(grpc.accept(Protocol::Grpc, workers.clone()));
+        tokio::spawn(allocator::release_own_pages());
+        tokio::spawn(allocator::purge());
         let stop_background_tasks = CancellationToken::new();
         let background_tasks = settings
             .background_tasks

@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
+    allocator,
     connection::{ConnectionHandler, Lifetime, Protocol, Socket},
     connection_table::{ConnectionTable, Registration},
     reload::Certificates,
@@ -137,6 +138,7 @@ async fn work(
         lifetime,
         closing: closing.clone(),
     });
+    tokio::spawn(allocator::release_own_pages());
     ready.send(()).ok();
 
     let mut closed = std::pin::pin!(async {
