@@ -10,9 +10,10 @@ mod settings;
 mod unvectored;
 mod watch;
 mod worker;
+mod write_deadline;
 mod xds;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use metrics::gauge;
@@ -251,8 +252,9 @@ async fn build_context(settings: &Settings, shared: Arc<Shared>) -> Result<Worke
     let scrape = Arc::new({
         let shared = shared.clone();
         let connections = connections.clone();
-        move || {
-            shared.render_metrics(|| gauge!("penstock_connections").set(connections.len() as f64))
+        move |page: &mut dyn io::Write| {
+            let record = || gauge!("penstock_connections").set(connections.len() as f64);
+            shared.write_metrics(page, record)
         }
     });
     let readiness = Readiness::new(settings.health).await;

@@ -10,9 +10,10 @@ use http::Request;
 use hyper::body::Incoming;
 use tonic::Status;
 
-pub use self::auth::AdminAuth;
+pub use self::{auth::AdminAuth, overrides::sort_overrides};
 use super::{
     direct,
+    listing::{self, STATUS_LISTINGS},
     reply::{self, Reply, read},
     request::{self, unavailable},
 };
@@ -22,6 +23,8 @@ use crate::{
     proto::v1,
     telemetry::shown_entries,
 };
+
+const JSON_TYPE: &str = "application/json";
 
 pub struct AdminApi {
     pub limiter: Arc<Limiter>,
@@ -49,22 +52,24 @@ impl AdminApi {
             }
             ("/v1/reset" | "/v1/explain", _) => Ok(reply::wrong_method("POST")),
             ("/v1/top", "GET") => {
-                let shared = shared.clone();
-                reply::run_blocking(move || reply::json(&shared.top.report())).await?
+                listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, |out, shared| {
+                    serde_json::to_writer(&mut *out, &shared.top.report())?;
+                    writeln!(out)
+                })
+                .await
             }
             ("/v1/rules", "GET") => {
                 let most = request
                     .uri()
                     .query()
                     .and_then(|query| query.strip_prefix("most=")?.parse().ok());
-                let shared = shared.clone();
-                reply::run_blocking(move || {
-                    reply::json(&status::rules(&shared, most.unwrap_or(usize::MAX)))
+                listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, move |out, shared| {
+                    status::write_rules(out, shared, most.unwrap_or(usize::MAX))
                 })
-                .await?
+                .await
             }
             ("/v1/top" | "/v1/rules", _) => Ok(reply::wrong_method("GET")),
-            ("/v1/overrides", "GET") => overrides::list(limiter).await,
+            ("/v1/overrides", "GET") => overrides::list(&self.limiter).await,
             ("/v1/overrides", "POST") => {
                 overrides::set(limiter, read(request, &self.limiter).await?).await
             }

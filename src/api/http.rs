@@ -1,6 +1,10 @@
 //! The HTTP routes for callers, probes and scrapers.
 
-use std::sync::Arc;
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    sync::Arc,
+};
 
 use http::{Method, Request, StatusCode};
 use hyper::body::Incoming;
@@ -9,16 +13,20 @@ use tonic::{Code, Status};
 use super::{
     Readiness, direct,
     envoy::EnvoyService,
+    listing,
     reply::{self, Reply, read, reply},
     request::CallContext,
 };
 use crate::{limiter::Shared, proto::rls::rate_limit_response};
 
-/// Renders the metrics page.
-pub type Scrape = Arc<dyn Fn() -> String + Send + Sync>;
+/// Writes the metrics page.
+pub type Scrape = Arc<dyn Fn(&mut dyn Write) -> io::Result<()> + Send + Sync>;
 
-/// Renders the page at a path, if there is one. It is also given the metrics page.
-pub type Pages = Arc<dyn Fn(&str, &Shared, &dyn Fn() -> String) -> Option<String> + Send + Sync>;
+/// Writes a read-only page, which may take in the metrics page.
+pub type Page = Arc<dyn Fn(&mut dyn Write, &Shared, &Scrape) -> io::Result<()> + Send + Sync>;
+
+/// By path.
+pub type Pages = Arc<BTreeMap<String, Page>>;
 
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
@@ -80,16 +88,18 @@ impl HttpApi {
         if ![Method::GET, Method::HEAD].contains(request.method()) {
             return reply::wrong_method("GET, HEAD");
         }
-        let pages = pages.clone();
-        let shared = self.envoy.limiter.shared.clone();
-        let scrape = self.scrape.clone();
-        let path = request.uri().path().to_owned();
-        match reply::run_blocking(move || pages(&path, &shared, &*scrape)).await {
-            Ok(page) => page.map_or_else(reply::no_such_route, |page| {
-                reply(StatusCode::OK, METRICS_TYPE, page)
-            }),
-            Err(status) => reply::refusal(&status),
+        match pages.get(request.uri().path()) {
+            Some(page) => self.stream(page.clone()).await,
+            None => reply::no_such_route(),
         }
+    }
+
+    async fn stream(&self, page: Page) -> Reply {
+        let scrape = self.scrape.clone();
+        let write = move |out: &mut dyn Write, shared: &Shared| page(out, shared, &scrape);
+        let shared = &self.envoy.limiter.shared;
+        let reply = listing::write(shared, &listing::SCRAPES, METRICS_TYPE, write).await;
+        reply.unwrap_or_else(|status| reply::refusal(&status))
     }
 
     /// The routes that charge no budget.
@@ -109,10 +119,6 @@ impl HttpApi {
         if path != "/metrics" {
             return reply(StatusCode::OK, "text/plain", "OK");
         }
-        let scrape = self.scrape.clone();
-        match reply::run_blocking(move || scrape()).await {
-            Ok(page) => reply(StatusCode::OK, METRICS_TYPE, page),
-            Err(status) => reply::refusal(&status),
-        }
+        self.stream(Arc::new(|page, _, scrape| scrape(page))).await
     }
 }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
+use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
 use hyper::body::{Body, Incoming};
 use prost::Name;
 use tonic::{Code, Status};
 
-use super::{bounded_body::BoundedBody, denial, json};
+use super::{bounded_body::BoundedBody, denial, json, listing::Streamed};
 use crate::{limiter::Limiter, proto};
 
-pub type Reply = Response<Full<Bytes>>;
+pub type Reply = Response<Either<Full<Bytes>, Box<Streamed>>>;
 
 pub async fn read<M: Name + Default>(
     request: Request<Incoming>,
@@ -90,7 +90,7 @@ pub fn problem(status: StatusCode, detail: &str) -> Reply {
 }
 
 pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Reply {
-    let mut reply = Response::new(Full::new(body.into()));
+    let mut reply = Response::new(Either::Left(Full::new(body.into())));
     *reply.status_mut() = status;
     reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
     reply

@@ -8,7 +8,10 @@ use super::{
     descriptors::{CallArguments, DescriptorArg},
     output::{escape_controls, print, table},
 };
-use crate::{api::json, proto::v1};
+use crate::{
+    api::{json, sort_overrides},
+    proto::v1,
+};
 
 #[derive(clap::Args)]
 pub struct ResetFlags {
@@ -89,9 +92,14 @@ pub fn manage_override(OverrideFlags { command, admin }: OverrideFlags) -> Resul
             })
         }
         OverrideCommand::List => {
-            call_and_print(&admin, "GET", PATH, Vec::new(), |all: v1::OverrideList| {
-                Ok(overrides_table(all.overrides))
-            })
+            let reply = admin.client.call(&admin.admin_addr, "GET", PATH, Vec::new())?;
+            let mut overrides = read_overrides(&reply)?;
+            sort_overrides(&mut overrides);
+            if admin.client.json {
+                print(json::encode(&v1::OverrideList { overrides })?)
+            } else {
+                print(overrides_table(overrides))
+            }
         }
         OverrideCommand::Remove { domain, descriptor, name, id } => {
             let message =
@@ -119,6 +127,17 @@ fn call_and_print<M: Name + Default>(
 ) -> Result<()> {
     let reply = admin.client.call(&admin.admin_addr, method, path, request)?;
     if admin.client.json { print(reply) } else { print(describe(json::decode(&reply)?)?) }
+}
+
+/// One at a time, since the whole list may be past the bounds on a message.
+fn read_overrides(reply: &[u8]) -> Result<Vec<v1::Override>> {
+    #[derive(serde::Deserialize)]
+    struct List<'a> {
+        #[serde(borrow)]
+        overrides: Vec<&'a serde_json::value::RawValue>,
+    }
+    let list: List = serde_json::from_slice(reply)?;
+    list.overrides.iter().map(|one| Ok(json::decode(one.get().as_bytes())?)).collect()
 }
 
 fn overrides_table(overrides: Vec<v1::Override>) -> String {

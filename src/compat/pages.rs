@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    fmt::Write,
+    fmt::Write as _,
+    io::{self, Write},
     sync::{Arc, atomic::Ordering::Relaxed},
 };
 
@@ -12,27 +13,33 @@ use metrics_exporter_prometheus::formatting::{sanitize_label_key, sanitize_metri
 use super::{
     Environment,
     mapper::{Mapper, Series},
-    stats::{Stats, key_of},
+    stats::{Counter, Exposed, Stats, key_of},
 };
-use crate::{api::envoy, limiter::Shared, server::PageListener, telemetry::label};
+use crate::{
+    api::{Page, envoy},
+    limiter::Shared,
+    server::PageListener,
+    telemetry::label,
+};
 
 pub fn debug(env: &Environment, stats: Arc<Stats>) -> Result<PageListener> {
-    let render = move |path: &str, shared: &Shared, _: &dyn Fn() -> String| match path {
-        "/" => Some("/rlconfig: the policy in force\n/stats: the statistics\n".to_owned()),
-        "/rlconfig" => Some(describe_policy(shared)),
-        "/stats" => {
-            let mut page = String::new();
-            stats.each(|counter, count| page += &format!("{}: {count}\n", counter.name));
-            Some(page)
+    let index: Page = Arc::new(|page, _, _| {
+        page.write_all(b"/rlconfig: the policy in force\n/stats: the statistics\n")
+    });
+    let policy: Page = Arc::new(|page, shared, _| write_policy(page, shared));
+    let statistics: Page = Arc::new(move |page, _, _| {
+        for counter in stats.counted().iter() {
+            writeln!(page, "{}: {}", counter.name, counter.count.load(Relaxed))?;
         }
-        _ => None,
-    };
+        Ok(())
+    });
+    let pages = [("/", index), ("/rlconfig", policy), ("/stats", statistics)];
+    let pages = Arc::new(pages.map(|(path, page)| (path.to_owned(), page)).into());
     let address = env.address("DEBUG_", "0.0.0.0", 6070)?;
-    Ok(PageListener { setting: "DEBUG_PORT", address, pages: Arc::new(render) })
+    Ok(PageListener { setting: "DEBUG_PORT", address, pages })
 }
 
-fn describe_policy(shared: &Shared) -> String {
-    let mut page = String::new();
+fn write_policy(page: &mut dyn Write, shared: &Shared) -> io::Result<()> {
     for rule in &shared.rules().policy.rules {
         let limits = rule.limits.iter().map(|limit| (envoy::current_limit(limit), limit.shadow));
         for (limit, shadow) in limits.chain(rule.limits.is_empty().then(Default::default)) {
@@ -44,45 +51,64 @@ fn describe_policy(shared: &Shared) -> String {
                 .map(|times| format!(" unit_multiplier={times}"))
                 .unwrap_or_default();
             let modes = format!("shadow_mode: {shadow}, quota_mode: {}", rule.quota_mode);
-            page += &format!("{key}: unit={unit}{times} requests_per_unit={count}, {modes}\n");
+            writeln!(page, "{key}: unit={unit}{times} requests_per_unit={count}, {modes}")?;
         }
     }
-    page
+    Ok(())
 }
 
 /// Penstock's own metrics follow the Go service's.
 pub fn prometheus(env: &Environment, stats: Arc<Stats>, mapper: Mapper) -> PageListener {
     let address = env.text("PROMETHEUS_ADDR", ":9090");
     let metrics_path = env.text("PROMETHEUS_PATH", "/metrics");
-    let render = move |path: &str, _: &Shared, native: &dyn Fn() -> String| {
-        (path == metrics_path)
-            .then(|| counters(&stats, &mapper) + &response_times(&stats, &mapper) + &native())
-    };
-    PageListener { setting: "PROMETHEUS_ADDR", address, pages: Arc::new(render) }
+    let page: Page = Arc::new(move |page, _, native| {
+        write_counters(page, &stats, &mapper)?;
+        page.write_all(response_times(&stats, &mapper).as_bytes())?;
+        native(page)
+    });
+    let pages = Arc::new(BTreeMap::from([(metrics_path, page)]));
+    PageListener { setting: "PROMETHEUS_ADDR", address, pages }
 }
 
 fn labels_of(series: &Series) -> Vec<String> {
     series.labels.iter().map(|(key, value)| label(&sanitize_label_key(key), value)).collect()
 }
 
+/// None if the mapping drops it.
+fn exposed<'c>(counter: &'c Counter, mapper: &Mapper) -> Option<&'c Exposed> {
+    let expose = || {
+        let series = mapper.map(&counter.name, false)?;
+        let name = sanitize_metric_name(&series.name);
+        let labels = labels_of(&series).join(",");
+        // Always with braces, so that the series of one metric sort together.
+        let text = format!("{name}{{{labels}}}").as_str().into();
+        Some(Box::new(Exposed { text, scale: series.scale }))
+    };
+    counter.series.get_or_init(expose).as_deref()
+}
+
 /// Statistics that map to the same series are summed.
-fn counters(stats: &Stats, mapper: &Mapper) -> String {
-    let mut families = BTreeMap::<String, BTreeMap<String, f64>>::new();
-    stats.each(|counter, count| {
-        if let Some(series) = counter.series.get_or_init(|| mapper.map(&counter.name, false)) {
-            let family = families.entry(sanitize_metric_name(&series.name)).or_default();
-            *family.entry(labels_of(series).join(",")).or_default() += count as f64 * series.scale;
+fn write_counters(page: &mut dyn Write, stats: &Stats, mapper: &Mapper) -> io::Result<()> {
+    let text_of = |counter| exposed(counter, mapper).map_or("", |exposed| &exposed.text);
+    let value_of = |counter: &&Counter| {
+        let scale = exposed(counter, mapper).map_or(0.0, |exposed| exposed.scale);
+        counter.count.load(Relaxed) as f64 * scale
+    };
+    let counted = stats.counted();
+    let mut counters: Vec<_> =
+        counted.iter().filter(|counter| exposed(counter, mapper).is_some()).collect();
+    counters.sort_unstable_by_key(|counter| text_of(counter));
+    let mut metric = None;
+    for same in counters.chunk_by(|a, b| text_of(a) == text_of(b)) {
+        let text = text_of(same[0]);
+        let name = text.split('{').next().unwrap_or_default();
+        if metric.replace(name) != Some(name) {
+            writeln!(page, "# TYPE {name} counter")?;
         }
-    });
-    let mut page = String::new();
-    for (name, family) in families {
-        writeln!(page, "# TYPE {name} counter").ok();
-        for (labels, sum) in family {
-            let labels = if labels.is_empty() { labels } else { format!("{{{labels}}}") };
-            writeln!(page, "{name}{labels} {sum}").ok();
-        }
+        let sum: f64 = same.iter().map(value_of).sum();
+        writeln!(page, "{} {sum}", text.strip_suffix("{}").unwrap_or(text))?;
     }
-    page
+    Ok(())
 }
 
 fn response_times(stats: &Stats, mapper: &Mapper) -> String {

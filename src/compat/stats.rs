@@ -1,7 +1,6 @@
 //! The Go service's statistics: its names, and its arithmetic.
 
 use std::{
-    collections::BTreeMap,
     sync::{
         Arc, LazyLock, OnceLock,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -14,7 +13,6 @@ use parking_lot::RwLock;
 use regex::Regex;
 use tonic::{Code, Status};
 
-use super::mapper::Series;
 use crate::{
     limiter::{Applied, Decision, Descriptor, Request, RuleCounters, Rules},
     policy::{Entry, PolicySet, Rule},
@@ -70,12 +68,23 @@ pub struct Counter {
     pub name: String,
     pub count: AtomicU64,
     /// What the Prometheus mapping makes of it, worked out once.
-    pub series: OnceLock<Option<Series>>,
+    pub series: OnceLock<Option<Box<Exposed>>>,
+}
+
+/// A counter's series, as the Prometheus page writes it.
+pub struct Exposed {
+    /// The name, and then any labels in braces.
+    pub text: Box<str>,
+    pub scale: f64,
 }
 
 impl Counter {
     fn new(name: String) -> Self {
         Self { name, count: AtomicU64::new(0), series: OnceLock::new() }
+    }
+
+    fn has_counted(&self) -> bool {
+        self.count.load(Relaxed) > 0
     }
 
     fn add(&self, amount: u64) {
@@ -85,6 +94,20 @@ impl Counter {
 
 /// Counters whose names differ only in their endings: [`OF_RULES`] or [`OF_DOMAINS`].
 type Family = Arc<[Counter]>;
+
+/// The counters that have counted. It holds no lock, so a slow reader keeps no call waiting.
+pub struct Counted<'s> {
+    families: Vec<Family>,
+    service: &'s ServiceCounters,
+}
+
+impl Counted<'_> {
+    /// In order of name.
+    pub fn iter(&self) -> impl Iterator<Item = &Counter> {
+        let of_families = self.families.iter().flat_map(|family| family.iter());
+        of_families.chain(self.service.all()).filter(|counter| counter.has_counted())
+    }
+}
 
 pub struct PolicyCounters {
     stats: Arc<Stats>,
@@ -154,9 +177,8 @@ impl Stats {
         let keys: Vec<_> = policy.rules.iter().map(|rule| sanitize(&key_of(rule, None))).collect();
         let mut families = self.families.write();
         // Forgets the counters that no policy in use holds, unless they have counted something.
-        families.retain(|_, all| {
-            Arc::strong_count(all) > 1 || all.iter().any(|counter| counter.count.load(Relaxed) > 0)
-        });
+        families
+            .retain(|_, all| Arc::strong_count(all) > 1 || all.iter().any(Counter::has_counted));
         let by_rule = keys.into_iter().map(|key| self.get_or_create(&mut families, key, OF_RULES));
         PolicyCounters { stats: self.clone(), by_rule: by_rule.collect() }
     }
@@ -165,17 +187,24 @@ impl Stats {
         self.service.policy_refused.add(1);
     }
 
-    /// The counters that have counted, in order of name.
+    /// Shows each of [`Self::counted`] with its count.
     pub fn each(&self, mut show: impl FnMut(&Counter, u64)) {
-        let families: BTreeMap<_, _> =
-            self.families.read().iter().map(|(key, all)| (key.clone(), all.clone())).collect();
-        for counter in families.values().flat_map(|family| family.iter()).chain(self.service.all())
-        {
-            let count = counter.count.load(Relaxed);
-            if count > 0 {
-                show(counter, count);
-            }
-        }
+        self.counted().iter().for_each(|counter| show(counter, counter.count.load(Relaxed)));
+    }
+
+    pub fn counted(&self) -> Counted<'_> {
+        let has_counted = |family: &&Family| family.iter().any(Counter::has_counted);
+        let mut families: Vec<_> =
+            self.families.read().values().filter(has_counted).cloned().collect();
+        families.sort_unstable_by(|a, b| self.stem_of(a).cmp(self.stem_of(b)));
+        Counted { families, service: &self.service }
+    }
+
+    /// What the names of a family's counters start with.
+    fn stem_of<'f>(&self, family: &'f Family) -> &'f [u8] {
+        let name = family[0].name.as_bytes();
+        let untagged = &name[..name.len() - self.tags.len()];
+        &untagged[..memchr::memrchr(b'.', untagged).unwrap_or(0)]
     }
 
     pub fn count(

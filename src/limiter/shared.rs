@@ -1,6 +1,6 @@
 //! What every thread's limiter has in common.
 
-use std::sync::Arc;
+use std::{io, sync::Arc};
 
 use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
@@ -150,21 +150,21 @@ impl Shared {
         stores.iter().zip(needs).for_each(|(store, needs)| store.backend.expect(needs));
     }
 
-    /// The metrics page. `more` may record further series.
-    pub fn render_metrics(&self, more: impl FnOnce()) -> String {
+    /// Writes the metrics page. `more` may record further series.
+    pub fn write_metrics(&self, page: &mut dyn io::Write, more: impl FnOnce()) -> io::Result<()> {
         let (rules, memory) = (self.rules(), &self.catalog.memory);
-        rules.stats.render(&rules.policy)
-            + &self.metrics.render(|| {
-                for store in &self.catalog.stores {
-                    store.metrics.record_gauges(store.replicas());
-                }
-                gauge!("penstock_overrides").set(self.overrides.len() as f64);
-                gauge!("penstock_leased_units").set(self.chain.leased_units() as f64);
-                gauge!("penstock_held_calls").set(self.queueing.held() as f64);
-                gauge!("penstock_memory_keys")
-                    .set((memory.keys() + self.reservations.len()) as f64);
-                counter!("penstock_memory_evictions_total").absolute(memory.evicted());
-                more();
-            })
+        rules.stats.write(page, &rules.policy)?;
+        let of_process = self.metrics.render(|| {
+            for store in &self.catalog.stores {
+                store.metrics.record_gauges(store.replicas());
+            }
+            gauge!("penstock_overrides").set(self.overrides.len() as f64);
+            gauge!("penstock_leased_units").set(self.chain.leased_units() as f64);
+            gauge!("penstock_held_calls").set(self.queueing.held() as f64);
+            gauge!("penstock_memory_keys").set((memory.keys() + self.reservations.len()) as f64);
+            counter!("penstock_memory_evictions_total").absolute(memory.evicted());
+            more();
+        });
+        page.write_all(of_process.as_bytes())
     }
 }

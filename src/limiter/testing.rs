@@ -100,7 +100,9 @@ pub fn total(limiter: &Limiter, metric: &str) -> u64 {
 }
 
 pub fn metrics_page(limiter: &Limiter) -> String {
-    limiter.shared.render_metrics(|| ())
+    let mut page = Vec::new();
+    limiter.shared.write_metrics(&mut page, || ()).unwrap();
+    String::from_utf8(page).unwrap()
 }
 
 /// Descriptors are separated by spaces. Each is `k=v,k=v`, then perhaps `*COST` (negative to

@@ -8,8 +8,11 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use futures_util::TryFutureExt;
+use http_body::Frame;
+use http_body_util::BodyExt;
 use hyper::{
     server::conn::{http1, http2},
     service::service_fn,
@@ -22,10 +25,17 @@ use tokio::{
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
-use super::{connection_table::Activity, reload::Certificates, unvectored::Unvectored};
+use super::{
+    connection_table::{Activity, CallGuard},
+    reload::Certificates,
+    unvectored::Unvectored,
+    write_deadline::Backlog,
+};
 use crate::{
-    api::{AdminApi, AdminAuth, GrpcApi, HttpApi, Pages},
+    api::{AdminApi, AdminAuth, GrpcApi, HttpApi, Pages, Reply},
+    limiter::Shared,
     net::Stream,
+    telemetry::Shed,
 };
 
 const MAX_STREAMS: u32 = 1024;
@@ -35,6 +45,8 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// After `GOAWAY`, how long a caller has to notice before an idle connection is closed.
 const LINGER: Duration = Duration::from_secs(1);
+/// Left alone, the kernel would hold megabytes for each HTTP reader that stalls.
+const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub enum Protocol {
@@ -74,6 +86,7 @@ pub struct ConnectionHandler {
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub closing: CancellationToken,
+    pub shared: Arc<Shared>,
 }
 
 impl ConnectionHandler {
@@ -83,16 +96,30 @@ impl ConnectionHandler {
         protocol: Protocol,
         activity: &Arc<Activity>,
     ) -> Result<()> {
-        let stream: Box<dyn Stream> = match socket {
+        let backlog = Arc::<Backlog>::default();
+        let stream = match socket {
             Socket::Tcp(stream) => {
                 stream.set_nodelay(true)?;
-                Box::new(TcpStream::from_std(stream)?)
+                if !protocol.is_grpc() {
+                    socket2::SockRef::from(&stream).set_send_buffer_size(HTTP_SEND_BUFFER_BYTES)?;
+                }
+                backlog.watch(TcpStream::from_std(stream)?)
             }
-            Socket::Unix(stream) => Box::new(UnixStream::from_std(stream)?),
+            Socket::Unix(stream) => backlog.watch(UnixStream::from_std(stream)?),
         };
-        match protocol {
-            Protocol::Grpc => self.serve_grpc(stream, activity).await,
-            _ => self.serve_http(stream, protocol, activity).await,
+        let serving = async {
+            match protocol {
+                Protocol::Grpc => self.clone().serve_grpc(stream, activity, &backlog).await,
+                _ => self.serve_http(stream, protocol, activity).await,
+            }
+        };
+        tokio::select! {
+            biased;
+            served = serving => served,
+            () = backlog.stalled() => {
+                self.shared.metrics.shed(Shed::SlowReader);
+                bail!("the caller has stopped reading")
+            }
         }
     }
 
@@ -100,6 +127,7 @@ impl ConnectionHandler {
         self: Arc<Self>,
         mut stream: Box<dyn Stream>,
         activity: &Arc<Activity>,
+        backlog: &Arc<Backlog>,
     ) -> Result<()> {
         if let Some(tls) = &self.tls {
             let handshake = TlsAcceptor::from(tls.config.load_full()).accept(stream);
@@ -112,10 +140,12 @@ impl ConnectionHandler {
         let service = service_fn(|request| {
             let handler = self.clone();
             let in_flight = activity.begin_call();
+            let backlog = backlog.clone();
             self.grpc.call(request).map_ok(move |mut response| {
                 handler.grpc.finish_response(&mut response);
                 drop(in_flight);
-                response
+                let track = move |frame: Frame<Bytes>| frame.map_data(|data| backlog.track(data));
+                response.map(|body| body.map_frame(track))
             })
         });
         let connection = http2::Builder::new(TokioExecutor::new())
@@ -137,13 +167,14 @@ impl ConnectionHandler {
         activity: &Arc<Activity>,
     ) -> Result<()> {
         let service = service_fn(|request| async {
-            let _in_flight = activity.begin_call();
-            Ok::<_, Infallible>(match &protocol {
+            let in_flight = activity.begin_call();
+            let reply = match &protocol {
                 Protocol::Metrics => self.http.serve_probe_or_metrics(request).await,
                 Protocol::Admin(auth) => self.admin.call(auth, request).await,
                 Protocol::Pages(pages) => self.http.serve_page(pages, request).await,
                 _ => self.http.call(request).await,
-            })
+            };
+            Ok::<_, Infallible>(keep_in_flight(reply, in_flight))
         });
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
@@ -182,4 +213,13 @@ impl ConnectionHandler {
             }
         }
     }
+}
+
+/// Has the body hold the guard, so that a drain waits for a listing to be written.
+fn keep_in_flight(reply: Reply, in_flight: CallGuard) -> http::Response<tonic::body::Body> {
+    let hold = move |error| {
+        let _ = &in_flight;
+        error
+    };
+    reply.map(|body| tonic::body::Body::new(body.map_err(hold)))
 }

@@ -137,6 +137,7 @@ async fn work(
         tls,
         lifetime,
         closing: closing.clone(),
+        shared: limiter.shared.clone(),
     });
     tokio::spawn(allocator::release_own_pages());
     ready.send(()).ok();

@@ -36,11 +36,20 @@ pub enum Shed {
     HeldCall,
     LargeMessage,
     SlowMessage,
+    SlowReader,
+    Listing,
 }
 
 impl Shed {
-    const CAUSES: [&str; 5] =
-        ["refused_connection", "evicted_connection", "held_call", "large_message", "slow_message"];
+    const CAUSES: [&str; 7] = [
+        "refused_connection",
+        "evicted_connection",
+        "held_call",
+        "large_message",
+        "slow_message",
+        "slow_reader",
+        "listing",
+    ];
 }
 
 impl Metrics {

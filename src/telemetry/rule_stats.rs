@@ -1,20 +1,21 @@
 //! Counts for each rule and domain, found by index on the request path and named only when scraped.
 
 use std::{
-    fmt::{Display, Write},
+    fmt::Display,
+    io::{self, Write},
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
 };
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 use parking_lot::RwLock;
 
 use super::{LogCap, shown};
 use crate::{
-    policy::{Domain, Entry, Limit, PolicySet, Rule},
+    policy::{Domain, Entry, PolicySet, Rule},
     time::SECOND,
 };
 
@@ -88,14 +89,18 @@ impl Counts {
     }
 
     fn is_idle(&self) -> bool {
+        self.totals().decisions.total() == 0
+    }
+
+    fn totals(&self) -> Totals {
         let mut totals = Totals::default();
         totals.add(self);
-        totals.decisions.total() == 0
+        totals
     }
 }
 
 /// The sum of some [`Counts`].
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Totals {
     decisions: Decisions,
     cost: u64,
@@ -138,22 +143,28 @@ pub struct PolicyStats {
     unknown_domain: Arc<DomainStats>,
     /// How many `details` all rules have together.
     details: AtomicUsize,
+    /// The ids of the rules that have the same label as an earlier one.
+    repeated_labels: Vec<usize>,
 }
 
 impl PolicyStats {
     /// Rules and domains that were in the `earlier` policy keep their counts.
     pub fn new(policy: &PolicySet, earlier: Option<(&PolicySet, &Self)>) -> Self {
-        let name = |rule: &Rule| (rule.domain.clone(), rule.label.clone());
         let counted =
             earlier.iter().flat_map(|(policy, stats)| policy.rules.iter().zip(&stats.rules));
-        let mut counted: HashMap<_, _> = counted.map(|(rule, stats)| (name(rule), stats)).collect();
-        let rules = policy.rules.iter().map(|rule| counted.remove(&name(rule)).cloned());
+        let mut counted: HashMap<_, _> =
+            counted.map(|(rule, stats)| (name_of(rule), stats)).collect();
+        let rules = policy.rules.iter().map(|rule| counted.remove(&name_of(rule)).cloned());
         let rules: Vec<_> = rules.map(Option::unwrap_or_default).collect();
         let of_domain = |domain: &Domain| {
             let (policy, stats) = earlier?;
             Some(stats.domains[policy.domain(domain.name.as_bytes())?.id].clone())
         };
+        let mut labels = HashSet::default();
+        let repeated =
+            policy.rules.iter().filter(|rule| !labels.insert((&rule.domain, &rule.label)));
         Self {
+            repeated_labels: repeated.map(|rule| rule.id).collect(),
             details: rules.iter().map(|stats| stats.details.read().len()).sum::<usize>().into(),
             domains: policy
                 .domains()
@@ -221,43 +232,73 @@ impl PolicyStats {
         totals.decisions
     }
 
-    /// Every series, as Prometheus reads them. They are written straight out: in a registry, those
-    /// of 100,000 rules would take ten times the memory of the page.
-    pub fn render(&self, policy: &PolicySet) -> String {
-        let mut limits = Vec::new();
-        // Summed, since two rules or values can come to the same label.
-        let mut by_labels = IndexMap::<String, Totals>::new();
-        let mut add = |domain: &str, rule: &str, counts: &Counts| {
-            by_labels.entry(rule_labels(domain, rule)).or_default().add(counts)
-        };
-        for (rule, stats) in policy.rules.iter().zip(&self.rules) {
-            let details = stats.details.read();
-            if policy.rules.len() <= MAX_IDLE_RULES
-                || !stats.counts.is_idle()
-                || !details.is_empty()
-            {
-                add(&rule.domain, &rule.label, &stats.counts);
-                details.iter().for_each(|(label, counts)| add(&rule.domain, label, counts));
-                limits.extend(rule.limits.iter().map(|limit| (rule, limit)));
-            }
-        }
+    /// Every series, as Prometheus reads them. Those of the rules are written straight from their
+    /// counters, so a large policy takes no more memory than a small one.
+    pub fn write(&self, out: &mut dyn Write, policy: &PolicySet) -> io::Result<()> {
         let names = policy.domains().iter().map(|domain| &*domain.name);
         let domains: Vec<_> =
             names.zip(&self.domains).chain([("", &self.unknown_domain)]).collect();
-        for (name, stats) in domains.iter().filter(|(_, stats)| !stats.overrides.counts.is_idle()) {
-            add(name, OVERRIDE_LABEL, &stats.overrides.counts);
-        }
+        let summed = self.sum_shared_labels(policy, &domains);
+        let unshared = self.shown(policy).filter(|rule| !summed.contains_key(&name_of(rule)));
+        let of_rules = unshared.map(|rule| {
+            (rule_labels(&rule.domain, &rule.label), self.rules[rule.id].counts.totals())
+        });
+        let of_sums =
+            summed.iter().map(|((domain, rule), totals)| (rule_labels(domain, rule), *totals));
 
-        let mut page = Page::default();
-        page.add_totals(&by_labels);
-        page.add_limits(&limits);
-        page.add_domains(&domains);
-        page.0
+        let mut page = Page(out);
+        page.add_totals(of_rules.chain(of_sums))?;
+        page.add_limits(self.shown(policy))?;
+        page.add_domains(&domains)
+    }
+
+    /// The rules that have series.
+    fn shown<'p>(&self, policy: &'p PolicySet) -> impl Iterator<Item = &'p Rule> + Clone {
+        policy.rules.iter().filter(|rule| {
+            let stats = &self.rules[rule.id];
+            policy.rules.len() <= MAX_IDLE_RULES
+                || !stats.counts.is_idle()
+                || !stats.details.read().is_empty()
+        })
+    }
+
+    /// Totals for the labels that more than one rule or value may come to.
+    fn sum_shared_labels(
+        &self,
+        policy: &PolicySet,
+        domains: &[(&str, &Arc<DomainStats>)],
+    ) -> IndexMap<SeriesName, Totals> {
+        let mut summed = IndexMap::<SeriesName, Totals>::new();
+        for rule in self.shown(policy) {
+            if self.repeated_labels.binary_search(&rule.id).is_ok() {
+                summed.entry(name_of(rule)).or_default();
+            }
+            for (label, counts) in self.rules[rule.id].details.read().iter() {
+                summed.entry((rule.domain.clone(), label.as_str().into())).or_default().add(counts);
+            }
+        }
+        for (name, stats) in domains.iter().filter(|(_, stats)| !stats.overrides.counts.is_idle()) {
+            let totals = summed.entry(((*name).into(), OVERRIDE_LABEL.into())).or_default();
+            totals.add(&stats.overrides.counts);
+        }
+        for rule in self.shown(policy) {
+            if let Some(totals) = summed.get_mut(&name_of(rule)) {
+                totals.add(&self.rules[rule.id].counts);
+            }
+        }
+        summed
     }
 
     fn of_domain(&self, domain: Option<&Domain>) -> &DomainStats {
         domain.map_or(&self.unknown_domain, |domain| &self.domains[domain.id])
     }
+}
+
+/// A domain and a rule's label.
+type SeriesName = (Arc<str>, Arc<str>);
+
+fn name_of(rule: &Rule) -> SeriesName {
+    (rule.domain.clone(), rule.label.clone())
 }
 
 /// The rule's label with the caller's values in it, if the rule asks for that.
@@ -284,55 +325,57 @@ pub fn label(name: &str, value: &str) -> String {
 }
 
 /// Text in Prometheus's exposition format.
-#[derive(Default)]
-struct Page(String);
+struct Page<'a>(&'a mut dyn Write);
 
-impl Page {
-    fn add_totals(&mut self, by_labels: &IndexMap<String, Totals>) {
-        let decisions = by_labels.iter().flat_map(|(labels, totals)| {
+impl Page<'_> {
+    fn add_totals(
+        &mut self,
+        by_labels: impl Iterator<Item = (String, Totals)> + Clone,
+    ) -> io::Result<()> {
+        let decisions = by_labels.clone().flat_map(|(labels, totals)| {
             totals
                 .decisions
                 .labelled()
                 .map(|(result, count)| (format!("{labels},result=\"{result}\""), count))
         });
-        self.add("penstock_decisions_total", "Descriptors decided.", decisions);
-        let costs = by_labels.iter().map(|(labels, totals)| (labels, totals.cost));
-        self.add("penstock_cost_total", "Cost charged.", costs);
-        let near = by_labels.iter().map(|(labels, totals)| (labels, totals.near_limit));
+        self.add("penstock_decisions_total", "Descriptors decided.", decisions)?;
+        let costs = by_labels.clone().map(|(labels, totals)| (labels, totals.cost));
+        self.add("penstock_cost_total", "Cost charged.", costs)?;
+        let near = by_labels.map(|(labels, totals)| (labels, totals.near_limit));
         self.add(
             "penstock_near_limit_total",
             "Descriptors allowed with under a fifth of a limit left.",
             near,
-        );
+        )
     }
 
-    fn add_limits(&mut self, limits: &[(&Rule, &Limit)]) {
-        let rates = || {
-            limits.iter().map(|(rule, limit)| {
+    fn add_limits<'p>(&mut self, rules: impl Iterator<Item = &'p Rule> + Clone) -> io::Result<()> {
+        let rates = rules.flat_map(|rule| {
+            rule.limits.iter().map(|limit| {
                 let name = label("name", &limit.public_name);
                 (format!("{},{name}", rule_labels(&rule.domain, &rule.label)), limit.rate)
             })
-        };
-        let amounts = rates().map(|(labels, rate)| (labels, rate.limit));
-        self.add("penstock_rule_limit", "A limit's cost per period.", amounts);
-        let periods = rates().map(|(labels, rate)| (labels, rate.period as f64 / SECOND as f64));
-        self.add("penstock_rule_period_seconds", "A limit's period.", periods);
+        });
+        let amounts = rates.clone().map(|(labels, rate)| (labels, rate.limit));
+        self.add("penstock_rule_limit", "A limit's cost per period.", amounts)?;
+        let periods = rates.map(|(labels, rate)| (labels, rate.period as f64 / SECOND as f64));
+        self.add("penstock_rule_period_seconds", "A limit's period.", periods)
     }
 
-    fn add_domains(&mut self, domains: &[(&str, &Arc<DomainStats>)]) {
+    fn add_domains(&mut self, domains: &[(&str, &Arc<DomainStats>)]) -> io::Result<()> {
         let by_domain = |count: fn(&DomainStats) -> &AtomicU64| {
             domains
                 .iter()
                 .map(move |(name, stats)| (label("domain", name), count(stats).load(Relaxed)))
         };
         let unmatched = by_domain(|stats| &stats.unmatched);
-        self.add("penstock_unmatched_total", "Descriptors that matched no rule.", unmatched);
+        self.add("penstock_unmatched_total", "Descriptors that matched no rule.", unmatched)?;
         let ignored = by_domain(|stats| &stats.ignored_overrides);
         self.add(
             "penstock_ignored_overrides_total",
             "Callers' overrides with no valid domain or unit.",
             ignored,
-        );
+        )
     }
 
     /// One metric, with a line for each pair of labels and value.
@@ -340,12 +383,10 @@ impl Page {
         &mut self,
         name: &str,
         help: &str,
-        series: impl Iterator<Item = (impl Display, impl Display)>,
-    ) {
+        mut series: impl Iterator<Item = (impl Display, impl Display)>,
+    ) -> io::Result<()> {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}").ok();
-        for (labels, value) in series {
-            writeln!(self.0, "{name}{{{labels}}} {value}").ok();
-        }
+        writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
+        series.try_for_each(|(labels, value)| writeln!(self.0, "{name}{{{labels}}} {value}"))
     }
 }

@@ -1,18 +1,21 @@
 //! `/v1/overrides`
 
 use std::{
-    collections::BTreeMap,
+    collections::BTreeSet,
+    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
 use prost::Message;
 use tonic::Status;
 
-use super::rule_for;
+use super::{JSON_TYPE, rule_for};
 use crate::{
     algorithm::MAX_LIMIT,
     api::{
         direct::read_entries,
+        json,
+        listing::{self, OVERRIDE_LISTINGS, Sender},
         reply::{self, Reply},
         request::unavailable,
     },
@@ -25,6 +28,8 @@ use crate::{
 };
 
 const MAX_DESCRIPTION_BYTES: usize = 4096;
+/// A listing is sorted and sent in batches of about this many, so a short one is sorted as a whole.
+const BATCH: usize = 1_000;
 
 /// The one limit of one descriptor that a message names.
 struct Target<'p> {
@@ -132,31 +137,67 @@ pub async fn remove(limiter: &Limiter, message: v1::Override) -> Result<Reply, S
     reply::message(&v1::RemoveOverrideResponse { removed })
 }
 
-pub async fn list(limiter: &Limiter) -> Result<Reply, Status> {
-    let mut stored = BTreeMap::new();
-    let now = limiter.overrides.now();
-    let mut cursor = Some(0);
-    while let Some(at) = cursor {
-        let page = limiter.overrides.page(at).await.map_err(unavailable)?;
-        let live = page.overrides.into_iter().filter(|one| now < one.allowance.expires);
-        stored.extend(live.map(|one| (one.key, one)));
-        cursor = page.next;
-    }
-    reply::run_blocking(move || {
-        let read = |StoredOverride { key, allowance, description }| {
-            with_allowance(
-                v1::Override::decode(&description[..]).unwrap_or_default(),
-                key,
-                allowance,
-            )
-        };
-        let mut overrides: Vec<_> = stored.into_values().map(read).collect();
-        overrides.sort_by_cached_key(|listed| {
-            (listed.domain.clone(), shown_entries(&read_entries(listed.entries.clone()), false))
+/// A `v1::OverrideList`.
+pub async fn list(limiter: &Arc<Limiter>) -> Result<Reply, Status> {
+    let own = limiter.clone();
+    let start = |sender: Sender| {
+        tokio::spawn(async move {
+            let last = send_batches(&own, &sender).await;
+            sender.finish(last).await;
         });
-        reply::message(&v1::OverrideList { overrides })
-    })
-    .await?
+    };
+    listing::stream(&limiter.shared, &OVERRIDE_LISTINGS, JSON_TYPE, start).await
+}
+
+/// Gives the end of the list, which it has not sent.
+async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Status> {
+    let now = limiter.overrides.now();
+    // A scan may repeat a key. Unlike a hash table, a tree does not double as it grows.
+    let mut seen = BTreeSet::new();
+    let mut batch = Vec::new();
+    let mut text = br#"{"overrides":["#.to_vec();
+    let mut cursor = 0;
+    loop {
+        let page = limiter.overrides.page(cursor).await.map_err(unavailable)?;
+        let live = page.overrides.into_iter().filter(|one| now < one.allowance.expires);
+        batch.extend(live.filter(|one| seen.insert(one.key)));
+        if batch.len() > BATCH || page.next.is_none() {
+            let is_first = batch.len() == seen.len();
+            let batch = std::mem::take(&mut batch);
+            text.extend(reply::run_blocking(move || encode_batch(batch, is_first)).await??);
+            if page.next.is_some() {
+                sender.send(std::mem::take(&mut text)).await?;
+            }
+        }
+        match page.next {
+            Some(next) => cursor = next,
+            None => return Ok([&text[..], b"]}\n"].concat()),
+        }
+    }
+}
+
+fn encode_batch(batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, Status> {
+    let read = |StoredOverride { key, allowance, description }| {
+        with_allowance(v1::Override::decode(&description[..]).unwrap_or_default(), key, allowance)
+    };
+    let mut overrides: Vec<_> = batch.into_iter().map(read).collect();
+    sort_overrides(&mut overrides);
+    let mut text = Vec::new();
+    for listed in &overrides {
+        if !(is_first && text.is_empty()) {
+            text.push(b',');
+        }
+        text.extend(json::encode(listed)?.trim_ascii_end());
+    }
+    Ok(text)
+}
+
+/// By domain and descriptor.
+pub fn sort_overrides(overrides: &mut [v1::Override]) {
+    overrides.sort_by_cached_key(|listed| {
+        let descriptor = shown_entries(&read_entries(listed.entries.clone()), false);
+        (listed.domain.clone(), descriptor, listed.id.clone())
+    });
 }
 
 fn with_allowance(description: v1::Override, key: u128, allowance: Allowance) -> v1::Override {

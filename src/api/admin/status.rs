@@ -1,5 +1,10 @@
 //! The status page, and the routes that feed it.
 
+use std::{
+    cmp::Reverse,
+    io::{self, Write},
+};
+
 use http::{HeaderValue, StatusCode, header};
 use serde_json::{Value as Json, json};
 
@@ -31,35 +36,40 @@ pub fn asset(path: &str) -> Option<Reply> {
 }
 
 /// With more rules than `most`, the busiest of them.
-pub fn rules(shared: &Shared, most: usize) -> Json {
+pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Result<()> {
     let rules = shared.rules();
-    let mut counted: Vec<_> =
-        rules.policy.rules.iter().map(|rule| (rule, rules.stats.decisions(rule))).collect();
-    if counted.len() > most {
-        counted.sort_by_key(|(_, decisions)| std::cmp::Reverse(decisions.total()));
-        counted.truncate(most);
+    let policy = json!({
+        "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
+        "reloadError": *shared.reload_error.lock(),
+        "rules": rules.policy.rules.len(),
+    });
+    write!(out, r#"{{"policy":{policy},"rules":["#)?;
+    let all = &rules.policy.rules;
+    let busiest = (all.len() > most).then(|| {
+        let mut ranked: Vec<_> = all.iter().collect();
+        ranked.sort_by_cached_key(|rule| Reverse(rules.stats.decisions(rule).total()));
+        ranked[..most].to_vec()
+    });
+    for place in 0..all.len().min(most) {
+        let rule = busiest.as_ref().map_or(&all[place], |busiest| busiest[place]);
+        let comma = if place == 0 { "" } else { "," };
+        write!(out, "{comma}{}", describe_rule(rule, rules.stats.decisions(rule)))?;
     }
-    let describe = |(rule, decisions): (&Rule, Decisions)| {
-        let Decisions { allowed, denied, shadow_denied, degraded } = decisions;
-        let limits = rule.limits.iter().map(|limit| {
-            json!({ "name": &*limit.public_name, "algorithm": limit.rate.algorithm.name(), "words": limit.in_words() })
-        });
-        json!({
-            "domain": &*rule.domain, "rule": &*rule.label, "limits": limits.collect::<Json>(),
-            "at": rule.path.last().map(|step| step.origin.to_string()),
-            "allowed": allowed, "denied": denied, "shadowDenied": shadow_denied, "degraded": degraded,
-        })
-    };
+    let store = describe_store(shared.catalog.get(StoreId::DEFAULT));
+    let stores: Json = shared.catalog.stores.iter().map(describe_store).collect();
+    let version = json!(env!("CARGO_PKG_VERSION"));
+    writeln!(out, r#"],"store":{store},"stores":{stores},"version":{version}}}"#)
+}
+
+fn describe_rule(rule: &Rule, decisions: Decisions) -> Json {
+    let Decisions { allowed, denied, shadow_denied, degraded } = decisions;
+    let limits = rule.limits.iter().map(|limit| {
+        json!({ "name": &*limit.public_name, "algorithm": limit.rate.algorithm.name(), "words": limit.in_words() })
+    });
     json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "store": describe_store(shared.catalog.get(StoreId::DEFAULT)),
-        "stores": shared.catalog.stores.iter().map(describe_store).collect::<Json>(),
-        "policy": {
-            "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
-            "reloadError": *shared.reload_error.lock(),
-            "rules": rules.policy.rules.len(),
-        },
-        "rules": counted.into_iter().map(describe).collect::<Json>(),
+        "domain": &*rule.domain, "rule": &*rule.label, "limits": limits.collect::<Json>(),
+        "at": rule.path.last().map(|step| step.origin.to_string()),
+        "allowed": allowed, "denied": denied, "shadowDenied": shadow_denied, "degraded": degraded,
     })
 }
 
