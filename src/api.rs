@@ -10,6 +10,7 @@ mod grpc;
 mod headers;
 mod http;
 pub mod json;
+mod listing;
 mod readiness;
 mod reply;
 mod request;
@@ -18,10 +19,11 @@ mod request;
 mod tests;
 
 pub use self::{
-    admin::{AdminApi, AdminAuth},
+    admin::{AdminApi, AdminAuth, sort_overrides},
     direct::{read_entries, read_request},
     envoy::{DecidedCall, ResponseHook},
     grpc::GrpcApi,
-    http::{HttpApi, Pages, Scrape},
+    http::{HttpApi, Page, Pages, Scrape},
     readiness::{HealthRules, Readiness},
+    reply::Reply,
 };

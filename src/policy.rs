@@ -3,6 +3,7 @@
 mod budget;
 mod calendar;
 mod compile;
+mod hash;
 mod limit;
 mod lint;
 mod literals;
@@ -65,6 +66,8 @@ pub struct PolicySet {
     /// The stores that limits name, the default aside.
     pub stores: Vec<StoreName>,
     pub warnings: Vec<Problem>,
+    /// The same for policies that do the same, however they were written. Empty if none was compiled.
+    pub hash: String,
     /// The keys of the rules with `redact`, as [`normalize_key`] gives them.
     secret_keys: HashSet<Vec<u8>>,
 }

@@ -155,6 +155,9 @@ impl Shared {
         let (rules, memory) = (self.rules(), &self.catalog.memory);
         rules.stats.write(page, &rules.policy)?;
         let of_process = self.metrics.render(|| {
+            if rules.loaded_at.is_some() {
+                gauge!("penstock_policy_info", "hash" => rules.policy.hash.clone()).set(1);
+            }
             for store in &self.catalog.stores {
                 store.metrics.record_gauges(store.replicas());
             }

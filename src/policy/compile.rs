@@ -50,6 +50,7 @@ pub fn compile(sources: &[Source], headers: HeaderFamilies) -> Result<PolicySet,
     set.warnings.extend(super::lint::lint(&set));
     set.warnings.sort_by_key(|warning| (warning.origin.file.clone(), warning.origin.line));
     set.warnings.dedup();
+    set.hash = super::hash::hash(&set);
     Ok(set)
 }
 

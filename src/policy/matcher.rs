@@ -218,6 +218,11 @@ impl Level {
     }
 
     /// In file order.
+    pub fn branches(&self) -> &[Branch] {
+        &self.branches
+    }
+
+    /// In file order.
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.branches.iter().map(|branch| &*branch.step)
     }

@@ -163,6 +163,7 @@ fn describe() {
         ("penstock_connections", "Callers' open connections."),
         ("penstock_held_calls", "Calls that have a place in a leaky bucket's queue."),
         ("penstock_config_last_reload_successful", "0 while the policy as given cannot be loaded."),
+        ("penstock_policy_info", "Always 1, with a hash of the policy in force."),
         ("penstock_build_info", "Always 1."),
     ] {
         describe_gauge!(name, help);

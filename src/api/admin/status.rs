@@ -40,6 +40,7 @@ pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Res
     let rules = shared.rules();
     let policy = json!({
         "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
+        "hash": rules.loaded_at.map(|_| &rules.policy.hash),
         "reloadError": *shared.reload_error.lock(),
         "rules": rules.policy.rules.len(),
     });

@@ -7,7 +7,7 @@
  * @typedef {object} Status
  * @property {string} version
  * @property {{ kind: string, up: boolean, replicas: number }} store
- * @property {{ ageSeconds: number | null, reloadError: string | null, rules: number }} policy
+ * @property {{ ageSeconds: number | null, hash: string | null, reloadError: string | null, rules: number }} policy
  * @property {Rule[]} rules
  */
 /** @typedef {{ domain: string, descriptor: string, calls: number, denied: number }} Caller */
@@ -86,7 +86,7 @@ function showHealth({ version, store, policy }) {
   const replicas = `${store.replicas} replica${store.replicas === 1 ? '' : 's'}`;
   const redis = store.up ? `Redis is up, ${replicas}` : 'Redis is down';
   badge('store', store.up, store.kind === 'memory' ? 'Budgets in memory' : redis);
-  const age = policy.ageSeconds === null ? 'No policy yet' : `Policy loaded ${span(policy.ageSeconds)} ago`;
+  const age = policy.ageSeconds === null ? 'No policy yet' : `Policy ${policy.hash} loaded ${span(policy.ageSeconds)} ago`;
   badge('policy', policy.ageSeconds !== null && !policy.reloadError, age);
   alarm(policy.reloadError && `The last reload failed: ${policy.reloadError}`);
 }

@@ -1,0 +1,181 @@
+//! A digest of what a policy does, whatever files or resources it came from.
+//!
+//! The structs are taken apart in full, so that a new field cannot be left out unnoticed.
+
+use std::fmt::Debug;
+
+use foldhash::HashMap;
+use serde_json::Value as Json;
+
+use super::{
+    Domain, Limit, Pattern, PolicySet, Rule, Step,
+    matcher::{Branch, Level},
+};
+
+/// Sixteen hex digits.
+pub fn hash(policy: &PolicySet) -> String {
+    let of_domain = |Domain { name, headers, root, id: _, origins: _ }: &Domain| {
+        digest((name, headers, of_level(policy, root)))
+    };
+    format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
+}
+
+/// `Debug` quotes text and brackets lists, so different parts never give the same bytes.
+fn digest(parts: impl Debug) -> u64 {
+    let hash = blake3::hash(format!("{parts:?}").as_bytes());
+    u64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index]))
+}
+
+fn unordered(digests: impl Iterator<Item = u64>) -> u64 {
+    digests.fold(0, u64::wrapping_add)
+}
+
+/// Order counts only among patterns that compete for a value: those of one key, and those whose
+/// key is itself a wildcard.
+fn of_level(policy: &PolicySet, level: &Level) -> u64 {
+    let mut patterns_by_key = HashMap::<&str, usize>::default();
+    let mut wildcard_keys = 0;
+    unordered(level.branches().iter().map(|Branch { step, rule, below }| {
+        let Step { key, pattern, share_threshold, value_to_metric, origin: _ } = &**step;
+        let place = if key.contains('*') {
+            wildcard_keys += 1;
+            Some((wildcard_keys, 0))
+        } else if matches!(pattern, Pattern::Wildcard(_) | Pattern::Regex(..)) {
+            let of_key = patterns_by_key.entry(key).or_default();
+            *of_key += 1;
+            Some((wildcard_keys, *of_key))
+        } else {
+            None
+        };
+        let kind = match pattern {
+            Pattern::Any | Pattern::Exact(_) | Pattern::Wildcard(_) => "value",
+            Pattern::Cidr(..) => "cidr",
+            Pattern::Regex(..) => "regex",
+        };
+        let rule = rule.map(|id| of_rule(policy, &policy.rules[id]));
+        let below = below.as_ref().map(|below| of_level(policy, below));
+        let text = step.pattern_text();
+        digest((key, kind, text, place, share_threshold, value_to_metric, rule, below))
+    }))
+}
+
+fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
+    let Rule {
+        limits,
+        replaces,
+        quota_mode,
+        detailed_metric,
+        redact,
+        headers,
+        metadata,
+        // These follow from the rule's place in the tree.
+        id: _,
+        domain: _,
+        label: _,
+        path: _,
+        labels_values: _,
+        shares_threshold: _,
+    } = rule;
+    let limits: Vec<_> = limits.iter().map(|limit| of_limit(policy, limit)).collect();
+    let replaces = unordered(replaces.iter().map(digest));
+    let metadata = metadata.as_ref().map(of_object);
+    digest((limits, replaces, quota_mode, detailed_metric, redact, headers, metadata))
+}
+
+fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
+    let Limit {
+        name,
+        rate,
+        hold,
+        lease,
+        charge,
+        cost,
+        shadow,
+        on_store_failure,
+        store,
+        scope,
+        // It is part of `scope`.
+        calendar: _,
+        // These follow from the limit's name and place.
+        public_name: _,
+        override_tag: _,
+    } = limit;
+    let store = store.map(|position| &policy.stores[position].name);
+    digest((name, rate, hold, lease, charge, cost, shadow, on_store_failure, store, scope))
+}
+
+fn of_object(object: &serde_json::Map<String, Json>) -> u64 {
+    unordered(object.iter().map(|(key, value)| digest((key, of_json(value)))))
+}
+
+fn of_json(value: &Json) -> u64 {
+    match value {
+        // xDS has only doubles, so its 1.0 is a file's 1.
+        Json::Number(number) => digest(number.as_f64()),
+        Json::Array(items) => digest(items.iter().map(of_json).collect::<Vec<_>>()),
+        Json::Object(object) => of_object(object),
+        Json::Null | Json::Bool(_) | Json::String(_) => digest(value.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::policy::{PolicySet, Source, testing::rules};
+
+    fn of_files(files: &[(&str, &str)]) -> String {
+        let source = |&(name, text): &(&str, &str)| Source { name: name.into(), text: text.into() };
+        PolicySet::compile(&files.iter().map(source).collect::<Vec<_>>()).unwrap().hash
+    }
+
+    #[test]
+    fn the_way_a_policy_is_written_down_makes_no_difference() {
+        let a = "domain: d\ndescriptors:\n- key: a\n  value: x*\n  metadata: { n: 1, m: [2] }\n  \
+                 rate_limit: { unit: minute, requests_per_unit: 5, store: one }\n";
+        let b = "domain: d\ndescriptors:\n- { key: b, regex: y+, rate_limit: \
+                 { unit: day, requests_per_unit: 1, store: two } }\n";
+        let other = "domain: e\n";
+        let usual = of_files(&[("a", a), ("b", b), ("e", other)]);
+        let from_windows = format!("\u{feff}# A comment\n{a}").replace('\n', "\r\n");
+        assert_eq!(usual, of_files(&[("1", other), ("2", b), ("3", &from_windows)]));
+        assert_eq!(usual, of_files(&[("all", &[b, other, a].join("---\n"))]));
+        let as_from_xds = r#"{"domain": "d", "descriptors": [{"key": "a", "value": "x*",
+            "rate_limit": {"requests_per_unit": 5, "unit": "MINUTE", "store": "one"},
+            "metadata": {"m": [2.0], "n": 1.0}}]}"#;
+        assert_eq!(usual, of_files(&[("resource 0", as_from_xds), ("b", b), ("e", other)]));
+        assert_ne!(usual, of_files(&[("a", a), ("b", b)]));
+    }
+
+    #[test]
+    fn whatever_changes_an_answer_changes_the_hash() {
+        let limits = [
+            "limit: 5, per: 1d",
+            "limit: 6, per: 1d",
+            "limit: 5, per: 2d",
+            "limit: 5, calendar: day",
+            "limit: 5, calendar: day, timezone: Asia/Tokyo",
+            "limit: 5, per: 1d, name: n",
+            "limit: 5, per: 1d, budget: n",
+            "limit: 5, per: 1d, store: n",
+            "limit: 5, per: 1d, cost: 2",
+            "limit: 5, per: 1d, shadow_mode: true",
+            "limit: 5, per: 1d, on_store_failure: closed",
+        ];
+        let limits = limits.map(|limit| {
+            format!("- {{ key: k, rate_limit: {{ algorithm: fixed_window, {limit} }} }}")
+        });
+        let trees = [
+            "- { key: k, value: 10.0.0.0/8 }",
+            "- { key: k, cidr: 10.0.0.0/8 }",
+            "- { key: k, regex: 10.0.0.0/8 }",
+            "- { key: k, value: 'a*' }\n- { key: k, value: '*b' }",
+            "- { key: k, value: '*b' }\n- { key: k, value: 'a*' }",
+            "- { key: 'k*' }\n- { key: k, value: 'a*' }",
+            "- { key: k, value: 'a*' }\n- { key: 'k*' }",
+            "- { key: k }\n- { key: j }",
+            "- { key: k, descriptors: [{ key: j }] }",
+        ];
+        let all = limits.iter().map(String::as_str).chain(trees);
+        let hashes: foldhash::HashSet<_> = all.map(|text| rules(text).hash).collect();
+        assert_eq!(hashes.len(), limits.len() + trees.len());
+    }
+}
