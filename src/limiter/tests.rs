@@ -340,3 +340,18 @@ async fn a_detailed_label_stays_text_and_honours_redact() {
     assert_eq!(rig.decisions(r#"k=a\"}\n\\"#, "allowed"), Some(1.0));
     assert!(!metrics_page(&rig.limiters[0]).contains("secret"));
 }
+
+#[tokio::test]
+async fn a_new_budget_on_a_full_redis_does_not_degrade_a_held_one_beside_it() {
+    let rig = one_limit("algorithm: sliding_log, limit: 5, per: 1h").await;
+    let limiter = &rig.limiters[1];
+    assert_eq!(outcome(limiter, &request("k=held")).await, "ok 4");
+    rig.server.run::<()>("CONFIG SET maxmemory 1");
+    let rules = limiter.shared.rules();
+    for left in [3, 2] {
+        let decision = limiter.decide(&rules, &request("k=held k=new")).await.unwrap();
+        let [held, new] = &decision.limits[..] else { panic!("two limits") };
+        assert!(decision.allowed && !held.degraded && new.degraded);
+        assert_eq!(held.reading.remaining, left);
+    }
+}

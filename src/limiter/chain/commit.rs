@@ -98,17 +98,19 @@ impl Transaction<'_> {
     /// out before it touches the budgets that others share. Those that gave no verdict go last.
     async fn charge(&mut self) -> bool {
         let seen = self.verdict.outcomes.clone();
-        let parts = self.parts(|index| self.is_conditional(index) && seen[index].reading.fits);
-        let is_sound = |part: &Part| part.iter().all(|&index| seen[index].degraded().is_none());
-        let (mut sound, failing): (Vec<_>, Vec<_>) = parts.into_iter().partition(is_sound);
+        let failure = |index: usize| seen[index].degraded().map(|degraded| degraded.failure);
+        let is_due = |index: usize| self.is_conditional(index) && seen[index].reading.fits;
+        let mut sound = self.parts(|index| is_due(index) && failure(index).is_none());
+        let failing = self.parts(|index| is_due(index) && failure(index).is_some());
         let calls_left = |&index: &usize| match self.call.items[index].terms() {
             terms if terms.shadow => u64::MAX,
             terms => seen[index].reading.remaining / terms.need.max(1),
         };
         sound.sort_by_cached_key(|part| part.iter().map(calls_left).min());
         let rest = sound.split_off(sound.len().min(1));
-        // Those have had their timeout already.
-        let failing_deadline = self.deadline.or(Some(time::now()));
+        // A store that has been silent for one timeout does not get a second.
+        let was_silent = (0..seen.len()).filter_map(failure).any(|failure| failure.in_doubt);
+        let failing_deadline = self.deadline.or_else(|| was_silent.then(time::now));
         let stages = [(sound, self.deadline), (rest, self.deadline), (failing, failing_deadline)];
         for (parts, deadline) in stages {
             self.ask(Phase::Charge, parts, deadline).await;
