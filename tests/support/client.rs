@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value as Json, json};
 use tonic::{Status, transport::Channel};
@@ -104,24 +105,39 @@ impl Grpc {
 
 /// Tells the server of a deadline, but waits on past it. A [`Channel`] would give up, and the test
 /// would then turn on the few milliseconds that the server leaves for the way back.
+#[derive(Clone)]
+pub struct PatientGrpc {
+    sender: SendRequest<tonic::body::Body>,
+    origin: http::Uri,
+}
+
+impl PatientGrpc {
+    pub async fn connect(address: &str) -> Self {
+        let stream = tokio::net::TcpStream::connect(address).await.unwrap();
+        stream.set_nodelay(true).unwrap();
+        let handshake = http2::handshake(TokioExecutor::new(), TokioIo::new(stream));
+        let (sender, connection) = in_time("it connects", handshake).await.unwrap();
+        tokio::spawn(connection);
+        Self { sender, origin: format!("http://{address}").parse().unwrap() }
+    }
+
+    pub async fn ask(&self, descriptors: &str, deadline: Duration) -> RateLimitResponse {
+        let Self { mut sender, origin } = self.clone();
+        let service = tower::service_fn(move |call| sender.send_request(call));
+        let mut call = tonic::Request::new(request(descriptors));
+        call.set_timeout(deadline);
+        let mut client = RateLimitServiceClient::with_origin(service, origin);
+        in_time("a call is answered", client.should_rate_limit(call)).await.unwrap().into_inner()
+    }
+}
+
+/// One call of a [`PatientGrpc`].
 pub async fn ask_with_deadline(
     address: &str,
     descriptors: &str,
     deadline: Duration,
 ) -> RateLimitResponse {
-    let asking = async {
-        let stream = TokioIo::new(tokio::net::TcpStream::connect(address).await.unwrap());
-        let handshake = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream);
-        let (mut sender, connection) = handshake.await.unwrap();
-        tokio::spawn(connection);
-        let service =
-            tower::service_fn(|call: http::Request<tonic::body::Body>| sender.send_request(call));
-        let origin = format!("http://{address}").parse().unwrap();
-        let mut call = tonic::Request::new(request(descriptors));
-        call.set_timeout(deadline);
-        RateLimitServiceClient::with_origin(service, origin).should_rate_limit(call).await
-    };
-    in_time("a call is answered", asking).await.unwrap().into_inner()
+    PatientGrpc::connect(address).await.ask(descriptors, deadline).await
 }
 
 /// Makes all the calls at once, dealt out among the replicas. None may be degraded.

@@ -32,6 +32,12 @@ impl Penstock {
         }
     }
 
+    /// How many are admitted of so many calls in a row, whether or not the store decides them.
+    #[track_caller]
+    pub fn admitted(&self, descriptors: &str, times: usize) -> usize {
+        (0..times).filter(|_| self.check(descriptors).allowed).count()
+    }
+
     /// Makes a call that must be admitted, and gives its reservation.
     #[track_caller]
     pub fn reserve(&self, descriptors: &str) -> String {

@@ -43,19 +43,35 @@ impl Envoy {
         Self::launch(file, penstock, upstream, edit)
     }
 
+    /// It keeps the file's 20 ms for Penstock's answer, and gives 500 when they pass. So a request
+    /// is served only if Penstock has admitted it, however slow the machine.
+    pub fn start_hurried(penstock: u16, upstream: &Upstream) -> Self {
+        Self::launch("envoy.yaml", penstock, upstream, |config| {
+            without_timeouts(&config.replace("timeout: 0.02s", "HURRIED"))
+                .replace("HURRIED", "timeout: 0.02s")
+                .replace("failure_mode_deny: false", "failure_mode_deny: true")
+                .replace("domain: api", "domain: test")
+        })
+    }
+
     fn launch(
         file: &str,
         penstock: u16,
         upstream: &Upstream,
         edit: impl FnOnce(String) -> String,
     ) -> Self {
-        let (files, port) = (TempDir::new().unwrap(), free_port());
+        let port = free_port();
         let mut config = edit(fs::read_to_string(project("deploy").join(file)).unwrap());
         for (usual, own) in [(10000, port), (8081, penstock), (9000, upstream.port)] {
             config =
                 config.replace(&format!("port_value: {usual} "), &format!("port_value: {own} "));
         }
-        let admin_port = free_port();
+        Self::run(&config, port)
+    }
+
+    /// `config` has a listener on `port`.
+    pub fn run(config: &str, port: u16) -> Self {
+        let (files, admin_port) = (TempDir::new().unwrap(), free_port());
         let admin =
             format!("{{ socket_address: {{ address: 127.0.0.1, port_value: {admin_port} }} }}");
         let config = format!("{config}\nadmin: {{ address: {admin} }}\n");

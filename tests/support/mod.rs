@@ -1,5 +1,6 @@
 //! Real processes for the end-to-end tests.
 
+pub mod admin;
 pub mod browser;
 pub mod certificates;
 pub mod client;
@@ -8,11 +9,13 @@ pub mod drop_in;
 pub mod envoy;
 pub mod fleet;
 pub mod load;
+pub mod mode;
 pub mod peers;
 pub mod penstock;
 pub mod process;
 pub mod proxy;
 pub mod redis;
+pub mod redis_proxy;
 pub mod upstream;
 pub mod windows;
 

@@ -73,12 +73,25 @@ impl Penstock {
         Self::serve(Path::new(""), flags)
     }
 
+    /// `command` has its subcommand already. Its variables win over the usual ones.
+    pub fn start_as(command: Command, rules: &str) -> Self {
+        let files = TempDir::new().unwrap();
+        let config = files.path().join("policy.yaml");
+        fs::write(&config, policy(rules)).unwrap();
+        Self::run(command, files, config)
+    }
+
     fn launch(mut command: Command, files: TempDir, config: PathBuf, flags: &[&str]) -> Self {
+        command.arg("serve").args(flags);
+        Self::run(command, files, config)
+    }
+
+    fn run(mut command: Command, files: TempDir, config: PathBuf) -> Self {
         keep_clear_of_midnight();
-        command.current_dir(files.path()).arg("serve").args(flags);
+        command.current_dir(files.path());
         command.envs(Some(("PENSTOCK_CONFIG", &config)).filter(|_| config.exists()));
         // Variables, so that a test's flags win.
-        command.envs([
+        let usual = [
             ("PENSTOCK_ADMIN_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_DRAIN_DELAY", "0"),
             ("PENSTOCK_GRPC_ADDR", "127.0.0.1:0"),
@@ -86,7 +99,12 @@ impl Penstock {
             ("PENSTOCK_LOG_FORMAT", "json"),
             ("PENSTOCK_STORE_TIMEOUT", &span_text(NEVER)),
             ("PENSTOCK_THREADS", "2"),
-        ]);
+        ];
+        for (name, value) in usual {
+            if command.get_envs().all(|(own, _)| own != name) {
+                command.env(name, value);
+            }
+        }
         let log = files.path().join("penstock.log");
         let mut process = spawn_until_serving(&mut command, &log);
         // Its first connection to Redis has a fixed second, which a starved machine can miss.

@@ -1,17 +1,20 @@
 //! A real Redis on a free loopback port.
 
-use std::net::TcpStream;
+use std::{net::TcpStream, process::Command};
 
 use redis::{FromRedisValue, RedisResult};
 use tempfile::TempDir;
 
-use super::process::{NEVER, PATIENCE, Process, free_port, program};
+use super::process::{NEVER, PATIENCE, Process, eventually, free_port, program};
+
+pub const PASSWORD: &str = "open-sesame";
 
 pub struct Redis {
     pub process: Process,
     pub port: u16,
     password: Option<String>,
-    _files: TempDir,
+    command: Command,
+    files: TempDir,
 }
 
 impl Redis {
@@ -34,7 +37,14 @@ impl Redis {
         let mut process = Process::spawn(&mut command, &files.path().join("redis.log"));
         process.wait_until(|_| TcpStream::connect(("127.0.0.1", port)).ok());
         let password = settings.iter().find_map(|line| line.strip_prefix("requirepass "));
-        Self { process, port, password: password.map(str::to_owned), _files: files }
+        Self { process, port, password: password.map(str::to_owned), command, files }
+    }
+
+    /// Kills it if it runs, and starts it on the same port from the snapshot that it last saved.
+    pub fn restart(&mut self) {
+        self.process.kill();
+        self.process = Process::spawn(&mut self.command, &self.files.path().join("redis.log"));
+        eventually("Redis has loaded", || self.try_run::<u64>("DBSIZE").ok());
     }
 
     pub fn address(&self) -> String {
@@ -68,6 +78,16 @@ impl Redis {
         let mut keys: Vec<String> = self.run("KEYS *");
         keys.retain(|key| !words.iter().any(|word| key.ends_with(word)));
         keys
+    }
+
+    /// Gives it the user `penstock` of docs/operations.md, with `more` rules, and that user's URL.
+    pub fn add_documented_user(&self, more: &str) -> String {
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operations.md");
+        let manual = std::fs::read_to_string(manual).unwrap();
+        let user = manual.lines().find_map(|line| line.strip_prefix("user penstock ")).unwrap();
+        let rules = user.replace("PASSWORD", PASSWORD);
+        self.run::<()>(format!("ACL SETUSER penstock reset {rules} {more}").trim());
+        format!("redis://penstock:{PASSWORD}@{}", self.address())
     }
 
     /// One field of `INFO`.

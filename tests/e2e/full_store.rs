@@ -1,0 +1,84 @@
+//! A Redis that has reached `maxmemory` under `noeviction`.
+
+use crate::support::{
+    mode::{ALGORITHMS, MODES, a_rule_for_each_algorithm},
+    redis::Redis,
+};
+
+const OTHER_RULES: &str = "\
+- { key: shut, rate_limit: { algorithm: token_bucket, limit: 5, per: 1d, on_store_failure: closed } }
+- { key: held, rate_limit: { algorithm: fixed_window, limit: 100, per: 365d, hold: 1h } }";
+
+/// Well past the mark, so that a freed buffer makes no room.
+fn fill(redis: &Redis) {
+    redis.run::<()>("SETRANGE filler 30000000 x");
+    redis.run::<()>("CONFIG SET maxmemory 20mb");
+}
+
+#[test]
+fn what_a_full_redis_holds_is_judged_and_charged() {
+    for mode in MODES {
+        let (redis, rules) = (Redis::start(), a_rule_for_each_algorithm(5) + OTHER_RULES);
+        let url = redis.add_documented_user("~test_*");
+        let first = mode.start(&url, &rules);
+        for key in ALGORITHMS {
+            assert_eq!(first.admitted(&format!("{key}=spent"), 5), 5);
+            assert_eq!(first.admitted(&format!("{key}=begun"), 1), 1);
+        }
+        let reservation = first.reserve("held*10");
+        fill(&redis);
+        redis.run::<()>("SCRIPT FLUSH");
+
+        // It knows nothing but what Redis tells it.
+        let second = mode.start(&url, &rules);
+        assert_eq!(second.get("/readyz").status, 200);
+        assert_eq!(second.metric("penstock_store_full"), 1.0);
+        assert_eq!(second.admitted("classic=spent", 100), 0);
+        for key in ALGORITHMS {
+            let begun = format!("{key}=begun");
+            assert_eq!(second.admitted(&format!("{key}=spent"), 3), 0, "{key}");
+            assert_eq!([first.admitted(&begun, 2), second.admitted(&begun, 5)], [2, 2], "{key}");
+        }
+        assert!(second.renew(&reservation) && second.settle(&reservation, Some(40)));
+        assert_eq!(first.left("held"), 60);
+        for server in [&first, &second] {
+            // Only the reservations of its two permits were new, and so stayed with the replica.
+            assert_eq!(server.metric("penstock_store_failures_total"), 2.0);
+            assert_eq!(server.metric("penstock_store_up"), 1.0);
+        }
+
+        first.set_override("classic=banned", 0);
+        second.await_metric("penstock_overrides", 1.0);
+        assert_eq!(second.admitted("classic=banned", 3), 0);
+        second.await_metric("penstock_replicas", 2.0);
+        assert_eq!(first.metric("penstock_store_losses_total"), 0.0);
+    }
+}
+
+#[test]
+fn what_a_full_redis_lacks_is_decided_locally_until_there_is_room() {
+    for mode in MODES {
+        let redis = Redis::start();
+        let server = mode.start(&redis.url(), &(a_rule_for_each_algorithm(5) + OTHER_RULES));
+        assert_eq!(server.admitted("classic=spent", 6), 5);
+        assert_eq!(server.admitted("gcra=begun", 1), 1);
+        let keys = redis.budget_keys().len();
+        fill(&redis);
+
+        for key in ALGORITHMS {
+            assert_eq!(server.admitted(&format!("{key}=new"), 10), 5, "{key}");
+        }
+        assert_eq!(server.admitted("shut", 3), 0);
+        assert_eq!(server.admitted("gcra=begun sliding_log=beside", 10), 4);
+        assert_eq!(redis.budget_keys().len(), keys + 1, "only the filler is new");
+        assert_eq!(server.metric("penstock_store_full"), 1.0);
+        assert_eq!(server.logged("Redis is full").len(), 1);
+        server.reset("classic=spent");
+        assert_eq!(server.admitted("classic=spent", 2), 2);
+
+        redis.run::<()>("DEL filler");
+        server.await_metric("penstock_store_full", 0.0);
+        assert_eq!([server.left("classic=spent"), server.left("fixed_window=new")], [3, 0]);
+        assert_eq!(server.admitted("shut", 6), 5);
+    }
+}
