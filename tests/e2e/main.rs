@@ -20,6 +20,7 @@ mod observing;
 mod operating;
 mod outages;
 mod overload;
+mod proxies;
 mod regions;
 mod reloads;
 mod replicas;

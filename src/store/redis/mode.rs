@@ -43,7 +43,8 @@ impl Mode {
 const WHICH_SERVER: &str = "return string.match(redis.call('INFO', 'server'), 'run_id:(%x+)')";
 
 /// Whether an address shows itself to be one server: it says so, and a script finds itself on that
-/// very server whichever partition it is for, and may name keys of them all.
+/// very server whichever partition it is for, and may name keys of them all, or none. A proxy
+/// cannot route the last, which gives it away even while it has one server and may be given more.
 pub async fn is_single(
     connection: &mut Connection,
     info: &InfoDict,
@@ -57,7 +58,7 @@ pub async fn is_single(
     let Some(run_id) = run_id else { return Ok(false) };
     let anchors: Vec<_> = (0..PARTITIONS).map(|partition| keys.anchor(partition)).collect();
     let mut questions = redis::pipe();
-    for named in anchors.chunks(1).chain([&anchors[..]]) {
+    for named in anchors.chunks(1).chain([&anchors[..], &[]]) {
         questions.cmd("EVAL").arg(WHICH_SERVER).arg(named.len()).arg(named);
     }
     let mut is_same = true;

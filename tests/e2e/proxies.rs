@@ -1,0 +1,148 @@
+//! One address that may have several servers behind it.
+
+use futures_util::{StreamExt, stream};
+
+use crate::support::{
+    mode::{MODES, Mode},
+    penstock::Penstock,
+    process::eventually,
+    redis::Redis,
+    redis_proxy::{RedisProxy, Tags},
+};
+
+const RULES: &str = "\
+- { key: classic, rate_limit: { unit: year, requests_per_unit: 3 } }
+- { key: log, rate_limit: { algorithm: sliding_log, limit: 3, per: 1h } }
+- { key: wide, rate_limit: { unit: year, requests_per_unit: 1000 } }
+- { key: held, rate_limit: { algorithm: fixed_window, limit: 100, per: 365d, hold: 1h } }";
+
+const NOT_SINGLE: &str = "does not show itself to be a single server";
+const OWNERS: usize = 25;
+
+async fn limits_are_exact_behind(proxy: RedisProxy) {
+    let ways = [(Mode::Serve, "redis"), (Mode::Serve, "redis+proxy"), (Mode::DropIn, "redis")];
+    for (run, (mode, scheme)) in ways.into_iter().enumerate() {
+        let servers = [(); 2].map(|()| mode.start(&proxy.url(scheme), RULES));
+        // Even over one server, since it may be given more while the connection lasts.
+        assert_eq!(servers[0].process.log().contains(NOT_SINGLE), scheme == "redis");
+        everything_works(&servers, run);
+        parallel_callers_get_exactly_the_limit(&servers, run).await;
+        for server in &servers {
+            assert_eq!(server.metric("penstock_store_failures_total"), 0.0);
+            assert_eq!(server.metric("penstock_store_losses_total"), 0.0);
+            assert_eq!(server.metric("penstock_store_up"), 1.0);
+        }
+    }
+    assert!(proxy.servers.iter().all(|server| !server.budget_keys().is_empty()));
+    let keys = proxy.servers.iter().flat_map(Redis::budget_keys);
+    let classic: Vec<_> = keys.filter(|key| key.starts_with("test_classic_2-")).collect();
+    assert_eq!(classic.len(), OWNERS, "each is on one server");
+    assert!(classic.iter().all(|key| proxy.get(key) >= Some(3)), "a plain GET finds them");
+}
+
+pub fn everything_works([first, second]: &[Penstock; 2], run: usize) {
+    for call in [format!("classic={run}"), format!("log={run}")] {
+        assert_eq!(first.admitted(&call, 10), 3, "{call}");
+        first.reset(&call);
+        assert_eq!(second.admitted(&call, 10), 3, "{call}");
+    }
+    let held = format!("held={run}");
+    let reservation = first.reserve(&format!("{held}*10"));
+    assert!(second.renew(&reservation) && second.settle(&reservation, Some(40)));
+    assert_eq!(first.left(&held), 60);
+
+    first.set_override(&held, 500);
+    eventually("the override spreads", || (second.left(&held) == 460).then_some(()));
+    assert_eq!(second.listed_overrides(), Some(vec![format!("{run}:500")]));
+    second.remove_override(&held);
+    eventually("the override goes", || (first.left(&held) == 60).then_some(()));
+}
+
+async fn parallel_callers_get_exactly_the_limit(servers: &[Penstock; 2], run: usize) {
+    let clients = [servers[0].grpc().await, servers[1].grpc().await];
+    let is_admitted = async |number: usize| {
+        let owner = format!("{run}-{}", number % OWNERS);
+        let call = match number / OWNERS % 2 {
+            0 => format!("classic={owner} wide={run}"),
+            _ => format!("log={owner} wide={owner} wide={run}"),
+        };
+        clients[number / 7 % 2].ask(&call).await.is_allowed()
+    };
+    let answers = stream::iter(0..12 * OWNERS).map(is_admitted).buffer_unordered(32);
+    let admitted = answers.filter(|&allowed| async move { allowed }).count().await;
+    assert_eq!(admitted, 2 * 3 * OWNERS);
+}
+
+#[tokio::test]
+async fn envoy_over_one_server() {
+    limits_are_exact_behind(RedisProxy::envoy(1, Tags::Ignored)).await;
+}
+
+#[tokio::test]
+async fn envoy_over_three_servers() {
+    limits_are_exact_behind(RedisProxy::envoy(3, Tags::Ignored)).await;
+}
+
+#[tokio::test]
+async fn envoy_with_hash_tags() {
+    limits_are_exact_behind(RedisProxy::envoy(3, Tags::Honoured)).await;
+}
+
+#[tokio::test]
+async fn twemproxy_over_three_servers() {
+    limits_are_exact_behind(RedisProxy::twemproxy(3, Tags::Ignored)).await;
+}
+
+#[tokio::test]
+async fn twemproxy_with_hash_tags() {
+    limits_are_exact_behind(RedisProxy::twemproxy(3, Tags::Honoured)).await;
+}
+
+#[tokio::test]
+async fn a_cluster_of_one_shard() {
+    limits_are_exact_behind(RedisProxy::one_shard_cluster()).await;
+}
+
+#[test]
+fn a_dead_server_degrades_only_its_keys_and_its_loss_is_seen() {
+    for start in [RedisProxy::envoy, RedisProxy::twemproxy] {
+        for mode in MODES {
+            let mut proxy = start(3, Tags::Ignored);
+            let server = mode.start(&proxy.url("redis"), RULES);
+            let calls: Vec<_> = (0..40).map(|owner| format!("classic={owner}")).collect();
+            assert!(calls.iter().all(|call| server.admitted(call, 1) == 1));
+            let has_beats = |one: &Redis| !one.run::<Vec<String>>("KEYS *:beats").is_empty();
+            assert!(proxy.servers.iter().all(has_beats), "a loss would show on any of them");
+            let on_dead = proxy.servers[0].budget_keys().len();
+
+            proxy.servers[0].process.kill();
+            server.await_metric("penstock_store_up", 0.0);
+            let late = mode.start(&proxy.url("redis"), RULES);
+            for replica in [&server, &late] {
+                let degraded = calls.iter().filter(|call| replica.check(call).degraded);
+                assert_eq!(degraded.count(), on_dead);
+                assert_eq!(replica.metric("penstock_store_up"), 0.0);
+                assert_eq!(replica.get("/readyz").status, 200);
+            }
+
+            proxy.servers[0].restart();
+            server.await_metric("penstock_store_up", 1.0);
+            server.await_metric("penstock_store_losses_total", 1.0);
+        }
+    }
+}
+
+#[tokio::test]
+async fn only_a_server_that_shows_itself_gets_a_call_of_many_partitions_as_one() {
+    let call = (0..20).map(|owner| format!("classic={owner}")).collect::<Vec<_>>().join(" ");
+    for mode in MODES {
+        for (rule, is_single) in [("", true), ("-info", false)] {
+            let redis = Redis::start();
+            let server = mode.start(&redis.add_documented_user(&format!("~test_* {rule}")), RULES);
+            assert_eq!(server.admitted(&call, 1), 1);
+            assert_eq!(server.metric("penstock_store_batch_size_sum") == 1.0, is_single);
+            assert_eq!(server.process.log().contains(NOT_SINGLE), !is_single);
+            assert_eq!(server.admitted(&call, 9), 2);
+        }
+    }
+}
