@@ -43,8 +43,9 @@ const REFUSALS: [(&str, &str); 17] = [
 
 /// The remedy, if the error is a refusal.
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
-    let text = format!("{error:#}");
-    REFUSALS.iter().find(|(sign, _)| text.contains(sign)).map(|(_, remedy)| *remedy)
+    // The client shows the codes that it knows in its own spelling, such as `NoPerm`.
+    let text = format!("{error:#}").to_lowercase();
+    REFUSALS.iter().find(|(sign, _)| text.contains(&sign.to_lowercase())).map(|(_, remedy)| *remedy)
 }
 
 fn says(error: &ServerError, sign: &str) -> bool {
