@@ -21,6 +21,7 @@ mod operating;
 mod outages;
 mod overload;
 mod proxies;
+mod refusals;
 mod regions;
 mod reloads;
 mod replicas;

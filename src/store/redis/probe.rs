@@ -43,8 +43,8 @@ impl Probe<'_> {
     /// Leaves nothing behind.
     pub async fn run(&self, connection: &mut Connection, needs: &Needs) -> Result<Findings> {
         let home = self.deployment.partition_on(self.node);
-        self.read_clock(connection, home).await?;
-        let mut findings = Findings::default();
+        let refusal = self.read_clock(connection, home).await?;
+        let mut findings = Findings { error: refusal, ..Findings::default() };
         for error in self.try_all(connection, self.samples(needs, home)).await? {
             match error {
                 Some(error) if error.code() == "MOVED" && self.mode != Mode::Cluster => {
@@ -63,15 +63,25 @@ impl Probe<'_> {
         Ok(findings)
     }
 
-    async fn read_clock(&self, connection: &mut Connection, partition: usize) -> Result<()> {
+    /// Gives a refusal of `EVAL`, which the samples do not meet while Redis has the script.
+    async fn read_clock(
+        &self,
+        connection: &mut Connection,
+        partition: usize,
+    ) -> Result<Option<ServerError>> {
         let key = self.deployment.keys.special(partition, "probe");
         match connection.send(redis::pipe().cmd("EVAL").arg(CLOCK).arg(1).arg(key)).await?[..] {
             [Value::Int(0)] => self.deployment.use_own_clock(),
             [Value::Int(now)] => self.deployment.set_clock(now as u64),
+            // To a longer command it would answer by hanging up.
+            [Value::ServerError(ref error)] if error.code() == "NOAUTH" => bail!(error.clone()),
+            [Value::ServerError(ref error)] if errors::remedy(&error.clone().into()).is_some() => {
+                return Ok(Some(error.clone()));
+            }
             // The samples will show what is wrong.
             _ => {}
         }
-        Ok(())
+        Ok(None)
     }
 
     fn samples(&self, needs: &Needs, home: usize) -> Vec<Item> {
