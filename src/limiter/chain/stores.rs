@@ -136,12 +136,14 @@ impl Stores {
     }
 
     async fn beat(self: Arc<Self>, id: StoreId) {
-        let (replicas, has_lost) =
-            tokio::join!(self.get(id).heartbeat(), self.get(id).has_lost_data());
+        // Counted at once, or `saw_loss` could meanwhile take it for one that nobody has seen.
+        let look_for_loss = async {
+            if self.get(id).has_lost_data().await {
+                self.count_loss(id);
+            }
+        };
+        let (replicas, ()) = tokio::join!(self.get(id).heartbeat(), look_for_loss);
         replicas.inspect(|&count| self.catalog.get(id).set_replicas(count)).ok();
-        if has_lost {
-            self.count_loss(id);
-        }
     }
 
     /// For a loss that shows in some other way than the heartbeats, which may see it too.
