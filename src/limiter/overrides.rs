@@ -5,7 +5,7 @@
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -37,6 +37,8 @@ pub struct Table {
     any: AtomicBool,
     /// Held while catching up.
     position: tokio::sync::Mutex<Position>,
+    /// This replica's own edits, by which its copy is ahead of `position`.
+    unfollowed_edits: AtomicU64,
 }
 
 #[derive(Default)]
@@ -116,6 +118,7 @@ impl Overrides {
             (Edit::Set(allowance, description), _) => all.set(key, allowance, description),
             (Edit::Remove | Edit::Expire(_), _) => all.remove(key),
         });
+        self.table.unfollowed_edits.fetch_add(1, Relaxed);
         // The first override makes the epoch, which this replica must know to see it lost.
         if self.table.position.try_lock().is_ok_and(|position| position.epoch.is_none()) {
             self.catch_up().await.ok();
@@ -136,11 +139,15 @@ impl Overrides {
     /// Gives how many times it had to read them all.
     pub(super) async fn catch_up(&self) -> Result<usize, Failure> {
         let (mut position, mut rereads) = (self.table.position.lock().await, 0);
+        let own_edits = self.table.unfollowed_edits.load(Relaxed);
         loop {
             let news = self.store().news(*position).await;
             // Behind a proxy, a failure is the only sign of a restart.
             *position = match news.inspect_err(|_| position.connection = u64::MAX)? {
-                News::Nothing => return Ok(rereads),
+                News::Nothing => {
+                    self.table.unfollowed_edits.fetch_sub(own_edits, Relaxed);
+                    return Ok(rereads);
+                }
                 News::Changes(changes, reached) => {
                     self.table
                         .edit(|copy| changes.into_iter().for_each(|change| copy.apply(change)));
@@ -149,8 +156,12 @@ impl Overrides {
                 }
                 News::Lost(reached) => {
                     self.stores.saw_loss(StoreId::DEFAULT).await;
-                    if let Some(lost) = position.epoch.filter(|_| reached.epoch != position.epoch) {
-                        self.restore(lost).await?;
+                    if reached.epoch != position.epoch {
+                        self.restore(Position {
+                            version: position.version + own_edits,
+                            ..*position
+                        })
+                        .await?;
                     }
                     self.reread().await.map(|()| reached)?
                 }
@@ -172,10 +183,11 @@ impl Overrides {
         Ok(())
     }
 
-    async fn restore(&self, lost_epoch: u64) -> Result<(), Failure> {
+    async fn restore(&self, lost: Position) -> Result<(), Failure> {
         let keys: Vec<_> = self.table.copy.read().by_key.keys().copied().collect();
-        let mut chunks = keys.chunks(RESTORED_AT_ONCE).peekable();
-        while let Some(chunk) = chunks.next() {
+        // Having none is said too, so that a replica which is behind brings none back.
+        for start in (0..keys.len().max(1)).step_by(RESTORED_AT_ONCE) {
+            let end = keys.len().min(start + RESTORED_AT_ONCE);
             let stored = |&key: &u128| {
                 let copy = self.table.copy.read();
                 let Kept { allowance, description } = copy.by_key.get(&key)?;
@@ -185,12 +197,12 @@ impl Overrides {
                     description: description.to_vec(),
                 })
             };
-            let some: Vec<_> = chunk.iter().filter_map(stored).collect();
-            let is_last = chunks.peek().is_none();
-            if !self.store().restore(lost_epoch, &some, is_last).await? {
+            let some: Vec<_> = keys[start..end].iter().filter_map(stored).collect();
+            let is_last = end == keys.len();
+            if !self.store().restore(lost, &some, is_last).await? {
                 break;
             }
-            if is_last {
+            if is_last && !keys.is_empty() {
                 tracing::warn!(
                     overrides = keys.len(),
                     "the overrides that the store lost are put back"

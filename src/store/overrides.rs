@@ -79,11 +79,11 @@ pub trait OverrideStore: Send + Sync {
     /// From cursor 0, the pages show each override that stands throughout at least once.
     async fn page(&self, cursor: u128) -> Result<Page, Failure>;
 
-    /// Puts back `some` of those of the epoch `lost`, where none has been set since. False if a
-    /// replica has already put back the last of them.
+    /// Puts back `some` of those known at `lost`, where none has been set since. False if a replica
+    /// that had followed as far has already put back the last of them.
     async fn restore(
         &self,
-        lost: u64,
+        lost: Position,
         some: &[StoredOverride],
         is_last: bool,
     ) -> Result<bool, Failure>;

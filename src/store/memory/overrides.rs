@@ -40,7 +40,7 @@ impl OverrideStore for MemoryOverrides {
     }
 
     /// This store is lost only with its replica.
-    async fn restore(&self, _: u64, _: &[StoredOverride], _: bool) -> Result<bool, Failure> {
+    async fn restore(&self, _: Position, _: &[StoredOverride], _: bool) -> Result<bool, Failure> {
         Ok(false)
     }
 

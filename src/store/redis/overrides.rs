@@ -3,7 +3,7 @@
 //! One hash holds them all, each under its 16-byte key. Beside them `version` counts the changes,
 //! the field `version % LOG_SIZE` names the override that each one touched, and `epoch` tells this
 //! hash from one that was lost. A replica reads only what has changed, unless it is too far behind.
-//! A field `restored:EPOCH` says that the overrides of that lost hash have been put back.
+//! A field `restored:EPOCH` says as of which version the overrides of that lost hash have been put back.
 
 use async_trait::async_trait;
 use bytes::Buf;
@@ -60,7 +60,7 @@ impl OverrideStore for RedisStore {
 
     async fn restore(
         &self,
-        lost: u64,
+        lost: Position,
         some: &[StoredOverride],
         is_last: bool,
     ) -> Result<bool, Failure> {
@@ -68,7 +68,8 @@ impl OverrideStore for RedisStore {
             (one.key.to_le_bytes().to_vec(), write(one.allowance, &one.description))
         };
         let pairs: Vec<_> = some.iter().map(pair).collect();
-        self.change("restore", (format!("restored:{lost:016x}"), is_last, pairs)).await
+        let done = format!("restored:{:016x}", lost.epoch.unwrap_or(0));
+        self.change("restore", (done, lost.version, is_last, pairs)).await
     }
 
     async fn news(&self, since: Position) -> Result<News, Failure> {

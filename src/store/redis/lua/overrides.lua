@@ -40,17 +40,18 @@ if verb == 'edit' then
   return put(field, value, before ~= false)
 end
 
--- Restores. Once one replica has put all of an epoch back, others would only undo later removals.
-local done, is_last = ARGV[5], ARGV[6] == '1'
-if redis.call('HEXISTS', key, done) == 1 then
+-- Restores. Once one replica has put all of an epoch back, others would only undo later removals,
+-- unless they had followed it further.
+local done, version, is_last = ARGV[5], ARGV[6], ARGV[7] == '1'
+if (tonumber(redis.call('HGET', key, done)) or -1) >= version + 0 then
   return 0
 end
-for i = 7, #ARGV - 1, 2 do
+for i = 8, #ARGV - 1, 2 do
   if redis.call('HEXISTS', key, ARGV[i]) == 0 then
     put(ARGV[i], ARGV[i + 1], false)
   end
 end
 if is_last then
-  redis.call('HSET', key, done, '')
+  redis.call('HSET', key, done, version)
 end
 return 1
