@@ -89,9 +89,11 @@ impl Probe<'_> {
             let terms = Terms {
                 cost,
                 mark: kind.has_permits().then(Mark::new_permit),
-                ..Terms::of_past_charge(kind, SECOND, 1_000_000, 1_000_000)
+                ..Terms::of_past_charge(kind, 60 * SECOND, 1_000_000, 1_000_000)
             };
-            Item::new(StoreId::DEFAULT, BudgetKey::new([kind as u8; 16], partition as u8), terms)
+            // Its own, or another probe could remove it between its two writes.
+            let digest = fastrand::u128(..).to_le_bytes();
+            Item::new(StoreId::DEFAULT, BudgetKey::new(digest, partition as u8), terms)
         };
         let kinds = if needs.kinds.is_empty() { &[Kind::FixedWindow] } else { &needs.kinds[..] };
         let mut samples: Vec<_> = kinds.iter().map(|&kind| sample(kind, home, 1)).collect();
