@@ -198,7 +198,9 @@ fn outage_is_charged(mode: Mode, period: Duration) -> bool {
     let left =
         eventually("it is back", || Some(server.check("brief*0")).filter(|one| !one.degraded));
     let fitted = window() == second;
-    assert!(!fitted || left.remaining == [48], "{left:?}");
+    // The replica's reading of Redis's clock lags by a reply's way back, so the last two calls may
+    // count as the first window's too.
+    assert!(!fitted || left.remaining[0] >= 48, "{left:?}");
     fitted
 }
 
