@@ -60,7 +60,8 @@ local unreadable = {}
 ---@param judging boolean
 ---@return number? used, number? room, boolean? changed
 local function open(budget, terms, judging)
-  local kind, edit = terms.kind, edits[budget]
+  local kind = terms.kind --[[@as Kind]]
+  local edit = edits[budget]
   local blank = kind.blank
   local stored = edit and edit.stored or found[budget]
   if not stored then

@@ -27,7 +27,8 @@ end
 ---@param terms Terms
 ---@param count integer
 local function decide_sweep(first, terms, count)
-  local kind, need, cost, ceiling = terms.kind, terms.need, terms.cost, terms.ceiling
+  local kind = terms.kind --[[@as Kind]]
+  local need, cost, ceiling = terms.need, terms.cost, terms.ceiling
   local take, add, close, blank = kind.open, kind.charge, kind.close, kind.blank
   local always, size, offset = terms.even_over, #blank, #verdicts + 1 - first
   for budget = first, first + count - 1 do
