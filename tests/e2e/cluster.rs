@@ -6,10 +6,10 @@ use crate::{
     outages::THREE,
     support::{
         client::admitted_across,
-        fleet::{self, Cluster},
+        fleet::{self, Cluster, Move},
         load::Load,
         penstock::Penstock,
-        process::{NEVER, assert_within, now},
+        process::{assert_within, now},
     },
 };
 
@@ -74,30 +74,20 @@ async fn resharding_goes_unnoticed() {
     let client = server.grpc().await;
     let load = Load::start(server.address("grpc"), None, |n| format!("both={}", n % 40));
     load.await_calls(40);
-    let (source, target) = (&cluster.nodes[0], &cluster.nodes[1]);
-    let slot_of = |key: &String| source.run::<u16>(&format!("CLUSTER KEYSLOT {key}"));
+    let source = &cluster.nodes[0];
     let slots: std::collections::BTreeSet<_> =
-        source.run::<Vec<String>>("KEYS *").iter().map(slot_of).collect();
+        source.run::<Vec<String>>("KEYS *").iter().map(|key| cluster.slot_of(key)).collect();
     assert!(slots.len() > 4);
-    for slot in &slots {
-        target.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", cluster.id(0)));
-        source.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", cluster.id(1)));
-    }
+    let moves = || slots.iter().map(|&slot| Move { slot, source: 0, target: 1 });
+    moves().for_each(|step| cluster.begin(step));
     // One key of each slot at a time, so that calls find theirs on both sides.
     for _ in 0..12 {
-        for slot in &slots {
-            if let Some(key) =
-                source.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 1")).pop()
-            {
-                let timeout = NEVER.as_millis();
-                source.run::<()>(&format!("MIGRATE 127.0.0.1 {} {key} 0 {timeout}", target.port));
-            }
+        for step in moves() {
+            cluster.move_keys(step, 1);
         }
         load.await_calls(40);
     }
-    for (slot, node) in slots.iter().flat_map(|slot| [(slot, target), (slot, source)]) {
-        node.run::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", cluster.id(1)));
-    }
+    moves().for_each(|step| cluster.finish(step));
     load.await_calls(200);
 
     let records = load.finish();
@@ -109,6 +99,33 @@ async fn resharding_goes_unnoticed() {
     }
     assert_eq!(charged as usize, records.len());
     assert!(source.run::<String>("INFO errorstats").contains("errorstat_ASK"));
+}
+
+#[test]
+fn a_settle_may_empty_a_key_whose_slot_is_moving() {
+    let cluster = Cluster::start();
+    let rules = "\
+- { key: permit, rate_limit: { algorithm: concurrency, limit: 1, hold: 1h } }
+- { key: log, rate_limit: { algorithm: sliding_log, limit: 1, per: 1h, hold: 1h } }";
+    let server = Penstock::start(rules, &["--redis", &cluster.url()]);
+    for call in ["permit", "log"] {
+        let reservation = server.reserve(call);
+        let holder = |node: usize| Some((node, cluster.nodes[node].budget_keys().pop()?));
+        let (source, key) = (0..3).find_map(holder).unwrap();
+        let step = Move { slot: cluster.slot_of(&key), source, target: (source + 1) % 3 };
+        cluster.begin(step);
+
+        assert!(server.settle(&reservation, Some(0)), "{call}");
+        assert_eq!(cluster.nodes[source].budget_keys(), [""; 0]);
+        assert_eq!(server.left(call), 1);
+        // Now on the node that the slot is moving to.
+        assert!(server.settle(&server.reserve(call), Some(0)), "{call}");
+        assert_eq!(server.left(call), 1);
+        cluster.finish(step);
+    }
+    assert_eq!(server.metric("penstock_store_failures_total"), 0.0);
+    assert_eq!(server.metric("penstock_lost_charges_total"), 0.0);
+    assert!(!server.process.log().contains("Redis is unavailable"));
 }
 
 #[tokio::test]

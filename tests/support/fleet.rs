@@ -63,6 +63,14 @@ pub struct Cluster {
     pub nodes: Vec<Redis>,
 }
 
+/// A slot on its way from one node to another.
+#[derive(Clone, Copy)]
+pub struct Move {
+    pub slot: u16,
+    pub source: usize,
+    pub target: usize,
+}
+
 impl Cluster {
     /// Three primaries, each with a third of the slots.
     pub fn start() -> Self {
@@ -83,6 +91,41 @@ impl Cluster {
 
     pub fn id(&self, node: usize) -> String {
         self.nodes[node].run("CLUSTER MYID")
+    }
+
+    pub fn slot_of(&self, key: &str) -> u16 {
+        self.nodes[0].run(&format!("CLUSTER KEYSLOT {key}"))
+    }
+
+    pub fn begin(&self, Move { slot, source, target }: Move) {
+        let set =
+            |node: usize, state| self.nodes[node].run(&format!("CLUSTER SETSLOT {slot} {state}"));
+        let () = set(target, format!("IMPORTING {}", self.id(source)));
+        set(source, format!("MIGRATING {}", self.id(target)));
+    }
+
+    /// False if none was left to move.
+    pub fn move_keys(&self, Move { slot, source, target }: Move, most: usize) -> bool {
+        let (source, port, timeout) =
+            (&self.nodes[source], self.nodes[target].port, NEVER.as_millis());
+        let keys: Vec<String> = source.run(&format!("CLUSTER GETKEYSINSLOT {slot} {most}"));
+        if !keys.is_empty() {
+            // The two spaces are an empty argument, in the place of a single key.
+            source.run::<()>(&format!(
+                "MIGRATE 127.0.0.1 {port}  0 {timeout} KEYS {}",
+                keys.join(" ")
+            ));
+        }
+        !keys.is_empty()
+    }
+
+    /// Moves the keys that are left, and hands the slot over.
+    pub fn finish(&self, step: Move) {
+        while self.move_keys(step, 500) {}
+        let hand_over = format!("CLUSTER SETSLOT {} NODE {}", step.slot, self.id(step.target));
+        for node in [step.target, step.source] {
+            self.nodes[node].run::<()>(&hand_over);
+        }
     }
 
     /// The replica becomes the last node.

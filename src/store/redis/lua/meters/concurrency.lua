@@ -1,56 +1,86 @@
 -- The open permits, in a sorted set of ids by the moment at which each frees itself.
+--
+-- In a Cluster slot that is moving, Redis fails any command on a key that the script has emptied. So
+-- a freed permit is only marked as ended, and deleting is the last thing that `save` does.
+
+---@class Permits
+---@field key string
+---@field open integer
+---@field ended integer  Still in the set.
+---@field written integer  In this batch.
+---@field last_end? number  Of the open ones, if known.
 
 local concurrency = { blank = '' }
+---@type table<string, Permits>
+local sets = {}
+---@type Permits
+local permits
 
--- Expired permits go a few at a time, so that one call never holds Redis for long.
-local DELETIONS_PER_BATCH = 256
-
----@type table<string, integer>
-local counts = {}
-local key = ''
+-- Ended permits go this many faster than they come, so that one call never holds Redis for long.
+local DELETIONS_PER_SAVE = 64
 
 ---@param terms Terms
----@param name string
----@return number? used, number? room
-function concurrency.open(_, terms, name)
-  key = name
-  if not counts[key] then
-    local expired = redis.pcall('ZCOUNT', key, '-inf', now)
-    if type(expired) ~= 'number' then
+---@param key string
+---@return number? used, number? room, boolean? changed
+function concurrency.open(_, terms, key)
+  local has_ended = false
+  permits = sets[key]
+  if not permits then
+    local ended = redis.pcall('ZCOUNT', key, '-inf', now)
+    if type(ended) ~= 'number' then
       return nil
     end
-    counts[key] = call('ZCARD', key) - expired
-    if expired > 0 then
-      call('ZREMRANGEBYRANK', key, 0, min(expired, DELETIONS_PER_BATCH) - 1)
-    end
+    permits = { key = key, open = call('ZCARD', key) - ended, ended = ended, written = 0 }
+    sets[key], has_ended = permits, ended > 0
   end
-  return counts[key], terms.capacity - counts[key]
+  return permits.open, terms.capacity - permits.open, has_ended
 end
 
 ---@param terms Terms
 ---@return boolean
 local function is_open(terms)
-  return tonumber(call('ZSCORE', key, terms.mark) or 0) > now
+  return tonumber(call('ZSCORE', permits.key, terms.mark) or 0) > now
+end
+
+--- Moves the end of a permit that is in the set.
+---@param terms Terms
+---@param ends number
+---@param opened integer  1 if this opens it, and -1 if this ends it.
+local function move(terms, ends, opened)
+  call('ZADD', permits.key, ends, terms.mark)
+  permits.open, permits.ended = permits.open + opened, permits.ended - opened
+  permits.written, permits.last_end = permits.written + 1, nil
 end
 
 --- Topping a permit up renews it, if it is still open.
 ---@param terms Terms
 function concurrency.charge(_, terms)
-  if terms.action == CHARGE_ADMITTED or is_open(terms) then
-    counts[key] = counts[key] + call('ZADD', key, now + terms.period, terms.mark)
+  local ends, takes = now + terms.period, terms.action == CHARGE_ADMITTED
+  if takes and call('ZADD', permits.key, 'NX', ends, terms.mark) == 1 then
+    local last_end = permits.open == 0 and ends or permits.last_end
+    permits.open, permits.written = permits.open + 1, permits.written + 1
+    permits.last_end = last_end and max(last_end, ends)
+  elseif is_open(terms) then
+    move(terms, ends, 0)
+  elseif takes then
+    move(terms, ends, 1)
   end
 end
 
 ---@param terms Terms
 function concurrency.refund(_, terms)
   if is_open(terms) then
-    counts[key] = counts[key] - call('ZREM', key, terms.mark)
+    move(terms, 0, -1)
   end
 end
 
 ---@return number
 function concurrency.falls_to()
-  return counts[key] > 0 and tonumber(call('ZRANGE', key, -1, -1, 'WITHSCORES')[2]) or now
+  if permits.open == 0 then
+    return now
+  end
+  permits.last_end = permits.last_end or tonumber(call('ZRANGE', permits.key, -1, -1, 'WITHSCORES')[2])
+  return permits.last_end
 end
 
 ---@return string, number, number
@@ -58,10 +88,17 @@ function concurrency.close()
   return '', 0, 0
 end
 
----@param name string
-function concurrency.save(name)
-  key = name
+---@param key string
+function concurrency.save(key)
+  permits = sets[key]
+  if permits.open == 0 then
+    call('UNLINK', key)
+    return
+  end
   call('EXPIREAT', key, expiry(concurrency.falls_to()))
+  if permits.ended > 0 then
+    call('ZREMRANGEBYRANK', key, 0, min(permits.ended, permits.written + DELETIONS_PER_SAVE) - 1)
+  end
 end
 
 return concurrency
