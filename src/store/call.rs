@@ -66,12 +66,23 @@ impl Item {
         BudgetId { key: self.key, store: self.place.store }
     }
 
-    /// About how much work its budget is for a store, where a window or a bucket is 1.
+    /// About how much work its budget is for a store, where a window or a bucket is 1. A log's pages
+    /// and index grow as the square root of its length, for which its limit stands in. Past a million
+    /// a limit is one of tokens or bytes, of which each entry holds many.
     pub fn weight(&self) -> usize {
         match self.terms() {
             terms if !terms.kind.is_large() => 1,
-            terms if terms.capacity <= 10_000 || terms.kind.has_permits() => 2,
-            _ => 16,
+            terms if terms.kind.has_permits() => 2,
+            terms => (terms.capacity.isqrt() / 64).clamp(2, 16) as usize,
+        }
+    }
+
+    /// Its weight if the store has its budget in hand. An amendment, or a wait for more than one
+    /// unit, may still take a log to another of its pages.
+    pub fn repeat_weight(&self) -> usize {
+        match self.terms() {
+            terms if terms.mark.is_some() || terms.need > 1 => self.weight().div_ceil(2),
+            _ => 1,
         }
     }
 

@@ -103,7 +103,9 @@ impl Batch {
             _ => self.push_alone(call),
         }
         let keys = &self.key_of[self.key_of.len() - call.items.len()..];
-        let weight = |(item, &key): (&Item, _)| if key < known { 1 } else { item.weight() };
+        let weight = |(item, &key): (&Item, _)| {
+            if key < known { item.repeat_weight() } else { item.weight() }
+        };
         call.items.iter().zip(keys).map(weight).sum()
     }
 
