@@ -15,6 +15,7 @@ mod fault_run;
 mod full_store;
 mod input;
 mod inspecting;
+mod large_calls;
 mod losses;
 mod metering;
 mod observing;

@@ -139,6 +139,10 @@ local function refund(parts, count)
   end
 end
 
+--- Those of the call being decided. One table serves every call.
+---@type string[]
+local reports = {}
+
 --- Decides one call of any shape: all or nothing.
 ---@param parts Part[]
 ---@param count integer
@@ -173,13 +177,11 @@ local function decide_call(parts, count, vetoed)
       end
     end
   end
-  local verdict = allowed and ADMITTED or DENIED
-  for i = 1, count do
-    if parts[i].terms.kind.falls_to then
-      verdict = verdict .. report(parts[i])
-    end
+  -- Last first: of a budget's checks the last waits longest, and a log's searching may run out.
+  for i = count, 1, -1 do
+    reports[i] = parts[i].terms.kind.falls_to and report(parts[i]) or ''
   end
-  return verdict
+  return (allowed and ADMITTED or DENIED) .. table.concat(reports, '', 1, count)
 end
 
 do

@@ -3,17 +3,28 @@
 -- A page is a run of (moment, amount) entries, oldest first. The field `index` holds a header and
 -- a run of the same form with one entry per page: its newest moment and its sum. So expiring or
 -- searching a long log reads the index and one page, never every entry.
+--
+-- Making a Lua string costs as much as it is long. So a long run's text is left as it was read, with
+-- the changes noted beside it, and is put together once, in `save`.
+
+---@class Run  Entries are numbered. In the index, an entry has the number of its page.
+---@field text string
+---@field base number  Entry `n` starts `n * ENTRY_SIZE - base` bytes into `text`.
+---@field first number
+---@field last number
+---@field is_edited boolean
+---@field changes? table<number, string>  Packed entries that replace those of `text`, or follow them.
+---@field cursor? number  Where the latest search ended.
+---@field before number  The sum of the entries before the cursor.
 
 ---@class SlidingLog
+---@field key string
 ---@field period number
 ---@field used number
----@field key string
----@field index string
----@field first number  The number of the oldest page in use.
+---@field index Run
 ---@field stale number  The number of the oldest page not yet deleted.
----@field pages table<number, string>  Pages read so far.
----@field edited table<number, boolean>
----@field pending number  Charged in this batch, and not yet on a page.
+---@field pages table<number, Run>  Those read so far.
+---@field pending number  Charged in this batch (refunded, if negative), and not yet on a page.
 
 local sliding_log = { blank = '' }
 ---@type table<string, SlidingLog>
@@ -21,158 +32,252 @@ local logs = {}
 ---@type SlidingLog
 local log
 
-local ENTRY, ENTRY_SIZE, PAGE_SIZE = '<I7I7', 14, 128 * 14
+local ENTRY, ENTRY_SIZE = '<I7I7', 14
 local HEADER, HEADER_SIZE = '<I7I7I7', 21
+-- Between these, a page takes as many entries as the log has pages: both grow as its square root.
+local MIN_PAGE, MAX_PAGE = 128, 2048
 local DELETIONS_PER_SAVE = 32
+-- Up to this many bytes, editing a text costs less than noting the change.
+local SHORT_TEXT = MIN_PAGE * ENTRY_SIZE
+-- Of all logs together. Once a script has searched this many entries, a retry time is that of a
+-- whole page: a little late, and never early.
+local searchable = 65536
 
---- A missing page reads as empty: its sum in the index still counts, and expires with it.
+---@param text string
+---@param skipped integer  The bytes before the first entry.
+---@param first number
+---@return Run
+local function read_run(text, skipped, first)
+  local base, last = first * ENTRY_SIZE - skipped, first + (#text - skipped) / ENTRY_SIZE - 1
+  return { text = text, base = base, first = first, last = last, is_edited = false, before = 0 }
+end
+
+--- Zeros if the number is before the run's first.
+---@param run Run
 ---@param number number
----@return string
-local function page(number)
-  local run = log.pages[number]
-  if not run then
-    run = call('HGET', log.key, number) or ''
-    run = #run % ENTRY_SIZE == 0 and run or ''
-    log.pages[number] = run
-  end
-  return run
-end
-
----@param number number
----@param run string
-local function edit(number, run)
-  log.pages[number], log.edited[number] = run, true
-end
-
----@return number
-local function last_page()
-  return log.first + #log.index / ENTRY_SIZE - 1
-end
-
----@param run string
 ---@return number moment, number amount
-local function newest(run)
-  if run == '' then
+local function entry(run, number)
+  local changed = run.changes and run.changes[number]
+  if number < run.first then
     return 0, 0
+  elseif changed then
+    return unpack_from(ENTRY, changed)
   end
-  local moment, amount = unpack_from(ENTRY, run, #run - ENTRY_SIZE + 1)
-  return moment, amount
+  return unpack_from(ENTRY, run.text, number * ENTRY_SIZE - run.base + 1)
 end
 
----@param run string
+--- Replaces an entry, or adds one after the last.
+---@param run Run
+---@param number number
 ---@param moment number
----@param amount number
----@return string
-local function replace_newest(run, moment, amount)
-  return run:sub(1, -ENTRY_SIZE - 1) .. pack(ENTRY, moment, amount)
+---@param held number  Its amount so far.
+---@param change number
+local function put(run, number, moment, held, change)
+  local text, packed, offset = run.text, pack(ENTRY, moment, held + change), number * ENTRY_SIZE - run.base
+  if run.changes or #text > SHORT_TEXT or held + change == 0 then
+    run.changes = run.changes or {}
+    run.changes[number] = packed
+  elseif offset == #text then
+    run.text = text .. packed
+  else
+    run.text = text:sub(1, offset) .. packed .. text:sub(offset + ENTRY_SIZE + 1)
+  end
+  run.is_edited = true
+  if number > run.last then
+    run.last = number
+  elseif run.cursor and number < run.cursor then
+    run.before = run.before + change
+  end
 end
 
---- The run without its entries up to a moment, and their sum.
----@param run string
+--- Drops the entries up to a moment, and gives their sum.
+---@param run Run
 ---@param cutoff number
----@return string, number
+---@return number
 local function drop_oldest(run, cutoff)
-  local dropped = 0
-  for position = 1, #run, ENTRY_SIZE do
-    local moment, amount = unpack_from(ENTRY, run, position)
+  local dropped, text, base = 0, run.text, run.base
+  for number = run.first, run.last do
+    local moment, amount = unpack_from(ENTRY, text, number * ENTRY_SIZE - base + 1)
     if moment > cutoff then
-      return position == 1 and run or run:sub(position), dropped
+      break
     end
-    dropped = dropped + amount
+    dropped, run.first, run.is_edited = dropped + amount, number + 1, true
   end
-  return '', dropped
+  return dropped
 end
 
---- The run without the newest entries that `amount` covers whole, and what is left of `amount`.
----@param run string
+--- Takes `amount` from the newest entries, and drops those that are left with nothing. Gives what
+--- it took from the one that is now the last.
+---@param run Run
 ---@param amount number
----@return string, number
+---@return number
 local function drop_newest(run, amount)
-  for position = #run - ENTRY_SIZE + 1, 1, -ENTRY_SIZE do
-    local _, held = unpack_from(ENTRY, run, position)
+  run.is_edited = true
+  while run.last >= run.first do
+    local moment, held = entry(run, run.last)
     if held > amount then
-      return run:sub(1, position + ENTRY_SIZE - 1), amount
+      if amount > 0 then
+        put(run, run.last, moment, held, -amount)
+      end
+      return amount
+    elseif run.cursor == run.last then
+      run.cursor = nil
     end
-    amount = amount - held
+    amount, run.last = amount - held, run.last - 1
   end
-  return '', amount
+  return 0
 end
 
---- The entry at which a run's sum reaches `amount`, and how much of `amount` falls to it.
----@param run string
+--- The moment at which a run's sum reaches `amount`. It starts where the latest search ended, since
+--- the checks of one call ask for amounts in order.
+---@param run Run
 ---@param amount number
----@return number? moment, number offset, number amount
+---@return number?
 local function reach(run, amount)
-  for position = 1, #run, ENTRY_SIZE do
-    local moment, held = unpack_from(ENTRY, run, position)
-    if held >= amount then
-      return moment, (position - 1) / ENTRY_SIZE, amount
-    end
-    amount = amount - held
+  local number, before = run.cursor or run.first, run.cursor and run.before or 0
+  while before >= amount do
+    number = number - 1
+    local _, held = entry(run, number)
+    before = before - held
   end
-  return nil, 0, amount
+  while number <= run.last do
+    local moment, held = entry(run, number)
+    if before + held >= amount then
+      run.cursor, run.before = number, before
+      return moment
+    end
+    number, before = number + 1, before + held
+  end
+  return nil
 end
 
---- The position of the first entry at or after a moment; past the end if there is none.
----@param run string
+--- The number of the first entry at or after a moment; past the last if there is none.
+---@param run Run
 ---@param moment number
----@return integer
+---@return number
 local function locate(run, moment)
-  local low, high = 0, #run / ENTRY_SIZE
+  local low, high = run.first, run.last + 1
   while low < high do
     local middle = floor((low + high) / 2)
-    if unpack_from(ENTRY, run, middle * ENTRY_SIZE + 1) < moment then
+    if entry(run, middle) < moment then
       low = middle + 1
     else
       high = middle
     end
   end
-  return low * ENTRY_SIZE + 1
+  return low
 end
 
----@param run string
----@param position integer
----@param entry string
+--- The entries of a run's text from one number up to another.
+---@param run Run
+---@param from number
+---@param to number
 ---@return string
-local function splice(run, position, entry)
-  return run:sub(1, position - 1) .. entry .. run:sub(position + ENTRY_SIZE)
+local function slice(run, from, to)
+  local text, start, stop = run.text, from * ENTRY_SIZE - run.base, to * ENTRY_SIZE - run.base
+  return start == 0 and stop == #text and text or text:sub(start + 1, stop)
+end
+
+--- The run as it is stored. Only the index has a header, and keeps entries of nothing.
+---@param run Run
+---@param header? string
+---@return string
+local function text_of(run, header)
+  local changes = run.changes
+  if not changes then
+    local entries = slice(run, run.first, run.last + 1)
+    return header and header .. entries or entries
+  end
+  local numbers = {}
+  for number in pairs(changes) do
+    numbers[#numbers + 1] = number <= run.last and number or nil
+  end
+  table.sort(numbers)
+  numbers[#numbers + 1] = run.last + 1
+  local pieces, from = { header }, run.first
+  for _, number in ipairs(numbers) do
+    if number > from then
+      pieces[#pieces + 1] = slice(run, from, number)
+    end
+    if number <= run.last and (header or unpack_from('<I7', changes[number], 8) > 0) then
+      pieces[#pieces + 1] = changes[number]
+    end
+    from = number + 1
+  end
+  -- `table.concat` copies a long piece more than once.
+  if #pieces > 4 then
+    return table.concat(pieces)
+  end
+  return (pieces[1] or '') .. (pieces[2] or '') .. (pieces[3] or '') .. (pieces[4] or '')
+end
+
+--- A missing page reads as empty: its sum in the index still counts, and expires with it.
+---@param number number
+---@return Run
+local function page(number)
+  local run = log.pages[number]
+  if not run then
+    local text = call('HGET', log.key, number) or ''
+    run = read_run(#text % ENTRY_SIZE == 0 and text or '', 0, 1)
+    log.pages[number] = run
+  end
+  return run
 end
 
 ---@return boolean dropped_any
 local function trim()
-  local cutoff = now - log.period
-  local index, dropped = drop_oldest(log.index, cutoff)
-  log.first = log.first + (#log.index - #index) / ENTRY_SIZE
-  if index ~= '' then
-    local run, dropped_from_page = drop_oldest(page(log.first), cutoff)
-    if dropped_from_page > 0 then
-      local moment, sum = unpack_from(ENTRY, index)
-      index = pack(ENTRY, moment, sum - dropped_from_page) .. index:sub(ENTRY_SIZE + 1)
-      dropped = dropped + dropped_from_page
-      edit(log.first, run)
+  local index, cutoff, dropped = log.index, now - log.period, log.used
+  if entry(index, index.last) <= cutoff then
+    index.first = index.last + 1
+  else
+    dropped = drop_oldest(index, cutoff)
+    local from_page = drop_oldest(page(index.first), cutoff)
+    if from_page > 0 then
+      local moment, sum = entry(index, index.first)
+      put(index, index.first, moment, sum, -from_page)
     end
+    dropped = dropped + from_page
   end
-  log.index, log.used = index, log.used - dropped
+  log.used = log.used - dropped
   return dropped > 0
 end
 
-local function append_pending()
-  local amount, last = log.pending, last_page()
-  if amount == 0 then
-    return
+---@param amount number
+local function append(amount)
+  local index = log.index
+  local number, newest, sum = index.last, entry(index, index.last)
+  local run = number >= index.first and page(number)
+  local size = max(MIN_PAGE, min(number - index.first, MAX_PAGE))
+  if not run or (newest < now and run.last - run.first + 1 >= size) then
+    run, number, sum = read_run('', 0, 1), number + 1, 0
+    log.pages[number] = run
   end
-  local moment, sum = newest(log.index)
-  local run = log.index == '' and '' or page(last)
-  if moment >= now then
-    local _, held = newest(run)
-    edit(last, replace_newest(run, moment, held + amount))
-    log.index = replace_newest(log.index, moment, sum + amount)
-  elseif log.index ~= '' and #run < PAGE_SIZE then
-    edit(last, run .. pack(ENTRY, now, amount))
-    log.index = replace_newest(log.index, now, sum + amount)
+  local moment, last_moment, held = max(now, newest), entry(run, run.last)
+  if last_moment == moment then
+    put(run, run.last, moment, held, amount)
   else
-    edit(last + 1, pack(ENTRY, now, amount))
-    log.index = log.index .. pack(ENTRY, now, amount)
+    put(run, run.last + 1, moment, 0, amount)
+  end
+  put(index, number, moment, sum, amount)
+end
+
+--- Changes a page's sum in the index, and gives it the page's newest moment.
+---@param number number
+---@param change number
+local function reindex(number, change)
+  local run, moment, sum = page(number), entry(log.index, number)
+  put(log.index, number, run.last >= run.first and entry(run, run.last) or moment, sum, change)
+end
+
+local function apply_pending()
+  if log.pending > 0 then
+    append(log.pending)
+  elseif log.pending < 0 then
+    local from_page = drop_newest(log.index, -log.pending)
+    if from_page > 0 then
+      drop_newest(page(log.index.last), from_page)
+      reindex(log.index.last, 0)
+    end
   end
   log.pending = 0
 end
@@ -182,22 +287,24 @@ end
 ---@param change number
 ---@return boolean
 local function amend(mark, change)
-  append_pending()
+  apply_pending()
   local moment = mark - log.period
-  local in_index = locate(log.index, moment)
-  local number = log.first + (in_index - 1) / ENTRY_SIZE
-  local run = in_index < #log.index and page(number) or ''
-  local position = locate(run, moment)
-  if position > #run or unpack_from(ENTRY, run, position) ~= moment then
+  local number = locate(log.index, moment)
+  if number > log.index.last then
     return false
   end
-  local _, held = unpack_from(ENTRY, run, position)
-  local page_moment, sum = unpack_from(ENTRY, log.index, in_index)
+  local run = page(number)
+  local position = locate(run, moment)
+  local its_moment, held = entry(run, min(position, run.last))
+  if its_moment ~= moment or held == 0 then
+    return false
+  end
   change = max(change, -held)
-  run = splice(run, position, held + change > 0 and pack(ENTRY, moment, held + change) or '')
-  edit(number, run)
-  local entry = pack(ENTRY, run ~= '' and newest(run) or page_moment, sum + change)
-  log.index, log.used = drop_newest(splice(log.index, in_index, entry), 0), log.used + change
+  put(run, position, moment, held, change)
+  drop_newest(run, 0)
+  reindex(number, change)
+  drop_newest(log.index, 0)
+  log.used = log.used + change
   return true
 end
 
@@ -213,12 +320,13 @@ function sliding_log.open(_, terms, key)
       return nil
     end
     local used, first, stale = unpack_from(HEADER, stored)
-    log = {
-      period = terms.period, used = used, key = key, index = stored:sub(HEADER_SIZE + 1),
-      first = first, stale = stale, pages = {}, edited = {}, pending = 0,
-    }
+    if used > EXACT or first * ENTRY_SIZE > EXACT then
+      return nil
+    end
+    local index = read_run(stored, HEADER_SIZE, first)
+    log = { key = key, period = terms.period, used = used, index = index, stale = stale, pages = {}, pending = 0 }
     trimmed = trim()
-    if log.used < 0 or log.used > EXACT or first > EXACT then
+    if log.used < 0 then
       return nil
     end
     logs[key] = log
@@ -229,6 +337,9 @@ end
 ---@param amount number
 ---@param terms Terms
 function sliding_log.charge(amount, terms)
+  if log.pending < 0 then
+    apply_pending()
+  end
   if terms.mark == 0 or not amend(terms.mark, amount) then
     log.used, log.pending = log.used + amount, log.pending + amount
   end
@@ -239,20 +350,9 @@ end
 function sliding_log.refund(amount, terms)
   if terms.mark ~= 0 then
     amend(terms.mark, -amount)
-    return
-  end
-  append_pending()
-  log.used = max(log.used - amount, 0)
-  log.index, amount = drop_newest(log.index, amount)
-  if amount > 0 and log.index ~= '' then
-    local last = last_page()
-    local run, from_entry = drop_newest(page(last), amount)
-    local page_moment, sum = newest(log.index)
-    local moment, held = newest(run)
-    if run ~= '' then
-      edit(last, replace_newest(run, moment, held - from_entry))
-    end
-    log.index = replace_newest(log.index, run ~= '' and moment or page_moment, sum - amount)
+  else
+    amount = min(amount, log.used)
+    log.used, log.pending = log.used - amount, log.pending - amount
   end
 end
 
@@ -262,15 +362,24 @@ end
 function sliding_log.falls_to(level)
   if log.used <= level then
     return now
+  elseif log.pending < 0 then
+    apply_pending()
   end
-  if level >= log.pending and level > 0 then
-    local page_moment, offset, amount = reach(log.index, log.used - level)
-    if page_moment then
-      return (reach(page(log.first + offset), amount) or page_moment) + log.period
+  local index, excess = log.index, log.used - level
+  local moment = level >= log.pending and level > 0 and reach(index, excess)
+  if not moment then
+    moment = entry(index, index.last)
+    return (log.pending > 0 and now > moment and now or moment) + log.period
+  end
+  local run = log.pages[index.cursor]
+  if not (run and run.cursor) then
+    if searchable <= 0 then
+      return moment + log.period
     end
+    run = page(index.cursor)
+    searchable = searchable - (run.last - run.first + 1)
   end
-  local moment = newest(log.index)
-  return (log.pending > 0 and now > moment and now or moment) + log.period
+  return (reach(run, excess - index.before) or moment) + log.period
 end
 
 ---@return string, number, number
@@ -278,27 +387,31 @@ function sliding_log.close()
   return '', 0, 0
 end
 
+--- The key is never touched once it may be empty: see concurrency.lua.
 ---@param key string
 function sliding_log.save(key)
   log = logs[key]
-  append_pending()
-  if log.index == '' then
+  apply_pending()
+  local index = log.index
+  if index.last < index.first then
     call('UNLINK', key)
     return
   end
   -- Expired pages go a few at a time, so that one call never holds Redis for long.
-  local stale = min(log.first, log.stale + DELETIONS_PER_SAVE)
+  local stale = min(index.first, log.stale + DELETIONS_PER_SAVE)
   for number = log.stale, stale - 1 do
     call('HDEL', key, number)
   end
   ---@type (string|number)[]
-  local fields = { 'index', pack(HEADER, log.used, log.first, stale) .. log.index }
-  for number in pairs(log.edited) do
-    fields[#fields + 1] = number
-    fields[#fields + 1] = log.pages[number]
+  local fields = { 'index', text_of(index, pack(HEADER, log.used, index.first, stale)) }
+  for number, run in pairs(log.pages) do
+    if number <= index.last and run.is_edited then
+      fields[#fields + 1] = number
+      fields[#fields + 1] = text_of(run)
+    end
   end
   call('HSET', key, unpack(fields))
-  call('EXPIREAT', key, expiry(newest(log.index) + log.period))
+  call('EXPIREAT', key, expiry(entry(index, index.last) + log.period))
 end
 
 return sliding_log
