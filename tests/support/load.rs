@@ -1,14 +1,14 @@
 //! Calls at a steady rate, on a thread of their own, so that a test may block meanwhile.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::BTreeSet,
     sync::Arc,
     thread::{self, JoinHandle},
     time::Duration,
 };
 
 use parking_lot::Mutex;
-use tokio::task::JoinSet;
+use tokio::{sync::OnceCell, task::JoinSet};
 use tonic::Status;
 
 use super::{
@@ -20,7 +20,6 @@ use super::{
 const MAX_OPEN_CALLS: usize = 1_000;
 
 pub struct Record {
-    pub number: u64,
     pub answer: Result<RateLimitResponse, Status>,
 }
 
@@ -36,36 +35,53 @@ impl Record {
 }
 
 /// Runs until it is finished or dropped, so it ends with its test.
-pub struct Load {
-    progress: Arc<Mutex<Progress>>,
+pub struct Load<R = Record> {
+    progress: Arc<Mutex<Progress<R>>>,
     thread: Option<JoinHandle<()>>,
 }
 
-#[derive(Default)]
-struct Progress {
+struct Progress<R> {
     next_number: u64,
     /// The numbers of the calls that have no answer yet.
     open: BTreeSet<u64>,
     /// In the order of their answers.
-    records: Vec<Record>,
+    records: Vec<R>,
     stopped: bool,
 }
 
 impl Load {
     /// `call` gives the descriptors of each call, by its number.
     pub fn start(address: &str, timeout: Option<Duration>, call: fn(u64) -> String) -> Self {
-        let address = address.to_owned();
-        Self::routed(timeout, move |number| (address.clone(), call(number)))
+        let (address, client) = (address.to_owned(), Arc::new(OnceCell::new()));
+        Self::of(move |number| {
+            let (address, client) = (address.clone(), client.clone());
+            async move {
+                let connect = async || Grpc { timeout, ..Grpc::connect(&address).await };
+                let answer = client.get_or_init(connect).await.send(request(&call(number))).await;
+                // Only what tests ask about, since a long run keeps many of these.
+                let answer = answer.map(|all| RateLimitResponse {
+                    statuses: Vec::new(),
+                    response_headers_to_add: Vec::new(),
+                    raw_body: Vec::new(),
+                    ..all
+                });
+                Record { answer }
+            }
+        })
     }
+}
 
-    /// `call` gives each call's address too.
-    pub fn routed(
-        timeout: Option<Duration>,
-        call: impl Fn(u64) -> (String, String) + Send + 'static,
-    ) -> Self {
-        let progress = Arc::<Mutex<Progress>>::default();
+impl<R: Send + 'static> Load<R> {
+    /// `call` makes each call, by its number, and gives its record.
+    pub fn of<F>(call: impl Fn(u64) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = R> + Send + 'static,
+    {
+        let progress =
+            Progress { next_number: 0, open: BTreeSet::new(), records: Vec::new(), stopped: false };
+        let progress = Arc::new(Mutex::new(progress));
         let own = progress.clone();
-        Self { progress, thread: Some(thread::spawn(move || drive(timeout, call, &own))) }
+        Self { progress, thread: Some(thread::spawn(move || drive(call, &own))) }
     }
 
     /// Waits until the calls made so far, and so many more, are all answered.
@@ -80,26 +96,26 @@ impl Load {
 
     /// Waits until the answers that come from now on show something.
     #[track_caller]
-    pub fn await_answers(&self, what: &str, show_it: impl Fn(&[Record]) -> bool) {
+    pub fn await_answers(&self, what: &str, show_it: impl Fn(&[R]) -> bool) {
         let start = self.progress.lock().records.len();
         eventually(what, || show_it(&self.progress.lock().records[start..]).then_some(()));
     }
 
     /// Waits for the calls that are open, and gives every call's record.
-    pub fn finish(mut self) -> Vec<Record> {
+    pub fn finish(mut self) -> Vec<R> {
         self.progress.lock().stopped = true;
         self.thread.take().unwrap().join().unwrap();
         std::mem::take(&mut self.progress.lock().records)
     }
 }
 
-impl Drop for Load {
+impl<R> Drop for Load<R> {
     fn drop(&mut self) {
         self.progress.lock().stopped = true;
     }
 }
 
-impl Progress {
+impl<R> Progress<R> {
     /// Gives the new call's number, unless the load has been stopped.
     fn begin_call(&mut self) -> Option<u64> {
         if self.stopped {
@@ -111,43 +127,30 @@ impl Progress {
         Some(number)
     }
 
-    fn end_call(&mut self, number: u64, answer: Result<RateLimitResponse, Status>) {
-        // Only what tests ask about, since a long run keeps a million of these.
-        let answer = answer.map(|all| RateLimitResponse {
-            statuses: Vec::new(),
-            response_headers_to_add: Vec::new(),
-            raw_body: Vec::new(),
-            ..all
-        });
+    fn end_call(&mut self, number: u64, record: R) {
         self.open.remove(&number);
-        self.records.push(Record { number, answer });
+        self.records.push(record);
     }
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn drive(
-    timeout: Option<Duration>,
-    call: impl Fn(u64) -> (String, String),
-    progress: &Arc<Mutex<Progress>>,
-) {
+async fn drive<R, F>(call: impl Fn(u64) -> F, progress: &Arc<Mutex<Progress<R>>>)
+where
+    R: Send + 'static,
+    F: Future<Output = R> + Send + 'static,
+{
     let mut ticks =
         tokio::time::interval(Duration::from_secs(1) / if is_strict() { 2_000 } else { 200 });
     let mut calls = JoinSet::new();
-    let mut clients = HashMap::new();
     for number in std::iter::from_fn(|| progress.lock().begin_call()) {
         ticks.tick().await;
         if calls.len() == MAX_OPEN_CALLS {
             calls.join_next().await.unwrap().unwrap();
         }
-        let (address, descriptors) = call(number);
-        if !clients.contains_key(&address) {
-            clients.insert(address.clone(), Grpc { timeout, ..Grpc::connect(&address).await });
-        }
-        let client = clients[&address].clone();
-        let progress = progress.clone();
+        let (record, progress) = (call(number), progress.clone());
         calls.spawn(async move {
-            let answer = client.send(request(&descriptors)).await;
-            progress.lock().end_call(number, answer);
+            let record = record.await;
+            progress.lock().end_call(number, record);
         });
     }
     calls.join_all().await;
