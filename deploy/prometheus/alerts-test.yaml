@@ -17,7 +17,14 @@ tests:
       - { series: 'penstock_tls_reloads_total{result="success"}', values: 0+1x30 }
       - { series: 'penstock_tls_reloads_total{result="failure"}', values: 1x30 }
       - { series: penstock_shed_total, values: 0x9 1x20 }
-      - { series: penstock_lost_charges_total, values: 0x9 1x20 }
+      - { series: penstock_store_full, values: 0x9 1 0x19 }
+      - { series: penstock_store_losses_total, values: 0x30 }
+      - { series: penstock_store_failures_total, values: 0x30 }
+      - { series: penstock_lost_charges_total, values: 0x30 }
+      # A rollout of ten minutes, beside another installation.
+      - { series: 'penstock_policy_info{service="one", instance="a", hash="old"}', values: 1x14 stale }
+      - { series: 'penstock_policy_info{service="one", instance="b", hash="new"}', values: _x5 1x25 }
+      - { series: 'penstock_policy_info{service="two", instance="c", hash="other"}', values: 1x30 }
       - { series: penstock_memory_evictions_total, values: 0x9 1x20 }
       - { series: penstock_invalid_calls_total, values: 0x9 1x20 }
     promql_expr_test:
@@ -28,6 +35,11 @@ tests:
     input_series:
       - { series: 'up{job="penstock", instance="a"}', values: 0x30 }
       - { series: penstock_store_up, values: 0x30 }
+      - { series: penstock_store_full, values: 1x30 }
+      - { series: penstock_store_losses_total, values: 0x9 1x20 }
+      - { series: penstock_store_failures_total, values: 0+5x30 }
+      - { series: 'penstock_policy_info{instance="a", hash="old"}', values: 1x30 }
+      - { series: 'penstock_policy_info{instance="b", hash="new"}', values: 1x30 }
       - { series: 'penstock_decisions_total{domain="api", result="allowed"}', values: 0+95x30 }
       - { series: 'penstock_decisions_total{domain="api", result="degraded"}', values: 0+5x30 }
       - { series: 'penstock_call_duration_seconds_bucket{le="0.01"}', values: 0+980x30 }
@@ -45,7 +57,11 @@ tests:
         exp_samples:
           - { labels: '{alertname="PenstockDown"}', value: 1 }
           - { labels: '{alertname="PenstockStoreDown"}', value: 1 }
+          - { labels: '{alertname="PenstockStoreFull"}', value: 1 }
+          - { labels: '{alertname="PenstockStoreLostData"}', value: 1 }
           - { labels: '{alertname="PenstockDegradedAnswers"}', value: 1 }
+          - { labels: '{alertname="PenstockStoreMissedCalls"}', value: 1 }
+          - { labels: '{alertname="PenstockPoliciesDiffer"}', value: 1 }
           - { labels: '{alertname="PenstockNearDeadline"}', value: 1 }
           - { labels: '{alertname="PenstockPolicyNotLoaded"}', value: 1 }
           - { labels: '{alertname="PenstockCertificateNotLoaded"}', value: 1 }
@@ -59,6 +75,41 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, domain: api }
             exp_annotations: { summary: 5% of decisions in api are made without Redis. }
+
+  - name: one loss or one burst is enough, names its store, and passes
+    interval: 1m
+    input_series:
+      - { series: 'penstock_store_up{instance="a", store="default"}', values: 1x30 }
+      - { series: 'penstock_store_up{instance="a", store="far"}', values: 1x4 0x6 1x18 }
+      - { series: 'penstock_store_losses_total{instance="a", store="default"}', values: 0x30 }
+      - { series: 'penstock_store_losses_total{instance="a", store="far"}', values: 0x9 1x20 }
+      - { series: 'penstock_store_losses_total{instance="b", store="far"}', values: 0x9 1x20 }
+      - { series: 'penstock_store_failures_total{instance="a", store="far", cause="timed_out"}', values: 0x9 3x20 }
+      # A replica that had counted it before it was first scraped.
+      - { series: 'penstock_lost_charges_total{instance="c"}', values: _x10 1x20 }
+    alert_rule_test:
+      - alertname: PenstockStoreDown
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: a, store: far }
+            exp_annotations: { summary: a cannot use all of far. Its log says why. }
+      - alertname: PenstockStoreLostData
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: critical, store: far }
+            exp_annotations: { summary: "far came back empty or older, so budgets admit again what they had spent." }
+      - alertname: PenstockStoreMissedCalls
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: info, store: far, cause: timed_out }
+            exp_annotations: { summary: "Some calls were answered without far: timed_out." }
+      - alertname: PenstockLosingCharges
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: c }
+            exp_annotations: { summary: Redis has not confirmed some refunds or costs from c. }
+    promql_expr_test:
+      - { expr: 'ALERTS{alertname!="PenstockDown"}', eval_time: 30m, exp_samples: [] }
 
   - name: no targets at all is down too
     interval: 1m

@@ -1,4 +1,6 @@
-# PenstockDown expects the scrape job to be named `penstock`.
+# PenstockDown expects the scrape job to be named `penstock`. `store` is a label only where there are several.
+#
+# `increase` misses what a new replica counts before its first scrape. The lines with `unless` see it.
 groups:
   - name: penstock
     rules:
@@ -14,7 +16,23 @@ groups:
         for: 1m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} cannot reach all of Redis. Its log says why."
+          summary: "{{ $labels.instance }} cannot use all of {{ or $labels.store `Redis` }}. Its log says why."
+
+      - alert: PenstockStoreFull
+        expr: penstock_store_full == 1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ or $labels.store `Redis` }} is full, so {{ $labels.instance }} decides new budgets by itself."
+
+      - alert: PenstockStoreLostData
+        expr: |
+          max by (namespace, job, store) (
+            increase(penstock_store_losses_total[15m]) > 0
+              or (penstock_store_losses_total > 0 unless penstock_store_losses_total offset 15m))
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ or $labels.store `Redis` }} came back empty or older, so budgets admit again what they had spent."
 
       - alert: PenstockDegradedAnswers
         expr: |
@@ -24,6 +42,16 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $value | humanizePercentage }} of decisions in {{ $labels.domain }} are made without Redis."
+
+      - alert: PenstockStoreMissedCalls
+        # A record of what is too brief or too small for the alerts above. Not worth waking anyone.
+        expr: |
+          sum by (namespace, job, store, cause) (
+            increase(penstock_store_failures_total[5m]) > 0
+              or (penstock_store_failures_total > 0 unless penstock_store_failures_total offset 5m))
+        labels: { severity: info }
+        annotations:
+          summary: "Some calls were answered without {{ or $labels.store `Redis` }}: {{ $labels.cause }}."
 
       - alert: PenstockNearDeadline
         # Penstock stops waiting for Redis at 15 ms of Envoy's 20, so this warns before that.
@@ -42,6 +70,14 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} serves its last good policy, and would not survive a restart."
 
+      - alert: PenstockPoliciesDiffer
+        # `service` keeps two installations in one namespace apart.
+        expr: count by (namespace, job, service) (group by (namespace, job, service, hash) (penstock_policy_info)) > 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Replicas enforce {{ $value }} different policies.
+
       - alert: PenstockCertificateNotLoaded
         expr: increase(penstock_tls_reloads_total{result="failure"}[15m]) > 0
         labels: { severity: warning }
@@ -56,11 +92,12 @@ groups:
           summary: "{{ $labels.instance }} is turning work away: {{ $labels.cause }}."
 
       - alert: PenstockLosingCharges
-        expr: rate(penstock_lost_charges_total[5m]) > 0
-        for: 10m
+        expr: |
+          increase(penstock_lost_charges_total[15m]) > 0
+            or (penstock_lost_charges_total > 0 unless penstock_lost_charges_total offset 15m)
         labels: { severity: warning }
         annotations:
-          summary: "Redis is not confirming refunds or costs from {{ $labels.instance }}."
+          summary: "{{ or $labels.store `Redis` }} has not confirmed some refunds or costs from {{ $labels.instance }}."
 
       - alert: PenstockForgettingBudgets
         expr: rate(penstock_memory_evictions_total[5m]) > 0
