@@ -25,7 +25,6 @@ struct Stage {
     limiter: Arc<Limiter>,
     script: Arc<Mutex<Script>>,
     stores: [Arc<ScriptedStore>; 2],
-    clock: Clock,
 }
 
 impl Stage {
@@ -35,7 +34,7 @@ impl Stage {
         let limiter = replica(rules, SETTINGS, &clock, &["default", "other"], |name, _, _| {
             stores[usize::from(name == "other")].clone()
         });
-        Self { limiter: limiter.await, script, stores, clock }
+        Self { limiter: limiter.await, script, stores }
     }
 
     /// Decides a call of one limit in its store itself, and gives what is then used there.
@@ -198,25 +197,4 @@ async fn a_distant_store_is_spent_to_the_last_unit_through_a_lease() {
     assert!(warm < 6 && answers[warm..warm + 80].iter().all(|&allowed| allowed), "{answers:?}");
     assert_eq!(answers.iter().filter(|&&allowed| allowed).count(), 100);
     assert_eq!((stage.recover().await, stage.used("k")), (0, 100));
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_flood_of_new_keys_does_not_push_out_a_budget_that_is_being_denied() {
-    let stage =
-        Stage::start("- { key: k, rate_limit: { algorithm: fixed_window, limit: 1, per: 1d } }")
-            .await;
-    let denied: Vec<_> = (0..200).map(|owner| request(&format!("k=denied{owner}"))).collect();
-    for call in &denied {
-        assert!(stage.check(call).await.is_some() && stage.check(call).await.is_none());
-    }
-    // Each takes its only unit, and so is spent too.
-    for owner in 0..200_000 {
-        assert!(stage.check(&request(&format!("k={owner}"))).await.is_some());
-    }
-    stage.script.lock().usual_fault = Some(Fault::Fail);
-    // Past the denial cache's second.
-    stage.clock.set(Clock::MANUAL_START + 2 * time::SECOND);
-    for call in &denied {
-        assert!(stage.check(call).await.is_none());
-    }
 }

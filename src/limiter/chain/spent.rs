@@ -121,3 +121,40 @@ fn enter(map: &mut Map<BudgetId, Known>, budget: BudgetId, denies: bool) -> Opti
     }
     Some(map.entry(budget).or_default())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        algorithm::{self, AnyState, Kind, Terms},
+        policy::BudgetKey,
+        store::{Basis, StoreId},
+        time::HOUR,
+    };
+
+    /// Learns of so many calls on a budget of one an hour.
+    fn spend(spent: &SpentBudgets, owner: u128, calls: usize) -> Item {
+        let terms = Terms { cost: 1, ..Terms::of_past_charge(Kind::FixedWindow, HOUR, 1, 10) };
+        let item = Item::new(StoreId::DEFAULT, BudgetKey::new(owner.to_le_bytes(), 0), terms);
+        let blank = AnyState::untouched(terms.kind);
+        let mut meters = [Meter::open(blank, terms.cycle(), spent.clock.now())];
+        for _ in 0..calls {
+            let checks = [(&item.check, 0)].into_iter();
+            let (allowed, readings) = algorithm::decide(checks, &mut meters, false);
+            let verdict = Verdict::of(allowed, readings, Basis::Store(Some(meters[0].clone())));
+            spent.learn(&Call::of([item.clone()]), &verdict);
+        }
+        item
+    }
+
+    #[test]
+    fn a_flood_of_new_keys_does_not_push_out_a_budget_that_is_being_denied() {
+        let spent = SpentBudgets::new(Clock::manual());
+        let denied: Vec<_> = (0..200).map(|owner| spend(&spent, owner, 2)).collect();
+        // Each takes its only unit, and so is spent too.
+        let flood: Vec<_> = (200..200_000).map(|owner| spend(&spent, owner, 1)).collect();
+        assert!(denied.iter().all(|item| spent.denies(item) == Some(Wait::For(HOUR))));
+        let remembered = flood.iter().filter_map(|item| spent.denies(item)).count();
+        assert_eq!(remembered + denied.len(), BUDGETS);
+    }
+}
