@@ -42,7 +42,7 @@ pub enum Fault {
 }
 
 enum Store {
-    Single { redis: Redis, proxy: Proxy, snapshots: TempDir },
+    Single { redis: Box<Redis>, proxy: Proxy, snapshots: TempDir },
     Cluster(Cluster),
 }
 
@@ -91,7 +91,7 @@ impl Stage {
     pub fn on_single_server() -> Self {
         let snapshots = TempDir::new().unwrap();
         let redis = start_redis(free_port(), &snapshots);
-        Self::on(Store::Single { proxy: Proxy::start(redis.port), redis, snapshots })
+        Self::on(Store::Single { proxy: Proxy::start(redis.port), redis: redis.into(), snapshots })
     }
 
     pub fn on_cluster() -> Self {
@@ -236,7 +236,7 @@ impl Stage {
         await_confirmed_beat(redis);
         redis.process.kill();
         self.loss = Some(Loss { from, until: now() });
-        *redis = start_redis(redis.port, snapshots);
+        **redis = start_redis(redis.port, snapshots);
         eventually("the loss is counted", || (losses(&self.replicas) > counted).then_some(()));
     }
 
