@@ -8,6 +8,7 @@ pub struct Figures {
     pub p999_millis: f64,
     pub server_micros: f64,
     pub redis_micros: f64,
+    pub script_micros: f64,
     pub redis_commands: f64,
     pub server_megabytes: f64,
 }
@@ -15,7 +16,7 @@ pub struct Figures {
 /// One contender in one scenario.
 pub struct Row {
     pub scenario: &'static str,
-    pub service: &'static str,
+    pub service: String,
     pub rounds: Vec<Figures>,
 }
 
@@ -25,16 +26,20 @@ struct Column {
     figure: fn(&Figures) -> f64,
 }
 
-const COLUMNS: [Column; 8] = [
+const COLUMNS: [Column; 9] = [
     Column { title: "Decisions/s", decimals: 0, figure: |round| round.decisions_a_second },
     Column { title: "p50 ms", decimals: 2, figure: |round| round.p50_millis },
     Column { title: "p99 ms", decimals: 2, figure: |round| round.p99_millis },
     Column { title: "p99.9 ms", decimals: 2, figure: |round| round.p999_millis },
     Column { title: "Server µs", decimals: 1, figure: |round| round.server_micros },
     Column { title: "Redis µs", decimals: 2, figure: |round| round.redis_micros },
+    Column { title: "Script µs", decimals: 2, figure: |round| round.script_micros },
     Column { title: "Redis commands", decimals: 4, figure: |round| round.redis_commands },
     Column { title: "Server MB", decimals: 0, figure: |round| round.server_megabytes },
 ];
+
+/// The titles of the columns that are also given as ratios.
+const COMPARED: [&str; 4] = ["Decisions/s", "Server µs", "Redis µs", "Script µs"];
 
 struct Spread {
     lowest: f64,
@@ -53,7 +58,7 @@ impl Spread {
     }
 }
 
-pub fn print_medians(rows: &[Row]) {
+pub fn print_medians<'a>(rows: impl Iterator<Item = &'a Row>) {
     println!("| Scenario | Service | {} |", COLUMNS.map(|column| column.title).join(" | "));
     println!("|---|---|{}", "--:|".repeat(COLUMNS.len()));
     for row in rows {
@@ -65,16 +70,24 @@ pub fn print_medians(rows: &[Row]) {
     }
 }
 
-/// Divides one service's rate by another's round by round, so that the machine's drift cancels out.
-pub fn print_ratios(rows: &[Row], service: &str, baseline: &str) {
-    println!("| Scenario | Decisions/s, {service} over {baseline}: median | Lowest | Highest |");
-    println!("|---|--:|--:|--:|");
-    for own in rows.iter().filter(|row| row.service == service) {
-        let is_its_baseline = |row: &&Row| row.scenario == own.scenario && row.service == baseline;
-        let Some(other) = rows.iter().find(is_its_baseline) else { continue };
-        let rounds = own.rounds.iter().zip(&other.rounds);
-        let ratios = rounds.map(|(own, other)| own.decisions_a_second / other.decisions_a_second);
-        let Spread { lowest, median, highest } = Spread::of(ratios);
-        println!("| `{}` | {median:.3} | {lowest:.3} | {highest:.3} |", own.scenario);
+/// Divides the first of each pair by the second round by round, so that the machine's drift cancels
+/// out. A cell has the median, and the lowest and highest in brackets.
+pub fn print_ratios(pairs: &[(&Row, &Row)]) {
+    println!("| Of | Over | {} |", COMPARED.join(" | "));
+    println!("|---|---|{}", "--:|".repeat(COMPARED.len()));
+    for (own, other) in pairs {
+        let cell = |Column { figure, .. }: &Column| {
+            let rounds = own.rounds.iter().zip(&other.rounds);
+            let Spread { lowest, median, highest } =
+                Spread::of(rounds.map(|(own, other)| figure(own) / figure(other)));
+            match median.is_finite() {
+                true => format!("{median:.2} ({lowest:.2} to {highest:.2})"),
+                false => String::new(),
+            }
+        };
+        let columns = COLUMNS.iter().filter(|column| COMPARED.contains(&column.title));
+        let name = |row: &Row| format!("`{}` {}", row.scenario, row.service);
+        let cells: Vec<_> = columns.map(cell).collect();
+        println!("| {} | {} | {} |", name(own), name(other), cells.join(" | "));
     }
 }

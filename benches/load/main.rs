@@ -7,17 +7,27 @@
 #[path = "../../tests/support"]
 mod support {
     pub mod client;
+    pub mod drop_in;
+    pub mod envoy;
     pub mod fleet;
     pub mod penstock;
     pub mod process;
     pub mod proxy;
     pub mod redis;
+    pub mod upstream;
     pub mod windows;
+
+    pub fn project(path: &str) -> std::path::PathBuf {
+        std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+    }
 }
 
 mod figures;
+mod plain_script;
 mod scenarios;
+mod service;
 mod stage;
+mod through_envoy;
 mod wire;
 
 use std::{fs, num::NonZeroUsize, path::PathBuf, time::Duration};
@@ -27,23 +37,28 @@ use clap::Parser;
 
 use self::{
     figures::{Figures, Row},
-    scenarios::Scenario,
-    stage::{Contender, Stage},
-    wire::{Client, Pace},
+    plain_script::ScriptClient,
+    scenarios::{Callers, Scenario},
+    service::{Contender, Replica},
+    stage::Stage,
+    through_envoy::EnvoyClient,
+    wire::{Client, Tally},
 };
-
-const CONNECTIONS: usize = 4;
 
 #[derive(Parser)]
 struct Flags {
     /// The scenarios to run [default: all]
     names: Vec<String>,
-    /// Also measures this other Penstock binary, and prints the ratio of the rates
+    /// Also measures this other Penstock binary
     #[arg(long, value_name = "PATH", conflicts_with = "address")]
     baseline: Option<PathBuf>,
-    /// Starts a peer with this command, in which {port}, {spare_port} and {redis} are filled in
+    /// Also measures drop-in mode, in the scenarios that peers run
+    #[arg(long, conflicts_with = "address")]
+    drop_in: bool,
+    /// Starts a peer with this command, in which {port}, {spare_port}, {redis} and {redis_address}
+    /// are filled in. Repeatable
     #[arg(long, value_name = "COMMAND")]
-    peer: Option<String>,
+    peer: Vec<String>,
     /// Loads this running service alone
     #[arg(long, value_name = "HOST:PORT")]
     address: Option<String>,
@@ -67,7 +82,8 @@ impl Flags {
         if let Some(address) = self.address.clone() {
             return Ok(vec![Contender::Running { address, pid: self.pid }]);
         }
-        let mut contenders = vec![Contender::Penstock];
+        let mut contenders = vec![Contender::Penstock, Contender::PlainScript];
+        contenders.extend(self.drop_in.then_some(Contender::DropIn));
         if let Some(path) = &self.baseline {
             // A server runs in a directory of its own, where a relative path would be lost.
             let binary = fs::canonicalize(path)
@@ -75,7 +91,7 @@ impl Flags {
             ensure!(binary.is_file(), "--baseline names {}, which is not a file", path.display());
             contenders.push(Contender::Baseline { binary });
         }
-        contenders.extend(self.peer.clone().map(|command| Contender::Peer { command }));
+        contenders.extend(self.peer.iter().cloned().map(|command| Contender::Peer { command }));
         Ok(contenders)
     }
 
@@ -97,6 +113,23 @@ struct Run<'a> {
     row: Row,
 }
 
+impl Run<'_> {
+    /// Penstock is compared with every other contender, drop-in mode with the peers, and a variation
+    /// with the scenario that it varies.
+    fn is_compared_with(&self, other: &Self) -> bool {
+        let is_same_scenario = self.scenario.name == other.scenario.name;
+        match (self.contender, other.contender) {
+            (Contender::Penstock, Contender::Penstock) => {
+                self.scenario.against == Some(other.scenario.name)
+            }
+            (Contender::Penstock, _) | (Contender::DropIn, Contender::Peer { .. }) => {
+                is_same_scenario
+            }
+            _ => false,
+        }
+    }
+}
+
 fn main() -> Result<()> {
     let flags = Flags::parse();
     let contenders = flags.contenders()?;
@@ -104,8 +137,8 @@ fn main() -> Result<()> {
     let mut runs = Vec::new();
     for scenario in &scenarios {
         for contender in contenders.iter().filter(|contender| contender.can_run(scenario)) {
-            let row =
-                Row { scenario: scenario.name, service: contender.name(), rounds: Vec::new() };
+            let service = contender.name().to_owned();
+            let row = Row { scenario: scenario.name, service, rounds: Vec::new() };
             runs.push(Run { scenario, contender, row });
         }
     }
@@ -121,43 +154,64 @@ fn main() -> Result<()> {
         }
     }
 
-    let rows: Vec<_> = runs.into_iter().map(|run| run.row).collect();
-    figures::print_medians(&rows);
-    if let Some(baseline) = contenders.iter().find(|one| matches!(one, Contender::Baseline { .. }))
-    {
-        println!();
-        figures::print_ratios(&rows, Contender::Penstock.name(), baseline.name());
-    }
+    figures::print_medians(runs.iter().map(|run| &run.row));
+    let pairs = runs.iter().flat_map(|own| {
+        runs.iter().filter(|other| own.is_compared_with(other)).map(|other| (&own.row, &other.row))
+    });
+    println!();
+    figures::print_ratios(&pairs.collect::<Vec<_>>());
     Ok(())
+}
+
+/// Loads a stage for so long.
+type Load<'a> = Box<dyn FnMut(Duration) -> Result<Tally> + 'a>;
+
+/// Every budget exists when this returns, so that what is measured is the steady state.
+fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> Result<Load<'a>> {
+    if matches!(contender, Contender::PlainScript) {
+        let mut client = ScriptClient::connect(stage.redis_url(), scenario.values)?;
+        return Ok(Box::new(move |time| client.run(scenario.pace, time)));
+    }
+    let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
+    let messages = scenario.messages();
+    Client::connect(&addresses, 4)?.fill(&messages, 256, messages.len() as u64)?;
+    Client::connect(&addresses, 2)?.fill(&messages, 2, scenario.prefill)?;
+    Ok(match scenario.callers {
+        Callers::Direct(connections) => {
+            let mut client = Client::connect(&addresses, connections)?;
+            Box::new(move |time| client.run(&messages, scenario.pace, time))
+        }
+        Callers::Envoy => {
+            let mut client = EnvoyClient::start(&addresses[0], scenario.values)?;
+            Box::new(move |time| client.run(time))
+        }
+    })
 }
 
 fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result<Figures> {
     let stage = Stage::set(contender, scenario);
-    let address = &stage.service.address;
-    let messages = scenario.messages();
-    if scenario.prefill > 0 {
-        let patience = Duration::from_mins(10);
-        Client::connect(address, 2)?.run(&messages, Pace::Closed(2), patience, scenario.prefill)?;
-    }
-    let mut client = Client::connect(address, CONNECTIONS)?;
-    client.run(&messages, scenario.pace, time / 2, u64::MAX)?;
+    let mut load = connect(&stage, contender, scenario)?;
+    load(time / 2)?;
 
     let before = stage.usage();
     let started = support::process::now();
-    let mut tally = client.run(&messages, scenario.pace, time, u64::MAX)?;
+    let mut tally = load(time)?;
     let seconds = started.elapsed().as_secs_f64();
     let after = stage.usage();
     // Before the scrape, whose page is large in a large policy.
-    let server_megabytes = stage.service.peak_megabytes().unwrap_or(f64::NAN);
+    let server_megabytes = stage.replicas.first().and_then(Replica::peak_megabytes).unwrap_or(0.0);
 
     let calls = tally.latencies.len();
-    let failures = stage.service.store_failures();
+    let failures: f64 = stage.replicas.iter().map(Replica::store_failures).sum();
     ensure!(tally.faulty == 0 && failures == 0.0, "some answers were degraded or missing");
     let expected = if scenario.keys == ["denied"] { calls } else { 0 };
     ensure!(tally.denied as usize == expected, "{} of {calls} calls were denied", tally.denied);
     ensure!(stage.redis_total("expired_keys") == 0.0, "budgets expired during the run");
 
-    tally.latencies.sort_unstable();
+    // Through Envoy they are differences, already in the order of the requests' own latencies.
+    if scenario.callers != Callers::Envoy {
+        tally.latencies.sort_unstable();
+    }
     let calls = calls as f64;
     let millis_at = |share: f64| tally.latencies[(share * calls) as usize].as_secs_f64() * 1e3;
     Ok(Figures {
@@ -167,6 +221,7 @@ fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result
         p999_millis: millis_at(0.999),
         server_micros: (after.server_micros - before.server_micros) / calls,
         redis_micros: (after.redis_micros - before.redis_micros) / calls,
+        script_micros: (after.script_micros - before.script_micros) / calls,
         redis_commands: (after.redis_commands - before.redis_commands) / calls,
         server_megabytes,
     })

@@ -9,6 +9,9 @@ use crate::{
 
 const WINDOW: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d";
 const LEASED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, lease: 10000";
+const RESERVED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, hold: 1h";
+const BUCKET: &str = "algorithm: token_bucket, limit: 1000000000, per: 1h";
+const THREE_KEYS: &[&str] = &["user", "tenant", "route"];
 const MANY: u32 = 100_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -20,6 +23,15 @@ pub enum Store {
     Memory,
 }
 
+/// Who makes the calls.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Callers {
+    /// So many gRPC connections, dealt out among the replicas.
+    Direct(usize),
+    /// One Envoy, with one request in flight. The latencies are what its filter adds.
+    Envoy,
+}
+
 #[derive(Clone)]
 pub struct Scenario {
     pub name: &'static str,
@@ -28,6 +40,8 @@ pub struct Scenario {
     pub values: u32,
     pub limit: &'static str,
     pub pace: Pace,
+    pub callers: Callers,
+    pub replicas: usize,
     pub store: Store,
     pub headers: bool,
     /// Rules for single values, beside the general ones.
@@ -37,6 +51,10 @@ pub struct Scenario {
     pub flags: &'static [&'static str],
     /// Whether another service can run it, on its own policy.
     pub for_peers: bool,
+    /// Whether the plain script runs it too.
+    pub for_plain_script: bool,
+    /// The scenario that it is a variation of.
+    pub against: Option<&'static str>,
 }
 
 pub fn all(busy_rate: f64) -> Vec<Scenario> {
@@ -46,20 +64,43 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         values: MANY,
         limit: WINDOW,
         pace: Pace::Closed(256),
+        callers: Callers::Direct(4),
+        replicas: 1,
         store: Store::Redis,
         headers: false,
         exact_rules: 0,
         prefill: 0,
         flags: &[],
         for_peers: true,
+        for_plain_script: false,
+        against: None,
     };
     let own = |name| Scenario { name, for_peers: false, ..spread.clone() };
     let hot = |name| Scenario { values: 1, ..own(name) };
+    let variation = |name| Scenario { against: Some(spread.name), ..own(name) };
     let slow = Pace::Fixed(2_000.0);
     vec![
+        Scenario {
+            name: "mesh",
+            replicas: 8,
+            callers: Callers::Direct(64),
+            pace: Pace::Closed(64),
+            ..spread.clone()
+        },
+        Scenario { callers: Callers::Envoy, values: 1_000, for_peers: true, ..own("envoy") },
+        Scenario {
+            limit: BUCKET,
+            pace: Pace::Fixed(1_000.0),
+            values: 1_000,
+            for_plain_script: true,
+            ..own("lone-call")
+        },
         Scenario { for_peers: true, ..hot("hot-key") },
         spread.clone(),
-        Scenario { name: "3-descriptors", keys: &["user", "tenant", "route"], ..spread.clone() },
+        Scenario { keys: THREE_KEYS, ..variation("3-descriptors") },
+        Scenario { limit: RESERVED, ..variation("reserve") },
+        Scenario { store: Store::Cluster, ..variation("cluster") },
+        Scenario { store: Store::Cluster, keys: THREE_KEYS, ..variation("cluster-3-descriptors") },
         Scenario { keys: &["denied"], for_peers: true, ..hot("denials") },
         Scenario { name: "2000-a-second", pace: slow, ..spread.clone() },
         Scenario { pace: Pace::Fixed(busy_rate), ..own("busy-rate") },
@@ -67,10 +108,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { headers: true, ..own("100k-keys-headers") },
         Scenario { keys: &["nothing"], ..hot("no-rule") },
         Scenario { flags: &["--top-size", "0"], ..own("100k-keys-no-top") },
-        Scenario {
-            limit: "algorithm: token_bucket, limit: 1000000000, per: 1h",
-            ..own("token_bucket")
-        },
+        Scenario { limit: BUCKET, for_peers: true, ..own("token_bucket") },
         Scenario {
             limit: "algorithm: gcra, limit: 1000000000, per: 1h, burst: 1000000",
             ..own("gcra")
@@ -91,7 +129,6 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
             limit: "algorithm: concurrency, limit: 1000000000, hold: 1h",
             ..own("concurrency")
         },
-        Scenario { store: Store::Cluster, ..own("cluster") },
         Scenario { limit: LEASED, ..hot("lease") },
         Scenario { limit: LEASED, store: Store::DistantRedis, pace: slow, ..hot("lease-distant") },
         Scenario { store: Store::Memory, pace: slow, ..hot("memory") },
@@ -125,6 +162,17 @@ impl Scenario {
                 .map(|value| format!("- {{ key: user, value: v{value}, policy: limit }}\n")),
         );
         text
+    }
+
+    /// The nearest that envoyproxy/ratelimit's format has, for drop-in mode.
+    pub fn classic_policy() -> String {
+        let rule = |key, limit| {
+            format!(
+                "- {{ key: {key}, rate_limit: {{ unit: year, requests_per_unit: {limit} }} }}\n"
+            )
+        };
+        let rules: String = THREE_KEYS.iter().map(|key| rule(*key, 1_000_000_000)).collect();
+        format!("domain: bench\ndescriptors:\n{rules}{}", rule("denied", 1))
     }
 
     /// Each with gRPC's prefix.

@@ -1,57 +1,25 @@
 //! The processes of one run, and what they have used.
 
-use std::{fs, net::TcpStream, path::PathBuf, process::Command, thread, time::Duration};
-
-use tempfile::TempDir;
+use std::{fs, time::Duration};
 
 use crate::{
     scenarios::{Scenario, Store},
-    support::{
-        fleet::Cluster,
-        penstock::{self, Penstock},
-        process::{Process, free_port},
-        proxy::Proxy,
-        redis::Redis,
-    },
+    service::{Contender, Replica},
+    support::{fleet::Cluster, proxy::Proxy, redis::Redis},
 };
 
 const DISTANT_ROUND_TRIP: Duration = Duration::from_millis(2);
 
-pub enum Contender {
-    /// This build.
-    Penstock,
-    /// Another build of Penstock.
-    Baseline { binary: PathBuf },
-    /// A command line, with `{port}`, `{spare_port}` and `{redis}` to fill in.
-    Peer { command: String },
-    /// A service that is already running, with its process if that is known.
-    Running { address: String, pid: Option<u32> },
-}
-
-impl Contender {
-    pub fn name(&self) -> &'static str {
-        match self {
-            Self::Penstock => "Penstock",
-            Self::Baseline { .. } => "baseline",
-            Self::Peer { .. } => "peer",
-            Self::Running { .. } => "service",
-        }
-    }
-
-    pub fn can_run(&self, scenario: &Scenario) -> bool {
-        scenario.for_peers || matches!(self, Self::Penstock | Self::Baseline { .. })
-    }
-}
-
 pub struct Stage {
-    pub service: Service,
+    pub replicas: Vec<Replica>,
     backend: Backend,
 }
 
-/// Running totals of CPU time and of commands.
+/// Running totals, over all replicas and all Redis servers.
 pub struct Usage {
     pub server_micros: f64,
     pub redis_micros: f64,
+    pub script_micros: f64,
     pub redis_commands: f64,
 }
 
@@ -61,23 +29,19 @@ impl Stage {
             Contender::Running { .. } => Backend::default(),
             _ => Backend::start(scenario.store),
         };
-        let service = match contender {
-            Contender::Penstock => Service::penstock(penstock::command(), scenario, &backend.url),
-            Contender::Baseline { binary } => {
-                Service::penstock(penstock::command_for(binary), scenario, &backend.url)
-            }
-            Contender::Peer { command } => Service::peer(command, &backend.url),
-            Contender::Running { address, pid } => {
-                Service { address: address.clone(), pid: *pid, ..Service::default() }
-            }
-        };
-        Self { service, backend }
+        Self { replicas: contender.start(scenario, &backend.url, &backend.nodes), backend }
+    }
+
+    pub fn redis_url(&self) -> &str {
+        &self.backend.url
     }
 
     pub fn usage(&self) -> Usage {
+        let of_replica = |replica: &Replica| replica.pid.map_or(f64::NAN, cpu_micros);
         Usage {
-            server_micros: self.service.pid.map_or(f64::NAN, cpu_micros),
+            server_micros: self.replicas.iter().map(of_replica).sum(),
             redis_micros: self.backend.nodes.iter().map(|node| cpu_micros(node.process.id())).sum(),
+            script_micros: self.backend.nodes.iter().filter_map(script_micros).sum(),
             redis_commands: self.redis_total("total_commands_processed"),
         }
     }
@@ -117,65 +81,11 @@ impl Backend {
     }
 }
 
-/// What takes the load.
-#[derive(Default)]
-pub struct Service {
-    pub address: String,
-    pid: Option<u32>,
-    penstock: Option<Penstock>,
-    _peer: Option<Process>,
-    _files: Option<TempDir>,
-}
-
-impl Service {
-    fn penstock(command: Command, scenario: &Scenario, redis_url: &str) -> Self {
-        let files = TempDir::new().unwrap();
-        let config = files.path().join("policy.yaml");
-        fs::write(&config, scenario.policy()).unwrap();
-        let threads = thread::available_parallelism().unwrap().to_string();
-        let usual = ["--redis", redis_url, "--threads", &threads, "--store-timeout", "250ms"];
-        let penstock = Penstock::serve_with(command, &config, &[&usual, scenario.flags].concat());
-        Self {
-            address: penstock.address("grpc").to_owned(),
-            pid: Some(penstock.process.id()),
-            penstock: Some(penstock),
-            _peer: None,
-            _files: Some(files),
-        }
-    }
-
-    fn peer(command: &str, redis_url: &str) -> Self {
-        let files = TempDir::new().unwrap();
-        let port = free_port();
-        let address = format!("127.0.0.1:{port}");
-        let command = command
-            .replace("{port}", &port.to_string())
-            .replace("{spare_port}", &free_port().to_string())
-            .replace("{redis}", redis_url);
-        let mut shell = Command::new("sh");
-        shell.args(["-c", &format!("exec {command}")]);
-        let mut peer = Process::spawn(&mut shell, &files.path().join("log"));
-        peer.wait_until(|_| TcpStream::connect(&address).ok());
-        Self {
-            address,
-            pid: Some(peer.id()),
-            penstock: None,
-            _peer: Some(peer),
-            _files: Some(files),
-        }
-    }
-
-    /// Only Penstock reports these.
-    pub fn store_failures(&self) -> f64 {
-        self.penstock.as_ref().map_or(0.0, |own| own.metric("penstock_store_failures_total"))
-    }
-
-    pub fn peak_megabytes(&self) -> Option<f64> {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid?)).ok()?;
-        let (_, rest) = status.split_once("VmHWM:")?;
-        let kibibytes: f64 = rest.split_whitespace().next()?.parse().ok()?;
-        Some(kibibytes * 1024.0 / 1e6)
-    }
+/// By Redis's own count. None before the first script.
+fn script_micros(node: &Redis) -> Option<f64> {
+    let figures: String =
+        node.run::<redis::InfoDict>("INFO commandstats").get("cmdstat_evalsha")?;
+    figures.split(',').find_map(|figure| figure.strip_prefix("usec="))?.parse().ok()
 }
 
 /// Over all its threads, which Linux counts in nanoseconds.

@@ -147,17 +147,34 @@ pub struct Client {
     rng: fastrand::Rng,
 }
 
+#[derive(Clone, Copy)]
+enum Order {
+    Random,
+    InTurn,
+}
+
 impl Client {
-    pub fn connect(address: &str, connections: usize) -> Result<Self> {
-        let connections =
-            (0..connections).map(|_| Connection::open(address)).collect::<Result<_>>()?;
+    /// Deals the connections out among the addresses.
+    pub fn connect(addresses: &[String], connections: usize) -> Result<Self> {
+        let addresses = addresses.iter().cycle().take(connections);
+        let connections = addresses.map(|one| Connection::open(one)).collect::<Result<_>>()?;
         Ok(Self { connections, rng: fastrand::Rng::with_seed(1) })
     }
 
-    /// Sends `messages` at random until the time is up or so many calls are made, and awaits them.
-    pub fn run(
+    /// Sends `messages` at random until the time is up, and awaits them.
+    pub fn run(&mut self, messages: &[Vec<u8>], pace: Pace, time: Duration) -> Result<Tally> {
+        self.send(messages, Order::Random, pace, time, u64::MAX)
+    }
+
+    /// Makes so many calls, going round `messages` in turn.
+    pub fn fill(&mut self, messages: &[Vec<u8>], in_flight: usize, calls: u64) -> Result<Tally> {
+        self.send(messages, Order::InTurn, Pace::Closed(in_flight), Duration::from_mins(10), calls)
+    }
+
+    fn send(
         &mut self,
         messages: &[Vec<u8>],
+        order: Order,
         pace: Pace,
         time: Duration,
         most: u64,
@@ -182,8 +199,11 @@ impl Client {
                 else {
                     break;
                 };
-                self.connections[index]
-                    .call(&messages[self.rng.usize(..messages.len())], due_of(sent));
+                let number = match order {
+                    Order::Random => self.rng.usize(..messages.len()),
+                    Order::InTurn => sent as usize % messages.len(),
+                };
+                self.connections[index].call(&messages[number], due_of(sent));
                 sent += 1;
             }
             for own in self.connections.iter_mut().filter(|own| !own.outbox.is_empty()) {

@@ -1,0 +1,146 @@
+//! The contenders, and one replica of each.
+
+use std::{
+    fs,
+    net::TcpStream,
+    path::{Path, PathBuf},
+    process::Command,
+    thread,
+};
+
+use tempfile::TempDir;
+
+use crate::{
+    scenarios::Scenario,
+    support::{
+        drop_in::{DropIn, Launch},
+        penstock::{self, Penstock},
+        process::{Process, free_port},
+        redis::Redis,
+    },
+};
+
+pub enum Contender {
+    /// This build.
+    Penstock,
+    /// This build, in the place of envoyproxy/ratelimit.
+    DropIn,
+    /// Another build of Penstock.
+    Baseline { binary: PathBuf },
+    /// A command line, with the words in braces to fill in.
+    Peer { command: String },
+    /// A service that is already running, with its process if that is known.
+    Running { address: String, pid: Option<u32> },
+    /// No service: see `plain_script.rs`.
+    PlainScript,
+}
+
+impl Contender {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Penstock => "Penstock",
+            Self::DropIn => "drop-in",
+            Self::Baseline { .. } => "baseline",
+            Self::Peer { command } => {
+                let program = command.split(' ').find(|word| *word != "env" && !word.contains('='));
+                program.and_then(|path| Path::new(path).file_name()?.to_str()).unwrap_or("peer")
+            }
+            Self::Running { .. } => "service",
+            Self::PlainScript => "plain script",
+        }
+    }
+
+    pub fn can_run(&self, scenario: &Scenario) -> bool {
+        match self {
+            Self::Penstock | Self::Baseline { .. } => true,
+            Self::DropIn | Self::Peer { .. } | Self::Running { .. } => scenario.for_peers,
+            Self::PlainScript => scenario.for_plain_script,
+        }
+    }
+
+    pub fn start(&self, scenario: &Scenario, url: &str, nodes: &[Redis]) -> Vec<Replica> {
+        let all = |start: &dyn Fn() -> Replica| (0..scenario.replicas).map(|_| start()).collect();
+        match self {
+            Self::Penstock => all(&|| Replica::penstock(penstock::command(), scenario, url)),
+            Self::DropIn => all(&|| Replica::drop_in(&nodes[0])),
+            Self::Baseline { binary } => {
+                all(&|| Replica::penstock(penstock::command_for(binary), scenario, url))
+            }
+            Self::Peer { command } => all(&|| Replica::peer(command, &nodes[0])),
+            Self::Running { address, pid } => {
+                vec![Replica { address: address.clone(), pid: *pid, ..Replica::default() }]
+            }
+            Self::PlainScript => Vec::new(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Replica {
+    pub address: String,
+    pub pid: Option<u32>,
+    penstock: Option<Penstock>,
+    _drop_in: Option<DropIn>,
+    _peer: Option<Process>,
+    _files: Option<TempDir>,
+}
+
+impl Replica {
+    fn penstock(command: Command, scenario: &Scenario, redis_url: &str) -> Self {
+        let files = TempDir::new().unwrap();
+        let config = files.path().join("policy.yaml");
+        fs::write(&config, scenario.policy()).unwrap();
+        let threads = thread::available_parallelism().unwrap().to_string();
+        let usual = ["--redis", redis_url, "--threads", &threads, "--store-timeout", "250ms"];
+        let penstock = Penstock::serve_with(command, &config, &[&usual, scenario.flags].concat());
+        Self {
+            address: penstock.address("grpc").to_owned(),
+            pid: Some(penstock.process.id()),
+            penstock: Some(penstock),
+            _files: Some(files),
+            ..Self::default()
+        }
+    }
+
+    fn drop_in(redis: &Redis) -> Self {
+        let launch = Launch::new(redis, "");
+        launch.write("data/ratelimit/config/policy.yaml", &Scenario::classic_policy());
+        let drop_in = launch.start();
+        Self {
+            address: format!("127.0.0.1:{}", drop_in.launch.port("GRPC_PORT")),
+            pid: Some(drop_in.process.id()),
+            _drop_in: Some(drop_in),
+            ..Self::default()
+        }
+    }
+
+    fn peer(command: &str, redis: &Redis) -> Self {
+        let (files, port) = (TempDir::new().unwrap(), free_port());
+        let address = format!("127.0.0.1:{port}");
+        let mut command = command
+            .replace("{port}", &port.to_string())
+            .replace("{redis}", &redis.url())
+            .replace("{redis_address}", &redis.address());
+        while command.contains("{spare_port}") {
+            command = command.replacen("{spare_port}", &free_port().to_string(), 1);
+        }
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("exec {command}")]);
+        let mut peer = Process::spawn(&mut shell, &files.path().join("log"));
+        peer.wait_until(|_| TcpStream::connect(&address).ok());
+        let pid = Some(peer.id());
+        Self { address, pid, _peer: Some(peer), _files: Some(files), ..Self::default() }
+    }
+
+    /// Only Penstock reports these.
+    pub fn store_failures(&self) -> f64 {
+        self.penstock.as_ref().map_or(0.0, |own| own.metric("penstock_store_failures_total"))
+    }
+
+    pub fn peak_megabytes(&self) -> Option<f64> {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid?)).ok()?;
+        let (_, rest) = status.split_once("VmHWM:")?;
+        let kibibytes: f64 = rest.split_whitespace().next()?.parse().ok()?;
+        Some(kibibytes * 1024.0 / 1e6)
+    }
+}
