@@ -22,6 +22,7 @@ mod script;
 mod settings;
 mod topology;
 mod url;
+mod variant;
 
 use std::{sync::Arc, time::Duration};
 

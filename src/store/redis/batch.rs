@@ -10,9 +10,10 @@
 //!   - `(SWEEP, key, terms, n)`: a one-check call for each of `n` keys in a row, used nowhere else.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
+//!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
 //! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
-//! - `ARGV[4]`: 1 if the first key is only there to route the script.
-//! - `ARGV[5]`: 1 if Redis may be full.
+//! - `ARGV[4]`: empty.
+//! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
 //!   (for each key of a sweep), followed by a report on each of its large states.
 
@@ -27,7 +28,7 @@ use smallvec::SmallVec;
 use super::{
     deployment::Deployment,
     layout::{self, Form},
-    script,
+    variant::{Keys, Variant},
 };
 use crate::{
     algorithm::{self, Action, AnyState, Check, Cycle, Kind, Meter, Report, Terms},
@@ -50,6 +51,8 @@ pub enum ReplyError {
 pub struct Batch {
     /// See `Mode::anchor_of`.
     anchor: Option<String>,
+    /// Its keys lie in several slots of one Cluster node.
+    pub spans_slots: bool,
     keys: IndexMap<BudgetKey, KeyUse, RandomState>,
     terms: IndexSet<Terms, RandomState>,
     steps: Vec<Step>,
@@ -67,6 +70,8 @@ struct KeyUse {
     classic_key: Option<ClassicKey>,
     /// The key's latest step, if that is a run, which an identical call may join.
     open_run: Option<usize>,
+    /// Its latest place in `Batch::parts`.
+    last_part: Option<usize>,
     checks: usize,
 }
 
@@ -80,7 +85,7 @@ struct Part {
 
 enum Step {
     Run { part: Part, calls: u16 },
-    Call { vetoed: bool, parts: Range<usize> },
+    Call { vetoed: bool, is_plain: bool, parts: Range<usize> },
 }
 
 /// What the reply says of one step.
@@ -123,13 +128,15 @@ impl Batch {
     }
 
     fn push_alone(&mut self, call: &Call) {
-        let start = self.parts.len();
+        let (start, mut is_plain) = (self.parts.len(), !call.vetoed);
         for item in &call.items {
             let part = self.enter(item);
+            let is_repeat = self.keys[part.key].last_part.replace(self.parts.len()) >= Some(start);
+            is_plain &= can_run(&item.check) && item.check.quota.is_none() && !is_repeat;
             self.keys[part.key].open_run = None;
             self.parts.push(part);
         }
-        self.add_step(Step::Call { vetoed: call.vetoed, parts: start..self.parts.len() });
+        self.add_step(Step::Call { vetoed: call.vetoed, is_plain, parts: start..self.parts.len() });
     }
 
     fn add_step(&mut self, step: Step) {
@@ -146,6 +153,7 @@ impl Batch {
             cycle: terms.cycle(),
             classic_key: item.place.classic_key.clone(),
             open_run: None,
+            last_part: None,
             checks: 0,
         };
         entry.or_insert_with(unused).checks += 1;
@@ -158,10 +166,7 @@ impl Batch {
     fn write_steps(&self, packed: &mut Vec<u8>) {
         let mut put = |words: &[u16]| words.iter().for_each(|&word| packed.put_u16_le(word));
         let number = |position: usize| position as u16 + 1;
-        let sweepable = |step: &Step| match step {
-            Step::Run { part, .. } if self.keys[part.key].checks == 1 => Some(part.terms),
-            _ => None,
-        };
+        let sweepable = |step: &Step| self.sweep_terms(step);
         let sweep_together = |a: &_, b: &_| sweepable(a).is_some() && sweepable(a) == sweepable(b);
         for steps in self.steps.chunk_by(sweep_together) {
             match &steps[0] {
@@ -172,13 +177,37 @@ impl Batch {
                     };
                     put(&[form as u16, number(part.key), number(part.terms), count]);
                 }
-                Step::Call { vetoed, parts } => {
-                    put(&[Form::Call as u16, u16::from(*vetoed), 0, parts.len() as u16]);
+                Step::Call { vetoed, is_plain, parts } => {
+                    let form = if *is_plain { Form::Plain } else { Form::Call };
+                    put(&[form as u16, u16::from(*vetoed), 0, parts.len() as u16]);
                     for part in &self.parts[parts.clone()] {
                         put(&[number(part.key), number(part.terms), part.quota]);
                     }
                 }
             }
+        }
+    }
+
+    /// None if the step cannot be part of a sweep.
+    fn sweep_terms(&self, step: &Step) -> Option<usize> {
+        match step {
+            Step::Run { part, .. } if self.keys[part.key].checks == 1 => Some(part.terms),
+            _ => None,
+        }
+    }
+
+    fn variant(&self, may_be_full: bool) -> Variant {
+        let first_kind = self.terms.first().map(|terms| terms.kind);
+        Variant {
+            only_kind: first_kind.filter(|&kind| self.terms.iter().all(|terms| terms.kind == kind)),
+            keys: match self.anchor {
+                Some(_) => Keys::Anchored,
+                None if self.spans_slots => Keys::Spanning,
+                None => Keys::Declared,
+            },
+            only_sweeps: self.steps.iter().all(|step| self.sweep_terms(step).is_some()),
+            has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
+            may_be_full,
         }
     }
 
@@ -188,27 +217,41 @@ impl Batch {
     }
 
     pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
-        let mut command = script::DECIDE.command(with_source);
-        command.arg(self.keys.len() + usize::from(self.anchor.is_some())).arg(&self.anchor);
-        let (mut name, mut classic_keys) = (String::new(), Vec::new());
-        for (number, (key, usage)) in (1..).zip(&self.keys) {
-            if let Some(classic) = &usage.classic_key {
-                command.arg(&classic.name[..]);
-                classic_keys.put_u16_le(number);
-                classic_keys.put_f64_le(classic.window_end as f64);
-            } else {
-                deployment.keys.write(key, &mut name);
-                command.arg(&name);
-            }
-        }
+        let mut command = self.variant(may_be_full).script().command(with_source);
+        let declared = if self.spans_slots { 1 } else { self.keys.len() };
+        command.arg(declared + usize::from(self.anchor.is_some())).arg(&self.anchor);
+        self.write_keys(0..declared, deployment, &mut command);
+
         let mut packed = Vec::new();
         self.terms.iter().for_each(|terms| layout::write_terms(terms, &mut packed));
         command.arg(&packed);
         packed.clear();
         self.write_steps(&mut packed);
-        command.arg(&packed).arg(&classic_keys).arg(self.anchor.is_some()).arg(may_be_full);
+        command.arg(&packed);
+        packed.clear();
+        for (number, usage) in (1..).zip(self.keys.values()) {
+            if let Some(classic) = &usage.classic_key {
+                packed.put_u16_le(number);
+                packed.put_f64_le(classic.window_end as f64);
+            }
+        }
+        command.arg(&packed).arg("");
+
+        self.write_keys(declared..self.keys.len(), deployment, &mut command);
         deployment.write_clock(&mut command);
         command
+    }
+
+    fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
+        let mut name = String::new();
+        for (key, usage) in &self.keys[positions] {
+            if let Some(classic) = &usage.classic_key {
+                command.arg(&classic.name[..]);
+            } else {
+                deployment.keys.write(key, &mut name);
+                command.arg(&name);
+            }
+        }
     }
 
     /// The answers to `calls`, which are the calls pushed, in that order.

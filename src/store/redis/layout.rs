@@ -11,7 +11,11 @@ pub enum Form {
     Sweep = 0,
     Run = 1,
     Call = 2,
+    Plain = 3,
 }
+
+/// The script's whole reply if the node has refused one of its undeclared keys.
+pub const REFUSED: u8 = 0;
 
 enum Field {
     Number(fn(&Terms) -> u64),
@@ -56,7 +60,10 @@ mod tests {
         ("REFUND", Action::Refund as u8),
         ("SWEEP", Form::Sweep as u8),
         ("RUN", Form::Run as u8),
-        ("CALL", Form::Call as u8),
+        ("PLAIN", Form::Plain as u8),
+        ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
+        ("FIRST_UNDECLARED_KEY", 5),
+        ("REFUSED", REFUSED),
     ];
 
     #[test]

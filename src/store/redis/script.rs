@@ -1,30 +1,7 @@
-//! The Lua files, joined into scripts.
+//! Scripts, and how they are called. The decision script is in `variant.rs`.
 
-use std::sync::OnceLock;
+use std::{borrow::Cow, sync::OnceLock};
 
-use crate::algorithm::with_every_meter;
-
-/// Each meter's file becomes a function, under the number of its `Kind`.
-macro_rules! join_meters {
-    ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => {
-        concat!(
-            include_str!("lua/clock.lua"),
-            include_str!("lua/layout.lua"),
-            include_str!("lua/arithmetic.lua"),
-            $(
-                "modules[", $number, "] = function()\n",
-                include_str!(concat!("lua/meters/", stringify!($module), ".lua")),
-                "end\n",
-            )*
-            include_str!("lua/budgets.lua"),
-            include_str!("lua/decide.lua"),
-        )
-    };
-}
-
-const SOURCE: &str = with_every_meter!(join_meters);
-
-pub static DECIDE: Script = Script::new(SOURCE);
 pub static RESERVATIONS: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/reservations.lua")));
 pub static HEARTBEAT: Script =
@@ -42,21 +19,25 @@ pub fn unlink(anchor: Option<String>, key: &[u8]) -> redis::Cmd {
 }
 
 pub struct Script {
-    source: &'static str,
+    source: Cow<'static, str>,
     sha: OnceLock<String>,
 }
 
 impl Script {
     const fn new(source: &'static str) -> Self {
-        Self { source, sha: OnceLock::new() }
+        Self { source: Cow::Borrowed(source), sha: OnceLock::new() }
+    }
+
+    pub fn joined(pieces: &[&str]) -> Self {
+        Self { source: pieces.concat().into(), sha: OnceLock::new() }
     }
 
     /// The start of a call. `EVAL` also loads the script, on just the node that lacks it.
     pub fn command(&self, with_source: bool) -> redis::Cmd {
-        let hash = || redis::Script::new(self.source).get_hash().to_owned();
+        let hash = || redis::Script::new(&self.source).get_hash().to_owned();
         let mut command = redis::Cmd::with_capacity(64, 2048);
         match with_source {
-            true => command.arg("EVAL").arg(self.source),
+            true => command.arg("EVAL").arg(&*self.source),
             false => command.arg("EVALSHA").arg(self.sha.get_or_init(hash)),
         };
         command

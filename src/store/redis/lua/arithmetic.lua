@@ -36,18 +36,6 @@ local floor, max, min = math.floor, math.max, math.min
 local EXACT = 2 ^ 52
 local MAX_WAIT = 100 * 365 * 86400 * 1e6
 
---- The rounded product, and what rounding took from it (Dekker's method).
----@param a number
----@param b number
----@return number, number
-local function product(a, b)
-  local a_scaled, b_scaled = a * 134217729, b * 134217729
-  local a_high, b_high = a_scaled - (a_scaled - a), b_scaled - (b_scaled - b)
-  local a_low, b_low = a - a_high, b - b_high
-  local rounded = a * b
-  return rounded, a_high * b_high - rounded + a_high * b_low + a_low * b_high + a_low * b_low
-end
-
 --- Quotient and remainder of (a * b + extra) / divisor. Exact while the quotient is under 2^52;
 --- beyond that it is only ever compared with something far smaller.
 ---@param a number
@@ -64,6 +52,17 @@ local function divide(a, b, extra, divisor)
   local estimate = floor(dividend / divisor)
   if estimate >= EXACT then
     return estimate, 0
+  end
+  --- The rounded product, and what rounding took from it (Dekker's method).
+  ---@param x number
+  ---@param y number
+  ---@return number, number
+  local function product(x, y)
+    local x_scaled, y_scaled = x * 134217729, y * 134217729
+    local x_high, y_high = x_scaled - (x_scaled - x), y_scaled - (y_scaled - y)
+    local x_low, y_low = x - x_high, y - y_high
+    local rounded = x * y
+    return rounded, x_high * y_high - rounded + x_high * y_low + x_low * y_high + x_low * y_low
   end
   local high, low = product(a, b)
   local taken_high, taken_low = product(estimate, divisor)

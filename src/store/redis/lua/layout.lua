@@ -5,7 +5,10 @@ local CHARGE_ALWAYS = 1
 local REFUND = 2
 local SWEEP = 0
 local RUN = 1
-local CALL = 2
+local PLAIN = 3
+local CHECK_SIZE = 6
+local FIRST_UNDECLARED_KEY = 5
+local REFUSED = 0
 
 ---@param packed string
 ---@param position integer

@@ -1,0 +1,63 @@
+-- Budgets that one script may change more than once. They are written at its end.
+
+--- By budget: its stored form, and when that may be forgotten; the same moment for the form that was
+--- found; and how to save a state that stays in Redis. A table for each budget would cost more.
+---@type table<integer, string>, table<integer, number>, table<integer, number>, table<integer, function>
+local edited, edited_ends, found_ends, savers = {}, {}, {}, {}
+---@type table<integer, boolean>
+local unreadable = {}
+
+--- Takes a budget in hand, as the script has left it so far.
+---@param budget integer
+---@param terms Terms
+---@param judging boolean
+---@return number? used, number? room, boolean? changed
+local function open(budget, terms, judging)
+  local kind = terms.kind --[[@as Kind]]
+  local blank = kind.blank
+  local stored = edited[budget] or found[budget]
+  if not stored then
+    stored, found[budget] = blank, blank
+  end
+  if #stored == #blank and not unreadable[budget] then
+    local used, room, changed = kind.open(stored, terms, keys[budget], judging)
+    if used then
+      return used, room, changed
+    end
+  end
+  found[budget], unreadable[budget] = blank, true
+  return nil
+end
+
+--- Notes that the budget in hand has changed.
+---@param budget integer
+---@param kind Kind
+local function keep(budget, kind)
+  local stored, ends, ended = kind.close()
+  edited[budget], edited_ends[budget] = stored, ends
+  found_ends[budget], savers[budget] = found_ends[budget] or ended, kind.save
+end
+
+--- Charges the budget in hand, up to its ceiling.
+---@param terms Terms
+---@param used number
+---@param cost number
+---@return boolean changed
+local function charge(terms, used, cost)
+  local amount = min(cost, terms.ceiling - used)
+  if amount > 0 then
+    terms.kind.charge(amount, terms)
+  end
+  return amount > 0
+end
+
+local function write_edits()
+  for budget, stored in pairs(edited) do
+    local save = savers[budget]
+    if save then
+      save(keys[budget])
+    else
+      write(keys[budget], stored, edited_ends[budget], found_ends[budget])
+    end
+  end
+end
