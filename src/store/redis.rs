@@ -96,7 +96,10 @@ impl Store for RedisStore {
     }
 
     fn partition_of(&self, item: &Item) -> u64 {
-        self.deployment.mode().partition_of(item)
+        match self.deployment.mode() {
+            Mode::Cluster => self.router.group_of(keys::slot_of_item(item)).into(),
+            mode => mode.partition_of(item),
+        }
     }
 
     async fn forget(&self, item: &Item) -> Result<(), Failure> {

@@ -167,3 +167,43 @@ fn a_cluster_node_given_as_a_single_server_is_named_as_such() {
         );
     }
 }
+
+#[tokio::test]
+async fn a_node_decides_a_call_across_its_slots_in_one_script() {
+    let cluster = Cluster::start();
+    let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
+    let client = server.grpc().await;
+    let call = (0..60).map(|number| format!("route={number}")).collect::<Vec<_>>().join(" ");
+    for node in &cluster.nodes {
+        node.run::<()>("CONFIG SET slowlog-log-slower-than 0");
+        node.run::<()>("CONFIG SET slowlog-max-len 100000");
+    }
+    assert_eq!(client.admitted(&call, 1).await, 1);
+    for node in &cluster.nodes {
+        // A look and a charge, and each again with its source if the node did not have it.
+        assert!((2..=4).contains(&node.decision_scripts()));
+    }
+    assert_eq!(client.admitted(&call, 5).await, 2);
+}
+
+#[tokio::test]
+async fn scripts_that_span_slots_stay_exact_while_one_of_them_moves() {
+    let cluster = Cluster::start();
+    let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
+    let client = server.grpc().await;
+    let calls: Vec<_> = (0..400).map(|number| format!("route={number}")).collect();
+    let round = async || {
+        let answers = join_all(calls.iter().map(|call| client.ask(call))).await;
+        answers.iter().filter(|answer| answer.is_allowed()).count()
+    };
+    assert_eq!(round().await, 400);
+    let slot = cluster.slot_of(&cluster.nodes[0].budget_keys()[0]);
+    let step = Move { slot, source: 0, target: 1 };
+    cluster.begin(step);
+    cluster.move_keys(step, 1);
+    assert_eq!(round().await, 400);
+    while cluster.move_keys(step, 100) {}
+    cluster.finish(step);
+    assert_eq!((round().await, round().await), (400, 0));
+    assert_eq!(server.metric("penstock_store_failures_total"), 0.0);
+}

@@ -80,6 +80,19 @@ impl Redis {
         keys
     }
 
+    /// The scripts that named a budget, of those in the slow log.
+    pub fn decision_scripts(&self) -> usize {
+        type Entry = (u64, u64, u64, Vec<Vec<u8>>, String, String);
+        let log: Vec<Entry> = self.run("SLOWLOG GET 100000");
+        let is_decision = |words: &[Vec<u8>]| {
+            let is_key = |word: &Vec<u8>| {
+                word.rsplit(|&byte| byte == b':').next().is_some_and(|digest| digest.len() == 22)
+            };
+            words[0].starts_with(b"EVAL") && words.iter().any(is_key)
+        };
+        log.iter().filter(|entry| is_decision(&entry.3)).count()
+    }
+
     /// Gives it the user `penstock` of docs/operations.md, with `more` rules, and that user's URL.
     pub fn add_documented_user(&self, more: &str) -> String {
         let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operations.md");

@@ -126,12 +126,14 @@ impl Deployment {
 
     /// One whose keys lie on the node, or else the first.
     pub(super) fn partition_on(&self, node: &Address) -> usize {
-        let topology = self.topology.borrow();
-        let is_on_node = |&partition: &usize| {
-            let slot = keys::slot_of_partition(partition);
+        self.partitions_on(node).next().unwrap_or(0)
+    }
+
+    pub(super) fn partitions_on(&self, node: &Address) -> impl Iterator<Item = usize> {
+        (0..PARTITIONS).filter(move |&partition| {
+            let (topology, slot) = (self.topology.borrow(), keys::slot_of_partition(partition));
             topology.ranges.iter().any(|(slots, owner)| owner == node && slots.contains(&slot))
-        };
-        (0..PARTITIONS).find(is_on_node).unwrap_or(0)
+        })
     }
 
     /// Notes a probe that has passed. One made before the first policy came proves too little.

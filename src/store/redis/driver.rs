@@ -32,6 +32,7 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PROBE_PAUSE: Duration = Duration::from_millis(500);
+const SPANNING_PAUSE: Duration = Duration::from_secs(10);
 const WARNING_PAUSE: Duration = Duration::from_secs(10);
 
 pub type Divert = Box<dyn Fn(Job, Detour) + Send + Sync>;
@@ -154,6 +155,7 @@ impl Driver {
         let probe = Probe { deployment: &self.deployment, node: &self.node, mode };
         let findings = self.health.wait(PATIENCE, probe.run(connection, &needs)).await??;
         self.set_full(findings.is_full);
+        self.health.set_spans_slots(findings.spans_slots);
         match findings.error {
             Some(error) if !findings.any_works => bail!(error),
             Some(error) => self.begin_outage(&error.into(), "Redis fails for some budgets"),
@@ -169,12 +171,15 @@ impl Driver {
         self.next_probe = None;
         if self.outage.is_some() || self.full.is_some() {
             self.probe_soon();
+        } else if mode == Mode::Cluster && !findings.spans_slots {
+            // It may only be that the slots which were tried are moving.
+            self.next_probe = Some(self.probed_at + SPANNING_PAUSE);
         }
         Ok(())
     }
 
     fn probe_soon(&mut self) {
-        self.next_probe.get_or_insert(self.probed_at + PROBE_PAUSE);
+        self.next_probe = Some(self.probed_at + PROBE_PAUSE);
     }
 
     /// Returns without error if the node hangs up between rounds, when no call is lost.
@@ -195,6 +200,7 @@ impl Driver {
                 // More calls are likely to be in the sockets, and a round costs as much as ten calls.
                 tokio::task::yield_now().await;
             }
+            round.spans_slots = self.health.spans_slots();
             self.fill(&mut round, first);
             crowded = round.is_crowded() && !round.is_full();
             round.may_be_full = self.full.is_some();
@@ -231,6 +237,10 @@ impl Driver {
     fn review(&mut self, round: &mut Round) {
         if round.may_be_full || !Arc::ptr_eq(&self.probed_needs, &self.deployment.needs.load()) {
             self.set_full(round.may_be_full);
+            self.probe_soon();
+        }
+        if !round.spans_slots && self.health.spans_slots() {
+            self.health.set_spans_slots(false);
             self.probe_soon();
         }
         let Some(code) = round.suspicion.take() else { return };

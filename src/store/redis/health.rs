@@ -28,6 +28,8 @@ pub struct Health {
     /// What was last sent has had time to be answered, and is not.
     stalled: AtomicBool,
     last_answer: Mutex<Option<Instant>>,
+    /// It is a Cluster node that lets one script touch keys of all its slots.
+    spans_slots: AtomicBool,
 }
 
 impl Health {
@@ -37,6 +39,14 @@ impl Health {
 
     pub fn set_up(&self, is_up: bool) {
         self.down.store(!is_up, Relaxed);
+    }
+
+    pub fn spans_slots(&self) -> bool {
+        self.spans_slots.load(Relaxed)
+    }
+
+    pub fn set_spans_slots(&self, spans_slots: bool) {
+        self.spans_slots.store(spans_slots, Relaxed);
     }
 
     /// A node that has answered others meanwhile is busy, not broken.

@@ -25,12 +25,18 @@ const CLOCK: &str = "local time = redis.pcall('TIME') \
     if not time[1] or (type(written) == 'table' and written.err:find('non deterministic')) then return 0 end \
     return time[1] * 1e6 + time[2]";
 
+/// Gives 1 if a script may read an undeclared key of another slot. The node must also show that it
+/// checks such keys, or it could be a proxy, whose script would take a key that is elsewhere for new.
+const SPANS_SLOTS: &str = "return redis.pcall('MGET', ARGV[1])[1] == false \
+    and redis.pcall('MGET', KEYS[1], ARGV[1]).err ~= nil";
+
 #[derive(Default)]
 pub struct Findings {
     pub any_works: bool,
     /// The first, want of memory aside.
     pub error: Option<ServerError>,
     pub is_full: bool,
+    pub spans_slots: bool,
 }
 
 pub struct Probe<'a> {
@@ -60,7 +66,19 @@ impl Probe<'_> {
                 _ => findings.any_works = true,
             }
         }
+        findings.spans_slots = self.mode == Mode::Cluster && self.spans_slots(connection).await?;
         Ok(findings)
+    }
+
+    async fn spans_slots(&self, connection: &mut Connection) -> Result<bool> {
+        let partitions = self.deployment.partitions_on(self.node).take(2);
+        let keys: Vec<_> = partitions.map(|at| self.deployment.keys.special(at, "probe")).collect();
+        if keys.len() < 2 {
+            return Ok(false);
+        }
+        let mut question = redis::pipe();
+        question.cmd("EVAL").arg(SPANS_SLOTS).arg(1).arg(keys);
+        Ok(connection.send(&question).await? == [Value::Int(1)])
     }
 
     /// Gives a refusal of `EVAL`, which the samples do not meet while Redis has the script.

@@ -8,12 +8,15 @@ use super::{
     deployment::Deployment,
     errors,
     job::{Job, Work},
+    layout::REFUSED,
     mode::Mode,
     url::Address,
 };
 use crate::store::{Cause, Failure, MAX_WEIGHT};
 
 const CROWD: usize = 8;
+/// Stands for the partition of a batch that may span slots.
+const ANY_SLOT: u64 = u64::MAX;
 
 /// Jobs that travel as one command.
 struct Group {
@@ -38,6 +41,8 @@ pub struct Round<'a> {
     with_source: bool,
     /// Redis has lately been out of memory.
     pub may_be_full: bool,
+    /// All calls share one script, whatever their slots. It ends when the node refuses one.
+    pub spans_slots: bool,
     /// The code of an error that may concern more than its own jobs.
     pub suspicion: Option<String>,
 }
@@ -53,6 +58,7 @@ impl<'a> Round<'a> {
             weight: 0,
             with_source: false,
             may_be_full: false,
+            spans_slots: false,
             suspicion: None,
         }
     }
@@ -81,18 +87,24 @@ impl<'a> Round<'a> {
         };
         let (first, new) = (&call.items[0], self.groups.len());
         let partition = self.mode.partition_of(first);
-        // It was planned for a single server, and this connection has found a proxy.
-        if call.items[1..].iter().any(|item| self.mode.partition_of(item) != partition) {
-            return job.fail(Cause::Scattered.not_run());
-        }
-        let index =
-            if job.alone { new } else { *self.by_partition.entry(partition).or_insert(new) };
+        let is_scattered =
+            call.items[1..].iter().any(|item| self.mode.partition_of(item) != partition);
+        let index = match (job.alone, self.spans_slots) {
+            (false, true) => *self.by_partition.entry(ANY_SLOT).or_insert(new),
+            // It was planned for a single server, or for a node that let scripts span slots.
+            _ if is_scattered => return job.fail(Cause::Scattered.not_run()),
+            (false, false) => *self.by_partition.entry(partition).or_insert(new),
+            (true, _) => new,
+        };
         if index == new {
             let batch = Batch::new(self.mode.anchor_of(first, &self.deployment.keys));
             self.groups.push(Group { jobs: Vec::new(), batch });
         }
-        self.weight += self.groups[index].batch.push(call);
-        self.groups[index].jobs.push(job);
+        let Group { jobs, batch } = &mut self.groups[index];
+        batch.spans_slots |=
+            is_scattered || jobs.first().is_some_and(|first| first.slot != job.slot);
+        self.weight += batch.push(call);
+        jobs.push(job);
     }
 
     pub fn pipeline(&self) -> Pipeline {
@@ -118,6 +130,11 @@ impl<'a> Round<'a> {
         let mut replies = replies.into_iter();
         for mut group in self.take_groups() {
             let reply = replies.nth(group.jobs[0].asking.into()).unwrap_or(Value::Nil);
+            if group.batch.spans_slots && is_refusal(&reply) {
+                self.spans_slots = false;
+                group.jobs.into_iter().for_each(|job| self.push(job));
+                continue;
+            }
             let Value::ServerError(error) = &reply else {
                 if let Err(error) = group.answer(reply, was_careful) {
                     self.suspicion = Some(error.to_string());
@@ -159,6 +176,14 @@ impl<'a> Round<'a> {
         self.weight = 0;
         self.with_source = false;
         std::mem::take(&mut self.groups)
+    }
+}
+
+/// Whether a node has turned down a script for a slot that it has lost, or is moving.
+fn is_refusal(reply: &Value) -> bool {
+    match reply {
+        Value::ServerError(error) => errors::is_redirection(error),
+        reply => *reply == Value::Int(REFUSED.into()),
     }
 }
 

@@ -34,6 +34,14 @@ impl Routes {
         let index = self.ranges.partition_point(|(slots, _)| *slots.end() < slot);
         self.ranges.get(index).filter(|(slots, _)| slots.contains(&slot)).map(|(_, lane)| lane)
     }
+
+    fn group_of(&self, slot: u16) -> u16 {
+        let Some(own) = self.lane_of(slot).filter(|lane| lane.health.spans_slots()) else {
+            return slot;
+        };
+        let first = self.ranges.iter().find(|(_, lane)| Arc::ptr_eq(&lane.health, &own.health));
+        first.map_or(slot, |(slots, _)| *slots.start())
+    }
 }
 
 impl Router {
@@ -58,6 +66,12 @@ impl Router {
             Some(lane) => lane.submit(job),
             None => job.fail(Cause::Unavailable.not_run()),
         }
+    }
+
+    /// Slots with the same answer can share a script: it is the first slot of their node, if that
+    /// lets scripts span slots.
+    pub fn group_of(&self, slot: u16) -> u16 {
+        self.routes.lock().group_of(slot)
     }
 
     pub fn can_reach(&self, slot: u16) -> bool {
