@@ -15,13 +15,16 @@ use super::{
     failures::{FailureAnswers, MustSplit},
 };
 use crate::{
-    algorithm::{Action, Terms, Wait},
+    algorithm::{Action, Wait},
     store::{Basis, Call, Cause, Item, MAX_WEIGHT, Outcome, StoreId, Verdict},
     time::{self, Instant},
 };
 
 /// How much of a large call is with the stores at any time. Other calls get their turns in between.
 const WAVE_WEIGHT: usize = 128;
+
+/// A budget with room for this many calls can lend one to a race that it may lose.
+const ROOMY: u64 = 4096;
 
 /// Items that one store operation can decide, by their positions in the call.
 type Part = Vec<usize>;
@@ -56,7 +59,7 @@ impl Commit {
             return verdict;
         }
         let outcomes = call.items.iter().map(|_| Outcome::PENDING).collect();
-        let verdict = Verdict { allowed: false, outcomes };
+        let verdict = Verdict { allowed: false, is_reserved: false, outcomes };
         Box::pin(Transaction { commit: self, call, deadline, verdict }.run()).await
     }
 
@@ -94,8 +97,9 @@ impl Transaction<'_> {
         self.verdict
     }
 
-    /// The tightest part goes first and alone: a crowd that saw the same last unit is then thinned
-    /// out before it touches the budgets that others share. Those that gave no verdict go last.
+    /// The tightest part goes first, with only the roomy ones: a crowd that saw the same last unit is
+    /// then thinned out before it touches others that are nearly spent. Those that gave no verdict
+    /// go last.
     async fn charge(&mut self) -> bool {
         let seen = self.verdict.outcomes.clone();
         let failure = |index: usize| seen[index].degraded().map(|degraded| degraded.failure);
@@ -106,8 +110,10 @@ impl Transaction<'_> {
             terms if terms.shadow => u64::MAX,
             terms => seen[index].reading.remaining / terms.need.max(1),
         };
-        sound.sort_by_cached_key(|part| part.iter().map(calls_left).min());
-        let rest = sound.split_off(sound.len().min(1));
+        let room = |part: &Part| part.iter().map(calls_left).min();
+        sound.sort_by_cached_key(room);
+        let rest =
+            sound.extract_if(sound.len().min(1).., |part| room(part) < Some(ROOMY)).collect();
         // A store that has been silent for one timeout does not get a second.
         let was_silent = (0..seen.len()).filter_map(failure).any(|failure| failure.in_doubt);
         let failing_deadline = self.deadline.or_else(|| was_silent.then(time::now));
@@ -196,7 +202,8 @@ impl Transaction<'_> {
             // Sent now, all the waves that are left would stand in the queue ahead of other calls.
             for part in wave {
                 let call = self.call_for(phase, &part);
-                self.note(part, self.commit.next.answer_failed(&call, Cause::Overloaded.not_run()));
+                let verdict = self.commit.next.answer_failed(&call, Cause::Overloaded.not_run());
+                self.note(phase, part, verdict);
             }
             tokio::task::yield_now().await;
         }
@@ -214,24 +221,42 @@ impl Transaction<'_> {
                 join_all(calls.iter().map(|call| self.commit.next.decide(call, deadline)));
             for (part, answer) in std::mem::take(&mut parts).into_iter().zip(answers.await) {
                 match answer {
-                    Ok(verdict) => self.note(part, verdict),
+                    Ok(verdict) => self.note(phase, part, verdict),
                     Err(MustSplit) => parts.extend(self.by_budget(part)),
                 }
             }
         }
     }
 
-    fn note(&mut self, part: Part, verdict: Verdict) {
-        for (index, outcome) in part.into_iter().zip(verdict.outcomes) {
+    fn note(&mut self, phase: Phase, part: Part, verdict: Verdict) {
+        let was_free = phase == Phase::Look && self.is_plain(&part);
+        for (index, mut outcome) in part.into_iter().zip(verdict.outcomes) {
+            if was_free {
+                (outcome.reading.charged, outcome.reading.mark) = (false, None);
+            }
             self.verdict.outcomes[index] = outcome;
         }
     }
 
+    /// Such a part is looked at by a call that costs nothing, which a store decides most cheaply.
+    fn is_plain(&self, part: &[usize]) -> bool {
+        part.iter().all(|&index| self.call.items[index].terms().action == Action::ChargeAdmitted)
+    }
+
     fn call_for(&self, phase: Phase, part: &[usize]) -> Arc<Call> {
-        // As shadows, so that each is charged if it fits and the whole is judged here.
-        let shadow = |item: &Item| item.with_terms(Terms { shadow: true, ..*item.terms() });
-        let mut call = Call::of(part.iter().map(|&index| shadow(&self.call.items[index])));
-        call.vetoed = phase == Phase::Look;
+        let is_free = phase == Phase::Look && self.is_plain(part);
+        let asked = |&index: &usize| {
+            let item = &self.call.items[index];
+            let mut terms = *item.terms();
+            // Only the whole call shows whether a quota denies it, so each is charged if it fits.
+            terms.shadow |= item.check.quota.is_some();
+            if is_free {
+                terms.cost = 0;
+            }
+            item.with_terms(terms)
+        };
+        let mut call = Call::of(part.iter().map(asked));
+        call.vetoed = phase == Phase::Look && !is_free;
         Arc::new(call)
     }
 }
