@@ -22,6 +22,8 @@ mod lease_tests;
 #[cfg(test)]
 mod reservation_tests;
 #[cfg(test)]
+mod rider_tests;
+#[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
@@ -36,7 +38,7 @@ use futures_util::{
 use self::{
     chain::Chain,
     overrides::Overrides,
-    reservations::{Reservations, Settler, key_of},
+    reservations::{Reservations, Settler, came_true, key_of},
 };
 pub use self::{
     decision::{Applied, Decision, Matched},
@@ -71,12 +73,8 @@ impl Limiter {
         let (background, hits) = (Background::default(), shared.metrics.denial_cache_hits.clone());
         let chain = Chain::connect(&shared.catalog, &shared.chain, hits, &background).await;
         let overrides = Overrides { table: shared.overrides.clone(), stores: chain.stores.clone() };
-        let reservations = Reservations {
-            table: shared.reservations.clone(),
-            stores: chain.stores.clone(),
-            arrears: chain.arrears.clone(),
-            background: background.clone(),
-        };
+        let reservations =
+            Reservations::new(shared.reservations.clone(), &chain, background.clone());
         Arc::new(Self {
             callers: shared.top.tracker(shared.settings.top_size),
             overrides: overrides.into(),
@@ -118,9 +116,11 @@ impl Limiter {
         if request.descriptors.iter().any(|descriptor| descriptor.settles().is_some()) {
             Box::pin(self.settle_descriptors(request)).await;
         }
-        let (mut decision, call) = plan::plan(self, rules, request);
+        let (mut decision, mut call) = plan::plan(self, rules, request);
         let (mut decided, mut error) = (None, None);
         if !call.items.is_empty() {
+            let holds = decision.limits.iter().any(|applied| applied.hold().is_some());
+            let draft = holds.then(|| self.reservations.draft(&decision, &mut call)).flatten();
             let call = Arc::new(call);
             let verdict = &decided.insert(self.chain.decide(&call, request.deadline).await).verdict;
             decision.conclude(&call, verdict);
@@ -130,8 +130,9 @@ impl Limiter {
                 error =
                     decision.error(verdict).filter(|_| decision.allowed && !shared.settings.shadow);
             }
-            let holds = decision.limits.iter().any(|applied| applied.hold().is_some());
-            if holds && decision.allowed && error.is_none() {
+            if let Some(id) = draft.filter(|_| came_true(&decision, &call, verdict)) {
+                decision.reservation = Some(id.text());
+            } else if holds && decision.allowed && error.is_none() {
                 let opening = self.reservations.open(&decision, &call, verdict, request.deadline);
                 decision.reservation = Box::pin(opening).await;
             }

@@ -24,7 +24,7 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
 pub use self::{
-    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT},
+    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Rider},
     catalog::{Catalog, Location, NamedStore, StoreSettings},
     failure::{Cause, Failure},
     memory::{MemoryBounds, MemoryReservations, MemoryStore},
@@ -34,7 +34,9 @@ pub use self::{
     },
     placement::{ClassicKey, Place, StoreId},
     redis::{RedisSettings, RedisUrl},
-    reservations::{Claim, Claimed, Opened, ReservationKey, ReservationStore},
+    reservations::{
+        Claim, Claimed, Opened, ReservationKey, ReservationStore, partition_of_reservation,
+    },
     verdict::{Basis, Degraded, Outcome, Verdict},
 };
 use crate::{

@@ -3,23 +3,27 @@
 //! A reservation is a record of the charges that a verdict lists. Whoever takes the record amends
 //! those charges, which is what makes settling happen once. Records are kept in the default store.
 
+mod draft;
+mod ids;
 mod record;
 
 use std::sync::Arc;
 
-use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use foldhash::HashSet;
 use futures_util::{StreamExt, stream};
+use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::timeout_at;
 
+use self::ids::{Id, Ids};
+pub use self::{draft::came_true, ids::key_of};
 use super::{
     Decision,
-    chain::{Arrears, Stores},
+    chain::{Arrears, Chain, Stores},
 };
 use crate::{
     background::{Background, Upkeep},
-    policy::BudgetKey,
+    policy::{BudgetKey, Limit},
     proto::v1::{StoredCharge, StoredReservation},
     store::{
         Call, Cause, Claim, Claimed, Failure, Item, MemoryReservations, Opened, ReservationKey,
@@ -59,13 +63,19 @@ pub enum Settler {
 }
 
 pub struct Reservations {
-    pub(super) table: Arc<Table>,
-    pub(super) stores: Arc<Stores>,
-    pub(super) arrears: Arc<Arrears>,
-    pub(super) background: Background,
+    table: Arc<Table>,
+    stores: Arc<Stores>,
+    arrears: Arc<Arrears>,
+    background: Background,
+    ids: Mutex<Ids>,
 }
 
 impl Reservations {
+    pub(super) fn new(table: Arc<Table>, chain: &Chain, background: Background) -> Self {
+        let (stores, arrears) = (chain.stores.clone(), chain.arrears.clone());
+        Self { table, stores, arrears, background, ids: Mutex::default() }
+    }
+
     fn store(&self) -> &dyn ReservationStore {
         self.stores.get(StoreId::DEFAULT).reservations()
     }
@@ -80,22 +90,18 @@ impl Reservations {
     ) -> Option<String> {
         let longest_hold = decision.limits.iter().filter_map(|applied| applied.hold()).max()?;
         let (mut stored, mut local) = (StoredReservation::default(), StoredReservation::default());
-        for (applied, (item, outcome)) in decision.limits.iter().zip(verdict.with_items(call)) {
-            // A limit with its own `cost` keeps it.
-            let is_amendable = applied.limit.cost.is_none() || item.terms().kind.has_permits();
-            let Some(hold) = applied.hold().filter(|_| is_amendable) else { continue };
-            for charge in outcome.charges(item) {
+        for (index, limit, hold) in amendable(decision, call) {
+            for charge in verdict.outcomes[index].charges(&call.items[index]) {
                 let (record, store) = match charge.place.store {
                     StoreId::LOCAL => (&mut local, ""),
                     StoreId::DEFAULT => (&mut stored, ""),
                     other => (&mut stored, &*self.stores.catalog.get(other).name),
                 };
-                record.charges.push(record::describe(&charge, store, &applied.limit, hold));
+                record.charges.push(record::describe(&charge, store, limit, hold));
             }
         }
 
-        let id = self.new_id()?;
-        let key = key_of(id.as_bytes());
+        let id @ Id { key, .. } = self.new_id()?;
         if !local.charges.is_empty() {
             self.count(self.table.local.open_now(key, longest_hold, local.encode_to_vec()));
         }
@@ -105,20 +111,12 @@ impl Reservations {
             Some(deadline) => timeout_at(deadline, writing).await.unwrap_or(()),
             None => writing.await,
         }
-        Some(id)
+        Some(id.text())
     }
 
-    fn new_id(&self) -> Option<String> {
-        let mut id = String::new();
-        for _ in 0..ID_ATTEMPTS {
-            let mut secret = [0; 16];
-            getrandom::fill(&mut secret).ok()?;
-            id = BASE64_URL_SAFE_NO_PAD.encode(secret);
-            if self.store().can_open(key_of(id.as_bytes())) {
-                break;
-            }
-        }
-        Some(id)
+    fn new_id(&self) -> Option<Id> {
+        let mut tries = (0..ID_ATTEMPTS).filter_map(|_| Id::new());
+        tries.find(|id| self.store().can_open(id.key)).or_else(Id::new)
     }
 
     async fn write(self: Arc<Self>, key: ReservationKey, hold: Micros, contents: Vec<u8>) {
@@ -241,9 +239,17 @@ impl Reservations {
     }
 }
 
-pub fn key_of(id: &[u8]) -> ReservationKey {
-    let hash = blake3::hash(id);
-    std::array::from_fn(|index| hash.as_bytes()[index])
+/// The items that a settle amends: each one's position in the call, its limit and its hold.
+fn amendable<'a>(
+    decision: &'a Decision<'_>,
+    call: &'a Call,
+) -> impl Iterator<Item = (usize, &'a Limit, Micros)> {
+    decision.limits.iter().enumerate().filter_map(|(index, applied)| {
+        // A limit with its own `cost` keeps it.
+        let is_amendable =
+            applied.limit.cost.is_none() || call.items[index].terms().kind.has_permits();
+        Some((index, &*applied.limit, applied.hold().filter(|_| is_amendable)?))
+    })
 }
 
 /// The charges whose own `hold` has not ended.

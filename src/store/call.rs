@@ -9,6 +9,7 @@ use super::placement::{ClassicKey, Place, StoreId};
 use crate::{
     algorithm::{Check, Terms},
     policy::{BudgetKey, FailureAnswer},
+    time::Micros,
 };
 
 /// The most [`Item::weight`] that a store outside this process is asked to decide at once, unless it
@@ -102,11 +103,22 @@ impl Item {
     }
 }
 
+/// A reservation that a store may open in the same step as it admits the call.
+#[derive(Debug)]
+pub struct Rider {
+    pub key: [u8; 16],
+    pub hold: Micros,
+    pub contents: Vec<u8>,
+    /// Those that the contents describe, with the marks that they are expected to get.
+    pub charges: Vec<Item>,
+}
+
 #[derive(Debug, Default)]
 pub struct Call {
     pub items: Vec<Item>,
     /// Something outside these items denies the call, or may yet.
     pub vetoed: bool,
+    pub rider: Option<Box<Rider>>,
     abandoned: AtomicBool,
 }
 

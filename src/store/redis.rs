@@ -16,6 +16,7 @@ mod mode;
 mod overrides;
 mod probe;
 mod reservations;
+mod riders;
 mod round;
 mod router;
 mod script;

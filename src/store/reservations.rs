@@ -2,11 +2,15 @@
 
 use async_trait::async_trait;
 
-use super::failure::Failure;
-use crate::time::Micros;
+use super::{call::Item, failure::Failure};
+use crate::{policy::PARTITIONS, time::Micros};
 
 /// A digest of the reservation's id, which is a secret.
 pub type ReservationKey = [u8; 16];
+
+pub fn partition_of_reservation(key: ReservationKey) -> usize {
+    usize::from(key[0]) % PARTITIONS
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Claim {
@@ -31,6 +35,10 @@ pub struct Claimed {
 pub trait ReservationStore: Send + Sync {
     /// False while opening one under this key would fail at once.
     fn can_open(&self, key: ReservationKey) -> bool;
+
+    /// The partitions, one bit each, in which a call on this item can open its
+    /// [`Rider`](super::Rider). None for a store that leaves riders alone.
+    fn partitions_beside(&self, item: &Item) -> u128;
 
     async fn open(
         &self,

@@ -148,6 +148,10 @@ impl ReservationStore for ScriptedStore {
         true
     }
 
+    fn partitions_beside(&self, _: &Item) -> u128 {
+        0
+    }
+
     async fn open(
         &self,
         key: ReservationKey,

@@ -9,6 +9,8 @@ use crate::algorithm::{self, Meter, Reading, Wait};
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub allowed: bool,
+    /// The store has opened the call's rider.
+    pub is_reserved: bool,
     /// In the order of the call's items. On the heap even if there is one, since every step of the
     /// chain moves a verdict.
     pub outcomes: Vec<Outcome>,
@@ -46,7 +48,7 @@ impl Verdict {
     /// A verdict whose outcomes all have one basis.
     pub fn of(allowed: bool, readings: impl IntoIterator<Item = Reading>, basis: Basis) -> Self {
         let outcome = |reading| Outcome { reading, basis: basis.clone() };
-        Self { allowed, outcomes: readings.into_iter().map(outcome).collect() }
+        Self { allowed, is_reserved: false, outcomes: readings.into_iter().map(outcome).collect() }
     }
 
     pub fn with_items<'a>(

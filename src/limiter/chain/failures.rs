@@ -155,7 +155,7 @@ impl FailureAnswers {
             };
             Outcome { reading, basis: Basis::Degraded(degraded.into()) }
         });
-        Verdict { allowed: judged.allowed, outcomes: outcomes.collect() }
+        Verdict { allowed: judged.allowed, is_reserved: false, outcomes: outcomes.collect() }
     }
 
     fn rule(&self, item: &Item, failure: Failure) -> Ruling {

@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 
 use crate::{
-    store::{Claim, Claimed, Failure, Opened, ReservationKey, ReservationStore},
+    store::{Claim, Claimed, Failure, Item, Opened, ReservationKey, ReservationStore},
     time::{Clock, Micros},
 };
 
@@ -87,6 +87,10 @@ impl MemoryReservations {
 impl ReservationStore for MemoryReservations {
     fn can_open(&self, _: ReservationKey) -> bool {
         true
+    }
+
+    fn partitions_beside(&self, _: &Item) -> u128 {
+        0
     }
 
     async fn open(

@@ -12,10 +12,11 @@
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
 //!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
 //! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
-//! - `ARGV[4]`: empty.
+//! - `ARGV[4]`: the reservations to open, as `riders.rs` has them.
 //! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
-//!   (for each key of a sweep), followed by a report on each of its large states.
+//!   (for each key of a sweep), followed by a report on each of its large states. Last comes
+//!   what `riders.rs` reads.
 
 use std::ops::Range;
 
@@ -27,13 +28,15 @@ use smallvec::SmallVec;
 
 use super::{
     deployment::Deployment,
+    keys::KeyFormat,
     layout::{self, Form},
+    riders::{Riders, Seat},
     variant::{Keys, Variant},
 };
 use crate::{
     algorithm::{self, Action, AnyState, Check, Cycle, Kind, Meter, Report, Terms},
     policy::BudgetKey,
-    store::{Basis, Call, Cause, ClassicKey, Failure, Item, Outcome, Verdict},
+    store::{Basis, Call, Cause, ClassicKey, Failure, Item, Outcome, Rider, Verdict},
     time::Micros,
 };
 
@@ -62,6 +65,7 @@ pub struct Batch {
     step_of: Vec<usize>,
     /// For each check of each call, its key's position in `keys`.
     key_of: Vec<usize>,
+    riders: Riders,
 }
 
 struct KeyUse {
@@ -112,6 +116,17 @@ impl Batch {
             if key < known { item.repeat_weight() } else { item.weight() }
         };
         call.items.iter().zip(keys).map(weight).sum()
+    }
+
+    /// For the call that was pushed last.
+    pub fn push_rider(&mut self, rider: &Rider, keys: &KeyFormat) {
+        let call = self.step_of.len() - 1;
+        let step = self.step_of[call];
+        let ahead = match self.steps[step] {
+            Step::Run { calls, .. } => calls - 1,
+            Step::Call { .. } => 0,
+        };
+        self.riders.push(rider, Seat { call, step, ahead }, keys);
     }
 
     fn push_to_run(&mut self, item: &Item) {
@@ -208,6 +223,8 @@ impl Batch {
             only_sweeps: self.steps.iter().all(|step| self.sweep_terms(step).is_some()),
             has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
             may_be_full,
+            // After a budget's write, Redis would let the script go past `maxmemory`.
+            has_riders: !self.riders.is_empty() && !may_be_full,
         }
     }
 
@@ -235,7 +252,12 @@ impl Batch {
                 packed.put_f64_le(classic.window_end as f64);
             }
         }
-        command.arg(&packed).arg("");
+        command.arg(&packed);
+        packed.clear();
+        if !self.riders.is_empty() {
+            self.riders.write(deployment, &mut packed);
+        }
+        command.arg(&packed);
 
         self.write_keys(declared..self.keys.len(), deployment, &mut command);
         deployment.write_clock(&mut command);
@@ -298,7 +320,8 @@ impl Batch {
                 reading,
                 basis: Basis::Store(Some(meters[budget].clone())),
             });
-            answers.push(Ok(Verdict { allowed, outcomes: outcomes.collect() }));
+            let is_reserved = allowed && self.riders.is_open(answers.len(), reply);
+            answers.push(Ok(Verdict { allowed, is_reserved, outcomes: outcomes.collect() }));
         }
         Ok(answers)
     }

@@ -2,17 +2,20 @@
 
 use async_trait::async_trait;
 
-use super::{RedisStore, script::RESERVATIONS};
+use super::{RedisStore, keys, mode::Mode, script::RESERVATIONS};
 use crate::{
     policy::PARTITIONS,
-    store::{Claim, Claimed, Failure, Opened, ReservationKey, ReservationStore},
+    store::{
+        Claim, Claimed, Failure, Item, Opened, ReservationKey, ReservationStore,
+        partition_of_reservation,
+    },
     time::Micros,
 };
 
 impl RedisStore {
     /// The hash that holds a reservation.
     fn hash_of(&self, key: ReservationKey) -> String {
-        self.deployment.keys.anchor(usize::from(key[0]) % PARTITIONS)
+        self.deployment.keys.anchor(partition_of_reservation(key))
     }
 }
 
@@ -20,6 +23,15 @@ impl RedisStore {
 impl ReservationStore for RedisStore {
     fn can_open(&self, key: ReservationKey) -> bool {
         self.router.can_reach(self.slot_of(self.hash_of(key).as_bytes()))
+    }
+
+    fn partitions_beside(&self, item: &Item) -> u128 {
+        let own = 1 << item.key.partition;
+        match self.deployment.mode() {
+            Mode::Single => u128::MAX,
+            Mode::Cluster => own | self.router.partitions_with(keys::slot_of_item(item)),
+            Mode::Proxy => own,
+        }
     }
 
     async fn open(

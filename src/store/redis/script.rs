@@ -2,8 +2,11 @@
 
 use std::{borrow::Cow, sync::OnceLock};
 
-pub static RESERVATIONS: Script =
-    Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/reservations.lua")));
+pub static RESERVATIONS: Script = Script::new(concat!(
+    include_str!("lua/clock.lua"),
+    include_str!("lua/records.lua"),
+    include_str!("lua/reservations.lua")
+));
 pub static HEARTBEAT: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/heartbeat.lua")));
 pub static BEAT: Script =

@@ -51,6 +51,7 @@ pub struct Variant {
     pub only_sweeps: bool,
     pub has_classic_keys: bool,
     pub may_be_full: bool,
+    pub has_riders: bool,
 }
 
 impl Variant {
@@ -77,6 +78,9 @@ impl Variant {
             true => &[lua!("decide/only_sweeps")][..],
             false => &[lua!("edits"), lua!("decide/call"), lua!("decide/all_steps")],
         });
+        if self.has_riders {
+            pieces.extend([lua!("records"), lua!("decide/reserve")]);
+        }
         pieces.push(lua!("decide/reply"));
         Script::joined(&pieces)
     }

@@ -1,24 +1,12 @@
--- A script of its own: one partition's open reservations, in a hash so that they can be counted.
--- A value is the moment it was opened or renewed, its hold, and then bytes that only replicas read.
+-- A script of its own: opens, renews or takes one reservation.
 
 local key, verb, id = KEYS[1], ARGV[1], ARGV[2]
-local HEADER, HEADER_SIZE = '<I7I7', 14
-
----@param stored string
----@return number
-local function end_of(stored)
-  local since, hold = struct.unpack(HEADER, stored)
-  return since + hold
-end
 
 ---@param hold number
 ---@param contents string
 local function write(hold, contents)
   redis.call('HSET', key, id, struct.pack(HEADER, now, hold) .. contents)
-  local seconds = math.ceil(hold / 1e6) + 1
-  if redis.call('TTL', key) <= seconds then
-    redis.call('EXPIRE', key, seconds + 1)
-  end
+  keep_for(key, hold)
 end
 
 --- Drops those of a sample that have expired and, if it is overfull, the one that ends first.
