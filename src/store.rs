@@ -35,7 +35,7 @@ pub use self::{
     placement::{ClassicKey, Place, StoreId},
     redis::{RedisSettings, RedisUrl},
     reservations::{
-        Claim, Claimed, Opened, ReservationKey, ReservationStore, partition_of_reservation,
+        Amended, Claim, Claimed, Opened, ReservationKey, ReservationStore, partition_of_reservation,
     },
     verdict::{Basis, Degraded, Outcome, Verdict},
 };

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use prost::Message;
+
 use super::testing::{Rig, request};
 use crate::{
     policy::{Owners, testing::entries},
+    proto::v1::StoredReservation,
     store::{Allowance, Edit},
     time::Micros,
 };
@@ -12,6 +15,9 @@ use crate::{
 /// Lines of `KEY FIELD VALUE`, the last two in hex. It is never regenerated: a change that breaks
 /// this test needs a new format version, and a migration.
 const VERSION_1: &str = include_str!("../../tests/format-1.txt");
+
+/// What a reservation may have ahead of its record, in hex. A release that does not know it skips it.
+const SHORTCUT: &str = include_str!("../../tests/format-1-shortcut.txt");
 
 const RULES: &str = "\
 - key: k
@@ -52,7 +58,13 @@ async fn format_version_1_is_what_is_written() {
         for (field, value) in fields.iter().filter(|(field, _)| *field != b"epoch") {
             // A reservation's partition and field come from its random id.
             lines.push(match key.ends_with("reservations") {
-                true => format!("reservations - {}\n", hex(value)),
+                true => {
+                    let (header, contents) = value.split_at(14);
+                    let shortcut = hex(contents).starts_with(SHORTCUT.trim());
+                    assert!(shortcut, "the contents are now {}", hex(contents));
+                    let record = StoredReservation::decode(contents).unwrap().encode_to_vec();
+                    format!("reservations - {}{}\n", hex(header), hex(&record))
+                }
                 false => format!("{key} {} {}\n", hex(field), hex(value)),
             });
         }

@@ -22,6 +22,7 @@ use super::{
     chain::{Arrears, Chain, Stores},
 };
 use crate::{
+    algorithm::Meter,
     background::{Background, Upkeep},
     policy::{BudgetKey, Limit},
     proto::v1::{StoredCharge, StoredReservation},
@@ -145,19 +146,20 @@ impl Reservations {
         cost: Option<u64>,
         settler: Settler,
     ) -> Result<bool, Failure> {
-        let local = self.amend_local(key, Claim::Settle, cost).await;
-        let claimed = self.claim(key, Claim::Settle).await.inspect_err(|failure| {
+        let claim = Claim::Settle { cost };
+        let local = self.amend_local(key, claim).await;
+        let claimed = self.claim(key, claim).await.inspect_err(|failure| {
             if failure.in_doubt || settler == Settler::CannotRetry {
                 self.stores.count_lost(StoreId::DEFAULT, 1);
             }
         });
-        self.amend_stored(claimed?, &local, Claim::Settle, cost).await
+        self.amend_stored(claimed?, &local, claim).await
     }
 
     pub async fn renew(&self, key: ReservationKey) -> Result<bool, Failure> {
-        let local = self.amend_local(key, Claim::Renew, None).await;
+        let local = self.amend_local(key, Claim::Renew).await;
         let claimed = self.claim(key, Claim::Renew).await?;
-        self.amend_stored(claimed, &local, Claim::Renew, None).await
+        self.amend_stored(claimed, &local, Claim::Renew).await
     }
 
     async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
@@ -168,16 +170,11 @@ impl Reservations {
     }
 
     /// Gives the budgets that it has amended.
-    async fn amend_local(
-        &self,
-        key: ReservationKey,
-        claim: Claim,
-        cost: Option<u64>,
-    ) -> HashSet<BudgetKey> {
+    async fn amend_local(&self, key: ReservationKey, claim: Claim) -> HashSet<BudgetKey> {
         let claimed = self.table.local.claim_now(key, claim);
         let charges = claimed.and_then(|claimed| held_charges(&claimed)).unwrap_or_default();
         let now = self.stores.get(StoreId::LOCAL).now();
-        let amendment = |charge| record::amendment(charge, StoreId::LOCAL, claim, cost, now);
+        let amendment = |charge| record::amendment(charge, StoreId::LOCAL, claim, now);
         let items: Vec<_> = charges.iter().filter_map(amendment).collect();
         let budgets = items.iter().map(|item| item.key).collect();
         self.send(items, claim).await;
@@ -189,7 +186,6 @@ impl Reservations {
         claimed: Option<Claimed>,
         local: &HashSet<BudgetKey>,
         claim: Claim,
-        cost: Option<u64>,
     ) -> Result<bool, Failure> {
         let Some(claimed) = claimed else { return Ok(false) };
         let charges = held_charges(&claimed).ok_or_else(|| self.unreadable())?;
@@ -198,9 +194,16 @@ impl Reservations {
                 "" => StoreId::DEFAULT,
                 name => self.stores.catalog.id_of(name)?,
             };
-            record::amendment(charge, store, claim, cost, self.stores.get(store).now())
+            record::amendment(charge, store, claim, self.stores.get(store).now())
         };
         let items: Vec<_> = charges.iter().filter_map(amendment).collect();
+        if let Some(amended) = claimed.amended {
+            for (item, state) in items.into_iter().zip(amended.states) {
+                let meter = state.map(|state| Meter::open(state, item.terms().cycle(), amended.at));
+                self.stores.note_amendment(item, meter);
+            }
+            return Ok(true);
+        }
         let budgets: Vec<_> = items.iter().map(|item| item.key).collect();
         let mut outcome =
             if items.len() == charges.len() { Ok(()) } else { Err(self.unreadable()) };
@@ -214,7 +217,7 @@ impl Reservations {
     }
 
     async fn send(&self, amendments: Vec<Item>, claim: Claim) -> Vec<Result<(), Failure>> {
-        if claim == Claim::Settle {
+        if claim != Claim::Renew {
             return self.arrears.amend_all(amendments).await;
         }
         // Not owed if it fails: a late renewal would hold a permit for longer than was asked.

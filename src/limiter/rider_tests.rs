@@ -9,7 +9,7 @@ use super::{
 
 const LIMITS: [&str; 5] = [
     "algorithm: fixed_window, limit: 3, per: 1h, hold: 10m",
-    "algorithm: fixed_window, limit: 3, per: month, hold: 10m",
+    "algorithm: fixed_window, limit: 3, calendar: month, hold: 10m",
     "algorithm: sliding_counter, limit: 3, per: 1h, hold: 10m",
     "algorithm: token_bucket, limit: 3, per: 1h, hold: 10m",
     "algorithm: concurrency, limit: 3, hold: 10m",
@@ -57,4 +57,43 @@ async fn reservations_that_nobody_settles_do_not_pile_up() {
     }
     // Ten, in a hash or two, if none were dropped. Sampling can miss a few.
     assert!(rig.stored_reservations() <= 6);
+}
+
+#[tokio::test]
+async fn one_script_settles_and_leaves_what_memory_does() {
+    for (limit, cost) in LIMITS.iter().flat_map(|limit| [(limit, 0), (limit, 2), (limit, u64::MAX)])
+    {
+        let (rig, mut answers) = (one_limit(limit).await, Vec::new());
+        for limiter in &rig.limiters {
+            let rules = limiter.shared.rules();
+            let id = limiter.decide(&rules, &request("k")).await.unwrap().reservation.unwrap();
+            let settling = limiter.settle(id.as_bytes(), Some(cost));
+            match answers.is_empty() {
+                true => assert_eq!(settling.await, Ok(true)),
+                false => assert_eq!(rig.count_scripts(settling).await, (Ok(true), 1), "{limit}"),
+            }
+            let after = limiter.decide(&rules, &request("k")).await.unwrap();
+            answers.push((after.allowed, after.retry, after.limits[0].reading.used));
+        }
+        assert_eq!(answers[0], answers[1], "{limit} at {cost}");
+    }
+}
+
+#[tokio::test]
+async fn a_budget_that_the_script_cannot_find_is_settled_by_the_replica() {
+    let rig = one_limit(LIMITS[3]).await;
+    let id = rig.reserve_on_redis("k").await.unwrap();
+    rig.server.run::<()>(&format!("DEL {}", rig.server.budget_keys()[0]));
+    let settling = rig.limiters[1].settle(id.as_bytes(), Some(4));
+    assert_eq!(rig.count_scripts(settling).await, (Ok(true), 2));
+    assert_eq!(rig.reserve_on_redis("k").await, None);
+}
+
+#[tokio::test]
+async fn a_budget_that_a_settle_spends_stays_spent_without_redis() {
+    let mut rig = one_limit(LIMITS[0]).await;
+    let id = rig.reserve_on_redis("k").await.unwrap();
+    assert_eq!(rig.limiters[1].settle(id.as_bytes(), Some(3)).await, Ok(true));
+    rig.stop_redis().await;
+    assert_eq!(rig.reserve_on_redis("k").await, None);
 }

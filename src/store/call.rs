@@ -108,6 +108,8 @@ impl Item {
 pub struct Rider {
     pub key: [u8; 16],
     pub hold: Micros,
+    /// Of its charges' own holds.
+    pub shortest_hold: Micros,
     pub contents: Vec<u8>,
     /// Those that the contents describe, with the marks that they are expected to get.
     pub charges: Vec<Item>,

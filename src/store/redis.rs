@@ -21,6 +21,7 @@ mod round;
 mod router;
 mod script;
 mod settings;
+mod shortcut;
 mod topology;
 mod url;
 mod variant;

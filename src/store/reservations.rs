@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 
 use super::{call::Item, failure::Failure};
-use crate::{policy::PARTITIONS, time::Micros};
+use crate::{algorithm::AnyState, policy::PARTITIONS, time::Micros};
 
 /// A digest of the reservation's id, which is a secret.
 pub type ReservationKey = [u8; 16];
@@ -14,8 +14,8 @@ pub fn partition_of_reservation(key: ReservationKey) -> usize {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Claim {
-    /// Removes it, so that nobody else gets it.
-    Settle,
+    /// Removes it, so that nobody else gets it. The cost, if any, is to replace its estimates.
+    Settle { cost: Option<u64> },
     /// Restarts its hold.
     Renew,
 }
@@ -29,6 +29,14 @@ pub struct Claimed {
     /// Since it was opened or last renewed.
     pub age: Micros,
     pub contents: Vec<u8>,
+    /// If the store has settled every charge itself, which it can only for a rider.
+    pub amended: Option<Amended>,
+}
+
+pub struct Amended {
+    pub at: Micros,
+    /// For each charge, its budget as the settle left it. None for a large one, or one left alone.
+    pub states: Vec<Option<AnyState>>,
 }
 
 #[async_trait]

@@ -1,5 +1,5 @@
-//! The last step: this thread's handles on the stores. Every call and amendment passes here, so
-//! this is where the replica learns what the stores say.
+//! The last step: this thread's handles on the stores. Every call and amendment passes here or is
+//! reported here, so this is where the replica learns what the stores say.
 
 use std::{
     sync::{
@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use super::spent::SpentBudgets;
 use crate::{
-    algorithm::Action,
+    algorithm::{self, Action, Meter},
     background::Upkeep,
-    store::{Call, Catalog, Failure, Item, Store, StoreId, Verdict},
+    store::{Basis, Call, Catalog, Failure, Item, Store, StoreId, Verdict},
     time::{self, Clock, Instant},
 };
 
@@ -100,6 +100,19 @@ impl Stores {
                 stores.table.spent.learn(&call, verdict);
             }
         })
+    }
+
+    /// Learns of one that a store has made by itself, and of the budget as that left it.
+    pub fn note_amendment(&self, amendment: Item, meter: Option<Meter>) {
+        let look = Call::of([amendment.with_terms(amendment.terms().topping_up(0))]);
+        if amendment.terms().cost == 0 {
+            return;
+        }
+        self.table.count_refunds(&Call::of([amendment]));
+        let Some(meter) = meter else { return self.table.spent.forget(look.items[0].budget()) };
+        let (checks, mut meters) = ([(&look.items[0].check, 0)], [meter.clone()]);
+        let (allowed, readings) = algorithm::decide(checks.into_iter(), &mut meters, false);
+        self.table.spent.learn(&look, &Verdict::of(allowed, readings, Basis::Store(Some(meter))));
     }
 
     pub(super) fn spent(&self) -> &SpentBudgets {

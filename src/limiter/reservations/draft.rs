@@ -31,7 +31,9 @@ impl Reservations {
             charges.push(charge);
         }
         let id = self.ids.lock().take(partitions)?;
-        let rider = Rider { key: id.key, hold, contents: record.encode_to_vec(), charges };
+        let shortest_hold = record.charges.iter().map(|charge| charge.hold).fold(hold, u64::min);
+        let rider =
+            Rider { key: id.key, hold, shortest_hold, contents: record.encode_to_vec(), charges };
         call.rider = Some(rider.into());
         Some(id)
     }

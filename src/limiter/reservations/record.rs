@@ -27,13 +27,7 @@ pub fn describe(charge: &Item, store: &str, limit: &Limit, hold: Micros) -> Stor
 }
 
 /// Its cost is 0 if there is nothing to change. None if the record makes no sense.
-pub fn amendment(
-    charge: &StoredCharge,
-    store: StoreId,
-    claim: Claim,
-    actual: Option<u64>,
-    now: Micros,
-) -> Option<Item> {
+pub fn amendment(charge: &StoredCharge, store: StoreId, claim: Claim, now: Micros) -> Option<Item> {
     let StoredCharge { period, rate, ceiling, estimate, mark, .. } = *charge;
     let kind = Kind::numbered(charge.kind)?;
     let calendar = Calendar::parse(&charge.calendar);
@@ -42,9 +36,12 @@ pub fn amendment(
         mark: kind.mark(mark),
         ..Terms::of_past_charge(kind, period, rate, ceiling)
     };
-    let actual = actual.unwrap_or(estimate);
+    let actual = match claim {
+        Claim::Settle { cost: Some(cost) } => cost,
+        Claim::Settle { cost: None } | Claim::Renew => estimate,
+    };
     let terms = match claim {
-        Claim::Settle if kind.has_permits() => made.giving_back(1),
+        Claim::Settle { .. } if kind.has_permits() => made.giving_back(1),
         Claim::Renew if kind.has_permits() => made.topping_up(1),
         _ if actual < estimate => made.giving_back(estimate - actual),
         // To the current window: its own may have ended, and the cost must not escape.

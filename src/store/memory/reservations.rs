@@ -52,10 +52,13 @@ impl MemoryReservations {
     pub fn claim_now(&self, key: ReservationKey, claim: Claim) -> Option<Claimed> {
         let (mut open, now) = (self.open.lock(), self.clock.now());
         let found = open.get_mut(&key).filter(|found| now < found.end())?;
-        let claimed =
-            Claimed { age: now.saturating_sub(found.since), contents: found.contents.clone() };
+        let claimed = Claimed {
+            age: now.saturating_sub(found.since),
+            contents: found.contents.clone(),
+            amended: None,
+        };
         found.since = now;
-        if claim == Claim::Settle {
+        if claim != Claim::Renew {
             open.swap_remove(&key);
         }
         Some(claimed)

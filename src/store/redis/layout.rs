@@ -17,6 +17,9 @@ pub enum Form {
 /// The script's whole reply if the node has refused one of its undeclared keys.
 pub const REFUSED: u8 = 0;
 
+/// Starts field 15 of a protobuf message: see `shortcut.rs`.
+pub const SHORTCUT_TAG: u8 = 15 << 3 | 2;
+
 enum Field {
     Number(fn(&Terms) -> u64),
     Flag(fn(&Terms) -> bool),
@@ -49,6 +52,15 @@ pub fn write_terms(terms: &Terms, packed: &mut Vec<u8>) {
     }
 }
 
+/// What Lua's `struct` reads as `Hc0`.
+pub fn put_with_length(packed: &mut Vec<u8>, put: impl FnOnce(&mut Vec<u8>)) {
+    packed.put_u16_le(0);
+    let start = packed.len();
+    put(packed);
+    let length = (packed.len() - start) as u16;
+    packed[start - 2..start].copy_from_slice(&length.to_le_bytes());
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -64,6 +76,7 @@ mod tests {
         ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
         ("FIRST_UNDECLARED_KEY", 5),
         ("REFUSED", REFUSED),
+        ("SHORTCUT_TAG", SHORTCUT_TAG),
     ];
 
     #[test]

@@ -1,16 +1,20 @@
 //! Open reservations in Redis: see `lua/reservations.lua`.
 
 use async_trait::async_trait;
+use redis::Value;
 
-use super::{RedisStore, keys, mode::Mode, script::RESERVATIONS};
+use super::{RedisStore, keys, mode::Mode, script::RESERVATIONS, shortcut, variant::SETTLE};
 use crate::{
     policy::PARTITIONS,
     store::{
-        Claim, Claimed, Failure, Item, Opened, ReservationKey, ReservationStore,
+        Cause, Claim, Claimed, Failure, Item, Opened, ReservationKey, ReservationStore,
         partition_of_reservation,
     },
     time::Micros,
 };
+
+/// Exact in Lua, and more than any estimate and any ceiling together.
+const LARGEST_COST: u64 = 1 << 52;
 
 impl RedisStore {
     /// The hash that holds a reservation.
@@ -46,9 +50,23 @@ impl ReservationStore for RedisStore {
     }
 
     async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
-        let verb = if claim == Claim::Renew { "renew" } else { "settle" };
-        let found: Option<_> =
-            self.run_script(&RESERVATIONS, &self.hash_of(key), (verb, &key[..])).await?;
-        Ok(found.map(|(age, contents)| Claimed { age, contents }))
+        let hash = self.hash_of(key);
+        let reply: Vec<Value> = match claim {
+            Claim::Renew => self.run_script(&RESERVATIONS, &hash, ("renew", &key[..])).await?,
+            Claim::Settle { cost } => {
+                let cost = cost.map(|cost| cost.min(LARGEST_COST).to_string()).unwrap_or_default();
+                self.run_script(&SETTLE, &hash, (&key[..], cost)).await?
+            }
+        };
+        let unreadable = Cause::Unreadable.in_doubt();
+        let (age, contents, amended) = match &reply[..] {
+            [] => return Ok(None),
+            [Value::Int(age), Value::BulkString(contents)] => (age, contents, None),
+            [Value::Int(age), Value::BulkString(contents), Value::BulkString(states)] => {
+                (age, contents, Some(shortcut::read_amended(states).ok_or(unreadable)?))
+            }
+            _ => return Err(unreadable),
+        };
+        Ok(Some(Claimed { age: *age as Micros, contents: contents.clone(), amended }))
     }
 }

@@ -9,7 +9,7 @@ use bytes::BufMut;
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use super::{deployment::Deployment, keys::KeyFormat};
+use super::{deployment::Deployment, keys::KeyFormat, layout::put_with_length, shortcut};
 use crate::{
     policy::PARTITIONS,
     store::{Rider, partition_of_reservation},
@@ -43,7 +43,7 @@ impl Riders {
         self.hash_of.is_empty()
     }
 
-    pub fn push(&mut self, rider: &Rider, seat: Seat, _keys: &KeyFormat) {
+    pub fn push(&mut self, rider: &Rider, seat: Seat, keys: &KeyFormat) {
         let entry = self.by_partition.entry(partition_of_reservation(rider.key));
         self.hash_of.resize(seat.call, None);
         self.hash_of.push(Some(entry.index()));
@@ -55,6 +55,7 @@ impl Riders {
         hash.packed.put_slice(&rider.key);
         put_with_length(&mut hash.packed, |value| {
             value.put_uint_le(rider.hold, 7);
+            shortcut::write(rider, keys, value);
             value.put_slice(&rider.contents);
         });
     }
@@ -77,12 +78,4 @@ impl Riders {
     pub fn is_open(&self, call: usize, reply: &[u8]) -> bool {
         self.hash_of.get(call).is_some_and(|hash| hash.and_then(|at| reply.get(at)) == Some(&1))
     }
-}
-
-pub fn put_with_length(packed: &mut Vec<u8>, put: impl FnOnce(&mut Vec<u8>)) {
-    packed.put_u16_le(0);
-    let start = packed.len();
-    put(packed);
-    let length = (packed.len() - start) as u16;
-    packed[start - 2..start].copy_from_slice(&length.to_le_bytes());
 }

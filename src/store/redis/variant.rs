@@ -33,6 +33,12 @@ macro_rules! list_meters {
 
 const METERS: &[(Kind, &str)] = with_every_meter!(list_meters);
 
+pub static SETTLE: LazyLock<Script> = LazyLock::new(|| {
+    let own =
+        [lua!("records"), lua!("settle/start"), lua!("write"), lua!("edits"), lua!("settle/amend")];
+    Script::joined(&[&with_meters(None)[..], &own].concat())
+});
+
 /// How a batch's keys reach the script.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Keys {

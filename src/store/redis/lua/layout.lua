@@ -9,6 +9,7 @@ local PLAIN = 3
 local CHECK_SIZE = 6
 local FIRST_UNDECLARED_KEY = 5
 local REFUSED = 0
+local SHORTCUT_TAG = 122
 
 ---@param packed string
 ---@param position integer

@@ -1,4 +1,4 @@
--- A script of its own: opens, renews or takes one reservation.
+-- A script of its own: opens or renews one reservation.
 
 local key, verb, id = KEYS[1], ARGV[1], ARGV[2]
 
@@ -42,11 +42,7 @@ if not stored or end_of(stored) <= now then
 end
 local since, hold = struct.unpack(HEADER, stored)
 local contents = stored:sub(HEADER_SIZE + 1)
-if verb == 'renew' then
-  -- A write that takes no memory, after which a full Redis allows the others.
-  redis.call('HDEL', key, '')
-  write(hold, contents)
-else
-  redis.call('HDEL', key, id)
-end
+-- A write that takes no memory, after which a full Redis allows the others.
+redis.call('HDEL', key, '')
+write(hold, contents)
 return { math.max(now - since, 0), contents }
