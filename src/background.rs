@@ -7,8 +7,15 @@ use std::{
     time::Duration,
 };
 
-use tokio::{runtime::Handle, task::JoinSet, time::sleep};
+use parking_lot::Mutex;
+use tokio::{
+    runtime::Handle,
+    task::{JoinSet, spawn_blocking},
+    time::sleep,
+};
 use tokio_util::task::TaskTracker;
+
+use crate::time::{self, Instant};
 
 /// Tasks that a drain waits for.
 #[derive(Clone, Default)]
@@ -61,22 +68,39 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Uncancellable<F> {
     }
 }
 
-/// Jobs that repeat until this is dropped.
-#[derive(Default)]
-pub struct Upkeep(JoinSet<()>);
+type Sweep = Arc<dyn Fn() + Send + Sync>;
+
+/// Jobs that repeat until this is dropped. They keep to one beat, so that they share their wake-ups.
+pub struct Upkeep {
+    tasks: JoinSet<()>,
+    started: Instant,
+    sweeps: Arc<Mutex<Vec<Sweep>>>,
+}
 
 impl Upkeep {
-    /// Runs `job` on `owner` with a pause of `interval` before each run, whatever the last gave.
+    pub fn start() -> Self {
+        let sweeps = Arc::<Mutex<Vec<Sweep>>>::default();
+        let mut upkeep =
+            Self { tasks: JoinSet::new(), started: time::now(), sweeps: sweeps.clone() };
+        upkeep.every(Duration::from_secs(1), &sweeps, |sweeps| {
+            let sweeps = sweeps.lock().clone();
+            spawn_blocking(move || sweeps.iter().for_each(|sweep| sweep()))
+        });
+        upkeep
+    }
+
+    /// Runs `job` on `owner` at each multiple of `interval` that finds the last run over.
     pub fn every<T: Send + Sync + 'static, F: Future + Send>(
         &mut self,
         interval: Duration,
         owner: &Arc<T>,
         job: impl Fn(Arc<T>) -> F + Send + 'static,
     ) {
-        let owner = owner.clone();
-        self.0.spawn(async move {
+        let (owner, started) = (owner.clone(), self.started);
+        self.tasks.spawn(async move {
             loop {
-                sleep(interval).await;
+                let into_interval = (time::now() - started).as_nanos() % interval.as_nanos();
+                sleep(interval - Duration::from_nanos(into_interval as u64)).await;
                 job(owner.clone()).await;
             }
         });
@@ -84,8 +108,7 @@ impl Upkeep {
 
     /// Runs `job` on `owner` every second, on a thread that may block.
     pub fn sweep<T: Send + Sync + 'static>(&mut self, owner: &Arc<T>, job: fn(&T)) {
-        self.every(Duration::from_secs(1), owner, move |owner| async move {
-            tokio::task::spawn_blocking(move || job(&owner)).await.ok();
-        });
+        let owner = owner.clone();
+        self.sweeps.lock().push(Arc::new(move || job(&owner)));
     }
 }

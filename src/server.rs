@@ -46,7 +46,7 @@ use crate::{
     time::Clock,
 };
 
-const READINESS_INTERVAL: Duration = Duration::from_millis(200);
+const READINESS_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Serves until SIGTERM or SIGINT.
 pub fn run(mut settings: Settings) -> Result<()> {
@@ -206,7 +206,7 @@ fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
 }
 
 async fn start_upkeep(context: &WorkerContext) -> (Arc<Limiter>, Upkeep) {
-    let (shared, mut upkeep) = (&context.shared, Upkeep::default());
+    let (shared, mut upkeep) = (&context.shared, Upkeep::start());
     let limiter = Limiter::connect(shared.clone()).await;
     limiter.start_upkeep(&mut upkeep).await;
     upkeep.every(READINESS_INTERVAL, &Arc::new(context.clone()), |context| async move {
