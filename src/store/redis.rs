@@ -7,6 +7,7 @@ mod deployment;
 mod driver;
 mod errors;
 mod health;
+mod inline;
 mod job;
 mod keys;
 mod lane;

@@ -7,7 +7,8 @@
 //! Numbers are little-endian, and count from 1.
 //! - `ARGV[1]`: the distinct terms, as `layout.rs` has them.
 //! - `ARGV[2]`: steps of four `u16`.
-//!   - `(SWEEP, key, terms, n)`: a one-check call for each of `n` keys in a row, used nowhere else.
+//!   - `(SWEEP, key, width, n)`: `n` calls of `width` checks, on keys in a row that are used nowhere
+//!     else. The terms of each check follow.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
 //!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
@@ -15,7 +16,7 @@
 //! - `ARGV[4]`: the reservations to open, as `riders.rs` has them.
 //! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
 //! - The reply: the moment, each key's stored bytes, then a `u16` of calls admitted for each step
-//!   (for each key of a sweep), followed by a report on each of its large states. Last comes
+//!   (for each call of a sweep), followed by a report on each of its large states. Last comes
 //!   what `riders.rs` reads.
 
 use std::ops::Range;
@@ -181,16 +182,26 @@ impl Batch {
     fn write_steps(&self, packed: &mut Vec<u8>) {
         let mut put = |words: &[u16]| words.iter().for_each(|&word| packed.put_u16_le(word));
         let number = |position: usize| position as u16 + 1;
-        let sweepable = |step: &Step| self.sweep_terms(step);
-        let sweep_together = |a: &_, b: &_| sweepable(a).is_some() && sweepable(a) == sweepable(b);
+        let sweep_together = |a: &_, b: &_| match (self.swept(a), self.swept(b)) {
+            (Some(a), Some(b)) => {
+                a.iter().map(|part| part.terms).eq(b.iter().map(|part| part.terms))
+            }
+            _ => false,
+        };
         for steps in self.steps.chunk_by(sweep_together) {
+            if let Some(parts) = self.swept(&steps[0]) {
+                put(&[
+                    Form::Sweep as u16,
+                    number(parts[0].key),
+                    parts.len() as u16,
+                    steps.len() as u16,
+                ]);
+                parts.iter().for_each(|part| put(&[number(part.terms)]));
+                continue;
+            }
             match &steps[0] {
-                step @ Step::Run { part, calls } => {
-                    let (form, count) = match sweepable(step) {
-                        Some(_) => (Form::Sweep, steps.len() as u16),
-                        None => (Form::Run, *calls),
-                    };
-                    put(&[form as u16, number(part.key), number(part.terms), count]);
+                Step::Run { part, calls } => {
+                    put(&[Form::Run as u16, number(part.key), number(part.terms), *calls]);
                 }
                 Step::Call { vetoed, is_plain, parts } => {
                     let form = if *is_plain { Form::Plain } else { Form::Call };
@@ -203,12 +214,14 @@ impl Batch {
         }
     }
 
-    /// None if the step cannot be part of a sweep.
-    fn sweep_terms(&self, step: &Step) -> Option<usize> {
-        match step {
-            Step::Run { part, .. } if self.keys[part.key].checks == 1 => Some(part.terms),
-            _ => None,
-        }
+    /// A step's checks, if it can be part of a sweep.
+    fn swept<'a>(&'a self, step: &'a Step) -> Option<&'a [Part]> {
+        let parts = match step {
+            Step::Run { part, .. } => std::slice::from_ref(part),
+            Step::Call { is_plain: true, parts, .. } => &self.parts[parts.clone()],
+            Step::Call { .. } => return None,
+        };
+        parts.iter().all(|part| self.keys[part.key].checks == 1).then_some(parts)
     }
 
     fn variant(&self, may_be_full: bool) -> Variant {
@@ -220,7 +233,8 @@ impl Batch {
                 None if self.spans_slots => Keys::Spanning,
                 None => Keys::Declared,
             },
-            only_sweeps: self.steps.iter().all(|step| self.sweep_terms(step).is_some()),
+            only_sweeps: self.steps.iter().all(|step| self.swept(step).is_some()),
+            has_one_limit: self.terms.len() == 1,
             has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
             may_be_full,
             // After a budget's write, Redis would let the script go past `maxmemory`.

@@ -52,6 +52,23 @@ pub fn write_terms(terms: &Terms, packed: &mut Vec<u8>) {
     }
 }
 
+/// Lua that reads a batch's only terms into locals: see `inline.rs`.
+pub fn read_only_terms() -> String {
+    let names: Vec<_> = TERMS.iter().map(|(name, _)| format!("terms_{name}")).collect();
+    format!("local {} = unpack_from('<{}', ARGV[1])\n", names.join(", "), "d".repeat(TERMS.len()))
+}
+
+/// Makes Lua use those locals.
+pub fn terms_as_locals(source: &str) -> String {
+    TERMS.iter().fold(source.to_owned(), |source, (name, field)| {
+        let local = match field {
+            Field::Number(_) => format!("terms_{name}"),
+            Field::Flag(_) => format!("(terms_{name} == 1)"),
+        };
+        source.replace(&format!("terms.{name}"), &local)
+    })
+}
+
 /// What Lua's `struct` reads as `Hc0`.
 pub fn put_with_length(packed: &mut Vec<u8>, put: impl FnOnce(&mut Vec<u8>)) {
     packed.put_u16_le(0);

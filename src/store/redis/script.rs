@@ -31,8 +31,8 @@ impl Script {
         Self { source: Cow::Borrowed(source), sha: OnceLock::new() }
     }
 
-    pub fn joined(pieces: &[&str]) -> Self {
-        Self { source: pieces.concat().into(), sha: OnceLock::new() }
+    pub fn joined(source: String) -> Self {
+        Self { source: source.into(), sha: OnceLock::new() }
     }
 
     /// The start of a call. `EVAL` also loads the script, on just the node that lacks it.

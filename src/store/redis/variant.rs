@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use parking_lot::RwLock;
 
-use super::script::Script;
+use super::{inline, script::Script};
 use crate::algorithm::{Kind, with_every_meter};
 
 macro_rules! lua {
@@ -17,26 +17,20 @@ macro_rules! lua {
     };
 }
 
-/// Each meter's file becomes a function, under the number of its `Kind`.
 macro_rules! list_meters {
     ($($kind:ident = $number:literal in $module:ident $algorithms:tt)*) => {
-        &[$((
-            Kind::$kind,
-            concat!(
-                "modules[", $number, "] = function()\n",
-                lua!(concat!("meters/", stringify!($module))),
-                "end\n",
-            ),
-        ),)*]
+        &[$((Kind::$kind, lua!(concat!("meters/", stringify!($module)))),)*]
     };
 }
 
 const METERS: &[(Kind, &str)] = with_every_meter!(list_meters);
+/// What every script that touches budgets starts with.
+const BASICS: &str = concat!(lua!("clock"), lua!("layout"), lua!("arithmetic"));
 
 pub static SETTLE: LazyLock<Script> = LazyLock::new(|| {
     let own =
         [lua!("records"), lua!("settle/start"), lua!("write"), lua!("edits"), lua!("settle/amend")];
-    Script::joined(&[&with_meters(None)[..], &own].concat())
+    Script::joined([BASICS, &modules(None), &own.concat()].concat())
 });
 
 /// How a batch's keys reach the script.
@@ -55,6 +49,8 @@ pub struct Variant {
     pub only_kind: Option<Kind>,
     pub keys: Keys,
     pub only_sweeps: bool,
+    /// Every check of the batch has the same terms.
+    pub has_one_limit: bool,
     pub has_classic_keys: bool,
     pub may_be_full: bool,
     pub has_riders: bool,
@@ -69,8 +65,19 @@ impl Variant {
     }
 
     fn join(self) -> Script {
-        let mut pieces = with_meters(self.only_kind);
-        pieces.push(lua!("decide/start"));
+        let steps = self.steps();
+        let meter = METERS.iter().find(|(kind, _)| self.only_kind == Some(*kind));
+        Script::joined(match meter {
+            Some((_, meter)) if self.only_sweeps && self.has_one_limit => {
+                // classic.lua puts another function in the place of `write`.
+                inline::sweeps(BASICS, meter, &steps, !self.has_classic_keys)
+            }
+            _ => [BASICS, &modules(self.only_kind), lua!("decide/terms"), &steps].concat(),
+        })
+    }
+
+    fn steps(self) -> String {
+        let mut pieces = vec![lua!("decide/start")];
         pieces.extend(match self.keys {
             Keys::Declared => &[lua!("decide/read_declared")][..],
             Keys::Anchored => &[lua!("decide/anchor"), lua!("decide/read_declared")],
@@ -88,13 +95,13 @@ impl Variant {
             pieces.extend([lua!("records"), lua!("decide/reserve")]);
         }
         pieces.push(lua!("decide/reply"));
-        Script::joined(&pieces)
+        pieces.concat()
     }
 }
 
-/// What every script that touches budgets starts with.
-fn with_meters(only_kind: Option<Kind>) -> Vec<&'static str> {
+/// Each meter's file as a function, under the number of its `Kind`.
+fn modules(only_kind: Option<Kind>) -> String {
     let meters = METERS.iter().filter(|(kind, _)| only_kind.is_none_or(|only| only == *kind));
-    let start = [lua!("clock"), lua!("layout"), lua!("arithmetic")];
-    start.into_iter().chain(meters.map(|(_, source)| *source)).collect()
+    let module = |&(kind, source)| format!("modules[{}] = function()\n{source}end\n", kind as u8);
+    lua!("modules").to_owned() + &meters.map(module).collect::<String>()
 }

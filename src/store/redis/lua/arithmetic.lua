@@ -87,7 +87,3 @@ local function expiry(moment)
   end
   return stamp
 end
-
---- Makers of the kinds, by number. Only those that a batch uses are run.
----@type (fun(): Kind)[]
-local modules = {}

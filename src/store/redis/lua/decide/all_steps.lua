@@ -84,7 +84,7 @@ while position <= #steps do
   local step, first, second, count
   step, first, second, count, position = unpack_from('<HHHH', steps, position)
   if step == SWEEP then
-    decide_sweep(first, all_terms[second], count)
+    decide_sweep(first, second, count)
   elseif step == RUN then
     verdicts[#verdicts + 1] = decide_run(first, all_terms[second], count)
   elseif step == PLAIN and admit_plain(count) then

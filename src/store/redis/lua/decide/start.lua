@@ -6,19 +6,6 @@
 
 local ADMITTED, DENIED, UNREADABLE = '\1\0', '\0\0', '\255\255'
 
----@type Terms[]
-local all_terms = {}
-do
-  local packed, position, kinds = ARGV[1], 1, {}
-  while position <= #packed do
-    local terms, after = read_terms(packed, position)
-    local number = terms.kind_number
-    kinds[number] = kinds[number] or modules[number]()
-    terms.kind = kinds[number]
-    all_terms[#all_terms + 1], position = terms, after
-  end
-end
-
 local keys, steps, position = KEYS, ARGV[2], 1
 --- What each key held. Each is read once and, if changed, written once.
 ---@type (string|false)[]

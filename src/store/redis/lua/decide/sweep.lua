@@ -1,35 +1,48 @@
--- The step that most batches consist of.
+-- The step that most batches consist of. Its calls to functions are whole statements, for inline.rs.
 
---- Decides one call for each of a range of keys that nothing else in the batch touches. Most
---- traffic comes this way, so the loop spells out what edits.lua does.
+--- Decides `count` calls of `width` enforced checks each, on a range of keys that nothing else in the
+--- batch touches. So each budget is written at once, without edits.lua.
 ---@param first integer
----@param terms Terms
+---@param width integer
 ---@param count integer
-local function decide_sweep(first, terms, count)
-  local kind = terms.kind --[[@as Kind]]
-  local need, cost, ceiling = terms.need, terms.cost, terms.ceiling
-  local take, add, close, blank = kind.open, kind.charge, kind.close, kind.blank
-  local always, size, offset = terms.even_over, #blank, #verdicts + 1 - first
-  for budget = first, first + count - 1 do
-    local stored, key, used, room, changed = found[budget], keys[budget], nil, nil, nil
-    if not stored then
-      stored, found[budget] = blank, blank
-    end
-    if #stored == size then
-      used, room, changed = take(stored, terms, key, true)
-    end
-    if used then
-      local fits, amount = need <= room, used + cost <= ceiling and cost or ceiling - used
-      if (fits or always) and amount > 0 then
-        add(amount, terms)
-        changed = true
+local function decide_sweep(first, width, count)
+  local terms, check_in_hand
+  for start = first, first + width * (count - 1), width do
+    local verdict = ADMITTED
+    -- All or nothing: the turns below zero look at the later checks before any is charged.
+    for turn = 1 - width, width - 1 do
+      local check = turn < 0 and -turn or turn
+      if all_terms and check ~= check_in_hand then
+        terms, check_in_hand = all_terms[unpack_from('<H', steps, position + 2 * check)], check
       end
-      if changed then
-        write(key, close())
+      local budget, used, room, changed = start + check, nil, nil, nil
+      local stored, key = found[budget], keys[budget]
+      if not stored then
+        stored, found[budget] = terms.kind.blank, terms.kind.blank
       end
-      verdicts[offset + budget] = fits and ADMITTED or DENIED
-    else
-      found[budget], verdicts[offset + budget] = blank, UNREADABLE
+      if #stored == #terms.kind.blank then
+        used, room, changed = terms.kind.open(stored, terms, key, true)
+      end
+      if not used then
+        found[budget], verdict = terms.kind.blank, UNREADABLE
+      elseif verdict ~= UNREADABLE then
+        local due = verdict == ADMITTED or terms.action == CHARGE_ALWAYS
+        if terms.need > room then
+          verdict, due = DENIED, terms.even_over
+        end
+        local amount = used + terms.cost <= terms.ceiling and terms.cost or terms.ceiling - used
+        if turn >= 0 and due and amount > 0 then
+          terms.kind.charge(amount, terms)
+          changed = true
+        end
+        if turn >= 0 and changed then
+          local ends, ended
+          stored, ends, ended = terms.kind.close()
+          write(key, stored, ends, ended)
+        end
+      end
     end
+    verdicts[#verdicts + 1] = verdict
   end
+  position = position + 2 * width
 end
