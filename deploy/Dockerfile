@@ -3,11 +3,11 @@ FROM rust:1.95-slim-trixie AS build
 WORKDIR /src
 # Cargo wants every target that Cargo.toml names, even those that it does not build.
 COPY . .
-RUN cargo build --release --locked
+RUN cargo build --profile dist --locked
 
 FROM debian:trixie-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /src/target/release/penstock /usr/local/bin/
+COPY --from=build /src/target/dist/penstock /usr/local/bin/
 COPY config/starter.yaml /etc/penstock/policy/
 # Under this name it stands in for envoyproxy/ratelimit.
 RUN ln -s /usr/local/bin/penstock /bin/ratelimit

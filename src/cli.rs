@@ -45,6 +45,11 @@ enum Command {
     Reset(manage::ResetFlags),
     /// Set, list or remove one descriptor's own limit
     Override(manage::OverrideFlags),
+    /// Print the script that completes commands and flags in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     /// Run in the place of envoyproxy/ratelimit, on its variables; so does the name `ratelimit`
     Ratelimit {
         #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
@@ -75,6 +80,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Serve(flags) => serve::run(*flags)?,
         Command::Validate { path } => validate::run(&path)?,
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
+        Command::Completions { shell } => print_completions(shell)?,
         Command::Check(flags) => return check::run(flags),
         Command::Ratelimit { ignored } => ratelimit::run(&ignored)?,
         Command::Explain(flags) => inspect::explain(flags)?,
@@ -84,4 +90,11 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Override(flags) => manage::manage_override(flags)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Through a buffer, since `generate` panics if its reader has gone.
+fn print_completions(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "penstock", &mut script);
+    output::print(&String::from_utf8(script)?)
 }

@@ -155,7 +155,7 @@ async fn work(
         let handler = handler.clone();
         connections.of(&protocol).spawn(async move {
             // Moves all of it into the task, so that the entry lasts as long as the connection.
-let registration = registration;
+            let registration = registration;
             tokio::select! {
                 served = handler.serve(socket, protocol, &registration.activity) => {
                     served.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended badly"));

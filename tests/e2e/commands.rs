@@ -89,3 +89,19 @@ fn a_redis_password_never_reaches_the_output() {
     server.logged("Redis is unavailable");
     assert!(!server.process.log().contains("hunter2"));
 }
+
+#[test]
+fn bash_completes_a_command_and_a_flag() {
+    let script =
+        String::from_utf8(output_of(command().args(["completions", "Bash"])).stdout).unwrap();
+    for (words, expected) in [("penstock vali", "validate"), ("penstock serve --shad", "--shadow")]
+    {
+        let typed = format!(
+            r#"{script}
+            COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _penstock penstock "${{COMP_WORDS[-1]}}" "${{COMP_WORDS[-2]}}"; echo "${{COMPREPLY[@]}}""#
+        );
+        let offered = output_of(std::process::Command::new("bash").args(["-c", &typed])).stdout;
+        assert_eq!(String::from_utf8(offered).unwrap().trim(), expected);
+    }
+}
