@@ -4,7 +4,7 @@ use std::{convert::Infallible, sync::Arc};
 
 use http::{Request, Response};
 use hyper::body::Incoming;
-use tonic::{Code, Status, body::Body, codegen::Service};
+use tonic::{Code, Status, body::Body, codec::CompressionEncoding::Gzip, codegen::Service};
 use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 
 use super::{Readiness, bounded_body::BoundedBody, direct::DirectService, envoy::EnvoyService};
@@ -27,12 +27,15 @@ impl GrpcApi {
         let limiter = service.limiter.clone();
         Self {
             envoy: envoy::RateLimitServiceServer::new(service)
+                .accept_compressed(Gzip)
                 .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
             direct: direct::LimiterServer::new(DirectService(limiter.clone()))
+                .accept_compressed(Gzip)
                 .max_decoding_message_size(proto::MAX_MESSAGE_BYTES),
             health: HealthServer::new(HealthService::from_health_reporter(
                 readiness.reporter.clone(),
-            )),
+            ))
+            .accept_compressed(Gzip),
             limiter,
         }
     }

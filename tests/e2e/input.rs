@@ -78,3 +78,13 @@ fn bad_json_is_refused_with_its_cause() {
     stream.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 413") && answer.contains("4 MiB"), "{answer}");
 }
+
+#[tokio::test]
+async fn a_gzipped_call_is_limited_and_held_to_the_size_limit_once_unpacked() {
+    let server = Penstock::start(crate::outages::THREE, &[]);
+    let client = server.grpc().await;
+    assert!(client.send_gzipped(request("k*3")).await.unwrap().is_allowed());
+    assert!(!client.send_gzipped(request("k")).await.unwrap().is_allowed());
+    let refusal = client.send_gzipped(request(&format!("k={}", "x".repeat(5 << 20)))).await;
+    assert_eq!(refusal.unwrap_err().code(), tonic::Code::ResourceExhausted);
+}

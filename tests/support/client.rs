@@ -81,6 +81,15 @@ impl Grpc {
         Ok(in_time("a call is answered", client.should_rate_limit(call)).await?.into_inner())
     }
 
+    pub async fn send_gzipped(
+        &self,
+        message: RateLimitRequest,
+    ) -> Result<RateLimitResponse, Status> {
+        let client = RateLimitServiceClient::new(self.channel.clone());
+        let mut client = client.send_compressed(tonic::codec::CompressionEncoding::Gzip);
+        Ok(in_time("a call is answered", client.should_rate_limit(message)).await?.into_inner())
+    }
+
     pub async fn ask(&self, descriptors: &str) -> RateLimitResponse {
         self.send(request(descriptors)).await.unwrap()
     }
