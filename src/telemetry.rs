@@ -8,6 +8,7 @@ mod otlp;
 mod rule_stats;
 mod store_metrics;
 mod top;
+mod trace_context;
 mod tracer;
 
 use std::borrow::Cow;

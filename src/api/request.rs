@@ -24,11 +24,7 @@ pub struct CallContext<'a> {
 impl<'a> CallContext<'a> {
     pub fn new(limiter: &'a Limiter, method: &str, headers: &HeaderMap) -> Self {
         let text = |name| headers.get(name)?.to_str().ok();
-        let span = limiter
-            .shared
-            .tracer
-            .as_ref()
-            .and_then(|tracer| tracer.start(method, text("traceparent")));
+        let span = limiter.shared.tracer.as_ref().and_then(|tracer| tracer.start(method, headers));
         Self { deadline: text("grpc-timeout").and_then(deadline::answer_by), span }
     }
 

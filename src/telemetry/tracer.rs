@@ -1,8 +1,10 @@
 //! A span for each sampled call, in the caller's trace.
 
 use bytes::Bytes;
+use http::HeaderMap;
 use tokio::sync::mpsc;
 
+use super::trace_context::TraceContext;
 use crate::{
     proto::otlp::{Attribute, Span, attribute::Value, span::Status},
     time::Clock,
@@ -15,7 +17,7 @@ const ERROR_CODE: i32 = 2;
 
 pub struct Tracer {
     spans: mpsc::Sender<Span>,
-    /// For calls that come with no trace. Those with one follow its choice.
+    /// For calls whose headers make no choice.
     sample_ratio: f64,
     clock: Clock,
 }
@@ -32,12 +34,12 @@ impl Tracer {
         (Self { spans, sample_ratio, clock: Clock::anchored() }, finished)
     }
 
-    pub fn start(&self, name: &str, traceparent: Option<&str>) -> Option<OpenSpan<'_>> {
-        let parent = traceparent.and_then(Parent::parse);
-        let trace_id = match &parent {
-            Some(parent) => parent.sampled.then_some(parent.trace_id)?,
-            None => (fastrand::f64() < self.sample_ratio).then(|| fastrand::u128(1..))?,
-        };
+    pub fn start(&self, name: &str, headers: &HeaderMap) -> Option<OpenSpan<'_>> {
+        let TraceContext { parent, sampled } = TraceContext::read(headers);
+        if !sampled.unwrap_or_else(|| fastrand::f64() < self.sample_ratio) {
+            return None;
+        }
+        let trace_id = parent.map_or_else(|| fastrand::u128(1..), |parent| parent.trace_id);
         let span = Span {
             trace_id: Bytes::copy_from_slice(&trace_id.to_be_bytes()),
             span_id: Bytes::copy_from_slice(&fastrand::u64(1..).to_be_bytes()),
@@ -73,32 +75,6 @@ pub(super) fn attribute(key: &str, value: impl Into<String>) -> Attribute {
     Attribute { key: key.to_owned(), value: Some(Value { string_value: Some(value.into()) }) }
 }
 
-/// The caller's span.
-struct Parent {
-    trace_id: u128,
-    span_id: u64,
-    sampled: bool,
-}
-
-impl Parent {
-    /// Reads W3C's `traceparent` header: `VERSION-TRACE-SPAN-FLAGS`, in hexadecimal.
-    fn parse(text: &str) -> Option<Self> {
-        let mut fields = text.split('-');
-        let mut next = |digits| {
-            u128::from_str_radix(fields.next().filter(|field| field.len() == digits)?, 16).ok()
-        };
-        let version = next(2)?;
-        let trace_id = next(32)?;
-        let span_id = next(16)? as u64;
-        let sampled = next(2)? & 1 == 1;
-        (version != 0xff && trace_id != 0 && span_id != 0).then_some(Self {
-            trace_id,
-            span_id,
-            sampled,
-        })
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -107,7 +83,7 @@ mod tests {
     fn spans_past_the_queue_are_dropped() {
         let (tracer, finished) = Tracer::new(1.0);
         for _ in 0..2 * MAX_QUEUED_SPANS {
-            tracer.start("call", None).unwrap().end(None);
+            tracer.start("call", &HeaderMap::new()).unwrap().end(None);
         }
         assert_eq!(finished.len(), MAX_QUEUED_SPANS);
     }

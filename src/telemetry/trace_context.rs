@@ -1,0 +1,104 @@
+//! What a call's headers say of its trace, in W3C's format or Zipkin's B3.
+
+use http::HeaderMap;
+
+#[derive(Debug, Default, PartialEq)]
+pub struct TraceContext {
+    pub parent: Option<Parent>,
+    /// None if the caller leaves the choice open.
+    pub sampled: Option<bool>,
+}
+
+/// The caller's span.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Parent {
+    pub trace_id: u128,
+    pub span_id: u64,
+}
+
+impl TraceContext {
+    pub fn read(headers: &HeaderMap) -> Self {
+        let text = |name| headers.get(name)?.to_str().ok();
+        let from_b3_fields = || Self {
+            parent: Parent::parse(text("x-b3-traceid"), text("x-b3-spanid")),
+            sampled: text("x-b3-flags")
+                .filter(|flags| *flags == "1")
+                .or(text("x-b3-sampled"))
+                .and_then(b3_choice),
+        };
+        let w3c = text("traceparent").and_then(Self::from_traceparent);
+        w3c.or_else(|| text("b3").map(Self::from_b3)).unwrap_or_else(from_b3_fields)
+    }
+
+    /// `VERSION-TRACE-SPAN-FLAGS`
+    fn from_traceparent(text: &str) -> Option<Self> {
+        let mut fields = text.split('-');
+        hexadecimal(fields.next(), 2).filter(|&version| version != 0xff)?;
+        let parent = Parent::parse(fields.next().filter(|id| id.len() == 32), fields.next())?;
+        let flags = hexadecimal(fields.next(), 2)?;
+        Some(Self { parent: Some(parent), sampled: Some(flags & 1 == 1) })
+    }
+
+    /// `TRACE-SPAN[-CHOICE[-PARENT]]`, or the choice alone.
+    fn from_b3(text: &str) -> Self {
+        let mut fields = text.split('-');
+        let parent = Parent::parse(fields.next(), fields.next());
+        Self { parent, sampled: b3_choice(fields.next().unwrap_or(text)) }
+    }
+}
+
+impl Parent {
+    /// B3 allows a trace id of half the length.
+    fn parse(trace: Option<&str>, span: Option<&str>) -> Option<Self> {
+        let trace_id = hexadecimal(trace, 32).or_else(|| hexadecimal(trace, 16))?;
+        let span_id = hexadecimal(span, 16)? as u64;
+        (trace_id != 0 && span_id != 0).then_some(Self { trace_id, span_id })
+    }
+}
+
+fn hexadecimal(text: Option<&str>, digits: usize) -> Option<u128> {
+    u128::from_str_radix(text.filter(|text| text.len() == digits)?, 16).ok()
+}
+
+fn b3_choice(text: &str) -> Option<bool> {
+    match text {
+        "1" | "d" | "true" => Some(true),
+        "0" | "false" => Some(false),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_format_gives_the_parent_and_the_choice() {
+        for (lines, has_parent, sampled) in [
+            ("traceparent:00-TRACE-SPAN-01", true, Some(true)),
+            ("traceparent:00-TRACE-SPAN-00 b3:1", true, Some(false)),
+            ("traceparent:ff-TRACE-SPAN-01", false, None),
+            ("b3:TRACE-SPAN-1-SPAN", true, Some(true)),
+            ("b3:SHORT-SPAN-d", true, Some(true)),
+            ("b3:TRACE-SPAN", true, None),
+            ("b3:0", false, Some(false)),
+            ("b3:junk", false, None),
+            ("x-b3-traceid:TRACE x-b3-spanid:SPAN x-b3-sampled:1", true, Some(true)),
+            ("x-b3-traceid:SHORT x-b3-spanid:SPAN x-b3-sampled:0", true, Some(false)),
+            ("x-b3-traceid:TRACE x-b3-spanid:SPAN x-b3-flags:1", true, Some(true)),
+            ("x-b3-traceid:TRACE", false, None),
+        ] {
+            let filled = lines
+                .replace("TRACE", &format!("{:032x}", 7))
+                .replace("SHORT", &format!("{:016x}", 7))
+                .replace("SPAN", &format!("{:016x}", 9));
+            let header = |line: &str| {
+                let (name, value) = line.split_once(':').unwrap();
+                (name.parse().unwrap(), value.parse().unwrap())
+            };
+            let parent = has_parent.then_some(Parent { trace_id: 7, span_id: 9 });
+            let read = TraceContext::read(&filled.split(' ').map(header).collect());
+            assert_eq!(read, TraceContext { parent, sampled }, "{lines}");
+        }
+    }
+}
