@@ -14,4 +14,5 @@ RUN ln -s /usr/local/bin/penstock /bin/ratelimit
 USER 65534:65534
 EXPOSE 8080 8081 9090
 # No ENTRYPOINT, so that a command of /bin/ratelimit works as in that project's image.
-CMD ["penstock", "serve", "--config=/etc/penstock/policy", "--grpc-addr=0.0.0.0:8081", "--http-addr=0.0.0.0:8080", "--metrics-addr=0.0.0.0:9090"]
+# A manifest for that image may also have no command: `auto` tells by its variables.
+CMD ["penstock", "auto", "--config=/etc/penstock/policy", "--grpc-addr=0.0.0.0:8081", "--http-addr=0.0.0.0:8080", "--metrics-addr=0.0.0.0:9090"]

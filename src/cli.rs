@@ -20,12 +20,16 @@ use std::{
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+use crate::compat::Environment;
+
 /// A global rate-limit service for Envoy and gRPC callers.
 #[derive(Parser)]
 #[command(name = "penstock", version)]
 enum Command {
     /// Answer rate-limit calls under a policy
     Serve(Box<serve::Flags>),
+    /// Be `ratelimit` if the variables of envoyproxy/ratelimit are set, and `serve` otherwise
+    Auto(Box<serve::Flags>),
     /// Check a policy, and say what is wrong and where
     Validate {
         /// A policy file, or a directory of them
@@ -62,7 +66,13 @@ fn read_command() -> Command {
     if arguments.next().is_some_and(|name| Path::new(&name).ends_with("ratelimit")) {
         return Command::Ratelimit { ignored: arguments.collect() };
     }
-    let given = Command::command().mut_subcommand("serve", serve::with_variables).get_matches();
+    // Before the flags are read: with `PENSTOCK_XDS_ADDR`, the image's `--config` would be an error.
+    let is_auto = std::env::args_os().nth(1).is_some_and(|word| word == "auto");
+    if is_auto && !Environment::of_process().telltales().is_empty() {
+        return Command::Ratelimit { ignored: Vec::new() };
+    }
+    let command = Command::command().mut_subcommand("serve", serve::with_variables);
+    let given = command.mut_subcommand("auto", serve::with_variables).get_matches();
     Command::from_arg_matches(&given).unwrap_or_else(|error| error.exit())
 }
 
@@ -77,7 +87,7 @@ pub fn run() -> ExitCode {
 
 fn execute(command: Command) -> Result<ExitCode> {
     match command {
-        Command::Serve(flags) => serve::run(*flags)?,
+        Command::Serve(flags) | Command::Auto(flags) => serve::run(*flags)?,
         Command::Validate { path } => validate::run(&path)?,
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
         Command::Completions { shell } => print_completions(shell)?,

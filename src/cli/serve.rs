@@ -15,6 +15,7 @@ use self::{
 };
 use crate::{
     api::HealthRules,
+    compat::Environment,
     limiter,
     server::{self, Lifetime, PolicyFiles, PolicySource},
     store::{MemoryBounds, RedisUrl},
@@ -168,6 +169,13 @@ pub fn with_variables(command: clap::Command) -> clap::Command {
 
 pub fn run(flags: Flags) -> Result<()> {
     let _flush = flags.log_settings().init();
+    let telltales = Environment::of_process().telltales();
+    if !telltales.is_empty() {
+        tracing::warn!(
+            variables = telltales.join(","),
+            "`serve` ignores the variables of envoyproxy/ratelimit: to honour them, run `penstock ratelimit`"
+        );
+    }
     server::run(flags.into_settings(None)?)
 }
 

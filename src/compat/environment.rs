@@ -30,6 +30,19 @@ const IGNORED_PREFIXES: [&str; 22] = [
     "GOMEMLIMIT",
 ];
 
+/// The Go service finds no policy or no Redis without some of these, and nothing else sets them.
+/// `REDIS_URL` is not among them, since many platforms set it for every program.
+const TELLTALES: [&str; 8] = [
+    "CONFIG_GRPC_XDS_SERVER_URL",
+    "CONFIG_TYPE",
+    "REDIS_SOCKET_TYPE",
+    "RUNTIME_APPDIRECTORY",
+    "RUNTIME_IGNOREDOTFILES",
+    "RUNTIME_ROOT",
+    "RUNTIME_SUBDIRECTORY",
+    "RUNTIME_WATCH_ROOT",
+];
+
 pub struct Environment(HashMap<String, String>);
 
 impl FromIterator<(String, String)> for Environment {
@@ -43,6 +56,11 @@ impl Environment {
         let all = std::env::vars_os()
             .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
         all.collect()
+    }
+
+    /// The variables which show that this process was set up to be the Go service.
+    pub fn telltales(&self) -> Vec<&'static str> {
+        TELLTALES.into_iter().filter(|name| self.get(name).is_some()).collect()
     }
 
     /// None if the variable is unset or empty.

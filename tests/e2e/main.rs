@@ -18,6 +18,7 @@ mod inspecting;
 mod large_calls;
 mod losses;
 mod metering;
+mod migrating;
 mod observing;
 mod operating;
 mod outages;

@@ -66,8 +66,14 @@ impl Launch {
 
     pub fn start(self) -> DropIn {
         let mut command = self.command();
-        let mut process =
-            Process::spawn(command.arg("--stray=1"), &self.files.path().join("ratelimit.log"));
+        command.arg("--stray=1");
+        self.start_as(command)
+    }
+
+    /// Starts any program on these variables.
+    pub fn start_as(self, mut command: Command) -> DropIn {
+        command.env_clear().envs(&self.variables);
+        let mut process = Process::spawn(&mut command, &self.files.path().join("ratelimit.log"));
         process.wait_until(|_| TcpStream::connect(self.address("PORT")).ok());
         client::get(&self.address("PORT"), "/healthcheck", &[]);
         DropIn { process, launch: self }

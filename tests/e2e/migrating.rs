@@ -1,0 +1,46 @@
+//! Manifests and files that work with envoyproxy/ratelimit work unchanged.
+
+use std::fs;
+
+use crate::support::{
+    drop_in::Launch,
+    penstock::{Penstock, command, policy},
+    project,
+    redis::Redis,
+};
+
+const THREE: &str = "- { key: k, rate_limit: { unit: year, requests_per_unit: 3 } }";
+
+/// The words of the image's command, after the program.
+fn image_arguments() -> Vec<String> {
+    let dockerfile = fs::read_to_string(project("deploy/Dockerfile")).unwrap();
+    let words: Vec<String> =
+        serde_json::from_str(dockerfile.split_once("\nCMD ").unwrap().1).unwrap();
+    words[1..].to_vec()
+}
+
+#[tokio::test]
+async fn a_manifest_with_no_command_gets_the_go_service() {
+    let redis = Redis::start();
+    let launch = Launch::new(&redis, "");
+    launch.write("data/ratelimit/config/policy.yaml", &policy(THREE));
+    let mut image = command();
+    image.args(image_arguments());
+    let server = launch.start_as(image);
+    assert_eq!(server.grpc().await.admitted("k", 10).await, 3);
+    assert_eq!(redis.run::<Vec<String>>("KEYS test_k_*").len(), 1);
+}
+
+#[test]
+fn without_its_variables_the_images_command_is_serve_which_warns_of_them() {
+    let mut image = command();
+    image.arg(&image_arguments()[0]).env("REDIS_URL", "set-by-the-platform");
+    let server = Penstock::start_as(image, THREE);
+    assert_eq!(server.admitted("k", 10), 3);
+    assert!(server.logged("`serve` ignores").is_empty());
+
+    let mut confused = command();
+    confused.env("RUNTIME_ROOT", "/data");
+    let warnings = Penstock::start_with(confused, THREE, &[]).logged("`serve` ignores");
+    assert_eq!(warnings[0]["variables"], "RUNTIME_ROOT");
+}
