@@ -3,6 +3,7 @@
 mod budget;
 mod calendar;
 mod compile;
+mod dialect;
 mod hash;
 mod limit;
 mod lint;
@@ -34,6 +35,7 @@ use foldhash::{HashMap, HashSet};
 pub use self::{
     budget::{BudgetKey, Owners, PARTITIONS},
     calendar::Calendar,
+    dialect::Dialect,
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     problem::{Origin, Problem},
@@ -74,12 +76,11 @@ pub struct PolicySet {
 
 impl PolicySet {
     pub fn compile(sources: &[Source]) -> Result<Self, Problem> {
-        Self::compile_with(sources, HeaderFamilies::NATIVE_DEFAULT)
+        Self::compile_with(sources, Dialect::Native)
     }
 
-    /// `headers` is the default for the domains that name none.
-    pub fn compile_with(sources: &[Source], headers: HeaderFamilies) -> Result<Self, Problem> {
-        compile::compile(sources, headers)
+    pub fn compile_with(sources: &[Source], dialect: Dialect) -> Result<Self, Problem> {
+        compile::compile(sources, dialect)
     }
 
     pub fn domain(&self, name: &[u8]) -> Option<&Domain> {

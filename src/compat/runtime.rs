@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use walkdir::{DirEntry, WalkDir};
 
 use super::Environment;
-use crate::policy::{HeaderFamilies, PolicySet, Source};
+use crate::policy::{Dialect, PolicySet, Source};
 
 pub struct RuntimeDirectory {
     path: PathBuf,
@@ -69,7 +69,7 @@ pub fn compile_merging(mut sources: Vec<Source>) -> Result<PolicySet> {
             source.text.truncate(end);
         }
     }
-    Ok(PolicySet::compile_with(&sources, HeaderFamilies::default())?)
+    Ok(PolicySet::compile_with(&sources, Dialect::GoService)?)
 }
 
 fn has_content(line: &str) -> bool {

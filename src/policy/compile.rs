@@ -8,7 +8,8 @@ use ipnet::IpNet;
 use serde_json::{Map, Value as Json};
 
 use super::{
-    Domain, HeaderFamilies, Limit, Origin, Pattern, PolicySet, Problem, Rule, Source, Step,
+    Dialect, Domain, HeaderFamilies, Limit, Origin, Pattern, PolicySet, Problem, Rule, Source,
+    Step,
     budget::{BudgetScope, override_tag},
     limit::Draft,
     matcher::{Branch, Level},
@@ -23,7 +24,7 @@ const MAX_DEPTH: usize = 32;
 const MAX_LIMITS_PER_RULE: usize = 16;
 const MAX_REGEX_BYTES: usize = 1 << 20;
 
-pub fn compile(sources: &[Source], headers: HeaderFamilies) -> Result<PolicySet, Problem> {
+pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Problem> {
     let mut set = PolicySet::default();
     let mut documents = Vec::new();
     for source in sources {
@@ -34,6 +35,7 @@ pub fn compile(sources: &[Source], headers: HeaderFamilies) -> Result<PolicySet,
         }
         documents.extend(read);
     }
+    documents.iter_mut().for_each(|document| dialect.drop_ignored(document, &mut set.warnings));
     let mut domains = IndexMap::<&str, Vec<&Record>>::new();
     for document in &documents {
         let name = document.text("domain");
@@ -41,7 +43,7 @@ pub fn compile(sources: &[Source], headers: HeaderFamilies) -> Result<PolicySet,
         domains.entry(name).or_default().push(document);
     }
     for (name, documents) in domains {
-        let domain = compile_domain(&mut set, name.into(), &documents, headers)?;
+        let domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
         set.domains.insert(name.as_bytes().into(), domain.id);
         set.all_domains.push(domain);
     }

@@ -102,6 +102,10 @@ const TOLERATED_ANYWHERE: [&str; 16] = [
     "value_to_metric",
 ];
 
+pub fn is_known_to_go_service(key: &str) -> bool {
+    TOLERATED_ANYWHERE.contains(&key)
+}
+
 /// What other limiters call things.
 const SYNONYMS: [(&str, &str); 9] = [
     ("capacity", "burst"),
@@ -132,12 +136,10 @@ impl Schema {
         let synonym =
             SYNONYMS.iter().find(|(other, ours)| *other == key && self.field(ours).is_some());
         match (belongs_in, synonym) {
-            (Some(belongs_in), _) if TOLERATED_ANYWHERE.contains(&key) => {
-                UnknownKey::Ignored(format!(
-                    "`{key}` has no effect in {}: it belongs in {}",
-                    self.what, belongs_in.what
-                ))
-            }
+            (Some(belongs_in), _) if is_known_to_go_service(key) => UnknownKey::Ignored(format!(
+                "`{key}` has no effect in {}: it belongs in {}",
+                self.what, belongs_in.what
+            )),
             (Some(belongs_in), _) => UnknownKey::Refused(format!(
                 "`{key}` belongs in {}, not in {}",
                 belongs_in.what, self.what

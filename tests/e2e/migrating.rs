@@ -5,6 +5,7 @@ use std::fs;
 use crate::support::{
     drop_in::Launch,
     penstock::{Penstock, command, policy},
+    process::eventually,
     project,
     redis::Redis,
 };
@@ -43,4 +44,17 @@ fn without_its_variables_the_images_command_is_serve_which_warns_of_them() {
     confused.env("RUNTIME_ROOT", "/data");
     let warnings = Penstock::start_with(confused, THREE, &[]).logged("`serve` ignores");
     assert_eq!(warnings[0]["variables"], "RUNTIME_ROOT");
+}
+
+#[tokio::test]
+async fn shadow_mode_inside_a_classic_rate_limit_switches_nothing_off() {
+    let rules = "\
+- { key: k, descriptors: [{ key: j, rate_limit: { unit: year, requests_per_unit: 1, shadow_mode: true } }] }
+- { key: own, rate_limit: { algorithm: gcra, limit: 1, per: 1d, shadow_mode: true } }";
+    let redis = Redis::start();
+    let server = Launch::new(&redis, "").serve(rules);
+    let client = server.grpc().await;
+    assert_eq!([client.admitted("k,j", 3).await, client.admitted("own", 3).await], [1, 3]);
+    eventually("it warns", || server.process.log().find("`shadow_mode` has no effect"));
+    assert_eq!(Penstock::start(rules, &[]).admitted("k,j", 3), 3);
 }
