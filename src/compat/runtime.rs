@@ -9,38 +9,69 @@ use super::Environment;
 use crate::policy::{Dialect, PolicySet, Source};
 
 pub struct RuntimeDirectory {
-    path: PathBuf,
+    /// `RUNTIME_ROOT/RUNTIME_SUBDIRECTORY`
+    parent: PathBuf,
+    app_directory: String,
+    watches_root: bool,
     ignores_dotfiles: bool,
 }
 
 impl RuntimeDirectory {
-    /// Both of the Go service's reload styles read this directory, and the watch notices either.
+    /// Penstock's watch notices the changes of either reload style.
     pub fn new(env: &Environment) -> Result<Self> {
-        env.flag("RUNTIME_WATCH_ROOT")?;
-        let below =
-            [env.text("RUNTIME_SUBDIRECTORY", ""), env.text("RUNTIME_APPDIRECTORY", "config")];
+        let below = |name, default| env.text(name, default).trim_start_matches('/').to_owned();
         let root = PathBuf::from(env.text("RUNTIME_ROOT", "/srv/runtime_data/current"));
-        let path = below.iter().fold(root, |path, name| path.join(name.trim_start_matches('/')));
-        Ok(Self { path, ignores_dotfiles: env.flag("RUNTIME_IGNOREDOTFILES")? })
+        Ok(Self {
+            parent: root.join(below("RUNTIME_SUBDIRECTORY", "")),
+            app_directory: below("RUNTIME_APPDIRECTORY", "config"),
+            watches_root: env.flag_or("RUNTIME_WATCH_ROOT", true)?,
+            ignores_dotfiles: env.flag("RUNTIME_IGNOREDOTFILES")?,
+        })
+    }
+
+    pub fn list(&self) -> Result<Vec<PathBuf>> {
+        self.walk()
+            .context("the directory of RUNTIME_ROOT, RUNTIME_SUBDIRECTORY and RUNTIME_APPDIRECTORY")
     }
 
     /// Files of any name, at any depth. One that a ConfigMap shows under two names counts once.
-    pub fn list(&self) -> Result<Vec<PathBuf>> {
-        let is_hidden = |entry: &DirEntry| entry.file_name().as_encoded_bytes().starts_with(b".");
-        let walk = WalkDir::new(&self.path).min_depth(1).follow_links(true).sort_by_file_name();
+    fn walk(&self) -> Result<Vec<PathBuf>> {
+        let is_wanted = |entry: &DirEntry| {
+            let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
+            entry.depth() == 0 || !(self.ignores_dotfiles && is_hidden)
+        };
         let mut seen = HashSet::new();
         let mut files = Vec::new();
-        for entry in
-            walk.into_iter().filter_entry(|entry| !(self.ignores_dotfiles && is_hidden(entry)))
-        {
-            let entry = entry.context(
-                "the directory of RUNTIME_ROOT, RUNTIME_SUBDIRECTORY and RUNTIME_APPDIRECTORY",
-            )?;
-            if entry.file_type().is_file() && seen.insert(entry.path().canonicalize()?) {
-                files.push(entry.into_path());
+        for start in self.starts()? {
+            let walk = WalkDir::new(start).follow_links(true).sort_by_file_name();
+            for entry in walk.into_iter().filter_entry(is_wanted) {
+                let entry = entry?;
+                if entry.file_type().is_file() && seen.insert(entry.path().canonicalize()?) {
+                    files.push(entry.into_path());
+                }
             }
         }
         Ok(files)
+    }
+
+    /// Watching the root, the Go service turns a path's slashes into dots and takes what starts with
+    /// `config.`. So `config.yaml` counts as much as `config/limits.yaml`.
+    fn starts(&self) -> Result<Vec<PathBuf>> {
+        let mut starts = Vec::new();
+        if self.watches_root && !self.app_directory.is_empty() {
+            let prefix = format!("{}.", self.app_directory);
+            for entry in WalkDir::new(&self.parent).min_depth(1).max_depth(1).sort_by_file_name() {
+                let entry = entry?;
+                if entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()) {
+                    starts.push(entry.into_path());
+                }
+            }
+        }
+        let directory = self.parent.join(&self.app_directory);
+        if starts.is_empty() || directory.exists() {
+            starts.insert(0, directory);
+        }
+        Ok(starts)
     }
 }
 

@@ -58,3 +58,17 @@ async fn shadow_mode_inside_a_classic_rate_limit_switches_nothing_off() {
     eventually("it warns", || server.process.log().find("`shadow_mode` has no effect"));
     assert_eq!(Penstock::start(rules, &[]).admitted("k,j", 3), 3);
 }
+
+#[tokio::test]
+async fn a_policy_is_found_wherever_the_go_service_finds_it() {
+    let redis = Redis::start();
+    for path in ["config.yaml", "config.d/limits.yaml", "config/deeper/limits"] {
+        let launch = Launch::new(&redis, &format!("CACHE_KEY_PREFIX={path}"));
+        launch.write(&format!("data/ratelimit/{path}"), &policy(THREE));
+        launch.write("data/ratelimit/configuration.yaml", "not a policy");
+        assert_eq!(launch.start().grpc().await.admitted("k", 10).await, 3, "{path}");
+    }
+    let launch = Launch::new(&redis, "RUNTIME_WATCH_ROOT=false");
+    launch.write("data/ratelimit/config.yaml", "not a policy");
+    assert_eq!(launch.serve(THREE).grpc().await.admitted("k", 10).await, 3);
+}
