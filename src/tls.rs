@@ -1,6 +1,6 @@
 //! Credentials, read from files: TLS settings, passwords and tokens.
 
-mod any_name;
+mod verifier;
 
 use std::{
     path::{Path, PathBuf},
@@ -14,11 +14,18 @@ use rustls::{
     crypto::{CryptoProvider, ring},
     pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
     server::WebPkiClientVerifier,
+    sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use self::any_name::AnyName;
+use self::verifier::{ClientVerifier, ServerVerifier};
+
+/// How rustls says that a certificate is of X.509 version 1, and what to do about it.
+pub const VERSION_1: (&str, &str) = (
+    "UnsupportedCertVersion",
+    "the peer's certificate is X.509 version 1: issue it again with a subjectAltName, which makes it version 3",
+);
 
 static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     let mut roots = RootCertStore::empty();
@@ -43,20 +50,20 @@ impl Identity {
         Some(Self { cert_file: cert_file?, key_file: key_file? })
     }
 
-    /// Hands the chain and its key to rustls, which checks that they belong together.
-    fn load<T>(
-        &self,
-        finish: impl FnOnce(
-            Vec<CertificateDer<'static>>,
-            PrivateKeyDer<'static>,
-        ) -> Result<T, rustls::Error>,
-    ) -> Result<T> {
+    fn load(&self) -> Result<Arc<SingleCertAndKey>> {
         let (cert_file, key_file) = (self.cert_file.display(), self.key_file.display());
         // Without the cause, which may quote a line of the key.
         let key = PrivateKeyDer::from_pem_file(&self.key_file).ok();
         let key = key.with_context(|| format!("{key_file}: cannot read a PEM private key"))?;
-        finish(certificates(&self.cert_file)?, key)
-            .with_context(|| format!("{cert_file} and {key_file} are not a usable pair"))
+        let unusable = || format!("{cert_file} and {key_file} are not a usable pair");
+        let key = provider().key_provider.load_private_key(key).with_context(unusable)?;
+        let pair = CertifiedKey::new(certificates(&self.cert_file)?, key);
+        match pair.keys_match() {
+            // rustls cannot read it, but the peer may. The key is then checked by the handshake.
+            Err(error) if error.to_string().contains(VERSION_1.0) => {}
+            checked => checked.with_context(unusable)?,
+        }
+        Ok(Arc::new(pair.into()))
     }
 }
 
@@ -101,17 +108,14 @@ impl ClientTls {
         let roots = self.ca_file.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
         let builder = ClientConfig::builder_with_provider(provider());
         let builder = builder.with_safe_default_protocol_versions()?;
-        let verifier = WebPkiServerVerifier::builder_with_provider(roots, provider()).build()?;
-        let builder = match self.any_name {
-            true => {
-                builder.dangerous().with_custom_certificate_verifier(Arc::new(AnyName(verifier)))
-            }
-            false => builder.with_webpki_verifier(verifier),
-        };
-        match &self.identity {
-            Some(identity) => identity.load(|chain, key| builder.with_client_auth_cert(chain, key)),
-            None => Ok(builder.with_no_client_auth()),
-        }
+        let usual = WebPkiServerVerifier::builder_with_provider(roots, provider()).build()?;
+        let trusted = self.ca_file.as_deref().map(certificates).transpose()?.unwrap_or_default();
+        let verifier = ServerVerifier { usual, trusted, any_name: self.any_name };
+        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        Ok(match &self.identity {
+            Some(identity) => builder.with_client_cert_resolver(identity.load()?),
+            None => builder.with_no_client_auth(),
+        })
     }
 
     /// Reads the files afresh, so that a new connection uses rotated ones.
@@ -142,14 +146,15 @@ impl ServerTls {
     pub fn load(&self) -> Result<Arc<ServerConfig>> {
         let verifier = match &self.client_ca_file {
             Some(file) => {
-                WebPkiClientVerifier::builder_with_provider(roots(file)?, provider()).build()?
+                let usual = WebPkiClientVerifier::builder_with_provider(roots(file)?, provider());
+                Arc::new(ClientVerifier { usual: usual.build()?, trusted: certificates(file)? })
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let builder = ServerConfig::builder_with_provider(provider());
         let builder =
             builder.with_safe_default_protocol_versions()?.with_client_cert_verifier(verifier);
-        let mut config = self.identity.load(|chain, key| builder.with_single_cert(chain, key))?;
+        let mut config = builder.with_cert_resolver(self.identity.load()?);
         config.alpn_protocols = vec![b"h2".to_vec()];
         Ok(Arc::new(config))
     }

@@ -132,7 +132,8 @@ impl ConnectionHandler {
         if let Some(tls) = &self.tls {
             let handshake = TlsAcceptor::from(tls.config.load_full()).accept(stream);
             let handshake = self.closing.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, handshake));
-            let secured = handshake.await.context("closing")???;
+            let secured = handshake.await.context("closing")??;
+            let secured = secured.inspect_err(|error| tls.warn_of_refusal(error))?;
             let chain = secured.get_ref().1.peer_certificates();
             ensure!(tls.settings.admits(chain), "the caller's certificate has none of the names");
             stream = Box::new(secured);

@@ -1,14 +1,23 @@
 //! Puts a changed policy or certificate into service. A bad one leaves the last good one there.
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
-use rustls::ServerConfig;
+use parking_lot::Mutex;
+use rustls::{
+    Error::{InvalidCertificate, NoCertificatesPresented},
+    ServerConfig,
+};
 
 use super::{Compile, policy_files::PolicyFiles, watch::FileWatcher};
-use crate::{limiter::Shared, policy::PolicySet, tls::ServerTls};
+use crate::{
+    limiter::Shared,
+    policy::PolicySet,
+    time::{self, Instant},
+    tls::{self, ServerTls},
+};
 
 fn log_warnings(policy: &PolicySet) {
     const SHOWN: usize = 100;
@@ -73,13 +82,30 @@ pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) -> Op
 pub struct Certificates {
     pub settings: ServerTls,
     pub config: ArcSwap<ServerConfig>,
+    last_warning: Mutex<Option<Instant>>,
 }
 
 impl Certificates {
+    /// Envoy lets its requests through when it cannot connect, so the cause must show. Any stranger
+    /// can bring one about, so it does not make the replica unready.
+    pub fn warn_of_refusal(&self, error: &io::Error) {
+        const PAUSE: Duration = Duration::from_secs(10);
+        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
+        let Some(cause @ (InvalidCertificate(_) | NoCertificatesPresented)) = cause else { return };
+        let mut last_warning = self.last_warning.lock();
+        if last_warning.is_none_or(|at| at + PAUSE <= time::now()) {
+            *last_warning = Some(time::now());
+            let (sign, remedy) = tls::VERSION_1;
+            let remedy = cause.to_string().contains(sign).then_some(remedy);
+            tracing::warn!(%error, remedy, "a caller's certificate is refused");
+        }
+    }
+
     pub fn follow(settings: ServerTls, shared: Arc<Shared>) -> Result<Arc<Self>> {
         let files = settings.files();
         let mut watch = FileWatcher::new(move || files.clone())?;
-        let certificates = Arc::new(Self { config: settings.load()?.into(), settings });
+        let config = settings.load()?.into();
+        let certificates = Arc::new(Self { config, settings, last_warning: Mutex::default() });
         let current = certificates.clone();
         tokio::spawn(async move {
             loop {

@@ -6,6 +6,7 @@
 mod support;
 
 mod bounds;
+mod certificates;
 mod cluster;
 mod commands;
 mod control_planes;

@@ -38,7 +38,7 @@ fn without_its_variables_the_images_command_is_serve_which_warns_of_them() {
     image.arg(&image_arguments()[0]).env("REDIS_URL", "set-by-the-platform");
     let server = Penstock::start_as(image, THREE);
     assert_eq!(server.admitted("k", 10), 3);
-    assert!(server.logged("`serve` ignores").is_empty());
+    assert!(!server.process.log().contains("`serve` ignores"));
 
     let mut confused = command();
     confused.env("RUNTIME_ROOT", "/data");

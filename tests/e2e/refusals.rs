@@ -25,7 +25,7 @@ const CLASSIC_KEYS: &str = "~test_*";
 
 /// From its first moment: a rollout would go on after one good answer.
 #[track_caller]
-fn assert_refused(server: &Penstock, remedy: &str) {
+pub fn assert_refused(server: &Penstock, remedy: &str) {
     assert_eq!(server.get("/readyz").status, 503, "{remedy}");
     assert_eq!(server.metric("penstock_store_up"), 0.0);
     let lines = server.logged("Redis ");

@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-async fn is_served(server: &Penstock, trusting: &Authority, showing: Option<&Issued>) -> bool {
+pub async fn is_served(server: &Penstock, trusting: &Authority, showing: Option<&Issued>) -> bool {
     let read = |path: &str| fs::read(path).unwrap();
     let mut tls =
         ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&trusting.cert())));

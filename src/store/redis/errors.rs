@@ -2,7 +2,10 @@
 
 use redis::ServerError;
 
-use crate::store::{Cause, Failure};
+use crate::{
+    store::{Cause, Failure},
+    tls,
+};
 
 pub const CLUSTER_NODE: &str = "this is a Cluster node: use redis+cluster://";
 pub const SENTINEL: &str = "this is a sentinel: use redis+sentinel://";
@@ -21,7 +24,7 @@ const SCRIPTS: &str = "Penstock needs a Redis that allows EVAL and EVALSHA";
 const CERTIFICATE: &str = "check the CA, the server name and the client certificate";
 
 /// Errors that waiting will not mend, each with what will.
-const REFUSALS: [(&str, &str); 17] = [
+const REFUSALS: [(&str, &str); 19] = [
     ("NOAUTH", PASSWORD),
     ("WRONGPASS", PASSWORD),
     ("authentication failed", PASSWORD),
@@ -31,6 +34,11 @@ const REFUSALS: [(&str, &str); 17] = [
     ("unknown command", SCRIPTS),
     ("unsupported command", SCRIPTS),
     ("Unknown Redis command", "a command that the scripts need is disabled"),
+    tls::VERSION_1,
+    (
+        "not valid for name",
+        "check the server name: the certificate must have it as a subjectAltName",
+    ),
     ("invalid peer certificate", CERTIFICATE),
     ("received fatal alert", CERTIFICATE),
     ("READONLY", "name the primary, or use redis+sentinel://"),
