@@ -124,6 +124,9 @@ impl Limiter {
             let call = Arc::new(call);
             let verdict = &decided.insert(self.chain.decide(&call, request.deadline).await).verdict;
             decision.conclude(&call, verdict);
+            if let Some(quirks) = &shared.quirks {
+                quirks.conclude(&call, &mut decision);
+            }
             if decision.is_degraded() {
                 record::count_failures(&shared.catalog, &call, verdict);
                 // A denial stands: an error would let Envoy admit what a `closed` limit refuses.

@@ -10,7 +10,7 @@ use super::{denial, headers, request::CallContext};
 use crate::{
     algorithm::{Algorithm, Wait},
     limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request, Rules},
-    policy::{Entry, Limit},
+    policy::{Entry, Limit, Rule},
     proto::{
         HeaderValue,
         common::RateLimitDescriptor,
@@ -149,15 +149,16 @@ pub fn explain(
     if decision.is_degraded() {
         metadata.insert("degraded".into(), true.into());
     }
-    add_rule_metadata(decision, metadata);
-}
-
-pub fn add_rule_metadata(decision: &Decision, metadata: &mut Map<String, Json>) {
     let passed = |matched: &&Matched| !decision.limits_of(matched).iter().any(Applied::denies);
     let limited = decision.descriptors.iter().filter(|matched| !matched.limits.is_empty());
-    for rule_metadata in
-        limited.filter(passed).filter_map(|matched| matched.rule?.metadata.as_ref())
-    {
+    add_rule_metadata(limited.filter(passed).filter_map(|matched| matched.rule), metadata);
+}
+
+pub fn add_rule_metadata<'r>(
+    rules: impl Iterator<Item = &'r Rule>,
+    metadata: &mut Map<String, Json>,
+) {
+    for rule_metadata in rules.filter_map(|rule| rule.metadata.as_ref()) {
         merge(metadata.entry("metadata").or_insert_with(|| Map::new().into()), rule_metadata);
     }
 }

@@ -3,6 +3,7 @@
 use std::{num::NonZeroU16, ops::Range, sync::Arc};
 
 use anyhow::Result;
+use foldhash::HashMap;
 use indexmap::IndexMap;
 
 use super::{Environment, stats::Stats, stores::PER_SECOND};
@@ -130,6 +131,26 @@ impl Quirks for GoQuirks {
         }
         if self.all_quota {
             self.plan_quotas(request, decision, call);
+        }
+    }
+
+    /// A descriptor that a call repeats shows the count after its own hits, not after the whole call.
+    fn conclude(&self, call: &Call, decision: &mut Decision) {
+        if call.items.len() == 1 {
+            return;
+        }
+        let mut charged_later = HashMap::<_, u64>::default();
+        for (item, applied) in call.items.iter().zip(&mut decision.limits).rev() {
+            if item.place.classic_key.is_none() || !applied.is_measured() {
+                continue;
+            }
+            let (later, reading) =
+                (charged_later.entry(item.key).or_default(), &mut applied.reading);
+            if *later > 0 {
+                reading.used = reading.used.saturating_sub(*later);
+                reading.remaining = applied.limit.rate.limit.saturating_sub(reading.used);
+            }
+            *later = later.saturating_add(if reading.charged { applied.cost } else { 0 });
         }
     }
 }

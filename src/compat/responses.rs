@@ -8,11 +8,14 @@ use serde_json::{Map, Value as Json, json};
 use super::{Environment, stats::Stats};
 use crate::{
     api::{DecidedCall, ResponseHook, envoy},
-    limiter::{Applied, Decision},
-    policy::HeaderFamilies,
+    limiter::{Applied, Decision, Request},
+    policy::{HeaderFamilies, Rule},
     proto::{
         HeaderValue,
-        rls::{RateLimitRequest, RateLimitResponse, rate_limit_response::Code},
+        rls::{
+            RateLimitRequest, RateLimitResponse,
+            rate_limit_response::{Code, DescriptorStatus},
+        },
     },
     time::whole_seconds,
 };
@@ -21,6 +24,7 @@ pub struct GoResponses {
     /// None unless `LIMIT_RESPONSE_HEADERS_ENABLED` is set.
     header_names: Option<HeaderNames>,
     describes_request: bool,
+    all_quota: bool,
     stats: Arc<Stats>,
 }
 
@@ -37,24 +41,26 @@ impl GoResponses {
             remaining: env.text("LIMIT_REMAINING_HEADER", "RateLimit-Remaining"),
             reset: env.text("LIMIT_RESET_HEADER", "RateLimit-Reset"),
         });
-        Ok(Self { header_names, describes_request: env.flag("RESPONSE_DYNAMIC_METADATA")?, stats })
+        let describes_request = env.flag("RESPONSE_DYNAMIC_METADATA")?;
+        Ok(Self { header_names, describes_request, all_quota: env.flag("QUOTA_MODE")?, stats })
     }
 
     /// The headers describe the last descriptor that denies, or else the first with least left, even
     /// if its limit is a shadow.
-    fn add_headers(&self, decision: &Decision, response: &mut RateLimitResponse) {
-        let limited = || {
-            response
-                .statuses
-                .iter()
-                .zip(&decision.descriptors)
-                .filter(|(status, _)| status.current_limit.is_some())
-        };
+    fn add_headers(
+        &self,
+        request: &Request,
+        decision: &Decision,
+        response: &mut RateLimitResponse,
+    ) {
+        let limited = || limited(request, decision, &response.statuses);
         let in_quota =
-            |matched: &crate::limiter::Matched| matched.rule.is_some_and(|rule| rule.quota_mode);
-        let denying = limited()
-            .rfind(|(status, matched)| status.code() == Code::OverLimit && !in_quota(matched));
-        let chosen = denying.or_else(|| limited().min_by_key(|(status, _)| status.limit_remaining));
+            |rule: Option<&Rule>| self.all_quota || rule.is_some_and(|rule| rule.quota_mode);
+        let denying =
+            limited().rfind(|(status, rule)| status.code() == Code::OverLimit && !in_quota(*rule));
+        let tightest = || limited().min_by_key(|(status, _)| status.limit_remaining);
+        let chosen =
+            denying.or_else(tightest).filter(|(status, _)| status.limit_remaining < u32::MAX);
         let Some((names, (status, _))) = self.header_names.as_ref().zip(chosen) else { return };
         let limit = status.current_limit.as_ref().map_or(0, |limit| limit.requests_per_unit);
         let figures = [
@@ -99,14 +105,28 @@ impl ResponseHook for GoResponses {
         if decision.limits.iter().any(|applied| applied.headers != HeaderFamilies::default()) {
             envoy::explain(decision, &mut response, &mut metadata);
         } else if self.describes_request {
-            envoy::add_rule_metadata(decision, &mut metadata);
+            let limited = limited(call.request, decision, &response.statuses);
+            let passed = limited.filter(|(status, _)| status.code() == Code::Ok);
+            envoy::add_rule_metadata(passed.filter_map(|(_, rule)| rule), &mut metadata);
         }
         if self.header_names.is_some() {
-            self.add_headers(decision, &mut response);
+            self.add_headers(call.request, decision, &mut response);
         }
         envoy::attach(decision, &mut response, metadata);
         response
     }
+}
+
+/// The statuses that tell of a limit, each with its rule unless an override stands in its place.
+fn limited<'a>(
+    request: &'a Request,
+    decision: &'a Decision,
+    statuses: &'a [DescriptorStatus],
+) -> impl DoubleEndedIterator<Item = (&'a DescriptorStatus, Option<&'a Rule>)> {
+    let rules = request.descriptors.iter().zip(&decision.descriptors).map(|(asked, matched)| {
+        matched.rule.filter(|_| asked.rate.is_none() || matched.ignored_override)
+    });
+    statuses.iter().zip(rules).filter(|(status, _)| status.current_limit.is_some())
 }
 
 fn describe(message: &RateLimitRequest) -> Map<String, Json> {
@@ -118,12 +138,12 @@ fn describe(message: &RateLimitRequest) -> Map<String, Json> {
             .map(|entry| format!("{}={}", text(&entry.key), text(&entry.value)));
         let mut fields = json!({ "entries": entries.collect::<Json>() });
         if let Some(limit) = &descriptor.limit {
-            fields["limit"] = format!(
-                "requests_per_unit:{} unit:{}",
-                limit.requests_per_unit,
-                limit.unit().as_str_name()
-            )
-            .into();
+            // Protobuf's text format leaves a zero out.
+            let number = match limit.requests_per_unit {
+                0 => String::new(),
+                number => format!("requests_per_unit:{number} "),
+            };
+            fields["limit"] = format!("{number}unit:{}", limit.unit().as_str_name()).into();
         }
         descriptor.hits_addend.inspect(|&cost| fields["hitsAddend"] = cost.into());
         fields

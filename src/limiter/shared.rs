@@ -22,6 +22,8 @@ pub trait Quirks: Send + Sync {
     fn sample_keys(&self, policy: &PolicySet) -> Vec<(StoreId, ClassicKey)>;
     /// Has the last word on a planned call.
     fn plan(&self, request: &Request, decision: &Decision, call: &mut Call);
+    /// May restate the figures of a decided call.
+    fn conclude(&self, call: &Call, decision: &mut Decision);
 }
 
 /// Drop-in mode's counters for the rules of one policy.

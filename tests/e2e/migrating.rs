@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::support::{
+    client::{RateLimitRequest, request},
     drop_in::Launch,
     penstock::{Penstock, command, policy},
     process::eventually,
@@ -71,4 +72,56 @@ async fn a_policy_is_found_wherever_the_go_service_finds_it() {
     let launch = Launch::new(&redis, "RUNTIME_WATCH_ROOT=false");
     launch.write("data/ratelimit/config.yaml", "not a policy");
     assert_eq!(launch.serve(THREE).grpc().await.admitted("k", 10).await, 3);
+}
+
+#[tokio::test]
+async fn a_repeated_descriptor_shows_the_count_after_its_own_hits() {
+    let redis = Redis::start();
+    let server = Launch::new(&redis, "").serve(THREE);
+    let answer = server.grpc().await.ask("k k k*2").await;
+    let left: Vec<_> = answer.statuses.iter().map(|status| status.limit_remaining).collect();
+    assert_eq!(left, [2, 1, 0]);
+    let stats = server.get("DEBUG_PORT", "/stats").body;
+    assert!(stats.contains("k.near_limit: 1\n") && stats.contains("k.over_limit: 1\n"), "{stats}");
+}
+
+const TWO_RULES: &str = "\
+- { key: a, quota_mode: true, metadata: { of: a }, rate_limit: { unit: year, requests_per_unit: 1 } }
+- { key: b, rate_limit: { unit: year, requests_per_unit: 2 } }";
+
+/// With an override of no requests a year on the descriptor at `overridden`.
+fn overriding(descriptors: &str, overridden: usize) -> RateLimitRequest {
+    let mut call = request(descriptors);
+    call.descriptors[overridden].limit.get_or_insert_default().unit = 6;
+    call
+}
+
+#[tokio::test]
+async fn metadata_comes_only_from_rules_that_applied_and_passed() {
+    let redis = Redis::start();
+    let server =
+        Launch::new(&redis, "RESPONSE_DYNAMIC_METADATA=true SHADOW_MODE=true").serve(TWO_RULES);
+    let client = server.grpc().await;
+    let overridden = client.send(overriding("a*0", 0)).await.unwrap();
+    assert!(format!("{overridden:?}").contains(r#"StringValue("unit:YEAR")"#), "{overridden:?}");
+    let answers = [overridden, client.ask("a").await, client.ask("a").await];
+    let has_metadata =
+        answers.map(|answer| answer.dynamic_metadata.unwrap().fields.contains_key("metadata"));
+    assert_eq!(has_metadata, [false, true, false]);
+}
+
+#[tokio::test]
+async fn headers_tell_of_the_last_denial_that_is_not_a_quotas() {
+    let redis = Redis::start();
+    for (variables, call, limit) in [
+        ("", request("a*9 b*9"), "2"),
+        ("QUOTA_MODE=true", request("a*9 b*9"), "1"),
+        ("", request("b*9 a*9"), "2"),
+        ("", overriding("b*9 a*9", 1), "0"),
+    ] {
+        let variables = format!("LIMIT_RESPONSE_HEADERS_ENABLED=true {variables}");
+        let server = Launch::new(&redis, &variables).serve(TWO_RULES);
+        let answer = server.grpc().await.send(call).await.unwrap();
+        assert_eq!(answer.response_headers_to_add[0].value, limit, "{variables}");
+    }
 }
