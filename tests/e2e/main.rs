@@ -11,6 +11,7 @@ mod cluster;
 mod commands;
 mod control_planes;
 mod deploying;
+mod differential;
 mod drop_in;
 mod fault_run;
 mod full_store;

@@ -3,11 +3,12 @@
 use std::{fs, process::Command};
 
 use regex::Regex;
+use serde_json::json;
 use tempfile::TempDir;
 
 use super::{
     client::{self, Reply},
-    process::{NEVER, Process, free_port, is_strict, program},
+    process::{NEVER, Process, eventually, free_port, is_strict, program, replace_file},
     project,
     upstream::Upstream,
 };
@@ -20,7 +21,7 @@ pub struct Envoy {
     pub process: Process,
     pub address: String,
     admin: String,
-    _files: TempDir,
+    files: TempDir,
 }
 
 impl Envoy {
@@ -54,6 +55,37 @@ impl Envoy {
         })
     }
 
+    /// Its replicas are the ports last given, as a control plane would tell it. A call that fails is a 500.
+    pub fn with_endpoints(ports: &[u16], upstream: &Upstream) -> Self {
+        let envoy = Self::launch("envoy.yaml", 0, upstream, |config| {
+            let cluster = Regex::new(
+                r"(?s)type: STRICT_DNS.*?( +typed_extension.*?) +load_assignment.*?8081.*?\n",
+            )
+            .unwrap();
+            let from_a_file = "type: EDS
+      connect_timeout: 1s
+      eds_cluster_config: { eds_config: { path_config_source: { path: ./endpoints.json } } }
+$1";
+            let config =
+                cluster.replace(&config, from_a_file) + "\nnode: { id: test, cluster: test }";
+            without_timeouts(&config.replace("failure_mode_deny: false", "failure_mode_deny: true"))
+        });
+        envoy.set_endpoints(ports);
+        envoy
+    }
+
+    pub fn set_endpoints(&self, ports: &[u16]) {
+        replace_file(self.files.path().join("endpoints.json"), endpoints(ports));
+        eventually("Envoy has the endpoints", || {
+            let page = client::get(&self.admin, "/clusters", &[]).body;
+            let hosts = page
+                .lines()
+                .filter(|line| line.starts_with("penstock::") && line.contains("::weight::"));
+            let has = |port| page.contains(&format!("penstock::127.0.0.1:{port}::"));
+            (hosts.count() == ports.len() && ports.iter().all(has)).then_some(())
+        });
+    }
+
     fn launch(
         file: &str,
         penstock: u16,
@@ -76,6 +108,7 @@ impl Envoy {
             format!("{{ socket_address: {{ address: 127.0.0.1, port_value: {admin_port} }} }}");
         let config = format!("{config}\nadmin: {{ address: {admin} }}\n");
         fs::write(files.path().join("envoy.yaml"), config).unwrap();
+        fs::write(files.path().join("endpoints.json"), endpoints(&[])).unwrap();
         let mut command = command();
         command.current_dir(files.path()).args(["-c", "envoy.yaml", "--disable-hot-restart"]);
         command.args(["--concurrency", "1", "--file-flush-interval-msec", "10"]);
@@ -83,7 +116,7 @@ impl Envoy {
         let admin = format!("127.0.0.1:{admin_port}");
         process.wait_until(|_| std::net::TcpStream::connect(&admin).ok());
         process.wait_until(|_| (client::get(&admin, "/ready", &[]).status == 200).then_some(()));
-        Self { process, address: format!("127.0.0.1:{port}"), admin, _files: files }
+        Self { process, address: format!("127.0.0.1:{port}"), admin, files }
     }
 
     /// Whether the replica on this port passes Envoy's health checks.
@@ -101,6 +134,16 @@ impl Envoy {
     pub fn get(&self, path: &str, headers: &[(&str, &[u8])]) -> Reply {
         client::get(&self.address, path, headers)
     }
+}
+
+fn endpoints(ports: &[u16]) -> String {
+    let endpoint = |port| json!({ "endpoint": { "address": { "socket_address": { "address": "127.0.0.1", "port_value": port } } } });
+    let assignment = json!({
+        "@type": "type.googleapis.com/envoy.config.endpoint.v3.ClusterLoadAssignment",
+        "cluster_name": "penstock",
+        "endpoints": [{ "lb_endpoints": ports.iter().map(endpoint).collect::<Vec<_>>() }],
+    });
+    json!({ "resources": [assignment] }).to_string()
 }
 
 /// On a busy machine a timeout would let a request through uncounted, or fail a health check.
