@@ -1,5 +1,7 @@
 //! What is measured.
 
+use std::thread;
+
 use prost::Message;
 
 use crate::{
@@ -42,6 +44,8 @@ pub struct Scenario {
     pub pace: Pace,
     pub callers: Callers,
     pub replicas: usize,
+    /// For each replica, a peer's too. None leaves it one for each core.
+    pub threads: Option<usize>,
     pub store: Store,
     pub headers: bool,
     /// Rules for single values, beside the general ones.
@@ -66,6 +70,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         pace: Pace::Closed(256),
         callers: Callers::Direct(4),
         replicas: 1,
+        threads: None,
         store: Store::Redis,
         headers: false,
         exact_rules: 0,
@@ -79,14 +84,16 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
     let hot = |name| Scenario { values: 1, ..own(name) };
     let variation = |name| Scenario { against: Some(spread.name), ..own(name) };
     let slow = Pace::Fixed(2_000.0);
+    let mesh = Scenario {
+        name: "mesh",
+        replicas: 8,
+        callers: Callers::Direct(64),
+        pace: Pace::Closed(64),
+        ..spread.clone()
+    };
     vec![
-        Scenario {
-            name: "mesh",
-            replicas: 8,
-            callers: Callers::Direct(64),
-            pace: Pace::Closed(64),
-            ..spread.clone()
-        },
+        mesh.clone(),
+        Scenario { name: "mesh-1-thread", threads: Some(1), ..mesh },
         Scenario { callers: Callers::Envoy, values: 1_000, for_peers: true, ..own("envoy") },
         Scenario {
             limit: BUCKET,
@@ -147,6 +154,10 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
 }
 
 impl Scenario {
+    pub fn threads_each(&self) -> String {
+        self.threads.unwrap_or_else(|| thread::available_parallelism().unwrap().get()).to_string()
+    }
+
     pub fn policy(&self) -> String {
         let headers = if self.headers { "" } else { "headers: []\n" };
         let mut text = format!(

@@ -5,7 +5,6 @@ use std::{
     net::TcpStream,
     path::{Path, PathBuf},
     process::Command,
-    thread,
 };
 
 use tempfile::TempDir;
@@ -62,11 +61,11 @@ impl Contender {
         let all = |start: &dyn Fn() -> Replica| (0..scenario.replicas).map(|_| start()).collect();
         match self {
             Self::Penstock => all(&|| Replica::penstock(penstock::command(), scenario, url)),
-            Self::DropIn => all(&|| Replica::drop_in(&nodes[0])),
+            Self::DropIn => all(&|| Replica::drop_in(scenario, &nodes[0])),
             Self::Baseline { binary } => {
                 all(&|| Replica::penstock(penstock::command_for(binary), scenario, url))
             }
-            Self::Peer { command } => all(&|| Replica::peer(command, &nodes[0])),
+            Self::Peer { command } => all(&|| Replica::peer(command, scenario, &nodes[0])),
             Self::Running { address, pid } => {
                 vec![Replica { address: address.clone(), pid: *pid, ..Replica::default() }]
             }
@@ -90,7 +89,7 @@ impl Replica {
         let files = TempDir::new().unwrap();
         let config = files.path().join("policy.yaml");
         fs::write(&config, scenario.policy()).unwrap();
-        let threads = thread::available_parallelism().unwrap().to_string();
+        let threads = scenario.threads_each();
         let usual = ["--redis", redis_url, "--threads", &threads, "--store-timeout", "250ms"];
         let penstock = Penstock::serve_with(command, &config, &[&usual, scenario.flags].concat());
         Self {
@@ -102,8 +101,8 @@ impl Replica {
         }
     }
 
-    fn drop_in(redis: &Redis) -> Self {
-        let launch = Launch::new(redis, "");
+    fn drop_in(scenario: &Scenario, redis: &Redis) -> Self {
+        let launch = Launch::new(redis, &format!("PENSTOCK_THREADS={}", scenario.threads_each()));
         launch.write("data/ratelimit/config/policy.yaml", &Scenario::classic_policy());
         let drop_in = launch.start();
         Self {
@@ -114,7 +113,7 @@ impl Replica {
         }
     }
 
-    fn peer(command: &str, redis: &Redis) -> Self {
+    fn peer(command: &str, scenario: &Scenario, redis: &Redis) -> Self {
         let (files, port) = (TempDir::new().unwrap(), free_port());
         let address = format!("127.0.0.1:{port}");
         let mut command = command
@@ -126,6 +125,9 @@ impl Replica {
         }
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("exec {command}")]);
+        shell.envs(
+            ["GOMAXPROCS", "TOKIO_WORKER_THREADS"].map(|name| (name, scenario.threads_each())),
+        );
         let mut peer = Process::spawn(&mut shell, &files.path().join("log"));
         peer.wait_until(|_| TcpStream::connect(&address).ok());
         let pid = Some(peer.id());
