@@ -176,6 +176,26 @@ fn the_chart_refuses_values_that_would_mislead() {
 }
 
 #[test]
+fn the_binary_its_metric_the_chart_and_the_docs_name_one_version() {
+    let printed = succeed(command().arg("--version"));
+    let version = printed.trim().trim_start_matches("penstock ");
+    let server = Penstock::start(crate::outages::THREE, &[]);
+    assert_eq!(server.metric(&format!(r#"penstock_build_info{{version="{version}"}}"#)), 1.0);
+    let chart = &documents(&read(&format!("{CHART}/Chart.yaml")))[0];
+    assert_eq!([&chart["version"], &chart["appVersion"]], [version; 2]);
+    for file in
+        ["deploy/Dockerfile", "deploy/kubernetes/envoy-gateway-values.yaml", "docs/deploying.md"]
+    {
+        assert_eq!(
+            captures(r"penstock:(\d+\.[\d.]+)", &read(file)),
+            [version.to_owned()].into(),
+            "{file}"
+        );
+    }
+    assert!(read("CHANGELOG.md").contains(&format!("\n## {version}\n")));
+}
+
+#[test]
 fn the_images_command_has_flags_that_serve_knows() {
     assert_serve_knows(read("deploy/Dockerfile").split_once("\nCMD ").unwrap().1);
 }
