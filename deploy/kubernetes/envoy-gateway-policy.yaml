@@ -7,6 +7,7 @@ spec:
   targetRefs:
     - { group: gateway.networking.k8s.io, kind: HTTPRoute, name: api }
   rateLimit:
+    type: Global # needed before Envoy Gateway 1.6
     global:
       rules:
         - clientSelectors:
