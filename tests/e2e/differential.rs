@@ -217,8 +217,9 @@ async fn seeded_calls_get_the_same_answers_counters_and_statistics() {
     let mut differing = Vec::new();
     for seed in first..first + policies {
         let (mut rng, mut tries) = (Rng::with_seed(seed), 0..20);
-        let cache = if rng.u8(..3) == 0 { "" } else { NO_CACHE };
-        let variables = &format!("{} {cache}", VARIABLES[seed as usize % VARIABLES.len()]);
+        let variables = VARIABLES[seed as usize % VARIABLES.len()];
+        let has_cache = rng.u8(..3) == 0 && !variables.contains("STOP_CACHE_KEY");
+        let variables = &format!("{variables} {}", if has_cache { "" } else { NO_CACHE });
         let policy = generate::Policy::new(&mut rng, variables);
         loop {
             tries.next().expect("the machine is too slow to fit a call in a second");
