@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Finds or installs the programs that tests and checks need.
+# Finds the programs that tests and checks need. `install_missing` names the rest, and then gets them.
 
 TOOLS=$(realpath -m "${CARGO_TARGET_DIR:-target}/tools")
 
@@ -17,27 +17,47 @@ apt_install() {
       apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
+missing_programs=() missing_from_apt=() missing_from_pypi=() missing_from_conda=()
+
 # need PROGRAM DEBIAN_PACKAGE
 need() {
   command -v "$1" >/dev/null && return
-  echo "installing $2" >&2
-  apt_install "$2" || true
-  command -v "$1" >/dev/null || fail "$1 is needed and could not be installed: put it on PATH"
+  missing_programs+=("$1")
+  missing_from_apt+=("$2")
 }
 
-# from_pypi NAME==VERSION unpacks it into $TOOLS/NAME==VERSION
+# from_pypi NAME==VERSION is unpacked into $TOOLS/NAME==VERSION
 from_pypi() {
   [[ -d $TOOLS/$1 ]] && return
-  python3 -m pip --version >/dev/null 2>&1 || apt_install python3-pip || true
-  python3 -m pip install --quiet --disable-pip-version-check --target "$TOOLS/$1" "$1" ||
-    fail "$1 is needed and could not be installed with pip"
+  missing_from_pypi+=("$1")
+  python3 -m pip --version >/dev/null 2>&1 || missing_from_apt+=(python3-pip)
 }
 
-# from_conda PROGRAM PACKAGE=VERSION puts it on PATH
+# from_conda PROGRAM PACKAGE=VERSION is put on PATH
 from_conda() {
-  command -v "$1" >/dev/null && return
-  [[ -x $TOOLS/$1/bin/$1 ]] ||
-    micromamba create --yes --quiet --prefix "$TOOLS/$1" --channel conda-forge "$2" ||
-    fail "$1 is needed: put it on PATH, or install micromamba"
-  PATH=$PATH:$TOOLS/$1/bin
+  PATH=$PATH:$TOOLS/$2/bin
+  command -v "$1" >/dev/null || missing_from_conda+=("$2")
+}
+
+announce() {
+  (($# == 1)) || echo "will install $1: ${*:2}" >&2
+}
+
+install_missing() {
+  announce "with apt, for the whole machine" "${missing_from_apt[@]}"
+  announce "from PyPI, into $TOOLS" "${missing_from_pypi[@]}"
+  announce "from conda-forge, into $TOOLS" "${missing_from_conda[@]}"
+  local name
+  ((${#missing_from_apt[@]} == 0)) || apt_install "${missing_from_apt[@]}" || true
+  for name in "${missing_programs[@]}"; do
+    command -v "$name" >/dev/null || fail "$name is needed and could not be installed: put it on PATH"
+  done
+  for name in "${missing_from_pypi[@]}"; do
+    python3 -m pip install --quiet --disable-pip-version-check --target "$TOOLS/$name" "$name" ||
+      fail "$name is needed and could not be installed with pip"
+  done
+  for name in "${missing_from_conda[@]}"; do
+    micromamba create --yes --quiet --prefix "$TOOLS/$name" --channel conda-forge "$name" ||
+      fail "$name is needed: put it on PATH, or install micromamba"
+  done
 }

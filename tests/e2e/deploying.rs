@@ -86,6 +86,7 @@ fn pod(objects: &[Json]) -> &Json {
 }
 
 #[test]
+#[ignore = "needs helm: .ci/run runs it"]
 fn the_chart_lints_and_mounts_every_file_that_its_flags_name() {
     for (values, files) in [("", 1), (EVERYTHING, 9)] {
         succeed(helm("lint", values).arg("--strict"));
@@ -105,6 +106,7 @@ fn the_chart_lints_and_mounts_every_file_that_its_flags_name() {
 }
 
 #[test]
+#[ignore = "needs helm: .ci/run runs it"]
 fn the_charts_optional_objects_point_at_its_pods() {
     let objects = render(EVERYTHING);
     let deployment = kind(&objects, "Deployment");
@@ -125,6 +127,7 @@ fn the_charts_optional_objects_point_at_its_pods() {
 }
 
 #[test]
+#[ignore = "needs helm: .ci/run runs it"]
 fn the_charts_container_serves_its_policy_and_passes_its_probes() {
     let (files, port) = (TempDir::new().unwrap(), free_port());
     let objects = render(&format!(
@@ -148,6 +151,7 @@ fn the_charts_container_serves_its_policy_and_passes_its_probes() {
 }
 
 #[test]
+#[ignore = "needs helm: .ci/run runs it"]
 fn a_new_policy_changes_the_config_map_and_restarts_no_pod() {
     let mut with_file = helm("template", "");
     let changed = documents(&succeed(with_file.arg("--set-file=policy=config/plans.yaml")));
@@ -160,6 +164,7 @@ fn a_new_policy_changes_the_config_map_and_restarts_no_pod() {
 }
 
 #[test]
+#[ignore = "needs helm: .ci/run runs it"]
 fn the_chart_refuses_values_that_would_mislead() {
     for (values, cause) in [
         ("replicas=2", "more than one replica needs redis.url"),
@@ -201,6 +206,7 @@ fn the_images_command_has_flags_that_serve_knows() {
 }
 
 #[test]
+#[ignore = "needs docker-compose: .ci/run runs it"]
 fn the_demo_is_valid_and_publishes_only_on_loopback() {
     let arguments = ["-f", "deploy/compose/compose.yaml", "config", "--format", "json"];
     let demo = succeed(Command::new("docker-compose").args(arguments));
