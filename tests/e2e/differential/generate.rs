@@ -36,8 +36,11 @@ impl Policy {
         let is_plain = variables.contains("STOP_CACHE_KEY");
         let mut policy = Self { files: Vec::new(), paths: Vec::new(), is_plain };
         let rules = policy.rules(rng, &[], false);
-        let files = if variables.contains("MERGE_DOMAIN_CONFIG") { 2 } else { 1 };
-        for rules in rules.chunks(rules.len().div_ceil(files)) {
+        // A key's rules stay together, since the Go service merges files in no fixed order.
+        let is_apart =
+            |rule: &Json| variables.contains("MERGE_DOMAIN_CONFIG") && rule["key"] == "path";
+        let (apart, rest): (Vec<_>, Vec<_>) = rules.into_iter().partition(is_apart);
+        for rules in [rest, apart].into_iter().filter(|rules| !rules.is_empty()) {
             let file = json!({ "domain": "test", "descriptors": rules });
             policy.files.push(file.to_string());
         }
