@@ -34,7 +34,8 @@ do
 
   local room, at = unpack_from('<I4', packed)
   while at <= #packed do
-    local fields, size, hash, count, hold = {}, 0, nil, nil, nil
+    local fields, size = {}, 0
+    local hash, count, hold
     hash, count, hold, at = unpack_from('<Hc0HI7', packed, at)
     for _ = 1, count do
       local step, ahead, id, value, after = unpack_from('<HHc16Hc0', packed, at)
