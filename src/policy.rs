@@ -15,6 +15,7 @@ mod precheck;
 mod problem;
 mod rate;
 mod schema;
+mod step;
 mod stores;
 mod trail;
 mod words;

@@ -4,25 +4,22 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use indexmap::IndexMap;
-use ipnet::IpNet;
 use serde_json::{Map, Value as Json};
 
 use super::{
-    Dialect, Domain, HeaderFamilies, Limit, Origin, Pattern, PolicySet, Problem, Rule, Source,
-    Step,
+    Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source, Step,
     budget::{BudgetScope, override_tag},
     limit::Draft,
     matcher::{Branch, Level},
     node::{Field, Record, Value},
-    pattern_set::parse_regex,
     problem::suggest,
+    step::read_step,
     stores, yaml,
 };
 use crate::time::format_span;
 
 const MAX_DEPTH: usize = 32;
 const MAX_LIMITS_PER_RULE: usize = 16;
-const MAX_REGEX_BYTES: usize = 1 << 20;
 
 pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Problem> {
     let mut set = PolicySet::default();
@@ -308,59 +305,6 @@ fn printable(name: &str) -> String {
     use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
     const UNSAFE: &AsciiSet = &CONTROLS.add(b'"').add(b'\\');
     utf8_percent_encode(name, UNSAFE).collect()
-}
-
-fn read_step(record: &Record) -> Result<Step, Problem> {
-    let key =
-        record.text("key").ok_or_else(|| record.origin.problem("`key` is missing or empty"))?;
-    let given = ["value", "cidr", "regex"].map(|key| record.text(key).and(record.get(key)));
-    let pattern = match given {
-        [None, None, None] => Pattern::Any,
-        [Some(value), None, None] if value.text().contains('*') || key.contains('*') => {
-            Pattern::Wildcard(value.text().into())
-        }
-        [Some(value), None, None] => Pattern::Exact(value.text().into()),
-        [None, Some(field), None] | [None, None, Some(field)] if key.contains('*') => {
-            return Err(field.origin.problem(format!("`{}` needs a key with no `*`", field.key)));
-        }
-        [None, Some(cidr), None] => read_cidr(cidr)?,
-        [None, None, Some(regex)] => read_regex(regex)?,
-        _ => return Err(record.origin.problem("give only one of `value`, `cidr` and `regex`")),
-    };
-    let share_threshold = record.flag("share_threshold")?;
-    if share_threshold && matches!(pattern, Pattern::Any | Pattern::Exact(_)) && !key.contains('*')
-    {
-        let cause = "`share_threshold` needs a pattern: a `value` with `*`, a `cidr` or a `regex`";
-        return Err(record.origin.problem(cause));
-    }
-    Ok(Step {
-        key: key.into(),
-        pattern,
-        share_threshold,
-        value_to_metric: record.flag("value_to_metric")?,
-        origin: record.origin.clone(),
-    })
-}
-
-fn read_cidr(field: &Field) -> Result<Pattern, Problem> {
-    let text = field.text().trim();
-    let network = text.parse().or_else(|_| text.parse::<std::net::IpAddr>().map(IpNet::from));
-    let network = network.map_err(|_| field.invalid("must be a network such as 10.0.0.0/8"))?;
-    Ok(Pattern::Cidr(network.trunc(), network.trunc().to_string().into()))
-}
-
-fn read_regex(field: &Field) -> Result<Pattern, Problem> {
-    let refuse = |error: &dyn std::error::Error| field.origin.problem(format!("`regex`: {error}"));
-    // Parsed alone first, so that an error shows the user's own text and `a)|(b` is one.
-    parse_regex(field.text()).map_err(|error| refuse(&error))?;
-    // With the same syntax as `parse_regex`.
-    let regex = regex::bytes::RegexBuilder::new(&format!(r"\A(?:{})\z", field.text()))
-        .unicode(false)
-        .dot_matches_new_line(true)
-        .size_limit(MAX_REGEX_BYTES)
-        .build()
-        .map_err(|error| refuse(&error))?;
-    Ok(Pattern::Regex(regex, field.text().into()))
 }
 
 fn read_headers(field: &Field) -> Result<HeaderFamilies, Problem> {
