@@ -5,6 +5,12 @@
 # against these rules level by level. One that matches no rule is allowed.
 domain: api
 
+# One caller has one budget, however it is spelt: with any port, anywhere in its IPv6 /64, in any
+# letter case.
+keys:
+  remote_address: { type: address }
+  account: { type: caseless }
+
 # Limits that several rules can use by name.
 policies:
   # Never more than 3 attempts in any 15 minutes, and none while Redis is away.

@@ -113,6 +113,7 @@ impl Limiter {
         request: &Request,
     ) -> Result<Decision<'r>, Failure> {
         let (started, shared) = (time::now(), &*self.shared);
+        let request = &*request.normalized(&rules.policy);
         if request.descriptors.iter().any(|descriptor| descriptor.settles().is_some()) {
             Box::pin(self.settle_descriptors(request)).await;
         }

@@ -5,6 +5,7 @@ mod calendar;
 mod compile;
 mod dialect;
 mod hash;
+mod keys;
 mod limit;
 mod lint;
 mod literals;
@@ -51,7 +52,20 @@ pub const MAX_FILE_BYTES: u64 = 32 << 20;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub key: Bytes,
+    /// Who the caller is, to budgets, overrides and reports.
     pub value: Bytes,
+    /// What rules see, if that is more: an address, where `value` is its network. Boxed, as it is rare.
+    whole: Option<Box<Bytes>>,
+}
+
+impl Entry {
+    pub fn new(key: Bytes, value: Bytes) -> Self {
+        Self { key, value, whole: None }
+    }
+
+    fn matched_value(&self) -> &[u8] {
+        self.whole.as_deref().unwrap_or(&self.value)
+    }
 }
 
 /// The text of one policy file.
@@ -64,6 +78,8 @@ pub struct Source {
 pub struct PolicySet {
     domains: HashMap<Box<[u8]>, usize>,
     all_domains: Vec<Domain>,
+    /// Whether any domain declares `keys`.
+    has_keys: bool,
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
     /// The stores that limits name, the default aside.
@@ -117,6 +133,11 @@ impl PolicySet {
         self
     }
 
+    /// None at once in a policy that declares none.
+    pub fn keys_of(&self, domain: &[u8]) -> Option<&keys::Keys> {
+        self.has_keys.then(|| self.domain(domain))?.map(|domain| &domain.keys)
+    }
+
     /// The rule on whose level the descriptor ends.
     pub fn find(&self, domain: &Domain, entries: &[Entry]) -> Option<&Rule> {
         domain.root.find(entries).map(|id| &self.rules[id])
@@ -134,6 +155,7 @@ pub struct Domain {
     pub id: usize,
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
+    pub keys: keys::Keys,
     /// The documents that it is made of.
     pub origins: Vec<Origin>,
     root: matcher::Level,

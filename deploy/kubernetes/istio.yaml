@@ -1,5 +1,6 @@
 # Limits Istio's ingress gateway by client address and API key. It expects the chart installed as
-# `penstock` in the namespace `penstock`, with a policy for the domain `api`.
+# `penstock` in the namespace `penstock`, with a policy for the domain `api`. That policy should give
+# `remote_address` the type `address`, as the chart's does, or each IPv6 address has its own budget.
 apiVersion: networking.istio.io/v1alpha3
 kind: EnvoyFilter
 metadata:

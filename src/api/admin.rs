@@ -87,6 +87,7 @@ impl AdminApi {
         let request = direct::read_request(message, None);
         let rules = self.limiter.shared.rules();
         request::check(&request)?;
+        let request = request.normalized(&rules.policy);
         let find = |entries| rule_for(&rules.policy, &request.domain, entries, "descriptors");
         let matched =
             request.descriptors.iter().map(|asked| Ok((find(&asked.entries)?, &asked.entries)));

@@ -92,7 +92,7 @@ pub fn read_request(message: v1::CheckRequest, deadline: Option<Instant>) -> Req
 }
 
 pub fn read_entries(entries: Vec<v1::Entry>) -> Vec<Entry> {
-    entries.into_iter().map(|entry| Entry { key: entry.key, value: entry.value }).collect()
+    entries.into_iter().map(|entry| Entry::new(entry.key, entry.value)).collect()
 }
 
 fn write_response(decision: Decision) -> v1::CheckResponse {

@@ -115,7 +115,7 @@ fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Request
             RateOverride { limit: limit.requests_per_unit.into(), period }
         }),
         entries: (descriptor.entries.into_iter())
-            .map(|entry| Entry { key: entry.key, value: entry.value })
+            .map(|entry| Entry::new(entry.key, entry.value))
             .collect(),
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();

@@ -307,7 +307,7 @@ fn caller_key(domain: &str, rule: Option<&Rule>, descriptor: &Descriptor) -> Opt
         return Some(key_of(rule, Some(&descriptor.entries)));
     }
     let redact = rule.is_some_and(|rule| rule.redact);
-    let part = |Entry { key, value }: &Entry| {
+    let part = |Entry { key, value, .. }: &Entry| {
         format!(
             ".{}{}{}",
             shown(key, false),

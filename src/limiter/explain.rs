@@ -57,6 +57,7 @@ pub struct BudgetState {
 impl Limiter {
     /// `with_state` also reads each budget.
     pub async fn explain(&self, rules: &Rules, request: &Request, with_state: bool) -> Explanation {
+        let request = &*request.normalized(&rules.policy);
         let (decision, call) = plan(self, rules, request);
         let mut descriptors = Vec::new();
         for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {

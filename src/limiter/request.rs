@@ -1,12 +1,15 @@
 //! A call, in terms that belong to no wire format.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 
 use crate::{
-    policy::Entry,
+    policy::{Entry, PolicySet},
     time::{Instant, Micros},
 };
 
+#[derive(Clone)]
 pub struct Request {
     pub domain: Bytes,
     pub descriptors: Vec<Descriptor>,
@@ -21,8 +24,23 @@ impl Request {
     pub fn new(domain: Bytes, descriptors: Vec<Descriptor>) -> Self {
         Self { domain, descriptors, deadline: None, no_wait: true }
     }
+
+    /// With its values as the domain's `keys` spell them.
+    pub fn normalized(&self, policy: &PolicySet) -> Cow<'_, Self> {
+        let mut request = Cow::Borrowed(self);
+        let Some(keys) = policy.keys_of(&self.domain) else { return request };
+        for (index, descriptor) in self.descriptors.iter().enumerate() {
+            for (position, entry) in descriptor.entries.iter().enumerate() {
+                if let Some(normalized) = keys.normalized(entry) {
+                    request.to_mut().descriptors[index].entries[position] = normalized;
+                }
+            }
+        }
+        request
+    }
 }
 
+#[derive(Clone)]
 pub struct Descriptor {
     pub entries: Vec<Entry>,
     pub cost: u64,

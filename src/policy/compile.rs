@@ -9,6 +9,7 @@ use serde_json::{Map, Value as Json};
 use super::{
     Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source, Step,
     budget::{BudgetScope, override_tag},
+    keys::Keys,
     limit::Draft,
     matcher::{Branch, Level},
     node::{Field, Record, Value},
@@ -42,6 +43,7 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
     for (name, documents) in domains {
         let domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
         set.domains.insert(name.as_bytes().into(), domain.id);
+        set.has_keys |= !domain.keys.is_empty();
         set.all_domains.push(domain);
     }
     let secret_steps = set.rules.iter().filter(|rule| rule.redact).flat_map(|rule| &rule.path);
@@ -87,6 +89,7 @@ fn compile_domain(
     let mut compiler = Compiler {
         set,
         domain: name.clone(),
+        keys: Keys::read(documents)?,
         policies,
         path: Vec::new(),
         shared_limits: HashMap::default(),
@@ -97,8 +100,9 @@ fn compile_domain(
         compiler.add_branch(&mut root, record, Inherited { headers, redact: false })?;
     }
     root.index_patterns();
+    let keys = compiler.keys;
     let origins = documents.iter().map(|document| document.origin.clone()).collect();
-    Ok(Domain { id: set.all_domains.len(), name, headers, origins, root })
+    Ok(Domain { id: set.all_domains.len(), name, headers, keys, origins, root })
 }
 
 /// What a rule passes on to the rules nested in it.
@@ -119,6 +123,7 @@ struct LimitsKey<'r> {
 struct Compiler<'s, 'r> {
     set: &'s mut PolicySet,
     domain: Arc<str>,
+    keys: Keys,
     policies: HashMap<&'r str, Draft<'r>>,
     path: Vec<Arc<Step>>,
     /// Rules of the same keys that name the same policies have one copy, which stays in cache.
@@ -143,7 +148,11 @@ impl<'r> Compiler<'_, 'r> {
             headers: record.get("headers").map_or(Ok(above.headers), read_headers)?,
             redact: above.redact || record.flag("redact")?,
         };
-        let step = Arc::new(read_step(record)?);
+        let mut step = read_step(record)?;
+        self.keys
+            .respell(&step.key, &mut step.pattern)
+            .map_err(|cause| record.origin.problem(cause))?;
+        let step = Arc::new(step);
         self.path.push(step.clone());
         let rule = self.add_rule(record, inherited)?;
         let mut below = None::<Box<Level>>;

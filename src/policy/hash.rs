@@ -14,8 +14,8 @@ use super::{
 
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
-    let of_domain = |Domain { name, headers, root, id: _, origins: _ }: &Domain| {
-        digest((name, headers, of_level(policy, root)))
+    let of_domain = |Domain { name, headers, keys, root, id: _, origins: _ }: &Domain| {
+        digest((name, headers, keys, of_level(policy, root)))
     };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
 }

@@ -1,6 +1,6 @@
 //! Finds a descriptor's rule, one level at a time and without backtracking.
 
-use std::{cmp::Reverse, fmt, net::IpAddr, sync::Arc};
+use std::{cmp::Reverse, fmt, sync::Arc};
 
 use foldhash::HashMap;
 use ipnet::IpNet;
@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::{
     Entry, Origin,
+    keys::read_network,
     pattern_set::{PatternSet, parse_regex, parse_wildcard},
 };
 
@@ -61,8 +62,8 @@ impl Step {
         }
         self.key.as_bytes() == entry.key
             && match &self.pattern {
-                Pattern::Regex(regex, _) => regex.is_match(&entry.value),
-                _ => wildcard_matches(self.pattern_text(), &entry.value),
+                Pattern::Regex(regex, _) => regex.is_match(entry.matched_value()),
+                _ => wildcard_matches(self.pattern_text(), entry.matched_value()),
             }
     }
 
@@ -84,7 +85,7 @@ impl Step {
 }
 
 fn joined(entry: &Entry) -> Vec<u8> {
-    [&entry.key[..], b"_", &entry.value].concat()
+    [&entry.key[..], b"_", entry.matched_value()].concat()
 }
 
 impl fmt::Display for Step {
@@ -239,7 +240,7 @@ impl Level {
     pub fn choose(&self, entry: &Entry) -> Option<&Branch> {
         let by_key = self.keys.get(&entry.key[..]);
         let index = by_key
-            .and_then(|by_key| by_key.by_value(&entry.value))
+            .and_then(|by_key| by_key.by_value(entry.matched_value()))
             .or_else(|| self.by_pattern(by_key, entry))
             .or_else(|| by_key?.any)?;
         Some(&self.branches[index])
@@ -247,7 +248,7 @@ impl Level {
 
     fn by_pattern(&self, by_key: Option<&KeyIndex>, entry: &Entry) -> Option<usize> {
         let of_key = by_key.and_then(|by_key| by_key.patterns.as_ref());
-        let of_key = of_key.and_then(|all| all.first(&self.branches, entry, &entry.value));
+        let of_key = of_key.and_then(|all| all.first(&self.branches, entry, entry.matched_value()));
         let of_any_key = self.wildcard_keys.as_ref();
         let of_any_key =
             of_any_key.and_then(|all| all.first(&self.branches, entry, &joined(entry)));
@@ -260,14 +261,11 @@ impl KeyIndex {
         self.exact.get(value).copied().or_else(|| self.by_network(value))
     }
 
-    /// The value may be an address, or a network as Envoy's `masked_remote_address` sends it.
     fn by_network(&self, value: &[u8]) -> Option<usize> {
         if self.networks.is_empty() {
             return None;
         }
-        let text = str::from_utf8(value).ok()?;
-        let host = text.parse().map(|address: IpAddr| IpNet::from(address.to_canonical()));
-        let within = host.or_else(|_| text.parse::<IpNet>()).ok()?;
+        let within = read_network(value)?;
         let lengths = self.prefix_lengths.iter().filter(|&&length| length <= within.prefix_len());
         lengths
             .filter_map(|&length| IpNet::new(within.addr(), length).ok())

@@ -47,8 +47,7 @@ fn a_set_chooses_the_first_pattern_in_file_order() {
         let level = &policy.domains()[0].root;
         for _ in 0..300 {
             let key = ["k", "k", "j", "ka"][rng.usize(..4)];
-            let entry =
-                Entry { key: key.into(), value: some_of(rng, VALUE_PARTS, 0, 6).concat().into() };
+            let entry = Entry::new(key.into(), some_of(rng, VALUE_PARTS, 0, 6).concat().into());
             let expected = level.steps().find(|step| step.matches_in_order(&entry));
             let chosen = level.choose(&entry).map(|branch| branch.step.origin.line);
             assert_eq!(chosen, expected.map(|step| step.origin.line), "seed {seed}: {entry:?}");

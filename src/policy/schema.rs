@@ -25,8 +25,19 @@ pub static DOCUMENT: Schema = Schema {
     fields: &[
         ("domain", Shape::Text),
         ("headers", Shape::Texts),
+        ("keys", Shape::Named(&Shape::Record(&KEY))),
         ("policies", Shape::Named(&Shape::Record(&LIMIT))),
         ("descriptors", Shape::List(&Shape::Record(&RULE))),
+    ],
+};
+
+static KEY: Schema = Schema {
+    what: "an item of `keys`",
+    fields: &[
+        ("type", Shape::Text),
+        ("v4", Shape::Text),
+        ("v6", Shape::Text),
+        ("hops", Shape::Text),
     ],
 };
 

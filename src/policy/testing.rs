@@ -23,7 +23,7 @@ pub fn entries(text: &str) -> Vec<Entry> {
     let bytes = |text: &str| Bytes::from(text.to_owned());
     let entry = |text: &str| {
         let (key, value) = text.split_once('=').unwrap_or((text, ""));
-        Entry { key: bytes(key), value: bytes(value) }
+        Entry::new(bytes(key), bytes(value))
     };
     text.split(',').map(entry).collect()
 }

@@ -51,7 +51,7 @@ fn exact_comes_first_then_the_longest_network_then_patterns_in_order_then_the_ba
     ] {
         assert_eq!(label(&policy, &format!("k={value}")), expected, "{value}");
     }
-    let stray = [Entry { key: "k".into(), value: (&b"1\xff\n9"[..]).into() }];
+    let stray = [Entry::new("k".into(), (&b"1\xff\n9"[..]).into())];
     assert_eq!(&*rule(&policy, &stray).unwrap().label, "k~1.*9");
 }
 
@@ -292,8 +292,7 @@ fn values_that_differ_never_share_a_budget() {
     let mut values: Vec<Vec<u8>> = vec![b"\xff".into(), b"\xfe".into(), "\u{fffd}".into()];
     values.extend(["", "x", "X", "\0", "_b_", "x_b_x", ",b=", "{x}", ":", &long].map(Into::into));
     values.push(format!("{long}y").into());
-    let entry =
-        |key: &'static str, value: &Vec<u8>| Entry { key: key.into(), value: value.clone().into() };
+    let entry = |key: &'static str, value: &Vec<u8>| Entry::new(key.into(), value.clone().into());
     let mut budgets = std::collections::HashSet::new();
     for first in &values {
         assert!(budgets.insert(budget(&policy, &[entry("a", first)])));

@@ -59,7 +59,7 @@ impl PolicySet {
 
 fn why_not_chosen(level: &Level, entry: &Entry) -> String {
     let key = String::from_utf8_lossy(&entry.key);
-    let value = String::from_utf8_lossy(&entry.value);
+    let value = String::from_utf8_lossy(entry.matched_value());
     let same_key = || level.steps().filter(|step| *step.key == key);
     if same_key().next().is_none() {
         let keys: indexmap::IndexSet<_> = level.steps().map(|step| &*step.key).collect();

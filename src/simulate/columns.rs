@@ -150,18 +150,16 @@ impl Columns {
                 .enumerate()
                 .filter(|(index, _)| ![time, cost, domain].contains(&Some(*index)));
             let others = others.filter_map(|(_, cell)| {
-                Some(Entry {
-                    value: Bytes::copy_from_slice(cell.text.as_ref()?),
-                    key: self.key(&cell.column),
-                })
+                let value = Bytes::copy_from_slice(cell.text.as_ref()?);
+                Some(Entry::new(self.key(&cell.column), value))
             });
             vec![descriptor(others.collect())]
         } else {
             let entry = |EntrySpec { key, source }: &EntrySpec| match source {
-                ValueSource::Text(value) => Some(Entry { key: key.clone(), value: value.clone() }),
+                ValueSource::Text(value) => Some(Entry::new(key.clone(), value.clone())),
                 ValueSource::Column(name) => {
                     let value = text(find(name)).filter(|value| *value != b"-")?;
-                    Some(Entry { key: key.clone(), value: Bytes::copy_from_slice(value) })
+                    Some(Entry::new(key.clone(), Bytes::copy_from_slice(value)))
                 }
             };
             self.specs

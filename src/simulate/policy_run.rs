@@ -98,6 +98,7 @@ impl PolicyRun {
     pub(super) fn decide(&mut self, at: Micros, request: &Request) -> Option<Micros> {
         self.clock.set(at);
         self.sweep();
+        let request = &*request.normalized(&self.rules.policy);
         let (decision, call) = self.limiter.decide_in_memory(&self.rules, request);
         self.admitted += u64::from(decision.allowed);
         self.denied += u64::from(!decision.allowed);

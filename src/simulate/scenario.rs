@@ -103,5 +103,5 @@ fn sample(step: &Step) -> Entry {
         Pattern::Cidr(network, _) => network.addr().to_string(),
         _ => step.pattern_text().replace('*', "x"),
     };
-    Entry { key: step.key.to_string().into(), value: value.into() }
+    Entry::new(step.key.to_string().into(), value.into())
 }

@@ -6,6 +6,7 @@
 mod support;
 
 mod bounds;
+mod callers;
 mod certificates;
 mod cluster;
 mod commands;

@@ -11,6 +11,8 @@ replicas: 1
 # The policy's text: --set-file policy=FILE. A change is reloaded with no restart.
 policy: |
   domain: api
+  keys:
+    remote_address: { type: address }
   descriptors:
     - key: remote_address
       rate_limit: { name: per-address, algorithm: token_bucket, limit: 10, per: 1s, burst: 100 }

@@ -41,7 +41,10 @@ struct Target<'p> {
 
 impl<'p> Target<'p> {
     fn find(policy: &'p PolicySet, message: &v1::Override) -> Result<Self, Status> {
-        let entries = read_entries(message.entries.clone());
+        let mut entries = read_entries(message.entries.clone());
+        if let Some(keys) = policy.keys_of(message.domain.as_bytes()) {
+            keys.normalize(&mut entries);
+        }
         let rule = rule_for(policy, message.domain.as_bytes(), &entries, "entries")?;
         let named = |limit: &&Limit| {
             ["", &limit.public_name, limit.name.as_deref().unwrap_or_default()]
@@ -57,7 +60,7 @@ impl<'p> Target<'p> {
 
     /// Kept in Redis, so it holds no value that the rule redacts.
     fn description(&self) -> v1::Override {
-        let entry = |Entry { key, value }: &Entry| v1::Entry {
+        let entry = |Entry { key, value, .. }: &Entry| v1::Entry {
             key: key.clone(),
             value: if self.rule.redact {
                 shown(value, true).into_owned().into()

@@ -1,0 +1,136 @@
+//! `keys`: gives every spelling of one caller the same value, before anything else sees it.
+
+mod address;
+mod path;
+#[cfg(test)]
+mod tests;
+
+use bytes::Bytes;
+use caseless::Caseless;
+use unicode_normalization::UnicodeNormalization;
+
+use self::address::AddressType;
+pub(super) use self::address::read_network;
+use super::{
+    Entry, Pattern, Problem,
+    node::{Field, Record},
+};
+
+/// Each entry of a call is looked for among them.
+const MAX_KEYS: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum KeyType {
+    Address(AddressType),
+    Caseless,
+    Path,
+}
+
+/// A domain's typed keys, in order of name.
+#[derive(Debug, Default)]
+pub struct Keys(Vec<(Box<str>, KeyType)>);
+
+impl Keys {
+    pub(super) fn read(documents: &[&Record]) -> Result<Self, Problem> {
+        let mut keys = Self::default();
+        let declarations = documents.iter().flat_map(|document| document.records("keys"));
+        for field in declarations.flat_map(|record| &record.fields) {
+            let key_type = KeyType::read(field)?;
+            match keys.type_of(field.key.as_bytes()) {
+                Some(earlier) if earlier == key_type => {}
+                Some(_) => {
+                    let cause = format!(
+                        "another document of this domain declares {:?} otherwise",
+                        field.key
+                    );
+                    return Err(field.origin.problem(cause));
+                }
+                None if keys.0.len() == MAX_KEYS => {
+                    return Err(field
+                        .origin
+                        .problem(format!("a domain declares at most {MAX_KEYS} keys")));
+                }
+                None => keys.0.push(((*field.key).into(), key_type)),
+            }
+        }
+        keys.0.sort_by(|(a, _), (b, _)| a.cmp(b));
+        Ok(keys)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn type_of(&self, key: &[u8]) -> Option<KeyType> {
+        self.0.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, key_type)| *key_type)
+    }
+
+    /// None if the entry is already as it should be, which most are.
+    pub fn normalized(&self, entry: &Entry) -> Option<Entry> {
+        let given = entry.matched_value();
+        let (value, whole) = match self.type_of(&entry.key)? {
+            KeyType::Address(address) => address.normalize(given)?,
+            KeyType::Caseless => (fold(given)?, None),
+            KeyType::Path => (path::normalize(given)?, None),
+        };
+        let (value, whole) = (Bytes::from(value), whole.map(|whole| Box::new(whole.into())));
+        Some(Entry { key: entry.key.clone(), value, whole })
+    }
+
+    pub fn normalize(&self, entries: &mut [Entry]) {
+        for entry in entries {
+            if let Some(normalized) = self.normalized(entry) {
+                *entry = normalized;
+            }
+        }
+    }
+
+    /// A rule's `value` is spelt as callers' values will be, or it could never match.
+    pub(super) fn respell(&self, key: &str, pattern: &mut Pattern) -> Result<(), String> {
+        let text = match (self.type_of(key.as_bytes()), pattern) {
+            (Some(KeyType::Address(_)), Pattern::Exact(text))
+                if read_network(text.as_bytes()).is_none() =>
+            {
+                return Err(format!("`keys` makes {key:?} an address, which {text:?} is not"));
+            }
+            (Some(_), Pattern::Exact(text)) => text,
+            (Some(KeyType::Caseless | KeyType::Path), Pattern::Wildcard(text)) => text,
+            _ => return Ok(()),
+        };
+        let entry = Entry::new(key.to_owned().into(), text.to_string().into());
+        if let Some(entry) = self.normalized(&entry) {
+            *text = String::from_utf8_lossy(entry.matched_value()).into();
+        }
+        Ok(())
+    }
+}
+
+impl KeyType {
+    fn read(declaration: &Field) -> Result<Self, Problem> {
+        let missing =
+            || declaration.origin.problem(format!("the key {:?} needs a `type`", declaration.key));
+        let record = declaration.records().next().ok_or_else(missing)?;
+        let types = [
+            ("address", Self::Address(AddressType::read(record)?)),
+            ("caseless", Self::Caseless),
+            ("path", Self::Path),
+        ];
+        let key_type = record.get("type").ok_or_else(missing)?.choice(&types)?;
+        match record.fields.iter().find(|field| field.key != "type") {
+            Some(field) if !matches!(key_type, Self::Address(_)) => {
+                Err(field.origin.problem(format!("`{}` is only for `type: address`", field.key)))
+            }
+            _ => Ok(key_type),
+        }
+    }
+}
+
+/// Unicode's compatibility caseless match (definition D146), composed again for people to read.
+fn fold(value: &[u8]) -> Option<Vec<u8>> {
+    if value.iter().all(|byte| byte.is_ascii_graphic() && !byte.is_ascii_uppercase()) {
+        return None;
+    }
+    let text = String::from_utf8_lossy(value);
+    let folded: String = text.nfd().default_case_fold().nfkd().default_case_fold().nfkc().collect();
+    Some(folded.trim().into())
+}

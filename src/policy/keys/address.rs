@@ -1,0 +1,73 @@
+//! `type: address`
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use ipnet::IpNet;
+
+use crate::policy::{Problem, node::Record};
+
+/// The one caller that every value stands for which is no address.
+const UNKNOWN: &str = "unknown";
+/// What rules see of such a value, so that `cidr: 0.0.0.0/0` limits it.
+const UNSPECIFIED: &str = "0.0.0.0";
+const MAX_HOPS: u8 = 32;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AddressType {
+    v4: u8,
+    v6: u8,
+    hops: u8,
+}
+
+impl AddressType {
+    pub fn read(record: &Record) -> Result<Self, Problem> {
+        let number = |key, usual, least, most| {
+            let Some(field) = record.get(key) else { return Ok(usual) };
+            let number =
+                field.text().trim().parse().ok().filter(|own| (least..=most).contains(own));
+            number.ok_or_else(|| field.invalid(&format!("must be from {least} to {most}")))
+        };
+        Ok(Self {
+            v4: number("v4", 32, 0, 32)?,
+            v6: number("v6", 64, 0, 128)?,
+            hops: number("hops", 1, 1, MAX_HOPS)?,
+        })
+    }
+
+    /// The caller's network and, if that is not all of it, its address. None if `value` is both.
+    pub fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
+        // Rust reads an IPv4 address only in its usual spelling.
+        if self.v4 == 32 && str::from_utf8(value).is_ok_and(|text| text.parse::<Ipv4Addr>().is_ok())
+        {
+            return None;
+        }
+        // A list that is too short has passed fewer proxies, and its first item is then the client.
+        let item = value.rsplit(|&byte| byte == b',').take(self.hops.into()).last();
+        let Some(whole) = item.and_then(read_network) else {
+            return Some((UNKNOWN.into(), Some(UNSPECIFIED.into())));
+        };
+        let length = if whole.addr().is_ipv4() { self.v4 } else { self.v6 };
+        let owner = IpNet::new_assert(whole.addr(), length.min(whole.prefix_len())).trunc();
+        Some((spell(owner), (owner != whole).then(|| spell(whole))))
+    }
+}
+
+fn spell(network: IpNet) -> Vec<u8> {
+    let is_host = network.prefix_len() == network.max_prefix_len();
+    if is_host { network.addr().to_string() } else { network.to_string() }.into()
+}
+
+/// An address, less its port, brackets and zone; or a network, as Envoy's `masked_remote_address` sends it.
+pub fn read_network(value: &[u8]) -> Option<IpNet> {
+    let text = str::from_utf8(value).ok()?.trim();
+    if let Ok(network) = text.parse::<IpNet>() {
+        return Some(network.trunc());
+    }
+    let host = match (text.strip_prefix('['), text.split_once(':')) {
+        (Some(bracketed), _) => bracketed.split_once(']')?.0,
+        (None, Some((host, port))) if !port.contains(':') => host,
+        _ => text,
+    };
+    let address: IpAddr = host.split('%').next()?.parse().ok()?;
+    Some(address.to_canonical().into())
+}
