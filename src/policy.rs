@@ -180,6 +180,8 @@ pub struct Rule {
     pub labels_values: bool,
     /// Whether any step of `path` has `share_threshold`.
     pub shares_threshold: bool,
+    /// Whether any has a regular expression with named groups.
+    pub has_groups: bool,
     pub redact: bool,
     pub headers: HeaderFamilies,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,

@@ -109,8 +109,8 @@ impl<'r> Planner<'r, '_> {
         let in_quota = rule.is_some_and(|rule| rule.quota_mode) && !descriptor.refund;
         let quota = NonZeroU16::new(index as u16 + 1).filter(|_| in_quota);
         let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
-        let mut own =
-            owners(rule.filter(|rule| rule.shares_threshold).map_or(&[], |rule| &rule.path));
+        let patterned = rule.filter(|rule| rule.shares_threshold || rule.has_groups);
+        let mut own = owners(patterned.map_or(&[], |rule| &rule.path));
         let overrides = &self.limiter.overrides;
         let overridden = (!overrides.is_empty()).then(|| own.descriptor_digest());
         let mut limits = rule.into_iter().flat_map(|rule| &*rule.limits).map(|limit| {

@@ -47,7 +47,8 @@ impl Hash for BudgetKey {
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct BudgetScope {
     name: Option<Arc<str>>,
-    /// The entries that tell owners apart, by position. None for all, in their own order.
+    /// What tells owners apart, by position among the entries and then their [`groups`]. None for all
+    /// the entries, in their own order.
     by: Option<Arc<[u8]>>,
     meter: u128,
 }
@@ -66,16 +67,19 @@ impl BudgetScope {
     ) -> Result<Self, Problem> {
         let name = record.text("budget");
         let mut by: Vec<u8> = (0..path.len() as u8).collect();
-        let key_at = |position: &u8| &*path[usize::from(*position)].key;
+        let keys = path.iter().map(|step| &*step.key).chain(groups(path).map(|(_, name)| name));
+        let keys: Vec<_> = keys.take(u8::MAX.into()).collect();
+        let key_at = |position: &u8| keys[usize::from(*position)];
         if let Some(field) = record.get("by") {
-            let keys = || path.iter().map(|step| &*step.key);
-            if let Some(stray) = field.texts().find(|wanted| keys().all(|key| key != *wanted)) {
-                let hint = suggest(stray, keys());
-                let cause =
-                    format!("`by` names {stray:?}, which is not a key of this rule: {hint}");
+            if let Some(stray) = field.texts().find(|wanted| !keys.contains(wanted)) {
+                let hint = suggest(stray, keys.iter().copied());
+                let cause = format!(
+                    "`by` names {stray:?}, which is not a key of this rule, or a group of its regex: {hint}"
+                );
                 return Err(field.origin.problem(cause));
             }
-            by.retain(|position| field.texts().any(|wanted| wanted == key_at(position)));
+            let is_wanted = |position: &u8| field.texts().any(|wanted| wanted == key_at(position));
+            by = (0..keys.len() as u8).filter(is_wanted).collect();
         }
         if name.is_some() {
             // Rules that share a budget may nest its keys in different orders.
@@ -88,6 +92,16 @@ impl BudgetScope {
             meter: meter_digest(name, rate, calendar, shadow),
         })
     }
+}
+
+/// The named groups of a rule's regular expressions, each with its entry's position. A key of the same
+/// name hides one.
+pub(super) fn groups(path: &[Arc<Step>]) -> impl Iterator<Item = (usize, &str)> {
+    let all = path.iter().enumerate().flat_map(|(position, step)| {
+        let names = step.regex().into_iter().flat_map(|regex| regex.capture_names().flatten());
+        names.map(move |name| (position, name))
+    });
+    all.filter(|(_, name)| path.iter().all(|step| *step.key != **name))
 }
 
 impl Limit {
@@ -156,16 +170,27 @@ impl<'a> Owners<'a> {
         u128::from_le_bytes(owner.digest)
     }
 
+    /// A group's name, and what it took of its entry's value.
+    fn group(&self, number: usize) -> Option<(&[u8], &[u8])> {
+        let (position, name) = groups(self.path).nth(number)?;
+        let found =
+            self.path[position].regex()?.captures(self.entries[position].matched_value())?;
+        Some((name.as_bytes(), found.name(name).map_or(&[], |part| part.as_bytes())))
+    }
+
     fn owner(&self, by: Option<&[u8]>) -> BudgetKey {
         let mut identity = Identity::new(b'o');
         identity.text(self.domain.as_bytes());
         let mut add = |position: usize| {
-            let entry = &self.entries[position];
+            let (key, value) = match self.entries.get(position) {
+                Some(entry) => (&entry.key[..], &entry.value[..]),
+                None => self.group(position - self.entries.len()).unwrap_or_default(),
+            };
             let shared = self.path.get(position).and_then(|step| step.shared_pattern());
-            identity.text(&entry.key);
+            identity.text(key);
             // The mark keeps a pattern apart from a value that spells the same.
             identity.0.push(shared.is_some().into());
-            identity.text(shared.map_or(&entry.value, str::as_bytes));
+            identity.text(shared.map_or(value, str::as_bytes));
         };
         match by {
             Some(positions) => positions.iter().for_each(|&position| add(position.into())),

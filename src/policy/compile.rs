@@ -8,7 +8,7 @@ use serde_json::{Map, Value as Json};
 
 use super::{
     Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source, Step,
-    budget::{BudgetScope, override_tag},
+    budget::{BudgetScope, groups, override_tag},
     keys::Keys,
     limit::Draft,
     matcher::{Branch, Level},
@@ -116,6 +116,7 @@ struct Inherited {
 #[derive(PartialEq, Eq, Hash)]
 struct LimitsKey<'r> {
     keys: Vec<Box<str>>,
+    groups: Vec<Box<str>>,
     policies: Vec<&'r str>,
     shadow: bool,
 }
@@ -182,7 +183,8 @@ impl<'r> Compiler<'_, 'r> {
         let named: Vec<_> = record.get("policy").into_iter().flat_map(Field::texts).collect();
         if named.len() == drafts.len() {
             let keys = self.path.iter().map(|step| step.key.clone()).collect();
-            let key = LimitsKey { keys, policies: named, shadow };
+            let groups = groups(&self.path).map(|(_, name)| name.into()).collect();
+            let key = LimitsKey { keys, groups, policies: named, shadow };
             limits = self.shared_limits.entry(key).or_insert(limits).clone();
         }
         let id = self.set.rules.len();
@@ -197,6 +199,7 @@ impl<'r> Compiler<'_, 'r> {
             detailed_metric,
             labels_values: detailed_metric || self.path.iter().any(|step| step.value_to_metric),
             shares_threshold: self.path.iter().any(|step| step.share_threshold),
+            has_groups: groups(&self.path).next().is_some(),
             redact: inherited.redact,
             headers: inherited.headers,
             metadata: metadata.filter(|metadata| !metadata.is_empty()),

@@ -75,6 +75,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         path: _,
         labels_values: _,
         shares_threshold: _,
+        has_groups: _,
     } = rule;
     let limits: Vec<_> = limits.iter().map(|limit| of_limit(policy, limit)).collect();
     let replaces = unordered(replaces.iter().map(digest));

@@ -49,6 +49,13 @@ impl Step {
         }
     }
 
+    pub(super) fn regex(&self) -> Option<&Regex> {
+        match &self.pattern {
+            Pattern::Regex(regex, _) => Some(regex),
+            _ => None,
+        }
+    }
+
     /// Under `share_threshold`, the pattern's text. It names the budget in place of the caller's
     /// value, so that all values that match share one.
     pub fn shared_pattern(&self) -> Option<&str> {

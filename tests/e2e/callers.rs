@@ -72,3 +72,15 @@ fn a_port_does_not_hide_an_address_from_a_cidr() {
     let clients = ["203.0.113.9:40000", "[::ffff:203.0.113.9]:1", "203.0.114.9:40000"];
     assert_eq!(clients.map(|client| stage.is_served("/", client)), [false, false, true]);
 }
+
+#[test]
+fn a_group_of_a_regex_owns_the_budget_for_all_its_paths() {
+    let rule = format!(
+        "{{ key: path, regex: '/projects/(?<project>[^/]+)/.*', {THREE}, by: [project] }} }}"
+    );
+    let stage = Stage::set(&format!("keys: {{ path: {{ type: path }} }}\ndescriptors: [{rule}]"));
+    let served =
+        |paths: [&str; 2]| paths.repeat(3).iter().filter(|path| stage.is_served(path, "c")).count();
+    assert_eq!(served(["/projects/a/x", "/projects/%61/y?z"]), 3);
+    assert_eq!(served(["/projects/b/x", "/projects/c/../b/x"]), 3);
+}
