@@ -11,11 +11,7 @@ mod serve;
 mod simulate;
 mod validate;
 
-use std::{
-    ffi::OsString,
-    path::{Path, PathBuf},
-    process::ExitCode,
-};
+use std::{ffi::OsString, path::Path, process::ExitCode};
 
 use anyhow::Result;
 use clap::{CommandFactory, FromArgMatches, Parser};
@@ -31,10 +27,7 @@ enum Command {
     /// Be `ratelimit` if the variables of envoyproxy/ratelimit are set, and `serve` otherwise
     Auto(Box<serve::Flags>),
     /// Check a policy, and say what is wrong and where
-    Validate {
-        /// A policy file, or a directory of them
-        path: PathBuf,
-    },
+    Validate(validate::Flags),
     /// Print a commented starter policy
     Example,
     /// Make a call to a running server; exits 0 if allowed, 1 if denied, 2 on an error
@@ -88,7 +81,7 @@ pub fn run() -> ExitCode {
 fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(flags) | Command::Auto(flags) => serve::run(*flags)?,
-        Command::Validate { path } => validate::run(&path)?,
+        Command::Validate(flags) => validate::run(flags)?,
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
         Command::Completions { shell } => print_completions(shell)?,
         Command::Check(flags) => return check::run(flags),

@@ -2,6 +2,7 @@
 
 mod budget;
 mod calendar;
+mod changes;
 mod compile;
 mod dialect;
 mod hash;
@@ -37,12 +38,13 @@ use foldhash::{HashMap, HashSet};
 pub use self::{
     budget::{BudgetKey, Owners, PARTITIONS},
     calendar::Calendar,
+    changes::fresh_budgets,
     dialect::Dialect,
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     problem::{Origin, Problem},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
-    yaml::read_plain_yaml,
+    yaml::{read_plain_yaml, read_yaml_documents},
 };
 use crate::algorithm::Algorithm;
 

@@ -26,7 +26,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::{
     connection::Lifetime,
-    policy_files::PolicyFiles,
+    policy_files::{PolicyFiles, read_source},
     settings::{BackgroundTask, Compile, PageListener, PolicySource, Settings, compile},
     xds::XdsSettings,
 };

@@ -1,22 +1,66 @@
 //! `penstock validate`
 
-use std::path::Path;
+mod manifest;
 
-use anyhow::Result;
+use std::{
+    io,
+    path::{Path, PathBuf},
+};
 
-use crate::server::PolicyFiles;
+use anyhow::{Result, ensure};
 
-pub fn run(path: &Path) -> Result<()> {
-    let policy = PolicyFiles::at(path.to_owned()).load()?;
+use super::output::{counted, print};
+use crate::{
+    policy::{PolicySet, fresh_budgets},
+    server::{PolicyFiles, read_source},
+};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    /// A policy file, a Kubernetes manifest, a directory of them, or - for standard input
+    path: PathBuf,
+
+    /// Fail on a warning too
+    #[arg(long)]
+    strict: bool,
+
+    /// Warn of every budget that a change from this policy would start afresh
+    #[arg(long, value_name = "OLD")]
+    against: Option<PathBuf>,
+}
+
+pub fn run(Flags { path, strict, against }: Flags) -> Result<()> {
+    ensure!(
+        path != *"-" || against.as_ref() != Some(&path),
+        "standard input can give only one policy"
+    );
+    let mut policy = load(&path)?;
+    if let Some(old) = against {
+        policy.warnings.extend(fresh_budgets(&load(&old)?, &policy));
+    }
     for warning in &policy.warnings {
         eprintln!("warning: {warning}");
     }
+    let warnings = counted(policy.warnings.len() as u64, "warning");
+    ensure!(!strict || policy.warnings.is_empty(), "{warnings}, and --strict allows none");
     let counts = [
         (policy.domains().len(), "domain"),
         (policy.rules.len(), "rule"),
         (policy.rules.iter().map(|rule| rule.limits.len()).sum(), "limit"),
-        (policy.warnings.len(), "warning"),
     ];
-    let counts = counts.map(|(count, noun)| super::output::counted(count as u64, noun));
-    super::output::print(format!("ok: {}\n", counts.join(", ")))
+    let counts = counts.map(|(count, noun)| counted(count as u64, noun));
+    print(format!("ok: {}, {warnings}\n", counts.join(", ")))
+}
+
+fn load(path: &Path) -> Result<PolicySet> {
+    let files = match path == "-" {
+        true => vec![read_source("stdin".into(), io::stdin())?],
+        false => PolicyFiles::at(path.to_owned()).read()?,
+    };
+    let mut sources = Vec::new();
+    for file in files {
+        sources.extend(manifest::policies_in(file)?);
+    }
+    ensure!(!sources.is_empty(), "{}: no ConfigMap here holds a policy", path.display());
+    Ok(PolicySet::compile(&sources)?)
 }

@@ -46,10 +46,10 @@ impl Hash for BudgetKey {
 /// The part of a budget's identity that the policy fixes.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct BudgetScope {
-    name: Option<Arc<str>>,
+    pub name: Option<Arc<str>>,
     /// What tells owners apart, by position among the entries and then their [`groups`]. None for all
     /// the entries, in their own order.
-    by: Option<Arc<[u8]>>,
+    pub by: Option<Arc<[u8]>>,
     meter: u128,
 }
 

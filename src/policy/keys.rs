@@ -20,7 +20,7 @@ use super::{
 const MAX_KEYS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum KeyType {
+pub(super) enum KeyType {
     Address(AddressType),
     Caseless,
     Path,
@@ -61,7 +61,7 @@ impl Keys {
         self.0.is_empty()
     }
 
-    fn type_of(&self, key: &[u8]) -> Option<KeyType> {
+    pub(super) fn type_of(&self, key: &[u8]) -> Option<KeyType> {
         self.0.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, key_type)| *key_type)
     }
 

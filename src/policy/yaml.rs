@@ -59,6 +59,11 @@ pub fn read_plain_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Re
     Ok(serde_yaml::from_str(text.trim_start_matches('\u{feff}'))?)
 }
 
+/// The same, for a file of several documents.
+pub fn read_yaml_documents<'a, T: serde::Deserialize<'a>>(text: &'a str) -> anyhow::Result<Vec<T>> {
+    Ok(serde_yaml::Deserializer::from_str(text).map(T::deserialize).collect::<Result<_, _>>()?)
+}
+
 static ROOT: Shape = Shape::Record(&DOCUMENT);
 
 struct File<'a> {

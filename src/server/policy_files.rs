@@ -52,10 +52,13 @@ fn list(path: &Path) -> Result<Vec<PathBuf>> {
 
 fn read(path: &Path) -> Result<Source> {
     let name = path.display().to_string();
+    let file = File::open(path).with_context(|| name.clone())?;
+    read_source(name, file)
+}
+
+pub fn read_source(name: String, file: impl Read) -> Result<Source> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| name.clone())?;
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).with_context(|| name.clone())?;
     ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name}: a policy file has at most 32 MiB");
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed {

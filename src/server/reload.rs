@@ -14,18 +14,18 @@ use rustls::{
 use super::{Compile, policy_files::PolicyFiles, watch::FileWatcher};
 use crate::{
     limiter::Shared,
-    policy::PolicySet,
+    policy::{PolicySet, Problem, fresh_budgets},
     time::{self, Instant},
     tls::{self, ServerTls},
 };
 
-fn log_warnings(policy: &PolicySet) {
+fn log_warnings(warnings: &[Problem]) {
     const SHOWN: usize = 100;
-    for warning in policy.warnings.iter().take(SHOWN) {
+    for warning in warnings.iter().take(SHOWN) {
         tracing::warn!(at = %warning.origin, "{}", warning.cause);
     }
-    if policy.warnings.len() > SHOWN {
-        tracing::warn!("`penstock validate` lists {} more warnings", policy.warnings.len() - SHOWN);
+    if warnings.len() > SHOWN {
+        tracing::warn!("`penstock validate` lists {} more warnings", warnings.len() - SHOWN);
     }
 }
 
@@ -35,7 +35,7 @@ pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) 
     let mut watch = FileWatcher::new(move || list().unwrap_or_default())?;
     let load = move || compile(files.read()?);
     let policy = load()?;
-    log_warnings(&policy);
+    log_warnings(&policy.warnings);
     shared.replace_policy(policy)?;
     tokio::spawn(async move {
         loop {
@@ -50,8 +50,10 @@ pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) -> Op
     let own = shared.clone();
     let swap = tokio::task::spawn_blocking(move || {
         let policy = policy?;
-        log_warnings(&policy);
-        anyhow::Ok(own.replace_policy(policy)?)
+        log_warnings(&policy.warnings);
+        let earlier = own.replace_policy(policy)?;
+        log_warnings(&fresh_budgets(&earlier.policy, &own.rules().policy));
+        anyhow::Ok(earlier)
     });
     let error = match swap.await.unwrap_or_else(|panic| Err(panic.into())) {
         Ok(earlier) => {

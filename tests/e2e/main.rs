@@ -40,3 +40,4 @@ mod stores;
 mod through_envoy;
 mod traces;
 mod upgrades;
+mod validating;

@@ -1,0 +1,53 @@
+//! Takes the policies out of a Kubernetes manifest's ConfigMaps.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use regex::Regex;
+use serde::Deserialize;
+use serde_json::Value as Json;
+
+use crate::policy::{Source, read_yaml_documents};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Object<'a> {
+    kind: String,
+    /// A key is borrowed from the manifest, so its address tells its line.
+    #[serde(borrow)]
+    data: Option<BTreeMap<&'a str, Json>>,
+    /// Of a `List`.
+    items: Option<Vec<Object<'a>>>,
+}
+
+/// The file itself, unless it is a manifest.
+pub fn policies_in(file: Source) -> Result<Vec<Source>> {
+    if !Regex::new(r"(?m)^apiVersion:")?.is_match(&file.text) {
+        return Ok(vec![file]);
+    }
+    let policy_key = Regex::new(r#"(?m)^(\s*\{\s*)?"?(domain|descriptors)"?\s*:"#)?;
+    let documents: Vec<Option<Object>> =
+        read_yaml_documents(&file.text).context(file.name.clone())?;
+    let objects =
+        documents.iter().flatten().flat_map(|object| object.items.iter().flatten().chain([object]));
+    let values = objects
+        .filter(|object| object.kind == "ConfigMap")
+        .flat_map(|map| map.data.iter().flatten());
+    let texts = values.filter_map(|(key, value)| Some((*key, value.as_str()?)));
+    let policies = texts.filter(|(_, text)| policy_key.is_match(text));
+    Ok(policies.map(|(key, text)| in_place(&file, key, text)).collect())
+}
+
+/// A `|` block keeps its lines, so blank ones before it give the manifest's numbers. Any other style
+/// is numbered by itself.
+fn in_place(manifest: &Source, key: &str, text: &str) -> Source {
+    let (before, rest) =
+        manifest.text.split_at(key.as_ptr().addr() - manifest.text.as_ptr().addr());
+    let value = rest[key.len()..].trim_start_matches(['"', '\'', ':', ' ']);
+    if value.starts_with('|') {
+        let padding = "\n".repeat(before.matches('\n').count() + 1);
+        Source { name: manifest.name.clone(), text: padding + text }
+    } else {
+        Source { name: format!("{}[{key}]", manifest.name).into(), text: text.into() }
+    }
+}

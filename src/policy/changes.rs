@@ -1,0 +1,136 @@
+//! Finds the budgets that a change of policy would start afresh.
+
+use foldhash::HashMap;
+
+use super::{Entry, Limit, Pattern, PolicySet, Problem, Rule, budget::groups, keys::KeyType};
+use crate::algorithm::Kind;
+
+/// All that decides which budget a limit charges.
+#[derive(PartialEq)]
+struct Identity<'p> {
+    budget: Option<&'p str>,
+    kind: Kind,
+    window: Option<String>,
+    shadow: bool,
+    store: Option<&'p str>,
+    /// Each key or group that tells owners apart, with the pattern that all its values share.
+    owners: Vec<(&'p str, Option<&'p str>)>,
+    types: Vec<Option<KeyType>>,
+}
+
+impl<'p> Identity<'p> {
+    fn of(policy: &'p PolicySet, rule: &'p Rule, limit: &'p Limit) -> Self {
+        let steps = rule.path.iter().map(|step| (&*step.key, step.shared_pattern()));
+        let owners: Vec<_> = match &limit.scope.by {
+            None => steps.collect(),
+            Some(by) => {
+                let all: Vec<_> =
+                    steps.chain(groups(&rule.path).map(|(_, name)| (name, None))).collect();
+                by.iter().map(|&position| all[usize::from(position)]).collect()
+            }
+        };
+        let keys = policy.keys_of(rule.domain.as_bytes());
+        let kind = limit.rate.algorithm.kind();
+        let window =
+            || limit.calendar.as_ref().map_or(limit.rate.period.to_string(), ToString::to_string);
+        Self {
+            budget: limit.scope.name.as_deref(),
+            kind,
+            window: (kind != Kind::Concurrency).then(window),
+            shadow: limit.shadow,
+            store: limit.store.map(|position| &*policy.stores[position].name),
+            types: owners.iter().map(|(key, _)| keys?.type_of(key.as_bytes())).collect(),
+            owners,
+        }
+    }
+
+    fn changes_from(&self, old: &Self) -> Vec<&'static str> {
+        let changes = [
+            (self.budget != old.budget, "`budget`"),
+            (self.kind != old.kind, "kind of algorithm"),
+            (self.window != old.window, "period"),
+            (self.shadow != old.shadow, "`shadow_mode`"),
+            (self.store != old.store, "`store`"),
+            (self.owners != old.owners, "`by` or `share_threshold`"),
+            (self.owners == old.owners && self.types != old.types, "`keys`"),
+        ];
+        changes.into_iter().filter_map(|(differs, name)| differs.then_some(name)).collect()
+    }
+}
+
+/// A warning for each limit that takes the place of one whose budgets it cannot see. A limit that is
+/// only added, or only removed, gets none.
+pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
+    let by_label: HashMap<_, _> =
+        old.rules.iter().map(|rule| ((&rule.domain, &rule.label), rule)).collect();
+    let mut warnings = Vec::new();
+    for rule in &new.rules {
+        let same = by_label.get(&(&rule.domain, &rule.label)).copied();
+        let Some((before, step)) =
+            same.or_else(|| rule_for_callers_of(rule, old)).zip(rule.path.last())
+        else {
+            continue;
+        };
+        let was: Vec<_> =
+            before.limits.iter().map(|limit| Identity::of(old, before, limit)).collect();
+        let is: Vec<_> = rule.limits.iter().map(|limit| Identity::of(new, rule, limit)).collect();
+        for (limit, identity) in rule.limits.iter().zip(&is).filter(|(_, own)| !was.contains(own)) {
+            let lost = was.iter().filter(|earlier| !is.contains(earlier));
+            if let Some(changes) =
+                lost.map(|earlier| identity.changes_from(earlier)).min_by_key(Vec::len)
+            {
+                warnings.push(step.origin.problem(format!(
+                    "the budgets of {:?} under `{}` start afresh, for a change of {}",
+                    limit.public_name,
+                    rule.label,
+                    changes.join(" and ")
+                )));
+            }
+        }
+    }
+    warnings
+}
+
+/// The rule of `old` that took the callers of a new one, judged by one of them.
+fn rule_for_callers_of<'p>(rule: &Rule, old: &'p PolicySet) -> Option<&'p Rule> {
+    let entries = rule.path.iter().map(|step| {
+        let value =
+            if matches!(step.pattern, Pattern::Regex(..)) { "" } else { step.pattern_text() };
+        Entry::new(step.key.to_string().into(), value.to_owned().into())
+    });
+    old.find(old.domain(rule.domain.as_bytes())?, &entries.collect::<Vec<_>>())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::testing::rules;
+
+    const OLD: &str = "- { key: k, rate_limits: [{ algorithm: gcra, limit: 5, per: 1d, budget: b, shadow_mode: true }] }";
+
+    #[test]
+    fn only_a_change_of_identity_is_warned_of() {
+        for (from, to, cause) in [
+            ("limit: 5", "limit: 9", None),
+            ("gcra", "token_bucket", None),
+            ("[{", "[{ unit: day, requests_per_unit: 1 }, {", None),
+            ("key: k", "key: k, value: v", None),
+            ("budget: b", "budget: c", Some("`budget`")),
+            ("gcra", "sliding_log", Some("kind of algorithm")),
+            ("1d", "1h", Some("period")),
+            ("true", "false", Some("`shadow_mode`")),
+            ("budget: b", "budget: b, store: far", Some("`store`")),
+            (
+                "key: k",
+                "key: k, value: v*, share_threshold: true",
+                Some("`by` or `share_threshold`"),
+            ),
+            ("}] }", "}] }\nkeys: { k: { type: caseless } }", Some("`keys`")),
+        ] {
+            let warnings = fresh_budgets(&rules(OLD), &rules(&OLD.replace(from, to)));
+            let causes =
+                warnings.iter().map(|warning| warning.cause.rsplit("change of ").next().unwrap());
+            assert_eq!(causes.collect::<Vec<_>>(), Vec::from_iter(cause), "{to}");
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! `penstock validate`, as a pipeline uses it.
+
+use std::fs::{self, File};
+
+use tempfile::TempDir;
+
+use crate::support::{
+    penstock::{Penstock, command, policy},
+    process::replace_file,
+};
+
+const RULE: &str = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d, budget: a } }";
+const MANIFEST: &str = "\
+apiVersion: v1
+kind: Secret
+data: { token: 'domain: no' }
+---
+---
+apiVersion: v1
+kind: ConfigMap
+data:
+  notes.txt: not a policy
+  config.yaml: |
+    domain: test
+    descriptors:
+      - key: k
+        rate_limit: { unit: day, requests_per_unit: 1 }
+";
+
+/// Whether it passes, and all that it prints. `new.yaml` holds `text`, and `input` is its standard input.
+fn validate(arguments: &str, text: &str, input: &str) -> (bool, String) {
+    let files = TempDir::new().unwrap();
+    fs::write(files.path().join("new.yaml"), text).unwrap();
+    fs::write(files.path().join("input"), input).unwrap();
+    let mut command = command();
+    command.current_dir(&files).arg("validate").args(arguments.split(' '));
+    let output = command.stdin(File::open(files.path().join("input")).unwrap()).output().unwrap();
+    (output.status.success(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn a_config_maps_policy_is_checked_at_the_manifests_lines() {
+    for saved in [MANIFEST.to_owned(), format!("\u{feff}{}", MANIFEST.replace('\n', "\r\n"))] {
+        let passed = (true, "ok: 1 domain, 1 rule, 1 limit, 0 warnings\n".to_owned());
+        assert_eq!(validate("-", "", &saved), passed);
+        let (passes, text) = validate("new.yaml", &saved.replace("unit: day", "unit: dya"), "");
+        assert!(!passes && text.contains("new.yaml:14: "), "{text}");
+    }
+    let (passes, text) = validate("new.yaml", &MANIFEST.replace("ConfigMap", "Other"), "");
+    assert!(!passes && text.contains("no ConfigMap here holds a policy"), "{text}");
+}
+
+#[test]
+fn a_renamed_budget_is_a_warning_that_strict_fails_on_and_a_reload_logs() {
+    let (old, new) = (policy(RULE), policy(&RULE.replace("budget: a", "budget: b")));
+    assert!(validate("new.yaml --against - --strict", &old, &old).0);
+    for (flags, passes) in
+        [("new.yaml --against -", true), ("new.yaml --against - --strict", false)]
+    {
+        let outcome = validate(flags, &new, &old);
+        assert!(
+            outcome.0 == passes && outcome.1.contains("new.yaml:3: the budgets of"),
+            "{outcome:?}"
+        );
+    }
+    let server = Penstock::start(RULE, &[]);
+    replace_file(&server.config, new);
+    assert_eq!(server.logged("the budgets of").len(), 1);
+}
