@@ -4,6 +4,7 @@ mod budget;
 mod calendar;
 mod changes;
 mod compile;
+mod denial;
 mod dialect;
 mod hash;
 mod keys;
@@ -39,6 +40,7 @@ pub use self::{
     budget::{BudgetKey, Owners, PARTITIONS},
     calendar::Calendar,
     changes::fresh_budgets,
+    denial::{DenialBody, Template},
     dialect::Dialect,
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
@@ -157,6 +159,7 @@ pub struct Domain {
     pub id: usize,
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
+    pub denial: DenialBody,
     pub keys: keys::Keys,
     /// The documents that it is made of.
     pub origins: Vec<Origin>,
@@ -186,6 +189,7 @@ pub struct Rule {
     pub has_groups: bool,
     pub redact: bool,
     pub headers: HeaderFamilies,
+    pub denial: DenialBody,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
 }
 

@@ -1,4 +1,4 @@
-//! What a denied caller is told: an RFC 9457 problem, and the limit that denied it.
+//! What a denied caller is told: an RFC 9457 problem or the policy's own body, and the limit that denied it.
 
 use serde::Serialize;
 
@@ -6,6 +6,7 @@ use super::headers;
 use crate::{
     algorithm::Wait,
     limiter::{Applied, Decision},
+    policy::{DenialBody, Template},
     time::whole_seconds,
 };
 
@@ -27,7 +28,40 @@ pub fn denying_limit<'d, 'r>(decision: &'d Decision<'r>) -> Option<&'d Applied<'
     denying.rev().max_by_key(|applied| applied.tightness())
 }
 
-pub fn body(decision: &Decision, denying_limit: &Applied) -> Vec<u8> {
+/// The content type and the body, as the rule of the denying limit wants them.
+pub fn body<'r>(decision: &Decision<'r>, denying_limit: &Applied) -> Option<(&'r str, Vec<u8>)> {
+    let has_it = |applied: &Applied| std::ptr::addr_eq(applied, denying_limit);
+    let matched =
+        decision.descriptors.iter().find(|one| decision.limits_of(one).iter().any(has_it))?;
+    match matched.rule.map_or(&decision.domain?.denial, |rule| &rule.denial) {
+        DenialBody::Problem => Some((CONTENT_TYPE, problem(decision, denying_limit))),
+        DenialBody::None => None,
+        DenialBody::Own(template) => {
+            let body = fill(template, &denying_limit.limit.public_name, decision.retry);
+            Some((&template.content_type, body.into()))
+        }
+    }
+}
+
+/// A public name has no quote, backslash or control character, so JSON needs no escapes.
+fn fill(template: &Template, name: &str, retry: Wait) -> String {
+    let is = |format| template.content_type.to_lowercase().contains(format);
+    let name = match is("html") || is("xml") {
+        true => name
+            .replace('&', "&amp;")
+            .replace('<', "&lt;")
+            .replace('>', "&gt;")
+            .replace('\'', "&#39;"),
+        false => name.to_owned(),
+    };
+    let retry_after = match retry {
+        Wait::For(wait) => whole_seconds(wait).to_string(),
+        Wait::Never => if is("json") { "null" } else { "never" }.to_owned(),
+    };
+    template.body.replace("{retry_after}", &retry_after).replace("{name}", &name)
+}
+
+fn problem(decision: &Decision, denying_limit: &Applied) -> Vec<u8> {
     let name = &denying_limit.limit.public_name;
     let rate = &denying_limit.limit.rate;
     let detail = match decision.retry {

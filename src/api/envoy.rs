@@ -142,8 +142,10 @@ pub fn explain(
     };
     headers::write(decision, &mut add_header);
     if let Some(denying_limit) = denial::denying_limit(decision) {
-        add_header("Content-Type", denial::CONTENT_TYPE.to_owned());
-        response.raw_body = denial::body(decision, denying_limit).into();
+        if let Some((content_type, body)) = denial::body(decision, denying_limit) {
+            add_header("Content-Type", content_type.to_owned());
+            response.raw_body = body.into();
+        }
         metadata.insert("denied_by".into(), (*denying_limit.limit.public_name).into());
     }
     if decision.is_degraded() {

@@ -7,7 +7,8 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value as Json};
 
 use super::{
-    Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source, Step,
+    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source,
+    Step,
     budget::{BudgetScope, groups, override_tag},
     keys::Keys,
     limit::Draft,
@@ -61,17 +62,10 @@ fn compile_domain(
     documents: &[&Record],
     usual_headers: HeaderFamilies,
 ) -> Result<Domain, Problem> {
-    let mut headers: Option<(HeaderFamilies, &Field)> = None;
+    let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(usual_headers);
+    let denial = domain_wide(documents, "denial", DenialBody::read)?.unwrap_or(DenialBody::Problem);
     let mut policies = HashMap::<&str, Draft>::default();
     for document in documents {
-        if let Some(field) = document.get("headers") {
-            let families = read_headers(field)?;
-            let (first, at) = *headers.get_or_insert((families, field));
-            if first != families {
-                let cause = format!("this domain's `headers` are set otherwise at {}", at.origin);
-                return Err(field.origin.problem(cause));
-            }
-        }
         for field in document.records("policies").flat_map(|record| &record.fields) {
             let empty = || field.origin.problem(format!("policy {:?} is empty", field.key));
             let record = field.records().next().ok_or_else(empty)?;
@@ -85,7 +79,6 @@ fn compile_domain(
         }
     }
 
-    let headers = headers.map_or(usual_headers, |(families, _)| families);
     let mut compiler = Compiler {
         set,
         domain: name.clone(),
@@ -96,19 +89,39 @@ fn compile_domain(
         budget_stores: HashMap::default(),
     };
     let mut root = Level::default();
+    let inherited = Inherited { headers, denial: denial.clone(), redact: false };
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
-        compiler.add_branch(&mut root, record, Inherited { headers, redact: false })?;
+        compiler.add_branch(&mut root, record, &inherited)?;
     }
     root.index_patterns();
     let keys = compiler.keys;
     let origins = documents.iter().map(|document| document.origin.clone()).collect();
-    Ok(Domain { id: set.all_domains.len(), name, headers, keys, origins, root })
+    Ok(Domain { id: set.all_domains.len(), name, headers, denial, keys, origins, root })
+}
+
+/// A setting on which all of a domain's documents that give it must agree.
+fn domain_wide<T: PartialEq>(
+    documents: &[&Record],
+    key: &str,
+    read: fn(&Field) -> Result<T, Problem>,
+) -> Result<Option<T>, Problem> {
+    let mut fields = documents.iter().filter_map(|document| document.get(key));
+    let Some(first) = fields.next() else { return Ok(None) };
+    let setting = read(first)?;
+    for field in fields {
+        if read(field)? != setting {
+            let verb = if key.ends_with('s') { "are" } else { "is" };
+            let cause = format!("this domain's `{key}` {verb} set otherwise at {}", first.origin);
+            return Err(field.origin.problem(cause));
+        }
+    }
+    Ok(Some(setting))
 }
 
 /// What a rule passes on to the rules nested in it.
-#[derive(Clone, Copy)]
 struct Inherited {
     headers: HeaderFamilies,
+    denial: DenialBody,
     redact: bool,
 }
 
@@ -138,15 +151,16 @@ impl<'r> Compiler<'_, 'r> {
         &mut self,
         level: &mut Level,
         record: &'r Record<'r>,
-        above: Inherited,
+        above: &Inherited,
     ) -> Result<(), Problem> {
         if self.path.len() == MAX_DEPTH {
             return Err(record
                 .origin
                 .problem(format!("rules nest at most {MAX_DEPTH} levels deep")));
         }
-        let inherited = Inherited {
+        let inherited = &Inherited {
             headers: record.get("headers").map_or(Ok(above.headers), read_headers)?,
+            denial: record.get("denial").map_or(Ok(above.denial.clone()), DenialBody::read)?,
             redact: above.redact || record.flag("redact")?,
         };
         let mut step = read_step(record)?;
@@ -170,7 +184,7 @@ impl<'r> Compiler<'_, 'r> {
     fn add_rule(
         &mut self,
         record: &'r Record<'r>,
-        inherited: Inherited,
+        inherited: &Inherited,
     ) -> Result<Option<usize>, Problem> {
         let (shadow, quota_mode) = (record.flag("shadow_mode")?, record.flag("quota_mode")?);
         let detailed_metric = record.flag("detailed_metric")?;
@@ -202,6 +216,7 @@ impl<'r> Compiler<'_, 'r> {
             has_groups: groups(&self.path).next().is_some(),
             redact: inherited.redact,
             headers: inherited.headers,
+            denial: inherited.denial.clone(),
             metadata: metadata.filter(|metadata| !metadata.is_empty()),
         };
         self.set.rules.push(rule);

@@ -14,8 +14,8 @@ use super::{
 
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
-    let of_domain = |Domain { name, headers, keys, root, id: _, origins: _ }: &Domain| {
-        digest((name, headers, keys, of_level(policy, root)))
+    let of_domain = |Domain { name, headers, denial, keys, root, id: _, origins: _ }: &Domain| {
+        digest((name, headers, denial, keys, of_level(policy, root)))
     };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
 }
@@ -67,6 +67,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         detailed_metric,
         redact,
         headers,
+        denial,
         metadata,
         // These follow from the rule's place in the tree.
         id: _,
@@ -80,7 +81,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
     let limits: Vec<_> = limits.iter().map(|limit| of_limit(policy, limit)).collect();
     let replaces = unordered(replaces.iter().map(digest));
     let metadata = metadata.as_ref().map(of_object);
-    digest((limits, replaces, quota_mode, detailed_metric, redact, headers, metadata))
+    digest((limits, replaces, quota_mode, detailed_metric, redact, headers, denial, metadata))
 }
 
 fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {

@@ -13,6 +13,7 @@ pub enum Shape {
     /// A mapping from names that the user chooses.
     Named(&'static Shape),
     Record(&'static Schema),
+    TextOrRecord(&'static Schema),
 }
 
 pub struct Schema {
@@ -25,11 +26,15 @@ pub static DOCUMENT: Schema = Schema {
     fields: &[
         ("domain", Shape::Text),
         ("headers", Shape::Texts),
+        ("denial", Shape::TextOrRecord(&DENIAL)),
         ("keys", Shape::Named(&Shape::Record(&KEY))),
         ("policies", Shape::Named(&Shape::Record(&LIMIT))),
         ("descriptors", Shape::List(&Shape::Record(&RULE))),
     ],
 };
+
+static DENIAL: Schema =
+    Schema { what: "a denial", fields: &[("body", Shape::Text), ("content_type", Shape::Text)] };
 
 static KEY: Schema = Schema {
     what: "an item of `keys`",
@@ -53,6 +58,7 @@ static RULE: Schema = Schema {
         ("rate_limits", Shape::List(&Shape::Record(&LIMIT))),
         ("policy", Shape::Texts),
         ("headers", Shape::Texts),
+        ("denial", Shape::TextOrRecord(&DENIAL)),
         ("redact", Shape::Text),
         ("shadow_mode", Shape::Text),
         ("quota_mode", Shape::Text),

@@ -150,7 +150,9 @@ impl<'a> Reader<'_, 'a> {
         self.file.count_value(text.len())?;
         match (self.shape, json) {
             (Shape::Free, Some(json)) => Ok(Value::Free(Box::new(json))),
-            (Shape::Text | Shape::Texts | Shape::Free, _) => Ok(Value::Text(text)),
+            (Shape::Text | Shape::Texts | Shape::TextOrRecord(_) | Shape::Free, _) => {
+                Ok(Value::Text(text))
+            }
             _ => Err(self.file.refuse(format!("expected {}, not {text:?}", self.expectation()))),
         }
     }
@@ -159,6 +161,7 @@ impl<'a> Reader<'_, 'a> {
         match self.shape {
             Shape::Text => "a single value",
             Shape::Texts => "a word or a list of words",
+            Shape::TextOrRecord(_) => "a word, or `key: value` pairs",
             Shape::Free => "any value",
             Shape::List(_) => "a list, with `-` before each item",
             Shape::Named(_) | Shape::Record(_) => "`key: value` pairs",
@@ -172,7 +175,7 @@ impl<'a> Reader<'_, 'a> {
     /// The shape of a key's value, or none if the key is to be passed over.
     fn shape_under<E: Error>(&self, key: &str) -> Result<Option<&'static Shape>, E> {
         let schema = match self.shape {
-            Shape::Record(schema) => schema,
+            Shape::Record(schema) | Shape::TextOrRecord(schema) => schema,
             Shape::Named(shape) => return Ok(Some(shape)),
             free => return Ok(Some(free)),
         };
@@ -284,7 +287,7 @@ impl<'a> Visitor<'a> for Reader<'_, 'a> {
 
     fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Value<'a>, A::Error> {
         self.file.count_value(0)?;
-        if !matches!(self.shape, Shape::Record(_) | Shape::Named(_) | Shape::Free) {
+        if matches!(self.shape, Shape::Text | Shape::Texts | Shape::List(_)) {
             return Err(self.wrong_shape("`key: value` pairs"));
         }
         let mut start = None;

@@ -299,6 +299,7 @@ fn the_schema_describes_every_key_of_the_format() {
     let source = read("src/policy/schema.rs");
     for (name, pointer) in [
         ("DOCUMENT", "/properties"),
+        ("DENIAL", "/$defs/template/properties"),
         ("KEY", "/$defs/key/properties"),
         ("RULE", "/$defs/rule/properties"),
         ("LIMIT", "/$defs/limit/properties"),

@@ -11,6 +11,7 @@ mod certificates;
 mod cluster;
 mod commands;
 mod control_planes;
+mod denial_bodies;
 mod deploying;
 mod differential;
 mod drop_in;
