@@ -9,7 +9,8 @@ use crate::support::{
     process::replace_file,
 };
 
-const RULE: &str = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d, budget: a } }";
+const RULE: &str =
+    "- { key: k, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d, budget: a } }";
 const MANIFEST: &str = "\
 apiVersion: v1
 kind: Secret

@@ -97,8 +97,11 @@ impl Policy {
         let count = if one_in(rng, 100) { 0 } else { pick(rng, &[1, 1, 2, 2, 3, 5]) };
         let mut descriptors = Vec::<RateLimitDescriptor>::new();
         for new in (0..count).map(|_| self.descriptor(rng)) {
-            if !(self.is_plain && descriptors.iter().any(|earlier| earlier.entries == new.entries))
-            {
+            // At the top of an hour, a limit of a minute and one of an hour have the same key.
+            let clashes = |earlier: &RateLimitDescriptor| {
+                earlier.entries == new.entries && (self.is_plain || earlier.limit != new.limit)
+            };
+            if !descriptors.iter().any(clashes) {
                 descriptors.push(new);
             }
         }
