@@ -60,4 +60,5 @@ install_missing() {
     micromamba create --yes --quiet --prefix "$TOOLS/$name" --channel conda-forge "$name" ||
       fail "$name is needed: put it on PATH, or install micromamba"
   done
+  missing_programs=() missing_from_apt=() missing_from_pypi=() missing_from_conda=()
 }

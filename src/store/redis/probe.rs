@@ -25,10 +25,12 @@ const CLOCK: &str = "local time = redis.pcall('TIME') \
     if not time[1] or (type(written) == 'table' and written.err:find('non deterministic')) then return 0 end \
     return time[1] * 1e6 + time[2]";
 
-/// Gives 1 if a script may read an undeclared key of another slot. The node must also show that it
-/// checks such keys, or it could be a proxy, whose script would take a key that is elsewhere for new.
+/// Gives 1 if a script may read an undeclared key of another slot. The node must also refuse a key of
+/// another node, or it could be a proxy, whose script would take a key that is elsewhere for new.
+///
+/// No script may give one command keys of two slots: Valkey 9.1.0 then fails every later script.
 const SPANS_SLOTS: &str = "return redis.pcall('MGET', ARGV[1])[1] == false \
-    and redis.pcall('MGET', KEYS[1], ARGV[1]).err ~= nil";
+    and redis.pcall('MGET', ARGV[2]).err ~= nil";
 
 #[derive(Default)]
 pub struct Findings {
@@ -71,13 +73,12 @@ impl Probe<'_> {
     }
 
     async fn spans_slots(&self, connection: &mut Connection) -> Result<bool> {
-        let partitions = self.deployment.partitions_on(self.node).take(2);
-        let keys: Vec<_> = partitions.map(|at| self.deployment.keys.special(at, "probe")).collect();
-        if keys.len() < 2 {
-            return Ok(false);
-        }
+        let own: Vec<_> = self.deployment.partitions_on(self.node).collect();
+        let foreign = (0..PARTITIONS).find(|partition| !own.contains(partition));
+        let (&[first, second, ..], Some(foreign)) = (&own[..], foreign) else { return Ok(false) };
+        let keys = [first, second, foreign].map(|at| self.deployment.keys.special(at, "probe"));
         let mut question = redis::pipe();
-        question.cmd("EVAL").arg(SPANS_SLOTS).arg(1).arg(keys);
+        question.cmd("EVAL").arg(SPANS_SLOTS).arg(1).arg(&keys[..]);
         Ok(connection.send(&question).await? == [Value::Int(1)])
     }
 
