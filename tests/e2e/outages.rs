@@ -68,8 +68,14 @@ async fn a_paused_redis_costs_callers_nothing_and_gets_no_flood_when_it_resumes(
     let resumed = now();
     assert!(!client.enforcing("open").await.is_allowed());
     assert_within("enforcing after a pause", resumed, 2);
-    let used = 1_000_000 - client.enforcing("sum*0").await.statuses[0].limit_remaining;
-    assert!(used as usize >= answers.len(), "what was admitted is charged: {used}");
+    // A read can overtake the sweep that is paying thousands of debts.
+    in_time("what was admitted is charged", async {
+        let left = 1_000_000 - answers.len() as u32;
+        while client.enforcing("sum*0").await.statuses[0].limit_remaining > left {
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    })
+    .await;
     let sent = server.metric("penstock_store_batch_size_sum");
     // One sum for each budget. Each call twice over would be a flood.
     assert!(is_strict() || sent < 1.5 * answers.len() as f64, "{sent} calls were sent");
