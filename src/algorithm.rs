@@ -2,9 +2,10 @@
 //!
 //! [`list`] names every algorithm, and says how to add one. Imports point left only:
 //!
-//! `list <- kind <- rate, terms <- state <- each meter <- any_state <- meter, demand <- decision`
+//! `list <- kind <- rate, terms <- state <- each meter <- any_state <- meter, demand <- decision <- block`
 
 mod any_state;
+mod block;
 mod decision;
 mod demand;
 mod kind;
@@ -26,6 +27,7 @@ pub mod testing;
 mod tests;
 
 pub use any_state::AnyState;
+pub use block::{Block, Guard, Schedule, decide_guarded};
 pub use decision::{Check, Reading, Readings, admits, decide, retry_time};
 pub use demand::Demand;
 pub use kind::Kind;

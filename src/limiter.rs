@@ -12,6 +12,8 @@ mod reservations;
 mod shared;
 
 #[cfg(test)]
+mod block_tests;
+#[cfg(test)]
 mod denial_tests;
 #[cfg(test)]
 mod fault_tests;

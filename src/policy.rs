@@ -1,5 +1,6 @@
 //! Policies: from YAML text to an immutable tree that maps descriptors to limits. No I/O.
 
+mod block;
 mod budget;
 mod calendar;
 mod changes;

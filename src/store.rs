@@ -86,7 +86,7 @@ pub trait Store: Send + Sync {
     /// Items can be decided together if this is the same for all of them.
     fn partition_of(&self, item: &Item) -> u64;
 
-    /// Makes an item's budget full again.
+    /// Makes an item's budget full again, and lifts its block if it has a guard.
     async fn forget(&self, item: &Item) -> Result<(), Failure>;
 
     /// The name under which an operator finds the budget in the store.

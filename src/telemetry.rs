@@ -5,6 +5,7 @@ mod heavy_hitters;
 mod logging;
 mod metrics;
 mod otlp;
+mod page;
 mod rule_stats;
 mod store_metrics;
 mod top;
@@ -21,7 +22,8 @@ pub use self::{
     logging::{LogFormat, LogSettings},
     metrics::{Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
-    rule_stats::{Decisions, Outcome, PolicyStats, label},
+    page::label,
+    rule_stats::{Decisions, Outcome, PolicyStats},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, TopCaller, TopReport, Tracker},
     tracer::{OpenSpan, Tracer},

@@ -40,6 +40,10 @@ pub struct Reading {
     pub delay: Micros,
     /// Where the charge went, for amending it.
     pub mark: Option<Mark>,
+    /// Until the budget's block ends.
+    pub blocked_for: Micros,
+    /// This check began that block.
+    pub offends: bool,
 }
 
 impl Reading {
@@ -52,6 +56,8 @@ impl Reading {
         reset: 0,
         delay: 0,
         mark: None,
+        blocked_for: 0,
+        offends: false,
     };
 }
 
@@ -65,24 +71,36 @@ pub fn decide<'c>(
     meters: &mut [Meter],
     vetoed: bool,
 ) -> (bool, Readings) {
+    decide_with(checks, meters, vetoed, |_| false)
+}
+
+/// A check at a position that `is_blocked` neither fits nor is charged, whatever its budget holds.
+pub(super) fn decide_with<'c>(
+    checks: impl Iterator<Item = (&'c Check, usize)> + Clone,
+    meters: &mut [Meter],
+    vetoed: bool,
+    is_blocked: impl Fn(usize) -> bool,
+) -> (bool, Readings) {
     let parts = || checks.clone().map(|(check, budget)| (&check.terms, budget));
     for (terms, budget) in parts().filter(|(terms, _)| terms.action == Action::Refund) {
         meters[budget].refund(terms);
     }
 
     let mut readings: Readings = parts()
-        .map(|(terms, budget)| match terms.action {
+        .enumerate()
+        .map(|(position, (terms, budget))| match terms.action {
             Action::Refund => Reading::FITS,
             _ => {
                 let meter = &mut meters[budget];
-                Reading { fits: meter.judge(terms), delay: meter.delay(terms), ..Reading::FITS }
+                let fits = meter.judge(terms) && !is_blocked(position);
+                Reading { fits, delay: meter.delay(terms), ..Reading::FITS }
             }
         })
         .collect();
     let allowed = !vetoed && admits(checks.clone().map(|(check, _)| check).zip(&readings));
 
-    for ((terms, budget), reading) in parts().zip(&mut readings) {
-        reading.charged = terms.action.charges(allowed, reading.fits);
+    for (position, ((terms, budget), reading)) in parts().zip(&mut readings).enumerate() {
+        reading.charged = terms.action.charges(allowed, reading.fits) && !is_blocked(position);
         if reading.charged {
             meters[budget].charge(terms);
         }

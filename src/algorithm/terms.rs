@@ -140,6 +140,11 @@ impl Terms {
         self.capacity.checked_sub(self.need)
     }
 
+    /// Whether it asks for something, and would fit in a budget that was not spent.
+    pub fn is_affordable(&self) -> bool {
+        self.cost > 0 && self.level().is_some()
+    }
+
     /// Whether it applies to the window that ends then: it names that one, or none.
     pub(super) fn reaches_window(&self, end: Micros) -> bool {
         self.mark.is_none_or(|mark| mark == Mark::Window(end))

@@ -155,9 +155,10 @@ impl Quirks for GoQuirks {
     }
 }
 
-/// The Go service's keys tell neither limits nor named budgets apart, and it loads no such rule.
+/// The Go service's keys tell neither limits nor named budgets apart, and have no place for a block.
+/// It loads no such rule.
 fn is_shared_with_go(limit: &Limit, matched: &Matched) -> bool {
-    matched.limits.len() == 1 && limit.has_plain_budget()
+    matched.limits.len() == 1 && limit.has_plain_budget() && limit.block.is_none()
 }
 
 /// A pattern with `share_threshold` stands in for the value that it matched.

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Applied, Descriptor, Limiter, Matched, Request, Rules, plan::plan};
 use crate::{
-    algorithm::{Action, Reading, Terms},
+    algorithm::{Action, Guard, Reading, Terms},
     policy::PolicySet,
     store::{Call, Item},
     telemetry::{shown, write_entries},
@@ -52,6 +52,9 @@ pub struct BudgetState {
     pub limit: u64,
     pub remaining: u64,
     pub reset_seconds: f64,
+    /// Left out unless the owner is blocked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub blocked_seconds: Option<f64>,
 }
 
 impl Limiter {
@@ -77,14 +80,17 @@ impl Limiter {
     async fn read_state(&self, item: &Item, applied: &Applied<'_>, limit: &mut ExplainedLimit) {
         let read = Terms { action: Action::ChargeAdmitted, cost: 0, ..*item.terms() };
         limit.redis_key = self.chain.stores.of(item).name_of(item);
-        match self.chain.arrears.decide(&Call::single(item.with_terms(read))).await {
+        let guard = item.guard.clone().map(|guard| Guard { can_offend: false, ..guard });
+        let read = Call::single(Item { guard, ..item.with_terms(read) });
+        match self.chain.arrears.decide(&read).await {
             Ok(verdict) => {
-                let Reading { remaining, reset, .. } = verdict.outcomes[0].reading;
-                let reset_seconds = reset as f64 / SECOND as f64;
+                let Reading { remaining, reset, blocked_for, .. } = verdict.outcomes[0].reading;
+                let seconds = |span| span as f64 / SECOND as f64;
                 limit.state = Some(BudgetState {
                     limit: applied.limit.rate.quota(),
                     remaining,
-                    reset_seconds,
+                    reset_seconds: seconds(reset),
+                    blocked_seconds: (blocked_for > 0).then(|| seconds(blocked_for)),
                 });
             }
             Err(failure) => limit.store_error = Some(failure.to_string()),

@@ -6,7 +6,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Ticket};
 use crate::{
-    algorithm::{Action, Algorithm, Check, Demand, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait},
+    algorithm::{
+        Action, Algorithm, Check, Demand, Guard, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait,
+    },
     policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::{BudgetId, Call, Handling, Item, Place, StoreId},
     time::{self, MILLISECOND, Micros},
@@ -82,6 +84,13 @@ fn valid_override(descriptor: &Descriptor) -> Option<Rate> {
 fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
     let first = rule.and_then(|rule| rule.limits.first());
     valid_override(descriptor).is_some() && first.is_none_or(Limit::is_classic)
+}
+
+fn guard_for(limit: &Limit, terms: &Terms, patience: Micros) -> Option<Guard> {
+    let schedule = limit.block.as_ref().filter(|_| terms.action != Action::Refund)?.clone();
+    // A queue that is not full still denies a caller who cannot wait.
+    let is_hurried = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { max_delay } if patience < max_delay);
+    Some(Guard { schedule, can_offend: terms.is_affordable() && !is_hurried })
 }
 
 struct Planner<'r, 'l> {
@@ -173,6 +182,7 @@ impl<'r> Planner<'r, '_> {
         self.items.push(Item {
             key,
             check: Check { terms, quota },
+            guard: guard_for(&limit, &terms, demand.patience),
             place: Place { store, classic_key: None },
             handling: Handling {
                 on_failure: limit.on_store_failure.unwrap_or(usual_answer),

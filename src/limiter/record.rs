@@ -44,6 +44,9 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
         let (stats, label) = rules.stats.of_rule(domain, matched.rule);
         let detail = matched.rule.map(|rule| (rule, &asked.entries[..]));
         rules.stats.count(stats, detail, outcome, cost, near_limit);
+        if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
+            stats.count_block(limits.iter().any(|applied| applied.reading.offends));
+        }
         let has_secret = || asked.entries.iter().any(|entry| rules.policy.is_secret(entry));
         let redact = matched.rule.map_or_else(has_secret, |rule| rule.redact);
         callers.inspect(|callers| callers.matched(who, worst.is_some(), redact));
@@ -87,6 +90,7 @@ fn is_near_limit(applied: &Applied) -> bool {
 
 fn reason(applied: &Applied, crowded: bool) -> &'static str {
     match applied.limit.rate.algorithm {
+        _ if applied.reading.blocked_for > 0 && !applied.reading.offends => "blocked",
         _ if applied.degraded => "store_failure",
         _ if applied.reading.retry == Wait::Never => "never_fits",
         Algorithm::LeakyBucket { max_delay } if applied.reading.delay > max_delay => "max_delay",

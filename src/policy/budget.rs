@@ -31,6 +31,12 @@ impl BudgetKey {
         Self { digest, partition: partition % PARTITIONS as u8 }
     }
 
+    /// The key of this budget's block, which lies in the same partition.
+    pub fn of_block(&self) -> Self {
+        let tag = u128::from_le_bytes(*b"a budget's block");
+        Self { digest: (u128::from_le_bytes(self.digest) ^ tag).to_le_bytes(), ..*self }
+    }
+
     /// Spreads budgets evenly over up to 65,536 shards.
     pub fn shard(&self, shards: usize) -> usize {
         usize::from(u16::from_le_bytes([self.digest[0], self.digest[1]])) % shards

@@ -297,6 +297,7 @@ impl<'r> Compiler<'_, 'r> {
                 calendar: draft.calendar.clone(),
                 hold: draft.hold,
                 lease: draft.lease,
+                block: draft.block.clone(),
                 override_tag: override_tag(draft.name.as_deref(), limits.len()),
                 charge: draft.charge,
                 cost: draft.cost,

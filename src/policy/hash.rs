@@ -90,6 +90,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         rate,
         hold,
         lease,
+        block,
         charge,
         cost,
         shadow,
@@ -103,7 +104,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         override_tag: _,
     } = limit;
     let store = store.map(|position| &policy.stores[position].name);
-    digest((name, rate, hold, lease, charge, cost, shadow, on_store_failure, store, scope))
+    digest((name, rate, hold, lease, block, charge, cost, shadow, on_store_failure, store, scope))
 }
 
 fn of_object(object: &serde_json::Map<String, Json>) -> u64 {
@@ -159,6 +160,7 @@ mod tests {
             "limit: 5, per: 1d, budget: n",
             "limit: 5, per: 1d, store: n",
             "limit: 5, per: 1d, cost: 2",
+            "limit: 5, per: 1d, block: 1h",
             "limit: 5, per: 1d, shadow_mode: true",
             "limit: 5, per: 1d, on_store_failure: closed",
         ];

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use super::{
-    Calendar, Problem,
+    Calendar, Problem, block,
     budget::BudgetScope,
     node::{Field, Record},
     rate,
 };
 use crate::{
-    algorithm::{Action, Algorithm, Kind, MAX_LIMIT, Rate},
+    algorithm::{Action, Algorithm, Kind, MAX_LIMIT, Rate, Schedule},
     time::Micros,
 };
 
@@ -46,6 +46,7 @@ pub struct Limit {
     pub hold: Option<Micros>,
     /// The most that a replica takes ahead of need.
     pub lease: Option<u64>,
+    pub block: Option<Arc<Schedule>>,
     /// With a descriptor's digest, names an operator's override of this limit.
     pub override_tag: u128,
     /// One of the two ways to charge.
@@ -73,6 +74,7 @@ impl Limit {
             calendar: None,
             hold: None,
             lease: None,
+            block: None,
             override_tag: 0,
             charge: Action::ChargeAlways,
             cost: None,
@@ -94,6 +96,7 @@ pub(super) struct Draft<'r> {
     pub calendar: Option<Calendar>,
     pub hold: Option<Micros>,
     pub lease: Option<u64>,
+    pub block: Option<Arc<Schedule>>,
     pub charge: Action,
     pub cost: Option<u64>,
     pub shadow: bool,
@@ -148,6 +151,7 @@ impl<'r> Draft<'r> {
             calendar,
             hold: rate::read_hold(record)?,
             lease: read_lease(record, rate, charge)?,
+            block: block::read(record, rate, warnings)?,
             charge,
             cost: cost.or(takes_a_permit.then_some(1)),
             shadow: record.flag("shadow_mode")?,

@@ -87,12 +87,21 @@ impl<'a> Field<'a> {
     }
 
     pub fn span(&self, least: Micros, most: Micros) -> Result<Micros, Problem> {
-        let span = time::parse_span(self.text())
+        self.read_span(self.text(), least, most)
+    }
+
+    pub fn spans(&self, least: Micros, most: Micros) -> Result<Vec<Micros>, Problem> {
+        self.texts().map(|text| self.read_span(text, least, most)).collect()
+    }
+
+    fn read_span(&self, text: &str, least: Micros, most: Micros) -> Result<Micros, Problem> {
+        let span = time::parse_span(text)
             .map_err(|cause| self.origin.problem(format!("`{}`: {cause}", self.key)))?;
         if !(least..=most).contains(&span) {
             let least = time::format_span(least);
             let most = time::format_span(most);
-            return Err(self.invalid(&format!("must be from {least} to {most}")));
+            let cause = format!("`{}` must be from {least} to {most}, not {text:?}", self.key);
+            return Err(self.origin.problem(cause));
         }
         Ok(span)
     }

@@ -85,6 +85,8 @@ static LIMIT: Schema = Schema {
         ("timezone", Shape::Text),
         ("hold", Shape::Text),
         ("lease", Shape::Text),
+        ("block", Shape::Texts),
+        ("forgive", Shape::Text),
         ("charge", Shape::Text),
         ("cost", Shape::Text),
         ("budget", Shape::Text),

@@ -2,7 +2,7 @@
 
 use super::Limit;
 use crate::{
-    algorithm::{Action, Algorithm},
+    algorithm::{Action, Algorithm, Schedule},
     time::format_span,
 };
 
@@ -19,9 +19,19 @@ impl Limit {
             self.cost.filter(|_| is_rate).map(|cost| format!("each call costs {cost}")),
             self.hold.filter(|_| is_rate).map(|hold| format!("reserved for {}", format_span(hold))),
             (self.charge == Action::ChargeAlways).then(|| "denied calls count too".to_owned()),
+            self.block.as_deref().map(block_in_words),
             self.shadow.then(|| "a shadow, which denies nothing".to_owned()),
         ];
         remarks.iter().flatten().for_each(|remark| words.extend(["; ", remark]));
         words
+    }
+}
+
+fn block_in_words(Schedule { spans, forgive }: &Schedule) -> String {
+    let listed: Vec<_> = spans.iter().map(|&span| format_span(span)).collect();
+    let words = format!("a denial blocks for {}", listed.join(", then "));
+    match spans.len() {
+        1 => words,
+        _ => format!("{words}, forgiven after {}", format_span(*forgive)),
     }
 }

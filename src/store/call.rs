@@ -7,7 +7,7 @@ use std::sync::{
 
 use super::placement::{ClassicKey, Place, StoreId};
 use crate::{
-    algorithm::{Check, Terms},
+    algorithm::{Check, Guard, Terms},
     policy::{BudgetKey, FailureAnswer},
     time::Micros,
 };
@@ -28,6 +28,8 @@ pub struct BudgetId {
 pub struct Item {
     pub key: BudgetKey,
     pub check: Check,
+    /// None unless the limit has `block`.
+    pub guard: Option<Guard>,
     pub place: Place,
     pub handling: Handling,
 }
@@ -49,6 +51,7 @@ impl Item {
         Self {
             key,
             check: terms.into(),
+            guard: None,
             place: Place { store, classic_key: None },
             handling: Handling {
                 on_failure: FailureAnswer::Open,
@@ -71,11 +74,12 @@ impl Item {
     /// and index grow as the square root of its length, for which its limit stands in. Past a million
     /// a limit is one of tokens or bytes, of which each entry holds many.
     pub fn weight(&self) -> usize {
-        match self.terms() {
+        let own = match self.terms() {
             terms if !terms.kind.is_large() => 1,
             terms if terms.kind.has_permits() => 2,
             terms => (terms.capacity.isqrt() / 64).clamp(2, 16) as usize,
-        }
+        };
+        own + usize::from(self.guard.is_some())
     }
 
     /// Its weight if the store has its budget in hand. An amendment, or a wait for more than one
@@ -87,9 +91,9 @@ impl Item {
         }
     }
 
-    /// The same budget on other terms, outside any quota.
+    /// The same budget on other terms, outside any quota or block.
     pub fn with_terms(&self, terms: Terms) -> Self {
-        Self { check: terms.into(), ..self.clone() }
+        Self { check: terms.into(), guard: None, place: self.place.clone(), ..*self }
     }
 
     /// What takes the whole of this charge back.
@@ -136,6 +140,10 @@ impl Call {
     /// Whether it changes a budget even if it is denied or abandoned.
     pub fn is_unconditional(&self) -> bool {
         self.items.iter().any(|item| item.terms().is_unconditional())
+    }
+
+    pub fn is_guarded(&self) -> bool {
+        self.items.iter().any(|item| item.guard.is_some())
     }
 
     pub fn has_several_budgets(&self) -> bool {

@@ -1,5 +1,6 @@
 //! The store in this process's memory.
 
+mod blocks;
 mod budgets;
 mod overrides;
 mod reservations;
@@ -53,7 +54,7 @@ impl MemoryStore {
         self.budgets.sweep();
     }
 
-    /// Budgets and reservations.
+    /// Budgets, blocks and reservations.
     pub fn keys(&self) -> usize {
         self.budgets.len() + self.reservations.len()
     }
@@ -94,7 +95,7 @@ impl Store for MemoryStore {
     }
 
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        self.budgets.forget(&item.key);
+        self.budgets.forget(item);
         Ok(())
     }
 

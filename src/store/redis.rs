@@ -1,6 +1,7 @@
 //! Budgets in Redis, decided there by a script, a batch at a time.
 
 mod batch;
+mod blocks;
 mod census;
 mod connection;
 mod deployment;
@@ -108,6 +109,11 @@ impl Store for RedisStore {
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
         let name = self.deployment.keys.name(item);
         let anchor = self.deployment.mode().anchor_of(item, &self.deployment.keys);
+        self.command::<()>(&name, script::unlink(anchor.clone(), &name)).await?;
+        if item.guard.is_none() {
+            return Ok(());
+        }
+        let name = self.deployment.keys.name(&Item { key: item.key.of_block(), ..item.clone() });
         self.command(&name, script::unlink(anchor, &name)).await
     }
 

@@ -11,7 +11,7 @@ use futures_util::future::join_all;
 use super::{testing::Twins, *};
 use crate::{
     algorithm::{
-        Action, Algorithm, Check, Demand, Kind, Rate, Reading, Terms,
+        Action, Algorithm, Check, Demand, Guard, Kind, Rate, Reading, Schedule, Terms,
         testing::{demand, random_limit, random_rate},
     },
     policy::BudgetKey,
@@ -100,6 +100,19 @@ fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
     Arc::new(call)
 }
 
+/// Puts most of a call's checks under blocks that last about as long as their periods.
+fn with_guards(rng: &mut Rng, call: &Call) -> Arc<Call> {
+    let mut guarded = Call::of(call.items.clone());
+    guarded.vetoed = call.vetoed;
+    for item in guarded.items.iter_mut().filter(|item| item.terms().action != Action::Refund) {
+        let period = item.terms().period;
+        let spans = [period / 16, period / 4, period][..rng.usize(1..=3)].into();
+        let schedule = Arc::new(Schedule { spans, forgive: period });
+        item.guard = (rng.u8(..4) > 0).then(|| Guard { schedule, can_offend: rng.u8(..4) > 0 });
+    }
+    Arc::new(guarded)
+}
+
 /// Amends one of the latest charges.
 fn random_amendment(rng: &mut Rng, charges: &[(BudgetKey, Terms)]) -> Arc<Call> {
     let (key, made) = charges[charges.len() - 1 - rng.usize(..charges.len().min(300))];
@@ -119,7 +132,7 @@ fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Term
 #[tokio::test]
 async fn random_histories_give_the_same_answers_in_rust_and_lua() {
     let twins = Twins::start().await;
-    let (mut allowed, mut denied) = (0, 0);
+    let (mut allowed, mut denied, mut blocked) = (0, 0, 0);
     let seeds = std::env::var("PARITY_SEEDS").map_or(150, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(seed);
@@ -137,7 +150,11 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
             twins.clock.set(now);
             let mut calls = Vec::new();
             for _ in 0..rng.usize(1..5) {
-                calls.extend(vec![random_call(rng, &budgets); [1, 1, 2, 7][rng.usize(..4)]]);
+                let mut call = random_call(rng, &budgets);
+                if seed % 3 == 2 {
+                    call = with_guards(rng, &call);
+                }
+                calls.extend(vec![call; [1, 1, 2, 7][rng.usize(..4)]]);
             }
             if !charges.is_empty() && rng.bool() {
                 calls.push(random_amendment(rng, &charges[charges.len().saturating_sub(12)..]));
@@ -147,10 +164,12 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
             charges.extend(charges_of(&calls, &verdicts));
             for verdict in verdicts {
                 *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
+                blocked += readings(&verdict).iter().filter(|own| own.blocked_for > 0).count();
             }
         }
     }
     assert!(allowed > 10_000 && denied > 10_000, "{allowed} allowed and {denied} denied");
+    assert!(blocked > 1_000, "{blocked} blocked");
 }
 
 #[tokio::test]

@@ -62,6 +62,7 @@ impl Denial<'_> {
             cost = self.cost,
             remaining = self.reading.remaining,
             retry_after_ms,
+            blocked_ms = Some(self.reading.blocked_for.div_ceil(1000)).filter(|&left| left > 0),
             reason = self.reason,
             shadow = self.shadow,
             suppressed = self.suppressed,

@@ -1,7 +1,6 @@
 //! Counts for each rule and domain, found by index on the request path and named only when scraped.
 
 use std::{
-    fmt::Display,
     io::{self, Write},
     sync::{
         Arc,
@@ -13,7 +12,11 @@ use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 use parking_lot::RwLock;
 
-use super::{LogCap, shown};
+use super::{
+    LogCap,
+    page::{Page, label},
+    shown,
+};
 use crate::{
     policy::{Domain, Entry, PolicySet, Rule},
     time::SECOND,
@@ -124,7 +127,16 @@ pub struct RuleStats {
     counts: Counts,
     /// By a label that holds callers' values, if the rule asks for such labels.
     details: RwLock<HashMap<String, Counts>>,
+    blocks: AtomicU64,
+    blocked: AtomicU64,
     pub log_cap: LogCap,
+}
+
+impl RuleStats {
+    /// For a descriptor that has begun a block, or met one.
+    pub fn count_block(&self, is_new: bool) {
+        if is_new { &self.blocks } else { &self.blocked }.fetch_add(1, Relaxed);
+    }
 }
 
 #[derive(Default)]
@@ -249,7 +261,24 @@ impl PolicyStats {
         let mut page = Page(out);
         page.add_totals(of_rules.chain(of_sums))?;
         page.add_limits(self.shown(policy))?;
+        let blocks = self.of_blocking_rules(policy, |stats| &stats.blocks);
+        page.add("penstock_blocks_total", "Descriptors that began a block.", blocks)?;
+        let blocked = self.of_blocking_rules(policy, |stats| &stats.blocked);
+        page.add("penstock_blocked_total", "Descriptors that came during a block.", blocked)?;
         page.add_domains(&domains)
+    }
+
+    fn of_blocking_rules(
+        &self,
+        policy: &PolicySet,
+        count: fn(&RuleStats) -> &AtomicU64,
+    ) -> impl Iterator<Item = (String, u64)> {
+        let mut by_name = IndexMap::<SeriesName, u64>::new();
+        let blocks = |rule: &&Rule| rule.limits.iter().any(|limit| limit.block.is_some());
+        for rule in self.shown(policy).filter(blocks) {
+            *by_name.entry(name_of(rule)).or_default() += count(&self.rules[rule.id]).load(Relaxed);
+        }
+        by_name.into_iter().map(|((domain, rule), count)| (rule_labels(&domain, &rule), count))
     }
 
     /// The rules that have series.
@@ -319,14 +348,6 @@ fn rule_labels(domain: &str, rule: &str) -> String {
     format!("{},{}", label("domain", domain), label("rule", rule))
 }
 
-/// `name="value"`
-pub fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
-}
-
-/// Text in Prometheus's exposition format.
-struct Page<'a>(&'a mut dyn Write);
-
 impl Page<'_> {
     fn add_totals(
         &mut self,
@@ -376,17 +397,5 @@ impl Page<'_> {
             "Callers' overrides with no valid domain or unit.",
             ignored,
         )
-    }
-
-    /// One metric, with a line for each pair of labels and value.
-    fn add(
-        &mut self,
-        name: &str,
-        help: &str,
-        mut series: impl Iterator<Item = (impl Display, impl Display)>,
-    ) -> io::Result<()> {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        writeln!(self.0, "# HELP {name} {help}\n# TYPE {name} {kind}")?;
-        series.try_for_each(|(labels, value)| writeln!(self.0, "{name}{{{labels}}} {value}"))
     }
 }

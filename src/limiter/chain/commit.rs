@@ -31,7 +31,7 @@ type Part = Vec<usize>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// Applies refunds and `charge: always`, and nothing else.
+    /// Applies refunds, `charge: always` and blocks, and nothing else.
     Look,
     Charge,
 }
@@ -240,7 +240,9 @@ impl Transaction<'_> {
 
     /// Such a part is looked at by a call that costs nothing, which a store decides most cheaply.
     fn is_plain(&self, part: &[usize]) -> bool {
-        part.iter().all(|&index| self.call.items[index].terms().action == Action::ChargeAdmitted)
+        let is_plain =
+            |item: &Item| item.terms().action == Action::ChargeAdmitted && item.guard.is_none();
+        part.iter().all(|&index| is_plain(&self.call.items[index]))
     }
 
     fn call_for(&self, phase: Phase, part: &[usize]) -> Arc<Call> {
@@ -253,7 +255,7 @@ impl Transaction<'_> {
             if is_free {
                 terms.cost = 0;
             }
-            item.with_terms(terms)
+            Item { guard: item.guard.clone(), ..item.with_terms(terms) }
         };
         let mut call = Call::of(part.iter().map(asked));
         call.vetoed = phase == Phase::Look && !is_free;

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::{arrears::Arrears, commit::Commit, stores::RefundStamp};
 use crate::{
-    algorithm::{self, Action, Check, Mark, Meter, Terms},
+    algorithm::{self, Action, Block, Check, Mark, Meter, Readings, Terms},
     background::Upkeep,
     sharded::{SHARDS, Shard, Sharded},
     store::{Basis, Call, Item, Verdict},
@@ -50,7 +50,9 @@ impl PartialEq for SameCall {
         let essence = |item: &Item| {
             (item.budget(), Check { terms: Terms { mark: None, ..*item.terms() }, ..item.check })
         };
-        self.0.items.iter().map(essence).eq(other.0.items.iter().map(essence))
+        let (own, other) = (&self.0.items, &other.0.items);
+        own.iter().map(essence).eq(other.iter().map(essence))
+            && own.iter().zip(other).all(|(own, other)| own.guard == other.guard)
     }
 }
 
@@ -75,6 +77,20 @@ struct BudgetCopy {
     meter: Meter,
     /// Where the store put the item's charge.
     mark: Option<Mark>,
+    blocked_until: Micros,
+}
+
+impl Denial {
+    fn decide(&self, call: &Call, meters: &mut [Meter]) -> (bool, Readings) {
+        let checks = call.items.iter().map(|item| &item.check).zip(0..);
+        if !call.is_guarded() {
+            return algorithm::decide(checks, meters, false);
+        }
+        let guards = call.items.iter().zip(0..).map(|(item, at)| Some((item.guard.as_ref()?, at)));
+        let blocks = self.budgets.iter().map(|copy| Block::ending_at(copy.blocked_until));
+        let (guards, mut blocks): (Vec<_>, Vec<_>) = guards.zip(blocks).unzip();
+        algorithm::decide_guarded(checks, &guards, meters, &mut blocks, false)
+    }
 }
 
 pub struct KnownDenials {
@@ -119,9 +135,9 @@ impl KnownDenials {
             let later = denial.budgets.iter().map(|copy| copy.meter.later(now - denial.at));
             let mut meters: SmallVec<[_; 2]> = later.collect();
             let used_before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
-            let checks = call.items.iter().map(|item| &item.check).zip(0..);
-            let (allowed, readings) = algorithm::decide(checks, &mut meters, false);
-            if allowed {
+            let (allowed, readings) = denial.decide(call, &mut meters);
+            // Only the store can begin a block.
+            if allowed || readings.iter().any(|reading| reading.offends) {
                 return None;
             }
             for (index, meter) in meters.into_iter().enumerate() {
@@ -150,7 +166,12 @@ impl KnownDenials {
             fresh = fresh.min(meter.stands_in_for(item.terms()));
             // A classic key is one window's own, and its end is the replica's guess.
             let mark = outcome.reading.mark.filter(|_| item.place.classic_key.is_none());
-            budgets.push(BudgetCopy { meter: meter.clone(), mark });
+            let blocked_until = meter.moment() + outcome.reading.blocked_for;
+            // A large budget's report says that the check did not fit, but not that this was why.
+            if outcome.reading.blocked_for > 0 {
+                fresh = fresh.min(outcome.reading.blocked_for);
+            }
+            budgets.push(BudgetCopy { meter: meter.clone(), mark, blocked_until });
         }
         let now = self.table.clock.now();
         self.table.shard(call).edit(|denials| {

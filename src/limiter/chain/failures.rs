@@ -1,7 +1,7 @@
 //! Answers for a partition that gives no verdict in time, and afterwards makes the store agree with
 //! the answer: what was admitted is charged, and what was denied is not.
 //!
-//! A budget that is known to be spent denies. For the rest, each limit's `on_store_failure` decides.
+//! A budget known to be spent or blocked denies. For the rest, each limit's `on_store_failure` decides.
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use crate::{
     background::Background,
     policy::{BudgetKey, FailureAnswer},
     store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, StoreId, Verdict},
-    time::{self, Instant},
+    time::{self, Instant, Micros},
 };
 
 /// Nothing was charged, and the call's budgets must be asked about one at a time.
@@ -26,6 +26,10 @@ enum Ruling {
     /// Admit, and have the caller told of the failure.
     Error,
     Deny(Wait),
+    Blocked {
+        retry: Wait,
+        blocked_for: Micros,
+    },
     /// On this replica's share of the limit.
     Local,
 }
@@ -136,6 +140,9 @@ impl FailureAnswers {
             let reading = match ruling {
                 Ruling::Admit | Ruling::Error => Reading::FITS,
                 Ruling::Deny(retry) => Reading { fits: false, retry, ..Reading::FITS },
+                Ruling::Blocked { retry, blocked_for } => {
+                    Reading { fits: false, retry, blocked_for, ..Reading::FITS }
+                }
                 // A share's retry time says nothing of the whole budget's.
                 Ruling::Local if in_memory.reading.retry != Wait::NONE => {
                     Reading { retry: Wait::UNKNOWN, ..in_memory.reading }
@@ -145,7 +152,9 @@ impl FailureAnswers {
             // After an error nobody knows whether the caller goes ahead, but a permit must be freed.
             let passes =
                 judged.allowed && (ruling != Ruling::Error || item.terms().kind.has_permits());
-            let is_due = item.terms().cost > 0 && item.terms().action.charges(passes, reading.fits);
+            let is_due = item.terms().cost > 0
+                && reading.blocked_for == 0
+                && item.terms().action.charges(passes, reading.fits);
             let degraded = Degraded {
                 failure,
                 is_error: ruling == Ruling::Error,
@@ -160,8 +169,15 @@ impl FailureAnswers {
 
     fn rule(&self, item: &Item, failure: Failure) -> Ruling {
         let is_refund = item.terms().action == Action::Refund;
-        if !is_refund && let Some(wait) = self.stores().spent().denies(item) {
-            return Ruling::Deny(wait);
+        let spent = self.stores().spent();
+        let wait = if is_refund { None } else { spent.denies(item) };
+        match (wait, spent.blocked_for(item)) {
+            (None, 0) => {}
+            (Some(wait), 0) => return Ruling::Deny(wait),
+            (wait, blocked_for) => {
+                let retry = wait.unwrap_or(Wait::NONE).max(Wait::For(blocked_for));
+                return Ruling::Blocked { retry, blocked_for };
+            }
         }
         match item.handling.on_failure {
             FailureAnswer::Local => Ruling::Local,
@@ -186,7 +202,10 @@ impl FailureAnswers {
         } else {
             // A key that no budget has, since these terms may be of another kind than the item's.
             let unused = BudgetKey::new(item.key.digest.map(|byte| !byte), 0);
-            (unused, item.terms().foregone(!matches!(ruling, Ruling::Deny(_))))
+            (
+                unused,
+                item.terms().foregone(!matches!(ruling, Ruling::Deny(_) | Ruling::Blocked { .. })),
+            )
         };
         Item { check: Check { terms, ..item.check }, ..Item::new(StoreId::LOCAL, key, terms) }
     }
@@ -210,6 +229,7 @@ impl FailureAnswers {
             let was_denied = !admits || !outcome.reading.fits;
             match actual {
                 Ok(verdict) => self.after_verdict(item, due, was_denied, &verdict.outcomes[index]),
+                Err(_) if outcome.reading.blocked_for > 0 => {}
                 Err(failure) => self.after_failure(item, due, was_denied, *failure),
             }
         }

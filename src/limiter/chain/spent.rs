@@ -25,6 +25,7 @@ struct Known {
     learned_at: Micros,
     /// After this it can deny nothing.
     lapses_at: Micros,
+    blocked_until: Micros,
     /// Admitted without a verdict, and on its way to the store.
     in_flight: u64,
     /// Those that deny most are the last to be evicted.
@@ -54,6 +55,10 @@ impl SpentBudgets {
                     Wait::Never => Micros::MAX,
                     Wait::For(_) => known.learned_at + reading.reset.max(SECOND),
                 };
+                if item.guard.is_some() {
+                    known.blocked_until = known.learned_at + reading.blocked_for;
+                }
+                known.lapses_at = known.lapses_at.max(known.blocked_until);
                 known.denials = known.denials.saturating_add((!reading.fits).into());
             };
             let shard = self.shard(budget);
@@ -74,6 +79,13 @@ impl SpentBudgets {
             known.denials = known.denials.saturating_add(1);
             Some(wait)
         })
+    }
+
+    /// How much longer an item's block is known to last.
+    pub fn blocked_for(&self, item: &Item) -> Micros {
+        let until = |map: &mut Map<_, Known>| Some(map.get(&item.budget())?.blocked_until);
+        let until = item.guard.as_ref().and_then(|_| self.shard(item.budget()).edit_if_any(until));
+        until.map_or(0, |until| until.saturating_sub(self.clock.now()))
     }
 
     /// Counts a charge as made until [`Self::landed`].

@@ -7,10 +7,11 @@ use indexmap::{IndexMap, IndexSet};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::blocks::Blocks;
 use crate::{
     algorithm::{self, AnyState, Kind, Meter},
     policy::BudgetKey,
-    store::{Basis, Call, Verdict},
+    store::{Basis, Call, Item, Verdict},
     time::{Clock, Micros},
 };
 
@@ -25,6 +26,7 @@ pub struct MemoryBudgets {
 
 struct Shard {
     budgets: IndexMap<BudgetKey, Budget, RandomState>,
+    blocks: Blocks,
     capacity: usize,
     evicted: u64,
 }
@@ -46,13 +48,21 @@ struct InHand {
 impl MemoryBudgets {
     pub fn new(max_keys: usize, clock: Clock) -> Self {
         let count = (max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
-        let shard =
-            |_| Shard { budgets: IndexMap::default(), capacity: max_keys / count, evicted: 0 };
+        let shard = |_| Shard {
+            budgets: IndexMap::default(),
+            blocks: Blocks::default(),
+            capacity: max_keys / count,
+            evicted: 0,
+        };
         Self { shards: (0..count).map(shard).map(Mutex::new).collect(), clock }
     }
 
-    pub fn forget(&self, key: &BudgetKey) {
-        self.shards[self.shard_of(key)].lock().budgets.swap_remove(key);
+    pub fn forget(&self, item: &Item) {
+        let mut shard = self.shards[self.shard_of(&item.key)].lock();
+        shard.budgets.swap_remove(&item.key);
+        if item.guard.is_some() {
+            shard.blocks.lift(&item.key);
+        }
     }
 
     pub fn decide(&self, call: &Call) -> Verdict {
@@ -78,7 +88,22 @@ impl MemoryBudgets {
             }
         }
         let checks = items().map(|(item, position)| (&item.check, position));
-        let (allowed, readings) = algorithm::decide(checks, &mut meters, call.vetoed);
+        let (allowed, readings) = if call.is_guarded() {
+            let block_of = |budget: &InHand| shards[held(&budget.key)].blocks.get(&budget.key);
+            let mut blocks: Vec<_> = in_hand.iter().map(block_of).collect();
+            let guards: Vec<_> =
+                items().map(|(item, position)| Some((item.guard.as_ref()?, position))).collect();
+            let (allowed, readings) =
+                algorithm::decide_guarded(checks, &guards, &mut meters, &mut blocks, call.vetoed);
+            for ((item, position), _) in items().zip(&readings).filter(|(_, own)| own.offends) {
+                let shard = &mut *shards[held(&item.key)];
+                let evicted = shard.blocks.keep(item.key, blocks[position], shard.capacity, now);
+                shard.evicted += u64::from(evicted);
+            }
+            (allowed, readings)
+        } else {
+            algorithm::decide(checks, &mut meters, call.vetoed)
+        };
 
         for ((item, position), reading) in items().zip(&readings) {
             let pressure = match reading.fits {
@@ -100,11 +125,16 @@ impl MemoryBudgets {
             shard.budgets.retain(|_, budget| budget.full_at > now);
             let room = 4 * shard.budgets.len();
             shard.budgets.shrink_to(room);
+            shard.blocks.sweep(now);
         }
     }
 
     pub fn len(&self) -> usize {
-        self.shards.iter().map(|shard| shard.lock().budgets.len()).sum()
+        self.shards
+            .iter()
+            .map(Mutex::lock)
+            .map(|shard| shard.budgets.len() + shard.blocks.len())
+            .sum()
     }
 
     /// How many budgets were forgotten early, for want of room.

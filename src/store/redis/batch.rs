@@ -12,6 +12,7 @@
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
 //!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
+//!   - `(GUARDED, 1 if vetoed, 0, n)`: a call, and then its guards, as `blocks.rs` has them.
 //! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
 //! - `ARGV[4]`: the reservations to open, as `riders.rs` has them.
 //! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
@@ -28,6 +29,7 @@ use redis::Cmd;
 use smallvec::SmallVec;
 
 use super::{
+    blocks::Blocks,
     deployment::Deployment,
     keys::KeyFormat,
     layout::{self, Form},
@@ -35,7 +37,7 @@ use super::{
     variant::{Keys, Variant},
 };
 use crate::{
-    algorithm::{self, Action, AnyState, Check, Cycle, Kind, Meter, Report, Terms},
+    algorithm::{self, Action, AnyState, Cycle, Kind, Meter, Report, Terms},
     policy::BudgetKey,
     store::{Basis, Call, Cause, ClassicKey, Failure, Item, Outcome, Rider, Verdict},
     time::Micros,
@@ -66,6 +68,7 @@ pub struct Batch {
     step_of: Vec<usize>,
     /// For each check of each call, its key's position in `keys`.
     key_of: Vec<usize>,
+    blocks: Blocks,
     riders: Riders,
 }
 
@@ -89,8 +92,17 @@ struct Part {
 }
 
 enum Step {
-    Run { part: Part, calls: u16 },
-    Call { vetoed: bool, is_plain: bool, parts: Range<usize> },
+    Run {
+        part: Part,
+        calls: u16,
+    },
+    /// `guarded` is its position in `Batch::blocks`.
+    Call {
+        vetoed: bool,
+        is_plain: bool,
+        parts: Range<usize>,
+        guarded: Option<usize>,
+    },
 }
 
 /// What the reply says of one step.
@@ -109,7 +121,7 @@ impl Batch {
     pub fn push(&mut self, call: &Call) -> usize {
         let known = self.keys.len();
         match &*call.items {
-            [item] if !call.vetoed && can_run(&item.check) => self.push_to_run(item),
+            [item] if !call.vetoed && can_run(item) => self.push_to_run(item),
             _ => self.push_alone(call),
         }
         let keys = &self.key_of[self.key_of.len() - call.items.len()..];
@@ -148,11 +160,13 @@ impl Batch {
         for item in &call.items {
             let part = self.enter(item);
             let is_repeat = self.keys[part.key].last_part.replace(self.parts.len()) >= Some(start);
-            is_plain &= can_run(&item.check) && item.check.quota.is_none() && !is_repeat;
+            is_plain &= can_run(item) && item.check.quota.is_none() && !is_repeat;
             self.keys[part.key].open_run = None;
             self.parts.push(part);
         }
-        self.add_step(Step::Call { vetoed: call.vetoed, is_plain, parts: start..self.parts.len() });
+        let (parts, guarded) =
+            (start..self.parts.len(), call.is_guarded().then(|| self.blocks.push(call)));
+        self.add_step(Step::Call { vetoed: call.vetoed, is_plain, parts, guarded });
     }
 
     fn add_step(&mut self, step: Step) {
@@ -180,7 +194,9 @@ impl Batch {
 
     /// Only the whole batch shows which keys are used once, so sweeps are formed here.
     fn write_steps(&self, packed: &mut Vec<u8>) {
-        let mut put = |words: &[u16]| words.iter().for_each(|&word| packed.put_u16_le(word));
+        let put = |packed: &mut Vec<u8>, words: &[u16]| {
+            words.iter().for_each(|&word| packed.put_u16_le(word));
+        };
         let number = |position: usize| position as u16 + 1;
         let sweep_together = |a: &_, b: &_| match (self.swept(a), self.swept(b)) {
             (Some(a), Some(b)) => {
@@ -190,25 +206,33 @@ impl Batch {
         };
         for steps in self.steps.chunk_by(sweep_together) {
             if let Some(parts) = self.swept(&steps[0]) {
-                put(&[
-                    Form::Sweep as u16,
-                    number(parts[0].key),
-                    parts.len() as u16,
-                    steps.len() as u16,
-                ]);
-                parts.iter().for_each(|part| put(&[number(part.terms)]));
+                put(
+                    packed,
+                    &[
+                        Form::Sweep as u16,
+                        number(parts[0].key),
+                        parts.len() as u16,
+                        steps.len() as u16,
+                    ],
+                );
+                parts.iter().for_each(|part| put(packed, &[number(part.terms)]));
                 continue;
             }
             match &steps[0] {
                 Step::Run { part, calls } => {
-                    put(&[Form::Run as u16, number(part.key), number(part.terms), *calls]);
+                    put(packed, &[Form::Run as u16, number(part.key), number(part.terms), *calls]);
                 }
-                Step::Call { vetoed, is_plain, parts } => {
-                    let form = if *is_plain { Form::Plain } else { Form::Call };
-                    put(&[form as u16, u16::from(*vetoed), 0, parts.len() as u16]);
+                Step::Call { vetoed, is_plain, parts, guarded } => {
+                    let form = match guarded {
+                        Some(_) => Form::Guarded,
+                        None if *is_plain => Form::Plain,
+                        None => Form::Call,
+                    };
+                    put(packed, &[form as u16, u16::from(*vetoed), 0, parts.len() as u16]);
                     for part in &self.parts[parts.clone()] {
-                        put(&[number(part.key), number(part.terms), part.quota]);
+                        put(packed, &[number(part.key), number(part.terms), part.quota]);
                     }
+                    guarded.inspect(|&call| self.blocks.write(call, self.keys.len(), packed));
                 }
             }
         }
@@ -236,6 +260,7 @@ impl Batch {
             only_sweeps: self.steps.iter().all(|step| self.swept(step).is_some()),
             has_one_limit: self.terms.len() == 1,
             has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
+            has_blocks: !self.blocks.keys.is_empty(),
             may_be_full,
             // After a budget's write, Redis would let the script go past `maxmemory`.
             has_riders: !self.riders.is_empty() && !may_be_full,
@@ -249,7 +274,8 @@ impl Batch {
 
     pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
         let mut command = self.variant(may_be_full).script().command(with_source);
-        let declared = if self.spans_slots { 1 } else { self.keys.len() };
+        let all = self.keys.len() + self.blocks.keys.len();
+        let declared = if self.spans_slots { 1 } else { all };
         command.arg(declared + usize::from(self.anchor.is_some())).arg(&self.anchor);
         self.write_keys(0..declared, deployment, &mut command);
 
@@ -273,15 +299,17 @@ impl Batch {
         }
         command.arg(&packed);
 
-        self.write_keys(declared..self.keys.len(), deployment, &mut command);
+        self.write_keys(declared..all, deployment, &mut command);
         deployment.write_clock(&mut command);
         command
     }
 
     fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
         let mut name = String::new();
-        for (key, usage) in &self.keys[positions] {
-            if let Some(classic) = &usage.classic_key {
+        let budgets = self.keys.iter().map(|(key, usage)| (key, usage.classic_key.as_ref()));
+        let all = budgets.chain(self.blocks.keys.iter().map(|key| (key, None)));
+        for (key, classic_key) in all.take(positions.end).skip(positions.start) {
+            if let Some(classic) = classic_key {
                 command.arg(&classic.name[..]);
             } else {
                 deployment.keys.write(key, &mut name);
@@ -301,6 +329,7 @@ impl Batch {
         for key in self.keys.values() {
             meters.push(Meter::open(AnyState::read(key.kind, &mut reply)?, key.cycle, now));
         }
+        let mut blocks = self.blocks.read(&mut reply)?;
 
         let mut steps = Vec::with_capacity(self.steps.len());
         for step in &self.steps {
@@ -316,7 +345,7 @@ impl Batch {
         let mut answers = Vec::with_capacity(self.step_of.len());
         for (call, &step) in calls.zip(&self.step_of) {
             let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.items.len()).collect();
-            let step = &mut steps[step];
+            let (form, step) = (&self.steps[step], &mut steps[step]);
             if step.admitted == UNREADABLE {
                 answers.push(Err(Cause::Unreadable.not_run()));
                 continue;
@@ -325,7 +354,13 @@ impl Batch {
             reported.zip(step.first_report..).for_each(|(budget, report)| *budget = report);
 
             let checks = call.items.iter().map(|item| &item.check).zip(budgets.iter().copied());
-            let (allowed, readings) = algorithm::decide(checks, &mut meters, call.vetoed);
+            let (allowed, readings) = match *form {
+                Step::Call { guarded: Some(guarded), vetoed, .. } => {
+                    let guards = self.blocks.guards(guarded);
+                    algorithm::decide_guarded(checks, &guards, &mut meters, &mut blocks, vetoed)
+                }
+                _ => algorithm::decide(checks, &mut meters, call.vetoed),
+            };
             if allowed != (step.admitted > 0) {
                 return Err(ReplyError::Disagrees);
             }
@@ -341,9 +376,12 @@ impl Batch {
     }
 }
 
-fn can_run(check: &Check) -> bool {
-    let terms = &check.terms;
-    terms.action != Action::Refund && !terms.shadow && !terms.kind.is_large()
+fn can_run(item: &Item) -> bool {
+    let terms = item.terms();
+    terms.action != Action::Refund
+        && !terms.shadow
+        && !terms.kind.is_large()
+        && item.guard.is_none()
 }
 
 fn read_report(reply: &mut &[u8]) -> Result<Report, TryGetError> {

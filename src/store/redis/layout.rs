@@ -12,6 +12,7 @@ pub enum Form {
     Run = 1,
     Call = 2,
     Plain = 3,
+    Guarded = 4,
 }
 
 /// The script's whole reply if the node has refused one of its undeclared keys.
@@ -90,6 +91,7 @@ mod tests {
         ("SWEEP", Form::Sweep as u8),
         ("RUN", Form::Run as u8),
         ("PLAIN", Form::Plain as u8),
+        ("GUARDED", Form::Guarded as u8),
         ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
         ("FIRST_UNDECLARED_KEY", 5),
         ("REFUSED", REFUSED),

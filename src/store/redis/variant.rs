@@ -52,6 +52,7 @@ pub struct Variant {
     /// Every check of the batch has the same terms.
     pub has_one_limit: bool,
     pub has_classic_keys: bool,
+    pub has_blocks: bool,
     pub may_be_full: bool,
     pub has_riders: bool,
 }
@@ -87,10 +88,13 @@ impl Variant {
         pieces.push(lua!("write"));
         pieces.extend(self.has_classic_keys.then_some(lua!("decide/classic")));
         pieces.push(lua!("decide/sweep"));
-        pieces.extend(match self.only_sweeps {
-            true => &[lua!("decide/only_sweeps")][..],
-            false => &[lua!("edits"), lua!("decide/call"), lua!("decide/all_steps")],
-        });
+        if self.only_sweeps {
+            pieces.push(lua!("decide/only_sweeps"));
+        } else {
+            pieces.extend([lua!("edits"), lua!("decide/call")]);
+            pieces.extend(self.has_blocks.then_some(lua!("decide/blocks")));
+            pieces.push(lua!("decide/all_steps"));
+        }
         if self.has_riders {
             pieces.extend([lua!("records"), lua!("decide/reserve")]);
         }

@@ -6,6 +6,7 @@ local REFUND = 2
 local SWEEP = 0
 local RUN = 1
 local PLAIN = 3
+local GUARDED = 4
 local CHECK_SIZE = 6
 local FIRST_UNDECLARED_KEY = 5
 local REFUSED = 0

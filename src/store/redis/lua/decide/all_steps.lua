@@ -91,7 +91,8 @@ while position <= #steps do
     verdicts[#verdicts + 1], position = ADMITTED, position + count * CHECK_SIZE
   else
     read_call(count)
-    verdicts[#verdicts + 1], position = decide_call(parts, count, first == 1), position + count * CHECK_SIZE
+    position = position + count * CHECK_SIZE
+    verdicts[#verdicts + 1] = (step == GUARDED and decide_guarded or decide_call)(parts, count, first == 1)
   end
 end
 

@@ -5,6 +5,7 @@
 ---@field terms Terms
 ---@field quota integer
 ---@field fits boolean
+---@field is_blocked? boolean
 
 --- Whether a call passes: quota descriptors deny it only if all of them do.
 ---@param parts Part[]
@@ -81,7 +82,7 @@ local function decide_call(parts, count, vetoed)
       keep(part.budget, terms.kind)
     end
     readable = readable and used ~= nil
-    part.fits = readable and (terms.action == REFUND or terms.need <= room)
+    part.fits = readable and not part.is_blocked and (terms.action == REFUND or terms.need <= room)
   end
   if not readable then
     return UNREADABLE
@@ -90,7 +91,7 @@ local function decide_call(parts, count, vetoed)
   for i = 1, count do
     local part = parts[i]
     local terms = part.terms
-    local due = terms.even_over
+    local due = terms.even_over and not part.is_blocked
     if part.fits then
       due = terms.action == CHARGE_ALWAYS or (allowed and terms.action ~= REFUND)
     end
