@@ -199,9 +199,17 @@ pub struct Rule {
 pub struct HeaderFamilies {
     pub draft_06: bool,
     pub x_ratelimit: bool,
+    pub x_ratelimit_epoch: bool,
     pub draft_10: bool,
+    pub draft_12: bool,
 }
 
 impl HeaderFamilies {
-    pub const NATIVE_DEFAULT: Self = Self { draft_06: true, x_ratelimit: false, draft_10: true };
+    pub const NATIVE_DEFAULT: Self = Self {
+        draft_06: true,
+        x_ratelimit: false,
+        x_ratelimit_epoch: false,
+        draft_10: true,
+        draft_12: false,
+    };
 }

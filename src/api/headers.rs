@@ -6,7 +6,7 @@ use crate::{
     algorithm::{Algorithm, Wait},
     limiter::{Applied, Decision},
     policy::HeaderFamilies,
-    time::whole_seconds,
+    time::{Micros, whole_seconds},
 };
 
 /// A call with more limits than this lists only its tightest.
@@ -24,6 +24,8 @@ struct Triple {
     limit: &'static str,
     remaining: &'static str,
     reset: &'static str,
+    /// What the reset is counted from.
+    start: fn(&Applied) -> Micros,
 }
 
 const TRIPLES: [Triple; 2] = [
@@ -32,12 +34,14 @@ const TRIPLES: [Triple; 2] = [
         limit: "RateLimit-Limit",
         remaining: "RateLimit-Remaining",
         reset: "RateLimit-Reset",
+        start: |_| 0,
     },
     Triple {
-        family: |on| on.x_ratelimit,
+        family: |on| on.x_ratelimit || on.x_ratelimit_epoch,
         limit: "X-RateLimit-Limit",
         remaining: "X-RateLimit-Remaining",
         reset: "X-RateLimit-Reset",
+        start: |applied| applied.read_at.unwrap_or(0),
     },
 ];
 
@@ -46,17 +50,18 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
         let visible = move |applied: &&Applied| applied.is_measured() && family(applied.headers);
         decision.limits.iter().filter(|applied| applied.enforced).filter(visible)
     };
-    for Triple { family, limit, remaining, reset } in TRIPLES {
+    for Triple { family, limit, remaining, reset, start } in TRIPLES {
         // One limit speaks for the call, so it must agree with the verdict.
         let agreeing = shown(family).filter(|applied| applied.reading.fits == decision.allowed);
         if let Some(applied) = agreeing.rev().max_by_key(|applied| applied.tightness()) {
             add(limit, applied.limit.rate.quota().to_string());
             add(remaining, remaining_shown(applied).to_string());
-            add(reset, seconds_to_reset(applied, decision.retry).to_string());
+            let moment = start(applied) + time_to_reset(applied, decision.retry);
+            add(reset, whole_seconds(moment).to_string());
         }
     }
 
-    let items = distinct(shown(|on| on.draft_10).collect());
+    let items = distinct(shown(|on| on.draft_10 || on.draft_12).collect());
     if !items.is_empty() {
         add(
             "RateLimit-Policy",
@@ -74,8 +79,12 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
         add(
             "RateLimit",
             list(&items, |applied, text| {
-                parameter(text, ";r=", remaining_shown(applied));
-                parameter(text, ";t=", seconds_to_reset(applied, applied.reading.retry));
+                let on = applied.headers;
+                let names = [(on.draft_10, ";r=", ";t="), (on.draft_12, ";a=", ";w=")];
+                for (_, left, window) in names.into_iter().filter(|(is_on, ..)| *is_on) {
+                    parameter(text, left, remaining_shown(applied));
+                    parameter(text, window, seconds_to_reset(applied, applied.reading.retry));
+                }
             }),
         );
     }
@@ -89,12 +98,16 @@ pub fn remaining_shown(applied: &Applied) -> u64 {
     if applied.reading.fits { applied.reading.remaining } else { 0 }
 }
 
-/// For a limit that denies, until `retry`; otherwise until its budget is full again.
 pub fn seconds_to_reset(applied: &Applied, retry: Wait) -> u64 {
-    whole_seconds(match retry {
+    whole_seconds(time_to_reset(applied, retry))
+}
+
+/// For a limit that denies, until `retry`; otherwise until its budget is full again.
+fn time_to_reset(applied: &Applied, retry: Wait) -> Micros {
+    match retry {
         Wait::For(wait) if applied.denies() => wait,
         _ => applied.reading.reset,
-    })
+    }
 }
 
 type Items<'d, 'r> = SmallVec<[&'d Applied<'r>; 4]>;

@@ -5,7 +5,10 @@ use std::collections::BTreeMap;
 use serde_json::{Value as Json, json};
 
 use super::{envoy::EnvoyService, json as wire, request::CallContext};
-use crate::limiter::testing::Rig;
+use crate::{
+    limiter::testing::Rig,
+    time::{Clock, SECOND},
+};
 
 /// The answer to a request's descriptors, as JSON, with its headers by name and its body decoded.
 async fn ask(rig: &Rig, descriptors: Json) -> Json {
@@ -82,6 +85,27 @@ async fn a_denial_describes_the_limit_that_denies_longest() {
         answer["body"]["type"],
         "https://iana.org/assignments/http-problem-types#quota-exceeded"
     );
+}
+
+#[tokio::test]
+async fn the_reset_can_be_a_unix_time_and_the_list_can_follow_draft_12() {
+    let families = "draft_06, x_ratelimit_epoch, draft_12";
+    let rig = Rig::start(&TWO_LIMITS.replace("draft_06, x_ratelimit, draft_10", families)).await;
+    let unix = |seconds: u64| (Clock::MANUAL_START / SECOND + seconds).to_string();
+    rig.at("100.5s");
+    let expected = json!({
+        "RateLimit-Limit": "60", "RateLimit-Remaining": "42", "RateLimit-Reset": "18",
+        "X-RateLimit-Limit": "60", "X-RateLimit-Remaining": "42", "X-RateLimit-Reset": unix(119),
+        "RateLimit-Policy": r#""minute";q=60;w=60, "hour";q=100;w=3600"#,
+        "RateLimit": r#""minute";a=42;w=18, "hour";a=82;w=3500"#,
+    });
+    assert_eq!(ask(&rig, json!([costing("k", 18)])).await["headers"], expected);
+    rig.at("200.25s");
+    ask(&rig, json!([costing("k", 60)])).await;
+    for _asked_then_cached in 0..2 {
+        let denial = ask(&rig, json!([costing("k", 30)])).await;
+        assert_eq!(denial["headers"]["X-RateLimit-Reset"], unix(3600));
+    }
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ use std::{borrow::Cow, cmp::Reverse, ops::Range};
 
 use super::queueing::Ticket;
 use crate::{
-    algorithm::{Reading, Wait},
+    algorithm::{Meter, Reading, Wait},
     policy::{Domain, HeaderFamilies, Limit, Rule},
     store::{Call, Failure, Verdict},
     time::Micros,
@@ -43,6 +43,8 @@ pub struct Applied<'r> {
     pub cost: u64,
     pub refund: bool,
     pub reading: Reading,
+    /// What the reading's times count from, if a header is to give them as moments.
+    pub read_at: Option<Micros>,
     /// False for a shadow.
     pub enforced: bool,
     /// The store gave no verdict, so the reading has no figures.
@@ -93,6 +95,7 @@ impl<'r> Decision<'r> {
         for (applied, outcome) in self.limits.iter_mut().zip(&verdict.outcomes) {
             let reading = outcome.reading;
             applied.reading = reading;
+            applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
             applied.degraded = outcome.degraded().is_some();
             if verdict.allowed && applied.enforced && reading.charged && applied.cost > 0 {
                 self.delay = self.delay.max(reading.delay);

@@ -196,6 +196,7 @@ impl<'r> Planner<'r, '_> {
             cost,
             refund: descriptor.refund,
             reading: Reading::FITS,
+            read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),
             enforced: !limit.shadow,
             degraded: false,
             limit,

@@ -338,13 +338,19 @@ fn printable(name: &str) -> String {
 fn read_headers(field: &Field) -> Result<HeaderFamilies, Problem> {
     let mut all = HeaderFamilies::default();
     type TurnOn = fn(&mut HeaderFamilies);
-    let families: [(&str, TurnOn); 3] = [
+    let families: [(&str, TurnOn); 5] = [
         ("draft_06", |all| all.draft_06 = true),
         ("x_ratelimit", |all| all.x_ratelimit = true),
+        ("x_ratelimit_epoch", |all| all.x_ratelimit_epoch = true),
         ("draft_10", |all| all.draft_10 = true),
+        ("draft_12", |all| all.draft_12 = true),
     ];
     for word in field.texts() {
         field.choose(word, &families)?(&mut all);
+    }
+    if all.x_ratelimit && all.x_ratelimit_epoch {
+        let cause = "x_ratelimit and x_ratelimit_epoch both write X-RateLimit-Reset: choose one";
+        return Err(field.origin.problem(cause));
     }
     Ok(all)
 }

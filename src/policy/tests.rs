@@ -177,6 +177,7 @@ fn a_bad_rule_or_file_is_refused_with_its_line_and_cause() {
         ("- key: k\n  policy: logn\npolicies:\n  login: { unit: day }", 4, "did you mean `login`?"),
         ("- key: k\n  burst: 2", 4, "belongs in a rate_limit"),
         ("- key: k\n  headers: [draft_7]", 4, "draft_"),
+        ("- key: k\n  headers: [x_ratelimit, x_ratelimit_epoch]", 4, "choose one"),
         ("- key: k\n\tvalue: v", 4, "has a tab"),
         ("- key: k\n  rate_limits: [{ unit: day }, { unit: day }]", 3, "its own `budget` name"),
         ("  key: k", 2, "a list, with `-`"),
