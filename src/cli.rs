@@ -9,6 +9,7 @@ mod output;
 mod ratelimit;
 mod serve;
 mod simulate;
+mod test;
 mod validate;
 
 use std::{ffi::OsString, path::Path, process::ExitCode};
@@ -28,6 +29,8 @@ enum Command {
     Auto(Box<serve::Flags>),
     /// Check a policy, and say what is wrong and where
     Validate(validate::Flags),
+    /// Run timelines of calls against a policy, on a virtual clock; exits 1 if one goes otherwise
+    Test(test::Flags),
     /// Print a commented starter policy
     Example,
     /// Make a call to a running server; exits 0 if allowed, 1 if denied, 2 on an error
@@ -82,6 +85,7 @@ fn execute(command: Command) -> Result<ExitCode> {
     match command {
         Command::Serve(flags) | Command::Auto(flags) => serve::run(*flags)?,
         Command::Validate(flags) => validate::run(flags)?,
+        Command::Test(flags) => return test::run(flags),
         Command::Example => output::print(include_str!("../config/starter.yaml"))?,
         Command::Completions { shell } => print_completions(shell)?,
         Command::Check(flags) => return check::run(flags),

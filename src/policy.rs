@@ -45,9 +45,11 @@ pub use self::{
     dialect::Dialect,
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
+    node::{Field, Record},
     problem::{Origin, Problem},
+    schema::{Schema, Shape},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
-    yaml::{read_plain_yaml, read_yaml_documents},
+    yaml::{read_plain_yaml, read_records, read_yaml_documents},
 };
 use crate::algorithm::Algorithm;
 

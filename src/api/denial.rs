@@ -22,12 +22,6 @@ struct Problem<'a> {
     violated_policies: Vec<&'a str>,
 }
 
-/// The limit that denies longest.
-pub fn denying_limit<'d, 'r>(decision: &'d Decision<'r>) -> Option<&'d Applied<'r>> {
-    let denying = decision.limits.iter().filter(|applied| applied.denies() && !decision.allowed);
-    denying.rev().max_by_key(|applied| applied.tightness())
-}
-
 /// The content type and the body, as the rule of the denying limit wants them.
 pub fn body<'r>(decision: &Decision<'r>, denying_limit: &Applied) -> Option<(&'r str, Vec<u8>)> {
     let has_it = |applied: &Applied| std::ptr::addr_eq(applied, denying_limit);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 use tonic::Status;
 
-use super::{deadline, denial};
+use super::deadline;
 use crate::{
     limiter::{Decision, Limiter, Request, Rules},
     proto,
@@ -61,7 +61,7 @@ fn describe(decision: &Decision, span: &mut OpenSpan) {
     let rules = decision.descriptors.iter().filter_map(|matched| Some(&*matched.rule?.label));
     span.set("penstock.rules", rules.take(16).collect::<Vec<_>>().join(" "));
     span.set("penstock.result", if decision.allowed { "allowed" } else { "denied" });
-    if let Some(denying_limit) = denial::denying_limit(decision) {
+    if let Some(denying_limit) = decision.denying_limit() {
         span.set("penstock.denied_by", &*denying_limit.limit.public_name);
     }
     if decision.is_degraded() {

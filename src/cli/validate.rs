@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::output::{counted, print};
 use crate::{
-    policy::{PolicySet, fresh_budgets},
+    policy::{PolicySet, Source, fresh_budgets},
     server::{PolicyFiles, read_source},
 };
 
@@ -53,6 +53,11 @@ pub fn run(Flags { path, strict, against }: Flags) -> Result<()> {
 }
 
 fn load(path: &Path) -> Result<PolicySet> {
+    Ok(PolicySet::compile(&read_policies(path)?)?)
+}
+
+/// From files, manifests or, for `-`, standard input.
+pub fn read_policies(path: &Path) -> Result<Vec<Source>> {
     let files = match path == "-" {
         true => vec![read_source("stdin".into(), io::stdin())?],
         false => PolicyFiles::at(path.to_owned()).read()?,
@@ -62,5 +67,5 @@ fn load(path: &Path) -> Result<PolicySet> {
         sources.extend(manifest::policies_in(file)?);
     }
     ensure!(!sources.is_empty(), "{}: no ConfigMap here holds a policy", path.display());
-    Ok(PolicySet::compile(&sources)?)
+    Ok(sources)
 }

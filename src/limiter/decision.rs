@@ -83,6 +83,12 @@ impl<'r> Decision<'r> {
         self.limits_of(descriptor).iter().rev().max_by_key(|applied| applied.tightness())
     }
 
+    /// The limit that denies longest.
+    pub fn denying_limit(&self) -> Option<&Applied<'r>> {
+        let denying = self.limits.iter().filter(|applied| applied.denies() && !self.allowed);
+        denying.rev().max_by_key(|applied| applied.tightness())
+    }
+
     pub fn is_degraded(&self) -> bool {
         self.limits.iter().any(|applied| applied.degraded)
     }

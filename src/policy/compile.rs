@@ -15,6 +15,7 @@ use super::{
     matcher::{Branch, Level},
     node::{Field, Record, Value},
     problem::suggest,
+    schema::POLICY,
     step::read_step,
     stores, yaml,
 };
@@ -27,7 +28,7 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
     let mut set = PolicySet::default();
     let mut documents = Vec::new();
     for source in sources {
-        let read = yaml::read(source, &mut set.warnings)?;
+        let read = yaml::read_records(source, &POLICY, &mut set.warnings)?;
         if read.is_empty() {
             let start = Origin { file: source.name.clone(), line: 1 };
             return Err(start.problem("the file is empty: a policy starts with `domain: NAME`"));

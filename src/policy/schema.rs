@@ -21,6 +21,8 @@ pub struct Schema {
     pub fields: &'static [(&'static str, Shape)],
 }
 
+pub static POLICY: Shape = Shape::Record(&DOCUMENT);
+
 pub static DOCUMENT: Schema = Schema {
     what: "the top of a file",
     fields: &[
@@ -150,8 +152,15 @@ impl Schema {
 
     /// What to do about a key that is not one of the fields.
     pub fn unknown_key(&self, key: &str) -> UnknownKey {
+        if key.contains('=') {
+            let cause =
+                format!("unknown key {key:?}: inside {{ }}, quote a value that has a comma");
+            return UnknownKey::Refused(cause);
+        }
+        let of_policy = [&LIMIT, &RULE, &DOCUMENT, &DENIAL, &KEY, &REPLACED];
+        let is_of_policy = of_policy.iter().any(|&other| std::ptr::eq(other, self));
         let belongs_in =
-            [&LIMIT, &RULE, &DOCUMENT].into_iter().find(|other| other.field(key).is_some());
+            of_policy[..3].iter().find(|other| is_of_policy && other.field(key).is_some());
         let synonym =
             SYNONYMS.iter().find(|(other, ours)| *other == key && self.field(ours).is_some());
         match (belongs_in, synonym) {

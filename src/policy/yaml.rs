@@ -17,7 +17,7 @@ use super::{
     MAX_FILE_BYTES, Origin, Problem, Source,
     node::{Field, Record, Text, Value, parse_bool},
     precheck::precheck,
-    schema::{DOCUMENT, Shape, UnknownKey},
+    schema::{Shape, UnknownKey},
 };
 
 /// The bytes that each value counts for beside its text, against `MAX_EXPANDED_BYTES`.
@@ -27,8 +27,9 @@ const MAX_EXPANDED_BYTES: usize = 3 * MAX_FILE_BYTES as usize;
 const TOO_MANY_ALIASES: &str = "the file's aliases expand to more than the size limit allows";
 
 /// The documents of a file, less the empty ones.
-pub fn read<'a>(
+pub fn read_records<'a>(
     source: &'a Source,
+    shape: &'static Shape,
     warnings: &mut Vec<Problem>,
 ) -> Result<Vec<Record<'a>>, Problem> {
     let text = source.text.trim_start_matches('\u{feff}');
@@ -44,7 +45,7 @@ pub fn read<'a>(
     precheck(text).map_err(|fault| file.at(fault.offset).problem(fault.cause))?;
     let mut documents = Vec::new();
     for document in serde_yaml::Deserializer::from_str(text) {
-        match (Reader { file: &file, shape: &ROOT, merging: false }).deserialize(document) {
+        match (Reader { file: &file, shape, merging: false }).deserialize(document) {
             Ok(Value::Record(record)) => documents.push(record),
             Ok(_) => {}
             Err(error) => return Err(file.to_problem(&error)),
@@ -63,8 +64,6 @@ pub fn read_plain_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Re
 pub fn read_yaml_documents<'a, T: serde::Deserialize<'a>>(text: &'a str) -> anyhow::Result<Vec<T>> {
     Ok(serde_yaml::Deserializer::from_str(text).map(T::deserialize).collect::<Result<_, _>>()?)
 }
-
-static ROOT: Shape = Shape::Record(&DOCUMENT);
 
 struct File<'a> {
     source: &'a Source,

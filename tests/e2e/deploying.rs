@@ -323,7 +323,7 @@ fn the_schema_accepts_the_shipped_policies_and_refuses_a_misspelt_key() {
         command
     };
     let shipped = fs::read_dir(project("config")).unwrap().map(|entry| entry.unwrap().path());
-    succeed(checker().args(shipped));
+    succeed(checker().args(shipped.filter(|path| path.is_file())));
 
     let files = TempDir::new().unwrap();
     let file = files.path().join("policy.yaml");

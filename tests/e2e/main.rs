@@ -28,6 +28,7 @@ mod observing;
 mod operating;
 mod outages;
 mod overload;
+mod policy_tests;
 mod proxies;
 mod refusals;
 mod regions;

@@ -1,0 +1,12 @@
+tests:
+  - name: a settle replaces the estimate and frees the stream
+    steps:
+      - { call: agents agent_session=s, cost: 1500000, id: first }
+      - { call: agents agent_session=s, cost: 1500000, denied_by: tokens }
+      - { settle: first, cost: 1000 }
+      - { call: agents agent_session=s, cost: 400000, times: 4 }
+      - { call: agents agent_session=s, denied_by: streams }
+
+  - name: batch calls wait their turn
+    steps:
+      - { call: "agents agent_session=s,lane=batch", times: 3, delay: 400ms }

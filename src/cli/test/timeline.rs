@@ -1,0 +1,162 @@
+//! Follows one test's steps, through the server's own limiter on a manual clock.
+
+use std::{fmt::Display, sync::Arc};
+
+use foldhash::HashMap;
+
+use super::file::{Calls, Step};
+use crate::{
+    algorithm::Wait,
+    limiter::{Decision, Limiter, Request},
+    policy::{Origin, PolicySet, Problem},
+    time::{Clock, MILLISECOND, Micros, SECOND, YEAR, format_span},
+};
+
+/// About the year 2300.
+const LAST_MOMENT: Micros = 330 * YEAR;
+
+pub struct Timeline<'a> {
+    limiter: Arc<Limiter>,
+    clock: Clock,
+    /// By the id of the step that opened them.
+    reservations: HashMap<String, Vec<String>>,
+    /// By rule.
+    reached: &'a mut [bool],
+}
+
+impl<'a> Timeline<'a> {
+    pub fn start(policy: PolicySet, at: Micros, reached: &'a mut [bool]) -> anyhow::Result<Self> {
+        let clock = Clock::manual();
+        clock.set(at);
+        let limiter = Limiter::offline(policy, clock.clone())?;
+        Ok(Self { limiter, clock, reservations: HashMap::default(), reached })
+    }
+
+    /// Stops at the first step that goes otherwise, since the later ones count on it.
+    pub async fn follow(&mut self, steps: &[(Origin, Step)]) -> Result<(), Problem> {
+        for (origin, step) in steps {
+            let outcome = match step {
+                Step::Calls(calls) => self.call(calls).await,
+                Step::Wait(span) => self.wait(*span),
+                Step::Settle { id, cost, is_open } => self.settle(id, *cost, *is_open).await,
+            };
+            outcome.map_err(|cause| origin.problem(cause))?;
+        }
+        Ok(())
+    }
+
+    fn wait(&self, span: Micros) -> Result<(), String> {
+        let later = Some(self.clock.now() + span).filter(|&later| later < LAST_MOMENT);
+        later.map(|later| self.clock.set(later)).ok_or("the clock stops in the year 2299".into())
+    }
+
+    async fn call(&mut self, calls: &Calls) -> Result<(), String> {
+        let (rules, mut allowed, mut shadow_denied) = (self.limiter.shared.rules(), 0, 0);
+        for number in 1..=calls.times {
+            let decision = self.limiter.decide(&rules, &calls.request).await;
+            let decision = decision.map_err(|failure| failure.to_string())?;
+            if number == 1 {
+                self.check_match(&rules.policy, calls, &decision)?;
+            }
+            allowed += u64::from(decision.allowed);
+            shadow_denied +=
+                u64::from(decision.limits.iter().any(|one| !one.enforced && !one.reading.fits));
+            if let Some(id) = &calls.id {
+                self.reservations
+                    .entry(id.clone())
+                    .or_default()
+                    .extend(decision.reservation.clone());
+            }
+            if number < calls.times {
+                self.wait(calls.every)?;
+                continue;
+            }
+            let mut misses = misses_of_last(calls, &decision);
+            misses.splice(0..0, miss("allowed", calls.allowed, allowed));
+            misses.extend(miss("shadow_denied", calls.shadow_denied, shadow_denied));
+            if !misses.is_empty() {
+                return Err(misses.join("; "));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_match(
+        &mut self,
+        policy: &PolicySet,
+        calls: &Calls,
+        decision: &Decision,
+    ) -> Result<(), String> {
+        let rules: Vec<_> = decision.descriptors.iter().filter_map(|one| one.rule).collect();
+        rules.iter().for_each(|rule| self.reached[rule.id] = true);
+        match (rules.first(), calls.unmatched) {
+            (Some(rule), true) => Err(format!("expected no rule to match, got `{}`", rule.label)),
+            (None, false) => Err(format!(
+                "expected a rule to match, or `unmatched: true`, got none: {}",
+                why_unmatched(policy, &calls.request)
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    async fn settle(&self, id: &str, cost: Option<u64>, is_open: bool) -> Result<(), String> {
+        let reservations = self.reservations.get(id).filter(|all| !all.is_empty());
+        let none = || format!("{id:?} has no reservation: it was denied, or no limit has `hold`");
+        for reservation in reservations.ok_or_else(none)? {
+            let settled = self.limiter.settle(reservation.as_bytes(), cost).await;
+            let settled = settled.map_err(|failure| failure.to_string())?;
+            miss("settled", Some(is_open), settled).map_or(Ok(()), Err)?;
+        }
+        Ok(())
+    }
+}
+
+fn why_unmatched(policy: &PolicySet, request: &Request) -> String {
+    let request = request.normalized(policy);
+    policy.trail(&request.domain, &request.descriptors[0].entries).miss.unwrap_or_default()
+}
+
+fn misses_of_last(calls: &Calls, decision: &Decision) -> Vec<String> {
+    const ADMITTED: &str = "an allowed call";
+    let denied_by = decision.denying_limit().map_or(ADMITTED, |one| &one.limit.public_name);
+    let retry_after = calls.retry_after.and_then(|expected| {
+        let got = match (decision.retry, expected) {
+            _ if decision.allowed => ADMITTED.to_owned(),
+            (Wait::For(got), Wait::For(like)) => format_span(rounded_like(got, like)),
+            (got, _) => wait_text(got),
+        };
+        miss("retry_after", Some(wait_text(expected)), got)
+    });
+    let delay = calls.delay.and_then(|expected| {
+        let got = rounded_like(decision.delay, expected);
+        miss("delay", Some(format_span(expected)), format_span(got))
+    });
+    let enforced = decision.limits.iter().filter(|one| one.enforced);
+    let remaining = enforced.map(|one| one.reading.remaining).min();
+    let remaining = remaining.map_or("no limit".to_owned(), |left| left.to_string());
+    let misses = [
+        miss("denied_by", calls.denied_by.as_deref(), denied_by),
+        retry_after,
+        miss("remaining", calls.remaining.map(|left| left.to_string()), remaining),
+        delay,
+    ];
+    misses.into_iter().flatten().collect()
+}
+
+/// Up to whole seconds, as `Retry-After` is, unless the test is more exact than that.
+fn rounded_like(span: Micros, like: Micros) -> Micros {
+    span.next_multiple_of(if like.is_multiple_of(SECOND) { SECOND } else { MILLISECOND })
+}
+
+fn wait_text(wait: Wait) -> String {
+    match wait {
+        Wait::For(span) => format_span(span),
+        Wait::Never => "never".to_owned(),
+    }
+}
+
+fn miss<T: PartialEq + Display>(key: &str, expected: Option<T>, got: T) -> Option<String> {
+    expected
+        .filter(|expected| *expected != got)
+        .map(|own| format!("expected {key}: {own}, got {got}"))
+}
