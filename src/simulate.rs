@@ -1,7 +1,10 @@
 //! Replays traffic through the real matcher and algorithms, on a virtual clock.
 
+mod access_log;
 mod bursts;
+mod cell;
 mod columns;
+mod lines;
 mod plot;
 mod policy_run;
 mod reorder;
@@ -9,6 +12,10 @@ mod rows;
 mod scenario;
 mod stage;
 mod timeline;
+mod values;
+
+#[cfg(test)]
+mod tests;
 
 use std::ops::AddAssign;
 
@@ -16,11 +23,12 @@ use serde::Serialize;
 
 use self::timeline::Timeline;
 pub use self::{
+    access_log::{LogFormat, LogReader},
     columns::{Columns, DescriptorSpec},
     plot::draw,
     policy_run::{CallerCalls, Outcome, PolicyRun},
     reorder::Reorder,
-    rows::read_rows,
+    rows::{MAX_PREAMBLE_LINES, read_rows},
     scenario::Scenario,
     stage::Stage,
 };
@@ -39,6 +47,8 @@ const SWEEP_EVERY: usize = 1 << 16;
 /// A call, and when it is made.
 pub struct Arrival {
     pub at: Micros,
+    /// Until it is settled.
+    pub duration: Option<Micros>,
     pub request: Request,
 }
 
@@ -84,14 +94,15 @@ impl Simulation {
     }
 
     /// Arrivals must come in order of time.
-    pub fn offer(&mut self, Arrival { at, request }: &Arrival) {
+    pub fn offer(&mut self, arrival: &Arrival) {
+        let Arrival { at, request, .. } = arrival;
         let cost = request.descriptors.iter().map(|descriptor| descriptor.cost).max().unwrap_or(0);
         self.calls += 1;
         self.timeline.offer(*at, cost);
         let mut first_admits = false;
         let mut other_admits = false;
         for (index, run) in self.runs.iter_mut().enumerate() {
-            if let Some(delay) = run.decide(*at, request) {
+            if let Some(delay) = run.decide(arrival) {
                 self.timeline.admit(index, at + delay, cost);
                 first_admits |= index == 0;
                 other_admits |= index > 0;

@@ -16,12 +16,12 @@ use crate::{
     policy::PolicySet,
     server::PolicyFiles,
     simulate::{
-        Arrival, CallerCalls, Columns, DescriptorSpec, Outcome, PolicyRun, Reorder, Report,
-        Scenario, Simulation, Stage, draw, read_rows,
+        Arrival, CallerCalls, Columns, DescriptorSpec, LogFormat, LogReader, MAX_PREAMBLE_LINES,
+        Outcome, PolicyRun, Reorder, Report, Scenario, Simulation, Stage, draw, read_rows,
     },
 };
 
-/// Past this many bad rows they are only counted; if no row has been good, it stops.
+/// Past this many bad rows they are only counted.
 const MAX_LISTED_ROWS: u64 = 100;
 
 #[derive(clap::Args)]
@@ -33,6 +33,10 @@ pub struct Flags {
     /// A policy file, or a directory of them
     #[arg(long, value_name = "PATH")]
     config: PathBuf,
+
+    /// Reads a proxy's default text log instead
+    #[arg(long, ignore_case = true, conflicts_with = "scenario")]
+    format: Option<LogFormat>,
 
     /// The domain of rows that name none [default: the policy's only one]
     #[arg(long)]
@@ -76,6 +80,10 @@ struct BadRows {
 pub fn run(flags: Flags) -> Result<ExitCode> {
     let load = |path: &Path| PolicyFiles::at(path.to_owned()).load();
     let policy = load(&flags.config)?;
+    if let Some(format) = flags.format.filter(|_| flags.descriptor.is_empty()) {
+        let columns = LogReader::new(format).columns().join(", ");
+        bail!("--format needs --descriptor KEY=COLUMN, with some of these columns: {columns}");
+    }
     let mut runs = Vec::new();
     if flags.compare {
         for algorithm in Algorithm::of_rates() {
@@ -89,6 +97,7 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
             runs.push(PolicyRun::new(path.display().to_string(), load(path)?)?);
         }
     }
+    let settles = runs.iter().any(PolicyRun::has_permits);
     let simulation = Simulation::new(runs, flags.against.is_some(), flags.scenario.map(|_| 0));
     let mut simulation = Stage::new(simulation, Simulation::offer);
     let offer = |arrival| simulation.push(arrival);
@@ -97,7 +106,7 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
         Some(scenario) => {
             scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
         }
-        None => read(&flags, &policy, &mut bad_rows, offer)?,
+        None => read(&flags, &policy, settles, &mut bad_rows, offer)?,
     }
     let report = simulation.finish().report();
     if flags.json {
@@ -118,11 +127,13 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
 fn read(
     flags: &Flags,
     policy: &PolicySet,
+    settles: bool,
     bad_rows: &mut BadRows,
     mut offer: impl FnMut(Arrival),
 ) -> Result<()> {
     let Trace { name, input, progress } = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
-    let mut columns = Columns::new(policy, flags.domain.clone(), flags.descriptor.clone())?;
+    let mut columns =
+        Columns::new(policy, flags.domain.clone(), flags.descriptor.clone(), settles)?;
     let mut reorder = Reorder::default();
     let mut any_read = false;
     let report_row = |count: &mut u64, line, cause: &str| {
@@ -131,7 +142,7 @@ fn read(
             progress.suspend(|| eprintln!("{name}:{line}: {}", escape_controls(cause)));
         }
     };
-    read_rows(progress.wrap_read(input), columns.header_check(), |line, cells| {
+    read_rows(progress.wrap_read(input), flags.format, columns.header_check(), |line, cells| {
         match cells.and_then(|cells| columns.read(cells)).map(|arrival| reorder.push(arrival)) {
             Ok(true) => any_read = true,
             Ok(false) => report_row(
@@ -139,7 +150,7 @@ fn read(
                 line,
                 "too far out of order, so replayed late: sort the trace",
             ),
-            Err(_) if !any_read && bad_rows.unreadable == MAX_LISTED_ROWS => {
+            Err(_) if !any_read && bad_rows.unreadable == MAX_PREAMBLE_LINES as u64 => {
                 bail!("none of its first rows can be read")
             }
             Err(cause) => report_row(&mut bad_rows.unreadable, line, &cause),
@@ -148,7 +159,11 @@ fn read(
         Ok(())
     })
     .with_context(|| name.clone())?;
-    columns.check_all_seen()?;
+    match (any_read, bad_rows.unreadable) {
+        (true, _) => columns.finish()?.iter().for_each(|warning| eprintln!("warning: {warning}")),
+        (false, 0) => bail!("nothing was sent: {name} has no rows"),
+        (false, _) => bail!("nothing was sent: no row of {name} can be read"),
+    }
     reorder.into_rest().for_each(offer);
     Ok(())
 }
@@ -193,8 +208,9 @@ fn describe(report: &Report, bad_rows: &BadRows) -> String {
     for outcome in &report.outcomes[..distinct_policies] {
         text.extend(outcome.first_unmatched.as_ref().map(|first| {
             let name = escape_controls(&outcome.name);
-let count = counted(outcome.unmatched, "descriptor");
-            format!("\nUnder {name}, {count} matched no rule (--descriptor picks columns), such as\n  {}", escape_controls(first))
+            let (count, first) = (counted(outcome.unmatched, "descriptor"), escape_controls(first));
+            let hint = "(--descriptor picks columns)";
+            format!("\nUnder {name}, {count} matched no rule {hint}, such as\n  {first}")
         }));
     }
     let heading =

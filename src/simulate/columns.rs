@@ -5,19 +5,17 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use foldhash::HashMap;
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 
-use super::{Arrival, rows::Cell};
+use super::{
+    Arrival,
+    cell::{Cell, TIME_COLUMNS},
+    values::{Cost, read_cost, read_duration, read_time},
+};
 use crate::{
     limiter::{Descriptor, Request},
     policy::{Entry, PolicySet},
-    time::{Micros, SECOND},
 };
 
-/// A row's time is in the first of these that it has. Envoy and log shippers use the later ones.
-const TIME_COLUMNS: [&str; 4] = ["time", "start_time", "timestamp", "@timestamp"];
-/// About the year 2200. A larger time is probably in milliseconds, and is refused.
-const MAX_SECONDS: f64 = 7.3e9;
 const MAX_CACHED_KEYS: usize = 64;
 
 /// `KEY`, `KEY=COLUMN` or `KEY:=TEXT`, separated by commas.
@@ -65,6 +63,11 @@ pub struct Columns {
     cached_keys: Vec<(String, Bytes)>,
     /// The columns that `--descriptor` names and no row has had yet. JSON Lines has no header to check them by.
     unseen: Vec<String>,
+    /// Those of them that have been empty in every row.
+    unfilled: Vec<String>,
+    /// Whether `duration` matters to any limit.
+    settles: bool,
+    has_sent: bool,
 }
 
 impl Columns {
@@ -73,6 +76,7 @@ impl Columns {
         policy: &PolicySet,
         domain: Option<String>,
         specs: Vec<DescriptorSpec>,
+        settles: bool,
     ) -> Result<Self> {
         if let Some(name) = domain.as_ref().filter(|name| policy.domain(name.as_bytes()).is_none())
         {
@@ -84,7 +88,7 @@ impl Columns {
         let keys =
             steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
         let entries = specs.iter().flat_map(|spec| &spec.0);
-        let unseen = entries
+        let unseen: Vec<_> = entries
             .filter_map(|entry| match &entry.source {
                 ValueSource::Column(name) => Some(name.clone()),
                 ValueSource::Text(_) => None,
@@ -95,14 +99,28 @@ impl Columns {
             specs,
             keys,
             cached_keys: Vec::new(),
+            unfilled: unseen.clone(),
             unseen,
+            settles,
+            has_sent: false,
         })
     }
 
-    pub fn check_all_seen(&self) -> Result<()> {
-        self.unseen.first().map_or(Ok(()), |name| {
-            bail!("--descriptor names the column {name:?}, which no row has")
-        })
+    /// After the last row. Fails if nothing was sent, and gives a warning if some descriptor never was.
+    pub fn finish(&self) -> Result<Option<String>> {
+        if let Some(name) = self.unseen.first() {
+            bail!("--descriptor names the column {name:?}, which no row has");
+        }
+        let empty = |name| format!("the column {name:?} is empty, null or - in every row");
+        match (self.unfilled.first(), self.has_sent) {
+            (Some(name), false) => bail!("nothing was sent: {}", empty(name)),
+            (None, false) => {
+                bail!("nothing was sent: no row has all the columns of a --descriptor")
+            }
+            (name, true) => {
+                Ok(name.map(|name| format!("a descriptor was never sent: {}", empty(name))))
+            }
+        }
     }
 
     /// Refuses a header that no row could satisfy.
@@ -113,7 +131,7 @@ impl Columns {
             let count = |wanted: &str| {
                 names.iter().filter(|name| name.eq_ignore_ascii_case(wanted)).count()
             };
-            let header = format!("{:.200}", format!("{names:?}"));
+            let header = format!("{:.600}", format!("{names:?}"));
             if TIME_COLUMNS.iter().all(|name| count(name) == 0) {
                 bail!("the first line must name the columns, `time` among them: it has {header}");
             }
@@ -134,6 +152,8 @@ impl Columns {
             |wanted: &str| cells.iter().position(|cell| cell.column.eq_ignore_ascii_case(wanted));
         self.unseen.retain(|name| find(name).is_none());
         let text = |index: Option<usize>| cells[index?].text.as_deref();
+        let filled = |index| text(index).filter(|value| *value != b"-");
+        self.unfilled.retain(|name| filled(find(name)).is_none());
         let time = TIME_COLUMNS.into_iter().find_map(find);
         let cost = find("cost");
         let domain = find("domain");
@@ -142,13 +162,18 @@ impl Columns {
             .map_or(Ok(Cost { amount: 1, refund: false }), |cost| {
                 read_cost(&String::from_utf8_lossy(cost))
             })?;
+        let duration_column = find("duration");
+        let duration = filled(duration_column.filter(|_| self.settles));
+        let duration =
+            duration.map(|text| read_duration(&String::from_utf8_lossy(text))).transpose()?;
         let descriptor = |entries| Descriptor { refund, ..Descriptor::costing(entries, amount) };
 
         let descriptors = if self.specs.is_empty() {
+            let duration = duration_column.filter(|_| !self.keys.contains_key("duration"));
             let others = cells
                 .iter()
                 .enumerate()
-                .filter(|(index, _)| ![time, cost, domain].contains(&Some(*index)));
+                .filter(|(index, _)| ![time, cost, domain, duration].contains(&Some(*index)));
             let others = others.filter_map(|(_, cell)| {
                 let value = Bytes::copy_from_slice(cell.text.as_ref()?);
                 Some(Entry::new(self.key(&cell.column), value))
@@ -158,7 +183,7 @@ impl Columns {
             let entry = |EntrySpec { key, source }: &EntrySpec| match source {
                 ValueSource::Text(value) => Some(Entry::new(key.clone(), value.clone())),
                 ValueSource::Column(name) => {
-                    let value = text(find(name)).filter(|value| *value != b"-")?;
+                    let value = filled(find(name))?;
                     Some(Entry::new(key.clone(), Bytes::copy_from_slice(value)))
                 }
             };
@@ -172,7 +197,8 @@ impl Columns {
             .map(Bytes::copy_from_slice)
             .or_else(|| self.domain.clone())
             .ok_or(NO_DOMAIN)?;
-        Ok(Arrival { at, request: Request::new(domain, descriptors) })
+        self.has_sent |= !descriptors.is_empty();
+        Ok(Arrival { at, duration, request: Request::new(domain, descriptors) })
     }
 
     fn key(&mut self, column: &str) -> Bytes {
@@ -192,45 +218,3 @@ impl Columns {
 }
 
 const NO_DOMAIN: &str = "the policy has several domains: give --domain, or a `domain` column";
-
-/// A spreadsheet that separates by semicolons writes a comma for the point.
-fn read_number(text: &str) -> Option<f64> {
-    text.parse()
-        .or_else(|_| text.replacen(',', ".", 1).parse())
-        .ok()
-        .filter(|number: &f64| number.is_finite())
-}
-
-fn read_time(text: &str) -> Result<Micros, String> {
-    let in_utc = || text.parse::<DateTime>().and_then(|civil| TimeZone::UTC.to_timestamp(civil));
-    let micros = match text.contains(':') {
-        true => text
-            .parse::<Timestamp>()
-            .or_else(|_| in_utc())
-            .ok()
-            .map(|at| at.as_microsecond() as f64),
-        false => read_number(text).map(|seconds| (seconds * SECOND as f64).round()),
-    };
-    match micros {
-        Some(micros) if (0.0..MAX_SECONDS * SECOND as f64).contains(&micros) => {
-            Ok(micros as Micros)
-        }
-        Some(_) => {
-            Err(format!("`time` {text:.64} is not from 1970 to 2200; a number counts seconds"))
-        }
-        None => Err(format!("`time` must be seconds or RFC 3339, not {:?}", format!("{text:.64}"))),
-    }
-}
-
-struct Cost {
-    amount: u64,
-    refund: bool,
-}
-
-/// A negative number is a refund.
-fn read_cost(text: &str) -> Result<Cost, String> {
-    let cost = text.parse::<f64>().ok().filter(|cost| cost.fract() == 0.0);
-    let cost = cost
-        .ok_or_else(|| format!("`cost` must be a whole number, not {:?}", format!("{text:.64}")))?;
-    Ok(Cost { amount: cost.abs() as u64, refund: cost < 0.0 })
-}

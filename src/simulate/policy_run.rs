@@ -1,17 +1,18 @@
 //! One policy in a simulation, and what it has done.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use serde::Serialize;
 
 use super::{
-    CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY, Stage,
+    Arrival, CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY, Stage,
     bursts::{Admission, Bursts},
 };
 use crate::{
-    limiter::{Applied, Limiter, Request, Rules},
+    limiter::{Applied, Decision, Limiter, Rules},
     policy::{Entry, PolicySet},
+    store::Call,
     telemetry::{Caller, HeavyHitters, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
 };
@@ -30,6 +31,8 @@ pub struct PolicyRun {
     bursts: Stage<Bursts, Admission>,
     denied_callers: HeavyHitters<u64>,
     until_sweep: usize,
+    /// What frees the permits in use, by when it is due and then by the number of its call.
+    settles: BTreeMap<(Micros, u64), Call>,
 }
 
 #[derive(Serialize)]
@@ -87,7 +90,14 @@ impl PolicyRun {
             first_unmatched: None,
             denied_callers: HeavyHitters::new(CALLERS_TRACKED),
             until_sweep: SWEEP_EVERY,
+            settles: BTreeMap::new(),
         })
+    }
+
+    /// Whether it matters when calls end.
+    pub fn has_permits(&self) -> bool {
+        let mut limits = self.rules.policy.rules.iter().flat_map(|rule| &*rule.limits);
+        limits.any(|limit| limit.rate.algorithm.kind().has_permits())
     }
 
     pub(super) fn is_secret(&self, entry: &Entry) -> bool {
@@ -95,13 +105,22 @@ impl PolicyRun {
     }
 
     /// The call's delay, if it is admitted.
-    pub(super) fn decide(&mut self, at: Micros, request: &Request) -> Option<Micros> {
+    pub(super) fn decide(&mut self, arrival: &Arrival) -> Option<Micros> {
+        let Arrival { at, duration, ref request } = *arrival;
         self.clock.set(at);
+        while let Some(due) = self.settles.first_entry().filter(|first| first.key().0 <= at) {
+            self.limiter.shared.catalog.memory.decide_now(&due.remove());
+        }
         self.sweep();
         let request = &*request.normalized(&self.rules.policy);
         let (decision, call) = self.limiter.decide_in_memory(&self.rules, request);
         self.admitted += u64::from(decision.allowed);
         self.denied += u64::from(!decision.allowed);
+        if let Some(span) = duration.map(|duration| decision.delay + duration)
+            && let Some(settle) = freeing_permits(&decision, &call, span)
+        {
+            self.settles.insert((at + span, self.admitted), settle);
+        }
         for (descriptor, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             let Some(rule) = matched.rule else {
                 self.unmatched += 1;
@@ -196,4 +215,12 @@ impl PolicyRun {
             hardest_hit: hardest_hit.collect(),
         }
     }
+}
+
+/// None if the call has no permit left after `span`.
+fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Call> {
+    let held = call.items.iter().zip(&decision.limits).filter(|(item, applied)| {
+        item.terms().kind.has_permits() && applied.reading.charged && Some(span) < applied.hold()
+    });
+    Some(Call::of(held.map(|(item, _)| item.given_back()))).filter(|call| !call.items.is_empty())
 }

@@ -1,85 +1,97 @@
-//! Reads a trace's rows, from CSV or JSON Lines.
+//! Reads a trace's rows, from CSV, JSON Lines or a text log.
 
 use std::{
     borrow::Cow,
     fmt,
-    io::{BufRead, BufReader, Cursor, Read},
+    io::{BufRead, Cursor, Read},
 };
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use clap::ValueEnum;
 use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, Visitor},
 };
 use serde_json::value::RawValue;
 
-const MAX_LINE_BYTES: usize = 4 << 20;
+use super::{
+    access_log::{LogFormat, LogReader},
+    cell::{Cell, TIME_COLUMNS},
+    lines::{decoded, for_each_line, read_line},
+};
 
-pub struct Cell<'a> {
-    pub column: Cow<'a, str>,
-    /// None if it is empty.
-    pub text: Option<Cow<'a, [u8]>>,
-}
+/// A container's log may open with this many lines of other things.
+pub const MAX_PREAMBLE_LINES: usize = 1_000;
+const MAX_PREAMBLE_BYTES: usize = 4 << 20;
 
-/// Gives `on_row` each line's number with its cells, or with why it has none. A CSV file's header is
-/// shown to `check_header` first.
+/// Gives `on_row` each line's number with its cells, or with why it has none. The names of the
+/// columns, if they are known ahead, are shown to `check_header` first.
 pub fn read_rows(
     input: impl Read,
+    format: Option<LogFormat>,
     check_header: impl FnOnce(&[String]) -> Result<()>,
     mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
 ) -> Result<()> {
-    let decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(input);
-    let mut input = BufReader::with_capacity(1 << 16, decoded);
-    let mut line = Vec::new();
-    let mut number = 0;
-    while line.trim_ascii().is_empty() {
-        number += 1;
-        if !read_line(&mut input, &mut line)? {
-            bail!("the trace is empty");
-        }
+    let mut input = decoded(input);
+    if let Some(format) = format {
+        let reader = LogReader::new(format);
+        check_header(&reader.columns())?;
+        return for_each_line(input, |number, line| {
+            on_row(number, reader.read(line).as_deref().map_err(Clone::clone))
+        });
     }
-    if line.trim_ascii().starts_with(b"[") {
-        bail!("this is a JSON array: a trace has one object on each line");
-    }
-    if line.trim_ascii().contains(&b'\r') {
-        bail!("its lines end in CR alone: save it with LF or CRLF");
-    }
-    if !line.trim_ascii().starts_with(b"{") {
-        let count = |delimiter: &u8| line.iter().filter(|byte| *byte == delimiter).count();
-        let delimiter = [b'\t', b';', b','].into_iter().max_by_key(count).unwrap_or(b',');
-        return read_csv(
-            Cursor::new(line).chain(input),
-            delimiter,
-            check_header,
-            |csv_line, row| on_row(number - 1 + csv_line, row),
-        );
-    }
+    let (mut head, mut blank_lines) = (Vec::new(), 0);
     loop {
-        if !line.trim_ascii().is_empty() {
-            match serde_json::from_slice::<JsonRow>(&line) {
-                Ok(row) => on_row(number, Ok(&row.0))?,
-                Err(error) => on_row(
-                    number,
-                    Err(format!("not a JSON object: {error}").replace(" at line 1", ",")),
-                )?,
-            }
+        ensure!(read_line(&mut input, &mut head)?, "the trace is empty");
+        if !head.trim_ascii().is_empty() {
+            break;
         }
-        number += 1;
-        if !read_line(&mut input, &mut line)? {
-            return Ok(());
-        }
+        (head, blank_lines) = (Vec::new(), blank_lines + 1);
     }
+    let count = |delimiter: &u8| head.iter().filter(|byte| *byte == delimiter).count();
+    let delimiter = [b'\t', b';', b','].into_iter().max_by_key(count).unwrap_or(b',');
+    let is_json = !names_a_time(&head, delimiter) && find_json(&mut input, &mut head)?;
+    let input = Cursor::new(head).chain(input);
+    let mut on_row = |number, row: Result<&[Cell], String>| on_row(blank_lines + number, row);
+    if !is_json {
+        return read_csv(input, delimiter, check_header, on_row);
+    }
+    for_each_line(input, |number, line| match serde_json::from_slice::<JsonRow>(line) {
+        Ok(row) => on_row(number, Ok(&row.0)),
+        Err(error) => {
+            on_row(number, Err(format!("not a JSON object: {error}").replace(" at line 1", ",")))
+        }
+    })
 }
 
-fn read_line(input: &mut impl BufRead, line: &mut Vec<u8>) -> Result<bool> {
-    line.clear();
-    if input.take(MAX_LINE_BYTES as u64).read_until(b'\n', line)? == MAX_LINE_BYTES {
-        bail!("a line has at most 4 MiB");
+fn names_a_time(line: &[u8], delimiter: u8) -> bool {
+    String::from_utf8_lossy(line).split(char::from(delimiter)).any(|name| {
+        TIME_COLUMNS.iter().any(|time| name.trim().trim_matches('"').eq_ignore_ascii_case(time))
+    })
+}
+
+/// Adds lines to `head` until one starts a JSON object. Fails on what is plainly something else.
+fn find_json(input: &mut impl BufRead, head: &mut Vec<u8>) -> Result<bool> {
+    let after_bracket = head.trim_ascii().strip_prefix(b"[").map(<[u8]>::trim_ascii);
+    if let Some([] | [b'{' | b']', ..]) = after_bracket {
+        bail!("this is a JSON array: a trace has one object on each line");
     }
-    Ok(!line.is_empty())
+    let mut start = 0;
+    for _ in 0..MAX_PREAMBLE_LINES {
+        let line = head[start..].trim_ascii();
+        if line.starts_with(b"{") {
+            return Ok(true);
+        }
+        let reads = |format: &&LogFormat| LogReader::new(**format).read(line).is_ok();
+        if let Some(format) = LogFormat::value_variants().iter().find(reads) {
+            bail!("this looks like an access log in text: give --format {}", format.name());
+        }
+        start = head.len();
+        if start > MAX_PREAMBLE_BYTES || !read_line(input, head)? {
+            break;
+        }
+    }
+    Ok(false)
 }
 
 fn read_csv(
@@ -88,12 +100,8 @@ fn read_csv(
     check_header: impl FnOnce(&[String]) -> Result<()>,
     mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
 ) -> Result<()> {
-    // The reader counts lines by `\n`, so that alone ends one; a `\r` is trimmed with the last cell.
-    let mut reader = csv::ReaderBuilder::new()
-        .terminator(csv::Terminator::Any(b'\n'))
-        .delimiter(delimiter)
-        .flexible(true)
-        .from_reader(input);
+    let mut reader =
+        csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).from_reader(input);
     let names =
         reader.byte_headers()?.iter().map(|name| String::from_utf8_lossy(name).trim().to_owned());
     let names: Vec<_> = names.collect();

@@ -60,7 +60,11 @@ impl Scenario {
             }
             let arrival = |at| {
                 let descriptors = vec![Descriptor::costing(entries.clone(), cost)];
-                Arrival { at, request: Request::new(rule.domain.to_string().into(), descriptors) }
+                Arrival {
+                    duration: None,
+                    at,
+                    request: Request::new(rule.domain.to_string().into(), descriptors),
+                }
             };
             let calls = (rate.limit / cost).clamp(1, 10 * MAX_CALLS_PER_LIMIT);
             arrivals.extend(self.moments(calls, rate.period).into_iter().map(arrival));

@@ -2,13 +2,16 @@
 
 use std::fs;
 
+use regex::Regex;
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    penstock::{command, policy},
-    process::output_of,
+    envoy::Envoy,
+    penstock::{Penstock, command, policy},
+    process::{eventually, output_of},
     project,
+    upstream::Upstream,
 };
 
 struct Bench(TempDir);
@@ -89,6 +92,7 @@ fn a_trace_means_the_same_however_it_is_saved() {
     assert_eq!(bench.report("trace", utf16), expected);
     for trace in [
         "\u{feff}\r\nTime; USER; Cost\r\n1,5;a;2\r\n\r\n2;\"a\";2.0\r\n;;\r\n3;b;\r\n12;a;\"3\"",
+        "time,user,cost\r1.5,a,2\r01/Jan/1970:01:00:02 +0100,a,2\r3,b,\r12,a,3",
         "cost\tuser\ttime\n2\ta\t2\n3\ta\t12\n2\ta\t1.5\n1\tb\t3\n",
         r#"{"time": "1970-01-01T01:00:01.5+01:00", "user": "\u0061", "cost": 2}
 
@@ -118,9 +122,71 @@ fn an_access_log_replays_by_its_own_column_names() {
 }
 
 #[test]
+fn a_text_log_replays_under_its_format_and_names_the_flag_without_it() {
+    let bench = Bench::new("algorithm: gcra, limit: 1, per: 1h");
+    for (format, client) in [
+        ("envoy", "x_forwarded_for"),
+        ("istio", "x_forwarded_for"),
+        ("combined", "remote_address"),
+        ("alb", "remote_address"),
+    ] {
+        let log =
+            fs::read_to_string(project(&format!("tests/logs/{format}.log"))).unwrap().repeat(3);
+        let report = bench.report(&format!("--format {format} --descriptor user={client}"), &log);
+        let caller = json!({ "domain": "test", "descriptor": "user=198.51.100.7", "calls": 2 });
+        assert_eq!(report["outcomes"][0]["hardestHit"], json!([caller]), "{format}");
+        let (code, _, complaints) = bench.run("", format!("starting up\n{log}"));
+        assert!(
+            code == 1 && complaints.contains(&format!("give --format {format}")),
+            "{complaints}"
+        );
+    }
+}
+
+#[test]
+fn what_a_real_envoy_logs_by_default_replays() {
+    let (server, upstream) = (Penstock::serve(&project("config"), &[]), Upstream::start());
+    let own_format = Regex::new(r"(?s) +log_format:.*?denied_by.*?\n").unwrap();
+    let envoy = Envoy::start_edited("envoy.yaml", server.grpc_port(), &upstream, |config| {
+        own_format.replace(&config, "").into()
+    });
+    for _ in 0..3 {
+        envoy.get("/a", &[("user-agent", br#"a "b"c\"#)]);
+    }
+    let log = eventually("three lines", || {
+        Some(envoy.process.log()).filter(|log| log.matches("\"GET /a ").count() == 3)
+    });
+    let bench = Bench::new("algorithm: gcra, limit: 1, per: 1h");
+    let (_, output, _) = bench.run("--format envoy --descriptor user=user_agent --json", log);
+    let report: Json = serde_json::from_str(&output).unwrap();
+    assert_eq!(each(&report, "denied"), json!([2]));
+    assert_eq!(report["outcomes"][0]["hardestHit"][0]["descriptor"], r#"user=a "b"c\"#);
+}
+
+#[test]
+fn start_up_lines_before_a_json_log_are_reported_and_the_log_is_replayed() {
+    let log =
+        format!("{}{{\"start_time\": 1, \"user\": \"a\"}}", "2026-03-01\tinfo\tFLAG\n".repeat(150));
+    let (code, output, complaints) = Bench::new("unit: day, requests_per_unit: 9").run("", log);
+    assert!(complaints.starts_with("stdin:1: not a JSON object"), "{complaints}");
+    assert!(
+        code == 1 && output.starts_with("1 call in 0 s; 150 rows could not be read"),
+        "{output}"
+    );
+}
+
+#[test]
+fn a_duration_frees_a_slot_that_much_later() {
+    let bench = Bench::new("algorithm: concurrency, limit: 1, hold: 1m");
+    let trace = "time,user,duration\n0,a,1500\n1,a,1\n1.5,a,2s\n3,a,1\n4,a,-\n60,a,1\n64,a,1\n";
+    let report = bench.report("", trace);
+    assert_eq!((each(&report, "admitted"), each(&report, "denied")), (json!([4]), json!([3])));
+}
+
+#[test]
 fn a_bad_row_is_reported_with_its_line_and_the_rest_is_replayed() {
     let bench = Bench::new("unit: day, requests_per_unit: 9");
-    for ending in ["\n", "\r\n"] {
+    for ending in ["\n", "\r\n", "\r"] {
         let trace = "time,user,cost\n1,a,1\n\n\nsoon,a,1\n2,a\n3,a,x\n1700000000000,a,1\n4,a,1"
             .replace('\n', ending);
         let (code, output, complaints) = bench.run("trace", trace);
@@ -139,7 +205,14 @@ fn a_bad_row_is_reported_with_its_line_and_the_rest_is_replayed() {
     }
     for (arguments, trace, cause) in [
         ("", "", "empty"),
-        ("", "time,user\r1,a\r", "CR alone"),
+        ("", "time,user\n", "stdin has no rows"),
+        (
+            "--descriptor user",
+            "{\"time\": 1, \"user\": null}",
+            "\"user\" is empty, null or - in every row",
+        ),
+        ("--format envoy", "", "x_forwarded_for"),
+        ("--format envoy --descriptor path", "{\"time\": 1}", "stdin:1: this is JSON"),
         ("", "[{}]", "JSON array"),
         ("--descriptor user=who", "{\"time\": 1}", "which no row has"),
         ("", "1,a\n", "`time` among them"),

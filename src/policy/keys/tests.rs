@@ -2,7 +2,10 @@ use std::net::{Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;
 
-use crate::policy::{Entry, PolicySet, testing::compile};
+use crate::policy::{
+    Entry, PolicySet,
+    testing::{compile, damaged, fuzz},
+};
 
 const KEYS: &str = "domain: test
 keys:
@@ -69,6 +72,24 @@ fn normalizing_twice_changes_nothing() {
             assert_eq!(again[0].matched_value(), once.matched_value(), "{given:?}");
         }
     }
+}
+
+#[test]
+fn a_damaged_value_is_normalized_once_and_for_all() {
+    let policy = compile(KEYS).unwrap();
+    let samples = [
+        ("ip", "[::ffff:198.51.100.7%1]:80"),
+        ("ip", "2001:db8::/48"),
+        ("far", "198.51.100.7:80, 2001:db8::1, 10.0.0.0/8"),
+        ("name", " Straße ᾈ"),
+        ("path", "/a//%2e%2E/./%41%2f/..?b"),
+    ];
+    fuzz(|rng| {
+        let (key, sample) = samples[rng.usize(..samples.len())];
+        let given = damaged(rng, sample.as_bytes());
+        let once = normalized(&policy, key, given.clone()).value;
+        assert_eq!(normalized(&policy, key, once.clone()).value, once, "{}", given.escape_ascii());
+    });
 }
 
 #[test]

@@ -1,0 +1,186 @@
+//! Reads a line of a proxy's default text log, as the columns of its JSON twin.
+
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
+
+use super::cell::Cell;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum LogFormat {
+    /// Envoy's default
+    Envoy,
+    /// Istio's default
+    Istio,
+    /// The combined or common log of nginx and Apache
+    Combined,
+    /// An AWS Application Load Balancer's
+    Alb,
+}
+
+/// A line's fields in order, with the brackets or quotes around them. `_` is one that gives no column;
+/// `request`, `client` and `seconds` are taken apart or summed.
+const ENVOY: &str = r#"[start_time] "request" response_code response_flags bytes_received bytes_sent
+    duration upstream_service_time "x_forwarded_for" "user_agent" "request_id" "authority" "upstream_host""#;
+const ISTIO: &str = r#"[start_time] "request" response_code response_flags response_code_details
+    connection_termination_details "upstream_transport_failure_reason" bytes_received bytes_sent duration
+    upstream_service_time "x_forwarded_for" "user_agent" "request_id" "authority" "upstream_host"
+    upstream_cluster upstream_local_address downstream_local_address downstream_remote_address
+    requested_server_name route_name"#;
+const COMBINED: &str = r#"remote_address _ remote_user [start_time] "request" response_code bytes_sent
+    "referer" "user_agent""#;
+const ALB: &str = r#"_ _ _ client upstream_host seconds seconds seconds response_code _ bytes_received
+    bytes_sent "request" "user_agent" _ _ _ "request_id" "requested_server_name" "_" _ start_time"#;
+
+pub type Cells<'a> = SmallVec<[Cell<'a>; 24]>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Wrap {
+    Bare,
+    Brackets,
+    Quotes,
+}
+
+pub struct LogReader {
+    format: LogFormat,
+    fields: Vec<(Wrap, &'static str)>,
+}
+
+impl LogFormat {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// Whether it escapes quotes, and may have more fields at its end. Envoy's logs do neither.
+    fn escapes(self) -> bool {
+        matches!(self, Self::Combined | Self::Alb)
+    }
+}
+
+impl LogReader {
+    pub fn new(format: LogFormat) -> Self {
+        let layout = match format {
+            LogFormat::Envoy => ENVOY,
+            LogFormat::Istio => ISTIO,
+            LogFormat::Combined => COMBINED,
+            LogFormat::Alb => ALB,
+        };
+        let field =
+            |word: &'static str| (wrap_of(word.as_bytes()), word.trim_matches(['[', ']', '"']));
+        Self { format, fields: layout.split_whitespace().map(field).collect() }
+    }
+
+    pub fn columns(&self) -> Vec<String> {
+        let is_alb = self.format == LogFormat::Alb;
+        let of_field = |&(_, name): &(_, &'static str)| match name {
+            "_" | "seconds" => vec![],
+            "request" if is_alb => vec!["method", "authority", "path", "protocol", "duration"],
+            "request" => vec!["method", "path", "protocol"],
+            "client" => vec!["remote_address"],
+            name => vec![name],
+        };
+        self.fields.iter().flat_map(of_field).map(str::to_owned).collect()
+    }
+
+    pub fn read<'a>(&self, line: &'a [u8]) -> Result<Cells<'a>, String> {
+        let (mut cells, mut rest, mut seconds) = (Cells::new(), line, Some(0.0));
+        for &(wrap, name) in &self.fields {
+            if rest.is_empty() && self.format == LogFormat::Combined && name == "referer" {
+                return Ok(cells);
+            }
+            let text;
+            (text, rest) = (self.take(wrap, rest))
+                .ok_or_else(|| self.misfit(line, &format!("its `{name}` cannot be found")))?;
+            match name {
+                "_" => {}
+                "request" => self.add_request(text, &mut cells),
+                "client" => cells.push(cell("remote_address", without_port(text))),
+                "seconds" => {
+                    seconds = seconds.zip(read_seconds(text)).map(|(sum, more)| sum + more)
+                }
+                name => cells.push(cell(name, text)),
+            }
+        }
+        if !rest.is_empty() && !self.format.escapes() {
+            return Err(self.misfit(line, "it has too many fields"));
+        }
+        if self.format == LogFormat::Alb {
+            let milliseconds = seconds.map(|seconds: f64| (seconds * 1e3).round() as u64);
+            let text = milliseconds.map(|number| Cow::Owned(number.to_string().into()));
+            cells.push(Cell { column: "duration".into(), text });
+        }
+        Ok(cells)
+    }
+
+    /// A field's text, and what follows it.
+    fn take<'a>(&self, wrap: Wrap, line: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
+        if line.is_empty() || wrap_of(line) == Wrap::Quotes && wrap == Wrap::Bare {
+            return None;
+        }
+        let (text, after) = match wrap {
+            Wrap::Bare => line.split_at(memchr::memchr(b' ', line).unwrap_or(line.len())),
+            Wrap::Brackets => self.enclosed(line.strip_prefix(b"[")?, b']')?,
+            Wrap::Quotes => self.enclosed(line.strip_prefix(b"\"")?, b'"')?,
+        };
+        Some((text, after.trim_ascii_start()))
+    }
+
+    /// Up to the first `close` that a space or the end of the line follows.
+    fn enclosed<'a>(&self, text: &'a [u8], close: u8) -> Option<(&'a [u8], &'a [u8])> {
+        let is_escaped = |at: usize| {
+            let backslashes = text[..at].iter().rev().take_while(|&&byte| byte == b'\\');
+            self.format.escapes() && backslashes.count() % 2 == 1
+        };
+        let is_end =
+            |&at: &usize| text.get(at + 1).is_none_or(|&next| next == b' ') && !is_escaped(at);
+        let end = memchr::memchr_iter(close, text).find(is_end)?;
+        Some((&text[..end], &text[end + 1..]))
+    }
+
+    /// `METHOD TARGET PROTOCOL`. Of anything else, such as a stray TLS handshake, all three are empty.
+    fn add_request<'a>(&self, text: &'a [u8], cells: &mut Cells<'a>) {
+        let parts = memchr::memchr(b' ', text).zip(memchr::memrchr(b' ', text));
+        let [method, mut path, protocol] = match parts.filter(|(first, last)| first < last) {
+            Some((first, last)) => [&text[..first], &text[first + 1..last], &text[last + 1..]],
+            None => [&[][..]; 3],
+        };
+        if self.format == LogFormat::Alb {
+            let url = memchr::memmem::find(path, b"://").map_or(path, |at| &path[at + 3..]);
+            let authority;
+            (authority, path) = url.split_at(memchr::memchr(b'/', url).unwrap_or(url.len()));
+            let usual =
+                [&b":443"[..], b":80"].iter().find_map(|port| authority.strip_suffix(*port));
+            cells.push(cell("authority", usual.unwrap_or(authority)));
+        }
+        cells.extend([cell("method", method), cell("path", path), cell("protocol", protocol)]);
+    }
+
+    fn misfit(&self, line: &[u8], cause: &str) -> String {
+        match line.starts_with(b"{") {
+            true => "this is JSON, which needs no --format".to_owned(),
+            false => format!("not a line of the format {}: {cause}", self.format.name()),
+        }
+    }
+}
+
+fn wrap_of(text: &[u8]) -> Wrap {
+    match text.first() {
+        Some(b'[') => Wrap::Brackets,
+        Some(b'"') => Wrap::Quotes,
+        _ => Wrap::Bare,
+    }
+}
+
+fn cell<'a>(column: &'static str, text: &'a [u8]) -> Cell<'a> {
+    Cell { column: column.into(), text: (!matches!(text, b"" | b"-")).then(|| text.into()) }
+}
+
+fn without_port(client: &[u8]) -> &[u8] {
+    let host = memchr::memrchr(b':', client).map_or(client, |at| &client[..at]);
+    host.strip_prefix(b"[").and_then(|host| host.strip_suffix(b"]")).unwrap_or(host)
+}
+
+/// A load balancer writes -1 for a stage that never ended.
+fn read_seconds(text: &[u8]) -> Option<f64> {
+    str::from_utf8(text).ok()?.parse().ok().filter(|&seconds| seconds >= 0.0)
+}

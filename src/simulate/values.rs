@@ -1,0 +1,63 @@
+//! Reads a row's time, cost and duration.
+
+use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+
+use crate::time::{MILLISECOND, Micros, SECOND, YEAR, parse_span};
+
+/// About the year 2200. A larger time is probably in milliseconds, and is refused.
+const MAX_SECONDS: f64 = 7.3e9;
+
+/// A spreadsheet that separates by semicolons writes a comma for the point.
+fn read_number(text: &str) -> Option<f64> {
+    text.parse()
+        .or_else(|_| text.replacen(',', ".", 1).parse())
+        .ok()
+        .filter(|number: &f64| number.is_finite())
+}
+
+pub fn read_time(text: &str) -> Result<Micros, String> {
+    let in_utc = || text.parse::<DateTime>().and_then(|civil| TimeZone::UTC.to_timestamp(civil));
+    let of_moment = |moment: Result<Timestamp, _>| moment.ok().map(|at| at.as_microsecond() as f64);
+    let micros = if text.contains('/') {
+        of_moment(Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", text.trim_matches(['[', ']'])))
+    } else if text.contains(':') {
+        of_moment(text.parse().or_else(|_| in_utc()))
+    } else {
+        read_number(text).map(|seconds| (seconds * SECOND as f64).round())
+    };
+    match micros {
+        Some(micros) if (0.0..MAX_SECONDS * SECOND as f64).contains(&micros) => {
+            Ok(micros as Micros)
+        }
+        Some(_) => {
+            Err(format!("`time` {text:.64} is not from 1970 to 2200; a number counts seconds"))
+        }
+        None => Err(format!(
+            "`time` must be seconds, RFC 3339 or as in 01/Mar/2026:12:00:00 +0000, not {:?}",
+            format!("{text:.64}")
+        )),
+    }
+}
+
+pub struct Cost {
+    pub amount: u64,
+    pub refund: bool,
+}
+
+/// A negative number is a refund.
+pub fn read_cost(text: &str) -> Result<Cost, String> {
+    let cost = text.parse::<f64>().ok().filter(|cost| cost.fract() == 0.0);
+    let cost = cost
+        .ok_or_else(|| format!("`cost` must be a whole number, not {:?}", format!("{text:.64}")))?;
+    Ok(Cost { amount: cost.abs() as u64, refund: cost < 0.0 })
+}
+
+/// Milliseconds, as Envoy writes them, or a span with its unit.
+pub fn read_duration(text: &str) -> Result<Micros, String> {
+    let span = match read_number(text) {
+        Some(number) => (number >= 0.0).then(|| (number * MILLISECOND as f64).round() as Micros),
+        None => parse_span(text).ok(),
+    };
+    let cause = || format!("`duration` must be milliseconds, not {:?}", format!("{text:.64}"));
+    span.map(|span| span.min(YEAR)).ok_or_else(cause)
+}
