@@ -96,10 +96,12 @@ pub fn read_entries(entries: Vec<v1::Entry>) -> Vec<Entry> {
 }
 
 fn write_response(decision: Decision) -> v1::CheckResponse {
-    let mut limits = Vec::with_capacity(decision.limits.len());
+    let (mut limits, mut shadows) = (Vec::with_capacity(decision.limits.len()), Vec::new());
     for (index, matched) in (0..).zip(&decision.descriptors) {
-        let shown = decision.limits_of(matched).iter().filter(|applied| !applied.limit.shadow);
-        limits.extend(shown.map(|applied| status(index, applied)));
+        for applied in decision.limits_of(matched) {
+            if applied.limit.shadow { &mut shadows } else { &mut limits }
+                .push(status(index, applied));
+        }
     }
     v1::CheckResponse {
         allowed: decision.allowed,
@@ -108,20 +110,24 @@ fn write_response(decision: Decision) -> v1::CheckResponse {
         degraded: decision.is_degraded(),
         reservation: decision.reservation.unwrap_or_default(),
         limits,
+        shadows,
     }
 }
 
 fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
     let measured = |figure| if applied.is_measured() { figure } else { 0 };
+    // Under `--shadow` a live limit shows what the caller was told.
+    let is_waived = !applied.enforced && !applied.limit.shadow;
     v1::LimitStatus {
         descriptor,
         name: applied.limit.public_name.to_string(),
         algorithm: applied.limit.rate.algorithm.name().to_owned(),
-        allowed: !applied.denies(),
+        allowed: applied.reading.fits || is_waived,
         limit: applied.limit.rate.quota(),
         remaining: measured(applied.reading.remaining),
         reset_after: duration(measured(applied.reading.reset)),
-        retry_after: wait(if applied.enforced { applied.reading.retry } else { Wait::NONE }),
+        retry_after: wait(if is_waived { Wait::NONE } else { applied.reading.retry }),
+        blocked: applied.reading.blocked_for > 0 && !is_waived,
     }
 }
 

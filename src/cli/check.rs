@@ -77,7 +77,10 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
     let delay = answer.delay.filter(|delay| *delay != prost_types::Duration::default());
     let mut text = match (answer.allowed, answer.retry_after, delay) {
         (true, _, Some(delay)) => format!("allowed after {}", seconds(delay)),
-        (true, ..) if answer.limits.is_empty() => {
+        (true, ..) if answer.shadows.iter().any(|shadow| !shadow.allowed) => {
+            "allowed, though a shadow limit would deny it".to_owned()
+        }
+        (true, ..) if answer.limits.is_empty() && answer.shadows.is_empty() => {
             "allowed: no limit applies (`penstock explain` says why)".to_owned()
         }
         (true, ..) => "allowed".to_owned(),
@@ -88,7 +91,7 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
     if !answer.reservation.is_empty() {
         text += &format!("reservation {}\n", answer.reservation);
     }
-    let row = |limit: &v1::LimitStatus| {
+    let row = |limit: &v1::LimitStatus, note: &str| {
         let is_blank = answer.degraded
             && limit.remaining == 0
             && limit.reset_after == Some(Default::default());
@@ -103,12 +106,18 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
                 format!("{} of {}", limit.remaining, limit.limit)
             },
             limit.reset_after.filter(|_| !is_blank).map(seconds).unwrap_or_default(),
-            if limit.allowed { "allows" } else { "denies" }.to_owned(),
+            match (limit.allowed, limit.blocked) {
+                (true, _) => format!("allows{note}"),
+                (false, true) => format!("blocks{note}"),
+                (false, false) => format!("denies{note}"),
+            },
         ]
     };
-    if !answer.limits.is_empty() {
+    let shadows = answer.shadows.iter().map(|shadow| row(shadow, " (shadow)"));
+    let rows: Vec<_> = answer.limits.iter().map(|limit| row(limit, "")).chain(shadows).collect();
+    if !rows.is_empty() {
         let heading = ["descriptor", "limit", "algorithm", "left", "full in", "verdict"];
-        text += &table(heading, 3..5, answer.limits.iter().map(row));
+        text += &table(heading, 3..5, rows);
     }
     text
 }

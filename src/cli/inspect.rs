@@ -88,6 +88,7 @@ pub fn explain(flags: ExplainFlags) -> Result<()> {
         );
         lines.extend(explained.reason.iter().map(|reason| format!("  not limited: {reason}")));
         lines.extend(explained.limits.iter().flat_map(limit_lines));
+        lines.extend(explained.advice.iter().map(|advice| format!("  note: {advice}")));
     }
     print(lines.iter().map(|line| escape_controls(line) + "\n").collect::<String>())
 }

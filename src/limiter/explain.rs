@@ -24,6 +24,8 @@ pub struct Explained {
     /// Why no limit applies, if none does.
     pub reason: Option<String>,
     pub limits: Vec<ExplainedLimit>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub advice: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,7 +121,10 @@ fn trace(
     let mut descriptor = String::new();
     write_entries(&mut descriptor, &asked.entries, |_| false);
     let rule = matched.rule.map(|rule| rule.label.to_string());
-    Explained { descriptor, levels: levels.collect(), rule, reason, limits: Vec::new() }
+    let keys = policy.domain(&request.domain).map(|domain| &domain.keys);
+    let entries = asked.entries.iter().take(trail.steps.len());
+    let advice = entries.filter_map(|entry| keys?.advice(entry)).collect();
+    Explained { descriptor, levels: levels.collect(), rule, reason, limits: Vec::new(), advice }
 }
 
 fn describe(applied: &Applied) -> ExplainedLimit {

@@ -85,6 +85,19 @@ impl Keys {
         }
     }
 
+    /// For an undeclared key whose value is an address that its caller could respell.
+    pub fn advice(&self, entry: &Entry) -> Option<String> {
+        let (owner, _) = AddressType::USUAL.normalize(&entry.value)?;
+        let is_address = owner != address::UNKNOWN.as_bytes() && !entry.value.contains(&b'/');
+        (is_address && self.type_of(&entry.key).is_none()).then(|| {
+            let [key, owner] = [&entry.key[..], &owner].map(String::from_utf8_lossy);
+            format!(
+                "each spelling of this address has its own budget: \
+                 `keys: {{ {key}: {{ type: address }} }}` makes them all {owner}"
+            )
+        })
+    }
+
     /// A rule's `value` is spelt as callers' values will be, or it could never match.
     pub(super) fn respell(&self, key: &str, pattern: &mut Pattern) -> Result<(), String> {
         let text = match (self.type_of(key.as_bytes()), pattern) {

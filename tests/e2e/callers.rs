@@ -84,3 +84,28 @@ fn a_group_of_a_regex_owns_the_budget_for_all_its_paths() {
     assert_eq!(served(["/projects/a/x", "/projects/%61/y?z"]), 3);
     assert_eq!(served(["/projects/b/x", "/projects/c/../b/x"]), 3);
 }
+
+#[test]
+fn explain_suggests_keys_and_check_mentions_a_shadow() {
+    let server = Penstock::start(
+        "- { key: ip, shadow_mode: true, rate_limit: { unit: day, requests_per_unit: 0 } }",
+        &[],
+    );
+    let printed = |command: &str, value: &str, flag: &str, listener: &str| {
+        let arguments = [command, "test", &format!("ip={value}"), flag, server.address(listener)];
+        let output = output_of(crate::support::penstock::command().args(arguments));
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let explained = |value| printed("explain", value, "--admin-addr", "admin");
+    for (value, owner) in [("198.51.100.7:80", "198.51.100.7"), ("2001:db8::1", "2001:db8::/64")] {
+        let advice = format!("`keys: {{ ip: {{ type: address }} }}` makes them all {owner}\n");
+        assert!(explained(value).ends_with(&advice), "{}", explained(value));
+    }
+    assert!(
+        ["198.51.100.7", "10.0.0.0/8", "ada"].iter().all(|own| !explained(own).contains("keys"))
+    );
+
+    let checked = printed("check", "a", "--grpc-addr", "grpc");
+    assert!(checked.starts_with("allowed, though a shadow limit would deny it\n"), "{checked}");
+    assert!(checked.ends_with("denies (shadow)\n"), "{checked}");
+}

@@ -49,9 +49,9 @@ fn the_json_routes_show_every_field() {
     let server = Penstock::start(rules, &[]);
     let allowed = check(&server, "test", "other k*20");
     let limit = json!({ "descriptor": 1, "name": "daily", "algorithm": "sliding_log", "allowed": true,
-        "limit": "30", "remaining": "10", "resetAfter": "86400s", "retryAfter": "0s" });
+        "blocked": false, "limit": "30", "remaining": "10", "resetAfter": "86400s", "retryAfter": "0s" });
     let expected = json!({ "allowed": true, "retryAfter": "0s", "delay": "0s", "reservation": "",
-        "degraded": false, "limits": [limit] });
+        "degraded": false, "shadows": [], "limits": [limit] });
     assert_eq!(
         (allowed.status, allowed.header("ratelimit-remaining"), allowed.json()),
         (200, "10", expected)

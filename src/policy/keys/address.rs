@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use crate::policy::{Problem, node::Record};
 
 /// The one caller that every value stands for which is no address.
-const UNKNOWN: &str = "unknown";
+pub const UNKNOWN: &str = "unknown";
 /// What rules see of such a value, so that `cidr: 0.0.0.0/0` limits it.
 const UNSPECIFIED: &str = "0.0.0.0";
 const MAX_HOPS: u8 = 32;
@@ -20,6 +20,8 @@ pub struct AddressType {
 }
 
 impl AddressType {
+    pub const USUAL: Self = Self { v4: 32, v6: 64, hops: 1 };
+
     pub fn read(record: &Record) -> Result<Self, Problem> {
         let number = |key, usual, least, most| {
             let Some(field) = record.get(key) else { return Ok(usual) };
@@ -28,9 +30,9 @@ impl AddressType {
             number.ok_or_else(|| field.invalid(&format!("must be from {least} to {most}")))
         };
         Ok(Self {
-            v4: number("v4", 32, 0, 32)?,
-            v6: number("v6", 64, 0, 128)?,
-            hops: number("hops", 1, 1, MAX_HOPS)?,
+            v4: number("v4", Self::USUAL.v4, 0, 32)?,
+            v6: number("v6", Self::USUAL.v6, 0, 128)?,
+            hops: number("hops", Self::USUAL.hops, 1, MAX_HOPS)?,
         })
     }
 
