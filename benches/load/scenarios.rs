@@ -1,6 +1,6 @@
 //! What is measured.
 
-use std::thread;
+use std::{net::Ipv4Addr, thread};
 
 use prost::Message;
 
@@ -12,6 +12,7 @@ use crate::{
 const WINDOW: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d";
 const LEASED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, lease: 10000";
 const RESERVED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, hold: 1h";
+const BLOCKING: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, block: 1h";
 const BUCKET: &str = "algorithm: token_bucket, limit: 1000000000, per: 1h";
 const THREE_KEYS: &[&str] = &["user", "tenant", "route"];
 const MANY: u32 = 100_000;
@@ -40,6 +41,9 @@ pub struct Scenario {
     /// A descriptor for each. `denied` has a limit of 1, and `nothing` no rule.
     pub keys: &'static [&'static str],
     pub values: u32,
+    pub spell_value: fn(u32) -> String,
+    /// The policy's `keys`, if it has any.
+    pub key_types: &'static str,
     pub limit: &'static str,
     pub pace: Pace,
     pub callers: Callers,
@@ -66,6 +70,8 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         name: "100k-keys",
         keys: &["user"],
         values: MANY,
+        spell_value: |number| format!("v{number}"),
+        key_types: "",
         limit: WINDOW,
         pace: Pace::Closed(256),
         callers: Callers::Direct(4),
@@ -91,6 +97,16 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         pace: Pace::Closed(64),
         ..spread.clone()
     };
+    let addresses = Scenario {
+        spell_value: |number| Ipv4Addr::from(0x0a00_0000 + number).to_string(),
+        ..own("100k-addresses")
+    };
+    let address_key = Scenario {
+        name: "address-key",
+        key_types: "keys: { user: { type: address } }\n",
+        against: Some(addresses.name),
+        ..addresses.clone()
+    };
     vec![
         mesh.clone(),
         Scenario { name: "mesh-1-thread", threads: Some(1), ..mesh },
@@ -108,6 +124,9 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { limit: RESERVED, ..variation("reserve") },
         Scenario { store: Store::Cluster, ..variation("cluster") },
         Scenario { store: Store::Cluster, keys: THREE_KEYS, ..variation("cluster-3-descriptors") },
+        addresses,
+        address_key,
+        Scenario { limit: BLOCKING, ..variation("block") },
         Scenario { keys: &["denied"], for_peers: true, ..hot("denials") },
         Scenario { name: "2000-a-second", pace: slow, ..spread.clone() },
         Scenario { pace: Pace::Fixed(busy_rate), ..own("busy-rate") },
@@ -161,8 +180,8 @@ impl Scenario {
     pub fn policy(&self) -> String {
         let headers = if self.headers { "" } else { "headers: []\n" };
         let mut text = format!(
-            "domain: bench\n{headers}policies: {{ limit: {{ {} }} }}\ndescriptors:\n",
-            self.limit
+            "domain: bench\n{headers}{}policies: {{ limit: {{ {} }} }}\ndescriptors:\n",
+            self.key_types, self.limit
         );
         text += "- { key: denied, rate_limit: { algorithm: fixed_window, limit: 1, per: 365d } }\n";
         text.extend(
@@ -188,9 +207,10 @@ impl Scenario {
 
     /// Each with gRPC's prefix.
     pub fn messages(&self) -> Vec<Vec<u8>> {
-        let message = |value| {
+        let message = |number| {
+            let value = (self.spell_value)(number);
             let descriptors: Vec<_> =
-                self.keys.iter().map(|key| format!("{key}=v{value}")).collect();
+                self.keys.iter().map(|key| format!("{key}={value}")).collect();
             let body =
                 RateLimitRequest { domain: "bench".into(), ..request(&descriptors.join(" ")) }
                     .encode_to_vec();
