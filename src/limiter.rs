@@ -1,6 +1,7 @@
 //! One decision from end to end: match, ask the store, fall back, count.
 
 mod chain;
+mod costs;
 mod decision;
 mod explain;
 mod overrides;
@@ -11,6 +12,8 @@ mod request;
 mod reservations;
 mod shared;
 
+#[cfg(test)]
+mod amount_tests;
 #[cfg(test)]
 mod block_tests;
 #[cfg(test)]
@@ -46,6 +49,7 @@ pub use self::{
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     request::{Descriptor, RateOverride, Request},
+    reservations::Actual,
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},
 };
 use crate::{
@@ -167,7 +171,10 @@ impl Limiter {
                 *cost = cost.or(descriptor.has_own_cost.then_some(descriptor.cost));
             }
         }
-        let settle = |(id, cost)| self.settle_for(Settler::CannotRetry, id, cost);
+        let amounts = request.all_amounts();
+        let settle = |(id, cost)| {
+            self.settle_for(Settler::CannotRetry, id, Actual { cost, amounts: amounts.clone() })
+        };
         let settling = join_all(costs.into_iter().map(settle));
         match request.deadline {
             Some(deadline) => drop(tokio::time::timeout_at(deadline, settling).await),
@@ -179,20 +186,21 @@ impl Limiter {
     pub fn settle(
         self: &Arc<Self>,
         id: &[u8],
-        cost: Option<u64>,
+        actual: Actual,
     ) -> impl Future<Output = Result<bool, Failure>> + use<> {
-        self.settle_for(Settler::CanRetry, id, cost)
+        self.settle_for(Settler::CanRetry, id, actual)
     }
 
     fn settle_for(
         self: &Arc<Self>,
         settler: Settler,
         id: &[u8],
-        cost: Option<u64>,
+        actual: Actual,
     ) -> impl Future<Output = Result<bool, Failure>> + use<> {
         let (limiter, key) = (self.clone(), key_of(id));
         self.background.uncancellable(async move {
-            let settled = limiter.reservations.settle(key, cost, settler).await;
+            let count = |charges: &[_]| costs::count_settle(&limiter.shared, charges, &actual);
+            let settled = limiter.reservations.settle(key, &actual, settler, count).await;
             limiter.shared.metrics.settled(settled.ok());
             settled
         })

@@ -16,6 +16,7 @@ mod matcher;
 mod node;
 mod pattern_set;
 mod precheck;
+mod prices;
 mod problem;
 mod rate;
 mod schema;
@@ -46,6 +47,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     node::{Field, Record},
+    prices::{Amounts, total_price},
     problem::{Origin, Problem},
     schema::{Schema, Shape},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
@@ -89,6 +91,8 @@ pub struct PolicySet {
     has_keys: bool,
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
+    /// The ids of those that have a [`Rule::tag`].
+    tagged_rules: HashMap<u64, usize>,
     /// The stores that limits name, the default aside.
     pub stores: Vec<StoreName>,
     pub warnings: Vec<Problem>,
@@ -140,6 +144,10 @@ impl PolicySet {
         self
     }
 
+    pub fn rule_tagged(&self, tag: u64) -> Option<&Rule> {
+        self.tagged_rules.get(&tag).map(|&id| &self.rules[id])
+    }
+
     /// None at once in a policy that declares none.
     pub fn keys_of(&self, domain: &[u8]) -> Option<&keys::Keys> {
         self.has_keys.then(|| self.domain(domain))?.map(|domain| &domain.keys)
@@ -176,6 +184,8 @@ pub struct Rule {
     pub domain: Arc<str>,
     /// The path, as in `route=/login,account`.
     pub label: Arc<str>,
+    /// Names it in a reservation, which may outlive this policy. 0 if no limit has `hold`.
+    pub tag: u64,
     pub path: Box<[Arc<Step>]>,
     /// Empty if the rule is `unlimited`.
     pub limits: Arc<[Limit]>,

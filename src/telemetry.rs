@@ -23,7 +23,7 @@ pub use self::{
     metrics::{Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     page::label,
-    rule_stats::{Decisions, Outcome, PolicyStats},
+    rule_stats::{Decisions, Flow, Outcome, PolicyStats, RuleStats},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, TopCaller, TopReport, Tracker},
     tracer::{OpenSpan, Tracer},

@@ -24,7 +24,7 @@ pub async fn metered_call(address: &str, session: &str) -> Result<(), Box<dyn Er
     let mut limiter = LimiterClient::new(channel);
     let entries = vec![Entry { key: "agent_session".into(), value: session.into() }];
     let descriptors = vec![Descriptor { entries, cost: Some(500), refund: false }];
-    let check = CheckRequest { domain: "agents".into(), descriptors, no_wait: false };
+    let check = CheckRequest { domain: "agents".into(), descriptors, ..Default::default() };
     let answer = limiter.check(check).await?.into_inner();
     if !answer.allowed {
         return Err(format!("denied: retry in {:?}", answer.retry_after).into());
@@ -32,7 +32,9 @@ pub async fn metered_call(address: &str, session: &str) -> Result<(), Box<dyn Er
     // With no cost, as when the model fails, settling frees the stream and keeps the estimate.
     let used = call_model().await;
     let cost = used.as_ref().ok().copied();
-    limiter.settle(SettleRequest { reservation: answer.reservation, cost }).await?;
+    limiter
+        .settle(SettleRequest { reservation: answer.reservation, cost, ..Default::default() })
+        .await?;
     used.map(drop)
 }
 

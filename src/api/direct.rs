@@ -1,6 +1,6 @@
 //! `penstock.v1.Limiter`.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tonic::{Response, Status};
 
@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     algorithm::Wait,
-    limiter::{Applied, Decision, Descriptor, Limiter, Request},
-    policy::Entry,
+    limiter::{Actual, Applied, Decision, Descriptor, Limiter, Request},
+    policy::{Amounts, Entry},
     proto::v1::{self, limiter_server},
     time::{Instant, Micros},
 };
@@ -67,7 +67,9 @@ pub async fn settle(
     limiter: &Arc<Limiter>,
     message: v1::SettleRequest,
 ) -> Result<v1::SettleResponse, Status> {
-    let settled = limiter.settle(message.reservation.as_bytes(), message.cost).await;
+    let actual = Actual { cost: message.cost, amounts: read_amounts(message.amounts) };
+    request::check_amounts(&actual.amounts)?;
+    let settled = limiter.settle(message.reservation.as_bytes(), actual).await;
     Ok(v1::SettleResponse { settled: settled.map_err(request::unavailable)? })
 }
 
@@ -88,7 +90,12 @@ pub fn read_request(message: v1::CheckRequest, deadline: Option<Instant>) -> Req
         rate: None,
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();
-    Request { domain: message.domain, descriptors, deadline, no_wait: message.no_wait }
+    let amounts = read_amounts(message.amounts);
+    Request { domain: message.domain, descriptors, amounts, deadline, no_wait: message.no_wait }
+}
+
+fn read_amounts(amounts: HashMap<String, u64>) -> Amounts {
+    amounts.into_iter().map(|(name, amount)| (name.into(), amount)).collect()
 }
 
 pub fn read_entries(entries: Vec<v1::Entry>) -> Vec<Entry> {
@@ -124,6 +131,7 @@ fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
         algorithm: applied.limit.rate.algorithm.name().to_owned(),
         allowed: applied.reading.fits || is_waived,
         limit: applied.limit.rate.quota(),
+        used: measured(applied.reading.used),
         remaining: measured(applied.reading.remaining),
         reset_after: duration(measured(applied.reading.reset)),
         retry_after: wait(if is_waived { Wait::NONE } else { applied.reading.retry }),

@@ -119,7 +119,7 @@ fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Request
             .collect(),
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();
-    Request { domain: message.domain, descriptors, deadline, no_wait: false }
+    Request { deadline, no_wait: false, ..Request::new(message.domain, descriptors) }
 }
 
 /// The codes and the statuses.

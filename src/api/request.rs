@@ -8,11 +8,14 @@ use tonic::Status;
 use super::deadline;
 use crate::{
     limiter::{Decision, Limiter, Request, Rules},
+    policy::Amounts,
     proto,
     store::Failure,
     telemetry::OpenSpan,
     time::Instant,
 };
+
+const MAX_AMOUNTS: usize = 64;
 
 /// The deadline and the trace span that a call's headers ask for.
 #[derive(Default)]
@@ -76,7 +79,15 @@ pub fn check(request: &Request) -> Result<(), Status> {
     if request.descriptors.is_empty() {
         return Err(Status::invalid_argument("`descriptors` must not be empty"));
     }
+    check_amounts(&request.amounts)?;
     proto::check_counts(request.descriptors.iter().map(|descriptor| descriptor.entries.len()))
+}
+
+pub fn check_amounts(amounts: &Amounts) -> Result<(), Status> {
+    match amounts.len() <= MAX_AMOUNTS {
+        true => Ok(()),
+        false => Err(Status::invalid_argument(format!("a call has at most {MAX_AMOUNTS} amounts"))),
+    }
 }
 
 pub fn unavailable(failure: Failure) -> Status {

@@ -28,6 +28,10 @@ pub struct Flags {
     #[arg(long, value_name = "N")]
     cost: Option<u64>,
 
+    /// For limits with a price list; repeatable
+    #[arg(long, value_name = "NAME=N", value_parser = read_amount)]
+    amount: Vec<(String, u64)>,
+
     /// Print a leaky bucket's delay instead of waiting for it
     #[arg(long)]
     no_wait: bool,
@@ -58,7 +62,11 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
         ..ClientTls::default()
     });
     let mut client = LimiterClient::new(net::grpc_channel(&flags.grpc_addr, tls).await?);
-    let request = v1::CheckRequest { no_wait: flags.no_wait, ..flags.call.request(flags.cost) };
+    let request = v1::CheckRequest {
+        no_wait: flags.no_wait,
+        amounts: flags.amount.into_iter().collect(),
+        ..flags.call.request(flags.cost)
+    };
     let answer = client.check(request).await;
     let answer = answer
         .map_err(|status| match std::error::Error::source(&status) {
@@ -71,6 +79,12 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
         .into_inner();
     print(if flags.json { json::encode(&answer)? } else { describe(&answer, &flags.call).into() })?;
     Ok(u8::from(!answer.allowed).into())
+}
+
+fn read_amount(text: &str) -> Result<(String, u64), &'static str> {
+    let amount =
+        text.rsplit_once('=').and_then(|(name, number)| Some((name.into(), number.parse().ok()?)));
+    amount.ok_or("expected a name and a whole number, as in input_tokens=1000")
 }
 
 fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
@@ -102,6 +116,8 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
             limit.algorithm.clone(),
             if is_blank {
                 "unknown".to_owned()
+            } else if limit.used > limit.limit {
+                format!("0 of {} ({} used)", limit.limit, limit.used)
             } else {
                 format!("{} of {}", limit.remaining, limit.limit)
             },

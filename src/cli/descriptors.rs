@@ -66,7 +66,7 @@ impl CallArguments {
             refund: false,
         };
         let descriptors = self.descriptors.iter().map(descriptor).collect();
-        v1::CheckRequest { domain: self.domain.clone().into(), descriptors, no_wait: false }
+        v1::CheckRequest { domain: self.domain.clone().into(), descriptors, ..Default::default() }
     }
 }
 

@@ -99,10 +99,12 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
         0.0 => format!("    {} of {} left", state.remaining, state.limit),
         seconds => format!("    {} of {} left, full in {seconds} s", state.remaining, state.limit),
     });
+    let overspent = limit.state.as_ref().filter(|state| state.used > state.limit);
     let blocked = limit.state.as_ref().and_then(|state| state.blocked_seconds);
     let lines = [
         Some(format!("  limit {} ({}): {}{overridden}", limit.name, limit.algorithm, limit.words)),
         state.or(limit.store_error.as_ref().map(|cause| format!("    state unknown: {cause}"))),
+        overspent.map(|state| format!("    {} used, which is over the limit", state.used)),
         blocked.map(|seconds| format!("    blocked for another {} s", seconds.ceil())),
         limit.redis_key.as_ref().map(|key| format!("    Redis key {key}")),
     ];

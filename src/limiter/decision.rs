@@ -5,7 +5,7 @@ use std::{borrow::Cow, cmp::Reverse, ops::Range};
 use super::queueing::Ticket;
 use crate::{
     algorithm::{Meter, Reading, Wait},
-    policy::{Domain, HeaderFamilies, Limit, Rule},
+    policy::{Amounts, Domain, HeaderFamilies, Limit, Rule},
     store::{Call, Failure, Verdict},
     time::Micros,
 };
@@ -23,6 +23,8 @@ pub struct Decision<'r> {
     /// One for each descriptor.
     pub descriptors: Vec<Matched<'r>>,
     pub limits: Vec<Applied<'r>>,
+    /// Empty unless a limit prices them.
+    pub(super) amounts: Amounts,
     /// Lets the call be held, if it has a limit that queues.
     pub(super) ticket: Ticket,
 }
@@ -42,6 +44,10 @@ pub struct Applied<'r> {
     pub headers: HeaderFamilies,
     pub cost: u64,
     pub refund: bool,
+    /// Whether it joins the call's reservation, if its limit has `hold`.
+    pub(super) reserves: bool,
+    /// Its cost is charged, or owed to a store that gave no verdict.
+    pub(super) pays: bool,
     pub reading: Reading,
     /// What the reading's times count from, if a header is to give them as moments.
     pub read_at: Option<Micros>,
@@ -58,7 +64,7 @@ impl Applied<'_> {
 
     /// How long the call reserves against this limit, if it does.
     pub fn hold(&self) -> Option<Micros> {
-        self.limit.hold.filter(|_| self.cost > 0 && !self.refund)
+        self.limit.hold.filter(|_| self.reserves)
     }
 
     /// Whether the reading's figures come from a budget, rather than from a failure answer.
@@ -102,6 +108,8 @@ impl<'r> Decision<'r> {
             let reading = outcome.reading;
             applied.reading = reading;
             applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
+            applied.pays =
+                reading.charged || outcome.degraded().is_some_and(|own| own.store_charge.is_some());
             applied.degraded = outcome.degraded().is_some();
             if verdict.allowed && applied.enforced && reading.charged && applied.cost > 0 {
                 self.delay = self.delay.max(reading.delay);

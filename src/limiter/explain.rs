@@ -52,6 +52,8 @@ pub struct ExplainedLimit {
 #[serde(rename_all = "camelCase")]
 pub struct BudgetState {
     pub limit: u64,
+    #[serde(default)]
+    pub used: u64,
     pub remaining: u64,
     pub reset_seconds: f64,
     /// Left out unless the owner is blocked.
@@ -86,10 +88,12 @@ impl Limiter {
         let read = Call::single(Item { guard, ..item.with_terms(read) });
         match self.chain.arrears.decide(&read).await {
             Ok(verdict) => {
-                let Reading { remaining, reset, blocked_for, .. } = verdict.outcomes[0].reading;
+                let Reading { used, remaining, reset, blocked_for, .. } =
+                    verdict.outcomes[0].reading;
                 let seconds = |span| span as f64 / SECOND as f64;
                 limit.state = Some(BudgetState {
                     limit: applied.limit.rate.quota(),
+                    used,
                     remaining,
                     reset_seconds: seconds(reset),
                     blocked_seconds: (blocked_for > 0).then(|| seconds(blocked_for)),
@@ -115,6 +119,7 @@ fn trace(
     let reason = match trail.miss {
         _ if !matched.limits.is_empty() => None,
         _ if asked.settles().is_some() => Some("this descriptor settles a reservation".to_owned()),
+        _ if asked.amount_name().is_some() => Some("this descriptor gives an amount".to_owned()),
         _ if matched.unlimited => Some("the rule is `unlimited`".to_owned()),
         miss => miss.or(Some("another descriptor's rule `replaces` its limits".to_owned())),
     };

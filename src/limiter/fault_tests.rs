@@ -107,7 +107,7 @@ async fn run_with_trouble(seed: u64, second_store: &str, step: usize, trouble: T
     let checked = timeout(patience, stage.check(&call)).await;
     let mut settled = false;
     if let Ok(Some(id)) = &checked {
-        let settle = || stage.limiter.settle(id.as_bytes(), Some(actual));
+        let settle = || stage.limiter.settle(id.as_bytes(), Some(actual).into());
         settled = match timeout(patience, settle()).await {
             // As a caller would, after an error.
             Ok(Err(_)) => settle().await == Ok(true),
@@ -163,7 +163,7 @@ async fn a_reservation_that_the_store_never_got_is_settled_in_the_budgets_store(
         let write = stage.script.lock().steps + 1;
         stage.script.lock().faults.extend((round % 3 == 0).then_some((write, Fault::Fail)));
         let id = stage.check(&request("k*10")).await.unwrap();
-        assert_eq!(stage.limiter.settle(id.as_bytes(), Some(1_000)).await, Ok(true));
+        assert_eq!(stage.limiter.settle(id.as_bytes(), Some(1_000).into()).await, Ok(true));
     }
     assert_eq!((stage.used("k"), stage.recover().await), (150_000, 0));
 }

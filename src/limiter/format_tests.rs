@@ -62,7 +62,12 @@ async fn format_version_1_is_what_is_written() {
                     let (header, contents) = value.split_at(14);
                     let shortcut = hex(contents).starts_with(SHORTCUT.trim());
                     assert!(shortcut, "the contents are now {}", hex(contents));
-                    let record = StoredReservation::decode(contents).unwrap().encode_to_vec();
+                    let mut record = StoredReservation::decode(contents).unwrap();
+                    // A release that does not know this field skips it.
+                    for charge in &mut record.charges {
+                        assert_eq!(std::mem::take(&mut charge.rule), rules.policy.rules[0].tag);
+                    }
+                    let record = record.encode_to_vec();
                     format!("reservations - {}{}\n", hex(header), hex(&record))
                 }
                 false => format!("{key} {} {}\n", hex(field), hex(value)),

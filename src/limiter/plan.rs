@@ -9,7 +9,7 @@ use crate::{
     algorithm::{
         Action, Algorithm, Check, Demand, Guard, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait,
     },
-    policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
+    policy::{Amounts, BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::{BudgetId, Call, Handling, Item, Place, StoreId},
     time::{self, MILLISECOND, Micros},
 };
@@ -19,7 +19,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
     let domain = rules.policy.domain(&request.domain);
     let matched = |descriptor: &Descriptor| Matched {
         rule: domain
-            .filter(|_| descriptor.settles().is_none())
+            .filter(|_| !descriptor.is_instruction())
             .and_then(|domain| rules.policy.find(domain, &descriptor.entries)),
         unlimited: false,
         ignored_override: false,
@@ -36,6 +36,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         rules,
         replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
         request,
+        amounts: None,
         ticket: Ticket::Unneeded,
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
@@ -44,7 +45,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
     };
 
     for (index, (asked, matched)) in request.descriptors.iter().zip(&mut descriptors).enumerate() {
-        let rate = valid_override(asked).filter(|_| domain.is_some() && asked.settles().is_none());
+        let rate = valid_override(asked).filter(|_| domain.is_some() && !asked.is_instruction());
         let start = planner.limits.len();
         if let Some(domain) = domain.filter(|_| matched.rule.is_some() || rate.is_some()) {
             planner.add_descriptor(domain, matched.rule, asked, index);
@@ -54,7 +55,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
-    let Planner { limits, items, ticket, .. } = planner;
+    let Planner { limits, items, ticket, amounts, .. } = planner;
     let mut call = Call::of(items);
     let (allowed, waived, retry, reservation) = (true, false, Wait::NONE, None);
     let decision = Decision {
@@ -66,6 +67,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         domain,
         descriptors,
         limits,
+        amounts: amounts.unwrap_or_default(),
         ticket,
     };
     if let Some(quirks) = &limiter.shared.quirks {
@@ -98,6 +100,8 @@ struct Planner<'r, 'l> {
     rules: &'r Rules,
     replaced: HashSet<&'r str>,
     request: &'l Request,
+    /// Gathered once a limit prices them.
+    amounts: Option<Amounts>,
     ticket: Ticket,
     /// What the call so far asks of each budget.
     asked: HashMap<BudgetId, u64>,
@@ -156,7 +160,7 @@ impl<'r> Planner<'r, '_> {
         descriptor: &Descriptor,
         quota: Option<NonZeroU16>,
     ) {
-        let cost = limit.cost.filter(|_| descriptor.cost > 0).unwrap_or(descriptor.cost);
+        let cost = self.cost_for(&limit, descriptor);
         let action = if descriptor.refund { Action::Refund } else { limit.charge };
         let store = limit.store.map_or(StoreId::DEFAULT, |index| self.rules.store_ids[index]);
         let mut ahead = 0;
@@ -195,12 +199,26 @@ impl<'r> Planner<'r, '_> {
             headers,
             cost,
             refund: descriptor.refund,
+            // With a price list, all of the cost may come with the settle.
+            reserves: !descriptor.refund
+                && (cost > 0 || limit.prices.is_some() && descriptor.cost > 0),
+            pays: false,
             reading: Reading::FITS,
             read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),
             enforced: !limit.shadow,
             degraded: false,
             limit,
         });
+    }
+
+    fn cost_for(&mut self, limit: &Limit, descriptor: &Descriptor) -> u64 {
+        match &limit.prices {
+            _ if descriptor.cost == 0 => 0,
+            Some(prices) => {
+                prices.cost_of(self.amounts.get_or_insert_with(|| self.request.all_amounts()))
+            }
+            None => limit.cost.unwrap_or(descriptor.cost),
+        }
     }
 
     fn patience_for(&mut self, limit: &Limit) -> Micros {

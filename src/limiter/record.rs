@@ -1,8 +1,8 @@
 //! Counts a decision, and logs its denials.
 
-use super::{Applied, Decision, Limiter, Request, Rules, queueing::Ticket};
+use super::{Applied, Decision, Limiter, Request, Rules, costs, queueing::Ticket};
 use crate::{
-    algorithm::{Algorithm, MAX_LIMIT, Wait},
+    algorithm::{Algorithm, Wait},
     store::{Call, Catalog, Verdict},
     telemetry::{Caller, Denial, Outcome, Shed},
 };
@@ -13,6 +13,7 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
     if crowded && !decision.allowed {
         shared.metrics.shed(Shed::HeldCall);
     }
+    let mut has_amounts = !request.amounts.is_empty();
     for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
         let limits = decision.limits_of(matched);
         let who = Caller { domain: &request.domain, entries: &asked.entries };
@@ -21,7 +22,8 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
         }
         let Some(domain) = decision.domain.filter(|_| matched.rule.is_some() || !limits.is_empty())
         else {
-            if asked.settles().is_none() {
+            has_amounts |= asked.amount_name().is_some();
+            if !asked.is_instruction() {
                 rules.stats.unmatched(decision.domain);
                 callers.inspect(|callers| {
                     callers.unmatched(who, |entry| rules.policy.is_secret(entry))
@@ -38,10 +40,9 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
             Some(_) => Outcome::Denied,
             None => Outcome::Allowed,
         };
-        let charged = limits.iter().filter(|applied| applied.reading.charged);
-        let cost = charged.map(|applied| applied.cost.min(MAX_LIMIT)).max().unwrap_or(0);
         let near_limit = outcome == Outcome::Allowed && limits.iter().any(is_near_limit);
         let (stats, label) = rules.stats.of_rule(domain, matched.rule);
+        let cost = costs::count_check(stats, limits);
         let detail = matched.rule.map(|rule| (rule, &asked.entries[..]));
         rules.stats.count(stats, detail, outcome, cost, near_limit);
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
@@ -70,6 +71,9 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
             denial.log();
         }
     }
+    if has_amounts {
+        costs::count_unpriced_of_check(shared, request, decision);
+    }
 }
 
 /// Counts a call once for each store that gave it no verdict.
@@ -85,7 +89,9 @@ pub fn count_failures(catalog: &Catalog, call: &Call, verdict: &Verdict) {
 }
 
 fn is_near_limit(applied: &Applied) -> bool {
-    applied.reading.charged && 5 * applied.reading.remaining < applied.limit.rate.quota()
+    applied.reading.charged
+        && applied.cost > 0
+        && 5 * applied.reading.remaining < applied.limit.rate.quota()
 }
 
 fn reason(applied: &Applied, crowded: bool) -> &'static str {

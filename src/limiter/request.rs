@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 use crate::{
-    policy::{Entry, PolicySet},
+    policy::{Amounts, Entry, PolicySet},
     time::{Instant, Micros},
 };
 
@@ -13,6 +13,7 @@ use crate::{
 pub struct Request {
     pub domain: Bytes,
     pub descriptors: Vec<Descriptor>,
+    pub amounts: Amounts,
     /// When the answer must be on its way.
     pub deadline: Option<Instant>,
     /// The caller waits for its turn in a leaky bucket itself.
@@ -22,7 +23,19 @@ pub struct Request {
 impl Request {
     /// From a caller with no deadline, who does its own waiting.
     pub fn new(domain: Bytes, descriptors: Vec<Descriptor>) -> Self {
-        Self { domain, descriptors, deadline: None, no_wait: true }
+        Self { domain, descriptors, amounts: Amounts::new(), deadline: None, no_wait: true }
+    }
+
+    /// With those that descriptors give.
+    pub(super) fn all_amounts(&self) -> Amounts {
+        let mut amounts = self.amounts.clone();
+        for descriptor in &self.descriptors {
+            if let Some(name) = descriptor.amount_name() {
+                let amount = amounts.entry(name.clone()).or_default();
+                *amount = amount.saturating_add(descriptor.cost);
+            }
+        }
+        amounts
     }
 
     /// With its values as the domain's `keys` spell them.
@@ -57,8 +70,22 @@ impl Descriptor {
 
     /// The reservation that it settles, if that is what it is for.
     pub(super) fn settles(&self) -> Option<&[u8]> {
+        self.only_value_of("penstock.settle").map(|id| &id[..])
+    }
+
+    /// The amount that its cost stands for, if that is what it is for.
+    pub(super) fn amount_name(&self) -> Option<&Bytes> {
+        self.only_value_of("penstock.amount")
+    }
+
+    /// Whether it is for Penstock itself, and not to be matched.
+    pub(super) fn is_instruction(&self) -> bool {
+        self.settles().is_some() || self.amount_name().is_some()
+    }
+
+    fn only_value_of(&self, key: &str) -> Option<&Bytes> {
         match &self.entries[..] {
-            [entry] if entry.key == "penstock.settle" => Some(&entry.value),
+            [entry] if entry.key == key => Some(&entry.value),
             _ => None,
         }
     }

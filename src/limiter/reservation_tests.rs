@@ -35,8 +35,8 @@ impl Rig {
     }
 
     async fn settle(&self, ids: &Ids, cost: Option<u64>) -> bool {
-        let settled = self.limiters[0].settle(ids[0].as_bytes(), cost).await;
-        assert_eq!(self.limiters[1].settle(ids[1].as_bytes(), cost).await, settled);
+        let settled = self.limiters[0].settle(ids[0].as_bytes(), cost.into()).await;
+        assert_eq!(self.limiters[1].settle(ids[1].as_bytes(), cost.into()).await, settled);
         settled.unwrap()
     }
 
@@ -208,7 +208,7 @@ async fn a_caller_that_gives_up_loses_no_slot_and_no_settle() {
     limiter.finish().await;
 
     let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
-    drop(limiter.settle(id.as_bytes(), None));
+    drop(limiter.settle(id.as_bytes(), None.into()));
     limiter.finish().await;
     assert!(limiter.decide(&rules, &call).await.unwrap().allowed);
 }
@@ -223,7 +223,7 @@ async fn local_slots_are_settled_while_redis_is_gone() {
     for _ in 0..2 {
         let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
         assert!(!limiter.decide(&rules, &call).await.unwrap().allowed);
-        assert_eq!(limiter.settle(id.as_bytes(), None).await, Ok(true));
+        assert_eq!(limiter.settle(id.as_bytes(), None.into()).await, Ok(true));
     }
 }
 
@@ -236,7 +236,7 @@ async fn a_local_charge_is_settled_on_the_terms_of_its_share() {
     limiter.shared.catalog.stores[0].set_replicas(4);
     let rules = limiter.shared.rules();
     let id = limiter.decide(&rules, &request("k*99")).await.unwrap().reservation.unwrap();
-    assert_eq!(limiter.settle(id.as_bytes(), Some(100)).await, Ok(true));
+    assert_eq!(limiter.settle(id.as_bytes(), Some(100).into()).await, Ok(true));
     rig.at("2s");
     let mut admitted = 0;
     for _ in 0..100 {

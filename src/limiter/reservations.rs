@@ -15,8 +15,11 @@ use parking_lot::Mutex;
 use prost::Message;
 use tokio::time::timeout_at;
 
-use self::ids::{Id, Ids};
-pub use self::{draft::came_true, ids::key_of};
+pub use self::{draft::came_true, ids::key_of, record::Actual};
+use self::{
+    ids::{Id, Ids},
+    record::held_charges,
+};
 use super::{
     Decision,
     chain::{Arrears, Chain, Stores},
@@ -24,7 +27,7 @@ use super::{
 use crate::{
     algorithm::Meter,
     background::{Background, Upkeep},
-    policy::{BudgetKey, Limit},
+    policy::BudgetKey,
     proto::v1::{StoredCharge, StoredReservation},
     store::{
         Call, Cause, Claim, Claimed, Failure, Item, MemoryReservations, Opened, ReservationKey,
@@ -91,19 +94,21 @@ impl Reservations {
     ) -> Option<String> {
         let longest_hold = decision.limits.iter().filter_map(|applied| applied.hold()).max()?;
         let (mut stored, mut local) = (StoredReservation::default(), StoredReservation::default());
-        for (index, limit, hold) in amendable(decision, call) {
-            for charge in verdict.outcomes[index].charges(&call.items[index]) {
+        for index in amendable(decision, call) {
+            let item = &call.items[index];
+            let free = (item.terms().cost == 0).then(|| item.clone());
+            for charge in verdict.outcomes[index].charges(item).chain(free) {
                 let (record, store) = match charge.place.store {
                     StoreId::LOCAL => (&mut local, ""),
                     StoreId::DEFAULT => (&mut stored, ""),
                     other => (&mut stored, &*self.stores.catalog.get(other).name),
                 };
-                record.charges.push(record::describe(&charge, store, limit, hold));
+                record.add(decision, index, &charge, store);
             }
         }
 
         let id @ Id { key, .. } = self.new_id()?;
-        if !local.charges.is_empty() {
+        if local != StoredReservation::default() {
             self.count(self.table.local.open_now(key, longest_hold, local.encode_to_vec()));
         }
         let writing = self.clone().write(key, longest_hold, stored.encode_to_vec());
@@ -140,26 +145,29 @@ impl Reservations {
 
     /// True once every store has confirmed its part, and false if the reservation is not open. On a
     /// failure, what surely did not reach a store is owed to it. It must be run to its end.
+    /// `count` is shown the charges that it replaces.
     pub async fn settle(
         &self,
         key: ReservationKey,
-        cost: Option<u64>,
+        actual: &Actual,
         settler: Settler,
+        count: impl FnOnce(&[StoredCharge]),
     ) -> Result<bool, Failure> {
-        let claim = Claim::Settle { cost };
-        let local = self.amend_local(key, claim).await;
+        let claim = Claim::Settle { cost: actual.cost };
+        let local = self.amend_local(key, claim, actual).await;
         let claimed = self.claim(key, claim).await.inspect_err(|failure| {
             if failure.in_doubt || settler == Settler::CannotRetry {
                 self.stores.count_lost(StoreId::DEFAULT, 1);
             }
         });
-        self.amend_stored(claimed?, &local, claim).await
+        self.amend_stored(claimed?, &local, claim, actual, count).await
     }
 
     pub async fn renew(&self, key: ReservationKey) -> Result<bool, Failure> {
-        let local = self.amend_local(key, Claim::Renew).await;
+        let unchanged = &Actual::default();
+        let local = self.amend_local(key, Claim::Renew, unchanged).await;
         let claimed = self.claim(key, Claim::Renew).await?;
-        self.amend_stored(claimed, &local, Claim::Renew).await
+        self.amend_stored(claimed, &local, Claim::Renew, unchanged, |_| ()).await
     }
 
     async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
@@ -170,11 +178,16 @@ impl Reservations {
     }
 
     /// Gives the budgets that it has amended.
-    async fn amend_local(&self, key: ReservationKey, claim: Claim) -> HashSet<BudgetKey> {
+    async fn amend_local(
+        &self,
+        key: ReservationKey,
+        claim: Claim,
+        actual: &Actual,
+    ) -> HashSet<BudgetKey> {
         let claimed = self.table.local.claim_now(key, claim);
         let charges = claimed.and_then(|claimed| held_charges(&claimed)).unwrap_or_default();
         let now = self.stores.get(StoreId::LOCAL).now();
-        let amendment = |charge| record::amendment(charge, StoreId::LOCAL, claim, now);
+        let amendment = |charge| record::amendment(charge, StoreId::LOCAL, claim, actual, now);
         let items: Vec<_> = charges.iter().filter_map(amendment).collect();
         let budgets = items.iter().map(|item| item.key).collect();
         self.send(items, claim).await;
@@ -186,15 +199,18 @@ impl Reservations {
         claimed: Option<Claimed>,
         local: &HashSet<BudgetKey>,
         claim: Claim,
+        actual: &Actual,
+        count: impl FnOnce(&[StoredCharge]),
     ) -> Result<bool, Failure> {
         let Some(claimed) = claimed else { return Ok(false) };
         let charges = held_charges(&claimed).ok_or_else(|| self.unreadable())?;
+        count(&charges);
         let amendment = |charge: &StoredCharge| {
             let store = match &*charge.store {
                 "" => StoreId::DEFAULT,
                 name => self.stores.catalog.id_of(name)?,
             };
-            record::amendment(charge, store, claim, self.stores.get(store).now())
+            record::amendment(charge, store, claim, actual, self.stores.get(store).now())
         };
         let items: Vec<_> = charges.iter().filter_map(amendment).collect();
         if let Some(amended) = claimed.amended {
@@ -242,22 +258,12 @@ impl Reservations {
     }
 }
 
-/// The items that a settle amends: each one's position in the call, its limit and its hold.
-fn amendable<'a>(
-    decision: &'a Decision<'_>,
-    call: &'a Call,
-) -> impl Iterator<Item = (usize, &'a Limit, Micros)> {
+/// The positions of the items that a settle amends.
+fn amendable(decision: &Decision<'_>, call: &Call) -> impl Iterator<Item = usize> {
     decision.limits.iter().enumerate().filter_map(|(index, applied)| {
-        // A limit with its own `cost` keeps it.
+        // A limit with a fixed `cost` keeps it.
         let is_amendable =
             applied.limit.cost.is_none() || call.items[index].terms().kind.has_permits();
-        Some((index, &*applied.limit, applied.hold().filter(|_| is_amendable)?))
+        (is_amendable && applied.hold().is_some()).then_some(index)
     })
-}
-
-/// The charges whose own `hold` has not ended.
-fn held_charges(claimed: &Claimed) -> Option<Vec<StoredCharge>> {
-    let mut charges = StoredReservation::decode(&claimed.contents[..]).ok()?.charges;
-    charges.retain(|charge| claimed.age < charge.hold);
-    Some(charges)
 }

@@ -67,7 +67,7 @@ async fn one_script_settles_and_leaves_what_memory_does() {
         for limiter in &rig.limiters {
             let rules = limiter.shared.rules();
             let id = limiter.decide(&rules, &request("k")).await.unwrap().reservation.unwrap();
-            let settling = limiter.settle(id.as_bytes(), Some(cost));
+            let settling = limiter.settle(id.as_bytes(), Some(cost).into());
             match answers.is_empty() {
                 true => assert_eq!(settling.await, Ok(true)),
                 false => assert_eq!(rig.count_scripts(settling).await, (Ok(true), 1), "{limit}"),
@@ -84,7 +84,7 @@ async fn a_budget_that_the_script_cannot_find_is_settled_by_the_replica() {
     let rig = one_limit(LIMITS[3]).await;
     let id = rig.reserve_on_redis("k").await.unwrap();
     rig.server.run::<()>(&format!("DEL {}", rig.server.budget_keys()[0]));
-    let settling = rig.limiters[1].settle(id.as_bytes(), Some(4));
+    let settling = rig.limiters[1].settle(id.as_bytes(), Some(4).into());
     assert_eq!(rig.count_scripts(settling).await, (Ok(true), 2));
     assert_eq!(rig.reserve_on_redis("k").await, None);
 }
@@ -93,7 +93,7 @@ async fn a_budget_that_the_script_cannot_find_is_settled_by_the_replica() {
 async fn a_budget_that_a_settle_spends_stays_spent_without_redis() {
     let mut rig = one_limit(LIMITS[0]).await;
     let id = rig.reserve_on_redis("k").await.unwrap();
-    assert_eq!(rig.limiters[1].settle(id.as_bytes(), Some(3)).await, Ok(true));
+    assert_eq!(rig.limiters[1].settle(id.as_bytes(), Some(3).into()).await, Ok(true));
     rig.stop_redis().await;
     assert_eq!(rig.reserve_on_redis("k").await, None);
 }

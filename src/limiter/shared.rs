@@ -10,7 +10,7 @@ use super::{Decision, Request, chain, overrides, queueing::Queueing, reservation
 use crate::{
     policy::{FailureAnswer, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, Needs, StoreId},
-    telemetry::{Metrics, PolicyStats, Top, Tracer},
+    telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer},
     time::{self, Clock, Instant},
 };
 
@@ -83,6 +83,7 @@ pub struct Shared {
     pub quirks: Option<Arc<dyn Quirks>>,
     pub catalog: Arc<Catalog>,
     pub queueing: Queueing,
+    pub(super) unpriced_log_cap: LogCap,
     // Each is its module's own, which hands it to every thread's limiter.
     pub(super) chain: chain::Tables,
     pub(super) overrides: Arc<overrides::Table>,
@@ -104,6 +105,7 @@ impl Shared {
             quirks: None,
             catalog: Arc::new(catalog),
             queueing: Queueing::new(settings.max_held),
+            unpriced_log_cap: LogCap::default(),
             chain: chain::Tables::new(settings.denial_cache_size, &clock),
             overrides: Arc::default(),
             reservations: Arc::new(reservations::Table::new(settings.memory.reservations, &clock)),

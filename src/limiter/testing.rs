@@ -124,5 +124,5 @@ pub fn request(text: &str) -> Request {
         }
     };
     let descriptors = text.split(' ').map(descriptor).collect();
-    Request { domain: "test".into(), descriptors, deadline: None, no_wait: true }
+    Request::new("test".into(), descriptors)
 }

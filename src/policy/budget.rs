@@ -141,6 +141,13 @@ pub(super) fn override_tag(name: Option<&str>, place: usize) -> u128 {
     u128::from_le_bytes(identity.digest().0)
 }
 
+pub(super) fn rule_tag(domain: &str, label: &str) -> u64 {
+    let mut identity = Identity::new(b'r');
+    identity.text(domain.as_bytes());
+    identity.text(label.as_bytes());
+    u128::from_le_bytes(identity.digest().0) as u64
+}
+
 /// Gives the budgets of one descriptor.
 pub struct Owners<'a> {
     domain: &'a str,

@@ -9,7 +9,7 @@ use serde_json::{Map, Value as Json};
 use super::{
     DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source,
     Step,
-    budget::{BudgetScope, groups, override_tag},
+    budget::{BudgetScope, groups, override_tag, rule_tag},
     keys::Keys,
     limit::Draft,
     matcher::{Branch, Level},
@@ -203,10 +203,16 @@ impl<'r> Compiler<'_, 'r> {
             limits = self.shared_limits.entry(key).or_insert(limits).clone();
         }
         let id = self.set.rules.len();
+        let (label, mut tag) = (self.label(), 0);
+        if limits.iter().any(|limit| limit.hold.is_some()) {
+            tag = rule_tag(&self.domain, &label);
+            self.set.tagged_rules.insert(tag, id);
+        }
         let rule = Rule {
             id,
             domain: self.domain.clone(),
-            label: self.label().into(),
+            label: label.into(),
+            tag,
             path: self.path.as_slice().into(),
             limits,
             replaces: drafts.iter().flat_map(|draft| &draft.replaces).map(|&n| n.into()).collect(),
@@ -302,6 +308,7 @@ impl<'r> Compiler<'_, 'r> {
                 override_tag: override_tag(draft.name.as_deref(), limits.len()),
                 charge: draft.charge,
                 cost: draft.cost,
+                prices: draft.prices.clone(),
                 shadow,
                 on_store_failure: draft.on_store_failure,
                 store,

@@ -73,6 +73,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         id: _,
         domain: _,
         label: _,
+        tag: _,
         path: _,
         labels_values: _,
         shares_threshold: _,
@@ -93,6 +94,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         block,
         charge,
         cost,
+        prices,
         shadow,
         on_store_failure,
         store,
@@ -104,7 +106,19 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         override_tag: _,
     } = limit;
     let store = store.map(|position| &policy.stores[position].name);
-    digest((name, rate, hold, lease, block, charge, cost, shadow, on_store_failure, store, scope))
+    digest((
+        name,
+        rate,
+        hold,
+        lease,
+        block,
+        charge,
+        (cost, prices),
+        shadow,
+        on_store_failure,
+        store,
+        scope,
+    ))
 }
 
 fn of_object(object: &serde_json::Map<String, Json>) -> u64 {
@@ -160,6 +174,7 @@ mod tests {
             "limit: 5, per: 1d, budget: n",
             "limit: 5, per: 1d, store: n",
             "limit: 5, per: 1d, cost: 2",
+            "limit: 5, per: 1d, cost: { a: 2 }",
             "limit: 5, per: 1d, block: 1h",
             "limit: 5, per: 1d, shadow_mode: true",
             "limit: 5, per: 1d, on_store_failure: closed",

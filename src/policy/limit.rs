@@ -6,6 +6,7 @@ use super::{
     Calendar, Problem, block,
     budget::BudgetScope,
     node::{Field, Record},
+    prices::Prices,
     rate,
 };
 use crate::{
@@ -53,6 +54,7 @@ pub struct Limit {
     pub charge: Action,
     /// What every call pays, whatever it says.
     pub cost: Option<u64>,
+    pub prices: Option<Arc<Prices>>,
     pub shadow: bool,
     pub on_store_failure: Option<FailureAnswer>,
     /// A position in the policy's `stores`. None for the default.
@@ -78,6 +80,7 @@ impl Limit {
             override_tag: 0,
             charge: Action::ChargeAlways,
             cost: None,
+            prices: None,
             shadow: false,
             on_store_failure: None,
             store: None,
@@ -99,6 +102,7 @@ pub(super) struct Draft<'r> {
     pub block: Option<Arc<Schedule>>,
     pub charge: Action,
     pub cost: Option<u64>,
+    pub prices: Option<Arc<Prices>>,
     pub shadow: bool,
     pub on_store_failure: Option<FailureAnswer>,
     pub replaces: Vec<&'r str>,
@@ -127,7 +131,12 @@ impl<'r> Draft<'r> {
             true => refuse_numbers(record).map(|()| None)?,
             false => Some(rate::read(record, calendar.as_ref(), warnings)?),
         };
-        let cost = record.get("cost").map(|field| field.number(0, MAX_LIMIT)).transpose()?;
+        let prices = record.records("cost").next().map(Prices::read).transpose()?;
+        if prices.is_some() && record.get("algorithm").is_none() {
+            return Err(record.origin.problem("a price list needs `algorithm`"));
+        }
+        let cost = record.get("cost").filter(|_| prices.is_none());
+        let cost = cost.map(|field| field.number(0, MAX_LIMIT)).transpose()?;
         let queues = |rate: &Rate| matches!(rate.algorithm, Algorithm::LeakyBucket { .. });
         if rate
             .filter(|rate| rate.limit > 0 && !queues(rate))
@@ -154,6 +163,7 @@ impl<'r> Draft<'r> {
             block: block::read(record, rate, warnings)?,
             charge,
             cost: cost.or(takes_a_permit.then_some(1)),
+            prices: prices.map(Arc::new),
             shadow: record.flag("shadow_mode")?,
             on_store_failure: record.get("on_store_failure").map(choose_answer).transpose()?,
             replaces: read_replaces(record, name)?,

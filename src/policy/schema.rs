@@ -12,6 +12,7 @@ pub enum Shape {
     List(&'static Shape),
     /// A mapping from names that the user chooses.
     Named(&'static Shape),
+    TextOrNamed(&'static Shape),
     Record(&'static Schema),
     TextOrRecord(&'static Schema),
 }
@@ -90,7 +91,7 @@ static LIMIT: Schema = Schema {
         ("block", Shape::Texts),
         ("forgive", Shape::Text),
         ("charge", Shape::Text),
-        ("cost", Shape::Text),
+        ("cost", Shape::TextOrNamed(&Shape::Text)),
         ("budget", Shape::Text),
         ("by", Shape::Texts),
         ("store", Shape::Text),

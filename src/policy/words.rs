@@ -17,6 +17,7 @@ impl Limit {
         let is_rate = self.rate.algorithm != Algorithm::Concurrency;
         let remarks = [
             self.cost.filter(|_| is_rate).map(|cost| format!("each call costs {cost}")),
+            self.prices.as_ref().map(|prices| format!("each call costs {prices}")),
             self.hold.filter(|_| is_rate).map(|hold| format!("reserved for {}", format_span(hold))),
             (self.charge == Action::ChargeAlways).then(|| "denied calls count too".to_owned()),
             self.block.as_deref().map(block_in_words),

@@ -149,9 +149,14 @@ impl<'a> Reader<'_, 'a> {
         self.file.count_value(text.len())?;
         match (self.shape, json) {
             (Shape::Free, Some(json)) => Ok(Value::Free(Box::new(json))),
-            (Shape::Text | Shape::Texts | Shape::TextOrRecord(_) | Shape::Free, _) => {
-                Ok(Value::Text(text))
-            }
+            (
+                Shape::Text
+                | Shape::Texts
+                | Shape::TextOrRecord(_)
+                | Shape::TextOrNamed(_)
+                | Shape::Free,
+                _,
+            ) => Ok(Value::Text(text)),
             _ => Err(self.file.refuse(format!("expected {}, not {text:?}", self.expectation()))),
         }
     }
@@ -161,6 +166,7 @@ impl<'a> Reader<'_, 'a> {
             Shape::Text => "a single value",
             Shape::Texts => "a word or a list of words",
             Shape::TextOrRecord(_) => "a word, or `key: value` pairs",
+            Shape::TextOrNamed(_) => "a number, or `name: number` pairs",
             Shape::Free => "any value",
             Shape::List(_) => "a list, with `-` before each item",
             Shape::Named(_) | Shape::Record(_) => "`key: value` pairs",
@@ -175,7 +181,7 @@ impl<'a> Reader<'_, 'a> {
     fn shape_under<E: Error>(&self, key: &str) -> Result<Option<&'static Shape>, E> {
         let schema = match self.shape {
             Shape::Record(schema) | Shape::TextOrRecord(schema) => schema,
-            Shape::Named(shape) => return Ok(Some(shape)),
+            Shape::Named(shape) | Shape::TextOrNamed(shape) => return Ok(Some(shape)),
             free => return Ok(Some(free)),
         };
         if let Some((_, shape)) = schema.field(key) {

@@ -5,15 +5,16 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use bytes::Bytes;
 use foldhash::HashMap;
+use indexmap::IndexSet;
 
 use super::{
     Arrival,
     cell::{Cell, TIME_COLUMNS},
-    values::{Cost, read_cost, read_duration, read_time},
+    values::{Cost, read_amount, read_cost, read_duration, read_time},
 };
 use crate::{
     limiter::{Descriptor, Request},
-    policy::{Entry, PolicySet},
+    policy::{Amounts, Entry, PolicySet},
 };
 
 const MAX_CACHED_KEYS: usize = 64;
@@ -59,6 +60,8 @@ pub struct Columns {
     specs: Vec<DescriptorSpec>,
     /// The policy's keys, by their lower case, which is how a column finds its key.
     keys: HashMap<String, Bytes>,
+    /// The names that the policy prices. A column of such a name is that amount.
+    amounts: IndexSet<String>,
     /// The key that each column's name stands for, kept so that it is not looked up for every row.
     cached_keys: Vec<(String, Bytes)>,
     /// The columns that `--descriptor` names and no row has had yet. JSON Lines has no header to check them by.
@@ -87,6 +90,8 @@ impl Columns {
         let steps = policy.rules.iter().flat_map(|rule| &rule.path);
         let keys =
             steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
+        let limits = policy.rules.iter().flat_map(|rule| &*rule.limits);
+        let priced = limits.filter_map(|limit| limit.prices.as_ref()).flat_map(|list| list.names());
         let entries = specs.iter().flat_map(|spec| &spec.0);
         let unseen: Vec<_> = entries
             .filter_map(|entry| match &entry.source {
@@ -98,6 +103,7 @@ impl Columns {
             domain: domain.or(only).map(Into::into),
             specs,
             keys,
+            amounts: priced.map(str::to_owned).collect(),
             cached_keys: Vec::new(),
             unfilled: unseen.clone(),
             unseen,
@@ -166,6 +172,17 @@ impl Columns {
         let duration = filled(duration_column.filter(|_| self.settles));
         let duration =
             duration.map(|text| read_duration(&String::from_utf8_lossy(text))).transpose()?;
+        let (mut amounts, mut amount_columns) = (Amounts::new(), Vec::new());
+        for name in &self.amounts {
+            let column = find(name);
+            amount_columns.extend(column);
+            if let Some(text) = filled(column) {
+                amounts.insert(
+                    name.clone().into(),
+                    read_amount(name, &String::from_utf8_lossy(text))?,
+                );
+            }
+        }
         let descriptor = |entries| Descriptor { refund, ..Descriptor::costing(entries, amount) };
 
         let descriptors = if self.specs.is_empty() {
@@ -173,7 +190,8 @@ impl Columns {
             let others = cells
                 .iter()
                 .enumerate()
-                .filter(|(index, _)| ![time, cost, domain, duration].contains(&Some(*index)));
+                .filter(|(index, _)| ![time, cost, domain, duration].contains(&Some(*index)))
+                .filter(|(index, _)| !amount_columns.contains(index));
             let others = others.filter_map(|(_, cell)| {
                 let value = Bytes::copy_from_slice(cell.text.as_ref()?);
                 Some(Entry::new(self.key(&cell.column), value))
@@ -198,7 +216,11 @@ impl Columns {
             .or_else(|| self.domain.clone())
             .ok_or(NO_DOMAIN)?;
         self.has_sent |= !descriptors.is_empty();
-        Ok(Arrival { at, duration, request: Request::new(domain, descriptors) })
+        Ok(Arrival {
+            at,
+            duration,
+            request: Request { amounts, ..Request::new(domain, descriptors) },
+        })
     }
 
     fn key(&mut self, column: &str) -> Bytes {

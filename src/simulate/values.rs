@@ -1,4 +1,4 @@
-//! Reads a row's time, cost and duration.
+//! Reads a row's time, cost, amounts and duration.
 
 use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
 
@@ -60,4 +60,10 @@ pub fn read_duration(text: &str) -> Result<Micros, String> {
     };
     let cause = || format!("`duration` must be milliseconds, not {:?}", format!("{text:.64}"));
     span.map(|span| span.min(YEAR)).ok_or_else(cause)
+}
+
+pub fn read_amount(name: &str, text: &str) -> Result<u64, String> {
+    let amount = read_cost(text).ok().filter(|cost| !cost.refund).map(|cost| cost.amount);
+    amount
+        .ok_or_else(|| format!("`{name}` must be a whole number, not {:?}", format!("{text:.64}")))
 }

@@ -18,6 +18,7 @@ pub struct Metrics {
     pub call_duration: Histogram,
     pub invalid_calls: Counter,
     pub denial_cache_hits: Counter,
+    pub unpriced_amounts: Counter,
     settles: Settles,
     shed: [Counter; Shed::CAUSES.len()],
 }
@@ -68,6 +69,7 @@ impl Metrics {
         let call_duration = histogram!("penstock_call_duration_seconds");
         let invalid_calls = counter!("penstock_invalid_calls_total");
         let denial_cache_hits = counter!("penstock_denial_cache_hits_total");
+        let unpriced_amounts = counter!("penstock_unpriced_amounts_total");
         let shed = Shed::CAUSES.map(|cause| counter!("penstock_shed_total", "cause" => cause));
         let settles = |result| counter!("penstock_settles_total", "result" => result);
         let settles = Settles {
@@ -76,7 +78,15 @@ impl Metrics {
             failed: settles("failed"),
         };
         drop(aimed);
-        Ok(Self { recorder, call_duration, invalid_calls, denial_cache_hits, settles, shed })
+        Ok(Self {
+            recorder,
+            call_duration,
+            invalid_calls,
+            denial_cache_hits,
+            unpriced_amounts,
+            settles,
+            shed,
+        })
     }
 
     /// None if the store gave no answer.
@@ -147,6 +157,7 @@ fn describe() {
         ),
         ("penstock_store_losses_total", "Times that the store has come back empty or older."),
         ("penstock_denial_cache_hits_total", "Calls denied without asking Redis."),
+        ("penstock_unpriced_amounts_total", "Amounts that no limit of their call prices."),
         ("penstock_settles_total", "Attempts to settle a reservation."),
         ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),
         ("penstock_memory_evictions_total", "Budgets forgotten early because of --max-keys."),

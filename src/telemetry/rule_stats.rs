@@ -8,7 +8,7 @@ use std::sync::{
 };
 
 use foldhash::{HashMap, HashSet};
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 
 use super::{LogCap, shown};
 use crate::policy::{Domain, Entry, PolicySet, Rule};
@@ -80,7 +80,7 @@ impl Counts {
     }
 
     fn is_idle(&self) -> bool {
-        self.totals().decisions.total() == 0
+        self.totals().decisions.total() == 0 && self.cost.load(Relaxed) == 0
     }
 
     fn totals(&self) -> Totals {
@@ -110,17 +110,48 @@ impl Totals {
     }
 }
 
+/// Cost that has gone into budgets, and come back out.
+#[derive(Clone, Copy, Default)]
+pub struct Flow {
+    pub charged: u64,
+    pub returned: u64,
+}
+
+impl Flow {
+    pub fn between(estimate: u64, actual: u64) -> Self {
+        Self { charged: actual.saturating_sub(estimate), returned: estimate.saturating_sub(actual) }
+    }
+
+    fn add(&mut self, more: Self) {
+        self.charged = self.charged.saturating_add(more.charged);
+        self.returned = self.returned.saturating_add(more.returned);
+    }
+}
+
 #[derive(Default)]
 pub struct RuleStats {
     counts: Counts,
     /// By a label that holds callers' values, if the rule asks for such labels.
     details: RwLock<HashMap<String, Counts>>,
+    returned: AtomicU64,
+    /// By the name of a limit that has a price list.
+    priced: Mutex<HashMap<Arc<str>, Flow>>,
     blocks: AtomicU64,
     blocked: AtomicU64,
     pub log_cap: LogCap,
 }
 
 impl RuleStats {
+    /// For a settle or a refund.
+    pub fn count_amendment(&self, flow: Flow) {
+        self.counts.cost.fetch_add(flow.charged, Relaxed);
+        self.returned.fetch_add(flow.returned, Relaxed);
+    }
+
+    pub fn count_priced(&self, limit: &Arc<str>, flow: Flow) {
+        self.priced.lock().entry(limit.clone()).or_default().add(flow);
+    }
+
     /// For a descriptor that has begun a block, or met one.
     pub fn count_block(&self, is_new: bool) {
         if is_new { &self.blocks } else { &self.blocked }.fetch_add(1, Relaxed);
@@ -185,6 +216,10 @@ impl PolicyStats {
 
     pub fn ignored_override(&self, domain: Option<&Domain>) {
         self.of_domain(domain).ignored_overrides.fetch_add(1, Relaxed);
+    }
+
+    pub fn of(&self, rule: &Rule) -> &RuleStats {
+        &self.rules[rule.id]
     }
 
     /// A rule's counts and label; with no rule, those of the domain's descriptors that bring their own limit.

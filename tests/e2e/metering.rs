@@ -49,7 +49,7 @@ fn the_json_routes_show_every_field() {
     let server = Penstock::start(rules, &[]);
     let allowed = check(&server, "test", "other k*20");
     let limit = json!({ "descriptor": 1, "name": "daily", "algorithm": "sliding_log", "allowed": true,
-        "blocked": false, "limit": "30", "remaining": "10", "resetAfter": "86400s", "retryAfter": "0s" });
+        "blocked": false, "limit": "30", "used": "20", "remaining": "10", "resetAfter": "86400s", "retryAfter": "0s" });
     let expected = json!({ "allowed": true, "retryAfter": "0s", "delay": "0s", "reservation": "",
         "degraded": false, "shadows": [], "limits": [limit] });
     assert_eq!(
@@ -99,7 +99,7 @@ async fn parallel_estimates_and_settles_are_exact_on_one_redis_and_on_a_cluster(
         let call = v1::CheckRequest {
             domain: "test".into(),
             descriptors: ["k", "s"].map(descriptor).into(),
-            no_wait: false,
+            ..Default::default()
         };
         let start = async |number| client(number).check(call.clone()).await.unwrap().into_inner();
         let mut started = join_all((0..20).map(start)).await;
@@ -109,7 +109,11 @@ async fn parallel_estimates_and_settles_are_exact_on_one_redis_and_on_a_cluster(
         // Replica 0 has denied this call, and must see what replica 1 settles.
         for (answer, replicas) in started.into_iter().zip([[0, 1], [1, 1]]) {
             assert!(!start(0).await.allowed);
-            let settle = v1::SettleRequest { reservation: answer.reservation, cost: Some(42) };
+            let settle = v1::SettleRequest {
+                reservation: answer.reservation,
+                cost: Some(42),
+                ..Default::default()
+            };
             let settle = async |number| {
                 client(number).settle(settle.clone()).await.unwrap().into_inner().settled
             };

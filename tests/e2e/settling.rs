@@ -50,7 +50,9 @@ async fn a_settle_that_cannot_be_confirmed_is_unavailable() {
 
     let mut client = LimiterClient::new(server.grpc().await.channel);
     for reservation in reservations {
-        let answer = client.settle(SettleRequest { reservation, cost: Some(1_000) }).await;
+        let answer = client
+            .settle(SettleRequest { reservation, cost: Some(1_000), ..Default::default() })
+            .await;
         assert_eq!(answer.map(drop).map_err(|status| status.code()), Err(Code::Unavailable));
     }
     assert_eq!(server.metric(r#"penstock_settles_total{result="failed"}"#), 30.0);

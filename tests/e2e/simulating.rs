@@ -176,6 +176,13 @@ fn start_up_lines_before_a_json_log_are_reported_and_the_log_is_replayed() {
 }
 
 #[test]
+fn a_column_that_a_limit_prices_is_an_amount() {
+    let bench = Bench::new("algorithm: sliding_log, limit: 10, per: 1m, cost: { tokens: 0.5 }");
+    let report = bench.report("", "time,Tokens,user\n0,15,a\n1,5,a\n2,4,a\n");
+    assert_eq!((each(&report, "denied"), each(&report, "worstBurst")), (json!([1]), json!([10])));
+}
+
+#[test]
 fn a_duration_frees_a_slot_that_much_later() {
     let bench = Bench::new("algorithm: concurrency, limit: 1, hold: 1m");
     let trace = "time,user,duration\n0,a,1500\n1,a,1\n1.5,a,2s\n3,a,1\n4,a,-\n60,a,1\n64,a,1\n";

@@ -5,8 +5,8 @@ use jiff::Timestamp;
 use crate::{
     algorithm::Wait,
     cli::descriptors::DescriptorArg,
-    limiter::{Descriptor, Request},
-    policy::{Field, Origin, Problem, Record, Schema, Shape, Source, read_records},
+    limiter::{Actual, Descriptor, Request},
+    policy::{Amounts, Field, Origin, Problem, Record, Schema, Shape, Source, read_records},
     time::{Micros, SECOND, YEAR},
 };
 
@@ -39,6 +39,7 @@ static STEP: Schema = Schema {
         ("times", Shape::Text),
         ("every", Shape::Text),
         ("cost", Shape::Text),
+        ("amounts", Shape::Named(&Shape::Text)),
         ("refund", Shape::Text),
         ("allowed", Shape::Text),
         ("shadow_denied", Shape::Text),
@@ -60,7 +61,7 @@ pub struct Test {
 pub enum Step {
     Calls(Box<Calls>),
     Wait(Micros),
-    Settle { id: String, cost: Option<u64>, is_open: bool },
+    Settle { id: String, actual: Actual, is_open: bool },
 }
 
 pub struct Calls {
@@ -143,16 +144,14 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
             wait.span(0, YEAR).map(Step::Wait)
         }
         [None, None, Some(id)] => {
-            only("settle", &|key| ["cost", "settled"].contains(&key))?;
+            only("settle", &|key| ["cost", "amounts", "settled"].contains(&key))?;
             if !is_earlier(id.text()) {
                 return Err(id.invalid("must be the `id` of an earlier call"));
             }
             let is_open = record.get("settled").is_none() || record.flag("settled")?;
-            Ok(Step::Settle {
-                id: id.text().into(),
-                cost: count(record, "cost", u64::MAX)?,
-                is_open,
-            })
+            let actual =
+                Actual { cost: count(record, "cost", u64::MAX)?, amounts: read_amounts(record)? };
+            Ok(Step::Settle { id: id.text().into(), actual, is_open })
         }
         _ => Err(record.origin.problem("a step has one of `call`, `wait` and `settle`")),
     }
@@ -199,7 +198,15 @@ fn read_request(record: &Record, call: &Field) -> Result<Request, Problem> {
         Ok(Descriptor { refund, ..Descriptor::costing(typed.entries(), cost) })
     };
     let descriptors = descriptors.iter().map(descriptor).collect::<Result<_, Problem>>()?;
-    Ok(Request::new((*domain).to_owned().into(), descriptors))
+    Ok(Request {
+        amounts: read_amounts(record)?,
+        ..Request::new((*domain).to_owned().into(), descriptors)
+    })
+}
+
+fn read_amounts(record: &Record) -> Result<Amounts, Problem> {
+    let fields = record.records("amounts").flat_map(|amounts| &amounts.fields);
+    fields.map(|field| Ok((field.key.to_string().into(), field.number(0, u64::MAX)?))).collect()
 }
 
 fn not_a_call(call: &Field) -> Problem {

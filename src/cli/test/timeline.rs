@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::file::{Calls, Step};
 use crate::{
     algorithm::Wait,
-    limiter::{Decision, Limiter, Request},
+    limiter::{Actual, Decision, Limiter, Request},
     policy::{Origin, PolicySet, Problem},
     time::{Clock, MILLISECOND, Micros, SECOND, YEAR, format_span},
 };
@@ -38,7 +38,7 @@ impl<'a> Timeline<'a> {
             let outcome = match step {
                 Step::Calls(calls) => self.call(calls).await,
                 Step::Wait(span) => self.wait(*span),
-                Step::Settle { id, cost, is_open } => self.settle(id, *cost, *is_open).await,
+                Step::Settle { id, actual, is_open } => self.settle(id, actual, *is_open).await,
             };
             outcome.map_err(|cause| origin.problem(cause))?;
         }
@@ -99,11 +99,11 @@ impl<'a> Timeline<'a> {
         }
     }
 
-    async fn settle(&self, id: &str, cost: Option<u64>, is_open: bool) -> Result<(), String> {
+    async fn settle(&self, id: &str, actual: &Actual, is_open: bool) -> Result<(), String> {
         let reservations = self.reservations.get(id).filter(|all| !all.is_empty());
         let none = || format!("{id:?} has no reservation: it was denied, or no limit has `hold`");
         for reservation in reservations.ok_or_else(none)? {
-            let settled = self.limiter.settle(reservation.as_bytes(), cost).await;
+            let settled = self.limiter.settle(reservation.as_bytes(), actual.clone()).await;
             let settled = settled.map_err(|failure| failure.to_string())?;
             miss("settled", Some(is_open), settled).map_or(Ok(()), Err)?;
         }

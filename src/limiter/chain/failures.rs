@@ -158,7 +158,11 @@ impl FailureAnswers {
             let degraded = Degraded {
                 failure,
                 is_error: ruling == Ruling::Error,
-                local_charge: in_memory.charges(stand_in).next(),
+                local_charge: in_memory.charges(stand_in).next().or_else(|| {
+                    // An estimate of 0 too must be settled on this replica's share.
+                    let is_free = item.handling.estimated && item.terms().cost == 0;
+                    (is_free && ruling == Ruling::Local).then(|| stand_in.clone())
+                }),
                 store_charge: (is_due && will_be_charged(item, failure, fate))
                     .then(|| self.marked_for_now(item)),
             };

@@ -3,7 +3,7 @@
 
 use prost::Message;
 
-use super::{Reservations, amendable, ids::Id, record};
+use super::{Reservations, amendable, ids::Id};
 use crate::{
     algorithm::Mark,
     limiter::Decision,
@@ -25,9 +25,11 @@ impl Reservations {
         let partitions =
             Some(self.store().partitions_beside(&call.items[0])).filter(|&all| all != 0)?;
         let (mut record, mut charges) = (StoredReservation::default(), Vec::new());
-        for (index, limit, hold) in amendable(decision, call) {
-            let charge = self.foresee(&call.items[index])?;
-            record.charges.push(record::describe(&charge, "", limit, hold));
+        for index in amendable(decision, call) {
+            // A store that settles a rider by itself knows no prices.
+            let is_plain = decision.limits[index].limit.prices.is_none();
+            let charge = self.foresee(&call.items[index]).filter(|_| is_plain)?;
+            record.add(decision, index, &charge, "");
             charges.push(charge);
         }
         let id = self.ids.lock().take(partitions)?;
@@ -58,7 +60,7 @@ impl Reservations {
 /// Whether the store has opened the call's rider, and that lists just what the verdict charged.
 pub fn came_true(decision: &Decision<'_>, call: &Call, verdict: &Verdict) -> bool {
     let made = amendable(decision, call)
-        .flat_map(|(index, ..)| verdict.outcomes[index].charges(&call.items[index]));
+        .flat_map(|index| verdict.outcomes[index].charges(&call.items[index]));
     let foreseen = call.rider.iter().flat_map(|rider| &rider.charges).cloned();
     verdict.is_reserved && made.eq(foreseen)
 }

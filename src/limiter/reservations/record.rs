@@ -1,33 +1,92 @@
 //! What a reservation keeps of each charge, and the amendment that settles or renews it.
 
+use prost::Message;
+
 use crate::{
     algorithm::{Kind, Mark, Terms},
-    policy::{BudgetKey, Calendar, Limit},
-    proto::v1::StoredCharge,
-    store::{Claim, Item, StoreId},
+    limiter::Decision,
+    policy::{Amounts, BudgetKey, Calendar, total_price},
+    proto::v1::{StoredCharge, StoredPrice, StoredReservation},
+    store::{Claim, Claimed, Item, StoreId},
     time::Micros,
 };
 
-/// `store` is the name of the charge's store, or empty for the default.
-pub fn describe(charge: &Item, store: &str, limit: &Limit, hold: Micros) -> StoredCharge {
-    let terms = charge.terms();
-    StoredCharge {
-        digest: charge.key.digest.to_vec().into(),
-        partition: charge.key.partition.into(),
-        kind: terms.kind as u32,
-        period: terms.period,
-        rate: terms.rate,
-        ceiling: terms.ceiling,
-        estimate: terms.cost,
-        mark: Mark::number(terms.mark),
-        hold,
-        calendar: limit.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
-        store: store.to_owned(),
+/// What a settle replaces the estimates with. Whatever it leaves out keeps its estimate.
+#[derive(Clone, Default)]
+pub struct Actual {
+    pub cost: Option<u64>,
+    pub amounts: Amounts,
+}
+
+impl From<Option<u64>> for Actual {
+    fn from(cost: Option<u64>) -> Self {
+        Self { cost, ..Self::default() }
     }
 }
 
+impl Actual {
+    pub fn cost_of(&self, charge: &StoredCharge) -> u64 {
+        if charge.prices.is_empty() {
+            return self.cost.unwrap_or(charge.estimate);
+        }
+        total_price(charge.prices.iter().map(|StoredPrice { name, weight, estimate }| {
+            (*weight, *self.amounts.get(name.as_bytes()).unwrap_or(estimate))
+        }))
+    }
+}
+
+impl StoredReservation {
+    /// Adds a charge made for the decision's limit at `index`. `store` is the name of the charge's
+    /// store, or empty for the default.
+    pub(super) fn add(&mut self, decision: &Decision, index: usize, charge: &Item, store: &str) {
+        let (applied, terms) = (&decision.limits[index], charge.terms());
+        let limit = &*applied.limit;
+        let descriptor = decision.descriptors.partition_point(|own| own.limits.end <= index);
+        let prices = limit.prices.iter().flat_map(|prices| prices.with(&decision.amounts));
+        let price = |(name, weight, estimate): (&str, _, _)| StoredPrice {
+            name: name.into(),
+            weight,
+            estimate,
+        };
+        let is_priced = limit.prices.is_some();
+        let list = if is_priced { &mut self.priced_charges } else { &mut self.charges };
+        list.push(StoredCharge {
+            digest: charge.key.digest.to_vec().into(),
+            partition: charge.key.partition.into(),
+            kind: terms.kind as u32,
+            period: terms.period,
+            rate: terms.rate,
+            ceiling: terms.ceiling,
+            estimate: terms.cost,
+            mark: Mark::number(terms.mark),
+            hold: limit.hold.unwrap_or(0),
+            calendar: limit.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
+            store: store.to_owned(),
+            prices: prices.map(price).collect(),
+            rule: decision.descriptors[descriptor].rule.map_or(0, |rule| rule.tag),
+            descriptor: descriptor as u32,
+            name: if is_priced { limit.public_name.to_string() } else { String::new() },
+        });
+    }
+}
+
+/// The charges whose own `hold` has not ended. None if the record makes no sense.
+pub fn held_charges(claimed: &Claimed) -> Option<Vec<StoredCharge>> {
+    let StoredReservation { mut charges, priced_charges } =
+        StoredReservation::decode(&claimed.contents[..]).ok()?;
+    charges.extend(priced_charges);
+    charges.retain(|charge| claimed.age < charge.hold);
+    Some(charges)
+}
+
 /// Its cost is 0 if there is nothing to change. None if the record makes no sense.
-pub fn amendment(charge: &StoredCharge, store: StoreId, claim: Claim, now: Micros) -> Option<Item> {
+pub fn amendment(
+    charge: &StoredCharge,
+    store: StoreId,
+    claim: Claim,
+    actual: &Actual,
+    now: Micros,
+) -> Option<Item> {
     let StoredCharge { period, rate, ceiling, estimate, mark, .. } = *charge;
     let kind = Kind::numbered(charge.kind)?;
     let calendar = Calendar::parse(&charge.calendar);
@@ -36,10 +95,7 @@ pub fn amendment(charge: &StoredCharge, store: StoreId, claim: Claim, now: Micro
         mark: kind.mark(mark),
         ..Terms::of_past_charge(kind, period, rate, ceiling)
     };
-    let actual = match claim {
-        Claim::Settle { cost: Some(cost) } => cost,
-        Claim::Settle { cost: None } | Claim::Renew => estimate,
-    };
+    let actual = if claim == Claim::Renew { estimate } else { actual.cost_of(charge) };
     let terms = match claim {
         Claim::Settle { .. } if kind.has_permits() => made.giving_back(1),
         Claim::Renew if kind.has_permits() => made.topping_up(1),

@@ -10,9 +10,11 @@ use std::{
 
 use indexmap::IndexMap;
 
-use super::{DomainStats, OVERRIDE_LABEL, PolicyStats, RuleStats, SeriesName, Totals, name_of};
+use super::{
+    DomainStats, Flow, OVERRIDE_LABEL, PolicyStats, RuleStats, SeriesName, Totals, name_of,
+};
 use crate::{
-    policy::{PolicySet, Rule},
+    policy::{Limit, PolicySet, Rule},
     telemetry::page::{Page, label},
     time::SECOND,
 };
@@ -38,24 +40,60 @@ impl PolicyStats {
         let mut page = Page(out);
         page.add_totals(of_rules.chain(of_sums))?;
         page.add_limits(self.shown(policy))?;
-        let blocks = self.of_blocking_rules(policy, |stats| &stats.blocks);
+        let holds = |rule: &Rule| rule.tag != 0;
+        let returned = self.of_some_rules(policy, holds, |stats| &stats.returned);
+        page.add(
+            "penstock_cost_returned_total",
+            "Cost given back by settles and refunds.",
+            returned,
+        )?;
+        let priced = self.of_priced_limits(policy);
+        let charged = priced.iter().map(|(labels, flow)| (labels, flow.charged));
+        page.add(
+            "penstock_priced_cost_total",
+            "Cost charged to a limit with a price list.",
+            charged,
+        )?;
+        let returned = priced.iter().map(|(labels, flow)| (labels, flow.returned));
+        page.add("penstock_priced_cost_returned_total", "Cost given back to it.", returned)?;
+        let can_block = |rule: &Rule| rule.limits.iter().any(|limit| limit.block.is_some());
+        let blocks = self.of_some_rules(policy, can_block, |stats| &stats.blocks);
         page.add("penstock_blocks_total", "Descriptors that began a block.", blocks)?;
-        let blocked = self.of_blocking_rules(policy, |stats| &stats.blocked);
+        let blocked = self.of_some_rules(policy, can_block, |stats| &stats.blocked);
         page.add("penstock_blocked_total", "Descriptors that came during a block.", blocked)?;
         page.add_domains(&domains)
     }
 
-    fn of_blocking_rules(
+    /// A count that most rules never have: only where it is `expected`, or is not 0.
+    fn of_some_rules(
         &self,
         policy: &PolicySet,
+        expected: fn(&Rule) -> bool,
         count: fn(&RuleStats) -> &AtomicU64,
     ) -> impl Iterator<Item = (String, u64)> {
         let mut by_name = IndexMap::<SeriesName, u64>::new();
-        let blocks = |rule: &&Rule| rule.limits.iter().any(|limit| limit.block.is_some());
-        for rule in self.shown(policy).filter(blocks) {
-            *by_name.entry(name_of(rule)).or_default() += count(&self.rules[rule.id]).load(Relaxed);
+        for rule in self.shown(policy) {
+            let own = count(self.of(rule)).load(Relaxed);
+            if own > 0 || expected(rule) {
+                let sum = by_name.entry(name_of(rule)).or_default();
+                *sum = sum.wrapping_add(own);
+            }
         }
         by_name.into_iter().map(|((domain, rule), count)| (rule_labels(&domain, &rule), count))
+    }
+
+    fn of_priced_limits(&self, policy: &PolicySet) -> IndexMap<String, Flow> {
+        let mut by_labels = IndexMap::<String, Flow>::new();
+        for rule in self.shown(policy) {
+            for limit in rule.limits.iter().filter(|limit| limit.prices.is_some()) {
+                let own = self.of(rule).priced.lock().get(&limit.public_name).copied();
+                by_labels
+                    .entry(limit_labels(rule, limit))
+                    .or_default()
+                    .add(own.unwrap_or_default());
+            }
+        }
+        by_labels
     }
 
     /// The rules that have series.
@@ -100,6 +138,10 @@ fn rule_labels(domain: &str, rule: &str) -> String {
     format!("{},{}", label("domain", domain), label("rule", rule))
 }
 
+fn limit_labels(rule: &Rule, limit: &Limit) -> String {
+    format!("{},{}", rule_labels(&rule.domain, &rule.label), label("name", &limit.public_name))
+}
+
 impl Page<'_> {
     fn add_totals(
         &mut self,
@@ -124,10 +166,7 @@ impl Page<'_> {
 
     fn add_limits<'p>(&mut self, rules: impl Iterator<Item = &'p Rule> + Clone) -> io::Result<()> {
         let rates = rules.flat_map(|rule| {
-            rule.limits.iter().map(|limit| {
-                let name = label("name", &limit.public_name);
-                (format!("{},{name}", rule_labels(&rule.domain, &rule.label)), limit.rate)
-            })
+            rule.limits.iter().map(|limit| (limit_labels(rule, limit), limit.rate))
         });
         let amounts = rates.clone().map(|(labels, rate)| (labels, rate.limit));
         self.add("penstock_rule_limit", "A limit's cost per period.", amounts)?;

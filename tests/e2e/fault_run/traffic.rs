@@ -135,8 +135,12 @@ async fn make_call(round: usize, number: u64, addresses: &[String; 2], to: &Conn
     let is_tallied = purpose == Purpose::Closed && !turn.is_multiple_of(3);
     let tally = is_tallied.then(|| format!("tally={round}.{number}"));
     let descriptors = [&budget].into_iter().chain(&tally).map(|text| descriptor(text, cost));
-    let check =
-        CheckRequest { domain: "test".into(), descriptors: descriptors.collect(), no_wait: true };
+    let check = CheckRequest {
+        domain: "test".into(),
+        descriptors: descriptors.collect(),
+        no_wait: true,
+        ..Default::default()
+    };
     let mut request = tonic::Request::new(check);
     if turn % 2 == 1 {
         request.set_timeout(DEADLINE);
@@ -148,7 +152,11 @@ async fn make_call(round: usize, number: u64, addresses: &[String; 2], to: &Conn
     let mut settle = None;
     if !answer.reservation.is_empty() {
         let (cost, settler) = ([4, 25, 31][turn as usize % 3], (side + turn as usize / 4) % 2);
-        let request = SettleRequest { reservation: answer.reservation, cost: Some(cost) };
+        let request = SettleRequest {
+            reservation: answer.reservation,
+            cost: Some(cost),
+            ..Default::default()
+        };
         let reply = to.client(&addresses[settler]).await.settle(request).await;
         settle = Some(Settle { cost, said_true: reply.is_ok_and(|own| own.get_ref().settled) });
     }

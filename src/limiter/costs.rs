@@ -1,0 +1,77 @@
+//! Counts what checks and settles charge and give back, and the amounts that nothing prices.
+
+use super::{Actual, Applied, Decision, Request, Shared};
+use crate::{
+    algorithm::{Kind, MAX_LIMIT},
+    policy::Amounts,
+    proto::v1::StoredCharge,
+    telemetry::{Flow, RuleStats, shown},
+};
+
+/// Gives what a descriptor was charged: the most that any of its limits was.
+pub fn count_check(stats: &RuleStats, limits: &[Applied]) -> u64 {
+    let mut most = Flow::default();
+    for applied in limits {
+        let cost = applied.cost.min(MAX_LIMIT);
+        let own = Flow {
+            charged: if applied.pays { cost } else { 0 },
+            returned: if applied.refund { cost } else { 0 },
+        };
+        if applied.limit.prices.is_some() {
+            stats.count_priced(&applied.limit.public_name, own);
+        }
+        most = Flow {
+            charged: most.charged.max(own.charged),
+            returned: most.returned.max(own.returned),
+        };
+    }
+    if most.returned > 0 {
+        stats.count_amendment(Flow { charged: 0, ..most });
+    }
+    most.charged
+}
+
+pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &Actual) {
+    let mut priced = charges.iter().flat_map(|charge| &charge.prices).map(|price| &*price.name);
+    count_unpriced(shared, &actual.amounts, &mut priced);
+
+    let rules = shared.rules();
+    let has_cost = |charge: &&StoredCharge| charge.kind != Kind::Concurrency as u32;
+    let mut charges: Vec<_> = charges.iter().filter(has_cost).collect();
+    charges.sort_by_key(|charge| charge.descriptor);
+    for charges in charges.chunk_by(|a, b| a.descriptor == b.descriptor) {
+        let Some(rule) = rules.policy.rule_tagged(charges[0].rule) else { continue };
+        let (stats, mut estimated, mut settled) = (rules.stats.of(rule), 0, 0);
+        for charge in charges {
+            let [estimate, cost] =
+                [charge.estimate, actual.cost_of(charge)].map(|own| own.min(MAX_LIMIT));
+            if let Some(limit) = rule.limits.iter().find(|limit| *limit.public_name == charge.name)
+            {
+                stats.count_priced(&limit.public_name, Flow::between(estimate, cost));
+            }
+            (estimated, settled) = (estimate.max(estimated), cost.max(settled));
+        }
+        stats.count_amendment(Flow::between(estimated, settled));
+    }
+}
+
+/// In a call that also settles, the amounts are the settle's to count.
+pub fn count_unpriced_of_check(shared: &Shared, request: &Request, decision: &Decision) {
+    if request.descriptors.iter().all(|descriptor| descriptor.settles().is_none()) {
+        let lists = decision.limits.iter().filter_map(|applied| applied.limit.prices.as_ref());
+        count_unpriced(shared, &request.all_amounts(), &mut lists.flat_map(|list| list.names()));
+    }
+}
+
+fn count_unpriced(shared: &Shared, amounts: &Amounts, priced: &mut dyn Iterator<Item = &str>) {
+    let mut unpriced = amounts.clone();
+    while let Some(name) = priced.next().filter(|_| !unpriced.is_empty()) {
+        unpriced.remove(name.as_bytes());
+    }
+    let Some((name, amount)) = unpriced.first_key_value() else { return };
+    shared.metrics.unpriced_amounts.increment(unpriced.len() as u64);
+    if let Some(suppressed) = shared.unpriced_log_cap.admit(1, shared.clock.now()) {
+        let name = &*shown(name, false);
+        tracing::warn!(name, amount, suppressed, "no limit of the call prices this amount");
+    }
+}
