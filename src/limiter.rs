@@ -15,6 +15,8 @@ mod shared;
 #[cfg(test)]
 mod amount_tests;
 #[cfg(test)]
+mod anchor_tests;
+#[cfg(test)]
 mod block_tests;
 #[cfg(test)]
 mod denial_tests;

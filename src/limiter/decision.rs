@@ -5,7 +5,7 @@ use std::{borrow::Cow, cmp::Reverse, ops::Range};
 use super::queueing::Ticket;
 use crate::{
     algorithm::{Meter, Reading, Wait},
-    policy::{Amounts, Domain, HeaderFamilies, Limit, Rule},
+    policy::{Amounts, Calendar, Domain, HeaderFamilies, Limit, Rule},
     store::{Call, Failure, Verdict},
     time::Micros,
 };
@@ -41,6 +41,8 @@ pub struct Matched<'r> {
 /// One limit, as it bore on one descriptor.
 pub struct Applied<'r> {
     pub limit: Cow<'r, Limit>,
+    /// The limit's calendar, from the anchor that the caller gave.
+    pub(super) anchored: Option<Box<Calendar>>,
     pub headers: HeaderFamilies,
     pub cost: u64,
     pub refund: bool,
@@ -60,6 +62,16 @@ pub struct Applied<'r> {
 impl Applied<'_> {
     pub fn denies(&self) -> bool {
         self.enforced && !self.reading.fits
+    }
+
+    pub(super) fn calendar(&self) -> Option<&Calendar> {
+        self.anchored.as_deref().or(self.limit.calendar.as_ref())
+    }
+
+    pub(super) fn has_unreadable_anchor(&self) -> bool {
+        self.limit.anchor_entry.is_some()
+            && self.limit.calendar.is_some()
+            && self.anchored.is_none()
     }
 
     /// How long the call reserves against this limit, if it does.

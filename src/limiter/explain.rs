@@ -76,6 +76,11 @@ impl Limiter {
                 }
                 explained.limits.push(limit);
             }
+            if decision.limits_of(matched).iter().any(Applied::has_unreadable_anchor) {
+                explained
+                    .advice
+                    .push("the anchor is no date or time, so the plain calendar is used".into());
+            }
             descriptors.push(explained);
         }
         Explanation { descriptors }

@@ -176,7 +176,12 @@ impl<'r> Planner<'r, '_> {
             shadow: limit.shadow,
         };
         let mut terms = Terms::new(&limit.rate, demand);
-        if let Some(calendar) = &limit.calendar {
+        let anchored = limit.anchor_entry.and_then(|position| {
+            let given = &descriptor.entries[usize::from(position)].value;
+            limit.calendar.as_ref()?.anchored_at(given).map(Box::new)
+        });
+        let calendar = anchored.as_deref().or(limit.calendar.as_ref());
+        if let Some(calendar) = calendar {
             terms.edges = calendar.edges(self.limiter.chain.stores.get(store).now());
         }
         if terms.kind.has_permits() && !descriptor.refund {
@@ -207,6 +212,7 @@ impl<'r> Planner<'r, '_> {
             read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),
             enforced: !limit.shadow,
             degraded: false,
+            anchored,
             limit,
         });
     }

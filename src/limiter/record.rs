@@ -48,6 +48,9 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
             stats.count_block(limits.iter().any(|applied| applied.reading.offends));
         }
+        if limits.iter().any(Applied::has_unreadable_anchor) {
+            rules.stats.unreadable_anchor(domain);
+        }
         let has_secret = || asked.entries.iter().any(|entry| rules.policy.is_secret(entry));
         let redact = matched.rule.map_or_else(has_secret, |rule| rule.redact);
         callers.inspect(|callers| callers.matched(who, worst.is_some(), redact));

@@ -72,7 +72,8 @@ impl BudgetScope {
         shadow: bool,
     ) -> Result<Self, Problem> {
         let name = record.text("budget");
-        let mut by: Vec<u8> = (0..path.len() as u8).collect();
+        let anchor = anchor_entry(record, path)?;
+        let mut by: Vec<u8> = (0..path.len() as u8).filter(|&own| Some(own) != anchor).collect();
         let keys = path.iter().map(|step| &*step.key).chain(groups(path).map(|(_, name)| name));
         let keys: Vec<_> = keys.take(u8::MAX.into()).collect();
         let key_at = |position: &u8| keys[usize::from(*position)];
@@ -98,6 +99,19 @@ impl BudgetScope {
             meter: meter_digest(name, rate, calendar, shadow),
         })
     }
+}
+
+/// The position of the key that a limit's `anchor` names, if it names one.
+pub(super) fn anchor_entry(record: &Record, path: &[Arc<Step>]) -> Result<Option<u8>, Problem> {
+    let Some(anchor) = record.records("anchor").next() else { return Ok(None) };
+    let key = anchor.text("key").ok_or_else(|| anchor.origin.problem("`anchor` needs a `key`"))?;
+    let position = path.iter().position(|step| *step.key == *key).ok_or_else(|| {
+        let hint = suggest(key, path.iter().map(|step| &*step.key));
+        anchor
+            .origin
+            .problem(format!("`anchor` names {key:?}, which is not a key of this rule: {hint}"))
+    })?;
+    Ok(Some(position as u8))
 }
 
 /// The named groups of a rule's regular expressions, each with its entry's position. A key of the same

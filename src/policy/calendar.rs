@@ -2,13 +2,20 @@
 
 use std::{fmt, ops::Range};
 
-use jiff::{Timestamp, ToSpan, civil::Date, tz::TimeZone};
+use jiff::{
+    Span, Timestamp,
+    civil::{DateTime, date},
+    tz::TimeZone,
+};
 
 use super::{Problem, node::Record, problem::suggest};
 use crate::{
     algorithm::Edges,
-    time::{DAY, Micros, YEAR},
+    time::{DAY, Micros, SECOND, YEAR},
 };
+
+/// A Monday that is the first of a year, so every plain calendar repeats from it.
+const PLAIN_ANCHOR: DateTime = date(2024, 1, 1).at(0, 0, 0, 0);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Unit {
@@ -31,18 +38,21 @@ impl Unit {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Calendar {
     unit: Unit,
     zone: TimeZone,
+    /// The local time from which it repeats.
+    anchor: DateTime,
 }
 
 impl Calendar {
     pub(super) fn read(record: &Record) -> Result<Option<Self>, Problem> {
         let zone = record.get("timezone");
         let Some(unit) = record.get("calendar") else {
-            return zone
-                .map_or(Ok(None), |zone| Err(zone.origin.problem("`timezone` needs `calendar`")));
+            return zone.or(record.get("anchor")).map_or(Ok(None), |field| {
+                Err(field.origin.problem(format!("`{}` needs `calendar`", field.key)))
+            });
         };
         let zone = zone.map_or(Ok(TimeZone::UTC), |field| {
             TimeZone::get(field.text()).ok().filter(|zone| !zone.is_unknown()).ok_or_else(|| {
@@ -57,14 +67,38 @@ impl Calendar {
                 field.origin.problem(format!("`timezone` cannot be {:?}: {hint}", field.text()))
             })
         })?;
-        Ok(Some(Self { unit: unit.choice(&Unit::ALL.map(|unit| (unit.name(), unit)))?, zone }))
+        let unit = unit.choice(&Unit::ALL.map(|unit| (unit.name(), unit)))?;
+        let plain = Self { unit, zone, anchor: PLAIN_ANCHOR };
+        let Some(fixed) = record.get("anchor").filter(|field| field.records().next().is_none())
+        else {
+            return Ok(Some(plain));
+        };
+        let rule = "must be a date, a time or Unix seconds from 1970 to 2199, or `{ key: KEY }`";
+        plain.anchored_at(fixed.text().as_bytes()).map(Some).ok_or_else(|| fixed.invalid(rule))
+    }
+
+    /// From a date, a local or RFC 3339 time, or Unix seconds.
+    pub fn anchored_at(&self, text: &[u8]) -> Option<Self> {
+        let text = str::from_utf8(text).ok()?.trim();
+        // Eight digits are a date without its hyphens, and not a second in 1970.
+        let seconds = text.parse().ok().filter(|_| text.len() != 8);
+        let anchor = match seconds.map_or_else(|| text.parse(), Timestamp::from_second) {
+            Ok(moment) => self.zone.to_datetime(moment),
+            Err(_) => text.parse().ok()?,
+        };
+        (1970..2200).contains(&anchor.year()).then(|| Self { anchor, ..self.clone() })
+    }
+
+    /// As [`Self::anchored_at`] reads it back. None for the plain calendar.
+    pub fn anchor(&self) -> Option<String> {
+        (self.anchor != PLAIN_ANCHOR).then(|| self.anchor.to_string())
     }
 
     /// Reads the form that it is displayed in, such as `month in UTC`.
     pub fn parse(text: &str) -> Option<Self> {
         let (unit, zone) = text.split_once(" in ")?;
         let unit = Unit::ALL.into_iter().find(|known| known.name() == unit)?;
-        Some(Self { unit, zone: TimeZone::get(zone).ok()? })
+        Some(Self { unit, zone: TimeZone::get(zone).ok()?, anchor: PLAIN_ANCHOR })
     }
 
     /// The usual length, for headers and metrics.
@@ -94,23 +128,43 @@ impl Calendar {
     }
 
     fn try_window(&self, around: Micros) -> Result<Range<Micros>, jiff::Error> {
-        let date = self.zone.to_datetime(Timestamp::from_microsecond(around as i64)?).date();
-        let (first, step) = match self.unit {
-            Unit::Day => (date, 1.day()),
-            Unit::Week => {
-                (date.checked_sub(date.weekday().to_monday_zero_offset().days())?, 1.week())
-            }
-            Unit::Month => (date.first_of_month(), 1.month()),
-            Unit::Year => (date.first_of_year(), 1.year()),
+        let around = around as i64;
+        let here = self.zone.to_datetime(Timestamp::from_microsecond(around)?);
+        let years = i64::from(here.year() - self.anchor.year());
+        let mut number = match self.unit {
+            Unit::Month => 12 * years + i64::from(here.month() - self.anchor.month()),
+            Unit::Year => years,
+            _ => here
+                .duration_since(self.anchor)
+                .as_secs()
+                .div_euclid((self.period() / SECOND) as i64),
         };
-        let start_of = |date: Date| {
-            self.zone.to_timestamp(date.into()).map(|at| at.as_microsecond() as Micros)
+        // That is out by one before the anchor's day, or near a change of the zone's offset.
+        let (mut start, mut end) = (self.boundary(number)?, self.boundary(number + 1)?);
+        while around < start {
+            number -= 1;
+            (start, end) = (self.boundary(number)?, start);
+        }
+        while around >= end {
+            number += 1;
+            (start, end) = (end, self.boundary(number + 1)?);
+        }
+        Ok(start.max(0) as Micros..end as Micros)
+    }
+
+    /// Always counted from the anchor, so that the 31st returns after a shorter month.
+    fn boundary(&self, number: i64) -> Result<i64, jiff::Error> {
+        let span = match self.unit {
+            Unit::Day => Span::new().try_days(number),
+            Unit::Week => Span::new().try_weeks(number),
+            Unit::Month => Span::new().try_months(number),
+            Unit::Year => Span::new().try_years(number),
         };
-        Ok(start_of(first)?..start_of(first.checked_add(step)?)?)
+        Ok(self.zone.to_timestamp(self.anchor.checked_add(span?)?)?.as_microsecond())
     }
 }
 
-/// Part of a budget's identity.
+/// Part of a budget's identity, which the anchor is not.
 impl fmt::Display for Calendar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} in {}", self.unit.name(), self.zone.iana_name().unwrap_or("UTC"))

@@ -9,7 +9,7 @@ use serde_json::{Map, Value as Json};
 use super::{
     DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source,
     Step,
-    budget::{BudgetScope, groups, override_tag, rule_tag},
+    budget::{BudgetScope, anchor_entry, groups, override_tag, rule_tag},
     keys::Keys,
     limit::Draft,
     matcher::{Branch, Level},
@@ -302,6 +302,7 @@ impl<'r> Compiler<'_, 'r> {
                 public_name: public_name.into(),
                 rate,
                 calendar: draft.calendar.clone(),
+                anchor_entry: anchor_entry(draft.record, &self.path)?,
                 hold: draft.hold,
                 lease: draft.lease,
                 block: draft.block.clone(),

@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use serde_json::Value as Json;
 
 use super::{
-    Domain, Limit, Pattern, PolicySet, Rule, Step,
+    Calendar, Domain, Limit, Pattern, PolicySet, Rule, Step,
     matcher::{Branch, Level},
 };
 
@@ -99,16 +99,18 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         on_store_failure,
         store,
         scope,
-        // It is part of `scope`.
-        calendar: _,
+        calendar,
+        anchor_entry,
         // These follow from the limit's name and place.
         public_name: _,
         override_tag: _,
     } = limit;
     let store = store.map(|position| &policy.stores[position].name);
+    // The rest of the calendar is part of `scope`.
+    let anchor = (calendar.as_ref().and_then(Calendar::anchor), anchor_entry);
     digest((
         name,
-        rate,
+        (rate, anchor),
         hold,
         lease,
         block,
@@ -169,6 +171,7 @@ mod tests {
             "limit: 6, per: 1d",
             "limit: 5, per: 2d",
             "limit: 5, calendar: day",
+            "limit: 5, calendar: day, anchor: 2026-01-01T09:00",
             "limit: 5, calendar: day, timezone: Asia/Tokyo",
             "limit: 5, per: 1d, name: n",
             "limit: 5, per: 1d, budget: n",

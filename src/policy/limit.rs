@@ -43,6 +43,8 @@ pub struct Limit {
     pub public_name: Arc<str>,
     pub rate: Rate,
     pub calendar: Option<Calendar>,
+    /// The position of the entry whose value anchors the calendar.
+    pub anchor_entry: Option<u8>,
     /// How long a reservation against it stays open.
     pub hold: Option<Micros>,
     /// The most that a replica takes ahead of need.
@@ -74,6 +76,7 @@ impl Limit {
             public_name: "override".into(),
             rate,
             calendar: None,
+            anchor_entry: None,
             hold: None,
             lease: None,
             block: None,

@@ -86,6 +86,7 @@ static LIMIT: Schema = Schema {
         ("max_delay", Shape::Text),
         ("calendar", Shape::Text),
         ("timezone", Shape::Text),
+        ("anchor", Shape::TextOrRecord(&ANCHOR)),
         ("hold", Shape::Text),
         ("lease", Shape::Text),
         ("block", Shape::Texts),
@@ -100,6 +101,8 @@ static LIMIT: Schema = Schema {
         ("replaces", Shape::List(&Shape::Record(&REPLACED))),
     ],
 };
+
+static ANCHOR: Schema = Schema { what: "an anchor", fields: &[("key", Shape::Text)] };
 
 static REPLACED: Schema =
     Schema { what: "an item of `replaces`", fields: &[("name", Shape::Text)] };

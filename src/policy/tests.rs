@@ -160,6 +160,15 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
         ("algorithm: fixed_window, limit: 9, per: 1s, cost: { a: }", "`a` must be from 0"),
         ("algorithm: fixed_window, limit: 9, per: 1s, cost: {}", "1 to 16 amounts"),
         ("unit: hour, requests_per_unit: 1, cost: { a: 1 }", "needs `algorithm`"),
+        ("algorithm: fixed_window, limit: 9, per: 1d, anchor: 2026-01-31", "needs `calendar`"),
+        (
+            "algorithm: fixed_window, limit: 9, calendar: month, anchor: 2026-02-30",
+            "must be a date",
+        ),
+        (
+            "algorithm: fixed_window, limit: 9, calendar: month, anchor: { key: j }",
+            "not a key of this",
+        ),
         ("unit: fortnight, requests_per_unit: 1", "expected one of second, minute"),
         ("unit: hour, unlimited: true", "does not fit `unlimited`"),
         ("unit: hour, requests_per_unit: 1, by: [j]", "not a key of this rule"),

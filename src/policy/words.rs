@@ -11,7 +11,13 @@ impl Limit {
     pub fn in_words(&self) -> String {
         let mut words = match &self.calendar {
             _ if self.rate.limit == 0 => "denies everything".to_owned(),
-            Some(calendar) => format!("{} each calendar {calendar}", self.rate.limit),
+            Some(calendar) => match (calendar.anchor(), self.anchor_entry) {
+                (Some(anchor), _) => format!("{} each {calendar}, from {anchor}", self.rate.limit),
+                (_, Some(_)) => {
+                    format!("{} each {calendar}, from the caller's date", self.rate.limit)
+                }
+                _ => format!("{} each calendar {calendar}", self.rate.limit),
+            },
             None => self.rate.in_words(),
         };
         let is_rate = self.rate.algorithm != Algorithm::Concurrency;

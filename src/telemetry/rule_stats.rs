@@ -162,6 +162,7 @@ impl RuleStats {
 struct DomainStats {
     unmatched: AtomicU64,
     ignored_overrides: AtomicU64,
+    unreadable_anchors: AtomicU64,
     /// Descriptors that matched no rule but brought a limit of their own.
     overrides: RuleStats,
 }
@@ -216,6 +217,10 @@ impl PolicyStats {
 
     pub fn ignored_override(&self, domain: Option<&Domain>) {
         self.of_domain(domain).ignored_overrides.fetch_add(1, Relaxed);
+    }
+
+    pub fn unreadable_anchor(&self, domain: &Domain) {
+        self.domains[domain.id].unreadable_anchors.fetch_add(1, Relaxed);
     }
 
     pub fn of(&self, rule: &Rule) -> &RuleStats {

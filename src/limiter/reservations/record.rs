@@ -61,6 +61,7 @@ impl StoredReservation {
             mark: Mark::number(terms.mark),
             hold: limit.hold.unwrap_or(0),
             calendar: limit.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
+            anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
             store: store.to_owned(),
             prices: prices.map(price).collect(),
             rule: decision.descriptors[descriptor].rule.map_or(0, |rule| rule.tag),
@@ -89,7 +90,8 @@ pub fn amendment(
 ) -> Option<Item> {
     let StoredCharge { period, rate, ceiling, estimate, mark, .. } = *charge;
     let kind = Kind::numbered(charge.kind)?;
-    let calendar = Calendar::parse(&charge.calendar);
+    let calendar = Calendar::parse(&charge.calendar)
+        .map(|plain| plain.anchored_at(charge.anchor.as_bytes()).unwrap_or(plain));
     let made = Terms {
         edges: calendar.map(|calendar| calendar.edges(now)).unwrap_or_default(),
         mark: kind.mark(mark),

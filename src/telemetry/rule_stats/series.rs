@@ -182,6 +182,12 @@ impl Page<'_> {
         };
         let unmatched = by_domain(|stats| &stats.unmatched);
         self.add("penstock_unmatched_total", "Descriptors that matched no rule.", unmatched)?;
+        let unreadable = by_domain(|stats| &stats.unreadable_anchors);
+        self.add(
+            "penstock_unreadable_anchors_total",
+            "Descriptors whose anchor is no date.",
+            unreadable,
+        )?;
         let ignored = by_domain(|stats| &stats.ignored_overrides);
         self.add(
             "penstock_ignored_overrides_total",
