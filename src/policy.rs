@@ -171,6 +171,8 @@ pub struct Domain {
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
     pub denial: DenialBody,
+    /// Whether a caller may give cost back, other than by settling.
+    pub refunds: bool,
     pub keys: keys::Keys,
     /// The documents that it is made of.
     pub origins: Vec<Origin>,

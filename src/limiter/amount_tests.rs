@@ -110,3 +110,17 @@ async fn without_the_store_an_estimate_of_nothing_is_settled_on_the_local_share(
     assert_eq!(limiter.settle(id.as_bytes(), actual(None, &[("a", 100)])).await, Ok(true));
     assert_eq!(outcome(limiter, &request("k")).await, "retry 1s");
 }
+
+#[tokio::test]
+async fn a_domain_can_ignore_refunds_and_still_settle() {
+    let limit = "algorithm: fixed_window, limit: 100, per: 1h, hold: 1m";
+    let rig =
+        Rig::start(&format!("- {{ key: k, rate_limit: {{ {limit} }} }}\nrefunds: false")).await;
+    for limiter in &rig.limiters {
+        let id = reserve(limiter, "k*50").await;
+        assert_eq!(outcome(limiter, &request("k*-30")).await, "ok 50");
+        limiter.settle(id.as_bytes(), Some(10).into()).await.unwrap();
+        assert_eq!(used(limiter, "k").await, [10]);
+    }
+    assert_eq!(rig.metric(r#"penstock_ignored_refunds_total{domain="test"}"#), Some(1.0));
+}

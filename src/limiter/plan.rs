@@ -37,6 +37,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
         request,
         amounts: None,
+        refunds: domain.is_some_and(|domain| domain.refunds),
         ticket: Ticket::Unneeded,
         asked: HashMap::default(),
         repeats_possible: request.descriptors.len() > 1,
@@ -100,6 +101,7 @@ struct Planner<'r, 'l> {
     rules: &'r Rules,
     replaced: HashSet<&'r str>,
     request: &'l Request,
+    refunds: bool,
     /// Gathered once a limit prices them.
     amounts: Option<Amounts>,
     ticket: Ticket,
@@ -219,7 +221,7 @@ impl<'r> Planner<'r, '_> {
 
     fn cost_for(&mut self, limit: &Limit, descriptor: &Descriptor) -> u64 {
         match &limit.prices {
-            _ if descriptor.cost == 0 => 0,
+            _ if descriptor.cost == 0 || descriptor.refund && !self.refunds => 0,
             Some(prices) => {
                 prices.cost_of(self.amounts.get_or_insert_with(|| self.request.all_amounts()))
             }

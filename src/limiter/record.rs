@@ -51,6 +51,9 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
         if limits.iter().any(Applied::has_unreadable_anchor) {
             rules.stats.unreadable_anchor(domain);
         }
+        if asked.refund && !domain.refunds {
+            rules.stats.ignored_refund(domain);
+        }
         let has_secret = || asked.entries.iter().any(|entry| rules.policy.is_secret(entry));
         let redact = matched.rule.map_or_else(has_secret, |rule| rule.redact);
         callers.inspect(|callers| callers.matched(who, worst.is_some(), redact));

@@ -65,6 +65,7 @@ fn compile_domain(
 ) -> Result<Domain, Problem> {
     let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(usual_headers);
     let denial = domain_wide(documents, "denial", DenialBody::read)?.unwrap_or(DenialBody::Problem);
+    let refunds = domain_wide(documents, "refunds", |field| field.flag())?.unwrap_or(true);
     let mut policies = HashMap::<&str, Draft>::default();
     for document in documents {
         for field in document.records("policies").flat_map(|record| &record.fields) {
@@ -97,7 +98,7 @@ fn compile_domain(
     root.index_patterns();
     let keys = compiler.keys;
     let origins = documents.iter().map(|document| document.origin.clone()).collect();
-    Ok(Domain { id: set.all_domains.len(), name, headers, denial, keys, origins, root })
+    Ok(Domain { id: set.all_domains.len(), name, headers, denial, refunds, keys, origins, root })
 }
 
 /// A setting on which all of a domain's documents that give it must agree.

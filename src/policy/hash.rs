@@ -14,9 +14,10 @@ use super::{
 
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
-    let of_domain = |Domain { name, headers, denial, keys, root, id: _, origins: _ }: &Domain| {
-        digest((name, headers, denial, keys, of_level(policy, root)))
-    };
+    let of_domain =
+        |Domain { name, headers, denial, refunds, keys, root, id: _, origins: _ }: &Domain| {
+            digest((name, headers, denial, refunds, keys, of_level(policy, root)))
+        };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
 }
 

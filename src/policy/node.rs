@@ -41,8 +41,7 @@ impl<'a> Record<'a> {
     }
 
     pub fn flag(&self, key: &str) -> Result<bool, Problem> {
-        let Some(field) = self.get(key) else { return Ok(false) };
-        parse_bool(field.text()).ok_or_else(|| field.invalid("must be true or false"))
+        self.get(key).map_or(Ok(false), Field::flag)
     }
 
     pub fn records(&self, key: &str) -> impl Iterator<Item = &Record<'a>> {
@@ -78,6 +77,10 @@ impl<'a> Field<'a> {
 
     pub fn invalid(&self, rule: &str) -> Problem {
         self.origin.problem(format!("`{}` {rule}, not {:?}", self.key, self.text()))
+    }
+
+    pub fn flag(&self) -> Result<bool, Problem> {
+        parse_bool(self.text()).ok_or_else(|| self.invalid("must be true or false"))
     }
 
     pub fn number(&self, least: u64, most: u64) -> Result<u64, Problem> {

@@ -30,6 +30,7 @@ pub static DOCUMENT: Schema = Schema {
         ("domain", Shape::Text),
         ("headers", Shape::Texts),
         ("denial", Shape::TextOrRecord(&DENIAL)),
+        ("refunds", Shape::Text),
         ("keys", Shape::Named(&Shape::Record(&KEY))),
         ("policies", Shape::Named(&Shape::Record(&LIMIT))),
         ("descriptors", Shape::List(&Shape::Record(&RULE))),

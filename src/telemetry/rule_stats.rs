@@ -162,6 +162,7 @@ impl RuleStats {
 struct DomainStats {
     unmatched: AtomicU64,
     ignored_overrides: AtomicU64,
+    ignored_refunds: AtomicU64,
     unreadable_anchors: AtomicU64,
     /// Descriptors that matched no rule but brought a limit of their own.
     overrides: RuleStats,
@@ -217,6 +218,10 @@ impl PolicyStats {
 
     pub fn ignored_override(&self, domain: Option<&Domain>) {
         self.of_domain(domain).ignored_overrides.fetch_add(1, Relaxed);
+    }
+
+    pub fn ignored_refund(&self, domain: &Domain) {
+        self.domains[domain.id].ignored_refunds.fetch_add(1, Relaxed);
     }
 
     pub fn unreadable_anchor(&self, domain: &Domain) {

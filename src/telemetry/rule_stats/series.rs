@@ -188,6 +188,8 @@ impl Page<'_> {
             "Descriptors whose anchor is no date.",
             unreadable,
         )?;
+        let refunds = by_domain(|stats| &stats.ignored_refunds);
+        self.add("penstock_ignored_refunds_total", "Refunds under `refunds: false`.", refunds)?;
         let ignored = by_domain(|stats| &stats.ignored_overrides);
         self.add(
             "penstock_ignored_overrides_total",
