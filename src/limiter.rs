@@ -37,10 +37,7 @@ mod tests;
 
 use std::sync::Arc;
 
-use futures_util::{
-    FutureExt,
-    future::{join_all, try_join_all},
-};
+use futures_util::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 
 use self::{
     chain::Chain,
@@ -63,6 +60,14 @@ use crate::{
 };
 
 const RESET_AT_ONCE: usize = 128;
+
+/// One limit whose budget a reset has made full again.
+pub struct Emptied {
+    pub descriptor: usize,
+    pub name: Arc<str>,
+    /// Just before. None if that could not be read.
+    pub used: Option<u64>,
+}
 
 /// One thread's limiter.
 pub struct Limiter {
@@ -212,13 +217,19 @@ impl Limiter {
         self.reservations.renew(key_of(id)).await
     }
 
-    /// Makes the budgets of a call full again, and gives their limits' names.
-    pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<String>, Failure> {
+    /// Makes the budgets of a call full again.
+    pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<Emptied>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
-        for some in call.items.chunks(RESET_AT_ONCE) {
-            try_join_all(some.iter().map(|item| self.chain.forget(item))).await?;
-        }
-        Ok(decision.limits.iter().map(|applied| applied.limit.public_name.to_string()).collect())
+        let empty = async |index: usize| {
+            let before = self.chain.read(&call.items[index]).await;
+            self.chain.forget(&call.items[index]).await?;
+            Ok(Emptied {
+                descriptor: decision.descriptor_of(index),
+                name: decision.limits[index].limit.public_name.clone(),
+                used: before.ok().map(|reading| reading.used),
+            })
+        };
+        stream::iter(0..call.items.len()).map(empty).buffered(RESET_AT_ONCE).try_collect().await
     }
 
     /// Starts what is done by the clock rather than for a call. One limiter does it for all threads.

@@ -233,7 +233,11 @@ async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
     }
     if let Some(address) = &settings.admin_addr {
         let listener = Listener::bind("--admin-addr", address).await?;
-        let auth = AdminAuth::new(settings.admin_token_file.clone(), listener.is_on_loopback())?;
+        let auth = AdminAuth::new(
+            settings.admin_token_file.clone(),
+            settings.admin_users_file.clone(),
+            listener.is_on_loopback(),
+        )?;
         all.push(HttpListener { name: "admin", listener, protocol: Protocol::Admin(auth) });
     }
     for PageListener { setting, address, pages } in &settings.pages {

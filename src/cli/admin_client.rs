@@ -26,6 +26,16 @@ pub struct AdminFlags {
 }
 
 #[derive(clap::Args)]
+pub struct ChangeFlags {
+    /// Why, for the server's log
+    #[arg(long, global = true, value_name = "TEXT")]
+    pub reason: Option<String>,
+
+    #[command(flatten)]
+    pub admin: AdminFlags,
+}
+
+#[derive(clap::Args)]
 pub struct AdminClient {
     /// Holds the admin token, if the server has one
     #[arg(long, global = true, env = "PENSTOCK_ADMIN_TOKEN_FILE", value_name = "FILE")]

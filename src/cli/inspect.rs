@@ -62,7 +62,7 @@ pub fn explain(flags: ExplainFlags) -> Result<()> {
             &address,
             "POST",
             "/v1/explain",
-            json::encode(&message)?,
+            json::encode_sparse(&message)?,
         )?)?,
         None => {
             let policy = PolicyFiles::at(flags.config.unwrap_or_default()).load()?;

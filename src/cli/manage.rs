@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use prost::Name;
 
 use super::{
-    admin_client::AdminFlags,
+    admin_client::{AdminFlags, ChangeFlags},
     descriptors::{CallArguments, DescriptorArg},
     output::{escape_controls, print, table},
 };
@@ -18,7 +18,7 @@ pub struct ResetFlags {
     #[command(flatten)]
     call: CallArguments,
     #[command(flatten)]
-    admin: AdminFlags,
+    change: ChangeFlags,
 }
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ pub struct OverrideFlags {
     #[command(subcommand)]
     command: OverrideCommand,
     #[command(flatten)]
-    admin: AdminFlags,
+    change: ChangeFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -64,13 +64,23 @@ enum OverrideCommand {
 }
 
 pub fn reset(flags: ResetFlags) -> Result<()> {
-    let request = json::encode(&flags.call.request(None))?;
-    call_and_print(&flags.admin, "POST", "/v1/reset", request, |answer: v1::ResetResponse| {
-        Ok(format!("reset: {}\n", escape_controls(&answer.reset.join(", "))))
-    })
+    let (descriptors, ChangeFlags { reason, admin }) =
+        (flags.call.request(None).descriptors, flags.change);
+    let request =
+        v1::ResetRequest { domain: flags.call.domain, descriptors, reason, ..Default::default() };
+    call_and_print(
+        &admin,
+        "POST",
+        "/v1/reset",
+        json::encode_sparse(&request)?,
+        |answer: v1::ResetResponse| {
+            Ok(format!("reset: {}\n", escape_controls(&answer.reset.join(", "))))
+        },
+    )
 }
 
-pub fn manage_override(OverrideFlags { command, admin }: OverrideFlags) -> Result<()> {
+pub fn manage_override(OverrideFlags { command, change }: OverrideFlags) -> Result<()> {
+    let ChangeFlags { reason, admin } = change;
     const PATH: &str = "/v1/overrides";
     let target = |domain: Option<String>,
                   descriptor: Option<DescriptorArg>,
@@ -78,6 +88,7 @@ pub fn manage_override(OverrideFlags { command, admin }: OverrideFlags) -> Resul
         domain: domain.unwrap_or_default(),
         entries: descriptor.map(|argument| argument.0).unwrap_or_default(),
         name: name.unwrap_or_default(),
+        reason: reason.clone(),
         ..v1::Override::default()
     };
     match command {

@@ -72,13 +72,17 @@ struct ListenerFlags {
     #[arg(long, value_name = "ADDR")]
     metrics_addr: Option<String>,
 
-    /// The operators' routes; off loopback it needs --admin-token-file
+    /// The operators' routes; off loopback it needs --admin-token-file or --admin-users-file
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:6070")]
     admin_addr: String,
 
     /// Holds the token that the admin listener asks for
     #[arg(long, value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
+
+    /// Holds named tokens for it, a line each: NAME read|write TOKEN
+    #[arg(long, value_name = "FILE")]
+    admin_users_file: Option<PathBuf>,
 
     /// Serves gRPC over TLS with this certificate; reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key_file")]
@@ -199,6 +203,7 @@ impl Flags {
             metrics_addr: listeners.metrics_addr,
             admin_addr: Some(listeners.admin_addr).filter(|address| !address.is_empty()),
             admin_token_file: listeners.admin_token_file,
+            admin_users_file: listeners.admin_users_file,
             tls: identity.map(|identity| ServerTls {
                 identity,
                 client_ca_file: listeners.tls_client_ca_file,

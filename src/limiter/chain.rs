@@ -22,6 +22,7 @@ use std::sync::Arc;
 pub use self::{arrears::Arrears, stores::Stores};
 use self::{commit::Commit, denials::KnownDenials, failures::FailureAnswers, leases::Leases};
 use crate::{
+    algorithm::{Action, Guard, Reading, Terms},
     background::{Background, Upkeep},
     store::{Call, Catalog, Failure, Item, Verdict},
     time::{Clock, Instant},
@@ -127,6 +128,15 @@ impl Chain {
         let decided = deciding.await;
         waiting.0 = None;
         decided
+    }
+
+    /// An item's budget as its store has it. The mark is that of a charge made now.
+    pub async fn read(&self, item: &Item) -> Result<Reading, Failure> {
+        let free = Terms { action: Action::ChargeAlways, cost: 0, ..*item.terms() };
+        let guard = item.guard.clone().map(|guard| Guard { can_offend: false, ..guard });
+        let verdict =
+            self.arrears.decide(&Call::single(Item { guard, ..item.with_terms(free) })).await?;
+        Ok(verdict.outcomes[0].reading)
     }
 
     /// Makes an item's budget full again, in its store and in every step.

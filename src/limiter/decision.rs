@@ -96,6 +96,11 @@ impl<'r> Decision<'r> {
         &self.limits[descriptor.limits.clone()]
     }
 
+    /// The position of the descriptor that has the limit at `index`.
+    pub(super) fn descriptor_of(&self, index: usize) -> usize {
+        self.descriptors.partition_point(|own| own.limits.end <= index)
+    }
+
     /// The limit that speaks for a descriptor.
     pub fn tightest_of(&self, descriptor: &Matched) -> Option<&Applied<'r>> {
         self.limits_of(descriptor).iter().rev().max_by_key(|applied| applied.tightness())

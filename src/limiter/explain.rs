@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Applied, Descriptor, Limiter, Matched, Request, Rules, plan::plan};
 use crate::{
-    algorithm::{Action, Guard, Reading, Terms},
+    algorithm::Reading,
     policy::PolicySet,
-    store::{Call, Item},
+    store::Item,
     telemetry::{shown, write_entries},
     time::SECOND,
 };
@@ -87,14 +87,9 @@ impl Limiter {
     }
 
     async fn read_state(&self, item: &Item, applied: &Applied<'_>, limit: &mut ExplainedLimit) {
-        let read = Terms { action: Action::ChargeAdmitted, cost: 0, ..*item.terms() };
         limit.redis_key = self.chain.stores.of(item).name_of(item);
-        let guard = item.guard.clone().map(|guard| Guard { can_offend: false, ..guard });
-        let read = Call::single(Item { guard, ..item.with_terms(read) });
-        match self.chain.arrears.decide(&read).await {
-            Ok(verdict) => {
-                let Reading { used, remaining, reset, blocked_for, .. } =
-                    verdict.outcomes[0].reading;
+        match self.chain.read(item).await {
+            Ok(Reading { used, remaining, reset, blocked_for, .. }) => {
                 let seconds = |span| span as f64 / SECOND as f64;
                 limit.state = Some(BudgetState {
                     limit: applied.limit.rate.quota(),

@@ -105,7 +105,7 @@ impl Overrides {
         !self.table.any.load(Relaxed)
     }
 
-    pub(super) fn get(&self, key: u128) -> Option<u64> {
+    pub fn get(&self, key: u128) -> Option<u64> {
         let found = self.table.copy.read().by_key.get(&key)?.allowance;
         (self.now() < found.expires).then_some(found.limit)
     }

@@ -24,6 +24,7 @@ pub struct Settings {
     pub metrics_addr: Option<String>,
     pub admin_addr: Option<String>,
     pub admin_token_file: Option<PathBuf>,
+    pub admin_users_file: Option<PathBuf>,
     pub tls: Option<ServerTls>,
     pub threads: NonZeroUsize,
     pub max_connections: usize,

@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod auditing;
 mod blocks;
 mod bounds;
 mod callers;

@@ -1,4 +1,4 @@
-//! Who may use the admin listener: not a web page, and off loopback only the token's holder.
+//! Who may use the admin listener: not a web page, and off loopback only a token's holder.
 
 use std::{net::IpAddr, path::PathBuf};
 
@@ -6,6 +6,7 @@ use anyhow::{Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use http::{HeaderMap, HeaderValue, Method, StatusCode, header, uri::Authority};
 
+use super::users::{Role, User, digest, read_users};
 use crate::{
     api::reply::{Reply, problem},
     tls::read_secret,
@@ -13,56 +14,92 @@ use crate::{
 
 #[derive(Clone)]
 pub struct AdminAuth {
-    /// Read for each request, so that it rotates without a restart.
+    // Both are read for each request, so that tokens rotate without a restart.
     token_file: Option<PathBuf>,
+    users_file: Option<PathBuf>,
     on_loopback: bool,
 }
 
 impl AdminAuth {
-    pub fn new(token_file: Option<PathBuf>, on_loopback: bool) -> Result<Self> {
-        match &token_file {
-            Some(file) => {
-                ensure!(!read_secret(file)?.trim().is_empty(), "--admin-token-file is empty")
-            }
-            None => ensure!(
-                on_loopback,
-                "--admin-addr is not on loopback, so it needs --admin-token-file"
-            ),
+    pub fn new(
+        token_file: Option<PathBuf>,
+        users_file: Option<PathBuf>,
+        on_loopback: bool,
+    ) -> Result<Self> {
+        if let Some(file) = &token_file {
+            ensure!(!read_secret(file)?.trim().is_empty(), "--admin-token-file is empty");
         }
-        Ok(Self { token_file, on_loopback })
+        if let Some(file) = &users_file {
+            ensure!(!read_users(file)?.is_empty(), "--admin-users-file is empty");
+        }
+        ensure!(
+            on_loopback || token_file.is_some() || users_file.is_some(),
+            "--admin-addr is not on loopback, so it needs --admin-token-file or --admin-users-file"
+        );
+        Ok(Self { token_file, users_file, on_loopback })
     }
 
-    /// None if the request may go on.
-    pub(super) fn refusal(&self, method: &Method, headers: &HeaderMap) -> Option<Reply> {
+    /// The name of whoever asks, or else the reply.
+    pub(super) fn admit(
+        &self,
+        method: &Method,
+        headers: &HeaderMap,
+        needs: Role,
+    ) -> Result<String, Box<Reply>> {
+        self.foreign_page(method, headers).map_or(Ok(()), Err)?;
+        if self.token_file.is_none() && self.users_file.is_none() {
+            return Ok("anonymous".to_owned());
+        }
+        let given = headers
+            .get(header::AUTHORIZATION)
+            .and_then(|value| presented_token(value.to_str().ok()?));
+        let given = given.map(|token| digest(&token));
+        match self.users().find(|user| Some(user.token) == given) {
+            Some(user) if user.role == Role::Write || needs == Role::Read => Ok(user.name),
+            Some(_) => Err(problem(StatusCode::FORBIDDEN, "this token may only read").into()),
+            None => {
+                let mut reply =
+                    problem(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`");
+                let challenge = HeaderValue::from_static("Basic realm=\"penstock\"");
+                reply.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
+                Err(reply.into())
+            }
+        }
+    }
+
+    fn users(&self) -> impl Iterator<Item = User> {
+        let token = self.token_file.as_deref().and_then(|file| read_secret(file).ok());
+        let admin = token.filter(|token| !token.trim().is_empty()).map(|token| User {
+            name: "admin".to_owned(),
+            role: Role::Write,
+            token: digest(&token),
+        });
+        let warn = |error: &anyhow::Error| {
+            tracing::warn!(error = format!("{error:#}"), "--admin-users-file admits nobody");
+        };
+        let named =
+            self.users_file.as_deref().and_then(|file| read_users(file).inspect_err(warn).ok());
+        admin.into_iter().chain(named.unwrap_or_default())
+    }
+
+    /// The refusal of a request that some web page may have made.
+    fn foreign_page(&self, method: &Method, headers: &HeaderMap) -> Option<Box<Reply>> {
         let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
         let host = text("host").unwrap_or_default();
         // A page can point its own name at loopback, and would then count as the same origin.
         if self.on_loopback && !names_loopback(host) {
-            return Some(problem(
-                StatusCode::FORBIDDEN,
-                "`Host` must be localhost or a loopback address",
-            ));
+            return Some(
+                problem(StatusCode::FORBIDDEN, "`Host` must be localhost or a loopback address")
+                    .into(),
+            );
         }
         let foreign_origin = text("origin")
             .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, at)| at != host));
         let foreign_site =
             text("sec-fetch-site").is_some_and(|site| !["same-origin", "none"].contains(&site));
-        if foreign_origin || (foreign_site && method != Method::GET) {
-            return Some(problem(StatusCode::FORBIDDEN, "requests from other origins are refused"));
-        }
-        let token =
-            read_secret(self.token_file.as_ref()?).ok().filter(|token| !token.trim().is_empty());
-        let given = text("authorization").and_then(presented_token);
-        // Hashes compare in constant time, whatever the tokens' lengths.
-        let digest = |token: String| blake3::hash(token.trim().as_bytes());
-        if token.map(digest).is_some_and(|token| given.map(digest) == Some(token)) {
-            return None;
-        }
-        let mut reply = problem(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`");
-        reply
-            .headers_mut()
-            .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Basic realm=\"penstock\""));
-        Some(reply)
+        (foreign_origin || (foreign_site && method != Method::GET)).then(|| {
+            problem(StatusCode::FORBIDDEN, "requests from other origins are refused").into()
+        })
     }
 }
 

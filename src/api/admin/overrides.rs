@@ -9,7 +9,11 @@ use std::{
 use prost::Message;
 use tonic::Status;
 
-use super::{JSON_TYPE, rule_for};
+use super::{
+    JSON_TYPE,
+    audit::{Author, Change},
+    target::Target,
+};
 use crate::{
     algorithm::MAX_LIMIT,
     api::{
@@ -20,122 +24,100 @@ use crate::{
         request::unavailable,
     },
     limiter::Limiter,
-    policy::{Entry, Limit, Owners, PolicySet, Rule},
     proto::v1,
     store::{Allowance, Edit, Edited, MAX_OVERRIDES, StoredOverride},
-    telemetry::{shown, shown_entries},
+    telemetry::shown_entries,
     time::{self, Micros, YEAR},
 };
 
-const MAX_DESCRIPTION_BYTES: usize = 4096;
 /// A listing is sorted and sent in batches of about this many, so a short one is sorted as a whole.
 const BATCH: usize = 1_000;
 
-/// The one limit of one descriptor that a message names.
-struct Target<'p> {
-    rule: &'p Rule,
-    limit: &'p Limit,
-    entries: Vec<Entry>,
-    key: u128,
-}
-
-impl<'p> Target<'p> {
-    fn find(policy: &'p PolicySet, message: &v1::Override) -> Result<Self, Status> {
-        let mut entries = read_entries(message.entries.clone());
-        if let Some(keys) = policy.keys_of(message.domain.as_bytes()) {
-            keys.normalize(&mut entries);
-        }
-        let rule = rule_for(policy, message.domain.as_bytes(), &entries, "entries")?;
-        let named = |limit: &&Limit| {
-            ["", &limit.public_name, limit.name.as_deref().unwrap_or_default()]
-                .contains(&&*message.name)
-        };
-        let limit = rule.limits.iter().find(named).ok_or_else(|| {
-            let names: Vec<_> = rule.limits.iter().map(|limit| &*limit.public_name).collect();
-            Status::invalid_argument(format!("`name` must be one of {}", names.join(", ")))
-        })?;
-        let key = Owners::new(&rule.domain, &entries, &[]).descriptor_digest() ^ limit.override_tag;
-        Ok(Self { rule, limit, entries, key })
-    }
-
-    /// Kept in Redis, so it holds no value that the rule redacts.
-    fn description(&self) -> v1::Override {
-        let entry = |Entry { key, value, .. }: &Entry| v1::Entry {
-            key: key.clone(),
-            value: if self.rule.redact {
-                shown(value, true).into_owned().into()
-            } else {
-                value.clone()
-            },
-        };
-        v1::Override {
-            domain: self.rule.domain.to_string(),
-            entries: self.entries.iter().map(entry).collect(),
-            name: self.limit.public_name.to_string(),
-            ..v1::Override::default()
-        }
-    }
-}
-
-pub async fn set(limiter: &Limiter, message: v1::Override) -> Result<Reply, Status> {
+pub async fn set(limiter: &Limiter, actor: &str, message: v1::Override) -> Result<Reply, Status> {
     let rules = limiter.shared.rules();
-    let target = Target::find(&rules.policy, &message)?;
+    let target = Target::of_override(&rules.policy, &message)?;
+    let allowance = read_allowance(&message, limiter.overrides.now())?;
+    reply::message(&store(limiter, actor, &target, allowance, &message).await?)
+}
+
+pub fn read_allowance(message: &v1::Override, now: Micros) -> Result<Allowance, Status> {
     let limit = message.limit.filter(|&limit| limit <= MAX_LIMIT);
     let limit = limit.ok_or_else(|| {
         Status::invalid_argument(format!("`limit` must be from 0 to {MAX_LIMIT}"))
     })?;
-    let ttl = message.ttl.as_deref().filter(|ttl| !ttl.is_empty());
-    let expires = match ttl.map(time::parse_span) {
+    let expires = match message.ttl.as_deref().filter(|ttl| !ttl.is_empty()).map(time::parse_span) {
         None => Micros::MAX,
-        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => limiter.overrides.now() + span,
+        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => now + span,
         Some(Ok(_)) => {
             return Err(Status::invalid_argument("`ttl` must be above zero and under a century"));
         }
         Some(Err(cause)) => return Err(Status::invalid_argument(format!("`ttl`: {cause}"))),
     };
-    let allowance = Allowance { limit, expires };
-    let description = target.description();
-    if description.encoded_len() > MAX_DESCRIPTION_BYTES {
-        return Err(Status::invalid_argument(format!(
-            "`entries` may take {MAX_DESCRIPTION_BYTES} bytes"
-        )));
-    }
-    let edited = limiter
-        .overrides
-        .edit(target.key, Edit::Set(allowance, &description.encode_to_vec()))
-        .await;
-    if edited.map_err(unavailable)? == Edited::NoRoom {
-        return Err(Status::failed_precondition(format!(
-            "there are {MAX_OVERRIDES} overrides already"
-        )));
-    }
-    let answer = with_allowance(description, target.key, allowance);
-    let descriptor = shown_entries(&target.entries, target.rule.redact);
-    tracing::info!(
-        id = answer.id,
-        domain = answer.domain,
-        descriptor,
-        name = answer.name,
-        limit,
-        ttl,
-        "override set"
-    );
-    reply::message(&answer)
+    Ok(Allowance { limit, expires })
 }
 
-pub async fn remove(limiter: &Limiter, message: v1::Override) -> Result<Reply, Status> {
-    let (key, descriptor) = if message.id.is_empty() {
-        let rules = limiter.shared.rules();
-        let target = Target::find(&rules.policy, &message)?;
-        (target.key, Some(shown_entries(&target.entries, target.rule.redact)))
-    } else {
-        let key = u128::from_str_radix(&message.id, 16);
-        (key.map_err(|_| Status::invalid_argument("`id` must be as it was listed"))?, None)
+/// Sets an override and logs it, with the `ttl` and `reason` of `message`.
+pub async fn store(
+    limiter: &Limiter,
+    actor: &str,
+    target: &Target<'_>,
+    allowance: Allowance,
+    message: &v1::Override,
+) -> Result<v1::Override, Status> {
+    let (key, description) = (target.override_key, target.description()?);
+    let old = limiter.overrides.get(key).unwrap_or(target.limit.rate.limit);
+    let edited =
+        limiter.overrides.edit(key, Edit::Set(allowance, &description.encode_to_vec())).await;
+    check_room(edited.map_err(unavailable)?)?;
+    let answer = with_allowance(description, key, allowance);
+    let change = Change {
+        id: Some(&answer.id),
+        old: Some(old),
+        new: answer.limit,
+        limit: answer.limit,
+        ttl: message.ttl.as_deref(),
+        ..target.change()
     };
+    Author { actor, reason: message.reason.as_deref() }.log("override set", change);
+    Ok(answer)
+}
+
+pub fn check_room(edited: Edited) -> Result<(), Status> {
+    match edited {
+        Edited::NoRoom => {
+            Err(Status::failed_precondition(format!("there are {MAX_OVERRIDES} overrides already")))
+        }
+        Edited::WasThere | Edited::WasAbsent => Ok(()),
+    }
+}
+
+pub fn read_id(id: &str) -> Result<u128, Status> {
+    u128::from_str_radix(id, 16)
+        .map_err(|_| Status::invalid_argument("`id` must be as it was listed"))
+}
+
+pub async fn remove(
+    limiter: &Limiter,
+    actor: &str,
+    message: v1::Override,
+) -> Result<Reply, Status> {
+    let rules = limiter.shared.rules();
+    let target =
+        message.id.is_empty().then(|| Target::of_override(&rules.policy, &message)).transpose()?;
+    let key =
+        target.as_ref().map_or_else(|| read_id(&message.id), |target| Ok(target.override_key))?;
+    let old = limiter.overrides.get(key);
     let removed =
         limiter.overrides.edit(key, Edit::Remove).await.map_err(unavailable)? == Edited::WasThere;
     if removed {
-        tracing::info!(id = format!("{key:032x}"), descriptor, "override removed");
+        let (id, new) = (format!("{key:032x}"), target.as_ref().map(|own| own.limit.rate.limit));
+        let change = Change {
+            id: Some(&id),
+            old,
+            new,
+            ..target.as_ref().map(Target::change).unwrap_or_default()
+        };
+        Author { actor, reason: message.reason.as_deref() }.log("override removed", change);
     }
     reply::message(&v1::RemoveOverrideResponse { removed })
 }

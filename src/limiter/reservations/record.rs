@@ -41,7 +41,7 @@ impl StoredReservation {
     pub(super) fn add(&mut self, decision: &Decision, index: usize, charge: &Item, store: &str) {
         let (applied, terms) = (&decision.limits[index], charge.terms());
         let limit = &*applied.limit;
-        let descriptor = decision.descriptors.partition_point(|own| own.limits.end <= index);
+        let descriptor = decision.descriptor_of(index);
         let prices = limit.prices.iter().flat_map(|prices| prices.with(&decision.amounts));
         let price = |(name, weight, estimate): (&str, _, _)| StoredPrice {
             name: name.into(),

@@ -1,0 +1,30 @@
+//! The log of operators' changes.
+
+/// Who makes a change, and why.
+#[derive(Clone, Copy)]
+pub struct Author<'a> {
+    pub actor: &'a str,
+    pub reason: Option<&'a str>,
+}
+
+/// What a change does to one limit of one descriptor. A figure is None if it is not known.
+#[derive(Default)]
+pub struct Change<'a> {
+    pub id: Option<&'a str>,
+    pub domain: Option<&'a str>,
+    pub descriptor: Option<String>,
+    pub name: Option<&'a str>,
+    pub old: Option<u64>,
+    pub new: Option<u64>,
+    /// These two are an override's.
+    pub limit: Option<u64>,
+    pub ttl: Option<&'a str>,
+}
+
+impl Author<'_> {
+    pub fn log(self, what: &str, change: Change) {
+        let Change { id, domain, descriptor, name, old, new, limit, ttl } = change;
+        let (actor, reason) = (self.actor, self.reason.map(|reason| format!("{reason:.512}")));
+        tracing::info!(actor, id, domain, descriptor, name, old, new, limit, ttl, reason, "{what}");
+    }
+}
