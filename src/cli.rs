@@ -43,7 +43,7 @@ enum Command {
     Top(inspect::TopFlags),
     /// Fill a descriptor's budgets again
     Reset(manage::ResetFlags),
-    /// Set, list or remove one descriptor's own limit
+    /// Set, list, remove, export or import descriptors' own limits
     Override(manage::OverrideFlags),
     /// Print the script that completes commands and flags in a shell
     Completions {

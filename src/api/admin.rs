@@ -2,6 +2,7 @@
 
 mod audit;
 mod auth;
+mod import;
 mod overrides;
 mod reset;
 mod status;
@@ -54,7 +55,12 @@ impl AdminApi {
                 request::check(&asked)?;
                 reply::json(&limiter.explain(&shared.rules(), &asked, true).await)
             }
-            ("/v1/reset" | "/v1/explain", _) => Ok(reply::wrong_method("POST")),
+            ("/v1/overrides/import", "POST") => {
+                import::import(limiter, actor, read(request, &self.limiter).await?).await
+            }
+            ("/v1/reset" | "/v1/explain" | "/v1/overrides/import", _) => {
+                Ok(reply::wrong_method("POST"))
+            }
             ("/v1/top", "GET") => {
                 listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, |out, shared| {
                     serde_json::to_writer(&mut *out, &shared.top.report())?;

@@ -1,5 +1,9 @@
 //! `penstock reset` and `penstock override`
 
+mod import;
+
+use std::path::PathBuf;
+
 use anyhow::{Result, ensure};
 use prost::Name;
 
@@ -12,6 +16,8 @@ use crate::{
     api::{json, sort_overrides},
     proto::v1,
 };
+
+const PATH: &str = "/v1/overrides";
 
 #[derive(clap::Args)]
 pub struct ResetFlags {
@@ -48,6 +54,13 @@ enum OverrideCommand {
     },
     /// Show the overrides in force
     List,
+    /// Print them as JSON Lines, which `import` reads
+    Export,
+    /// Set those of a file, or none if a line is bad
+    Import {
+        /// JSON Lines, or - for standard input
+        file: PathBuf,
+    },
     /// Go back to the policy's number
     Remove {
         #[arg(required_unless_present = "id", requires = "descriptor")]
@@ -81,7 +94,6 @@ pub fn reset(flags: ResetFlags) -> Result<()> {
 
 pub fn manage_override(OverrideFlags { command, change }: OverrideFlags) -> Result<()> {
     let ChangeFlags { reason, admin } = change;
-    const PATH: &str = "/v1/overrides";
     let target = |domain: Option<String>,
                   descriptor: Option<DescriptorArg>,
                   name: Option<String>| v1::Override {
@@ -103,15 +115,17 @@ pub fn manage_override(OverrideFlags { command, change }: OverrideFlags) -> Resu
             })
         }
         OverrideCommand::List => {
-            let reply = admin.client.call(&admin.admin_addr, "GET", PATH, Vec::new())?;
-            let mut overrides = read_overrides(&reply)?;
-            sort_overrides(&mut overrides);
+            let overrides = list(&admin)?;
             if admin.client.json {
                 print(json::encode(&v1::OverrideList { overrides })?)
             } else {
                 print(overrides_table(overrides))
             }
         }
+        OverrideCommand::Export => {
+            list(&admin)?.iter().try_for_each(|one| print(json::encode(one)?))
+        }
+        OverrideCommand::Import { file } => import::import(&admin, &file, reason),
         OverrideCommand::Remove { domain, descriptor, name, id } => {
             let message =
                 v1::Override { id: id.unwrap_or_default(), ..target(domain, descriptor, name) };
@@ -140,15 +154,19 @@ fn call_and_print<M: Name + Default>(
     if admin.client.json { print(reply) } else { print(describe(json::decode(&reply)?)?) }
 }
 
-/// One at a time, since the whole list may be past the bounds on a message.
-fn read_overrides(reply: &[u8]) -> Result<Vec<v1::Override>> {
+/// They are decoded one at a time, since the whole list may be past the bounds on a message.
+fn list(admin: &AdminFlags) -> Result<Vec<v1::Override>> {
     #[derive(serde::Deserialize)]
     struct List<'a> {
         #[serde(borrow)]
         overrides: Vec<&'a serde_json::value::RawValue>,
     }
-    let list: List = serde_json::from_slice(reply)?;
-    list.overrides.iter().map(|one| Ok(json::decode(one.get().as_bytes())?)).collect()
+    let reply = admin.client.call(&admin.admin_addr, "GET", PATH, Vec::new())?;
+    let list: List = serde_json::from_slice(&reply)?;
+    let overrides = list.overrides.iter().map(|one| json::decode(one.get().as_bytes()));
+    let mut overrides: Vec<_> = overrides.collect::<Result<_, _>>()?;
+    sort_overrides(&mut overrides);
+    Ok(overrides)
 }
 
 fn overrides_table(overrides: Vec<v1::Override>) -> String {

@@ -40,13 +40,6 @@ impl Stage {
     fn served(&self, clients: impl Fn(u32) -> String) -> usize {
         (1..=10).filter(|&number| self.is_served("/", &clients(number))).count()
     }
-
-    fn manage(&self, arguments: &str) {
-        let mut command = crate::support::penstock::command();
-        command.args(arguments.split(' ')).args(["--admin-addr", self.server.address("admin")]);
-        let output = output_of(&mut command);
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    }
 }
 
 const THREE: &str = "rate_limit: { algorithm: sliding_log, limit: 3, per: 1d";
@@ -59,8 +52,8 @@ fn ports_and_neighbouring_addresses_share_a_budget_an_override_and_a_reset() {
     assert_eq!(stage.served(|port| format!("198.51.100.7:{port}")), 3);
     assert_eq!(stage.served(|host| format!("2001:db8::{host}")), 3);
     assert_eq!(stage.served(|number| format!("junk-{number}")), 3);
-    stage.manage("reset api ip=[2001:db8::ffff]:80");
-    stage.manage("override set api ip=2001:db8::/64 --limit 5");
+    stage.server.manage("reset api ip=[2001:db8::ffff]:80").unwrap();
+    stage.server.manage("override set api ip=2001:db8::/64 --limit 5").unwrap();
     assert_eq!(stage.served(|host| format!("2001:db8::{host}")), 5);
 }
 

@@ -4,10 +4,21 @@ use serde_json::{Value as Json, json};
 
 use super::{
     client::{self, Reply, check_body},
-    penstock::Penstock,
+    penstock::{Penstock, command},
+    process::output_of,
 };
 
 impl Penstock {
+    /// Runs a command against the admin listener. Gives its output or, if it fails, its complaint.
+    pub fn manage(&self, arguments: &str) -> Result<String, String> {
+        let mut command = command();
+        let output = output_of(
+            command.args(arguments.split(' ')).args(["--admin-addr", self.address("admin")]),
+        );
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+    }
+
     fn admin(&self, method: &str, path: &str, body: &str) -> Reply {
         client::send(method, self.address("admin"), path, &[], body)
     }
