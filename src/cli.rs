@@ -3,6 +3,7 @@
 mod admin_client;
 mod check;
 mod descriptors;
+mod grant;
 mod inspect;
 mod manage;
 mod output;
@@ -45,6 +46,8 @@ enum Command {
     Reset(manage::ResetFlags),
     /// Set, list, remove, export or import descriptors' own limits
     Override(manage::OverrideFlags),
+    /// Add to one budget's limit until its window ends
+    Grant(grant::Flags),
     /// Print the script that completes commands and flags in a shell
     Completions {
         #[arg(ignore_case = true)]
@@ -93,6 +96,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Explain(flags) => inspect::explain(flags)?,
         Command::Simulate(flags) => return simulate::run(flags),
         Command::Top(flags) => inspect::top(flags)?,
+        Command::Grant(flags) => grant::run(flags)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,
     }

@@ -4,6 +4,7 @@ mod chain;
 mod costs;
 mod decision;
 mod explain;
+mod grants;
 mod overrides;
 mod plan;
 mod queueing;
@@ -11,6 +12,7 @@ mod record;
 mod request;
 mod reservations;
 mod shared;
+mod window;
 
 #[cfg(test)]
 mod amount_tests;
@@ -47,6 +49,7 @@ use self::{
 pub use self::{
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
+    grants::Grant,
     request::{Descriptor, RateOverride, Request},
     reservations::Actual,
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},

@@ -2,6 +2,7 @@
 
 mod audit;
 mod auth;
+mod grants;
 mod import;
 mod overrides;
 mod reset;
@@ -15,8 +16,8 @@ use http::{Method, Request};
 use hyper::body::Incoming;
 use tonic::Status;
 
-use self::users::Role;
 pub use self::{auth::AdminAuth, overrides::sort_overrides};
+use self::{grants::Action, users::Role};
 use super::{
     direct,
     listing::{self, STATUS_LISTINGS},
@@ -79,6 +80,11 @@ impl AdminApi {
                 .await
             }
             ("/v1/top" | "/v1/rules", _) => Ok(reply::wrong_method("GET")),
+            ("/v1/grants", method @ ("POST" | "DELETE")) => {
+                let action = if method == "POST" { Action::Give } else { Action::TakeBack };
+                grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await
+            }
+            ("/v1/grants", _) => Ok(reply::wrong_method("POST, DELETE")),
             ("/v1/overrides", "GET") => overrides::list(&self.limiter).await,
             ("/v1/overrides", "POST") => {
                 overrides::set(limiter, actor, read(request, &self.limiter).await?).await

@@ -104,6 +104,9 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
     let lines = [
         Some(format!("  limit {} ({}): {}{overridden}", limit.name, limit.algorithm, limit.words)),
         state.or(limit.store_error.as_ref().map(|cause| format!("    state unknown: {cause}"))),
+        limit
+            .granted
+            .map(|amount| format!("    {amount} of the limit is granted, until the window ends")),
         overspent.map(|state| format!("    {} used, which is over the limit", state.used)),
         blocked.map(|seconds| format!("    blocked for another {} s", seconds.ceil())),
         limit.redis_key.as_ref().map(|key| format!("    Redis key {key}")),

@@ -143,7 +143,7 @@ pub fn manage_override(OverrideFlags { command, change }: OverrideFlags) -> Resu
     }
 }
 
-fn call_and_print<M: Name + Default>(
+pub fn call_and_print<M: Name + Default>(
     admin: &AdminFlags,
     method: &str,
     path: &str,

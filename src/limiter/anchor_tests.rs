@@ -4,11 +4,13 @@ use fastrand::Rng;
 use jiff::{Timestamp, civil::date};
 
 use super::{
+    Grant,
     amount_tests::{reserve, used},
     testing::{Rig, request},
 };
 use crate::{
-    policy::Calendar,
+    policy::{Calendar, Owners},
+    store::Edit,
     time::{Clock, Micros, YEAR, format_span},
 };
 
@@ -107,4 +109,26 @@ async fn over_ten_years_windows_meet_exactly_and_both_stores_keep_to_them() {
             }
         }
     }
+}
+
+#[tokio::test]
+async fn a_grant_lasts_until_the_window_that_is_open_ends() {
+    let (rig, call) = (anchored("calendar: month").await, "k,since=2026-01-20");
+    rig.expect_window(
+        "k,since=2026-01-10",
+        moment("2072-03-11T00:00Z"),
+        moment("2072-04-10T00:00Z"),
+    )
+    .await;
+    for limiter in &rig.limiters {
+        let (rules, entries) = (limiter.shared.rules(), crate::policy::testing::entries(call));
+        let rule = &rules.policy.rules[0];
+        let window = limiter.open_window(&rules, rule, &entries, "k.since").await.unwrap().unwrap();
+        let key = Grant::key(Owners::new("test", &entries, &[]).key(&rule.limits[0]), "order");
+        let allowance = Grant { amount: 5, ends: window.ends }.allowance();
+        limiter.overrides.edit(key, Edit::Set(allowance, b"")).await.unwrap();
+    }
+    rig.clock.set(moment("2072-04-09T23:59:59Z"));
+    assert_eq!(rig.ask(&request(call)).await, "ok 4");
+    rig.expect_window(call, moment("2072-04-10T00:00Z"), moment("2072-04-20T00:00Z")).await;
 }

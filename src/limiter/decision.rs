@@ -41,6 +41,9 @@ pub struct Matched<'r> {
 /// One limit, as it bore on one descriptor.
 pub struct Applied<'r> {
     pub limit: Cow<'r, Limit>,
+    pub(super) is_overridden: bool,
+    /// The part of the limit that grants have added.
+    pub(super) granted: u64,
     /// The limit's calendar, from the anchor that the caller gave.
     pub(super) anchored: Option<Box<Calendar>>,
     pub headers: HeaderFamilies,

@@ -42,6 +42,9 @@ pub struct ExplainedLimit {
     pub algorithm: String,
     pub words: String,
     pub overridden: bool,
+    /// The part of the limit that grants have added.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub granted: Option<u64>,
     /// The rest is known only to a running server.
     pub state: Option<BudgetState>,
     pub store_error: Option<String>,
@@ -137,7 +140,8 @@ fn describe(applied: &Applied) -> ExplainedLimit {
         name: applied.limit.public_name.to_string(),
         algorithm: applied.limit.rate.algorithm.name().to_owned(),
         words: applied.limit.in_words(),
-        overridden: matches!(applied.limit, std::borrow::Cow::Owned(_)),
+        overridden: applied.is_overridden,
+        granted: Some(applied.granted).filter(|&amount| amount > 0),
         state: None,
         store_error: None,
         redis_key: None,

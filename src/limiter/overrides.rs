@@ -13,9 +13,13 @@ use std::{
 use foldhash::HashMap;
 use parking_lot::RwLock;
 
-use super::chain::Stores;
+use super::{
+    chain::Stores,
+    grants::{self, Grant},
+};
 use crate::{
     background::Upkeep,
+    policy::BudgetKey,
     store::{
         Allowance, Change, Edit, Edited, Failure, News, OverrideStore, Page, Position, StoreId,
         StoredOverride,
@@ -35,6 +39,7 @@ pub struct Table {
     copy: RwLock<Copies>,
     /// Spares a policy without overrides the lock.
     any: AtomicBool,
+    any_grants: AtomicBool,
     /// Held while catching up.
     position: tokio::sync::Mutex<Position>,
     /// This replica's own edits, by which its copy is ahead of `position`.
@@ -44,6 +49,7 @@ pub struct Table {
 #[derive(Default)]
 struct Copies {
     by_key: HashMap<u128, Kept>,
+    grants: grants::Index,
     description_bytes: usize,
 }
 
@@ -58,10 +64,12 @@ impl Copies {
         let fits = self.description_bytes + description.len() <= DESCRIPTION_BYTES;
         let description = if fits { description } else { &[] };
         self.description_bytes += description.len();
+        self.grants.add(key);
         self.by_key.insert(key, Kept { allowance, description: description.into() });
     }
 
     fn remove(&mut self, key: u128) {
+        self.grants.remove(key);
         self.description_bytes -= self.by_key.remove(&key).map_or(0, |kept| kept.description.len());
     }
 
@@ -82,6 +90,7 @@ impl Table {
         let mut copy = self.copy.write();
         let outcome = edit(&mut copy);
         self.any.store(!copy.by_key.is_empty(), Relaxed);
+        self.any_grants.store(!copy.grants.is_empty(), Relaxed);
         outcome
     }
 }
@@ -108,6 +117,30 @@ impl Overrides {
     pub fn get(&self, key: u128) -> Option<u64> {
         let found = self.table.copy.read().by_key.get(&key)?.allowance;
         (self.now() < found.expires).then_some(found.limit)
+    }
+
+    /// Whether it is in force or not.
+    pub fn grant(&self, key: u128) -> Option<Grant> {
+        self.table.copy.read().by_key.get(&key).map(|kept| Grant::stored_as(kept.allowance))
+    }
+
+    /// Counts those that are only remembered too.
+    pub fn grants_to(&self, budget: BudgetKey) -> usize {
+        self.table.copy.read().grants.keys_of(budget).len()
+    }
+
+    /// The sum of a budget's grants that are in force.
+    pub(super) fn granted(&self, budget: BudgetKey) -> u64 {
+        if !self.table.any_grants.load(Relaxed) {
+            return 0;
+        }
+        let (copy, now) = (self.table.copy.read(), self.now());
+        let kept = copy.grants.keys_of(budget).iter().filter_map(|key| copy.by_key.get(key));
+        let grants = kept.map(|kept| Grant::stored_as(kept.allowance));
+        grants
+            .filter(|grant| now < grant.ends)
+            .map(|grant| grant.amount)
+            .fold(0, u64::saturating_add)
     }
 
     /// In force here at once, and elsewhere when each replica next looks.
@@ -137,7 +170,7 @@ impl Overrides {
     }
 
     /// Gives how many times it had to read them all.
-    pub(super) async fn catch_up(&self) -> Result<usize, Failure> {
+    pub async fn catch_up(&self) -> Result<usize, Failure> {
         let (mut position, mut rereads) = (self.table.position.lock().await, 0);
         let own_edits = self.table.unfollowed_edits.load(Relaxed);
         loop {

@@ -7,7 +7,8 @@ use foldhash::{HashMap, HashSet};
 use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Ticket};
 use crate::{
     algorithm::{
-        Action, Algorithm, Check, Demand, Guard, MAX_PERIOD, Mark, Rate, Reading, Terms, Wait,
+        Action, Algorithm, Check, Demand, Guard, MAX_LIMIT, MAX_PERIOD, Mark, Rate, Reading, Terms,
+        Wait,
     },
     policy::{Amounts, BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::{BudgetId, Call, Handling, Item, Place, StoreId},
@@ -157,11 +158,16 @@ impl<'r> Planner<'r, '_> {
     fn add(
         &mut self,
         key: BudgetKey,
-        limit: Cow<'r, Limit>,
+        mut limit: Cow<'r, Limit>,
         headers: HeaderFamilies,
         descriptor: &Descriptor,
         quota: Option<NonZeroU16>,
     ) {
+        let (is_overridden, granted) =
+            (matches!(limit, Cow::Owned(_)), self.limiter.overrides.granted(key));
+        if granted > 0 {
+            limit.to_mut().rate.limit = limit.rate.limit.saturating_add(granted).min(MAX_LIMIT);
+        }
         let cost = self.cost_for(&limit, descriptor);
         let action = if descriptor.refund { Action::Refund } else { limit.charge };
         let store = limit.store.map_or(StoreId::DEFAULT, |index| self.rules.store_ids[index]);
@@ -215,6 +221,8 @@ impl<'r> Planner<'r, '_> {
             enforced: !limit.shadow,
             degraded: false,
             anchored,
+            is_overridden,
+            granted,
             limit,
         });
     }

@@ -19,6 +19,7 @@ mod differential;
 mod drop_in;
 mod fault_run;
 mod full_store;
+mod granting;
 mod importing;
 mod input;
 mod inspecting;

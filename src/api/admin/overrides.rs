@@ -23,7 +23,7 @@ use crate::{
         reply::{self, Reply},
         request::unavailable,
     },
-    limiter::Limiter,
+    limiter::{Grant, Limiter},
     proto::v1,
     store::{Allowance, Edit, Edited, MAX_OVERRIDES, StoredOverride},
     telemetry::shown_entries,
@@ -144,7 +144,8 @@ async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Sta
     let mut cursor = 0;
     loop {
         let page = limiter.overrides.page(cursor).await.map_err(unavailable)?;
-        let live = page.overrides.into_iter().filter(|one| now < one.allowance.expires);
+        let live =
+            page.overrides.into_iter().filter(|one| now < one.allowance.expires && !is_grant(one));
         batch.extend(live.filter(|one| seen.insert(one.key)));
         if batch.len() > BATCH || page.next.is_none() {
             let is_first = batch.len() == seen.len();
@@ -190,7 +191,16 @@ fn with_allowance(description: v1::Override, key: u128, allowance: Allowance) ->
     v1::Override {
         id: format!("{key:032x}"),
         limit: Some(allowance.limit),
-        expires: expires.map(|at| (UNIX_EPOCH + Duration::from_micros(at)).into()),
+        expires: expires.map(timestamp),
         ..description
     }
+}
+
+pub fn timestamp(moment: Micros) -> prost_types::Timestamp {
+    (UNIX_EPOCH + Duration::from_micros(moment)).into()
+}
+
+fn is_grant(stored: &StoredOverride) -> bool {
+    Grant::may_have(stored.key)
+        && v1::Override::decode(&stored.description[..]).is_ok_and(|own| own.grant.is_some())
 }

@@ -1,0 +1,59 @@
+//! `penstock grant`
+
+use anyhow::Result;
+
+use super::{
+    admin_client::ChangeFlags, descriptors::DescriptorArg, manage::call_and_print,
+    output::escape_controls,
+};
+use crate::{api::json, proto::v1};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    domain: String,
+    #[arg(value_name = "KEY=VALUE,...")]
+    descriptor: DescriptorArg,
+
+    /// Which of the rule's limits [default: its first]
+    #[arg(long)]
+    name: Option<String>,
+
+    /// What to add to the limit
+    #[arg(long, value_name = "N", required_unless_present = "take_back")]
+    amount: Option<u64>,
+
+    /// Such as an order's number. A budget gets a grant once for each
+    #[arg(long)]
+    id: Option<String>,
+
+    /// Takes back the grant with this --id
+    #[arg(long, requires = "id", conflicts_with = "amount")]
+    take_back: bool,
+
+    #[command(flatten)]
+    change: ChangeFlags,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let message = v1::Grant {
+        domain: flags.domain,
+        entries: flags.descriptor.0,
+        name: flags.name.unwrap_or_default(),
+        amount: flags.amount.unwrap_or_default(),
+        id: flags.id.unwrap_or_default(),
+        reason: flags.change.reason,
+    };
+    let describe = |answer: v1::GrantResponse| {
+        let (amount, until) = (answer.amount, answer.expires.unwrap_or_default());
+        let what = match (flags.take_back, answer.changed) {
+            (false, true) => format!("granted {amount} until {until}"),
+            (false, false) => format!("already granted {amount} until {until}"),
+            (true, true) => format!("took back {amount}"),
+            (true, false) => anyhow::bail!("there is no such grant"),
+        };
+        let limit = answer.limit.map(|limit| format!(": the limit is {limit}")).unwrap_or_default();
+        Ok(format!("{what} (id {}){limit}\n", escape_controls(&answer.id)))
+    };
+    let method = if flags.take_back { "DELETE" } else { "POST" };
+    call_and_print(&flags.change.admin, method, "/v1/grants", json::encode(&message)?, describe)
+}
