@@ -6,6 +6,7 @@ mod decision;
 mod explain;
 mod grants;
 mod overrides;
+mod owner;
 mod plan;
 mod queueing;
 mod record;

@@ -7,8 +7,11 @@ mod failure;
 mod memory;
 mod overrides;
 mod placement;
+mod postgres;
 mod redis;
+mod reply;
 mod reservations;
+mod usage;
 mod verdict;
 
 #[cfg(test)]
@@ -33,14 +36,17 @@ pub use self::{
         StoredOverride,
     },
     placement::{ClassicKey, Place, StoreId},
+    postgres::{PostgresSettings, PostgresUrl},
     redis::{RedisSettings, RedisUrl},
     reservations::{
         Amended, Claim, Claimed, Opened, ReservationKey, ReservationStore, partition_of_reservation,
     },
+    usage::{Label, Ledger, UsageQuery, UsageRow},
     verdict::{Basis, Degraded, Outcome, Verdict},
 };
 use crate::{
     algorithm::Kind,
+    policy::Limit,
     time::{Instant, Micros},
 };
 
@@ -61,6 +67,12 @@ pub struct Needs {
 pub trait Backend: Send + Sync {
     /// As in "redis", for the status page.
     fn kind(&self) -> &'static str;
+
+    /// Why it cannot keep this limit's budgets, if it cannot.
+    fn objection(&self, limit: &Limit) -> Option<&'static str>;
+
+    /// None if it forgets a window when that ends. Items for one that does not carry a [`Label`].
+    fn ledger(&self) -> Option<&dyn Ledger>;
 
     fn expect(&self, needs: Needs);
 

@@ -33,6 +33,16 @@ macro_rules! define_any_state {
                 }
             }
 
+            /// What [`Self::read`] reads.
+            pub fn stored(&self) -> Vec<u8> {
+                let mut stored = Vec::with_capacity(32);
+                match self {
+                    $(Self::$kind(state) => state.write(&mut stored),)*
+                    Self::Reported(_) => {}
+                }
+                stored
+            }
+
             #[inline(always)]
             pub(super) fn with<T>(&self, step: impl FnOnce(&dyn State) -> T) -> T {
                 match self {

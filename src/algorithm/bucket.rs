@@ -1,6 +1,6 @@
 //! The meter behind the token bucket, GCRA and the leaky bucket: what is spent drains at a rate.
 
-use bytes::{Buf, TryGetError};
+use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
     rate::{Algorithm, Rate},
@@ -42,6 +42,13 @@ impl Definition for Bucket {
             at: stored.try_get_uint_le(7)?,
             rate: stored.try_get_uint_le(5)?,
         })
+    }
+
+    fn write(&self, stored: &mut Vec<u8>) {
+        stored.put_uint_le(self.spent, 7);
+        stored.put_uint_le(self.credit, 6);
+        stored.put_uint_le(self.at, 7);
+        stored.put_uint_le(self.rate, 5);
     }
 
     fn in_words(rate: &Rate) -> String {

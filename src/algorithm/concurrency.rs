@@ -35,6 +35,8 @@ impl Definition for Concurrency {
         Ok(Self::default())
     }
 
+    fn write(&self, _: &mut Vec<u8>) {}
+
     fn in_words(rate: &Rate) -> String {
         format!("{} at once, each for up to {}", rate.limit, format_span(rate.period))
     }

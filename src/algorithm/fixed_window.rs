@@ -1,6 +1,6 @@
 //! A count that starts afresh at each multiple of the period, or boundary of a calendar.
 
-use bytes::{Buf, TryGetError};
+use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
     rate::Rate,
@@ -21,6 +21,11 @@ impl Definition for FixedWindow {
 
     fn read(stored: &mut &[u8]) -> Result<Self, TryGetError> {
         Ok(Self { end: stored.try_get_uint_le(7)?, used: stored.try_get_uint_le(7)? })
+    }
+
+    fn write(&self, stored: &mut Vec<u8>) {
+        stored.put_uint_le(self.end, 7);
+        stored.put_uint_le(self.used, 7);
     }
 
     fn in_words(rate: &Rate) -> String {

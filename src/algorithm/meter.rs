@@ -147,7 +147,7 @@ impl Meter {
         self.until(window_end.unwrap_or_else(|| self.full_at()))
     }
 
-    fn window_end(&self) -> Option<Micros> {
+    pub fn window_end(&self) -> Option<Micros> {
         self.state.with(|state| state.window_end())
     }
 

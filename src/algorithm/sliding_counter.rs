@@ -1,6 +1,6 @@
 //! Two windows' counts, the earlier weighted by how much of it the trailing period still covers.
 
-use bytes::{Buf, TryGetError};
+use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
     rate::Rate,
@@ -27,6 +27,12 @@ impl Definition for SlidingCounter {
             previous: stored.try_get_uint_le(7)?,
             current: stored.try_get_uint_le(7)?,
         })
+    }
+
+    fn write(&self, stored: &mut Vec<u8>) {
+        stored.put_uint_le(self.end, 7);
+        stored.put_uint_le(self.previous, 7);
+        stored.put_uint_le(self.current, 7);
     }
 
     fn in_words(rate: &Rate) -> String {

@@ -41,6 +41,8 @@ impl Definition for SlidingLog {
         Ok(Self::default())
     }
 
+    fn write(&self, _: &mut Vec<u8>) {}
+
     fn in_words(rate: &Rate) -> String {
         format!("at most {} in any {}", rate.limit, rate.period_in_words())
     }

@@ -30,6 +30,9 @@ pub trait Definition: State + Default {
     /// and reads as untouched.
     fn read(stored: &mut &[u8]) -> Result<Self, TryGetError>;
 
+    /// What `read` reads.
+    fn write(&self, stored: &mut Vec<u8>);
+
     /// As in "bursts of 120, then 2 a second".
     fn in_words(rate: &Rate) -> String;
 }

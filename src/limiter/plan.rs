@@ -1,17 +1,19 @@
 //! From a request to the items that the store must decide. It counts and charges nothing.
 
-use std::{borrow::Cow, num::NonZeroU16};
+use std::{borrow::Cow, num::NonZeroU16, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, queueing::Ticket};
+use super::{
+    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, owner, queueing::Ticket,
+};
 use crate::{
     algorithm::{
-        Action, Algorithm, Check, Demand, Guard, MAX_LIMIT, MAX_PERIOD, Mark, Rate, Reading, Terms,
-        Wait,
+        Action, Algorithm, Check, Demand, Guard, Kind, MAX_LIMIT, MAX_PERIOD, Mark, Rate, Reading,
+        Terms, Wait,
     },
     policy::{Amounts, BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
-    store::{BudgetId, Call, Handling, Item, Place, StoreId},
+    store::{BudgetId, Call, Handling, Item, Label, Place},
     time::{self, MILLISECOND, Micros},
 };
 
@@ -151,6 +153,7 @@ impl<'r> Planner<'r, '_> {
         for limit in first.into_iter().chain(limits) {
             if limit.name.as_ref().is_none_or(|name| !self.replaced.contains(&**name)) {
                 self.add(own.key(&limit), limit, headers, descriptor, quota);
+                self.label_last(domain, &own, rule.is_some_and(|rule| rule.redact));
             }
         }
     }
@@ -170,7 +173,7 @@ impl<'r> Planner<'r, '_> {
         }
         let cost = self.cost_for(&limit, descriptor);
         let action = if descriptor.refund { Action::Refund } else { limit.charge };
-        let store = limit.store.map_or(StoreId::DEFAULT, |index| self.rules.store_ids[index]);
+        let store = self.rules.store_of(&limit);
         let mut ahead = 0;
         if self.repeats_possible && !descriptor.refund {
             let asked = self.asked.entry(BudgetId { key, store }).or_default();
@@ -200,7 +203,7 @@ impl<'r> Planner<'r, '_> {
             key,
             check: Check { terms, quota },
             guard: guard_for(&limit, &terms, demand.patience),
-            place: Place { store, classic_key: None },
+            place: Place { store, classic_key: None, label: None },
             handling: Handling {
                 on_failure: limit.on_store_failure.unwrap_or(usual_answer),
                 lease: limit.lease,
@@ -225,6 +228,21 @@ impl<'r> Planner<'r, '_> {
             granted,
             limit,
         });
+    }
+
+    /// Puts the limit that was added last in the usage reports, if its store has them.
+    fn label_last(&mut self, domain: &Domain, owners: &Owners, redact: bool) {
+        let Some((item, applied)) = self.items.last_mut().zip(self.limits.last()) else { return };
+        let (store, terms) = (self.limiter.shared.catalog.get(item.place.store), item.terms());
+        if store.wants_labels && terms.kind == Kind::FixedWindow && !terms.shadow {
+            item.place.label = Some(Arc::new(Label {
+                domain: domain.name.clone(),
+                name: applied.limit.public_name.clone(),
+                owner: owner::name(owners, &applied.limit, redact),
+                calendar: applied.calendar().cloned(),
+                is_dated: false,
+            }));
+        }
     }
 
     fn cost_for(&mut self, limit: &Limit, descriptor: &Descriptor) -> u64 {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{Decision, Request, chain, overrides, queueing::Queueing, reservations};
 use crate::{
-    policy::{FailureAnswer, PolicySet, Problem, StoreName},
+    policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, Needs, StoreId},
     telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer},
     time::{self, Clock, Instant},
@@ -68,7 +68,13 @@ pub struct Rules {
     pub loaded_at: Option<Instant>,
     pub drop_in_counters: Option<Box<dyn RuleCounters>>,
     /// For each of the policy's `stores`.
-    pub(super) store_ids: Vec<StoreId>,
+    store_ids: Vec<StoreId>,
+}
+
+impl Rules {
+    pub fn store_of(&self, limit: &Limit) -> StoreId {
+        limit.store.map_or(StoreId::DEFAULT, |index| self.store_ids[index])
+    }
 }
 
 pub struct Shared {
@@ -128,6 +134,7 @@ impl Shared {
             })
         };
         let store_ids: Vec<_> = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
+        self.check_stores(&policy, &store_ids)?;
         self.announce_needs(&policy, &store_ids);
         let earlier = self.rules();
         Ok(self.rules.swap(Arc::new(Rules {
@@ -137,6 +144,22 @@ impl Shared {
             store_ids,
             policy,
         })))
+    }
+
+    fn check_stores(&self, policy: &PolicySet, store_ids: &[StoreId]) -> Result<(), Problem> {
+        for rule in &policy.rules {
+            for limit in &*rule.limits {
+                let store =
+                    self.catalog.get(limit.store.map_or(StoreId::DEFAULT, |at| store_ids[at]));
+                if let Some((cause, step)) = store.backend.objection(limit).zip(rule.path.last()) {
+                    let (limit, store) = (&limit.public_name, &store.name);
+                    return Err(step
+                        .origin
+                        .problem(format!("the store {store:?} cannot keep {limit}: {cause}")));
+                }
+            }
+        }
+        Ok(())
     }
 
     fn announce_needs(&self, policy: &PolicySet, store_ids: &[StoreId]) {

@@ -205,26 +205,37 @@ impl<'a> Owners<'a> {
         Some((name.as_bytes(), found.name(name).map_or(&[], |part| part.as_bytes())))
     }
 
+    /// Gives `add` each key and value that tells this limit's owner from others.
+    pub fn describe(&self, limit: &Limit, mut add: impl FnMut(&[u8], &[u8])) {
+        self.for_each_part(limit.scope.by.as_deref(), |key, value, _| add(key, value));
+    }
+
     fn owner(&self, by: Option<&[u8]>) -> BudgetKey {
         let mut identity = Identity::new(b'o');
         identity.text(self.domain.as_bytes());
+        self.for_each_part(by, |key, value, is_pattern| {
+            identity.text(key);
+            // The mark keeps a pattern apart from a value that spells the same.
+            identity.0.push(is_pattern.into());
+            identity.text(value);
+        });
+        let (digest, spare) = identity.digest();
+        BudgetKey::new(digest, spare)
+    }
+
+    fn for_each_part(&self, by: Option<&[u8]>, mut visit: impl FnMut(&[u8], &[u8], bool)) {
         let mut add = |position: usize| {
             let (key, value) = match self.entries.get(position) {
                 Some(entry) => (&entry.key[..], &entry.value[..]),
                 None => self.group(position - self.entries.len()).unwrap_or_default(),
             };
             let shared = self.path.get(position).and_then(|step| step.shared_pattern());
-            identity.text(key);
-            // The mark keeps a pattern apart from a value that spells the same.
-            identity.0.push(shared.is_some().into());
-            identity.text(shared.map_or(value, str::as_bytes));
+            visit(key, shared.map_or(value, str::as_bytes), shared.is_some());
         };
         match by {
             Some(positions) => positions.iter().for_each(|&position| add(position.into())),
             None => (0..self.entries.len()).for_each(add),
         }
-        let (digest, spare) = identity.digest();
-        BudgetKey::new(digest, spare)
     }
 }
 

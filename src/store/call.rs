@@ -52,7 +52,7 @@ impl Item {
             key,
             check: terms.into(),
             guard: None,
-            place: Place { store, classic_key: None },
+            place: Place { store, classic_key: None, label: None },
             handling: Handling {
                 on_failure: FailureAnswer::Open,
                 lease: None,

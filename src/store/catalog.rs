@@ -12,6 +12,7 @@ use super::{
     Backend,
     memory::{MemoryBounds, MemoryStore},
     placement::StoreId,
+    postgres::{PostgresSettings, PostgresStore},
     redis::{Deployment, RedisSettings},
 };
 use crate::{
@@ -32,6 +33,7 @@ pub struct StoreSettings {
 pub enum Location {
     Memory,
     Redis(Box<RedisSettings>),
+    Postgres(Box<PostgresSettings>),
 }
 
 impl std::fmt::Display for Location {
@@ -39,6 +41,7 @@ impl std::fmt::Display for Location {
         match self {
             Self::Memory => f.write_str("memory: budgets are this process's own, and end with it"),
             Self::Redis(settings) => settings.url.fmt(f),
+            Self::Postgres(settings) => settings.url.fmt(f),
         }
     }
 }
@@ -47,12 +50,15 @@ pub struct NamedStore {
     pub name: String,
     pub backend: Arc<dyn Backend>,
     pub metrics: StoreMetrics,
+    /// Whether the backend has a ledger.
+    pub wants_labels: bool,
     replicas: AtomicU64,
 }
 
 impl NamedStore {
     pub fn new(name: &str, backend: Arc<dyn Backend>, metrics: StoreMetrics) -> Self {
-        Self { name: name.to_owned(), backend, metrics, replicas: AtomicU64::new(1) }
+        let wants_labels = backend.ledger().is_some();
+        Self { name: name.to_owned(), backend, metrics, wants_labels, replicas: AtomicU64::new(1) }
     }
 
     /// How many replicas were last known to share it.
@@ -88,6 +94,10 @@ impl Catalog {
                 Location::Memory => memory.clone(),
                 Location::Redis(redis) => Deployment::new((**redis).clone(), metrics.clone())
                     .with_context(|| format!("the store {name:?}"))?,
+                Location::Postgres(postgres) => {
+                    PostgresStore::new((**postgres).clone(), metrics.clone())
+                        .with_context(|| format!("the store {name:?}"))?
+                }
             };
             Ok(NamedStore::new(name, backend, metrics))
         };

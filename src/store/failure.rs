@@ -12,13 +12,13 @@ pub struct Failure {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Cause {
-    #[error("Redis is not reachable")]
+    #[error("the store is not reachable")]
     Unavailable,
-    #[error("Redis did not answer in time")]
+    #[error("the store did not answer in time")]
     TimedOut,
-    #[error("too many calls are waiting for Redis")]
+    #[error("too many calls are waiting for the store")]
     Overloaded,
-    #[error("a budget's key in Redis holds something else")]
+    #[error("a budget's key in the store holds something else")]
     Unreadable,
     #[error("Redis has no room for a new budget")]
     Full,

@@ -12,10 +12,13 @@ use async_trait::async_trait;
 pub use self::reservations::MemoryReservations;
 use self::{budgets::MemoryBudgets, overrides::MemoryOverrides};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, Needs, OverrideStore, ReservationStore, Store,
-    Verdict,
+    Answer, Backend, Call, Cause, Failure, Item, Ledger, Needs, OverrideStore, ReservationStore,
+    Store, Verdict,
 };
-use crate::time::{Clock, Instant, Micros};
+use crate::{
+    policy::Limit,
+    time::{Clock, Instant, Micros},
+};
 
 #[derive(Clone, Copy)]
 pub struct MemoryBounds {
@@ -69,6 +72,14 @@ impl MemoryStore {
 impl Backend for MemoryStore {
     fn kind(&self) -> &'static str {
         "memory"
+    }
+
+    fn objection(&self, _: &Limit) -> Option<&'static str> {
+        None
+    }
+
+    fn ledger(&self) -> Option<&dyn Ledger> {
+        None
     }
 
     fn expect(&self, _: Needs) {}

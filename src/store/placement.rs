@@ -1,9 +1,10 @@
 //! Where a budget lives: in which store, and under which name.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 
+use super::usage::Label;
 use crate::{
     policy::BudgetKey,
     time::{Micros, SECOND},
@@ -32,6 +33,7 @@ pub struct Place {
     pub store: StoreId,
     /// Without one, the budget is named by its digest.
     pub classic_key: Option<ClassicKey>,
+    pub label: Option<Arc<Label>>,
 }
 
 /// One window of a fixed-window budget, under the name that envoyproxy/ratelimit gives it. Redis

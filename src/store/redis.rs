@@ -44,10 +44,13 @@ use self::{
 };
 pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, Needs, OverrideStore, ReservationStore, Store,
-    Verdict,
+    Answer, Backend, Call, Cause, Failure, Item, Ledger, Needs, OverrideStore, ReservationStore,
+    Store, Verdict, reply,
 };
-use crate::time::{self, Instant, Micros};
+use crate::{
+    policy::Limit,
+    time::{self, Instant, Micros},
+};
 
 /// One thread's connections to one Redis deployment, and their queues.
 pub struct RedisStore {
@@ -61,6 +64,14 @@ pub struct RedisStore {
 impl Backend for Deployment {
     fn kind(&self) -> &'static str {
         "redis"
+    }
+
+    fn objection(&self, _: &Limit) -> Option<&'static str> {
+        None
+    }
+
+    fn ledger(&self) -> Option<&dyn Ledger> {
+        None
     }
 
     fn expect(&self, needs: Needs) {
@@ -94,7 +105,7 @@ impl Backend for Deployment {
 impl Store for RedisStore {
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict> {
         let slot = call.items.first().map_or(0, |item| self.slot_of_item(item));
-        let (reply, answer) = job::channel();
+        let (reply, answer) = reply::channel();
         self.queue(slot, Work::Decide(call.clone(), reply));
         Box::pin(answer)
     }
@@ -156,7 +167,7 @@ impl Store for RedisStore {
                 Mode::Cluster => redis::cmd("PING"),
                 Mode::Single | Mode::Proxy => Cmd::exists(self.deployment.keys.anchor(0)),
             };
-            let (reply, answer) = job::channel();
+            let (reply, answer) = reply::channel();
             self.queue(slot, Work::Command(command.into(), reply));
             answer
         };
@@ -214,7 +225,7 @@ impl RedisStore {
         key: &[u8],
         command: Cmd,
     ) -> impl Future<Output = Result<Value, Failure>> + use<> {
-        let (reply, answer) = job::channel();
+        let (reply, answer) = reply::channel();
         self.queue(self.slot_of(key), Work::Command(command.into(), reply));
         answer
     }

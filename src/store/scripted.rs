@@ -74,6 +74,14 @@ impl Backend for ScriptedStore {
         "scripted"
     }
 
+    fn objection(&self, _: &Limit) -> Option<&'static str> {
+        None
+    }
+
+    fn ledger(&self) -> Option<&dyn Ledger> {
+        None
+    }
+
     fn expect(&self, _: Needs) {}
 
     fn is_refusing(&self) -> bool {

@@ -156,7 +156,7 @@ fn describe() {
             "Charges, refunds and settles that the store never confirmed.",
         ),
         ("penstock_store_losses_total", "Times that the store has come back empty or older."),
-        ("penstock_denial_cache_hits_total", "Calls denied without asking Redis."),
+        ("penstock_denial_cache_hits_total", "Calls denied without asking the store."),
         ("penstock_unpriced_amounts_total", "Amounts that no limit of their call prices."),
         ("penstock_settles_total", "Attempts to settle a reservation."),
         ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),
@@ -181,8 +181,8 @@ fn describe() {
     }
     for (name, help) in [
         ("penstock_call_duration_seconds", "Time to decide a call, less any leaky-bucket delay."),
-        ("penstock_store_duration_seconds", "Round trip of one batch to Redis."),
-        ("penstock_store_batch_size", "Calls in one batch to Redis."),
+        ("penstock_store_duration_seconds", "Round trip of one batch to the store."),
+        ("penstock_store_batch_size", "Calls in one batch to the store."),
     ] {
         describe_histogram!(name, help);
     }

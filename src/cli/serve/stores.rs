@@ -9,7 +9,8 @@ use indexmap::IndexMap;
 use super::positive_duration;
 use crate::{
     policy::{DEFAULT_STORE, FailureAnswer, read_store_name},
-    store::{Location, RedisSettings, RedisUrl, StoreSettings},
+    store::{Location, PostgresSettings, PostgresUrl, RedisSettings, RedisUrl, StoreSettings},
+    time::{self, Micros},
     tls::{ClientTls, Identity},
 };
 
@@ -42,8 +43,8 @@ pub struct StoreFlags {
     #[arg(long, value_name = "NAME")]
     redis_server_name: Option<String>,
 
-    /// A further store, which limits pick with `store: NAME`: any URL that --redis takes, or
-    /// `memory`. Repeat it, or separate several with spaces
+    /// A further store, which limits pick with `store: NAME`: any URL that --redis takes,
+    /// postgres://USER@HOST:PORT/DATABASE or `memory`. Repeat it, or separate several with spaces
     #[arg(long, value_name = "NAME=URL", hide_env_values = true)]
     store: Vec<String>,
 
@@ -76,9 +77,27 @@ pub struct StoreFlags {
     #[arg(value_parser = failure_answer(), ignore_case = true)]
     pub on_store_failure: FailureAnswer,
 
-    /// Starts every key in Redis
+    /// How long PostgreSQL keeps a fixed window after its end, for usage reports
+    #[arg(long, value_name = "DURATION", default_value = "400d", value_parser = time::parse_span)]
+    usage_retention: Micros,
+
+    /// Starts every key in Redis, and names the schema in PostgreSQL
     #[arg(long, value_name = "TEXT", default_value = "penstock", value_parser = key_prefix)]
     key_prefix: String,
+}
+
+enum StoreUrl {
+    Redis(RedisUrl),
+    Postgres(PostgresUrl),
+}
+
+/// None for memory.
+fn read_url(text: &str) -> Result<Option<StoreUrl>, String> {
+    Ok(Some(match text {
+        _ if text.eq_ignore_ascii_case("memory") => return Ok(None),
+        _ if PostgresUrl::is_meant_by(text) => StoreUrl::Postgres(text.parse()?),
+        _ => StoreUrl::Redis(text.parse::<RedisUrl>().map_err(|cause| cause.to_string())?),
+    }))
 }
 
 /// What the flags say of one store.
@@ -87,7 +106,7 @@ struct Given {
     /// What to call it in an error.
     flag: String,
     /// None for memory.
-    url: Option<RedisUrl>,
+    url: Option<StoreUrl>,
     password_file: Option<PathBuf>,
     ca_file: Option<PathBuf>,
     cert_file: Option<PathBuf>,
@@ -121,11 +140,14 @@ impl StoreFlags {
         let url = match self.redis.as_deref() {
             None => default_url,
             Some("") => None,
+            Some(url) if PostgresUrl::is_meant_by(url) => {
+                bail!("--redis: for PostgreSQL, give --store default=URL")
+            }
             Some(url) => Some(url.parse().map_err(|cause| anyhow!("--redis: {cause}"))?),
         };
         let default = Given {
             flag: "--redis".into(),
-            url,
+            url: url.map(StoreUrl::Redis),
             password_file: self.redis_password_file.clone(),
             ca_file: self.redis_ca_file.clone(),
             cert_file: self.redis_cert_file.clone(),
@@ -140,8 +162,7 @@ impl StoreFlags {
             ensure!(name != DEFAULT_STORE || !has_redis_flag, "give --redis or {flag}, not both");
             let store = stores.entry(name).or_default();
             ensure!(store.flag != flag, "{flag} is given twice");
-            let url = (!url.eq_ignore_ascii_case("memory")).then(|| url.parse()).transpose();
-            store.url = url.map_err(|cause| anyhow!("{flag}: {cause}"))?;
+            store.url = read_url(url).map_err(|cause| anyhow!("{flag}: {cause}"))?;
             store.flag = flag;
         }
         Ok(stores)
@@ -160,7 +181,23 @@ impl StoreFlags {
             ..ClientTls::default()
         };
         let url = match given.url {
-            Some(url) => url,
+            Some(StoreUrl::Redis(url)) => url,
+            Some(StoreUrl::Postgres(url)) => {
+                ensure!(
+                    url.tls || !tls.is_given(),
+                    "{flag}: TLS flags are given, so the URL must end in ?sslmode=require"
+                );
+                return Ok(Location::Postgres(Box::new(PostgresSettings {
+                    url,
+                    password_file: given.password_file,
+                    tls,
+                    schema: self.key_prefix.clone(),
+                    timeout: self.store_timeout,
+                    max_reservations,
+                    usage_retention: self.usage_retention,
+                    clock: None,
+                })));
+            }
             None if !tls.is_given() && given.password_file.is_none() => {
                 return Ok(Location::Memory);
             }

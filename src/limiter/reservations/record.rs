@@ -1,13 +1,15 @@
 //! What a reservation keeps of each charge, and the amendment that settles or renews it.
 
+use std::sync::Arc;
+
 use prost::Message;
 
 use crate::{
     algorithm::{Kind, Mark, Terms},
     limiter::Decision,
     policy::{Amounts, BudgetKey, Calendar, total_price},
-    proto::v1::{StoredCharge, StoredPrice, StoredReservation},
-    store::{Claim, Claimed, Item, StoreId},
+    proto::v1::{StoredCharge, StoredLabel, StoredPrice, StoredReservation},
+    store::{Claim, Claimed, Item, Label, StoreId},
     time::Micros,
 };
 
@@ -62,6 +64,11 @@ impl StoredReservation {
             hold: limit.hold.unwrap_or(0),
             calendar: limit.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
             anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
+            label: charge.place.label.as_ref().map(|label| StoredLabel {
+                domain: label.domain.to_string(),
+                name: label.name.to_string(),
+                owner: label.owner.clone(),
+            }),
             store: store.to_owned(),
             prices: prices.map(price).collect(),
             rule: decision.descriptors[descriptor].rule.map_or(0, |rule| rule.tag),
@@ -93,7 +100,7 @@ pub fn amendment(
     let calendar = Calendar::parse(&charge.calendar)
         .map(|plain| plain.anchored_at(charge.anchor.as_bytes()).unwrap_or(plain));
     let made = Terms {
-        edges: calendar.map(|calendar| calendar.edges(now)).unwrap_or_default(),
+        edges: calendar.as_ref().map(|calendar| calendar.edges(now)).unwrap_or_default(),
         mark: kind.mark(mark),
         ..Terms::of_past_charge(kind, period, rate, ceiling)
     };
@@ -107,5 +114,15 @@ pub fn amendment(
         _ => made.topping_up(actual - estimate),
     };
     let key = BudgetKey::new(charge.digest[..].try_into().ok()?, charge.partition as u8);
-    Some(Item::new(store, key, terms))
+    let mut item = Item::new(store, key, terms);
+    item.place.label = charge.label.clone().map(|StoredLabel { domain, name, owner }| {
+        Arc::new(Label {
+            domain: domain.into(),
+            name: name.into(),
+            owner,
+            calendar,
+            is_dated: true,
+        })
+    });
+    Some(item)
 }

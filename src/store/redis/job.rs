@@ -2,22 +2,12 @@
 
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use redis::{Cmd, Value};
-use tokio::sync::oneshot;
 
 use crate::{
-    store::{Call, Cause, Failure, Verdict},
+    store::{Call, Failure, Verdict, reply::Reply},
     time::Instant,
 };
-
-/// Where a job's answer goes.
-pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
-
-pub fn channel<T>() -> (Reply<T>, impl Future<Output = Result<T, Failure>>) {
-    let (reply, answer) = oneshot::channel();
-    (reply, answer.map(|answer| answer.unwrap_or(Err(Cause::Unavailable.in_doubt()))))
-}
 
 pub enum Work {
     Decide(Arc<Call>, Reply<Verdict>),

@@ -1,0 +1,203 @@
+//! The store in PostgreSQL, for budgets that must not be lost.
+//!
+//! All threads share it, and it has a thread of its own with three connections: the lane, for decisions
+//! and reservations; one for overrides and heartbeats; and one for reports and sweeps, which are slow.
+
+mod budgets;
+mod census;
+mod connection;
+mod ended_windows;
+mod errands;
+mod errors;
+mod lane;
+mod link;
+mod overrides;
+mod reservations;
+mod round;
+mod schema;
+mod settings;
+mod statement;
+mod sweep;
+mod usage;
+mod window;
+mod work;
+
+use std::{sync::Arc, thread, time::Duration};
+
+use async_trait::async_trait;
+
+pub use self::settings::{PostgresSettings, PostgresUrl};
+use self::{
+    census::Census, errands::Errands, lane::Lane, link::Link, overrides::Overrides, usage::Usage,
+    work::Work,
+};
+use super::{
+    Answer, Backend, Call, Cause, Claim, Claimed, Failure, Item, Ledger, Needs, Opened,
+    OverrideStore, ReservationKey, ReservationStore, Store, Verdict,
+    reply::{self, Reply},
+};
+use crate::{
+    policy::Limit,
+    telemetry::StoreMetrics,
+    time::{Instant, Micros},
+};
+
+const REPORT_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct PostgresStore {
+    link: Arc<Link>,
+    lane: Lane,
+    census: Census,
+    overrides: Overrides,
+    usage: Usage,
+}
+
+impl PostgresStore {
+    /// Its thread ends when it is dropped.
+    pub fn new(settings: PostgresSettings, metrics: StoreMetrics) -> anyhow::Result<Arc<Self>> {
+        settings.check()?;
+        let (patience, link) = (settings.patience(), Arc::new(Link::new(settings, metrics)));
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let errands = |patience| Errands::new(link.clone(), runtime.handle().clone(), patience);
+        let (quick, slow) = (errands(patience), errands(patience.max(REPORT_PATIENCE)));
+        let (lane, driver) = Lane::new(link.clone());
+        runtime.spawn(sweep::sweep_for_ever(slow.clone()));
+        thread::Builder::new()
+            .name("postgres".into())
+            .spawn(move || runtime.block_on(driver.run()))?;
+        let census = Census::new(quick.clone());
+        Ok(Arc::new(Self { link, lane, census, overrides: Overrides(quick), usage: Usage(slow) }))
+    }
+
+    fn ask<T: Send + 'static>(&self, work: impl FnOnce(Reply<T>) -> Work) -> Answer<T> {
+        let (reply, answer) = reply::channel();
+        self.lane.submit(work(reply));
+        Box::pin(answer)
+    }
+
+    #[cfg(test)]
+    pub async fn sweep(&self) {
+        sweep::sweep(&self.usage.0).await.unwrap();
+    }
+}
+
+#[async_trait]
+impl Backend for PostgresStore {
+    fn kind(&self) -> &'static str {
+        "postgres"
+    }
+
+    fn objection(&self, limit: &Limit) -> Option<&'static str> {
+        let is_large = limit.rate.algorithm.kind().is_large();
+        let of_block = limit.block.as_ref().map(|_| "PostgreSQL holds no `block`");
+        is_large
+            .then_some("PostgreSQL holds fixed windows, sliding counters and buckets")
+            .or(of_block)
+    }
+
+    fn ledger(&self) -> Option<&dyn Ledger> {
+        Some(&self.usage)
+    }
+
+    fn expect(&self, _: Needs) {}
+
+    fn is_refusing(&self) -> bool {
+        self.link.is_refusing()
+    }
+
+    async fn start(self: Arc<Self>) {
+        self.flush().await;
+    }
+
+    async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
+        self.flush().await;
+        self
+    }
+}
+
+#[async_trait]
+impl Store for PostgresStore {
+    fn decide(&self, call: &Arc<Call>) -> Answer<Verdict> {
+        self.ask(|reply| Work::Decide(call.clone(), reply))
+    }
+
+    fn partition_of(&self, _: &Item) -> u64 {
+        0
+    }
+
+    async fn forget(&self, item: &Item) -> Result<(), Failure> {
+        self.ask(|reply| Work::Forget(item.clone().into(), reply)).await
+    }
+
+    fn name_of(&self, _: &Item) -> Option<String> {
+        None
+    }
+
+    fn now(&self) -> Micros {
+        self.link.now()
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Some(self.link.settings.timeout)
+    }
+
+    fn can_reach(&self, _: &Item) -> bool {
+        self.link.is_up()
+    }
+
+    fn why_late(&self, _: &Item, asked_at: Instant) -> Cause {
+        self.link.why_late(asked_at)
+    }
+
+    /// It goes through the lane too, so that an idle replica knows of an outage.
+    async fn heartbeat(&self) -> Result<u64, Failure> {
+        self.ask(Work::Ping).await?;
+        self.census.beat().await
+    }
+
+    async fn has_lost_data(&self) -> bool {
+        self.census.take_loss()
+    }
+
+    async fn leave(&self) {
+        self.census.leave().await;
+    }
+
+    async fn flush(&self) {
+        self.ask(Work::Ping).await.ok();
+    }
+
+    fn reservations(&self) -> &dyn ReservationStore {
+        self
+    }
+
+    fn overrides(&self) -> &dyn OverrideStore {
+        &self.overrides
+    }
+}
+
+#[async_trait]
+impl ReservationStore for PostgresStore {
+    fn can_open(&self, _: ReservationKey) -> bool {
+        self.link.is_up()
+    }
+
+    fn partitions_beside(&self, _: &Item) -> u128 {
+        0
+    }
+
+    /// It is the sweep that keeps their number within bounds.
+    async fn open(
+        &self,
+        key: ReservationKey,
+        hold: Micros,
+        contents: &[u8],
+    ) -> Result<Opened, Failure> {
+        self.ask(|reply| Work::Open { key, hold, contents: contents.into(), reply }).await?;
+        Ok(Opened { evicted: false })
+    }
+
+    async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
+        self.ask(|reply| Work::Claim(key, claim, reply)).await
+    }
+}

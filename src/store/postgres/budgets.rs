@@ -1,0 +1,182 @@
+//! The budgets of one transaction. Rust decides, so the algorithms have no third copy.
+
+use anyhow::Result;
+use foldhash::{HashMap, fast::RandomState};
+use indexmap::IndexSet;
+use smallvec::SmallVec;
+use tokio_postgres::Row;
+
+use super::{
+    ended_windows::EndedWindows,
+    statement::{Statement, key_of, signed, unsigned},
+    window::Window,
+    work::Work,
+};
+use crate::{
+    algorithm::{self, AnyState, Kind, Meter},
+    store::{Basis, Call, Cause, Failure, Item, Label, Outcome, Verdict},
+    time::{MINUTE, Micros},
+};
+
+const LOCK: &str = "\
+    SELECT key, state, starts, ends, used, allowance, label FROM budgets
+    WHERE key = ANY($1) ORDER BY key FOR NO KEY UPDATE";
+
+const UPDATE: &str = "\
+    UPDATE budgets AS old SET state = new.state, expires = new.expires, starts = new.starts,
+        ends = new.ends, used = new.used, allowance = new.allowance, label = new.label,
+        domain = coalesce(new.domain, old.domain), name = coalesce(new.name, old.name),
+        owner = coalesce(new.owner, old.owner)
+    FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+        AS new (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
+    WHERE old.key = new.key";
+
+/// A row that is not there cannot be locked. If another replica makes it first, this fails, and the
+/// transaction is tried again.
+const INSERT: &str = "\
+    INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
+    SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ORDER BY 1";
+
+type Key = [u8; 16];
+
+pub struct Budgets<'r> {
+    found: HashMap<Key, Found<'r>>,
+    /// Those that the work has touched so far. `meters` and `rows` are in the same order.
+    keys: IndexSet<Key, RandomState>,
+    meters: Vec<Meter>,
+    rows: Vec<InHand>,
+    ended: EndedWindows,
+    now: Micros,
+}
+
+struct Found<'r> {
+    state: &'r [u8],
+    window: Window,
+    used: u64,
+}
+
+struct InHand {
+    is_new: bool,
+    is_readable: bool,
+    window: Window,
+}
+
+impl<'r> Budgets<'r> {
+    pub fn lock(work: &[Work]) -> Option<Statement> {
+        let items = work.iter().flat_map(Work::items);
+        let keys: IndexSet<_, RandomState> = items.map(|item| item.key.digest).collect();
+        let keys: Vec<_> = keys.into_iter().map(Vec::from).collect();
+        (!keys.is_empty()).then(|| Statement::new(LOCK).with(keys))
+    }
+
+    pub fn of(rows: &'r [Row], now: Micros) -> Result<Self> {
+        let read = |row: &'r Row| {
+            let (state, used) = (row.try_get("state")?, unsigned(row, "used")?);
+            anyhow::Ok((key_of(row)?, Found { state, window: Window::read(row)?, used }))
+        };
+        Ok(Self {
+            found: rows.iter().map(read).collect::<Result<_>>()?,
+            keys: IndexSet::default(),
+            meters: Vec::new(),
+            rows: Vec::new(),
+            ended: EndedWindows::default(),
+            now,
+        })
+    }
+
+    pub fn decide(&mut self, call: &Call) -> Result<Verdict, Failure> {
+        let positions: SmallVec<[_; 4]> = call.items.iter().map(|item| self.open(item)).collect();
+        if positions.iter().any(|&position| !self.rows[position].is_readable) {
+            return Err(Cause::Unreadable.not_run());
+        }
+        let checks = call.items.iter().map(|item| &item.check).zip(positions.iter().copied());
+        let (allowed, readings) = algorithm::decide(checks, &mut self.meters, call.vetoed);
+        for (item, &position) in call.items.iter().zip(&positions) {
+            self.ended.amend(item, &self.rows[position].window);
+        }
+        let outcomes = readings.iter().zip(&positions).map(|(&reading, &position)| Outcome {
+            reading,
+            basis: Basis::Store(Some(self.meters[position].clone())),
+        });
+        Ok(Verdict { allowed, is_reserved: false, outcomes: outcomes.collect() })
+    }
+
+    pub fn forget(&mut self, item: &Item) {
+        let (position, terms) = (self.open(item), item.terms());
+        let meter = &mut self.meters[position];
+        *meter = Meter::open(AnyState::untouched(terms.kind), terms.cycle(), self.now);
+        meter.changed = !self.rows[position].is_new;
+        self.rows[position].is_readable = true;
+        self.rows[position].window.follow(item, meter.window_end());
+    }
+
+    /// Gives the position of the item's budget.
+    fn open(&mut self, item: &Item) -> usize {
+        let ((position, is_first), terms) = (self.keys.insert_full(item.key.digest), item.terms());
+        if is_first {
+            let found = self.found.get(&item.key.digest);
+            let state = found
+                .map_or(Some(AnyState::untouched(terms.kind)), |own| read(terms.kind, own.state));
+            let (is_readable, window) = (state.is_some(), found.map(|own| own.window.clone()));
+            let meter = Meter::open(
+                state.unwrap_or(AnyState::untouched(terms.kind)),
+                terms.cycle(),
+                self.now,
+            );
+            if found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()))
+                && is_readable
+            {
+                self.ended.archive(item.key.digest);
+            }
+            self.rows.push(InHand {
+                is_new: found.is_none(),
+                is_readable,
+                window: window.unwrap_or_default(),
+            });
+            self.meters.push(meter);
+        }
+        self.rows[position].window.follow(item, self.meters[position].window_end());
+        position
+    }
+
+    pub fn writes(self) -> Vec<Statement> {
+        let is_due = |&position: &usize| {
+            let row = &self.rows[position];
+            row.is_readable
+                && (self.meters[position].changed || !row.is_new && row.window.is_changed)
+        };
+        let (new, old): (Vec<_>, Vec<_>) =
+            (0..self.rows.len()).filter(is_due).partition(|&at| self.rows[at].is_new);
+        let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
+        // The ended windows are copied before their rows are written over.
+        self.ended.writes().into_iter().chain(own.map(|(sql, due)| self.write(sql, &due))).collect()
+    }
+
+    fn write(&self, sql: &'static str, positions: &[usize]) -> Statement {
+        let window = |&at: &usize| &self.rows[at].window;
+        let text = |at: &usize, part: fn(&Label) -> &str| {
+            window(at).new_label.as_deref().map(part).map(String::from)
+        };
+        let expires = |at: &usize| match window(at).label {
+            // Rounded, since a row whose indexed columns stay as they are is cheaper to update.
+            0 => self.meters[*at].full_at().next_multiple_of(MINUTE),
+            _ => window(at).ends,
+        };
+        Statement::new(sql)
+            .with_column(positions, |&at| self.keys[at].to_vec())
+            .with_column(positions, |&at| self.meters[at].state.stored())
+            .with_column(positions, |at| signed(expires(at)))
+            .with_column(positions, |at| signed(window(at).starts))
+            .with_column(positions, |at| signed(window(at).ends))
+            .with_column(positions, |&at| signed(self.meters[at].used()))
+            .with_column(positions, |at| signed(window(at).allowance))
+            .with_column(positions, |at| window(at).label)
+            .with_column(positions, |at| text(at, |label| &label.domain))
+            .with_column(positions, |at| text(at, |label| &label.name))
+            .with_column(positions, |at| text(at, |label| &label.owner))
+    }
+}
+
+fn read(kind: Kind, mut stored: &[u8]) -> Option<AnyState> {
+    AnyState::read(kind, &mut stored).ok().filter(|_| stored.is_empty())
+}

@@ -1,0 +1,165 @@
+//! One connection, and transactions on it. The statements of each step go out together.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use futures_util::future::{join_all, join3};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpStream, UnixStream},
+    time::timeout,
+};
+use tokio_postgres::{Client, Config, NoTls, Row, config::SslMode};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    errors::{Fault, Refusal, Silence},
+    settings::{PostgresSettings, PostgresUrl},
+    statement::Statement,
+};
+use crate::{
+    net::Stream,
+    tls::{ClientTls, read_secret},
+};
+
+/// The protocol's request to go on in TLS.
+const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
+
+/// The rows of each statement.
+pub type Results = Vec<Vec<Row>>;
+
+/// Dropping it closes it, which rolls back what is open.
+pub struct Connection {
+    client: Client,
+    _driver: AbortOnDropHandle<()>,
+    begin: String,
+    patience: Duration,
+}
+
+impl Connection {
+    /// `patience` is for connecting, and then for each step.
+    pub async fn open(settings: &PostgresSettings, patience: Duration) -> Result<Self> {
+        let (client, driver) = timeout(patience, log_in(settings)).await.map_err(|_| Silence)??;
+        // A pooler may give each transaction another session, so each makes its own settings.
+        let milliseconds = |span: Duration| span.as_millis().clamp(1, i32::MAX as u128);
+        let begin = format!(
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {}; SET LOCAL jit = off; \
+             SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
+            quoted(&settings.schema),
+            milliseconds(patience),
+            milliseconds(settings.longest_silence()),
+        );
+        let mut connection = Self { client, _driver: driver, begin, patience };
+        let is_hasty = Statement::new("SELECT WHERE current_setting('synchronous_commit') = 'off'");
+        if !connection.carry_on(None, &[is_hasty]).await.map_err(|fault| fault.error)?[0].is_empty()
+        {
+            connection.begin += "; SET LOCAL synchronous_commit = on";
+        }
+        Ok(connection)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.client.is_closed()
+    }
+
+    /// A whole transaction, in one round trip.
+    pub async fn transact(&self, statements: &[Statement]) -> Result<Results, Fault> {
+        self.step(Some(&self.begin), statements, Some("COMMIT")).await
+    }
+
+    /// Leaves the transaction open.
+    pub async fn begin(&self, statements: &[Statement]) -> Result<Results, Fault> {
+        self.step(Some(&self.begin), statements, None).await
+    }
+
+    /// `script` may hold many statements.
+    pub async fn carry_on(
+        &self,
+        script: Option<&str>,
+        statements: &[Statement],
+    ) -> Result<Results, Fault> {
+        self.step(script, statements, None).await
+    }
+
+    pub async fn commit(&self, statements: &[Statement]) -> Result<Results, Fault> {
+        self.step(None, statements, Some("COMMIT")).await
+    }
+
+    pub async fn roll_back(&self) -> Result<(), Fault> {
+        self.step(Some("ROLLBACK"), &[], None).await.map(drop)
+    }
+
+    async fn step(
+        &self,
+        before: Option<&str>,
+        statements: &[Statement],
+        commit: Option<&str>,
+    ) -> Result<Results, Fault> {
+        let typed: Vec<_> = statements.iter().map(|own| (own.sql, own.parameters())).collect();
+        let queries =
+            typed.iter().map(|(sql, parameters)| self.client.query_typed(sql, parameters));
+        // The driver sends each when it is first polled, and these are polled in order.
+        let all = join3(self.run_script(before), join_all(queries), self.run_script(commit));
+        let Ok((began, results, committed)) = timeout(self.patience, all).await else {
+            return Err(Fault { error: Silence.into(), in_doubt: commit.is_some() });
+        };
+        let results = began.and_then(|()| results.into_iter().collect::<Result<Results, _>>());
+        // After an error from the database, a commit can only roll back.
+        let results = results.map_err(|error| Fault {
+            in_doubt: commit.is_some() && error.as_db_error().is_none(),
+            error: error.into(),
+        })?;
+        committed.map(|()| results).map_err(|error| Fault { error: error.into(), in_doubt: true })
+    }
+
+    async fn run_script(&self, script: Option<&str>) -> Result<(), tokio_postgres::Error> {
+        match script {
+            Some(script) => self.client.batch_execute(script).await,
+            None => Ok(()),
+        }
+    }
+}
+
+pub fn quoted(identifier: &str) -> String {
+    format!("\"{}\"", identifier.replace('"', "\"\""))
+}
+
+async fn log_in(settings: &PostgresSettings) -> Result<(Client, AbortOnDropHandle<()>)> {
+    let (url, mut config) = (&settings.url, Config::new());
+    // TLS, if any, is already in the stream.
+    config
+        .user(&url.user)
+        .dbname(&url.database)
+        .application_name("penstock")
+        .ssl_mode(SslMode::Disable);
+    let from_file = settings.password_file.as_deref().map(read_secret).transpose()?;
+    if let Some(password) = from_file.as_ref().or(url.password.as_ref()) {
+        config.password(password);
+    }
+    let (client, driver) = config.connect_raw(dial(url, &settings.tls).await?, NoTls).await?;
+    Ok((client, AbortOnDropHandle::new(tokio::spawn(async { drop(driver.await) }))))
+}
+
+async fn dial(url: &PostgresUrl, tls: &ClientTls) -> Result<Box<dyn Stream>> {
+    if url.host.starts_with('/') {
+        return Ok(Box::new(
+            UnixStream::connect(format!("{}/.s.PGSQL.{}", url.host, url.port)).await?,
+        ));
+    }
+    let mut stream = TcpStream::connect((&*url.host, url.port)).await?;
+    stream.set_nodelay(true)?;
+    if !url.tls {
+        return Ok(Box::new(stream));
+    }
+    stream.write_all(&SSL_REQUEST).await?;
+    ensure!(
+        stream.read_u8().await? == b'S',
+        Refusal(
+            "the server has no TLS".into(),
+            "turn `ssl` on there, or drop sslmode from the URL"
+        )
+    );
+    Ok(Box::new(
+        ClientTls { any_name: url.any_name, ..tls.clone() }.connect(&url.host, stream).await?,
+    ))
+}

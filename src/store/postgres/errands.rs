@@ -1,0 +1,84 @@
+//! A connection for work that no decision waits for, one transaction at a time.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tokio::{runtime::Handle, sync::Mutex};
+use tokio_postgres::Row;
+
+use super::{
+    connection::Connection,
+    errors::{self, Fault},
+    link::Link,
+    statement::Statement,
+};
+use crate::{
+    store::{Cause, Failure},
+    telemetry::LogCap,
+};
+
+pub struct Errands {
+    pub link: Arc<Link>,
+    /// The store's own thread, where the connection lives whichever thread asks.
+    runtime: Handle,
+    patience: Duration,
+    /// With the number of the lane's connection that it was made under.
+    connection: Mutex<Option<(Connection, u64)>>,
+    log_cap: LogCap,
+}
+
+impl Errands {
+    pub fn new(link: Arc<Link>, runtime: Handle, patience: Duration) -> Arc<Self> {
+        Arc::new(Self {
+            link,
+            runtime,
+            patience,
+            connection: Mutex::default(),
+            log_cap: LogCap::default(),
+        })
+    }
+
+    /// Gives what `read` makes of the last statement's rows.
+    pub async fn run<T: Send + 'static>(
+        self: &Arc<Self>,
+        statements: Vec<Statement>,
+        read: impl FnOnce(Vec<Row>) -> Result<T> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let own = self.clone();
+        let running = self.runtime.spawn(async move {
+            let mut connection = own.connection.lock().await;
+            if !own.link.is_up() {
+                return Err(Cause::Unavailable.not_run());
+            }
+            let rows = own.transact(&mut connection, &statements).await;
+            let read =
+                rows.and_then(|rows| read(rows).map_err(|error| Fault { error, in_doubt: true }));
+            read.inspect_err(|fault| own.warn(&fault.error)).map_err(|fault| fault.failure())
+        });
+        running.await.unwrap_or(Err(Cause::Unavailable.in_doubt()))
+    }
+
+    async fn transact(
+        &self,
+        kept: &mut Option<(Connection, u64)>,
+        statements: &[Statement],
+    ) -> Result<Vec<Row>, Fault> {
+        let number = self.link.connections();
+        // If the lane has had to connect again, this connection may be to a server that is gone.
+        let connection = match kept.take().filter(|(own, made)| !own.is_closed() && *made == number)
+        {
+            Some((connection, _)) => connection,
+            None => Connection::open(&self.link.settings, self.patience).await?,
+        };
+        let rows = connection.transact(statements).await?.pop().unwrap_or_default();
+        *kept = Some((connection, number));
+        Ok(rows)
+    }
+
+    fn warn(&self, error: &anyhow::Error) {
+        if let Some(suppressed) = self.log_cap.admit(1, self.link.now()) {
+            let (postgres, error) = (&self.link.settings.url, errors::describe(error));
+            tracing::warn!(%postgres, error, suppressed, "PostgreSQL has failed a statement");
+        }
+    }
+}

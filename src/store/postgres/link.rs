@@ -1,0 +1,102 @@
+//! What this process knows of the database: whether it works, and what time it has.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::{errors, settings::PostgresSettings};
+use crate::{
+    store::Cause,
+    telemetry::{Condition, StoreMetrics},
+    time::{self, Clock, Instant, Micros},
+};
+
+pub struct Link {
+    pub settings: PostgresSettings,
+    pub metrics: StoreMetrics,
+    /// While there is one the breaker is open, and calls fail at once.
+    outage: Mutex<Option<Outage>>,
+    has_worked: AtomicBool,
+    /// How many times it has come up.
+    connections: AtomicU64,
+    last_answer: Mutex<Option<Instant>>,
+    own_clock: Clock,
+    /// How far the database's clock is ahead of that.
+    clock_offset: AtomicI64,
+}
+
+struct Outage {
+    cause: String,
+    is_refusal: bool,
+    _counted: Condition,
+}
+
+impl Link {
+    pub fn new(settings: PostgresSettings, metrics: StoreMetrics) -> Self {
+        Self {
+            own_clock: settings.clock.clone().unwrap_or_else(Clock::anchored),
+            outage: Mutex::default(),
+            has_worked: AtomicBool::default(),
+            connections: AtomicU64::default(),
+            last_answer: Mutex::default(),
+            clock_offset: AtomicI64::default(),
+            settings,
+            metrics,
+        }
+    }
+
+    pub fn now(&self) -> Micros {
+        self.own_clock.now().saturating_add_signed(self.clock_offset.load(Relaxed))
+    }
+
+    /// Takes the database's time from an answer, and gives the moment to decide at.
+    pub fn answered_at(&self, moment: Micros) -> Micros {
+        *self.last_answer.lock() = Some(time::now());
+        if self.settings.clock.is_some() {
+            return self.own_clock.now();
+        }
+        self.clock_offset.store(moment as i64 - self.own_clock.now() as i64, Relaxed);
+        moment
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.outage.lock().is_none()
+    }
+
+    pub fn is_refusing(&self) -> bool {
+        !self.has_worked.load(Relaxed)
+            && self.outage.lock().as_ref().is_some_and(|own| own.is_refusal)
+    }
+
+    pub fn connections(&self) -> u64 {
+        self.connections.load(Relaxed)
+    }
+
+    /// A database that has answered others meanwhile is busy, not broken.
+    pub fn why_late(&self, asked_at: Instant) -> Cause {
+        let is_busy = self.is_up() && *self.last_answer.lock() > Some(asked_at);
+        if is_busy { Cause::Overloaded } else { Cause::TimedOut }
+    }
+
+    pub fn set_up(&self) {
+        self.has_worked.store(true, Relaxed);
+        self.connections.fetch_add(1, Relaxed);
+        if self.outage.lock().take().is_some() {
+            tracing::info!(postgres = %self.settings.url, "PostgreSQL is back");
+        }
+    }
+
+    /// Logs each new cause once.
+    pub fn set_down(&self, error: &anyhow::Error) {
+        let (cause, remedy) = (errors::describe(error), errors::remedy(error));
+        let mut outage = self.outage.lock();
+        if outage.as_ref().is_none_or(|known| known.cause != cause) {
+            tracing::warn!(postgres = %self.settings.url, error = cause, remedy, "PostgreSQL is unavailable");
+            *outage = Some(Outage {
+                cause,
+                is_refusal: remedy.is_some(),
+                _counted: self.metrics.outage(),
+            });
+        }
+    }
+}

@@ -1,0 +1,71 @@
+//! Makes and migrates the tables.
+
+use anyhow::{Result, ensure};
+
+use super::{
+    connection::{Connection, quoted},
+    errors::{Fault, Refusal},
+    statement::{Statement, unsigned},
+};
+
+/// A database at version N has had the first N of these. A release refuses one that has had more, so a
+/// change that earlier releases can live with must be made some other way than by a longer list.
+const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+
+pub fn check_version(version: u64) -> Result<()> {
+    let known = MIGRATIONS.len() as u64;
+    let cause =
+        || format!("the schema has version {version}, and this release knows up to {known}");
+    ensure!(version <= known, Refusal(cause(), "upgrade Penstock"));
+    Ok(())
+}
+
+pub fn check_writable(is_read_only: bool) -> Result<()> {
+    ensure!(
+        !is_read_only,
+        Refusal("the database is read-only".into(), "point the URL at the primary")
+    );
+    Ok(())
+}
+
+pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault> {
+    // Replicas that start together take turns. The second statement sees what the first waited for.
+    let lock = Statement::new("SELECT pg_advisory_xact_lock(hashtext('penstock ' || $1))");
+    let look = Statement::new(
+        "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1) AS has_schema,
+            EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_version') AS has_tables,
+            current_setting('transaction_read_only')::boolean AS is_read_only",
+    );
+    let found =
+        connection.begin(&[lock.with(schema.to_owned()), look.with(schema.to_owned())]).await?;
+    let flag = |name: &str| found[1].first().is_some_and(|row| row.get(name));
+    check_writable(flag("is_read_only"))?;
+    let mut version = 0;
+    if flag("has_tables") {
+        let rows = connection
+            .carry_on(None, &[Statement::new("SELECT version FROM schema_version")])
+            .await?;
+        version = rows[0].first().map_or(Ok(0), |row| unsigned(row, "version"))?;
+        check_version(version)?;
+    }
+    let due = &MIGRATIONS[version as usize..];
+    if !due.is_empty() {
+        let create = (!flag("has_schema")).then(|| format!("CREATE SCHEMA {};", quoted(schema)));
+        let record = format!("UPDATE schema_version SET version = {}", MIGRATIONS.len());
+        connection
+            .carry_on(Some(&(create.unwrap_or_default() + &due.concat() + &record)), &[])
+            .await?;
+    }
+    connection.commit(&[]).await.map(drop)
+}
+
+#[cfg(test)]
+mod tests {
+    /// What a release stored must open in every later one.
+    #[test]
+    fn a_released_migration_is_never_edited() {
+        let digests =
+            super::MIGRATIONS.map(|sql| blake3::hash(sql.as_bytes()).to_hex()[..16].to_owned());
+        assert_eq!(digests, ["e3070403e5a87153"]);
+    }
+}

@@ -1,0 +1,74 @@
+//! SQL with typed parameters. None is prepared under a name, which a transaction pooler would lose.
+
+use tokio_postgres::{
+    Row,
+    types::{ToSql, Type},
+};
+
+pub struct Statement {
+    pub sql: &'static str,
+    parameters: Vec<(Box<dyn ToSql + Send + Sync>, Type)>,
+}
+
+pub trait Parameter: ToSql + Send + Sync + 'static {
+    const TYPE: Type;
+}
+
+macro_rules! parameters {
+    ($($rust:ty => $sql:ident,)*) => {
+        $(impl Parameter for $rust { const TYPE: Type = Type::$sql; })*
+    };
+}
+
+parameters! {
+    bool => BOOL,
+    i64 => INT8,
+    Option<i64> => INT8,
+    f64 => FLOAT8,
+    String => TEXT,
+    Option<String> => TEXT,
+    Vec<u8> => BYTEA,
+    Vec<i64> => INT8_ARRAY,
+    Vec<Option<String>> => TEXT_ARRAY,
+    Vec<Vec<u8>> => BYTEA_ARRAY,
+}
+
+impl Statement {
+    pub fn new(sql: &'static str) -> Self {
+        Self { sql, parameters: Vec::new() }
+    }
+
+    /// Adds the next of `$1`, `$2` and so on.
+    pub fn with<P: Parameter>(mut self, value: P) -> Self {
+        self.parameters.push((Box::new(value), P::TYPE));
+        self
+    }
+
+    /// Adds an array with one field of each row, for `unnest`.
+    pub fn with_column<R, T>(self, rows: &[R], field: impl Fn(&R) -> T) -> Self
+    where
+        Vec<T>: Parameter,
+    {
+        self.with(rows.iter().map(field).collect::<Vec<_>>())
+    }
+
+    pub fn parameters(&self) -> Vec<(&(dyn ToSql + Sync), Type)> {
+        self.parameters.iter().map(|(value, own)| (&**value as _, own.clone())).collect()
+    }
+}
+
+/// As a `bigint`, in which the largest stands for never.
+pub fn signed(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
+}
+
+pub fn unsigned(row: &Row, column: &str) -> anyhow::Result<u64> {
+    Ok(match row.try_get(column)? {
+        i64::MAX => u64::MAX,
+        number => number.max(0) as u64,
+    })
+}
+
+pub fn key_of(row: &Row) -> anyhow::Result<[u8; 16]> {
+    Ok(row.try_get::<_, &[u8]>("key")?.try_into()?)
+}

@@ -1,0 +1,80 @@
+//! Deletes the rows that count for nothing any more, a few at a time. It waits for no row's lock.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    errands::Errands,
+    overrides::CHANGES_KEPT,
+    statement::{Statement, signed},
+};
+use crate::{
+    store::Failure,
+    time::{DAY, Micros, SECOND},
+};
+
+const INTERVAL: Duration = Duration::from_secs(10);
+/// This replica knows the database's time only to within a round trip.
+const MARGIN: Micros = 5 * SECOND;
+const AT_ONCE: usize = 1_000;
+
+macro_rules! delete {
+    ($table:literal, $condition:literal) => {
+        concat!(
+            "DELETE FROM ",
+            $table,
+            " WHERE ctid = ANY(ARRAY(SELECT ctid FROM ",
+            $table,
+            " WHERE ",
+            $condition,
+            " LIMIT $2 FOR UPDATE SKIP LOCKED)) RETURNING true"
+        )
+    };
+}
+
+pub async fn sweep_for_ever(errands: Arc<Errands>) {
+    loop {
+        tokio::time::sleep(INTERVAL).await;
+        sweep(&errands).await.ok();
+    }
+}
+
+pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
+    let (link, now) = (&errands.link, errands.link.now() - MARGIN);
+    let retained_since = signed(now.saturating_sub(link.settings.usage_retention));
+    for (sql, bound) in [
+        (delete!("budgets", "label = 0 AND expires < $1"), signed(now)),
+        (delete!("budgets", "label <> 0 AND expires < $1"), retained_since),
+        (delete!("ended_windows", "ends < $1"), retained_since),
+        (delete!("reservations", "ends < $1"), signed(now)),
+        (
+            delete!(
+                "overrides",
+                "NOT is_set AND version < (SELECT version - $1 FROM override_log)"
+            ),
+            CHANGES_KEPT,
+        ),
+        // Much later, since a replica that misses its row takes that for a loss of data.
+        (delete!("replicas", "beat < $1"), signed(now - 7 * DAY)),
+    ] {
+        delete_all(errands, sql, bound).await?;
+    }
+    let past_the_most = delete!(
+        "reservations",
+        "(ends, key) <= (SELECT ends, key FROM reservations ORDER BY ends DESC, key DESC OFFSET $1 LIMIT 1)"
+    );
+    let most = signed(link.settings.max_reservations as u64);
+    link.metrics.lost_charges.increment(delete_all(errands, past_the_most, most).await?);
+    Ok(())
+}
+
+async fn delete_all(errands: &Arc<Errands>, sql: &'static str, bound: i64) -> Result<u64, Failure> {
+    let mut all = 0;
+    loop {
+        let delete = Statement::new(sql).with(bound).with(AT_ONCE as i64);
+        let deleted = errands.run(vec![delete], |rows| Ok(rows.len())).await?;
+        all += deleted as u64;
+        if deleted < AT_ONCE {
+            return Ok(all);
+        }
+    }
+}
