@@ -19,7 +19,7 @@ mod request;
 mod tests;
 
 pub use self::{
-    admin::{AdminApi, AdminAuth, sort_overrides},
+    admin::{AdminApi, AdminAuth, LARGEST_PAGE, Usage, UsagePage, sort_overrides},
     direct::{read_entries, read_request},
     envoy::{DecidedCall, ResponseHook},
     grpc::GrpcApi,

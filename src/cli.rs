@@ -11,6 +11,7 @@ mod ratelimit;
 mod serve;
 mod simulate;
 mod test;
+mod usage;
 mod validate;
 
 use std::{ffi::OsString, path::Path, process::ExitCode};
@@ -46,6 +47,8 @@ enum Command {
     Reset(manage::ResetFlags),
     /// Set, list, remove, export or import descriptors' own limits
     Override(manage::OverrideFlags),
+    /// Report what each owner has used of the fixed windows in PostgreSQL
+    Usage(usage::Flags),
     /// Add to one budget's limit until its window ends
     Grant(grant::Flags),
     /// Print the script that completes commands and flags in a shell
@@ -96,6 +99,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Explain(flags) => inspect::explain(flags)?,
         Command::Simulate(flags) => return simulate::run(flags),
         Command::Top(flags) => inspect::top(flags)?,
+        Command::Usage(flags) => usage::run(flags)?,
         Command::Grant(flags) => grant::run(flags)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,

@@ -8,6 +8,7 @@ mod overrides;
 mod reset;
 mod status;
 mod target;
+mod usage;
 mod users;
 
 use std::sync::Arc;
@@ -16,7 +17,11 @@ use http::{Method, Request};
 use hyper::body::Incoming;
 use tonic::Status;
 
-pub use self::{auth::AdminAuth, overrides::sort_overrides};
+pub use self::{
+    auth::AdminAuth,
+    overrides::sort_overrides,
+    usage::{LARGEST_PAGE, Usage, UsagePage},
+};
 use self::{grants::Action, users::Role};
 use super::{
     direct,
@@ -79,7 +84,10 @@ impl AdminApi {
                 })
                 .await
             }
-            ("/v1/top" | "/v1/rules", _) => Ok(reply::wrong_method("GET")),
+            ("/v1/usage", "GET") => {
+                usage::page(limiter, request.uri().query().unwrap_or_default()).await
+            }
+            ("/v1/top" | "/v1/rules" | "/v1/usage", _) => Ok(reply::wrong_method("GET")),
             ("/v1/grants", method @ ("POST" | "DELETE")) => {
                 let action = if method == "POST" { Action::Give } else { Action::TakeBack };
                 grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await
