@@ -9,7 +9,7 @@ use crate::{
         fleet::{self, Cluster, Move},
         load::Load,
         penstock::Penstock,
-        process::{assert_within, now},
+        process::{assert_within, eventually, now},
     },
 };
 
@@ -168,22 +168,25 @@ fn a_cluster_node_given_as_a_single_server_is_named_as_such() {
     }
 }
 
-#[tokio::test]
-async fn a_node_decides_a_call_across_its_slots_in_one_script() {
+#[test]
+fn a_node_decides_a_call_across_its_slots_in_one_script() {
     let cluster = Cluster::start();
     let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
-    let client = server.grpc().await;
-    let call = (0..60).map(|number| format!("route={number}")).collect::<Vec<_>>().join(" ");
     for node in &cluster.nodes {
         node.run::<()>("CONFIG SET slowlog-log-slower-than 0");
         node.run::<()>("CONFIG SET slowlog-max-len 100000");
     }
-    assert_eq!(client.admitted(&call, 1).await, 1);
-    for node in &cluster.nodes {
+    // Until a lane's probe has ended, it sends a script for each slot.
+    let call = eventually("a call takes few scripts", || {
+        cluster.nodes.iter().for_each(|node| node.run::<()>("SLOWLOG RESET"));
+        let round = fastrand::u64(..);
+        let routes: Vec<_> = (0..60).map(|number| format!("route={round}-{number}")).collect();
+        let answer = server.check(&routes.join(" "));
         // A look and a charge, and each again with its source if the node did not have it.
-        assert!((2..=4).contains(&node.decision_scripts()));
-    }
-    assert_eq!(client.admitted(&call, 5).await, 2);
+        let are_few = cluster.nodes.iter().all(|node| (2..=4).contains(&node.decision_scripts()));
+        (answer.allowed && !answer.degraded && are_few).then(|| routes.join(" "))
+    });
+    assert_eq!(server.admitted(&call, 5), 2);
 }
 
 #[tokio::test]

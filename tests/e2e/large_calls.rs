@@ -62,7 +62,9 @@ impl Stage {
         let url = redis.url();
         flags.extend(["--redis", &url]);
         let server = Penstock::start(&rules(terms), &flags);
-        let bystanders = Load::start(server.address("grpc"), None, |_| "bystander".into());
+        let most_open = if is_strict() { 1_000 } else { 1 };
+        let bystanders =
+            Load::start_within(most_open, server.address("grpc"), None, |_| "bystander".into());
         bystanders.await_calls(3);
         Self { bystanders, server, redis }
     }

@@ -52,8 +52,18 @@ struct Progress<R> {
 impl Load {
     /// `call` gives the descriptors of each call, by its number.
     pub fn start(address: &str, timeout: Option<Duration>, call: fn(u64) -> String) -> Self {
+        Self::start_within(MAX_OPEN_CALLS, address, timeout, call)
+    }
+
+    /// With one call open at a time, it leaves a starved server time for other work.
+    pub fn start_within(
+        most_open: usize,
+        address: &str,
+        timeout: Option<Duration>,
+        call: fn(u64) -> String,
+    ) -> Self {
         let (address, client) = (address.to_owned(), Arc::new(OnceCell::new()));
-        Self::of(move |number| {
+        Self::within(most_open, move |number| {
             let (address, client) = (address.clone(), client.clone());
             async move {
                 let connect = async || Grpc { timeout, ..Grpc::connect(&address).await };
@@ -77,11 +87,18 @@ impl<R: Send + 'static> Load<R> {
     where
         F: Future<Output = R> + Send + 'static,
     {
+        Self::within(MAX_OPEN_CALLS, call)
+    }
+
+    fn within<F>(most_open: usize, call: impl Fn(u64) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = R> + Send + 'static,
+    {
         let progress =
             Progress { next_number: 0, open: BTreeSet::new(), records: Vec::new(), stopped: false };
         let progress = Arc::new(Mutex::new(progress));
         let own = progress.clone();
-        Self { progress, thread: Some(thread::spawn(move || drive(call, &own))) }
+        Self { progress, thread: Some(thread::spawn(move || drive(most_open, call, &own))) }
     }
 
     /// Waits until the calls made so far, and so many more, are all answered.
@@ -134,7 +151,7 @@ impl<R> Progress<R> {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn drive<R, F>(call: impl Fn(u64) -> F, progress: &Arc<Mutex<Progress<R>>>)
+async fn drive<R, F>(most_open: usize, call: impl Fn(u64) -> F, progress: &Arc<Mutex<Progress<R>>>)
 where
     R: Send + 'static,
     F: Future<Output = R> + Send + 'static,
@@ -144,7 +161,7 @@ where
     let mut calls = JoinSet::new();
     for number in std::iter::from_fn(|| progress.lock().begin_call()) {
         ticks.tick().await;
-        if calls.len() == MAX_OPEN_CALLS {
+        if calls.len() == most_open {
             calls.join_next().await.unwrap().unwrap();
         }
         let (record, progress) = (call(number), progress.clone());
