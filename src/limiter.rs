@@ -30,6 +30,8 @@ mod format_tests;
 #[cfg(test)]
 mod lease_tests;
 #[cfg(test)]
+mod ledger_tests;
+#[cfg(test)]
 mod reservation_tests;
 #[cfg(test)]
 mod rider_tests;

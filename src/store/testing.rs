@@ -1,27 +1,31 @@
-//! Both stores on one clock that the test moves.
+//! Memory and a remote store, on one clock that the test moves.
 
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 #[path = "../../tests/support"]
 mod support {
+    pub mod postgres;
     pub mod process;
     pub mod redis;
 }
 
 use std::{sync::Arc, time::Duration};
 
-pub use self::support::redis::Redis;
-use super::{Backend, MemoryBounds, MemoryStore, RedisSettings, Store, redis::Deployment};
+pub use self::support::{postgres::Postgres, redis::Redis};
+use super::{
+    Backend, MemoryBounds, MemoryStore, PostgresSettings, RedisSettings, Store,
+    postgres::PostgresStore, redis::Deployment,
+};
 use crate::{
     telemetry::{Metrics, StoreMetrics},
-    time::Clock,
+    time::{Clock, DAY},
     tls::ClientTls,
 };
 
-pub struct Twins {
+pub struct Twins<Server = Redis> {
     pub clock: Clock,
     pub memory: Arc<MemoryStore>,
-    pub redis: Arc<dyn Store>,
-    pub server: Redis,
+    pub remote: Arc<dyn Store>,
+    pub server: Server,
 }
 
 pub const BOUNDS: MemoryBounds = MemoryBounds { budgets: 1_000_000, reservations: 1_280 };
@@ -40,12 +44,40 @@ pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Ar
     Deployment::new(settings, metrics).unwrap()
 }
 
+pub fn postgres_backend(
+    server: &Postgres,
+    clock: &Clock,
+    metrics: StoreMetrics,
+) -> Arc<PostgresStore> {
+    let settings = PostgresSettings {
+        url: server.url().parse().unwrap(),
+        password_file: None,
+        tls: ClientTls::default(),
+        schema: "a \"test\"".into(),
+        timeout: Duration::from_secs(60),
+        max_reservations: 10,
+        usage_retention: 400 * DAY,
+        clock: Some(clock.clone()),
+    };
+    PostgresStore::new(settings, metrics).unwrap()
+}
+
+impl Twins<Postgres> {
+    pub async fn on_postgres() -> Self {
+        let (clock, server) = (Clock::manual(), Postgres::start());
+        server.set("fsync", "off");
+        let metrics = Metrics::new().unwrap().of_store("test", false);
+        let remote = postgres_backend(&server, &clock, metrics).connect().await;
+        Self { memory: MemoryStore::new(BOUNDS, clock.clone()), remote, clock, server }
+    }
+}
+
 impl Twins {
     pub async fn start() -> Self {
         let (clock, server) = (Clock::manual(), Redis::start());
         let metrics = Metrics::new().unwrap().of_store("test", false);
-        let redis = redis_backend(&server, &clock, metrics).connect().await;
-        Self { memory: MemoryStore::new(BOUNDS, clock.clone()), redis, clock, server }
+        let remote = redis_backend(&server, &clock, metrics).connect().await;
+        Self { memory: MemoryStore::new(BOUNDS, clock.clone()), remote, clock, server }
     }
 
     /// The second in which a key expires.

@@ -46,9 +46,13 @@ fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
     single(number, rate, demand(Action::ChargeAdmitted, cost))
 }
 
-/// Sends the calls to Redis as one batch and to memory one by one.
-async fn decide_alike(twins: &Twins, calls: &[Arc<Call>], case: &str) -> Vec<Verdict> {
-    let answers = join_all(calls.iter().map(|call| twins.redis.decide(call))).await;
+/// Sends the calls to the remote store as one batch and to memory one by one.
+async fn decide_alike<Server>(
+    twins: &Twins<Server>,
+    calls: &[Arc<Call>],
+    case: &str,
+) -> Vec<Verdict> {
+    let answers = join_all(calls.iter().map(|call| twins.remote.decide(call))).await;
     let compare = |(call, answer): (&Arc<Call>, Result<Verdict, _>)| {
         let expected = twins.memory.decide_now(call);
         let answer = answer.map(|verdict| (verdict.allowed, readings(&verdict)));
@@ -131,12 +135,24 @@ fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Term
 
 #[tokio::test]
 async fn random_histories_give_the_same_answers_in_rust_and_lua() {
-    let twins = Twins::start().await;
+    let blocked = run_histories(&Twins::start().await, true).await;
+    assert!(blocked > 1_000, "{blocked} blocked");
+}
+
+#[tokio::test]
+async fn random_histories_give_the_same_answers_in_postgres() {
+    run_histories(&Twins::on_postgres().await, false).await;
+}
+
+/// Without `everything` they have neither logs nor blocks. Gives how many checks met a block.
+async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize {
     let (mut allowed, mut denied, mut blocked) = (0, 0, 0);
     let seeds = std::env::var("PARITY_SEEDS").map_or(150, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(seed);
-        let budgets: Vec<_> = (0..3).map(|n| (key(3 * seed + n), random_rate(rng))).collect();
+        let rates = std::iter::repeat_with(|| random_rate(rng));
+        let rates = rates.filter(|rate| everything || !rate.algorithm.kind().is_large());
+        let budgets: Vec<_> = (3 * seed..3 * seed + 3).map(key).zip(rates).collect();
         let (mut now, mut charges) = (Clock::MANUAL_START, Vec::new());
         for round in 0..60 {
             let period = budgets[rng.usize(..3)].1.period;
@@ -151,7 +167,7 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
             let mut calls = Vec::new();
             for _ in 0..rng.usize(1..5) {
                 let mut call = random_call(rng, &budgets);
-                if seed % 3 == 2 {
+                if everything && seed % 3 == 2 {
                     call = with_guards(rng, &call);
                 }
                 calls.extend(vec![call; [1, 1, 2, 7][rng.usize(..4)]]);
@@ -160,7 +176,7 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
                 calls.push(random_amendment(rng, &charges[charges.len().saturating_sub(12)..]));
             }
             rng.shuffle(&mut calls);
-            let verdicts = decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await;
+            let verdicts = decide_alike(twins, &calls, &format!("seed {seed}.{round}")).await;
             charges.extend(charges_of(&calls, &verdicts));
             for verdict in verdicts {
                 *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
@@ -169,7 +185,7 @@ async fn random_histories_give_the_same_answers_in_rust_and_lua() {
         }
     }
     assert!(allowed > 10_000 && denied > 10_000, "{allowed} allowed and {denied} denied");
-    assert!(blocked > 1_000, "{blocked} blocked");
+    blocked
 }
 
 #[tokio::test]
@@ -270,12 +286,12 @@ async fn an_unreadable_key_fails_only_its_own_calls() {
     for (number, algorithm) in (1..).zip(ALGORITHMS) {
         let rate = Rate { algorithm, limit: 10, period: HOUR };
         twins.server.run::<()>("FLUSHALL");
-        twins.redis.decide(&spend(0, &rate, 1)).await.unwrap();
+        twins.remote.decide(&spend(0, &rate, 1)).await.unwrap();
         let name: String = twins.server.run("RANDOMKEY");
         twins.server.run::<()>(&format!("SET {name} something-else"));
 
         let calls = [spend(number, &rate, 1), spend(0, &rate, 1), spend(number, &rate, 1)];
-        let answers = join_all(calls.iter().map(|call| twins.redis.decide(call))).await;
+        let answers = join_all(calls.iter().map(|call| twins.remote.decide(call))).await;
         let left = answers.into_iter().map(|answer| Ok(answer?.outcomes[0].reading.remaining));
         assert_eq!(left.collect::<Vec<_>>(), [Ok(9), Err(Cause::Unreadable.not_run()), Ok(8)]);
     }

@@ -32,6 +32,7 @@ mod operating;
 mod outages;
 mod overload;
 mod policy_tests;
+mod postgres;
 mod proxies;
 mod refusals;
 mod regions;

@@ -20,6 +20,7 @@ use super::{
 const MAX_OPEN_CALLS: usize = 1_000;
 
 pub struct Record {
+    pub number: u64,
     pub answer: Result<RateLimitResponse, Status>,
 }
 
@@ -75,7 +76,7 @@ impl Load {
                     raw_body: Vec::new(),
                     ..all
                 });
-                Record { answer }
+                Record { number, answer }
             }
         })
     }

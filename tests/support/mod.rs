@@ -12,6 +12,7 @@ pub mod load;
 pub mod mode;
 pub mod peers;
 pub mod penstock;
+pub mod postgres;
 pub mod process;
 pub mod proxy;
 pub mod redis;

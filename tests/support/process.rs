@@ -61,6 +61,10 @@ impl Process {
         })
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn wait(&mut self) -> ExitStatus {
         eventually("a process ends", || self.child.try_wait().unwrap())
     }

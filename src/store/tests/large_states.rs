@@ -20,7 +20,7 @@ fn packed(numbers: &[u64]) -> Vec<u8> {
 /// Fills a log in both stores, and gives its key in Redis and its charges.
 async fn fill_log(twins: &Twins) -> (String, Vec<(BudgetKey, Terms)>) {
     let call = spend(0, &LOG, 1);
-    twins.redis.decide(&call).await.unwrap();
+    twins.remote.decide(&call).await.unwrap();
     let name: String = twins.server.run("RANDOMKEY");
     let moments: Vec<_> = (0..ENTRIES).map(|number| Clock::MANUAL_START + number * GAP).collect();
     let charge = |&moment: &Micros| {
@@ -88,7 +88,7 @@ async fn a_call_that_would_search_a_whole_log_gets_some_retry_times_to_the_page(
         item(key(0), Terms::new(&LOG, demand).into())
     };
     let call = Arc::new(Call::of((0..1_024).map(check)));
-    let given = readings(&twins.redis.decide(&call).await.unwrap());
+    let given = readings(&twins.remote.decide(&call).await.unwrap());
     let exact = readings(&twins.memory.decide_now(&call));
     assert_eq!(given[512..], exact[512..], "the call's own retry time is the last");
     assert_ne!(given, exact, "the search is bounded");

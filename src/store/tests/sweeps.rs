@@ -45,14 +45,14 @@ async fn sweeps_of_any_width_answer_alike_under_one_limit_or_several() {
 async fn an_unreadable_key_keeps_the_rest_of_its_call_from_being_charged() {
     let twins = Twins::start().await;
     let rate = Rate { algorithm: Algorithm::FixedWindow, limit: 10, period: HOUR };
-    twins.redis.decide(&spend(0, &rate, 1)).await.unwrap();
+    twins.remote.decide(&spend(0, &rate, 1)).await.unwrap();
     let name: String = twins.server.run("RANDOMKEY");
     twins.server.run::<()>(&format!("SET {name} something-else"));
 
     for budgets in [[0, 1, 2], [1, 0, 2], [1, 2, 0]] {
         let mut call = Call::default();
         call.items.extend(budgets.map(|number| spend(number, &rate, 1).items[0].clone()));
-        let failure = twins.redis.decide(&Arc::new(call)).await.err();
+        let failure = twins.remote.decide(&Arc::new(call)).await.err();
         assert_eq!(failure, Some(Cause::Unreadable.not_run()));
         assert_eq!(twins.server.run::<u64>("DBSIZE"), 1);
     }

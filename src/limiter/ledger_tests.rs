@@ -1,0 +1,209 @@
+//! What PostgreSQL keeps of windows, reservations and overrides, on a clock that the test moves.
+
+use std::sync::Arc;
+
+use fastrand::Rng;
+use jiff::Timestamp;
+
+use super::{
+    Limiter,
+    amount_tests::{reserve, used},
+    testing::{SETTINGS, replica, request, total},
+    tests::outcome,
+};
+use crate::{
+    policy::DEFAULT_STORE,
+    store::{
+        Allowance, Backend, Edit, Edited, UsageQuery,
+        testing::{Postgres, postgres_backend},
+    },
+    telemetry::Metrics,
+    time::{Clock, DAY, HOUR, MINUTE, Micros},
+};
+
+const RULES: &str = "\
+- key: org
+  descriptors:
+  - key: since
+    rate_limit: { name: spend, algorithm: fixed_window, limit: 1000000, calendar: month, anchor: { key: since }, hold: 1d }
+- { key: priced, redact: true, rate_limit: { algorithm: fixed_window, limit: 9, per: 1d, hold: 1h, cost: { a: 1 } } }
+- { key: pace, rate_limit: { algorithm: token_bucket, limit: 10, per: 1h } }
+- { key: trial, shadow_mode: true, rate_limit: { algorithm: fixed_window, limit: 9, per: 1d } }";
+
+struct Stage {
+    clock: Clock,
+    replicas: [Arc<Limiter>; 2],
+    server: Postgres,
+}
+
+fn moment(day: &str) -> Micros {
+    format!("2072-{day}T00:00Z").parse::<Timestamp>().unwrap().as_microsecond() as Micros
+}
+
+impl Stage {
+    async fn set() -> Self {
+        let (clock, server) = (Clock::manual(), Postgres::start());
+        let start = || {
+            replica(RULES, SETTINGS, &clock, &[DEFAULT_STORE], |_, _, metrics| {
+                postgres_backend(&server, &clock, metrics) as Arc<dyn Backend>
+            })
+        };
+        let replicas = tokio::join!(start(), start()).into();
+        Self { clock, replicas, server }
+    }
+
+    /// Each row's owner, start, end and what it has used.
+    async fn report(&self, at: Micros) -> Vec<(String, Micros, Micros, u64)> {
+        let query = UsageQuery {
+            domain: "test".into(),
+            name: None,
+            at,
+            above: 0.0,
+            after: None,
+            most: 100,
+        };
+        let rows =
+            self.replicas[0].shared.catalog.stores[0].backend.ledger().unwrap().usage(query).await;
+        rows.unwrap().into_iter().map(|row| (row.owner, row.starts, row.ends, row.used)).collect()
+    }
+
+    async fn sweep(&self) {
+        let store = postgres_backend(
+            &self.server,
+            &self.clock,
+            Metrics::new().unwrap().of_store("test", false),
+        );
+        store.clone().start().await;
+        store.sweep().await;
+    }
+
+    fn count(&self, table: &str) -> String {
+        self.server.run(&format!(r#"SELECT count(*) FROM "a ""test""".{table}"#))
+    }
+}
+
+#[tokio::test]
+async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
+    let (stage, rng) = (Stage::set().await, &mut Rng::with_seed(1));
+    let (start, end, mut settled) = (moment("01-31"), moment("02-29"), 0);
+    let call = |estimate: u64| format!("org=a,since=2026-01-31*{estimate}");
+    for step in 0..28 {
+        stage.clock.set(start + step * DAY);
+        let (id, cost) =
+            (reserve(&stage.replicas[0], &call(rng.u64(1..900))).await, rng.u64(..2_000));
+        assert_eq!(stage.replicas[1].settle(id.as_bytes(), Some(cost).into()).await, Ok(true));
+        settled += cost;
+    }
+    stage.clock.set(end - MINUTE);
+    let mut late = Vec::new();
+    for _ in 0..3 {
+        late.push(reserve(&stage.replicas[0], &call(500)).await);
+    }
+    stage.clock.set(end + MINUTE);
+    let month = |used| [("org=a".to_owned(), start, end, used)];
+    assert_eq!(stage.report(start).await, month(settled + 1_500));
+    // The first finds the month still in its budget's row, and the second finds it moved.
+    for (id, cost) in late.iter().zip([30, 7, 600]) {
+        assert_eq!(stage.replicas[1].settle(id.as_bytes(), Some(cost).into()).await, Ok(true));
+    }
+    assert_eq!(stage.report(end - 1).await, month(settled + 30 + 7 + 500));
+    assert_eq!(stage.report(end).await, [("org=a".to_owned(), end, moment("03-31"), 100)]);
+
+    stage.replicas[0].reset(&stage.replicas[0].shared.rules(), &request(&call(1))).await.unwrap();
+    assert_eq!(used(&stage.replicas[1], "org=a,since=2026-01-31").await, [0]);
+    for (days, kept) in [(400, 1), (401, 0)] {
+        stage.clock.set(end + days * DAY);
+        stage.sweep().await;
+        assert_eq!(stage.report(start).await.len(), kept);
+    }
+}
+
+#[tokio::test]
+async fn after_a_change_of_anchor_the_report_has_neither_gap_nor_overlap() {
+    let stage = Stage::set().await;
+    for (day, since) in [("03-15", "10"), ("04-12", "20"), ("04-25", "20")] {
+        stage.clock.set(moment(day));
+        outcome(&stage.replicas[0], &request(&format!("org=a,since=2026-01-{since}"))).await;
+    }
+    for [start, end] in [["03-10", "04-10"], ["04-10", "04-20"], ["04-20", "05-20"]] {
+        assert_eq!(
+            stage.report(moment(start)).await,
+            [("org=a".to_owned(), moment(start), moment(end), 1)]
+        );
+    }
+}
+
+#[tokio::test]
+async fn only_enforced_windows_are_reported_and_a_settle_alone_can_name_its_owner() {
+    let (stage, start) = (Stage::set().await, Clock::MANUAL_START);
+    let id = reserve(&stage.replicas[0], "priced=hunter2 pace trial").await;
+    outcome(&stage.replicas[1], &request(&format!("penstock.settle={id} penstock.amount=a*15")))
+        .await;
+    let digest = crate::telemetry::shown(b"hunter2", true);
+    assert_eq!(stage.report(start).await, [(format!("priced={digest}"), start, start + DAY, 15)]);
+    stage.clock.set(start + 2 * DAY);
+    stage.sweep().await;
+    // The other is the probe's, which the sweeping replica has just charged.
+    assert_eq!([stage.count("budgets"), stage.count("usage")], ["2", "1"]);
+}
+
+#[tokio::test]
+async fn reservations_are_renewed_settled_once_and_bounded() {
+    let (stage, start) = (Stage::set().await, Clock::MANUAL_START);
+    let [first, second] = &stage.replicas;
+    let (renewed, ended) = (reserve(first, "priced").await, reserve(first, "priced").await);
+    stage.clock.set(start + 50 * MINUTE);
+    assert_eq!(second.renew(renewed.as_bytes()).await, Ok(true));
+    stage.clock.set(start + HOUR + 49 * MINUTE);
+    assert_eq!(second.settle(ended.as_bytes(), None.into()).await, Ok(false));
+    let settle = |limiter: &Arc<Limiter>| limiter.settle(renewed.as_bytes(), None.into());
+    let settled = futures_util::future::join_all([first, second, first].map(settle)).await;
+    assert_eq!(settled.iter().filter(|own| **own == Ok(true)).count(), 1);
+
+    for _ in 0..13 {
+        reserve(first, "priced").await;
+    }
+    stage.sweep().await;
+    assert_eq!(stage.count("reservations"), "10");
+}
+
+#[tokio::test]
+async fn replicas_follow_each_others_overrides_and_put_back_those_that_are_lost() {
+    let stage = Stage::set().await;
+    let [first, second] = stage.replicas.each_ref().map(|limiter| &limiter.overrides);
+    let allowance = |limit| Allowance { limit, expires: Micros::MAX };
+    assert_eq!(second.catch_up().await, Ok(1));
+    for (key, edit, edited) in [
+        (1, Edit::Set(allowance(5), b"one"), Edited::WasAbsent),
+        (1, Edit::Set(allowance(6), b"one"), Edited::WasThere),
+        (1, Edit::Expire(allowance(5)), Edited::WasAbsent),
+        (u128::MAX, Edit::Set(allowance(7), b"two"), Edited::WasAbsent),
+        (u128::MAX, Edit::Remove, Edited::WasThere),
+        (u128::MAX, Edit::Remove, Edited::WasAbsent),
+    ] {
+        assert_eq!(first.edit(key, edit).await, Ok(edited));
+        assert_eq!(second.catch_up().await, Ok(0));
+        assert_eq!(second.get(key), first.get(key));
+    }
+    assert_eq!([second.get(1), second.get(u128::MAX)], [Some(6), None]);
+
+    stage.server.run(r#"SET search_path = "a ""test"""; TRUNCATE overrides; UPDATE override_log SET epoch = 1, version = 0"#);
+    second.catch_up().await.unwrap();
+    let page = first.page(0).await.unwrap().overrides;
+    assert_eq!(
+        (page.len(), page[0].allowance, &page[0].description[..]),
+        (1, allowance(6), &b"one"[..])
+    );
+    assert_eq!(total(&stage.replicas[1], "penstock_store_losses_total"), 1);
+}
+
+/// What a release stored must open in every later one.
+#[tokio::test]
+async fn a_row_keeps_its_form() {
+    let stage = Stage::set().await;
+    stage.clock.set(moment("03-15"));
+    outcome(&stage.replicas[0], &request("org=a\\\u{0}é,since=2026-01-10*7 pace*3")).await;
+    let rows =
+        stage.server.run(r#"SELECT * FROM "a ""test""".budgets WHERE used > 2 ORDER BY used"#);
+    assert_eq!(rows, include_str!("../../tests/postgres-1.txt").trim());
+}

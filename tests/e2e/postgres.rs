@@ -1,0 +1,222 @@
+//! PostgreSQL as a store: exact, durable, and clear about what is wrong with it.
+
+use std::{collections::HashMap, fs, thread};
+
+use tempfile::NamedTempFile;
+
+use crate::support::{
+    certificates::Authority,
+    client::admitted_across,
+    load::{Load, Record},
+    penstock::{Penstock, command, policy},
+    postgres::Postgres,
+    process::{Signal, assert_within, eventually, now, output_of},
+};
+
+const RULES: &str = "\
+- { key: window, rate_limit: { algorithm: fixed_window, limit: 50, per: 365d, hold: 1h } }
+- { key: counter, rate_limit: { algorithm: sliding_counter, limit: 50, per: 365d } }
+- { key: bucket, rate_limit: { algorithm: token_bucket, limit: 50, per: 365d } }
+- { key: leased, rate_limit: { algorithm: fixed_window, limit: 1000, per: 365d, lease: 20 } }
+- { key: closed, rate_limit: { algorithm: fixed_window, limit: 1000000, per: 365d, on_store_failure: closed } }";
+
+fn on(url: &str, flags: &[&str]) -> Penstock {
+    Penstock::start(RULES, &[&["--store", &format!("default={url}")], flags].concat())
+}
+
+fn await_verdicts(server: &Penstock) {
+    eventually("PostgreSQL decides", || (!server.check("closed=probe*0").degraded).then_some(()));
+}
+
+async fn two_replicas_are_exact(postgres: &Postgres, url: &str) {
+    // Together, so that both find no tables.
+    let mut servers = thread::scope(|scope| {
+        [(); 2].map(|()| scope.spawn(|| on(url, &[]))).map(|own| own.join().unwrap())
+    });
+    let replicas = [servers[0].grpc().await, servers[1].grpc().await];
+    for call in ["window", "counter", "bucket", "window=b bucket=b counter=b"] {
+        assert_eq!(admitted_across(&replicas, call, 200).await, 50, "{call}");
+    }
+    assert_eq!(admitted_across(&replicas, "leased", 200).await, 200);
+    let id = servers[0].reserve("window=c*10");
+    assert!(servers[1].settle(&id, Some(3)) && !servers[0].settle(&id, Some(0)));
+    servers[0].set_override("window=c", 70);
+    eventually("the override spreads", || (servers[1].left("window=c") == 67).then_some(()));
+    servers[0].await_metric("penstock_replicas", 2.0);
+    for server in &mut servers {
+        assert_eq!(server.metric("penstock_store_failures_total"), 0.0);
+        server.stop();
+    }
+    let usage = postgres.run(r#"SELECT owner, used, "limit" FROM penstock.usage ORDER BY owner"#);
+    assert_eq!(usage, "leased=|200|1000\nwindow=|50|50\nwindow=b|50|50\nwindow=c|3|70");
+}
+
+#[tokio::test]
+async fn two_replicas_admit_exactly_the_limit() {
+    let postgres = Postgres::start();
+    two_replicas_are_exact(&postgres, &postgres.url()).await;
+}
+
+#[tokio::test]
+async fn two_replicas_admit_exactly_the_limit_through_a_transaction_pooler() {
+    let postgres = Postgres::start();
+    let (_pooler, url) = postgres.behind_a_pooler();
+    two_replicas_are_exact(&postgres, &url).await;
+}
+
+#[test]
+fn every_admitted_call_is_reported_once_after_the_database_is_killed() {
+    let mut postgres = Postgres::start();
+    // Penstock must not trust such a default.
+    postgres.set("synchronous_commit", "off");
+    let servers = [(); 2].map(|()| on(&postgres.url(), &[]));
+    let owners: [fn(u64) -> String; 2] =
+        [|own| format!("closed=a{own} closed=all"), |own| format!("closed=b{own} closed=all")];
+    let loads =
+        [0, 1].map(|at| Load::start_within(16, servers[at].address("grpc"), None, owners[at]));
+    let await_all = |what, count, is: fn(&Record) -> bool| {
+        loads.iter().for_each(|load| {
+            load.await_answers(what, |all| all.iter().filter(|own| is(own)).count() >= count)
+        });
+    };
+    for _ in 0..3 {
+        await_all("calls are admitted", 50, Record::is_allowed);
+        postgres.kill();
+        await_all("calls are refused", 5, |own| !own.is_allowed());
+        postgres.restart();
+    }
+    await_all("calls are admitted", 50, Record::is_allowed);
+    let records = loads.map(Load::finish);
+
+    let report = servers[0].manage("usage test --json").unwrap();
+    let rows = report.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
+    let used: HashMap<_, _> = rows
+        .map(|row| (row["owner"].as_str().unwrap().to_owned(), row["used"].as_u64().unwrap()))
+        .collect();
+    let mut admitted = 0;
+    for (side, records) in ["a", "b"].iter().zip(&records) {
+        for record in records.iter().filter(|own| own.is_allowed()) {
+            assert_eq!(used.get(&format!("closed={side}{}", record.number)), Some(&1));
+            admitted += 1;
+        }
+    }
+    // A call that was refused while its commit was in doubt may be there too.
+    let charged = used.len() as u64 - 1;
+    eprintln!("{admitted} admitted, {charged} charged");
+    assert!(used["closed=all"] == charged && charged - admitted <= 3 * 2 * 16);
+    assert_eq!(servers[0].metric("penstock_store_losses_total"), 0.0);
+}
+
+#[test]
+fn a_replica_that_freezes_with_a_row_locked_holds_the_others_up_only_briefly() {
+    let postgres = Postgres::start();
+    let [frozen, other] = [(); 2].map(|()| on(&postgres.url(), &["--store-timeout", "250ms"]));
+    let _load = Load::start_within(16, frozen.address("grpc"), None, |_| "closed".into());
+    let holders = "SELECT count(*) FROM pg_stat_activity WHERE state = 'idle in transaction' AND backend_xid IS NOT NULL";
+    let since = eventually("it freezes in mid-transaction", || {
+        let since = now();
+        frozen.process.signal(Signal::STOP);
+        let is_caught = postgres.run(holders) == "1";
+        if !is_caught {
+            frozen.process.signal(Signal::CONT);
+        }
+        is_caught.then_some(since)
+    });
+    eventually("the other is answered", || other.check("closed").allowed.then_some(()));
+    assert_within("held up by a frozen replica", since, 1);
+    frozen.process.signal(Signal::CONT);
+    await_verdicts(&frozen);
+}
+
+#[test]
+fn a_database_that_is_read_only_or_newer_gives_the_failure_answers_and_loses_nothing() {
+    let postgres = Postgres::start();
+    let server = on(&postgres.url(), &[]);
+    assert_eq!(server.admitted("window", 10), 10);
+    let read_only =
+        |is| postgres.set("default_transaction_read_only", if is { "on" } else { "off" });
+    let newer = |is| {
+        drop(
+            postgres
+                .run(&format!("UPDATE penstock.schema_version SET version = {}", 1 + u8::from(is))),
+        )
+    };
+    for (set, remedy) in
+        [(&read_only as &dyn Fn(bool), "the primary"), (&newer, "upgrade Penstock")]
+    {
+        set(true);
+        server.await_metric("penstock_store_up", 0.0);
+        let (open, closed) = (server.check("window"), server.check("closed"));
+        assert!(open.allowed && open.degraded && !closed.allowed);
+        eventually(remedy, || server.process.log().contains(remedy).then_some(()));
+        let newcomer = on(&postgres.url(), &[]);
+        assert_eq!([server.get("/readyz").status, newcomer.get("/readyz").status], [200, 503]);
+        set(false);
+        await_verdicts(&server);
+    }
+    eventually("what was admitted is charged", || (server.left("window") == 38).then_some(()));
+
+    postgres.run("DROP SCHEMA penstock CASCADE");
+    server.logged("the store has lost data");
+}
+
+#[test]
+fn tls_and_a_password_file_serve_a_user_who_owns_only_its_schema() {
+    let (postgres, authority) = (Postgres::start(), Authority::new());
+    let issued = authority.issue("ledger.test");
+    postgres.serve_tls(&issued.cert, &issued.key);
+    postgres.run(
+        "CREATE USER meter PASSWORD 'open sesame'; CREATE SCHEMA penstock AUTHORIZATION meter",
+    );
+    let password = NamedTempFile::new().unwrap();
+    let url = postgres.url().replace("postgres@", "meter@") + "?sslmode=verify-full";
+    let start = |name: &str, prefix| {
+        let flags = [
+            format!("--store-password-file=default={}", password.path().display()),
+            format!("--store-ca-file=default={}", authority.cert()),
+            format!("--store-server-name=default={name}"),
+            format!("--key-prefix={prefix}"),
+        ];
+        on(&url, &flags.each_ref().map(String::as_str))
+    };
+    for (secret, name, prefix, remedy) in [
+        ("wrong sesame", "ledger.test", "penstock", "the password"),
+        ("open sesame", "other.test", "penstock", "--store-server-name"),
+        ("open sesame", "ledger.test", "other", "CREATE on the database"),
+    ] {
+        fs::write(&password, secret).unwrap();
+        let server = start(name, prefix);
+        let logged = server.logged("PostgreSQL is unavailable");
+        assert!(logged[0]["remedy"].to_string().contains(remedy), "{logged:?}");
+        assert!(server.get("/readyz").status == 503 && !server.process.log().contains("sesame"));
+    }
+    fs::write(&password, "\u{feff}open sesame\r\n").unwrap();
+    let server = start("ledger.test", "penstock");
+    assert_eq!(server.admitted("window", 51), 50);
+    let sessions = "SELECT bool_and(ssl) FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE usename = 'meter'";
+    assert_eq!(postgres.run(sessions), "t");
+}
+
+#[test]
+fn a_policy_that_puts_anything_else_there_does_not_load() {
+    let file = NamedTempFile::new().unwrap();
+    for (limit, cause) in
+        [("sliding_log", "holds fixed windows"), ("fixed_window, block: 1m", "no `block`")]
+    {
+        let rule = format!(
+            "- {{ key: k, rate_limit: {{ algorithm: {limit}, limit: 1, per: 1m, store: ledger }} }}"
+        );
+        fs::write(&file, policy(&rule)).unwrap();
+        let nobody = format!(
+            "--store=ledger=postgres://u:sesame@127.0.0.1:{}/d",
+            crate::support::process::free_port()
+        );
+        let output = output_of(command().args(["serve", &nobody, "--config"]).arg(file.path()));
+        let error = String::from_utf8(output.stderr).unwrap();
+        assert!(
+            error.contains(":3: the store \"ledger\" cannot keep k") && error.contains(cause),
+            "{error}"
+        );
+        assert!(!output.status.success() && !error.contains("sesame"));
+    }
+}

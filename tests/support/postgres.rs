@@ -1,0 +1,168 @@
+//! A real PostgreSQL, and a real PgBouncer in front of it, on free loopback ports.
+
+use std::{
+    env, fs,
+    net::TcpStream,
+    os::unix::{self, fs::PermissionsExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use rustix::process::{Pid, geteuid, kill_process};
+use tempfile::TempDir;
+
+use super::process::{Process, Signal, eventually, free_port, output_of};
+
+/// Neither program runs as root.
+const NOBODY: u32 = 65_534;
+
+pub struct Postgres {
+    pub port: u16,
+    process: Option<Process>,
+    files: TempDir,
+}
+
+/// From `POSTGRES_BIN`, Debian's newest version, or else `PATH`.
+pub fn program(name: &str) -> Command {
+    let debian = || {
+        fs::read_dir("/usr/lib/postgresql")
+            .ok()?
+            .flatten()
+            .map(|own| own.path().join("bin"))
+            .filter(|bin| bin.join("initdb").exists())
+            .max()
+    };
+    let directory = env::var_os("POSTGRES_BIN").map(PathBuf::from).or_else(debian);
+    Command::new(directory.unwrap_or_default().join(name))
+}
+
+fn unprivileged(mut command: Command, directory: &Path) -> Command {
+    if geteuid().is_root() {
+        command.uid(NOBODY).gid(NOBODY);
+    }
+    command.current_dir(directory);
+    command
+}
+
+fn give_away(path: &Path) {
+    fs::set_permissions(path, fs::Permissions::from_mode(0o700)).unwrap();
+    if geteuid().is_root() {
+        unix::fs::chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+    }
+}
+
+impl Postgres {
+    /// The user `postgres` needs no password, and others do.
+    pub fn start() -> Self {
+        let files = TempDir::new().unwrap();
+        give_away(files.path());
+        let mut initdb = unprivileged(program("initdb"), files.path());
+        let output = output_of(initdb.args([
+            "--no-sync",
+            "--no-locale",
+            "-E",
+            "UTF8",
+            "-U",
+            "postgres",
+            "data",
+        ]));
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let logins =
+            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n";
+        fs::write(files.path().join("data/pg_hba.conf"), logins).unwrap();
+        let mut postgres = Self { port: free_port(), process: None, files };
+        postgres.restart();
+        postgres
+    }
+
+    pub fn url(&self) -> String {
+        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
+    }
+
+    /// Ends every one of its processes with no warning.
+    pub fn kill(&mut self) {
+        let others = self.run("SELECT pid FROM pg_stat_activity WHERE pid <> pg_backend_pid()");
+        self.process = None;
+        for id in others.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
+            kill_process(id, Signal::KILL).ok();
+        }
+    }
+
+    pub fn restart(&mut self) {
+        eventually("PostgreSQL starts", || {
+            // It gives up if a process of its last run is still ending.
+            if self.process.as_mut().is_none_or(Process::has_ended) {
+                let mut command = unprivileged(program("postgres"), self.files.path());
+                command.args([
+                    "-D",
+                    "data",
+                    "-h",
+                    "127.0.0.1",
+                    "-k",
+                    "",
+                    "-p",
+                    &self.port.to_string(),
+                ]);
+                command.args(["-c", "dynamic_shared_memory_type=mmap"]);
+                self.process = Some(Process::spawn(&mut command, &self.files.path().join("log")));
+            }
+            self.try_run("SELECT").ok()
+        });
+    }
+
+    /// Its rows, with `|` between their columns.
+    pub fn try_run(&self, sql: &str) -> Result<String, String> {
+        let output = output_of(program("psql").args(["-XAtq", "-c", sql, &self.url()]));
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+        if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    #[track_caller]
+    pub fn run(&self, sql: &str) -> String {
+        self.try_run(sql).unwrap()
+    }
+
+    pub fn set(&self, name: &str, value: &str) {
+        self.run(&format!("ALTER SYSTEM SET {name} = '{value}'"));
+        self.run("SELECT pg_reload_conf()");
+        eventually(name, || (self.run(&format!("SHOW {name}")) == value).then_some(()));
+    }
+
+    pub fn serve_tls(&self, cert: &str, key: &str) {
+        for (file, name) in [(cert, "server.crt"), (key, "server.key")] {
+            let copy = self.files.path().join("data").join(name);
+            fs::copy(file, &copy).unwrap();
+            give_away(&copy);
+        }
+        self.set("ssl", "on");
+    }
+
+    /// In transaction mode, with fewer sessions than its clients have connections. Gives its URL too.
+    pub fn behind_a_pooler(&self) -> (Process, String) {
+        let (port, files) = (free_port(), self.files.path());
+        let settings = format!(
+            "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
+             listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n\
+             server_round_robin = 1\n",
+            self.port
+        );
+        fs::write(files.join("pgbouncer.ini"), settings).unwrap();
+        let mut command = unprivileged(Command::new("pgbouncer"), files);
+        let mut process =
+            Process::spawn(command.arg("pgbouncer.ini"), &files.join("pgbouncer.log"));
+        process.wait_until(|_| TcpStream::connect(("127.0.0.1", port)).ok());
+        (process, format!("postgres://postgres@127.0.0.1:{port}/postgres"))
+    }
+}
+
+/// So that it takes its children and its shared memory with it.
+impl Drop for Postgres {
+    fn drop(&mut self) {
+        if let Some(process) = &mut self.process
+            && !process.has_ended()
+        {
+            process.signal(Signal::QUIT);
+            process.wait();
+        }
+    }
+}
