@@ -11,6 +11,7 @@ mod support {
     pub mod envoy;
     pub mod fleet;
     pub mod penstock;
+    pub mod postgres;
     pub mod process;
     pub mod proxy;
     pub mod redis;
@@ -23,6 +24,7 @@ mod support {
 }
 
 mod figures;
+mod pgbench;
 mod plain_script;
 mod scenarios;
 mod service;
@@ -37,6 +39,7 @@ use clap::Parser;
 
 use self::{
     figures::{Figures, Row},
+    pgbench::Pgbench,
     plain_script::ScriptClient,
     scenarios::{Callers, Scenario},
     service::{Contender, Replica},
@@ -82,7 +85,8 @@ impl Flags {
         if let Some(address) = self.address.clone() {
             return Ok(vec![Contender::Running { address, pid: self.pid }]);
         }
-        let mut contenders = vec![Contender::Penstock, Contender::PlainScript];
+        let mut contenders =
+            vec![Contender::Penstock, Contender::PlainScript, Contender::PlainUpdate];
         contenders.extend(self.drop_in.then_some(Contender::DropIn));
         if let Some(path) = &self.baseline {
             // A server runs in a directory of its own, where a relative path would be lost.
@@ -171,6 +175,10 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
     if matches!(contender, Contender::PlainScript) {
         let mut client = ScriptClient::connect(stage.redis_url(), scenario.values)?;
         return Ok(Box::new(move |time| client.run(scenario.pace, time)));
+    }
+    if let (Contender::PlainUpdate, Some(postgres)) = (contender, stage.postgres()) {
+        let client = Pgbench::prepare(postgres, scenario.values)?;
+        return Ok(Box::new(move |time| client.run(time)));
     }
     let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
     let messages = scenario.messages();

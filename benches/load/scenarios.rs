@@ -24,6 +24,7 @@ pub enum Store {
     DistantRedis,
     Cluster,
     Memory,
+    Postgres,
 }
 
 /// Who makes the calls.
@@ -158,6 +159,14 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { limit: LEASED, ..hot("lease") },
         Scenario { limit: LEASED, store: Store::DistantRedis, pace: slow, ..hot("lease-distant") },
         Scenario { store: Store::Memory, pace: slow, ..hot("memory") },
+        Scenario { store: Store::Postgres, ..hot("postgres-hot") },
+        Scenario { store: Store::Postgres, ..own("postgres-100k") },
+        Scenario {
+            store: Store::Postgres,
+            pace: slow,
+            replicas: 4,
+            ..own("postgres-2000-a-second")
+        },
         Scenario { exact_rules: 10, ..own("10-rules") },
         Scenario { exact_rules: MANY, ..own("100k-rules") },
         Scenario {

@@ -10,7 +10,7 @@ use std::{
 use tempfile::TempDir;
 
 use crate::{
-    scenarios::Scenario,
+    scenarios::{Scenario, Store},
     support::{
         drop_in::{DropIn, Launch},
         penstock::{self, Penstock},
@@ -32,6 +32,8 @@ pub enum Contender {
     Running { address: String, pid: Option<u32> },
     /// No service: see `plain_script.rs`.
     PlainScript,
+    /// No service: see `pgbench.rs`.
+    PlainUpdate,
 }
 
 impl Contender {
@@ -46,12 +48,14 @@ impl Contender {
             }
             Self::Running { .. } => "service",
             Self::PlainScript => "plain script",
+            Self::PlainUpdate => "pgbench",
         }
     }
 
     pub fn can_run(&self, scenario: &Scenario) -> bool {
         match self {
             Self::Penstock | Self::Baseline { .. } => true,
+            Self::PlainUpdate => scenario.store == Store::Postgres && scenario.replicas == 1,
             Self::DropIn | Self::Peer { .. } | Self::Running { .. } => scenario.for_peers,
             Self::PlainScript => scenario.for_plain_script,
         }
@@ -69,7 +73,7 @@ impl Contender {
             Self::Running { address, pid } => {
                 vec![Replica { address: address.clone(), pid: *pid, ..Replica::default() }]
             }
-            Self::PlainScript => Vec::new(),
+            Self::PlainScript | Self::PlainUpdate => Vec::new(),
         }
     }
 }
@@ -85,12 +89,16 @@ pub struct Replica {
 }
 
 impl Replica {
-    fn penstock(command: Command, scenario: &Scenario, redis_url: &str) -> Self {
+    fn penstock(command: Command, scenario: &Scenario, url: &str) -> Self {
         let files = TempDir::new().unwrap();
         let config = files.path().join("policy.yaml");
         fs::write(&config, scenario.policy()).unwrap();
         let threads = scenario.threads_each();
-        let usual = ["--redis", redis_url, "--threads", &threads, "--store-timeout", "250ms"];
+        let store = match scenario.store {
+            Store::Postgres => format!("--store=default={url}"),
+            _ => format!("--redis={url}"),
+        };
+        let usual = [&store, "--threads", &threads, "--store-timeout", "250ms"];
         let penstock = Penstock::serve_with(command, &config, &[&usual, scenario.flags].concat());
         Self {
             address: penstock.address("grpc").to_owned(),

@@ -5,7 +5,7 @@ use std::{fs, time::Duration};
 use crate::{
     scenarios::{Scenario, Store},
     service::{Contender, Replica},
-    support::{fleet::Cluster, proxy::Proxy, redis::Redis},
+    support::{fleet::Cluster, postgres::Postgres, proxy::Proxy, redis::Redis},
 };
 
 const DISTANT_ROUND_TRIP: Duration = Duration::from_millis(2);
@@ -36,6 +36,10 @@ impl Stage {
         &self.backend.url
     }
 
+    pub fn postgres(&self) -> Option<&Postgres> {
+        self.backend.postgres.as_ref()
+    }
+
     pub fn usage(&self) -> Usage {
         let of_replica = |replica: &Replica| replica.pid.map_or(f64::NAN, cpu_micros);
         Usage {
@@ -51,12 +55,13 @@ impl Stage {
     }
 }
 
-/// The Redis servers behind the service. The default is none, with an empty URL.
+/// The servers behind the service. The default is none, with an empty URL.
 #[derive(Default)]
 struct Backend {
     url: String,
     _proxy: Option<Proxy>,
     nodes: Vec<Redis>,
+    postgres: Option<Postgres>,
 }
 
 impl Backend {
@@ -65,17 +70,21 @@ impl Backend {
             Store::Memory => Self::default(),
             Store::Redis => {
                 let redis = Redis::start();
-                Self { url: redis.url(), _proxy: None, nodes: vec![redis] }
+                Self { url: redis.url(), nodes: vec![redis], ..Self::default() }
             }
             Store::DistantRedis => {
                 let redis = Redis::start();
                 let proxy = Proxy::start(redis.port);
                 proxy.delay(DISTANT_ROUND_TRIP);
-                Self { url: proxy.url(), _proxy: Some(proxy), nodes: vec![redis] }
+                Self { url: proxy.url(), _proxy: Some(proxy), nodes: vec![redis], postgres: None }
             }
             Store::Cluster => {
                 let cluster = Cluster::start();
-                Self { url: cluster.url(), _proxy: None, nodes: cluster.nodes }
+                Self { url: cluster.url(), nodes: cluster.nodes, ..Self::default() }
+            }
+            Store::Postgres => {
+                let postgres = Postgres::start();
+                Self { url: postgres.url(), postgres: Some(postgres), ..Self::default() }
             }
         }
     }
