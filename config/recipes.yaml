@@ -1,4 +1,4 @@
-# The recipes of docs/metering.md.
+# Recipes that need no database: see docs/metering.md and docs/billing.md.
 domain: recipes
 
 descriptors:

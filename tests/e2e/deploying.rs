@@ -322,7 +322,8 @@ fn the_schema_accepts_the_shipped_policies_and_refuses_a_misspelt_key() {
         command.args(["-m", "check_jsonschema", "--schemafile", "deploy/policy.schema.json"]);
         command
     };
-    let shipped = fs::read_dir(project("config")).unwrap().map(|entry| entry.unwrap().path());
+    let shipped = ["config", "config/billing"].map(|path| fs::read_dir(project(path)).unwrap());
+    let shipped = shipped.into_iter().flatten().map(|entry| entry.unwrap().path());
     succeed(checker().args(shipped.filter(|path| path.is_file())));
 
     let files = TempDir::new().unwrap();

@@ -6,6 +6,7 @@
 mod support;
 
 mod auditing;
+mod billing;
 mod blocks;
 mod bounds;
 mod callers;

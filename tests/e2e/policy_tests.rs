@@ -37,8 +37,10 @@ fn test_of(steps: &[&str]) -> String {
 
 #[test]
 fn the_shipped_tests_pass_and_reach_every_rule() {
-    let (code, text) = run_in(&project(""), "config", "config/tests");
-    assert!(code == 0 && text.starts_with("ok: "), "{text}");
+    for config in ["config", "config/billing"] {
+        let (code, text) = run_in(&project(""), config, &format!("{config}/tests"));
+        assert!(code == 0 && text.starts_with("ok: "), "{text}");
+    }
 }
 
 #[test]

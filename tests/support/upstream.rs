@@ -62,6 +62,8 @@ impl Upstream {
         Ok(Response::builder()
             .header("content-type", "text/plain")
             .header("x-tokens", "42")
+            .header("x-input-tokens", "1000")
+            .header("x-output-tokens", "300")
             .body("served".into())
             .unwrap())
     }
