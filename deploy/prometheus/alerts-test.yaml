@@ -74,7 +74,7 @@ tests:
         eval_time: 20m
         exp_alerts:
           - exp_labels: { severity: warning, domain: api }
-            exp_annotations: { summary: 5% of decisions in api are made without Redis. }
+            exp_annotations: { summary: 5% of decisions in api are made without their store. }
 
   - name: one loss or one burst is enough, names its store, and passes
     interval: 1m
@@ -110,6 +110,17 @@ tests:
             exp_annotations: { summary: Redis has not confirmed some refunds or costs from c. }
     promql_expr_test:
       - { expr: 'ALERTS{alertname!="PenstockDown"}', eval_time: 30m, exp_samples: [] }
+
+  - name: amounts and dates that are always wrong
+    interval: 1m
+    input_series:
+      - { series: 'up{job="penstock"}', values: 1x30 }
+      - { series: penstock_unpriced_amounts_total, values: 0+1x30 }
+      - { series: 'penstock_unreadable_anchors_total{domain="saas"}', values: 0+1x30 }
+    promql_expr_test:
+      - expr: count(ALERTS{alertname=~"PenstockUn(priced|readable).*", alertstate="firing"})
+        eval_time: 15m
+        exp_samples: [{ labels: "{}", value: 2 }]
 
   - name: no targets at all is down too
     interval: 1m

@@ -41,7 +41,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of decisions in {{ $labels.domain }} are made without Redis."
+          summary: "{{ $value | humanizePercentage }} of decisions in {{ $labels.domain }} are made without their store."
 
       - alert: PenstockStoreMissedCalls
         # A record of what is too brief or too small for the alerts above. Not worth waking anyone.
@@ -98,6 +98,20 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ or $labels.store `Redis` }} has not confirmed some refunds or costs from {{ $labels.instance }}."
+
+      - alert: PenstockUnpricedAmounts
+        expr: sum by (namespace, job) (rate(penstock_unpriced_amounts_total[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Calls bring amounts that no limit prices, so nothing is charged for them.
+
+      - alert: PenstockUnreadableAnchors
+        expr: sum by (namespace, job, domain) (rate(penstock_unreadable_anchors_total[5m])) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "Billing dates in {{ $labels.domain }} cannot be read, so those windows follow the plain calendar."
 
       - alert: PenstockForgettingBudgets
         expr: rate(penstock_memory_evictions_total[5m]) > 0

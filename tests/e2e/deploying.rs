@@ -24,6 +24,8 @@ const EVERYTHING: &str = "\
     redis.url=rediss+cluster://a:1\\,b:2,redis.passwordSecret=b,redis.tls.caSecret=c,\
     redis.tls.clientSecret=d,redis.tls.serverName=redis,tls.secret=e,tls.clientCaSecret=f,\
     tls.clientSans={one,two},extraArgs={--shadow},bindAddress=[::],priorityClassName=high,\
+    stores.ledger.urlSecret=g,stores.ledger.passwordSecret=h,stores.ledger.caSecret=i,\
+    stores.ledger.clientSecret=j,stores.near.url=redis://near,admin.usersSecret=k,\
     extraEnv[0].name=PENSTOCK_LOG_LEVEL,extraEnv[0].value=warn";
 
 /// Standard output, or everything printed if it fails.
@@ -88,7 +90,7 @@ fn pod(objects: &[Json]) -> &Json {
 #[test]
 #[ignore = "needs helm: .ci/run runs it"]
 fn the_chart_lints_and_mounts_every_file_that_its_flags_name() {
-    for (values, files) in [("", 1), (EVERYTHING, 9)] {
+    for (values, files) in [("", 1), (EVERYTHING, 14)] {
         succeed(helm("lint", values).arg("--strict"));
         let objects = render(values);
         let (pod, container) = (pod(&objects), &pod(&objects)["containers"][0]);
@@ -103,6 +105,17 @@ fn the_chart_lints_and_mounts_every_file_that_its_flags_name() {
             assert!(items(&pod["volumes"]).any(|volume| volume["name"] == mount["name"]));
         }
     }
+}
+
+#[test]
+#[ignore = "needs helm: .ci/run runs it"]
+fn the_chart_takes_a_stores_url_from_a_secret() {
+    let objects = render("replicas=2,stores.default.urlSecret=db,stores.near.url=redis://near");
+    let expected = serde_json::json!([
+        { "name": "STORE_URL_0", "valueFrom": { "secretKeyRef": { "name": "db", "key": "url" } } },
+        { "name": "PENSTOCK_STORE", "value": "default=$(STORE_URL_0) near=redis://near" },
+    ]);
+    assert_eq!(pod(&objects)["containers"][0]["env"], expected);
 }
 
 #[test]
@@ -171,6 +184,7 @@ fn the_chart_refuses_values_that_would_mislead() {
         ("autoscaling.enabled=true", "more than one replica needs redis.url"),
         ("redis.passwordSecret=a", "needs redis.url"),
         ("redis.url=redis://a,redis.tls.caSecret=b", "starts with rediss"),
+        ("stores.ledger.caSecret=a", "needs one of url and urlSecret"),
         ("tls.clientCaSecret=a", "needs tls.secret"),
         ("tls.secret=a,tls.clientSans={b}", "needs tls.clientCaSecret"),
         ("policy=", "set policy or policyConfigMap"),

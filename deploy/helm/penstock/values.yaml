@@ -5,7 +5,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: [] # [{ name: NAME }]
 
-# More than one needs redis.url.
+# More than one needs redis.url, or a store named `default`.
 replicas: 1
 
 # The policy's text: --set-file policy=FILE. A change is reloaded with no restart.
@@ -30,6 +30,17 @@ redis:
     clientSecret: "" # tls.crt and tls.key, for mutual TLS
     serverName: ""
 
+# Named stores, by the name that limits give as `store`. One named `default` takes the place of `redis`.
+stores: {}
+#  ledger:
+#    urlSecret: ledger # holds the whole URL, which is read at start; or give `url`, without a password
+#    urlKey: url
+#    passwordSecret: ""
+#    passwordKey: password
+#    caSecret: "" # these three as under redis.tls
+#    clientSecret: ""
+#    serverName: ""
+
 # For the gRPC listener.
 tls:
   secret: "" # tls.crt and tls.key
@@ -37,9 +48,11 @@ tls:
   clientSans: [] # and it must carry one of these
 
 admin:
-  # With a token the admin listener is open to the cluster. Without, it stays on loopback.
+  # With either secret the admin listener is open to the cluster. Without, it stays on loopback.
   tokenSecret: ""
   tokenKey: token
+  usersSecret: "" # as for --admin-users-file
+  usersKey: users
 
 http:
   # The JSON routes spend and refund, and have no TLS. While false they stay on loopback.

@@ -21,7 +21,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{/* Refuses values that would run, but not do what they seem to. */}}
 {{- define "penstock.check" -}}
 {{- $redis := .Values.redis }}
-{{- if and (gt (include "penstock.mostReplicas" . | int) 1) (not $redis.url) }}
+{{- if and (gt (include "penstock.mostReplicas" . | int) 1) (not $redis.url) (not .Values.stores.default) }}
 {{- fail "more than one replica needs redis.url: without Redis each would admit the whole of every limit" }}
 {{- end }}
 {{- if and $redis.passwordSecret (not $redis.url) }}
@@ -29,6 +29,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 {{- if and (or $redis.tls.caSecret $redis.tls.clientSecret $redis.tls.serverName) (not (hasPrefix "rediss" $redis.url)) }}
 {{- fail "redis.tls needs a redis.url that starts with rediss" }}
+{{- end }}
+{{- range $name, $store := .Values.stores }}
+{{- if eq (empty $store.url) (empty $store.urlSecret) }}
+{{- fail (printf "stores.%s needs one of url and urlSecret" $name) }}
+{{- end }}
 {{- end }}
 {{- if and .Values.tls.clientCaSecret (not .Values.tls.secret) }}
 {{- fail "tls.clientCaSecret needs tls.secret" }}

@@ -2,11 +2,47 @@
 {{- $v := .Values }}
 {{- $secrets := dict
   "admin" $v.admin.tokenSecret
+  "admin-users" $v.admin.usersSecret
   "client-ca" $v.tls.clientCaSecret
   "redis-ca" $v.redis.tls.caSecret
   "redis-client" $v.redis.tls.clientSecret
   "redis-password" $v.redis.passwordSecret
   "tls" $v.tls.secret }}
+{{- $opensAdmin := or $v.admin.tokenSecret $v.admin.usersSecret }}
+{{- /* The stores' URLs go in a variable, since a password among the arguments would show in `ps`. */}}
+{{- $env := list }}
+{{- $urls := list }}
+{{- $storeArgs := list }}
+{{- range $name, $store := $v.stores }}
+{{- $id := printf "store-%d" (len $urls) }}
+{{- $url := $store.url }}
+{{- if $store.urlSecret }}
+{{- $variable := printf "STORE_URL_%d" (len $urls) }}
+{{- $source := dict "name" $store.urlSecret "key" ($store.urlKey | default "url") }}
+{{- $env = append $env (dict "name" $variable "valueFrom" (dict "secretKeyRef" $source)) }}
+{{- $url = printf "$(%s)" $variable }}
+{{- end }}
+{{- $urls = append $urls (printf "%s=%s" $name $url) }}
+{{- with $store.passwordSecret }}
+{{- $_ := set $secrets (printf "%s-password" $id) . }}
+{{- $storeArgs = append $storeArgs (printf "--store-password-file=%s=/etc/penstock/%s-password/%s" $name $id ($store.passwordKey | default "password")) }}
+{{- end }}
+{{- with $store.caSecret }}
+{{- $_ := set $secrets (printf "%s-ca" $id) . }}
+{{- $storeArgs = append $storeArgs (printf "--store-ca-file=%s=/etc/penstock/%s-ca/ca.crt" $name $id) }}
+{{- end }}
+{{- with $store.clientSecret }}
+{{- $_ := set $secrets (printf "%s-client" $id) . }}
+{{- $storeArgs = append $storeArgs (printf "--store-cert-file=%s=/etc/penstock/%s-client/tls.crt" $name $id) }}
+{{- $storeArgs = append $storeArgs (printf "--store-key-file=%s=/etc/penstock/%s-client/tls.key" $name $id) }}
+{{- end }}
+{{- with $store.serverName }}
+{{- $storeArgs = append $storeArgs (printf "--store-server-name=%s=%s" $name .) }}
+{{- end }}
+{{- end }}
+{{- if $urls }}
+{{- $env = append $env (dict "name" "PENSTOCK_STORE" "value" (join " " $urls)) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -61,11 +97,12 @@ spec:
             - --grpc-addr={{ $v.bindAddress }}:{{ $v.ports.grpc }}
             - --metrics-addr={{ $v.bindAddress }}:{{ $v.ports.metrics }}
             - --http-addr={{ ternary $v.bindAddress "127.0.0.1" $v.http.expose }}:{{ $v.ports.http }}
+            - --admin-addr={{ ternary "127.0.0.1" $v.bindAddress (empty $opensAdmin) }}:{{ $v.ports.admin }}
             {{- if $v.admin.tokenSecret }}
-            - --admin-addr={{ $v.bindAddress }}:{{ $v.ports.admin }}
             - --admin-token-file=/etc/penstock/admin/{{ $v.admin.tokenKey }}
-            {{- else }}
-            - --admin-addr=127.0.0.1:{{ $v.ports.admin }}
+            {{- end }}
+            {{- if $v.admin.usersSecret }}
+            - --admin-users-file=/etc/penstock/admin-users/{{ $v.admin.usersKey }}
             {{- end }}
             - --drain-delay={{ int $v.drain.delaySeconds }}s
             - --drain-timeout={{ int $v.drain.timeoutSeconds }}s
@@ -99,17 +136,17 @@ spec:
             {{- with $v.tls.clientSans }}
             - {{ join "," . | printf "--tls-client-san=%s" | quote }}
             {{- end }}
-            {{- range $v.extraArgs }}
+            {{- range concat $storeArgs $v.extraArgs }}
             - {{ quote . }}
             {{- end }}
-          env: {{ toJson $v.extraEnv }}
+          env: {{ toJson (concat $env $v.extraEnv | default list) }}
           ports:
             - { name: grpc, containerPort: {{ $v.ports.grpc }} }
             - { name: metrics, containerPort: {{ $v.ports.metrics }} }
             {{- if $v.http.expose }}
             - { name: http, containerPort: {{ $v.ports.http }} }
             {{- end }}
-            {{- if $v.admin.tokenSecret }}
+            {{- if $opensAdmin }}
             - { name: admin, containerPort: {{ $v.ports.admin }} }
             {{- end }}
           startupProbe:

@@ -17,7 +17,7 @@ spec:
     {{- if .Values.http.expose }}
     - { name: http, port: {{ .Values.ports.http }}, targetPort: http }
     {{- end }}
-    {{- if .Values.admin.tokenSecret }}
+    {{- if or .Values.admin.tokenSecret .Values.admin.usersSecret }}
     - { name: http-admin, port: {{ .Values.ports.admin }}, targetPort: admin }
     {{- end }}
 ---
