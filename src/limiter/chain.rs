@@ -141,9 +141,11 @@ impl Chain {
 
     /// Makes an item's budget full again, in its store and in every step.
     pub async fn forget(&self, item: &Item) -> Result<(), Failure> {
+        // The store goes first: if it fails, what it is owed must stay owed.
+        self.stores.forget(item).await?;
         self.leases.forget(item);
         self.arrears.forget(item);
-        self.stores.forget(item).await
+        Ok(())
     }
 
     /// For one thread's chain only.

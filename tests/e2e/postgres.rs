@@ -148,6 +148,7 @@ fn a_database_that_is_read_only_or_newer_gives_the_failure_answers_and_loses_not
         server.await_metric("penstock_store_up", 0.0);
         let (open, closed) = (server.check("window"), server.check("closed"));
         assert!(open.allowed && open.degraded && !closed.allowed);
+        assert!(server.manage("reset test window=").is_err());
         eventually(remedy, || server.process.log().contains(remedy).then_some(()));
         let newcomer = on(&postgres.url(), &[]);
         assert_eq!([server.get("/readyz").status, newcomer.get("/readyz").status], [200, 503]);
