@@ -162,6 +162,18 @@ fn a_database_that_is_read_only_or_newer_gives_the_failure_answers_and_loses_not
 }
 
 #[test]
+fn a_replica_that_stops_during_an_outage_logs_what_the_bill_lacks() {
+    let mut postgres = Postgres::start();
+    let mut server = on(&postgres.url(), &[]);
+    postgres.kill();
+    server.await_metric("penstock_store_up", 0.0);
+    assert_eq!(server.admitted("window=acme*7", 2), 2);
+    server.stop();
+    let line = &server.logged("a usage report may lack this")[0];
+    assert_eq!((&line["owner"], &line["cost"]), (&"window=acme".into(), &14.into()));
+}
+
+#[test]
 fn tls_and_a_password_file_serve_a_user_who_owns_only_its_schema() {
     let (postgres, authority) = (Postgres::start(), Authority::new());
     let issued = authority.issue("ledger.test");

@@ -15,6 +15,7 @@ use crate::{
     background::{Background, Upkeep},
     sharded::{SHARDS, Shard, Sharded},
     store::{BudgetId, Call, Cause, Failure, Item, Verdict},
+    telemetry::LogCap,
     time::{Micros, SECOND},
 };
 
@@ -27,6 +28,8 @@ const DEBTS_PER_BUDGET: usize = 64;
 const PAYMENTS_AT_ONCE: usize = 128;
 /// So that even a debt to a very short window gets its turn.
 const SHORTEST_LIFE: Micros = 2 * SECOND;
+
+const LOSSES_LOGGED_A_SECOND: u64 = 1_000;
 
 type Debts = SmallVec<[Debt; 1]>;
 
@@ -59,11 +62,12 @@ pub struct Arrears {
     table: Arc<Table>,
     pub(super) stores: Arc<Stores>,
     background: Background,
+    log_cap: LogCap,
 }
 
 impl Arrears {
     pub(super) fn new(table: Arc<Table>, stores: Arc<Stores>, background: Background) -> Arc<Self> {
-        Arc::new(Self { table, stores, background })
+        Arc::new(Self { table, stores, background, log_cap: LogCap::default() })
     }
 
     /// For a call of one partition, which is on its way when this returns.
@@ -165,7 +169,7 @@ impl Arrears {
         let mut lost = 0;
         self.table.0.retain(|debts| {
             for debt in debts {
-                self.stores.count_lost(debt.item.place.store, debt.count);
+                self.give_up(debt);
                 lost += debt.count;
             }
             false
@@ -186,9 +190,30 @@ impl Arrears {
             }
             let unkept = if failure.can_retry() { arrears.keep(debt) } else { Err(debt.into()) };
             if let Err(debt) = unkept {
-                arrears.stores.count_lost(debt.item.place.store, debt.count);
+                arrears.give_up(&debt);
             }
             Err(failure)
+        }
+    }
+
+    /// Says whose it was if it was to be billed, so that the bill can be mended.
+    fn give_up(&self, debt: &Debt) {
+        self.stores.count_lost(debt.item.place.store, debt.count);
+        if let Some(label) = &debt.item.place.label
+            && let Some(suppressed) =
+                self.log_cap.admit(LOSSES_LOGGED_A_SECOND, self.stores.of(&debt.item).now())
+        {
+            let (domain, name, owner) = (&*label.domain, &*label.name, &*label.owner);
+            let (cost, refund) = (debt.item.terms().cost, debt.is_refund());
+            tracing::warn!(
+                domain,
+                name,
+                owner,
+                cost,
+                refund,
+                suppressed,
+                "a usage report may lack this"
+            );
         }
     }
 
@@ -240,7 +265,7 @@ impl Arrears {
         debts.retain(|debt| {
             let has_expired = debt.expires <= self.stores.of(&debt.item).now();
             if has_expired {
-                self.stores.count_lost(debt.item.place.store, debt.count);
+                self.give_up(debt);
             }
             !has_expired
         });
