@@ -41,7 +41,7 @@ use crate::{
     api::{AdminAuth, Readiness},
     background::Upkeep,
     limiter::{Limiter, Shared},
-    store::{Catalog, MemoryStore},
+    store::{Catalog, Location, MemoryStore},
     telemetry::{Metrics, Top, Tracer},
     time::Clock,
 };
@@ -120,6 +120,12 @@ impl Server {
         };
         for store in &settings.stores[1..] {
             tracing::info!(name = store.name, store = store.location.to_string(), "named store");
+        }
+        let has_ledger = shared.catalog.stores.iter().any(|store| store.wants_labels);
+        if has_ledger && matches!(settings.stores[0].location, Location::Memory) {
+            tracing::warn!(
+                "grants, overrides and reservations are in memory, and end with this process: give --store default=URL"
+            );
         }
         tracing::info!(
             grpc = grpc.address,

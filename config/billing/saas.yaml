@@ -18,6 +18,7 @@ descriptors:
               budget: monthly
               by: [org]
               store: ledger
+              on_store_failure: closed # nothing is admitted that cannot be billed
 
   - key: plan
     value: pro

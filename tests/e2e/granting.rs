@@ -31,6 +31,7 @@ fn a_grant_counts_once_on_every_replica_and_under_every_rule_of_its_budget() {
     assert_eq!(first.left("org=a"), 100);
     for (arguments, cause) in [
         ("--name burst --amount 1", "burst is not a fixed window"),
+        ("--amount 5 --id order-1", "has been taken back"),
         ("--amount 0", "`amount` must be from 1"),
         ("--id order-1 --take-back", "no such grant"),
     ] {

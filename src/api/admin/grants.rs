@@ -55,9 +55,17 @@ pub async fn grant(
     overrides.catch_up().await.map_err(unavailable)?;
     let (before, earlier) = (window().await?, overrides.grant(key));
 
-    let changed = earlier.is_some() == (action == Action::TakeBack);
+    let changed = match action {
+        Action::Give => earlier.is_none(),
+        Action::TakeBack => earlier.as_ref().is_some_and(|grant| grant.amount > 0),
+    };
     let grant = earlier.unwrap_or(Grant { amount: message.amount, ends: before.ends });
     match action {
+        Action::Give if grant.amount == 0 => {
+            return Err(Status::failed_precondition(
+                "the grant with this `id` has been taken back",
+            ));
+        }
         Action::Give if grant.amount != message.amount => {
             let cause = format!("this `id` has been granted with the amount {}", grant.amount);
             return Err(Status::failed_precondition(cause));
@@ -67,14 +75,14 @@ pub async fn grant(
             let cause = format!("this budget has {MAX_GRANTS_PER_BUDGET} grants already");
             return Err(Status::failed_precondition(cause));
         }
-        Action::Give => {
-            let description =
-                v1::Override { grant: Some(id.clone()), ..target.description()? }.encode_to_vec();
-            let edited = overrides.edit(key, Edit::Set(grant.allowance(), &description)).await;
+        _ => {
+            // One that is taken back stays as a grant of nothing, so that its id is still known.
+            let amount = if action == Action::Give { grant.amount } else { 0 };
+            let description = v1::Override { grant: Some(id.clone()), ..target.description()? };
+            let allowance = Grant { amount, ..grant }.allowance();
+            let edited =
+                overrides.edit(key, Edit::Set(allowance, &description.encode_to_vec())).await;
             check_room(edited.map_err(unavailable)?)?;
-        }
-        Action::TakeBack => {
-            overrides.edit(key, Edit::Remove).await.map(drop).map_err(unavailable)?
         }
     }
     // The grant stands even if its budget's store has just failed, so that is no error.
