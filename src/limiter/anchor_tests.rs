@@ -57,8 +57,8 @@ async fn a_changed_anchor_waits_for_the_open_window_and_an_unreadable_one_is_cou
     rig.clock.set(day("03-21"));
     assert_eq!(rig.ask(&request("k,since=2026-01-20")).await, "retry 20d");
     rig.expect_window("k,since=2026-01-20", day("04-10"), day("04-20")).await;
-    // The second is in milliseconds.
-    rig.expect_window("k,since=soon", day("04-20"), day("05-01")).await;
+    // A year alone, and milliseconds.
+    rig.expect_window("k,since=2026", day("04-20"), day("05-01")).await;
     rig.expect_window("k,since=1769785200000", day("05-01"), day("06-01")).await;
     assert_eq!(rig.metric(r#"penstock_unreadable_anchors_total{domain="test"}"#), Some(4.0));
 }

@@ -1,10 +1,10 @@
 //! Counts a decision, and logs its denials.
 
-use super::{Applied, Decision, Limiter, Request, Rules, costs, queueing::Ticket};
+use super::{Applied, Decision, Limiter, Request, Rules, Shared, costs, queueing::Ticket};
 use crate::{
     algorithm::{Algorithm, Wait},
     store::{Call, Catalog, Verdict},
-    telemetry::{Caller, Denial, Outcome, Shed},
+    telemetry::{Caller, Denial, Outcome, Shed, shown, shown_entries},
 };
 
 pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &Decision) {
@@ -48,14 +48,15 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
             stats.count_block(limits.iter().any(|applied| applied.reading.offends));
         }
-        if limits.iter().any(Applied::has_unreadable_anchor) {
-            rules.stats.unreadable_anchor(domain);
-        }
         if asked.refund && !domain.refunds {
             rules.stats.ignored_refund(domain);
         }
         let has_secret = || asked.entries.iter().any(|entry| rules.policy.is_secret(entry));
         let redact = matched.rule.map_or_else(has_secret, |rule| rule.redact);
+        if limits.iter().any(Applied::has_unreadable_anchor) {
+            rules.stats.unreadable_anchor(domain);
+            warn_of_anchor(shared, who, redact);
+        }
         callers.inspect(|callers| callers.matched(who, worst.is_some(), redact));
 
         let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
@@ -79,6 +80,13 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
     }
     if has_amounts {
         costs::count_unpriced_of_check(shared, request, decision);
+    }
+}
+
+fn warn_of_anchor(shared: &Shared, who: Caller, redact: bool) {
+    if let Some(suppressed) = shared.anchor_log_cap.admit(1, shared.clock.now()) {
+        let (domain, descriptor) = (&*shown(who.domain, false), shown_entries(who.entries, redact));
+        tracing::warn!(domain, descriptor, suppressed, "the anchor is no date or time");
     }
 }
 

@@ -90,6 +90,7 @@ pub struct Shared {
     pub catalog: Arc<Catalog>,
     pub queueing: Queueing,
     pub(super) unpriced_log_cap: LogCap,
+    pub(super) anchor_log_cap: LogCap,
     // Each is its module's own, which hands it to every thread's limiter.
     pub(super) chain: chain::Tables,
     pub(super) overrides: Arc<overrides::Table>,
@@ -112,6 +113,7 @@ impl Shared {
             catalog: Arc::new(catalog),
             queueing: Queueing::new(settings.max_held),
             unpriced_log_cap: LogCap::default(),
+            anchor_log_cap: LogCap::default(),
             chain: chain::Tables::new(settings.denial_cache_size, &clock),
             overrides: Arc::default(),
             reservations: Arc::new(reservations::Table::new(settings.memory.reservations, &clock)),

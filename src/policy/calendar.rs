@@ -80,8 +80,8 @@ impl Calendar {
     /// From a date, a local or RFC 3339 time, or Unix seconds.
     pub fn anchored_at(&self, text: &[u8]) -> Option<Self> {
         let text = str::from_utf8(text).ok()?.trim();
-        // Eight digits are a date without its hyphens, and not a second in 1970.
-        let seconds = text.parse().ok().filter(|_| text.len() != 8);
+        // Fewer digits are more likely a day, a year or a date than a second of the early 1970s.
+        let seconds = text.parse().ok().filter(|&seconds| seconds == 0 || seconds >= 100_000_000);
         let anchor = match seconds.map_or_else(|| text.parse(), Timestamp::from_second) {
             Ok(moment) => self.zone.to_datetime(moment),
             Err(_) => text.parse().ok()?,
