@@ -1,13 +1,14 @@
 //! Finds the budgets that a change of policy would start afresh.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 
 use super::{Entry, Limit, Pattern, PolicySet, Problem, Rule, budget::groups, keys::KeyType};
-use crate::algorithm::Kind;
+use crate::{algorithm::Kind, time::Micros};
 
 /// All that decides which budget a limit charges.
 #[derive(PartialEq)]
 struct Identity<'p> {
+    domain: &'p str,
     budget: Option<&'p str>,
     kind: Kind,
     window: Option<String>,
@@ -34,6 +35,7 @@ impl<'p> Identity<'p> {
         let window =
             || limit.calendar.as_ref().map_or(limit.rate.period.to_string(), ToString::to_string);
         Self {
+            domain: &rule.domain,
             budget: limit.scope.name.as_deref(),
             kind,
             window: (kind != Kind::Concurrency).then(window),
@@ -46,12 +48,13 @@ impl<'p> Identity<'p> {
 
     fn changes_from(&self, old: &Self) -> Vec<&'static str> {
         let changes = [
+            (self.domain != old.domain, "`domain`"),
             (self.budget != old.budget, "`budget`"),
             (self.kind != old.kind, "kind of algorithm"),
             (self.window != old.window, "period"),
             (self.shadow != old.shadow, "`shadow_mode`"),
             (self.store != old.store, "`store`"),
-            (self.owners != old.owners, "`by` or `share_threshold`"),
+            (self.owners != old.owners, "`key`, `by` or `share_threshold`"),
             (self.owners == old.owners && self.types != old.types, "`keys`"),
         ];
         changes.into_iter().filter_map(|(differs, name)| differs.then_some(name)).collect()
@@ -63,11 +66,18 @@ impl<'p> Identity<'p> {
 pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
     let by_label: HashMap<_, _> =
         old.rules.iter().map(|rule| ((&rule.domain, &rule.label), rule)).collect();
+    let labels: HashSet<_> = new.rules.iter().map(|rule| (&rule.domain, &rule.label)).collect();
+    let is_gone = |rule: &&Rule| {
+        !labels.contains(&(&rule.domain, &rule.label)) && rule_for_callers_of(rule, new).is_none()
+    };
+    let gone: HashMap<_, _> =
+        old.rules.iter().filter(is_gone).map(|rule| (likeness(rule), rule)).collect();
     let mut warnings = Vec::new();
     for rule in &new.rules {
         let same = by_label.get(&(&rule.domain, &rule.label)).copied();
+        let renamed = || gone.get(&likeness(rule)).copied();
         let Some((before, step)) =
-            same.or_else(|| rule_for_callers_of(rule, old)).zip(rule.path.last())
+            same.or_else(|| rule_for_callers_of(rule, old)).or_else(renamed).zip(rule.path.last())
         else {
             continue;
         };
@@ -91,14 +101,24 @@ pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
     warnings
 }
 
-/// The rule of `old` that took the callers of a new one, judged by one of them.
-fn rule_for_callers_of<'p>(rule: &Rule, old: &'p PolicySet) -> Option<&'p Rule> {
+/// What a rule keeps when its domain or keys are renamed.
+fn likeness(rule: &Rule) -> Vec<(Option<&str>, Kind, u64, Micros)> {
+    let limits = rule.limits.iter();
+    limits
+        .map(|own| {
+            (own.name.as_deref(), own.rate.algorithm.kind(), own.rate.limit, own.rate.period)
+        })
+        .collect()
+}
+
+/// The rule of another policy that takes this one's callers, judged by one of them.
+fn rule_for_callers_of<'p>(rule: &Rule, other: &'p PolicySet) -> Option<&'p Rule> {
     let entries = rule.path.iter().map(|step| {
         let value =
             if matches!(step.pattern, Pattern::Regex(..)) { "" } else { step.pattern_text() };
         Entry::new(step.key.to_string().into(), value.to_owned().into())
     });
-    old.find(old.domain(rule.domain.as_bytes())?, &entries.collect::<Vec<_>>())
+    other.find(other.domain(rule.domain.as_bytes())?, &entries.collect::<Vec<_>>())
 }
 
 #[cfg(test)]
@@ -116,6 +136,8 @@ mod tests {
             ("[{", "[{ unit: day, requests_per_unit: 1 }, {", None),
             ("key: k", "key: k, value: v", None),
             ("budget: b", "budget: c", Some("`budget`")),
+            ("key: k", "key: j", Some("`key`, `by` or `share_threshold`")),
+            ("- {", "- key: x\n---\ndomain: Test\ndescriptors:\n- {", Some("`domain`")),
             ("gcra", "sliding_log", Some("kind of algorithm")),
             ("1d", "1h", Some("period")),
             ("true", "false", Some("`shadow_mode`")),
@@ -123,7 +145,7 @@ mod tests {
             (
                 "key: k",
                 "key: k, value: v*, share_threshold: true",
-                Some("`by` or `share_threshold`"),
+                Some("`key`, `by` or `share_threshold`"),
             ),
             ("}] }", "}] }\nkeys: { k: { type: caseless } }", Some("`keys`")),
         ] {

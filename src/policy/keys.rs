@@ -61,6 +61,10 @@ impl Keys {
         self.0.is_empty()
     }
 
+    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|(name, _)| &**name)
+    }
+
     pub(super) fn type_of(&self, key: &[u8]) -> Option<KeyType> {
         self.0.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, key_type)| *key_type)
     }

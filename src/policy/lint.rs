@@ -1,6 +1,7 @@
 //! Warns of what loads but can never take effect.
 
 use foldhash::HashSet;
+use indexmap::IndexSet;
 
 use super::{
     Domain, Pattern, PolicySet, Problem, Step,
@@ -13,10 +14,14 @@ const MAX_COMPARED: usize = 64;
 
 pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let mut warnings = Vec::new();
-    for Domain { root, .. } in policy.domains() {
-        let reserved = root.steps().filter(|step| &*step.key == "penstock.settle");
+    for domain @ Domain { root, .. } in policy.domains() {
+        warnings.extend(unused_keys(policy, domain));
+        let is_reserved =
+            |step: &&Step| ["penstock.settle", "penstock.amount"].contains(&&*step.key);
+        let reserved = root.steps().filter(is_reserved);
         warnings.extend(reserved.map(|step| {
-            step.origin.problem("this rule can never match: its key settles reservations")
+            step.origin
+                .problem("this rule can never match: its key settles reservations or gives amounts")
         }));
         find_unreachable(root, &mut warnings);
     }
@@ -41,6 +46,24 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         }
     }
     warnings
+}
+
+/// A misspelt name in `keys` would leave the real key as easy to walk round as before.
+fn unused_keys(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
+    let Some(origin) = domain.origins.first().filter(|_| !domain.keys.is_empty()) else {
+        return Vec::new();
+    };
+    let rules = policy.rules.iter().filter(|rule| rule.domain == domain.name);
+    let used: IndexSet<_> = rules.flat_map(|rule| &rule.path).map(|step| &*step.key).collect();
+    let is_used = |name: &&str| {
+        used.iter()
+            .any(|key| key == name || key.contains('*') && wildcard_matches(key, name.as_bytes()))
+    };
+    let warn = |name| {
+        let hint = suggest(name, used.iter().copied());
+        origin.problem(format!("`keys` declares {name:?}, which no rule with a limit has: {hint}"))
+    };
+    domain.keys.names().filter(|name| !is_used(name)).map(warn).collect()
 }
 
 fn find_unreachable(level: &Level, warnings: &mut Vec<Problem>) {

@@ -184,3 +184,16 @@ fn a_bad_declaration_gets_its_line_and_cause() {
         assert!(error.starts_with(cause), "{error}");
     }
 }
+
+#[test]
+fn a_declared_key_that_no_rule_has_is_warned_of() {
+    let rules = "domain: test\ndescriptors: [{ key: ip, rate_limit: { unlimited: true } }]";
+    let policy =
+        compile(&format!("{rules}\nkeys: {{ ip: {{ type: address }}, IP: {{ type: address }} }}"))
+            .unwrap();
+    let causes: Vec<_> = policy.warnings.iter().map(|warning| &*warning.cause).collect();
+    assert_eq!(
+        causes,
+        ["`keys` declares \"IP\", which no rule with a limit has: did you mean `ip`?"]
+    );
+}
