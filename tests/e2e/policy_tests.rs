@@ -70,6 +70,7 @@ fn a_step_that_goes_otherwise_gives_file_line_expected_and_got() {
         ("call: test account=a, remaining: 5", "expected remaining: 5, got 4"),
         ("call: test acount=a", "got none: no rule here has the key \"acount\": did you mean"),
         ("call: test other=a, unmatched: true", "expected no rule to match, got `other`"),
+        ("call: test account=a, amounts: { typo: 1 }", "no limit of the call prices \"typo\""),
         ("settle: free", "\"free\" has no reservation"),
     ] {
         let (code, text) = run(&test_of(&["call: test other=a, id: free", step]));

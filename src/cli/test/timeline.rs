@@ -8,7 +8,7 @@ use super::file::{Calls, Step};
 use crate::{
     algorithm::Wait,
     limiter::{Actual, Decision, Limiter, Request},
-    policy::{Origin, PolicySet, Problem},
+    policy::{Amounts, Origin, PolicySet, Problem},
     time::{Clock, MILLISECOND, Micros, SECOND, YEAR, format_span},
 };
 
@@ -20,6 +20,8 @@ pub struct Timeline<'a> {
     clock: Clock,
     /// By the id of the step that opened them.
     reservations: HashMap<String, Vec<String>>,
+    /// The amounts that the limits of such a step price.
+    priced: HashMap<String, Vec<String>>,
     /// By rule.
     reached: &'a mut [bool],
 }
@@ -29,7 +31,13 @@ impl<'a> Timeline<'a> {
         let clock = Clock::manual();
         clock.set(at);
         let limiter = Limiter::offline(policy, clock.clone())?;
-        Ok(Self { limiter, clock, reservations: HashMap::default(), reached })
+        Ok(Self {
+            limiter,
+            clock,
+            reservations: HashMap::default(),
+            priced: HashMap::default(),
+            reached,
+        })
     }
 
     /// Stops at the first step that goes otherwise, since the later ones count on it.
@@ -57,6 +65,11 @@ impl<'a> Timeline<'a> {
             let decision = decision.map_err(|failure| failure.to_string())?;
             if number == 1 {
                 self.check_match(&rules.policy, calls, &decision)?;
+                let lists = decision.limits.iter().filter_map(|one| one.limit.prices.as_ref());
+                let priced: Vec<_> =
+                    lists.flat_map(|list| list.names()).map(str::to_owned).collect();
+                check_priced(&calls.request.amounts, &priced)?;
+                self.priced.extend(calls.id.clone().map(|id| (id, priced)));
             }
             allowed += u64::from(decision.allowed);
             shadow_denied +=
@@ -102,6 +115,7 @@ impl<'a> Timeline<'a> {
     async fn settle(&self, id: &str, actual: &Actual, is_open: bool) -> Result<(), String> {
         let reservations = self.reservations.get(id).filter(|all| !all.is_empty());
         let none = || format!("{id:?} has no reservation: it was denied, or no limit has `hold`");
+        check_priced(&actual.amounts, &self.priced[id])?;
         for reservation in reservations.ok_or_else(none)? {
             let settled = self.limiter.settle(reservation.as_bytes(), actual.clone()).await;
             let settled = settled.map_err(|failure| failure.to_string())?;
@@ -109,6 +123,13 @@ impl<'a> Timeline<'a> {
         }
         Ok(())
     }
+}
+
+fn check_priced(amounts: &Amounts, priced: &[String]) -> Result<(), String> {
+    let unpriced = amounts.keys().find(|name| priced.iter().all(|own| own.as_bytes() != &name[..]));
+    unpriced.map_or(Ok(()), |name| {
+        Err(format!("no limit of the call prices {:?}", String::from_utf8_lossy(name)))
+    })
 }
 
 fn why_unmatched(policy: &PolicySet, request: &Request) -> String {
