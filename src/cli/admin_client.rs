@@ -66,7 +66,12 @@ impl AdminClient {
             tokio::time::timeout(TIMEOUT, exchange).await.ok().context("no answer").flatten();
         let (status, body) = exchanged.context("--admin-addr")?;
         if status == http::StatusCode::UNAUTHORIZED {
-            bail!("{address} wants its token: give --admin-token-file");
+            match self.admin_token_file {
+                Some(_) => {
+                    bail!("{address} does not know this token, or cannot read its own file of them")
+                }
+                None => bail!("{address} wants its token: give --admin-token-file"),
+            }
         }
         if !status.is_success() {
             let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();

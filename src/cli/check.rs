@@ -1,8 +1,8 @@
 //! `penstock check`
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{collections::HashMap, path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 use super::{
     descriptors::CallArguments,
@@ -62,11 +62,12 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
         ..ClientTls::default()
     });
     let mut client = LimiterClient::new(net::grpc_channel(&flags.grpc_addr, tls).await?);
-    let request = v1::CheckRequest {
-        no_wait: flags.no_wait,
-        amounts: flags.amount.into_iter().collect(),
-        ..flags.call.request(flags.cost)
-    };
+    let mut amounts = HashMap::new();
+    for (name, amount) in flags.amount {
+        ensure!(amounts.insert(name.clone(), amount).is_none(), "--amount {name} is given twice");
+    }
+    let request =
+        v1::CheckRequest { no_wait: flags.no_wait, amounts, ..flags.call.request(flags.cost) };
     let answer = client.check(request).await;
     let answer = answer
         .map_err(|status| match std::error::Error::source(&status) {

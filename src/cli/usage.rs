@@ -55,7 +55,9 @@ pub fn run(flags: Flags) -> Result<()> {
         print(match rows.is_empty() {
             _ if flags.csv => as_csv(rows, is_first)?,
             _ if flags.admin.client.json => as_json_lines(&rows)?,
-            true => if is_first { "nothing was used\n" } else { "" }.into(),
+            true if !is_first => Vec::new(),
+            true if flags.above.is_some() => "nobody has used that much\n".into(),
+            true => "nothing was used\n".into(),
             false => table(HEADING, 4..6, rows.into_iter().map(cells)).into(),
         })?;
         if next.is_none() {

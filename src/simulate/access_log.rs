@@ -2,11 +2,12 @@
 
 use std::borrow::Cow;
 
+use clap::ValueEnum;
 use smallvec::SmallVec;
 
 use super::cell::Cell;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum LogFormat {
     /// Envoy's default
     Envoy,
@@ -32,6 +33,8 @@ const COMBINED: &str = r#"remote_address _ remote_user [start_time] "request" re
 const ALB: &str = r#"_ _ _ client upstream_host seconds seconds seconds response_code _ bytes_received
     bytes_sent "request" "user_agent" _ _ _ "request_id" "requested_server_name" "_" _ start_time"#;
 
+const GZIP: &[u8] = b"\x1f\x8b";
+
 pub type Cells<'a> = SmallVec<[Cell<'a>; 24]>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,6 +50,14 @@ pub struct LogReader {
 }
 
 impl LogFormat {
+    /// Only for messages: nothing is read by a guess.
+    pub fn of(line: &[u8]) -> Option<Self> {
+        Self::value_variants()
+            .iter()
+            .copied()
+            .find(|&own| LogReader::new(own).try_read(line).is_ok())
+    }
+
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
@@ -83,14 +94,26 @@ impl LogReader {
     }
 
     pub fn read<'a>(&self, line: &'a [u8]) -> Result<Cells<'a>, String> {
+        self.try_read(line).map_err(|field| match LogFormat::of(line) {
+            Some(other) => format!("this looks like --format {}", other.name()),
+            None if line.starts_with(b"{") => "this is JSON, which needs no --format".to_owned(),
+            None if line.starts_with(GZIP) => "this is gzip: pipe it through zcat".to_owned(),
+            None => format!(
+                "not a line of the format {}, from its field {field} on",
+                self.format.name()
+            ),
+        })
+    }
+
+    /// Fails with the number of the first field that does not fit.
+    fn try_read<'a>(&self, line: &'a [u8]) -> Result<Cells<'a>, usize> {
         let (mut cells, mut rest, mut seconds) = (Cells::new(), line, Some(0.0));
-        for &(wrap, name) in &self.fields {
+        for (number, &(wrap, name)) in (1_usize..).zip(&self.fields) {
             if rest.is_empty() && self.format == LogFormat::Combined && name == "referer" {
                 return Ok(cells);
             }
             let text;
-            (text, rest) = (self.take(wrap, rest))
-                .ok_or_else(|| self.misfit(line, &format!("its `{name}` cannot be found")))?;
+            (text, rest) = self.take(wrap, rest).ok_or(number)?;
             match name {
                 "_" => {}
                 "request" => self.add_request(text, &mut cells),
@@ -102,7 +125,7 @@ impl LogReader {
             }
         }
         if !rest.is_empty() && !self.format.escapes() {
-            return Err(self.misfit(line, "it has too many fields"));
+            return Err(self.fields.len() + 1);
         }
         if self.format == LogFormat::Alb {
             let milliseconds = seconds.map(|seconds: f64| (seconds * 1e3).round() as u64);
@@ -153,13 +176,6 @@ impl LogReader {
             cells.push(cell("authority", usual.unwrap_or(authority)));
         }
         cells.extend([cell("method", method), cell("path", path), cell("protocol", protocol)]);
-    }
-
-    fn misfit(&self, line: &[u8], cause: &str) -> String {
-        match line.starts_with(b"{") {
-            true => "this is JSON, which needs no --format".to_owned(),
-            false => format!("not a line of the format {}: {cause}", self.format.name()),
-        }
     }
 }
 

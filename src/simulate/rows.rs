@@ -7,7 +7,6 @@ use std::{
 };
 
 use anyhow::{Result, bail, ensure};
-use clap::ValueEnum;
 use serde::{
     Deserialize, Deserializer,
     de::{MapAccess, Visitor},
@@ -82,8 +81,7 @@ fn find_json(input: &mut impl BufRead, head: &mut Vec<u8>) -> Result<bool> {
         if line.starts_with(b"{") {
             return Ok(true);
         }
-        let reads = |format: &&LogFormat| LogReader::new(**format).read(line).is_ok();
-        if let Some(format) = LogFormat::value_variants().iter().find(reads) {
+        if let Some(format) = LogFormat::of(line) {
             bail!("this looks like an access log in text: give --format {}", format.name());
         }
         start = head.len();

@@ -53,9 +53,9 @@ fn each_change_is_logged_with_who_made_it_what_it_was_and_why() {
 
     replace_file(&users, "support write sesame-2");
     assert_eq!(run("sesame-2", "reset test org=a"), "");
-    assert!(run("sesame-1", "override list").contains("wants its token"));
+    assert!(run("sesame-1", "override list").contains("does not know this token"));
     replace_file(&users, "sesame-2 support");
-    assert!(run("sesame-2", "override list").contains("wants its token"));
+    assert!(run("sesame-2", "override list").contains("does not know this token"));
     server.logged("admits nobody");
     assert!(!server.process.log().contains("sesame"));
 }

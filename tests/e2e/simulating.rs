@@ -218,6 +218,11 @@ fn a_bad_row_is_reported_with_its_line_and_the_rest_is_replayed() {
             "{\"time\": 1, \"user\": null}",
             "\"user\" is empty, null or - in every row",
         ),
+        (
+            "--format envoy --descriptor path",
+            include_str!("../logs/istio.log"),
+            "like --format istio",
+        ),
         ("--format envoy", "", "x_forwarded_for"),
         ("--format envoy --descriptor path", "{\"time\": 1}", "stdin:1: this is JSON"),
         ("", "[{}]", "JSON array"),

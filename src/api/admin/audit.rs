@@ -16,15 +16,18 @@ pub struct Change<'a> {
     pub name: Option<&'a str>,
     pub old: Option<u64>,
     pub new: Option<u64>,
-    /// These two are an override's.
+    /// These three are an override's.
+    pub expires: Option<String>,
     pub limit: Option<u64>,
     pub ttl: Option<&'a str>,
 }
 
 impl Author<'_> {
     pub fn log(self, what: &str, change: Change) {
-        let Change { id, domain, descriptor, name, old, new, limit, ttl } = change;
+        let Change { id, domain, descriptor, name, old, new, limit, ttl, expires } = change;
         let (actor, reason) = (self.actor, self.reason.map(|reason| format!("{reason:.512}")));
-        tracing::info!(actor, id, domain, descriptor, name, old, new, limit, ttl, reason, "{what}");
+        tracing::info!(
+            actor, id, domain, descriptor, name, old, new, limit, ttl, expires, reason, "{what}"
+        );
     }
 }

@@ -43,7 +43,7 @@ pub async fn set(limiter: &Limiter, actor: &str, message: v1::Override) -> Resul
 pub fn read_allowance(message: &v1::Override, now: Micros) -> Result<Allowance, Status> {
     let limit = message.limit.filter(|&limit| limit <= MAX_LIMIT);
     let limit = limit.ok_or_else(|| {
-        Status::invalid_argument(format!("`limit` must be from 0 to {MAX_LIMIT}"))
+        Status::invalid_argument(format!("`limit` must be given, from 0 to {MAX_LIMIT}"))
     })?;
     let expires = match message.ttl.as_deref().filter(|ttl| !ttl.is_empty()).map(time::parse_span) {
         None => Micros::MAX,
@@ -76,6 +76,7 @@ pub async fn store(
         new: answer.limit,
         limit: answer.limit,
         ttl: message.ttl.as_deref(),
+        expires: answer.expires.map(|at| at.to_string()),
         ..target.change()
     };
     Author { actor, reason: message.reason.as_deref() }.log("override set", change);
