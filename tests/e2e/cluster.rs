@@ -72,7 +72,7 @@ async fn resharding_goes_unnoticed() {
     let cluster = Cluster::start();
     let server = Penstock::start(RULES, &["--redis", &cluster.url()]);
     let client = server.grpc().await;
-    let load = Load::start(server.address("grpc"), None, |n| format!("both={}", n % 40));
+    let load = Load::start_within(8, server.address("grpc"), None, |n| format!("both={}", n % 40));
     load.await_calls(40);
     let source = &cluster.nodes[0];
     let slots: std::collections::BTreeSet<_> =

@@ -16,8 +16,11 @@ use super::{
     process::{eventually, is_strict},
 };
 
-/// On a machine that cannot keep up, the load slows down rather than overflow the server's queues.
-const MAX_OPEN_CALLS: usize = 1_000;
+/// On a machine that cannot keep up, the load slows down rather than leave the server no time for the
+/// rest of the test.
+fn most_open_calls() -> usize {
+    if is_strict() { 1_000 } else { 64 }
+}
 
 pub struct Record {
     pub number: u64,
@@ -53,7 +56,7 @@ struct Progress<R> {
 impl Load {
     /// `call` gives the descriptors of each call, by its number.
     pub fn start(address: &str, timeout: Option<Duration>, call: fn(u64) -> String) -> Self {
-        Self::start_within(MAX_OPEN_CALLS, address, timeout, call)
+        Self::start_within(most_open_calls(), address, timeout, call)
     }
 
     /// With one call open at a time, it leaves a starved server time for other work.
@@ -88,7 +91,7 @@ impl<R: Send + 'static> Load<R> {
     where
         F: Future<Output = R> + Send + 'static,
     {
-        Self::within(MAX_OPEN_CALLS, call)
+        Self::within(most_open_calls(), call)
     }
 
     fn within<F>(most_open: usize, call: impl Fn(u64) -> F + Send + 'static) -> Self

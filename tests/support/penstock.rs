@@ -96,6 +96,7 @@ impl Penstock {
             ("PENSTOCK_DRAIN_DELAY", "0"),
             ("PENSTOCK_GRPC_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_HTTP_ADDR", "127.0.0.1:0"),
+            ("PENSTOCK_KEEPALIVE", &span_text(NEVER)),
             ("PENSTOCK_LOG_FORMAT", "json"),
             ("PENSTOCK_STORE_TIMEOUT", &span_text(NEVER)),
             ("PENSTOCK_THREADS", "2"),
