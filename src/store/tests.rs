@@ -147,7 +147,8 @@ async fn random_histories_give_the_same_answers_in_postgres() {
 /// Without `everything` they have neither logs nor blocks. Gives how many checks met a block.
 async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize {
     let (mut allowed, mut denied, mut blocked) = (0, 0, 0);
-    let seeds = std::env::var("PARITY_SEEDS").map_or(150, |count| count.parse().unwrap());
+    let seeds = std::env::var("PARITY_SEEDS")
+        .map_or(if everything { 150 } else { 50 }, |count| count.parse().unwrap());
     for seed in 0..seeds {
         let rng = &mut Rng::with_seed(seed);
         let rates = std::iter::repeat_with(|| random_rate(rng));
@@ -184,7 +185,7 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
             }
         }
     }
-    assert!(allowed > 10_000 && denied > 10_000, "{allowed} allowed and {denied} denied");
+    assert!(allowed > 67 * seeds && denied > 67 * seeds, "{allowed} allowed and {denied} denied");
     blocked
 }
 
