@@ -142,22 +142,28 @@ fn read(
             progress.suspend(|| eprintln!("{name}:{line}: {}", escape_controls(cause)));
         }
     };
-    read_rows(progress.wrap_read(input), flags.format, columns.header_check(), |line, cells| {
-        match cells.and_then(|cells| columns.read(cells)).map(|arrival| reorder.push(arrival)) {
-            Ok(true) => any_read = true,
-            Ok(false) => report_row(
-                &mut bad_rows.late,
-                line,
-                "too far out of order, so replayed late: sort the trace",
-            ),
-            Err(_) if !any_read && bad_rows.unreadable == MAX_PREAMBLE_LINES as u64 => {
-                bail!("none of its first rows can be read")
+    read_rows(
+        progress.wrap_read(input),
+        flags.format,
+        &columns.wanted(),
+        columns.header_check(),
+        |line, cells| {
+            match cells.and_then(|cells| columns.read(cells)).map(|arrival| reorder.push(arrival)) {
+                Ok(true) => any_read = true,
+                Ok(false) => report_row(
+                    &mut bad_rows.late,
+                    line,
+                    "too far out of order, so replayed late: sort the trace",
+                ),
+                Err(_) if !any_read && bad_rows.unreadable == MAX_PREAMBLE_LINES as u64 => {
+                    bail!("none of its first rows can be read")
+                }
+                Err(cause) => report_row(&mut bad_rows.unreadable, line, &cause),
             }
-            Err(cause) => report_row(&mut bad_rows.unreadable, line, &cause),
-        }
-        std::iter::from_fn(|| reorder.pop()).for_each(&mut offer);
-        Ok(())
-    })
+            std::iter::from_fn(|| reorder.pop()).for_each(&mut offer);
+            Ok(())
+        },
+    )
     .with_context(|| name.clone())?;
     match (any_read, bad_rows.unreadable) {
         (true, _) => columns.finish()?.iter().for_each(|warning| eprintln!("warning: {warning}")),

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use clap::ValueEnum;
+use indexmap::IndexSet;
 use smallvec::SmallVec;
 
 use super::cell::Cell;
@@ -33,9 +34,11 @@ const COMBINED: &str = r#"remote_address _ remote_user [start_time] "request" re
 const ALB: &str = r#"_ _ _ client upstream_host seconds seconds seconds response_code _ bytes_received
     bytes_sent "request" "user_agent" _ _ _ "request_id" "requested_server_name" "_" _ start_time"#;
 
+/// The common log is the combined one cut short.
+const COMMON_FIELDS: usize = 7;
 const GZIP: &[u8] = b"\x1f\x8b";
 
-pub type Cells<'a> = SmallVec<[Cell<'a>; 24]>;
+pub type Cells<'a> = SmallVec<[Cell<'a>; 6]>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Wrap {
@@ -44,9 +47,19 @@ enum Wrap {
     Quotes,
 }
 
+/// What becomes of a field.
+#[derive(Clone, Copy, PartialEq)]
+enum Use {
+    None,
+    Column(&'static str),
+    Request,
+    Client,
+    Seconds,
+}
+
 pub struct LogReader {
     format: LogFormat,
-    fields: Vec<(Wrap, &'static str)>,
+    fields: Vec<(Wrap, Use)>,
 }
 
 impl LogFormat {
@@ -76,21 +89,50 @@ impl LogReader {
             LogFormat::Combined => COMBINED,
             LogFormat::Alb => ALB,
         };
-        let field =
-            |word: &'static str| (wrap_of(word.as_bytes()), word.trim_matches(['[', ']', '"']));
+        let field = |word: &'static str| {
+            let purpose = match word.trim_matches(['[', ']', '"']) {
+                "_" => Use::None,
+                "request" => Use::Request,
+                "client" => Use::Client,
+                "seconds" => Use::Seconds,
+                name => Use::Column(name),
+            };
+            (wrap_of(word.as_bytes()), purpose)
+        };
         Self { format, fields: layout.split_whitespace().map(field).collect() }
     }
 
     pub fn columns(&self) -> Vec<String> {
-        let is_alb = self.format == LogFormat::Alb;
-        let of_field = |&(_, name): &(_, &'static str)| match name {
-            "_" | "seconds" => vec![],
-            "request" if is_alb => vec!["method", "authority", "path", "protocol", "duration"],
-            "request" => vec!["method", "path", "protocol"],
-            "client" => vec!["remote_address"],
-            name => vec![name],
+        let columns = self.fields.iter().flat_map(|&(_, purpose)| self.columns_of(purpose));
+        columns.collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect()
+    }
+
+    /// Makes cells only of the fields that hold a wanted column, which is much quicker.
+    pub fn only(&self, is_wanted: impl Fn(&str) -> bool) -> Self {
+        let field = |&(wrap, purpose): &(Wrap, Use)| {
+            (
+                wrap,
+                if self.columns_of(purpose).into_iter().any(&is_wanted) {
+                    purpose
+                } else {
+                    Use::None
+                },
+            )
         };
-        self.fields.iter().flat_map(of_field).map(str::to_owned).collect()
+        Self { format: self.format, fields: self.fields.iter().map(field).collect() }
+    }
+
+    fn columns_of(&self, purpose: Use) -> Vec<&'static str> {
+        match purpose {
+            Use::None => vec![],
+            Use::Column(name) => vec![name],
+            Use::Request if self.format == LogFormat::Alb => {
+                vec!["method", "authority", "path", "protocol"]
+            }
+            Use::Request => vec!["method", "path", "protocol"],
+            Use::Client => vec!["remote_address"],
+            Use::Seconds => vec!["duration"],
+        }
     }
 
     pub fn read<'a>(&self, line: &'a [u8]) -> Result<Cells<'a>, String> {
@@ -108,26 +150,27 @@ impl LogReader {
     /// Fails with the number of the first field that does not fit.
     fn try_read<'a>(&self, line: &'a [u8]) -> Result<Cells<'a>, usize> {
         let (mut cells, mut rest, mut seconds) = (Cells::new(), line, Some(0.0));
-        for (number, &(wrap, name)) in (1_usize..).zip(&self.fields) {
-            if rest.is_empty() && self.format == LogFormat::Combined && name == "referer" {
+        for (number, &(wrap, purpose)) in (1_usize..).zip(&self.fields) {
+            if rest.is_empty() && self.format == LogFormat::Combined && number == COMMON_FIELDS + 1
+            {
                 return Ok(cells);
             }
             let text;
             (text, rest) = self.take(wrap, rest).ok_or(number)?;
-            match name {
-                "_" => {}
-                "request" => self.add_request(text, &mut cells),
-                "client" => cells.push(cell("remote_address", without_port(text))),
-                "seconds" => {
+            match purpose {
+                Use::None => {}
+                Use::Request => self.add_request(text, &mut cells),
+                Use::Client => cells.push(cell("remote_address", without_port(text))),
+                Use::Seconds => {
                     seconds = seconds.zip(read_seconds(text)).map(|(sum, more)| sum + more)
                 }
-                name => cells.push(cell(name, text)),
+                Use::Column(name) => cells.push(cell(name, text)),
             }
         }
         if !rest.is_empty() && !self.format.escapes() {
             return Err(self.fields.len() + 1);
         }
-        if self.format == LogFormat::Alb {
+        if self.fields.iter().any(|(_, purpose)| *purpose == Use::Seconds) {
             let milliseconds = seconds.map(|seconds: f64| (seconds * 1e3).round() as u64);
             let text = milliseconds.map(|number| Cow::Owned(number.to_string().into()));
             cells.push(Cell { column: "duration".into(), text });

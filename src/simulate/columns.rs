@@ -129,6 +129,12 @@ impl Columns {
         }
     }
 
+    /// The columns that it reads under `--descriptor`, of those that a text log may have.
+    pub fn wanted(&self) -> Vec<String> {
+        let own = TIME_COLUMNS.into_iter().chain(self.settles.then_some("duration"));
+        own.map(str::to_owned).chain(self.unseen.clone()).chain(self.amounts.clone()).collect()
+    }
+
     /// Refuses a header that no row could satisfy.
     pub fn header_check(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
         let picked = self.unseen.clone();

@@ -24,10 +24,12 @@ pub const MAX_PREAMBLE_LINES: usize = 1_000;
 const MAX_PREAMBLE_BYTES: usize = 4 << 20;
 
 /// Gives `on_row` each line's number with its cells, or with why it has none. The names of the
-/// columns, if they are known ahead, are shown to `check_header` first.
+/// columns, if they are known ahead, are shown to `check_header` first. Columns that are not
+/// `wanted` may be left out.
 pub fn read_rows(
     input: impl Read,
     format: Option<LogFormat>,
+    wanted: &[String],
     check_header: impl FnOnce(&[String]) -> Result<()>,
     mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
 ) -> Result<()> {
@@ -35,6 +37,8 @@ pub fn read_rows(
     if let Some(format) = format {
         let reader = LogReader::new(format);
         check_header(&reader.columns())?;
+        let reader =
+            reader.only(|column| wanted.iter().any(|own| own.eq_ignore_ascii_case(column)));
         return for_each_line(input, |number, line| {
             on_row(number, reader.read(line).as_deref().map_err(Clone::clone))
         });

@@ -64,11 +64,17 @@ impl Read for Trickle<'_> {
 /// Each row's line, and its time and duration or else its fault.
 fn rows(input: impl Read, format: Option<LogFormat>, columns: &mut Columns) -> Vec<String> {
     let mut rows = Vec::new();
-    let outcome = read_rows(input, format, columns.header_check(), |line, cells| {
-        let arrival = cells.and_then(|cells| columns.read(cells));
-        rows.push(format!("{line} {:?}", arrival.map(|one| (one.at, one.duration))));
-        Ok(())
-    });
+    let outcome = read_rows(
+        input,
+        format,
+        &[columns.wanted(), vec!["path".into()]].concat(),
+        columns.header_check(),
+        |line, cells| {
+            let arrival = cells.and_then(|cells| columns.read(cells));
+            rows.push(format!("{line} {:?}", arrival.map(|one| (one.at, one.duration))));
+            Ok(())
+        },
+    );
     rows.extend(outcome.err().map(|error| error.to_string()));
     rows
 }

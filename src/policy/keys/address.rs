@@ -62,7 +62,9 @@ fn spell(network: IpNet) -> Vec<u8> {
 /// An address, less its port, brackets and zone; or a network, as Envoy's `masked_remote_address` sends it.
 pub fn read_network(value: &[u8]) -> Option<IpNet> {
     let text = str::from_utf8(value).ok()?.trim();
-    if let Ok(network) = text.parse::<IpNet>() {
+    if text.contains('/')
+        && let Ok(network) = text.parse::<IpNet>()
+    {
         return Some(network.trunc());
     }
     let host = match (text.strip_prefix('['), text.split_once(':')) {
