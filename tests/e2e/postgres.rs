@@ -178,6 +178,7 @@ fn tls_and_a_password_file_serve_a_user_who_owns_only_its_schema() {
     let (postgres, authority) = (Postgres::start(), Authority::new());
     let issued = authority.issue("ledger.test");
     postgres.serve_tls(&issued.cert, &issued.key);
+    postgres.set("password_encryption", "scram-sha-256");
     postgres.run(
         "CREATE USER meter PASSWORD 'open sesame'; CREATE SCHEMA penstock AUTHORIZATION meter",
     );
