@@ -118,7 +118,8 @@ fn a_replica_that_is_behind_does_not_keep_another_from_putting_back_what_it_miss
     redis.run::<()>("FLUSHALL");
     link.point_at(Some(redis.port));
     servers[1].logged("put back");
-    servers[1].set_override("k=d", 8);
+    // Each thread reconnects in its own time.
+    eventually("it is set", || (servers[1].try_override("k=d", 8).status == 200).then_some(()));
     servers[0].process.signal(Signal::CONT);
     await_overrides(&servers, &["a:5", "b:5", "c:0", "d:8"]);
 }
