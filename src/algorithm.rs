@@ -2,15 +2,18 @@
 //!
 //! [`list`] names every algorithm, and says how to add one. Imports point left only:
 //!
-//! `list <- kind <- rate, terms <- state <- each meter <- any_state <- meter, demand <- decision <- block`
+//! `list <- kind <- rate, terms <- state <- each meter <- any_state <- meter, demand <- decision, fair <- block, pool`
 
+mod adaptive;
 mod any_state;
 mod block;
 mod decision;
 mod demand;
+pub mod fair;
 mod kind;
 mod list;
 mod meter;
+mod pool;
 mod rate;
 mod report;
 mod state;
@@ -26,6 +29,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use adaptive::{Adaptive, LINGER, Level, Sample};
 pub use any_state::AnyState;
 pub use block::{Block, Guard, Schedule, decide_guarded};
 pub use decision::{Check, Reading, Readings, admits, decide, retry_time};
@@ -33,6 +37,7 @@ pub use demand::Demand;
 pub use kind::Kind;
 pub(crate) use list::with_every_meter;
 pub use meter::{Meter, Wait};
+pub use pool::PoolCheck;
 pub use rate::{Algorithm, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
 pub use report::Report;
 pub use terms::{Action, Cycle, Edges, Mark, Terms};

@@ -105,7 +105,7 @@ impl Kind {
     pub fn mark(self, number: u64) -> Option<Mark> {
         match self.charges() {
             _ if number == 0 => None,
-            Charges::Pooled => None,
+            Charges::Pooled => Some(Mark::Price(number)),
             Charges::ByWindow => Some(Mark::Window(number)),
             Charges::ByEntry => Some(Mark::Entry(number)),
             Charges::ByPermit => Some(Mark::Permit(number)),

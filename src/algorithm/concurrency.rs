@@ -19,6 +19,14 @@ pub struct Concurrency(Box<Permits>);
 struct Permits {
     end_by_id: BTreeMap<u64, Micros>,
     ends_and_ids: BTreeSet<(Micros, u64)>,
+    /// How many ran out when time last passed.
+    lapsed: u64,
+}
+
+impl Concurrency {
+    pub(super) fn lapsed(&self) -> u64 {
+        self.0.lapsed
+    }
 }
 
 impl Permits {
@@ -44,11 +52,11 @@ impl Definition for Concurrency {
 
 impl State for Concurrency {
     fn advance(&mut self, _: Cycle, now: Micros) -> bool {
-        let mut freed = false;
+        self.0.lapsed = 0;
         while let Some(&(_, id)) = self.0.ends_and_ids.first().filter(|(end, _)| *end <= now) {
-            freed = self.0.free(id);
+            self.0.lapsed += u64::from(self.0.free(id));
         }
-        freed
+        self.0.lapsed > 0
     }
 
     fn used(&self, _: Micros, _: Micros) -> u64 {

@@ -1,6 +1,6 @@
 //! Decides one call against all its limits: all or nothing.
 
-use std::num::NonZeroU16;
+use std::num::{NonZeroU16, NonZeroU32};
 
 use smallvec::SmallVec;
 
@@ -44,6 +44,10 @@ pub struct Reading {
     pub blocked_for: Micros,
     /// This check began that block.
     pub offends: bool,
+    /// Under `fair`, the tenant has had its share, whatever is left of the pool.
+    pub is_over_share: bool,
+    /// Where an `adaptive` limit stands.
+    pub adapted_limit: Option<NonZeroU32>,
 }
 
 impl Reading {
@@ -58,6 +62,8 @@ impl Reading {
         mark: None,
         blocked_for: 0,
         offends: false,
+        is_over_share: false,
+        adapted_limit: None,
     };
 }
 

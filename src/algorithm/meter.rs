@@ -72,6 +72,22 @@ impl Meter {
         self.state.with(|state| state.falls_to(0, self.cycle.period))
     }
 
+    /// The permits that ran out when it was opened.
+    pub fn lapsed_permits(&self) -> u64 {
+        match &self.state {
+            AnyState::Concurrency(permits) => permits.lapsed(),
+            _ => 0,
+        }
+    }
+
+    /// What [`Self::judge`] would say.
+    pub(super) fn would_fit(&self, terms: &Terms) -> bool {
+        match &self.state {
+            AnyState::Reported(report) => report.fits,
+            _ => self.has_room(terms),
+        }
+    }
+
     pub(super) fn judge(&mut self, terms: &Terms) -> bool {
         if let AnyState::Reported(report) = &self.state {
             return report.fits;

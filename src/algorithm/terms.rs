@@ -39,6 +39,8 @@ pub enum Mark {
     Entry(Micros),
     /// The concurrency permit with this id.
     Permit(u64),
+    /// A fair bucket, whose tenant paid this price.
+    Price(u64),
 }
 
 impl Mark {
@@ -50,7 +52,12 @@ impl Mark {
     /// As Redis has it, where 0 stands for none. [`Kind::mark`] reads it back.
     pub fn number(mark: Option<Self>) -> u64 {
         match mark {
-            Some(Self::Window(number) | Self::Entry(number) | Self::Permit(number)) => number,
+            Some(
+                Self::Window(number)
+                | Self::Entry(number)
+                | Self::Permit(number)
+                | Self::Price(number),
+            ) => number,
             None => 0,
         }
     }
