@@ -13,8 +13,10 @@ mod limit;
 mod lint;
 mod literals;
 mod matcher;
+mod named_budgets;
 mod node;
 mod pattern_set;
+mod pool;
 mod precheck;
 mod prices;
 mod problem;
@@ -47,6 +49,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     node::{Field, Record},
+    pool::{Fair, PoolRules},
     prices::{Amounts, total_price},
     problem::{Origin, Problem},
     schema::{Schema, Shape},
@@ -138,7 +141,17 @@ impl PolicySet {
                     other => other,
                 };
                 limit.charge = crate::algorithm::Action::ChargeAdmitted;
-                limit.calendar = None;
+                (limit.calendar, limit.pool) = (None, None);
+            }
+        }
+        self
+    }
+
+    /// The same policy with every adaptive limit fixed at its ceiling.
+    pub fn without_adapting(mut self) -> Self {
+        for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
+            if let Some(pool) = &mut limit.pool {
+                Arc::make_mut(pool).adaptive = None;
             }
         }
         self

@@ -11,7 +11,11 @@ use std::{
 
 use smallvec::SmallVec;
 
-use super::{Calendar, Entry, Limit, Problem, Step, node::Record, problem::suggest};
+use super::{
+    Calendar, Entry, Limit, Problem, Step,
+    node::{Field, Record},
+    problem::suggest,
+};
 use crate::{
     algorithm::{Kind, Rate},
     time::Micros,
@@ -33,8 +37,17 @@ impl BudgetKey {
 
     /// The key of this budget's block, which lies in the same partition.
     pub fn of_block(&self) -> Self {
-        let tag = u128::from_le_bytes(*b"a budget's block");
-        Self { digest: (u128::from_le_bytes(self.digest) ^ tag).to_le_bytes(), ..*self }
+        self.tagged(b"a budget's block")
+    }
+
+    /// The same for where its adaptive limit stands.
+    pub fn of_level(&self) -> Self {
+        self.tagged(b"a budget's level")
+    }
+
+    fn tagged(&self, tag: &[u8; 16]) -> Self {
+        let digest = u128::from_le_bytes(self.digest) ^ u128::from_le_bytes(*tag);
+        Self { digest: digest.to_le_bytes(), ..*self }
     }
 
     /// Spreads budgets evenly over up to 65,536 shards.
@@ -74,19 +87,12 @@ impl BudgetScope {
         let name = record.text("budget");
         let anchor = anchor_entry(record, path)?;
         let mut by: Vec<u8> = (0..path.len() as u8).filter(|&own| Some(own) != anchor).collect();
-        let keys = path.iter().map(|step| &*step.key).chain(groups(path).map(|(_, name)| name));
-        let keys: Vec<_> = keys.take(u8::MAX.into()).collect();
+        let keys = keys_of(path);
         let key_at = |position: &u8| keys[usize::from(*position)];
         if let Some(field) = record.get("by") {
-            if let Some(stray) = field.texts().find(|wanted| !keys.contains(wanted)) {
-                let hint = suggest(stray, keys.iter().copied());
-                let cause = format!(
-                    "`by` names {stray:?}, which is not a key of this rule, or a group of its regex: {hint}"
-                );
-                return Err(field.origin.problem(cause));
-            }
-            let is_wanted = |position: &u8| field.texts().any(|wanted| wanted == key_at(position));
-            by = (0..keys.len() as u8).filter(is_wanted).collect();
+            by = positions_of(field, &keys)?;
+        } else if let Some(fair) = record.get("fair") {
+            by.retain(|position| fair.texts().all(|tenant| tenant != key_at(position)));
         }
         if name.is_some() {
             // Rules that share a budget may nest its keys in different orders.
@@ -99,6 +105,25 @@ impl BudgetScope {
             meter: meter_digest(name, rate, calendar, shadow),
         })
     }
+}
+
+/// A rule's keys, and then its [`groups`].
+pub(super) fn keys_of(path: &[Arc<Step>]) -> Vec<&str> {
+    let keys = path.iter().map(|step| &*step.key).chain(groups(path).map(|(_, name)| name));
+    keys.take(u8::MAX.into()).collect()
+}
+
+/// Where among [`keys_of`] a rule the ones stand that a field lists.
+pub(super) fn positions_of(field: &Field, keys: &[&str]) -> Result<Vec<u8>, Problem> {
+    if let Some(stray) = field.texts().find(|wanted| !keys.contains(wanted)) {
+        let (name, hint) = (&field.key, suggest(stray, keys.iter().copied()));
+        return Err(field.origin.problem(format!(
+            "`{name}` names {stray:?}, which is not a key of this rule, or a group of its regex: {hint}"
+        )));
+    }
+    let is_wanted =
+        |&position: &u8| field.texts().any(|wanted| wanted == keys[usize::from(position)]);
+    Ok((0..keys.len() as u8).filter(is_wanted).collect())
 }
 
 /// The position of the key that a limit's `anchor` names, if it names one.
@@ -125,6 +150,10 @@ pub(super) fn groups(path: &[Arc<Step>]) -> impl Iterator<Item = (usize, &str)> 
 }
 
 impl Limit {
+    pub fn budget_name(&self) -> Option<&str> {
+        self.scope.name.as_deref()
+    }
+
     /// Whether its budget is neither named nor shared `by` some entries.
     pub fn has_plain_budget(&self) -> bool {
         self.scope.name.is_none() && self.scope.by.is_none()
@@ -188,6 +217,17 @@ impl<'a> Owners<'a> {
         }
     }
 
+    /// The key of a tenant's own meter in a pool. `positions` are those of the limit's `fair`.
+    pub(super) fn tenant_key(&self, pool: BudgetKey, positions: &[u8]) -> BudgetKey {
+        let mut identity = Identity::new(b't');
+        identity.text(&pool.digest);
+        self.for_each_part(Some(positions), |key, value, _| {
+            identity.text(key);
+            identity.text(value);
+        });
+        BudgetKey { digest: identity.digest().0, ..pool }
+    }
+
     /// Names the descriptor itself, whichever budgets it shares.
     pub fn descriptor_digest(&mut self) -> u128 {
         let owner = Self::new(self.domain, self.entries, &[]).owner(None);
@@ -223,7 +263,11 @@ impl<'a> Owners<'a> {
         BudgetKey::new(digest, spare)
     }
 
-    fn for_each_part(&self, by: Option<&[u8]>, mut visit: impl FnMut(&[u8], &[u8], bool)) {
+    pub(super) fn for_each_part(
+        &self,
+        by: Option<&[u8]>,
+        mut visit: impl FnMut(&[u8], &[u8], bool),
+    ) {
         let mut add = |position: usize| {
             let (key, value) = match self.entries.get(position) {
                 Some(entry) => (&entry.key[..], &entry.value[..]),

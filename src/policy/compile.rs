@@ -13,7 +13,9 @@ use super::{
     keys::Keys,
     limit::Draft,
     matcher::{Branch, Level},
+    named_budgets::NamedBudgets,
     node::{Field, Record, Value},
+    pool,
     problem::suggest,
     schema::POLICY,
     step::read_step,
@@ -88,7 +90,7 @@ fn compile_domain(
         policies,
         path: Vec::new(),
         shared_limits: HashMap::default(),
-        budget_stores: HashMap::default(),
+        named_budgets: NamedBudgets::default(),
     };
     let mut root = Level::default();
     let inherited = Inherited { headers, denial: denial.clone(), redact: false };
@@ -144,8 +146,7 @@ struct Compiler<'s, 'r> {
     path: Vec<Arc<Step>>,
     /// Rules of the same keys that name the same policies have one copy, which stays in cache.
     shared_limits: HashMap<LimitsKey<'r>, Arc<[Limit]>>,
-    /// For each named budget, the store of its first limit, and where that stands.
-    budget_stores: HashMap<&'r str, (Option<usize>, &'r Origin)>,
+    named_budgets: NamedBudgets<'r>,
 }
 
 impl<'r> Compiler<'_, 'r> {
@@ -288,7 +289,9 @@ impl<'r> Compiler<'_, 'r> {
                     drafts[twin].record.origin, draft.record.origin
                 )));
             }
-            let store = self.store_of(draft)?;
+            let pool = pool::read(draft.record, &self.path, &rate, draft.charge)?;
+            let store = stores::enter(&mut self.set.stores, draft.record)?;
+            self.named_budgets.check(draft.record, &rate, store, pool.as_deref())?;
             let made_up = || {
                 let keys = self.path.iter().map(|step| &*step.key).collect::<Vec<_>>().join(".");
                 if drafts.len() > 1 { format!("{keys}/{}", format_span(rate.period)) } else { keys }
@@ -307,6 +310,7 @@ impl<'r> Compiler<'_, 'r> {
                 hold: draft.hold,
                 lease: draft.lease,
                 block: draft.block.clone(),
+                pool,
                 override_tag: override_tag(draft.name.as_deref(), limits.len()),
                 charge: draft.charge,
                 cost: draft.cost,
@@ -318,19 +322,6 @@ impl<'r> Compiler<'_, 'r> {
             });
         }
         Ok(limits.into())
-    }
-
-    /// One budget in two stores would be two budgets, with nothing to show it.
-    fn store_of(&mut self, draft: &Draft<'r>) -> Result<Option<usize>, Problem> {
-        let record = draft.record;
-        let store = stores::enter(&mut self.set.stores, record)?;
-        let Some(budget) = record.text("budget") else { return Ok(store) };
-        match *self.budget_stores.entry(budget).or_insert((store, &record.origin)) {
-            (first, _) if first == store => Ok(store),
-            (_, at) => Err(record.origin.problem(format!(
-                "the budget {budget:?} is in another store at {at}: give both the same `store`"
-            ))),
-        }
     }
 
     fn label(&self) -> String {

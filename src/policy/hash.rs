@@ -93,6 +93,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         hold,
         lease,
         block,
+        pool,
         charge,
         cost,
         prices,
@@ -109,7 +110,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
     let store = store.map(|position| &policy.stores[position].name);
     // The rest of the calendar is part of `scope`.
     let anchor = (calendar.as_ref().and_then(Calendar::anchor), anchor_entry);
-    digest((
+    let plain = digest((
         name,
         (rate, anchor),
         hold,
@@ -121,7 +122,9 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         on_store_failure,
         store,
         scope,
-    ))
+    ));
+    // Apart, so that a policy without pools has the hash that earlier releases give it.
+    pool.as_ref().map_or(plain, |pool| digest((plain, pool)))
 }
 
 fn of_object(object: &serde_json::Map<String, Json>) -> u64 {
@@ -187,6 +190,9 @@ mod tests {
             format!("- {{ key: k, rate_limit: {{ algorithm: fixed_window, {limit} }} }}")
         });
         let trees = [
+            "- { key: k, rate_limit: { algorithm: concurrency, limit: 5, hold: 1m, fair: k } }",
+            "- { key: k, rate_limit: { algorithm: concurrency, limit: 5, hold: 1m, fair: k, weight: 2 } }",
+            "- { key: k, rate_limit: { algorithm: concurrency, limit: 5, hold: 1m, fair: k, adaptive: { latency: 1s } } }",
             "- { key: k, value: 10.0.0.0/8 }",
             "- { key: k, cidr: 10.0.0.0/8 }",
             "- { key: k, regex: 10.0.0.0/8 }",

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{
-    Calendar, Problem, block,
+    Calendar, Fair, PoolRules, Problem, block,
     budget::BudgetScope,
     node::{Field, Record},
     prices::Prices,
     rate,
 };
 use crate::{
-    algorithm::{Action, Algorithm, Kind, MAX_LIMIT, Rate, Schedule},
+    algorithm::{Action, Adaptive, Algorithm, Kind, MAX_LIMIT, Rate, Schedule},
     time::Micros,
 };
 
@@ -50,6 +50,7 @@ pub struct Limit {
     /// The most that a replica takes ahead of need.
     pub lease: Option<u64>,
     pub block: Option<Arc<Schedule>>,
+    pub pool: Option<Arc<PoolRules>>,
     /// With a descriptor's digest, names an operator's override of this limit.
     pub override_tag: u128,
     /// One of the two ways to charge.
@@ -69,6 +70,14 @@ impl Limit {
         self.rate.algorithm == Algorithm::Classic
     }
 
+    pub fn fair(&self) -> Option<&Fair> {
+        self.pool.as_ref()?.fair.as_ref()
+    }
+
+    pub fn adaptive(&self) -> Option<Adaptive> {
+        self.pool.as_ref()?.adaptive
+    }
+
     /// What a caller's override becomes when there is no algorithm to give it to.
     pub fn bare(rate: Rate) -> Self {
         Self {
@@ -80,6 +89,7 @@ impl Limit {
             hold: None,
             lease: None,
             block: None,
+            pool: None,
             override_tag: 0,
             charge: Action::ChargeAlways,
             cost: None,
@@ -154,6 +164,8 @@ impl<'r> Draft<'r> {
         }
         let takes_a_permit = rate.is_some_and(|rate| rate.algorithm == Algorithm::Concurrency);
         let choose_answer = |field: &Field| field.choice(&FailureAnswer::NAMES);
+        // A service that needs an adaptive limit needs it most when all else is failing too.
+        let usual_answer = record.get("adaptive").map(|_| FailureAnswer::Local);
         let charge =
             rate.map_or(Ok(Action::ChargeAdmitted), |r| read_charge(record, &r, warnings))?;
         Ok(Self {
@@ -168,7 +180,11 @@ impl<'r> Draft<'r> {
             cost: cost.or(takes_a_permit.then_some(1)),
             prices: prices.map(Arc::new),
             shadow: record.flag("shadow_mode")?,
-            on_store_failure: record.get("on_store_failure").map(choose_answer).transpose()?,
+            on_store_failure: record
+                .get("on_store_failure")
+                .map(choose_answer)
+                .transpose()?
+                .or(usual_answer),
             replaces: read_replaces(record, name)?,
         })
     }
@@ -189,6 +205,9 @@ fn refuse_numbers(record: &Record) -> Result<(), Problem> {
         "calendar",
         "hold",
         "store",
+        "fair",
+        "weight",
+        "adaptive",
     ];
     let unit = record.get("unit").filter(|field| rate::names_a_unit(field));
     match unit.or_else(|| keys.iter().find_map(|key| record.get(key))) {

@@ -16,12 +16,13 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let mut warnings = Vec::new();
     for domain @ Domain { root, .. } in policy.domains() {
         warnings.extend(unused_keys(policy, domain));
-        let is_reserved =
-            |step: &&Step| ["penstock.settle", "penstock.amount"].contains(&&*step.key);
+        let is_reserved = |step: &&Step| {
+            ["penstock.settle", "penstock.amount", "penstock.status"].contains(&&*step.key)
+        };
         let reserved = root.steps().filter(is_reserved);
         warnings.extend(reserved.map(|step| {
             step.origin
-                .problem("this rule can never match: its key settles reservations or gives amounts")
+                .problem("this rule can never match: its key settles reservations, or gives an amount or a status")
         }));
         find_unreachable(root, &mut warnings);
     }

@@ -58,6 +58,16 @@ impl Prices {
         total_price(self.with(amounts).map(|(_, weight, amount)| (weight, amount)))
     }
 
+    /// So much of the dearest amount as costs about this.
+    pub fn amounts_costing(&self, cost: u64) -> Amounts {
+        let dearest =
+            self.0.iter().max_by_key(|(_, weight)| *weight).filter(|(_, weight)| *weight > 0);
+        let amount = |(name, weight): &(Box<str>, u64)| {
+            (name.to_string().into(), (cost * SCALE / weight).max(1))
+        };
+        dearest.map(amount).into_iter().collect()
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(name, _)| &**name)
     }

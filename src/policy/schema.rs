@@ -96,12 +96,18 @@ static LIMIT: Schema = Schema {
         ("cost", Shape::TextOrNamed(&Shape::Text)),
         ("budget", Shape::Text),
         ("by", Shape::Texts),
+        ("fair", Shape::Texts),
+        ("weight", Shape::Text),
+        ("adaptive", Shape::Record(&ADAPTIVE)),
         ("store", Shape::Text),
         ("on_store_failure", Shape::Text),
         ("shadow_mode", Shape::Text),
         ("replaces", Shape::List(&Shape::Record(&REPLACED))),
     ],
 };
+
+static ADAPTIVE: Schema =
+    Schema { what: "`adaptive`", fields: &[("min", Shape::Text), ("latency", Shape::Text)] };
 
 static ANCHOR: Schema = Schema { what: "an anchor", fields: &[("key", Shape::Text)] };
 

@@ -169,6 +169,38 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
             "algorithm: fixed_window, limit: 9, calendar: month, anchor: { key: j }",
             "not a key of this",
         ),
+        (
+            "algorithm: token_bucket, limit: 9, per: 1s, fair: [j]",
+            "`fair` names \"j\", which is not a key",
+        ),
+        (
+            "algorithm: token_bucket, limit: 9, per: 1s, fair: []",
+            "the keys that tell tenants apart",
+        ),
+        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, by: k", "a pool to itself"),
+        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, weight: 0", "from 1 to 1000"),
+        ("algorithm: token_bucket, limit: 9, per: 1s, weight: 2", "needs `fair`"),
+        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, lease: 2", "does not fit `lease`"),
+        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, block: 1m", "does not fit `block`"),
+        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, charge: always", "`charge: always`"),
+        ("algorithm: fixed_window, limit: 9, per: 1s, fair: k", "token_bucket or concurrency"),
+        (
+            "algorithm: gcra, limit: 9, per: 1s, adaptive: { latency: 1s }",
+            "`algorithm: concurrency`",
+        ),
+        (
+            "algorithm: concurrency, limit: 9, hold: 1m, adaptive: { min: 10, latency: 1s }",
+            "above the `limit`",
+        ),
+        (
+            "algorithm: concurrency, limit: 9, hold: 1m, adaptive: { min: 0, latency: 1s }",
+            "from 1 to",
+        ),
+        ("algorithm: concurrency, limit: 9, hold: 1m, adaptive: { min: 1 }", "needs `latency`"),
+        (
+            "algorithm: concurrency, limit: 9, hold: 1m, adaptive: { latency: 1m }",
+            "shorter than `hold`",
+        ),
         ("unit: fortnight, requests_per_unit: 1", "expected one of second, minute"),
         ("unit: hour, unlimited: true", "does not fit `unlimited`"),
         ("unit: hour, requests_per_unit: 1, by: [j]", "not a key of this rule"),
@@ -177,6 +209,17 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
     ] {
         assert_refused(&document(&format!("- key: k\n  rate_limit: {{ {limit} }}")), 4, cause);
     }
+}
+
+#[test]
+fn limits_that_share_permits_must_adapt_alike() {
+    let rule = |key, more| {
+        format!(
+            "- {{ key: {key}, rate_limit: {{ algorithm: concurrency, limit: 9, hold: 1m, budget: b{more} }} }}\n"
+        )
+    };
+    let rules = rule("k", ", adaptive: { latency: 1s }") + &rule("j", "");
+    assert_refused(&document(&rules), 4, "give both `adaptive`");
 }
 
 #[test]

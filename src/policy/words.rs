@@ -2,7 +2,7 @@
 
 use super::Limit;
 use crate::{
-    algorithm::{Action, Algorithm, Schedule},
+    algorithm::{Action, Adaptive, Algorithm, Schedule},
     time::format_span,
 };
 
@@ -26,6 +26,12 @@ impl Limit {
             self.prices.as_ref().map(|prices| format!("each call costs {prices}")),
             self.hold.filter(|_| is_rate).map(|hold| format!("reserved for {}", format_span(hold))),
             (self.charge == Action::ChargeAlways).then(|| "denied calls count too".to_owned()),
+            self.fair().map(|fair| {
+                format!("shared fairly by {}, at weight {}", fair.keys.join(" and "), fair.weight)
+            }),
+            self.adaptive().map(|Adaptive { min, latency, .. }| {
+                format!("adapts down to {min}, for calls of {}", format_span(latency))
+            }),
             self.block.as_deref().map(block_in_words),
             self.shadow.then(|| "a shadow, which denies nothing".to_owned()),
         ];
