@@ -8,6 +8,7 @@ mod grants;
 mod overrides;
 mod owner;
 mod plan;
+mod pools;
 mod queueing;
 mod record;
 mod request;
@@ -31,6 +32,8 @@ mod format_tests;
 mod lease_tests;
 #[cfg(test)]
 mod ledger_tests;
+#[cfg(test)]
+mod pool_tests;
 #[cfg(test)]
 mod reservation_tests;
 #[cfg(test)]
@@ -144,6 +147,9 @@ impl Limiter {
             let call = Arc::new(call);
             let verdict = &decided.insert(self.chain.decide(&call, request.deadline).await).verdict;
             decision.conclude(&call, verdict);
+            for (item, outcome) in verdict.with_items(&call) {
+                shared.adaptive_limits.learn(item, &outcome.reading);
+            }
             if let Some(quirks) = &shared.quirks {
                 quirks.conclude(&call, &mut decision);
             }
@@ -185,8 +191,13 @@ impl Limiter {
             }
         }
         let amounts = request.all_amounts();
+        let overloaded = request.descriptors.iter().any(Descriptor::says_overloaded);
         let settle = |(id, cost)| {
-            self.settle_for(Settler::CannotRetry, id, Actual { cost, amounts: amounts.clone() })
+            self.settle_for(
+                Settler::CannotRetry,
+                id,
+                Actual { cost, amounts: amounts.clone(), overloaded },
+            )
         };
         let settling = join_all(costs.into_iter().map(settle));
         match request.deadline {

@@ -7,6 +7,7 @@ mod failure;
 mod memory;
 mod overrides;
 mod placement;
+mod pools;
 mod postgres;
 mod redis;
 mod reply;
@@ -27,7 +28,7 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
 pub use self::{
-    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Rider},
+    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Pool, Rider, Tenant},
     catalog::{Catalog, Location, NamedStore, StoreSettings},
     failure::{Cause, Failure},
     memory::{MemoryBounds, MemoryReservations, MemoryStore},
@@ -98,7 +99,7 @@ pub trait Store: Send + Sync {
     /// Items can be decided together if this is the same for all of them.
     fn partition_of(&self, item: &Item) -> u64;
 
-    /// Makes an item's budget full again, and lifts its block if it has a guard.
+    /// Makes an item's budget full again, and forgets the rest of its [`Item::keys`].
     async fn forget(&self, item: &Item) -> Result<(), Failure>;
 
     /// The name under which an operator finds the budget in the store.

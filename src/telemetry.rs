@@ -22,7 +22,7 @@ pub use self::{
     logging::{LogFormat, LogSettings},
     metrics::{Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
-    page::label,
+    page::{Page, label},
     rule_stats::{Decisions, Flow, Outcome, PolicyStats, RuleStats},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, TopCaller, TopReport, Tracker},

@@ -20,6 +20,8 @@ struct Problem<'a> {
     status: u16,
     detail: String,
     violated_policies: Vec<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    shortage: Option<&'static str>,
 }
 
 /// The content type and the body, as the rule of the denying limit wants them.
@@ -76,6 +78,7 @@ fn problem(decision: &Decision, denying_limit: &Applied) -> Vec<u8> {
         status: 429,
         detail,
         violated_policies: names.collect(),
+        shortage: denying_limit.shortage(),
     };
     serde_json::to_vec(&problem).unwrap_or_default()
 }

@@ -67,7 +67,11 @@ pub async fn settle(
     limiter: &Arc<Limiter>,
     message: v1::SettleRequest,
 ) -> Result<v1::SettleResponse, Status> {
-    let actual = Actual { cost: message.cost, amounts: read_amounts(message.amounts) };
+    let actual = Actual {
+        cost: message.cost,
+        amounts: read_amounts(message.amounts),
+        overloaded: message.overloaded,
+    };
     request::check_amounts(&actual.amounts)?;
     let settled = limiter.settle(message.reservation.as_bytes(), actual).await;
     Ok(v1::SettleResponse { settled: settled.map_err(request::unavailable)? })
@@ -136,6 +140,7 @@ fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
         reset_after: duration(measured(applied.reading.reset)),
         retry_after: wait(if is_waived { Wait::NONE } else { applied.reading.retry }),
         blocked: applied.reading.blocked_for > 0 && !is_waived,
+        shortage: applied.shortage().filter(|_| !is_waived).unwrap_or_default().to_owned(),
     }
 }
 

@@ -147,6 +147,7 @@ pub fn explain(
             response.raw_body = body.into();
         }
         metadata.insert("denied_by".into(), (*denying_limit.limit.public_name).into());
+        metadata.extend(denying_limit.shortage().map(|short| ("shortage".into(), short.into())));
     }
     if decision.is_degraded() {
         metadata.insert("degraded".into(), true.into());

@@ -30,7 +30,11 @@ pub async fn used(limiter: &Arc<Limiter>, descriptor: &str) -> Vec<u64> {
 }
 
 fn actual(cost: Option<u64>, amounts: &[(&'static str, u64)]) -> Actual {
-    Actual { cost, amounts: amounts.iter().map(|&(name, amount)| (name.into(), amount)).collect() }
+    Actual {
+        cost,
+        amounts: amounts.iter().map(|&(name, amount)| (name.into(), amount)).collect(),
+        overloaded: false,
+    }
 }
 
 #[tokio::test]

@@ -67,6 +67,12 @@ impl Applied<'_> {
         self.enforced && !self.reading.fits
     }
 
+    /// What is short, if the limit has `fair` and the store says that the call does not fit.
+    pub fn shortage(&self) -> Option<&'static str> {
+        let is_short = self.limit.fair().is_some() && !self.reading.fits && !self.degraded;
+        if self.reading.is_over_share { Some("share") } else { is_short.then_some("pool") }
+    }
+
     pub(super) fn calendar(&self) -> Option<&Calendar> {
         self.anchored.as_deref().or(self.limit.calendar.as_ref())
     }
@@ -127,6 +133,9 @@ impl<'r> Decision<'r> {
         for (applied, outcome) in self.limits.iter_mut().zip(&verdict.outcomes) {
             let reading = outcome.reading;
             applied.reading = reading;
+            if let Some(limit) = reading.adapted_limit {
+                applied.limit.to_mut().rate.limit = limit.get().into();
+            }
             applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
             applied.pays =
                 reading.charged || outcome.degraded().is_some_and(|own| own.store_charge.is_some());

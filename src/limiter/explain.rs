@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Applied, Descriptor, Limiter, Matched, Request, Rules, plan::plan};
 use crate::{
-    algorithm::Reading,
+    algorithm::{Reading, fair},
     policy::PolicySet,
     store::Item,
     telemetry::{shown, write_entries},
@@ -62,6 +62,14 @@ pub struct BudgetState {
     /// Left out unless the owner is blocked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked_seconds: Option<f64>,
+    /// Under `adaptive`, the most that `limit` can rise to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ceiling: Option<u64>,
+    /// Under `fair`, the cost in each period that the tenant is held to. Left out while it is not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<u64>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub over_share: bool,
 }
 
 impl Limiter {
@@ -92,10 +100,17 @@ impl Limiter {
     async fn read_state(&self, item: &Item, applied: &Applied<'_>, limit: &mut ExplainedLimit) {
         limit.redis_key = self.chain.stores.of(item).name_of(item);
         match self.chain.read(item).await {
-            Ok(Reading { used, remaining, reset, blocked_for, .. }) => {
+            Ok(reading @ Reading { used, remaining, reset, blocked_for, adapted_limit, .. }) => {
+                self.shared.adaptive_limits.learn(item, &reading);
+                let quota = applied.limit.rate.quota();
                 let seconds = |span| span as f64 / SECOND as f64;
                 limit.state = Some(BudgetState {
-                    limit: applied.limit.rate.quota(),
+                    limit: adapted_limit.map_or(quota, |limit| limit.get().into()),
+                    ceiling: adapted_limit.map(|_| quota),
+                    share: item
+                        .tenant()
+                        .and_then(|own| fair::share_of(item.terms(), used, own.weight)),
+                    over_share: reading.is_over_share,
                     used,
                     remaining,
                     reset_seconds: seconds(reset),
@@ -123,6 +138,7 @@ fn trace(
         _ if !matched.limits.is_empty() => None,
         _ if asked.settles().is_some() => Some("this descriptor settles a reservation".to_owned()),
         _ if asked.amount_name().is_some() => Some("this descriptor gives an amount".to_owned()),
+        _ if asked.gives_status() => Some("this descriptor gives a response's status".to_owned()),
         _ if matched.unlimited => Some("the rule is `unlimited`".to_owned()),
         miss => miss.or(Some("another descriptor's rule `replaces` its limits".to_owned())),
     };

@@ -154,6 +154,7 @@ impl<'r> Planner<'r, '_> {
             if limit.name.as_ref().is_none_or(|name| !self.replaced.contains(&**name)) {
                 self.add(own.key(&limit), limit, headers, descriptor, quota);
                 self.label_last(domain, &own, rule.is_some_and(|rule| rule.redact));
+                self.pool_last(rule, &own);
             }
         }
     }
@@ -203,6 +204,7 @@ impl<'r> Planner<'r, '_> {
             key,
             check: Check { terms, quota },
             guard: guard_for(&limit, &terms, demand.patience),
+            pool: None,
             place: Place { store, classic_key: None, label: None },
             handling: Handling {
                 on_failure: limit.on_store_failure.unwrap_or(usual_answer),
@@ -242,6 +244,17 @@ impl<'r> Planner<'r, '_> {
                 calendar: applied.calendar().cloned(),
                 is_dated: false,
             }));
+        }
+    }
+
+    /// Puts the limit that was added last in its pool, if it has one.
+    fn pool_last(&mut self, rule: Option<&Rule>, owners: &Owners) {
+        if let Some(((item, applied), rule)) =
+            self.items.last_mut().zip(self.limits.last()).zip(rule)
+            && applied.limit.pool.is_some()
+        {
+            item.pool =
+                self.limiter.shared.adaptive_limits.pool_for(item, &applied.limit, rule, owners);
         }
     }
 

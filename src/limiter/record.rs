@@ -111,6 +111,7 @@ fn is_near_limit(applied: &Applied) -> bool {
 fn reason(applied: &Applied, crowded: bool) -> &'static str {
     match applied.limit.rate.algorithm {
         _ if applied.reading.blocked_for > 0 && !applied.reading.offends => "blocked",
+        _ if applied.reading.is_over_share => "over_share",
         _ if applied.degraded => "store_failure",
         _ if applied.reading.retry == Wait::Never => "never_fits",
         Algorithm::LeakyBucket { max_delay } if applied.reading.delay > max_delay => "max_delay",

@@ -78,9 +78,18 @@ impl Descriptor {
         self.only_value_of("penstock.amount")
     }
 
+    /// Whether its cost is the status of a response.
+    pub(super) fn gives_status(&self) -> bool {
+        self.only_value_of("penstock.status").is_some()
+    }
+
+    pub(super) fn says_overloaded(&self) -> bool {
+        self.gives_status() && self.has_own_cost && [429, 503, 504].contains(&self.cost)
+    }
+
     /// Whether it is for Penstock itself, and not to be matched.
     pub(super) fn is_instruction(&self) -> bool {
-        self.settles().is_some() || self.amount_name().is_some()
+        self.settles().is_some() || self.amount_name().is_some() || self.gives_status()
     }
 
     fn only_value_of(&self, key: &str) -> Option<&Bytes> {

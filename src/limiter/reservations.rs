@@ -5,6 +5,7 @@
 
 mod draft;
 mod ids;
+mod pool;
 mod record;
 
 use std::sync::Arc;
@@ -103,7 +104,7 @@ impl Reservations {
                     StoreId::DEFAULT => (&mut stored, ""),
                     other => (&mut stored, &*self.stores.catalog.get(other).name),
                 };
-                record.add(decision, index, &charge, store);
+                record.add(decision, index, &charge, store, || self.stores.of(&charge).now());
             }
         }
 

@@ -6,7 +6,9 @@ use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
-use super::{Decision, Request, chain, overrides, queueing::Queueing, reservations};
+use super::{
+    Decision, Request, chain, overrides, pools::KnownLimits, queueing::Queueing, reservations,
+};
 use crate::{
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, Needs, StoreId},
@@ -89,6 +91,7 @@ pub struct Shared {
     pub quirks: Option<Arc<dyn Quirks>>,
     pub catalog: Arc<Catalog>,
     pub queueing: Queueing,
+    pub adaptive_limits: KnownLimits,
     pub(super) unpriced_log_cap: LogCap,
     pub(super) anchor_log_cap: LogCap,
     // Each is its module's own, which hands it to every thread's limiter.
@@ -112,6 +115,7 @@ impl Shared {
             quirks: None,
             catalog: Arc::new(catalog),
             queueing: Queueing::new(settings.max_held),
+            adaptive_limits: KnownLimits::new(clock.clone()),
             unpriced_log_cap: LogCap::default(),
             anchor_log_cap: LogCap::default(),
             chain: chain::Tables::new(settings.denial_cache_size, &clock),
@@ -183,6 +187,7 @@ impl Shared {
     pub fn write_metrics(&self, page: &mut dyn io::Write, more: impl FnOnce()) -> io::Result<()> {
         let (rules, memory) = (self.rules(), &self.catalog.memory);
         rules.stats.write(page, &rules.policy)?;
+        self.adaptive_limits.write_metrics(page)?;
         let of_process = self.metrics.render(|| {
             if rules.loaded_at.is_some() {
                 gauge!("penstock_policy_info", "hash" => rules.policy.hash.clone()).set(1);

@@ -7,7 +7,7 @@ use std::sync::{
 
 use super::placement::{ClassicKey, Place, StoreId};
 use crate::{
-    algorithm::{Check, Guard, Terms},
+    algorithm::{Adaptive, Check, Guard, Sample, Terms},
     policy::{BudgetKey, FailureAnswer},
     time::Micros,
 };
@@ -30,8 +30,28 @@ pub struct Item {
     pub check: Check,
     /// None unless the limit has `block`.
     pub guard: Option<Guard>,
+    /// None unless the limit has `fair` or `adaptive`.
+    pub pool: Option<Arc<Pool>>,
     pub place: Place,
     pub handling: Handling,
+}
+
+/// What an item asks of a budget that is shared fairly, or finds its own limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pool {
+    pub tenant: Option<Tenant>,
+    pub adaptive: Option<Adaptive>,
+    /// Only when a settle frees a permit.
+    pub sample: Option<Sample>,
+    /// The adaptive limit as this replica last heard of it. No store looks at it.
+    pub last_limit: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tenant {
+    /// Of its own meter, which lies in the pool's partition.
+    pub key: BudgetKey,
+    pub weight: u16,
 }
 
 /// What the limit wants of the steps on the way to the store. No store looks at it.
@@ -52,6 +72,7 @@ impl Item {
             key,
             check: terms.into(),
             guard: None,
+            pool: None,
             place: Place { store, classic_key: None, label: None },
             handling: Handling {
                 on_failure: FailureAnswer::Open,
@@ -70,6 +91,21 @@ impl Item {
         BudgetId { key: self.key, store: self.place.store }
     }
 
+    pub fn tenant(&self) -> Option<Tenant> {
+        self.pool.as_ref()?.tenant
+    }
+
+    pub fn adaptive(&self) -> Option<Adaptive> {
+        self.pool.as_ref()?.adaptive
+    }
+
+    /// The keys of all that a store keeps for it.
+    pub fn keys(&self) -> impl Iterator<Item = BudgetKey> + use<> {
+        let block = self.guard.as_ref().map(|_| self.key.of_block());
+        let level = self.adaptive().map(|_| self.key.of_level());
+        [Some(self.key), block, level, self.tenant().map(|tenant| tenant.key)].into_iter().flatten()
+    }
+
     /// About how much work its budget is for a store, where a window or a bucket is 1. A log's pages
     /// and index grow as the square root of its length, for which its limit stands in. Past a million
     /// a limit is one of tokens or bytes, of which each entry holds many.
@@ -79,7 +115,7 @@ impl Item {
             terms if terms.kind.has_permits() => 2,
             terms => (terms.capacity.isqrt() / 64).clamp(2, 16) as usize,
         };
-        own + usize::from(self.guard.is_some())
+        own + usize::from(self.guard.is_some()) + self.pool.as_ref().map_or(0, |_| own)
     }
 
     /// Its weight if the store has its budget in hand. An amendment, or a wait for more than one
@@ -93,7 +129,8 @@ impl Item {
 
     /// The same budget on other terms, outside any quota or block.
     pub fn with_terms(&self, terms: Terms) -> Self {
-        Self { check: terms.into(), guard: None, place: self.place.clone(), ..*self }
+        let (pool, place) = (self.pool.clone(), self.place.clone());
+        Self { check: terms.into(), guard: None, pool, place, ..*self }
     }
 
     /// What takes the whole of this charge back.
@@ -144,6 +181,10 @@ impl Call {
 
     pub fn is_guarded(&self) -> bool {
         self.items.iter().any(|item| item.guard.is_some())
+    }
+
+    pub fn is_pooled(&self) -> bool {
+        self.items.iter().any(|item| item.pool.is_some())
     }
 
     pub fn has_several_budgets(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod blocks;
 mod budgets;
+mod levels;
 mod overrides;
 mod reservations;
 

@@ -90,9 +90,11 @@ impl Backend for PostgresStore {
     fn objection(&self, limit: &Limit) -> Option<&'static str> {
         let is_large = limit.rate.algorithm.kind().is_large();
         let of_block = limit.block.as_ref().map(|_| "PostgreSQL holds no `block`");
+        let of_pool = limit.pool.as_ref().map(|_| "PostgreSQL holds neither `fair` nor `adaptive`");
         is_large
             .then_some("PostgreSQL holds fixed windows, sliding counters and buckets")
             .or(of_block)
+            .or(of_pool)
     }
 
     fn ledger(&self) -> Option<&dyn Ledger> {

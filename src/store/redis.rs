@@ -16,6 +16,7 @@ mod layout;
 mod loss;
 mod mode;
 mod overrides;
+mod pools;
 mod probe;
 mod reservations;
 mod riders;
@@ -118,14 +119,12 @@ impl Store for RedisStore {
     }
 
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        let name = self.deployment.keys.name(item);
         let anchor = self.deployment.mode().anchor_of(item, &self.deployment.keys);
-        self.command::<()>(&name, script::unlink(anchor.clone(), &name)).await?;
-        if item.guard.is_none() {
-            return Ok(());
+        for key in item.keys() {
+            let name = self.deployment.keys.name(&Item { key, ..item.clone() });
+            self.command::<()>(&name, script::unlink(anchor.clone(), &name)).await?;
         }
-        let name = self.deployment.keys.name(&Item { key: item.key.of_block(), ..item.clone() });
-        self.command(&name, script::unlink(anchor, &name)).await
+        Ok(())
     }
 
     fn name_of(&self, item: &Item) -> Option<String> {

@@ -1,6 +1,7 @@
 //! Lua must answer as Rust does, and each store must keep its bounds.
 
 mod large_states;
+mod pools;
 mod sweeps;
 
 use std::{num::NonZeroU16, sync::Arc};

@@ -214,9 +214,11 @@ fn tls_and_a_password_file_serve_a_user_who_owns_only_its_schema() {
 #[test]
 fn a_policy_that_puts_anything_else_there_does_not_load() {
     let file = NamedTempFile::new().unwrap();
-    for (limit, cause) in
-        [("sliding_log", "holds fixed windows"), ("fixed_window, block: 1m", "no `block`")]
-    {
+    for (limit, cause) in [
+        ("sliding_log", "holds fixed windows"),
+        ("fixed_window, block: 1m", "no `block`"),
+        ("token_bucket, fair: k", "neither `fair`"),
+    ] {
         let rule = format!(
             "- {{ key: k, rate_limit: {{ algorithm: {limit}, limit: 1, per: 1m, store: ledger }} }}"
         );

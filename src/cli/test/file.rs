@@ -44,10 +44,12 @@ static STEP: Schema = Schema {
         ("allowed", Shape::Text),
         ("shadow_denied", Shape::Text),
         ("denied_by", Shape::Text),
+        ("shortage", Shape::Text),
         ("retry_after", Shape::Text),
         ("remaining", Shape::Text),
         ("delay", Shape::Text),
         ("unmatched", Shape::Text),
+        ("overloaded", Shape::Text),
         ("settled", Shape::Text),
     ],
 };
@@ -74,6 +76,7 @@ pub struct Calls {
     pub shadow_denied: Option<u64>,
     // These are of the last call.
     pub denied_by: Option<String>,
+    pub shortage: Option<&'static str>,
     pub retry_after: Option<Wait>,
     pub remaining: Option<u64>,
     pub delay: Option<Micros>,
@@ -133,7 +136,7 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
     };
     match ["call", "wait", "settle"].map(|key| record.get(key)) {
         [Some(call), None, None] => {
-            only("call", &|key| key != "settled")?;
+            only("call", &|key| !["overloaded", "settled"].contains(&key))?;
             if let Some(id) = record.get("id").filter(|id| is_earlier(id.text())) {
                 return Err(id.invalid("must be one that no earlier call has"));
             }
@@ -144,13 +147,16 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
             wait.span(0, YEAR).map(Step::Wait)
         }
         [None, None, Some(id)] => {
-            only("settle", &|key| ["cost", "amounts", "settled"].contains(&key))?;
+            only("settle", &|key| ["cost", "amounts", "overloaded", "settled"].contains(&key))?;
             if !is_earlier(id.text()) {
                 return Err(id.invalid("must be the `id` of an earlier call"));
             }
             let is_open = record.get("settled").is_none() || record.flag("settled")?;
-            let actual =
-                Actual { cost: count(record, "cost", u64::MAX)?, amounts: read_amounts(record)? };
+            let actual = Actual {
+                cost: count(record, "cost", u64::MAX)?,
+                amounts: read_amounts(record)?,
+                overloaded: record.flag("overloaded")?,
+            };
             Ok(Step::Settle { id: id.text().into(), actual, is_open })
         }
         _ => Err(record.origin.problem("a step has one of `call`, `wait` and `settle`")),
@@ -165,7 +171,9 @@ fn read_calls(record: &Record, call: &Field) -> Result<Calls, Problem> {
         _ => span("retry_after")?.map(Wait::For),
     };
     let denied_by = record.text("denied_by").map(str::to_owned);
-    let expects_a_denial = denied_by.is_some() || retry_after.is_some();
+    let shortage =
+        record.get("shortage").map(|field| field.choice(&[("pool", "pool"), ("share", "share")]));
+    let expects_a_denial = denied_by.is_some() || shortage.is_some() || retry_after.is_some();
     Ok(Calls {
         request: read_request(record, call)?,
         id: record.text("id").map(str::to_owned),
@@ -175,6 +183,7 @@ fn read_calls(record: &Record, call: &Field) -> Result<Calls, Problem> {
         allowed: count(record, "allowed", times)?.or((!expects_a_denial).then_some(times)),
         shadow_denied: count(record, "shadow_denied", times)?,
         denied_by,
+        shortage: shortage.transpose()?,
         retry_after,
         remaining: count(record, "remaining", u64::MAX)?,
         delay: span("delay")?,

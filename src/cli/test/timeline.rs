@@ -155,8 +155,10 @@ fn misses_of_last(calls: &Calls, decision: &Decision) -> Vec<String> {
     let enforced = decision.limits.iter().filter(|one| one.enforced);
     let remaining = enforced.map(|one| one.reading.remaining).min();
     let remaining = remaining.map_or("no limit".to_owned(), |left| left.to_string());
+    let shortage = decision.denying_limit().and_then(|one| one.shortage());
     let misses = [
         miss("denied_by", calls.denied_by.as_deref(), denied_by),
+        miss("shortage", calls.shortage, shortage.unwrap_or("none")),
         retry_after,
         miss("remaining", calls.remaining.map(|left| left.to_string()), remaining),
         delay,

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::stores::Stores;
 use crate::{
-    algorithm::{Action, Mark, Terms},
+    algorithm::{Action, Kind, Mark, Terms},
     background::{Background, Upkeep},
     sharded::{SHARDS, Shard, Sharded},
     store::{BudgetId, Call, Cause, Failure, Item, Verdict},
@@ -227,7 +227,11 @@ impl Arrears {
     }
 
     /// Gives the debt back if there is no room for it.
-    fn keep(&self, debt: Debt) -> Result<(), Box<Debt>> {
+    fn keep(&self, mut debt: Debt) -> Result<(), Box<Debt>> {
+        // A bucket is owed one sum for all its tenants, who could be any number.
+        if debt.item.terms().kind == Kind::Bucket {
+            (debt.item.pool, debt.item.check.terms.mark) = (None, None);
+        }
         let budget = debt.item.budget();
         self.shard(&debt.item).edit(|map| {
             if map.len() >= BUDGETS / SHARDS && !map.contains_key(&budget) {

@@ -191,6 +191,8 @@ impl KnownDenials {
         self.table.shard_size > 0
             && items.len() <= MAX_ITEMS
             && items.iter().all(|item| item.terms().action != Action::Refund)
+            // A copy of a pool shows neither its tenants nor where its limit stands.
+            && !call.is_pooled()
             && !(call.is_unconditional() && (1..items.len()).any(repeats))
     }
 }

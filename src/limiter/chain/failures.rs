@@ -9,10 +9,10 @@ use tokio::time::timeout_at;
 
 use super::{arrears::Arrears, stores::Stores};
 use crate::{
-    algorithm::{Action, Check, Mark, Reading, Wait},
+    algorithm::{Action, Check, Mark, Reading, Terms, Wait},
     background::Background,
     policy::{BudgetKey, FailureAnswer},
-    store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, StoreId, Verdict},
+    store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, Pool, StoreId, Verdict},
     time::{self, Instant, Micros},
 };
 
@@ -200,9 +200,11 @@ impl FailureAnswers {
 
     /// The item in memory that gives a ruling's verdict.
     fn stand_in(&self, item: &Item, ruling: Ruling) -> Item {
+        let pool = item.pool.as_deref().filter(|_| ruling == Ruling::Local);
         let (key, terms) = if ruling == Ruling::Local {
             let replicas = self.stores().catalog.get(item.place.store).replicas();
-            (item.key, item.terms().shared_by(replicas))
+            let capacity = pool.and_then(|pool| pool.last_limit).unwrap_or(item.terms().capacity);
+            (item.key, Terms { capacity, ..*item.terms() }.shared_by(replicas))
         } else {
             // A key that no budget has, since these terms may be of another kind than the item's.
             let unused = BudgetKey::new(item.key.digest.map(|byte| !byte), 0);
@@ -211,7 +213,12 @@ impl FailureAnswers {
                 item.terms().foregone(!matches!(ruling, Ruling::Deny(_) | Ruling::Blocked { .. })),
             )
         };
-        Item { check: Check { terms, ..item.check }, ..Item::new(StoreId::LOCAL, key, terms) }
+        Item {
+            check: Check { terms, ..item.check },
+            // One replica sees too little to adapt the limit, so it stays where it was.
+            pool: pool.map(|pool| Pool { tenant: pool.tenant, ..Pool::default() }.into()),
+            ..Item::new(StoreId::LOCAL, key, terms)
+        }
     }
 
     /// Ties an item to the current window, so that it lands in no later one.

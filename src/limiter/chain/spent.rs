@@ -4,7 +4,7 @@
 //! what has been admitted and is still on its way there, so that the last unit is not given twice.
 
 use crate::{
-    algorithm::{Meter, Wait},
+    algorithm::{Meter, Reading, Wait},
     sharded::{Map, SHARDS, Shard, Sharded},
     store::{BudgetId, Call, Item, Verdict},
     time::{Clock, Micros, SECOND},
@@ -41,6 +41,7 @@ impl SpentBudgets {
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { continue };
             let (budget, reading) = (item.budget(), &outcome.reading);
+            self.learn_of_tenant(item, reading);
             let is_spent = !reading.fits || reading.remaining == 0;
             let update = |known: &mut Known| {
                 // Another thread's verdict may be newer. A larger step back is a change of clock.
@@ -70,8 +71,27 @@ impl SpentBudgets {
         }
     }
 
+    /// A tenant that has had its share is remembered as if it were blocked until its retry time.
+    fn learn_of_tenant(&self, item: &Item, reading: &Reading) {
+        let Some(tenant) = tenant_of(item) else { return };
+        let (Wait::For(wait), true) = (reading.retry, reading.is_over_share) else {
+            return self.forget(tenant);
+        };
+        self.shard(tenant).edit(|map| {
+            let (known, until) = (enter(map, tenant, true)?, self.clock.now() + wait);
+            (known.blocked_until, known.lapses_at) = (until, until);
+            known.denials = known.denials.saturating_add(1);
+            Some(())
+        });
+    }
+
     /// How long an item must wait, if that is known.
     pub fn denies(&self, item: &Item) -> Option<Wait> {
+        let for_share = tenant_of(item).map(|tenant| self.time_shut_out(tenant));
+        self.denies_budget(item).max(for_share.filter(|&wait| wait > 0).map(Wait::For))
+    }
+
+    fn denies_budget(&self, item: &Item) -> Option<Wait> {
         self.shard(item.budget()).edit_if_any(|map| {
             let known = map.get_mut(&item.budget())?;
             let elapsed = self.clock.now().saturating_sub(known.learned_at);
@@ -83,8 +103,11 @@ impl SpentBudgets {
 
     /// How much longer an item's block is known to last.
     pub fn blocked_for(&self, item: &Item) -> Micros {
-        let until = |map: &mut Map<_, Known>| Some(map.get(&item.budget())?.blocked_until);
-        let until = item.guard.as_ref().and_then(|_| self.shard(item.budget()).edit_if_any(until));
+        item.guard.as_ref().map_or(0, |_| self.time_shut_out(item.budget()))
+    }
+
+    fn time_shut_out(&self, budget: BudgetId) -> Micros {
+        let until = self.shard(budget).edit_if_any(|map| Some(map.get(&budget)?.blocked_until));
         until.map_or(0, |until| until.saturating_sub(self.clock.now()))
     }
 
@@ -117,6 +140,10 @@ impl SpentBudgets {
     fn shard(&self, budget: BudgetId) -> &Shard<BudgetId, Known> {
         self.budgets.shard(budget.key.shard(SHARDS))
     }
+}
+
+fn tenant_of(item: &Item) -> Option<BudgetId> {
+    Some(BudgetId { key: item.tenant()?.key, store: item.place.store })
 }
 
 /// In a full shard, a budget takes the place of one that has denied no more than it has. So a flood

@@ -16,7 +16,7 @@ use super::spent::SpentBudgets;
 use crate::{
     algorithm::{self, Action, Meter},
     background::Upkeep,
-    store::{Basis, Call, Catalog, Failure, Item, Store, StoreId, Verdict},
+    store::{Basis, BudgetId, Call, Catalog, Failure, Item, Store, StoreId, Verdict},
     time::{self, Clock, Instant},
 };
 
@@ -131,7 +131,7 @@ impl Stores {
     pub(super) async fn forget(&self, item: &Item) -> Result<(), Failure> {
         self.of(item).forget(item).await?;
         self.get(StoreId::LOCAL).forget(item).await?;
-        self.table.spent.forget(item.budget());
+        item.keys().for_each(|key| self.table.spent.forget(BudgetId { key, ..item.budget() }));
         self.table.refunds_of(item).fetch_add(1, Relaxed);
         Ok(())
     }

@@ -29,7 +29,7 @@ impl Reservations {
             // A store that settles a rider by itself knows no prices.
             let is_plain = decision.limits[index].limit.prices.is_none();
             let charge = self.foresee(&call.items[index]).filter(|_| is_plain)?;
-            record.add(decision, index, &charge, "");
+            record.add(decision, index, &charge, "", || self.stores.of(&charge).now());
             charges.push(charge);
         }
         let id = self.ids.lock().take(partitions)?;
@@ -46,6 +46,8 @@ impl Reservations {
         let mark = match terms.kind {
             // Its call is admitted whether it fits or not.
             _ if terms.shadow || item.check.quota.is_some() => return None,
+            // What it pays its pool, or tells it, depends on how the pool stands.
+            _ if item.pool.is_some() => return None,
             kind if kind.has_permits() => terms.mark,
             kind if kind.is_large() => return None,
             kind if kind.has_windows() => {

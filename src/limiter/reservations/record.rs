@@ -8,7 +8,7 @@ use crate::{
     algorithm::{Kind, Mark, Terms},
     limiter::Decision,
     policy::{Amounts, BudgetKey, Calendar, total_price},
-    proto::v1::{StoredCharge, StoredLabel, StoredPrice, StoredReservation},
+    proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredPrice, StoredReservation},
     store::{Claim, Claimed, Item, Label, StoreId},
     time::Micros,
 };
@@ -18,6 +18,8 @@ use crate::{
 pub struct Actual {
     pub cost: Option<u64>,
     pub amounts: Amounts,
+    /// The service turned the call away, or timed out.
+    pub overloaded: bool,
 }
 
 impl From<Option<u64>> for Actual {
@@ -39,8 +41,15 @@ impl Actual {
 
 impl StoredReservation {
     /// Adds a charge made for the decision's limit at `index`. `store` is the name of the charge's
-    /// store, or empty for the default.
-    pub(super) fn add(&mut self, decision: &Decision, index: usize, charge: &Item, store: &str) {
+    /// store, or empty for the default. `now` reads that store's clock.
+    pub(super) fn add(
+        &mut self,
+        decision: &Decision,
+        index: usize,
+        charge: &Item,
+        store: &str,
+        now: impl FnOnce() -> Micros,
+    ) {
         let (applied, terms) = (&decision.limits[index], charge.terms());
         let limit = &*applied.limit;
         let descriptor = decision.descriptor_of(index);
@@ -69,6 +78,10 @@ impl StoredReservation {
                 name: label.name.to_string(),
                 owner: label.owner.clone(),
             }),
+            pool: charge
+                .pool
+                .as_ref()
+                .and_then(|_| StoredPool::of(charge, &applied.reading, now())),
             store: store.to_owned(),
             prices: prices.map(price).collect(),
             rule: decision.descriptors[descriptor].rule.map_or(0, |rule| rule.tag),
@@ -102,8 +115,11 @@ pub fn amendment(
     let made = Terms {
         edges: calendar.as_ref().map(|calendar| calendar.edges(now)).unwrap_or_default(),
         mark: kind.mark(mark),
+        capacity: charge.pool.as_ref().map_or(rate, |pool| pool.capacity),
         ..Terms::of_past_charge(kind, period, rate, ceiling)
     };
+    let sample = charge.pool.as_ref().filter(|_| claim != Claim::Renew);
+    let sample = sample.and_then(|pool| pool.sample(actual.overloaded, now));
     let actual = if claim == Claim::Renew { estimate } else { actual.cost_of(charge) };
     let terms = match claim {
         Claim::Settle { .. } if kind.has_permits() => made.giving_back(1),
@@ -115,6 +131,7 @@ pub fn amendment(
     };
     let key = BudgetKey::new(charge.digest[..].try_into().ok()?, charge.partition as u8);
     let mut item = Item::new(store, key, terms);
+    item.pool = charge.pool.as_ref().map(|pool| pool.read(key, sample).into());
     item.place.label = charge.label.clone().map(|StoredLabel { domain, name, owner }| {
         Arc::new(Label {
             domain: domain.into(),

@@ -7,11 +7,14 @@ use indexmap::{IndexMap, IndexSet};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::blocks::Blocks;
+use super::{blocks::Blocks, levels::Levels};
 use crate::{
-    algorithm::{self, AnyState, Kind, Meter},
+    algorithm::{self, AnyState, Kind, LINGER, Meter},
     policy::BudgetKey,
-    store::{Basis, Call, Item, Verdict},
+    store::{
+        Basis, Call, Item, Verdict,
+        pools::{self, PoolChecks},
+    },
     time::{Clock, Micros},
 };
 
@@ -27,6 +30,7 @@ pub struct MemoryBudgets {
 struct Shard {
     budgets: IndexMap<BudgetKey, Budget, RandomState>,
     blocks: Blocks,
+    levels: Levels,
     capacity: usize,
     evicted: u64,
 }
@@ -43,6 +47,8 @@ struct InHand {
     key: BudgetKey,
     kind: Kind,
     pressure: u8,
+    /// An adaptive limit has counted its permits that ran out.
+    has_adapted: bool,
 }
 
 impl MemoryBudgets {
@@ -51,6 +57,7 @@ impl MemoryBudgets {
         let shard = |_| Shard {
             budgets: IndexMap::default(),
             blocks: Blocks::default(),
+            levels: Levels::default(),
             capacity: max_keys / count,
             evicted: 0,
         };
@@ -58,14 +65,20 @@ impl MemoryBudgets {
     }
 
     pub fn forget(&self, item: &Item) {
+        if let Some(tenant) = item.tenant() {
+            self.shards[self.shard_of(&tenant.key)].lock().budgets.swap_remove(&tenant.key);
+        }
         let mut shard = self.shards[self.shard_of(&item.key)].lock();
         shard.budgets.swap_remove(&item.key);
+        shard.levels.forget(&item.key);
         if item.guard.is_some() {
             shard.blocks.lift(&item.key);
         }
     }
 
     pub fn decide(&self, call: &Call) -> Verdict {
+        let with_tenants = pools::with_tenants(call);
+        let call = with_tenants.as_ref().unwrap_or(call);
         // Locked in order, so that two calls never wait for each other.
         let mut numbers: SmallVec<[usize; 4]> =
             call.items.iter().map(|item| self.shard_of(&item.key)).collect();
@@ -83,12 +96,25 @@ impl MemoryBudgets {
             if position == meters.len() {
                 let (key, terms) = (item.key, item.terms());
                 let state = shards[held(&key)].lend(&key, terms.kind);
-                in_hand.push(InHand { key, kind: terms.kind, pressure: 0 });
+                in_hand.push(InHand { key, kind: terms.kind, pressure: 0, has_adapted: false });
                 meters.push(Meter::open(state, terms.cycle(), now));
             }
         }
-        let checks = items().map(|(item, position)| (&item.check, position));
-        let (allowed, readings) = if call.is_guarded() {
+        let adapt = |item: &Item, meter: &Meter| {
+            let budget = in_hand
+                .iter_mut()
+                .find(|budget| item.adaptive().is_some() && budget.key == item.key)?;
+            let is_first = !mem::replace(&mut budget.has_adapted, true);
+            let (lapsed, shard) =
+                (if is_first { meter.lapsed_permits() } else { 0 }, &mut *shards[held(&item.key)]);
+            shard.levels.adapt(item, meter, lapsed, shard.capacity)
+        };
+        let pools =
+            with_tenants.as_ref().map(|_| PoolChecks::new(call, &positions, &meters, adapt));
+        let checks = items().enumerate().map(|(index, (item, position))| {
+            (pools.as_ref().map_or(&item.check, |pools| &pools.checks[index]), position)
+        });
+        let (allowed, mut readings) = if call.is_guarded() {
             let block_of = |budget: &InHand| shards[held(&budget.key)].blocks.get(&budget.key);
             let mut blocks: Vec<_> = in_hand.iter().map(block_of).collect();
             let guards: Vec<_> =
@@ -112,6 +138,9 @@ impl MemoryBudgets {
             };
             in_hand[position].pressure = in_hand[position].pressure.max(pressure);
         }
+        if let Some(pools) = &pools {
+            (readings, _) = pools.merge(&readings, &meters);
+        }
         for (budget, meter) in in_hand.into_iter().zip(meters) {
             shards[held(&budget.key)].keep(budget, meter, now);
         }
@@ -126,6 +155,7 @@ impl MemoryBudgets {
             let room = 4 * shard.budgets.len();
             shard.budgets.shrink_to(room);
             shard.blocks.sweep(now);
+            shard.levels.sweep(now);
         }
     }
 
@@ -133,7 +163,7 @@ impl MemoryBudgets {
         self.shards
             .iter()
             .map(Mutex::lock)
-            .map(|shard| shard.budgets.len() + shard.blocks.len())
+            .map(|shard| shard.budgets.len() + shard.blocks.len() + shard.levels.len())
             .sum()
     }
 
@@ -168,8 +198,10 @@ impl Shard {
         }
     }
 
-    fn keep(&mut self, InHand { key, kind, pressure }: InHand, meter: Meter, now: Micros) {
-        let (full_at, changed) = (meter.full_at(), meter.changed);
+    fn keep(&mut self, budget: InHand, meter: Meter, now: Micros) {
+        let InHand { key, kind, pressure, has_adapted } = budget;
+        let linger = if has_adapted && meter.used() > 0 { LINGER } else { 0 };
+        let (full_at, changed) = (meter.full_at() + linger, meter.changed);
         let lent = kind.is_large();
         match self.budgets.get_mut(&key) {
             Some(budget) if changed || lent => {

@@ -10,9 +10,11 @@
 //!   - `(SWEEP, key, width, n)`: `n` calls of `width` checks, on keys in a row that are used nowhere
 //!     else. The terms of each check follow.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
-//!   - `(CALL, 1 if vetoed, 0, n)`: one call, whose `n` checks follow as `(key, terms, quota)`.
+//!   - `(SHARED, key, terms, n)`: `n` one-check calls on a fair bucket. `(tenant's key, weight)` follow.
+//!   - `(CALL, 1 if vetoed, pools, n)`: one call, whose `n` checks follow as `(key, terms, quota)`, and
+//!     then its pools, as `pools.rs` has them.
 //!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
-//!   - `(GUARDED, 1 if vetoed, 0, n)`: a call, and then its guards, as `blocks.rs` has them.
+//!   - `(GUARDED, 1 if vetoed, pools, n)`: a call, and then its guards, as `blocks.rs` has them.
 //! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
 //! - `ARGV[4]`: the reservations to open, as `riders.rs` has them.
 //! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
@@ -33,13 +35,17 @@ use super::{
     deployment::Deployment,
     keys::KeyFormat,
     layout::{self, Form},
+    pools::Pools,
     riders::{Riders, Seat},
     variant::{Keys, Variant},
 };
 use crate::{
     algorithm::{self, Action, AnyState, Cycle, Kind, Meter, Report, Terms},
     policy::BudgetKey,
-    store::{Basis, Call, Cause, ClassicKey, Failure, Item, Outcome, Rider, Verdict},
+    store::{
+        Basis, Call, Cause, ClassicKey, Failure, Item, Outcome, Rider, Verdict,
+        pools::{self, PoolChecks},
+    },
     time::Micros,
 };
 
@@ -69,6 +75,7 @@ pub struct Batch {
     /// For each check of each call, its key's position in `keys`.
     key_of: Vec<usize>,
     blocks: Blocks,
+    pools: Pools,
     riders: Riders,
 }
 
@@ -84,7 +91,7 @@ struct KeyUse {
 }
 
 /// One check, by the positions of its key and its terms.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Part {
     key: usize,
     terms: usize,
@@ -96,12 +103,19 @@ enum Step {
         part: Part,
         calls: u16,
     },
-    /// `guarded` is its position in `Batch::blocks`.
+    /// One call. `tenant` is a position in `Batch::keys`.
+    Shared {
+        part: Part,
+        tenant: usize,
+        weight: u16,
+    },
+    /// `guarded` is its position in `Batch::blocks`, and `pooled` that in `Batch::pools`.
     Call {
         vetoed: bool,
         is_plain: bool,
         parts: Range<usize>,
         guarded: Option<usize>,
+        pooled: Option<usize>,
     },
 }
 
@@ -110,6 +124,8 @@ struct StepReply {
     admitted: u16,
     /// Where among the meters its reports start.
     first_report: usize,
+    /// The same, among the adaptive limits.
+    first_limit: usize,
 }
 
 impl Batch {
@@ -119,9 +135,11 @@ impl Batch {
 
     /// Gives the weight that the call adds.
     pub fn push(&mut self, call: &Call) -> usize {
-        let known = self.keys.len();
+        let (known, with_tenants) = (self.keys.len(), pools::with_tenants(call));
+        let call = with_tenants.as_ref().unwrap_or(call);
         match &*call.items {
             [item] if !call.vetoed && can_run(item) => self.push_to_run(item),
+            [pool, tenant] if !call.vetoed && can_share(pool) => self.push_shared(pool, tenant),
             _ => self.push_alone(call),
         }
         let keys = &self.key_of[self.key_of.len() - call.items.len()..];
@@ -137,7 +155,7 @@ impl Batch {
         let step = self.step_of[call];
         let ahead = match self.steps[step] {
             Step::Run { calls, .. } => calls - 1,
-            Step::Call { .. } => 0,
+            Step::Shared { .. } | Step::Call { .. } => 0,
         };
         self.riders.push(rider, Seat { call, step, ahead }, keys);
     }
@@ -155,6 +173,16 @@ impl Batch {
         self.add_step(Step::Run { part: own, calls: 1 });
     }
 
+    fn push_shared(&mut self, pool: &Item, tenant: &Item) {
+        let (part, tenant) = (self.enter(pool), self.enter(tenant).key);
+        self.keys[part.key].open_run = None;
+        self.add_step(Step::Shared {
+            part,
+            tenant,
+            weight: pool.tenant().map_or(1, |own| own.weight),
+        });
+    }
+
     fn push_alone(&mut self, call: &Call) {
         let (start, mut is_plain) = (self.parts.len(), !call.vetoed);
         for item in &call.items {
@@ -166,7 +194,8 @@ impl Batch {
         }
         let (parts, guarded) =
             (start..self.parts.len(), call.is_guarded().then(|| self.blocks.push(call)));
-        self.add_step(Step::Call { vetoed: call.vetoed, is_plain, parts, guarded });
+        let pooled = call.is_pooled().then(|| self.pools.push(call));
+        self.add_step(Step::Call { vetoed: call.vetoed, is_plain, parts, guarded, pooled });
     }
 
     fn add_step(&mut self, step: Step) {
@@ -202,7 +231,9 @@ impl Batch {
             (Some(a), Some(b)) => {
                 a.iter().map(|part| part.terms).eq(b.iter().map(|part| part.terms))
             }
-            _ => false,
+            _ => {
+                matches!((a, b), (Step::Shared { part, .. }, Step::Shared { part: next, .. }) if part == next)
+            }
         };
         for steps in self.steps.chunk_by(sweep_together) {
             if let Some(parts) = self.swept(&steps[0]) {
@@ -222,16 +253,35 @@ impl Batch {
                 Step::Run { part, calls } => {
                     put(packed, &[Form::Run as u16, number(part.key), number(part.terms), *calls]);
                 }
-                Step::Call { vetoed, is_plain, parts, guarded } => {
+                Step::Shared { part, .. } => {
+                    put(
+                        packed,
+                        &[
+                            Form::Shared as u16,
+                            number(part.key),
+                            number(part.terms),
+                            steps.len() as u16,
+                        ],
+                    );
+                    for step in steps {
+                        if let Step::Shared { tenant, weight, .. } = step {
+                            put(packed, &[number(*tenant), *weight]);
+                        }
+                    }
+                }
+                Step::Call { vetoed, is_plain, parts, guarded, pooled } => {
                     let form = match guarded {
                         Some(_) => Form::Guarded,
                         None if *is_plain => Form::Plain,
                         None => Form::Call,
                     };
-                    put(packed, &[form as u16, u16::from(*vetoed), 0, parts.len() as u16]);
+                    let pools = pooled.map_or(0, |call| self.pools.checks_of(call));
+                    put(packed, &[form as u16, u16::from(*vetoed), pools, parts.len() as u16]);
                     for part in &self.parts[parts.clone()] {
                         put(packed, &[number(part.key), number(part.terms), part.quota]);
                     }
+                    let keys_before_levels = self.keys.len() + self.blocks.keys.len();
+                    pooled.inspect(|&call| self.pools.write(call, keys_before_levels, packed));
                     guarded.inspect(|&call| self.blocks.write(call, self.keys.len(), packed));
                 }
             }
@@ -243,7 +293,7 @@ impl Batch {
         let parts = match step {
             Step::Run { part, .. } => std::slice::from_ref(part),
             Step::Call { is_plain: true, parts, .. } => &self.parts[parts.clone()],
-            Step::Call { .. } => return None,
+            Step::Shared { .. } | Step::Call { .. } => return None,
         };
         parts.iter().all(|part| self.keys[part.key].checks == 1).then_some(parts)
     }
@@ -261,6 +311,8 @@ impl Batch {
             has_one_limit: self.terms.len() == 1,
             has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
             has_blocks: !self.blocks.keys.is_empty(),
+            has_shares: self.steps.iter().any(|step| matches!(step, Step::Shared { .. })),
+            has_pools: !self.pools.is_empty(),
             may_be_full,
             // After a budget's write, Redis would let the script go past `maxmemory`.
             has_riders: !self.riders.is_empty() && !may_be_full,
@@ -274,7 +326,7 @@ impl Batch {
 
     pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
         let mut command = self.variant(may_be_full).script().command(with_source);
-        let all = self.keys.len() + self.blocks.keys.len();
+        let all = self.keys.len() + self.blocks.keys.len() + self.pools.keys.len();
         let declared = if self.spans_slots { 1 } else { all };
         command.arg(declared + usize::from(self.anchor.is_some())).arg(&self.anchor);
         self.write_keys(0..declared, deployment, &mut command);
@@ -307,7 +359,8 @@ impl Batch {
     fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
         let mut name = String::new();
         let budgets = self.keys.iter().map(|(key, usage)| (key, usage.classic_key.as_ref()));
-        let all = budgets.chain(self.blocks.keys.iter().map(|key| (key, None)));
+        let all =
+            budgets.chain(self.blocks.keys.iter().chain(&self.pools.keys).map(|key| (key, None)));
         for (key, classic_key) in all.take(positions.end).skip(positions.start) {
             if let Some(classic) = classic_key {
                 command.arg(&classic.name[..]);
@@ -331,19 +384,31 @@ impl Batch {
         }
         let mut blocks = self.blocks.read(&mut reply)?;
 
-        let mut steps = Vec::with_capacity(self.steps.len());
+        let (mut steps, mut limits) = (Vec::with_capacity(self.steps.len()), Vec::new());
         for step in &self.steps {
             let admitted = reply.try_get_u16_le()?;
-            steps.push(StepReply { admitted, first_report: meters.len() });
-            for _ in 0..if admitted == UNREADABLE { 0 } else { self.reports_of(step) } {
+            steps.push(StepReply {
+                admitted,
+                first_report: meters.len(),
+                first_limit: limits.len(),
+            });
+            let (Step::Call { pooled, .. }, false) = (step, admitted == UNREADABLE) else {
+                continue;
+            };
+            for _ in 0..self.reports_of(step) {
                 let report = AnyState::Reported(read_report(&mut reply)?);
                 meters.push(Meter::open(report, Cycle::default(), now));
+            }
+            for _ in 0..pooled.map_or(0, |call| self.pools.levels_of(call)) {
+                limits.push(reply.try_get_f64_le()? as u64);
             }
         }
 
         let mut keys = self.key_of.iter().copied();
         let mut answers = Vec::with_capacity(self.step_of.len());
         for (call, &step) in calls.zip(&self.step_of) {
+            let with_tenants = pools::with_tenants(call);
+            let call = with_tenants.as_ref().unwrap_or(call);
             let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.items.len()).collect();
             let (form, step) = (&self.steps[step], &mut steps[step]);
             if step.admitted == UNREADABLE {
@@ -353,8 +418,14 @@ impl Batch {
             let reported = budgets.iter_mut().filter(|key| self.keys[**key].kind.is_large());
             reported.zip(step.first_report..).for_each(|(budget, report)| *budget = report);
 
-            let checks = call.items.iter().map(|item| &item.check).zip(budgets.iter().copied());
-            let (allowed, readings) = match *form {
+            let mut limits = limits[step.first_limit..].iter().copied();
+            let adapt = |item: &Item, _: &Meter| item.adaptive().and_then(|_| limits.next());
+            let pools =
+                with_tenants.as_ref().map(|_| PoolChecks::new(call, &budgets, &meters, adapt));
+            let checks = call.items.iter().enumerate().map(|(index, item)| {
+                (pools.as_ref().map_or(&item.check, |pools| &pools.checks[index]), budgets[index])
+            });
+            let (allowed, mut readings) = match *form {
                 Step::Call { guarded: Some(guarded), vetoed, .. } => {
                     let guards = self.blocks.guards(guarded);
                     algorithm::decide_guarded(checks, &guards, &mut meters, &mut blocks, vetoed)
@@ -365,6 +436,9 @@ impl Batch {
                 return Err(ReplyError::Disagrees);
             }
             step.admitted = step.admitted.saturating_sub(1);
+            if let Some(pools) = &pools {
+                (readings, budgets) = pools.merge(&readings, &meters);
+            }
             let outcomes = readings.iter().zip(&budgets).map(|(&reading, &budget)| Outcome {
                 reading,
                 basis: Basis::Store(Some(meters[budget].clone())),
@@ -381,6 +455,17 @@ fn can_run(item: &Item) -> bool {
     terms.action != Action::Refund
         && !terms.shadow
         && !terms.kind.is_large()
+        && item.guard.is_none()
+        && item.pool.is_none()
+}
+
+fn can_share(item: &Item) -> bool {
+    let terms = item.terms();
+    item.tenant().is_some()
+        && terms.action == Action::ChargeAdmitted
+        && !terms.shadow
+        && !terms.kind.is_large()
+        && item.check.quota.is_none()
         && item.guard.is_none()
 }
 

@@ -13,6 +13,15 @@ pub enum Form {
     Call = 2,
     Plain = 3,
     Guarded = 4,
+    Shared = 5,
+}
+
+/// What a check tells an adaptive limit: see `pools.rs`.
+pub enum Ending {
+    None = 0,
+    Overloaded = 1,
+    Served = 2,
+    Crowded = 3,
 }
 
 /// The script's whole reply if the node has refused one of its undeclared keys.
@@ -92,6 +101,7 @@ mod tests {
         ("RUN", Form::Run as u8),
         ("PLAIN", Form::Plain as u8),
         ("GUARDED", Form::Guarded as u8),
+        ("SHARED", Form::Shared as u8),
         ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
         ("FIRST_UNDECLARED_KEY", 5),
         ("REFUSED", REFUSED),

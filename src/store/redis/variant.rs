@@ -53,6 +53,10 @@ pub struct Variant {
     pub has_one_limit: bool,
     pub has_classic_keys: bool,
     pub has_blocks: bool,
+    /// It has calls of one check each on a fair bucket.
+    pub has_shares: bool,
+    /// It has any other call on a pool.
+    pub has_pools: bool,
     pub may_be_full: bool,
     pub has_riders: bool,
 }
@@ -93,6 +97,11 @@ impl Variant {
         } else {
             pieces.extend([lua!("edits"), lua!("decide/call")]);
             pieces.extend(self.has_blocks.then_some(lua!("decide/blocks")));
+            pieces.extend((self.has_shares || self.has_pools).then_some(lua!("decide/fair")));
+            pieces.extend(self.has_shares.then_some(lua!("decide/shared")));
+            pieces.extend(
+                self.has_pools.then_some(concat!(lua!("decide/adaptive"), lua!("decide/pools"))),
+            );
             pieces.push(lua!("decide/all_steps"));
         }
         if self.has_riders {

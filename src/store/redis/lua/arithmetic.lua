@@ -29,6 +29,8 @@
 --- These two are for state that stays in Redis.
 ---@field falls_to? fun(level: number): number
 ---@field save? fun(key: string)
+--- Only for permits.
+---@field count_lapsed? fun(since: number, linger: number): integer
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, max, min = math.floor, math.max, math.min

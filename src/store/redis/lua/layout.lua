@@ -7,6 +7,7 @@ local SWEEP = 0
 local RUN = 1
 local PLAIN = 3
 local GUARDED = 4
+local SHARED = 5
 local CHECK_SIZE = 6
 local FIRST_UNDECLARED_KEY = 5
 local REFUSED = 0

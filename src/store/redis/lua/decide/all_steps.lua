@@ -66,18 +66,23 @@ end
 ---@type Part[]
 local parts = {}
 
---- Reads a call's checks, and applies its refunds.
+--- Reads a call's checks, of which so many are on pools, and applies its refunds.
 ---@param count integer
-local function read_call(count)
+---@param pools integer
+---@return string? adaptive_limits
+local function read_call(count, pools)
   local refunds = false
   for i = 1, count do
     local part, budget, number, quota = parts[i] or {}, unpack_from('<HHH', steps, position + (i - 1) * CHECK_SIZE)
     parts[i], part.budget, part.terms, part.quota = part, budget, all_terms[number], quota
     refunds = refunds or part.terms.action == REFUND
   end
+  position = position + count * CHECK_SIZE
+  local limits = pools > 0 and read_pools(parts, pools) or nil
   if refunds then
     refund(parts, count)
   end
+  return limits
 end
 
 while position <= #steps do
@@ -89,10 +94,12 @@ while position <= #steps do
     verdicts[#verdicts + 1] = decide_run(first, all_terms[second], count)
   elseif step == PLAIN and admit_plain(count) then
     verdicts[#verdicts + 1], position = ADMITTED, position + count * CHECK_SIZE
+  elseif step == SHARED then
+    decide_shared(first, all_terms[second], count)
   else
-    read_call(count)
-    position = position + count * CHECK_SIZE
-    verdicts[#verdicts + 1] = (step == GUARDED and decide_guarded or decide_call)(parts, count, first == 1)
+    local limits = read_call(count, second)
+    local verdict = (step == GUARDED and decide_guarded or decide_call)(parts, count, first == 1)
+    verdicts[#verdicts + 1] = limits and verdict ~= UNREADABLE and verdict .. limits or verdict
   end
 end
 

@@ -9,6 +9,7 @@
 ---@field ended integer  Still in the set.
 ---@field written integer  In this batch.
 ---@field last_end? number  Of the open ones, if known.
+---@field linger? number  How long the set outlives that.
 
 local concurrency = { blank = '' }
 ---@type table<string, Permits>
@@ -83,6 +84,15 @@ function concurrency.falls_to()
   return permits.last_end
 end
 
+--- How many permits have run out since a moment. The set is then kept for `linger` after its last does.
+---@param since number
+---@param linger number
+---@return integer
+function concurrency.count_lapsed(since, linger)
+  permits.linger = linger
+  return permits.ended > 0 and since < now and call('ZCOUNT', permits.key, since + 1, now) or 0
+end
+
 ---@return string, number, number
 function concurrency.close()
   return '', 0, 0
@@ -95,7 +105,7 @@ function concurrency.save(key)
     call('UNLINK', key)
     return
   end
-  call('EXPIREAT', key, expiry(concurrency.falls_to()))
+  call('EXPIREAT', key, expiry(concurrency.falls_to() + (permits.linger or 0)))
   if permits.ended > 0 then
     call('ZREMRANGEBYRANK', key, 0, min(permits.ended, permits.written + DELETIONS_PER_SAVE) - 1)
   end

@@ -1,0 +1,285 @@
+//! Fair and adaptive limits, on both stores.
+
+use super::{
+    testing::{Rig, metrics_page, request, total},
+    tests::{one_limit, outcome},
+    *,
+};
+use crate::time::{HOUR, MILLISECOND, MINUTE, SECOND};
+
+const POOL: &str = "algorithm: token_bucket, limit: 1000, per: 100s, fair: k";
+const ADAPTIVE: &str =
+    "algorithm: concurrency, limit: 40, hold: 1m, adaptive: { min: 5, latency: 1s }";
+const LIMIT_SERIES: &str = r#"penstock_adaptive_limit{domain="test",rule="k",name="k",owner="k="}"#;
+
+impl Rig {
+    fn pass(&self, span: u64) {
+        self.clock.set(self.clock.now() + span);
+    }
+
+    /// Makes so many calls, and gives each store's reservations.
+    async fn reserve_all(&self, call: &Request, times: usize) -> [Vec<String>; 2] {
+        let mut all = [Vec::new(), Vec::new()];
+        for (limiter, ids) in self.limiters.iter().zip(&mut all) {
+            for _ in 0..times {
+                ids.extend(
+                    limiter.decide(&limiter.shared.rules(), call).await.unwrap().reservation,
+                );
+            }
+        }
+        assert_eq!(all[0].len(), all[1].len());
+        all
+    }
+
+    async fn settle_all(&self, all: [Vec<String>; 2], actual: Actual) {
+        for (limiter, ids) in self.limiters.iter().zip(all) {
+            for id in ids {
+                assert_eq!(limiter.settle(id.as_bytes(), actual.clone()).await, Ok(true));
+            }
+        }
+    }
+
+    /// So many calls at once, which take so long. Gives how many were admitted.
+    async fn round(&self, call: &str, calls: usize, latency: u64) -> usize {
+        let all = self.reserve_all(&request(call), calls).await;
+        let admitted = all[0].len();
+        self.pass(latency);
+        self.settle_all(all, Actual::default()).await;
+        admitted
+    }
+
+    async fn shortage(&self, call: &str) -> Option<&'static str> {
+        let mut said = Vec::new();
+        for limiter in &self.limiters {
+            let rules = limiter.shared.rules();
+            said.push(limiter.decide(&rules, &request(call)).await.unwrap().limits[0].shortage());
+        }
+        assert_eq!(said[0], said[1]);
+        said[0]
+    }
+
+    async fn limit_of(&self, call: &str) -> u64 {
+        let mut limits = Vec::new();
+        for limiter in &self.limiters {
+            let explanation = limiter.explain(&limiter.shared.rules(), &request(call), true).await;
+            limits.push(explanation.descriptors[0].limits[0].state.as_ref().unwrap().limit);
+        }
+        assert_eq!(limits[0], limits[1]);
+        limits[0]
+    }
+}
+
+#[tokio::test]
+async fn one_tenant_gets_a_whole_pool_and_three_get_a_third_each() {
+    let rig =
+        one_limit("algorithm: token_bucket, limit: 1000000, per: 1m, by: [], fair: [k]").await;
+    for tenants in [&["a"][..], &["a", "b", "c"]] {
+        let mut admitted = vec![0; tenants.len()];
+        // Each asks for twice the pool, and always in the same order.
+        for tick in 0..8 * 200 {
+            rig.pass(MINUTE / 200);
+            for (tenant, sum) in tenants.iter().zip(&mut admitted) {
+                let passed = rig.admitted(&format!("k={tenant}*10000"), 1).await;
+                *sum += if tick < 3 * 200 { 0 } else { passed * 10_000 / 5 };
+            }
+        }
+        let share = 1_000_000 / tenants.len();
+        assert!(admitted.iter().all(|own| own.abs_diff(share) < share * 3 / 100), "{admitted:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_denial_says_what_is_short_and_its_retry_time_holds() {
+    let rig = one_limit(POOL).await;
+    rig.expect(&[("0s", "k=a*700", "ok 300"), ("0s", "k=a*20", "ok 280")]).await;
+    assert_eq!(rig.shortage("k=a").await, Some("share"));
+    assert_eq!(rig.shortage("k=b*281").await, Some("pool"));
+    assert_eq!(rig.shortage("k=b*0").await, None);
+    // The pool is half full again before the tenant has paid its time.
+    rig.expect(&[
+        ("0s", "k=a", "retry 22s"),
+        ("21.9s", "k=a", "retry 100ms"),
+        ("22s", "k=a", "ok 499"),
+    ])
+    .await;
+    // Others keep the pool short, so it is the tenant's own time that counts.
+    rig.expect(&[("22s", "k=b*400", "ok 99"), ("22s", "k=a", "retry 30398.438ms")]).await;
+    rig.expect(&[("52398.437ms", "k=a", "retry 0.001ms"), ("52398.438ms", "k=a", "ok 401")]).await;
+}
+
+#[tokio::test]
+async fn a_settle_gives_the_tenant_its_time_back_or_takes_more() {
+    let rig = one_limit(&format!("{POOL}, hold: 1m, cost: {{ tokens: 1 }}")).await;
+    let tokens = |count| crate::policy::Amounts::from([("tokens".into(), count)]);
+    let call = |text, count| Request { amounts: tokens(count), ..request(text) };
+    rig.ask(&call("k=other", 700)).await;
+    let estimate = rig.reserve_all(&call("k=a", 100), 1).await;
+    assert_eq!(rig.shortage("k=a").await, Some("share"));
+    rig.settle_all(estimate, Actual { amounts: tokens(0), ..Actual::default() }).await;
+    assert_eq!(rig.ask(&call("k=a", 0)).await, "ok 300");
+    let free = rig.reserve_all(&call("k=b", 0), 1).await;
+    rig.settle_all(free, Actual { amounts: tokens(100), ..Actual::default() }).await;
+    assert_eq!(rig.shortage("k=b").await, Some("share"));
+    assert_eq!(rig.ask(&call("k=a", 0)).await, "ok 200");
+}
+
+#[tokio::test]
+async fn a_tenant_of_permits_leaves_room_and_gets_its_own_back() {
+    let rig = one_limit("algorithm: concurrency, limit: 40, hold: 1m, fair: k").await;
+    assert_eq!(rig.admitted("k=b", 1).await, 1);
+    let held = rig.reserve_all(&request("k=a"), 40).await;
+    assert_eq!((held[0].len(), rig.shortage("k=a").await), (30, Some("share")));
+    assert_eq!(rig.admitted("k=b", 40).await, 5);
+    rig.settle_all(held, Actual::default()).await;
+    assert_eq!(rig.admitted("k=a", 40).await, 26);
+}
+
+#[tokio::test]
+async fn a_flood_of_tenants_stays_within_the_pool_and_leaves_nothing_for_long() {
+    let rig = one_limit(POOL).await;
+    let mut admitted = 0;
+    for tenant in 0..1_500 {
+        admitted += rig.admitted(&format!("k={tenant}"), 1).await;
+    }
+    let names: Vec<String> = rig.server.run("KEYS test:1:*");
+    assert_eq!((admitted, names.len()), (1_000, 500));
+    let (now, _): (u64, u64) = rig.server.run("TIME");
+    for name in names {
+        let expires = now + rig.server.run::<u64>(&format!("TTL {name}"));
+        assert!((0..=403).contains(&expires.abs_diff(rig.clock.now() / SECOND)), "{name}");
+    }
+    rig.pass(401 * SECOND);
+    let memory = &rig.limiters[0].shared.catalog.memory;
+    memory.sweep();
+    assert_eq!(memory.keys(), 0);
+}
+
+#[tokio::test]
+async fn a_tenant_that_has_had_its_share_stays_denied_without_redis_until_a_reset() {
+    let mut rig = one_limit(POOL).await;
+    for _before_and_after_a_reset in 0..2 {
+        for limiter in &rig.limiters {
+            limiter.reset(&limiter.shared.rules(), &request("k=a")).await.unwrap();
+        }
+        rig.expect(&[
+            ("0s", "k=a*700", "ok 300"),
+            ("0s", "k=a*20", "ok 280"),
+            ("0s", "k=a", "retry 22s"),
+        ])
+        .await;
+    }
+    rig.stop_redis().await;
+    rig.at("10s");
+    assert_eq!(outcome(&rig.limiters[1], &request("k=a")).await, "retry 12s");
+    assert_eq!(outcome(&rig.limiters[1], &request("k=b")).await, "ok");
+}
+
+#[tokio::test]
+async fn the_limit_follows_latency_and_rises_only_while_it_is_the_bottleneck() {
+    let rig = one_limit(ADAPTIVE).await;
+    assert_eq!(rig.round("k", 50, 2 * SECOND).await, 40);
+    assert_eq!(rig.limit_of("k").await, 20);
+    assert_eq!(rig.metric(LIMIT_SERIES), Some(20.0));
+    for _ in 0..10 {
+        rig.round("k", 10, 100 * MILLISECOND).await;
+    }
+    let calm = rig.limit_of("k").await;
+    assert!(calm <= 20, "{calm}");
+    for _ in 0..16 {
+        rig.round("k", 50, 100 * MILLISECOND).await;
+    }
+    assert_eq!(rig.limit_of("k").await, 40);
+    for _ in 0..8 {
+        rig.round("k", 50, 30 * SECOND).await;
+    }
+    assert_eq!(rig.limit_of("k").await, 5);
+}
+
+#[tokio::test]
+async fn an_overloaded_settle_and_a_hold_that_runs_out_each_lower_the_limit() {
+    let rig = one_limit(ADAPTIVE).await;
+    let three = rig.reserve_all(&request("k"), 3).await;
+    rig.settle_all(three, Actual { overloaded: true, ..Actual::default() }).await;
+    assert_eq!(rig.limit_of("k").await, 37);
+    for (status, limit) in [(200, 37), (500, 37), (429, 36), (503, 35), (504, 34)] {
+        for (limiter, ids) in rig.limiters.iter().zip(rig.reserve_all(&request("k"), 1).await) {
+            outcome(
+                limiter,
+                &request(&format!("penstock.status=s*{status} penstock.settle={}", ids[0])),
+            )
+            .await;
+        }
+        assert_eq!(rig.limit_of("k").await, limit, "{status}");
+    }
+    assert_eq!(total(&rig.limiters[1], "penstock_unmatched_total"), 0);
+    assert_eq!(rig.admitted("k", 10).await, 10);
+    rig.pass(HOUR / 2);
+    rig.limiters[0].shared.catalog.memory.sweep();
+    assert_eq!([rig.limit_of("k").await, rig.limit_of("k").await], [24, 24]);
+    for limiter in &rig.limiters {
+        limiter.reset(&limiter.shared.rules(), &request("k")).await.unwrap();
+    }
+    assert_eq!(rig.limit_of("k").await, 40);
+}
+
+#[tokio::test]
+async fn an_override_sets_the_ceiling() {
+    let rig = one_limit(ADAPTIVE).await;
+    rig.round("k", 50, 2 * SECOND).await;
+    assert_eq!([rig.limit_of("k@30/1s").await, rig.limit_of("k@10/1s").await], [20, 10]);
+    for _ in 0..24 {
+        rig.round("k@60/1s", 70, 100 * MILLISECOND).await;
+    }
+    assert_eq!([rig.limit_of("k@60/1s").await, rig.limit_of("k").await], [60, 40]);
+    assert_eq!(rig.ask(&request("k@0/1s")).await, "never");
+}
+
+#[tokio::test]
+async fn a_smaller_limit_on_the_same_budget_stays_smaller() {
+    let rule = |key, limit| {
+        let limit = ADAPTIVE.replace("limit: 40", &format!("limit: {limit}, budget: b, by: []"));
+        format!("- {{ key: {key}, rate_limit: {{ {limit} }} }}\n")
+    };
+    let rig = Rig::start(&(rule("k", 40) + &rule("batch", 24))).await;
+    assert_eq!(rig.round("batch", 50, 2 * SECOND).await, 24);
+    assert_eq!([rig.admitted("batch", 50).await, rig.admitted("k", 50).await], [12, 8]);
+}
+
+#[tokio::test]
+async fn without_redis_a_replica_keeps_its_share_of_the_last_limit() {
+    let mut rig = one_limit(ADAPTIVE).await;
+    rig.round("k", 50, 2 * SECOND).await;
+    assert_eq!(rig.limit_of("k").await, 20);
+    rig.stop_redis().await;
+    let replica = &rig.limiters[1];
+    replica.shared.catalog.stores[0].set_replicas(2);
+    let mut admitted = 0;
+    for _ in 0..40 {
+        admitted += u32::from(outcome(replica, &request("k")).await == "ok");
+    }
+    assert_eq!(admitted, 10);
+    assert!(metrics_page(replica).contains(&format!("{LIMIT_SERIES} 20\n")));
+}
+
+/// What a release stored must open in every later one.
+#[tokio::test]
+async fn a_tenant_and_a_level_keep_their_names_and_forms() {
+    let rig = Rig::start(&format!(
+        "- {{ key: k, rate_limit: {{ {POOL} }} }}\n- {{ key: j, rate_limit: {{ {ADAPTIVE} }} }}"
+    ))
+    .await;
+    rig.expect(&[("0s", "k=a*700", "ok 300"), ("0s", "k=a*20", "ok 280")]).await;
+    let one = rig.reserve_all(&request("j"), 1).await;
+    rig.settle_all(one, Actual { overloaded: true, ..Actual::default() }).await;
+    let mut names: Vec<String> = rig.server.run("KEYS test:1:*");
+    names.retain(|name| !name.ends_with("reservations"));
+    names.sort();
+    let line = |name: &String| {
+        let stored: Vec<u8> = rig.server.run(&format!("GET {name}"));
+        format!("{name} {}\n", stored.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    };
+    assert_eq!(
+        names.iter().map(line).collect::<String>(),
+        include_str!("../../tests/format-1-pools.txt")
+    );
+}
