@@ -126,7 +126,8 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
             match (limit.allowed, limit.blocked) {
                 (true, _) => format!("allows{note}"),
                 (false, true) => format!("blocks{note}"),
-                (false, false) => format!("denies{note}"),
+                (false, false) if limit.shortage.is_empty() => format!("denies{note}"),
+                (false, false) => format!("denies: the {} is short{note}", limit.shortage),
             },
         ]
     };

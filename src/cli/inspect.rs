@@ -101,6 +101,9 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
     });
     let overspent = limit.state.as_ref().filter(|state| state.used > state.limit);
     let blocked = limit.state.as_ref().and_then(|state| state.blocked_seconds);
+    let adapted = limit.state.as_ref().and_then(|state| Some((state.limit, state.ceiling?)));
+    let share = limit.state.as_ref().and_then(|state| state.share);
+    let over_share = limit.state.as_ref().filter(|state| state.over_share);
     let lines = [
         Some(format!("  limit {} ({}): {}{overridden}", limit.name, limit.algorithm, limit.words)),
         state.or(limit.store_error.as_ref().map(|cause| format!("    state unknown: {cause}"))),
@@ -109,6 +112,13 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
             .map(|amount| format!("    {amount} of the limit is granted, until the window ends")),
         overspent.map(|state| format!("    {} used, which is over the limit", state.used)),
         blocked.map(|seconds| format!("    blocked for another {} s", seconds.ceil())),
+        adapted.map(|(now, ceiling)| {
+            format!("    the limit has adapted to {now}, of at most {ceiling}")
+        }),
+        share.map(|cost| {
+            format!("    the pool is short, and this tenant's share is {cost} a period")
+        }),
+        over_share.map(|_| "    this tenant has had its share for now".to_owned()),
         limit.redis_key.as_ref().map(|key| format!("    Redis key {key}")),
     ];
     lines.into_iter().flatten()

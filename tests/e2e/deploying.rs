@@ -263,7 +263,7 @@ fn the_alerts_fire_when_they_should() {
 #[test]
 fn prometheus_finds_every_series_that_the_alerts_and_the_dashboard_select() {
     let redis = Redis::start();
-    let rules = "- { key: a, rate_limit: { algorithm: gcra, limit: 1, per: 1h } }";
+    let rules = "- { key: a, rate_limit: { algorithm: concurrency, limit: 1, hold: 1h, adaptive: { latency: 1s } } }";
     let server = Penstock::start(rules, &["--redis", &redis.url(), "--metrics-addr=127.0.0.1:0"]);
     assert_eq!(server.post("/v1/check", client::check_body("test", "a=1")).status, 200);
 
