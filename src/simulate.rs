@@ -3,15 +3,20 @@
 mod access_log;
 mod bursts;
 mod cell;
+mod chart;
 mod columns;
 mod lines;
 mod plot;
 mod policy_run;
+mod pool_scenario;
 mod reorder;
 mod rows;
+mod sample;
 mod scenario;
 mod stage;
+mod tenants;
 mod timeline;
+pub mod upstream;
 mod values;
 
 #[cfg(test)]
@@ -31,6 +36,7 @@ pub use self::{
     rows::{MAX_PREAMBLE_LINES, read_rows},
     scenario::Scenario,
     stage::Stage,
+    tenants::TenantOutcome,
 };
 use crate::{
     limiter::Request,
@@ -102,8 +108,10 @@ impl Simulation {
         let mut first_admits = false;
         let mut other_admits = false;
         for (index, run) in self.runs.iter_mut().enumerate() {
-            if let Some(delay) = run.decide(arrival) {
-                self.timeline.admit(index, at + delay, cost);
+            if let Some(delay) =
+                run.decide(arrival, Some(&mut self.timeline).filter(|_| index == 0))
+            {
+                self.timeline.add(index, at + delay, cost);
                 first_admits |= index == 0;
                 other_admits |= index > 0;
             }
@@ -125,7 +133,7 @@ impl Simulation {
         Report {
             calls: self.calls,
             seconds: self.timeline.span() as f64 / SECOND as f64,
-            outcomes: self.runs.into_iter().map(PolicyRun::finish).collect(),
+            outcomes: self.runs.into_iter().map(|run| run.finish(self.timeline.span())).collect(),
             change: self.comparison.map(Comparison::finish),
             timeline: self.timeline,
         }

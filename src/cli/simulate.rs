@@ -1,5 +1,7 @@
 //! `penstock simulate`
 
+mod pools;
+
 use std::{
     fs::{self, File},
     io::{self, Read},
@@ -46,7 +48,7 @@ pub struct Flags {
     #[arg(long, value_name = "KEY[=COLUMN|:=TEXT],...", conflicts_with = "scenario")]
     descriptor: Vec<DescriptorSpec>,
 
-    /// Makes the traffic up, for one caller of each rule
+    /// Makes the traffic up
     #[arg(long, ignore_case = true)]
     scenario: Option<Scenario>,
 
@@ -79,6 +81,9 @@ struct BadRows {
 
 pub fn run(flags: Flags) -> Result<ExitCode> {
     let load = |path: &Path| PolicyFiles::at(path.to_owned()).load();
+    if flags.scenario == Some(Scenario::Upstream) {
+        return pools::run_upstream(&flags);
+    }
     let policy = load(&flags.config)?;
     if let Some(format) = flags.format.filter(|_| flags.descriptor.is_empty()) {
         let columns = LogReader::new(format).columns().join(", ");
@@ -222,6 +227,7 @@ fn describe(report: &Report, bad_rows: &BadRows) -> String {
     let heading =
         ["under", "domain", "rule", "admitted", "denied", "shadow", "delayed", "worst burst"];
     text += &format!("\n\n{}", table(heading, 3..8, report.outcomes.iter().flat_map(rows)));
+    text.extend(report.outcomes[..distinct_policies].iter().map(pools::describe_tenants));
     let callers = |figure, callers: &[CallerCalls]| {
         let row = |caller: &CallerCalls| {
             [caller.calls.to_string(), caller.domain.clone(), caller.descriptor.clone()]

@@ -8,11 +8,14 @@ use serde::Serialize;
 use super::{
     Arrival, CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY, Stage,
     bursts::{Admission, Bursts},
+    tenants::{TenantCall, TenantOutcome, Tenants},
+    timeline::Timeline,
 };
 use crate::{
+    algorithm::Sample,
     limiter::{Applied, Decision, Limiter, Rules},
     policy::{Entry, PolicySet},
-    store::Call,
+    store::{Call, Item, Pool},
     telemetry::{Caller, HeavyHitters, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
 };
@@ -30,6 +33,7 @@ pub struct PolicyRun {
     first_unmatched: Option<String>,
     bursts: Stage<Bursts, Admission>,
     denied_callers: HeavyHitters<u64>,
+    tenants: Tenants,
     until_sweep: usize,
     /// What frees the permits in use, by when it is due and then by the number of its call.
     settles: BTreeMap<(Micros, u64), Call>,
@@ -47,6 +51,8 @@ pub struct Outcome {
     pub first_unmatched: Option<String>,
     pub rules: Vec<RuleOutcome>,
     pub hardest_hit: Vec<CallerCalls>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tenants: Vec<TenantOutcome>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -89,6 +95,7 @@ impl PolicyRun {
             unmatched: 0,
             first_unmatched: None,
             denied_callers: HeavyHitters::new(CALLERS_TRACKED),
+            tenants: Tenants::default(),
             until_sweep: SWEEP_EVERY,
             settles: BTreeMap::new(),
         })
@@ -104,13 +111,18 @@ impl PolicyRun {
         self.rules.policy.is_secret(entry)
     }
 
-    /// The call's delay, if it is admitted.
-    pub(super) fn decide(&mut self, arrival: &Arrival) -> Option<Micros> {
+    /// The call's delay, if it is admitted. Its tenants are plotted on `timeline`.
+    pub(super) fn decide(
+        &mut self,
+        arrival: &Arrival,
+        mut timeline: Option<&mut Timeline>,
+    ) -> Option<Micros> {
         let Arrival { at, duration, ref request } = *arrival;
-        self.clock.set(at);
         while let Some(due) = self.settles.first_entry().filter(|first| first.key().0 <= at) {
+            self.clock.set(due.key().0);
             self.limiter.shared.catalog.memory.decide_now(&due.remove());
         }
+        self.clock.set(at);
         self.sweep();
         let request = &*request.normalized(&self.rules.policy);
         let (decision, call) = self.limiter.decide_in_memory(&self.rules, request);
@@ -137,6 +149,13 @@ impl PolicyRun {
             };
             let outcome = &mut self.by_rule[rule.id];
             let limits = decision.limits_of(matched);
+            for (item, applied) in call.items[matched.limits.clone()].iter().zip(limits) {
+                if let Some(tenant) = item.tenant().filter(|_| !applied.refund) {
+                    let is_admitted = decision.allowed;
+                    let own = TenantCall { at, tenant, rule, descriptor, applied, is_admitted };
+                    self.tenants.add(&own, timeline.as_deref_mut());
+                }
+            }
             outcome.shadow_denied +=
                 u64::from(limits.iter().any(|limit| !limit.enforced && !limit.reading.fits));
             if !decision.allowed {
@@ -177,7 +196,7 @@ impl PolicyRun {
         }
     }
 
-    pub(super) fn finish(self) -> Outcome {
+    pub(super) fn finish(self, span: Micros) -> Outcome {
         let worst_bursts = self.bursts.finish().worst;
         let used = self
             .rules
@@ -213,6 +232,7 @@ impl PolicyRun {
             first_unmatched: self.first_unmatched,
             rules: named.collect(),
             hardest_hit: hardest_hit.collect(),
+            tenants: self.tenants.finish(span),
         }
     }
 }
@@ -222,5 +242,14 @@ fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Cal
     let held = call.items.iter().zip(&decision.limits).filter(|(item, applied)| {
         item.terms().kind.has_permits() && applied.reading.charged && Some(span) < applied.hold()
     });
-    Some(Call::of(held.map(|(item, _)| item.given_back()))).filter(|call| !call.items.is_empty())
+    let settle = |(item, applied): (&Item, &Applied)| {
+        let slots = applied.limit.rate.limit;
+        let was_crowded = Sample::is_crowded(applied.reading.used, slots);
+        let sample = item.adaptive().map(|_| Sample::Served { latency: span, slots, was_crowded });
+        Item {
+            pool: item.pool.as_deref().map(|&pool| Pool { sample, ..pool }.into()),
+            ..item.given_back()
+        }
+    };
+    Some(Call::of(held.map(settle))).filter(|call| !call.items.is_empty())
 }

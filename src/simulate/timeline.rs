@@ -15,8 +15,8 @@ pub struct Timeline {
     latest: Micros,
     /// The cost in each bin.
     pub offered: Vec<u64>,
-    /// The same, for each policy run.
-    pub admitted: Vec<Vec<u64>>,
+    /// The same for what each policy run admits, and then any that have been added.
+    pub series: Vec<Vec<u64>>,
 }
 
 impl Timeline {
@@ -27,7 +27,7 @@ impl Timeline {
             widenings: 0,
             latest: 0,
             offered: Vec::new(),
-            admitted: vec![Vec::new(); runs],
+            series: vec![Vec::new(); runs],
         }
     }
 
@@ -37,9 +37,15 @@ impl Timeline {
         add(&mut self.offered, bin, cost);
     }
 
-    pub fn admit(&mut self, run: usize, at: Micros, cost: u64) {
+    /// Gives its position.
+    pub fn add_series(&mut self) -> usize {
+        self.series.push(Vec::new());
+        self.series.len() - 1
+    }
+
+    pub fn add(&mut self, series: usize, at: Micros, cost: u64) {
         let bin = self.bin_of(at);
-        add(&mut self.admitted[run], bin, cost);
+        add(&mut self.series[series], bin, cost);
     }
 
     pub fn span(&self) -> Micros {
@@ -47,7 +53,7 @@ impl Timeline {
     }
 
     pub fn all_series(&self) -> impl Iterator<Item = &Vec<u64>> {
-        self.admitted.iter().chain([&self.offered])
+        self.series.iter().chain([&self.offered])
     }
 
     /// Widens the bins until this moment falls in one.
@@ -57,7 +63,7 @@ impl Timeline {
             let factor = WIDENINGS.get(self.widenings).copied().unwrap_or(2);
             self.bin_width *= factor as u64;
             self.widenings += 1;
-            for bins in self.admitted.iter_mut().chain([&mut self.offered]) {
+            for bins in self.series.iter_mut().chain([&mut self.offered]) {
                 let sum = |merged: &[u64]| merged.iter().copied().fold(0, u64::saturating_add);
                 *bins = bins.chunks(factor).map(sum).collect();
             }
