@@ -56,6 +56,7 @@ fn run(name: &str, mut stage: Stage) {
     eprintln!("{name}, seed {seed}, {:.0?}: {suffered:?}", started.elapsed());
     eprintln!("{totals:?}; the larger replica holds {megabytes:.0} MB");
     assert!(totals.denied_from_memory > 0 && totals.settled > 0 && totals.spent_to_the_last > 0);
+    assert!(totals.denied_by_pools > 0);
     assert!(!is_strict() || 2 * totals.decided_by_redis > totals.calls, "Redis must decide most");
 }
 

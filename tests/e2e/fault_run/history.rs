@@ -29,6 +29,7 @@ pub struct Totals {
     pub spent_to_the_last: usize,
     /// Calls denied without Redis, on an `open` budget that their replica knew to be spent.
     pub denied_from_memory: usize,
+    pub denied_by_pools: usize,
     /// Settles that said true.
     pub settled: usize,
     /// Those among them that Redis may have forgotten in a restore.
@@ -50,7 +51,9 @@ impl History<'_> {
         self.calls.iter().for_each(|call| by_budget.entry(&call.budget).or_default().push(call));
         for calls in by_budget.values() {
             match calls[0].purpose {
-                Purpose::Closed | Purpose::Leased => self.check_closed(calls, totals),
+                Purpose::Closed | Purpose::Leased | Purpose::Pooled => {
+                    self.check_closed(calls, totals)
+                }
                 Purpose::Standing | Purpose::Open => self.check_spent_stays_spent(calls, totals),
                 Purpose::Metered => {}
             }
@@ -72,12 +75,16 @@ impl History<'_> {
     }
 
     fn check_closed(&self, calls: &[&Call], totals: &mut Totals) {
-        let admitted = calls.iter().filter(|call| call.allowed).count();
+        // A settle frees its permit.
+        let admitted = calls.iter().filter(|call| call.allowed && call.settle.is_none()).count();
         let forgotten = calls.iter().filter(|call| self.may_be_forgotten(call)).count();
         // One call can bring about a lease of several units.
         let excused = forgotten * if calls[0].purpose == Purpose::Leased { BUDGET } else { 1 };
         assert!(admitted <= BUDGET + excused, "{:?}: admitted {admitted}: {calls:#?}", self.faults);
         totals.spent_to_the_last += usize::from(admitted == BUDGET);
+        let is_pooled = calls[0].purpose == Purpose::Pooled;
+        totals.denied_by_pools +=
+            calls.iter().filter(|call| is_pooled && call.is_denied_by_redis()).count();
     }
 
     fn check_spent_stays_spent(&self, calls: &[&Call], totals: &mut Totals) {
@@ -116,7 +123,8 @@ impl History<'_> {
 
     /// Gives how many settles said true and were not charged, with no restore to blame.
     fn check_settles(&self, totals: &mut Totals) -> usize {
-        let calls: Vec<_> = self.calls.iter().filter(|call| call.settle.is_some()).collect();
+        let is_metered = |call: &&Call| call.purpose == Purpose::Metered && call.settle.is_some();
+        let calls: Vec<_> = self.calls.iter().filter(is_metered).collect();
         let budgets: Vec<_> = calls.iter().map(|call| &*call.budget).collect();
         let started = now();
         // A debt may still be on its way.

@@ -30,6 +30,9 @@ pub const STANDING_BUDGETS: [&str; 3] = ["open_window", "open_log", "open_bucket
 /// In a turn, each replica gets one call for each purpose.
 const TURNS_PER_BUDGET: u64 = 10;
 
+const BY_TENANT: &str = "descriptors: [{ key: tenant, rate_limit:";
+const SLOTS: &str = "algorithm: concurrency, hold: 1h, fair: tenant, adaptive: { latency: 50m }";
+
 /// The gRPC addresses of the two replicas.
 pub type Addresses = Arc<Mutex<[String; 2]>>;
 
@@ -47,6 +50,8 @@ pub fn rules(version: u32) -> String {
         rule("open_window", budget, "open", "fixed_window"),
         rule("open_log", budget, "open", "sliding_log"),
         rule("open_bucket", budget, "open", "token_bucket"),
+        rule("pool", budget, "closed", "token_bucket, fair: tenant").replace("rate_limit:", BY_TENANT) + "]}\n",
+        format!("- {{ key: slots, {BY_TENANT} {{ limit: {budget}, on_store_failure: closed, {SLOTS} }} }}]}}\n"),
         rule("tally", TALLY, "closed", "token_bucket, charge: always"),
         rule("metered_window", TALLY, "open", "fixed_window, hold: 10m"),
         rule("metered_log", TALLY, "open", "sliding_log, hold: 10m"),
@@ -59,6 +64,8 @@ pub fn rules(version: u32) -> String {
 pub enum Purpose {
     Closed,
     Leased,
+    /// A `closed` pool: a fair bucket, or fair and adaptive permits, of which half are settled as overloaded.
+    Pooled,
     /// An `open` budget that is spent before the round's first fault.
     Standing,
     /// An `open` budget that is spent among the faults.
@@ -67,8 +74,14 @@ pub enum Purpose {
     Metered,
 }
 
-const PURPOSES: [Purpose; 5] =
-    [Purpose::Closed, Purpose::Leased, Purpose::Standing, Purpose::Open, Purpose::Metered];
+const PURPOSES: [Purpose; 6] = [
+    Purpose::Closed,
+    Purpose::Leased,
+    Purpose::Pooled,
+    Purpose::Standing,
+    Purpose::Open,
+    Purpose::Metered,
+];
 
 #[derive(Debug)]
 pub struct Call {
@@ -116,6 +129,7 @@ fn budget_of(purpose: Purpose, round: usize, turn: u64) -> String {
     match purpose {
         Purpose::Closed => format!("{}={round}.{index}", pick(&["log", "bucket"], index)),
         Purpose::Leased => format!("leased={round}.{index}"),
+        Purpose::Pooled => format!("{}={round}.{index}", pick(&["pool", "slots"], index)),
         Purpose::Standing => format!("{}={round}", pick(&STANDING_BUDGETS, turn)),
         Purpose::Open => format!("{}={round}.{index}", pick(&STANDING_BUDGETS, index)),
         Purpose::Metered => {
@@ -134,13 +148,15 @@ async fn make_call(round: usize, number: u64, addresses: &[String; 2], to: &Conn
     // The others can meet the denial cache.
     let is_tallied = purpose == Purpose::Closed && !turn.is_multiple_of(3);
     let tally = is_tallied.then(|| format!("tally={round}.{number}"));
-    let descriptors = [&budget].into_iter().chain(&tally).map(|text| descriptor(text, cost));
-    let check = CheckRequest {
-        domain: "test".into(),
-        descriptors: descriptors.collect(),
-        no_wait: true,
-        ..Default::default()
-    };
+    let mut descriptors: Vec<_> =
+        [&budget].into_iter().chain(&tally).map(|text| descriptor(text, cost)).collect();
+    if purpose == Purpose::Pooled {
+        descriptors[0]
+            .entries
+            .push(Entry { key: "tenant".into(), value: (turn % 7).to_string().into() });
+    }
+    let check =
+        CheckRequest { domain: "test".into(), descriptors, no_wait: true, ..Default::default() };
     let mut request = tonic::Request::new(check);
     if turn % 2 == 1 {
         request.set_timeout(DEADLINE);
@@ -150,11 +166,12 @@ async fn make_call(round: usize, number: u64, addresses: &[String; 2], to: &Conn
     let answer = to.client(&addresses[side]).await.check(request).await;
     let answer = answer.unwrap_or_else(|error| panic!("{budget} got {error}")).into_inner();
     let mut settle = None;
-    if !answer.reservation.is_empty() {
+    if !answer.reservation.is_empty() && (purpose != Purpose::Pooled || turn.is_multiple_of(2)) {
         let (cost, settler) = ([4, 25, 31][turn as usize % 3], (side + turn as usize / 4) % 2);
         let request = SettleRequest {
             reservation: answer.reservation,
             cost: Some(cost),
+            overloaded: true,
             ..Default::default()
         };
         let reply = to.client(&addresses[settler]).await.settle(request).await;
