@@ -42,6 +42,7 @@ mod replicas;
 mod rollouts;
 mod security;
 mod settling;
+mod sharing;
 mod simulating;
 mod slow_store;
 mod stores;

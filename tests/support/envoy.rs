@@ -57,7 +57,11 @@ impl Envoy {
 
     /// Its replicas are the ports last given, as a control plane would tell it. A call that fails is a 500.
     pub fn with_endpoints(ports: &[u16], upstream: &Upstream) -> Self {
-        let envoy = Self::launch("envoy.yaml", 0, upstream, |config| {
+        Self::from_file_with_endpoints("envoy.yaml", ports, upstream)
+    }
+
+    pub fn from_file_with_endpoints(file: &str, ports: &[u16], upstream: &Upstream) -> Self {
+        let envoy = Self::launch(file, 0, upstream, |config| {
             let cluster = Regex::new(
                 r"(?s)type: STRICT_DNS.*?( +typed_extension.*?) +load_assignment.*?8081.*?\n",
             )

@@ -7,6 +7,7 @@ use std::{
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     thread,
+    time::Duration,
 };
 
 use http::{Request, Response};
@@ -19,7 +20,11 @@ pub struct Upstream {
     pub port: u16,
     served: Arc<AtomicUsize>,
     finishes: Arc<Semaphore>,
+    workers: Arc<Semaphore>,
 }
+
+/// How long a request for `/work` or `/batch/work` takes a worker.
+pub const WORK: Duration = Duration::from_millis(100);
 
 impl Upstream {
     pub fn start() -> Self {
@@ -29,6 +34,7 @@ impl Upstream {
             port: listener.local_addr().unwrap().port(),
             served: Arc::default(),
             finishes: Arc::new(Semaphore::new(0)),
+            workers: Arc::new(Semaphore::new(0)),
         };
         let own = upstream.clone();
         thread::spawn(move || own.serve(listener));
@@ -42,6 +48,16 @@ impl Upstream {
     /// Lets so many requests for `/slow` end.
     pub fn finish_slow(&self, count: usize) {
         self.finishes.add_permits(count);
+    }
+
+    pub fn add_workers(&self, count: usize) {
+        self.workers.add_permits(count);
+    }
+
+    /// Waits for them to finish their requests.
+    #[tokio::main(flavor = "current_thread")]
+    pub async fn remove_workers(&self, count: u32) {
+        self.workers.acquire_many(count).await.unwrap().forget();
     }
 
     #[tokio::main(flavor = "current_thread")]
@@ -59,7 +75,12 @@ impl Upstream {
         if request.uri().path() == "/slow" {
             self.finishes.acquire().await.unwrap().forget();
         }
+        if request.uri().path().ends_with("/work") {
+            let _worker = self.workers.acquire().await.unwrap();
+            tokio::time::sleep(WORK).await;
+        }
         Ok(Response::builder()
+            .status(if request.uri().path() == "/overloaded" { 503 } else { 200 })
             .header("content-type", "text/plain")
             .header("x-tokens", "42")
             .header("x-input-tokens", "1000")
