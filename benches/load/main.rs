@@ -182,6 +182,8 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
     }
     let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
     let messages = scenario.messages();
+    let first = [scenario.message(0, scenario.first_cost)];
+    Client::connect(&addresses, 1)?.fill(&first, 1, (scenario.first_cost > 0).into())?;
     Client::connect(&addresses, 4)?.fill(&messages, 256, messages.len() as u64)?;
     Client::connect(&addresses, 2)?.fill(&messages, 2, scenario.prefill)?;
     Ok(match scenario.callers {

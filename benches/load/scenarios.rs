@@ -14,6 +14,7 @@ const LEASED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, lea
 const RESERVED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, hold: 1h";
 const BLOCKING: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, block: 1h";
 const BUCKET: &str = "algorithm: token_bucket, limit: 1000000000, per: 1h";
+const FAIR: &str = "algorithm: token_bucket, limit: 1000000000, per: 365d, fair: user";
 const THREE_KEYS: &[&str] = &["user", "tenant", "route"];
 const MANY: u32 = 100_000;
 
@@ -57,6 +58,8 @@ pub struct Scenario {
     pub exact_rules: u32,
     /// Calls made beforehand, one to a batch, each a log's entry.
     pub prefill: u64,
+    /// The cost of one call made before all others. A fair pool does its sums only once it is half empty.
+    pub first_cost: u32,
     pub flags: &'static [&'static str],
     /// Whether another service can run it, on its own policy.
     pub for_peers: bool,
@@ -82,6 +85,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         headers: false,
         exact_rules: 0,
         prefill: 0,
+        first_cost: 0,
         flags: &[],
         for_peers: true,
         for_plain_script: false,
@@ -107,6 +111,13 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         key_types: "keys: { user: { type: address } }\n",
         against: Some(addresses.name),
         ..addresses.clone()
+    };
+    // Each call leaves its tenant owing a minute: long enough to be stored, and far too little to be denied.
+    let fair = |name| Scenario {
+        limit: FAIR,
+        first_cost: 840_000_000,
+        against: Some("token_bucket"),
+        ..own(name)
     };
     vec![
         mesh.clone(),
@@ -136,6 +147,8 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { keys: &["nothing"], ..hot("no-rule") },
         Scenario { flags: &["--top-size", "0"], ..own("100k-keys-no-top") },
         Scenario { limit: BUCKET, for_peers: true, ..own("token_bucket") },
+        Scenario { values: 10, ..fair("fair-10") },
+        fair("fair-100k"),
         Scenario {
             limit: "algorithm: gcra, limit: 1000000000, per: 1h, burst: 1000000",
             ..own("gcra")
@@ -194,7 +207,10 @@ impl Scenario {
         );
         text += "- { key: denied, rate_limit: { algorithm: fixed_window, limit: 1, per: 365d } }\n";
         text.extend(
-            ["user", "tenant", "route"].map(|key| format!("- {{ key: {key}, policy: limit }}\n")),
+            THREE_KEYS
+                .iter()
+                .filter(|key| self.limit != FAIR || **key == "user")
+                .map(|key| format!("- {{ key: {key}, policy: limit }}\n")),
         );
         text.extend(
             (0..self.exact_rules)
@@ -216,15 +232,18 @@ impl Scenario {
 
     /// Each with gRPC's prefix.
     pub fn messages(&self) -> Vec<Vec<u8>> {
-        let message = |number| {
-            let value = (self.spell_value)(number);
-            let descriptors: Vec<_> =
-                self.keys.iter().map(|key| format!("{key}={value}")).collect();
-            let body =
-                RateLimitRequest { domain: "bench".into(), ..request(&descriptors.join(" ")) }
-                    .encode_to_vec();
-            [&[0][..], &(body.len() as u32).to_be_bytes(), &body].concat()
-        };
-        (0..self.values).map(message).collect()
+        (0..self.values).map(|number| self.message(number, 0)).collect()
+    }
+
+    pub fn message(&self, number: u32, hits_addend: u32) -> Vec<u8> {
+        let value = (self.spell_value)(number);
+        let descriptors: Vec<_> = self.keys.iter().map(|key| format!("{key}={value}")).collect();
+        let body = RateLimitRequest {
+            domain: "bench".into(),
+            hits_addend,
+            ..request(&descriptors.join(" "))
+        }
+        .encode_to_vec();
+        [&[0][..], &(body.len() as u32).to_be_bytes(), &body].concat()
     }
 }
