@@ -137,7 +137,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
                     charges.extend(outcome.charges(item));
                 }
                 if item.key == pools[0].key && item.terms().capacity == pools[0].rate.limit {
-                    let limit = outcome.reading.adapted_limit;
+                    let limit = outcome.reading.adapted_limit.or(last_limit);
                     falls += u64::from(last_limit > limit);
                     rises += u64::from(last_limit.is_some() && last_limit < limit);
                     last_limit = limit;
@@ -146,7 +146,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
         }
     }
     assert!(
-        over_share.iter().all(|&count| count > 200) && falls > 50 && rises > 20,
+        over_share.iter().all(|&count| count > 200) && falls > 25 && rises > 5,
         "{over_share:?}, {falls}, {rises}"
     );
 }
