@@ -196,7 +196,8 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
-    /// Of a repeated key the last counts, and a merged key gives way to any other.
+    /// Of a repeated key the last counts, and a merged key gives way to any other. The written ones
+    /// come first, in their order.
     fn resolve_duplicates(
         &self,
         mut written: Vec<Field<'a>>,
@@ -206,12 +207,13 @@ impl<'a> Reader<'_, 'a> {
         let written_count = written.len();
         written.extend(merged);
         let mut lines = HashMap::default();
-        let mut kept = Vec::with_capacity(written.len());
+        let (mut kept, mut written_kept) = (Vec::with_capacity(written.len()), 0);
         for (index, field) in written.into_iter().enumerate() {
             match lines.get(&field.key) {
                 None => {
                     lines.insert(field.key.clone(), field.origin.line);
                     kept.push(field);
+                    written_kept += usize::from(index < written_count);
                 }
                 Some(line) if index < written_count => {
                     let cause =
@@ -221,6 +223,7 @@ impl<'a> Reader<'_, 'a> {
                 Some(_) => {}
             }
         }
+        kept[..written_kept].reverse();
         kept.shrink_to_fit();
         kept
     }
