@@ -8,6 +8,7 @@ domain: api
 # One caller has one budget, however it is spelt: with any port, anywhere in its IPv6 /64, in any
 # letter case.
 keys:
+  route: { type: path }
   remote_address: { type: address }
   account: { type: caseless }
 
@@ -39,3 +40,9 @@ descriptors:
     rate_limits:
       - { name: burst, algorithm: token_bucket, limit: 2, per: 1s, burst: 120 }
       - { name: daily, algorithm: fixed_window, limit: 50000, per: 1d }
+
+# How a request through nginx, Caddy or Traefik becomes those descriptors. Envoy makes its own.
+requests:
+  - { remote_address: $address }
+  - { route: $path, account: $header.x-account }
+  - { api_key: $header.x-api-key }

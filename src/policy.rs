@@ -21,6 +21,7 @@ mod precheck;
 mod prices;
 mod problem;
 mod rate;
+mod requests;
 mod schema;
 mod step;
 mod stores;
@@ -52,6 +53,7 @@ pub use self::{
     pool::{Fair, PoolRules},
     prices::{Amounts, total_price},
     problem::{Origin, Problem},
+    requests::{RequestDescriptor, ValueSource},
     schema::{Schema, Shape},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
     yaml::{read_plain_yaml, read_records, read_yaml_documents},
@@ -187,6 +189,8 @@ pub struct Domain {
     /// Whether a caller may give cost back, other than by settling.
     pub refunds: bool,
     pub keys: keys::Keys,
+    /// Empty unless it has a gate.
+    pub requests: Vec<RequestDescriptor>,
     /// The documents that it is made of.
     pub origins: Vec<Origin>,
     root: matcher::Level,

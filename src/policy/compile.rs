@@ -17,6 +17,7 @@ use super::{
     node::{Field, Record, Value},
     pool,
     problem::suggest,
+    requests,
     schema::POLICY,
     step::read_step,
     stores, yaml,
@@ -99,8 +100,19 @@ fn compile_domain(
     }
     root.index_patterns();
     let keys = compiler.keys;
+    let requests = requests::read(documents, &keys, &mut set.warnings)?;
     let origins = documents.iter().map(|document| document.origin.clone()).collect();
-    Ok(Domain { id: set.all_domains.len(), name, headers, denial, refunds, keys, origins, root })
+    Ok(Domain {
+        id: set.all_domains.len(),
+        name,
+        headers,
+        denial,
+        refunds,
+        keys,
+        requests,
+        origins,
+        root,
+    })
 }
 
 /// A setting on which all of a domain's documents that give it must agree.

@@ -14,10 +14,12 @@ use super::{
 
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
-    let of_domain =
-        |Domain { name, headers, denial, refunds, keys, root, id: _, origins: _ }: &Domain| {
-            digest((name, headers, denial, refunds, keys, of_level(policy, root)))
-        };
+    let of_domain = |domain: &Domain| {
+        let Domain { name, headers, denial, refunds, keys, requests, root, id: _, origins: _ } =
+            domain;
+        let plain = digest((name, headers, denial, refunds, keys, of_level(policy, root)));
+        plain.wrapping_add(unordered(requests.iter().map(|own| digest((name, &own.entries)))))
+    };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
 }
 
@@ -194,6 +196,7 @@ mod tests {
             "- { key: k, rate_limit: { algorithm: concurrency, limit: 5, hold: 1m, fair: k, weight: 2 } }",
             "- { key: k, rate_limit: { algorithm: concurrency, limit: 5, hold: 1m, fair: k, adaptive: { latency: 1s } } }",
             "- { key: k, value: 10.0.0.0/8 }",
+            "- { key: k, value: 10.0.0.0/8 }\nrequests: [{ k: $address }]",
             "- { key: k, cidr: 10.0.0.0/8 }",
             "- { key: k, regex: 10.0.0.0/8 }",
             "- { key: k, value: 'a*' }\n- { key: k, value: '*b' }",

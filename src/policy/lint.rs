@@ -16,6 +16,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let mut warnings = Vec::new();
     for domain @ Domain { root, .. } in policy.domains() {
         warnings.extend(unused_keys(policy, domain));
+        warnings.extend(super::requests::lint(policy, domain));
         let is_reserved = |step: &&Step| {
             ["penstock.settle", "penstock.amount", "penstock.status"].contains(&&*step.key)
         };

@@ -32,6 +32,7 @@ pub static DOCUMENT: Schema = Schema {
         ("denial", Shape::TextOrRecord(&DENIAL)),
         ("refunds", Shape::Text),
         ("keys", Shape::Named(&Shape::Record(&KEY))),
+        ("requests", Shape::List(&Shape::Named(&Shape::Text))),
         ("policies", Shape::Named(&Shape::Record(&LIMIT))),
         ("descriptors", Shape::List(&Shape::Record(&RULE))),
     ],
