@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use tonic::{Response, Status};
 
 use super::{
-    headers,
+    denial, headers,
     request::{self, CallContext},
 };
 use crate::{
@@ -54,13 +54,23 @@ pub async fn check(
     context: CallContext<'_>,
     http_headers: Option<&mut Vec<(&'static str, String)>>,
 ) -> Result<v1::CheckResponse, Status> {
-    let request = read_request(message, context.deadline);
+    let (for_http, request) = (message.for_http, read_request(message, context.deadline));
     let rules = limiter.shared.rules();
     let decision = context.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
         headers::write(&decision, |name, value| list.push((name, value)));
     }
-    Ok(write_response(decision))
+    let mut response = write_response(&request, &decision);
+    if for_http {
+        headers::write(&decision, |name, value| drop(response.headers.insert(name.into(), value)));
+        if let Some((content_type, body)) =
+            decision.denying_limit().and_then(|own| denial::body(&decision, own))
+        {
+            response.denial_content_type = content_type.to_owned();
+            response.denial_body = String::from_utf8_lossy(&body).into_owned();
+        }
+    }
+    Ok(response)
 }
 
 pub async fn settle(
@@ -106,7 +116,14 @@ pub fn read_entries(entries: Vec<v1::Entry>) -> Vec<Entry> {
     entries.into_iter().map(|entry| Entry::new(entry.key, entry.value)).collect()
 }
 
-fn write_response(decision: Decision) -> v1::CheckResponse {
+fn write_response(request: &Request, decision: &Decision) -> v1::CheckResponse {
+    let places = (0..).zip(request.descriptors.iter().zip(&decision.descriptors));
+    let unmatched =
+        places.filter(|(_, (asked, matched))| matched.rule.is_none() && !asked.is_instruction());
+    let hold = decision
+        .reservation
+        .as_ref()
+        .and_then(|_| decision.limits.iter().filter_map(Applied::hold).min());
     let (mut limits, mut shadows) = (Vec::with_capacity(decision.limits.len()), Vec::new());
     for (index, matched) in (0..).zip(&decision.descriptors) {
         for applied in decision.limits_of(matched) {
@@ -119,9 +136,12 @@ fn write_response(decision: Decision) -> v1::CheckResponse {
         retry_after: wait(decision.retry),
         delay: duration(decision.delay),
         degraded: decision.is_degraded(),
-        reservation: decision.reservation.unwrap_or_default(),
+        reservation: decision.reservation.clone().unwrap_or_default(),
         limits,
         shadows,
+        unmatched: unmatched.map(|(place, _)| place).collect(),
+        hold: hold.and_then(duration),
+        ..v1::CheckResponse::default()
     }
 }
 

@@ -88,7 +88,7 @@ impl Descriptor {
     }
 
     /// Whether it is for Penstock itself, and not to be matched.
-    pub(super) fn is_instruction(&self) -> bool {
+    pub fn is_instruction(&self) -> bool {
         self.settles().is_some() || self.amount_name().is_some() || self.gives_status()
     }
 
