@@ -6,6 +6,7 @@ mod deadline;
 mod denial;
 mod direct;
 pub mod envoy;
+mod gate;
 mod grpc;
 mod headers;
 mod http;

@@ -20,7 +20,7 @@ pub use self::{
     denial_log::{Denial, LogCap},
     heavy_hitters::{Caller, HeavyHitters, heaviest},
     logging::{LogFormat, LogSettings},
-    metrics::{Metrics, Shed},
+    metrics::{GateResult, Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     page::{Page, label},
     rule_stats::{Decisions, Flow, Outcome, PolicyStats, RuleStats},

@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 use super::{
     Readiness, direct,
     envoy::EnvoyService,
-    listing,
+    gate, listing,
     reply::{self, Reply, read, reply},
     request::CallContext,
 };
@@ -38,6 +38,9 @@ pub struct HttpApi {
 
 impl HttpApi {
     pub async fn call(&self, request: Request<Incoming>) -> Reply {
+        if request.uri().path().starts_with(gate::PREFIX) {
+            return gate::answer(&self.envoy.limiter, &request.into_parts().0).await;
+        }
         if !["/json", "/v1/check", "/v1/settle", "/v1/renew"].contains(&request.uri().path()) {
             return self.serve_probe_or_metrics(request).await;
         }

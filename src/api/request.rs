@@ -44,10 +44,7 @@ impl<'a> CallContext<'a> {
         rules: &'r Rules,
         request: &Request,
     ) -> Result<Decision<'r>, Status> {
-        let decision = match check(request) {
-            Ok(()) if rules.loaded_at.is_none() => {
-                Err(Status::unavailable("no policy has arrived yet"))
-            }
+        let decision = match check(request).and_then(|()| check_loaded(rules)) {
             Ok(()) => limiter.decide(rules, request).await.map_err(unavailable),
             Err(status) => Err(status),
         };
@@ -81,6 +78,10 @@ pub fn check(request: &Request) -> Result<(), Status> {
     }
     check_amounts(&request.amounts)?;
     proto::check_counts(request.descriptors.iter().map(|descriptor| descriptor.entries.len()))
+}
+
+pub fn check_loaded(rules: &Rules) -> Result<(), Status> {
+    rules.loaded_at.map(drop).ok_or_else(|| Status::unavailable("no policy has arrived yet"))
 }
 
 pub fn check_amounts(amounts: &Amounts) -> Result<(), Status> {

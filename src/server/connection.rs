@@ -181,6 +181,8 @@ impl ConnectionHandler {
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(64 << 10)
+            // nginx passes control bytes on to the gate. Such a header counts as left out.
+            .ignore_invalid_headers(matches!(protocol, Protocol::Http))
             .serve_connection(TokioIo::new(stream), service);
         self.run_until_closed(connection, http1::Connection::graceful_shutdown, activity).await
     }

@@ -20,6 +20,7 @@ pub struct Metrics {
     pub denial_cache_hits: Counter,
     pub unpriced_amounts: Counter,
     settles: Settles,
+    gate: [Counter; GateResult::NAMES.len()],
     shed: [Counter; Shed::CAUSES.len()],
 }
 
@@ -27,6 +28,22 @@ struct Settles {
     settled: Counter,
     not_open: Counter,
     failed: Counter,
+}
+
+#[derive(Clone, Copy)]
+pub enum GateResult {
+    Allowed,
+    Denied,
+    /// The request lacks a part of every descriptor, and so is allowed.
+    NoDescriptors,
+    UnknownDomain,
+    NoRequests,
+    Failed,
+}
+
+impl GateResult {
+    const NAMES: [&str; 6] =
+        ["allowed", "denied", "no_descriptors", "unknown_domain", "no_requests", "failed"];
 }
 
 /// What was turned away to keep within a bound.
@@ -71,6 +88,8 @@ impl Metrics {
         let denial_cache_hits = counter!("penstock_denial_cache_hits_total");
         let unpriced_amounts = counter!("penstock_unpriced_amounts_total");
         let shed = Shed::CAUSES.map(|cause| counter!("penstock_shed_total", "cause" => cause));
+        let gate = GateResult::NAMES
+            .map(|result| counter!("penstock_gate_requests_total", "result" => result));
         let settles = |result| counter!("penstock_settles_total", "result" => result);
         let settles = Settles {
             settled: settles("settled"),
@@ -85,6 +104,7 @@ impl Metrics {
             denial_cache_hits,
             unpriced_amounts,
             settles,
+            gate,
             shed,
         })
     }
@@ -101,6 +121,10 @@ impl Metrics {
     /// The series of one store, which carry its name only if there are `several`.
     pub fn of_store(&self, name: &str, several: bool) -> StoreMetrics {
         self.with(|| StoreMetrics::register(several.then_some(name)))
+    }
+
+    pub fn gate_answered(&self, result: GateResult) {
+        self.gate[result as usize].increment(1);
     }
 
     pub fn shed(&self, what: Shed) {
@@ -158,6 +182,7 @@ fn describe() {
         ("penstock_store_losses_total", "Times that the store has come back empty or older."),
         ("penstock_denial_cache_hits_total", "Calls denied without asking the store."),
         ("penstock_unpriced_amounts_total", "Amounts that no limit of their call prices."),
+        ("penstock_gate_requests_total", "Proxies' forward-auth requests."),
         ("penstock_settles_total", "Attempts to settle a reservation."),
         ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),
         ("penstock_memory_evictions_total", "Budgets forgotten early because of --max-keys."),

@@ -1,0 +1,133 @@
+//! `/v1/gate/DOMAIN`, which answers a proxy's forward-auth request.
+
+use std::{borrow::Cow, sync::Arc};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, request::Parts};
+use http_body_util::{Either, Full};
+use percent_encoding::percent_decode_str;
+use tonic::Status;
+
+use super::{
+    denial, headers,
+    reply::{self, Reply},
+    request::{self, CallContext},
+};
+use crate::{
+    limiter::{Decision, Descriptor, Limiter, Request},
+    policy::{Entry, RequestDescriptor, ValueSource},
+    telemetry::{GateResult, shown},
+};
+
+pub const PREFIX: &str = "/v1/gate/";
+
+const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
+
+pub async fn answer(limiter: &Arc<Limiter>, asked: &Parts) -> Reply {
+    let (result, reply) = match decide(limiter, asked).await {
+        Ok(answer) => answer,
+        Err((result, status)) => (result, reply::refusal(&status)),
+    };
+    limiter.shared.metrics.gate_answered(result);
+    reply
+}
+
+async fn decide(
+    limiter: &Arc<Limiter>,
+    asked: &Parts,
+) -> Result<(GateResult, Reply), (GateResult, Status)> {
+    let failed = |status| (GateResult::Failed, status);
+    let denial_status = denial_status(asked.uri.query().unwrap_or_default()).map_err(failed)?;
+    let name: Cow<[u8]> = percent_decode_str(&asked.uri.path()[PREFIX.len()..]).into();
+    let rules = limiter.shared.rules();
+    request::check_loaded(&rules).map_err(failed)?;
+    let not_found = |result, cause| {
+        (result, Status::not_found(format!("the domain {:?} {cause}", shown(&name, false))))
+    };
+    let domain = rules
+        .policy
+        .domain(&name)
+        .ok_or_else(|| not_found(GateResult::UnknownDomain, "is not in the policy"))?;
+    if domain.requests.is_empty() {
+        return Err(not_found(
+            GateResult::NoRequests,
+            "has no `requests`, which say how a request becomes descriptors",
+        ));
+    }
+    let descriptors: Vec<_> =
+        domain.requests.iter().filter_map(|own| descriptor(own, &asked.headers)).collect();
+    if descriptors.is_empty() {
+        return Ok((GateResult::NoDescriptors, empty_reply()));
+    }
+    let request = Request { no_wait: false, ..Request::new(name.into_owned().into(), descriptors) };
+    // Headers come from the proxy's client, who must not be able to hurry the store out of its verdict.
+    let context =
+        CallContext { deadline: None, ..CallContext::new(limiter, PREFIX, &asked.headers) };
+    let decision = context.decide(limiter, &rules, &request).await.map_err(failed)?;
+    let result = if decision.allowed { GateResult::Allowed } else { GateResult::Denied };
+    Ok((result, verdict(&decision, denial_status)))
+}
+
+/// Only a status that every proxy takes for a denial.
+fn denial_status(query: &str) -> Result<StatusCode, Status> {
+    let Some(given) = query.split('&').find_map(|pair| pair.strip_prefix("deny=")) else {
+        return Ok(StatusCode::TOO_MANY_REQUESTS);
+    };
+    let status = given
+        .parse::<StatusCode>()
+        .ok()
+        .filter(|own| own.is_client_error() || own.is_server_error());
+    status.ok_or_else(|| Status::invalid_argument("`deny` must be a status from 400 to 599"))
+}
+
+/// None if the request lacks one of its parts.
+fn descriptor(wanted: &RequestDescriptor, headers: &HeaderMap) -> Option<Descriptor> {
+    let entry = |(key, source): &(Bytes, ValueSource)| {
+        Some(Entry::new(key.clone(), value(source, headers)?))
+    };
+    Some(Descriptor::costing(wanted.entries.iter().map(entry).collect::<Option<_>>()?, 1))
+}
+
+fn value(source: &ValueSource, headers: &HeaderMap) -> Option<Bytes> {
+    let addresses = || headers.get_all(FORWARDED_FOR).into_iter().map(HeaderValue::as_bytes);
+    let part = match source {
+        ValueSource::Text(text) => return Some(text.clone()),
+        ValueSource::Addresses => {
+            let lines: Vec<_> = addresses().collect();
+            return (!lines.is_empty()).then(|| lines.join(&b',').into());
+        }
+        ValueSource::Address => {
+            addresses().next_back()?.rsplit(|&byte| byte == b',').next()?.trim_ascii()
+        }
+        ValueSource::Path => {
+            headers.get(FORWARDED_URI)?.as_bytes().split(|&byte| byte == b'?').next()?
+        }
+        // Of several, the first, as in Envoy.
+        ValueSource::Header(name) => headers.get(name)?.as_bytes(),
+    };
+    Some(Bytes::copy_from_slice(part))
+}
+
+fn empty_reply() -> Reply {
+    Response::new(Either::Left(Full::default()))
+}
+
+fn verdict(decision: &Decision, denial_status: StatusCode) -> Reply {
+    let mut reply = empty_reply();
+    let body = decision.denying_limit().and_then(|limit| denial::body(decision, limit));
+    let mut add = |name: &str, value: String| {
+        if let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.try_into()) {
+            reply.headers_mut().insert(name, value);
+        }
+    };
+    headers::write(decision, &mut add);
+    if let Some((content_type, body)) = body {
+        add(header::CONTENT_TYPE.as_str(), content_type.to_owned());
+        *reply.body_mut() = Either::Left(body.into());
+    }
+    if !decision.allowed {
+        *reply.status_mut() = denial_status;
+    }
+    reply
+}
