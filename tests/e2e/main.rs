@@ -20,6 +20,7 @@ mod differential;
 mod drop_in;
 mod fault_run;
 mod full_store;
+mod gate;
 mod granting;
 mod importing;
 mod input;

@@ -8,6 +8,7 @@ pub mod direct;
 pub mod drop_in;
 pub mod envoy;
 pub mod fleet;
+pub mod gate_proxy;
 pub mod load;
 pub mod mode;
 pub mod peers;
