@@ -24,6 +24,7 @@ mod support {
 }
 
 mod figures;
+mod gate;
 mod pgbench;
 mod plain_script;
 mod scenarios;
@@ -39,6 +40,7 @@ use clap::Parser;
 
 use self::{
     figures::{Figures, Row},
+    gate::GateClient,
     pgbench::Pgbench,
     plain_script::ScriptClient,
     scenarios::{Callers, Scenario},
@@ -190,6 +192,15 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
         Callers::Direct(connections) => {
             let mut client = Client::connect(&addresses, connections)?;
             Box::new(move |time| client.run(&messages, scenario.pace, time))
+        }
+        Callers::Gate(connections) => {
+            let address = stage.replicas[0].http_address().context("only Penstock has a gate")?;
+            let mut client = GateClient::connect(
+                address,
+                connections,
+                (0..scenario.values).map(scenario.spell_value),
+            )?;
+            Box::new(move |time| client.run(time))
         }
         Callers::Envoy => {
             let mut client = EnvoyClient::start(&addresses[0], scenario.values)?;

@@ -35,6 +35,8 @@ pub enum Callers {
     Direct(usize),
     /// One Envoy, with one request in flight. The latencies are what its filter adds.
     Envoy,
+    /// So many HTTP connections to the gate, with one request in flight on each.
+    Gate(usize),
 }
 
 #[derive(Clone)]
@@ -144,6 +146,18 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { pace: Pace::Fixed(busy_rate), ..own("busy-rate") },
         Scenario { headers: true, ..hot("hot-key-headers") },
         Scenario { headers: true, ..own("100k-keys-headers") },
+        Scenario {
+            headers: true,
+            callers: Callers::Gate(256),
+            against: Some("100k-keys-headers"),
+            ..own("gate")
+        },
+        Scenario {
+            headers: true,
+            callers: Callers::Direct(256),
+            against: Some("gate"),
+            ..own("256-connections")
+        },
         Scenario { keys: &["nothing"], ..hot("no-rule") },
         Scenario { flags: &["--top-size", "0"], ..own("100k-keys-no-top") },
         Scenario { limit: BUCKET, for_peers: true, ..own("token_bucket") },
@@ -205,6 +219,9 @@ impl Scenario {
             "domain: bench\n{headers}{}policies: {{ limit: {{ {} }} }}\ndescriptors:\n",
             self.key_types, self.limit
         );
+        if matches!(self.callers, Callers::Gate(_)) {
+            text.insert_str(0, "requests: [{ user: $header.x-user }]\n");
+        }
         text += "- { key: denied, rate_limit: { algorithm: fixed_window, limit: 1, per: 365d } }\n";
         text.extend(
             THREE_KEYS

@@ -142,6 +142,10 @@ impl Replica {
         Self { address, pid, _peer: Some(peer), _files: Some(files), ..Self::default() }
     }
 
+    pub fn http_address(&self) -> Option<&str> {
+        self.penstock.as_ref().map(|own| own.address("http"))
+    }
+
     /// Only Penstock reports these.
     pub fn store_failures(&self) -> f64 {
         self.penstock.as_ref().map_or(0.0, |own| own.metric("penstock_store_failures_total"))
