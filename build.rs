@@ -36,7 +36,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         .include_file("server.rs")
         .compile_fds_with_config(files.clone(), with_names)?;
 
-    // For the tests and the example, which play the other side.
+    // For the tests, which play the other side.
     let client = out.join("client");
     fs::create_dir_all(&client)?;
     tonic_prost_build::configure().out_dir(client).include_file("client.rs").compile_fds(files)?;

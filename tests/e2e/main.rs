@@ -41,6 +41,7 @@ mod regions;
 mod reloads;
 mod replicas;
 mod rollouts;
+mod rust_client;
 mod security;
 mod settling;
 mod sharing;

@@ -1,0 +1,91 @@
+//! A client's settings.
+
+use std::time::Duration;
+
+use tonic::transport::{ClientTlsConfig, Endpoint};
+
+use crate::{Client, Error, RetryBudget, replicas::Replicas, retry_budget::Retries};
+
+const KEEPALIVE: Duration = Duration::from_secs(10);
+
+/// What a check answers when Penstock does not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WhenAway {
+    /// Allowed, and charged to nothing.
+    Open,
+    /// Denied.
+    Closed,
+}
+
+/// Made by [`Client::builder`].
+#[derive(Debug)]
+#[must_use]
+pub struct Builder {
+    addresses: Vec<String>,
+    when_away: WhenAway,
+    timeout: Duration,
+    tls: Option<ClientTlsConfig>,
+    retry_budget: RetryBudget,
+}
+
+impl Client {
+    /// Each address is the `HOST:PORT` of a replica's gRPC listener, or of a balancer.
+    pub fn builder(
+        addresses: impl IntoIterator<Item = impl Into<String>>,
+        when_away: WhenAway,
+    ) -> Builder {
+        Builder {
+            addresses: addresses.into_iter().map(Into::into).collect(),
+            when_away,
+            timeout: Duration::from_millis(500),
+            tls: None,
+            retry_budget: RetryBudget::default(),
+        }
+    }
+}
+
+impl Builder {
+    /// The deadline of each attempt. Default 500 ms.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Without it, calls travel in plain text.
+    pub fn tls(self, tls: ClientTlsConfig) -> Self {
+        Self { tls: Some(tls), ..self }
+    }
+
+    /// One budget serves the client and all its clones.
+    pub fn retry_budget(self, retry_budget: RetryBudget) -> Self {
+        Self { retry_budget, ..self }
+    }
+
+    /// Needs a tokio runtime. It connects at the first call, so Penstock need not be up.
+    pub fn build(self) -> Result<Client, Error> {
+        if self.addresses.is_empty() {
+            return Err(Error::Settings("a client needs an address".to_owned()));
+        }
+        let connect =
+            |address: &String| Ok((address.clone(), self.endpoint(address)?.connect_lazy()));
+        let channels = self.addresses.iter().map(connect).collect::<Result<_, Error>>()?;
+        Ok(Client::new(
+            Replicas::new(channels, self.timeout, Retries::new(self.retry_budget)),
+            self.when_away,
+        ))
+    }
+
+    fn endpoint(&self, address: &str) -> Result<Endpoint, Error> {
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).ok();
+        let endpoint = (endpoint.filter(|own| own.uri().port().is_some()))
+            .ok_or_else(|| Error::Settings(format!("{address:?} is not HOST:PORT")))?
+            .connect_timeout(self.timeout)
+            // Or a connection to a host that has vanished would be kept for many minutes.
+            .http2_keep_alive_interval(KEEPALIVE)
+            .keep_alive_timeout(KEEPALIVE);
+        let Some(tls) = self.tls.clone() else { return Ok(endpoint) };
+        endpoint
+            .tls_config(tls)
+            .map_err(|error| Error::Settings(format!("the TLS settings cannot be used: {error:?}")))
+    }
+}

@@ -1,0 +1,154 @@
+//! Checks, and waiting for a turn.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    Call, Decision, Error, Reservation, WhenAway,
+    backoff::{backoff, jitter},
+    decision::duration,
+    replicas::{Failure, Replicas},
+    wire::CheckResponse,
+};
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(60);
+
+/// Cheap to clone. Clones share their connections, breakers and retry budget.
+#[derive(Clone)]
+pub struct Client {
+    replicas: Arc<Replicas>,
+    when_away: WhenAway,
+    /// Of a call that matched no rule.
+    last_warning: Arc<Mutex<Option<Instant>>>,
+}
+
+/// With the position of the replica that gave it.
+type Answer = (usize, CheckResponse);
+
+impl Client {
+    pub(crate) fn new(replicas: Replicas, when_away: WhenAway) -> Self {
+        Self { replicas: replicas.into(), when_away, last_warning: Arc::default() }
+    }
+
+    /// Asks once. If a leaky bucket admits the call, this returns when its turn has come.
+    pub async fn check(&self, call: &Call) -> Result<Decision, Error> {
+        self.acquire(call, Duration::ZERO).await
+    }
+
+    /// Asks until the call is allowed. It gives a denial as soon as waiting would outlast `patience`.
+    pub async fn acquire(&self, call: &Call, patience: Duration) -> Result<Decision, Error> {
+        Ok(self.decide(call, patience).await?.0)
+    }
+
+    pub(crate) async fn decide(
+        &self,
+        call: &Call,
+        patience: Duration,
+    ) -> Result<(Decision, CheckResponse), Error> {
+        let (started, mut attempts, mut waits) = (Instant::now(), 0, 0);
+        self.replicas.retries.count_call();
+        let outcome = 'asking: loop {
+            let outcome = self.ask(call, &mut attempts).await;
+            let Some((mut least, mut spread)) = self.wait_after(&outcome, waits) else {
+                break outcome;
+            };
+            // With no retries left it waits on, and sends nothing.
+            loop {
+                let left = patience.saturating_sub(started.elapsed());
+                if left <= least {
+                    break 'asking outcome;
+                }
+                sleep(least + spread.min((left - least).mul_f64(fastrand::f64()))).await;
+                waits += 1;
+                if self.replicas.retries.take() {
+                    break;
+                }
+                (least, spread) = (backoff(waits), Duration::ZERO);
+            }
+        };
+        let (replica, answer) = match outcome {
+            Ok(answer) => answer,
+            Err(Failure::Refused(cause)) => return Err(Error::Refused(cause)),
+            Err(_) => {
+                return Ok((
+                    Decision::without_answer(self.when_away, attempts),
+                    CheckResponse::default(),
+                ));
+            }
+        };
+        self.warn_of_unmatched(call, &answer);
+        // The guard comes first, so that a caller who leaves during the delay frees its slots.
+        let decision =
+            Decision::of(&answer, attempts, Reservation::keep(&self.replicas, replica, &answer));
+        if let Some(delay) = duration(answer.delay).filter(|delay| !delay.is_zero()) {
+            sleep(delay).await;
+        }
+        Ok((decision, answer))
+    }
+
+    /// Goes on to another replica only while the check has surely not been sent.
+    async fn ask(&self, call: &Call, attempts: &mut u32) -> Result<Answer, Failure> {
+        let (replicas, mut from) = (&self.replicas, self.replicas.next_turn());
+        for tried in 0..replicas.len() {
+            let Some(at) = replicas.choose(from).filter(|_| tried == 0 || replicas.retries.take())
+            else {
+                break;
+            };
+            *attempts += 1;
+            match replicas
+                .send(at, call.0.clone(), |mut service, request| async move {
+                    service.check(request).await
+                })
+                .await
+            {
+                Err(Failure::NotSent(_)) => from = at + 1,
+                outcome => return outcome.map(|answer| (at, answer)),
+            }
+        }
+        Err(Failure::NotSent("no replica can be reached".to_owned()))
+    }
+
+    /// The least wait before asking again, and jitter to add to it. None if the outcome is final.
+    fn wait_after(
+        &self,
+        outcome: &Result<Answer, Failure>,
+        waits: u32,
+    ) -> Option<(Duration, Duration)> {
+        match outcome {
+            Ok((_, answer)) if !answer.allowed => {
+                // A crowd that is spread much wider than this would leave the budget idle.
+                let denying = answer.limits.iter().filter(|limit| !limit.allowed);
+                let until_full = denying.filter_map(|limit| duration(limit.reset_after)).max();
+                let scale = until_full.unwrap_or_default().saturating_mul(2);
+                Some((duration(answer.retry_after)?, jitter(scale, waits)))
+            }
+            Err(Failure::NotSent(_))
+                if self.when_away == WhenAway::Closed && !self.replicas.are_all_away() =>
+            {
+                Some((backoff(waits), Duration::ZERO))
+            }
+            _ => None,
+        }
+    }
+
+    fn warn_of_unmatched(&self, call: &Call, answer: &CheckResponse) {
+        let Some(descriptor) =
+            answer.unmatched.first().and_then(|&at| call.0.descriptors.get(at as usize))
+        else {
+            return;
+        };
+        let mut last = self.last_warning.lock();
+        if last.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
+            *last = Some(Instant::now());
+            // Values may be secrets.
+            let keys: Vec<_> = descriptor.entries.iter().map(|entry| &entry.key).collect();
+            tracing::warn!(
+                domain = call.0.domain,
+                ?keys,
+                "a descriptor matches no rule, so nothing limits it: `penstock explain` says why"
+            );
+        }
+    }
+}

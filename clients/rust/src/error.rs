@@ -1,0 +1,16 @@
+//! What can go wrong. A denial is no error, and nor is a check while Penstock is away.
+
+/// Why a client could not be built, or a call not be made.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An address or the TLS settings cannot be used.
+    #[error("{0}")]
+    Settings(String),
+    /// Penstock has refused the call as malformed or too large.
+    #[error("Penstock refused the call: {0}")]
+    Refused(String),
+    /// No attempt at a settle was confirmed. The estimate may stay, and the slots wait for `hold`.
+    #[error("Penstock did not confirm the settle: {0}")]
+    Unsettled(String),
+}

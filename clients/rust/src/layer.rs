@@ -1,0 +1,118 @@
+//! A tower layer that puts HTTP requests under Penstock's limits.
+
+use std::{
+    pin::Pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, HeaderName, Request, Response, StatusCode, header, request::Parts};
+use http_body::Body;
+use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
+use tower::{Layer, Service};
+
+use crate::{Call, Client, wire::CheckResponse};
+
+const OVERLOADED: [StatusCode; 3] =
+    [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT];
+
+/// Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock is away
+/// and the client is closed. A reservation lasts until the response's body has ended.
+#[derive(Clone)]
+pub struct LimitLayer<F> {
+    client: Client,
+    describe: F,
+}
+
+impl<F: Fn(&Parts) -> Option<Call>> LimitLayer<F> {
+    /// `describe` gives a request's call, or None to leave it unlimited.
+    pub fn new(client: Client, describe: F) -> Self {
+        Self { client, describe }
+    }
+}
+
+impl<S, F: Clone> Layer<S> for LimitLayer<F> {
+    type Service = Limit<S, F>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        Limit { inner, layer: self.clone() }
+    }
+}
+
+/// The service that [`LimitLayer`] makes.
+#[derive(Clone)]
+pub struct Limit<S, F> {
+    inner: S,
+    layer: LimitLayer<F>,
+}
+
+impl<S, F, In, Out> Service<Request<In>> for Limit<S, F>
+where
+    S: Service<Request<In>, Response = Response<Out>, Future: Send> + Clone + Send + 'static,
+    F: Fn(&Parts) -> Option<Call>,
+    In: Send + 'static,
+    Out: Body<Data = Bytes> + Send + 'static,
+{
+    type Response = Response<UnsyncBoxBody<Bytes, Out::Error>>;
+    type Error = S::Error;
+    type Future = Pin<Box<dyn Future<Output = Result<Self::Response, S::Error>> + Send>>;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.inner.poll_ready(context)
+    }
+
+    fn call(&mut self, request: Request<In>) -> Self::Future {
+        // The one that is ready goes with the request.
+        let clone = self.inner.clone();
+        let (mut inner, client) =
+            (std::mem::replace(&mut self.inner, clone), self.layer.client.clone());
+        let (parts, body) = request.into_parts();
+        let (call, request) = ((self.layer.describe)(&parts), Request::from_parts(parts, body));
+        Box::pin(async move {
+            let Some(mut call) = call else {
+                return Ok(inner.call(request).await?.map(BodyExt::boxed_unsync));
+            };
+            call.0.for_http = true;
+            let (decision, answer) = match client.decide(&call, std::time::Duration::ZERO).await {
+                Ok((decision, answer)) if decision.allowed => (decision, answer),
+                Ok((decision, _)) if decision.away => {
+                    return Ok(refusal(StatusCode::SERVICE_UNAVAILABLE, Default::default()));
+                }
+                Ok((_, answer)) => return Ok(refusal(StatusCode::TOO_MANY_REQUESTS, answer)),
+                Err(error) => {
+                    tracing::error!(%error, "a request cannot be checked");
+                    return Ok(refusal(StatusCode::INTERNAL_SERVER_ERROR, Default::default()));
+                }
+            };
+            let mut reservation = decision.reservation;
+            let mut response = inner.call(request).await?;
+            reservation.usage = response.extensions_mut().remove().unwrap_or_default();
+            reservation.usage.overloaded |= OVERLOADED.contains(&response.status());
+            add_headers(response.headers_mut(), &answer);
+            let holding = move |error| {
+                let _ = &reservation;
+                error
+            };
+            Ok(response.map(|body| body.map_err(holding).boxed_unsync()))
+        })
+    }
+}
+
+fn refusal<E>(status: StatusCode, mut answer: CheckResponse) -> Response<UnsyncBoxBody<Bytes, E>> {
+    let body = Full::from(std::mem::take(&mut answer.denial_body));
+    let mut response = Response::new(body.map_err(|never| match never {}).boxed_unsync());
+    *response.status_mut() = status;
+    if !answer.denial_content_type.is_empty() {
+        answer.headers.insert(header::CONTENT_TYPE.to_string(), answer.denial_content_type.clone());
+    }
+    add_headers(response.headers_mut(), &answer);
+    response
+}
+
+fn add_headers(headers: &mut HeaderMap, answer: &CheckResponse) {
+    for (name, value) in &answer.headers {
+        if let (Ok(name), Ok(value)) = (name.parse::<HeaderName>(), value.parse()) {
+            headers.entry(name).or_insert(value);
+        }
+    }
+}

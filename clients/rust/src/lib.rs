@@ -1,0 +1,30 @@
+#![doc = include_str!("../README.md")]
+
+mod backoff;
+mod builder;
+mod call;
+mod client;
+mod decision;
+mod error;
+mod layer;
+mod replicas;
+mod reservation;
+mod retry_budget;
+
+#[allow(clippy::all, missing_docs, reason = "generated")]
+mod wire {
+    tonic::include_proto!("penstock.v1");
+}
+
+pub use tonic::transport::{Certificate, ClientTlsConfig, Identity};
+
+pub use self::{
+    builder::{Builder, WhenAway},
+    call::{Call, Usage},
+    client::Client,
+    decision::{Decision, LimitStatus},
+    error::Error,
+    layer::{Limit, LimitLayer},
+    reservation::Reservation,
+    retry_budget::RetryBudget,
+};
