@@ -1,0 +1,73 @@
+"""ASGI middleware that puts HTTP requests under Penstock's limits."""
+
+from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from typing import Any, TypeAlias
+
+from . import limiter_pb2 as wire
+from ._asyncio import AsyncClient
+from ._call import Call
+from ._decision import Decision
+
+Message: TypeAlias = MutableMapping[str, Any]
+Receive: TypeAlias = Callable[[], Awaitable[Message]]
+Send: TypeAlias = Callable[[Message], Awaitable[None]]
+App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
+
+OVERLOADED = (429, 503, 504)
+
+
+class LimitMiddleware:
+    """Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock
+    is away and the client is closed.
+
+    `describe` gives the call for a request's scope, or None to leave it unlimited. A reservation
+    lasts until the response has ended, and its `Usage` is the scope's "penstock.usage".
+    """
+
+    def __init__(
+        self, app: App, client: AsyncClient, describe: Callable[[Message], Call | None]
+    ) -> None:
+        self._app = app
+        self._client = client
+        self._describe = describe
+
+    async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        call = self._describe(scope) if scope["type"] == "http" else None
+        if call is None:
+            return await self._app(scope, receive, send)
+        request = wire.CheckRequest(for_http=True)
+        request.MergeFrom(call._request)
+        decision = await self._client._run(self._client._plans.acquire(request, 0))
+        if not decision:
+            return await refuse(decision, send)
+
+        async with self._client._holding(decision) as usage:
+
+            async def send_with_headers(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    usage.overloaded |= message["status"] in OVERLOADED
+                    own = list(message.get("headers", ()))
+                    taken = {name.lower() for name, _ in own}
+                    added = [
+                        pair for pair in encoded(decision._answer.headers) if pair[0] not in taken
+                    ]
+                    message = {**message, "headers": own + added}
+                await send(message)
+
+            scope["penstock.usage"] = usage
+            await self._app(scope, receive, send_with_headers)
+
+
+async def refuse(decision: Decision, send: Send) -> None:
+    answer = decision._answer
+    body = answer.denial_body.encode()
+    headers = {**answer.headers, "content-length": str(len(body))}
+    if answer.denial_content_type:
+        headers["content-type"] = answer.denial_content_type
+    status = 503 if decision.away else 429
+    await send({"type": "http.response.start", "status": status, "headers": encoded(headers)})
+    await send({"type": "http.response.body", "body": body})
+
+
+def encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.lower().encode(), value.encode()) for name, value in headers.items()]

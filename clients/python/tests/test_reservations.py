@@ -1,0 +1,102 @@
+"""`reserve`, and the middleware."""
+
+import asyncio
+import time
+
+import pytest
+from conftest import NEVER, eventually
+
+from penstock_client import AsyncClient, Call, Client, Denied, LimitMiddleware
+
+STREAM = Call("test", {"stream": "v"})
+METERED = Call("test", {"slots": "v"}, {"tokens": "v"}, amounts={"output": 100})
+
+
+def run(server, work):
+    async def with_client():
+        async with AsyncClient(server.address, when_away="closed", timeout=NEVER) as client:
+            return await work(client)
+
+    return asyncio.run(with_client())
+
+
+def test_a_reservation_outlives_its_hold(server):
+    def in_a_thread():
+        with (
+            Client(server.address, when_away="closed", timeout=NEVER) as client,
+            client.reserve(STREAM, NEVER),
+        ):
+            time.sleep(3)
+            return server.status("stream") == (1, 1)
+
+    async def in_a_task(client):
+        async with client.reserve(STREAM, NEVER):
+            await asyncio.sleep(3)
+            return server.status("stream") == (1, 1)
+
+    # A starved machine can miss the renewals, and then gets another try.
+    eventually(in_a_thread)
+    eventually(lambda: run(server, in_a_task))
+    assert server.status("stream") == (0, 1)
+
+
+def test_an_error_settles_with_what_was_used(server):
+    with Client(server.address, when_away="closed", timeout=NEVER) as client:
+        with pytest.raises(ZeroDivisionError), client.reserve(METERED) as usage:
+            usage.amounts["output"], usage.overloaded = 7, True
+            usage.cost = 1 // 0
+        assert (server.status("slots"), server.status("tokens")) == ((0, 8), (7, 1000))
+        with pytest.raises(Denied) as denial, client.reserve(Call("test", {"once": "v"}, cost=2)):
+            pytest.fail("it was denied")
+        assert denial.value.decision.limits[0].name == "once"
+
+
+def test_a_task_that_is_cancelled_twice_still_settles(server):
+    async def cancel(client):
+        inside = asyncio.Event()
+
+        async def work():
+            async with client.reserve(METERED) as usage:
+                usage.amounts["output"] = 7
+                inside.set()
+                await asyncio.Event().wait()
+
+        task = asyncio.create_task(work())
+        await inside.wait()
+        for _ in range(2):
+            task.cancel()
+            await asyncio.sleep(0)
+        await asyncio.wait([task])
+
+    run(server, cancel)
+    assert (server.status("slots"), server.status("tokens")) == ((0, 9), (7, 1000))
+
+
+def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_overload(server):
+    async def app(scope, receive, send):
+        await send(
+            {"type": "http.response.start", "status": 503 if scope["path"] == "slots" else 200}
+        )
+        held = server.status("slots")[0] if scope["path"] == "slots" else 0
+        await send({"type": "http.response.body", "body": b"%d" % held})
+
+    async def browse(client):
+        limited = LimitMiddleware(
+            app, client, lambda scope: Call("test", {scope["path"]: "v"}) if scope["path"] else None
+        )
+
+        async def get(path):
+            sent = asyncio.Queue()
+            await limited({"type": "http", "path": path}, None, sent.put)
+            start, body = sent.get_nowait(), sent.get_nowait()
+            return start["status"], dict(start.get("headers", ())), body["body"]
+
+        assert (await get("once"))[1][b"ratelimit-remaining"] == b"0"
+        status, headers, body = await get("once")
+        assert (status, headers[b"content-type"]) == (429, b"application/problem+json")
+        assert int(headers[b"retry-after"]) > NEVER and body.endswith(b'["once"]}')
+        assert (await get("slots"))[2] == b"1" and server.status("slots") == (0, 8)
+        server.kill()
+        assert [(await get(path))[0] for path in ("many", "")] == [503, 200]
+
+    run(server, browse)
