@@ -33,6 +33,7 @@ mod observing;
 mod operating;
 mod outages;
 mod overload;
+mod packages;
 mod policy_tests;
 mod postgres;
 mod proxies;

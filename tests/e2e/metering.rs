@@ -1,6 +1,6 @@
 //! Reservations: directly, through Envoy, and as docs/metering.md shows them.
 
-use std::{io::Write, process::Command, thread, time::Duration};
+use std::{io::Write, thread, time::Duration};
 
 use futures_util::future::join_all;
 use serde_json::{Value as Json, json};
@@ -11,7 +11,7 @@ use crate::{
         envoy::Envoy,
         fleet::Cluster,
         penstock::Penstock,
-        process::{connect, eventually, in_time, now, output_of},
+        process::{connect, eventually, now},
         project,
         redis::Redis,
         upstream::Upstream,
@@ -19,10 +19,6 @@ use crate::{
     },
     through_envoy::{at_once, count},
 };
-
-#[allow(dead_code, reason = "its `main`")]
-#[path = "../../docs/clients/meter.rs"]
-mod meter;
 
 const TOKENS: u64 = 2_000_000;
 
@@ -51,7 +47,8 @@ fn the_json_routes_show_every_field() {
     let limit = json!({ "descriptor": 1, "name": "daily", "algorithm": "sliding_log", "allowed": true,
         "blocked": false, "shortage": "", "limit": "30", "used": "20", "remaining": "10", "resetAfter": "86400s", "retryAfter": "0s" });
     let expected = json!({ "allowed": true, "retryAfter": "0s", "delay": "0s", "reservation": "",
-        "degraded": false, "shadows": [], "limits": [limit] });
+        "degraded": false, "shadows": [], "unmatched": [0], "headers": {}, "denialBody": "", "denialContentType": "",
+        "limits": [limit] });
     assert_eq!(
         (allowed.status, allowed.header("ratelimit-remaining"), allowed.json()),
         (200, "10", expected)
@@ -172,24 +169,6 @@ fn envoy_alone_reserves_and_settles() {
     drop(impatient);
     becomes("c", "streams", 4);
     assert_eq!(left(&servers[0], "c", "tokens"), TOKENS - 500);
-}
-
-#[tokio::test]
-async fn the_documented_clients_work() {
-    let server = Penstock::serve(&project("config"), &[]);
-    let rust = || in_time("the client ends", meter::metered_call(server.address("grpc"), "s"));
-    rust().await.unwrap();
-    let python = || {
-        let mut python = Command::new("python3");
-        python.arg(project("docs/clients/meter.py")).args([server.address("http"), "s"]);
-        output_of(python.env("no_proxy", "*"))
-    };
-    assert!(python().status.success());
-    assert_eq!((left(&server, "s", "tokens"), left(&server, "s", "streams")), (TOKENS - 84, 4));
-
-    check(&server, "agents", &format!("agent_session=s*{}", TOKENS - 100));
-    assert!(rust().await.is_err());
-    assert!(python().stdout.starts_with(b"denied: retry in "));
 }
 
 #[test]
