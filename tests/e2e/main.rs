@@ -30,6 +30,7 @@ mod losses;
 mod metering;
 mod migrating;
 mod observing;
+mod openapi;
 mod operating;
 mod outages;
 mod overload;

@@ -1,0 +1,323 @@
+openapi: 3.1.0
+info:
+  title: Penstock
+  version: 0.2.0
+  description: >-
+    The HTTP routes. Bodies that mirror a gRPC message are proto3 JSON: a 64-bit number is given as text and
+    taken either way, and a duration is seconds with an "s", as in "1.5s". The protos describe every field.
+servers:
+  - { url: "http://127.0.0.1:8080", description: "--http-addr" }
+paths:
+  /v1/check:
+    post:
+      summary: Decides a call, and charges for it
+      requestBody: &check
+        required: true
+        content:
+          application/json:
+            schema: { $ref: "#/components/schemas/CheckRequest" }
+            example: { domain: api, descriptors: [{ entries: &entries [{ key: api_key, value: k1 }] }] }
+      responses:
+        "200": { description: "Allowed, with the rate-limit headers", content: &checked { application/json: { schema: { $ref: "#/components/schemas/CheckResponse" } } } }
+        "429": { description: "Denied, with Retry-After unless the cost can never fit", content: *checked }
+        default: &problem { $ref: "#/components/responses/Problem" }
+  /v1/settle:
+    post:
+      summary: Closes a reservation, and replaces its estimates
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              properties:
+                reservation: { type: string }
+                cost: &count { $ref: "#/components/schemas/Count" }
+                amounts: &amounts { type: object, additionalProperties: *count }
+                overloaded: &flag { type: boolean }
+            example: { reservation: ID, cost: 42, amounts: { output_tokens: 300 }, overloaded: false }
+      responses:
+        "200":
+          description: Whether it was open
+          content: { application/json: { schema: { type: object, required: [settled], properties: { settled: *flag } } } }
+        default: *problem
+  /v1/renew:
+    post:
+      summary: Restarts a reservation's hold
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: { type: object, properties: { reservation: { type: string } } }
+            example: { reservation: ID }
+      responses:
+        "200":
+          description: Whether it is open
+          content: { application/json: { schema: { type: object, required: [renewed], properties: { renewed: *flag } } } }
+        default: *problem
+  /json:
+    post:
+      summary: Envoy's ShouldRateLimit
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: { type: object, description: envoy.service.ratelimit.v3.RateLimitRequest }
+            example: { domain: api, descriptors: [{ entries: *entries }] }
+      responses:
+        "200":
+          description: Allowed
+          content: &envoy
+            application/json:
+              schema: { type: object, description: RateLimitResponse, required: [overallCode], properties: { overallCode: { enum: [OK, OVER_LIMIT] } } }
+        "429": { description: Denied, content: *envoy }
+        default: *problem
+  /v1/gate/{domain}:
+    description: Answers a proxy's forward-auth request. It takes any method, and the policy's `requests` say which headers count.
+    parameters:
+      - { name: domain, in: path, required: true, schema: &text { type: string }, example: api }
+      - { name: deny, in: query, description: The status of a denial, schema: { type: integer, minimum: 400, maximum: 599, default: 429 } }
+      - { name: X-Forwarded-For, in: header, schema: *text }
+      - { name: X-Forwarded-Method, in: header, schema: *text }
+      - { name: X-Forwarded-Host, in: header, schema: *text }
+      - { name: X-Forwarded-Uri, in: header, schema: *text }
+    get: &gate
+      summary: Decides a request
+      responses:
+        "200": { description: "Allowed, with the rate-limit headers and no body" }
+        "429": { description: "Denied, with Retry-After and the policy's `denial` as the body" }
+        default: *problem
+    post: *gate
+    put: *gate
+    patch: *gate
+    delete: *gate
+  /metrics:
+    get: { summary: "Prometheus's text format", responses: { "200": { description: The page, content: &plain { text/plain: {} } }, default: *problem } }
+  /healthcheck:
+    get: { summary: Liveness, responses: { "200": { description: It answers, content: *plain } } }
+  /readyz:
+    get:
+      summary: Readiness
+      responses:
+        "200": { description: Ready, content: *plain }
+        "503": { description: "It is draining, has no policy, or a store refuses it", content: *plain }
+
+  /v1/explain:
+    servers: &admin [{ url: "http://127.0.0.1:6070", description: "--admin-addr" }]
+    post:
+      summary: What a call would meet. It charges nothing
+      security: &token [{ token: [] }, {}]
+      requestBody: *check
+      responses:
+        "200": { description: The verdict and each budget, content: { application/json: { schema: { $ref: "#/components/schemas/Explanation" } } } }
+        default: *problem
+  /v1/reset:
+    servers: *admin
+    post:
+      summary: Fills a call's budgets again
+      security: *token
+      requestBody: *check
+      responses:
+        "200":
+          description: The limits whose budgets are full
+          content: { application/json: { schema: { type: object, required: [reset], properties: { reset: { type: array, items: *text } } } } }
+        default: *problem
+  /v1/rules:
+    servers: *admin
+    get:
+      summary: This replica's health, and each rule with its counts since it started
+      security: *token
+      parameters: [{ name: most, in: query, description: Only so many of the busiest, schema: { type: integer } }]
+      responses:
+        "200":
+          description: The rules
+          content: { application/json: { schema: { type: object, required: [policy, rules, store, stores, version] } } }
+        default: *problem
+  /v1/top:
+    servers: *admin
+    get:
+      summary: This replica's top callers
+      security: *token
+      responses:
+        "200": { description: The lists, content: { application/json: { schema: { $ref: "#/components/schemas/Top" } } } }
+        default: *problem
+  /v1/usage:
+    servers: *admin
+    get:
+      summary: A page of the fixed windows in PostgreSQL
+      security: *token
+      parameters:
+        - { name: domain, in: query, required: true, schema: *text, example: billing }
+        - { name: name, in: query, description: Only this limit, schema: *text }
+        - { name: at, in: query, description: A date or an RFC 3339 time in the window, schema: *text }
+        - { name: above, in: query, description: "As in 80%", schema: *text }
+        - { name: most, in: query, schema: { type: integer, minimum: 1, maximum: 5000, default: 1000 } }
+        - { name: cursor, in: query, description: The last page's `next`, schema: *text }
+      responses:
+        "200":
+          description: The page
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [rows, next]
+                properties:
+                  rows: { type: array, items: { type: object, required: [name, owner, start, end, used, limit] } }
+                  next: { type: [string, "null"] }
+        default: *problem
+  /v1/grants:
+    servers: *admin
+    post: &grant
+      summary: Adds to one fixed window's allowance until it ends
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              required: [domain, entries]
+              properties: { domain: *text, entries: &entry_list { $ref: "#/components/schemas/Entries" }, name: *text, amount: *count, id: *text, reason: *text }
+            example: { domain: api, entries: *entries, name: daily, amount: 1000, id: order-1 }
+      responses:
+        "200":
+          description: The grant
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties: { id: *text, changed: *flag, amount: *count, expires: *text, limit: *count }
+        default: *problem
+    delete: { <<: *grant, summary: Takes the grant with this id back }
+  /v1/overrides:
+    servers: *admin
+    post:
+      summary: Gives one descriptor another limit
+      security: *token
+      requestBody: &override_body
+        required: true
+        content:
+          application/json:
+            schema: &override { $ref: "#/components/schemas/Override" }
+            example: &an_override { domain: api, entries: *entries, name: daily, limit: 500000, ttl: 30d }
+      responses:
+        "200": { description: The override, content: { application/json: { schema: *override } } }
+        default: *problem
+    get:
+      summary: Lists every override
+      security: *token
+      responses:
+        "200":
+          description: The list
+          content: { application/json: { schema: { type: object, required: [overrides], properties: { overrides: { type: array, items: *override } } } } }
+        default: *problem
+    delete:
+      summary: Removes one, named as it was set or by its id
+      security: *token
+      requestBody: *override_body
+      responses:
+        "200":
+          description: Whether it was there
+          content: { application/json: { schema: { type: object, required: [removed], properties: { removed: *flag } } } }
+        default: *problem
+  /v1/overrides/import:
+    servers: *admin
+    post:
+      summary: Sets up to 1,000 overrides, or none
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: { type: object, properties: { overrides: { type: array, items: *override }, dryRun: *flag, reason: *text } }
+            example: { overrides: [*an_override], dryRun: true }
+      responses:
+        "200":
+          description: How many were set, and how many had ended
+          content: { application/json: { schema: { type: object, required: [imported, expired] } } }
+        default: *problem
+
+components:
+  securitySchemes:
+    token: { type: http, scheme: bearer, description: From --admin-token-file or --admin-users-file. On loopback none is needed unless those are set. }
+  responses:
+    Problem:
+      description: The request is refused, or the store is away. `detail` says why.
+      content:
+        application/problem+json:
+          schema: { type: object, required: [title, status, detail], properties: { title: *text, status: { type: integer }, detail: *text } }
+  schemas:
+    Count: { type: [integer, string], minimum: 0, pattern: "^[0-9]+$" }
+    Duration: { type: string, pattern: "^[0-9]+(\\.[0-9]+)?s$" }
+    Entries: { type: array, maxItems: 64, items: { type: object, properties: { key: *text, value: *text } } }
+    CheckRequest:
+      type: object
+      required: [domain, descriptors]
+      additionalProperties: false
+      properties:
+        domain: *text
+        descriptors:
+          type: array
+          minItems: 1
+          maxItems: 1024
+          items: { type: object, properties: { entries: *entry_list, cost: *count, refund: *flag } }
+        amounts: *amounts
+        noWait: *flag
+        forHttp: *flag
+    CheckResponse:
+      type: object
+      required: [allowed, limits]
+      additionalProperties: false
+      properties:
+        allowed: *flag
+        retryAfter: &duration { $ref: "#/components/schemas/Duration" }
+        delay: *duration
+        reservation: *text
+        hold: *duration
+        degraded: *flag
+        limits: &statuses { type: array, items: { $ref: "#/components/schemas/LimitStatus" } }
+        shadows: *statuses
+        unmatched: { type: array, items: { type: integer } }
+        headers: { type: object, additionalProperties: *text }
+        denialBody: *text
+        denialContentType: *text
+    LimitStatus:
+      type: object
+      additionalProperties: false
+      properties:
+        descriptor: { type: integer }
+        name: *text
+        algorithm: *text
+        allowed: *flag
+        limit: *count
+        used: *count
+        remaining: *count
+        resetAfter: *duration
+        retryAfter: *duration
+        blocked: *flag
+        shortage: { enum: ["", share, pool] }
+    Override:
+      type: object
+      additionalProperties: false
+      properties: { domain: *text, entries: *entry_list, name: *text, limit: *count, ttl: *text, id: *text, expires: *text, reason: *text }
+    Explanation:
+      type: object
+      required: [descriptors]
+      properties:
+        descriptors:
+          type: array
+          items:
+            type: object
+            required: [descriptor, levels, rule, reason, limits]
+            properties:
+              limits: { type: array, items: { type: object, required: [name, algorithm, words, overridden, state, storeError] } }
+    Top:
+      type: object
+      required: [replicas, windowSeconds, denied, busiest, unmatched]
+      properties:
+        replicas: { type: integer }
+        windowSeconds: { type: integer }
+        denied: &callers { type: array, items: { type: object, required: [domain, descriptor, calls, denied] } }
+        busiest: *callers
+        unmatched: *callers
