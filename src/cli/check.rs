@@ -1,11 +1,11 @@
 //! `penstock check`
 
-use std::{collections::HashMap, path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 
 use super::{
-    descriptors::CallArguments,
+    descriptors::{CallArguments, CostFlags},
     output::{print, seconds, table},
 };
 use crate::{
@@ -24,13 +24,8 @@ pub struct Flags {
     #[arg(long, env = "PENSTOCK_GRPC_ADDR", value_name = "ADDR", default_value = "127.0.0.1:8081")]
     grpc_addr: String,
 
-    /// What each descriptor costs; 0 only reads [default: 1]
-    #[arg(long, value_name = "N")]
-    cost: Option<u64>,
-
-    /// For limits with a price list; repeatable
-    #[arg(long, value_name = "NAME=N", value_parser = read_amount)]
-    amount: Vec<(String, u64)>,
+    #[command(flatten)]
+    cost: CostFlags,
 
     /// Print a leaky bucket's delay instead of waiting for it
     #[arg(long)]
@@ -62,12 +57,7 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
         ..ClientTls::default()
     });
     let mut client = LimiterClient::new(net::grpc_channel(&flags.grpc_addr, tls).await?);
-    let mut amounts = HashMap::new();
-    for (name, amount) in flags.amount {
-        ensure!(amounts.insert(name.clone(), amount).is_none(), "--amount {name} is given twice");
-    }
-    let request =
-        v1::CheckRequest { no_wait: flags.no_wait, amounts, ..flags.call.request(flags.cost) };
+    let request = v1::CheckRequest { no_wait: flags.no_wait, ..flags.cost.request(&flags.call)? };
     let answer = client.check(request).await;
     let answer = answer
         .map_err(|status| match std::error::Error::source(&status) {
@@ -80,12 +70,6 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
         .into_inner();
     print(if flags.json { json::encode(&answer)? } else { describe(&answer, &flags.call).into() })?;
     Ok(u8::from(!answer.allowed).into())
-}
-
-fn read_amount(text: &str) -> Result<(String, u64), &'static str> {
-    let amount =
-        text.rsplit_once('=').and_then(|(name, number)| Some((name.into(), number.parse().ok()?)));
-    amount.ok_or("expected a name and a whole number, as in input_tokens=1000")
 }
 
 fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {

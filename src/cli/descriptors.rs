@@ -1,5 +1,8 @@
 //! Descriptors as people type them: `k=v,k=v`.
 
+use std::collections::HashMap;
+
+use anyhow::ensure;
 use bytes::Bytes;
 
 use crate::{policy::Entry, proto::v1, telemetry::shown_entries};
@@ -23,6 +26,11 @@ impl std::str::FromStr for DescriptorArg {
                 }
                 '=' if key.is_none() => {
                     key = Some(Bytes::from(std::mem::take(&mut word).trim().to_owned()))
+                }
+                ',' if key.is_none() && word.starts_with('…') => {
+                    return Err(
+                        "this descriptor has been cut short: give all its entries".to_owned()
+                    );
                 }
                 ',' => {
                     let cause =
@@ -68,6 +76,36 @@ impl CallArguments {
         let descriptors = self.descriptors.iter().map(descriptor).collect();
         v1::CheckRequest { domain: self.domain.clone().into(), descriptors, ..Default::default() }
     }
+}
+
+#[derive(clap::Args)]
+pub struct CostFlags {
+    /// What each descriptor costs; 0 only reads [default: 1]
+    #[arg(long, value_name = "N")]
+    cost: Option<u64>,
+
+    /// For limits with a price list; repeatable
+    #[arg(long, value_name = "NAME=N", value_parser = read_amount)]
+    amount: Vec<(String, u64)>,
+}
+
+impl CostFlags {
+    pub fn request(&self, call: &CallArguments) -> anyhow::Result<v1::CheckRequest> {
+        let mut amounts = HashMap::new();
+        for (name, amount) in &self.amount {
+            ensure!(
+                amounts.insert(name.clone(), *amount).is_none(),
+                "--amount {name} is given twice"
+            );
+        }
+        Ok(v1::CheckRequest { amounts, ..call.request(self.cost) })
+    }
+}
+
+fn read_amount(text: &str) -> Result<(String, u64), &'static str> {
+    let amount =
+        text.rsplit_once('=').and_then(|(name, number)| Some((name.into(), number.parse().ok()?)));
+    amount.ok_or("expected a name and a whole number, as in input_tokens=1000")
 }
 
 #[cfg(test)]

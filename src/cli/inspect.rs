@@ -7,8 +7,8 @@ use futures_util::FutureExt;
 
 use super::{
     admin_client::AdminClient,
-    descriptors::CallArguments,
-    output::{escape_controls, print, print_json, table},
+    descriptors::{CallArguments, CostFlags},
+    output::{escape_controls, print, print_json, seconds, table},
 };
 use crate::{
     api::{json, read_request},
@@ -23,11 +23,14 @@ pub struct ExplainFlags {
     #[command(flatten)]
     call: CallArguments,
 
+    #[command(flatten)]
+    cost: CostFlags,
+
     /// A policy file, or a directory of them
     #[arg(long, value_name = "PATH", required_unless_present = "admin_addr")]
     config: Option<PathBuf>,
 
-    /// Asks this running server instead, which adds each budget's state
+    /// Asks this running server instead, which adds the verdict and each budget's state
     #[arg(long, value_name = "ADDR")]
     admin_addr: Option<String>,
 
@@ -56,7 +59,7 @@ pub struct TopFlags {
 }
 
 pub fn explain(flags: ExplainFlags) -> Result<()> {
-    let message = flags.call.request(None);
+    let message = flags.cost.request(&flags.call)?;
     let explanation: Explanation = match flags.admin_addr {
         Some(address) => serde_json::from_slice(&flags.client.call(
             &address,
@@ -77,9 +80,13 @@ pub fn explain(flags: ExplainFlags) -> Result<()> {
     if flags.client.json {
         return print_json(&explanation);
     }
-    let mut lines = Vec::new();
+    let mut lines = Vec::from_iter(verdict_line(&explanation));
     for explained in &explanation.descriptors {
         lines.push(explained.descriptor.clone());
+        if let Some(cause) = &explained.inexact {
+            lines.push(format!("  cannot be looked up: {cause}"));
+            continue;
+        }
         lines.extend(
             explained
                 .levels
@@ -91,6 +98,20 @@ pub fn explain(flags: ExplainFlags) -> Result<()> {
         lines.extend(explained.advice.iter().map(|advice| format!("  note: {advice}")));
     }
     print(lines.iter().map(|line| escape_controls(line) + "\n").collect::<String>())
+}
+
+fn verdict_line(explanation: &Explanation) -> Option<String> {
+    let is_exact = explanation.descriptors.iter().all(|own| own.inexact.is_none());
+    let allowed = explanation.allowed.filter(|_| is_exact)?;
+    let retry = explanation.retry_after.as_ref().and_then(|text| text.parse().ok());
+    Some(match (&explanation.denied_by, retry) {
+        (None, _) => "allowed".to_owned(),
+        (Some(name), _) if allowed => {
+            format!("allowed under --shadow, though {name} would deny it")
+        }
+        (Some(name), Some(retry)) => format!("denied by {name}: retry in {}", seconds(retry)),
+        (Some(name), None) => format!("denied by {name}: this cost never fits"),
+    })
 }
 
 fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
