@@ -1,14 +1,14 @@
 //! The metrics of one store.
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     time::Duration,
 };
 
 use metrics::{Counter, Histogram, Label, counter, gauge, histogram};
+use parking_lot::Mutex;
+
+use crate::time::{self, Instant};
 
 /// The `cause` of `penstock_store_failures_total`.
 #[derive(Clone, Copy)]
@@ -32,23 +32,34 @@ pub struct StoreMetrics {
     failures: [Counter; FailureLabel::NAMES.len()],
     pub lost_charges: Counter,
     pub losses: Counter,
-    outages: Arc<AtomicUsize>,
-    full_nodes: Arc<AtomicUsize>,
+    outages: Troubles,
+    full_nodes: Troubles,
 }
 
 /// The store counts as down, or as full, for as long as one of these lives.
-pub struct Condition(Arc<AtomicUsize>);
+pub type Condition = Arc<Trouble>;
 
-impl Condition {
-    fn begin(count: &Arc<AtomicUsize>) -> Self {
-        count.fetch_add(1, Relaxed);
-        Self(count.clone())
-    }
+pub struct Trouble {
+    pub cause: String,
+    pub remedy: Option<&'static str>,
+    pub since: Instant,
 }
 
-impl Drop for Condition {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Relaxed);
+/// Oldest first.
+#[derive(Clone, Default)]
+struct Troubles(Arc<Mutex<Vec<Weak<Trouble>>>>);
+
+impl Troubles {
+    fn begin(&self, cause: String, remedy: Option<&'static str>) -> Condition {
+        let (condition, mut all) =
+            (Arc::new(Trouble { cause, remedy, since: time::now() }), self.0.lock());
+        all.retain(|own| own.strong_count() > 0);
+        all.push(Arc::downgrade(&condition));
+        condition
+    }
+
+    fn oldest(&self) -> Option<Condition> {
+        self.0.lock().iter().find_map(Weak::upgrade)
     }
 }
 
@@ -67,8 +78,8 @@ impl StoreMetrics {
             failures: FailureLabel::NAMES.map(failures),
             lost_charges: counter!("penstock_lost_charges_total", labels.clone()),
             losses: counter!("penstock_store_losses_total", labels.clone()),
-            outages: Arc::default(),
-            full_nodes: Arc::default(),
+            outages: Troubles::default(),
+            full_nodes: Troubles::default(),
             labels,
         }
     }
@@ -84,22 +95,30 @@ impl StoreMetrics {
         self.failures[cause as usize].increment(1);
     }
 
-    pub fn outage(&self) -> Condition {
-        Condition::begin(&self.outages)
+    pub fn outage(&self, cause: String, remedy: Option<&'static str>) -> Condition {
+        self.outages.begin(cause, remedy)
     }
 
-    pub fn full(&self) -> Condition {
-        Condition::begin(&self.full_nodes)
+    pub fn full(&self, cause: String, remedy: &'static str) -> Condition {
+        self.full_nodes.begin(cause, Some(remedy))
+    }
+
+    pub fn why_down(&self) -> Option<Condition> {
+        self.outages.oldest()
+    }
+
+    pub fn why_full(&self) -> Option<Condition> {
+        self.full_nodes.oldest()
     }
 
     pub fn is_up(&self) -> bool {
-        self.outages.load(Relaxed) == 0
+        self.why_down().is_none()
     }
 
     /// Records, in the current recorder, how the store stands now.
     pub fn record_gauges(&self, replicas: u64) {
         gauge!("penstock_store_up", self.labels.clone()).set(u8::from(self.is_up()));
-        let is_full = self.full_nodes.load(Relaxed) > 0;
+        let is_full = self.why_full().is_some();
         gauge!("penstock_store_full", self.labels.clone()).set(u8::from(is_full));
         gauge!("penstock_replicas", self.labels.clone()).set(replicas as f64);
     }

@@ -15,7 +15,7 @@ pub struct Link {
     pub settings: PostgresSettings,
     pub metrics: StoreMetrics,
     /// While there is one the breaker is open, and calls fail at once.
-    outage: Mutex<Option<Outage>>,
+    outage: Mutex<Option<Condition>>,
     has_worked: AtomicBool,
     /// How many times it has come up.
     connections: AtomicU64,
@@ -23,12 +23,6 @@ pub struct Link {
     own_clock: Clock,
     /// How far the database's clock is ahead of that.
     clock_offset: AtomicI64,
-}
-
-struct Outage {
-    cause: String,
-    is_refusal: bool,
-    _counted: Condition,
 }
 
 impl Link {
@@ -65,7 +59,7 @@ impl Link {
 
     pub fn is_refusing(&self) -> bool {
         !self.has_worked.load(Relaxed)
-            && self.outage.lock().as_ref().is_some_and(|own| own.is_refusal)
+            && self.outage.lock().as_ref().is_some_and(|own| own.remedy.is_some())
     }
 
     pub fn connections(&self) -> u64 {
@@ -92,11 +86,7 @@ impl Link {
         let mut outage = self.outage.lock();
         if outage.as_ref().is_none_or(|known| known.cause != cause) {
             tracing::warn!(postgres = %self.settings.url, error = cause, remedy, "PostgreSQL is unavailable");
-            *outage = Some(Outage {
-                cause,
-                is_refusal: remedy.is_some(),
-                _counted: self.metrics.outage(),
-            });
+            *outage = Some(self.metrics.outage(cause, remedy));
         }
     }
 }

@@ -230,7 +230,7 @@ impl Refresher {
                 let remedy = deployment.note_error(&error);
                 if self.outage.is_none() || was_refusing != deployment.is_refusing() {
                     tracing::warn!(error = format!("{error:#}"), remedy, "Redis is unavailable");
-                    self.outage = Some(deployment.metrics.outage());
+                    self.outage = Some(deployment.metrics.outage(format!("{error:#}"), remedy));
                 }
             }
             Err(error) => {

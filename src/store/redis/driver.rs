@@ -256,7 +256,8 @@ impl Driver {
         if !is_full {
             self.full = None;
         } else if self.full.is_none() {
-            self.full = Some(self.deployment.metrics.full());
+            let cause = format!("{} has reached its maxmemory", self.node);
+            self.full = Some(self.deployment.metrics.full(cause, "raise maxmemory, or add shards"));
             self.deployment.warn_of_no_room(&self.node);
         }
     }
@@ -264,7 +265,8 @@ impl Driver {
     fn begin_outage(&mut self, error: &anyhow::Error, message: &str) {
         let remedy = self.deployment.note_error(error);
         if self.outage.is_none() || (remedy.is_some() && remedy != self.logged_remedy) {
-            self.outage = Some(self.deployment.metrics.outage());
+            self.outage =
+                Some(self.deployment.metrics.outage(format!("{}: {error:#}", self.node), remedy));
             self.logged_remedy = remedy;
             tracing::warn!(redis = %self.node, error = format!("{error:#}"), remedy, "{message}");
         }
