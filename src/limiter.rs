@@ -1,5 +1,6 @@
 //! One decision from end to end: match, ask the store, fall back, count.
 
+mod callers;
 mod chain;
 mod costs;
 mod decision;
@@ -141,10 +142,10 @@ impl Limiter {
         }
         let (mut decision, mut call) = plan::plan(self, rules, request);
         let (mut decided, mut error) = (None, None);
+        let holds = decision.limits.iter().any(|applied| applied.hold().is_some());
+        let draft = holds.then(|| self.reservations.draft(&decision, &mut call)).flatten();
+        let call = Arc::new(call);
         if !call.items.is_empty() {
-            let holds = decision.limits.iter().any(|applied| applied.hold().is_some());
-            let draft = holds.then(|| self.reservations.draft(&decision, &mut call)).flatten();
-            let call = Arc::new(call);
             let verdict = &decided.insert(self.chain.decide(&call, request.deadline).await).verdict;
             decision.conclude(&call, verdict);
             for (item, outcome) in verdict.with_items(&call) {
@@ -166,7 +167,7 @@ impl Limiter {
                 decision.reservation = Box::pin(opening).await;
             }
         }
-        record::record(self, rules, request, &decision);
+        record::record(self, rules, request, &decision, &call.items);
         if shared.settings.shadow {
             decision.waive();
         }

@@ -10,6 +10,7 @@ mod rule_stats;
 mod shown;
 mod store_metrics;
 mod top;
+mod top_report;
 mod trace_context;
 mod tracer;
 
@@ -23,6 +24,7 @@ pub use self::{
     rule_stats::{Decisions, Flow, Outcome, PolicyStats, RuleStats},
     shown::{shown, shown_entries, why_inexact, write_entries},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
-    top::{Top, TopCaller, TopReport, Tracker},
+    top::{Top, Tracker},
+    top_report::{CallerCounts, List, Standing, TopCaller, TopReport},
     tracer::{OpenSpan, Tracer},
 };

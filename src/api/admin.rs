@@ -32,6 +32,7 @@ use super::{
 use crate::limiter::Limiter;
 
 const JSON_TYPE: &str = "application/json";
+const TOP_CALLERS: usize = 50;
 
 pub struct AdminApi {
     pub limiter: Arc<Limiter>,
@@ -69,7 +70,7 @@ impl AdminApi {
             }
             ("/v1/top", "GET") => {
                 listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, |out, shared| {
-                    serde_json::to_writer(&mut *out, &shared.top.report())?;
+                    serde_json::to_writer(&mut *out, &shared.top.report().truncated(TOP_CALLERS))?;
                     writeln!(out)
                 })
                 .await

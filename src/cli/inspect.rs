@@ -155,10 +155,7 @@ pub fn top(flags: TopFlags) -> Result<()> {
         }
     }
     anyhow::ensure!(!reports.is_empty(), "no replica answered");
-    let mut report = TopReport::merge(reports);
-    [&mut report.denied, &mut report.busiest, &mut report.unmatched]
-        .iter_mut()
-        .for_each(|list| list.truncate(flags.count));
+    let report = TopReport::merge(reports).truncated(flags.count);
     if flags.client.json {
         return print_json(&report);
     }
@@ -174,8 +171,8 @@ pub fn top(flags: TopFlags) -> Result<()> {
     ] {
         let row = |caller: &TopCaller| {
             [
-                caller.calls.to_string(),
-                caller.denied.to_string(),
+                caller.counts.calls.to_string(),
+                caller.counts.denied.to_string(),
                 caller.domain.clone(),
                 caller.descriptor.clone(),
             ]

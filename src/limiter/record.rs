@@ -1,14 +1,26 @@
 //! Counts a decision, and logs its denials.
 
-use super::{Applied, Decision, Limiter, Request, Rules, Shared, costs, queueing::Ticket};
+use super::{
+    Applied, Decision, Limiter, Request, Rules, Shared,
+    callers::{self, Visit},
+    costs,
+    queueing::Ticket,
+};
 use crate::{
     algorithm::{Algorithm, Wait},
-    store::{Call, Catalog, Verdict},
+    store::{Call, Catalog, Item, Verdict},
     telemetry::{Caller, Denial, Outcome, Shed, shown, shown_entries},
 };
 
-pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &Decision) {
-    let (shared, callers) = (&limiter.shared, limiter.callers.as_ref());
+/// `items` has one for each of the decision's limits.
+pub fn record(
+    limiter: &Limiter,
+    rules: &Rules,
+    request: &Request,
+    decision: &Decision,
+    items: &[Item],
+) {
+    let (shared, tracker) = (&limiter.shared, limiter.callers.as_ref());
     let crowded = matches!(decision.ticket, Ticket::Refused);
     if crowded && !decision.allowed {
         shared.metrics.shed(Shed::HeldCall);
@@ -25,15 +37,14 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
             has_amounts |= asked.amount_name().is_some();
             if !asked.is_instruction() {
                 rules.stats.unmatched(decision.domain);
-                callers.inspect(|callers| {
-                    callers.unmatched(who, |entry| rules.policy.is_secret(entry))
-                });
+                tracker.inspect(|tracker| callers::track_unmatched(tracker, who, &rules.policy));
             }
             continue;
         };
         let over = limits.iter().filter(|applied| !applied.reading.fits);
         let worst = over.max_by_key(|applied| applied.tightness());
         let shadow = shared.settings.shadow || worst.is_some_and(|applied| !applied.enforced);
+        let is_refused = worst.is_some() && !shadow && !decision.allowed;
         let outcome = match worst {
             _ if limits.iter().any(|applied| applied.degraded) => Outcome::Degraded,
             Some(_) if shadow => Outcome::ShadowDenied,
@@ -57,7 +68,11 @@ pub fn record(limiter: &Limiter, rules: &Rules, request: &Request, decision: &De
             rules.stats.unreadable_anchor(domain);
             warn_of_anchor(shared, who, redact);
         }
-        callers.inspect(|callers| callers.matched(who, worst.is_some(), redact));
+        if let Some(tracker) = tracker {
+            let (items, is_over) = (&items[matched.limits.clone()], worst.is_some());
+            let visit = Visit { caller: who, redact, limits, items, is_over, is_refused };
+            callers::track(tracker, &shared.clock, &visit);
+        }
 
         let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
         if let Some(applied) = worst

@@ -13,6 +13,7 @@ use std::{
 };
 
 use foldhash::fast::RandomState;
+use serde::{Deserialize, Serialize};
 
 use super::write_entries;
 use crate::policy::Entry;
@@ -28,10 +29,11 @@ pub struct Caller<'a> {
 }
 
 /// A caller as it is shown, with what was counted for it.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Counted<C> {
     pub domain: String,
     pub descriptor: String,
+    #[serde(flatten)]
     pub counts: C,
 }
 
@@ -92,11 +94,6 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
 
     pub fn iter(&self) -> impl Iterator<Item = &Counted<C>> {
         self.counted.iter().flatten().filter(|counted| counted.counts != C::default())
-    }
-
-    pub fn clear(&mut self) {
-        self.holders.fill(Default::default());
-        self.counted.iter_mut().flatten().for_each(|counted| counted.counts = C::default());
     }
 }
 

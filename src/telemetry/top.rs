@@ -1,55 +1,39 @@
 //! Who has called most, been denied most and matched nothing, in the last minutes.
 
-use std::{ops::AddAssign, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
-use super::heavy_hitters::{Caller, Counted, HeavyHitters, heaviest};
+use super::{
+    heavy_hitters::{Caller, HeavyHitters},
+    top_report::{CallerCounts, LISTS, List, TopReport},
+};
 use crate::policy::Entry;
 
 /// Each covers one [`Top::ROTATION`].
 const GENERATIONS: usize = 5;
-const SHOWN: usize = 50;
 
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Counts {
-    calls: u64,
-    denied: u64,
+/// By [`List`]. A list takes memory only once it has a caller.
+type Generation = [Option<HeavyHitters<CallerCounts>>; LISTS];
+
+/// One thread's counts.
+pub struct Tracker {
+    /// Newest first. Only a report or a rotation contends for them.
+    generations: Mutex<[Generation; GENERATIONS]>,
+    size: usize,
 }
-
-impl AddAssign for Counts {
-    fn add_assign(&mut self, other: Self) {
-        self.calls += other.calls;
-        self.denied += other.denied;
-    }
-}
-
-/// The three lists of a report.
-#[derive(Default)]
-struct Lists<T> {
-    busiest: T,
-    denied: T,
-    unmatched: T,
-}
-
-type Generation = Lists<HeavyHitters<Counts>>;
-
-/// One thread's counts, newest generation first. Only a report or a rotation contends for them.
-pub struct Tracker(Mutex<[Generation; GENERATIONS]>);
 
 impl Tracker {
-    pub fn matched(&self, caller: Caller, denied: bool, redact: bool) {
-        let [newest, ..] = &mut *self.0.lock();
-        newest.busiest.add(caller, Counts { calls: 1, denied: denied.into() }, |_| redact);
-        if denied {
-            newest.denied.add(caller, Counts { calls: 0, denied: 1 }, |_| redact);
-        }
-    }
-
-    pub fn unmatched(&self, caller: Caller, is_secret: impl Fn(&Entry) -> bool) {
-        let [newest, ..] = &mut *self.0.lock();
-        newest.unmatched.add(caller, Counts { calls: 1, denied: 0 }, is_secret);
+    pub fn add(
+        &self,
+        list: List,
+        caller: Caller,
+        counts: CallerCounts,
+        is_secret: impl Fn(&Entry) -> bool,
+    ) {
+        let [newest, ..] = &mut *self.generations.lock();
+        let hitters = newest[list as usize].get_or_insert_with(|| HeavyHitters::new(self.size));
+        hitters.add(caller, counts, is_secret);
     }
 }
 
@@ -57,135 +41,68 @@ impl Tracker {
 #[derive(Default)]
 pub struct Top(Mutex<Vec<Arc<Tracker>>>);
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct TopReport {
-    pub replicas: usize,
-    /// At most; the oldest minute is dropped each minute.
-    pub window_seconds: u64,
-    pub denied: Vec<TopCaller>,
-    pub busiest: Vec<TopCaller>,
-    pub unmatched: Vec<TopCaller>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct TopCaller {
-    pub domain: String,
-    pub descriptor: String,
-    pub calls: u64,
-    pub denied: u64,
-}
-
 impl Top {
     pub const ROTATION: Duration = Duration::from_secs(60);
 
     /// A tracker for one more thread, with room for `size` callers in each list. None if that is 0.
     pub fn tracker(&self, size: usize) -> Option<Arc<Tracker>> {
-        if size == 0 {
-            return None;
-        }
-        let list = || HeavyHitters::new(size);
-        let generation = |_| Lists { busiest: list(), denied: list(), unmatched: list() };
-        let tracker = Arc::new(Tracker(Mutex::new(std::array::from_fn(generation))));
-        self.0.lock().push(tracker.clone());
-        Some(tracker)
+        let tracker = (size > 0).then(|| Arc::new(Tracker { generations: Mutex::default(), size }));
+        self.0.lock().extend(tracker.clone());
+        tracker
     }
 
-    /// Empties the oldest generation, and makes it the newest.
+    /// Drops the oldest generation, and begins a new one.
     pub fn rotate(&self) {
         for tracker in self.0.lock().iter() {
-            let mut generations = tracker.0.lock();
+            let mut generations = tracker.generations.lock();
             generations.rotate_right(1);
-            let [newest, ..] = &mut *generations;
-            newest.busiest.clear();
-            newest.denied.clear();
-            newest.unmatched.clear();
+            let oldest = std::mem::take(&mut generations[0]);
+            // The thread's calls need not wait while that is freed.
+            drop((generations, oldest));
         }
     }
 
+    /// Of every caller that is tracked.
     pub fn report(&self) -> TopReport {
+        let window_seconds = GENERATIONS as u64 * Self::ROTATION.as_secs();
+        let mut report = TopReport { replicas: 1, window_seconds, ..TopReport::default() };
         let trackers = self.0.lock().clone();
-        let mut all = Lists::<Vec<_>>::default();
-        for tracker in &trackers {
-            for age in 0..GENERATIONS {
+        for (index, list) in report.lists().into_iter().enumerate() {
+            for (tracker, age) in
+                trackers.iter().flat_map(|own| (0..GENERATIONS).map(move |age| (own, age)))
+            {
                 // Locked for one list at a time, so that the thread's calls wait only briefly.
-                all.busiest.extend(tracker.0.lock()[age].busiest.iter().cloned());
-                all.denied.extend(tracker.0.lock()[age].denied.iter().cloned());
-                all.unmatched.extend(tracker.0.lock()[age].unmatched.iter().cloned());
+                let generations = tracker.generations.lock();
+                list.extend(generations[age][index].iter().flat_map(HeavyHitters::iter).cloned());
             }
         }
-        TopReport::rank(1, all)
-    }
-}
-
-impl TopReport {
-    /// One report from those of several replicas.
-    pub fn merge(reports: Vec<Self>) -> Self {
-        let replicas = reports.len();
-        let mut all = Lists::<Vec<_>>::default();
-        for report in reports {
-            all.busiest.extend(report.busiest.into_iter().map(Counted::from));
-            all.denied.extend(report.denied.into_iter().map(Counted::from));
-            all.unmatched.extend(report.unmatched.into_iter().map(Counted::from));
-        }
-        Self::rank(replicas, all)
-    }
-
-    fn rank(replicas: usize, lists: Lists<Vec<Counted<Counts>>>) -> Self {
-        let busiest = heaviest(lists.busiest, usize::MAX, |counts| counts.calls);
-        let mut denied = heaviest(lists.denied, SHOWN, |counts| counts.denied);
-        let unmatched = heaviest(lists.unmatched, SHOWN, |counts| counts.calls);
-        // That list counts only denials, so a caller's calls come from the busiest, if it is there.
-        for Counted { domain, descriptor, counts } in &mut denied {
-            let same = busiest
-                .iter()
-                .find(|busy| busy.domain == *domain && busy.descriptor == *descriptor);
-            let calls = same.map_or(0, |busy| busy.counts.calls);
-            counts.calls = calls.max(counts.calls).max(counts.denied);
-        }
-        let shown = |list: Vec<Counted<Counts>>| {
-            list.into_iter().take(SHOWN).map(TopCaller::from).collect()
-        };
-        Self {
-            replicas,
-            window_seconds: GENERATIONS as u64 * Top::ROTATION.as_secs(),
-            denied: shown(denied),
-            busiest: shown(busiest),
-            unmatched: shown(unmatched),
-        }
-    }
-}
-
-impl From<TopCaller> for Counted<Counts> {
-    fn from(TopCaller { domain, descriptor, calls, denied }: TopCaller) -> Self {
-        Self { domain, descriptor, counts: Counts { calls, denied } }
-    }
-}
-
-impl From<Counted<Counts>> for TopCaller {
-    fn from(Counted { domain, descriptor, counts }: Counted<Counts>) -> Self {
-        Self { domain, descriptor, calls: counts.calls, denied: counts.denied }
+        report.ranked()
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::testing::entries;
+    use crate::{policy::testing::entries, telemetry::Standing};
 
     #[test]
-    fn threads_are_summed_and_old_minutes_go() {
-        let top = Top::default();
-        let entries = entries("k=v");
-        for denied in [false, true] {
-            top.tracker(8).unwrap().matched(
-                Caller { domain: b"d", entries: &entries },
-                denied,
-                false,
+    fn threads_are_summed_the_latest_standing_wins_and_old_minutes_go() {
+        let (top, entries) = (Top::default(), entries("k=v"));
+        let caller = Caller { domain: b"d", entries: &entries };
+        let standing = |at| Some(Standing { at, blocked_until: 9 - at, share: None });
+        for (at, list) in
+            [(2, List::Denied), (3, List::Denied), (1, List::Denied), (4, List::Waived)]
+        {
+            let (tracker, counts) = (
+                top.tracker(8).unwrap(),
+                CallerCounts { calls: 1, denied: 1, standing: standing(at) },
             );
+            tracker.add(list, caller, counts, |_| false);
+            tracker.add(List::Busiest, caller, counts, |_| false);
         }
         for _ in 0..GENERATIONS {
-            assert!(matches!(top.report().denied[..], [TopCaller { calls: 2, denied: 1, .. }]));
+            let counts: Vec<_> = top.report().denied.iter().map(|own| own.counts).collect();
+            assert_eq!(counts, [CallerCounts { calls: 4, denied: 3, standing: standing(3) }]);
             top.rotate();
         }
         assert!(top.report().busiest.is_empty());
