@@ -12,6 +12,7 @@ mod postgres;
 mod redis;
 mod reply;
 mod reservations;
+mod summaries;
 mod usage;
 mod verdict;
 
@@ -42,6 +43,7 @@ pub use self::{
     reservations::{
         Amended, Claim, Claimed, Opened, ReservationKey, ReservationStore, partition_of_reservation,
     },
+    summaries::{MAX_SUMMARIES, SummaryStore},
     usage::{Label, Ledger, UsageQuery, UsageRow},
     verdict::{Basis, Degraded, Outcome, Verdict},
 };
@@ -133,4 +135,7 @@ pub trait Store: Send + Sync {
     fn reservations(&self) -> &dyn ReservationStore;
 
     fn overrides(&self) -> &dyn OverrideStore;
+
+    /// None for a store that no other replica can reach.
+    fn summaries(&self) -> Option<&dyn SummaryStore>;
 }

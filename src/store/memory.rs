@@ -14,7 +14,7 @@ pub use self::reservations::MemoryReservations;
 use self::{budgets::MemoryBudgets, overrides::MemoryOverrides};
 use super::{
     Answer, Backend, Call, Cause, Failure, Item, Ledger, Needs, OverrideStore, ReservationStore,
-    Store, Verdict,
+    Store, SummaryStore, Verdict,
 };
 use crate::{
     policy::Limit,
@@ -149,5 +149,9 @@ impl Store for MemoryStore {
 
     fn overrides(&self) -> &dyn OverrideStore {
         &self.overrides
+    }
+
+    fn summaries(&self) -> Option<&dyn SummaryStore> {
+        None
     }
 }

@@ -1,7 +1,7 @@
 //! The store in PostgreSQL, for budgets that must not be lost.
 //!
 //! All threads share it, and it has a thread of its own with three connections: the lane, for decisions
-//! and reservations; one for overrides and heartbeats; and one for reports and sweeps, which are slow.
+//! and reservations; one for overrides, heartbeats and summaries; and one for reports and sweeps, which are slow.
 
 mod budgets;
 mod census;
@@ -17,6 +17,7 @@ mod round;
 mod schema;
 mod settings;
 mod statement;
+mod summaries;
 mod sweep;
 mod usage;
 mod window;
@@ -28,12 +29,12 @@ use async_trait::async_trait;
 
 pub use self::settings::{PostgresSettings, PostgresUrl};
 use self::{
-    census::Census, errands::Errands, lane::Lane, link::Link, overrides::Overrides, usage::Usage,
-    work::Work,
+    census::Census, errands::Errands, lane::Lane, link::Link, overrides::Overrides,
+    summaries::Summaries, usage::Usage, work::Work,
 };
 use super::{
     Answer, Backend, Call, Cause, Claim, Claimed, Failure, Item, Ledger, Needs, Opened,
-    OverrideStore, ReservationKey, ReservationStore, Store, Verdict,
+    OverrideStore, ReservationKey, ReservationStore, Store, SummaryStore, Verdict,
     reply::{self, Reply},
 };
 use crate::{
@@ -49,6 +50,7 @@ pub struct PostgresStore {
     lane: Lane,
     census: Census,
     overrides: Overrides,
+    summaries: Summaries,
     usage: Usage,
 }
 
@@ -65,8 +67,15 @@ impl PostgresStore {
         thread::Builder::new()
             .name("postgres".into())
             .spawn(move || runtime.block_on(driver.run()))?;
-        let census = Census::new(quick.clone());
-        Ok(Arc::new(Self { link, lane, census, overrides: Overrides(quick), usage: Usage(slow) }))
+        let (census, summaries) = (Census::new(quick.clone()), Summaries(quick.clone()));
+        Ok(Arc::new(Self {
+            link,
+            lane,
+            census,
+            summaries,
+            overrides: Overrides(quick),
+            usage: Usage(slow),
+        }))
     }
 
     fn ask<T: Send + 'static>(&self, work: impl FnOnce(Reply<T>) -> Work) -> Answer<T> {
@@ -175,6 +184,10 @@ impl Store for PostgresStore {
 
     fn overrides(&self) -> &dyn OverrideStore {
         &self.overrides
+    }
+
+    fn summaries(&self) -> Option<&dyn SummaryStore> {
+        Some(&self.summaries)
     }
 }
 

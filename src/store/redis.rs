@@ -25,6 +25,7 @@ mod router;
 mod script;
 mod settings;
 mod shortcut;
+mod summaries;
 mod topology;
 mod url;
 mod variant;
@@ -46,7 +47,7 @@ use self::{
 pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
 use super::{
     Answer, Backend, Call, Cause, Failure, Item, Ledger, Needs, OverrideStore, ReservationStore,
-    Store, Verdict, reply,
+    Store, SummaryStore, Verdict, reply,
 };
 use crate::{
     policy::Limit,
@@ -179,6 +180,10 @@ impl Store for RedisStore {
 
     fn overrides(&self) -> &dyn OverrideStore {
         self
+    }
+
+    fn summaries(&self) -> Option<&dyn SummaryStore> {
+        Some(self)
     }
 }
 

@@ -148,6 +148,10 @@ impl Store for ScriptedStore {
     fn overrides(&self) -> &dyn OverrideStore {
         self.memory.overrides()
     }
+
+    fn summaries(&self) -> Option<&dyn SummaryStore> {
+        None
+    }
 }
 
 #[async_trait]
