@@ -57,6 +57,7 @@ pub use self::{
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     grants::Grant,
+    pools::AdaptiveLimit,
     request::{Descriptor, RateOverride, Request},
     reservations::Actual,
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},
@@ -64,7 +65,7 @@ pub use self::{
 use crate::{
     background::{Background, Upkeep},
     policy::PolicySet,
-    store::{Call, Catalog, Failure},
+    store::{Call, Catalog, Failure, Store},
     telemetry::{Metrics, Tracker},
     time::{self, Clock},
 };
@@ -248,6 +249,11 @@ impl Limiter {
             })
         };
         stream::iter(0..call.items.len()).map(empty).buffered(RESET_AT_ONCE).try_collect().await
+    }
+
+    /// This thread's handles, in the catalog's order.
+    pub fn stores(&self) -> &[Arc<dyn Store>] {
+        &self.chain.stores.handles
     }
 
     /// Starts what is done by the clock rather than for a call. One limiter does it for all threads.

@@ -40,6 +40,7 @@ use self::{
 use crate::{
     api::{AdminAuth, Readiness},
     background::Upkeep,
+    fleet::Fleet,
     limiter::{Limiter, Shared},
     store::{Catalog, Location, MemoryStore},
     telemetry::{Metrics, Top, Tracer},
@@ -109,9 +110,11 @@ impl Server {
         let shared = build_shared(settings)?;
         let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
         let http_listeners = bind_http_listeners(settings).await?;
-        let context = build_context(settings, shared.clone()).await?;
-        let (workers, (limiter, upkeep)) =
-            tokio::join!(Workers::start(settings.threads, context.clone()), start_upkeep(&context));
+        let context = build_context(settings, shared.clone(), &grpc.address).await?;
+        let (workers, (limiter, upkeep)) = tokio::join!(
+            Workers::start(settings.threads, context.clone()),
+            start_upkeep(&context, settings.publishes_summaries)
+        );
         let workers = Arc::new(workers?);
         context.readiness.update(&shared).await;
 
@@ -179,8 +182,13 @@ impl Server {
         }
         self.stop_background_tasks.cancel();
         drop(self.upkeep);
-        let finishing =
-            async { tokio::join!(self.limiter.close(), self.background_tasks.join_all()) };
+        let finishing = async {
+            tokio::join!(
+                self.limiter.close(),
+                self.context.fleet.leave(),
+                self.background_tasks.join_all()
+            )
+        };
         timeout(drain_timeout / 4, finishing).await.ok();
         tracing::info!("stopped");
     }
@@ -211,10 +219,14 @@ fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
     Ok(shared)
 }
 
-async fn start_upkeep(context: &WorkerContext) -> (Arc<Limiter>, Upkeep) {
+async fn start_upkeep(
+    context: &WorkerContext,
+    publishes_summaries: bool,
+) -> (Arc<Limiter>, Upkeep) {
     let (shared, mut upkeep) = (&context.shared, Upkeep::start());
     let limiter = Limiter::connect(shared.clone()).await;
     limiter.start_upkeep(&mut upkeep).await;
+    context.fleet.start_upkeep(&limiter, publishes_summaries, &mut upkeep);
     upkeep.every(READINESS_INTERVAL, &Arc::new(context.clone()), |context| async move {
         context.readiness.update(&context.shared).await;
     });
@@ -254,7 +266,11 @@ async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
     Ok(all)
 }
 
-async fn build_context(settings: &Settings, shared: Arc<Shared>) -> Result<WorkerContext> {
+async fn build_context(
+    settings: &Settings,
+    shared: Arc<Shared>,
+    grpc_address: &str,
+) -> Result<WorkerContext> {
     let tls =
         settings.tls.clone().map(|tls| Certificates::follow(tls, shared.clone())).transpose()?;
     shared.catalog.start().await;
@@ -268,7 +284,9 @@ async fn build_context(settings: &Settings, shared: Arc<Shared>) -> Result<Worke
         }
     });
     let readiness = Readiness::new(settings.health).await;
+    let own_readiness = readiness.clone();
     Ok(WorkerContext {
+        fleet: Fleet::new(shared.clone(), grpc_address, move || own_readiness.is_ready()),
         shared,
         readiness,
         scrape,

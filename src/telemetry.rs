@@ -21,7 +21,7 @@ pub use self::{
     metrics::{GateResult, Metrics, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     page::{Page, label},
-    rule_stats::{Decisions, Flow, Outcome, PolicyStats, RuleStats},
+    rule_stats::{Answers, Decisions, Flow, Outcome, PolicyStats, RuleStats},
     shown::{shown, shown_entries, why_inexact, write_entries},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, Tracker},

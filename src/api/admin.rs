@@ -29,13 +29,15 @@ use super::{
     reply::{self, Reply, read},
     request,
 };
-use crate::limiter::Limiter;
+use crate::{fleet::Fleet, limiter::Limiter};
 
 const JSON_TYPE: &str = "application/json";
 const TOP_CALLERS: usize = 50;
+const FLEET_ROWS: usize = 256;
 
 pub struct AdminApi {
     pub limiter: Arc<Limiter>,
+    pub fleet: Arc<Fleet>,
 }
 
 impl AdminApi {
@@ -75,6 +77,16 @@ impl AdminApi {
                 })
                 .await
             }
+            ("/v1/fleet", "GET") => {
+                let mut report = self.fleet.report().await;
+                listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, move |out, _| {
+                    let summaries = report.summaries.into_iter();
+                    report.summaries = summaries.map(|own| own.truncated(FLEET_ROWS)).collect();
+                    serde_json::to_writer(&mut *out, &report)?;
+                    writeln!(out)
+                })
+                .await
+            }
             ("/v1/rules", "GET") => {
                 let most = request
                     .uri()
@@ -88,7 +100,9 @@ impl AdminApi {
             ("/v1/usage", "GET") => {
                 usage::page(limiter, request.uri().query().unwrap_or_default()).await
             }
-            ("/v1/top" | "/v1/rules" | "/v1/usage", _) => Ok(reply::wrong_method("GET")),
+            ("/v1/top" | "/v1/fleet" | "/v1/rules" | "/v1/usage", _) => {
+                Ok(reply::wrong_method("GET"))
+            }
             ("/v1/grants", method @ ("POST" | "DELETE")) => {
                 let action = if method == "POST" { Action::Give } else { Action::TakeBack };
                 grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await

@@ -146,6 +146,10 @@ struct BoundFlags {
     /// Room for callers in each of the lists of `top`, for each thread and minute; 0 for none
     #[arg(long, value_name = "N", default_value = "256")]
     top_size: u16,
+
+    /// Keep this replica's rates and top callers out of the store, and so off the others' status pages
+    #[arg(long)]
+    no_summaries: bool,
 }
 
 #[derive(clap::Args)]
@@ -232,6 +236,7 @@ impl Flags {
             stores: store.into_settings(default_redis, bounds.max_reservations.get())?,
             otlp: self.traces.into_settings()?,
             health: HealthRules::default(),
+            publishes_summaries: !bounds.no_summaries,
             quirks: None,
             response_hook: None,
             pages: Vec::new(),

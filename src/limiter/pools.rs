@@ -8,7 +8,7 @@ use std::{
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use parking_lot::Mutex;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::owner;
 use crate::{
@@ -30,7 +30,8 @@ pub struct KnownLimits {
     clock: Clock,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct AdaptiveLimit {
     pub domain: String,
     pub rule: String,
@@ -40,8 +41,7 @@ pub struct AdaptiveLimit {
     pub limit: Option<u64>,
     pub used: u64,
     pub ceiling: u64,
-    #[serde(skip)]
-    asked_at: Micros,
+    pub asked_at: Micros,
 }
 
 impl KnownLimits {
@@ -106,14 +106,12 @@ impl KnownLimits {
         }
     }
 
-    /// Those in use. Of two that go by the same names, as after a reload, the later.
+    /// Those in use.
     pub fn current(&self) -> Vec<AdaptiveLimit> {
         let since = self.clock.now().saturating_sub(SHOWN_FOR);
         let is_current = |own: &&AdaptiveLimit| own.asked_at >= since && own.limit.is_some();
-        let mut all: Vec<_> = self.known.lock().values().filter(is_current).cloned().collect();
-        all.sort_by(|a, b| a.names().cmp(&b.names()).then(b.asked_at.cmp(&a.asked_at)));
-        all.dedup_by(|a, b| a.names() == b.names());
-        all
+        let all = self.known.lock().values().filter(is_current).cloned().collect();
+        AdaptiveLimit::latest_of(all)
     }
 
     pub fn write_metrics(&self, page: &mut dyn Write) -> io::Result<()> {
@@ -127,6 +125,13 @@ impl KnownLimits {
 }
 
 impl AdaptiveLimit {
+    /// In order of name. Of two that go by the same names, as after a reload, the later.
+    pub fn latest_of(mut all: Vec<Self>) -> Vec<Self> {
+        all.sort_by(|a, b| a.names().cmp(&b.names()).then(b.asked_at.cmp(&a.asked_at)));
+        all.dedup_by(|a, b| a.names() == b.names());
+        all
+    }
+
     fn names(&self) -> [&str; 4] {
         [&self.domain, &self.rule, &self.name, &self.owner]
     }

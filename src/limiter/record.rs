@@ -56,6 +56,7 @@ pub fn record(
         let cost = costs::count_check(stats, limits);
         let detail = matched.rule.map(|rule| (rule, &asked.entries[..]));
         rules.stats.count(stats, detail, outcome, cost, near_limit);
+        stats.count_answer(outcome, is_refused);
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
             stats.count_block(limits.iter().any(|applied| applied.reading.offends));
         }

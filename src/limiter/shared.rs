@@ -81,8 +81,8 @@ impl Rules {
 
 pub struct Shared {
     rules: ArcSwap<Rules>,
-    pub(super) settings: Settings,
-    pub(super) clock: Clock,
+    pub settings: Settings,
+    pub clock: Clock,
     pub metrics: Metrics,
     pub top: Top,
     /// Why the policy as last given is not in force.

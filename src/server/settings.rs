@@ -38,6 +38,8 @@ pub struct Settings {
     pub limiter: limiter::Settings,
     pub otlp: Option<OtlpSettings>,
     pub health: HealthRules,
+    /// For the other replicas' status pages.
+    pub publishes_summaries: bool,
 
     // The hooks through which drop-in mode differs from `serve`.
     pub quirks: Option<Arc<dyn Quirks>>,

@@ -15,6 +15,7 @@ use super::{
 };
 use crate::{
     api::{AdminApi, GrpcApi, HttpApi, Readiness, ResponseHook, Scrape, envoy::EnvoyService},
+    fleet::Fleet,
     limiter::{Limiter, Shared},
 };
 
@@ -51,6 +52,7 @@ impl ConnectionTasks {
 #[derive(Clone)]
 pub struct WorkerContext {
     pub shared: Arc<Shared>,
+    pub fleet: Arc<Fleet>,
     pub readiness: Readiness,
     pub scrape: Scrape,
     pub response_hook: Option<Arc<dyn ResponseHook>>,
@@ -128,12 +130,12 @@ async fn work(
     ready: oneshot::Sender<()>,
 ) {
     let limiter = Limiter::connect(context.shared.clone()).await;
-    let WorkerContext { readiness, scrape, response_hook, tls, lifetime, .. } = context;
+    let WorkerContext { fleet, readiness, scrape, response_hook, tls, lifetime, .. } = context;
     let envoy = EnvoyService { limiter: limiter.clone(), response_hook };
     let handler = Arc::new(ConnectionHandler {
         grpc: GrpcApi::new(envoy.clone(), &readiness),
         http: HttpApi { envoy, readiness, scrape },
-        admin: AdminApi { limiter: limiter.clone() },
+        admin: AdminApi { limiter: limiter.clone(), fleet },
         tls,
         lifetime,
         closing: closing.clone(),

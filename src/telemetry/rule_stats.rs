@@ -1,15 +1,21 @@
 //! Counts for each rule and domain, found by index on the request path and named only when scraped.
 
+mod answers;
 mod series;
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+use std::{
+    collections::BTreeMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
 };
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 use parking_lot::{Mutex, RwLock};
 
+use self::answers::AnswerCounts;
+pub use self::answers::Answers;
 use super::{LogCap, shown};
 use crate::policy::{Domain, Entry, PolicySet, Rule};
 
@@ -138,10 +144,15 @@ pub struct RuleStats {
     priced: Mutex<HashMap<Arc<str>, Flow>>,
     blocks: AtomicU64,
     blocked: AtomicU64,
+    answers: AnswerCounts,
     pub log_cap: LogCap,
 }
 
 impl RuleStats {
+    pub fn count_answer(&self, outcome: Outcome, is_refused: bool) {
+        self.answers.add(outcome, is_refused);
+    }
+
     /// For a settle or a refund.
     pub fn count_amendment(&self, flow: Flow) {
         self.counts.cost.fetch_add(flow.charged, Relaxed);
@@ -176,28 +187,37 @@ pub struct PolicyStats {
     unknown_domain: Arc<DomainStats>,
     /// How many `details` all rules have together.
     details: AtomicUsize,
-    /// The ids of the rules that have the same label as an earlier one.
-    repeated_labels: Vec<usize>,
+    /// The ids of the rules that have the same label as an earlier one, with how many those are.
+    repeated_labels: BTreeMap<usize, u32>,
 }
 
 impl PolicyStats {
     /// Rules and domains that were in the `earlier` policy keep their counts.
     pub fn new(policy: &PolicySet, earlier: Option<(&PolicySet, &Self)>) -> Self {
-        let counted =
-            earlier.iter().flat_map(|(policy, stats)| policy.rules.iter().zip(&stats.rules));
-        let mut counted: HashMap<_, _> =
-            counted.map(|(rule, stats)| (name_of(rule), stats)).collect();
-        let rules = policy.rules.iter().map(|rule| counted.remove(&name_of(rule)).cloned());
+        let (mut labels, mut repeated_labels) = (HashMap::<_, u32>::default(), BTreeMap::new());
+        for rule in &policy.rules {
+            let earlier = labels.entry((&rule.domain, &rule.label)).or_default();
+            repeated_labels.extend((*earlier > 0).then_some((rule.id, *earlier)));
+            *earlier += 1;
+        }
+        let counted = earlier.iter().flat_map(|(policy, stats)| {
+            policy
+                .rules
+                .iter()
+                .map(|rule| ((name_of(rule), stats.namesakes(rule)), &stats.rules[rule.id]))
+        });
+        let mut counted: HashMap<_, _> = counted.collect();
+        let rules = policy.rules.iter().map(|rule| {
+            let namesakes = repeated_labels.get(&rule.id).copied().unwrap_or(0);
+            counted.remove(&(name_of(rule), namesakes)).cloned()
+        });
         let rules: Vec<_> = rules.map(Option::unwrap_or_default).collect();
         let of_domain = |domain: &Domain| {
             let (policy, stats) = earlier?;
             Some(stats.domains[policy.domain(domain.name.as_bytes())?.id].clone())
         };
-        let mut labels = HashSet::default();
-        let repeated =
-            policy.rules.iter().filter(|rule| !labels.insert((&rule.domain, &rule.label)));
         Self {
-            repeated_labels: repeated.map(|rule| rule.id).collect(),
+            repeated_labels,
             details: rules.iter().map(|stats| stats.details.read().len()).sum::<usize>().into(),
             domains: policy
                 .domains()
@@ -210,6 +230,16 @@ impl PolicyStats {
                 .unwrap_or_default(),
             rules,
         }
+    }
+
+    /// How many earlier rules of its domain have its label.
+    pub fn namesakes(&self, rule: &Rule) -> u32 {
+        self.repeated_labels.get(&rule.id).copied().unwrap_or(0)
+    }
+
+    /// Those since this was last asked, which only one sampler may do.
+    pub fn take_answers(&self, rule: &Rule) -> Answers {
+        self.rules[rule.id].answers.take(self.decisions(rule).allowed)
     }
 
     pub fn unmatched(&self, domain: Option<&Domain>) {

@@ -57,7 +57,7 @@ pub struct Stores {
     pub catalog: Arc<Catalog>,
     table: Arc<Table>,
     /// In the catalog's order.
-    handles: Vec<Arc<dyn Store>>,
+    pub handles: Vec<Arc<dyn Store>>,
 }
 
 impl Stores {

@@ -114,7 +114,7 @@ impl PolicyStats {
     ) -> IndexMap<SeriesName, Totals> {
         let mut summed = IndexMap::<SeriesName, Totals>::new();
         for rule in self.shown(policy) {
-            if self.repeated_labels.binary_search(&rule.id).is_ok() {
+            if self.namesakes(rule) > 0 {
                 summed.entry(name_of(rule)).or_default();
             }
             for (label, counts) in self.rules[rule.id].details.read().iter() {

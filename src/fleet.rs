@@ -1,0 +1,169 @@
+//! How all the replicas that share a store are doing, for the status page and `penstock top`.
+//! No decision depends on it.
+
+mod exchange;
+mod overview;
+mod rates;
+mod summary;
+
+use std::sync::{
+    Arc, OnceLock,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
+
+use self::{
+    exchange::Exchange,
+    rates::{History, SAMPLE_INTERVAL},
+};
+pub use self::{
+    overview::Overview,
+    rates::{Rates, RuleRates},
+    summary::{Replica, Summary},
+};
+use crate::{
+    background::Upkeep,
+    limiter::{Limiter, Shared},
+    time,
+};
+
+pub struct Fleet {
+    shared: Arc<Shared>,
+    id: u64,
+    name: String,
+    is_ready: Box<dyn Fn() -> bool + Send + Sync>,
+    history: Mutex<History>,
+    /// Empty if every store is in memory.
+    exchange: OnceLock<Exchange>,
+    /// 0 until it has.
+    published_at: AtomicU64,
+}
+
+/// What one replica knows of them all.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct FleetReport {
+    /// Its own comes first.
+    pub summaries: Vec<Summary>,
+    /// How many replicas have heartbeats in the store, with a summary or without.
+    pub sharing: u64,
+    /// Why the others' summaries could not be read just now.
+    pub error: Option<String>,
+}
+
+impl Fleet {
+    pub fn new(
+        shared: Arc<Shared>,
+        grpc_address: &str,
+        is_ready: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        let port = grpc_address.rsplit(':').next().unwrap_or_default();
+        Arc::new(Self {
+            shared,
+            id: fastrand::u64(..),
+            name: format!("{}:{port}", rustix::system::uname().nodename().to_string_lossy()),
+            is_ready: Box::new(is_ready),
+            history: Mutex::new(History::new()),
+            exchange: OnceLock::new(),
+            published_at: AtomicU64::default(),
+        })
+    }
+
+    /// `limiter` must be one that takes no calls, which would wait behind the summaries.
+    pub fn start_upkeep(self: &Arc<Self>, limiter: &Limiter, publishes: bool, upkeep: &mut Upkeep) {
+        if let Some(exchange) = Exchange::find(limiter, self.id) {
+            self.exchange.get_or_init(|| exchange);
+        }
+        upkeep.every(SAMPLE_INTERVAL, self, move |fleet| async move {
+            let own = fleet.clone();
+            let due = spawn_blocking(move || {
+                own.history.lock().sample(&own.shared.rules());
+                publishes.then(|| own.due_summary()).flatten()
+            });
+            if let (Ok(Some(contents)), Some(exchange)) = (due.await, fleet.exchange.get()) {
+                // The store's own health tells of a failure.
+                exchange.publish(contents).await.ok();
+            }
+        });
+    }
+
+    fn due_summary(&self) -> Option<Vec<u8>> {
+        let exchange = self.exchange.get().filter(|exchange| exchange.is_wanted())?;
+        let (now, slack) = (self.shared.clock.now(), time::micros(SAMPLE_INTERVAL) / 2);
+        if now + slack < self.published_at.load(Relaxed) + exchange.interval() {
+            return None;
+        }
+        self.published_at.store(now, Relaxed);
+        Some(self.summary().encode(exchange.most_bytes()))
+    }
+
+    /// Takes its summary back, so that a replica which has stopped is not listed as silent.
+    pub async fn leave(&self) {
+        if let Some(exchange) = self.exchange.get().filter(|_| self.published_at.load(Relaxed) > 0)
+        {
+            exchange.withdraw().await.ok();
+        }
+    }
+
+    pub async fn report(self: &Arc<Self>) -> FleetReport {
+        let own = self.clone();
+        let mut summaries = Vec::from_iter(spawn_blocking(move || own.summary()).await);
+        let Some(exchange) = self.exchange.get() else {
+            return FleetReport { summaries, sharing: 1, error: None };
+        };
+        let (others, failure) = exchange.others().await;
+        summaries.extend(others);
+        let error = failure.map(|failure| failure.to_string());
+        FleetReport { summaries, sharing: exchange.store().replicas(), error }
+    }
+
+    /// With all that this replica knows.
+    fn summary(&self) -> Summary {
+        let (shared, exchange) = (&self.shared, self.exchange.get());
+        let (rules, callers) = (shared.rules(), shared.top.report());
+        let history = self.history.lock();
+        let replica = Replica {
+            id: self.id.to_string(),
+            name: self.name.clone(),
+            version: env!("CARGO_PKG_VERSION").to_owned(),
+            policy_hash: rules.loaded_at.map(|_| rules.policy.hash.clone()),
+            troubles: self.troubles(),
+            shadow: shared.settings.shadow,
+            tracks_callers: shared.settings.top_size > 0,
+            rate: history.total_rate,
+            omits_rules: history.is_trimmed,
+            written_at: exchange.map_or_else(|| shared.clock.now(), Exchange::now),
+            interval: exchange.map_or(0, Exchange::interval),
+            ..Replica::default()
+        };
+        Summary {
+            replica,
+            rules: history.rules.clone(),
+            callers,
+            adaptive: shared.adaptive_limits.current(),
+        }
+    }
+
+    fn troubles(&self) -> Vec<String> {
+        let shared = &self.shared;
+        let of_process = [
+            (!(self.is_ready)(), "not ready"),
+            (shared.rules().loaded_at.is_none(), "no policy yet"),
+            (shared.reload_error.lock().is_some(), "its last reload failed"),
+        ];
+        let of_process =
+            of_process.into_iter().filter(|(is_so, _)| *is_so).map(|(_, words)| words.to_owned());
+        let of_stores = shared.catalog.stores.iter().filter_map(|store| {
+            let state = store
+                .metrics
+                .why_down()
+                .map(|_| "down")
+                .or(store.metrics.why_full().map(|_| "full"))?;
+            Some(format!("the store {} is {state}", store.name))
+        });
+        of_process.chain(of_stores).collect()
+    }
+}

@@ -1,0 +1,111 @@
+//! What a replica tells the others of itself. It is stored as JSON, which later releases may add to.
+
+use serde::{Deserialize, Serialize};
+
+use super::rates::RuleRates;
+use crate::{limiter::AdaptiveLimit, telemetry::TopReport, time::Micros};
+
+/// The most rows in each list of one that is published.
+const MAX_ROWS: usize = 128;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Summary {
+    pub replica: Replica,
+    /// Busiest first.
+    pub rules: Vec<RuleRates>,
+    pub callers: TopReport,
+    pub adaptive: Vec<AdaptiveLimit>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Replica {
+    /// Drawn when the process starts.
+    pub id: String,
+    /// Its host and gRPC port.
+    pub name: String,
+    pub version: String,
+    pub policy_hash: Option<String>,
+    /// In words. Empty if it is healthy.
+    pub troubles: Vec<String>,
+    pub shadow: bool,
+    pub tracks_callers: bool,
+    /// Decisions a second.
+    pub rate: f32,
+    /// Some rule that has had calls is left out.
+    pub omits_rules: bool,
+    /// By the store's clock.
+    pub written_at: Micros,
+    /// Until its next summary.
+    pub interval: Micros,
+    /// The reader works out the rest.
+    pub age_seconds: u64,
+    /// Its next summary is overdue, so its rates are not counted.
+    pub is_silent: bool,
+}
+
+impl Summary {
+    pub fn truncated(mut self, rows: usize) -> Self {
+        self.replica.omits_rules |= self.rules.len() > rows;
+        self.rules.truncate(rows);
+        self.adaptive.truncate(rows);
+        Self { callers: self.callers.truncated(rows), ..self }
+    }
+
+    /// With as many rows as fit.
+    pub fn encode(mut self, most_bytes: usize) -> Vec<u8> {
+        let mut rows = MAX_ROWS;
+        loop {
+            self = self.truncated(rows);
+            let text = serde_json::to_vec(&self).unwrap_or_default();
+            if text.len() <= most_bytes || rows == 0 {
+                return text;
+            }
+            rows = rows * 3 / 4;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fleet::rates::{Rates, RuleName},
+        telemetry::TopCaller,
+    };
+
+    #[test]
+    fn the_format_is_kept_and_what_a_later_release_adds_is_passed_over() {
+        let summary: Summary =
+            serde_json::from_str(include_str!("../../tests/format-1-summary.json")).unwrap();
+        let Summary { replica, rules, callers, adaptive } = &summary;
+        assert_eq!(
+            (&*replica.name, replica.interval, replica.written_at),
+            ("a:8081", 2_000_000, 7)
+        );
+        assert_eq!(
+            (rules[0].name.namesakes, rules[0].rates.now.degraded_denied, rules[0].rates.calls[29]),
+            (1, 5.0, 15.0)
+        );
+        assert_eq!(callers.blocked[0].counts.standing.unwrap().blocked_until, 9);
+        assert_eq!((callers.denied[0].counts.denied, adaptive[0].limit), (2, Some(4)));
+    }
+
+    #[test]
+    fn one_that_is_too_large_loses_its_lightest_rows() {
+        let mut summary = Summary::default();
+        for number in 0..1_000 {
+            let name = RuleName { rule: format!("{number:0200}"), ..RuleName::default() };
+            summary
+                .callers
+                .busiest
+                .push(TopCaller { descriptor: name.rule.clone(), ..TopCaller::default() });
+            summary.rules.push(RuleRates { name, rates: Rates::default() });
+        }
+        let text = summary.encode(4_096);
+        let read: Summary = serde_json::from_slice(&text).unwrap();
+        assert!((2_000..=4_096).contains(&text.len()) && read.replica.omits_rules);
+        assert_eq!(read.rules[0].name.rule, "0".repeat(200));
+    }
+}
