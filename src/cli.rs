@@ -3,14 +3,15 @@
 mod admin_client;
 mod check;
 mod descriptors;
+mod explain;
 mod grant;
-mod inspect;
 mod manage;
 mod output;
 mod ratelimit;
 mod serve;
 mod simulate;
 mod test;
+mod top;
 mod usage;
 mod validate;
 
@@ -38,11 +39,11 @@ enum Command {
     /// Make a call to a running server; exits 0 if allowed, 1 if denied, 2 on an error
     Check(check::Flags),
     /// Say which rule and limits a call meets, or why it meets none; charges nothing
-    Explain(inspect::ExplainFlags),
+    Explain(explain::Flags),
     /// Replay traffic under a policy, on a virtual clock
     Simulate(simulate::Flags),
     /// Show the most denied and the busiest callers, and those that match no rule
-    Top(inspect::TopFlags),
+    Top(top::Flags),
     /// Fill a descriptor's budgets again
     Reset(manage::ResetFlags),
     /// Set, list, remove, export or import descriptors' own limits
@@ -96,9 +97,9 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Completions { shell } => print_completions(shell)?,
         Command::Check(flags) => return check::run(flags),
         Command::Ratelimit { ignored } => ratelimit::run(&ignored)?,
-        Command::Explain(flags) => inspect::explain(flags)?,
+        Command::Explain(flags) => explain::run(flags)?,
         Command::Simulate(flags) => return simulate::run(flags),
-        Command::Top(flags) => inspect::top(flags)?,
+        Command::Top(flags) => top::run(flags)?,
         Command::Usage(flags) => usage::run(flags)?,
         Command::Grant(flags) => grant::run(flags)?,
         Command::Reset(flags) => manage::reset(flags)?,

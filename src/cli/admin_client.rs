@@ -48,14 +48,27 @@ pub struct AdminClient {
 
 impl AdminClient {
     /// The body of a successful reply.
+    pub fn call(&self, address: &str, method: &str, path: &str, body: Vec<u8>) -> Result<Bytes> {
+        let (status, body) = self.exchange(address, method, path, body)?;
+        self.accept(address, status, body)
+    }
+
+    /// None if the server has no such route.
+    pub fn get_if_served(&self, address: &str, path: &str) -> Result<Option<Bytes>> {
+        let (status, body) = self.exchange(address, "GET", path, Vec::new())?;
+        (status != http::StatusCode::NOT_FOUND)
+            .then(|| self.accept(address, status, body))
+            .transpose()
+    }
+
     #[tokio::main(flavor = "current_thread")]
-    pub async fn call(
+    async fn exchange(
         &self,
         address: &str,
         method: &str,
         path: &str,
         body: Vec<u8>,
-    ) -> Result<Bytes> {
+    ) -> Result<(http::StatusCode, Bytes)> {
         let mut request = http::Request::builder().method(method).uri(path);
         if let Some(file) = &self.admin_token_file {
             request =
@@ -64,7 +77,10 @@ impl AdminClient {
         let exchange = net::http_exchange(address, request.body(body)?);
         let exchanged =
             tokio::time::timeout(TIMEOUT, exchange).await.ok().context("no answer").flatten();
-        let (status, body) = exchanged.context("--admin-addr")?;
+        exchanged.context("--admin-addr")
+    }
+
+    fn accept(&self, address: &str, status: http::StatusCode, body: Bytes) -> Result<Bytes> {
         if status == http::StatusCode::UNAUTHORIZED {
             match self.admin_token_file {
                 Some(_) => {

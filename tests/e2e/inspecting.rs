@@ -51,7 +51,7 @@ async fn top_merges_replicas_and_honours_redact() {
     }
     let (_, text) = cli(&servers[0], "top");
     assert!(
-        text.contains("one replica only")
+        text.contains("on 1 replica.")
             && text.contains(r"user=\u{1b}[2J")
             && !text.contains("hunter2"),
         "{text}"

@@ -1,4 +1,4 @@
-//! `penstock explain` and `penstock top`
+//! `penstock explain`
 
 use std::path::PathBuf;
 
@@ -8,18 +8,17 @@ use futures_util::FutureExt;
 use super::{
     admin_client::AdminClient,
     descriptors::{CallArguments, CostFlags},
-    output::{escape_controls, print, print_json, seconds, table},
+    output::{escape_controls, print, print_json, seconds},
 };
 use crate::{
     api::{json, read_request},
     limiter::{ExplainedLimit, Explanation, Limiter},
     server::PolicyFiles,
-    telemetry::{TopCaller, TopReport},
     time::Clock,
 };
 
 #[derive(clap::Args)]
-pub struct ExplainFlags {
+pub struct Flags {
     #[command(flatten)]
     call: CallArguments,
 
@@ -38,27 +37,7 @@ pub struct ExplainFlags {
     client: AdminClient,
 }
 
-#[derive(clap::Args)]
-pub struct TopFlags {
-    /// Each replica's admin listener; repeatable
-    #[arg(
-        long,
-        env = "PENSTOCK_ADMIN_ADDR",
-        value_name = "ADDR,...",
-        value_delimiter = ',',
-        default_value = "127.0.0.1:6070"
-    )]
-    admin_addr: Vec<String>,
-
-    /// Callers in each list
-    #[arg(short = 'n', long, value_name = "N", default_value = "10")]
-    count: usize,
-
-    #[command(flatten)]
-    client: AdminClient,
-}
-
-pub fn explain(flags: ExplainFlags) -> Result<()> {
+pub fn run(flags: Flags) -> Result<()> {
     let message = flags.cost.request(&flags.call)?;
     let explanation: Explanation = match flags.admin_addr {
         Some(address) => serde_json::from_slice(&flags.client.call(
@@ -143,42 +122,4 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
         limit.redis_key.as_ref().map(|key| format!("    Redis key {key}")),
     ];
     lines.into_iter().flatten()
-}
-
-/// A replica that does not answer is named and left out, unless none does.
-pub fn top(flags: TopFlags) -> Result<()> {
-    let mut reports = Vec::new();
-    for address in flags.admin_addr.iter().collect::<indexmap::IndexSet<_>>() {
-        match flags.client.call(address, "GET", "/v1/top", Vec::new()) {
-            Ok(body) => reports.push(serde_json::from_slice(&body)?),
-            Err(error) => eprintln!("warning: {error:#}"),
-        }
-    }
-    anyhow::ensure!(!reports.is_empty(), "no replica answered");
-    let report = TopReport::merge(reports).truncated(flags.count);
-    if flags.client.json {
-        return print_json(&report);
-    }
-    let scope = match report.replicas {
-        1 => "one replica only; give each --admin-addr to merge them".to_owned(),
-        count => format!("{count} replicas"),
-    };
-    let mut text = format!("The last {} minutes, on {scope}.\n", report.window_seconds / 60);
-    for (title, list) in [
-        ("Most denied", report.denied),
-        ("Busiest", report.busiest),
-        ("Matched no rule", report.unmatched),
-    ] {
-        let row = |caller: &TopCaller| {
-            [
-                caller.counts.calls.to_string(),
-                caller.counts.denied.to_string(),
-                caller.domain.clone(),
-                caller.descriptor.clone(),
-            ]
-        };
-        let rows = table(["calls", "denied", "domain", "descriptor"], 0..2, list.iter().map(row));
-        text += &format!("\n{title}\n{}", if list.is_empty() { "none\n" } else { &rows });
-    }
-    print(text)
 }
