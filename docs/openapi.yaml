@@ -141,6 +141,35 @@ paths:
       responses:
         "200": { description: The lists, content: { application/json: { schema: { $ref: "#/components/schemas/Top" } } } }
         default: *problem
+  /v1/fleet:
+    servers: *admin
+    get:
+      summary: The summary of each replica that shares a store with this one, its own first
+      security: *token
+      responses:
+        "200":
+          description: The summaries
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [summaries, sharing, error]
+                properties:
+                  summaries:
+                    type: array
+                    items: { type: object, required: [replica, rules, callers, adaptive], properties: { callers: { $ref: "#/components/schemas/Top" } } }
+        default: *problem
+  /v1/status:
+    servers: *admin
+    get:
+      summary: What the status page shows, with up to 100 rows in each list
+      security: *token
+      parameters: [{ name: search, in: query, description: Words that a row must all have, schema: *text, example: login }]
+      responses:
+        "200":
+          description: The figures
+          content: { application/json: { schema: { type: object, required: [policy, stores, fleet, rules, callers, overrides, grants, adaptive] } } }
+        default: *problem
   /v1/usage:
     servers: *admin
     get:
@@ -303,8 +332,12 @@ components:
       properties: { domain: *text, entries: *entry_list, name: *text, limit: *count, ttl: *text, id: *text, expires: *text, reason: *text }
     Explanation:
       type: object
-      required: [descriptors]
+      required: [allowed, retryAfter, deniedBy, waived, descriptors]
       properties:
+        allowed: { type: [boolean, "null"], description: Null if a budget that could deny the call cannot be read }
+        retryAfter: { type: [string, "null"], description: "As in 1080.5s. Null also if the cost can never fit" }
+        deniedBy: { type: [string, "null"], description: The limit that denies longest }
+        waived: { type: boolean, description: Only --shadow lets the call pass }
         descriptors:
           type: array
           items:
@@ -319,5 +352,8 @@ components:
         replicas: { type: integer }
         windowSeconds: { type: integer }
         denied: &callers { type: array, items: { type: object, required: [domain, descriptor, calls, denied] } }
+        waived: *callers
+        blocked: *callers
+        tenants: *callers
         busiest: *callers
         unmatched: *callers

@@ -5,7 +5,9 @@ mod auth;
 mod grants;
 mod import;
 mod overrides;
+mod page;
 mod reset;
+mod rules;
 mod status;
 mod target;
 mod usage;
@@ -93,14 +95,22 @@ impl AdminApi {
                     .query()
                     .and_then(|query| query.strip_prefix("most=")?.parse().ok());
                 listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, move |out, shared| {
-                    status::write_rules(out, shared, most.unwrap_or(usize::MAX))
+                    rules::write_rules(out, shared, most.unwrap_or(usize::MAX))
                 })
+                .await
+            }
+            ("/v1/status", "GET") => {
+                status::status(
+                    &self.limiter,
+                    &self.fleet,
+                    request.uri().query().unwrap_or_default(),
+                )
                 .await
             }
             ("/v1/usage", "GET") => {
                 usage::page(limiter, request.uri().query().unwrap_or_default()).await
             }
-            ("/v1/top" | "/v1/fleet" | "/v1/rules" | "/v1/usage", _) => {
+            ("/v1/top" | "/v1/fleet" | "/v1/rules" | "/v1/status" | "/v1/usage", _) => {
                 Ok(reply::wrong_method("GET"))
             }
             ("/v1/grants", method @ ("POST" | "DELETE")) => {
@@ -116,7 +126,7 @@ impl AdminApi {
                 overrides::remove(limiter, actor, read(request, &self.limiter).await?).await
             }
             ("/v1/overrides", _) => Ok(reply::wrong_method("GET, POST, DELETE")),
-            (path, method) => Ok(status::asset(path)
+            (path, method) => Ok(page::asset(path)
                 .filter(|_| method == "GET")
                 .unwrap_or_else(reply::no_such_route)),
         }

@@ -159,6 +159,18 @@ impl Overrides {
         Ok(edited)
     }
 
+    /// Locks the table for one at a time, since decisions wait for it.
+    pub fn copies(&self) -> impl Iterator<Item = StoredOverride> {
+        let keys: Vec<_> = self.table.copy.read().by_key.keys().copied().collect();
+        keys.into_iter().filter_map(|key| self.copy_of(key))
+    }
+
+    fn copy_of(&self, key: u128) -> Option<StoredOverride> {
+        let copy = self.table.copy.read();
+        let Kept { allowance, description } = copy.by_key.get(&key)?;
+        Some(StoredOverride { key, allowance: *allowance, description: description.to_vec() })
+    }
+
     pub async fn page(&self, cursor: u128) -> Result<Page, Failure> {
         self.store().page(cursor).await
     }
@@ -221,16 +233,8 @@ impl Overrides {
         // Having none is said too, so that a replica which is behind brings none back.
         for start in (0..keys.len().max(1)).step_by(RESTORED_AT_ONCE) {
             let end = keys.len().min(start + RESTORED_AT_ONCE);
-            let stored = |&key: &u128| {
-                let copy = self.table.copy.read();
-                let Kept { allowance, description } = copy.by_key.get(&key)?;
-                Some(StoredOverride {
-                    key,
-                    allowance: *allowance,
-                    description: description.to_vec(),
-                })
-            };
-            let some: Vec<_> = keys[start..end].iter().filter_map(stored).collect();
+            let some: Vec<_> =
+                keys[start..end].iter().filter_map(|&key| self.copy_of(key)).collect();
             let is_last = end == keys.len();
             if !self.store().restore(lost, &some, is_last).await? {
                 break;

@@ -60,7 +60,13 @@ impl AdminAuth {
             None => {
                 let mut reply =
                     problem(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`");
-                let challenge = HeaderValue::from_static("Basic realm=\"penstock\"");
+                // A browser holds a script's request until its login prompt is answered, so the page
+                // could not tell a refused token from a server that hangs.
+                let challenge =
+                    HeaderValue::from_static(match headers.contains_key("x-requested-with") {
+                        true => "Bearer realm=\"penstock\"",
+                        false => "Basic realm=\"penstock\"",
+                    });
                 reply.headers_mut().insert(header::WWW_AUTHENTICATE, challenge);
                 Err(reply.into())
             }

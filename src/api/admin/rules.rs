@@ -1,49 +1,24 @@
-//! The status page, and the routes that feed it.
+//! `/v1/rules`
 
 use std::{
     cmp::Reverse,
     io::{self, Write},
 };
 
-use http::{HeaderValue, StatusCode, header};
 use serde_json::{Value as Json, json};
 
 use crate::{
-    api::reply::{Reply, reply},
-    limiter::Shared,
+    limiter::{Rules, Shared},
     policy::Rule,
     store::{NamedStore, StoreId},
     telemetry::Decisions,
     time::{self, SECOND},
 };
 
-/// Nothing from elsewhere, nothing inline, and no framing.
-const CONTENT_POLICY: &str =
-    "default-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
-
-pub fn asset(path: &str) -> Option<Reply> {
-    let (content_type, text) = match path {
-        "/" => ("text/html; charset=utf-8", include_str!("page/status.html")),
-        "/status.css" => ("text/css; charset=utf-8", include_str!("page/status.css")),
-        "/status.js" => ("text/javascript; charset=utf-8", include_str!("page/status.js")),
-        _ => return None,
-    };
-    let mut reply = reply(StatusCode::OK, content_type, text);
-    reply
-        .headers_mut()
-        .insert(header::CONTENT_SECURITY_POLICY, HeaderValue::from_static(CONTENT_POLICY));
-    Some(reply)
-}
-
 /// With more rules than `most`, the busiest of them.
 pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Result<()> {
     let rules = shared.rules();
-    let policy = json!({
-        "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
-        "hash": rules.loaded_at.map(|_| &rules.policy.hash),
-        "reloadError": *shared.reload_error.lock(),
-        "rules": rules.policy.rules.len(),
-    });
+    let policy = describe_policy(shared, &rules);
     write!(out, r#"{{"policy":{policy},"rules":["#)?;
     let all = &rules.policy.rules;
     let busiest = (all.len() > most).then(|| {
@@ -60,6 +35,15 @@ pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Res
     let stores: Json = shared.catalog.stores.iter().map(describe_store).collect();
     let version = json!(env!("CARGO_PKG_VERSION"));
     writeln!(out, r#"],"store":{store},"stores":{stores},"version":{version}}}"#)
+}
+
+pub fn describe_policy(shared: &Shared, rules: &Rules) -> Json {
+    json!({
+        "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
+        "hash": rules.loaded_at.map(|_| &rules.policy.hash),
+        "reloadError": *shared.reload_error.lock(),
+        "rules": rules.policy.rules.len(),
+    })
 }
 
 fn describe_rule(rule: &Rule, decisions: Decisions) -> Json {

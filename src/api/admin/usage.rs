@@ -12,6 +12,7 @@ use crate::{
         request::unavailable,
     },
     limiter::{Limiter, Rules},
+    policy::Limit,
     store::{Catalog, Ledger, UsageQuery, UsageRow},
     time::Micros,
 };
@@ -127,6 +128,18 @@ fn read_cursor(text: &str) -> Option<(usize, Micros, u128)> {
     ))
 }
 
+/// Those that have something to report.
+pub fn domains<'r>(rules: &'r Rules, catalog: &Catalog) -> Vec<&'r str> {
+    let is_kept =
+        |limit: &Limit| is_window(limit) && catalog.get(rules.store_of(limit)).wants_labels;
+    let keeping = rules.policy.rules.iter().filter(|rule| rule.limits.iter().any(is_kept));
+    keeping.map(|rule| &*rule.domain).collect::<IndexSet<_>>().into_iter().collect()
+}
+
+fn is_window(limit: &Limit) -> bool {
+    limit.rate.algorithm.kind() == Kind::FixedWindow && !limit.shadow
+}
+
 /// An empty report must mean that nothing was used.
 fn check_reportable(rules: &Rules, catalog: &Catalog, query: &UsageQuery) -> Result<(), Status> {
     if rules.policy.domain(query.domain.as_bytes()).is_none() {
@@ -143,11 +156,7 @@ fn check_reportable(rules: &Rules, catalog: &Catalog, query: &UsageQuery) -> Res
             names.join(", ")
         )));
     };
-    let mut windows = limits.filter(|limit| {
-        is_wanted(&limit.public_name)
-            && limit.rate.algorithm.kind() == Kind::FixedWindow
-            && !limit.shadow
-    });
+    let mut windows = limits.filter(|limit| is_wanted(&limit.public_name) && is_window(limit));
     let example = windows.clone().next().unwrap_or(first);
     if windows.any(|limit| catalog.get(rules.store_of(limit)).wants_labels) {
         return Ok(());

@@ -1,0 +1,90 @@
+// Builds and updates elements. Everything shown goes in as text, never as markup.
+
+/** @param {string} id */
+export const byId = (id) => /** @type {HTMLInputElement} */ (document.getElementById(id));
+
+/**
+ * @param {string} tag
+ * @param {string | Record<string, string>} attributes a string is the class
+ * @param {Child[]} children
+ */
+export function make(tag, attributes, ...children) {
+  const isSvg = ['svg', 'polygon'].includes(tag);
+  const element = isSvg ? document.createElementNS('http://www.w3.org/2000/svg', tag) : document.createElement(tag);
+  const all = typeof attributes === 'string' ? { class: attributes } : attributes;
+  for (const [name, value] of Object.entries(all)) element.setAttribute(name, value);
+  element.append(...children.flatMap((child) => child || []));
+  return element;
+}
+
+/** @param {string} text */
+export const code = (text) => make('code', '', text);
+
+/** @param {Child[]} children */
+export const note = (...children) => make('div', 'faint', ...children);
+
+/**
+ * Makes an element hold `children`, touching only what differs. It is left alone, and says so, while
+ * text in it is selected.
+ * @param {Element} element
+ * @param {Child[]} children
+ */
+export function update(element, ...children) {
+  const selection = getSelection();
+  const isPaused = Boolean(selection?.toString() && selection.containsNode(element, true));
+  element.classList.toggle('paused', isPaused);
+  if (!isPaused) patchChildren(element, make('div', '', ...children));
+}
+
+/** @param {Node} node */
+const keyOf = (node) => (node instanceof Element ? node.getAttribute('data-key') : null);
+
+/**
+ * @param {Element} shown
+ * @param {Element} wanted
+ */
+function patchChildren(shown, wanted) {
+  const keyed = new Map([...shown.childNodes].map((node) => [keyOf(node), node]));
+  const nodes = [...wanted.childNodes];
+  if (shown.tagName === 'TBODY' && isAimedAt(shown)) {
+    const places = new Map([...keyed.keys()].map((key, place) => [key, place]));
+    const placeOf = (/** @type {Node} */ node) => places.get(keyOf(node)) ?? places.size;
+    nodes.sort((a, b) => placeOf(a) - placeOf(b));
+  }
+  for (const [place, node] of nodes.entries()) {
+    const there = shown.childNodes[place] ?? null;
+    const twin = keyOf(node) ? keyed.get(keyOf(node)) : there;
+    keyed.delete(keyOf(node));
+    const isReused = twin?.nodeName === node.nodeName && keyOf(twin) === keyOf(node);
+    const kept = twin && isReused ? patch(twin, node) : node;
+    if (kept !== there) shown.insertBefore(kept, there);
+  }
+  while (shown.childNodes.length > nodes.length) shown.lastChild?.remove();
+}
+
+/**
+ * Rows keep their order under the pointer, or a click would land on another caller.
+ * @param {Element} rows
+ */
+function isAimedAt(rows) {
+  const isHovered = matchMedia('(hover: hover)').matches && rows.matches(':hover');
+  return isHovered || rows.querySelector(':focus-visible') !== null;
+}
+
+/**
+ * @param {Node} shown
+ * @param {Node} wanted
+ */
+function patch(shown, wanted) {
+  if (shown instanceof Element && wanted instanceof Element) {
+    for (const name of new Set([...shown.getAttributeNames(), ...wanted.getAttributeNames()])) {
+      const value = wanted.getAttribute(name);
+      if (value === null) shown.removeAttribute(name);
+      else if (value !== shown.getAttribute(name)) shown.setAttribute(name, value);
+    }
+    patchChildren(shown, wanted);
+  } else if (shown.nodeValue !== wanted.nodeValue) {
+    shown.nodeValue = wanted.nodeValue;
+  }
+  return shown;
+}

@@ -1,0 +1,127 @@
+// The badges, the alarms and the list of replicas.
+
+import { showCard } from './card.js';
+import { byId, code, make, note, update } from './dom.js';
+import { counted, number, rate, span } from './format.js';
+
+/** @type {Record<string, string>} */
+const KINDS = { redis: 'Redis', postgres: 'PostgreSQL', memory: 'Memory' };
+
+/**
+ * What a limit does while its store is in trouble, and how alarming that is.
+ * @type {Record<Trouble['state'], Record<FailureAnswer, [string, string]>>}
+ */
+export const EFFECTS = {
+  down: {
+    closed: ['refusing every call', 'bad'],
+    open: ['admitting all but budgets known to be spent', 'warn'],
+    local: ['limiting on each replica’s share', 'warn'],
+    error: ['answering with errors, so the proxy decides', 'bad'],
+  },
+  full: {
+    closed: ['refusing new callers', 'bad'],
+    open: ['limiting new callers on each replica’s share', 'warn'],
+    local: ['limiting new callers on each replica’s share', 'warn'],
+    error: ['limiting new callers on each replica’s share', 'warn'],
+  },
+};
+
+/** @param {Status} status */
+export function showHealth(status) {
+  const { stores, policy, fleet } = status;
+  const storeName = (/** @type {Store} */ store) => KINDS[store.kind] + (stores.length > 1 ? ` (${store.name})` : '');
+  const ofStores = stores.map((store) => {
+    const text = `${storeName(store)} is ${store.trouble?.state ?? 'up'}`;
+    const inMemory = stores.length > 1 ? storeName(store) : 'Budgets in memory';
+    return badge(!store.trouble, store.kind === 'memory' ? inMemory : text);
+  });
+  const loaded = policy.ageSeconds === null ? 'No policy yet' : `Policy ${policy.hash}, ${span(policy.ageSeconds)} old`;
+  const unwell = fleet.replicas.filter((replica) => troublesOf(replica).length > 0).length;
+  const replicas = counted(fleet.replicas.length, 'replica') + (unwell > 0 ? `, ${unwell} unwell` : '');
+  update(byId('badges'), ...ofStores, badge(Boolean(policy.hash) && !policy.reloadError, loaded), badge(unwell === 0, replicas));
+
+  update(
+    byId('alarms'),
+    ...stores.map((store) => store.trouble && storeAlarm(storeName(store), store.trouble)),
+    !policy.hash && alarm('bad', 'No policy has arrived.', 'Until one does, this replica answers every call with an error.'),
+    policy.reloadError && alarm('bad', 'The last reload failed.', policy.reloadError),
+    ...fleetAlarms(fleet),
+  );
+  showReplicas(status);
+}
+
+/**
+ * @param {boolean} isGood
+ * @param {string} text
+ */
+const badge = (isGood, text) => make('span', `badge ${isGood ? 'good' : 'bad'}`, text);
+
+/**
+ * @param {string} level
+ * @param {string} title
+ * @param {(string | null)[]} lines
+ */
+function alarm(level, title, ...lines) {
+  return make('div', `alarm ${level}`, make('b', '', title), ...lines.map((line) => line && make('p', '', line)));
+}
+
+/**
+ * @param {string} name
+ * @param {Trouble} trouble
+ */
+function storeAlarm(name, { state, cause, remedy, seconds, limits }) {
+  const effects = Object.entries(EFFECTS[state]).flatMap(([answer, [words]]) => {
+    const count = limits[/** @type {FailureAnswer} */ (answer)];
+    return count ? [`${counted(count, `“${answer}” limit`)}: ${words}.`] : [];
+  });
+  const scope = 'If only one of several nodes has failed, this holds for its budgets alone.';
+  const title = `${name} has been ${state} for ${span(seconds)}, as this replica sees it.`;
+  const element = alarm('bad', title, cause, remedy && `Remedy: ${remedy}.`, ...effects);
+  element.append(note(`Search for an answer, such as closed, to list its rules. ${scope}`));
+  return element;
+}
+
+/** @param {Status['fleet']} fleet */
+function fleetAlarms({ replicas, sharing, error }) {
+  const speaking = replicas.filter((replica) => !replica.isSilent);
+  const shadows = speaking.filter((replica) => replica.shadow).length;
+  const where = shadows === speaking.length ? '' : ` on ${shadows} of ${counted(speaking.length, 'replica')}`;
+  const hashes = new Set(speaking.flatMap((replica) => replica.policyHash ?? []));
+  const missing = Math.max(sharing, replicas.length) - speaking.length;
+  const why = error ? `The others’ summaries cannot be read: ${error}.` : 'A replica publishes no summary while it starts, if its store is full or out of reach, under --no-summaries, or if it is of an earlier release.';
+  return [
+    shadows > 0 && alarm('warn', `Enforcement is off${where}.`, 'Under --shadow, calls are counted and none is denied.'),
+    hashes.size > 1 && alarm('warn', `The replicas have ${hashes.size} different policies.`),
+    missing > 0 && alarm('warn', `The rates leave out ${counted(missing, 'replica')}.`, why),
+  ];
+}
+
+/** @param {Replica} replica */
+function troublesOf({ isSilent, ageSeconds, troubles }) {
+  return isSilent ? [`no news for ${span(ageSeconds)}`] : troubles;
+}
+
+/** @param {Status} status */
+function showReplicas({ fleet, policy }) {
+  /** @type {import('./card.js').Card<Replica>} */
+  const card = {
+    id: 'replicas',
+    title: 'Replicas',
+    remark: fleet.sharing > 1 ? `${number(fleet.sharing)} share the store` : undefined,
+    key: (replica) => [replica.id],
+    columns: [
+      ['Replica', '', (own) => [code(own.name), own.id === fleet.ownId && make('span', 'tag faint', 'this one')]],
+      ['Health', '', health],
+      ['Policy', '', (own) => make('code', own.policyHash === policy.hash ? '' : 'warn', own.policyHash ?? 'none')],
+      ['Version', 'figure', (own) => own.version],
+      ['Decisions/s', 'figure', (own) => (own.isSilent ? 'unknown' : rate(own.rate))],
+    ],
+  };
+  showCard(card, { total: fleet.replicas.length, rows: fleet.replicas });
+}
+
+/** @param {Replica} replica */
+function health(replica) {
+  const troubles = troublesOf(replica).join('; ');
+  return [make('span', troubles ? 'bad' : 'good', troubles || 'healthy'), replica.shadow && make('span', 'tag warn', '--shadow')];
+}

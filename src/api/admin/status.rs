@@ -1,0 +1,91 @@
+//! `/v1/status`, which feeds the status page.
+
+mod allowances;
+mod rules;
+mod search;
+
+use std::{collections::BTreeMap, io, sync::Arc};
+
+use serde_json::{Value as Json, json};
+use tonic::Status;
+
+use self::search::{Listed, Search};
+use super::{JSON_TYPE, rules::describe_policy, usage};
+use crate::{
+    api::{
+        listing::{self, STATUS_LISTINGS},
+        reply::Reply,
+    },
+    fleet::{Fleet, FleetReport, Overview},
+    limiter::{AdaptiveLimit, Limiter, Rules, Shared},
+    store::StoreId,
+    telemetry::{TopCaller, TopReport},
+    time,
+};
+
+pub async fn status(
+    limiter: &Arc<Limiter>,
+    fleet: &Arc<Fleet>,
+    query: &str,
+) -> Result<Reply, Status> {
+    let (search, report, own) = (Search::from_query(query)?, fleet.report().await, limiter.clone());
+    let write = move |out: &mut dyn io::Write, _: &Shared| {
+        writeln!(out, "{}", describe(&own, report, &search))
+    };
+    listing::write(&limiter.shared, &STATUS_LISTINGS, JSON_TYPE, write).await
+}
+
+fn describe(limiter: &Limiter, report: FleetReport, search: &Search) -> Json {
+    let (shared, rules) = (&*limiter.shared, limiter.shared.rules());
+    let FleetReport { summaries, sharing, error } = report;
+    let own_id = summaries.first().map(|own| own.replica.id.clone());
+    let Overview { replicas, rules: busy, callers, adaptive } = Overview::of(summaries);
+    let [overrides, grants] = allowances::list(limiter, &rules.policy, search);
+    let is_wanted =
+        |own: &AdaptiveLimit| search.matches([&*own.domain, &own.rule, &own.name, &own.owner]);
+    let stores =
+        (0..shared.catalog.stores.len()).map(|at| describe_store(shared, &rules, StoreId::at(at)));
+    json!({
+        "now": shared.clock.now(),
+        "policy": describe_policy(shared, &rules),
+        "stores": stores.collect::<Json>(),
+        "fleet": { "ownId": own_id, "replicas": replicas, "sharing": sharing, "error": error },
+        "rules": rules::list(shared, &rules, &busy, search),
+        "callers": describe_callers(callers, shared, search),
+        "overrides": overrides,
+        "grants": grants,
+        "adaptive": Listed::of(adaptive.into_iter().filter(is_wanted)),
+        "usageDomains": usage::domains(&rules, &shared.catalog),
+    })
+}
+
+fn describe_callers(callers: TopReport, shared: &Shared, search: &Search) -> Json {
+    let TopReport { denied, waived, busiest, unmatched, mut blocked, tenants, .. } = callers;
+    let now = shared.clock.now();
+    blocked.retain(|own| own.counts.standing.is_some_and(|standing| now < standing.blocked_until));
+    let listed = |all: Vec<TopCaller>| {
+        Listed::of(all.into_iter().filter(|own| search.matches([&*own.domain, &own.descriptor])))
+    };
+    json!({
+        "denied": listed(denied), "waived": listed(waived), "busiest": listed(busiest),
+        "unmatched": listed(unmatched), "blocked": listed(blocked), "tenants": listed(tenants),
+    })
+}
+
+fn describe_store(shared: &Shared, rules: &Rules, id: StoreId) -> Json {
+    let store = shared.catalog.get(id);
+    let (down, full) = (store.metrics.why_down(), store.metrics.why_full());
+    let trouble = down.as_ref().or(full.as_ref()).map(|trouble| {
+        let mut limits_by_answer = BTreeMap::<_, u64>::new();
+        let limits = rules.policy.rules.iter().flat_map(|rule| &*rule.limits);
+        for limit in limits.filter(|limit| !limit.shadow && rules.store_of(limit) == id) {
+            *limits_by_answer.entry(rules::on_failure(shared, limit)).or_default() += 1;
+        }
+        json!({
+            "state": if down.is_some() { "down" } else { "full" },
+            "cause": trouble.cause, "remedy": trouble.remedy,
+            "seconds": (time::now() - trouble.since).as_secs(), "limits": limits_by_answer,
+        })
+    });
+    json!({ "name": store.name, "kind": store.backend.kind(), "trouble": trouble })
+}
