@@ -7,8 +7,8 @@ import { rate } from './format.js';
  * Each plot has a scale of its own, so it names its peak.
  * @param {Rates} rates
  */
-export function plot({ calls, refused }) {
-  const peak = Math.max(...calls);
+export function plot({ now, calls, refused }) {
+  const peak = Math.max(...calls, Object.values(now).reduce((sum, part) => sum + part));
   if (peak === 0) return [];
   /**
    * @param {string} className

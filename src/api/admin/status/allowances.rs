@@ -3,7 +3,7 @@
 use prost::Message;
 use serde::Serialize;
 
-use super::search::{Listed, Search};
+use super::search::{Listed, ROWS, Search};
 use crate::{
     api::direct::read_entries,
     limiter::{Grant, Limiter},
@@ -33,7 +33,7 @@ pub struct Row {
 
 /// Overrides, and then grants.
 pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<Row>; 2] {
-    let (now, mut lists) = (limiter.overrides.now(), [Vec::new(), Vec::new()]);
+    let (now, mut lists) = (limiter.overrides.now(), [Shortlist::default(), Shortlist::default()]);
     for StoredOverride { key, allowance, description } in limiter.overrides.copies() {
         let v1::Override { domain, entries, name, grant, .. } =
             v1::Override::decode(&description[..]).unwrap_or_default();
@@ -58,10 +58,33 @@ pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<R
             lists[usize::from(grant.is_some())].push(row);
         }
     }
-    lists.map(|mut rows| {
-        rows.sort_unstable_by(|a, b| a.order().cmp(&b.order()));
-        Listed::of(rows).map(|row| Row { policy_limit: row.limit_in(policy), ..row })
+    lists.map(|mut list| {
+        list.trim();
+        let Shortlist { total, rows } = list;
+        Listed { total, rows }.map(|row| Row { policy_limit: row.limit_in(policy), ..row })
     })
+}
+
+/// The first rows in order, of more than are worth holding at once.
+#[derive(Default)]
+struct Shortlist {
+    total: usize,
+    rows: Vec<Row>,
+}
+
+impl Shortlist {
+    fn push(&mut self, row: Row) {
+        self.total += 1;
+        self.rows.push(row);
+        if self.rows.len() > 8 * ROWS {
+            self.trim();
+        }
+    }
+
+    fn trim(&mut self) {
+        self.rows.sort_unstable_by(|a, b| a.order().cmp(&b.order()));
+        self.rows.truncate(ROWS);
+    }
 }
 
 impl Row {

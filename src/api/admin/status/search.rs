@@ -4,7 +4,7 @@ use serde::Serialize;
 use tonic::Status;
 
 const MAX_SEARCH_BYTES: usize = 1_024;
-const ROWS: usize = 100;
+pub const ROWS: usize = 100;
 
 /// The first rows that match.
 #[derive(Serialize)]
