@@ -9,12 +9,6 @@ const OTHER_RULES: &str = "\
 - { key: shut, rate_limit: { algorithm: token_bucket, limit: 5, per: 1d, on_store_failure: closed } }
 - { key: held, rate_limit: { algorithm: fixed_window, limit: 100, per: 365d, hold: 1h } }";
 
-/// Well past the mark, so that a freed buffer makes no room.
-fn fill(redis: &Redis) {
-    redis.run::<()>("SETRANGE filler 30000000 x");
-    redis.run::<()>("CONFIG SET maxmemory 20mb");
-}
-
 #[test]
 fn what_a_full_redis_holds_is_judged_and_charged() {
     for mode in MODES {
@@ -26,7 +20,7 @@ fn what_a_full_redis_holds_is_judged_and_charged() {
             assert_eq!(first.admitted(&format!("{key}=begun"), 1), 1);
         }
         let reservation = first.reserve("held*10");
-        fill(&redis);
+        redis.fill();
         redis.run::<()>("SCRIPT FLUSH");
 
         // It knows nothing but what Redis tells it.
@@ -63,7 +57,7 @@ fn what_a_full_redis_lacks_is_decided_locally_until_there_is_room() {
         assert_eq!(server.admitted("classic=spent", 6), 5);
         assert_eq!(server.admitted("gcra=begun", 1), 1);
         let keys = redis.budget_keys().len();
-        fill(&redis);
+        redis.fill();
 
         for key in ALGORITHMS {
             assert_eq!(server.admitted(&format!("{key}=new"), 10), 5, "{key}");

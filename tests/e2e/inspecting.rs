@@ -1,11 +1,15 @@
-//! `explain`, `top` and the status page.
+//! `explain` and `top`.
 
 use serde_json::Value as Json;
 
 use crate::{
     operating::cli,
     support::{
-        browser::Browser, load::Load, penstock::Penstock, process::eventually, redis::Redis,
+        client::{self, check_body},
+        mode::{ALGORITHMS, a_rule_for_each_algorithm},
+        penstock::Penstock,
+        process::now,
+        redis::Redis,
     },
 };
 
@@ -72,35 +76,41 @@ async fn top_merges_replicas_and_honours_redact() {
     );
 }
 
-/// `SCREENSHOT` names a file to keep the picture in.
 #[test]
-fn the_status_page_shows_live_traffic_as_text() {
-    const SCRIPT: &str = "user=<script>alert(1)</script>";
-    let redis = Redis::start();
-    let server = Penstock::start(RULES, &["--redis", &redis.url()]);
-    let load = Load::start(server.address("grpc"), None, |number| match number % 8 {
-        0..4 => SCRIPT.into(),
-        4 => "tenant=<img/src=x>".into(),
-        5 => format!("api_key={}", number % 3),
-        _ => format!("user=u{}", number % 40),
-    });
-    let browser = Browser::open(&format!("http://{}/", server.address("admin")));
-    let shows = |selector: &str, text: &str| eventually(text, || browser.text(selector).find(text));
-    shows("#store", "Redis is up");
-    shows("#busiest tr", SCRIPT);
-    shows("#denied tr", SCRIPT);
-    shows("#unmatched", "tenant=<img/src=x>");
-    // The page groups thousands.
-    let denied_rate = || browser.text("#rules .bad").replace(',', "").parse::<f64>().ok();
-    eventually("rates are live", || denied_rate().filter(|&rate| rate > 0.0));
-    browser.type_into("#domain", "test");
-    browser.type_into("#descriptors", &format!("{SCRIPT} usr=a\n"));
-    shows("#explanation", "bursts of 120, then 2 a second");
-    shows("#explanation", "did you mean `user`?");
-    server.rewrite("- kye: k");
-    shows("#alarm", "policy.yaml:3: unknown key");
-    assert_eq!(browser.text("main script, main img"), "");
-    let picture = browser.screenshot();
-    std::env::var("SCREENSHOT").inspect(|path| std::fs::write(path, picture).unwrap()).ok();
-    load.finish();
+fn explain_gives_the_verdict_that_a_check_gives() {
+    let (redis, rules) = (Redis::start(), a_rule_for_each_algorithm(5) + RULES);
+    let server = Penstock::start(&rules, &["--redis", &redis.url()]);
+    let retry = |answer: &Json| {
+        answer["retryAfter"].as_str().map(|text| text.trim_end_matches('s').parse::<f64>().unwrap())
+    };
+    for key in ALGORITHMS.into_iter().filter(|key| *key != "concurrency") {
+        assert!(server.check(&format!("{key}=a*3")).allowed, "{key}");
+        // The one that is allowed comes last, since it spends.
+        for call in ["a*9", "a*3", "a*1"].map(|call| format!("{key}={call} user=u*0")) {
+            let mut body = check_body("test", &call);
+            body["noWait"] = true.into();
+            let explain = || {
+                client::send("POST", server.address("admin"), "/v1/explain", &[], &body.to_string())
+                    .json()
+            };
+            let (started, explained) = (now(), explain());
+            let checked = server.post("/v1/check", &body).json();
+            assert_eq!(explained["allowed"], checked["allowed"], "{call}");
+            assert_eq!(explained["deniedBy"].is_null(), checked["allowed"] == true, "{call}");
+            let gap = retry(&explained).zip(retry(&checked)).map(|(first, second)| first - second);
+            assert!(
+                gap.is_none_or(|gap| (-0.001..=started.elapsed().as_secs_f64()).contains(&gap)),
+                "{explained} {checked}"
+            );
+            assert_eq!(retry(&explained).is_none(), retry(&checked).is_none(), "{call}");
+            if key == "classic" {
+                server.reset("classic=a");
+                server.check("classic=a*3");
+            }
+        }
+    }
+    let text = server.manage("explain test user=u --cost 121").unwrap();
+    assert!(text.starts_with("denied by burst: this cost never fits"), "{text}");
+    let text = server.manage("explain test api_key=#0123456789abcdef").unwrap();
+    assert!(text.contains("cannot be looked up") && !text.contains("left"), "{text}");
 }

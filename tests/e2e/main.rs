@@ -50,6 +50,7 @@ mod sharing;
 mod simulating;
 mod slow_store;
 mod stores;
+mod summaries;
 mod through_envoy;
 mod traces;
 mod upgrades;

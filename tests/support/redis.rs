@@ -72,11 +72,13 @@ impl Redis {
         self.try_run(command).unwrap()
     }
 
-    /// The keys that hold budgets. Penstock's other keys end in a word.
+    /// The keys that hold budgets. Penstock's other keys have a word in place of the digest.
     pub fn budget_keys(&self) -> Vec<String> {
-        let words = [":beats", ":overrides", ":replicas", ":reservations"];
+        let words = [":beats", ":overrides", ":replicas", ":reservations", ":summaries"];
         let mut keys: Vec<String> = self.run("KEYS *");
-        keys.retain(|key| !words.iter().any(|word| key.ends_with(word)));
+        keys.retain(|key| {
+            !words.iter().any(|word| key.ends_with(word)) && !key.contains(":summary:")
+        });
         keys
     }
 
@@ -101,6 +103,12 @@ impl Redis {
         let rules = user.replace("PASSWORD", PASSWORD);
         self.run::<()>(format!("ACL SETUSER penstock reset {rules} {more}").trim());
         format!("redis://penstock:{PASSWORD}@{}", self.address())
+    }
+
+    /// Takes it well past `maxmemory`, so that a freed buffer makes no room.
+    pub fn fill(&self) {
+        self.run::<()>("SETRANGE filler 30000000 x");
+        self.run::<()>("CONFIG SET maxmemory 20mb");
     }
 
     /// One field of `INFO`.
