@@ -49,6 +49,7 @@ mod settling;
 mod sharing;
 mod simulating;
 mod slow_store;
+mod status_page;
 mod stores;
 mod summaries;
 mod through_envoy;

@@ -2,12 +2,13 @@
 
 use std::{net::TcpStream, process::Command};
 
+use regex::Regex;
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
 use super::{
     client,
-    process::{Process, free_port},
+    process::{Process, eventually, free_port},
 };
 
 pub struct Browser {
@@ -44,20 +45,58 @@ impl Browser {
         browser
     }
 
-    pub fn text(&self, selector: &str) -> String {
-        let script = "return document.querySelector(arguments[0])?.innerText ?? ''";
-        self.command("POST", "/execute/sync", json!({ "script": script, "args": [selector] }))
-            .as_str()
-            .unwrap()
-            .to_owned()
+    pub fn run(&self, script: &str, arguments: Json) -> Json {
+        self.command("POST", "/execute/sync", json!({ "script": script, "args": arguments }))
     }
 
-    /// `\n` presses Enter.
+    /// Of the first element that matches, if it is shown, with single spaces for all white space.
+    pub fn text(&self, selector: &str) -> String {
+        let script = "const found = document.querySelector(arguments[0]);
+            return found?.checkVisibility() ? found.innerText.replace(/\\s+/g, ' ').trim() : ''";
+        self.run(script, json!([selector])).as_str().unwrap().to_owned()
+    }
+
+    /// Waits until the element's text matches this regular expression, and gives the text.
+    #[track_caller]
+    pub fn shows(&self, selector: &str, pattern: &str) -> String {
+        let (regex, mut last) = (Regex::new(pattern).unwrap(), LastSeen(String::new()));
+        eventually(&format!("{selector} shows {pattern}"), || {
+            last.0 = self.text(selector);
+            regex.is_match(&last.0).then(|| last.0.clone())
+        })
+    }
+
+    /// In place of what it holds. `\n` presses Enter.
     pub fn type_into(&self, selector: &str, text: &str) {
-        let found =
-            self.command("POST", "/element", json!({ "using": "css selector", "value": selector }));
-        let id = found.as_object().unwrap().values().next().unwrap().as_str().unwrap();
-        self.command("POST", &format!("/element/{id}/value"), json!({ "text": text }));
+        let element = self.find("css selector", selector);
+        self.command("POST", &format!("{element}/clear"), json!({}));
+        self.command("POST", &format!("{element}/value"), json!({ "text": text }));
+    }
+
+    /// The innermost element of a section that has this text.
+    pub fn click(&self, section: &str, text: &str) {
+        let element =
+            self.find("xpath", &format!("//*[@id='{section}']//*[contains(text(), '{text}')]"));
+        self.command("POST", &format!("{element}/click"), json!({}));
+    }
+
+    fn find(&self, using: &str, value: &str) -> String {
+        let found = self.command("POST", "/element", json!({ "using": using, "value": value }));
+        format!(
+            "/element/{}",
+            found.as_object().unwrap().values().next().unwrap().as_str().unwrap()
+        )
+    }
+
+    /// A window cannot be as narrow as a phone, so this emulates the screen.
+    pub fn resize(&self, width: u64, height: u64) {
+        let params =
+            json!({ "width": width, "height": height, "deviceScaleFactor": 1, "mobile": false });
+        self.command(
+            "POST",
+            "/goog/cdp/execute",
+            json!({ "cmd": "Emulation.setDeviceMetricsOverride", "params": params }),
+        );
     }
 
     pub fn screenshot(&self) -> Vec<u8> {
@@ -78,6 +117,17 @@ impl Browser {
         );
         assert!(reply.status == 200 || std::thread::panicking(), "{reply:?}");
         reply.json()["value"].take()
+    }
+}
+
+/// Tells what the page showed instead, if a test gives up.
+struct LastSeen(String);
+
+impl Drop for LastSeen {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            eprintln!("the page showed: {}", self.0);
+        }
     }
 }
 
