@@ -1,6 +1,7 @@
 //! The running service: listeners, worker threads, reloads and the drain.
 
 mod allocator;
+mod compile;
 mod connection;
 mod connection_table;
 mod listener;
@@ -25,9 +26,10 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use self::{
+    compile::{Compile, compile},
     connection::Lifetime,
     policy_files::{PolicyFiles, read_source},
-    settings::{BackgroundTask, Compile, PageListener, PolicySource, Settings, compile},
+    settings::{BackgroundTask, PageListener, PolicySource, Settings},
     xds::XdsSettings,
 };
 use self::{

@@ -2,15 +2,13 @@
 
 use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::Result;
 use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
 
-use super::{Lifetime, PolicyFiles, XdsSettings};
+use super::{Compile, Lifetime, PolicyFiles, XdsSettings};
 use crate::{
     api::{HealthRules, Pages, ResponseHook},
     limiter::{self, Quirks},
-    policy::{PolicySet, Source},
     store::StoreSettings,
     telemetry::OtlpSettings,
     tls::ServerTls,
@@ -51,12 +49,6 @@ pub struct Settings {
 pub enum PolicySource {
     Files(PolicyFiles),
     Xds(Box<XdsSettings>),
-}
-
-pub type Compile = fn(Vec<Source>) -> Result<PolicySet>;
-
-pub fn compile(sources: Vec<Source>) -> Result<PolicySet> {
-    Ok(PolicySet::compile(&sources)?)
 }
 
 /// A further listener, of read-only pages.
