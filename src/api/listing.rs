@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 use http::StatusCode;
 use http_body::{Body, Frame};
-use http_body_util::Either;
+use http_body_util::{BodyExt, Either};
 use tokio::{
     sync::{Semaphore, SemaphorePermit, mpsc},
     time::timeout,
@@ -91,7 +91,7 @@ pub async fn stream(
                 waited: Duration::ZERO,
                 shared: shared.clone(),
             };
-            Ok(reply(StatusCode::OK, content_type, "").map(|_| Either::Right(Box::new(body))))
+            Ok(reply(StatusCode::OK, content_type, "").map(|_| Either::Right(body.boxed_unsync())))
         }
     }
 }
@@ -136,7 +136,7 @@ impl io::Write for Writer {
 }
 
 /// On an error hyper closes the connection without the final chunk, so no client takes it for whole.
-pub struct Streamed {
+struct Streamed {
     first: Option<Bytes>,
     /// None after the last.
     chunks: Option<mpsc::Receiver<Chunk>>,

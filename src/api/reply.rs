@@ -4,15 +4,17 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Either, Full, LengthLimitError, Limited};
+use http_body_util::{
+    BodyExt, Either, Full, LengthLimitError, Limited, combinators::UnsyncBoxBody,
+};
 use hyper::body::{Body, Incoming};
 use prost::Name;
 use tonic::{Code, Status};
 
-use super::{bounded_body::BoundedBody, denial, json, listing::Streamed};
+use super::{bounded_body::BoundedBody, denial, json};
 use crate::{limiter::Limiter, proto};
 
-pub type Reply = Response<Either<Full<Bytes>, Box<Streamed>>>;
+pub type Reply = Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, Status>>>;
 
 pub async fn read<M: Name + Default>(
     request: Request<Incoming>,
