@@ -15,6 +15,7 @@ mod literals;
 mod matcher;
 mod named_budgets;
 mod node;
+mod owners;
 mod pattern_set;
 mod pool;
 mod precheck;
@@ -23,6 +24,7 @@ mod problem;
 mod rate;
 mod requests;
 mod schema;
+mod scope;
 mod step;
 mod stores;
 mod trail;
@@ -42,7 +44,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
 pub use self::{
-    budget::{BudgetKey, Owners, PARTITIONS},
+    budget::{BudgetKey, PARTITIONS},
     calendar::Calendar,
     changes::fresh_budgets,
     denial::{DenialBody, Template},
@@ -50,6 +52,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     node::{Field, Record},
+    owners::Owners,
     pool::{Fair, PoolRules},
     prices::{Amounts, total_price},
     problem::{Origin, Problem},

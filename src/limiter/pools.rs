@@ -59,7 +59,7 @@ impl KnownLimits {
     ) -> Option<Arc<Pool>> {
         let rules = limit.pool.as_ref()?;
         let tenant = (rules.fair.as_ref())
-            .map(|fair| Tenant { key: fair.tenant_key(owners, item.key), weight: fair.weight });
+            .map(|fair| Tenant { key: owners.tenant_key(fair, item.key), weight: fair.weight });
         // An override is one descriptor's, and must not cap a budget for the others that share it.
         let adaptive = rules.adaptive.map(|own| match limit.has_plain_budget() {
             true => own,

@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Entry, Limit, Pattern, PolicySet, Problem, Rule, budget::groups, keys::KeyType};
+use super::{Entry, Limit, Pattern, PolicySet, Problem, Rule, keys::KeyType, scope::groups};
 use crate::{algorithm::Kind, time::Micros};
 
 /// All that decides which budget a limit charges.

@@ -9,7 +9,7 @@ use serde_json::{Map, Value as Json};
 use super::{
     DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source,
     Step,
-    budget::{BudgetScope, anchor_entry, groups, override_tag, rule_tag},
+    budget::{override_tag, rule_tag},
     keys::Keys,
     limit::Draft,
     matcher::{Branch, Level},
@@ -19,6 +19,7 @@ use super::{
     problem::suggest,
     requests,
     schema::POLICY,
+    scope::{BudgetScope, anchor_entry, groups},
     step::read_step,
     stores, yaml,
 };

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::{
     Calendar, Fair, PoolRules, Problem, block,
-    budget::BudgetScope,
     node::{Field, Record},
     prices::Prices,
     rate,
+    scope::BudgetScope,
 };
 use crate::{
     algorithm::{Action, Adaptive, Algorithm, Kind, MAX_LIMIT, Rate, Schedule},
@@ -76,6 +76,25 @@ impl Limit {
 
     pub fn adaptive(&self) -> Option<Adaptive> {
         self.pool.as_ref()?.adaptive
+    }
+
+    pub fn budget_name(&self) -> Option<&str> {
+        self.scope.name.as_deref()
+    }
+
+    /// Whether its budget is neither named nor shared `by` some entries.
+    pub fn has_plain_budget(&self) -> bool {
+        self.scope.name.is_none() && self.scope.by.is_none()
+    }
+
+    /// This limit with a caller's numbers. A calendar stays if the period is its usual one.
+    pub fn with_rate(&self, limit: u64, period: Micros) -> Self {
+        let has_no_period = self.rate.algorithm.kind() == Kind::Concurrency;
+        if has_no_period || period == self.rate.period {
+            return Self { rate: Rate { limit, ..self.rate }, ..self.clone() };
+        }
+        let rate = Rate { limit, period, ..self.rate };
+        Self { rate, calendar: None, scope: self.scope.at_rate(&rate, self.shadow), ..self.clone() }
     }
 
     /// What a caller's override becomes when there is no algorithm to give it to.

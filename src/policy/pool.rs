@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::{
-    BudgetKey, Owners, Problem, Step,
-    budget::{keys_of, positions_of},
+    Problem, Step,
     node::{Field, Record},
+    scope::{keys_of, positions_of},
 };
 use crate::{
     algorithm::{Action, Adaptive, Algorithm, MAX_LIMIT, Rate},
@@ -28,18 +28,6 @@ pub struct Fair {
     /// The same, as a budget's `by` has them.
     pub(super) positions: Box<[u8]>,
     pub weight: u16,
-}
-
-impl Fair {
-    /// The key of the meter that a descriptor's tenant has in a pool.
-    pub fn tenant_key(&self, owners: &Owners, pool: BudgetKey) -> BudgetKey {
-        owners.tenant_key(pool, &self.positions)
-    }
-
-    /// Gives `add` each key and value that tells the tenant from others.
-    pub fn describe(&self, owners: &Owners, mut add: impl FnMut(&[u8], &[u8])) {
-        owners.for_each_part(Some(&self.positions), |key, value, _| add(key, value));
-    }
 }
 
 pub(super) fn read(

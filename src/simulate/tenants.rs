@@ -92,12 +92,10 @@ impl Tenants {
 fn name_of(call: &TenantCall) -> String {
     let (rule, mut parts) = (call.rule, Vec::new());
     if let Some(fair) = call.applied.limit.fair() {
-        fair.describe(
-            &Owners::new(&rule.domain, &call.descriptor.entries, &rule.path),
-            |key, value| {
-                parts.push(format!("{}={}", shown(key, false), shown(value, rule.redact)));
-            },
-        );
+        let owners = Owners::new(&rule.domain, &call.descriptor.entries, &rule.path);
+        owners.describe_tenant(fair, |key, value| {
+            parts.push(format!("{}={}", shown(key, false), shown(value, rule.redact)));
+        });
     }
     parts.join(",")
 }

@@ -1,0 +1,120 @@
+//! Reads which of a rule's keys own a limit's budget, and digests the meter's half of its identity.
+
+use std::sync::Arc;
+
+use super::{
+    Calendar, Problem, Step,
+    budget::Identity,
+    node::{Field, Record},
+    problem::suggest,
+};
+use crate::algorithm::{Kind, Rate};
+
+/// The part of a budget's identity that the policy fixes.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct BudgetScope {
+    pub name: Option<Arc<str>>,
+    /// What tells owners apart, by position among the entries and then their [`groups`]. None for all
+    /// the entries, in their own order.
+    pub by: Option<Arc<[u8]>>,
+    pub meter: u128,
+}
+
+impl BudgetScope {
+    pub fn bare(rate: &Rate) -> Self {
+        Self { name: None, by: None, meter: meter_digest(None, rate, None, false) }
+    }
+
+    pub fn read(
+        record: &Record,
+        path: &[Arc<Step>],
+        rate: &Rate,
+        calendar: Option<&Calendar>,
+        shadow: bool,
+    ) -> Result<Self, Problem> {
+        let name = record.text("budget");
+        let anchor = anchor_entry(record, path)?;
+        let mut by: Vec<u8> = (0..path.len() as u8).filter(|&own| Some(own) != anchor).collect();
+        let keys = keys_of(path);
+        let key_at = |position: &u8| keys[usize::from(*position)];
+        if let Some(field) = record.get("by") {
+            by = positions_of(field, &keys)?;
+        } else if let Some(fair) = record.get("fair") {
+            by.retain(|position| fair.texts().all(|tenant| tenant != key_at(position)));
+        }
+        if name.is_some() {
+            // Rules that share a budget may nest its keys in different orders.
+            by.sort_by_key(key_at);
+        }
+        let is_all = by.iter().copied().eq(0..path.len() as u8);
+        Ok(Self {
+            name: name.map(Arc::from),
+            by: (!is_all).then(|| by.into()),
+            meter: meter_digest(name, rate, calendar, shadow),
+        })
+    }
+
+    /// For the same owners at a rate of another period, which no calendar sets.
+    pub fn at_rate(&self, rate: &Rate, shadow: bool) -> Self {
+        Self { meter: meter_digest(self.name.as_deref(), rate, None, shadow), ..self.clone() }
+    }
+}
+
+/// A rule's keys, and then its [`groups`].
+pub(super) fn keys_of(path: &[Arc<Step>]) -> Vec<&str> {
+    let keys = path.iter().map(|step| &*step.key).chain(groups(path).map(|(_, name)| name));
+    keys.take(u8::MAX.into()).collect()
+}
+
+/// Where among [`keys_of`] a rule the ones stand that a field lists.
+pub(super) fn positions_of(field: &Field, keys: &[&str]) -> Result<Vec<u8>, Problem> {
+    if let Some(stray) = field.texts().find(|wanted| !keys.contains(wanted)) {
+        let (name, hint) = (&field.key, suggest(stray, keys.iter().copied()));
+        return Err(field.origin.problem(format!(
+            "`{name}` names {stray:?}, which is not a key of this rule, or a group of its regex: {hint}"
+        )));
+    }
+    let is_wanted =
+        |&position: &u8| field.texts().any(|wanted| wanted == keys[usize::from(position)]);
+    Ok((0..keys.len() as u8).filter(is_wanted).collect())
+}
+
+/// The position of the key that a limit's `anchor` names, if it names one.
+pub(super) fn anchor_entry(record: &Record, path: &[Arc<Step>]) -> Result<Option<u8>, Problem> {
+    let Some(anchor) = record.records("anchor").next() else { return Ok(None) };
+    let key = anchor.text("key").ok_or_else(|| anchor.origin.problem("`anchor` needs a `key`"))?;
+    let position = path.iter().position(|step| *step.key == *key).ok_or_else(|| {
+        let hint = suggest(key, path.iter().map(|step| &*step.key));
+        anchor
+            .origin
+            .problem(format!("`anchor` names {key:?}, which is not a key of this rule: {hint}"))
+    })?;
+    Ok(Some(position as u8))
+}
+
+/// The named groups of a rule's regular expressions, each with its entry's position. A key of the same
+/// name hides one.
+pub(super) fn groups(path: &[Arc<Step>]) -> impl Iterator<Item = (usize, &str)> {
+    let all = path.iter().enumerate().flat_map(|(position, step)| {
+        let names = step.regex().into_iter().flat_map(|regex| regex.capture_names().flatten());
+        names.map(move |name| (position, name))
+    });
+    all.filter(|(_, name)| path.iter().all(|step| *step.key != **name))
+}
+
+fn meter_digest(
+    name: Option<&str>,
+    rate: &Rate,
+    calendar: Option<&Calendar>,
+    shadow: bool,
+) -> u128 {
+    let mut identity = Identity::new(b'm');
+    identity.text(name.unwrap_or_default().as_bytes());
+    identity.bytes([rate.algorithm.kind() as u8, shadow.into()]);
+    match calendar {
+        _ if rate.algorithm.kind() == Kind::Concurrency => {}
+        Some(calendar) => identity.text(calendar.to_string().as_bytes()),
+        None => identity.bytes(rate.period.to_le_bytes()),
+    }
+    u128::from_le_bytes(identity.digest().0)
+}
