@@ -5,7 +5,7 @@ use bytes::BufMut;
 
 use crate::algorithm::{Mark, Terms};
 
-/// How a step of a batch reads: see `batch.rs`.
+/// How a step of a batch reads: see `batch/command.rs`.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Sweep = 0,

@@ -1,7 +1,7 @@
 -- Decides a batch of calls in order: the twin of algorithm/decision.rs.
 --
 -- Redis makes every function of a script anew on each call. So this is the first of several pieces, of
--- which store/redis/variant.rs joins only those that a batch needs. batch.rs describes what goes in
+-- which store/redis/variant.rs joins only those that a batch needs. batch/ describes what goes in
 -- and what comes out.
 
 local ADMITTED, DENIED, UNREADABLE = '\1\0', '\0\0', '\255\255'

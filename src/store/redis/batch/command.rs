@@ -1,0 +1,175 @@
+//! Packs a batch for the script.
+//!
+//! Numbers are little-endian, and count from 1.
+//! - `ARGV[1]`: the distinct terms, as `layout.rs` has them.
+//! - `ARGV[2]`: steps of four `u16`.
+//!   - `(SWEEP, key, width, n)`: `n` calls of `width` checks, on keys in a row that are used nowhere
+//!     else. The terms of each check follow.
+//!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
+//!   - `(SHARED, key, terms, n)`: `n` one-check calls on a fair bucket. `(tenant's key, weight)` follow.
+//!   - `(CALL, 1 if vetoed, pools, n)`: one call, whose `n` checks follow as `(key, terms, quota)`, and
+//!     then its pools, as `pools.rs` has them.
+//!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
+//!   - `(GUARDED, 1 if vetoed, pools, n)`: a call, and then its guards, as `blocks.rs` has them.
+//! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
+//! - `ARGV[4]`: the reservations to open, as `riders.rs` has them.
+//! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
+
+use std::ops::Range;
+
+use bytes::BufMut;
+use redis::Cmd;
+
+use super::{Batch, Part, Step};
+use crate::store::redis::{
+    deployment::Deployment,
+    layout::{self, Form},
+    variant::{Keys, Variant},
+};
+
+impl Batch {
+    /// Only the whole batch shows which keys are used once, so sweeps are formed here.
+    fn write_steps(&self, packed: &mut Vec<u8>) {
+        let put = |packed: &mut Vec<u8>, words: &[u16]| {
+            words.iter().for_each(|&word| packed.put_u16_le(word));
+        };
+        let number = |position: usize| position as u16 + 1;
+        let sweep_together = |a: &_, b: &_| match (self.swept(a), self.swept(b)) {
+            (Some(a), Some(b)) => {
+                a.iter().map(|part| part.terms).eq(b.iter().map(|part| part.terms))
+            }
+            _ => {
+                matches!((a, b), (Step::Shared { part, .. }, Step::Shared { part: next, .. }) if part == next)
+            }
+        };
+        for steps in self.steps.chunk_by(sweep_together) {
+            if let Some(parts) = self.swept(&steps[0]) {
+                put(
+                    packed,
+                    &[
+                        Form::Sweep as u16,
+                        number(parts[0].key),
+                        parts.len() as u16,
+                        steps.len() as u16,
+                    ],
+                );
+                parts.iter().for_each(|part| put(packed, &[number(part.terms)]));
+                continue;
+            }
+            match &steps[0] {
+                Step::Run { part, calls } => {
+                    put(packed, &[Form::Run as u16, number(part.key), number(part.terms), *calls]);
+                }
+                Step::Shared { part, .. } => {
+                    put(
+                        packed,
+                        &[
+                            Form::Shared as u16,
+                            number(part.key),
+                            number(part.terms),
+                            steps.len() as u16,
+                        ],
+                    );
+                    for step in steps {
+                        if let Step::Shared { tenant, weight, .. } = step {
+                            put(packed, &[number(*tenant), *weight]);
+                        }
+                    }
+                }
+                Step::Call { vetoed, is_plain, parts, guarded, pooled } => {
+                    let form = match guarded {
+                        Some(_) => Form::Guarded,
+                        None if *is_plain => Form::Plain,
+                        None => Form::Call,
+                    };
+                    let pools = pooled.map_or(0, |call| self.pools.checks_of(call));
+                    put(packed, &[form as u16, u16::from(*vetoed), pools, parts.len() as u16]);
+                    for part in &self.parts[parts.clone()] {
+                        put(packed, &[number(part.key), number(part.terms), part.quota]);
+                    }
+                    let keys_before_levels = self.keys.len() + self.blocks.keys.len();
+                    pooled.inspect(|&call| self.pools.write(call, keys_before_levels, packed));
+                    guarded.inspect(|&call| self.blocks.write(call, self.keys.len(), packed));
+                }
+            }
+        }
+    }
+
+    /// A step's checks, if it can be part of a sweep.
+    fn swept<'a>(&'a self, step: &'a Step) -> Option<&'a [Part]> {
+        let parts = match step {
+            Step::Run { part, .. } => std::slice::from_ref(part),
+            Step::Call { is_plain: true, parts, .. } => &self.parts[parts.clone()],
+            Step::Shared { .. } | Step::Call { .. } => return None,
+        };
+        parts.iter().all(|part| self.keys[part.key].checks == 1).then_some(parts)
+    }
+
+    fn variant(&self, may_be_full: bool) -> Variant {
+        let first_kind = self.terms.first().map(|terms| terms.kind);
+        Variant {
+            only_kind: first_kind.filter(|&kind| self.terms.iter().all(|terms| terms.kind == kind)),
+            keys: match self.anchor {
+                Some(_) => Keys::Anchored,
+                None if self.spans_slots => Keys::Spanning,
+                None => Keys::Declared,
+            },
+            only_sweeps: self.steps.iter().all(|step| self.swept(step).is_some()),
+            has_one_limit: self.terms.len() == 1,
+            has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
+            has_blocks: !self.blocks.keys.is_empty(),
+            has_shares: self.steps.iter().any(|step| matches!(step, Step::Shared { .. })),
+            has_pools: !self.pools.is_empty(),
+            may_be_full,
+            // After a budget's write, Redis would let the script go past `maxmemory`.
+            has_riders: !self.riders.is_empty() && !may_be_full,
+        }
+    }
+
+    pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
+        let mut command = self.variant(may_be_full).script().command(with_source);
+        let all = self.keys.len() + self.blocks.keys.len() + self.pools.keys.len();
+        let declared = if self.spans_slots { 1 } else { all };
+        command.arg(declared + usize::from(self.anchor.is_some())).arg(&self.anchor);
+        self.write_keys(0..declared, deployment, &mut command);
+
+        let mut packed = Vec::new();
+        self.terms.iter().for_each(|terms| layout::write_terms(terms, &mut packed));
+        command.arg(&packed);
+        packed.clear();
+        self.write_steps(&mut packed);
+        command.arg(&packed);
+        packed.clear();
+        for (number, usage) in (1..).zip(self.keys.values()) {
+            if let Some(classic) = &usage.classic_key {
+                packed.put_u16_le(number);
+                packed.put_f64_le(classic.window_end as f64);
+            }
+        }
+        command.arg(&packed);
+        packed.clear();
+        if !self.riders.is_empty() {
+            self.riders.write(deployment, &mut packed);
+        }
+        command.arg(&packed);
+
+        self.write_keys(declared..all, deployment, &mut command);
+        deployment.write_clock(&mut command);
+        command
+    }
+
+    fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
+        let mut name = String::new();
+        let budgets = self.keys.iter().map(|(key, usage)| (key, usage.classic_key.as_ref()));
+        let all =
+            budgets.chain(self.blocks.keys.iter().chain(&self.pools.keys).map(|key| (key, None)));
+        for (key, classic_key) in all.take(positions.end).skip(positions.start) {
+            if let Some(classic) = classic_key {
+                command.arg(&classic.name[..]);
+            } else {
+                deployment.keys.write(key, &mut name);
+                command.arg(&name);
+            }
+        }
+    }
+}
