@@ -160,7 +160,7 @@ fn what_a_real_envoy_logs_by_default_replays() {
     let (_, output, _) = bench.run("--format envoy --descriptor user=user_agent --json", log);
     let report: Json = serde_json::from_str(&output).unwrap();
     assert_eq!(each(&report, "denied"), json!([2]));
-    assert_eq!(report["outcomes"][0]["hardestHit"][0]["descriptor"], r#"user=a "b"c\"#);
+    assert_eq!(report["outcomes"][0]["hardestHit"][0]["descriptor"], r#"user=a "b"c\\"#);
 }
 
 #[test]
