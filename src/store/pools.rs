@@ -6,10 +6,13 @@ use super::call::{Call, Item};
 use crate::algorithm::{Check, Meter, PoolCheck, Readings, fair};
 
 /// The call with an item for each tenant, just after its pool's. None for a call on no pool.
-pub fn with_tenants(call: &Call) -> Option<Call> {
-    if !call.is_pooled() {
-        return None;
-    }
+#[inline]
+pub fn with_tenants(call: &Call) -> Option<Box<Call>> {
+    call.is_pooled().then(|| add_tenants(call))
+}
+
+#[cold]
+fn add_tenants(call: &Call) -> Box<Call> {
     let both = |item: &Item| {
         let tenant = item.tenant().map(|tenant| Item {
             check: Check { terms: fair::blank_terms(item.terms()), ..item.check },
@@ -19,7 +22,7 @@ pub fn with_tenants(call: &Call) -> Option<Call> {
     };
     let mut expanded = Call::of(call.items.iter().flat_map(both).flatten());
     expanded.vetoed = call.vetoed;
-    Some(expanded)
+    expanded.into()
 }
 
 /// The checks of a call that [`with_tenants`] gave, as the pools stand now.

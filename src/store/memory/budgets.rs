@@ -78,7 +78,7 @@ impl MemoryBudgets {
 
     pub fn decide(&self, call: &Call) -> Verdict {
         let with_tenants = pools::with_tenants(call);
-        let call = with_tenants.as_ref().unwrap_or(call);
+        let call = with_tenants.as_deref().unwrap_or(call);
         // Locked in order, so that two calls never wait for each other.
         let mut numbers: SmallVec<[usize; 4]> =
             call.items.iter().map(|item| self.shard_of(&item.key)).collect();

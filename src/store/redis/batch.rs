@@ -88,7 +88,7 @@ impl Batch {
     /// Gives the weight that the call adds.
     pub fn push(&mut self, call: &Call) -> usize {
         let (known, with_tenants) = (self.keys.len(), pools::with_tenants(call));
-        let call = with_tenants.as_ref().unwrap_or(call);
+        let call = with_tenants.as_deref().unwrap_or(call);
         match &*call.items {
             [item] if !call.vetoed && can_run(item) => self.push_to_run(item),
             [pool, tenant] if !call.vetoed && can_share(pool) => self.push_shared(pool, tenant),

@@ -78,7 +78,7 @@ impl Batch {
         let mut answers = Vec::with_capacity(self.step_of.len());
         for (call, &step) in calls.zip(&self.step_of) {
             let with_tenants = pools::with_tenants(call);
-            let call = with_tenants.as_ref().unwrap_or(call);
+            let call = with_tenants.as_deref().unwrap_or(call);
             let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.items.len()).collect();
             let (form, step) = (&self.steps[step], &mut steps[step]);
             if step.admitted == UNREADABLE {
