@@ -44,11 +44,14 @@ impl GrpcApi {
     pub fn call(&self, request: Request<Incoming>) -> Answer {
         let bound =
             |request: Request<_>| request.map(|body| BoundedBody::new(body, self.limiter.clone()));
-        match request.uri().path().split('/').nth(1).unwrap_or_default() {
-            envoy::SERVICE_NAME => self.envoy.clone().call(bound(request)),
-            direct::SERVICE_NAME => self.direct.clone().call(bound(request)),
-            "grpc.health.v1.Health" => self.health.clone().call(bound(request)),
-            _ => Box::pin(reflect(request)),
+        if is_for(&request, envoy::SERVICE_NAME) {
+            self.envoy.clone().call(bound(request))
+        } else if is_for(&request, direct::SERVICE_NAME) {
+            self.direct.clone().call(bound(request))
+        } else if is_for(&request, "grpc.health.v1.Health") {
+            self.health.clone().call(bound(request))
+        } else {
+            Box::pin(reflect(request))
         }
     }
 
@@ -69,6 +72,11 @@ impl GrpcApi {
     }
 }
 
+fn is_for(request: &Request<Incoming>, service: &str) -> bool {
+    let rest = request.uri().path().strip_prefix('/').and_then(|path| path.strip_prefix(service));
+    rest.is_some_and(|method| method.starts_with('/'))
+}
+
 /// Reflection is rare, so its index is built when asked for.
 async fn reflect(request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
     let index = tonic_reflection::server::Builder::configure()
@@ -77,12 +85,12 @@ async fn reflect(request: Request<Incoming>) -> Result<Response<Body>, Infallibl
         .with_service_name("grpc.health.v1.Health")
         .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
         .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
-    let answer = match request.uri().path().split('/').nth(1).unwrap_or_default() {
-        "grpc.reflection.v1.ServerReflection" => index.build_v1().map(|mut v1| v1.call(request)),
-        "grpc.reflection.v1alpha.ServerReflection" => {
-            index.build_v1alpha().map(|mut v1alpha| v1alpha.call(request))
-        }
-        _ => return Ok(Status::unimplemented("no such service").into_http()),
+    let answer = if is_for(&request, "grpc.reflection.v1.ServerReflection") {
+        index.build_v1().map(|mut v1| v1.call(request))
+    } else if is_for(&request, "grpc.reflection.v1alpha.ServerReflection") {
+        index.build_v1alpha().map(|mut v1alpha| v1alpha.call(request))
+    } else {
+        return Ok(Status::unimplemented("no such service").into_http());
     };
     match answer {
         Ok(answer) => answer.await,

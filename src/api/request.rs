@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::HeaderMap;
+use http::{HeaderMap, HeaderName};
 use tonic::Status;
 
 use super::deadline;
@@ -16,6 +16,8 @@ use crate::{
 };
 
 const MAX_AMOUNTS: usize = 64;
+/// A name given as text would be checked anew for each call.
+static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// The deadline and the trace span that a call's headers ask for.
 #[derive(Default)]
@@ -26,9 +28,9 @@ pub struct CallContext<'a> {
 
 impl<'a> CallContext<'a> {
     pub fn new(limiter: &'a Limiter, method: &str, headers: &HeaderMap) -> Self {
-        let text = |name| headers.get(name)?.to_str().ok();
+        let timeout = headers.get(&GRPC_TIMEOUT).and_then(|value| value.to_str().ok());
         let span = limiter.shared.tracer.as_ref().and_then(|tracer| tracer.start(method, headers));
-        Self { deadline: text("grpc-timeout").and_then(deadline::answer_by), span }
+        Self { deadline: timeout.and_then(deadline::answer_by), span }
     }
 
     pub fn end<T>(self, outcome: Result<T, Status>) -> Result<T, Status> {
