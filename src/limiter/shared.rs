@@ -63,6 +63,8 @@ impl Settings {
 }
 
 /// A policy and its counts. A decision sees one of these from start to finish.
+// Aligned, so that the policy shares no cache line with its count of owners, which every call changes.
+#[repr(align(128))]
 pub struct Rules {
     pub policy: PolicySet,
     pub stats: PolicyStats,
