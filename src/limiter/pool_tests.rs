@@ -89,6 +89,24 @@ async fn one_tenant_gets_a_whole_pool_and_three_get_a_third_each() {
 }
 
 #[tokio::test]
+async fn pools_with_no_name_are_one_only_if_they_have_the_same_tenants() {
+    let rig = Rig::start(&format!(
+        "- {{ key: k, rate_limit: {{ {POOL} }} }}\n\
+         - {{ key: k, value: big, rate_limit: {{ {POOL}, weight: 3 }} }}\n\
+         - {{ key: j, rate_limit: {{ algorithm: token_bucket, limit: 50, per: 100s, fair: j }} }}\n\
+         - {{ key: all, rate_limit: {{ algorithm: token_bucket, limit: 70, per: 100s, by: [] }} }}"
+    ))
+    .await;
+    rig.expect(&[
+        ("0s", "k=a*100", "ok 900"),
+        ("0s", "k=big*100", "ok 800"),
+        ("0s", "j=a", "ok 49"),
+        ("0s", "all=a", "ok 69"),
+    ])
+    .await;
+}
+
+#[tokio::test]
 async fn a_denial_says_what_is_short_and_its_retry_time_holds() {
     let rig = one_limit(POOL).await;
     rig.expect(&[("0s", "k=a*700", "ok 300"), ("0s", "k=a*20", "ok 280")]).await;

@@ -10,6 +10,7 @@ use crate::{algorithm::Kind, time::Micros};
 struct Identity<'p> {
     domain: &'p str,
     budget: Option<&'p str>,
+    pool_tag: u128,
     kind: Kind,
     window: Option<String>,
     shadow: bool,
@@ -37,6 +38,7 @@ impl<'p> Identity<'p> {
         Self {
             domain: &rule.domain,
             budget: limit.scope.name.as_deref(),
+            pool_tag: limit.scope.pool_tag,
             kind,
             window: (kind != Kind::Concurrency).then(window),
             shadow: limit.shadow,
@@ -50,6 +52,7 @@ impl<'p> Identity<'p> {
         let changes = [
             (self.domain != old.domain, "`domain`"),
             (self.budget != old.budget, "`budget`"),
+            (self.budget == old.budget && self.pool_tag != old.pool_tag, "`fair`"),
             (self.kind != old.kind, "kind of algorithm"),
             (self.window != old.window, "period"),
             (self.shadow != old.shadow, "`shadow_mode`"),

@@ -1,6 +1,6 @@
-//! Warns of what loads but can never take effect.
+//! Warns of what loads but cannot do what it seems to.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 use super::{
@@ -27,6 +27,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         }));
         find_unreachable(root, &mut warnings);
     }
+    warnings.extend(stray_pools(policy));
     let limits = policy
         .rules
         .iter()
@@ -66,6 +67,27 @@ fn unused_keys(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
         origin.problem(format!("`keys` declares {name:?}, which no rule with a limit has: {hint}"))
     };
     domain.keys.names().filter(|name| !is_used(name)).map(warn).collect()
+}
+
+/// A rule that gives one tenant its `weight`, but leaves out the `budget`, gives it a second pool.
+fn stray_pools(policy: &PolicySet) -> Vec<Problem> {
+    let pools = policy.rules.iter().flat_map(|rule| {
+        rule.limits.iter().filter_map(move |limit| {
+            let keys: Vec<_> = rule.path.iter().map(|step| &step.key).collect();
+            let likeness = (&rule.domain, keys, &limit.fair()?.keys, limit.rate.period);
+            Some((likeness, limit.budget_name(), rule))
+        })
+    });
+    let named: HashMap<_, _> =
+        pools.clone().filter_map(|(likeness, name, _)| Some((likeness, name?))).collect();
+    let warnings = pools.filter_map(|(likeness, own, rule)| {
+        let name = *named.get(&likeness).filter(|_| own.is_none())?;
+        let is_apart = rule.limits.iter().all(|limit| limit.budget_name() != Some(name));
+        Some(rule.path.last().filter(|_| is_apart)?.origin.problem(format!(
+            "this rule's `fair` limit has a pool of its own: to share that of its like, add `budget: {name}`"
+        )))
+    });
+    warnings.collect()
 }
 
 fn find_unreachable(level: &Level, warnings: &mut Vec<Problem>) {

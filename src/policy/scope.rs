@@ -1,6 +1,6 @@
 //! Reads which of a rule's keys own a limit's budget, and digests the meter's half of its identity.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use super::{
     Calendar, Problem, Step,
@@ -18,11 +18,14 @@ pub(super) struct BudgetScope {
     /// the entries, in their own order.
     pub by: Option<Arc<[u8]>>,
     pub meter: u128,
+    /// The part of `meter` that stands for the keys of `fair`, in a budget with no name. Its owner may
+    /// have no entries, and then nothing else tells it from an unrelated pool.
+    pub pool_tag: u128,
 }
 
 impl BudgetScope {
     pub fn bare(rate: &Rate) -> Self {
-        Self { name: None, by: None, meter: meter_digest(None, rate, None, false) }
+        Self { name: None, by: None, meter: meter_digest(None, rate, None, false), pool_tag: 0 }
     }
 
     pub fn read(
@@ -47,16 +50,19 @@ impl BudgetScope {
             by.sort_by_key(key_at);
         }
         let is_all = by.iter().copied().eq(0..path.len() as u8);
+        let pool_tag = record.get("fair").filter(|_| name.is_none()).map_or(0, pool_tag);
         Ok(Self {
             name: name.map(Arc::from),
             by: (!is_all).then(|| by.into()),
-            meter: meter_digest(name, rate, calendar, shadow),
+            meter: meter_digest(name, rate, calendar, shadow) ^ pool_tag,
+            pool_tag,
         })
     }
 
     /// For the same owners at a rate of another period, which no calendar sets.
     pub fn at_rate(&self, rate: &Rate, shadow: bool) -> Self {
-        Self { meter: meter_digest(self.name.as_deref(), rate, None, shadow), ..self.clone() }
+        let meter = meter_digest(self.name.as_deref(), rate, None, shadow) ^ self.pool_tag;
+        Self { meter, ..self.clone() }
     }
 }
 
@@ -100,6 +106,12 @@ pub(super) fn groups(path: &[Arc<Step>]) -> impl Iterator<Item = (usize, &str)> 
         names.map(move |name| (position, name))
     });
     all.filter(|(_, name)| path.iter().all(|step| *step.key != **name))
+}
+
+fn pool_tag(fair: &Field) -> u128 {
+    let mut identity = Identity::new(b'p');
+    BTreeSet::from_iter(fair.texts()).iter().for_each(|key| identity.text(key.as_bytes()));
+    u128::from_le_bytes(identity.digest().0)
 }
 
 fn meter_digest(

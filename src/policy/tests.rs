@@ -290,6 +290,12 @@ fn what_can_never_take_effect_loads_with_a_warning() {
             4,
             "`k=a*` at p.yaml:3 takes every value",
         ),
+        (
+            "- { key: k, rate_limit: { algorithm: token_bucket, limit: 9, per: 1s, fair: k, budget: b } }\n\
+             - { key: k, value: v, rate_limit: { algorithm: token_bucket, limit: 9, per: 1s, fair: k } }",
+            4,
+            "add `budget: b`",
+        ),
         ("- { key: k }\n- { key: k, regex: '.*' }", 3, "`k` can never match"),
         (
             "- key: j\n  descriptors:\n  - { key: k, value: '*' }\n  - { key: k, regex: a }",
