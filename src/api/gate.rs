@@ -22,6 +22,7 @@ use crate::{
 pub const PREFIX: &str = "/v1/gate/";
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
+const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
 const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 
 pub async fn answer(limiter: &Arc<Limiter>, asked: &Parts) -> Reply {
@@ -100,6 +101,7 @@ fn value(source: &ValueSource, headers: &HeaderMap) -> Option<Bytes> {
         ValueSource::Address => {
             addresses().next_back()?.rsplit(|&byte| byte == b',').next()?.trim_ascii()
         }
+        ValueSource::Host => return Some(host(headers.get(FORWARDED_HOST)?.as_bytes())),
         ValueSource::Path => {
             headers.get(FORWARDED_URI)?.as_bytes().split(|&byte| byte == b'?').next()?
         }
@@ -107,6 +109,13 @@ fn value(source: &ValueSource, headers: &HeaderMap) -> Option<Bytes> {
         ValueSource::Header(name) => headers.get(name)?.as_bytes(),
     };
     Some(Bytes::copy_from_slice(part))
+}
+
+/// Without its port, capitals or final dot, any of which a client can add and still reach the same site.
+fn host(given: &[u8]) -> Bytes {
+    let is_port = |&colon: &usize| !given[colon..].contains(&b']');
+    let name = &given[..memchr::memrchr(b':', given).filter(is_port).unwrap_or(given.len())];
+    name.strip_suffix(b".").unwrap_or(name).to_ascii_lowercase().into()
 }
 
 fn empty_reply() -> Reply {

@@ -23,6 +23,8 @@ pub enum ValueSource {
     Address,
     /// All of that list, for a key whose type picks from it.
     Addresses,
+    /// `X-Forwarded-Host`, in one spelling.
+    Host,
     /// `X-Forwarded-Uri`, less its query.
     Path,
 }
@@ -64,8 +66,7 @@ fn read_source(
     keys: &Keys,
     warnings: &mut Vec<Problem>,
 ) -> Result<ValueSource, Problem> {
-    let (text, forwarded) =
-        (field.text(), |name| ValueSource::Header(HeaderName::from_static(name)));
+    let text = field.text();
     let variable = text.trim().to_ascii_lowercase();
     if let Some(name) = variable.strip_prefix("$header.") {
         return name
@@ -83,8 +84,8 @@ fn read_source(
             ValueSource::Addresses
         }
         "$address" => ValueSource::Address,
-        "$method" => forwarded("x-forwarded-method"),
-        "$host" => forwarded("x-forwarded-host"),
+        "$method" => ValueSource::Header(HeaderName::from_static("x-forwarded-method")),
+        "$host" => ValueSource::Host,
         "$path" => ValueSource::Path,
         _ => {
             warnings.extend(variable.starts_with('$').then(|| {
@@ -105,13 +106,22 @@ pub(super) fn lint(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
         if rules.peek().is_none() {
             return Some(descriptor.origin.problem("this item of `requests` can match no rule"));
         }
-        let holding = rules.find(|rule| rule.limits.iter().any(|limit| limit.hold.is_some()))?;
-        Some(descriptor.origin.problem(format!(
-            "nothing settles at a gate, so under `{}` estimates stay and slots last for the whole `hold`",
-            holding.label
-        )))
+        let cause = rules.find_map(why_unfit)?;
+        Some(descriptor.origin.problem(cause))
     };
     domain.requests.iter().filter_map(warn).collect()
+}
+
+fn why_unfit(rule: &Rule) -> Option<String> {
+    let label = &rule.label;
+    if rule.limits.iter().any(|limit| limit.prices.is_some()) {
+        return Some(format!(
+            "a gate gives no amounts, so the price list of `{label}` charges nothing"
+        ));
+    }
+    rule.limits.iter().any(|limit| limit.hold.is_some()).then(|| {
+        format!("nothing settles at a gate, so under `{label}` estimates stay and slots last for the whole `hold`")
+    })
 }
 
 impl RequestDescriptor {

@@ -51,6 +51,10 @@ fn a_request_becomes_the_descriptors_whose_parts_it_has() {
     {
         assert!(!server.check(spent).allowed, "{spent}");
     }
+    let hosts = ["H", "h:80", "h.", "H.:", "[::1]", "[::1]:80", "[::2]"];
+    let visit =
+        |host: &str| gate(&[("x-forwarded-method", b"PUT"), ("x-forwarded-host", host.as_bytes())]);
+    assert_eq!(hosts.map(visit), [429, 429, 429, 429, 200, 429, 200]);
     let bytes = [("x-forwarded-uri", &b"/a"[..]), ("x-account", b"\xff\xfe\t\"")];
     assert_eq!([gate(&bytes), gate(&bytes), gate(&bytes[..1])], [200, 429, 200]);
     assert_eq!(server.metric(r#"penstock_gate_requests_total{result="no_descriptors"}"#), 1.0);
@@ -115,6 +119,7 @@ fn validate_finds_what_is_wrong_with_requests() {
     let file = NamedTempFile::new().unwrap();
     for (item, passes, said) in [
         ("{ k: $address }", true, "nothing settles at a gate"),
+        ("{ priced: $address }", true, "charges nothing"),
         ("{ j: $address }", true, "can match no rule"),
         ("{ k: $adress }", true, "is taken as plain text"),
         ("{ k: $header.a b }", false, "must name an HTTP header"),
@@ -123,13 +128,14 @@ fn validate_finds_what_is_wrong_with_requests() {
         ("{ k: a }, { k: a }", false, "would pay twice"),
     ] {
         let rules = format!(
-            "- {{ key: k, rate_limit: {{ algorithm: concurrency, limit: 1, hold: 1m }} }}\nrequests: [{item}]"
+            "- {{ key: k, rate_limit: {{ algorithm: concurrency, limit: 1, hold: 1m }} }}\n\
+             - {{ key: priced, rate_limit: {{ algorithm: gcra, limit: 9, per: 1s, cost: {{ a: 1 }} }} }}\nrequests: [{item}]"
         );
         fs::write(&file, policy(&rules)).unwrap();
         let output = output_of(command().arg("validate").arg(file.path()));
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(
-            output.status.success() == passes && text.contains(said) && text.contains(":4:"),
+            output.status.success() == passes && text.contains(said) && text.contains(":5:"),
             "{item}: {text}"
         );
     }
