@@ -12,6 +12,9 @@ static_resources:
                 stat_prefix: ingress
                 # Otherwise `remote_address` is whatever the client writes in X-Forwarded-For.
                 use_remote_address: true
+                # Otherwise //login and /%6cogin miss the route for /login, and so its limit.
+                normalize_path: true
+                merge_slashes: true
                 access_log:
                   - name: envoy.access_loggers.stdout
                     typed_config:

@@ -81,6 +81,9 @@ fn the_shipped_policy_and_envoy_file_fit_together() {
         let statuses = [(); 4].map(|()| envoy.get("/login", &[("x-account", account)]).status);
         assert_eq!(statuses, [200, 200, 200, 429]);
     }
+    let spellings = ["/login", "/login", "/a/../login", "//login", "/%6cogin"];
+    let statuses = spellings.map(|path| envoy.get(path, &[("x-account", b"eve")]).status);
+    assert_eq!(statuses, [200, 200, 200, 429, 429]);
     let policies = envoy.get("/", &[("x-api-key", b"k")]).header("ratelimit-policy").to_owned();
     assert_eq!(
         policies,
