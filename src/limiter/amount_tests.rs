@@ -69,6 +69,18 @@ async fn an_estimate_of_nothing_reserves_at_the_prices_of_its_check_and_may_over
 }
 
 #[tokio::test]
+async fn a_plain_cost_that_only_price_lists_could_take_is_counted_as_unpriced() {
+    let rig =
+        one_limit("algorithm: fixed_window, limit: 100, per: 1h, hold: 1m, cost: { a: 1 }").await;
+    for limiter in &rig.limiters {
+        let id = reserve(limiter, "k penstock.amount=a*5").await;
+        outcome(limiter, &request(&format!("penstock.settle={id}*50"))).await;
+        assert_eq!(used(limiter, "k").await, [5]);
+        assert_eq!(total(limiter, "penstock_unpriced_amounts_total"), 1);
+    }
+}
+
+#[tokio::test]
 async fn a_price_is_summed_exactly_rounded_up_once_and_never_wraps() {
     let prices = "cost: { a: 0.1, b: .2, c: 0.000001, d: 1_000_000_000_000 }";
     let rig = one_limit(&format!("algorithm: fixed_window, limit: 100, per: 1h, {prices}")).await;

@@ -38,6 +38,10 @@ pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &Actual) 
     let rules = shared.rules();
     let has_cost = |charge: &&StoredCharge| charge.kind != Kind::Concurrency as u32;
     let mut charges: Vec<_> = charges.iter().filter(has_cost).collect();
+    let is_all_priced = !charges.is_empty() && charges.iter().all(|own| !own.prices.is_empty());
+    if let Some(cost) = actual.cost.filter(|_| is_all_priced && actual.amounts.is_empty()) {
+        warn_of_unpriced(shared, 1, "cost", cost);
+    }
     charges.sort_by_key(|charge| charge.descriptor);
     for charges in charges.chunk_by(|a, b| a.descriptor == b.descriptor) {
         let Some(rule) = rules.policy.rule_tagged(charges[0].rule) else { continue };
@@ -69,9 +73,12 @@ fn count_unpriced(shared: &Shared, amounts: &Amounts, priced: &mut dyn Iterator<
         unpriced.remove(name.as_bytes());
     }
     let Some((name, amount)) = unpriced.first_key_value() else { return };
-    shared.metrics.unpriced_amounts.increment(unpriced.len() as u64);
+    warn_of_unpriced(shared, unpriced.len(), &shown(name, false), *amount);
+}
+
+fn warn_of_unpriced(shared: &Shared, count: usize, name: &str, amount: u64) {
+    shared.metrics.unpriced_amounts.increment(count as u64);
     if let Some(suppressed) = shared.unpriced_log_cap.admit(1, shared.clock.now()) {
-        let name = &*shown(name, false);
         tracing::warn!(name, amount, suppressed, "no limit of the call prices this amount");
     }
 }
