@@ -71,6 +71,8 @@ fn overrides_are_listed_with_their_end_and_the_policys_number() {
     );
     browser.click("overrides", "org=acme");
     browser.shows("#explanation", "overridden 2,500,000 of 2,500,000 left");
+    explain(&browser, "orgg=acme");
+    browser.shows("#explanation", "^No rule matches");
 }
 
 #[test]

@@ -59,6 +59,7 @@ function headline({ allowed, retryAfter, deniedBy, waived, descriptors }) {
     return [verdict('warn', hasLimits ? 'Unknown: a budget cannot be read' : 'No policy has arrived'), note(asOf)];
   }
   if (waived) return [verdict('warn', `Allowed under --shadow, though ${deniedBy} would deny it`), note(asOf)];
+  if (descriptors.every((own) => own.rule === null)) return [verdict('warn', 'No rule matches, so nothing limits this call'), note(asOf)];
   if (allowed) return [verdict('good', 'Allowed'), note(asOf)];
   if (retryAfter === null) return [verdict('bad', `Denied by ${deniedBy}: this cost never fits`), note(asOf)];
   const seconds = Number.parseFloat(retryAfter);

@@ -119,6 +119,7 @@ interface Explanation {
 interface Explained {
   descriptor: string;
   levels: { entry: string; rule: string; at: string }[];
+  rule: string | null;
   reason: string | null;
   limits: ExplainedLimit[];
   advice?: string[];
