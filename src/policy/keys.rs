@@ -89,6 +89,13 @@ impl Keys {
         }
     }
 
+    /// What each key would make of this value, if that is something else and still names a caller.
+    pub fn spellings(&self, value: &str) -> impl Iterator<Item = Bytes> {
+        let entry = |name: &str| Entry::new(name.to_owned().into(), value.to_owned().into());
+        let all = self.names().filter_map(move |name| self.normalized(&entry(name)));
+        all.map(|entry| entry.value).filter(|own| !own.is_empty() && own != address::UNKNOWN)
+    }
+
     /// For an undeclared key whose value is an address that its caller could respell.
     pub fn advice(&self, entry: &Entry) -> Option<String> {
         let (owner, _) = AddressType::USUAL.normalize(&entry.value)?;

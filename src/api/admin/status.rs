@@ -28,15 +28,16 @@ pub async fn status(
     fleet: &Arc<Fleet>,
     query: &str,
 ) -> Result<Reply, Status> {
-    let (search, report, own) = (Search::from_query(query)?, fleet.report().await, limiter.clone());
+    let (search, report, own) = (Search::text_in(query)?, fleet.report().await, limiter.clone());
     let write = move |out: &mut dyn io::Write, _: &Shared| {
         writeln!(out, "{}", describe(&own, report, &search))
     };
     listing::write(&limiter.shared, &STATUS_LISTINGS, JSON_TYPE, write).await
 }
 
-fn describe(limiter: &Limiter, report: FleetReport, search: &Search) -> Json {
+fn describe(limiter: &Limiter, report: FleetReport, search: &str) -> Json {
     let (shared, rules) = (&*limiter.shared, limiter.shared.rules());
+    let search = &Search::new(search, &rules.policy);
     let FleetReport { summaries, sharing, error } = report;
     let own_id = summaries.first().map(|own| own.replica.id.clone());
     let Overview { replicas, rules: busy, callers, adaptive } = Overview::of(summaries);

@@ -56,6 +56,29 @@ fn the_rule_that_is_busy_now_is_first_and_a_search_finds_any_row() {
 }
 
 #[test]
+fn a_search_finds_a_caller_by_its_real_value() {
+    let rules = format!(
+        "- {{ key: api_key, redact: true, rate_limit: {{ {ONCE} }} }}\n- {{ key: ip, rate_limit: {{ {ONCE} }} }}\n\
+         keys: {{ ip: {{ type: address }} }}"
+    );
+    let server = Penstock::start(&rules, &[]);
+    for (call, times) in
+        [("api_key=Hunter2", 2), ("api_key=other", 3), ("ip=2001:db8::7", 4), ("ip=x", 5)]
+    {
+        server.admitted(call, times);
+    }
+    let browser = open(&server);
+    for (search, row) in [
+        ("Hunter2", "^api_key=#[0-9a-f]+ test 2 1$"),
+        ("api_key=other", "^api_key=#[0-9a-f]+ test 3 2$"),
+        ("2001:DB8::7", "^ip=2001:db8::/64 test 4 3$"),
+    ] {
+        browser.type_into("#search", search);
+        browser.shows("#denied tbody", row);
+    }
+}
+
+#[test]
 fn overrides_are_listed_with_their_end_and_the_policys_number() {
     let rules = "\
 - { key: org, rate_limit: { algorithm: sliding_log, limit: 1000, per: 1d } }

@@ -1,9 +1,14 @@
 //! Narrows a list to the rows that an operator looks for.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 use tonic::Status;
 
+use crate::{policy::PolicySet, telemetry::shown};
+
 const MAX_SEARCH_BYTES: usize = 1_024;
+const MAX_RESPELLING_DOMAINS: usize = 64;
 pub const ROWS: usize = 100;
 
 /// The first rows that match.
@@ -13,11 +18,11 @@ pub struct Listed<T> {
     pub rows: Vec<T>,
 }
 
-/// Words that a row must all have, in any letter case.
-pub struct Search(Vec<String>);
+/// Words that a row must all have, in any letter case: each as typed, or as a list would show it.
+pub struct Search(Vec<BTreeSet<String>>);
 
 impl Search {
-    pub fn from_query(query: &str) -> Result<Self, Status> {
+    pub fn text_in(query: &str) -> Result<String, Status> {
         let mut parameters = url::form_urlencoded::parse(query.as_bytes());
         let text = parameters.find(|(key, _)| key == "search").unwrap_or_default().1;
         if text.len() > MAX_SEARCH_BYTES {
@@ -25,7 +30,11 @@ impl Search {
                 "`search` has at most {MAX_SEARCH_BYTES} bytes"
             )));
         }
-        Ok(Self(text.split_whitespace().map(plain).collect()))
+        Ok(text.into())
+    }
+
+    pub fn new(text: &str, policy: &PolicySet) -> Self {
+        Self(text.split_whitespace().map(|word| spellings(word, policy)).collect())
     }
 
     pub fn matches<'a>(&self, texts: impl IntoIterator<Item = &'a str>) -> bool {
@@ -33,8 +42,23 @@ impl Search {
             return true;
         }
         let text = plain(&texts.into_iter().collect::<Vec<_>>().join(" "));
-        self.0.iter().all(|word| text.contains(word))
+        self.0.iter().all(|word| word.iter().any(|spelling| text.contains(spelling)))
     }
+}
+
+/// The word may be a value, or `key=value`, which `keys` respells or `redact` turns into a digest.
+fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
+    let (mut all, after_key) = (BTreeSet::from([plain(word)]), word.find('=').map(|at| at + 1));
+    for (key, value) in [0].into_iter().chain(after_key).map(|at| word.split_at(at)) {
+        let typed = policy.domains().iter().filter(|domain| !domain.keys.is_empty());
+        let respelt = typed.take(MAX_RESPELLING_DOMAINS).flat_map(|own| own.keys.spellings(value));
+        for value in respelt.chain([value.to_owned().into()]) {
+            all.extend(
+                [false, true].map(|redact| plain(&format!("{key}{}", shown(&value, redact)))),
+            );
+        }
+    }
+    all
 }
 
 /// A value is found with or without its escapes.
