@@ -31,7 +31,8 @@ pub struct StoreMetrics {
     batch_size: Histogram,
     failures: [Counter; FailureLabel::NAMES.len()],
     pub lost_charges: Counter,
-    pub losses: Counter,
+    losses: Counter,
+    last_loss: Arc<Mutex<Option<Instant>>>,
     outages: Troubles,
     full_nodes: Troubles,
 }
@@ -78,6 +79,7 @@ impl StoreMetrics {
             failures: FailureLabel::NAMES.map(failures),
             lost_charges: counter!("penstock_lost_charges_total", labels.clone()),
             losses: counter!("penstock_store_losses_total", labels.clone()),
+            last_loss: Arc::default(),
             outages: Troubles::default(),
             full_nodes: Troubles::default(),
             labels,
@@ -93,6 +95,15 @@ impl StoreMetrics {
 
     pub fn failed(&self, cause: FailureLabel) {
         self.failures[cause as usize].increment(1);
+    }
+
+    pub fn lost_data(&self) {
+        self.losses.increment(1);
+        *self.last_loss.lock() = Some(time::now());
+    }
+
+    pub fn since_last_loss(&self) -> Option<Duration> {
+        self.last_loss.lock().map(|at| time::now() - at)
     }
 
     pub fn outage(&self, cause: String, remedy: Option<&'static str>) -> Condition {

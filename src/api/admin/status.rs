@@ -4,7 +4,7 @@ mod allowances;
 mod rules;
 mod search;
 
-use std::{collections::BTreeMap, io, sync::Arc};
+use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
 use serde_json::{Value as Json, json};
 use tonic::Status;
@@ -22,6 +22,8 @@ use crate::{
     telemetry::{TopCaller, TopReport},
     time,
 };
+
+const LOSS_SHOWN_FOR: Duration = Duration::from_mins(15);
 
 pub async fn status(
     limiter: &Arc<Limiter>,
@@ -88,5 +90,9 @@ fn describe_store(shared: &Shared, rules: &Rules, id: StoreId) -> Json {
             "seconds": (time::now() - trouble.since).as_secs(), "limits": limits_by_answer,
         })
     });
-    json!({ "name": store.name, "kind": store.backend.kind(), "trouble": trouble })
+    let since_loss = store.metrics.since_last_loss().filter(|span| *span < LOSS_SHOWN_FOR);
+    json!({
+        "name": store.name, "kind": store.backend.kind(), "trouble": trouble,
+        "secondsSinceLoss": since_loss.map(|span| span.as_secs()),
+    })
 }

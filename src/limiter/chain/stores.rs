@@ -171,7 +171,7 @@ impl Stores {
     fn count_loss(&self, id: StoreId) {
         let store = self.catalog.get(id);
         *self.table.last_loss.lock() = Some(time::now());
-        store.metrics.losses.increment(1);
+        store.metrics.lost_data();
         tracing::warn!(
             store = store.name,
             "the store has lost data: budgets admit again what they had spent. Check its persistence"

@@ -109,6 +109,6 @@ fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
     replicas[1].stop();
     replicas[2].process.kill();
     browser.shows("#replicas", "no news for");
-    browser.shows("#badges", "2 replicas, 1 unwell");
-    browser.shows("#alarms", "The rates leave out 1 replica");
+    browser.shows("#badges", "2 replicas, 1 silent");
+    browser.shows("#alarms", "The rates leave out 1 replica.* has died");
 }

@@ -81,7 +81,7 @@ fn each_rule_says_what_it_does_while_redis_is_full_or_gone() {
     browser.shows("#explanation", "^Unknown.*the store is not reachable");
 
     redis.restart();
-    browser.shows("#alarms", "^$");
+    browser.shows("#alarms", r"^Redis lost data .* ago\. [^.]*\.$");
     server.rewrite("- kye: k");
     browser.shows("#alarms", "policy.yaml:3: unknown key");
 }

@@ -36,13 +36,15 @@ export function showHealth(status) {
     return badge(!store.trouble, store.kind === 'memory' ? inMemory : text);
   });
   const loaded = policy.ageSeconds === null ? 'No policy yet' : `Policy ${policy.hash}, ${span(policy.ageSeconds)} old`;
-  const unwell = fleet.replicas.filter((replica) => troublesOf(replica).length > 0).length;
-  const replicas = counted(fleet.replicas.length, 'replica') + (unwell > 0 ? `, ${unwell} unwell` : '');
-  update(byId('badges'), ...ofStores, badge(Boolean(policy.hash) && !policy.reloadError, loaded), badge(unwell === 0, replicas));
+  const silent = fleet.replicas.filter((replica) => replica.isSilent).length;
+  const unwell = fleet.replicas.filter((replica) => !replica.isSilent && replica.troubles.length > 0).length;
+  const replicas = [counted(fleet.replicas.length, 'replica'), unwell && `${unwell} unwell`, silent && `${silent} silent`].filter(Boolean).join(', ');
+  update(byId('badges'), ...ofStores, badge(Boolean(policy.hash) && !policy.reloadError, loaded), badge(unwell + silent === 0, replicas));
 
   update(
     byId('alarms'),
     ...stores.map((store) => store.trouble && storeAlarm(storeName(store), store.trouble)),
+    ...stores.map((store) => store.secondsSinceLoss !== null && lossAlarm(storeName(store), store.secondsSinceLoss)),
     !policy.hash && alarm('bad', 'No policy has arrived.', 'Until one does, this replica answers every call with an error.'),
     policy.reloadError && alarm('bad', 'The last reload failed.', policy.reloadError),
     ...fleetAlarms(fleet),
@@ -81,6 +83,14 @@ function storeAlarm(name, { state, cause, remedy, seconds, limits }) {
   return element;
 }
 
+/**
+ * @param {string} name
+ * @param {number} seconds
+ */
+function lossAlarm(name, seconds) {
+  return alarm('warn', `${name} lost data ${span(seconds)} ago.`, 'It came back empty or older, so budgets admit again what they had spent.');
+}
+
 /** @param {Status['fleet']} fleet */
 function fleetAlarms({ replicas, sharing, error }) {
   const speaking = replicas.filter((replica) => !replica.isSilent);
@@ -88,11 +98,16 @@ function fleetAlarms({ replicas, sharing, error }) {
   const where = shadows === speaking.length ? '' : ` on ${shadows} of ${counted(speaking.length, 'replica')}`;
   const hashes = new Set(speaking.flatMap((replica) => replica.policyHash ?? []));
   const missing = Math.max(sharing, replicas.length) - speaking.length;
-  const why = error ? `The others’ summaries cannot be read: ${error}.` : 'A replica publishes no summary while it starts, if its store is full or out of reach, under --no-summaries, or if it is of an earlier release.';
+  const silent = replicas.filter((replica) => replica.isSilent).map((replica) => replica.name);
+  const causes = [
+    silent.length > 0 ? `Silent: ${silent.join(', ')}. Such a replica has died, or its store is full or out of reach.` : null,
+    missing > silent.length ? 'A replica publishes no summary while it starts, if its store is full, under --no-summaries, or if it is of an earlier release.' : null,
+  ];
+  const why = error ? [`The others’ summaries cannot be read: ${error}.`] : causes;
   return [
     shadows > 0 && alarm('warn', `Enforcement is off${where}.`, 'Under --shadow, calls are counted and none is denied.'),
     hashes.size > 1 && alarm('warn', `The replicas have ${hashes.size} different policies.`),
-    missing > 0 && alarm('warn', `The rates leave out ${counted(missing, 'replica')}.`, why),
+    missing > 0 && alarm('warn', `The rates leave out ${counted(missing, 'replica')}.`, ...why),
   ];
 }
 
@@ -107,7 +122,7 @@ function showReplicas({ fleet, policy }) {
   const card = {
     id: 'replicas',
     title: 'Replicas',
-    remark: fleet.sharing > 1 ? `${number(fleet.sharing)} share the store` : undefined,
+    remark: fleet.sharing > 1 ? `${number(fleet.sharing)} are in touch with the store` : undefined,
     key: (replica) => [replica.id],
     columns: [
       ['Replica', '', (own) => [code(own.name), own.id === fleet.ownId && make('span', 'tag faint', 'this one')]],

@@ -22,6 +22,7 @@ interface Store {
   name: string;
   kind: string;
   trouble: Trouble | null;
+  secondsSinceLoss: number | null;
 }
 
 interface Trouble {
