@@ -91,7 +91,13 @@ impl AdminClient {
         }
         if !status.is_success() {
             let problem: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
-            bail!("{address}: {}", problem["detail"].as_str().unwrap_or(status.as_str()));
+            let detail = problem["detail"].as_str().unwrap_or(status.as_str());
+            if status == http::StatusCode::METHOD_NOT_ALLOWED || detail == "no such route" {
+                bail!(
+                    "{address}: {detail}. Is it an admin listener? Drop-in mode has one only under PENSTOCK_ADMIN_ADDR"
+                );
+            }
+            bail!("{address}: {detail}");
         }
         Ok(body)
     }

@@ -65,7 +65,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let Overview { replicas, mut rules, callers, .. } = Overview::of(summaries);
     if sharing > replicas.len() {
         eprintln!(
-            "warning: {sharing} replicas share the store, but only {} have a summary",
+            "warning: {sharing} replicas share the store, but this covers only {}",
             replicas.len()
         );
     }
@@ -93,7 +93,7 @@ fn ask(client: &AdminClient, address: &str) -> Result<FleetReport> {
 
 fn describe(Output { callers, fleet, rules }: &Output) -> String {
     let mut text = table(
-        ["calls/s", "replica", "version", "policy", "health"],
+        ["decisions/s", "replica", "version", "policy", "health"],
         0..1,
         fleet.iter().map(replica_row),
     );

@@ -123,7 +123,9 @@ impl History {
 
     fn add(&mut self, mut counts: HashMap<RuleName, Answers>, at: Instant) {
         let seconds = (at - std::mem::replace(&mut self.sampled_at, at)).as_secs_f32().max(0.001);
-        self.total_rate = rounded(counts.values().map(Answers::total).sum::<f32>() / seconds);
+        // `sum` of nothing is -0.0, which would be shown with its sign.
+        let total = counts.values().fold(0.0, |sum, own| sum + own.total());
+        self.total_rate = rounded(total / seconds);
         let known = self.rules.drain(..).map(|RuleRates { name, rates }| {
             let answers = counts.remove(&name).unwrap_or_default();
             (name, rates, answers)
@@ -166,5 +168,6 @@ mod tests {
         assert_eq!(sample(&[("b", 1.0)]), ["b 0.5 [1.0, 0.5]", "a 0 [100.0, 0.0]"]);
         let sizes: Vec<_> = (0..90).map(|_| sample(&[]).len()).collect();
         assert_eq!(sizes[85..], [2, 1, 1, 1, 0]);
+        assert_eq!(history.total_rate.to_string(), "0");
     }
 }

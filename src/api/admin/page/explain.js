@@ -125,6 +125,14 @@ function explainRow({ target }) {
   byId('explain').scrollIntoView();
 }
 
+/**
+ * Fills in the busiest rule's, unless the field has been used.
+ * @param {Status} status
+ */
+export function suggestDomain({ rules }) {
+  byId('domain').defaultValue ||= rules.rows[0]?.domain ?? '';
+}
+
 export function listenForCalls() {
   const form = /** @type {HTMLFormElement} */ (document.getElementById('call'));
   form.addEventListener('submit', (event) => {
