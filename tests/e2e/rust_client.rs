@@ -195,12 +195,13 @@ async fn it_speaks_mutual_tls_and_warns_once_of_a_call_that_matches_no_rule() {
     let _logging = tracing::subscriber::set_default(
         tracing_subscriber::fmt().with_writer(Arc::new(log.reopen().unwrap())).finish(),
     );
-    for call in [call("many"), Call::new("tset").descriptor([("many", "secret")]), call("other")] {
+    let mistyped = Call::new("tset").descriptor([("many", "secret")]);
+    for call in [call("many"), call("other"), mistyped.clone(), mistyped] {
         assert!(client.check(&call).await.unwrap().allowed);
     }
     let log = fs::read_to_string(log).unwrap();
     assert!(
-        log.matches("matches no rule").count() == 1
+        log.matches("match no rule").count() == 2
             && log.contains("tset")
             && !log.contains("secret"),
         "{log}"

@@ -124,7 +124,8 @@ def test_it_speaks_mutual_tls_and_warns_once_of_a_call_that_matches_no_rule(
     client = connect(
         server.address, tls=Tls(files["CA"], files["CLIENT_CERT"], files["CLIENT_KEY"])
     )
-    assert all(map(client.check, [call("many"), Call("tset", {"many": "secret"}), call("other")]))
-    [warning] = caplog.messages
+    mistyped = Call("tset", {"many": "secret"})
+    assert all(map(client.check, [call("many"), call("other"), mistyped, mistyped]))
+    [_, warning] = caplog.messages
     assert "match no rule of the domain 'tset'" in warning and "secret" not in warning
     assert connect(server.address).check(call("many")).away

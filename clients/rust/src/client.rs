@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
 use crate::{
@@ -13,15 +12,11 @@ use crate::{
     wire::CheckResponse,
 };
 
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
-
 /// Cheap to clone. Clones share their connections, breakers and retry budget.
 #[derive(Clone)]
 pub struct Client {
     replicas: Arc<Replicas>,
     when_away: WhenAway,
-    /// Of a call that matched no rule.
-    last_warning: Arc<Mutex<Option<Instant>>>,
 }
 
 /// With the position of the replica that gave it.
@@ -29,7 +24,7 @@ type Answer = (usize, CheckResponse);
 
 impl Client {
     pub(crate) fn new(replicas: Replicas, when_away: WhenAway) -> Self {
-        Self { replicas: replicas.into(), when_away, last_warning: Arc::default() }
+        Self { replicas: replicas.into(), when_away }
     }
 
     /// Asks once. If a leaky bucket admits the call, this returns when its turn has come.
@@ -134,21 +129,16 @@ impl Client {
     }
 
     fn warn_of_unmatched(&self, call: &Call, answer: &CheckResponse) {
-        let Some(descriptor) =
-            answer.unmatched.first().and_then(|&at| call.0.descriptors.get(at as usize))
-        else {
-            return;
-        };
-        let mut last = self.last_warning.lock();
-        if last.is_none_or(|at| at.elapsed() >= WARNING_INTERVAL) {
-            *last = Some(Instant::now());
+        let request = &call.0;
+        for descriptor in
+            answer.unmatched.iter().filter_map(|&at| request.descriptors.get(at as usize))
+        {
             // Values may be secrets.
             let keys: Vec<_> = descriptor.entries.iter().map(|entry| &entry.key).collect();
-            tracing::warn!(
-                domain = call.0.domain,
-                ?keys,
-                "a descriptor matches no rule, so nothing limits it: `penstock explain` says why"
-            );
+            self.replicas.warnings.give(&format!(
+                "the keys {keys:?} match no rule of the domain {:?}, so nothing limits them: `penstock explain` says why",
+                request.domain
+            ));
         }
     }
 }

@@ -10,6 +10,7 @@ mod layer;
 mod replicas;
 mod reservation;
 mod retry_budget;
+mod warnings;
 
 #[allow(clippy::all, missing_docs, reason = "generated")]
 mod wire {

@@ -2,7 +2,10 @@
 
 use std::{
     error::Error as _,
-    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -10,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
 use tonic::{Code, ConnectError, Request, Response, Status, transport::Channel};
 
-use crate::{retry_budget::Retries, wire::limiter_client::LimiterClient};
+use crate::{retry_budget::Retries, warnings::Warnings, wire::limiter_client::LimiterClient};
 
 const FAILURES_TO_OPEN: u32 = 3;
 /// An open breaker lets one attempt through in each such span.
@@ -21,6 +24,7 @@ pub struct Replicas {
     turn: AtomicUsize,
     timeout: Duration,
     pub retries: Retries,
+    pub warnings: Arc<Warnings>,
 }
 
 struct Replica {
@@ -55,6 +59,7 @@ impl Replicas {
             turn: fastrand::usize(..).into(),
             timeout,
             retries,
+            warnings: Warnings::new().into(),
         }
     }
 

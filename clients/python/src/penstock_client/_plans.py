@@ -3,7 +3,6 @@
 A plan is a generator. It yields an attempt and is sent its outcome, or it yields seconds to sleep.
 """
 
-import math
 import random
 import time
 from collections.abc import Generator, Sequence
@@ -16,8 +15,9 @@ from google.protobuf.message import Message
 from . import limiter_pb2 as wire
 from ._call import Usage
 from ._decision import Decision, Refused, Unsettled, decision_of, seconds
-from ._replicas import Replicas, log
+from ._replicas import Replicas
 from ._settings import RetryBudget
+from ._warnings import Warnings, log
 
 WhenAway: TypeAlias = Literal["open", "closed"]
 
@@ -28,7 +28,6 @@ SETTLE_ATTEMPTS = 5
 RENEWALS_PER_HOLD = 4
 # For a server that does not say.
 USUAL_HOLD = 4.0
-WARNING_INTERVAL = 60.0
 # gRPC has no code for a call that never left. One that it words otherwise counts as in doubt.
 NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
 
@@ -82,7 +81,7 @@ class Plans:
             raise ValueError(f'when_away must be "open" or "closed", not {when_away!r}')
         self.replicas = Replicas(addresses, budget)
         self._when_away = when_away
-        self._warned_at = -math.inf
+        self._warnings = Warnings()
 
     def acquire(self, request: wire.CheckRequest, patience: float) -> Plan[Decision]:
         deadline, attempts, waits = time.monotonic() + patience, 0, 0
@@ -184,12 +183,9 @@ class Plans:
         return Failure(cause, code != grpc.StatusCode.UNAVAILABLE or not cause.startswith(NOT_SENT))
 
     def _warn_of_unmatched(self, request: wire.CheckRequest, answer: wire.CheckResponse) -> None:
-        if answer.unmatched and time.monotonic() >= self._warned_at + WARNING_INTERVAL:
-            self._warned_at = time.monotonic()
+        for position in answer.unmatched:
             # Values may be secrets.
-            keys = [entry.key for entry in request.descriptors[answer.unmatched[0]].entries]
-            log.warning(
-                "the keys %r match no rule of the domain %r, so nothing limits them: `penstock explain` says why",
-                keys,
-                request.domain,
+            keys = [entry.key for entry in request.descriptors[position].entries]
+            self._warnings.give(
+                f"the keys {keys!r} match no rule of the domain {request.domain!r}, so nothing limits them: `penstock explain` says why"
             )

@@ -1,7 +1,6 @@
 """What a client knows of its replicas: a circuit breaker for each, and one retry budget."""
 
 import itertools
-import logging
 import math
 import random
 import threading
@@ -10,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ._settings import RetryBudget
-
-log = logging.getLogger("penstock_client")
+from ._warnings import log
 
 FAILURES_TO_OPEN = 3
 # An open breaker lets one attempt through in each such span.
