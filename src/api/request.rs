@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, HeaderName};
-use tonic::Status;
+use tonic::{Status, metadata::MetadataValue};
 
 use super::deadline;
 use crate::{
@@ -93,6 +93,9 @@ pub fn check_amounts(amounts: &Amounts) -> Result<(), Status> {
     }
 }
 
+/// Marked, so that a client can tell it from the same code of a replica that is away.
 pub fn unavailable(failure: Failure) -> Status {
-    Status::unavailable(failure.to_string())
+    let mut status = Status::unavailable(failure.to_string());
+    status.metadata_mut().insert("penstock-store-failed", MetadataValue::from_static("true"));
+    status
 }

@@ -94,6 +94,22 @@ async fn without_a_server_calls_get_the_chosen_answer_and_few_are_tried() {
 }
 
 #[tokio::test]
+async fn a_failed_store_opens_no_breaker() {
+    let mut redis = Redis::start();
+    let rules = "\
+- { key: errs, rate_limit: { algorithm: gcra, limit: 1, per: 1d, on_store_failure: error } }
+- { key: shut, rate_limit: { algorithm: gcra, limit: 1, per: 1d, on_store_failure: closed } }";
+    let server = Penstock::start(rules, &["--redis", &redis.url()]);
+    redis.process.kill();
+    let client = builder(&[server.address("grpc")], WhenAway::Open).build().unwrap();
+    for _ in 0..5 {
+        let decision = client.check(&call("errs")).await.unwrap();
+        assert_eq!((decision.allowed, decision.away, decision.attempts), (true, true, 1));
+    }
+    assert!(!client.check(&call("shut")).await.unwrap().allowed);
+}
+
+#[tokio::test]
 async fn a_check_that_may_have_been_charged_is_not_sent_again_and_a_settle_is() {
     let redis = Redis::start();
     let [mut first, second] = [(); 2].map(|()| Penstock::start(RULES, &["--redis", &redis.url()]));

@@ -20,6 +20,7 @@ descriptors:
 - { key: once, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d } }
 - { key: bucket, rate_limit: { algorithm: token_bucket, limit: 10, per: 1s } }
 - { key: many, rate_limit: { algorithm: sliding_log, limit: 1000, per: 1d } }
+- { key: shut, rate_limit: { algorithm: gcra, limit: 1, per: 1d, on_store_failure: closed } }
 - key: queue
   rate_limit: { algorithm: leaky_bucket, limit: 1, per: 500ms, max_delay: 1m }
 - { key: stream, rate_limit: { algorithm: concurrency, limit: 1, hold: 2s } }

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -85,6 +86,18 @@ def test_a_closed_client_backs_off_until_its_breaker_opens(server, connect):
     server.kill()
     decision = connect(server.address).acquire(call("many"), NEVER)
     assert (decision.allowed, decision.away, decision.attempts) == (False, True, 3)
+
+
+def test_a_failed_store_opens_no_breaker(start_server, connect, caplog):
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        redis = f"--redis=redis://127.0.0.1:{refusing.getsockname()[1]}"
+        client = connect(start_server(redis, "--on-store-failure=error").address, "open")
+        decisions = [client.check(call("many")) for _ in range(5)]
+        assert {(own.allowed, own.away, own.attempts) for own in decisions} == {(True, True, 1)}
+        assert not client.check(call("shut"))
+    [warning] = caplog.messages
+    assert "store has failed" in warning
 
 
 def test_a_check_that_was_not_sent_goes_to_another_replica(start_server, connect):

@@ -15,6 +15,7 @@ use tonic::{Code, ConnectError, Request, Response, Status, transport::Channel};
 
 use crate::{retry_budget::Retries, warnings::Warnings, wire::limiter_client::LimiterClient};
 
+const STORE_FAILED: &str = "penstock-store-failed";
 const FAILURES_TO_OPEN: u32 = 3;
 /// An open breaker lets one attempt through in each such span.
 const REST: Duration = Duration::from_secs(1);
@@ -100,7 +101,14 @@ impl Replicas {
         let (replica, mut request) = (&self.all[at], Request::new(message));
         // The server hears of it, and answers in time even if its store does not.
         request.set_timeout(self.timeout);
-        let outcome = match timeout(self.timeout, call(replica.service.clone(), request)).await {
+        let answer = timeout(self.timeout, call(replica.service.clone(), request)).await;
+        let outcome = match answer {
+            // An open breaker would switch off the limits that the replica still enforces.
+            Ok(Err(status)) if status.metadata().contains_key(STORE_FAILED) => {
+                replica.has_answered();
+                self.warnings.give(&format!("Penstock's store has failed: {}", status.message()));
+                return Err(Failure::InDoubt(status.message().to_owned()));
+            }
             Ok(answer) => answer.map(Response::into_inner).map_err(failure_of),
             Err(_) => Err(Failure::InDoubt("no answer in time".to_owned())),
         };

@@ -28,6 +28,7 @@ SETTLE_ATTEMPTS = 5
 RENEWALS_PER_HOLD = 4
 # For a server that does not say.
 USUAL_HOLD = 4.0
+STORE_FAILED = "penstock-store-failed"
 # gRPC has no code for a call that never left. One that it words otherwise counts as in doubt.
 NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
 
@@ -179,6 +180,11 @@ class Plans:
         code, cause = outcome.code(), outcome.details() or ""
         if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
             raise Refused(cause)
+        if any(key == STORE_FAILED for key, _ in outcome.trailing_metadata() or ()):
+            # An open breaker would switch off the limits that the replica still enforces.
+            self.replicas.has_answered(attempt.replica)
+            self._warnings.give(f"Penstock's store has failed: {cause}")
+            return Failure(cause, may_have_run=True)
         self.replicas.has_failed(attempt.replica, cause)
         return Failure(cause, code != grpc.StatusCode.UNAVAILABLE or not cause.startswith(NOT_SENT))
 
