@@ -215,7 +215,9 @@ async fn it_speaks_mutual_tls_and_warns_once_of_a_call_that_matches_no_rule() {
     for call in [call("many"), call("other"), mistyped.clone(), mistyped] {
         assert!(client.check(&call).await.unwrap().allowed);
     }
+    client.check(&call("many")).await.unwrap().reservation.usage.cost = Some(500);
     let log = fs::read_to_string(log).unwrap();
+    assert!(log.contains("no reservation, so it is not charged"), "{log}");
     assert!(
         log.matches("match no rule").count() == 2
             && log.contains("tset")

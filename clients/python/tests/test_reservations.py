@@ -6,7 +6,7 @@ import time
 import pytest
 from conftest import NEVER, eventually
 
-from penstock_client import AsyncClient, Call, Client, Denied, LimitMiddleware
+from penstock_client import AsyncClient, Call, Client, Denied, LimitMiddleware, Usage
 
 STREAM = Call("test", {"stream": "v"})
 METERED = Call("test", {"slots": "v"}, {"tokens": "v"}, amounts={"output": 100})
@@ -51,6 +51,23 @@ def test_an_error_settles_with_what_was_used(server):
         assert denial.value.decision.limits[0].name == "once"
 
 
+def test_usage_that_cannot_be_charged_is_logged_and_the_rest_is_settled(server, caplog):
+    with Client(server.address, when_away="closed", timeout=NEVER) as client:
+        with client.reserve(METERED) as usage:
+            usage.cost, usage.amounts = "42", {"output": 6.5, "cached": None}
+            with pytest.raises(AttributeError):
+                usage.costs = 1
+        assert (server.status("slots"), server.status("tokens")) == ((0, 9), (7, 1000))
+
+    async def without_hold(client):
+        async with client.reserve(Call("test", {"many": "v"})) as usage:
+            usage.cost = 500
+
+    run(server, without_hold)
+    no_count, no_reservation = caplog.messages
+    assert "cost is '42'" in no_count and "no reservation" in no_reservation
+
+
 def test_a_task_that_is_cancelled_twice_still_settles(server):
     async def cancel(client):
         inside = asyncio.Event()
@@ -77,6 +94,8 @@ def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_overload(s
         await send(
             {"type": "http.response.start", "status": 503 if scope["path"] == "slots" else 200}
         )
+        if scope["path"] == "tokens":
+            scope["penstock.usage"] = Usage(amounts={"output": 7})
         held = server.status("slots")[0] if scope["path"] == "slots" else 0
         await send({"type": "http.response.body", "body": b"%d" % held})
 
@@ -96,6 +115,7 @@ def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_overload(s
         assert (status, headers[b"content-type"]) == (429, b"application/problem+json")
         assert int(headers[b"retry-after"]) > NEVER and body.endswith(b'["once"]}')
         assert (await get("slots"))[2] == b"1" and server.status("slots") == (0, 8)
+        assert (await get("tokens"))[0] == 200 and server.status("tokens") == (7, 1000)
         server.kill()
         assert [(await get(path))[0] for path in ("many", "")] == [503, 200]
 

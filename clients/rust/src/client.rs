@@ -68,7 +68,11 @@ impl Client {
             Err(Failure::Refused(cause)) => return Err(Error::Refused(cause)),
             Err(_) => {
                 return Ok((
-                    Decision::without_answer(self.when_away, attempts),
+                    Decision::without_answer(
+                        self.when_away,
+                        attempts,
+                        Reservation::none(&self.replicas),
+                    ),
                     CheckResponse::default(),
                 ));
             }

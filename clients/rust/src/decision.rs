@@ -48,10 +48,14 @@ pub(crate) fn duration(wire: Option<prost_types::Duration>) -> Option<Duration> 
 }
 
 impl Decision {
-    pub(crate) fn without_answer(when_away: WhenAway, attempts: u32) -> Self {
+    pub(crate) fn without_answer(
+        when_away: WhenAway,
+        attempts: u32,
+        reservation: Reservation,
+    ) -> Self {
         let answer =
             wire::CheckResponse { allowed: when_away == WhenAway::Open, ..Default::default() };
-        Self { away: true, ..Self::of(&answer, attempts, Reservation::default()) }
+        Self { away: true, ..Self::of(&answer, attempts, reservation) }
     }
 
     pub(crate) fn of(

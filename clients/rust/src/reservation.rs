@@ -9,9 +9,12 @@ use crate::{
     backoff::backoff,
     decision::duration,
     replicas::{Failure, Replicas},
+    warnings::Warnings,
     wire::{CheckResponse, RenewRequest, SettleRequest},
 };
 
+const NO_RESERVATION: &str = "usage was given for a call with no reservation, so it is not charged: \
+    Penstock was away, the estimate was 0, or no limit has `hold`";
 const SETTLE_ATTEMPTS: u32 = 5;
 /// So that two renewals in a row may fail.
 const RENEWALS_PER_HOLD: u32 = 4;
@@ -19,11 +22,12 @@ const RENEWALS_PER_HOLD: u32 = 4;
 const USUAL_HOLD: Duration = Duration::from_secs(4);
 
 /// Renews itself for as long as it lives. Dropping it settles it in the background, with `usage` as it then is.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Reservation {
     /// Fill it in as the work goes on, so that even work that is cancelled pays for what it has used.
     pub usage: Usage,
     keeper: Option<Keeper>,
+    warnings: Arc<Warnings>,
 }
 
 #[derive(Debug)]
@@ -40,9 +44,14 @@ struct Open {
 }
 
 impl Reservation {
+    /// For a call that has opened none.
+    pub(crate) fn none(replicas: &Replicas) -> Self {
+        Self { usage: Usage::default(), keeper: None, warnings: replicas.warnings.clone() }
+    }
+
     pub(crate) fn keep(replicas: &Arc<Replicas>, home: usize, answer: &CheckResponse) -> Self {
         if answer.reservation.is_empty() {
-            return Self::default();
+            return Self::none(replicas);
         }
         let open = Open { replicas: replicas.clone(), home, id: answer.reservation.clone() };
         let (hold, (end, ended)) =
@@ -62,7 +71,11 @@ impl Reservation {
             }
             settled
         });
-        Self { usage: Usage::default(), keeper: Some(Keeper { end, task }) }
+        Self {
+            usage: Usage::default(),
+            keeper: Some(Keeper { end, task }),
+            warnings: replicas.warnings.clone(),
+        }
     }
 
     /// Settles with `usage`, and waits for that. False if there is no reservation, or it is no longer open.
@@ -72,8 +85,12 @@ impl Reservation {
     }
 
     fn end(&mut self) -> Option<JoinHandle<Result<bool, Error>>> {
+        let usage = std::mem::take(&mut self.usage);
+        if self.keeper.is_none() && (usage.cost.is_some() || !usage.amounts.is_empty()) {
+            self.warnings.give(NO_RESERVATION);
+        }
         let Keeper { end, task } = self.keeper.take()?;
-        end.send(std::mem::take(&mut self.usage)).ok();
+        end.send(usage).ok();
         Some(task)
     }
 }

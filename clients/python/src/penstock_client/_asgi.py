@@ -21,7 +21,7 @@ class LimitMiddleware:
     is away and the client is closed.
 
     `describe` gives the call for a request's scope, or None to leave it unlimited. A reservation
-    lasts until the response has ended, and its `Usage` is the scope's "penstock.usage".
+    lasts until the application returns, and its `Usage` is the scope's "penstock.usage".
     """
 
     def __init__(
@@ -55,7 +55,13 @@ class LimitMiddleware:
                 await send(message)
 
             scope["penstock.usage"] = usage
-            await self._app(scope, receive, send_with_headers)
+            try:
+                await self._app(scope, receive, send_with_headers)
+            finally:
+                # The application may have put one of its own there.
+                given = scope.get("penstock.usage", usage)
+                usage.cost, usage.amounts = given.cost, given.amounts
+                usage.overloaded |= given.overloaded
 
 
 async def refuse(decision: Decision, send: Send) -> None:

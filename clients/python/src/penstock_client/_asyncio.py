@@ -74,7 +74,10 @@ class AsyncClient:
         usage = Usage()
         if not decision._answer.reservation:
             await asyncio.sleep(seconds(decision._answer.delay))
-            yield usage
+            try:
+                yield usage
+            finally:
+                await self.settle(decision, usage)
             return
         renewing = asyncio.create_task(self._renew(decision))
         try:

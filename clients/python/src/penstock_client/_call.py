@@ -1,9 +1,12 @@
 """What is asked of Penstock."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 
 from . import limiter_pb2 as wire
+from ._warnings import log
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Call:
             self._request.descriptors.add(entries=entries, cost=own.cost)
 
 
-@dataclass
+@dataclass(slots=True)
 class Usage:
     """What a call has really used. Whatever it leaves out keeps its estimate."""
 
@@ -44,3 +47,22 @@ class Usage:
     amounts: dict[str, int] = field(default_factory=dict)
     overloaded: bool = False
     """The service turned the call away, or timed out. It lowers an adaptive limit."""
+
+    def _request(self, reservation: str) -> wire.SettleRequest:
+        """A figure that is no count is left out, so that the rest is still settled."""
+        counts = {str(name): count_of(name, own) for name, own in self.amounts.items()}
+        return wire.SettleRequest(
+            reservation=reservation,
+            cost=count_of("cost", self.cost),
+            amounts={name: own for name, own in counts.items() if own is not None},
+            overloaded=bool(self.overloaded),
+        )
+
+
+def count_of(name: str, figure: object) -> int | None:
+    """A fraction is rounded up."""
+    if isinstance(figure, Real) and 0 <= float(figure) < 2**64:
+        return math.ceil(figure)
+    if figure is not None:
+        log.warning("the usage's %s is %r, which is no count, so its estimate stays", name, figure)
+    return None

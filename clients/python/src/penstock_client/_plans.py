@@ -28,6 +28,7 @@ SETTLE_ATTEMPTS = 5
 RENEWALS_PER_HOLD = 4
 # For a server that does not say.
 USUAL_HOLD = 4.0
+NO_RESERVATION = "usage was given for a call with no reservation, so it is not charged: Penstock was away, the estimate was 0, or no limit has `hold`"
 STORE_FAILED = "penstock-store-failed"
 # gRPC has no code for a call that never left. One that it words otherwise counts as in doubt.
 NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
@@ -142,13 +143,10 @@ class Plans:
     def settle(self, decision: Decision, usage: Usage) -> Plan[bool]:
         """A reservation is settled once at most, so asking again is safe."""
         if not decision._answer.reservation:
+            if usage.cost is not None or usage.amounts:
+                self._warnings.give(NO_RESERVATION)
             return False
-        request = wire.SettleRequest(
-            reservation=decision._answer.reservation,
-            cost=usage.cost,
-            amounts=usage.amounts,
-            overloaded=usage.overloaded,
-        )
+        request = usage._request(decision._answer.reservation)
         start, cause = decision._replica, ""
         for attempt in range(SETTLE_ATTEMPTS):
             if attempt > 0:
