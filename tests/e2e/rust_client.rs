@@ -3,7 +3,7 @@
 use std::{convert::Infallible, fs, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::future::join_all;
+use futures_util::{FutureExt, future::join_all};
 use http_body_util::{BodyExt, Full};
 use penstock_client::{
     Builder, Call, Certificate, Client, ClientTlsConfig, Error, Identity, LimitLayer, RetryBudget,
@@ -167,6 +167,12 @@ async fn a_reservation_renews_itself_and_is_freed_when_its_work_is_cancelled() {
     work.abort();
     server.await_metric(r#"penstock_settles_total{result="settled"}"#, 2.0);
     assert!(server.manage("explain test slots=v").unwrap().contains("8 of 8 left"));
+
+    assert!(
+        client.check(&call("slots")).now_or_never().is_none(),
+        "it is dropped before its answer"
+    );
+    server.await_metric(r#"penstock_settles_total{result="settled"}"#, 3.0);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]

@@ -23,6 +23,7 @@ descriptors:
 - { key: shut, rate_limit: { algorithm: gcra, limit: 1, per: 1d, on_store_failure: closed } }
 - key: queue
   rate_limit: { algorithm: leaky_bucket, limit: 1, per: 500ms, max_delay: 1m }
+- { key: slow, rate_limit: { algorithm: leaky_bucket, limit: 1, per: 10m, max_delay: 1h } }
 - { key: stream, rate_limit: { algorithm: concurrency, limit: 1, hold: 2s } }
 - key: slots
   rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, adaptive: { latency: 50m } }

@@ -89,6 +89,38 @@ def test_a_task_that_is_cancelled_twice_still_settles(server):
     assert (server.status("slots"), server.status("tokens")) == ((0, 9), (7, 1000))
 
 
+def test_a_task_that_is_cancelled_before_its_block_frees_its_slots(server):
+    async def cancel(client):
+        queued = Call("test", {"slots": "v"}, {"slow": "v"})
+        await client.check(Call("test", {"slow": "v"}))
+        for in_the_queue in (False, True):
+            task = asyncio.create_task(client.check(queued))
+            await asyncio.sleep(0)
+            if in_the_queue:
+                await asyncio.to_thread(eventually, lambda: server.status("slots")[0] == 1)
+            task.cancel()
+            await asyncio.wait([task])
+            await client.close()
+            assert server.status("slots") == (0, 9)
+
+    run(server, cancel)
+
+
+def test_a_block_that_outlives_its_client_still_settles(server):
+    client = Client(server.address, when_away="closed", timeout=NEVER)
+    with client.reserve(METERED) as usage:
+        usage.amounts["output"] = 7
+        client.close()
+
+    async def close_early(client):
+        async with client.reserve(METERED) as usage:
+            usage.amounts["output"] = 7
+            await client.close()
+
+    run(server, close_early)
+    assert (server.status("slots"), server.status("tokens")) == ((0, 9), (14, 1000))
+
+
 def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_overload(server):
     async def app(scope, receive, send):
         await send(

@@ -3,13 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
+use tracing::Instrument;
 
 use crate::{
     Call, Decision, Error, Reservation, WhenAway,
     backoff::{backoff, jitter},
     decision::duration,
     replicas::{Failure, Replicas},
-    wire::CheckResponse,
+    wire::{CheckResponse, limiter_client::LimiterClient},
 };
 
 /// Cheap to clone. Clones share their connections, breakers and retry budget.
@@ -19,8 +20,7 @@ pub struct Client {
     when_away: WhenAway,
 }
 
-/// With the position of the replica that gave it.
-type Answer = (usize, CheckResponse);
+type Answer = (CheckResponse, Reservation);
 
 impl Client {
     pub(crate) fn new(replicas: Replicas, when_away: WhenAway) -> Self {
@@ -63,8 +63,8 @@ impl Client {
                 (least, spread) = (backoff(waits), Duration::ZERO);
             }
         };
-        let (replica, answer) = match outcome {
-            Ok(answer) => answer,
+        let (answer, reservation) = match outcome {
+            Ok(answered) => answered,
             Err(Failure::Refused(cause)) => return Err(Error::Refused(cause)),
             Err(_) => {
                 return Ok((
@@ -78,9 +78,7 @@ impl Client {
             }
         };
         self.warn_of_unmatched(call, &answer);
-        // The guard comes first, so that a caller who leaves during the delay frees its slots.
-        let decision =
-            Decision::of(&answer, attempts, Reservation::keep(&self.replicas, replica, &answer));
+        let decision = Decision::of(&answer, attempts, reservation);
         if let Some(delay) = duration(answer.delay).filter(|delay| !delay.is_zero()) {
             sleep(delay).await;
         }
@@ -96,17 +94,27 @@ impl Client {
                 break;
             };
             *attempts += 1;
-            match replicas
-                .send(at, call.0.clone(), |mut service, request| async move {
-                    service.check(request).await
-                })
-                .await
-            {
+            match self.send(at, call).await {
                 Err(Failure::NotSent(_)) => from = at + 1,
-                outcome => return outcome.map(|answer| (at, answer)),
+                outcome => return outcome,
             }
         }
         Err(Failure::NotSent("no replica can be reached".to_owned()))
+    }
+
+    /// In a task of its own, so that a caller who leaves before the answer still frees its slots.
+    async fn send(&self, at: usize, call: &Call) -> Result<Answer, Failure> {
+        let (replicas, request) = (self.replicas.clone(), call.0.clone());
+        let sending = async move {
+            let check = |mut service: LimiterClient<_>, request| async move {
+                service.check(request).await
+            };
+            let answer = replicas.send(at, request, check).await?;
+            let reservation = Reservation::keep(&replicas, at, &answer);
+            Ok((answer, reservation))
+        };
+        let sent = tokio::spawn(sending.in_current_span()).await;
+        sent.unwrap_or_else(|error| Err(Failure::InDoubt(error.to_string())))
     }
 
     /// The least wait before asking again, and jitter to add to it. None if the outcome is final.
@@ -116,7 +124,7 @@ impl Client {
         waits: u32,
     ) -> Option<(Duration, Duration)> {
         match outcome {
-            Ok((_, answer)) if !answer.allowed => {
+            Ok((answer, _)) if !answer.allowed => {
                 // A crowd that is spread much wider than this would leave the budget idle.
                 let denying = answer.limits.iter().filter(|limit| !limit.allowed);
                 let until_full = denying.filter_map(|limit| duration(limit.reset_after)).max();

@@ -1,17 +1,19 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 
+from . import limiter_pb2 as wire
 from ._call import Call, Usage
-from ._decision import Decision, Denied, seconds
+from ._decision import Decision, Denied, decision_of, seconds
 from ._plans import Attempt, Plan, Plans, WhenAway, renewal_interval
 from ._settings import RetryBudget, Tls, channel_options
+from ._warnings import log
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class AsyncClient:
         self._timeout = timeout
         self._credentials = tls._credentials() if tls else None
         self._options = channel_options(tls)
-        self._settles: set[asyncio.Task[None]] = set()
+        self._unfinished: set[asyncio.Task[Any]] = set()
 
     async def check(self, call: Call) -> Decision:
         """Asks once. If a leaky bucket admits the call, this returns when its turn has come."""
@@ -41,7 +43,11 @@ class AsyncClient:
     async def acquire(self, call: Call, patience: float) -> Decision:
         """Asks until the call is allowed, or waiting would outlast `patience` seconds."""
         decision = await self._run(self._plans.acquire(call._request, patience))
-        await asyncio.sleep(seconds(decision._answer.delay))
+        try:
+            await asyncio.sleep(seconds(decision._answer.delay))
+        except asyncio.CancelledError:
+            self._finish(self._close_reservation(decision, Usage()))
+            raise
         return decision
 
     async def settle(self, decision: Decision, usage: Usage | None = None) -> bool:
@@ -59,8 +65,10 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Waits for the settles that are on their way."""
-        await asyncio.gather(*self._settles, return_exceptions=True)
-        for channel in self._channels:
+        while self._unfinished:
+            await asyncio.wait(self._unfinished)
+        # A block that is still open connects again, to settle.
+        for channel in vars(self).pop("_channels", ()):
             await channel.close(None)
 
     async def __aenter__(self) -> Self:
@@ -85,13 +93,22 @@ class AsyncClient:
             yield usage
         finally:
             renewing.cancel()
-            # In a task of its own, which goes on even if this one is cancelled again.
-            settling = asyncio.create_task(
-                self._run(self._plans.close_reservation(decision, usage))
-            )
-            self._settles.add(settling)
-            settling.add_done_callback(self._settles.discard)
-            await asyncio.shield(settling)
+            await asyncio.shield(self._finish(self._close_reservation(decision, usage)))
+
+    def _finish(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
+        """Runs it in a task of its own, which goes on even if the caller's is cancelled."""
+        task = asyncio.create_task(work)
+        self._unfinished.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._unfinished.discard(task)
+        if task.cancelled():
+            log.warning("the loop ended during a check or a settle: await `close` first")
+
+    async def _close_reservation(self, decision: Decision, usage: Usage) -> None:
+        await self._run(self._plans.close_reservation(decision, usage))
 
     async def _renew(self, decision: Decision) -> None:
         while True:
@@ -117,10 +134,27 @@ class AsyncClient:
             except StopIteration as end:
                 result: T = end.value
                 return result
-            if isinstance(step, Attempt):
-                outcome = await self._send(step)
-            else:
+            if not isinstance(step, Attempt):
                 await asyncio.sleep(step)
+            elif step.method == "Check":
+                outcome = await self._send_check(step)
+            else:
+                outcome = await self._send(step)
+
+    async def _send_check(self, attempt: Attempt) -> bytes | grpc.RpcError:
+        """A caller who leaves before the answer still frees its slots."""
+        sending = self._finish(self._send(attempt))
+
+        async def free() -> None:
+            if isinstance(outcome := await sending, bytes):
+                answer = wire.CheckResponse.FromString(outcome)
+                await self._close_reservation(decision_of(answer, attempt.replica, 1), Usage())
+
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            self._finish(free())
+            raise
 
     async def _send(self, attempt: Attempt) -> bytes | grpc.RpcError:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]

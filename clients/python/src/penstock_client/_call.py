@@ -62,7 +62,7 @@ class Usage:
 def count_of(name: str, figure: object) -> int | None:
     """A fraction is rounded up."""
     if isinstance(figure, Real) and 0 <= float(figure) < 2**64:
-        return math.ceil(figure)
+        return math.ceil(float(figure))
     if figure is not None:
         log.warning("the usage's %s is %r, which is no count, so its estimate stays", name, figure)
     return None

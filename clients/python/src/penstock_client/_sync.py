@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Self, TypeVar
 
 import grpc
@@ -34,13 +35,8 @@ class Client:
     ) -> None:
         self._plans = Plans(addresses, when_away, retry_budget or RetryBudget())
         self._timeout = timeout
-        options = channel_options(tls)
-        self._channels = [
-            grpc.secure_channel(own, tls._credentials(), options)
-            if tls
-            else grpc.insecure_channel(own, options)
-            for own in self._plans.replicas.addresses
-        ]
+        self._credentials = tls._credentials() if tls else None
+        self._options = channel_options(tls)
 
     def check(self, call: Call) -> Decision:
         """Asks once. If a leaky bucket admits the call, this returns when its turn has come."""
@@ -73,7 +69,8 @@ class Client:
             self._run(self._plans.close_reservation(decision, usage))
 
     def close(self) -> None:
-        for channel in self._channels:
+        # A block that is still open connects again, to settle.
+        for channel in vars(self).pop("_channels", ()):
             channel.close()
 
     def __enter__(self) -> Self:
@@ -85,6 +82,16 @@ class Client:
     def _renew(self, decision: Decision, ended: threading.Event) -> None:
         while not ended.wait(renewal_interval(decision)):
             self._run(self._plans.renew(decision))
+
+    @cached_property
+    def _channels(self) -> list[grpc.Channel]:
+        credentials, options = self._credentials, self._options
+        return [
+            grpc.secure_channel(own, credentials, options)
+            if credentials
+            else grpc.insecure_channel(own, options)
+            for own in self._plans.replicas.addresses
+        ]
 
     def _run(self, plan: Plan[T]) -> T:
         outcome: bytes | grpc.RpcError | None = None
