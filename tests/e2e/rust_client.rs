@@ -51,6 +51,9 @@ async fn acquire_gives_up_at_once_on_what_cannot_pass_in_time() {
     assert_eq!((never.allowed, never.attempts, never.retry_after), (false, 1, None));
     assert!(matches!(client.check(&Call::new("test")).await, Err(Error::Refused(_))));
     assert!(matches!(builder(&["http://a"], WhenAway::Open).build(), Err(Error::Settings(_))));
+    assert!(
+        builder(&[server.address("grpc")], WhenAway::Open).timeout(Duration::ZERO).build().is_err()
+    );
 }
 
 #[tokio::test]

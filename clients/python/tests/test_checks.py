@@ -30,6 +30,8 @@ def test_acquire_gives_up_at_once_on_what_cannot_pass_in_time(server, connect):
         client.check(Call("test"))
     with pytest.raises(ValueError, match="HOST:PORT"):
         connect("http://penstock:8081")
+    with pytest.raises(ValueError, match="above 0"):
+        connect(server.address, timeout=0)
 
 
 def test_a_check_waits_for_its_turn_in_a_queue(server, connect):

@@ -65,6 +65,9 @@ impl Builder {
         if self.addresses.is_empty() {
             return Err(Error::Settings("a client needs an address".to_owned()));
         }
+        if self.timeout.is_zero() {
+            return Err(Error::Settings("the timeout must be above 0".to_owned()));
+        }
         let connect =
             |address: &String| Ok((address.clone(), self.endpoint(address)?.connect_lazy()));
         let channels = self.addresses.iter().map(connect).collect::<Result<_, Error>>()?;

@@ -4,7 +4,7 @@
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An address or the TLS settings cannot be used.
+    /// An address, the timeout or the TLS settings cannot be used.
     #[error("{0}")]
     Settings(String),
     /// Penstock has refused the call as malformed or too large.

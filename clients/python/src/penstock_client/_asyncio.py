@@ -30,7 +30,7 @@ class AsyncClient:
         tls: Tls | None = None,
         retry_budget: RetryBudget | None = None,
     ) -> None:
-        self._plans = Plans(addresses, when_away, retry_budget or RetryBudget())
+        self._plans = Plans(addresses, when_away, timeout, retry_budget or RetryBudget())
         self._timeout = timeout
         self._credentials = tls._credentials() if tls else None
         self._options = channel_options(tls)

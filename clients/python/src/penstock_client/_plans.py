@@ -3,6 +3,7 @@
 A plan is a generator. It yields an attempt and is sent its outcome, or it yields seconds to sleep.
 """
 
+import math
 import random
 import time
 from collections.abc import Generator, Sequence
@@ -72,7 +73,11 @@ def renewal_interval(decision: Decision) -> float:
 
 class Plans:
     def __init__(
-        self, addresses: str | Sequence[str], when_away: WhenAway, budget: RetryBudget
+        self,
+        addresses: str | Sequence[str],
+        when_away: WhenAway,
+        timeout: float,
+        budget: RetryBudget,
     ) -> None:
         addresses = [addresses] if isinstance(addresses, str) else addresses
         if not addresses or not all(
@@ -81,6 +86,8 @@ class Plans:
             raise ValueError(f"a client needs addresses as HOST:PORT, not {addresses!r}")
         if when_away not in ("open", "closed"):
             raise ValueError(f'when_away must be "open" or "closed", not {when_away!r}')
+        if not 0 < timeout < math.inf:
+            raise ValueError(f"timeout must be some seconds above 0, not {timeout!r}")
         self.replicas = Replicas(addresses, budget)
         self._when_away = when_away
         self._warnings = Warnings()
