@@ -6,6 +6,7 @@ mod costs;
 mod decision;
 mod explain;
 mod grants;
+mod in_force;
 mod overrides;
 mod owner;
 mod plan;

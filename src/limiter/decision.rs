@@ -1,11 +1,11 @@
 //! What the limiter concluded, in terms that belong to no wire format.
 
-use std::{borrow::Cow, cmp::Reverse, ops::Range};
+use std::{cmp::Reverse, ops::Range};
 
-use super::queueing::Ticket;
+use super::{in_force::InForce, queueing::Ticket};
 use crate::{
     algorithm::{Meter, Reading, Wait},
-    policy::{Amounts, Calendar, Domain, HeaderFamilies, Limit, Rule},
+    policy::{Amounts, Calendar, Domain, HeaderFamilies, Rule},
     store::{Call, Failure, Verdict},
     time::Micros,
 };
@@ -40,7 +40,7 @@ pub struct Matched<'r> {
 
 /// One limit, as it bore on one descriptor.
 pub struct Applied<'r> {
-    pub limit: Cow<'r, Limit>,
+    pub limit: InForce<'r>,
     pub(super) is_overridden: bool,
     /// The part of the limit that grants have added.
     pub(super) granted: u64,
@@ -134,7 +134,7 @@ impl<'r> Decision<'r> {
             let reading = outcome.reading;
             applied.reading = reading;
             if let Some(limit) = reading.adapted_limit {
-                applied.limit.to_mut().rate.limit = limit.get().into();
+                applied.limit.set_number(limit.get().into());
             }
             applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
             applied.pays =

@@ -1,11 +1,12 @@
 //! From a request to the items that the store must decide. It counts and charges nothing.
 
-use std::{borrow::Cow, num::NonZeroU16, sync::Arc};
+use std::{num::NonZeroU16, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
 use super::{
-    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, owner, queueing::Ticket,
+    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, in_force::InForce, owner,
+    queueing::Ticket,
 };
 use crate::{
     algorithm::{
@@ -134,8 +135,8 @@ impl<'r> Planner<'r, '_> {
         let mut limits = rule.into_iter().flat_map(|rule| &*rule.limits).map(|limit| {
             let key = overridden.map(|digest| digest ^ limit.override_tag);
             match key.and_then(|key| overrides.get(key)) {
-                Some(number) => Cow::Owned(limit.with_rate(number, limit.rate.period)),
-                None => Cow::Borrowed(limit),
+                Some(number) => InForce::changed(limit.with_rate(number, limit.rate.period)),
+                None => InForce::AsWritten(limit),
             }
         });
 
@@ -144,10 +145,10 @@ impl<'r> Planner<'r, '_> {
             // An override's period may be that of another of the rule's limits.
             self.repeats_possible = true;
             first = first.filter(|_| !is_displaced(rule, descriptor));
-            first = first.map(|limit| Cow::Owned(limit.with_rate(rate.limit, rate.period)));
+            first = first.map(|limit| InForce::changed(limit.with_rate(rate.limit, rate.period)));
             if first.is_none() {
                 let bare = Limit::bare(rate);
-                self.add(owners(&[]).key(&bare), Cow::Owned(bare), headers, descriptor, None);
+                self.add(owners(&[]).key(&bare), InForce::changed(bare), headers, descriptor, None);
             }
         }
         for limit in first.into_iter().chain(limits) {
@@ -162,15 +163,15 @@ impl<'r> Planner<'r, '_> {
     fn add(
         &mut self,
         key: BudgetKey,
-        mut limit: Cow<'r, Limit>,
+        mut limit: InForce<'r>,
         headers: HeaderFamilies,
         descriptor: &Descriptor,
         quota: Option<NonZeroU16>,
     ) {
         let (is_overridden, granted) =
-            (matches!(limit, Cow::Owned(_)), self.limiter.overrides.granted(key));
+            (matches!(limit, InForce::Changed(_)), self.limiter.overrides.granted(key));
         if granted > 0 {
-            limit.to_mut().rate.limit = limit.rate.limit.saturating_add(granted).min(MAX_LIMIT);
+            limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
         }
         let cost = self.cost_for(&limit, descriptor);
         let action = if descriptor.refund { Action::Refund } else { limit.charge };
