@@ -2,6 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{TryFutureExt, future::BoxFuture};
 use prost_types::{Struct, Value, value::Kind};
 use serde_json::{Map, Value as Json};
 use tonic::Status;
@@ -60,46 +61,47 @@ pub struct EnvoyService {
     pub response_hook: Option<Arc<dyn ResponseHook>>,
 }
 
-#[tonic::async_trait]
+/// What `async_trait` would make of an `async fn` keeps room for the whole request while it waits.
 impl RateLimitService for EnvoyService {
-    async fn should_rate_limit(
-        &self,
+    fn should_rate_limit<'own: 'call, 'call>(
+        &'own self,
         call: tonic::Request<RateLimitRequest>,
-    ) -> Result<tonic::Response<RateLimitResponse>, Status> {
+    ) -> BoxFuture<'call, Result<tonic::Response<RateLimitResponse>, Status>> {
         const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
         let context = CallContext::new(&self.limiter, METHOD, call.metadata().as_ref());
-        self.answer(call.into_inner(), context).await.map(tonic::Response::new)
+        Box::pin(self.answer(call.into_inner(), context).map_ok(tonic::Response::new))
     }
 }
 
 impl EnvoyService {
-    pub(super) async fn answer(
+    pub(super) fn answer(
         &self,
         message: RateLimitRequest,
         context: CallContext<'_>,
-    ) -> Result<RateLimitResponse, Status> {
+    ) -> impl Future<Output = Result<RateLimitResponse, Status>> {
         let hook = self.response_hook.as_deref();
-        let request_metadata = hook.and_then(|hook| hook.request_metadata(&message));
-        let started = hook.map(|_| time::now());
+        let hooked = hook.map(|hook| (hook, hook.request_metadata(&message), time::now()));
         let request = read_request(message, context.deadline);
-        let rules = self.limiter.shared.rules();
-        let decision = context.decide(&self.limiter, &rules, &request).await;
-        if let (Some(hook), Some(started)) = (hook, started) {
-            let response = hook.respond(DecidedCall {
-                rules: &rules,
-                request: &request,
-                request_metadata,
-                decision: decision.as_ref(),
-                elapsed: time::now() - started,
-            });
-            return decision.map(|_| response);
+        async move {
+            let rules = self.limiter.shared.rules();
+            let decision = context.decide(&self.limiter, &rules, &request).await;
+            if let Some((hook, request_metadata, started)) = hooked {
+                let response = hook.respond(DecidedCall {
+                    rules: &rules,
+                    request: &request,
+                    request_metadata,
+                    decision: decision.as_ref(),
+                    elapsed: time::now() - started,
+                });
+                return decision.map(|_| response);
+            }
+            let decision = decision?;
+            let mut response = verdict(&decision);
+            let mut metadata = Map::new();
+            explain(&decision, &mut response, &mut metadata);
+            attach(&decision, &mut response, metadata);
+            Ok(response)
         }
-        let decision = decision?;
-        let mut response = verdict(&decision);
-        let mut metadata = Map::new();
-        explain(&decision, &mut response, &mut metadata);
-        attach(&decision, &mut response, metadata);
-        Ok(response)
     }
 }
 

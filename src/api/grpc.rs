@@ -57,8 +57,7 @@ impl GrpcApi {
 
     /// Counts a call that was refused as invalid, and corrects the code for an oversized message.
     pub fn finish_response(&self, response: &mut Response<Body>) {
-        let Some(code) = response.headers().get(Status::GRPC_STATUS) else { return };
-        let code = Code::from_bytes(code.as_bytes());
+        let Some(code) = response.extensions().get().map(Status::code) else { return };
         if matches!(
             code,
             Code::InvalidArgument | Code::OutOfRange | Code::Internal | Code::DeadlineExceeded
