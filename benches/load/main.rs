@@ -35,7 +35,7 @@ mod wire;
 
 use std::{fs, num::NonZeroUsize, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 
 use self::{
@@ -209,7 +209,22 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
     })
 }
 
+/// A bucket's keys expire together at each quarter of its period, which can spoil one try but not two.
 fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result<Figures> {
+    for _ in 0..2 {
+        if let Some(figures) = try_to_measure(contender, scenario, time)? {
+            return Ok(figures);
+        }
+    }
+    bail!("budgets expired during the run")
+}
+
+/// None if budgets expired meanwhile.
+fn try_to_measure(
+    contender: &Contender,
+    scenario: &Scenario,
+    time: Duration,
+) -> Result<Option<Figures>> {
     let stage = Stage::set(contender, scenario);
     let mut load = connect(&stage, contender, scenario)?;
     load(time / 2)?;
@@ -227,7 +242,9 @@ fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result
     ensure!(tally.faulty == 0 && failures == 0.0, "some answers were degraded or missing");
     let expected = if scenario.keys == ["denied"] { calls } else { 0 };
     ensure!(tally.denied as usize == expected, "{} of {calls} calls were denied", tally.denied);
-    ensure!(stage.redis_total("expired_keys") == 0.0, "budgets expired during the run");
+    if stage.redis_total("expired_keys") > 0.0 {
+        return Ok(None);
+    }
 
     // Through Envoy they are differences, already in the order of the requests' own latencies.
     if scenario.callers != Callers::Envoy {
@@ -235,7 +252,7 @@ fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result
     }
     let calls = calls as f64;
     let millis_at = |share: f64| tally.latencies[(share * calls) as usize].as_secs_f64() * 1e3;
-    Ok(Figures {
+    Ok(Some(Figures {
         decisions_a_second: calls / seconds,
         p50_millis: millis_at(0.5),
         p99_millis: millis_at(0.99),
@@ -245,5 +262,5 @@ fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result
         script_micros: (after.script_micros - before.script_micros) / calls,
         redis_commands: (after.redis_commands - before.redis_commands) / calls,
         server_megabytes,
-    })
+    }))
 }
