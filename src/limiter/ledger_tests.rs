@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
+use futures_util::FutureExt;
 use jiff::Timestamp;
 
 use super::{
@@ -14,7 +15,7 @@ use super::{
 use crate::{
     policy::DEFAULT_STORE,
     store::{
-        Allowance, Backend, Edit, Edited, UsageQuery,
+        Allowance, Backend, Cause, Edit, Edited, Failure, UsageQuery, UsageRow,
         testing::{Postgres, postgres_backend},
     },
     telemetry::Metrics,
@@ -52,8 +53,7 @@ impl Stage {
         Self { clock, replicas, server }
     }
 
-    /// Each row's owner, start, end and what it has used.
-    async fn report(&self, at: Micros) -> Vec<(String, Micros, Micros, u64)> {
+    async fn usage(&self, at: Micros) -> Result<Vec<UsageRow>, Failure> {
         let query = UsageQuery {
             domain: "test".into(),
             name: None,
@@ -62,9 +62,13 @@ impl Stage {
             after: None,
             most: 100,
         };
-        let rows =
-            self.replicas[0].shared.catalog.stores[0].backend.ledger().unwrap().usage(query).await;
-        rows.unwrap().into_iter().map(|row| (row.owner, row.starts, row.ends, row.used)).collect()
+        self.replicas[0].shared.catalog.stores[0].backend.ledger().unwrap().usage(query).await
+    }
+
+    /// Each row's owner, start, end and what it has used.
+    async fn report(&self, at: Micros) -> Vec<(String, Micros, Micros, u64)> {
+        let rows = self.usage(at).await.unwrap();
+        rows.into_iter().map(|row| (row.owner, row.starts, row.ends, row.used)).collect()
     }
 
     async fn sweep(&self) {
@@ -145,6 +149,24 @@ async fn only_enforced_windows_are_reported_and_a_settle_alone_can_name_its_owne
     stage.sweep().await;
     // The other is the probe's, which the sweeping replica has just charged.
     assert_eq!([stage.count("budgets"), stage.count("usage")], ["2", "1"]);
+}
+
+#[tokio::test]
+async fn only_so_many_reports_wait_and_one_that_is_given_up_leaves_the_queue() {
+    let (stage, mut waiting) = (Stage::set().await, Vec::new());
+    while waiting.len() < 64 {
+        let mut report = Box::pin(stage.usage(0));
+        match (&mut report).now_or_never() {
+            None => waiting.push(report),
+            Some(answer) => assert!(answer.is_ok()),
+        }
+    }
+    assert_eq!(
+        stage.usage(0).now_or_never().and_then(Result::err),
+        Some(Cause::Overloaded.not_run())
+    );
+    drop(waiting);
+    assert_eq!(stage.report(0).await, []);
 }
 
 #[tokio::test]

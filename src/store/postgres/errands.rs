@@ -3,7 +3,10 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use tokio::{runtime::Handle, sync::Mutex};
+use tokio::{
+    runtime::Handle,
+    sync::{Mutex, Semaphore},
+};
 use tokio_postgres::Row;
 
 use super::{
@@ -17,13 +20,16 @@ use crate::{
     telemetry::LogCap,
 };
 
+const MOST_WAITING: usize = 64;
+
 pub struct Errands {
     pub link: Arc<Link>,
     /// The store's own thread, where the connection lives whichever thread asks.
     runtime: Handle,
     patience: Duration,
     /// With the number of the lane's connection that it was made under.
-    connection: Mutex<Option<(Connection, u64)>>,
+    connection: Arc<Mutex<Option<(Connection, u64)>>>,
+    places: Semaphore,
     log_cap: LogCap,
 }
 
@@ -33,7 +39,8 @@ impl Errands {
             link,
             runtime,
             patience,
-            connection: Mutex::default(),
+            connection: Arc::default(),
+            places: Semaphore::new(MOST_WAITING),
             log_cap: LogCap::default(),
         })
     }
@@ -44,9 +51,10 @@ impl Errands {
         statements: Vec<Statement>,
         read: impl FnOnce(Vec<Row>) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let own = self.clone();
+        let _place = self.places.try_acquire().map_err(|_| Cause::Overloaded.not_run())?;
+        // The caller does the waiting, so that one who gives up leaves nothing in the queue.
+        let (mut connection, own) = (self.connection.clone().lock_owned().await, self.clone());
         let running = self.runtime.spawn(async move {
-            let mut connection = own.connection.lock().await;
             if !own.link.is_up() {
                 return Err(Cause::Unavailable.not_run());
             }
