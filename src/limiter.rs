@@ -85,10 +85,10 @@ pub struct Emptied {
 pub struct Limiter {
     pub shared: Arc<Shared>,
     pub overrides: Arc<Overrides>,
+    /// What outlives its call: settles, top-ups, give-backs, late verdicts and operators' changes.
+    pub background: Background,
     chain: Chain,
     reservations: Arc<Reservations>,
-    /// What outlives its call: settles, top-ups, give-backs and late verdicts.
-    background: Background,
     callers: Option<Arc<Tracker>>,
 }
 

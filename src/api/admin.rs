@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use http::{Method, Request};
 use hyper::body::Incoming;
-use tonic::Status;
+use tonic::{Code, Status};
 
 pub use self::{
     auth::AdminAuth,
@@ -37,6 +37,7 @@ const JSON_TYPE: &str = "application/json";
 const TOP_CALLERS: usize = 50;
 const FLEET_ROWS: usize = 256;
 
+#[derive(Clone)]
 pub struct AdminApi {
     pub limiter: Arc<Limiter>,
     pub fleet: Arc<Fleet>,
@@ -46,12 +47,24 @@ impl AdminApi {
     pub async fn call(&self, auth: &AdminAuth, request: Request<Incoming>) -> Reply {
         let only_reads = request.method() == Method::GET || request.uri().path() == "/v1/explain";
         let needs = if only_reads { Role::Read } else { Role::Write };
-        match auth.admit(request.method(), request.headers(), needs) {
+        let answer = match auth.admit(request.method(), request.headers(), needs) {
+            Ok(actor) if only_reads => self.route(&actor, request).await,
+            // If it ended when its caller hung up, a change could be made and never logged.
             Ok(actor) => {
-                self.route(&actor, request).await.unwrap_or_else(|status| reply::refusal(&status))
+                self.limiter.background.uncancellable(self.clone().change(actor, request)).await
             }
-            Err(refusal) => *refusal,
-        }
+            Err(refusal) => return *refusal,
+        };
+        answer.unwrap_or_else(|status| reply::refusal(&status))
+    }
+
+    async fn change(self, actor: String, request: Request<Incoming>) -> Result<Reply, Status> {
+        let route = format!("{} {}", request.method(), request.uri().path());
+        self.route(&actor, request).await.inspect_err(|status| {
+            if status.code() == Code::Unavailable {
+                audit::log_failure(&actor, &route, status.message());
+            }
+        })
     }
 
     async fn route(&self, actor: &str, request: Request<Incoming>) -> Result<Reply, Status> {

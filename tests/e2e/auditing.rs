@@ -1,6 +1,10 @@
 //! Named admin users, and the log of what they change.
 
-use std::fs;
+use std::{
+    fs,
+    io::{Read, Write},
+    net::Shutdown,
+};
 
 use serde_json::{Value as Json, json};
 use tempfile::TempDir;
@@ -8,8 +12,10 @@ use tempfile::TempDir;
 use crate::support::{
     client,
     penstock::{Penstock, command},
-    process::{output_of, replace_file},
+    process::{connect, output_of, replace_file},
     project,
+    proxy::Proxy,
+    redis::Redis,
 };
 
 const RULES: &str =
@@ -58,6 +64,47 @@ fn each_change_is_logged_with_who_made_it_what_it_was_and_why() {
     assert!(run("sesame-2", "override list").contains("does not know this token"));
     server.logged("admits nobody");
     assert!(!server.process.log().contains("sesame"));
+}
+
+#[test]
+fn a_change_is_logged_though_its_caller_hangs_up_or_its_store_fails() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(redis.port);
+    let server = Penstock::start(RULES, &["--redis", &proxy.url()]);
+    let entries = json!([{ "key": "org", "value": "a" }]);
+    for (route, body, message) in [
+        ("overrides", json!({ "domain": "test", "entries": entries, "limit": 50 }), "override set"),
+        ("grants", json!({ "domain": "test", "entries": entries, "amount": 5 }), "grant made"),
+        (
+            "reset",
+            json!({ "domain": "test", "descriptors": [{ "entries": entries }] }),
+            "budgets reset",
+        ),
+    ] {
+        proxy.hold_back();
+        let (mut caller, body) = (connect(server.address("admin")), body.to_string());
+        // The interim answer shows that the request is being served.
+        let head = format!(
+            "POST /v1/{route} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n\
+             content-length: {}\r\nexpect: 100-continue\r\n\r\n",
+            body.len()
+        );
+        caller.write_all(head.as_bytes()).unwrap();
+        caller.read_exact(&mut [0]).unwrap();
+        caller.write_all(body.as_bytes()).unwrap();
+        caller.shutdown(Shutdown::Write).unwrap();
+        let mut heard = String::new();
+        caller.read_to_string(&mut heard).unwrap();
+        assert!(heard.ends_with("100 Continue\r\n\r\n"), "{heard}");
+        proxy.let_through();
+        assert_eq!(server.logged(message).len(), 1);
+    }
+    assert_eq!(server.left("org=a"), 55);
+
+    drop(proxy);
+    server.manage("override remove test org=a").unwrap_err();
+    let logged = &server.logged("may have been made")[0];
+    assert_eq!([&logged["actor"], &logged["route"]], ["anonymous", "DELETE /v1/overrides"]);
 }
 
 #[test]

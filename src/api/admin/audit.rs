@@ -31,3 +31,8 @@ impl Author<'_> {
         );
     }
 }
+
+/// A store that gives no answer may have made the change all the same.
+pub fn log_failure(actor: &str, route: &str, error: &str) {
+    tracing::warn!(actor, route, error, "a change has failed, but may have been made");
+}
