@@ -212,7 +212,19 @@ fn tenants_of_a_bucket_get_their_weighted_shares() {
 }
 
 #[test]
-fn tenants_of_permits_get_about_their_weighted_shares() {
+fn tenants_of_many_permits_get_their_weighted_shares() {
+    for (count, limit, periods) in [(2, 2_000, 13), (10, 2_000, 13), (1_000, 100_000, 8)] {
+        let fared = crowd(count, permits(limit), periods);
+        assert!(
+            fared.worst_miss < 0.1 && fared.modest_admitted >= 0.99 && fared.pool_used >= 0.97,
+            "{fared:?}"
+        );
+    }
+}
+
+/// One permit is then a coarse step, both in a tenant's share and in what is kept free.
+#[test]
+fn tenants_of_fewer_permits_get_about_their_weighted_shares() {
     for (count, limit) in [(2, 1_000), (10, 1_000), (100, 2_000)] {
         let fared = crowd(count, permits(limit), 23);
         assert!(
