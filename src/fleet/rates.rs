@@ -116,16 +116,21 @@ impl History {
     pub fn sample(&mut self, rules: &Rules) {
         let busy = rules.policy.rules.iter().filter_map(|rule| {
             let answers = rules.stats.take_answers(rule);
-            (answers.total() > 0.0).then(|| (RuleName::of(rules, rule), answers))
+            (answers.total() > 0.0).then_some((rule, answers))
         });
-        self.add(busy.collect(), time::now());
+        self.add(busy.collect(), |rule| RuleName::of(rules, rule), time::now());
     }
 
-    fn add(&mut self, mut counts: HashMap<RuleName, Answers>, at: Instant) {
+    fn add<R>(&mut self, mut busy: Vec<(R, Answers)>, name: impl Fn(R) -> RuleName, at: Instant) {
         let seconds = (at - std::mem::replace(&mut self.sampled_at, at)).as_secs_f32().max(0.001);
         // `sum` of nothing is -0.0, which would be shown with its sign.
-        let total = counts.values().fold(0.0, |sum, own| sum + own.total());
+        let total = busy.iter().fold(0.0, |sum, (_, own)| sum + own.total());
         self.total_rate = rounded(total / seconds);
+        // A history is large, so none is made for a rule that could not be kept.
+        let is_crowded = busy.len() > MAX_RULES;
+        busy.sort_by(|(_, a), (_, b)| b.total().total_cmp(&a.total()));
+        let kept = busy.into_iter().take(MAX_RULES);
+        let mut counts: HashMap<_, _> = kept.map(|(rule, own)| (name(rule), own)).collect();
         let known = self.rules.drain(..).map(|RuleRates { name, rates }| {
             let answers = counts.remove(&name).unwrap_or_default();
             (name, rates, answers)
@@ -138,7 +143,7 @@ impl History {
             (name, rates)
         });
         self.rules = ranked(advanced.filter(|(_, rates)| rates.rank() > (0, 0)));
-        self.is_trimmed = self.rules.len() > MAX_RULES;
+        self.is_trimmed = is_crowded || self.rules.len() > MAX_RULES;
         self.rules.truncate(MAX_RULES);
         self.phase = (self.phase + 1) % SAMPLES_PER_POINT;
     }
@@ -148,15 +153,32 @@ impl History {
 mod tests {
     use super::*;
 
+    fn named(rule: impl ToString) -> RuleName {
+        RuleName { rule: rule.to_string(), ..RuleName::default() }
+    }
+
+    #[test]
+    fn of_too_many_busy_rules_only_the_busiest_get_a_history_but_all_count() {
+        let (mut history, count) = (History::new(), 3 * MAX_RULES);
+        let answers = |rule| Answers { denied: [2.0, 2.0, 4.0][rule % 3], ..Answers::default() };
+        let only_busiest = |rule: usize| {
+            assert_eq!(rule % 3, 2);
+            named(rule)
+        };
+        let busy = (0..count).map(|rule| (rule, answers(rule))).collect();
+        history.add(busy, only_busiest, history.sampled_at + SAMPLE_INTERVAL);
+        assert_eq!((history.rules.len(), history.is_trimmed), (MAX_RULES, true));
+        assert_eq!(history.total_rate, 4.0 * MAX_RULES as f32);
+    }
+
     #[test]
     fn the_rule_that_is_busy_now_comes_first_and_an_idle_one_is_forgotten() {
         let mut history = History::new();
         let mut sample = |counts: &[(&str, f32)]| {
-            let count = |&(rule, denied): &(&str, f32)| {
-                let name = RuleName { rule: rule.to_owned(), ..RuleName::default() };
-                (name, Answers { denied, ..Answers::default() })
-            };
-            history.add(counts.iter().map(count).collect(), history.sampled_at + SAMPLE_INTERVAL);
+            let busy = counts
+                .iter()
+                .map(|&(rule, denied)| (rule, Answers { denied, ..Answers::default() }));
+            history.add(busy.collect(), named, history.sampled_at + SAMPLE_INTERVAL);
             let row = |RuleRates { name, rates }: &RuleRates| {
                 format!("{} {} {:?}", name.rule, rates.now.denied, &rates.refused[POINTS - 2..])
             };
