@@ -145,6 +145,16 @@ struct Fared {
     pool_used: f64,
 }
 
+impl Fared {
+    #[track_caller]
+    fn assert_fair(&self) {
+        assert!(
+            self.worst_miss < 0.1 && self.modest_admitted >= 0.99 && self.pool_used >= 0.97,
+            "{self:?}"
+        );
+    }
+}
+
 /// Every third tenant asks for 45% of its share. The others ask for more than theirs, and not in its ratio.
 fn crowd(count: usize, rate: Rate, periods: u64) -> Fared {
     let (rng, limit) = (&mut Rng::with_seed(1), rate.limit as f64);
@@ -203,22 +213,14 @@ fn a_lone_tenant_gets_the_whole_pool() {
 #[test]
 fn tenants_of_a_bucket_get_their_weighted_shares() {
     for (count, limit, periods) in [(2, 20_000, 9), (10, 100_000, 9), (1_000, 3_000_000, 7)] {
-        let fared = crowd(count, bucket(limit), periods);
-        assert!(
-            fared.worst_miss < 0.1 && fared.modest_admitted >= 0.99 && fared.pool_used >= 0.97,
-            "{fared:?}"
-        );
+        crowd(count, bucket(limit), periods).assert_fair();
     }
 }
 
 #[test]
 fn tenants_of_many_permits_get_their_weighted_shares() {
     for (count, limit, periods) in [(2, 2_000, 13), (10, 2_000, 13), (1_000, 100_000, 8)] {
-        let fared = crowd(count, permits(limit), periods);
-        assert!(
-            fared.worst_miss < 0.1 && fared.modest_admitted >= 0.99 && fared.pool_used >= 0.97,
-            "{fared:?}"
-        );
+        crowd(count, permits(limit), periods).assert_fair();
     }
 }
 
