@@ -6,15 +6,12 @@ use serde_json::Value as Json;
 use tempfile::TempDir;
 
 use crate::support::{
-    client,
-    envoy::Envoy,
     load::{Load, Record},
     penstock::{Penstock, command},
     postgres::Postgres,
-    process::{eventually, is_strict, now, output_of},
+    process::{is_strict, now, output_of},
     project,
     redis::Redis,
-    upstream::Upstream,
 };
 
 fn serve_examples(redis: &Redis, postgres: &Postgres) -> Penstock {
@@ -38,53 +35,6 @@ fn run_examples(server: &Penstock, page: &str, is_runnable: fn(&str) -> bool) ->
         output_of(shell.args(["-ec", &format!("penstock() {{ \"$BINARY\" \"$@\"; }}\n{script}")]));
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
-}
-
-#[test]
-fn envoy_alone_reserves_and_settles_money_and_both_kinds_of_token_across_two_stores() {
-    let (redis, postgres, upstream) = (Redis::start(), Postgres::start(), Upstream::start());
-    // Token buckets would refill while the test looks at them.
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let example = fs::read_to_string(project("config/billing/llm.yaml")).unwrap();
-    fs::write(
-        &file,
-        example.replace("token_bucket", "sliding_log").replace("per: 1m", "per: 365d"),
-    )
-    .unwrap();
-    let ledger = format!("ledger={}", postgres.url());
-    let server = Penstock::serve(file.path(), &["--redis", &redis.url(), "--store", &ledger]);
-    let envoy = Envoy::start("envoy-llm.yaml", server.grpc_port(), &upstream);
-    let used = || {
-        let read = client::check_body("llm", "org=acme,since=2026-01-31,team=t,key=k*0");
-        let limits = server.post("/v1/check", read).json()["limits"].take();
-        limits
-            .as_array()
-            .unwrap()
-            .iter()
-            .map(|own| own["used"].as_str().unwrap().parse().unwrap())
-            .collect::<Vec<u64>>()
-    };
-    let headers: [(_, &[u8]); 4] =
-        [("x-org", b"acme"), ("x-since", b"2026-01-31"), ("x-team", b"t"), ("x-key-id", b"k")];
-    std::thread::scope(|scope| {
-        let request = scope.spawn(|| envoy.get("/slow", &headers).status);
-        eventually("it reaches the service", || (upstream.served() == 1).then_some(()));
-        let reserved = used();
-        upstream.finish_slow(1);
-        assert_eq!(
-            (reserved, request.join().unwrap()),
-            (vec![63_000, 63_000, 63_000, 1_000, 4_000], 200)
-        );
-    });
-    server.await_metric(r#"penstock_settles_total{result="settled"}"#, 1.0);
-    assert_eq!(used(), [7_500, 7_500, 7_500, 1_000, 300]);
-    let usage = postgres.run("SELECT name, owner, used FROM penstock.usage ORDER BY length(owner)");
-    assert_eq!(
-        usage,
-        "org-spend|org=acme|7500\nteam-spend|org=acme,team=t|7500\nkey-spend|key=k,org=acme,team=t|7500"
-    );
-    assert_eq!(envoy.get("/", &headers[1..]).status, 401);
-    assert_eq!(server.metric("penstock_unpriced_amounts_total"), 0.0);
 }
 
 #[test]

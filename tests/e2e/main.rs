@@ -26,6 +26,7 @@ mod importing;
 mod input;
 mod inspecting;
 mod large_calls;
+mod llm_gateway;
 mod losses;
 mod metering;
 mod migrating;

@@ -83,8 +83,6 @@ impl Upstream {
             .status(if request.uri().path() == "/overloaded" { 503 } else { 200 })
             .header("content-type", "text/plain")
             .header("x-tokens", "42")
-            .header("x-input-tokens", "1000")
-            .header("x-output-tokens", "300")
             .body("served".into())
             .unwrap())
     }
