@@ -40,4 +40,4 @@ pub use meter::{Meter, Wait};
 pub use pool::PoolCheck;
 pub use rate::{Algorithm, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
 pub use report::Report;
-pub use terms::{Action, Cycle, Edges, Mark, Terms};
+pub use terms::{Action, Cycle, Edges, MAX_USED, Mark, Terms};

@@ -52,7 +52,7 @@ pub fn settings(env: &Environment, native: &NativeFlags, base: Settings) -> Resu
         tls: listeners::tls(env, native)?,
         lifetime: Lifetime { max_age, ..base.lifetime },
         limiter: limiter::Settings {
-            on_store_failure: native.get("on_store_failure").unwrap_or(FailureAnswer::Error),
+            on_store_failure: native.get("on_store_failure").or(Some(FailureAnswer::Error)),
             shadow: native.get("shadow").unwrap_or(env.flag("SHADOW_MODE")?),
             denial_log_rate: telemetry::denial_log_rate(env, native, base.limiter.denial_log_rate)?,
             ..base.limiter

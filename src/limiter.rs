@@ -39,8 +39,6 @@ mod pool_tests;
 #[cfg(test)]
 mod reservation_tests;
 #[cfg(test)]
-mod rider_tests;
-#[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;
@@ -49,25 +47,21 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 
-use self::{
-    chain::Chain,
-    overrides::Overrides,
-    reservations::{Reservations, Settler, came_true, key_of},
-};
+use self::{chain::Chain, overrides::Overrides, reservations::Reservations};
 pub use self::{
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     grants::Grant,
     pools::AdaptiveLimit,
     request::{Descriptor, RateOverride, Request},
-    reservations::Actual,
+    reservations::{Actual, SettleError, SettleState},
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},
 };
 use crate::{
     background::{Background, Upkeep},
     policy::PolicySet,
     store::{Call, Catalog, Failure, Store},
-    telemetry::{Metrics, Tracker},
+    telemetry::{Metrics, SettleResult, Tracker},
     time::{self, Clock},
 };
 
@@ -87,7 +81,7 @@ pub struct Limiter {
     pub overrides: Arc<Overrides>,
     /// What outlives its call: settles, top-ups, give-backs, late verdicts and operators' changes.
     pub background: Background,
-    chain: Chain,
+    chain: Arc<Chain>,
     reservations: Arc<Reservations>,
     callers: Option<Arc<Tracker>>,
 }
@@ -98,12 +92,11 @@ impl Limiter {
         let (background, hits) = (Background::default(), shared.metrics.denial_cache_hits.clone());
         let chain = Chain::connect(&shared.catalog, &shared.chain, hits, &background).await;
         let overrides = Overrides { table: shared.overrides.clone(), stores: chain.stores.clone() };
-        let reservations =
-            Reservations::new(shared.reservations.clone(), &chain, background.clone());
+        let reservations = Reservations::new(shared.clone(), chain.clone(), background.clone());
         Arc::new(Self {
             callers: shared.top.tracker(shared.settings.top_size),
             overrides: overrides.into(),
-            reservations: reservations.into(),
+            reservations,
             shared,
             chain,
             background,
@@ -143,12 +136,19 @@ impl Limiter {
             Box::pin(self.settle_descriptors(request)).await;
         }
         let (mut decision, mut call) = plan::plan(self, rules, request);
-        let (mut decided, mut error) = (None, None);
-        let holds = decision.limits.iter().any(|applied| applied.hold().is_some());
-        let draft = holds.then(|| self.reservations.draft(&decision, &mut call)).flatten();
+        let (mut attempt, mut error) = (None, None);
+        let parts = self.reservations.plan(request, &decision, &mut call);
         let call = Arc::new(call);
         if !call.items.is_empty() {
-            let verdict = &decided.insert(self.chain.decide(&call, request.deadline).await).verdict;
+            let verdict = &match parts {
+                Some(parts) => {
+                    let deciding = self.reservations.decide(parts, &call, request.deadline);
+                    let (verdict, own) = Box::pin(deciding).await?;
+                    attempt = Some(Box::new(own));
+                    verdict
+                }
+                None => self.chain.decide(&call, request.deadline).await,
+            };
             decision.conclude(&call, verdict);
             for (item, outcome) in verdict.with_items(&call) {
                 shared.adaptive_limits.learn(item, &outcome.reading);
@@ -162,11 +162,8 @@ impl Limiter {
                 error =
                     decision.error(verdict).filter(|_| decision.allowed && !shared.settings.shadow);
             }
-            if let Some(id) = draft.filter(|_| came_true(&decision, &call, verdict)) {
-                decision.reservation = Some(id.text());
-            } else if holds && decision.allowed && error.is_none() {
-                let opening = self.reservations.open(&decision, &call, verdict, request.deadline);
-                decision.reservation = Box::pin(opening).await;
+            if decision.allowed && error.is_none() {
+                decision.reservation = attempt.as_ref().and_then(|attempt| attempt.reservation());
             }
         }
         record::record(self, rules, request, &decision, &call.items);
@@ -178,8 +175,8 @@ impl Limiter {
         if !request.no_wait {
             shared.queueing.hold(std::mem::take(&mut decision.delay), request.deadline).await;
         }
-        if let Some(decided) = decided.as_mut().filter(|_| decision.reservation.is_some()) {
-            decided.keep_permits();
+        if let Some(attempt) = &mut attempt {
+            attempt.keep();
         }
         Ok(decision)
     }
@@ -195,13 +192,8 @@ impl Limiter {
         }
         let amounts = request.all_amounts();
         let overloaded = request.descriptors.iter().any(Descriptor::says_overloaded);
-        let settle = |(id, cost)| {
-            self.settle_for(
-                Settler::CannotRetry,
-                id,
-                Actual { cost, amounts: amounts.clone(), overloaded },
-            )
-        };
+        let settle =
+            |(id, cost)| self.settle(id, Actual { cost, amounts: amounts.clone(), overloaded });
         let settling = join_all(costs.into_iter().map(settle));
         match request.deadline {
             Some(deadline) => drop(tokio::time::timeout_at(deadline, settling).await),
@@ -209,32 +201,28 @@ impl Limiter {
         }
     }
 
-    /// False if the reservation is not open. It is carried through even if the future is dropped.
+    /// It is carried through even if the future is dropped.
     pub fn settle(
         self: &Arc<Self>,
         id: &[u8],
         actual: Actual,
-    ) -> impl Future<Output = Result<bool, Failure>> + use<> {
-        self.settle_for(Settler::CanRetry, id, actual)
-    }
-
-    fn settle_for(
-        self: &Arc<Self>,
-        settler: Settler,
-        id: &[u8],
-        actual: Actual,
-    ) -> impl Future<Output = Result<bool, Failure>> + use<> {
-        let (limiter, key) = (self.clone(), key_of(id));
+    ) -> impl Future<Output = Result<SettleState, SettleError>> + use<> {
+        let (limiter, id) = (self.clone(), id.to_vec());
         self.background.uncancellable(async move {
-            let count = |charges: &[_]| costs::count_settle(&limiter.shared, charges, &actual);
-            let settled = limiter.reservations.settle(key, &actual, settler, count).await;
-            limiter.shared.metrics.settled(settled.ok());
+            let settled = limiter.reservations.settle(&id, actual).await;
+            limiter.shared.metrics.settled(match &settled {
+                Ok(SettleState::Settled) => SettleResult::Settled,
+                Ok(SettleState::AlreadySettled | SettleState::Unknown) => SettleResult::NotOpen,
+                Err(SettleError::UnknownAmounts { .. }) => SettleResult::Refused,
+                Err(SettleError::Store(_)) => SettleResult::Failed,
+            });
             settled
         })
     }
 
+    /// False if the reservation is not open.
     pub async fn renew(&self, id: &[u8]) -> Result<bool, Failure> {
-        self.reservations.renew(key_of(id)).await
+        self.reservations.renew(id).await
     }
 
     /// Makes the budgets of a call full again.
@@ -272,6 +260,8 @@ impl Limiter {
 
     /// Leaves the stores owed nothing, once the upkeep has stopped and every thread has finished.
     pub async fn close(&self) {
+        self.background.finish().await;
+        self.reservations.close().await;
         self.background.finish().await;
         self.chain.close().await;
     }

@@ -3,15 +3,16 @@
 
 mod call;
 mod catalog;
+mod charges;
 mod failure;
 mod memory;
 mod overrides;
 mod placement;
 mod pools;
 mod postgres;
+mod records;
 mod redis;
 mod reply;
-mod reservations;
 mod summaries;
 mod usage;
 mod verdict;
@@ -29,27 +30,29 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
 pub use self::{
-    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Pool, Rider, Tenant},
+    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Pool, Tenant},
     catalog::{Catalog, Location, NamedStore, StoreSettings},
+    charges::{Charge, ChargeState, Origin},
     failure::{Cause, Failure},
-    memory::{MemoryBounds, MemoryReservations, MemoryStore},
+    memory::{MemoryBounds, MemoryStore},
     overrides::{
         Allowance, Change, Edit, Edited, MAX_OVERRIDES, News, OverrideStore, Page, Position,
         StoredOverride,
     },
     placement::{ClassicKey, Place, StoreId},
     postgres::{PostgresSettings, PostgresUrl},
-    redis::{RedisSettings, RedisUrl},
-    reservations::{
-        Amended, Claim, Claimed, Opened, ReservationKey, ReservationStore, partition_of_reservation,
+    records::{
+        ABSENT, Conflict, EarlierReservation, Progress, Receipt, Record, RecordEdit, RecordWrite,
+        Version, new_version,
     },
+    redis::{RedisSettings, RedisUrl},
     summaries::{MAX_SUMMARIES, SummaryStore},
     usage::{Label, Ledger, UsageQuery, UsageRow},
     verdict::{Basis, Degraded, Outcome, Verdict},
 };
 use crate::{
     algorithm::Kind,
-    policy::Limit,
+    policy::{BudgetKey, Limit},
     time::{Instant, Micros},
 };
 
@@ -91,17 +94,23 @@ pub trait Backend: Send + Sync {
 
 /// One thread's handle on one store.
 ///
-/// Every operation ends, in an answer or a failure, within a few times [`Self::timeout`]. Those on
-/// one partition take effect in the order in which they were asked for.
+/// Every operation ends, in an answer or a failure, within a few times [`Self::timeout`], unless the
+/// store can find out later whether it took effect. Those on one budget take effect in the order in
+/// which they were asked for.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Decides a call whose items are all of one partition, atomically.
+    /// Decides a call whose items are all of one partition, and writes its records, atomically.
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict>;
 
     /// Items can be decided together if this is the same for all of them.
     fn partition_of(&self, item: &Item) -> u64;
 
-    /// Makes an item's budget full again, and forgets the rest of its [`Item::keys`].
+    /// Items can share a record if this is the same for all of them, whatever becomes of the servers.
+    /// It is the partition of that record's key.
+    fn record_partition(&self, budget: BudgetKey) -> u8;
+
+    /// Makes an item's budget full again, forgets the rest of its [`Item::keys`], and records the moment
+    /// under [`BudgetKey::of_reset`].
     async fn forget(&self, item: &Item) -> Result<(), Failure>;
 
     /// The name under which an operator finds the budget in the store.
@@ -132,7 +141,13 @@ pub trait Store: Send + Sync {
     /// Waits until all that has been asked for is answered.
     async fn flush(&self);
 
-    fn reservations(&self) -> &dyn ReservationStore;
+    /// Finds a reservation that release 0.2 opened, by the digest of its id.
+    async fn earlier_reservation(
+        &self,
+        key: [u8; 16],
+    ) -> Result<Option<EarlierReservation>, Failure>;
+
+    async fn remove_earlier_reservation(&self, key: [u8; 16]) -> Result<(), Failure>;
 
     fn overrides(&self) -> &dyn OverrideStore;
 

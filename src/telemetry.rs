@@ -18,7 +18,7 @@ pub use self::{
     denial_log::{Denial, LogCap},
     heavy_hitters::{Caller, HeavyHitters, heaviest},
     logging::{LogFormat, LogSettings},
-    metrics::{GateResult, Metrics, Shed},
+    metrics::{GateResult, Metrics, SettleResult, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     page::{Page, label},
     rule_stats::{Answers, Decisions, Flow, Outcome, PolicyStats, RuleStats},

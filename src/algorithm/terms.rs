@@ -4,7 +4,7 @@ use super::kind::Kind;
 use crate::time::Micros;
 
 /// No count passes this, so that sums stay exact as Lua numbers.
-pub(super) const MAX_USED: u64 = 1_000_000_000_000_000;
+pub const MAX_USED: u64 = 1_000_000_000_000_000;
 
 /// The numbers are what Redis's script knows them by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -2,6 +2,8 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use http::HeaderMap;
 use tonic::{Response, Status};
 
 use super::{
@@ -10,11 +12,13 @@ use super::{
 };
 use crate::{
     algorithm::Wait,
-    limiter::{Actual, Applied, Decision, Descriptor, Limiter, Request},
+    limiter::{Actual, Applied, Decision, Descriptor, Limiter, Request, SettleError, SettleState},
     policy::{Amounts, Entry},
     proto::v1::{self, limiter_server},
     time::{Instant, Micros},
 };
+
+const MAX_REQUEST_ID_BYTES: usize = 256;
 
 pub struct DirectService(pub Arc<Limiter>);
 
@@ -54,7 +58,9 @@ pub async fn check(
     context: CallContext<'_>,
     http_headers: Option<&mut Vec<(&'static str, String)>>,
 ) -> Result<v1::CheckResponse, Status> {
-    let (for_http, request) = (message.for_http, read_request(message, context.deadline));
+    let request_id = read_request_id(&message.request_id)?;
+    let for_http = message.for_http;
+    let request = Request { request_id, ..read_request(message, context.deadline) };
     let rules = limiter.shared.rules();
     let decision = context.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
@@ -83,8 +89,14 @@ pub async fn settle(
         overloaded: message.overloaded,
     };
     request::check_amounts(&actual.amounts)?;
-    let settled = limiter.settle(message.reservation.as_bytes(), actual).await;
-    Ok(v1::SettleResponse { settled: settled.map_err(request::unavailable)? })
+    match limiter.settle(message.reservation.as_bytes(), actual).await {
+        Ok(state) => Ok(v1::SettleResponse {
+            settled: state == SettleState::Settled,
+            state: state.name().to_owned(),
+        }),
+        Err(SettleError::Store(failure)) => Err(request::unavailable(failure)),
+        Err(refusal) => Err(Status::invalid_argument(refusal.to_string())),
+    }
 }
 
 pub async fn renew(
@@ -104,8 +116,39 @@ pub fn read_request(message: v1::CheckRequest, deadline: Option<Instant>) -> Req
         rate: None,
     };
     let descriptors = message.descriptors.into_iter().map(read).collect();
-    let amounts = read_amounts(message.amounts);
-    Request { domain: message.domain, descriptors, amounts, deadline, no_wait: message.no_wait }
+    let (amounts, no_wait) = (read_amounts(message.amounts), message.no_wait);
+    Request { amounts, deadline, no_wait, ..Request::new(message.domain, descriptors) }
+}
+
+/// Takes the header `Idempotency-Key` for the message's request id.
+pub fn add_idempotency_key(
+    message: &mut v1::CheckRequest,
+    headers: &HeaderMap,
+) -> Result<(), Status> {
+    for key in headers.get_all("idempotency-key") {
+        if key.is_empty() {
+            return Err(Status::invalid_argument("the header Idempotency-Key must not be empty"));
+        }
+        if !message.request_id.is_empty() && message.request_id != key.as_bytes() {
+            return Err(Status::invalid_argument(
+                "this call has two different request ids: give one `requestId` or one Idempotency-Key",
+            ));
+        }
+        message.request_id = Bytes::copy_from_slice(key.as_bytes());
+    }
+    Ok(())
+}
+
+fn read_request_id(given: &[u8]) -> Result<Option<String>, Status> {
+    if given.len() > MAX_REQUEST_ID_BYTES {
+        let cause = format!("a request id has at most {MAX_REQUEST_ID_BYTES} bytes");
+        return Err(Status::invalid_argument(cause));
+    }
+    match str::from_utf8(given) {
+        Ok("") => Ok(None),
+        Ok(text) if !text.contains(char::is_control) => Ok(Some(text.to_owned())),
+        _ => Err(Status::invalid_argument("a request id is UTF-8 text with no control characters")),
+    }
 }
 
 fn read_amounts(amounts: HashMap<String, u64>) -> Amounts {

@@ -61,7 +61,9 @@ impl HttpApi {
         let context = CallContext::new(limiter, &path, request.headers());
         match &*path {
             "/v1/check" => {
-                let message = read(request, limiter).await?;
+                let given = request.headers().clone();
+                let mut message = read(request, limiter).await?;
+                direct::add_idempotency_key(&mut message, &given)?;
                 let mut headers = Vec::new();
                 let answer = direct::check(limiter, message, context, Some(&mut headers)).await?;
                 reply::verdict(&answer, answer.allowed, headers)

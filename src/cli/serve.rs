@@ -127,7 +127,7 @@ struct BoundFlags {
     #[arg(long, value_name = "N", default_value = "1000000")]
     max_keys: NonZeroUsize,
 
-    /// The most open reservations; past it one that is about to end is forgotten
+    /// The most reservations kept in memory, and the most that wait for a store that is away
     #[arg(long, value_name = "N", default_value = "1000000")]
     max_reservations: NonZeroUsize,
 
@@ -233,7 +233,7 @@ impl Flags {
                 denial_cache_size: bounds.denial_cache_size,
                 top_size: bounds.top_size.into(),
             },
-            stores: store.into_settings(default_redis, bounds.max_reservations.get())?,
+            stores: store.into_settings(default_redis)?,
             otlp: self.traces.into_settings()?,
             health: HealthRules::default(),
             publishes_summaries: !bounds.no_summaries,

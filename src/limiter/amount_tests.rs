@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Actual, Limiter,
+    SettleState::Settled,
     testing::{Rig, request, total},
     tests::{one_limit, outcome},
 };
@@ -43,7 +44,10 @@ async fn money_and_each_kind_of_token_are_settled_on_their_own() {
     for limiter in &rig.limiters {
         let id = reserve(limiter, "k penstock.amount=in*1000 penstock.amount=out*4000").await;
         assert_eq!(used(limiter, "k").await, [63_000, 1_000, 4_000, 1]);
-        assert_eq!(limiter.settle(id.as_bytes(), actual(Some(7), &[("out", 300)])).await, Ok(true));
+        assert_eq!(
+            limiter.settle(id.as_bytes(), actual(Some(7), &[("out", 300)])).await,
+            Ok(Settled)
+        );
         assert_eq!(used(limiter, "k").await, [7_500, 1_000, 300, 7]);
     }
     let of_spend = |name| rig.metric(&format!(r#"{name}{{domain="test",rule="k",name="spend"}}"#));
@@ -123,7 +127,7 @@ async fn without_the_store_an_estimate_of_nothing_is_settled_on_the_local_share(
     rig.stop_redis().await;
     let limiter = &rig.limiters[1];
     let id = reserve(limiter, "k").await;
-    assert_eq!(limiter.settle(id.as_bytes(), actual(None, &[("a", 100)])).await, Ok(true));
+    assert_eq!(limiter.settle(id.as_bytes(), actual(None, &[("a", 100)])).await, Ok(Settled));
     assert_eq!(outcome(limiter, &request("k")).await, "retry 1s");
 }
 

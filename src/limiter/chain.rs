@@ -57,34 +57,17 @@ pub struct Chain {
     background: Background,
 }
 
-/// A verdict, and the concurrency permits that its call took. Only a reservation can free a permit
-/// later, so they are freed when this is dropped unless the caller has been given one.
-pub struct Decided {
-    pub verdict: Verdict,
-    permits: Option<Permits>,
-}
-
-struct Permits {
-    taken: Vec<Item>,
-    arrears: Arc<Arrears>,
-}
-
-impl Decided {
-    pub fn keep_permits(&mut self) {
-        self.permits = None;
-    }
-}
-
-impl Drop for Decided {
-    fn drop(&mut self) {
-        if let Some(Permits { taken, arrears }) = &self.permits {
-            arrears.amend_in_background(taken.iter().map(Item::given_back));
-        }
-    }
-}
-
 /// Abandons a call whose caller stops waiting.
-struct Waiting<'a>(Option<&'a Call>);
+pub struct Waiting<'a>(Option<&'a Call>);
+
+impl Waiting<'_> {
+    pub async fn for_call<T>(call: &Call, answer: impl Future<Output = T>) -> T {
+        let mut waiting = Waiting(Some(call));
+        let answer = answer.await;
+        waiting.0 = None;
+        answer
+    }
+}
 
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
@@ -98,7 +81,7 @@ impl Chain {
         tables: &Tables,
         cache_hits: metrics::Counter,
         background: &Background,
-    ) -> Self {
+    ) -> Arc<Self> {
         let stores = Stores::connect(catalog.clone(), tables.stores.clone()).await;
         let arrears = Arrears::new(tables.arrears.clone(), stores.clone(), background.clone());
         let failures = FailureAnswers::new(arrears.clone(), background.clone());
@@ -107,27 +90,15 @@ impl Chain {
             KnownDenials::new(tables.denials.clone(), commit, arrears.clone(), cache_hits);
         let leases =
             Leases::new(tables.leases.clone(), denials, arrears.clone(), background.clone());
-        Self { leases, arrears, stores, background: background.clone() }
+        Arc::new(Self { leases, arrears, stores, background: background.clone() })
     }
 
     /// Answers by `deadline`. Once begun, a call goes through every step even if this future is
     /// dropped, so that no step is left with half of its work done.
-    pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Decided {
+    pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
         let (leases, own_call) = (self.leases.clone(), call.clone());
-        let deciding = self.background.uncancellable(async move {
-            let verdict = leases.decide(&own_call, deadline).await;
-            let taken: Vec<_> = (verdict.with_items(&own_call))
-                .filter(|(item, _)| item.terms().kind.has_permits())
-                .flat_map(|(item, outcome)| outcome.charges(item))
-                .collect();
-            let permits =
-                (!taken.is_empty()).then(|| Permits { taken, arrears: leases.arrears.clone() });
-            Decided { verdict, permits }
-        });
-        let mut waiting = Waiting(Some(call));
-        let decided = deciding.await;
-        waiting.0 = None;
-        decided
+        let deciding = async move { leases.decide(&own_call, deadline).await };
+        Waiting::for_call(call, self.background.uncancellable(deciding)).await
     }
 
     /// An item's budget as its store has it. The mark is that of a charge made now.

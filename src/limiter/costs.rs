@@ -1,10 +1,10 @@
 //! Counts what checks and settles charge and give back, and the amounts that nothing prices.
 
-use super::{Actual, Applied, Decision, Request, Shared};
+use super::{Applied, Decision, Request, Shared};
 use crate::{
-    algorithm::{Kind, MAX_LIMIT},
+    algorithm::MAX_LIMIT,
     policy::Amounts,
-    proto::v1::StoredCharge,
+    proto::v1::{StoredCharge, StoredSettle},
     telemetry::{Flow, RuleStats, shown},
 };
 
@@ -31,17 +31,9 @@ pub fn count_check(stats: &RuleStats, limits: &[Applied]) -> u64 {
     most.charged
 }
 
-pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &Actual) {
-    let mut priced = charges.iter().flat_map(|charge| &charge.prices).map(|price| &*price.name);
-    count_unpriced(shared, &actual.amounts, &mut priced);
-
-    let rules = shared.rules();
-    let has_cost = |charge: &&StoredCharge| charge.kind != Kind::Concurrency as u32;
-    let mut charges: Vec<_> = charges.iter().filter(has_cost).collect();
-    let is_all_priced = !charges.is_empty() && charges.iter().all(|own| !own.prices.is_empty());
-    if let Some(cost) = actual.cost.filter(|_| is_all_priced && actual.amounts.is_empty()) {
-        warn_of_unpriced(shared, 1, "cost", cost);
-    }
+/// `charges` may be only some of a call's, if its stores confirm the settle at different times.
+pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &StoredSettle) {
+    let (rules, mut charges) = (shared.rules(), estimates(charges).collect::<Vec<_>>());
     charges.sort_by_key(|charge| charge.descriptor);
     for charges in charges.chunk_by(|a, b| a.descriptor == b.descriptor) {
         let Some(rule) = rules.policy.rule_tagged(charges[0].rule) else { continue };
@@ -55,7 +47,31 @@ pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &Actual) 
             }
             (estimated, settled) = (estimate.max(estimated), cost.max(settled));
         }
-        stats.count_amendment(Flow::between(estimated, settled));
+        if charges.iter().any(|charge| charge.counts_for_rule) {
+            stats.count_amendment(Flow::between(estimated, settled));
+        }
+    }
+}
+
+fn estimates(charges: &[StoredCharge]) -> impl Iterator<Item = &StoredCharge> {
+    charges.iter().filter(|charge| !charge.is_fixed && !charge.is_permit())
+}
+
+/// `priced` are the amounts that the call's limits price.
+pub fn count_unpriced_of_settle(
+    shared: &Shared,
+    actual: &StoredSettle,
+    priced: &[String],
+    charges: &[StoredCharge],
+) {
+    let unpriced = actual.amounts.iter().filter(|(name, _)| !priced.contains(name));
+    if let Some((name, amount)) = unpriced.clone().min() {
+        warn_of_unpriced(shared, unpriced.count(), name, *amount);
+    }
+    let is_all_priced =
+        estimates(charges).next().is_some() && estimates(charges).all(|own| !own.prices.is_empty());
+    if let Some(cost) = actual.cost.filter(|_| is_all_priced && actual.amounts.is_empty()) {
+        warn_of_unpriced(shared, 1, "cost", cost);
     }
 }
 

@@ -20,9 +20,9 @@ use crate::{
 
 const MOMENT: Duration = Duration::from_millis(1);
 
-/// A replica on the scripted stores `default` and `other`.
+/// Two replicas on the scripted stores `default` and `other`.
 struct Stage {
-    limiter: Arc<Limiter>,
+    replicas: [Arc<Limiter>; 2],
     script: Arc<Mutex<Script>>,
     stores: [Arc<ScriptedStore>; 2],
 }
@@ -31,15 +31,18 @@ impl Stage {
     async fn start(rules: &str) -> Self {
         let (script, clock) = (Arc::default(), Clock::manual());
         let stores = [(); 2].map(|()| ScriptedStore::new(&script, &clock));
-        let limiter = replica(rules, SETTINGS, &clock, &["default", "other"], |name, _, _| {
-            stores[usize::from(name == "other")].clone()
-        });
-        Self { limiter: limiter.await, script, stores }
+        let start = || {
+            replica(rules, SETTINGS, &clock, &["default", "other"], |name, _, _| {
+                stores[usize::from(name == "other")].clone()
+            })
+        };
+        Self { replicas: [start().await, start().await], script, stores }
     }
 
     /// Decides a call of one limit in its store itself, and gives what is then used there.
     fn in_store(&self, call: &str) -> u64 {
-        let (_, call) = plan::plan(&self.limiter, &self.limiter.shared.rules(), &request(call));
+        let limiter = &self.replicas[0];
+        let (_, call) = plan::plan(limiter, &limiter.shared.rules(), &request(call));
         let store = &self.stores[call.items[0].place.store.position()];
         store.memory.decide_now(&Call::of(call.items)).outcomes[0].reading.used
     }
@@ -48,20 +51,36 @@ impl Stage {
         self.in_store(&format!("{key}*0"))
     }
 
-    /// The reservation of an allowed call, or "" if it has none.
     async fn check(&self, request: &Request) -> Option<String> {
-        let rules = self.limiter.shared.rules();
-        let decision = self.limiter.decide(&rules, request).await.ok()?;
+        self.check_on(&self.replicas[0], request).await
+    }
+
+    /// The reservation of an allowed call, or "" if it has none.
+    async fn check_on(&self, limiter: &Arc<Limiter>, request: &Request) -> Option<String> {
+        let rules = limiter.shared.rules();
+        let decision = limiter.decide(&rules, request).await.ok()?;
         decision.allowed.then(|| decision.reservation.unwrap_or_default())
+    }
+
+    async fn retry(&self) {
+        for limiter in &self.replicas {
+            limiter.retry_writes().await;
+        }
     }
 
     /// Lets the stores work again and the background end, and gives the losses counted.
     async fn recover(&self) -> u64 {
         self.script.lock().usual_fault = None;
-        self.limiter.finish().await;
-        self.limiter.chain.arrears.pay_all().await;
-        self.limiter.chain.arrears.pay_all().await;
-        total(&self.limiter, "penstock_lost_charges_total")
+        for _ in 0..8 {
+            for limiter in &self.replicas {
+                limiter.finish().await;
+                limiter.chain.arrears.pay_all().await;
+            }
+            self.retry().await;
+        }
+        let sum = |metric| self.replicas.iter().map(|limiter| total(limiter, metric)).sum::<u64>();
+        assert_eq!(sum("penstock_waiting_writes"), 0);
+        sum("penstock_lost_charges_total")
     }
 }
 
@@ -80,10 +99,13 @@ const TROUBLES: [Trouble; 5] = [
     Trouble::Cancel,
 ];
 
-/// One check and its settle. False if they have no such step.
-async fn run_with_trouble(seed: u64, second_store: &str, step: usize, trouble: Trouble) -> bool {
+/// One check and its settle, with trouble at some of their steps. Gives how many steps they took.
+///
+/// A caller with a request id asks again, on the other replica, until it has an answer that a store gave.
+async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Trouble)]) -> usize {
     let rng = &mut Rng::with_seed(seed);
     let answer = ["open", "local", "closed", "error"][seed as usize % 4];
+    let request_id = (seed % 8 >= 4).then(|| "retried".to_owned());
     let mut rule = |key: &str, store: &str| {
         let algorithm =
             ["fixed_window", "sliding_counter", "sliding_log", "token_bucket"][rng.usize(..4)];
@@ -97,75 +119,75 @@ async fn run_with_trouble(seed: u64, second_store: &str, step: usize, trouble: T
     let rules = [rule("a", "default"), rule("b", second_store), rule("permit", second_store)];
     let stage = Stage::start(&rules.concat()).await;
     let (estimate, actual) = (rng.u64(1..1_000), rng.u64(..1_000));
-    let (fault, patience) = match trouble {
-        Trouble::Store(fault) => (fault, 100 * TIMEOUT),
-        Trouble::Cancel => (Fault::Delay(2 * MOMENT), MOMENT),
-    };
-    stage.script.lock().faults.insert(step, fault);
-
-    let call = request(&format!("a*{estimate} b*{estimate} permit"));
-    let checked = timeout(patience, stage.check(&call)).await;
-    let mut settled = false;
-    if let Ok(Some(id)) = &checked {
-        let settle = || stage.limiter.settle(id.as_bytes(), Some(actual).into());
-        settled = match timeout(patience, settle()).await {
-            // As a caller would, after an error.
-            Ok(Err(_)) => settle().await == Ok(true),
-            answer => answer == Ok(Ok(true)),
+    let mut patience = 100 * TIMEOUT;
+    for &(step, trouble) in troubles {
+        let fault = match trouble {
+            Trouble::Store(fault) => fault,
+            Trouble::Cancel => {
+                patience = MOMENT;
+                Fault::Delay(2 * MOMENT)
+            }
         };
+        stage.script.lock().faults.insert(step, fault);
     }
-    let reached = stage.script.lock().steps > step;
+
+    let call = Request { request_id, ..request(&format!("a*{estimate} b*{estimate} permit")) };
+    let mut id = None;
+    for attempt in 0..if call.request_id.is_some() { 1 + troubles.len() } else { 1 } {
+        let checking = stage.check_on(&stage.replicas[attempt % 2], &call);
+        // Sometimes the answer is lost on its way to the caller.
+        let is_lost = attempt < troubles.len() && call.request_id.is_some() && rng.bool();
+        let answered = timeout(patience, checking).await.ok().flatten();
+        let was_admitted = id.is_some();
+        id = answered.or(id);
+        if id.is_some() && !is_lost || was_admitted {
+            break;
+        }
+    }
+    if rng.bool() {
+        stage.retry().await;
+    }
+    if let Some(id) = &id {
+        let settle =
+            |replica: usize| stage.replicas[replica].settle(id.as_bytes(), Some(actual).into());
+        let first = timeout(patience, settle(rng.usize(..2))).await;
+        // Envoy would not ask again, and another caller may.
+        if !matches!(first, Ok(Ok(_))) && rng.bool() {
+            settle(rng.usize(..2)).await.ok();
+        }
+    }
     let lost = stage.recover().await;
 
-    let used = [stage.used("a"), stage.used("b")];
-    let case = format!("seed {seed}, {second_store}, {trouble:?} at {step}: {used:?}, {lost} lost");
-    let is_in_doubt = matches!(fault, Fault::LoseRequest | Fault::LoseReply);
-    assert!(lost == 0 || is_in_doubt, "{case}");
-    // An estimate whose reply was lost is charged again, since it may not have been.
-    let is_charged =
-        |used| used == actual || (fault == Fault::LoseReply && used == actual + estimate);
-    if settled {
-        assert!(used.into_iter().all(is_charged), "{case}: settled at {actual}");
-    }
-    let is_right = match checked {
-        Ok(Some(_)) => used.into_iter().all(is_charged),
-        Ok(None) if answer == "closed" && fault != Fault::LoseReply => used == [0, 0],
-        // After an error, or a lost reply, a call that did not pass may stay charged.
-        Ok(None) => used.iter().all(|used| [0, estimate].contains(used)),
-        Err(_) => used == [0, 0] || used == [estimate, estimate],
-    };
-    assert!((is_right && stage.used("permit") == 0) || lost > 0, "{case}: a loss is not counted");
-    reached
+    let due = if id.is_some() { actual } else { 0 };
+    let used = [stage.used("a"), stage.used("b"), stage.used("permit"), lost];
+    assert_eq!(
+        used,
+        [due, due, 0, 0],
+        "seed {seed}, {second_store}, {troubles:?}, {estimate} reserved"
+    );
+    stage.script.lock().steps
 }
 
 #[tokio::test(start_paused = true)]
-async fn settled_means_charged_and_every_other_loss_is_counted() {
-    for seed in 0..24 {
-        // A decision, a reservation, its claim and three amendments; across stores, two looks too.
-        for (second_store, steps) in [("default", 6), ("other", 9)] {
-            for trouble in TROUBLES {
-                for step in 0..=steps {
-                    let reached = run_with_trouble(seed, second_store, step, trouble).await;
-                    assert_eq!(reached, step < steps, "seed {seed}, {trouble:?} at {step}");
-                }
-            }
+async fn an_admitted_call_costs_what_it_is_settled_at_and_any_other_nothing() {
+    for (seed, second_store) in (0..24).flat_map(|seed| [(seed, "default"), (seed, "other")]) {
+        let steps = run_with_trouble(seed, second_store, &[]).await;
+        // A charge, a read and a correction; across stores, each twice and two looks.
+        assert_eq!(steps, if second_store == "default" { 3 } else { 8 });
+        for (step, trouble) in (0..steps).flat_map(|step| TROUBLES.map(|trouble| (step, trouble))) {
+            run_with_trouble(seed, second_store, &[(step, trouble)]).await;
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reservation_that_the_store_never_got_is_settled_in_the_budgets_store() {
-    let stage = Stage::start(
-        "- { key: k, rate_limit: { algorithm: fixed_window, limit: 1000000, per: 1d, hold: 1m } }",
-    )
-    .await;
-    for round in 0..150 {
-        let write = stage.script.lock().steps + 1;
-        stage.script.lock().faults.extend((round % 3 == 0).then_some((write, Fault::Fail)));
-        let id = stage.check(&request("k*10")).await.unwrap();
-        assert_eq!(stage.limiter.settle(id.as_bytes(), Some(1_000).into()).await, Ok(true));
+async fn the_same_holds_when_the_repeats_go_wrong_too() {
+    for seed in 0..1_500 {
+        let rng = &mut Rng::with_seed(!seed);
+        let troubles: Vec<_> =
+            (0..rng.usize(2..6)).map(|_| (rng.usize(..14), TROUBLES[rng.usize(..5)])).collect();
+        run_with_trouble(seed, ["default", "other"][rng.usize(..2)], &troubles).await;
     }
-    assert_eq!((stage.used("k"), stage.recover().await), (150_000, 0));
 }
 
 #[tokio::test(start_paused = true)]

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use prost::Message;
-
-use super::testing::{Rig, request};
+use super::{
+    SettleState::Settled,
+    amount_tests::{reserve, used},
+    testing::{Rig, request},
+};
 use crate::{
-    policy::{Owners, testing::entries},
-    proto::v1::StoredReservation,
-    store::{Allowance, Edit},
+    policy::{Owners, PARTITIONS, testing::entries},
+    store::{Allowance, Edit, testing::hash_of_partition},
     time::Micros,
 };
 
@@ -16,7 +17,10 @@ use crate::{
 /// this test needs a new format version, and a migration.
 const VERSION_1: &str = include_str!("../../tests/format-1.txt");
 
-/// What a reservation may have ahead of its record, in hex. A release that does not know it skips it.
+/// An open reservation's id, and its record's key and value.
+const RECORD: &str = include_str!("../../tests/format-1-record.txt");
+
+/// What release 0.2 may have put ahead of a reservation's contents, in hex.
 const SHORTCUT: &str = include_str!("../../tests/format-1-shortcut.txt");
 
 const RULES: &str = "\
@@ -56,24 +60,62 @@ async fn format_version_1_is_what_is_written() {
                 _ => server.run(&format!("ZRANGE {key} 0 -1 WITHSCORES")),
             };
         for (field, value) in fields.iter().filter(|(field, _)| *field != b"epoch") {
-            // A reservation's partition and field come from its random id.
-            lines.push(match key.ends_with("reservations") {
-                true => {
-                    let (header, contents) = value.split_at(14);
-                    let shortcut = hex(contents).starts_with(SHORTCUT.trim());
-                    assert!(shortcut, "the contents are now {}", hex(contents));
-                    let mut record = StoredReservation::decode(contents).unwrap();
-                    // A release that does not know this field skips it.
-                    for charge in &mut record.charges {
-                        assert_eq!(std::mem::take(&mut charge.rule), rules.policy.rules[0].tag);
-                    }
-                    let record = record.encode_to_vec();
-                    format!("reservations - {}{}\n", hex(header), hex(&record))
-                }
-                false => format!("{key} {} {}\n", hex(field), hex(value)),
-            });
+            lines.push(format!("{key} {} {}\n", hex(field), hex(value)));
         }
     }
+    // The record's key comes from a random id, and its contents have a test of their own.
+    let record = lines.iter().position(|line| !VERSION_1.contains(line.split(' ').next().unwrap()));
+    lines.remove(record.unwrap());
     lines.sort();
-    assert!(lines.concat() == VERSION_1, "what is written now:\n{}", lines.concat());
+    let budgets: String = VERSION_1.split_inclusive('\n').skip(1).collect();
+    assert!(lines.concat() == budgets, "what is written now:\n{}", lines.concat());
+}
+
+fn unhex(text: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&text[at..at + 2], 16).unwrap();
+    (0..text.len()).step_by(2).map(byte).collect()
+}
+
+/// The budgets of [`VERSION_1`], with what the store holds of their reservation replaced by `command`.
+async fn settle_stored(id: &str, command: &redis::Cmd) {
+    let rig = Rig::start(RULES).await;
+    let limiter = &rig.limiters[1];
+    fastrand::seed(1);
+    rig.at("90s");
+    reserve(limiter, "k=v*7").await;
+    for key in
+        rig.server.run::<Vec<String>>("KEYS *").iter().filter(|key| !VERSION_1.contains(*key))
+    {
+        rig.server.run::<()>(&format!("DEL {key}"));
+    }
+    command.exec(&mut redis::Client::open(rig.server.url()).unwrap()).unwrap();
+
+    rig.at("10m");
+    assert_eq!(limiter.renew(id.as_bytes()).await, Ok(true));
+    for is_first in [true, false] {
+        let state = limiter.settle(id.as_bytes(), Some(3).into()).await.unwrap();
+        assert_eq!(
+            (state == Settled, used(limiter, "k=v").await),
+            (is_first, vec![3, 3, 7, 0, 7, 0])
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_reservation_of_release_0_2_is_renewed_and_settled_once() {
+    let id = "0123456789abcdefghijkl";
+    let (header, contents) =
+        VERSION_1.lines().next().unwrap().rsplit(' ').next().unwrap().split_at(28);
+    for shortcut in ["", SHORTCUT.trim()] {
+        let field = &blake3::hash(id.as_bytes()).as_bytes()[..16].to_vec();
+        let hash = hash_of_partition(usize::from(field[0]) % PARTITIONS);
+        let value = unhex(&[header, shortcut, contents].concat());
+        settle_stored(id, &redis::Cmd::hset(hash, field, value)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_record_is_renewed_and_settled_once() {
+    let [id, key, value] = RECORD.split_whitespace().collect::<Vec<_>>()[..] else { panic!() };
+    settle_stored(id, &redis::Cmd::set(key, unhex(value))).await;
 }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::{
     Limiter,
+    SettleState::{AlreadySettled, Settled, Unknown},
     amount_tests::{reserve, used},
     testing::{SETTINGS, replica, request, total},
     tests::outcome,
@@ -95,7 +96,7 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
         stage.clock.set(start + step * DAY);
         let (id, cost) =
             (reserve(&stage.replicas[0], &call(rng.u64(1..900))).await, rng.u64(..2_000));
-        assert_eq!(stage.replicas[1].settle(id.as_bytes(), Some(cost).into()).await, Ok(true));
+        assert_eq!(stage.replicas[1].settle(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
         settled += cost;
     }
     stage.clock.set(end - MINUTE);
@@ -108,10 +109,10 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
     assert_eq!(stage.report(start).await, month(settled + 1_500));
     // The first finds the month still in its budget's row, and the second finds it moved.
     for (id, cost) in late.iter().zip([30, 7, 600]) {
-        assert_eq!(stage.replicas[1].settle(id.as_bytes(), Some(cost).into()).await, Ok(true));
+        assert_eq!(stage.replicas[1].settle(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
     }
-    assert_eq!(stage.report(end - 1).await, month(settled + 30 + 7 + 500));
-    assert_eq!(stage.report(end).await, [("org=a".to_owned(), end, moment("03-31"), 100)]);
+    assert_eq!(stage.report(end - 1).await, month(settled + 30 + 7 + 600));
+    assert_eq!(stage.report(end).await, []);
 
     stage.replicas[0].reset(&stage.replicas[0].shared.rules(), &request(&call(1))).await.unwrap();
     assert_eq!(used(&stage.replicas[1], "org=a,since=2026-01-31").await, [0]);
@@ -170,23 +171,25 @@ async fn only_so_many_reports_wait_and_one_that_is_given_up_leaves_the_queue() {
 }
 
 #[tokio::test]
-async fn reservations_are_renewed_settled_once_and_bounded() {
+async fn reservations_are_renewed_settled_once_and_kept_as_long_as_their_charges() {
     let (stage, start) = (Stage::set().await, Clock::MANUAL_START);
     let [first, second] = &stage.replicas;
     let (renewed, ended) = (reserve(first, "priced").await, reserve(first, "priced").await);
     stage.clock.set(start + 50 * MINUTE);
     assert_eq!(second.renew(renewed.as_bytes()).await, Ok(true));
     stage.clock.set(start + HOUR + 49 * MINUTE);
-    assert_eq!(second.settle(ended.as_bytes(), None.into()).await, Ok(false));
+    assert_eq!(second.renew(ended.as_bytes()).await, Ok(false));
     let settle = |limiter: &Arc<Limiter>| limiter.settle(renewed.as_bytes(), None.into());
     let settled = futures_util::future::join_all([first, second, first].map(settle)).await;
-    assert_eq!(settled.iter().filter(|own| **own == Ok(true)).count(), 1);
+    let count = |state| settled.iter().filter(|own| **own == Ok(state)).count();
+    assert_eq!([count(Settled), count(AlreadySettled)], [1, 2]);
 
-    for _ in 0..13 {
-        reserve(first, "priced").await;
+    for (days, state, kept) in [(44, AlreadySettled, "2"), (46, Unknown, "0")] {
+        stage.clock.set(start + days * DAY);
+        stage.sweep().await;
+        assert_eq!([stage.count("records"), stage.count("charge_rows")], [kept, kept]);
+        assert_eq!(settle(first).await, Ok(state));
     }
-    stage.sweep().await;
-    assert_eq!(stage.count("reservations"), "10");
 }
 
 #[tokio::test]

@@ -24,6 +24,16 @@ pub fn name(owners: &Owners, limit: &Limit, redact: bool) -> String {
     text
 }
 
+/// A key or a value by itself, as text that any database can hold.
+pub fn text(part: &[u8], redact: bool) -> String {
+    let mut text = String::new();
+    match redact {
+        true => text.push_str(&shown(part, true)),
+        false => add(&mut text, part, &[]),
+    }
+    text
+}
+
 /// A part that is too long is cut, and ends in its digest.
 fn add(text: &mut String, part: &[u8], escaped: &[char]) {
     for chunk in part[..part.len().min(MAX_PART_BYTES)].utf8_chunks() {

@@ -200,15 +200,15 @@ impl<'r> Planner<'r, '_> {
         if terms.kind.has_permits() && !descriptor.refund {
             terms.mark = Some(Mark::new_permit());
         }
-        let usual_answer = self.limiter.shared.settings.on_store_failure;
         self.items.push(Item {
             key,
             check: Check { terms, quota },
             guard: guard_for(&limit, &terms, demand.patience),
             pool: None,
+            record: None,
             place: Place { store, classic_key: None, label: None },
             handling: Handling {
-                on_failure: limit.on_store_failure.unwrap_or(usual_answer),
+                on_failure: self.limiter.shared.failure_answer(&limit, store),
                 lease: limit.lease,
                 estimated: limit.hold.is_some(),
                 is_too_far: false,

@@ -1,6 +1,7 @@
 //! Fair and adaptive limits, on both stores.
 
 use super::{
+    SettleState::Settled,
     testing::{Rig, metrics_page, request, total},
     tests::{one_limit, outcome},
     *,
@@ -34,7 +35,7 @@ impl Rig {
     async fn settle_all(&self, all: [Vec<String>; 2], actual: Actual) {
         for (limiter, ids) in self.limiters.iter().zip(all) {
             for id in ids {
-                assert_eq!(limiter.settle(id.as_bytes(), actual.clone()).await, Ok(true));
+                assert_eq!(limiter.settle(id.as_bytes(), actual.clone()).await, Ok(Settled));
             }
         }
     }

@@ -14,6 +14,8 @@ pub struct Request {
     pub domain: Bytes,
     pub descriptors: Vec<Descriptor>,
     pub amounts: Amounts,
+    /// Makes a repeat of the call free.
+    pub request_id: Option<String>,
     /// When the answer must be on its way.
     pub deadline: Option<Instant>,
     /// The caller waits for its turn in a leaky bucket itself.
@@ -23,7 +25,8 @@ pub struct Request {
 impl Request {
     /// From a caller with no deadline, who does its own waiting.
     pub fn new(domain: Bytes, descriptors: Vec<Descriptor>) -> Self {
-        Self { domain, descriptors, amounts: Amounts::new(), deadline: None, no_wait: true }
+        let amounts = Amounts::new();
+        Self { domain, descriptors, amounts, request_id: None, deadline: None, no_wait: true }
     }
 
     /// With those that descriptors give.

@@ -3,7 +3,8 @@
 use fastrand::Rng;
 
 use super::{
-    testing::{Rig, request, total},
+    SettleState::Settled,
+    testing::{Rig, request},
     tests::one_limit,
 };
 use crate::{
@@ -37,7 +38,7 @@ impl Rig {
     async fn settle(&self, ids: &Ids, cost: Option<u64>) -> bool {
         let settled = self.limiters[0].settle(ids[0].as_bytes(), cost.into()).await;
         assert_eq!(self.limiters[1].settle(ids[1].as_bytes(), cost.into()).await, settled);
-        settled.unwrap()
+        settled.unwrap() == Settled
     }
 
     async fn renew(&self, ids: &Ids) -> bool {
@@ -175,11 +176,13 @@ async fn slots_come_back_when_settled_or_when_hold_ends_and_estimates_stay() {
     rig.at("9m");
     assert!(rig.renew(&renewed).await);
     rig.expect(&[("599s", "k", "retry 1s"), ("10m", "k*0", "ok 1")]).await;
-    assert!(!rig.settle(&crashed, Some(0)).await && !rig.renew(&crashed).await);
+    assert!(!rig.renew(&crashed).await);
     rig.expect(&[("10m", "k*401", "retry 1430m")]).await;
     rig.at("18m");
     assert!(rig.settle(&renewed, None).await);
     rig.expect(&[("18m", "k*0", "ok 2"), ("18m", "k*400", "ok 0")]).await;
+    rig.at("20m");
+    assert!(!rig.settle(&crashed, Some(0)).await);
 }
 
 #[tokio::test]
@@ -223,7 +226,7 @@ async fn local_slots_are_settled_while_redis_is_gone() {
     for _ in 0..2 {
         let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
         assert!(!limiter.decide(&rules, &call).await.unwrap().allowed);
-        assert_eq!(limiter.settle(id.as_bytes(), None.into()).await, Ok(true));
+        assert_eq!(limiter.settle(id.as_bytes(), None.into()).await, Ok(Settled));
     }
 }
 
@@ -236,7 +239,7 @@ async fn a_local_charge_is_settled_on_the_terms_of_its_share() {
     limiter.shared.catalog.stores[0].set_replicas(4);
     let rules = limiter.shared.rules();
     let id = limiter.decide(&rules, &request("k*99")).await.unwrap().reservation.unwrap();
-    assert_eq!(limiter.settle(id.as_bytes(), Some(100).into()).await, Ok(true));
+    assert_eq!(limiter.settle(id.as_bytes(), Some(100).into()).await, Ok(Settled));
     rig.at("2s");
     let mut admitted = 0;
     for _ in 0..100 {
@@ -246,22 +249,21 @@ async fn a_local_charge_is_settled_on_the_terms_of_its_share() {
 }
 
 #[tokio::test]
-async fn open_reservations_are_bounded_and_expire() {
+async fn reservations_expire_and_those_in_memory_are_bounded() {
     let rig = one_limit("algorithm: fixed_window, limit: 1000000, per: 1d, hold: 1m").await;
     for _ in 0..3_000 {
         rig.reserve("k").await.unwrap();
     }
-    let (server, mut open) = (&rig.server, 0);
-    for key in server.run::<Vec<String>>("KEYS *reservations") {
-        open += server.run::<usize>(&format!("HLEN {key}"));
-        assert!((1..=63).contains(&server.run::<i64>(&format!("TTL {key}"))));
-    }
-    assert!((1_000..=1_280).contains(&open), "{open}");
-    assert_eq!(total(&rig.limiters[1], "penstock_lost_charges_total"), 3_000 - open as u64);
-    rig.at("1m");
-    assert_eq!(rig.limiters[0].shared.catalog.memory.keys(), 1_280 + 1);
-    rig.limiters[0].shared.catalog.memory.sweep();
-    assert_eq!(rig.limiters[0].shared.catalog.memory.keys(), 1);
+    let expiries = rig.server.run::<Vec<String>>("KEYS *").into_iter();
+    let expiries = expiries.map(|key| rig.server.run::<u64>(&format!("EXPIRETIME {key}")));
+    let two_holds_on = Clock::MANUAL_START / 1_000_000 + 121;
+    assert_eq!(expiries.filter(|&second| second == two_holds_on).count(), 3_000);
+
+    let memory = &rig.limiters[0].shared.catalog.memory;
+    assert_eq!((memory.keys(), memory.take_evicted_records()), (1_280 + 1, 3_000 - 1_280));
+    rig.at("2m");
+    memory.sweep();
+    assert_eq!(memory.keys(), 1);
 }
 
 #[tokio::test]

@@ -35,7 +35,8 @@ pub trait RuleCounters: Send + Sync {
 
 #[derive(Clone, Copy)]
 pub struct Settings {
-    pub on_store_failure: FailureAnswer,
+    /// For limits that name none. Without it, that depends on their store.
+    pub on_store_failure: Option<FailureAnswer>,
     /// Decide and count as usual, but deny and delay nothing.
     pub shadow: bool,
     /// Lines a second for each rule.
@@ -52,7 +53,7 @@ pub struct Settings {
 impl Settings {
     /// With no bounds and no extras.
     pub const OFFLINE: Self = Self {
-        on_store_failure: FailureAnswer::Open,
+        on_store_failure: None,
         shadow: false,
         denial_log_rate: 0,
         memory: MemoryBounds::NONE,
@@ -99,7 +100,7 @@ pub struct Shared {
     // Each is its module's own, which hands it to every thread's limiter.
     pub(super) chain: chain::Tables,
     pub(super) overrides: Arc<overrides::Table>,
-    pub(super) reservations: Arc<reservations::Table>,
+    pub(super) reservations: Arc<reservations::Retries>,
 }
 
 impl Shared {
@@ -122,7 +123,7 @@ impl Shared {
             anchor_log_cap: LogCap::default(),
             chain: chain::Tables::new(settings.denial_cache_size, &clock),
             overrides: Arc::default(),
-            reservations: Arc::new(reservations::Table::new(settings.memory.reservations, &clock)),
+            reservations: Arc::new(reservations::Retries::new(settings.memory.reservations)),
             settings,
             clock,
             metrics,
@@ -131,6 +132,13 @@ impl Shared {
 
     pub fn rules(&self) -> Arc<Rules> {
         self.rules.load_full()
+    }
+
+    /// What a limit answers when its store does not. A bill must not go short unless someone has chosen that.
+    pub fn failure_answer(&self, limit: &Limit, store: StoreId) -> FailureAnswer {
+        let is_billed = self.catalog.get(store).wants_labels;
+        let usual = if is_billed { FailureAnswer::Closed } else { FailureAnswer::Open };
+        limit.on_store_failure.or(self.settings.on_store_failure).unwrap_or(usual)
     }
 
     /// Gives the rules that it replaces. Budgets are untouched, since they are named by what they
@@ -200,7 +208,8 @@ impl Shared {
             gauge!("penstock_overrides").set(self.overrides.len() as f64);
             gauge!("penstock_leased_units").set(self.chain.leased_units() as f64);
             gauge!("penstock_held_calls").set(self.queueing.held() as f64);
-            gauge!("penstock_memory_keys").set((memory.keys() + self.reservations.len()) as f64);
+            gauge!("penstock_memory_keys").set(memory.keys() as f64);
+            gauge!("penstock_waiting_writes").set(self.reservations.len() as f64);
             counter!("penstock_memory_evictions_total").absolute(memory.evicted());
             more();
         });

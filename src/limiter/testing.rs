@@ -92,6 +92,15 @@ impl Rig {
     }
 }
 
+impl Limiter {
+    /// What the upkeep does four times a second.
+    pub async fn retry_writes(&self) {
+        for store in self.reservations.store_ids() {
+            self.reservations.clone().retry(store).await;
+        }
+    }
+}
+
 /// The sum of a metric's series.
 pub fn total(limiter: &Limiter, metric: &str) -> u64 {
     let page = metrics_page(limiter);

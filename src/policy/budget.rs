@@ -32,6 +32,16 @@ impl BudgetKey {
         self.tagged(b"a budget's level")
     }
 
+    /// The same for the record of its last reset. A ledger has one for each window, by its end.
+    pub fn of_reset(&self, window_end: Option<u64>) -> Self {
+        self.tagged(b"a budget's reset").tagged(&u128::from(window_end.unwrap_or(0)).to_le_bytes())
+    }
+
+    /// For a record's key, that of a budget which nothing charges.
+    pub fn of_placeholder(&self) -> Self {
+        self.tagged(b"it has no budget")
+    }
+
     fn tagged(&self, tag: &[u8; 16]) -> Self {
         let digest = u128::from_le_bytes(self.digest) ^ u128::from_le_bytes(*tag);
         Self { digest: digest.to_le_bytes(), ..*self }

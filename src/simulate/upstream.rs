@@ -17,7 +17,7 @@ use self::model::Service;
 pub use self::plot::draw;
 use super::sample;
 use crate::{
-    limiter::{Actual, Limiter, Request},
+    limiter::{Actual, Limiter, Request, SettleState},
     policy::{Limit, PolicySet},
     time::{Clock, Micros, SECOND},
 };
@@ -208,7 +208,7 @@ impl Bin {
 }
 
 async fn settle(limiter: &Arc<Limiter>, reservation: &str) -> Result<bool> {
-    Ok(limiter.settle(reservation.as_bytes(), Actual::default()).await?)
+    Ok(limiter.settle(reservation.as_bytes(), Actual::default()).await? == SettleState::Settled)
 }
 
 fn median_latency(bins: &[Bin]) -> Micros {

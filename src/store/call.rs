@@ -5,11 +5,18 @@ use std::sync::{
     atomic::{AtomicBool, Ordering::Relaxed},
 };
 
-use super::placement::{ClassicKey, Place, StoreId};
+use foldhash::{HashMap, fast::RandomState};
+use indexmap::IndexMap;
+use smallvec::SmallVec;
+
+use super::{
+    placement::{ClassicKey, Place, StoreId},
+    records::RecordWrite,
+};
 use crate::{
-    algorithm::{Adaptive, Check, Guard, Sample, Terms},
+    algorithm::{Adaptive, Check, Guard, Kind, Sample, Terms},
     policy::{BudgetKey, FailureAnswer},
-    time::Micros,
+    time::MINUTE,
 };
 
 /// The most [`Item::weight`] that a store outside this process is asked to decide at once, unless it
@@ -32,6 +39,8 @@ pub struct Item {
     pub guard: Option<Guard>,
     /// None unless the limit has `fair` or `adaptive`.
     pub pool: Option<Arc<Pool>>,
+    /// None unless the call has a reservation or a request id.
+    pub record: Option<Arc<RecordWrite>>,
     pub place: Place,
     pub handling: Handling,
 }
@@ -73,6 +82,7 @@ impl Item {
             check: terms.into(),
             guard: None,
             pool: None,
+            record: None,
             place: Place { store, classic_key: None, label: None },
             handling: Handling {
                 on_failure: FailureAnswer::Open,
@@ -81,6 +91,16 @@ impl Item {
                 is_too_far: false,
             },
         }
+    }
+
+    /// Carries a record that comes with no charge. It always fits, and changes no budget.
+    pub fn placeholder(store: StoreId, record: BudgetKey) -> Self {
+        let terms = Terms::of_past_charge(Kind::FixedWindow, MINUTE, 1, 0).foregone(true);
+        Self::new(store, record.of_placeholder(), terms)
+    }
+
+    pub fn is_placeholder(&self) -> bool {
+        self.record.as_ref().is_some_and(|write| write.key().of_placeholder() == self.key)
     }
 
     pub fn terms(&self) -> &Terms {
@@ -127,10 +147,10 @@ impl Item {
         }
     }
 
-    /// The same budget on other terms, outside any quota or block.
+    /// The same budget on other terms, outside any quota, block or record.
     pub fn with_terms(&self, terms: Terms) -> Self {
         let (pool, place) = (self.pool.clone(), self.place.clone());
-        Self { check: terms.into(), guard: None, pool, place, ..*self }
+        Self { check: terms.into(), guard: None, record: None, pool, place, ..*self }
     }
 
     /// What takes the whole of this charge back.
@@ -144,24 +164,11 @@ impl Item {
     }
 }
 
-/// A reservation that a store may open in the same step as it admits the call.
-#[derive(Debug)]
-pub struct Rider {
-    pub key: [u8; 16],
-    pub hold: Micros,
-    /// Of its charges' own holds.
-    pub shortest_hold: Micros,
-    pub contents: Vec<u8>,
-    /// Those that the contents describe, with the marks that they are expected to get.
-    pub charges: Vec<Item>,
-}
-
 #[derive(Debug, Default)]
 pub struct Call {
     pub items: Vec<Item>,
     /// Something outside these items denies the call, or may yet.
     pub vetoed: bool,
-    pub rider: Option<Box<Rider>>,
     abandoned: AtomicBool,
 }
 
@@ -187,8 +194,35 @@ impl Call {
         self.items.iter().any(|item| item.pool.is_some())
     }
 
-    pub fn has_several_budgets(&self) -> bool {
-        self.items.iter().any(|item| item.key != self.items[0].key)
+    pub fn has_records(&self) -> bool {
+        self.items.iter().any(|item| item.record.is_some())
+    }
+
+    /// Each of its records once, with the positions of the items that carry it.
+    pub fn records(&self) -> SmallVec<[(&RecordWrite, SmallVec<[usize; 4]>); 1]> {
+        let mut all = SmallVec::<[(&RecordWrite, SmallVec<[usize; 4]>); 1]>::new();
+        for (position, item) in self.items.iter().enumerate() {
+            let Some(write) = item.record.as_deref() else { continue };
+            match all.iter_mut().rfind(|(known, _)| known.key() == write.key()) {
+                Some((_, positions)) => positions.push(position),
+                None => all.push((write, smallvec::smallvec![position])),
+            }
+        }
+        all
+    }
+
+    /// Cuts some of its items, all of one store, into the smallest groups that can be decided apart.
+    /// Those of one budget stay together, since each is judged by the sum of those before it, and so
+    /// do those of one record.
+    pub fn split(&self, positions: impl Iterator<Item = usize> + Clone) -> Vec<Vec<usize>> {
+        let items = positions.map(|position| (position, &self.items[position]));
+        let record_of = |(_, item): (_, &Item)| Some((item.key, item.record.as_ref()?.key()));
+        let records: HashMap<_, _> = items.clone().filter_map(record_of).collect();
+        let mut groups = IndexMap::<_, Vec<_>, RandomState>::default();
+        for (position, item) in items {
+            groups.entry(*records.get(&item.key).unwrap_or(&item.key)).or_default().push(position);
+        }
+        groups.into_values().collect()
     }
 
     /// Says that nobody will act on an admission. Unless the call is unconditional, a store that

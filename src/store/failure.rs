@@ -22,7 +22,7 @@ pub enum Cause {
     Unreadable,
     #[error("Redis has no room for a new budget")]
     Full,
-    /// Each of the call's budgets can be asked about alone.
+    /// Each of the groups that [`Call::split`](super::Call::split) gives can be asked about alone.
     #[error("the call's keys are moving between Redis nodes")]
     Scattered,
 }

@@ -4,20 +4,19 @@ mod blocks;
 mod budgets;
 mod levels;
 mod overrides;
-mod reservations;
+mod records;
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 
-pub use self::reservations::MemoryReservations;
-use self::{budgets::MemoryBudgets, overrides::MemoryOverrides};
+use self::{budgets::MemoryBudgets, overrides::MemoryOverrides, records::MemoryRecords};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, Ledger, Needs, OverrideStore, ReservationStore,
+    Answer, Backend, Call, Cause, EarlierReservation, Failure, Item, Ledger, Needs, OverrideStore,
     Store, SummaryStore, Verdict,
 };
 use crate::{
-    policy::Limit,
+    policy::{BudgetKey, Limit},
     time::{Clock, Instant, Micros},
 };
 
@@ -33,7 +32,7 @@ impl MemoryBounds {
 
 pub struct MemoryStore {
     budgets: MemoryBudgets,
-    reservations: MemoryReservations,
+    records: MemoryRecords,
     overrides: MemoryOverrides,
     clock: Clock,
 }
@@ -42,30 +41,38 @@ impl MemoryStore {
     pub fn new(bounds: MemoryBounds, clock: Clock) -> Arc<Self> {
         Arc::new(Self {
             budgets: MemoryBudgets::new(bounds.budgets, clock.clone()),
-            reservations: MemoryReservations::new(bounds.reservations, clock.clone()),
+            records: MemoryRecords::new(bounds.reservations, clock.clone()),
             overrides: MemoryOverrides::default(),
             clock,
         })
     }
 
     pub fn decide_now(&self, call: &Call) -> Verdict {
-        self.budgets.decide(call)
+        match call.has_records() {
+            true => self.records.decide(call, || self.budgets.decide(call)),
+            false => self.budgets.decide(call),
+        }
     }
 
-    /// Drops the budgets that are full again, and the reservations that have ended.
+    /// Drops the budgets that are full again, and the records whose life is over.
     pub fn sweep(&self) {
-        self.reservations.sweep();
+        self.records.sweep();
         self.budgets.sweep();
     }
 
-    /// Budgets, blocks and reservations.
+    /// Budgets, blocks and records.
     pub fn keys(&self) -> usize {
-        self.budgets.len() + self.reservations.len()
+        self.budgets.len() + self.records.len()
     }
 
     /// How many budgets were forgotten early, for want of room.
     pub fn evicted(&self) -> u64 {
         self.budgets.evicted()
+    }
+
+    /// The same for records, since this was last asked.
+    pub fn take_evicted_records(&self) -> u64 {
+        self.records.take_evicted()
     }
 }
 
@@ -106,8 +113,12 @@ impl Store for MemoryStore {
         0
     }
 
+    fn record_partition(&self, _: BudgetKey) -> u8 {
+        0
+    }
+
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        self.budgets.forget(item);
+        self.records.reset(item, || self.budgets.forget(item));
         Ok(())
     }
 
@@ -143,8 +154,15 @@ impl Store for MemoryStore {
 
     async fn flush(&self) {}
 
-    fn reservations(&self) -> &dyn ReservationStore {
-        &self.reservations
+    async fn earlier_reservation(
+        &self,
+        _: [u8; 16],
+    ) -> Result<Option<EarlierReservation>, Failure> {
+        Ok(None)
+    }
+
+    async fn remove_earlier_reservation(&self, _: [u8; 16]) -> Result<(), Failure> {
+        Ok(())
     }
 
     fn overrides(&self) -> &dyn OverrideStore {

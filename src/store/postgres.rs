@@ -5,20 +5,24 @@
 
 mod budgets;
 mod census;
+mod charge_rows;
+mod commits;
 mod connection;
 mod ended_windows;
 mod errands;
 mod errors;
 mod lane;
 mod link;
+mod locks;
 mod overrides;
-mod reservations;
+mod records;
 mod round;
 mod schema;
 mod settings;
 mod statement;
 mod summaries;
 mod sweep;
+mod transactions;
 mod usage;
 mod window;
 mod work;
@@ -26,19 +30,27 @@ mod work;
 use std::{sync::Arc, thread, time::Duration};
 
 use async_trait::async_trait;
+use tokio_postgres::Row;
 
 pub use self::settings::{PostgresSettings, PostgresUrl};
 use self::{
-    census::Census, errands::Errands, lane::Lane, link::Link, overrides::Overrides,
-    summaries::Summaries, usage::Usage, work::Work,
+    census::Census,
+    errands::Errands,
+    lane::Lane,
+    link::Link,
+    overrides::Overrides,
+    statement::{Statement, unsigned},
+    summaries::Summaries,
+    usage::Usage,
+    work::Work,
 };
 use super::{
-    Answer, Backend, Call, Cause, Claim, Claimed, Failure, Item, Ledger, Needs, Opened,
-    OverrideStore, ReservationKey, ReservationStore, Store, SummaryStore, Verdict,
+    Answer, Backend, Call, Cause, EarlierReservation, Failure, Item, Ledger, Needs, OverrideStore,
+    Store, SummaryStore, Verdict,
     reply::{self, Reply},
 };
 use crate::{
-    policy::Limit,
+    policy::{BudgetKey, Limit},
     telemetry::StoreMetrics,
     time::{Instant, Micros},
 };
@@ -48,6 +60,7 @@ const REPORT_PATIENCE: Duration = Duration::from_secs(30);
 pub struct PostgresStore {
     link: Arc<Link>,
     lane: Lane,
+    quick: Arc<Errands>,
     census: Census,
     overrides: Overrides,
     summaries: Summaries,
@@ -73,7 +86,8 @@ impl PostgresStore {
             lane,
             census,
             summaries,
-            overrides: Overrides(quick),
+            overrides: Overrides(quick.clone()),
+            quick,
             usage: Usage(slow),
         }))
     }
@@ -136,6 +150,10 @@ impl Store for PostgresStore {
         0
     }
 
+    fn record_partition(&self, _: BudgetKey) -> u8 {
+        0
+    }
+
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
         self.ask(|reply| Work::Forget(item.clone().into(), reply)).await
     }
@@ -178,8 +196,28 @@ impl Store for PostgresStore {
         self.ask(Work::Ping).await.ok();
     }
 
-    fn reservations(&self) -> &dyn ReservationStore {
-        self
+    async fn earlier_reservation(
+        &self,
+        key: [u8; 16],
+    ) -> Result<Option<EarlierReservation>, Failure> {
+        let find = Statement::new(
+            "SELECT since, ends - since AS hold, contents FROM reservations WHERE key = $1",
+        );
+        let read = |row: &Row| {
+            Ok(EarlierReservation {
+                renewed_at: unsigned(row, "since")?,
+                hold: unsigned(row, "hold")?,
+                contents: row.try_get("contents")?,
+            })
+        };
+        self.quick
+            .run(vec![find.with(key.to_vec())], move |rows| rows.first().map(read).transpose())
+            .await
+    }
+
+    async fn remove_earlier_reservation(&self, key: [u8; 16]) -> Result<(), Failure> {
+        let delete = Statement::new("DELETE FROM reservations WHERE key = $1");
+        self.quick.run(vec![delete.with(key.to_vec())], |_| Ok(())).await
     }
 
     fn overrides(&self) -> &dyn OverrideStore {
@@ -188,31 +226,5 @@ impl Store for PostgresStore {
 
     fn summaries(&self) -> Option<&dyn SummaryStore> {
         Some(&self.summaries)
-    }
-}
-
-#[async_trait]
-impl ReservationStore for PostgresStore {
-    fn can_open(&self, _: ReservationKey) -> bool {
-        self.link.is_up()
-    }
-
-    fn partitions_beside(&self, _: &Item) -> u128 {
-        0
-    }
-
-    /// It is the sweep that keeps their number within bounds.
-    async fn open(
-        &self,
-        key: ReservationKey,
-        hold: Micros,
-        contents: &[u8],
-    ) -> Result<Opened, Failure> {
-        self.ask(|reply| Work::Open { key, hold, contents: contents.into(), reply }).await?;
-        Ok(Opened { evicted: false })
-    }
-
-    async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
-        self.ask(|reply| Work::Claim(key, claim, reply)).await
     }
 }

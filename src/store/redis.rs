@@ -18,13 +18,11 @@ mod mode;
 mod overrides;
 mod pools;
 mod probe;
-mod reservations;
-mod riders;
+mod records;
 mod round;
 mod router;
 mod script;
 mod settings;
-mod shortcut;
 mod summaries;
 mod topology;
 mod url;
@@ -33,24 +31,27 @@ mod variant;
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
+use bytes::Buf;
 use futures_util::future::join_all;
 use redis::{Cmd, FromRedisValue, Value};
 
+#[cfg(test)]
+pub use self::keys::KeyFormat;
 use self::{
     census::Census,
     job::{Job, Work},
     loss::LossDetector,
     mode::Mode,
     router::Router,
-    script::Script,
+    script::{RESET, Script},
 };
 pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, Ledger, Needs, OverrideStore, ReservationStore,
-    Store, SummaryStore, Verdict, reply,
+    Answer, Backend, Call, Cause, EarlierReservation, Failure, Item, Ledger, Needs, OverrideStore,
+    Record, Store, SummaryStore, Verdict, new_version, reply,
 };
 use crate::{
-    policy::Limit,
+    policy::{BudgetKey, Limit, PARTITIONS},
     time::{self, Instant, Micros},
 };
 
@@ -119,11 +120,25 @@ impl Store for RedisStore {
         }
     }
 
+    fn record_partition(&self, budget: BudgetKey) -> u8 {
+        budget.partition
+    }
+
     async fn forget(&self, item: &Item) -> Result<(), Failure> {
         let anchor = self.deployment.mode().anchor_of(item, &self.deployment.keys);
+        let name_of = |key| self.deployment.keys.name(&Item { key, ..item.clone() });
         for key in item.keys() {
-            let name = self.deployment.keys.name(&Item { key, ..item.clone() });
-            self.command::<()>(&name, script::unlink(anchor.clone(), &name)).await?;
+            let name = name_of(key);
+            // No reservation refunds a classic key.
+            if key == item.key && item.place.classic_key.is_none() {
+                let routed_by = anchor.clone().map(String::into_bytes);
+                let keys: Vec<_> =
+                    routed_by.into_iter().chain([name, name_of(key.of_reset(None))]).collect();
+                let arguments = (new_version(), Record::life_of_reset(item.terms()));
+                self.run_script_on::<()>(&RESET, &keys, arguments).await?;
+            } else {
+                self.command::<()>(&name, script::unlink(anchor.clone(), &name)).await?;
+            }
         }
         Ok(())
     }
@@ -174,8 +189,24 @@ impl Store for RedisStore {
         join_all(self.router.slot_of_each_node().into_iter().map(question)).await;
     }
 
-    fn reservations(&self) -> &dyn ReservationStore {
-        self
+    async fn earlier_reservation(
+        &self,
+        key: [u8; 16],
+    ) -> Result<Option<EarlierReservation>, Failure> {
+        let hash = self.hash_of_earlier_reservation(key);
+        let stored: Option<Vec<u8>> = self.command(&hash, Cmd::hget(&hash, &key[..])).await?;
+        // Its value is the moment (7 bytes), the longest hold (7) and the contents.
+        let read = |stored: Vec<u8>| {
+            let (mut header, contents) = stored.split_at_checked(14)?;
+            let (renewed_at, hold) = (header.get_uint_le(7), header.get_uint_le(7));
+            Some(EarlierReservation { renewed_at, hold, contents: contents.into() })
+        };
+        stored.map(|stored| read(stored).ok_or(Cause::Unreadable.not_run())).transpose()
+    }
+
+    async fn remove_earlier_reservation(&self, key: [u8; 16]) -> Result<(), Failure> {
+        let hash = self.hash_of_earlier_reservation(key);
+        self.command(&hash, Cmd::hdel(&hash, &key[..])).await
     }
 
     fn overrides(&self) -> &dyn OverrideStore {
@@ -196,6 +227,10 @@ impl RedisStore {
         if self.deployment.mode() == Mode::Cluster { keys::slot_of_item(item) } else { 0 }
     }
 
+    fn hash_of_earlier_reservation(&self, key: [u8; 16]) -> String {
+        self.deployment.keys.anchor(usize::from(key[0]) % PARTITIONS)
+    }
+
     /// Runs a command whose keys are all in the slot of `key`.
     async fn command<T: FromRedisValue>(
         &self,
@@ -212,11 +247,21 @@ impl RedisStore {
         key: &str,
         arguments: impl redis::ToRedisArgs,
     ) -> Result<T, Failure> {
+        self.run_script_on(script, &[key.into()], arguments).await
+    }
+
+    /// The same on several keys of one slot.
+    async fn run_script_on<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        keys: &[Vec<u8>],
+        arguments: impl redis::ToRedisArgs,
+    ) -> Result<T, Failure> {
         let send = |with_source| {
             let mut command = script.command(with_source);
-            command.arg(1).arg(key).arg(&arguments);
+            command.arg(keys.len()).arg(keys).arg(&arguments);
             self.deployment.write_clock(&mut command);
-            self.send(key.as_bytes(), command)
+            self.send(&keys[0], command)
         };
         read_reply(match send(false).await? {
             Value::ServerError(error) if error.code() == "NOSCRIPT" => send(true).await?,

@@ -22,8 +22,7 @@ pub enum Fault {
     Delay(Duration),
 }
 
-/// Numbers the steps of all the stores that share it: each decision, and each opening or claim of a
-/// reservation.
+/// Numbers the decisions of all the stores that share it.
 #[derive(Default)]
 pub struct Script {
     pub steps: usize,
@@ -64,10 +63,6 @@ impl ScriptedStore {
     }
 }
 
-fn at_once<T>(answer: impl Future<Output = T>) -> T {
-    futures_util::FutureExt::now_or_never(answer).unwrap()
-}
-
 #[async_trait]
 impl Backend for ScriptedStore {
     fn kind(&self) -> &'static str {
@@ -102,6 +97,10 @@ impl Store for ScriptedStore {
     }
 
     fn partition_of(&self, _: &Item) -> u64 {
+        0
+    }
+
+    fn record_partition(&self, _: BudgetKey) -> u8 {
         0
     }
 
@@ -141,8 +140,15 @@ impl Store for ScriptedStore {
 
     async fn flush(&self) {}
 
-    fn reservations(&self) -> &dyn ReservationStore {
-        self
+    async fn earlier_reservation(
+        &self,
+        _: [u8; 16],
+    ) -> Result<Option<EarlierReservation>, Failure> {
+        Ok(None)
+    }
+
+    async fn remove_earlier_reservation(&self, _: [u8; 16]) -> Result<(), Failure> {
+        Ok(())
     }
 
     fn overrides(&self) -> &dyn OverrideStore {
@@ -151,29 +157,5 @@ impl Store for ScriptedStore {
 
     fn summaries(&self) -> Option<&dyn SummaryStore> {
         None
-    }
-}
-
-#[async_trait]
-impl ReservationStore for ScriptedStore {
-    fn can_open(&self, _: ReservationKey) -> bool {
-        true
-    }
-
-    fn partitions_beside(&self, _: &Item) -> u128 {
-        0
-    }
-
-    async fn open(
-        &self,
-        key: ReservationKey,
-        hold: Micros,
-        contents: &[u8],
-    ) -> Result<Opened, Failure> {
-        self.step(|| at_once(self.memory.reservations().open(key, hold, contents))).await
-    }
-
-    async fn claim(&self, key: ReservationKey, claim: Claim) -> Result<Option<Claimed>, Failure> {
-        self.step(|| at_once(self.memory.reservations().claim(key, claim))).await
     }
 }

@@ -13,7 +13,8 @@ use std::{sync::Arc, time::Duration};
 pub use self::support::{postgres::Postgres, redis::Redis};
 use super::{
     Backend, MemoryBounds, MemoryStore, PostgresSettings, RedisSettings, Store,
-    postgres::PostgresStore, redis::Deployment,
+    postgres::PostgresStore,
+    redis::{Deployment, KeyFormat},
 };
 use crate::{
     telemetry::{Metrics, StoreMetrics},
@@ -38,10 +39,14 @@ pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Ar
         tls: ClientTls::default(),
         key_prefix: "test".into(),
         timeout: Duration::from_secs(60),
-        max_reservations: BOUNDS.reservations,
         clock: Some(clock.clone()),
     };
     Deployment::new(settings, metrics).unwrap()
+}
+
+/// Where release 0.2 kept reservations.
+pub fn hash_of_partition(partition: usize) -> String {
+    KeyFormat::new("test").anchor(partition)
 }
 
 pub fn postgres_backend(
@@ -55,8 +60,8 @@ pub fn postgres_backend(
         tls: ClientTls::default(),
         schema: "a \"test\"".into(),
         timeout: Duration::from_secs(60),
-        max_reservations: 10,
         usage_retention: 400 * DAY,
+        charge_retention: 45 * DAY,
         clock: Some(clock.clone()),
     };
     PostgresStore::new(settings, metrics).unwrap()

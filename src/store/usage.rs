@@ -44,6 +44,9 @@ pub struct UsageRow {
 
 #[async_trait]
 pub trait Ledger: Send + Sync {
+    /// How long it keeps a charge.
+    fn charge_retention(&self) -> Micros;
+
     /// In order of key.
     async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure>;
 }

@@ -3,14 +3,15 @@
 use super::{
     call::{Call, Item},
     failure::Failure,
+    records::Conflict,
 };
 use crate::algorithm::{self, Meter, Reading, Wait};
 
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub allowed: bool,
-    /// The store has opened the call's rider.
-    pub is_reserved: bool,
+    /// If there is one, the call is not allowed and its outcomes say nothing.
+    pub conflict: Option<Box<Conflict>>,
     /// In the order of the call's items. On the heap even if there is one, since every step of the
     /// chain moves a verdict.
     pub outcomes: Vec<Outcome>,
@@ -48,7 +49,12 @@ impl Verdict {
     /// A verdict whose outcomes all have one basis.
     pub fn of(allowed: bool, readings: impl IntoIterator<Item = Reading>, basis: Basis) -> Self {
         let outcome = |reading| Outcome { reading, basis: basis.clone() };
-        Self { allowed, is_reserved: false, outcomes: readings.into_iter().map(outcome).collect() }
+        Self { allowed, conflict: None, outcomes: readings.into_iter().map(outcome).collect() }
+    }
+
+    pub(super) fn of_conflict(call: &Call, conflict: Conflict) -> Self {
+        let outcomes = vec![Outcome::PENDING; call.items.len()];
+        Self { allowed: false, conflict: Some(conflict.into()), outcomes }
     }
 
     pub fn with_items<'a>(

@@ -19,15 +19,21 @@ pub struct Metrics {
     pub invalid_calls: Counter,
     pub denial_cache_hits: Counter,
     pub unpriced_amounts: Counter,
-    settles: Settles,
+    settles: [Counter; SettleResult::NAMES.len()],
     gate: [Counter; GateResult::NAMES.len()],
     shed: [Counter; Shed::CAUSES.len()],
 }
 
-struct Settles {
-    settled: Counter,
-    not_open: Counter,
-    failed: Counter,
+#[derive(Clone, Copy)]
+pub enum SettleResult {
+    Settled,
+    NotOpen,
+    Refused,
+    Failed,
+}
+
+impl SettleResult {
+    const NAMES: [&str; 4] = ["settled", "not_open", "refused", "failed"];
 }
 
 #[derive(Clone, Copy)]
@@ -90,12 +96,8 @@ impl Metrics {
         let shed = Shed::CAUSES.map(|cause| counter!("penstock_shed_total", "cause" => cause));
         let gate = GateResult::NAMES
             .map(|result| counter!("penstock_gate_requests_total", "result" => result));
-        let settles = |result| counter!("penstock_settles_total", "result" => result);
-        let settles = Settles {
-            settled: settles("settled"),
-            not_open: settles("not_open"),
-            failed: settles("failed"),
-        };
+        let settles = SettleResult::NAMES
+            .map(|result| counter!("penstock_settles_total", "result" => result));
         drop(aimed);
         Ok(Self {
             recorder,
@@ -109,13 +111,8 @@ impl Metrics {
         })
     }
 
-    /// None if the store gave no answer.
-    pub fn settled(&self, was_open: Option<bool>) {
-        match was_open {
-            Some(true) => self.settles.settled.increment(1),
-            Some(false) => self.settles.not_open.increment(1),
-            None => self.settles.failed.increment(1),
-        }
+    pub fn settled(&self, result: SettleResult) {
+        self.settles[result as usize].increment(1);
     }
 
     /// The series of one store, which carry its name only if there are `several`.
@@ -193,6 +190,10 @@ fn describe() {
         ("penstock_store_up", "1 while every part of the store can make decisions."),
         ("penstock_store_full", "1 while the store has no room for new budgets."),
         ("penstock_memory_keys", "Budgets and reservations held in memory."),
+        (
+            "penstock_waiting_writes",
+            "Reservations and settles that wait for a store to confirm them.",
+        ),
         ("penstock_replicas", "Replicas last known to share the store."),
         ("penstock_overrides", "Operators' overrides known to this replica."),
         ("penstock_leased_units", "Units taken under `lease` and not yet spent."),

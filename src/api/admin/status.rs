@@ -82,7 +82,7 @@ fn describe_store(shared: &Shared, rules: &Rules, id: StoreId) -> Json {
         let mut limits_by_answer = BTreeMap::<_, u64>::new();
         let limits = rules.policy.rules.iter().flat_map(|rule| &*rule.limits);
         for limit in limits.filter(|limit| !limit.shadow && rules.store_of(limit) == id) {
-            *limits_by_answer.entry(rules::on_failure(shared, limit)).or_default() += 1;
+            *limits_by_answer.entry(rules::on_failure(shared, rules, limit)).or_default() += 1;
         }
         json!({
             "state": if down.is_some() { "down" } else { "full" },

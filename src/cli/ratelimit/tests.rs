@@ -53,7 +53,9 @@ fn the_defaults_are_the_go_services() {
         "Redis at /var/run/nutcracker/ratelimit.sock"
     );
     assert_eq!(redis_of(&settings, 0).key_prefix, "penstock");
-    assert!(settings.limiter.on_store_failure == FailureAnswer::Error && !settings.limiter.shadow);
+    assert!(
+        settings.limiter.on_store_failure == Some(FailureAnswer::Error) && !settings.limiter.shadow
+    );
     assert_eq!(settings.limiter.denial_log_rate, 0);
     assert!(settings.admin_addr.is_none() && settings.tls.is_none() && settings.otlp.is_none());
     let log = compat::log_settings(&environment(""), &parse_flags("").1).unwrap();
@@ -97,7 +99,7 @@ fn a_penstock_variable_wins_even_at_its_default_value() {
     assert_eq!(settings.lifetime.max_age, Duration::from_mins(30));
     assert_eq!(redis_of(&settings, 0).url.to_string(), "Redis at own:4");
     assert_eq!(redis_of(&settings, 0).key_prefix, "penstock");
-    assert!(settings.limiter.on_store_failure == FailureAnswer::Open);
+    assert!(settings.limiter.on_store_failure == Some(FailureAnswer::Open));
     assert_eq!(settings.limiter.denial_log_rate, 3);
     assert_eq!([&xds(&settings).address, &xds(&settings).node_id], ["go:5", "penstock"]);
     let tls = settings.tls.unwrap();

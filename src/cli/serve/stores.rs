@@ -72,14 +72,19 @@ pub struct StoreFlags {
     #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = positive_duration)]
     store_timeout: Duration,
 
-    /// The answer when a store gives none, for limits that name no other
-    #[arg(long, value_name = "ANSWER", default_value = "open")]
+    /// The answer when a store gives none, for limits that name no other [default: closed in
+    /// PostgreSQL, and open elsewhere]
+    #[arg(long, value_name = "ANSWER")]
     #[arg(value_parser = failure_answer(), ignore_case = true)]
-    pub on_store_failure: FailureAnswer,
+    pub on_store_failure: Option<FailureAnswer>,
 
     /// How long PostgreSQL keeps a fixed window after its end, for usage reports
     #[arg(long, value_name = "DURATION", default_value = "400d", value_parser = time::parse_span)]
     usage_retention: Micros,
+
+    /// How long PostgreSQL lists a call's charge, and lets it be settled
+    #[arg(long, value_name = "DURATION", default_value = "45d", value_parser = time::parse_span)]
+    charge_retention: Micros,
 
     /// Starts every key in Redis, and names the schema in PostgreSQL
     #[arg(long, value_name = "TEXT", default_value = "penstock", value_parser = key_prefix)]
@@ -116,11 +121,7 @@ struct Given {
 
 impl StoreFlags {
     /// The default comes first. `default_url` stands in for a `--redis` that is not given.
-    pub fn into_settings(
-        self,
-        default_url: Option<RedisUrl>,
-        max_reservations: usize,
-    ) -> Result<Vec<StoreSettings>> {
+    pub fn into_settings(self, default_url: Option<RedisUrl>) -> Result<Vec<StoreSettings>> {
         let mut stores = self.read_urls(default_url)?;
         let all = &mut stores;
         assign(all, "--store-password-file", &self.store_password_file, |it| {
@@ -130,9 +131,7 @@ impl StoreFlags {
         assign(all, "--store-cert-file", &self.store_cert_file, |it| &mut it.cert_file)?;
         assign(all, "--store-key-file", &self.store_key_file, |it| &mut it.key_file)?;
         assign(all, "--store-server-name", &self.store_server_name, |it| &mut it.server_name)?;
-        let settings = |(name, given)| {
-            Ok(StoreSettings { name, location: self.location(given, max_reservations)? })
-        };
+        let settings = |(name, given)| Ok(StoreSettings { name, location: self.location(given)? });
         stores.into_iter().map(settings).collect()
     }
 
@@ -168,7 +167,7 @@ impl StoreFlags {
         Ok(stores)
     }
 
-    fn location(&self, given: Given, max_reservations: usize) -> Result<Location> {
+    fn location(&self, given: Given) -> Result<Location> {
         let flag = given.flag;
         ensure!(
             given.cert_file.is_some() == given.key_file.is_some(),
@@ -193,8 +192,8 @@ impl StoreFlags {
                     tls,
                     schema: self.key_prefix.clone(),
                     timeout: self.store_timeout,
-                    max_reservations,
                     usage_retention: self.usage_retention,
+                    charge_retention: self.charge_retention,
                     clock: None,
                 })));
             }
@@ -214,7 +213,6 @@ impl StoreFlags {
             tls,
             key_prefix: self.key_prefix.clone(),
             timeout: self.store_timeout,
-            max_reservations,
             clock: None,
         })))
     }

@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use super::file::{Calls, Step};
 use crate::{
     algorithm::Wait,
-    limiter::{Actual, Decision, Limiter, Request},
+    limiter::{Actual, Decision, Limiter, Request, SettleState},
     policy::{Amounts, Origin, PolicySet, Problem},
     time::{Clock, MILLISECOND, Micros, SECOND, YEAR, format_span},
 };
@@ -118,7 +118,7 @@ impl<'a> Timeline<'a> {
         check_priced(&actual.amounts, &self.priced[id])?;
         for reservation in reservations.ok_or_else(none)? {
             let settled = self.limiter.settle(reservation.as_bytes(), actual.clone()).await;
-            let settled = settled.map_err(|failure| failure.to_string())?;
+            let settled = settled.map_err(|failure| failure.to_string())? == SettleState::Settled;
             miss("settled", Some(is_open), settled).map_or(Ok(()), Err)?;
         }
         Ok(())

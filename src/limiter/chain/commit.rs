@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     algorithm::{Action, Wait},
-    store::{Basis, Call, Cause, Item, MAX_WEIGHT, Outcome, StoreId, Verdict},
+    store::{Basis, Call, Cause, Item, MAX_WEIGHT, Outcome, Progress, StoreId, Verdict},
     time::{self, Instant},
 };
 
@@ -31,9 +31,11 @@ type Part = Vec<usize>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// Applies refunds, `charge: always` and blocks, and nothing else.
+    /// Applies blocks, and the refunds and `charge: always` of items that have no record.
     Look,
     Charge,
+    /// Applies those of the items that have one, in a call that is denied.
+    Deny,
 }
 
 pub struct Commit {
@@ -59,8 +61,9 @@ impl Commit {
             return verdict;
         }
         let outcomes = call.items.iter().map(|_| Outcome::PENDING).collect();
-        let verdict = Verdict { allowed: false, is_reserved: false, outcomes };
-        Box::pin(Transaction { commit: self, call, deadline, verdict }.run()).await
+        let verdict = Verdict { allowed: false, conflict: None, outcomes };
+        let is_unpaid = call.items.iter().map(|item| item.record.is_some()).collect();
+        Box::pin(Transaction { commit: self, call, deadline, verdict, is_unpaid }.run()).await
     }
 
     fn weight(&self, item: &Item) -> usize {
@@ -78,16 +81,21 @@ struct Transaction<'a> {
     deadline: Option<Instant>,
     /// The latest outcome of each item.
     verdict: Verdict,
+    /// For each item, whether it has a record and its store has yet to see its cost.
+    is_unpaid: Vec<bool>,
 }
 
 impl Transaction<'_> {
     async fn run(mut self) -> Verdict {
-        // One part that hangs must leave the others time to be charged.
-        let now = time::now();
-        let halfway = self.deadline.map(|end| now + (end - now) / 2);
-        self.ask(Phase::Look, self.parts(|_| true), halfway).await;
-        if self.verdict.admits(self.call) && !self.call.is_abandoned() {
+        self.ask(Phase::Look, self.parts(|_| true), self.halfway()).await;
+        if self.admits() && !self.call.is_abandoned() {
             self.verdict.allowed = self.charge().await;
+        }
+        if !self.verdict.allowed && self.verdict.conflict.is_none() {
+            let is_due = self.by_record(|index| {
+                self.is_unpaid[index] && self.call.items[index].terms().is_unconditional()
+            });
+            self.ask(Phase::Deny, self.parts(|index| is_due[index]), self.deadline).await;
         }
         for outcome in &mut self.verdict.outcomes {
             if self.verdict.allowed && outcome.reading.fits {
@@ -97,15 +105,47 @@ impl Transaction<'_> {
         self.verdict
     }
 
+    /// One part that hangs must leave the others time to be charged.
+    fn halfway(&self) -> Option<Instant> {
+        self.deadline.map(|end| end - (end - time::now()) / 2)
+    }
+
+    /// For each item, whether `test` holds for it or for another that has its record.
+    fn by_record(&self, test: impl Fn(usize) -> bool) -> Vec<bool> {
+        let mut results: Vec<_> = (0..self.call.items.len()).map(test).collect();
+        for (_, positions) in self.call.records() {
+            let any = positions.iter().any(|&index| results[index]);
+            positions.into_iter().for_each(|index| results[index] = any);
+        }
+        results
+    }
+
+    fn admits(&self) -> bool {
+        self.verdict.conflict.is_none() && self.verdict.admits(self.call)
+    }
+
     /// The tightest part goes first, with only the roomy ones: a crowd that saw the same last unit is
     /// then thinned out before it touches others that are nearly spent. Those that gave no verdict
-    /// go last.
+    /// go next, and last the record that shows the call to be admitted.
     async fn charge(&mut self) -> bool {
         let seen = self.verdict.outcomes.clone();
         let failure = |index: usize| seen[index].degraded().map(|degraded| degraded.failure);
-        let is_due = |index: usize| self.is_conditional(index) && seen[index].reading.fits;
-        let mut sound = self.parts(|index| is_due(index) && failure(index).is_none());
-        let failing = self.parts(|index| is_due(index) && failure(index).is_some());
+        let record = |index: usize| self.call.items[index].record.as_ref();
+        let last_of = |index: usize| record(index).filter(|record| record.goes_last);
+        // A budget's items are charged together.
+        let last_budgets: Vec<_> = (0..seen.len())
+            .filter(|&index| last_of(index).is_some())
+            .map(|index| self.call.items[index].budget())
+            .collect();
+        let is_wanted = |index: usize| {
+            record(index).is_some() || self.is_conditional(index) && seen[index].reading.fits
+        };
+        let goes_last = |index: usize| last_budgets.contains(&self.call.items[index].budget());
+        let is_due = |index: usize| is_wanted(index) && !goes_last(index);
+        let last = self.parts(|index| is_wanted(index) && goes_last(index));
+        let has_failed = self.by_record(|index| failure(index).is_some());
+        let mut sound = self.parts(|index| is_due(index) && !has_failed[index]);
+        let failing = self.parts(|index| is_due(index) && has_failed[index]);
         let calls_left = |&index: &usize| match self.call.items[index].terms() {
             terms if terms.shadow => u64::MAX,
             terms => seen[index].reading.remaining / terms.need.max(1),
@@ -115,12 +155,21 @@ impl Transaction<'_> {
         let rest =
             sound.extract_if(sound.len().min(1).., |part| room(part) < Some(ROOMY)).collect();
         // A store that has been silent for one timeout does not get a second.
-        let was_silent = (0..seen.len()).filter_map(failure).any(|failure| failure.in_doubt);
-        let failing_deadline = self.deadline.or_else(|| was_silent.then(time::now));
-        let stages = [(sound, self.deadline), (rest, self.deadline), (failing, failing_deadline)];
-        for (parts, deadline) in stages {
+        let was_silent = |parts: &[Part]| {
+            parts.iter().flatten().filter_map(|&index| failure(index)).any(|own| own.in_doubt)
+        };
+        let stages = [sound, rest, failing, last].map(|parts| (was_silent(&parts), parts));
+        let is_last_apart = !stages[3].1.is_empty();
+        for (number, (was_silent, parts)) in stages.into_iter().enumerate() {
+            let is_before_last = is_last_apart && number < 3;
+            let deadline = match self.deadline {
+                None if was_silent => Some(time::now()),
+                _ if was_silent && is_before_last => Some(time::now()),
+                _ if is_before_last => self.halfway(),
+                deadline => deadline,
+            };
             self.ask(Phase::Charge, parts, deadline).await;
-            if !self.verdict.admits(self.call) {
+            if !self.admits() {
                 self.give_back(&seen).await;
                 return false;
             }
@@ -128,14 +177,18 @@ impl Transaction<'_> {
         true
     }
 
-    /// Undoes the charges, and leaves each such item with the outcome that it had when `seen`.
+    /// Undoes the charges, and leaves each such item with the outcome that it had when `seen`. Those that
+    /// a store has recorded are given back through their records.
     async fn give_back(&mut self, seen: &[Outcome]) {
         let mut refunds = Vec::new();
         for (index, item) in self.call.items.iter().enumerate() {
             let is_conditional = self.is_conditional(index);
             let outcome = &mut self.verdict.outcomes[index];
             if is_conditional && outcome.reading.fits {
-                refunds.extend(outcome.charges(item).map(|charge| charge.given_back()));
+                let is_own =
+                    |charge: &Item| item.record.is_none() || charge.place.store == StoreId::LOCAL;
+                refunds
+                    .extend(outcome.charges(item).filter(is_own).map(|charge| charge.given_back()));
                 *outcome = seen[index].clone();
             }
             // The budgets are no longer as any one look found them, so the denial is not cached.
@@ -163,14 +216,12 @@ impl Transaction<'_> {
             if self.weight(&partition) <= WAVE_WEIGHT {
                 return vec![partition];
             }
-            // A budget's items stay together: each is judged by the sum of those before it.
-            self.waves(self.by_budget(partition)).iter().map(|wave| wave.concat()).collect()
+            self.waves(self.call.split(partition.into_iter()))
+                .iter()
+                .map(|wave| wave.concat())
+                .collect()
         };
         partitions.into_iter().flat_map(cut_to_size).collect()
-    }
-
-    fn by_budget(&self, part: Part) -> Vec<Part> {
-        group_by(part.into_iter(), |index| self.call.items[index].key)
     }
 
     fn weight(&self, part: &[usize]) -> usize {
@@ -219,10 +270,15 @@ impl Transaction<'_> {
             let calls: Vec<_> = parts.iter().map(|part| self.call_for(phase, part)).collect();
             let answers =
                 join_all(calls.iter().map(|call| self.commit.next.decide(call, deadline)));
-            for (part, answer) in std::mem::take(&mut parts).into_iter().zip(answers.await) {
+            let asked = std::mem::take(&mut parts).into_iter().zip(&calls);
+            for ((part, call), answer) in asked.zip(answers.await) {
                 match answer {
                     Ok(verdict) => self.note(phase, part, verdict),
-                    Err(MustSplit) => parts.extend(self.by_budget(part)),
+                    Err(MustSplit) => {
+                        let groups = call.split(0..part.len()).into_iter();
+                        parts
+                            .extend(groups.map(|group| group.iter().map(|&at| part[at]).collect()));
+                    }
                 }
             }
         }
@@ -230,8 +286,17 @@ impl Transaction<'_> {
 
     fn note(&mut self, phase: Phase, part: Part, verdict: Verdict) {
         let was_free = phase == Phase::Look && self.is_plain(&part);
+        if let Some(conflict) = verdict.conflict {
+            return self.verdict.conflict.get_or_insert_default().found.extend(conflict.found);
+        }
         for (index, mut outcome) in part.into_iter().zip(verdict.outcomes) {
-            if was_free {
+            let record = self.call.items[index].record.as_ref();
+            if let Some(record) = record.filter(|_| phase == Phase::Charge) {
+                // A record that is admitted without its store is written only if the whole call is.
+                self.is_unpaid[index] =
+                    verdict.allowed && record.progress.get() == Progress::NotWritten;
+            }
+            if was_free || phase == Phase::Look && record.is_some() {
                 (outcome.reading.charged, outcome.reading.mark) = (false, None);
             }
             self.verdict.outcomes[index] = outcome;
@@ -252,13 +317,15 @@ impl Transaction<'_> {
             let mut terms = *item.terms();
             // Only the whole call shows whether a quota denies it, so each is charged if it fits.
             terms.shadow |= item.check.quota.is_some();
-            if is_free {
+            let mut record = item.record.clone();
+            if is_free || phase == Phase::Look && record.is_some() {
                 terms.cost = 0;
+                record = record.filter(|record| record.may_exist).map(|record| record.as_look());
             }
-            Item { guard: item.guard.clone(), ..item.with_terms(terms) }
+            Item { guard: item.guard.clone(), record, ..item.with_terms(terms) }
         };
         let mut call = Call::of(part.iter().map(asked));
-        call.vetoed = phase == Phase::Look && !is_free;
+        call.vetoed = phase != Phase::Charge && !is_free;
         Arc::new(call)
     }
 }

@@ -108,6 +108,11 @@ impl KnownDenials {
     pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
         // Taken before the store is asked, so that a refund which overtakes the answer voids it.
         let stamp = self.arrears.stores.refund_stamp(call);
+        // The repeat of an admitted call must get to its record, however spent the budget is.
+        let may_repeat = |item: &Item| item.record.as_ref().is_some_and(|record| record.may_exist);
+        if call.items.iter().any(may_repeat) {
+            return self.next.decide(call, deadline).await;
+        }
         if let Some(verdict) = self.recall(call, stamp) {
             self.hits.increment(1);
             return verdict;

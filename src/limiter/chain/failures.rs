@@ -9,14 +9,14 @@ use tokio::time::timeout_at;
 
 use super::{arrears::Arrears, stores::Stores};
 use crate::{
-    algorithm::{Action, Check, Mark, Reading, Terms, Wait},
+    algorithm::{Action, Check, Reading, Terms, Wait},
     background::Background,
     policy::{BudgetKey, FailureAnswer},
     store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, Pool, StoreId, Verdict},
     time::{self, Instant, Micros},
 };
 
-/// Nothing was charged, and the call's budgets must be asked about one at a time.
+/// Nothing was charged, and the groups of [`Call::split`] must be asked about one at a time.
 pub struct MustSplit;
 
 /// How one item is decided without its store.
@@ -78,7 +78,7 @@ impl FailureAnswers {
             Some(Ok(verdict)) => Ok(verdict),
             Some(Err(failure))
                 if matches!(failure.cause, Cause::Scattered | Cause::Full)
-                    && call.has_several_budgets() =>
+                    && call.split(0..call.items.len()).len() > 1 =>
             {
                 Err(MustSplit)
             }
@@ -149,9 +149,8 @@ impl FailureAnswers {
                 }
                 Ruling::Local => in_memory.reading,
             };
-            // After an error nobody knows whether the caller goes ahead, but a permit must be freed.
-            let passes =
-                judged.allowed && (ruling != Ruling::Error || item.terms().kind.has_permits());
+            // After an error nobody knows whether the caller goes ahead.
+            let passes = judged.allowed && ruling != Ruling::Error;
             let is_due = item.terms().cost > 0
                 && reading.blocked_for == 0
                 && item.terms().action.charges(passes, reading.fits);
@@ -164,11 +163,11 @@ impl FailureAnswers {
                     (is_free && ruling == Ruling::Local).then(|| stand_in.clone())
                 }),
                 store_charge: (is_due && will_be_charged(item, failure, fate))
-                    .then(|| self.marked_for_now(item)),
+                    .then(|| self.stores().marked_for_now(item)),
             };
             Outcome { reading, basis: Basis::Degraded(degraded.into()) }
         });
-        Verdict { allowed: judged.allowed, is_reserved: false, outcomes: outcomes.collect() }
+        Verdict { allowed: judged.allowed, conflict: None, outcomes: outcomes.collect() }
     }
 
     fn rule(&self, item: &Item, failure: Failure) -> Ruling {
@@ -187,6 +186,8 @@ impl FailureAnswers {
             FailureAnswer::Local => Ruling::Local,
             // Overload is not failure: a flood must not switch a limit off.
             FailureAnswer::Open if failure.cause == Cause::Overloaded => Ruling::Local,
+            // Nor must a Cluster slot that is moving.
+            FailureAnswer::Open if failure.cause == Cause::Scattered => Ruling::Local,
             // A budget that a full store lacks is known to be untouched there.
             FailureAnswer::Open | FailureAnswer::Error if failure.cause == Cause::Full => {
                 Ruling::Local
@@ -221,27 +222,20 @@ impl FailureAnswers {
         }
     }
 
-    /// Ties an item to the current window, so that it lands in no later one.
-    fn marked_for_now(&self, item: &Item) -> Item {
-        let terms = item.terms();
-        // A classic key is one window's own.
-        if !terms.kind.has_windows() || item.place.classic_key.is_some() {
-            return item.with_terms(*terms);
-        }
-        let end = terms.cycle().window_end(self.stores().of(item).now());
-        item.with_terms(terms.marked(Some(Mark::Window(end))))
-    }
-
     /// Makes the store agree with the answer `given`, now that its own is known.
     fn reconcile(&self, call: &Call, given: &Verdict, actual: &Result<Verdict, Failure>) {
         let admits = given.admits(call);
         for (index, (item, outcome)) in given.with_items(call).enumerate() {
+            // Its record sees to that. A denied call has none, but may have something to pay.
+            if item.record.is_some() && (given.allowed || !item.terms().is_unconditional()) {
+                continue;
+            }
             let due = outcome.degraded().and_then(|degraded| degraded.store_charge.as_ref());
             let was_denied = !admits || !outcome.reading.fits;
             match actual {
                 Ok(verdict) => self.after_verdict(item, due, was_denied, &verdict.outcomes[index]),
                 Err(_) if outcome.reading.blocked_for > 0 => {}
-                Err(failure) => self.after_failure(item, due, was_denied, *failure),
+                Err(failure) => self.after_failure(item, due, *failure),
             }
         }
     }
@@ -257,32 +251,20 @@ impl FailureAnswers {
         }
     }
 
-    fn after_failure(&self, item: &Item, due: Option<&Item>, was_denied: bool, failure: Failure) {
+    fn after_failure(&self, item: &Item, due: Option<&Item>, failure: Failure) {
         let terms = item.terms();
         match due {
-            // Freeing a permit that was never taken does no harm.
-            _ if terms.kind.has_permits() => {
-                if was_denied && failure.in_doubt {
-                    self.next.amend_in_background([item.given_back()]);
-                }
-            }
             Some(due) if failure.can_retry() => self.owe(due),
-            // A settle counts on its estimate being there. Twice is safer than not at all.
-            Some(due) if failure.in_doubt && item.handling.estimated => self.owe(due),
             None if !terms.is_unconditional() => {}
             None if failure.can_retry() && terms.action == Action::Refund => {
-                self.next.owe(self.marked_for_now(item));
+                self.next.owe(self.stores().marked_for_now(item));
             }
             _ => self.stores().count_lost(item.place.store, 1),
         }
     }
 
-    /// A permit can be taken only while its budget has room, so none is owed.
     fn owe(&self, due: &Item) {
-        let terms = due.terms();
-        if !terms.kind.has_permits() {
-            self.next.owe(due.with_terms(terms.topping_up(terms.cost)));
-        }
+        self.next.owe(due.with_terms(due.terms().topping_up(due.terms().cost)));
     }
 }
 

@@ -118,6 +118,7 @@ impl Leases {
                 && cost > 0
                 && !shadow
                 && item.check.quota.is_none()
+                && item.record.is_none()
                 && item.handling.lease.is_some()
                 && (rate, capacity) == (first.rate, first.capacity);
         }

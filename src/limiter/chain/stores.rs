@@ -14,9 +14,9 @@ use parking_lot::Mutex;
 
 use super::spent::SpentBudgets;
 use crate::{
-    algorithm::{self, Action, Meter},
+    algorithm::{Action, Mark},
     background::Upkeep,
-    store::{Basis, BudgetId, Call, Catalog, Failure, Item, Store, StoreId, Verdict},
+    store::{BudgetId, Call, Catalog, Failure, Item, Progress, Store, StoreId, Verdict},
     time::{self, Clock, Instant},
 };
 
@@ -91,28 +91,35 @@ impl Stores {
     ) -> impl Future<Output = Result<Verdict, Failure>> + Unpin + use<> {
         // Counted both before and after, for a denial that the refund overtakes or that overtakes it.
         self.table.count_refunds(call);
+        note_progress(call, Progress::InDoubt);
         let answer = self.of(&call.items[0]).decide(call);
         // Not the table itself, whose count of owners every thread would then write to.
         let (stores, call) = (self.clone(), call.clone());
         answer.inspect(move |answer| {
             stores.table.count_refunds(&call);
+            note_progress(
+                &call,
+                match answer {
+                    Ok(verdict) if verdict.allowed => Progress::Written,
+                    Err(failure) if failure.in_doubt => Progress::InDoubt,
+                    Ok(_) | Err(_) => Progress::NotWritten,
+                },
+            );
             if let Ok(verdict) = answer {
                 stores.table.spent.learn(&call, verdict);
             }
         })
     }
 
-    /// Learns of one that a store has made by itself, and of the budget as that left it.
-    pub fn note_amendment(&self, amendment: Item, meter: Option<Meter>) {
-        let look = Call::of([amendment.with_terms(amendment.terms().topping_up(0))]);
-        if amendment.terms().cost == 0 {
-            return;
+    /// Ties an item to the current window, so that it lands in no later one.
+    pub fn marked_for_now(&self, item: &Item) -> Item {
+        let terms = item.terms();
+        // A classic key is one window's own.
+        if !terms.kind.has_windows() || item.place.classic_key.is_some() {
+            return item.with_terms(*terms);
         }
-        self.table.count_refunds(&Call::of([amendment]));
-        let Some(meter) = meter else { return self.table.spent.forget(look.items[0].budget()) };
-        let (checks, mut meters) = ([(&look.items[0].check, 0)], [meter.clone()]);
-        let (allowed, readings) = algorithm::decide(checks.into_iter(), &mut meters, false);
-        self.table.spent.learn(&look, &Verdict::of(allowed, readings, Basis::Store(Some(meter))));
+        let end = terms.cycle().window_end(self.of(item).now());
+        item.with_terms(terms.marked(Some(Mark::Window(end))))
     }
 
     pub(super) fn spent(&self) -> &SpentBudgets {
@@ -144,6 +151,7 @@ impl Stores {
         }
         upkeep.sweep(self, |stores| {
             stores.catalog.memory.sweep();
+            stores.count_lost(StoreId::DEFAULT, stores.catalog.memory.take_evicted_records());
             stores.table.spent.sweep();
         });
     }
@@ -186,4 +194,9 @@ impl Stores {
     pub async fn flush(&self) {
         join_all(self.handles.iter().map(|store| store.flush())).await;
     }
+}
+
+fn note_progress(call: &Call, progress: Progress) {
+    let records = call.items.iter().filter_map(|item| item.record.as_ref());
+    records.for_each(|record| record.progress.set(progress));
 }

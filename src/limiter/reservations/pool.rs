@@ -1,7 +1,7 @@
 //! What a reservation keeps of a charge's pool, and what a settle then tells the pool.
 
 use crate::{
-    algorithm::{Adaptive, Reading, Sample},
+    algorithm::{Adaptive, Sample},
     policy::BudgetKey,
     proto::v1::StoredPool,
     store::{Item, Pool, Tenant},
@@ -9,10 +9,9 @@ use crate::{
 };
 
 impl StoredPool {
-    /// For a charge that was made `now`. None if it is in no pool.
-    pub(super) fn of(charge: &Item, reading: &Reading, now: Micros) -> Option<Self> {
+    /// None if the charge is in no pool. Its receipt tells how the pool stood.
+    pub(super) fn of(charge: &Item) -> Option<Self> {
         let Pool { tenant, adaptive, .. } = **charge.pool.as_ref()?;
-        let slots = reading.adapted_limit.map_or(0, |limit| limit.get().into());
         let adaptive = adaptive.unwrap_or(Adaptive { min: 0, latency: 0, limit: 0 });
         Some(Self {
             capacity: charge.terms().capacity,
@@ -21,9 +20,7 @@ impl StoredPool {
             min: adaptive.min,
             latency: adaptive.latency,
             limit: adaptive.limit,
-            admitted_at: now,
-            slots,
-            crowded: Sample::is_crowded(reading.used, slots),
+            ..Self::default()
         })
     }
 

@@ -1,145 +1,89 @@
-//! What a reservation keeps of each charge, and the amendment that settles or renews it.
+//! A record's contents: how they are read, how long they are kept, and who has a part in them.
 
-use std::sync::Arc;
-
+use bytes::Bytes;
 use prost::Message;
 
+use super::id::Secret;
 use crate::{
-    algorithm::{Kind, Mark, Terms},
-    limiter::Decision,
-    policy::{Amounts, BudgetKey, Calendar, total_price},
-    proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredPrice, StoredReservation},
-    store::{Claim, Claimed, Item, Label, StoreId},
-    time::Micros,
+    proto::v1::{StoredAttempt, StoredRecord, stored_record::State},
+    store::{Record, RecordEdit, new_version},
+    time::{MINUTE, Micros},
 };
 
-/// What a settle replaces the estimates with. Whatever it leaves out keeps its estimate.
-#[derive(Clone, Default)]
-pub struct Actual {
-    pub cost: Option<u64>,
-    pub amounts: Amounts,
-    /// The service turned the call away, or timed out.
-    pub overloaded: bool,
-}
+/// However short its hold, so that a replica which lost the reply can still find out that it was written.
+pub const SHORTEST_LIFE: Micros = MINUTE;
 
-impl From<Option<u64>> for Actual {
-    fn from(cost: Option<u64>) -> Self {
-        Self { cost, ..Self::default() }
-    }
-}
+/// Past this many, a check's repeats are not told apart, and its charges are never given back.
+const MOST_ATTEMPTS: usize = 16;
 
-impl Actual {
-    pub fn cost_of(&self, charge: &StoredCharge) -> u64 {
-        if charge.prices.is_empty() {
-            return self.cost.unwrap_or(charge.estimate);
+impl StoredRecord {
+    /// With what its store has added to it. None if it makes no sense.
+    pub(super) fn read(stored: &Record) -> Option<Self> {
+        let mut record = Self::decode(stored.contents.clone()).ok()?;
+        if record.charged_at == 0 && record.state() == State::Open {
+            let mut receipts = stored.receipts.iter();
+            record.charges.retain_mut(|charge| {
+                let Some(receipt) = receipts.next() else { return false };
+                charge.add_receipt(receipt, stored.written_at);
+                receipt.is_charged || charge.estimate == 0
+            });
         }
-        total_price(charge.prices.iter().map(|StoredPrice { name, weight, estimate }| {
-            (*weight, *self.amounts.get(name.as_bytes()).unwrap_or(estimate))
-        }))
+        for moment in [&mut record.admitted_at, &mut record.charged_at, &mut record.renewed_at] {
+            if *moment == 0 {
+                *moment = stored.written_at;
+            }
+        }
+        Some(record)
     }
-}
 
-impl StoredReservation {
-    /// Adds a charge made for the decision's limit at `index`. `store` is the name of the charge's
-    /// store, or empty for the default. `now` reads that store's clock.
-    pub(super) fn add(
-        &mut self,
-        decision: &Decision,
-        index: usize,
-        charge: &Item,
-        store: &str,
-        now: impl FnOnce() -> Micros,
-    ) {
-        let (applied, terms) = (&decision.limits[index], charge.terms());
-        let limit = &*applied.limit;
-        let descriptor = decision.descriptor_of(index);
-        let prices = limit.prices.iter().flat_map(|prices| prices.with(&decision.amounts));
-        let price = |(name, weight, estimate): (&str, _, _)| StoredPrice {
-            name: name.into(),
-            weight,
-            estimate,
-        };
-        let is_priced = limit.prices.is_some();
-        let list = if is_priced { &mut self.priced_charges } else { &mut self.charges };
-        list.push(StoredCharge {
-            digest: charge.key.digest.to_vec().into(),
-            partition: charge.key.partition.into(),
-            kind: terms.kind as u32,
-            period: terms.period,
-            rate: terms.rate,
-            ceiling: terms.ceiling,
-            estimate: terms.cost,
-            mark: Mark::number(terms.mark),
-            hold: limit.hold.unwrap_or(0),
-            calendar: limit.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
-            anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
-            label: charge.place.label.as_ref().map(|label| StoredLabel {
-                domain: label.domain.to_string(),
-                name: label.name.to_string(),
-                owner: label.owner.clone(),
-            }),
-            pool: charge
-                .pool
-                .as_ref()
-                .and_then(|_| StoredPool::of(charge, &applied.reading, now())),
-            store: store.to_owned(),
-            prices: prices.map(price).collect(),
-            rule: decision.descriptors[descriptor].rule.map_or(0, |rule| rule.tag),
-            descriptor: descriptor as u32,
-            name: if is_priced { limit.public_name.to_string() } else { String::new() },
-        });
+    /// What stores it, or deletes it if nobody needs it any more.
+    pub(super) fn edit(&self, now: Micros) -> RecordEdit {
+        let is_open = self.state() == State::Open;
+        let renewed_at = if self.renewed_at == 0 { now } else { self.renewed_at };
+        let open_until = (renewed_at + 2 * self.hold).max(now + SHORTEST_LIFE);
+        let until = self.kept_until.max(if is_open { open_until } else { 0 });
+        if until <= now {
+            return RecordEdit::Delete;
+        }
+        RecordEdit::Put {
+            version: new_version(),
+            contents: self.encode_to_vec(),
+            life: until - now,
+            with_receipts: is_open && self.charged_at == 0,
+        }
     }
-}
 
-/// The charges whose own `hold` has not ended. None if the record makes no sense.
-pub fn held_charges(claimed: &Claimed) -> Option<Vec<StoredCharge>> {
-    let StoredReservation { mut charges, priced_charges } =
-        StoredReservation::decode(&claimed.contents[..]).ok()?;
-    charges.extend(priced_charges);
-    charges.retain(|charge| claimed.age < charge.hold);
-    Some(charges)
-}
+    /// Whether its call stands admitted.
+    pub(super) fn is_admitted(&self) -> bool {
+        matches!(self.state(), State::Open | State::Settled)
+    }
 
-/// Its cost is 0 if there is nothing to change. None if the record makes no sense.
-pub fn amendment(
-    charge: &StoredCharge,
-    store: StoreId,
-    claim: Claim,
-    actual: &Actual,
-    now: Micros,
-) -> Option<Item> {
-    let StoredCharge { period, rate, ceiling, estimate, mark, .. } = *charge;
-    let kind = Kind::numbered(charge.kind)?;
-    let calendar = Calendar::parse(&charge.calendar)
-        .map(|plain| plain.anchored_at(charge.anchor.as_bytes()).unwrap_or(plain));
-    let made = Terms {
-        edges: calendar.as_ref().map(|calendar| calendar.edges(now)).unwrap_or_default(),
-        mark: kind.mark(mark),
-        capacity: charge.pool.as_ref().map_or(rate, |pool| pool.capacity),
-        ..Terms::of_past_charge(kind, period, rate, ceiling)
-    };
-    let sample = charge.pool.as_ref().filter(|_| claim != Claim::Renew);
-    let sample = sample.and_then(|pool| pool.sample(actual.overloaded, now));
-    let actual = if claim == Claim::Renew { estimate } else { actual.cost_of(charge) };
-    let terms = match claim {
-        Claim::Settle { .. } if kind.has_permits() => made.giving_back(1),
-        Claim::Renew if kind.has_permits() => made.topping_up(1),
-        _ if actual < estimate => made.giving_back(estimate - actual),
-        // To the current window: its own may have ended, and the cost must not escape.
-        _ if kind.has_windows() => made.marked(None).topping_up(actual - estimate),
-        _ => made.topping_up(actual - estimate),
-    };
-    let key = BudgetKey::new(charge.digest[..].try_into().ok()?, charge.partition as u8);
-    let mut item = Item::new(store, key, terms);
-    item.pool = charge.pool.as_ref().map(|pool| pool.read(key, sample).into());
-    item.place.label = charge.label.clone().map(|StoredLabel { domain, name, owner }| {
-        Arc::new(Label {
-            domain: domain.into(),
-            name: name.into(),
-            owner,
-            calendar,
-            is_dated: true,
-        })
-    });
-    Some(item)
+    /// Whether an id with this secret can settle it. Only an address that follows from a request id can
+    /// be worked out, so only the record that gives such an id out asks for more.
+    pub(super) fn accepts(&self, secret: &[u8]) -> bool {
+        self.id_rest.is_empty() || self.attempts.iter().any(|attempt| attempt.secret == secret)
+    }
+
+    /// Enters an attempt, or changes its entry.
+    pub(super) fn note_attempt(&mut self, secret: &Secret, has_left: bool) {
+        let is_full = self.attempts.len() >= MOST_ATTEMPTS;
+        match self.attempts.iter_mut().find(|attempt| attempt.secret == secret[..]) {
+            Some(attempt) => attempt.has_left = has_left,
+            None if is_full => {}
+            None => {
+                self.attempts
+                    .push(StoredAttempt { secret: Bytes::copy_from_slice(secret), has_left });
+            }
+        }
+    }
+
+    pub(super) fn have_all_left(&self) -> bool {
+        self.attempts.len() < MOST_ATTEMPTS && self.attempts.iter().all(|attempt| attempt.has_left)
+    }
+
+    /// Keeps only what a repeat needs.
+    pub(super) fn close(&mut self, state: State) {
+        self.set_state(state);
+        (self.charges, self.priced_names, self.amounts) = Default::default();
+    }
 }

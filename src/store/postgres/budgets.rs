@@ -2,25 +2,27 @@
 
 use anyhow::Result;
 use foldhash::{HashMap, fast::RandomState};
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use smallvec::SmallVec;
 use tokio_postgres::Row;
 
 use super::{
+    charge_rows::ChargeRows,
     ended_windows::EndedWindows,
+    locks::{Key, Table, table},
     statement::{Statement, key_of, signed, unsigned},
     window::Window,
-    work::Work,
 };
 use crate::{
-    algorithm::{self, AnyState, Kind, Meter},
-    store::{Basis, Call, Cause, Failure, Item, Label, Outcome, Verdict},
+    algorithm::{self, Action, AnyState, Kind, Mark, Meter},
+    store::{Basis, Call, Cause, ChargeState, Failure, Item, Label, Origin, Outcome, Verdict},
     time::{MINUTE, Micros},
 };
 
-const LOCK: &str = "\
-    SELECT key, state, starts, ends, used, allowance, label FROM budgets
-    WHERE key = ANY($1) ORDER BY key FOR NO KEY UPDATE";
+pub const BUDGETS: Table = table!("budgets", "state, starts, ends, used, allowance, label");
+
+const RESET: &str = "reset";
+const NOT_TAKEN: &str = "the budget had been reset, or was empty or full, and did not take this";
 
 const UPDATE: &str = "\
     UPDATE budgets AS old SET state = new.state, expires = new.expires, starts = new.starts,
@@ -37,8 +39,6 @@ const INSERT: &str = "\
     INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
     SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ORDER BY 1";
 
-type Key = [u8; 16];
-
 pub struct Budgets<'r> {
     found: HashMap<Key, Found<'r>>,
     /// Those that the work has touched so far. `meters` and `rows` are in the same order.
@@ -46,6 +46,7 @@ pub struct Budgets<'r> {
     meters: Vec<Meter>,
     rows: Vec<InHand>,
     ended: EndedWindows,
+    charges: ChargeRows,
     now: Micros,
 }
 
@@ -62,13 +63,6 @@ struct InHand {
 }
 
 impl<'r> Budgets<'r> {
-    pub fn lock(work: &[Work]) -> Option<Statement> {
-        let items = work.iter().flat_map(Work::items);
-        let keys: IndexSet<_, RandomState> = items.map(|item| item.key.digest).collect();
-        let keys: Vec<_> = keys.into_iter().map(Vec::from).collect();
-        (!keys.is_empty()).then(|| Statement::new(LOCK).with(keys))
-    }
-
     pub fn of(rows: &'r [Row], now: Micros) -> Result<Self> {
         let read = |row: &'r Row| {
             let (state, used) = (row.try_get("state")?, unsigned(row, "used")?);
@@ -80,6 +74,7 @@ impl<'r> Budgets<'r> {
             meters: Vec::new(),
             rows: Vec::new(),
             ended: EndedWindows::default(),
+            charges: ChargeRows::new(now),
             now,
         })
     }
@@ -89,6 +84,7 @@ impl<'r> Budgets<'r> {
         if positions.iter().any(|&position| !self.rows[position].is_readable) {
             return Err(Cause::Unreadable.not_run());
         }
+        let before: SmallVec<[_; 4]> = positions.iter().map(|&at| self.meters[at].used()).collect();
         let checks = call.items.iter().map(|item| &item.check).zip(positions.iter().copied());
         let (allowed, readings) = algorithm::decide(checks, &mut self.meters, call.vetoed);
         for (item, &position) in call.items.iter().zip(&positions) {
@@ -98,16 +94,70 @@ impl<'r> Budgets<'r> {
             reading,
             basis: Basis::Store(Some(self.meters[position].clone())),
         });
-        Ok(Verdict { allowed, is_reserved: false, outcomes: outcomes.collect() })
+        let verdict = Verdict { allowed, conflict: None, outcomes: outcomes.collect() };
+        self.list_charges(call, &verdict, &positions, &before);
+        Ok(verdict)
     }
 
-    pub fn forget(&mut self, item: &Item) {
+    /// For each item, `positions` has its budget's, and `before` what that had used before the call.
+    fn list_charges(
+        &mut self,
+        call: &Call,
+        verdict: &Verdict,
+        positions: &[usize],
+        before: &[u64],
+    ) {
+        // For each open window: one of its items and rows, and how far its rows have moved.
+        let mut moved = IndexMap::<usize, (usize, Option<Micros>, i64), RandomState>::default();
+        for (write, indices) in call.records() {
+            for (charge, index) in write.charges.iter().zip(indices) {
+                let (Some(mut charge), item) = (charge.clone(), &call.items[index]) else {
+                    continue;
+                };
+                let (terms, current) = (item.terms(), self.rows[positions[index]].window.ends);
+                let is_made =
+                    verdict.outcomes[index].reading.charged || terms.action == Action::Refund;
+                if !is_made && matches!(charge.origin, Origin::New { .. }) {
+                    continue;
+                }
+                // A denied call has no reservation, so what it has to pay is final.
+                if !verdict.allowed {
+                    charge.state = ChargeState::Settled;
+                }
+                let window_end = match terms.mark {
+                    Some(Mark::Window(end)) if end < current => {
+                        let sign = if terms.action == Action::Refund { -1 } else { 1 };
+                        let untaken = sign * signed(terms.cost) - charge.change();
+                        self.charges.adjust(item, end, charge.at, untaken, NOT_TAKEN);
+                        end
+                    }
+                    _ => {
+                        moved.entry(positions[index]).or_insert((index, charge.at, 0)).2 +=
+                            charge.change();
+                        current
+                    }
+                };
+                self.charges.put(item, window_end, charge);
+            }
+        }
+        for (position, (index, at, listed)) in moved {
+            let taken = signed(self.meters[position].used()) - signed(before[index]);
+            let window_end = self.rows[position].window.ends;
+            self.charges.adjust(&call.items[index], window_end, at, taken - listed, NOT_TAKEN);
+        }
+    }
+
+    /// Gives the end of the window that it has emptied, if that is reported.
+    pub fn forget(&mut self, item: &Item) -> Option<Micros> {
         let (position, terms) = (self.open(item), item.terms());
         let meter = &mut self.meters[position];
+        let (used, window_end) = (meter.used(), item.place.label.as_ref().and(meter.window_end()));
+        window_end.inspect(|&end| self.charges.adjust(item, end, None, -signed(used), RESET));
         *meter = Meter::open(AnyState::untouched(terms.kind), terms.cycle(), self.now);
         meter.changed = !self.rows[position].is_new;
         self.rows[position].is_readable = true;
         self.rows[position].window.follow(item, meter.window_end());
+        window_end
     }
 
     /// Gives the position of the item's budget.
@@ -149,7 +199,8 @@ impl<'r> Budgets<'r> {
             (0..self.rows.len()).filter(is_due).partition(|&at| self.rows[at].is_new);
         let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
         // The ended windows are copied before their rows are written over.
-        self.ended.writes().into_iter().chain(own.map(|(sql, due)| self.write(sql, &due))).collect()
+        let own = own.map(|(sql, due)| self.write(sql, &due));
+        self.ended.writes().into_iter().chain(own).chain(self.charges.writes()).collect()
     }
 
     fn write(&self, sql: &'static str, positions: &[usize]) -> Statement {

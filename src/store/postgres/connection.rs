@@ -41,7 +41,6 @@ impl Connection {
     pub async fn open(settings: &PostgresSettings, patience: Duration) -> Result<Self> {
         let (client, driver) = timeout(patience, log_in(settings)).await.map_err(|_| Silence)??;
         // A pooler may give each transaction another session, so each makes its own settings.
-        let milliseconds = |span: Duration| span.as_millis().clamp(1, i32::MAX as u128);
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {}; SET LOCAL jit = off; \
              SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
@@ -56,6 +55,11 @@ impl Connection {
             connection.begin += "; SET LOCAL synchronous_commit = on";
         }
         Ok(connection)
+    }
+
+    /// From now on, a statement that waits longer for a lock fails.
+    pub fn set_lock_timeout(&mut self, span: Duration) {
+        self.begin += &format!("; SET LOCAL lock_timeout = {}", milliseconds(span));
     }
 
     pub fn is_closed(&self) -> bool {
@@ -118,6 +122,10 @@ impl Connection {
             None => Ok(()),
         }
     }
+}
+
+fn milliseconds(span: Duration) -> u128 {
+    span.as_millis().clamp(1, i32::MAX as u128)
 }
 
 pub fn quoted(identifier: &str) -> String {

@@ -54,7 +54,7 @@ impl EndedWindows {
             return;
         };
         let change = match terms.action {
-            _ if ends >= current.ends => return,
+            _ if ends >= current.ends || terms.cost == 0 => return,
             Action::Refund => -signed(terms.cost),
             Action::ChargeAlways => signed(terms.cost),
             Action::ChargeAdmitted | Action::ChargeOverrun => return,

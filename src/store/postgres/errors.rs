@@ -39,6 +39,12 @@ impl Fault {
         let conflicts = [SqlState::UNIQUE_VIOLATION, SqlState::T_R_DEADLOCK_DETECTED];
         !self.in_doubt && of_database(&self.error).is_some_and(|own| conflicts.contains(own.code()))
     }
+
+    /// It has waited for a lock for as long as it may, and has been rolled back.
+    pub fn is_lock_timeout(&self) -> bool {
+        let code = of_database(&self.error).map(DbError::code);
+        !self.in_doubt && code == Some(&SqlState::LOCK_NOT_AVAILABLE)
+    }
 }
 
 fn of_database(error: &anyhow::Error) -> Option<&DbError> {

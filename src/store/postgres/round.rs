@@ -1,21 +1,20 @@
-//! One transaction: lock the rows in order of key, decide in Rust, write, commit, and only then answer.
+//! The first half of a transaction: lock the rows, and decide in Rust what to write.
 
-use anyhow::{Context, Result};
+use anyhow::Context;
+use foldhash::HashSet;
 
 use super::{
-    budgets::Budgets,
+    budgets::{BUDGETS, Budgets},
     connection::Connection,
     errors::Fault,
     link::Link,
-    reservations::Reservations,
+    locks::{self, Key, OnLock},
+    records::{RECORDS, Records},
     schema,
     statement::{Statement, unsigned},
-    work::Work,
+    work::{Outcome, Work},
 };
-use crate::store::{Claimed, Failure, Verdict};
-
-/// A conflict means that another replica has made a row first, so each try finds more to lock.
-const ATTEMPTS: usize = 16;
+use crate::store::{Call, Failure, Item, Record, RecordEdit, Verdict};
 
 /// It comes after the locks, so that the time is later than that of every change before them.
 const STATUS: &str = "\
@@ -23,81 +22,93 @@ const STATUS: &str = "\
         current_setting('transaction_read_only')::boolean AS is_read_only
     FROM schema_version";
 
-/// In the order of the work.
+pub struct Round {
+    /// In the order of the work. They hold once the writes have committed.
+    pub outcomes: Vec<Outcome>,
+    pub writes: Vec<Statement>,
+}
+
+/// The rows that some work needs.
 #[derive(Default)]
-struct Answers {
-    verdicts: Vec<Result<Verdict, Failure>>,
-    claims: Vec<Option<Claimed>>,
+struct Keys {
+    budgets: HashSet<Key>,
+    written_records: HashSet<Key>,
+    read_records: HashSet<Key>,
 }
 
-/// Answers all of the work. After an error the connection is of no more use.
-pub async fn run(connection: &Connection, link: &Link, work: Vec<Work>) -> Result<()> {
-    let mut outcome = attempt(connection, link, &work).await;
-    for _ in 1..ATTEMPTS {
-        if !outcome.as_ref().is_err_and(Fault::is_conflict) {
-            break;
+impl Keys {
+    fn of(work: &[&Work], on_lock: OnLock) -> Self {
+        let mut keys = Self::default();
+        for item in work.iter().flat_map(|work| work.items()) {
+            keys.budgets.extend((!item.is_placeholder()).then_some(item.key.digest));
+            let Some(write) = &item.record else { continue };
+            let is_written = !matches!(write.edit, RecordEdit::None);
+            keys.written_records.extend(is_written.then_some(write.key().digest));
+            keys.read_records.extend(write.expected.iter().map(|(key, _)| key.digest));
         }
-        outcome = attempt(connection, link, &work).await;
-    }
-    match outcome {
-        Ok(answers) => {
-            answer(work, answers);
-            Ok(())
+        if on_lock == OnLock::Wait {
+            keys.read_records.retain(|key| !keys.written_records.contains(key));
         }
-        Err(fault) => {
-            work.into_iter().for_each(|work| work.fail(fault.failure()));
-            Err(fault.error)
-        }
+        keys
     }
 }
 
-async fn attempt(connection: &Connection, link: &Link, work: &[Work]) -> Result<Answers, Fault> {
-    let (lock_reservations, lock_budgets) = (Reservations::lock(work), Budgets::lock(work));
-    let present = [lock_reservations.is_some(), lock_budgets.is_some(), true];
-    let reads = [lock_reservations, lock_budgets, Some(Statement::new(STATUS))];
+/// Leaves the transaction open.
+pub async fn begin(
+    connection: &Connection,
+    link: &Link,
+    work: &[&Work],
+    on_lock: OnLock,
+) -> Result<Round, Fault> {
+    let keys = Keys::of(work, on_lock);
+    // The budgets come first, so that a reset which was waited for is seen among the records.
+    let reads = [
+        BUDGETS.lock(&keys.budgets, on_lock),
+        BUDGETS.read(&keys.budgets).filter(|_| on_lock == OnLock::Skip),
+        RECORDS.lock(&keys.written_records, on_lock),
+        RECORDS.read(&keys.read_records),
+        Some(Statement::new(STATUS)),
+    ];
+    let present = reads.each_ref().map(Option::is_some);
     let reads: Vec<_> = reads.into_iter().flatten().collect();
-    let mut results = match connection.begin(&reads).await {
-        Err(fault) if fault.is_conflict() => return connection.roll_back().await.and(Err(fault)),
-        results => results?.into_iter(),
-    };
-    let [reserved, found, status] =
+    let mut results = connection.begin(&reads).await?.into_iter();
+    let [locked_budgets, read_budgets, locked_records, read_records, status] =
         present.map(|is_there| is_there.then(|| results.next()).flatten().unwrap_or_default());
 
     let status = status.first().context("the table schema_version is empty")?;
     schema::check_version(unsigned(status, "version")?)?;
     schema::check_writable(status.get("is_read_only"))?;
     let now = link.answered_at(unsigned(status, "now")?);
-    let mut reservations = Reservations::of(&reserved, now)?;
-    let mut budgets = Budgets::of(&found, now)?;
-    let mut answers = Answers::default();
-    for work in work {
-        match work {
-            Work::Decide(call, _) => answers.verdicts.push(budgets.decide(call)),
-            Work::Forget(item, _) => budgets.forget(item),
-            Work::Open { key, hold, contents, .. } => reservations.open(*key, *hold, contents),
-            Work::Claim(key, claim, _) => answers.claims.push(reservations.claim(*key, *claim)),
-            Work::Ping(_) => {}
-        }
-    }
+    let mut skipped = locks::skipped(&keys.budgets, &locked_budgets, &read_budgets)?;
+    skipped.extend(locks::skipped(&keys.written_records, &locked_records, &read_records)?);
+    let is_skipped = |item: &Item| {
+        let record = item.record.as_ref().map(|write| write.key().digest);
+        skipped.contains(&item.key.digest) || record.is_some_and(|key| skipped.contains(&key))
+    };
 
-    let writes: Vec<_> = reservations.writes().into_iter().chain(budgets.writes()).collect();
-    // To commit mere locks would wait for the disk.
-    match writes.is_empty() {
-        true => connection.roll_back().await?,
-        false => drop(connection.commit(&writes).await?),
-    }
-    Ok(answers)
+    let mut records = Records::of(locked_records.iter().chain(&read_records), now)?;
+    let mut budgets = Budgets::of(&locked_budgets, now)?;
+    let run = |work: &&Work| match work {
+        _ if work.items().iter().any(is_skipped) => Outcome::Locked,
+        Work::Decide(call, _) => Outcome::Decided(decide(call, &mut budgets, &mut records)),
+        Work::Forget(item, _) => {
+            let life = Record::life_of_reset(item.terms()).max(link.settings.charge_retention);
+            records.note_reset(item.key.of_reset(budgets.forget(item)), life);
+            Outcome::Done
+        }
+        Work::Ping(_) => Outcome::Done,
+    };
+    let outcomes = work.iter().map(run).collect();
+    Ok(Round { outcomes, writes: budgets.writes().into_iter().chain(records.writes()).collect() })
 }
 
-fn answer(work: Vec<Work>, answers: Answers) {
-    let (mut verdicts, mut claims) = (answers.verdicts.into_iter(), answers.claims.into_iter());
-    for work in work {
-        match work {
-            Work::Decide(_, reply) => drop(verdicts.next().map(|verdict| reply.send(verdict))),
-            Work::Claim(_, _, reply) => drop(reply.send(Ok(claims.next().flatten()))),
-            Work::Forget(_, reply) | Work::Open { reply, .. } | Work::Ping(reply) => {
-                reply.send(Ok(())).ok();
-            }
-        }
+fn decide(call: &Call, budgets: &mut Budgets, records: &mut Records) -> Result<Verdict, Failure> {
+    if let Some(conflict) = records.conflict_of(call)? {
+        return Ok(Verdict::of_conflict(call, conflict));
     }
+    let verdict = budgets.decide(call)?;
+    if verdict.allowed {
+        records.write(call, &verdict);
+    }
+    Ok(verdict)
 }

@@ -8,9 +8,11 @@ use super::{
     statement::{Statement, unsigned},
 };
 
-/// A database at version N has had the first N of these. A release refuses one that has had more, so a
-/// change that earlier releases can live with must be made some other way than by a longer list.
+/// A database at version N has had the first N of these. A release refuses one that has had more.
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+
+/// Changes that earlier releases can live with, and so leave the version alone.
+const ADDITIONS: [&str; 1] = [include_str!("addition-1.sql")];
 
 pub fn check_version(version: u64) -> Result<()> {
     let known = MIGRATIONS.len() as u64;
@@ -34,27 +36,36 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
     let look = Statement::new(
         "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1) AS has_schema,
             EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_version') AS has_tables,
+            EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_additions') AS has_additions,
             current_setting('transaction_read_only')::boolean AS is_read_only",
     );
     let found =
         connection.begin(&[lock.with(schema.to_owned()), look.with(schema.to_owned())]).await?;
     let flag = |name: &str| found[1].first().is_some_and(|row| row.get(name));
     check_writable(flag("is_read_only"))?;
-    let mut version = 0;
-    if flag("has_tables") {
-        let rows = connection
-            .carry_on(None, &[Statement::new("SELECT version FROM schema_version")])
-            .await?;
-        version = rows[0].first().map_or(Ok(0), |row| unsigned(row, "version"))?;
-        check_version(version)?;
+    let count = async |is_there: bool, sql| {
+        if !is_there {
+            return Ok::<_, Fault>(0);
+        }
+        let rows = connection.carry_on(None, &[Statement::new(sql)]).await?;
+        Ok(rows[0].first().map_or(Ok(0), |row| unsigned(row, "number"))?)
+    };
+    let version = count(flag("has_tables"), "SELECT version AS number FROM schema_version").await?;
+    check_version(version)?;
+    let added =
+        count(flag("has_additions"), "SELECT count(*) AS number FROM schema_additions").await?;
+
+    let mut script = String::new();
+    script.extend((!flag("has_schema")).then(|| format!("CREATE SCHEMA {};", quoted(schema))));
+    script += &MIGRATIONS[version as usize..].concat();
+    for (number, sql) in (1..).zip(ADDITIONS).skip(added as usize) {
+        script += &format!("{sql} INSERT INTO schema_additions VALUES ({number});");
     }
-    let due = &MIGRATIONS[version as usize..];
-    if !due.is_empty() {
-        let create = (!flag("has_schema")).then(|| format!("CREATE SCHEMA {};", quoted(schema)));
-        let record = format!("UPDATE schema_version SET version = {}", MIGRATIONS.len());
-        connection
-            .carry_on(Some(&(create.unwrap_or_default() + &due.concat() + &record)), &[])
-            .await?;
+    if version < MIGRATIONS.len() as u64 {
+        script += &format!("UPDATE schema_version SET version = {}", MIGRATIONS.len());
+    }
+    if !script.is_empty() {
+        connection.carry_on(Some(&script), &[]).await?;
     }
     connection.commit(&[]).await.map(drop)
 }

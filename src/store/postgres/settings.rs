@@ -21,9 +21,10 @@ pub struct PostgresSettings {
     pub tls: ClientTls,
     pub schema: String,
     pub timeout: Duration,
-    pub max_reservations: usize,
     /// How long a fixed window is kept after its end.
     pub usage_retention: Micros,
+    /// How long a charge is listed, and can be settled.
+    pub charge_retention: Micros,
     /// Stands in for the database's own.
     pub clock: Option<Clock>,
 }
@@ -42,6 +43,11 @@ impl PostgresSettings {
     /// The database ends a transaction whose replica has been silent for this long, and frees its rows.
     pub(super) fn longest_silence(&self) -> Duration {
         2 * self.timeout
+    }
+
+    /// How long a row that stays locked may hold up the calls on other budgets, once.
+    pub(super) fn lock_timeout(&self) -> Duration {
+        (self.timeout / 10).min(Duration::from_millis(100))
     }
 
     /// Long enough to wait a silent replica out.

@@ -45,7 +45,17 @@ pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
         (delete!("budgets", "label = 0 AND expires < $1"), signed(now)),
         (delete!("budgets", "label <> 0 AND expires < $1"), retained_since),
         (delete!("ended_windows", "ends < $1"), retained_since),
-        (delete!("reservations", "ends < $1"), signed(now)),
+        (delete!("records", "expires < $1"), signed(now)),
+        (
+            delete!("charge_rows", "at < $1"),
+            signed(now.saturating_sub(link.settings.charge_retention)),
+        ),
+        // Those of release 0.2, which can be settled for as long as any other.
+        (
+            delete!("reservations", "ends < $1"),
+            signed(now.saturating_sub(link.settings.charge_retention)),
+        ),
+        (delete!("commits", "at < $1"), retained_since.min(signed(now - 30 * DAY))),
         (
             delete!(
                 "overrides",
@@ -58,23 +68,11 @@ pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
     ] {
         delete_all(errands, sql, bound).await?;
     }
-    let past_the_most = delete!(
-        "reservations",
-        "(ends, key) <= (SELECT ends, key FROM reservations ORDER BY ends DESC, key DESC OFFSET $1 LIMIT 1)"
-    );
-    let most = signed(link.settings.max_reservations as u64);
-    link.metrics.lost_charges.increment(delete_all(errands, past_the_most, most).await?);
     Ok(())
 }
 
-async fn delete_all(errands: &Arc<Errands>, sql: &'static str, bound: i64) -> Result<u64, Failure> {
-    let mut all = 0;
-    loop {
-        let delete = Statement::new(sql).with(bound).with(AT_ONCE as i64);
-        let deleted = errands.run(vec![delete], |rows| Ok(rows.len())).await?;
-        all += deleted as u64;
-        if deleted < AT_ONCE {
-            return Ok(all);
-        }
-    }
+async fn delete_all(errands: &Arc<Errands>, sql: &'static str, bound: i64) -> Result<(), Failure> {
+    let delete = || Statement::new(sql).with(bound).with(AT_ONCE as i64);
+    while errands.run(vec![delete()], |rows| Ok(rows.len())).await? == AT_ONCE {}
+    Ok(())
 }

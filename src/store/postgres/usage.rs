@@ -9,7 +9,10 @@ use super::{
     errands::Errands,
     statement::{Statement, key_of, signed, unsigned},
 };
-use crate::store::{Failure, Ledger, UsageQuery, UsageRow};
+use crate::{
+    store::{Failure, Ledger, UsageQuery, UsageRow},
+    time::Micros,
+};
 
 /// Each half has its own limit, so that neither is read further than the page needs.
 const PAGE: &str = "\
@@ -29,6 +32,10 @@ pub struct Usage(pub Arc<Errands>);
 
 #[async_trait]
 impl Ledger for Usage {
+    fn charge_retention(&self) -> Micros {
+        self.0.link.settings.charge_retention
+    }
+
     async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure> {
         let page = Statement::new(PAGE)
             .with(query.after.map(Vec::from).unwrap_or_default())

@@ -2,23 +2,21 @@
 
 use std::sync::Arc;
 
-use crate::{
-    store::{Call, Claim, Claimed, Failure, Item, ReservationKey, Verdict, reply::Reply},
-    time::Micros,
-};
+use crate::store::{Call, Cause, Failure, Item, Verdict, reply::Reply};
 
 pub enum Work {
     Decide(Arc<Call>, Reply<Verdict>),
     Forget(Box<Item>, Reply<()>),
-    Open {
-        key: ReservationKey,
-        hold: Micros,
-        contents: Vec<u8>,
-        reply: Reply<()>,
-    },
-    Claim(ReservationKey, Claim, Reply<Option<Claimed>>),
-    /// Shows that the database works, and that all before it is answered.
+    /// Shows that the database works, and that all before it has been tried.
     Ping(Reply<()>),
+}
+
+/// What a transaction has made of one piece of work.
+pub enum Outcome {
+    Decided(Result<Verdict, Failure>),
+    Done,
+    /// It needs a row that another transaction has locked, and has not been run.
+    Locked,
 }
 
 impl Work {
@@ -26,7 +24,7 @@ impl Work {
         match self {
             Self::Decide(call, _) => &call.items,
             Self::Forget(item, _) => std::slice::from_ref(item),
-            Self::Open { .. } | Self::Claim(..) | Self::Ping(_) => &[],
+            Self::Ping(_) => &[],
         }
     }
 
@@ -35,13 +33,18 @@ impl Work {
         matches!(self, Self::Decide(call, _) if call.is_abandoned() && !call.is_unconditional())
     }
 
+    pub fn answer(self, outcome: Outcome) {
+        match (self, outcome) {
+            (Self::Decide(_, reply), Outcome::Decided(verdict)) => drop(reply.send(verdict)),
+            (Self::Forget(_, reply) | Self::Ping(reply), Outcome::Done) => drop(reply.send(Ok(()))),
+            (work, _) => work.fail(Cause::TimedOut.not_run()),
+        }
+    }
+
     pub fn fail(self, failure: Failure) {
         match self {
             Self::Decide(_, reply) => drop(reply.send(Err(failure))),
-            Self::Claim(_, _, reply) => drop(reply.send(Err(failure))),
-            Self::Forget(_, reply) | Self::Open { reply, .. } | Self::Ping(reply) => {
-                reply.send(Err(failure)).ok();
-            }
+            Self::Forget(_, reply) | Self::Ping(reply) => drop(reply.send(Err(failure))),
         }
     }
 }

@@ -8,16 +8,11 @@ use std::ops::Range;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 
-use super::{
-    blocks::Blocks,
-    keys::KeyFormat,
-    pools::Pools,
-    riders::{Riders, Seat},
-};
+use super::{blocks::Blocks, pools::Pools, records::Records};
 use crate::{
     algorithm::{Action, Cycle, Kind, Terms},
     policy::BudgetKey,
-    store::{Call, ClassicKey, Item, Rider, pools},
+    store::{Call, ClassicKey, Item, pools},
 };
 
 #[derive(Default)]
@@ -37,7 +32,7 @@ pub struct Batch {
     key_of: Vec<usize>,
     blocks: Blocks,
     pools: Pools,
-    riders: Riders,
+    records: Records,
 }
 
 struct KeyUse {
@@ -77,7 +72,16 @@ enum Step {
         parts: Range<usize>,
         guarded: Option<usize>,
         pooled: Option<usize>,
+        recorded: Option<Recorded>,
     },
+}
+
+#[derive(Clone, Copy)]
+struct Recorded {
+    /// The call's position in `Batch::records`.
+    call: usize,
+    /// The position in `Batch::keys` of its [`Item::placeholder`].
+    placeholder: Option<usize>,
 }
 
 impl Batch {
@@ -88,8 +92,9 @@ impl Batch {
     /// Gives the weight that the call adds.
     pub fn push(&mut self, call: &Call) -> usize {
         let (known, with_tenants) = (self.keys.len(), pools::with_tenants(call));
-        let call = with_tenants.as_deref().unwrap_or(call);
+        let (call, records) = (with_tenants.as_deref().unwrap_or(call), self.records.keys.len());
         match &*call.items {
+            _ if call.has_records() => self.push_alone(call),
             [item] if !call.vetoed && can_run(item) => self.push_to_run(item),
             [pool, tenant] if !call.vetoed && can_share(pool) => self.push_shared(pool, tenant),
             _ => self.push_alone(call),
@@ -98,18 +103,7 @@ impl Batch {
         let weight = |(item, &key): (&Item, _)| {
             if key < known { item.repeat_weight() } else { item.weight() }
         };
-        call.items.iter().zip(keys).map(weight).sum()
-    }
-
-    /// For the call that was pushed last.
-    pub fn push_rider(&mut self, rider: &Rider, keys: &KeyFormat) {
-        let call = self.step_of.len() - 1;
-        let step = self.step_of[call];
-        let ahead = match self.steps[step] {
-            Step::Run { calls, .. } => calls - 1,
-            Step::Shared { .. } | Step::Call { .. } => 0,
-        };
-        self.riders.push(rider, Seat { call, step, ahead }, keys);
+        call.items.iter().zip(keys).map(weight).sum::<usize>() + self.records.keys.len() - records
     }
 
     fn push_to_run(&mut self, item: &Item) {
@@ -147,7 +141,19 @@ impl Batch {
         let (parts, guarded) =
             (start..self.parts.len(), call.is_guarded().then(|| self.blocks.push(call)));
         let pooled = call.is_pooled().then(|| self.pools.push(call));
-        self.add_step(Step::Call { vetoed: call.vetoed, is_plain, parts, guarded, pooled });
+        let recorded = call.has_records().then(|| {
+            let placeholder = call.items.iter().find(|item| item.is_placeholder());
+            let placeholder = placeholder.and_then(|item| self.keys.get_index_of(&item.key));
+            Recorded { call: self.records.push(call), placeholder }
+        });
+        self.add_step(Step::Call {
+            vetoed: call.vetoed,
+            is_plain,
+            parts,
+            guarded,
+            pooled,
+            recorded,
+        });
     }
 
     fn add_step(&mut self, step: Step) {

@@ -1,6 +1,6 @@
 //! How budgets are named in Redis. Changing anything here makes a new format version.
 
-use std::{ops::RangeInclusive, sync::LazyLock};
+use std::sync::LazyLock;
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 
@@ -48,13 +48,6 @@ pub fn slot_of_partition(partition: usize) -> u16 {
     TAGS[partition].slot
 }
 
-/// One bit for each.
-pub fn partitions_in(slots: &RangeInclusive<u16>) -> u128 {
-    let lowest = |count: usize| u128::MAX.unbounded_shr((u128::BITS as usize - count) as u32);
-    let before = TAGS.partition_point(|tag| tag.slot < *slots.start());
-    lowest(TAGS.partition_point(|tag| tag.slot <= *slots.end())) & !lowest(before)
-}
-
 /// `PREFIX:VERSION:{TAG}:DIGEST`
 #[derive(Clone)]
 pub struct KeyFormat {
@@ -72,7 +65,7 @@ impl KeyFormat {
         format!("{}{name}", self.stems[partition])
     }
 
-    /// The first key of a partition's scripts behind a proxy. Its reservations route the same way.
+    /// The first key of a partition's scripts behind a proxy. Release 0.2 keeps its reservations there.
     pub fn anchor(&self, partition: usize) -> String {
         self.special(partition, "reservations")
     }
@@ -108,13 +101,6 @@ mod tests {
         let key = Owners::new("test", &entries, &rule.path).key(&rule.limits[0]);
         KeyFormat::new("penstock").write(&key, &mut name);
         assert_eq!(name, "penstock:1:{78}:utul3Yc854ZFQb9TgpU2kg");
-    }
-
-    #[test]
-    fn a_range_of_slots_has_the_partitions_whose_tags_it_holds() {
-        assert_eq!(partitions_in(&(0..=16383)), u128::MAX);
-        assert_eq!(partitions_in(&(128..=383)), 0b110);
-        assert_eq!(partitions_in(&(TAGS[0].slot + 1..=TAGS[1].slot - 1)), 0);
     }
 
     #[test]

@@ -14,6 +14,7 @@ pub enum Form {
     Plain = 3,
     Guarded = 4,
     Shared = 5,
+    Recorded = 6,
 }
 
 /// What a check tells an adaptive limit: see `pools.rs`.
@@ -27,8 +28,14 @@ pub enum Ending {
 /// The script's whole reply if the node has refused one of its undeclared keys.
 pub const REFUSED: u8 = 0;
 
-/// Starts field 15 of a protobuf message: see `shortcut.rs`.
-pub const SHORTCUT_TAG: u8 = 15 << 3 | 2;
+/// What a check's receipt is to say, besides whether it was charged: see `records.rs`.
+pub enum MarkSource {
+    None = 0,
+    Window = 1,
+    Entry = 2,
+    Price = 3,
+    Level = 4,
+}
 
 enum Field {
     Number(fn(&Terms) -> u64),
@@ -102,10 +109,14 @@ mod tests {
         ("PLAIN", Form::Plain as u8),
         ("GUARDED", Form::Guarded as u8),
         ("SHARED", Form::Shared as u8),
+        ("RECORDED", Form::Recorded as u8),
         ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
         ("FIRST_UNDECLARED_KEY", 5),
         ("REFUSED", REFUSED),
-        ("SHORTCUT_TAG", SHORTCUT_TAG),
+        ("MARK_OF_WINDOW", MarkSource::Window as u8),
+        ("MARK_OF_ENTRY", MarkSource::Entry as u8),
+        ("MARK_OF_PRICE", MarkSource::Price as u8),
+        ("MARK_OF_LEVEL", MarkSource::Level as u8),
     ];
 
     #[test]

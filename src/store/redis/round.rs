@@ -12,7 +12,7 @@ use super::{
     mode::Mode,
     url::Address,
 };
-use crate::store::{Cause, Failure, MAX_WEIGHT, partition_of_reservation};
+use crate::store::{Cause, Failure, MAX_WEIGHT};
 
 const CROWD: usize = 8;
 /// Stands for the partition of a batch that may span slots.
@@ -104,14 +104,6 @@ impl<'a> Round<'a> {
         batch.spans_slots |=
             is_scattered || jobs.first().is_some_and(|first| first.slot != job.slot);
         self.weight += batch.push(call);
-        if let Some(rider) = &call.rider {
-            let is_beside = partition_of_reservation(rider.key) == usize::from(first.key.partition);
-            // While a slot moves, a script could start a second hash on the node that receives it.
-            if !job.alone && (is_beside || self.spans_slots || self.mode == Mode::Single) {
-                batch.push_rider(rider, &self.deployment.keys);
-                self.weight += 1;
-            }
-        }
         jobs.push(job);
     }
 

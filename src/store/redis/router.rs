@@ -9,8 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    deployment::Deployment, job::Job, keys, lane::Lane, round::Detour, topology::Topology,
-    url::Address,
+    deployment::Deployment, job::Job, lane::Lane, round::Detour, topology::Topology, url::Address,
 };
 use crate::{store::Cause, time::Instant};
 
@@ -73,17 +72,6 @@ impl Router {
     /// lets scripts span slots.
     pub fn group_of(&self, slot: u16) -> u16 {
         self.routes.lock().group_of(slot)
-    }
-
-    /// The partitions that can share a script with a slot, one bit each.
-    pub fn partitions_with(&self, slot: u16) -> u128 {
-        let routes = self.routes.lock();
-        let Some(own) = routes.lane_of(slot).filter(|lane| lane.health.spans_slots()) else {
-            return 0;
-        };
-        let ranges =
-            routes.ranges.iter().filter(|(_, lane)| Arc::ptr_eq(&lane.health, &own.health));
-        ranges.fold(0, |all, (slots, _)| all | keys::partitions_in(slots))
     }
 
     pub fn can_reach(&self, slot: u16) -> bool {

@@ -2,11 +2,8 @@
 
 use std::{borrow::Cow, sync::OnceLock};
 
-pub static RESERVATIONS: Script = Script::new(concat!(
-    include_str!("lua/clock.lua"),
-    include_str!("lua/records.lua"),
-    include_str!("lua/reservations.lua")
-));
+pub static RESET: Script =
+    Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/reset.lua")));
 pub static HEARTBEAT: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/heartbeat.lua")));
 pub static BEAT: Script =

@@ -15,7 +15,6 @@ pub struct RedisSettings {
     pub tls: ClientTls,
     pub key_prefix: String,
     pub timeout: Duration,
-    pub max_reservations: usize,
     /// Stands in for Redis's own.
     pub clock: Option<Clock>,
 }

@@ -27,12 +27,6 @@ const METERS: &[(Kind, &str)] = with_every_meter!(list_meters);
 /// What every script that touches budgets starts with.
 const BASICS: &str = concat!(lua!("clock"), lua!("layout"), lua!("arithmetic"));
 
-pub static SETTLE: LazyLock<Script> = LazyLock::new(|| {
-    let own =
-        [lua!("records"), lua!("settle/start"), lua!("write"), lua!("edits"), lua!("settle/amend")];
-    Script::joined([BASICS, &modules(None), &own.concat()].concat())
-});
-
 /// How a batch's keys reach the script.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Keys {
@@ -58,7 +52,7 @@ pub struct Variant {
     /// It has any other call on a pool.
     pub has_pools: bool,
     pub may_be_full: bool,
-    pub has_riders: bool,
+    pub has_records: bool,
 }
 
 impl Variant {
@@ -102,10 +96,11 @@ impl Variant {
             pieces.extend(
                 self.has_pools.then_some(concat!(lua!("decide/adaptive"), lua!("decide/pools"))),
             );
+            pieces.push(lua!("decide/steps"));
+            pieces.extend(self.has_records.then_some(lua!("decide/records")));
             pieces.push(lua!("decide/all_steps"));
-        }
-        if self.has_riders {
-            pieces.extend([lua!("records"), lua!("decide/reserve")]);
+            pieces.extend(self.has_records.then_some(lua!("decide/undecided")));
+            pieces.push(lua!("decide/write_edits"));
         }
         pieces.push(lua!("decide/reply"));
         pieces.concat()

@@ -36,7 +36,7 @@ pub fn list(shared: &Shared, rules: &Rules, busy: &[RuleRates], search: &Search)
             let of_limits = rule
                 .limits
                 .iter()
-                .flat_map(|limit| [&*limit.public_name, on_failure(shared, limit)]);
+                .flat_map(|limit| [&*limit.public_name, on_failure(shared, rules, limit)]);
             search.matches([&*rule.domain, &*rule.label].into_iter().chain(of_limits))
         }
     };
@@ -51,7 +51,7 @@ fn describe(shared: &Shared, rules: &Rules, rule: &Rule, rates: &Rates) -> Json 
     let limits = rule.limits.iter().map(|limit| {
         json!({
             "name": &*limit.public_name, "words": limit.in_words(), "shadow": limit.shadow,
-            "store": shared.catalog.get(rules.store_of(limit)).name, "onFailure": on_failure(shared, limit),
+            "store": shared.catalog.get(rules.store_of(limit)).name, "onFailure": on_failure(shared, rules, limit),
         })
     });
     json!({
@@ -61,7 +61,7 @@ fn describe(shared: &Shared, rules: &Rules, rule: &Rule, rates: &Rates) -> Json 
     })
 }
 
-pub fn on_failure(shared: &Shared, limit: &Limit) -> &'static str {
-    let answer = limit.on_store_failure.unwrap_or(shared.settings.on_store_failure);
+pub fn on_failure(shared: &Shared, rules: &Rules, limit: &Limit) -> &'static str {
+    let answer = shared.failure_answer(limit, rules.store_of(limit));
     FailureAnswer::NAMES.iter().find(|(_, own)| *own == answer).map_or("", |(name, _)| name)
 }

@@ -5,8 +5,8 @@
 //! over every replica's cores instead of landing on Redis's one thread.
 //!
 //! The reply has the moment, each key's stored bytes, then a `u16` of calls admitted for each step
-//! (for each call of a sweep), followed by a report on each of its large states. Last comes
-//! what `riders.rs` reads.
+//! (for each call of a sweep), followed by a report on each of its large states. A call
+//! whose records were not as it expected is followed by what `records.rs` reads instead.
 
 use bytes::{Buf, TryGetError};
 use smallvec::SmallVec;
@@ -15,13 +15,14 @@ use super::{Batch, Step};
 use crate::{
     algorithm::{self, AnyState, Cycle, Meter, Report},
     store::{
-        Basis, Call, Cause, Failure, Item, Outcome, Verdict,
+        Basis, Call, Cause, Conflict, Failure, Item, Outcome, Verdict,
         pools::{self, PoolChecks},
     },
     time::Micros,
 };
 
 const UNREADABLE: u16 = u16::MAX;
+const CONFLICT: u16 = u16::MAX - 1;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReplyError {
@@ -38,6 +39,7 @@ struct StepReply {
     first_report: usize,
     /// The same, among the adaptive limits.
     first_limit: usize,
+    conflict: Option<Box<Conflict>>,
 }
 
 impl Batch {
@@ -56,13 +58,18 @@ impl Batch {
 
         let (mut steps, mut limits) = (Vec::with_capacity(self.steps.len()), Vec::new());
         for step in &self.steps {
-            let admitted = reply.try_get_u16_le()?;
+            let (mut admitted, mut conflict) = (reply.try_get_u16_le()?, None);
+            if let (Step::Call { recorded: Some(recorded), .. }, CONFLICT) = (step, admitted) {
+                conflict = self.records.read_conflict(recorded.call, &mut reply)?.map(Box::new);
+                admitted = if conflict.is_some() { CONFLICT } else { UNREADABLE };
+            }
             steps.push(StepReply {
                 admitted,
                 first_report: meters.len(),
                 first_limit: limits.len(),
+                conflict,
             });
-            let (Step::Call { pooled, .. }, false) = (step, admitted == UNREADABLE) else {
+            let (Step::Call { pooled, .. }, false) = (step, admitted >= CONFLICT) else {
                 continue;
             };
             for _ in 0..self.reports_of(step) {
@@ -76,13 +83,17 @@ impl Batch {
 
         let mut keys = self.key_of.iter().copied();
         let mut answers = Vec::with_capacity(self.step_of.len());
-        for (call, &step) in calls.zip(&self.step_of) {
-            let with_tenants = pools::with_tenants(call);
-            let call = with_tenants.as_deref().unwrap_or(call);
+        for (asked, &step) in calls.zip(&self.step_of) {
+            let with_tenants = pools::with_tenants(asked);
+            let call = with_tenants.as_deref().unwrap_or(asked);
             let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.items.len()).collect();
             let (form, step) = (&self.steps[step], &mut steps[step]);
             if step.admitted == UNREADABLE {
                 answers.push(Err(Cause::Unreadable.not_run()));
+                continue;
+            }
+            if let Some(conflict) = step.conflict.take() {
+                answers.push(Ok(Verdict::of_conflict(asked, *conflict)));
                 continue;
             }
             let reported = budgets.iter_mut().filter(|key| self.keys[**key].kind.is_large());
@@ -113,8 +124,7 @@ impl Batch {
                 reading,
                 basis: Basis::Store(Some(meters[budget].clone())),
             });
-            let is_reserved = allowed && self.riders.is_open(answers.len(), reply);
-            answers.push(Ok(Verdict { allowed, is_reserved, outcomes: outcomes.collect() }));
+            answers.push(Ok(Verdict { allowed, conflict: None, outcomes: outcomes.collect() }));
         }
         Ok(answers)
     }

@@ -11,8 +11,11 @@
 //!     then its pools, as `pools.rs` has them.
 //!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
 //!   - `(GUARDED, 1 if vetoed, pools, n)`: a call, and then its guards, as `blocks.rs` has them.
+//!   - `(RECORDED, placeholder's key or 0, low, high)`: the call that follows has records. The last two
+//!     are the halves of its length in bytes.
 //! - `ARGV[3]`: for each classic key, its number (`u16`) and its window's end.
-//! - `ARGV[4]`: the reservations to open, as `riders.rs` has them.
+//! - `ARGV[4]`: how many keys come before the blocks', the levels' and the records' (`u16` each), and
+//!   then the records, as `records.rs` has them.
 //! - Then the keys that are not declared, if any, and last what `lua/clock.lua` reads.
 
 use std::ops::Range;
@@ -20,7 +23,7 @@ use std::ops::Range;
 use bytes::BufMut;
 use redis::Cmd;
 
-use super::{Batch, Part, Step};
+use super::{Batch, Part, Recorded, Step};
 use crate::store::redis::{
     deployment::Deployment,
     layout::{self, Form},
@@ -76,7 +79,11 @@ impl Batch {
                         }
                     }
                 }
-                Step::Call { vetoed, is_plain, parts, guarded, pooled } => {
+                Step::Call { vetoed, is_plain, parts, guarded, pooled, recorded } => {
+                    if let Some(Recorded { placeholder, .. }) = recorded {
+                        put(packed, &[Form::Recorded as u16, placeholder.map_or(0, number), 0, 0]);
+                    }
+                    let start = packed.len();
                     let form = match guarded {
                         Some(_) => Form::Guarded,
                         None if *is_plain => Form::Plain,
@@ -90,6 +97,10 @@ impl Batch {
                     let keys_before_levels = self.keys.len() + self.blocks.keys.len();
                     pooled.inspect(|&call| self.pools.write(call, keys_before_levels, packed));
                     guarded.inspect(|&call| self.blocks.write(call, self.keys.len(), packed));
+                    if recorded.is_some() {
+                        let length = (packed.len() - start) as u32;
+                        packed[start - 4..start].copy_from_slice(&length.to_le_bytes());
+                    }
                 }
             }
         }
@@ -99,7 +110,7 @@ impl Batch {
     fn swept<'a>(&'a self, step: &'a Step) -> Option<&'a [Part]> {
         let parts = match step {
             Step::Run { part, .. } => std::slice::from_ref(part),
-            Step::Call { is_plain: true, parts, .. } => &self.parts[parts.clone()],
+            Step::Call { is_plain: true, recorded: None, parts, .. } => &self.parts[parts.clone()],
             Step::Shared { .. } | Step::Call { .. } => return None,
         };
         parts.iter().all(|part| self.keys[part.key].checks == 1).then_some(parts)
@@ -121,14 +132,14 @@ impl Batch {
             has_shares: self.steps.iter().any(|step| matches!(step, Step::Shared { .. })),
             has_pools: !self.pools.is_empty(),
             may_be_full,
-            // After a budget's write, Redis would let the script go past `maxmemory`.
-            has_riders: !self.riders.is_empty() && !may_be_full,
+            has_records: !self.records.keys.is_empty(),
         }
     }
 
     pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
         let mut command = self.variant(may_be_full).script().command(with_source);
-        let all = self.keys.len() + self.blocks.keys.len() + self.pools.keys.len();
+        let before_records = self.keys.len() + self.blocks.keys.len() + self.pools.keys.len();
+        let all = before_records + self.records.keys.len();
         let declared = if self.spans_slots { 1 } else { all };
         command.arg(declared + usize::from(self.anchor.is_some())).arg(&self.anchor);
         self.write_keys(0..declared, deployment, &mut command);
@@ -148,8 +159,12 @@ impl Batch {
         }
         command.arg(&packed);
         packed.clear();
-        if !self.riders.is_empty() {
-            self.riders.write(deployment, &mut packed);
+        if !self.records.keys.is_empty() {
+            for before in [self.keys.len(), before_records - self.pools.keys.len(), before_records]
+            {
+                packed.put_u16_le(before as u16);
+            }
+            packed.put_slice(&self.records.packed);
         }
         command.arg(&packed);
 
@@ -161,8 +176,8 @@ impl Batch {
     fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
         let mut name = String::new();
         let budgets = self.keys.iter().map(|(key, usage)| (key, usage.classic_key.as_ref()));
-        let all =
-            budgets.chain(self.blocks.keys.iter().chain(&self.pools.keys).map(|key| (key, None)));
+        let others = self.blocks.keys.iter().chain(&self.pools.keys).chain(&self.records.keys);
+        let all = budgets.chain(others.map(|key| (key, None)));
         for (key, classic_key) in all.take(positions.end).skip(positions.start) {
             if let Some(classic) = classic_key {
                 command.arg(&classic.name[..]);

@@ -16,6 +16,9 @@
 ---@field mark number
 ---@field edge number
 ---@field next_edge number
+--- These two are set by pools.lua: what a tenant pays, and whether it or its pool does not fit.
+---@field price? number
+---@field is_not_due? boolean
 
 --- One algorithm. It holds one budget at a time, in locals: a table for each would double the cost.
 ---@class Kind

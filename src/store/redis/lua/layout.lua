@@ -8,10 +8,14 @@ local RUN = 1
 local PLAIN = 3
 local GUARDED = 4
 local SHARED = 5
+local RECORDED = 6
 local CHECK_SIZE = 6
 local FIRST_UNDECLARED_KEY = 5
 local REFUSED = 0
-local SHORTCUT_TAG = 122
+local MARK_OF_WINDOW = 1
+local MARK_OF_ENTRY = 2
+local MARK_OF_PRICE = 3
+local MARK_OF_LEVEL = 4
 
 ---@param packed string
 ---@param position integer

@@ -6,6 +6,7 @@
 ---@field quota integer
 ---@field fits boolean
 ---@field is_blocked? boolean
+---@field is_charged? boolean
 
 --- Whether a call passes: quota descriptors deny it only if all of them do.
 ---@param parts Part[]
@@ -95,6 +96,7 @@ local function decide_call(parts, count, vetoed)
     if part.fits then
       due = terms.action == CHARGE_ALWAYS or (allowed and terms.action ~= REFUND)
     end
+    part.is_charged = due
     if due then
       if charge(terms, assert(open(part.budget, terms, false)), terms.cost) then
         keep(part.budget, terms.kind)

@@ -43,6 +43,7 @@ local function set_tenant_terms(pool, tenant, used, held, weight)
     tenant.capacity = may_take(pool.capacity, used, held, weight) and BOUNDLESS or 0
   else
     local price = pool.action == REFUND and pool.mark or price_at(pool.capacity, used)
+    pool.price = price
     if price > 0 and pool.rate > 0 then
       local time
       time, tenant.capacity, tenant.ceiling = tariff_of(pool)
@@ -50,7 +51,7 @@ local function set_tenant_terms(pool, tenant, used, held, weight)
     end
   end
   if pool.action == CHARGE_ADMITTED and (used + pool.need > pool.capacity or held >= tenant.capacity) then
-    pool.cost, tenant.cost = 0, 0
+    pool.cost, tenant.cost, pool.is_not_due = 0, 0, true
   end
 end
 

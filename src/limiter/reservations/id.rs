@@ -1,0 +1,134 @@
+//! A reservation's id, which is all that a replica needs to find its records.
+//!
+//! It is base64url of the address (16 bytes), the secret (16), the second of admission (5, or 0 if no
+//! record is late), each record's store (4) and partition (1, with the top bit set if it is late), and a
+//! checksum (4).
+
+use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
+use bytes::{Buf, BufMut};
+use smallvec::SmallVec;
+
+use crate::{
+    limiter::Request,
+    policy::{BudgetKey, PARTITIONS},
+    time::{Micros, SECOND},
+};
+
+const LATE: u8 = PARTITIONS as u8;
+/// One for each partition of each of the most stores that a server can have, and the rest.
+const LONGEST_TEXT: usize = 64 << 10;
+
+/// Tells one sending of a check from another, and lets its caller settle.
+pub type Secret = [u8; 16];
+
+/// The keys of a call's records follow from it. No store is given it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Address(pub [u8; 16]);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RecordPlace {
+    /// See [`store_tag`].
+    pub store: u32,
+    pub partition: u8,
+    /// The call may have been admitted without this store, so that the record is not there yet.
+    pub is_late: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Id {
+    pub address: Address,
+    pub secret: Secret,
+    /// Only if a record is late.
+    pub admitted_at: Micros,
+    pub places: SmallVec<[RecordPlace; 2]>,
+}
+
+/// Stands for a store's name, which is the same on every replica.
+pub fn store_tag(name: &str) -> u32 {
+    u32::from_le_bytes(first_of(blake3::hash(name.as_bytes())))
+}
+
+pub fn first_of<const N: usize>(hash: blake3::Hash) -> [u8; N] {
+    std::array::from_fn(|index| hash.as_bytes()[index])
+}
+
+impl Address {
+    /// The same for every repeat of a check.
+    fn of_request(request: &Request, request_id: &str) -> Self {
+        let mut hasher = blake3::Hasher::new_derive_key("penstock request id 1");
+        let mut add = |part: &[u8]| {
+            hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
+        };
+        add(request_id.as_bytes());
+        add(&request.domain);
+        for descriptor in &request.descriptors {
+            add(&descriptor.entries.len().to_le_bytes()[..4]);
+            add(&descriptor.cost.to_le_bytes());
+            add(&[descriptor.refund.into()]);
+            for entry in &descriptor.entries {
+                add(&entry.key);
+                add(&entry.value);
+            }
+        }
+        Self(first_of(hasher.finalize()))
+    }
+
+    pub fn key(&self, place: RecordPlace) -> BudgetKey {
+        let mut input = [0; 21];
+        let mut rest = &mut input[..];
+        rest.put_slice(&self.0);
+        rest.put_u32_le(place.store);
+        rest.put_u8(place.partition);
+        BudgetKey::new(first_of(blake3::hash(&input)), place.partition)
+    }
+}
+
+impl Id {
+    /// With no places yet. None if the system has no random numbers to give.
+    pub fn new(request: &Request) -> Option<Self> {
+        let mut random = [[0; 16]; 2];
+        getrandom::fill(random.as_flattened_mut()).ok()?;
+        let address = match &request.request_id {
+            Some(request_id) => Address::of_request(request, request_id),
+            None => Address(random[0]),
+        };
+        Some(Self { address, secret: random[1], admitted_at: 0, places: SmallVec::new() })
+    }
+
+    pub fn text(&self) -> String {
+        let mut bytes = [&self.address.0[..], &self.rest()].concat();
+        bytes.extend(first_of::<4>(blake3::hash(&bytes)));
+        BASE64_URL_SAFE_NO_PAD.encode(bytes)
+    }
+
+    pub fn parse(text: &[u8]) -> Option<Self> {
+        let bytes = BASE64_URL_SAFE_NO_PAD.decode(text.get(..LONGEST_TEXT).unwrap_or(text)).ok()?;
+        let (bytes, checksum) = bytes.split_last_chunk::<4>()?;
+        let (address, rest) = bytes.split_first_chunk()?;
+        let is_whole = *checksum == first_of(blake3::hash(bytes));
+        Self::with_rest(Address(*address), rest).filter(|_| is_whole)
+    }
+
+    /// All but the address.
+    pub fn rest(&self) -> Vec<u8> {
+        let mut rest = Vec::with_capacity(21 + 5 * self.places.len());
+        rest.put_slice(&self.secret);
+        rest.put_uint_le(self.admitted_at / SECOND, 5);
+        for place in &self.places {
+            rest.put_u32_le(place.store);
+            rest.put_u8(place.partition | if place.is_late { LATE } else { 0 });
+        }
+        rest
+    }
+
+    pub fn with_rest(address: Address, rest: &[u8]) -> Option<Self> {
+        let (secret, mut rest) = rest.split_first_chunk()?;
+        let admitted_at = rest.try_get_uint_le(5).ok()? * SECOND;
+        let mut places = SmallVec::new();
+        while !rest.is_empty() {
+            let (store, byte) = (rest.try_get_u32_le().ok()?, rest.try_get_u8().ok()?);
+            places.push(RecordPlace { store, partition: byte & !LATE, is_late: byte & LATE != 0 });
+        }
+        Some(Self { address, secret: *secret, admitted_at, places })
+    }
+}

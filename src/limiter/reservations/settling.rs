@@ -1,0 +1,210 @@
+//! Settles and renews a reservation, in each store that has a record of it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+
+use super::{
+    Reservations, earlier,
+    id::{Id, RecordPlace},
+    retries::Work,
+    update::{Ending, Kind, Update},
+};
+use crate::{
+    limiter::costs,
+    policy::Amounts,
+    proto::v1::StoredSettle,
+    store::{Cause, Failure, StoreId},
+    telemetry::shown,
+};
+
+const RECORDS_AT_ONCE: usize = 128;
+
+/// What a settle replaces the estimates with. Whatever it leaves out keeps its estimate.
+#[derive(Clone, Default)]
+pub struct Actual {
+    pub cost: Option<u64>,
+    pub amounts: Amounts,
+    /// The service turned the call away, or timed out.
+    pub overloaded: bool,
+}
+
+impl From<Option<u64>> for Actual {
+    fn from(cost: Option<u64>) -> Self {
+        Self { cost, ..Self::default() }
+    }
+}
+
+/// Of several records' states, the greatest is the reservation's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SettleState {
+    Unknown,
+    AlreadySettled,
+    Settled,
+}
+
+impl SettleState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Unknown => "unknown",
+            Self::AlreadySettled => "already_settled",
+            Self::Settled => "settled",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum SettleError {
+    /// This replica goes on trying, and the caller may too.
+    #[error(transparent)]
+    Store(#[from] Failure),
+    #[error(
+        "no limit of this call prices {}, so the reservation stays open. Its limits price {}",
+        .given.join(" or "),
+        .priced.join(", ")
+    )]
+    UnknownAmounts { given: Vec<String>, priced: Vec<String> },
+}
+
+impl Reservations {
+    /// It must be run to its end.
+    pub async fn settle(&self, text: &[u8], actual: Actual) -> Result<SettleState, SettleError> {
+        let Actual { cost, amounts, overloaded } = actual;
+        let amounts =
+            amounts.iter().map(|(name, amount)| (shown(name, false).into(), *amount)).collect();
+        let settle = StoredSettle { cost, amounts, overloaded, ..StoredSettle::default() };
+        match (self.find(text).await, earlier::key_of(text)) {
+            (Ok(Some(id)), _) => self.settle_records(&id, settle).await,
+            (Ok(None), _) => Ok(SettleState::Unknown),
+            (Err(failure), None) => Err(failure.into()),
+            (Err(failure), Some(key)) => {
+                let asked_at = self.chain.stores.get(StoreId::DEFAULT).now();
+                let settle = StoredSettle { asked_at, ..settle }.into();
+                let partition = self.earlier_partition(key);
+                self.retry_after(Work::EarlierSettle { key, partition, settle }, failure);
+                Err(failure.into())
+            }
+        }
+    }
+
+    /// False if the reservation is not open.
+    pub async fn renew(&self, text: &[u8]) -> Result<bool, Failure> {
+        let Some(id) = self.find(text).await? else { return Ok(false) };
+        let renew = async |place| {
+            let update = self.update(&id, place, |_| Kind::Renew)?;
+            let is_open = |ending| match ending {
+                Ending::Awaited => place == id.places[0],
+                ending => matches!(ending, Ending::Renewed),
+            };
+            let local = self.apply_locally(&update, place, |_| Kind::Renew).await;
+            // Not tried again: a late renewal would hold a permit for longer than was asked.
+            let renewed = self.apply(&update).await.map(is_open);
+            if local.is_some_and(is_open) { Ok(true) } else { renewed }
+        };
+        let all = stream::iter(id.places.clone()).map(renew).buffered(RECORDS_AT_ONCE);
+        let all: Vec<_> = all.collect().await;
+        all.into_iter().try_fold(false, |any, own| Ok(any | own?))
+    }
+
+    async fn find(&self, text: &[u8]) -> Result<Option<Id>, Failure> {
+        match earlier::key_of(text) {
+            Some(key) => Box::pin(self.move_earlier(key)).await,
+            None => Ok(Id::parse(text)),
+        }
+    }
+
+    pub(super) async fn settle_records(
+        &self,
+        id: &Id,
+        settle: StoredSettle,
+    ) -> Result<SettleState, SettleError> {
+        let settle = StoredSettle { secret: Bytes::copy_from_slice(&id.secret), ..settle };
+        let all =
+            stream::iter(id.places.clone()).map(|place| self.settle_record(id, place, &settle));
+        let endings: Vec<_> = all.buffered(RECORDS_AT_ONCE).collect().await;
+
+        let (mut state, mut failure) = (SettleState::Unknown, None);
+        let (mut charges, mut priced, mut is_refused) = (Vec::new(), None, false);
+        for (position, ending) in endings.into_iter().enumerate() {
+            match ending {
+                // Only the first record is marked late just when it is.
+                Ok(Ending::Awaited) if position == 0 => state = SettleState::Settled,
+                Ok(Ending::Settled(record)) => {
+                    state = SettleState::Settled;
+                    charges.extend(record.charges);
+                    priced = Some(record.priced_names);
+                }
+                Ok(Ending::AlreadySettled) => state = state.max(SettleState::AlreadySettled),
+                Ok(Ending::Refused(names)) => (priced, is_refused) = (Some(names), true),
+                Ok(_) => {}
+                Err(own) => failure = Some(own),
+            }
+        }
+        costs::count_settle(&self.shared, &charges, &settle);
+        if let Some(priced) = priced {
+            costs::count_unpriced_of_settle(&self.shared, &settle, &priced, &charges);
+            if is_refused {
+                let mut given: Vec<_> = settle.amounts.into_keys().collect();
+                given.sort_unstable();
+                return Err(SettleError::UnknownAmounts { given, priced });
+            }
+        }
+        failure.map_or(Ok(state), |failure| Err(failure.into()))
+    }
+
+    async fn settle_record(
+        &self,
+        id: &Id,
+        place: RecordPlace,
+        settle: &StoredSettle,
+    ) -> Result<Ending, Failure> {
+        let asking = |store| {
+            let now = self.chain.stores.get(store).now();
+            let asked_at = if settle.asked_at == 0 { now } else { settle.asked_at };
+            Kind::Settle(Arc::new(StoredSettle { asked_at, ..settle.clone() }))
+        };
+        let update = self.update(id, place, asking)?;
+        match self.apply_locally(&update, place, asking).await {
+            Some(refusal @ Ending::Refused(_)) => Ok(refusal),
+            // Limits that were decided on this replica's share have been corrected there, and their
+            // store can wait.
+            Some(Ending::Settled(record)) if record.stands_in => {
+                self.apply_or_retry(update).await.or(Ok(Ending::Awaited))
+            }
+            _ => self.apply_or_retry(update).await,
+        }
+    }
+
+    /// Fails if this replica has no such store.
+    fn update(
+        &self,
+        id: &Id,
+        place: RecordPlace,
+        kind: impl Fn(StoreId) -> Kind,
+    ) -> Result<Update, Failure> {
+        let store = self.store_ids().find(|&store| self.tag_of(store) == place.store);
+        let store = store.ok_or(Cause::Unavailable.not_run())?;
+        // No id can ask a store to wait for longer than it would for a call admitted now.
+        let admitted_at = id.admitted_at.min(self.shared.clock.now());
+        let late_until = place.is_late.then(|| admitted_at + self.retry_span(store));
+        Ok(Update {
+            store,
+            key: id.address.key(place),
+            secret: id.secret,
+            late_until,
+            kind: kind(store),
+        })
+    }
+
+    /// The same update for the charges that this replica may have made on its share.
+    async fn apply_locally(
+        &self,
+        update: &Update,
+        place: RecordPlace,
+        kind: impl Fn(StoreId) -> Kind,
+    ) -> Option<Ending> {
+        let store = place.is_late.then_some(StoreId::LOCAL)?;
+        self.apply(&Update { store, late_until: None, kind: kind(store), ..*update }).await.ok()
+    }
+}

@@ -1,0 +1,293 @@
+//! Everything that can happen to a record after its call has been decided.
+//!
+//! An update is worked out from the record as it was last seen, and is written only if that is still so.
+//! Each kind of update changes nothing when it is repeated.
+
+use std::{collections::HashMap, sync::Arc};
+
+use bytes::Bytes;
+
+use super::{charge::Amendment, id::Secret, record::SHORTEST_LIFE, rows::changed_row};
+use crate::{
+    algorithm::{Action, Mark, Terms},
+    policy::BudgetKey,
+    proto::v1::{StoredCharge, StoredRecord, StoredSettle, stored_record::State},
+    store::{Charge, ChargeState, Item, Record, StoreId},
+    time::{MINUTE, Micros},
+};
+
+/// The clocks of replicas and stores are taken to differ by less than this.
+const CLOCK_MARGIN: Micros = 5 * MINUTE;
+const MOST_EARLY_SETTLES: usize = 4;
+
+pub struct Update {
+    pub store: StoreId,
+    pub key: BudgetKey,
+    pub secret: Secret,
+    /// Until then, this attempt's charges may still arrive.
+    pub late_until: Option<Micros>,
+    pub kind: Kind,
+}
+
+pub enum Kind {
+    /// Records a call that was admitted without its store.
+    Record(Box<LateRecord>),
+    /// Makes the attempt one of those of a call that stands admitted.
+    Join,
+    /// Says that the attempt's caller has no answer to act on.
+    Leave,
+    Settle(Arc<StoredSettle>),
+    Renew,
+}
+
+pub struct LateRecord {
+    pub record: StoredRecord,
+    /// Unconditional, and in the order of the record's charges.
+    pub items: Vec<(Item, Option<Charge>)>,
+    /// The call itself may have reached the store.
+    pub is_in_doubt: bool,
+}
+
+/// How an update went.
+pub enum Ending {
+    /// The record lists the attempt. `due` are the settles that have been waiting for that.
+    Joined {
+        id_rest: Bytes,
+        is_open: bool,
+        due: Vec<StoredSettle>,
+    },
+    Left,
+    /// With the record as it was while open.
+    Settled(Box<StoredRecord>),
+    AlreadySettled,
+    /// The charges have yet to arrive. A settle will then be applied, and the hold will start.
+    Awaited,
+    /// None of the settle's amounts is among these, which the call's limits price.
+    Refused(Vec<String>),
+    Renewed,
+    /// There is no such record, or none that is open.
+    Unknown,
+    /// A record that would show whether the charges were made may have expired.
+    TooLate,
+}
+
+/// What the store was last seen to hold.
+#[derive(Default)]
+pub struct Seen {
+    pub record: Option<StoredRecord>,
+    pub resets: foldhash::HashMap<BudgetKey, Record>,
+}
+
+/// What to send to the store, and what it means if the store takes it.
+pub struct Step {
+    /// None to leave the record as it is.
+    pub record: Option<StoredRecord>,
+    pub items: Vec<(Item, Option<Charge>)>,
+    /// The records of resets on which it depends.
+    pub resets: Vec<BudgetKey>,
+    pub ending: Ending,
+}
+
+impl From<Ending> for Step {
+    fn from(ending: Ending) -> Self {
+        Self { record: None, items: Vec::new(), resets: Vec::new(), ending }
+    }
+}
+
+impl Update {
+    /// None if the record makes no sense.
+    pub fn step(&self, seen: &Seen, is_ledger: bool, now: Micros) -> Option<Step> {
+        let record = seen.record.clone();
+        let mut step = match &self.kind {
+            Kind::Record(late) => self.record(late, record, now),
+            Kind::Join => match record.filter(StoredRecord::is_admitted) {
+                Some(record) => self.join(record),
+                None => Ending::Unknown.into(),
+            },
+            Kind::Leave => self.leave(record, now)?,
+            Kind::Settle(settle) => self.settle(settle, record, is_ledger, now)?,
+            Kind::Renew => self.renew(record, now)?,
+        };
+        // A record that has no other reason to be kept must be there when the charges arrive.
+        if let Some((record, late_until)) = step.record.as_mut().zip(self.late_until)
+            && (record.kept_until == 0 || !record.is_admitted())
+        {
+            record.kept_until = record.kept_until.max(late_until + CLOCK_MARGIN);
+        }
+        step.drop_refunds_from_before_resets(seen);
+        Some(step)
+    }
+
+    fn is_late(&self, now: Micros) -> bool {
+        self.late_until.is_some_and(|until| now < until)
+    }
+
+    fn record(&self, late: &LateRecord, found: Option<StoredRecord>, now: Micros) -> Step {
+        let mut record = late.record.clone();
+        let surely_kept_until =
+            (record.admitted_at + SHORTEST_LIFE.max(2 * record.hold)).max(record.kept_until);
+        match found {
+            Some(found) if found.is_admitted() => return self.join(found),
+            Some(found) => record.early_settles = found.early_settles,
+            None if late.is_in_doubt && now >= surely_kept_until => return Ending::TooLate.into(),
+            None => {}
+        }
+        let mut items = late.items.clone();
+        for ((item, _), charge) in items.iter_mut().zip(&mut record.charges) {
+            // Only the store knows where the open window ends, since a billing date may have changed.
+            if matches!(item.terms().mark, Some(Mark::Window(end)) if now < end) {
+                (item.check.terms.mark, charge.mark) = (None, 0);
+            }
+        }
+        Step { items, ..self.join(record) }
+    }
+
+    fn join(&self, mut record: StoredRecord) -> Step {
+        record.note_attempt(&self.secret, false);
+        let due = record.early_settles.iter().filter(|settle| record.accepts(&settle.secret));
+        let (id_rest, is_open) = (record.id_rest.clone(), record.state() == State::Open);
+        let ending = Ending::Joined { id_rest, is_open, due: due.cloned().collect() };
+        Step { record: Some(record), ..ending.into() }
+    }
+
+    /// It writes even if it finds nothing, so that charges which are still on their way meet a conflict.
+    fn leave(&self, found: Option<StoredRecord>, now: Micros) -> Option<Step> {
+        let mut record = match found {
+            Some(record) => record,
+            None if self.is_late(now) => {
+                StoredRecord { state: State::Void.into(), ..Default::default() }
+            }
+            None => return Some(Ending::Left.into()),
+        };
+        record.note_attempt(&self.secret, true);
+        let mut items = Vec::new();
+        if record.state() == State::Open && record.have_all_left() {
+            for charge in &record.charges {
+                let (state, cost) = match charge.is_unconditional {
+                    true => (ChargeState::Settled, charge.estimate),
+                    false => (ChargeState::Void, 0),
+                };
+                let item = charge.amended(Amendment::Cost(cost), None, self.store, now)?;
+                items.push((item, changed_row(&record, charge, state, cost, &HashMap::new())));
+            }
+            record.close(State::Void);
+        }
+        Some(Step { record: Some(record), items, ..Ending::Left.into() })
+    }
+
+    fn settle(
+        &self,
+        settle: &StoredSettle,
+        found: Option<StoredRecord>,
+        is_ledger: bool,
+        now: Micros,
+    ) -> Option<Step> {
+        let is_own = |record: &StoredRecord| record.is_admitted() && record.accepts(&self.secret);
+        let record = match found {
+            Some(record) if record.state() == State::Settled => {
+                return Some(Ending::AlreadySettled.into());
+            }
+            Some(record) if is_own(&record) => record,
+            found if self.is_late(now) => return Some(settle_early(settle, found)),
+            _ => return Some(Ending::Unknown.into()),
+        };
+        let age = settle.asked_at.saturating_sub(record.renewed_at);
+        if age >= 2 * record.hold && !(is_ledger && settle.asked_at < record.kept_until) {
+            return Some(Ending::Unknown.into());
+        }
+        let is_priced = |name| record.priced_names.contains(name);
+        if !record.priced_names.is_empty()
+            && !settle.amounts.is_empty()
+            && !settle.amounts.keys().any(is_priced)
+        {
+            return Some(Ending::Refused(record.priced_names).into());
+        }
+        let mut items = Vec::new();
+        // A permit whose hold has ended is free already, and its pool has counted that.
+        let is_due =
+            |charge: &&StoredCharge| !(charge.is_fixed || charge.is_permit() && age >= charge.hold);
+        for charge in record.charges.iter().filter(is_due) {
+            let cost = settle.cost_of(charge);
+            let sample = charge
+                .pool
+                .as_ref()
+                .and_then(|pool| pool.sample(settle.overloaded, settle.asked_at));
+            let item = charge.amended(Amendment::Cost(cost), sample, self.store, now)?;
+            let row = changed_row(&record, charge, ChargeState::Settled, cost, &settle.amounts);
+            items.push((item, row));
+        }
+        let mut closed = StoredRecord { early_settles: Vec::new(), ..record.clone() };
+        closed.close(State::Settled);
+        Some(Step { record: Some(closed), items, ..Ending::Settled(record.into()).into() })
+    }
+
+    fn renew(&self, found: Option<StoredRecord>, now: Micros) -> Option<Step> {
+        let is_own =
+            |record: &StoredRecord| record.state() == State::Open && record.accepts(&self.secret);
+        let is_settled = |record: &StoredRecord| {
+            record.state() == State::Settled || !record.early_settles.is_empty()
+        };
+        let mut record = match found {
+            Some(record) if is_settled(&record) => return Some(Ending::Unknown.into()),
+            Some(record) if is_own(&record) => record,
+            _ if self.is_late(now) => return Some(Ending::Awaited.into()),
+            _ => return Some(Ending::Unknown.into()),
+        };
+        if now >= record.renewed_at + record.hold {
+            return Some(Ending::Unknown.into());
+        }
+        let mut items = Vec::new();
+        let is_due =
+            |charge: &&StoredCharge| !charge.is_fixed && (charge.is_permit() || charge.row != 0);
+        for charge in record.charges.iter().filter(is_due) {
+            let item = charge.amended(Amendment::Renewal, None, self.store, now)?;
+            let state = ChargeState::Reserved;
+            items.push((
+                item,
+                changed_row(&record, charge, state, charge.estimate, &HashMap::new()),
+            ));
+        }
+        record.renewed_at = 0;
+        Some(Step { record: Some(record), items, ..Ending::Renewed.into() })
+    }
+}
+
+/// Leaves a settle for charges that have yet to arrive. Nobody can tell yet whether it will be refused, so
+/// a different one that follows it is kept too.
+fn settle_early(settle: &StoredSettle, found: Option<StoredRecord>) -> Step {
+    let awaited = || StoredRecord { state: State::Awaited.into(), ..StoredRecord::default() };
+    let mut record = found.unwrap_or_else(awaited);
+    let earlier = &record.early_settles;
+    let is_same = |other: &StoredSettle| {
+        *other == StoredSettle { asked_at: other.asked_at, ..settle.clone() }
+    };
+    if earlier.len() >= MOST_EARLY_SETTLES || earlier.iter().any(is_same) {
+        return Ending::AlreadySettled.into();
+    }
+    let ending = match earlier.is_empty() {
+        true => Ending::Awaited,
+        false => Ending::AlreadySettled,
+    };
+    record.early_settles.push(settle.clone());
+    Step { record: Some(record), ..ending.into() }
+}
+
+impl Step {
+    /// A reset has already taken back what was charged before it.
+    fn drop_refunds_from_before_resets(&mut self, seen: &Seen) {
+        let Some(record) = seen.record.as_ref().filter(|record| record.is_admitted()) else {
+            return;
+        };
+        for (item, _) in &mut self.items {
+            let Terms { action, kind, mark, .. } = *item.terms();
+            if action != Action::Refund || kind.has_permits() {
+                continue;
+            }
+            let key = item.key.of_reset(item.place.label.as_ref().map(|_| Mark::number(mark)));
+            if seen.resets.get(&key).is_some_and(|reset| reset.written_at >= record.charged_at) {
+                item.check.terms.cost = 0;
+            }
+            self.resets.push(key);
+        }
+    }
+}

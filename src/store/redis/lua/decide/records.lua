@@ -1,0 +1,127 @@
+-- Compares and writes the records of calls: the twin of store/records.rs. What goes in and what comes
+-- out is described in store/redis/records.rs.
+
+local CONFLICT, NOT_CHARGED, SHORTEST_RECORD = '\254\255', string.rep('\0', 16), 18
+
+local record_steps = ARGV[4]
+local budget_keys, keys_before_levels, keys_before_records, record_position = unpack_from('<HHH', record_steps)
+
+--- By their numbers among the records' keys, as the script has left them so far. A missing one is
+--- empty, or '?' if a full Redis has no room for it.
+---@type string[]
+local records = {}
+for key = keys_before_records + 1, #keys do
+  records[key - keys_before_records], found[key] = found[key] or '', ''
+end
+
+--- Gives the verdict of a call that must not be decided, and then passes over its records.
+---@return string? refusal, integer writes
+local function compare_records()
+  local count, writes, length, start = unpack_from('<HHI4', record_steps, record_position)
+  local position_now, is_as_expected = start, true
+  for _ = 1, count do
+    local number, version
+    number, version, position_now = unpack_from('<HI7', record_steps, position_now)
+    local stored = records[number]
+    if #stored >= SHORTEST_RECORD then
+      is_as_expected = is_as_expected and unpack_from('<I7', stored) == version
+    else
+      is_as_expected = is_as_expected and version == 0 and (stored == '' or stored == '?')
+    end
+  end
+  if is_as_expected then
+    local needs_room = writes > 0 and records[unpack_from('<H', record_steps, position_now)] == '?'
+    record_position = needs_room and start + length or position_now
+    return needs_room and UNREADABLE or nil, writes
+  end
+  local all = { CONFLICT }
+  for i = 1, count do
+    local stored = records[unpack_from('<H', record_steps, start + (i - 1) * 9)]
+    stored = stored == '?' and '' or stored
+    all[i + 1] = pack('<I4', #stored) .. stored
+  end
+  record_position = start + length
+  return table.concat(all), 0
+end
+
+---@param part Part
+---@param source integer
+---@return string
+local function receipt(part, source)
+  local terms, mark, used, limit = part.terms, 0, 0, 0
+  local kind = terms.kind --[[@as Kind]]
+  if not part.is_charged or terms.is_not_due then
+    return NOT_CHARGED
+  elseif source == MARK_OF_WINDOW then
+    open(part.budget, terms, false)
+    mark = unpack_from('<I7', (kind.close()))
+  elseif source == MARK_OF_ENTRY then
+    open(part.budget, terms, false)
+    mark = kind.falls_to(0)
+  elseif source == MARK_OF_PRICE then
+    mark = terms.price or 0
+  elseif source == MARK_OF_LEVEL then
+    used, limit = assert(open(part.budget, terms, false)), terms.capacity
+  end
+  return pack('<BI7I4I4', 1, mark, used, limit)
+end
+
+--- One table serves every record.
+---@type string[]
+local receipts = {}
+
+--- Writes the records that come next, or passes over them if their call was not admitted.
+---@param writes integer
+---@param is_admitted boolean
+local function write_records(writes, is_admitted)
+  for _ = 1, writes do
+    local number, version, life, contents, count, at = unpack_from('<HI7I7I4c0H', record_steps, record_position)
+    local key = keys[keys_before_records + number]
+    record_position = at + 3 * count
+    if is_admitted and version == 0 then
+      records[number] = ''
+      call('UNLINK', key)
+    elseif is_admitted then
+      for i = 1, count do
+        local check, source = unpack_from('<HB', record_steps, at + 3 * (i - 1))
+        receipts[i] = receipt(parts[check], source)
+      end
+      local all_receipts = count == 1 and receipts[1] or table.concat(receipts, '', 1, count)
+      records[number] = pack('<I7I7I4', version, now, count) .. all_receipts .. contents
+      call('SET', key, records[number], 'EXAT', expiry(now + life))
+    end
+  end
+end
+
+--- Where in the steps the calls stand that were passed over.
+---@type integer[]
+local undecided = {}
+
+--- Decides the call that comes next, of `length` bytes, if its records are as it expects.
+---@param placeholder integer  The budget of its check that stands for none, or 0.
+---@param length integer
+---@return string
+local function decide_recorded(placeholder, length)
+  local verdict, writes = compare_records()
+  if verdict then
+    undecided[#undecided + 1], position = position, position + length
+    return verdict
+  end
+  -- It is never written, so it needs no room in a full Redis.
+  if found[placeholder] == '?' then
+    found[placeholder] = false
+  end
+  local step, vetoed, pools, count
+  step, vetoed, pools, count, position = unpack_from('<HHHH', steps, position)
+  if step == PLAIN and admit_plain(count) then
+    read_call(count, 0)
+    for i = 1, count do
+      parts[i].is_charged = true
+    end
+    verdict = ADMITTED
+  else
+    verdict = decide_any(step, vetoed, pools, count)
+  end
+  write_records(writes, verdict:byte() == 1)
+  return verdict
+end

@@ -1,0 +1,3 @@
+-- Each changed budget is written once.
+
+write_edits()
