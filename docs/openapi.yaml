@@ -107,7 +107,12 @@ paths:
     post:
       summary: What a call would meet. It charges nothing
       security: &token [{ token: [] }, {}]
-      requestBody: *check
+      requestBody: &budgets
+        required: true
+        content:
+          application/json:
+            schema: { $ref: "#/components/schemas/Budgets" }
+            example: { domain: api, descriptors: [{ entries: *entries }], name: daily }
       responses:
         "200": { description: The verdict and each budget, content: { application/json: { schema: { $ref: "#/components/schemas/Explanation" } } } }
         default: *problem
@@ -116,7 +121,7 @@ paths:
     post:
       summary: Fills a call's budgets again
       security: *token
-      requestBody: *check
+      requestBody: *budgets
       responses:
         "200":
           description: The limits whose budgets are full
@@ -205,7 +210,7 @@ paths:
           application/json:
             schema:
               type: object
-              required: [domain, entries]
+              required: [domain]
               properties: { domain: *text, entries: &entry_list { $ref: "#/components/schemas/Entries" }, name: *text, amount: *count, id: *text, reason: *text }
             example: { domain: api, entries: *entries, name: daily, amount: 1000, id: order-1 }
       responses:
@@ -222,7 +227,7 @@ paths:
   /v1/overrides:
     servers: *admin
     post:
-      summary: Gives one descriptor another limit
+      summary: Gives a descriptor, or a budget's owner, another limit or burst
       security: *token
       requestBody: &override_body
         required: true
@@ -329,12 +334,32 @@ components:
     Override:
       type: object
       additionalProperties: false
-      properties: { domain: *text, entries: *entry_list, name: *text, limit: *count, ttl: *text, id: *text, expires: *text, reason: *text }
+      properties:
+        domain: *text
+        entries: *entry_list
+        name: *text
+        owner: { type: boolean, description: "The entries are just those of the limit's `by`. A request needs it only if they are a whole descriptor too" }
+        limit: *count
+        burst: *count
+        ttl: *text
+        id: *text
+        expires: *text
+        reason: *text
+        covers: { type: string, description: "Which calls it covers, in the answer to a POST" }
+    Budgets:
+      description: The body of a check, and perhaps a limit's name
+      type: object
+      required: [domain, descriptors]
+      properties:
+        domain: *text
+        descriptors: { type: array, minItems: 1, maxItems: 1024, items: { type: object, properties: { entries: *entry_list, cost: *count, refund: *flag } } }
+        amounts: *amounts
+        name: { type: string, description: "Only this limit. A descriptor may then be an owner, with just the entries of the limit's `by`" }
     Explanation:
       type: object
       required: [allowed, retryAfter, deniedBy, waived, descriptors]
       properties:
-        allowed: { type: [boolean, "null"], description: Null if a budget that could deny the call cannot be read }
+        allowed: { type: [boolean, "null"], description: "Null if a budget that could deny the call cannot be read, or if an owner's limit depends on the rest of the descriptor" }
         retryAfter: { type: [string, "null"], description: "As in 1080.5s. Null also if the cost can never fit" }
         deniedBy: { type: [string, "null"], description: The limit that denies longest }
         waived: { type: boolean, description: Only --shadow lets the call pass }
@@ -344,7 +369,17 @@ components:
             type: object
             required: [descriptor, levels, rule, reason, limits]
             properties:
-              limits: { type: array, items: { type: object, required: [name, algorithm, words, overridden, state, storeError] } }
+              limits:
+                type: array
+                items:
+                  type: object
+                  required: [name, algorithm, words, overridden, state, storeError]
+                  properties:
+                    overriddenForOwner: { type: boolean, description: The override covers every call on the budget }
+                    state:
+                      type: [object, "null"]
+                      properties:
+                        proratedFrom: { type: integer, description: "In the short window after a new billing date, the limit of a whole one" }
     Top:
       type: object
       required: [replicas, windowSeconds, denied, busiest, unmatched]

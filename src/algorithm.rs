@@ -2,7 +2,7 @@
 //!
 //! [`list`] names every algorithm, and says how to add one. Imports point left only:
 //!
-//! `list <- kind <- rate, terms <- state <- each meter <- any_state <- meter, demand <- decision, fair <- block, pool`
+//! `list <- kind <- proration, rate, terms <- state <- each meter <- any_state <- meter, demand <- decision, fair <- block, pool`
 
 mod adaptive;
 mod any_state;
@@ -14,6 +14,7 @@ mod kind;
 mod list;
 mod meter;
 mod pool;
+mod proration;
 mod rate;
 mod report;
 mod state;
@@ -38,6 +39,7 @@ pub use kind::Kind;
 pub(crate) use list::with_every_meter;
 pub use meter::{Meter, Wait};
 pub use pool::PoolCheck;
+pub use proration::Proration;
 pub use rate::{Algorithm, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
 pub use report::Report;
 pub use terms::{Action, Cycle, Edges, MAX_USED, Mark, Terms};

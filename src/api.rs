@@ -20,8 +20,8 @@ mod request;
 mod tests;
 
 pub use self::{
-    admin::{AdminApi, AdminAuth, LARGEST_PAGE, Usage, UsagePage, sort_overrides},
-    direct::{read_entries, read_request},
+    admin::{AdminApi, AdminAuth, LARGEST_PAGE, Usage, UsagePage, explain, sort_overrides},
+    direct::read_entries,
     envoy::{DecidedCall, ResponseHook},
     grpc::GrpcApi,
     http::{HttpApi, Page, Pages, Scrape},

@@ -1,5 +1,6 @@
 //! One decision from end to end: match, ask the store, fall back, count.
 
+mod budget;
 mod callers;
 mod chain;
 mod costs;
@@ -16,7 +17,6 @@ mod record;
 mod request;
 mod reservations;
 mod shared;
-mod window;
 
 #[cfg(test)]
 mod amount_tests;
@@ -35,6 +35,8 @@ mod lease_tests;
 #[cfg(test)]
 mod ledger_tests;
 #[cfg(test)]
+mod override_tests;
+#[cfg(test)]
 mod pool_tests;
 #[cfg(test)]
 mod reservation_tests;
@@ -52,6 +54,7 @@ pub use self::{
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     grants::Grant,
+    overrides::{Address, Details},
     pools::AdaptiveLimit,
     request::{Descriptor, RateOverride, Request},
     reservations::{Actual, SettleError, SettleState},
@@ -91,7 +94,7 @@ impl Limiter {
     pub async fn connect(shared: Arc<Shared>) -> Arc<Self> {
         let (background, hits) = (Background::default(), shared.metrics.denial_cache_hits.clone());
         let chain = Chain::connect(&shared.catalog, &shared.chain, hits, &background).await;
-        let overrides = Overrides { table: shared.overrides.clone(), stores: chain.stores.clone() };
+        let overrides = Overrides::new(shared.clone(), chain.stores.clone());
         let reservations = Reservations::new(shared.clone(), chain.clone(), background.clone());
         Arc::new(Self {
             callers: shared.top.tracker(shared.settings.top_size),
@@ -136,6 +139,12 @@ impl Limiter {
             Box::pin(self.settle_descriptors(request)).await;
         }
         let (mut decision, mut call) = plan::plan(self, rules, request);
+        if call.items.iter().any(|item| item.handling.lacks_overrides) {
+            // It may hold a place in a queue, which the second plan needs.
+            drop(decision);
+            Box::pin(self.overrides.read_for(&call, request.deadline)).await;
+            (decision, call) = plan::plan(self, rules, request);
+        }
         let (mut attempt, mut error) = (None, None);
         let parts = self.reservations.plan(request, &decision, &mut call);
         let call = Arc::new(call);

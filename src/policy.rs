@@ -15,6 +15,7 @@ mod literals;
 mod matcher;
 mod named_budgets;
 mod node;
+mod override_keys;
 mod owners;
 mod pattern_set;
 mod pool;
@@ -27,6 +28,7 @@ mod schema;
 mod scope;
 mod step;
 mod stores;
+mod target;
 mod trail;
 mod words;
 mod yaml;
@@ -52,6 +54,7 @@ pub use self::{
     limit::{FailureAnswer, Limit},
     matcher::{Pattern, Step},
     node::{Field, Record},
+    override_keys::{DescriptorDigests, OverrideKeys},
     owners::Owners,
     pool::{Fair, PoolRules},
     prices::{Amounts, total_price},
@@ -59,6 +62,7 @@ pub use self::{
     requests::{RequestDescriptor, ValueSource},
     schema::{Schema, Shape},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
+    target::{Naming, Target},
     yaml::{read_plain_yaml, read_records, read_yaml_documents},
 };
 use crate::algorithm::Algorithm;
@@ -97,6 +101,8 @@ pub struct PolicySet {
     all_domains: Vec<Domain>,
     /// Whether any domain declares `keys`.
     has_keys: bool,
+    /// Whether any limit takes its `anchor` from an entry.
+    pub has_anchor_keys: bool,
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
     /// The ids of those that have a [`Rule::tag`].

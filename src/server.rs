@@ -129,7 +129,7 @@ impl Server {
         let has_ledger = shared.catalog.stores.iter().any(|store| store.wants_labels);
         if has_ledger && matches!(settings.stores[0].location, Location::Memory) {
             tracing::warn!(
-                "grants, overrides and reservations are in memory, and end with this process: give --store default=URL"
+                "reservations are in memory, and end with this process: give --store default=URL"
             );
         }
         tracing::info!(

@@ -36,8 +36,8 @@ pub use self::{
     failure::{Cause, Failure},
     memory::{MemoryBounds, MemoryStore},
     overrides::{
-        Allowance, Change, Edit, Edited, MAX_OVERRIDES, News, OverrideStore, Page, Position,
-        StoredOverride,
+        Allowance, Change, Edit, Edited, Expected, MAX_OVERRIDES, News, OverrideStore, Page,
+        Position, StoredOverride,
     },
     placement::{ClassicKey, Place, StoreId},
     postgres::{PostgresSettings, PostgresUrl},

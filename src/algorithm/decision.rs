@@ -1,6 +1,6 @@
 //! Decides one call against all its limits: all or nothing.
 
-use std::num::{NonZeroU16, NonZeroU32};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 
 use smallvec::SmallVec;
 
@@ -48,6 +48,8 @@ pub struct Reading {
     pub is_over_share: bool,
     /// Where an `adaptive` limit stands.
     pub adapted_limit: Option<NonZeroU32>,
+    /// The limit of a window that a change of billing date has cut short.
+    pub prorated_limit: Option<NonZeroU64>,
 }
 
 impl Reading {
@@ -64,6 +66,7 @@ impl Reading {
         offends: false,
         is_over_share: false,
         adapted_limit: None,
+        prorated_limit: None,
     };
 }
 
@@ -116,6 +119,7 @@ pub(super) fn decide_with<'c>(
         let meter = &meters[budget];
         reading.used = meter.used();
         reading.remaining = meter.remaining(terms);
+        reading.prorated_limit = meter.prorated_limit(terms).and_then(NonZeroU64::new);
         reading.reset = meter.reset(terms);
         reading.mark = if reading.charged { meter.mark(terms) } else { None };
         if terms.action != Action::Refund && !(allowed && reading.fits) {

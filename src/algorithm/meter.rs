@@ -2,6 +2,7 @@
 
 use super::{
     any_state::AnyState,
+    proration::Proration,
     state::{Charges, MAX_WAIT},
     terms::{Cycle, Mark, Terms},
 };
@@ -26,6 +27,8 @@ pub struct Meter {
     pub state: AnyState,
     /// Whether the state differs from the stored one by more than the passing of time.
     pub changed: bool,
+    /// Set by a store that knows the open window to be a short one.
+    pub proration: Option<Box<Proration>>,
     cycle: Cycle,
     now: Micros,
 }
@@ -33,11 +36,14 @@ pub struct Meter {
 impl Meter {
     pub fn open(mut state: AnyState, cycle: Cycle, now: Micros) -> Self {
         let changed = state.with_mut(|state| state.advance(cycle, now));
-        Self { state, changed, cycle, now }
+        Self { state, changed, proration: None, cycle, now }
     }
 
     pub fn later(&self, elapsed: Micros) -> Self {
-        Self::open(self.state.clone(), self.cycle, self.now + elapsed)
+        let mut later = Self::open(self.state.clone(), self.cycle, self.now + elapsed);
+        later.proration =
+            self.proration.clone().filter(|_| later.window_end() == self.window_end());
+        later
     }
 
     pub fn moment(&self) -> Micros {
@@ -167,12 +173,17 @@ impl Meter {
         self.state.with(|state| state.window_end())
     }
 
+    /// None unless the open window is a short one.
+    pub fn prorated_limit(&self, terms: &Terms) -> Option<u64> {
+        self.proration.as_ref().map(|proration| proration.of(terms.capacity))
+    }
+
     fn has_room(&self, terms: &Terms) -> bool {
         self.used() + terms.need <= self.capacity(terms)
     }
 
     fn capacity(&self, terms: &Terms) -> u64 {
-        self.state.with(|state| state.capacity(terms))
+        self.prorated_limit(terms).unwrap_or_else(|| self.state.with(|state| state.capacity(terms)))
     }
 
     fn until(&self, moment: Micros) -> Micros {

@@ -2,8 +2,10 @@
 
 mod audit;
 mod auth;
+mod explain;
 mod grants;
 mod import;
+mod override_list;
 mod overrides;
 mod page;
 mod reset;
@@ -21,15 +23,14 @@ use tonic::{Code, Status};
 
 pub use self::{
     auth::AdminAuth,
-    overrides::sort_overrides,
+    explain::explain,
+    override_list::sort_overrides,
     usage::{LARGEST_PAGE, Usage, UsagePage},
 };
 use self::{grants::Action, users::Role};
 use super::{
-    direct,
     listing::{self, STATUS_LISTINGS},
     reply::{self, Reply, read},
-    request,
 };
 use crate::{fleet::Fleet, limiter::Limiter};
 
@@ -75,9 +76,7 @@ impl AdminApi {
                 reset::reset(limiter, actor, read(request, &self.limiter).await?).await
             }
             ("/v1/explain", "POST") => {
-                let asked = direct::read_request(read(request, &self.limiter).await?, None);
-                request::check(&asked)?;
-                reply::json(&limiter.explain(&shared.rules(), &asked, true).await)
+                reply::json(&explain(limiter, read(request, &self.limiter).await?, true).await?)
             }
             ("/v1/overrides/import", "POST") => {
                 import::import(limiter, actor, read(request, &self.limiter).await?).await
@@ -131,7 +130,7 @@ impl AdminApi {
                 grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await
             }
             ("/v1/grants", _) => Ok(reply::wrong_method("POST, DELETE")),
-            ("/v1/overrides", "GET") => overrides::list(&self.limiter).await,
+            ("/v1/overrides", "GET") => override_list::list(&self.limiter).await,
             ("/v1/overrides", "POST") => {
                 overrides::set(limiter, actor, read(request, &self.limiter).await?).await
             }

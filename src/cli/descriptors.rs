@@ -78,6 +78,28 @@ impl CallArguments {
     }
 }
 
+/// A call, or with `--name` one limit of each of its descriptors or owners.
+#[derive(clap::Args)]
+pub struct BudgetArguments {
+    domain: String,
+    /// One argument for each descriptor or, with --name, for each owner
+    #[arg(value_name = "KEY=VALUE,...", required_unless_present = "name")]
+    descriptors: Vec<DescriptorArg>,
+    /// Only this limit. The entries of its `by` are then enough
+    #[arg(long)]
+    name: Option<String>,
+}
+
+impl BudgetArguments {
+    /// With the limit's name, which is empty if none was given.
+    pub fn into_call(self) -> (CallArguments, String) {
+        let Self { domain, mut descriptors, name } = self;
+        // The owner of a limit with `by: []` has no entries.
+        descriptors.extend(descriptors.is_empty().then(|| DescriptorArg(Vec::new())));
+        (CallArguments { domain, descriptors }, name.unwrap_or_default())
+    }
+}
+
 #[derive(clap::Args)]
 pub struct CostFlags {
     /// What each descriptor costs; 0 only reads [default: 1]

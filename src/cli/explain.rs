@@ -2,17 +2,18 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
 
 use super::{
     admin_client::AdminClient,
-    descriptors::{CallArguments, CostFlags},
+    descriptors::{BudgetArguments, CostFlags},
     output::{escape_controls, print, print_json, seconds},
 };
 use crate::{
-    api::{json, read_request},
+    api::{explain, json},
     limiter::{ExplainedLimit, Explanation, Limiter},
+    proto::v1,
     server::PolicyFiles,
     time::Clock,
 };
@@ -20,7 +21,7 @@ use crate::{
 #[derive(clap::Args)]
 pub struct Flags {
     #[command(flatten)]
-    call: CallArguments,
+    call: BudgetArguments,
 
     #[command(flatten)]
     cost: CostFlags,
@@ -38,7 +39,15 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let message = flags.cost.request(&flags.call)?;
+    let (call, name) = flags.call.into_call();
+    let v1::CheckRequest { descriptors, amounts, .. } = flags.cost.request(&call)?;
+    let message = v1::ExplainRequest {
+        domain: call.domain,
+        descriptors,
+        amounts,
+        name,
+        ..Default::default()
+    };
     let explanation: Explanation = match flags.admin_addr {
         Some(address) => serde_json::from_slice(&flags.client.call(
             &address,
@@ -49,11 +58,10 @@ pub fn run(flags: Flags) -> Result<()> {
         None => {
             let policy = PolicyFiles::at(flags.config.unwrap_or_default()).load()?;
             let limiter = Limiter::offline(policy, Clock::anchored())?;
-            let request = read_request(message, None);
-            limiter
-                .explain(&limiter.shared.rules(), &request, false)
-                .now_or_never()
+            let explained = explain(&limiter, message, false).now_or_never();
+            explained
                 .context("no store is needed")?
+                .map_err(|status| anyhow!("{}", status.message()))?
         }
     };
     if flags.client.json {
@@ -94,7 +102,12 @@ fn verdict_line(explanation: &Explanation) -> Option<String> {
 }
 
 fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
-    let overridden = if limit.overridden { " (overridden)" } else { "" };
+    let overridden = match (limit.overridden, limit.overridden_for_owner) {
+        (_, true) => " (overridden for its owner)",
+        (true, false) => " (overridden)",
+        (false, false) => "",
+    };
+    let prorated = limit.state.as_ref().and_then(|state| state.prorated_from);
     let state = limit.state.as_ref().map(|state| match state.reset_seconds.ceil() {
         0.0 => format!("    {} of {} left", state.remaining, state.limit),
         seconds => format!("    {} of {} left, full in {seconds} s", state.remaining, state.limit),
@@ -110,6 +123,11 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
         limit
             .granted
             .map(|amount| format!("    {amount} of the limit is granted, until the window ends")),
+        prorated.map(|whole| {
+            format!(
+                "    the billing date has changed, so this window is short: a whole one has {whole}"
+            )
+        }),
         overspent.map(|state| format!("    {} used, which is over the limit", state.used)),
         blocked.map(|seconds| format!("    blocked for another {} s", seconds.ceil())),
         adapted.map(|(now, ceiling)| {

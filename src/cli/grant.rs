@@ -11,8 +11,9 @@ use crate::{api::json, proto::v1};
 #[derive(clap::Args)]
 pub struct Flags {
     domain: String,
-    #[arg(value_name = "KEY=VALUE,...")]
-    descriptor: DescriptorArg,
+    /// A whole descriptor or, with --name, just the entries of that limit's `by`
+    #[arg(value_name = "KEY=VALUE,...", required_unless_present = "name")]
+    descriptor: Option<DescriptorArg>,
 
     /// Which of the rule's limits [default: its first]
     #[arg(long)]
@@ -37,14 +38,15 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let message = v1::Grant {
         domain: flags.domain,
-        entries: flags.descriptor.0,
+        entries: flags.descriptor.map(|argument| argument.0).unwrap_or_default(),
         name: flags.name.unwrap_or_default(),
         amount: flags.amount.unwrap_or_default(),
         id: flags.id.unwrap_or_default(),
         reason: flags.change.reason,
     };
     let describe = |answer: v1::GrantResponse| {
-        let (amount, until) = (answer.amount, answer.expires.unwrap_or_default());
+        let amount = answer.amount;
+        let until = answer.expires.map_or("the open window ends".to_owned(), |at| at.to_string());
         let what = match (flags.take_back, answer.changed) {
             (false, true) => format!("granted {amount} until {until}"),
             (false, false) => format!("already granted {amount} until {until}"),

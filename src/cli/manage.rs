@@ -9,7 +9,7 @@ use prost::Name;
 
 use super::{
     admin_client::{AdminFlags, ChangeFlags},
-    descriptors::{CallArguments, DescriptorArg},
+    descriptors::{BudgetArguments, DescriptorArg},
     output::{escape_controls, print, table},
 };
 use crate::{
@@ -22,7 +22,7 @@ const PATH: &str = "/v1/overrides";
 #[derive(clap::Args)]
 pub struct ResetFlags {
     #[command(flatten)]
-    call: CallArguments,
+    call: BudgetArguments,
     #[command(flatten)]
     change: ChangeFlags,
 }
@@ -37,17 +37,18 @@ pub struct OverrideFlags {
 
 #[derive(clap::Subcommand)]
 enum OverrideCommand {
-    /// Give one descriptor a different number for one of its limits
+    /// Give a descriptor, or a budget's owner, other numbers for one limit
     Set {
+        #[arg(requires = "target")]
         domain: String,
-        #[arg(value_name = "KEY=VALUE,...")]
-        descriptor: DescriptorArg,
+        #[command(flatten)]
+        target: TargetArguments,
         /// The number in place of the policy's `limit`
+        #[arg(long, value_name = "N", required_unless_present = "burst")]
+        limit: Option<u64>,
+        /// The number in place of a token_bucket's or gcra's `burst`
         #[arg(long, value_name = "N")]
-        limit: u64,
-        /// Which of the rule's limits [default: its first]
-        #[arg(long)]
-        name: Option<String>,
+        burst: Option<u64>,
         /// How long it lasts, as in 30d [default: until removed]
         #[arg(long, value_name = "DURATION")]
         ttl: Option<String>,
@@ -63,24 +64,35 @@ enum OverrideCommand {
     },
     /// Go back to the policy's number
     Remove {
-        #[arg(required_unless_present = "id", requires = "descriptor")]
+        #[arg(required_unless_present = "id", requires = "target")]
         domain: Option<String>,
-        #[arg(value_name = "KEY=VALUE,...")]
-        descriptor: Option<DescriptorArg>,
-        /// Which of the rule's limits [default: its first]
-        #[arg(long)]
-        name: Option<String>,
+        #[command(flatten)]
+        target: TargetArguments,
         /// The listed id, in place of a descriptor
         #[arg(long, conflicts_with_all = ["domain", "name"])]
         id: Option<String>,
     },
 }
 
+#[derive(clap::Args)]
+#[group(id = "target")]
+struct TargetArguments {
+    /// A whole descriptor or, with --name, just the entries of that limit's `by`
+    #[arg(value_name = "KEY=VALUE,...")]
+    descriptor: Option<DescriptorArg>,
+    /// Which of the rule's limits [default: its first]
+    #[arg(long)]
+    name: Option<String>,
+    /// Reads the entries as an owner even if they are a whole descriptor too
+    #[arg(long, requires = "name")]
+    owner: bool,
+}
+
 pub fn reset(flags: ResetFlags) -> Result<()> {
-    let (descriptors, ChangeFlags { reason, admin }) =
-        (flags.call.request(None).descriptors, flags.change);
+    let ((call, name), ChangeFlags { reason, admin }) = (flags.call.into_call(), flags.change);
+    let descriptors = call.request(None).descriptors;
     let request =
-        v1::ResetRequest { domain: flags.call.domain, descriptors, reason, ..Default::default() };
+        v1::ResetRequest { domain: call.domain, descriptors, name, reason, ..Default::default() };
     call_and_print(
         &admin,
         "POST",
@@ -94,24 +106,21 @@ pub fn reset(flags: ResetFlags) -> Result<()> {
 
 pub fn manage_override(OverrideFlags { command, change }: OverrideFlags) -> Result<()> {
     let ChangeFlags { reason, admin } = change;
-    let target = |domain: Option<String>,
-                  descriptor: Option<DescriptorArg>,
-                  name: Option<String>| v1::Override {
-        domain: domain.unwrap_or_default(),
-        entries: descriptor.map(|argument| argument.0).unwrap_or_default(),
-        name: name.unwrap_or_default(),
+    let naming = |domain: String, target: TargetArguments| v1::Override {
+        domain,
+        entries: target.descriptor.map(|argument| argument.0).unwrap_or_default(),
+        name: target.name.unwrap_or_default(),
+        owner: target.owner.then_some(true),
         reason: reason.clone(),
         ..v1::Override::default()
     };
     match command {
-        OverrideCommand::Set { domain, descriptor, limit, name, ttl } => {
-            let message = v1::Override {
-                limit: Some(limit),
-                ttl,
-                ..target(Some(domain), Some(descriptor), name)
-            };
-            call_and_print(&admin, "POST", PATH, json::encode(&message)?, |set| {
-                Ok(overrides_table(vec![set]))
+        OverrideCommand::Set { domain, target, limit, burst, ttl } => {
+            let message = v1::Override { limit, burst, ttl, ..naming(domain, target) };
+            call_and_print(&admin, "POST", PATH, json::encode(&message)?, |set: v1::Override| {
+                let covers = set.covers.iter().map(|words| format!("It covers {words}."));
+                let covers: String = covers.map(|line| escape_controls(&line) + "\n").collect();
+                Ok(overrides_table(vec![set]) + &covers)
             })
         }
         OverrideCommand::List => {
@@ -126,9 +135,11 @@ pub fn manage_override(OverrideFlags { command, change }: OverrideFlags) -> Resu
             list(&admin)?.iter().try_for_each(|one| print(json::encode(one)?))
         }
         OverrideCommand::Import { file } => import::import(&admin, &file, reason),
-        OverrideCommand::Remove { domain, descriptor, name, id } => {
-            let message =
-                v1::Override { id: id.unwrap_or_default(), ..target(domain, descriptor, name) };
+        OverrideCommand::Remove { domain, target, id } => {
+            let message = v1::Override {
+                id: id.unwrap_or_default(),
+                ..naming(domain.unwrap_or_default(), target)
+            };
             call_and_print(
                 &admin,
                 "DELETE",
@@ -175,10 +186,15 @@ fn overrides_table(overrides: Vec<v1::Override>) -> String {
     }
     let row = |entry: v1::Override| {
         let expires = entry.expires.map(|at| prost_types::Timestamp { nanos: 0, ..at }.to_string());
-        let limit = entry.limit.unwrap_or_default().to_string();
+        let limit = match (entry.limit, entry.burst) {
+            (Some(limit), Some(burst)) => format!("{limit}, burst {burst}"),
+            (None, Some(burst)) => format!("burst {burst}"),
+            (limit, None) => limit.unwrap_or_default().to_string(),
+        };
+        let kind = if entry.owner() { "owner " } else { "" };
         [
             entry.domain,
-            DescriptorArg(entry.entries).shown(),
+            format!("{kind}{}", DescriptorArg(entry.entries).shown()),
             entry.name,
             limit,
             expires.unwrap_or("never".into()),

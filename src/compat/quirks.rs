@@ -123,7 +123,8 @@ impl Quirks for GoQuirks {
                 if let Some(prefix) =
                     self.key_prefix.as_ref().filter(|_| is_shared_with_go(limit, matched))
                 {
-                    let rule = matched.rule.filter(|_| asked.rate.is_none());
+                    let rule =
+                        matched.rule.filter(|_| asked.rate.is_none() || matched.ignored_override);
                     let parts = keys_and_values(&asked.entries, rule);
                     item.move_to(ClassicKey::new(prefix, &request.domain, parts, window));
                 }

@@ -9,8 +9,8 @@ use super::{
     testing::{Rig, request},
 };
 use crate::{
-    policy::{Calendar, Owners},
-    store::Edit,
+    policy::{Calendar, Naming},
+    store::{Edit, StoreId},
     time::{Clock, Micros, YEAR, format_span},
 };
 
@@ -122,11 +122,11 @@ async fn a_grant_lasts_until_the_window_that_is_open_ends() {
     .await;
     for limiter in &rig.limiters {
         let (rules, entries) = (limiter.shared.rules(), crate::policy::testing::entries(call));
-        let rule = &rules.policy.rules[0];
-        let window = limiter.open_window(&rules, rule, &entries, "k.since").await.unwrap().unwrap();
-        let key = Grant::key(Owners::new("test", &entries, &[]).key(&rule.limits[0]), "order");
-        let allowance = Grant { amount: 5, ends: window.ends }.allowance();
-        limiter.overrides.edit(key, Edit::Set(allowance, b"")).await.unwrap();
+        let target = rules.policy.target("test", entries, "", Naming::Either).unwrap();
+        let ends = limiter.open_window(&rules, &target).await.unwrap().ends.unwrap();
+        let key = Grant::key(target.budget(), "order");
+        let allowance = Grant { amount: 5, ends, made_at: None }.allowance();
+        limiter.overrides.of(StoreId::DEFAULT).edit(key, Edit::Set(allowance, b"")).await.unwrap();
     }
     rig.clock.set(moment("2072-04-09T23:59:59Z"));
     assert_eq!(rig.ask(&request(call)).await, "ok 4");

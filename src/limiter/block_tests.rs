@@ -104,7 +104,7 @@ async fn replicas_agree_on_a_block_explain_it_and_lift_it() {
     assert_eq!(outcome(&other, &call).await, "retry 45s");
     for limiter in [&rig.limiters[0], &other] {
         let rules = limiter.shared.rules();
-        let explanation = limiter.explain(&rules, &call, true).await;
+        let explanation = limiter.explain(&rules, &call, &[], true).await;
         let state = explanation.descriptors[0].limits[0].state.as_ref();
         assert_eq!(state.unwrap().blocked_seconds, Some(45.0));
         limiter.reset(&rules, &call).await.unwrap();

@@ -2,10 +2,10 @@
 
 use std::{cmp::Reverse, ops::Range};
 
-use super::{in_force::InForce, queueing::Ticket};
+use super::{in_force::InForce, overrides::Numbers, queueing::Ticket};
 use crate::{
     algorithm::{Meter, Reading, Wait},
-    policy::{Amounts, Calendar, Domain, HeaderFamilies, Rule},
+    policy::{Amounts, Calendar, Domain, HeaderFamilies, Rule, Target},
     store::{Call, Failure, Verdict},
     time::Micros,
 };
@@ -41,7 +41,8 @@ pub struct Matched<'r> {
 /// One limit, as it bore on one descriptor.
 pub struct Applied<'r> {
     pub limit: InForce<'r>,
-    pub(super) is_overridden: bool,
+    /// The operator's override that is part of `limit`.
+    pub(super) overridden: Option<Numbers>,
     /// The part of the limit that grants have added.
     pub(super) granted: u64,
     /// The limit's calendar, from the anchor that the caller gave.
@@ -63,6 +64,11 @@ pub struct Applied<'r> {
 }
 
 impl Applied<'_> {
+    /// Whether every call on the target's budget has this limit, overrides on descriptors aside.
+    pub(super) fn holds_for_all(&self, target: &Target) -> bool {
+        !target.has_other_limits || self.overridden.is_some_and(|own| own.limit.is_some())
+    }
+
     pub fn denies(&self) -> bool {
         self.enforced && !self.reading.fits
     }
@@ -135,6 +141,9 @@ impl<'r> Decision<'r> {
             applied.reading = reading;
             if let Some(limit) = reading.adapted_limit {
                 applied.limit.set_number(limit.get().into());
+            }
+            if let Some(limit) = reading.prorated_limit {
+                applied.limit.set_number(limit.get());
             }
             applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
             applied.pays =

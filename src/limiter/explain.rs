@@ -4,11 +4,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Applied, Descriptor, Limiter, Matched, Request, Rules, plan::plan};
+use super::{
+    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules,
+    plan::{plan, plan_targets},
+};
 use crate::{
     algorithm::{self, Action, Reading, Wait, fair},
-    policy::{Entry, PolicySet},
-    store::{Call, Item},
+    policy::{Entry, PolicySet, Target},
+    store::{Call, Cause, Item},
     telemetry::{shown, why_inexact, write_entries},
     time::{Micros, SECOND},
 };
@@ -56,6 +59,9 @@ pub struct ExplainedLimit {
     pub algorithm: String,
     pub words: String,
     pub overridden: bool,
+    /// Whether that override is the owner's, and so covers every call on the budget.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub overridden_for_owner: bool,
     /// What this call would pay.
     #[serde(default)]
     pub cost: u64,
@@ -92,16 +98,35 @@ pub struct BudgetState {
     pub share: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub over_share: bool,
+    /// In a window that a change of billing date has cut short, the limit of a whole one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prorated_from: Option<u64>,
 }
 
 impl Limiter {
-    /// `with_state` also reads each budget.
-    pub async fn explain(&self, rules: &Rules, given: &Request, with_state: bool) -> Explanation {
+    /// `with_state` also reads each budget. `targets` is empty, or has for each descriptor the one
+    /// limit to explain.
+    pub async fn explain(
+        &self,
+        rules: &Rules,
+        given: &Request,
+        targets: &[Target<'_>],
+        with_state: bool,
+    ) -> Explanation {
         let request = &*given.normalized(&rules.policy);
-        let (decision, call) = plan(self, rules, request);
+        let planned = || match targets {
+            [] => plan(self, rules, request),
+            _ => plan_targets(self, rules, request, targets),
+        };
+        self.overrides.read_for(&planned().1, None).await;
+        let (decision, call) = planned();
         let (mut descriptors, mut readings) = (Vec::new(), Vec::new());
         for (place, matched) in decision.descriptors.iter().enumerate() {
-            let mut explained = trace(&rules.policy, request, &request.descriptors[place], matched);
+            let owner = targets.get(place).filter(|target| target.is_owner);
+            let mut explained = match owner {
+                Some(owner) => trace_owner(owner, &decision.limits[place]),
+                None => trace(&rules.policy, request, &request.descriptors[place], matched),
+            };
             let redacts = matched.rule.is_some_and(|rule| rule.redact);
             let inexact =
                 |entry: &Entry| why_inexact(entry, redacts || rules.policy.is_secret(entry));
@@ -116,14 +141,17 @@ impl Limiter {
                 }
                 explained.limits.push(limit);
             }
-            if decision.limits_of(matched).iter().any(Applied::has_unreadable_anchor) {
+            if owner.is_none()
+                && decision.limits_of(matched).iter().any(Applied::has_unreadable_anchor)
+            {
                 explained
                     .advice
                     .push("the anchor is no date or time, so the plain calendar is used".into());
             }
             descriptors.push(explained);
         }
-        let has_verdict = with_state && rules.loaded_at.is_some();
+        let has_verdict =
+            with_state && rules.loaded_at.is_some() && has_known_limits(targets, &decision);
         let verdict = has_verdict.then(|| self.verdict(&call, &decision.limits, &readings));
         Explanation { descriptors, ..verdict.unwrap_or_default() }
     }
@@ -162,6 +190,10 @@ impl Limiter {
         limit: &mut ExplainedLimit,
     ) -> Option<Reading> {
         limit.redis_key = self.chain.stores.of(item).name_of(item);
+        if item.handling.lacks_overrides {
+            limit.store_error = Some(Cause::Unavailable.to_string());
+            return None;
+        }
         let read = self.chain.read(item).await;
         let mut reading =
             read.inspect_err(|cause| limit.store_error = Some(cause.to_string())).ok()?;
@@ -169,11 +201,13 @@ impl Limiter {
         if item.terms().action == Action::Refund {
             (reading.fits, reading.retry) = (true, Wait::NONE);
         }
-        let Reading { used, remaining, reset, blocked_for, adapted_limit, .. } = reading;
+        let Reading { used, remaining, reset, blocked_for, adapted_limit, prorated_limit, .. } =
+            reading;
         let quota = applied.limit.rate.quota();
         let seconds = |span: Micros| span as f64 / SECOND as f64;
         limit.state = Some(BudgetState {
-            limit: adapted_limit.map_or(quota, |limit| limit.get().into()),
+            limit: adapted_limit.map(Into::into).or(prorated_limit).map_or(quota, u64::from),
+            prorated_from: prorated_limit.map(|_| quota),
             ceiling: adapted_limit.map(|_| quota),
             share: item.tenant().and_then(|own| fair::share_of(item.terms(), used, own.weight)),
             over_share: reading.is_over_share,
@@ -242,12 +276,39 @@ fn trace(
     Explained { descriptor, levels, rule, reason, limits: Vec::new(), advice, inexact: None }
 }
 
+/// An owner has no verdict if its limit depends on the rest of a descriptor.
+fn has_known_limits(targets: &[Target], decision: &Decision) -> bool {
+    targets.iter().zip(&decision.limits).all(|(target, applied)| applied.holds_for_all(target))
+}
+
+fn trace_owner(owner: &Target, applied: &Applied) -> Explained {
+    let mut descriptor = String::new();
+    write_entries(&mut descriptor, &owner.entries, |_| false);
+    let other_limits = (!applied.holds_for_all(owner)).then(|| {
+        format!(
+            "this is the limit under `{}`, and other rules give the budget another: \
+             explain a whole descriptor for a verdict",
+            owner.rule.label
+        )
+    });
+    Explained {
+        descriptor,
+        levels: Vec::new(),
+        rule: Some(owner.rule.label.to_string()),
+        reason: None,
+        limits: Vec::new(),
+        advice: other_limits.into_iter().collect(),
+        inexact: None,
+    }
+}
+
 fn describe(applied: &Applied) -> ExplainedLimit {
     ExplainedLimit {
         name: applied.limit.public_name.to_string(),
         algorithm: applied.limit.rate.algorithm.name().to_owned(),
         words: applied.limit.in_words(),
-        overridden: applied.is_overridden,
+        overridden: applied.overridden.is_some(),
+        overridden_for_owner: applied.overridden.is_some_and(|numbers| numbers.is_owners),
         cost: applied.cost,
         shadow: !applied.enforced,
         granted: Some(applied.granted).filter(|&amount| amount > 0),

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     policy::{Owners, PARTITIONS, testing::entries},
-    store::{Allowance, Edit, testing::hash_of_partition},
+    store::{Allowance, Edit, StoreId, testing::hash_of_partition},
     time::Micros,
 };
 
@@ -38,6 +38,7 @@ async fn format_version_1_is_what_is_written() {
     let rig = Rig::start(RULES).await;
     let (limiter, server) = (&rig.limiters[1], &rig.server);
     let rules = limiter.shared.rules();
+    limiter.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
     // For the slot's mark.
     fastrand::seed(1);
     rig.at("90s");
@@ -46,6 +47,7 @@ async fn format_version_1_is_what_is_written() {
         ^ rules.policy.rules[0].limits[0].override_tag;
     limiter
         .overrides
+        .of(StoreId::DEFAULT)
         .edit(key, Edit::Set(Allowance { limit: 9, expires: Micros::MAX }, b"about"))
         .await
         .unwrap();

@@ -6,8 +6,9 @@
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
+use super::Details;
 use crate::{
-    policy::BudgetKey,
+    policy::{BudgetKey, Calendar},
     store::Allowance,
     time::{DAY, Micros},
 };
@@ -19,9 +20,14 @@ const TAG: u128 = 0x6772;
 const TAG_SHIFT: u32 = 112;
 const ID_BITS: u32 = 40;
 
+#[derive(Clone, Copy)]
 pub struct Grant {
     pub amount: u64,
+    /// With `made_at`, the latest that it can end.
     pub ends: Micros,
+    /// Set if no billing date was known when it was made. It then lasts for the window that holds
+    /// this moment, by the date that callers give.
+    pub made_at: Option<Micros>,
 }
 
 impl Grant {
@@ -36,8 +42,14 @@ impl Grant {
         key >> TAG_SHIFT == TAG
     }
 
-    pub fn stored_as(Allowance { limit, expires }: Allowance) -> Self {
-        Self { amount: limit, ends: expires.saturating_sub(REMEMBERED_FOR) }
+    pub fn stored_as(Allowance { limit, expires }: Allowance, details: &Details) -> Self {
+        let ends = expires.saturating_sub(REMEMBERED_FOR);
+        Self { amount: limit, ends, made_at: details.granted_at }
+    }
+
+    /// `calendar` follows the caller's billing date, if it gave one.
+    pub(super) fn end_under(&self, calendar: Option<&Calendar>) -> Micros {
+        self.made_at.zip(calendar).map_or(self.ends, |(at, calendar)| calendar.window(at).end)
     }
 
     pub fn allowance(&self) -> Allowance {

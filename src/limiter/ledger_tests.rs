@@ -16,7 +16,7 @@ use super::{
 use crate::{
     policy::DEFAULT_STORE,
     store::{
-        Allowance, Backend, Cause, Edit, Edited, Failure, UsageQuery, UsageRow,
+        Allowance, Backend, Cause, Edit, Edited, Failure, StoreId, UsageQuery, UsageRow,
         testing::{Postgres, postgres_backend},
     },
     telemetry::Metrics,
@@ -195,7 +195,9 @@ async fn reservations_are_renewed_settled_once_and_kept_as_long_as_their_charges
 #[tokio::test]
 async fn replicas_follow_each_others_overrides_and_put_back_those_that_are_lost() {
     let stage = Stage::set().await;
-    let [first, second] = stage.replicas.each_ref().map(|limiter| &limiter.overrides);
+    let [first, second] = stage.replicas.each_ref().map(|own| own.overrides.of(StoreId::DEFAULT));
+    let limit =
+        |replica: usize, key| stage.replicas[replica].overrides.get(StoreId::DEFAULT, key)?.limit;
     let allowance = |limit| Allowance { limit, expires: Micros::MAX };
     assert_eq!(second.catch_up().await, Ok(1));
     for (key, edit, edited) in [
@@ -208,9 +210,9 @@ async fn replicas_follow_each_others_overrides_and_put_back_those_that_are_lost(
     ] {
         assert_eq!(first.edit(key, edit).await, Ok(edited));
         assert_eq!(second.catch_up().await, Ok(0));
-        assert_eq!(second.get(key), first.get(key));
+        assert_eq!(limit(1, key), limit(0, key));
     }
-    assert_eq!([second.get(1), second.get(u128::MAX)], [Some(6), None]);
+    assert_eq!([limit(1, 1), limit(1, u128::MAX)], [Some(6), None]);
 
     stage.server.run(r#"SET search_path = "a ""test"""; TRUNCATE overrides; UPDATE override_log SET epoch = 1, version = 0"#);
     second.catch_up().await.unwrap();

@@ -1,264 +1,205 @@
-//! This replica's copy of the operators' overrides, so that a decision needs no trip to read one.
-//! They are kept in the default store. While it is away, those last seen stay in force,
-//! and if it comes back empty they are put back.
+//! Operators' overrides and grants. Each is kept in the store of the budget that it changes, and
+//! every replica follows every store's.
+//!
+//! Where a store has no record under a key, the default store's applies, until [`migration`] has
+//! copied it.
+
+mod changes;
+mod details;
+mod follower;
+mod migration;
+mod table;
 
 use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
-    },
+    sync::{Arc, Weak},
     time::Duration,
 };
 
-use foldhash::HashMap;
-use parking_lot::RwLock;
+use futures_util::future::join_all;
+use tokio::time::timeout_at;
 
-use super::{
-    chain::Stores,
-    grants::{self, Grant},
-};
+pub use self::{changes::Address, details::Details, table::Table};
+use self::{follower::Follower, table::Record};
+use super::{Shared, chain::Stores, grants::Grant};
 use crate::{
     background::Upkeep,
-    policy::BudgetKey,
-    store::{
-        Allowance, Change, Edit, Edited, Failure, News, OverrideStore, Page, Position, StoreId,
-        StoredOverride,
-    },
-    time::Micros,
+    policy::{BudgetKey, Calendar, OverrideKeys},
+    store::{Call, StoreId, StoredOverride},
+    time::{self, Instant, Micros},
 };
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
-const RESTORED_AT_ONCE: usize = 200;
-/// Past this an override is kept, and put back, without its description.
-const DESCRIPTION_BYTES: usize = 32 << 20;
-
-#[derive(Default)]
-pub struct Table {
-    copy: RwLock<Copies>,
-    /// Spares a policy without overrides the lock.
-    any: AtomicBool,
-    any_grants: AtomicBool,
-    /// Held while catching up.
-    position: tokio::sync::Mutex<Position>,
-    /// This replica's own edits, by which its copy is ahead of `position`.
-    unfollowed_edits: AtomicU64,
-}
-
-#[derive(Default)]
-struct Copies {
-    by_key: HashMap<u128, Kept>,
-    grants: grants::Index,
-    description_bytes: usize,
-}
-
-struct Kept {
-    allowance: Allowance,
-    description: Box<[u8]>,
-}
-
-impl Copies {
-    fn set(&mut self, key: u128, allowance: Allowance, description: &[u8]) {
-        self.remove(key);
-        let fits = self.description_bytes + description.len() <= DESCRIPTION_BYTES;
-        let description = if fits { description } else { &[] };
-        self.description_bytes += description.len();
-        self.grants.add(key);
-        self.by_key.insert(key, Kept { allowance, description: description.into() });
-    }
-
-    fn remove(&mut self, key: u128) {
-        self.grants.remove(key);
-        self.description_bytes -= self.by_key.remove(&key).map_or(0, |kept| kept.description.len());
-    }
-
-    fn apply(&mut self, change: Change) {
-        match change {
-            Change::Set(stored) => self.set(stored.key, stored.allowance, &stored.description),
-            Change::Removed(key) => self.remove(key),
-        }
-    }
-}
-
-impl Table {
-    pub fn len(&self) -> usize {
-        self.copy.read().by_key.len()
-    }
-
-    fn edit<T>(&self, edit: impl FnOnce(&mut Copies) -> T) -> T {
-        let mut copy = self.copy.write();
-        let outcome = edit(&mut copy);
-        self.any.store(!copy.by_key.is_empty(), Relaxed);
-        self.any_grants.store(!copy.grants.is_empty(), Relaxed);
-        outcome
-    }
+/// The numbers that an override puts in the place of the policy's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Numbers {
+    pub limit: Option<u64>,
+    pub burst: Option<u64>,
+    /// It is the owner's override, and not the descriptor's.
+    pub is_owners: bool,
 }
 
 pub struct Overrides {
-    pub(super) table: Arc<Table>,
-    pub(super) stores: Arc<Stores>,
+    shared: Arc<Shared>,
+    stores: Arc<Stores>,
 }
 
 impl Overrides {
-    fn store(&self) -> &dyn OverrideStore {
-        self.stores.get(StoreId::DEFAULT).overrides()
+    pub(super) fn new(shared: Arc<Shared>, stores: Arc<Stores>) -> Self {
+        Self { shared, stores }
     }
 
-    /// The time by which overrides expire.
-    pub fn now(&self) -> Micros {
-        self.stores.get(StoreId::DEFAULT).now()
+    pub fn of(&self, id: StoreId) -> Follower<'_> {
+        Follower { id, table: self.table(id), stores: &self.stores }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        !self.table.any.load(Relaxed)
+    /// The default store comes last.
+    pub fn store_ids(&self) -> impl Iterator<Item = StoreId> + use<> {
+        (0..self.shared.overrides.len()).rev().map(StoreId::at)
     }
 
-    pub fn get(&self, key: u128) -> Option<u64> {
-        let found = self.table.copy.read().by_key.get(&key)?.allowance;
-        (self.now() < found.expires).then_some(found.limit)
+    fn table(&self, id: StoreId) -> &Table {
+        &self.shared.overrides[id.position()]
+    }
+
+    /// The tables that hold a store's overrides, of which the first that has a key decides.
+    fn tables(&self, store: StoreId) -> impl Iterator<Item = &Table> {
+        let default = (store != StoreId::DEFAULT).then_some(StoreId::DEFAULT);
+        std::iter::once(store).chain(default).map(|id| self.table(id))
+    }
+
+    fn record(&self, store: StoreId, key: u128) -> Option<Record> {
+        self.tables(store).find_map(|table| table.record(key))
+    }
+
+    /// Whether this replica may give a verdict on the store's budgets. A store in this process starts
+    /// with no overrides.
+    fn are_read(&self, store: StoreId) -> bool {
+        self.table(store).is_read() || self.stores.get(store).timeout().is_none()
+    }
+
+    pub(super) fn unread_stores(&self) -> Vec<StoreId> {
+        self.store_ids().filter(|&id| !self.are_read(id)).collect()
+    }
+
+    /// Tries to read those that a call is missing. It takes at most half of the call's time, so that
+    /// the call's other stores can still be asked.
+    pub(super) async fn read_for(&self, call: &Call, deadline: Option<Instant>) {
+        let missing = call.items.iter().filter(|item| item.handling.lacks_overrides);
+        let reachable = missing.filter(|item| self.stores.of(item).can_reach(item));
+        let stores: indexmap::IndexSet<_> = reachable.map(|item| item.place.store).collect();
+        let read = async |store| {
+            let end = self.stores.deadline(store, deadline)?;
+            timeout_at(end - (end - time::now()) / 2, self.of(store).read_once()).await.ok()
+        };
+        join_all(stores.into_iter().map(read)).await;
+    }
+
+    pub(super) fn may_have_any(&self, store: StoreId) -> bool {
+        self.tables(store).any(|table| !table.is_empty())
+    }
+
+    /// The descriptor's override if one is in force, and otherwise its owner's.
+    pub(super) fn find(&self, store: StoreId, keys: OverrideKeys) -> Option<Numbers> {
+        self.of_descriptor(store, keys).or_else(|| self.of_owner(store, keys))
+    }
+
+    pub(super) fn of_owner(&self, store: StoreId, keys: OverrideKeys) -> Option<Numbers> {
+        self.get(store, keys.owner).map(|own| Numbers { is_owners: true, ..own })
+    }
+
+    fn of_descriptor(&self, store: StoreId, keys: OverrideKeys) -> Option<Numbers> {
+        let own = self.record(store, keys.descriptor);
+        // 0.2.0 may have kept an override for each billing date, and only one of them has been copied.
+        let is_operators = own.is_some_and(|own| own.details.original.is_none());
+        let dated = keys.dated.filter(|_| !is_operators).and_then(|key| self.get(store, key));
+        dated.or_else(|| self.numbers(store, own?))
+    }
+
+    /// The override under one key, if it is in force.
+    pub fn get(&self, store: StoreId, key: u128) -> Option<Numbers> {
+        self.numbers(store, self.record(store, key)?)
+    }
+
+    fn numbers(&self, store: StoreId, Record { allowance, details }: Record) -> Option<Numbers> {
+        (self.of(store).now() < allowance.expires).then_some(Numbers {
+            limit: (!details.keeps_limit).then_some(allowance.limit),
+            burst: details.burst,
+            is_owners: false,
+        })
     }
 
     /// Whether it is in force or not.
-    pub fn grant(&self, key: u128) -> Option<Grant> {
-        self.table.copy.read().by_key.get(&key).map(|kept| Grant::stored_as(kept.allowance))
+    pub fn grant(&self, store: StoreId, key: u128) -> Option<Grant> {
+        self.record(store, key).map(|own| Grant::stored_as(own.allowance, &own.details))
     }
 
-    /// Counts those that are only remembered too.
-    pub fn grants_to(&self, budget: BudgetKey) -> usize {
-        self.table.copy.read().grants.keys_of(budget).len()
+    /// With those that are only remembered.
+    pub fn grants_to(&self, store: StoreId, budget: BudgetKey) -> Vec<Grant> {
+        let mut found = Vec::new();
+        for table in self.tables(store).filter(|table| table.has_grants()) {
+            let Some(records) = table.read() else { continue };
+            let keys = records.grants.keys_of(budget).iter();
+            found.extend(keys.filter_map(|key| Some((*key, records.by_key.get(key)?.record()))));
+        }
+        // The sort is stable, so the budget's own store wins.
+        found.sort_by_key(|(key, _)| *key);
+        found.dedup_by_key(|(key, _)| *key);
+        found.iter().map(|(_, own)| Grant::stored_as(own.allowance, &own.details)).collect()
     }
 
-    /// The sum of a budget's grants that are in force.
-    pub(super) fn granted(&self, budget: BudgetKey) -> u64 {
-        if !self.table.any_grants.load(Relaxed) {
+    /// The sum of a budget's grants that are in force. `calendar` follows the caller's billing date, if it gave one.
+    pub(super) fn granted(
+        &self,
+        store: StoreId,
+        budget: BudgetKey,
+        calendar: Option<&Calendar>,
+    ) -> u64 {
+        if !self.tables(store).any(Table::has_grants) {
             return 0;
         }
-        let (copy, now) = (self.table.copy.read(), self.now());
-        let kept = copy.grants.keys_of(budget).iter().filter_map(|key| copy.by_key.get(key));
-        let grants = kept.map(|kept| Grant::stored_as(kept.allowance));
-        grants
-            .filter(|grant| now < grant.ends)
-            .map(|grant| grant.amount)
-            .fold(0, u64::saturating_add)
+        let grants = self.grants_to(store, budget).into_iter();
+        let in_force = grants.filter(|grant| self.of(store).now() < grant.end_under(calendar));
+        in_force.map(|grant| grant.amount).fold(0, u64::saturating_add)
     }
 
-    /// In force here at once, and elsewhere when each replica next looks.
-    pub async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
-        let edited = self.store().edit(key, edit).await?;
-        self.table.edit(|all| match (edit, &edited) {
-            (_, Edited::NoRoom) | (Edit::Expire(_), Edited::WasAbsent) => {}
-            (Edit::Set(allowance, description), _) => all.set(key, allowance, description),
-            (Edit::Remove | Edit::Expire(_), _) => all.remove(key),
-        });
-        self.table.unfollowed_edits.fetch_add(1, Relaxed);
-        // The first override makes the epoch, which this replica must know to see it lost.
-        if self.table.position.try_lock().is_ok_and(|position| position.epoch.is_none()) {
-            self.catch_up().await.ok();
-        }
-        Ok(edited)
-    }
-
-    /// Locks the table for one at a time, since decisions wait for it.
-    pub fn copies(&self) -> impl Iterator<Item = StoredOverride> {
-        let keys: Vec<_> = self.table.copy.read().by_key.keys().copied().collect();
-        keys.into_iter().filter_map(|key| self.copy_of(key))
-    }
-
-    fn copy_of(&self, key: u128) -> Option<StoredOverride> {
-        let copy = self.table.copy.read();
-        let Kept { allowance, description } = copy.by_key.get(&key)?;
-        Some(StoredOverride { key, allowance: *allowance, description: description.to_vec() })
-    }
-
-    pub async fn page(&self, cursor: u128) -> Result<Page, Failure> {
-        self.store().page(cursor).await
+    /// Each store's records as this replica has them, each with that store's time, less those that
+    /// [`Self::is_replaced`]. It locks a table for one record at a time, since decisions wait for it.
+    pub fn copies(&self) -> impl Iterator<Item = (StoredOverride, Micros)> {
+        let mut seen = std::collections::BTreeSet::new();
+        let of_store = move |id| {
+            let (table, now) = (self.table(id), self.of(id).now());
+            table.keys().into_iter().filter_map(move |key| Some((table.stored(key)?, now)))
+        };
+        let all = self.store_ids().flat_map(of_store);
+        all.filter(move |(stored, _)| seen.insert(stored.key) && !self.is_replaced(stored))
     }
 
     pub(super) async fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
-        self.catch_up().await.ok();
-        upkeep.every(FOLLOW_INTERVAL, self, |own| async move { own.catch_up().await });
-        upkeep.every(EXPIRY_INTERVAL, self, |own| async move { own.expire().await });
-    }
-
-    /// Gives how many times it had to read them all.
-    pub async fn catch_up(&self) -> Result<usize, Failure> {
-        let (mut position, mut rereads) = (self.table.position.lock().await, 0);
-        let own_edits = self.table.unfollowed_edits.load(Relaxed);
-        loop {
-            let news = self.store().news(*position).await;
-            // Behind a proxy, a failure is the only sign of a restart.
-            *position = match news.inspect_err(|_| position.connection = u64::MAX)? {
-                News::Nothing => {
-                    self.table.unfollowed_edits.fetch_sub(own_edits, Relaxed);
-                    return Ok(rereads);
-                }
-                News::Changes(changes, reached) => {
-                    self.table
-                        .edit(|copy| changes.into_iter().for_each(|change| copy.apply(change)));
-                    *position = reached;
-                    continue;
-                }
-                News::Lost(reached) => {
-                    self.stores.saw_loss(StoreId::DEFAULT).await;
-                    if reached.epoch != position.epoch {
-                        self.restore(Position {
-                            version: position.version + own_edits,
-                            ..*position
-                        })
-                        .await?;
-                    }
-                    self.reread().await.map(|()| reached)?
-                }
-                News::TooMany(reached) => self.reread().await.map(|()| reached)?,
-            };
-            rereads += 1;
+        join_all(self.store_ids().map(|id| self.read_at_start(id))).await;
+        for id in self.store_ids() {
+            upkeep.every(
+                FOLLOW_INTERVAL,
+                self,
+                move |own| async move { own.of(id).catch_up().await },
+            );
+            upkeep.every(EXPIRY_INTERVAL, self, move |own| async move { own.expire(id).await });
+            let migrated = Arc::new(tokio::sync::Mutex::new((Weak::new(), [0; 2])));
+            upkeep.every(FOLLOW_INTERVAL, self, move |own| {
+                let migrated = migrated.clone();
+                async move { own.migrate_changes(id, &mut *migrated.lock().await).await }
+            });
         }
     }
 
-    async fn reread(&self) -> Result<(), Failure> {
-        let (mut read, mut cursor) = (Copies::default(), Some(0));
-        while let Some(at) = cursor {
-            let page = self.page(at).await?;
-            page.overrides.into_iter().for_each(|stored| read.apply(Change::Set(stored)));
-            cursor = page.next;
+    async fn read_at_start(&self, id: StoreId) {
+        if let Err(error) = self.of(id).catch_up().await {
+            tracing::warn!(
+                store = self.stores.catalog.get(id).name,
+                %error,
+                "the store's overrides cannot be read: until they are, its limits follow `on_store_failure`"
+            );
         }
-        // Dropped outside the lock, which decisions wait for.
-        drop(self.table.edit(|copy| std::mem::replace(copy, read)));
-        Ok(())
-    }
-
-    async fn restore(&self, lost: Position) -> Result<(), Failure> {
-        let keys: Vec<_> = self.table.copy.read().by_key.keys().copied().collect();
-        // Having none is said too, so that a replica which is behind brings none back.
-        for start in (0..keys.len().max(1)).step_by(RESTORED_AT_ONCE) {
-            let end = keys.len().min(start + RESTORED_AT_ONCE);
-            let some: Vec<_> =
-                keys[start..end].iter().filter_map(|&key| self.copy_of(key)).collect();
-            let is_last = end == keys.len();
-            if !self.store().restore(lost, &some, is_last).await? {
-                break;
-            }
-            if is_last && !keys.is_empty() {
-                tracing::warn!(
-                    overrides = keys.len(),
-                    "the overrides that the store lost are put back"
-                );
-            }
-        }
-        Ok(())
-    }
-
-    /// Removes the overrides whose time is up. They already count for nothing.
-    pub(super) async fn expire(&self) -> Result<(), Failure> {
-        let now = self.now();
-        let expired: Vec<_> = (self.table.copy.read().by_key.iter())
-            .filter(|(_, kept)| kept.allowance.expires <= now)
-            .map(|(key, kept)| (*key, kept.allowance))
-            .collect();
-        for (key, allowance) in expired {
-            self.edit(key, Edit::Expire(allowance)).await?;
-        }
-        Ok(())
     }
 }

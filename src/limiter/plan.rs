@@ -1,20 +1,24 @@
 //! From a request to the items that the store must decide. It counts and charges nothing.
 
+mod callers_rate;
+mod targets;
+
 use std::{num::NonZeroU16, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 
+use self::callers_rate::CallersRate;
+pub use self::targets::plan_targets;
 use super::{
-    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, in_force::InForce, owner,
-    queueing::Ticket,
+    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, in_force::InForce,
+    overrides::Numbers, owner, queueing::Ticket,
 };
 use crate::{
     algorithm::{
-        Action, Algorithm, Check, Demand, Guard, Kind, MAX_LIMIT, MAX_PERIOD, Mark, Rate, Reading,
-        Terms, Wait,
+        Action, Algorithm, Check, Demand, Guard, Kind, MAX_LIMIT, Mark, Reading, Terms, Wait,
     },
-    policy::{Amounts, BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
-    store::{BudgetId, Call, Handling, Item, Label, Place},
+    policy::{Amounts, BudgetKey, DescriptorDigests, Domain, HeaderFamilies, Limit, Owners, Rule},
+    store::{BudgetId, Call, Handling, Item, Label, Place, StoreId},
     time::{self, MILLISECOND, Micros},
 };
 
@@ -31,66 +35,28 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
     };
     let mut descriptors: Vec<_> = request.descriptors.iter().map(matched).collect();
 
-    // A rule that an override has displaced replaces nothing.
-    let replacing = request.descriptors.iter().zip(&descriptors).filter_map(|(asked, matched)| {
-        matched.rule.filter(|rule| !is_displaced(Some(rule), asked))
-    });
-    let mut planner = Planner {
-        limiter,
-        rules,
-        replaced: replacing.flat_map(|rule| &rule.replaces).map(|name| &**name).collect(),
-        request,
-        amounts: None,
-        refunds: domain.is_some_and(|domain| domain.refunds),
-        ticket: Ticket::Unneeded,
-        asked: HashMap::default(),
-        repeats_possible: request.descriptors.len() > 1,
-        limits: Vec::with_capacity(descriptors.len()),
-        items: Vec::with_capacity(descriptors.len()),
-    };
+    let mut planner = Planner::new(limiter, rules, request, domain);
 
+    for (asked, matched) in request.descriptors.iter().zip(&descriptors) {
+        // A rule that a caller's limit has displaced replaces nothing.
+        if let Some(rule) = matched.rule.filter(|rule| !rule.replaces.is_empty())
+            && !matches!(planner.callers_rate(Some(rule), asked), Some(CallersRate::Bare(_)))
+        {
+            planner.replaced.extend(rule.replaces.iter().map(|name| &**name));
+        }
+    }
     for (index, (asked, matched)) in request.descriptors.iter().zip(&mut descriptors).enumerate() {
-        let rate = valid_override(asked).filter(|_| domain.is_some() && !asked.is_instruction());
+        let rate = planner.callers_rate(matched.rule, asked).filter(|_| domain.is_some());
         let start = planner.limits.len();
         if let Some(domain) = domain.filter(|_| matched.rule.is_some() || rate.is_some()) {
-            planner.add_descriptor(domain, matched.rule, asked, index);
+            planner.add_descriptor(domain, matched.rule, asked, rate, index);
         }
         matched.limits = start..planner.limits.len();
         matched.ignored_override = asked.rate.is_some() && rate.is_none();
         matched.unlimited =
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
-    let Planner { limits, items, ticket, amounts, .. } = planner;
-    let mut call = Call::of(items);
-    let (allowed, waived, retry, reservation) = (true, false, Wait::NONE, None);
-    let decision = Decision {
-        allowed,
-        retry,
-        delay: 0,
-        waived,
-        reservation,
-        domain,
-        descriptors,
-        limits,
-        amounts: amounts.unwrap_or_default(),
-        ticket,
-    };
-    if let Some(quirks) = &limiter.shared.quirks {
-        quirks.plan(request, &decision, &mut call);
-    }
-    (decision, call)
-}
-
-fn valid_override(descriptor: &Descriptor) -> Option<Rate> {
-    let rate = descriptor.rate.filter(|rate| (1..=MAX_PERIOD).contains(&rate.period))?;
-    Some(Rate { algorithm: Algorithm::Classic, limit: rate.limit, period: rate.period })
-}
-
-/// Whether an override stands bare in the place of the rule's first limit, as it does in
-/// envoyproxy/ratelimit, rather than giving that limit new numbers.
-fn is_displaced(rule: Option<&Rule>, descriptor: &Descriptor) -> bool {
-    let first = rule.and_then(|rule| rule.limits.first());
-    valid_override(descriptor).is_some() && first.is_none_or(Limit::is_classic)
+    planner.finish(domain, descriptors)
 }
 
 fn guard_for(limit: &Limit, terms: &Terms, patience: Micros) -> Option<Guard> {
@@ -112,70 +78,181 @@ struct Planner<'r, 'l> {
     /// What the call so far asks of each budget.
     asked: HashMap<BudgetId, u64>,
     repeats_possible: bool,
+    /// The stores whose overrides this replica has not read yet.
+    unread: Vec<StoreId>,
     limits: Vec<Applied<'r>>,
     items: Vec<Item>,
 }
 
-impl<'r> Planner<'r, '_> {
+/// A limit that is about to be added, with the budget that it draws on.
+struct Found<'r> {
+    key: BudgetKey,
+    limit: InForce<'r>,
+    overridden: Option<Numbers>,
+}
+
+impl<'r> Found<'r> {
+    fn new(key: BudgetKey, limit: &'r Limit, overridden: Option<Numbers>) -> Self {
+        let changed = |own: Numbers| InForce::changed(limit.with_numbers(own.limit, own.burst));
+        Self { key, limit: overridden.map_or(InForce::AsWritten(limit), changed), overridden }
+    }
+
+    /// For a limit that the caller has set.
+    fn changed(limit: Limit, owners: &mut Owners) -> Self {
+        Self { key: owners.key(&limit), limit: InForce::changed(limit), overridden: None }
+    }
+}
+
+impl<'r, 'l> Planner<'r, 'l> {
+    fn new(
+        limiter: &'l Limiter,
+        rules: &'r Rules,
+        request: &'l Request,
+        domain: Option<&Domain>,
+    ) -> Self {
+        // Before any is looked up, since they may arrive meanwhile.
+        let unread = limiter.overrides.unread_stores();
+        Self {
+            limiter,
+            rules,
+            replaced: HashSet::default(),
+            request,
+            amounts: None,
+            refunds: domain.is_some_and(|domain| domain.refunds),
+            ticket: Ticket::Unneeded,
+            asked: HashMap::default(),
+            repeats_possible: request.descriptors.len() > 1,
+            unread,
+            limits: Vec::with_capacity(request.descriptors.len()),
+            items: Vec::with_capacity(request.descriptors.len()),
+        }
+    }
+
+    fn finish(
+        self,
+        domain: Option<&'r Domain>,
+        descriptors: Vec<Matched<'r>>,
+    ) -> (Decision<'r>, Call) {
+        let Self { limiter, request, limits, items, ticket, amounts, unread, .. } = self;
+        let mut call = Call::of(items);
+        let (allowed, waived, retry, reservation) = (true, false, Wait::NONE, None);
+        let decision = Decision {
+            allowed,
+            retry,
+            delay: 0,
+            waived,
+            reservation,
+            domain,
+            descriptors,
+            limits,
+            amounts: amounts.unwrap_or_default(),
+            ticket,
+        };
+        if let Some(quirks) = &limiter.shared.quirks {
+            quirks.plan(request, &decision, &mut call);
+        }
+        for item in call.items.iter_mut().filter(|item| unread.contains(&item.place.store)) {
+            item.handling.lacks_overrides = true;
+        }
+        (decision, call)
+    }
+
+    fn callers_rate(&self, rule: Option<&'r Rule>, descriptor: &Descriptor) -> Option<CallersRate> {
+        let rate = callers_rate::valid(descriptor)?;
+        let Some((rule, first)) = rule.and_then(|rule| Some((rule, rule.limits.first()?))) else {
+            return Some(CallersRate::Bare(rate));
+        };
+        let mut owners = Owners::new(&rule.domain, &descriptor.entries, &rule.path);
+        if self.find(rule, first, descriptor, &mut owners, &mut None).overridden.is_some() {
+            return None;
+        }
+        Some(CallersRate::on(first, rate, self.is_reported(first)))
+    }
+
+    /// A limit with its operator's override. `digests` keeps what the descriptor's limits share.
+    fn find(
+        &self,
+        rule: &Rule,
+        limit: &'r Limit,
+        descriptor: &Descriptor,
+        owners: &mut Owners,
+        digests: &mut Option<DescriptorDigests>,
+    ) -> Found<'r> {
+        let (overrides, store) = (&self.limiter.overrides, self.rules.store_of(limit));
+        if !overrides.may_have_any(store) {
+            return Found::new(owners.key(limit), limit, None);
+        }
+        let digests = digests
+            .get_or_insert_with(|| DescriptorDigests::new(rule, &descriptor.entries, owners));
+        let key = owners.key(limit);
+        Found::new(key, limit, overrides.find(store, digests.keys(limit, key)))
+    }
+
     fn add_descriptor(
         &mut self,
         domain: &Domain,
         rule: Option<&'r Rule>,
         descriptor: &Descriptor,
+        rate: Option<CallersRate>,
         index: usize,
     ) {
         let headers = rule.map_or(domain.headers, |rule| rule.headers);
-        let in_quota = rule.is_some_and(|rule| rule.quota_mode) && !descriptor.refund;
-        let quota = NonZeroU16::new(index as u16 + 1).filter(|_| in_quota);
         let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
-        let patterned = rule.filter(|rule| rule.shares_threshold || rule.has_groups);
-        let mut own = owners(patterned.map_or(&[], |rule| &rule.path));
-        let overrides = &self.limiter.overrides;
-        let overridden = (!overrides.is_empty()).then(|| own.descriptor_digest());
-        let mut limits = rule.into_iter().flat_map(|rule| &*rule.limits).map(|limit| {
-            let key = overridden.map(|digest| digest ^ limit.override_tag);
-            match key.and_then(|key| overrides.get(key)) {
-                Some(number) => InForce::changed(limit.with_rate(number, limit.rate.period)),
-                None => InForce::AsWritten(limit),
-            }
-        });
-
-        let mut first = limits.next();
-        if let Some(rate) = valid_override(descriptor) {
-            // An override's period may be that of another of the rule's limits.
-            self.repeats_possible = true;
-            first = first.filter(|_| !is_displaced(rule, descriptor));
-            first = first.map(|limit| InForce::changed(limit.with_rate(rate.limit, rate.period)));
-            if first.is_none() {
-                let bare = Limit::bare(rate);
-                self.add(owners(&[]).key(&bare), InForce::changed(bare), headers, descriptor, None);
-            }
+        // The period of a caller's limit may be that of another of the rule's limits.
+        self.repeats_possible |= rate.is_some();
+        let is_displaced = matches!(rate, Some(CallersRate::Bare(_)));
+        if let Some(CallersRate::Bare(rate)) = rate {
+            self.add(
+                Found::changed(Limit::bare(rate), &mut owners(&[])),
+                headers,
+                descriptor,
+                None,
+            );
         }
-        for limit in first.into_iter().chain(limits) {
-            if limit.name.as_ref().is_none_or(|name| !self.replaced.contains(&**name)) {
-                self.add(own.key(&limit), limit, headers, descriptor, quota);
-                self.label_last(domain, &own, rule.is_some_and(|rule| rule.redact));
-                self.pool_last(rule, &own);
+        let Some(rule) = rule else { return };
+        let in_quota = rule.quota_mode && !descriptor.refund;
+        let quota = NonZeroU16::new(index as u16 + 1).filter(|_| in_quota);
+        let is_patterned = rule.shares_threshold || rule.has_groups;
+        let (mut own, mut digests) = (owners(if is_patterned { &rule.path } else { &[] }), None);
+        for (place, limit) in rule.limits.iter().enumerate().skip(is_displaced.into()) {
+            if limit.name.as_ref().is_some_and(|name| self.replaced.contains(&**name)) {
+                continue;
+            }
+            let rate = rate.filter(|_| place == 0);
+            let found = match rate {
+                Some(CallersRate::Instead(rate)) => {
+                    Found::changed(limit.with_rate(rate.limit, rate.period), &mut own)
+                }
+                _ => self.find(rule, limit, descriptor, &mut own, &mut digests),
+            };
+            self.add(found, headers, descriptor, quota);
+            self.label_last(rule, &own, false);
+            self.pool_last(rule, &own);
+            if let Some(CallersRate::Beside(rate)) = rate {
+                let extra = Found::changed(callers_rate::beside(limit, rate), &mut own);
+                self.add(extra, headers, descriptor, quota);
             }
         }
     }
 
     fn add(
         &mut self,
-        key: BudgetKey,
-        mut limit: InForce<'r>,
+        Found { key, mut limit, overridden }: Found<'r>,
         headers: HeaderFamilies,
         descriptor: &Descriptor,
         quota: Option<NonZeroU16>,
     ) {
-        let (is_overridden, granted) =
-            (matches!(limit, InForce::Changed(_)), self.limiter.overrides.granted(key));
+        let store = self.rules.store_of(&limit);
+        let anchored = limit.anchor_entry.and_then(|position| {
+            let given = &descriptor.entries[usize::from(position)].value;
+            limit.calendar.as_ref()?.anchored_at(given).map(Box::new)
+        });
+        let granted = self.limiter.overrides.granted(store, key, anchored.as_deref());
         if granted > 0 {
             limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
         }
         let cost = self.cost_for(&limit, descriptor);
         let action = if descriptor.refund { Action::Refund } else { limit.charge };
-        let store = self.rules.store_of(&limit);
         let mut ahead = 0;
         if self.repeats_possible && !descriptor.refund {
             let asked = self.asked.entry(BudgetId { key, store }).or_default();
@@ -189,10 +266,6 @@ impl<'r> Planner<'r, '_> {
             shadow: limit.shadow,
         };
         let mut terms = Terms::new(&limit.rate, demand);
-        let anchored = limit.anchor_entry.and_then(|position| {
-            let given = &descriptor.entries[usize::from(position)].value;
-            limit.calendar.as_ref()?.anchored_at(given).map(Box::new)
-        });
         let calendar = anchored.as_deref().or(limit.calendar.as_ref());
         if let Some(calendar) = calendar {
             terms.edges = calendar.edges(self.limiter.chain.stores.get(store).now());
@@ -212,6 +285,7 @@ impl<'r> Planner<'r, '_> {
                 lease: limit.lease,
                 estimated: limit.hold.is_some(),
                 is_too_far: false,
+                lacks_overrides: false,
             },
         });
         self.limits.push(Applied {
@@ -227,31 +301,37 @@ impl<'r> Planner<'r, '_> {
             enforced: !limit.shadow,
             degraded: false,
             anchored,
-            is_overridden,
+            overridden,
             granted,
             limit,
         });
     }
 
-    /// Puts the limit that was added last in the usage reports, if its store has them.
-    fn label_last(&mut self, domain: &Domain, owners: &Owners, redact: bool) {
-        let Some((item, applied)) = self.items.last_mut().zip(self.limits.last()) else { return };
-        let (store, terms) = (self.limiter.shared.catalog.get(item.place.store), item.terms());
-        if store.wants_labels && terms.kind == Kind::FixedWindow && !terms.shadow {
+    fn is_reported(&self, limit: &Limit) -> bool {
+        self.limiter.shared.catalog.get(self.rules.store_of(limit)).wants_labels
+            && limit.rate.algorithm.kind() == Kind::FixedWindow
+            && !limit.shadow
+    }
+
+    /// Puts the limit that was added last in the usage reports, if its store has them. `is_dated`
+    /// keeps its number out of them.
+    fn label_last(&mut self, rule: &Rule, owners: &Owners, is_dated: bool) {
+        let applied = self.limits.last().filter(|applied| self.is_reported(&applied.limit));
+        if let Some((item, applied)) = self.items.last_mut().zip(applied) {
             item.place.label = Some(Arc::new(Label {
-                domain: domain.name.clone(),
+                domain: rule.domain.clone(),
                 name: applied.limit.public_name.clone(),
-                owner: owner::name(owners, &applied.limit, redact),
+                owner: owner::name(owners, &applied.limit, rule.redact),
                 calendar: applied.calendar().cloned(),
-                is_dated: false,
+                granted: applied.granted,
+                is_dated,
             }));
         }
     }
 
     /// Puts the limit that was added last in its pool, if it has one.
-    fn pool_last(&mut self, rule: Option<&Rule>, owners: &Owners) {
-        if let Some(((item, applied), rule)) =
-            self.items.last_mut().zip(self.limits.last()).zip(rule)
+    fn pool_last(&mut self, rule: &Rule, owners: &Owners) {
+        if let Some((item, applied)) = self.items.last_mut().zip(self.limits.last())
             && applied.limit.pool.is_some()
         {
             item.pool =

@@ -62,7 +62,8 @@ impl Rig {
     async fn limit_of(&self, call: &str) -> u64 {
         let mut limits = Vec::new();
         for limiter in &self.limiters {
-            let explanation = limiter.explain(&limiter.shared.rules(), &request(call), true).await;
+            let explanation =
+                limiter.explain(&limiter.shared.rules(), &request(call), &[], true).await;
             limits.push(explanation.descriptors[0].limits[0].state.as_ref().unwrap().limit);
         }
         assert_eq!(limits[0], limits[1]);

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     algorithm::Reading,
     policy::{Owners, testing::entries},
-    store::{Allowance, Edit},
+    store::{Allowance, Edit, StoreId},
     time::{Clock, HOUR, Micros},
 };
 
@@ -318,13 +318,13 @@ async fn an_override_changes_one_number_of_one_descriptor_until_it_expires() {
     let allowance = Allowance { limit: 5, expires: Clock::MANUAL_START + HOUR };
     for limiter in &rig.limiters {
         let key = digest ^ rules.policy.rules[0].limits[0].override_tag;
-        limiter.overrides.edit(key, Edit::Set(allowance, b"")).await.unwrap();
+        limiter.overrides.of(StoreId::DEFAULT).edit(key, Edit::Set(allowance, b"")).await.unwrap();
     }
     assert_eq!(rig.admitted("k=other", 3).await, 2);
     rig.expect(&[("59m", "k=vip", "ok 2"), ("1h", "k=vip", "retry 23h")]).await;
     for limiter in &rig.limiters {
-        limiter.overrides.expire().await.unwrap();
-        assert!(limiter.overrides.page(0).await.unwrap().overrides.is_empty());
+        limiter.overrides.expire(StoreId::DEFAULT).await.unwrap();
+        assert!(limiter.overrides.of(StoreId::DEFAULT).page(0).await.unwrap().overrides.is_empty());
     }
     assert_eq!(rig.metric("penstock_overrides"), Some(0.0));
 }
@@ -332,10 +332,11 @@ async fn an_override_changes_one_number_of_one_descriptor_until_it_expires() {
 #[tokio::test]
 async fn a_replica_follows_a_hundred_thousand_overrides_and_their_loss() {
     let rig = one_limit("unit: day, requests_per_unit: 1").await;
-    let (setter, follower) = (&rig.limiters[1].overrides, rig.replica("- key: k").await);
+    let (setter, follower) =
+        (rig.limiters[1].overrides.of(StoreId::DEFAULT), rig.replica("- key: k").await);
     let catch_up = async || {
-        let rereads = follower.overrides.catch_up().await.unwrap();
-        (follower.shared.overrides.len(), rereads)
+        let rereads = follower.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
+        (follower.shared.overrides[0].len(), rereads)
     };
     let set = Allowance { limit: 1, expires: Micros::MAX };
     for start in (0..100_000).step_by(1_000) {
@@ -351,6 +352,6 @@ async fn a_replica_follows_a_hundred_thousand_overrides_and_their_loss() {
     rig.server.run::<()>("FLUSHALL");
     assert_eq!(catch_up().await.0, 99_999);
     let other = rig.replica("- key: k").await;
-    other.overrides.catch_up().await.unwrap();
-    assert_eq!(other.shared.overrides.len(), 99_999, "they are put back");
+    other.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
+    assert_eq!(other.shared.overrides[0].len(), 99_999, "they are put back");
 }

@@ -99,7 +99,8 @@ pub struct Shared {
     pub(super) anchor_log_cap: LogCap,
     // Each is its module's own, which hands it to every thread's limiter.
     pub(super) chain: chain::Tables,
-    pub(super) overrides: Arc<overrides::Table>,
+    /// In the catalog's order.
+    pub(super) overrides: Vec<overrides::Table>,
     pub(super) reservations: Arc<reservations::Retries>,
 }
 
@@ -116,13 +117,13 @@ impl Shared {
             reload_error: Mutex::default(),
             tracer: None,
             quirks: None,
+            overrides: catalog.stores.iter().map(|_| overrides::Table::default()).collect(),
             catalog: Arc::new(catalog),
             queueing: Queueing::new(settings.max_held),
             adaptive_limits: KnownLimits::new(clock.clone()),
             unpriced_log_cap: LogCap::default(),
             anchor_log_cap: LogCap::default(),
             chain: chain::Tables::new(settings.denial_cache_size, &clock),
-            overrides: Arc::default(),
             reservations: Arc::new(reservations::Retries::new(settings.memory.reservations)),
             settings,
             clock,
@@ -205,7 +206,8 @@ impl Shared {
             for store in &self.catalog.stores {
                 store.metrics.record_gauges(store.replicas());
             }
-            gauge!("penstock_overrides").set(self.overrides.len() as f64);
+            let overrides: usize = self.overrides.iter().map(overrides::Table::len).sum();
+            gauge!("penstock_overrides").set(overrides as f64);
             gauge!("penstock_leased_units").set(self.chain.leased_units() as f64);
             gauge!("penstock_held_calls").set(self.queueing.held() as f64);
             gauge!("penstock_memory_keys").set(memory.keys() as f64);

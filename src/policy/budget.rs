@@ -42,6 +42,11 @@ impl BudgetKey {
         self.tagged(b"it has no budget")
     }
 
+    /// The key of an override on its owner.
+    pub fn of_override(&self) -> u128 {
+        u128::from_le_bytes(self.tagged(b"a budget's limit").digest)
+    }
+
     fn tagged(&self, tag: &[u8; 16]) -> Self {
         let digest = u128::from_le_bytes(self.digest) ^ u128::from_le_bytes(*tag);
         Self { digest: digest.to_le_bytes(), ..*self }

@@ -11,7 +11,7 @@ use jiff::{
 use super::{Problem, node::Record, problem::suggest};
 use crate::{
     algorithm::Edges,
-    time::{DAY, Micros, SECOND, YEAR},
+    time::{DAY, HOUR, Micros, SECOND, YEAR},
 };
 
 /// A Monday that is the first of a year, so every plain calendar repeats from it.
@@ -109,6 +109,22 @@ impl Calendar {
             Unit::Month => 30 * DAY,
             Unit::Year => YEAR,
         }
+    }
+
+    /// No window is longer, even one in which the clocks go back.
+    pub fn longest_window(&self) -> Micros {
+        let leap = if matches!(self.unit, Unit::Month | Unit::Year) { DAY } else { 0 };
+        self.period() + leap + 2 * HOUR
+    }
+
+    /// The length that this window would have had, if a change of anchor has cut it short.
+    pub fn whole_length_of(&self, window: Range<Micros>) -> Option<Micros> {
+        let own = self.window(window.end - 1);
+        if own.end == window.end {
+            return (own.start < window.start).then_some(own.end - own.start);
+        }
+        // The anchor has changed again. No whole window is a tenth shorter than the usual one.
+        (window.end - window.start < self.period() / 10 * 9).then(|| self.period())
     }
 
     /// The window boundary nearest to `around`, and the one after it. The store's clock may differ

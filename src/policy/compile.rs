@@ -314,12 +314,14 @@ impl<'r> Compiler<'_, 'r> {
             if limits.iter().any(|limit| *limit.public_name == public_name) {
                 public_name = format!("{public_name}/{}", limits.len() + 1);
             }
+            let anchor_entry = anchor_entry(draft.record, &self.path)?;
+            self.set.has_anchor_keys |= anchor_entry.is_some();
             limits.push(Limit {
                 name: draft.name.clone(),
                 public_name: public_name.into(),
                 rate,
                 calendar: draft.calendar.clone(),
-                anchor_entry: anchor_entry(draft.record, &self.path)?,
+                anchor_entry,
                 hold: draft.hold,
                 lease: draft.lease,
                 block: draft.block.clone(),

@@ -96,6 +96,18 @@ impl Keys {
         all.map(|entry| entry.value).filter(|own| !own.is_empty() && own != address::UNKNOWN)
     }
 
+    /// Whether a respelt entry is a network that holds several callers. `is_cidr` says that its rule
+    /// matches by network, so that its values are addresses even if `keys` does not say so.
+    pub(super) fn is_wider_than_a_caller(&self, entry: &Entry, is_cidr: bool) -> bool {
+        let Some(network) = read_network(&entry.value) else { return false };
+        match self.type_of(&entry.key) {
+            // Envoy sends networks under this key.
+            _ if entry.key == "masked_remote_address" => false,
+            Some(KeyType::Address(address)) => network.prefix_len() < address.prefix_for(network),
+            _ => entry.value.contains(&b'/') && (is_cidr || entry.key == "remote_address"),
+        }
+    }
+
     /// For an undeclared key whose value is an address that its caller could respell.
     pub fn advice(&self, entry: &Entry) -> Option<String> {
         let (owner, _) = AddressType::USUAL.normalize(&entry.value)?;

@@ -70,6 +70,14 @@ impl Limit {
         self.rate.algorithm == Algorithm::Classic
     }
 
+    pub fn is_named(&self, name: &str) -> bool {
+        *self.public_name == *name || self.name.as_deref() == Some(name)
+    }
+
+    pub fn has_burst(&self) -> bool {
+        matches!(self.rate.algorithm, Algorithm::TokenBucket { .. } | Algorithm::Gcra { .. })
+    }
+
     pub fn fair(&self) -> Option<&Fair> {
         self.pool.as_ref()?.fair.as_ref()
     }
@@ -85,6 +93,17 @@ impl Limit {
     /// Whether its budget is neither named nor shared `by` some entries.
     pub fn has_plain_budget(&self) -> bool {
         self.scope.name.is_none() && self.scope.by.is_none()
+    }
+
+    /// This limit with an operator's numbers. An algorithm that has no burst ignores one.
+    pub fn with_numbers(&self, limit: Option<u64>, burst: Option<u64>) -> Self {
+        let algorithm = match (self.rate.algorithm, burst) {
+            (Algorithm::TokenBucket { .. }, Some(_)) => Algorithm::TokenBucket { burst },
+            (Algorithm::Gcra { .. }, Some(burst)) => Algorithm::Gcra { burst },
+            (algorithm, _) => algorithm,
+        };
+        let rate = Rate { algorithm, limit: limit.unwrap_or(self.rate.limit), ..self.rate };
+        Self { rate, ..self.clone() }
     }
 
     /// This limit with a caller's numbers. A calendar stays if the period is its usual one.

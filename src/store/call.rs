@@ -73,6 +73,8 @@ pub struct Handling {
     pub estimated: bool,
     /// The store is known to be further away than this caller can wait.
     pub is_too_far: bool,
+    /// This replica has not read the store's overrides yet, so the terms may be wrong.
+    pub lacks_overrides: bool,
 }
 
 impl Item {
@@ -89,6 +91,7 @@ impl Item {
                 lease: None,
                 estimated: false,
                 is_too_far: false,
+                lacks_overrides: false,
             },
         }
     }

@@ -27,9 +27,18 @@ pub struct StoredOverride {
 pub enum Edit<'a> {
     /// With its description.
     Set(Allowance, &'a [u8]),
+    /// The same, but only if the store holds what is expected.
+    SetIf(Expected<'a>, Allowance, &'a [u8]),
     Remove,
     /// Removes it unless it has been set anew.
     Expire(Allowance),
+}
+
+#[derive(Clone, Copy)]
+pub enum Expected<'a> {
+    Nothing,
+    /// With the start of its description.
+    Override(Allowance, &'a [u8]),
 }
 
 #[derive(Debug, PartialEq)]
@@ -37,6 +46,8 @@ pub enum Edited {
     WasThere,
     WasAbsent,
     NoRoom,
+    /// The store holds something else than was expected, and is unchanged.
+    Unexpected,
 }
 
 pub struct Page {

@@ -15,7 +15,9 @@ pub struct Label {
     pub owner: String,
     /// Tells when a window began.
     pub calendar: Option<Calendar>,
-    /// It comes from a reservation, so the policy and the limit may have changed since.
+    /// The part of the limit that grants have added.
+    pub granted: u64,
+    /// The item's limit may not be the one in force, as when it comes from a reservation.
     pub is_dated: bool,
 }
 

@@ -35,6 +35,8 @@ mod openapi;
 mod operating;
 mod outages;
 mod overload;
+mod override_migration;
+mod overrides_by_owner;
 mod packages;
 mod policy_tests;
 mod postgres;

@@ -114,13 +114,17 @@ fn a_dead_server_degrades_only_its_keys_and_its_loss_is_seen() {
             let has_beats = |one: &Redis| !one.run::<Vec<String>>("KEYS *:beats").is_empty();
             assert!(proxy.servers.iter().all(has_beats), "a loss would show on any of them");
             let on_dead = proxy.servers[0].budget_keys().len();
+            // Only following the overrides sends this command.
+            let has_overrides =
+                proxy.servers[0].run::<String>("INFO commandstats").contains("cmdstat_hmget");
 
             proxy.servers[0].process.kill();
             server.await_metric("penstock_store_up", 0.0);
             let late = mode.start(&proxy.url("redis"), RULES);
-            for replica in [&server, &late] {
+            let for_late = if has_overrides { calls.len() } else { on_dead };
+            for (replica, expected) in [(&server, on_dead), (&late, for_late)] {
                 let degraded = calls.iter().filter(|call| replica.check(call).degraded);
-                assert_eq!(degraded.count(), on_dead);
+                assert_eq!(degraded.count(), expected);
                 assert_eq!(replica.metric("penstock_store_up"), 0.0);
                 assert_eq!(replica.get("/readyz").status, 200);
             }

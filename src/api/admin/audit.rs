@@ -14,9 +14,12 @@ pub struct Change<'a> {
     pub domain: Option<&'a str>,
     pub descriptor: Option<String>,
     pub name: Option<&'a str>,
+    /// Set if `descriptor` is a budget's owner.
+    pub owner: Option<bool>,
     pub old: Option<u64>,
     pub new: Option<u64>,
-    /// These three are an override's.
+    /// These four are an override's.
+    pub burst: Option<u64>,
     pub expires: Option<String>,
     pub limit: Option<u64>,
     pub ttl: Option<&'a str>,
@@ -24,10 +27,12 @@ pub struct Change<'a> {
 
 impl Author<'_> {
     pub fn log(self, what: &str, change: Change) {
-        let Change { id, domain, descriptor, name, old, new, limit, ttl, expires } = change;
+        let Change { id, domain, descriptor, name, owner, old, new, limit, burst, ttl, expires } =
+            change;
         let (actor, reason) = (self.actor, self.reason.map(|reason| format!("{reason:.512}")));
         tracing::info!(
-            actor, id, domain, descriptor, name, old, new, limit, ttl, expires, reason, "{what}"
+            actor, id, domain, descriptor, name, owner, old, new, limit, burst, ttl, expires,
+            reason, "{what}"
         );
     }
 }

@@ -6,7 +6,7 @@ use tonic::Status;
 use super::{
     audit::{Author, Change},
     overrides::{check_room, timestamp},
-    target::Target,
+    target,
 };
 use crate::{
     algorithm::{Kind, MAX_LIMIT},
@@ -14,10 +14,9 @@ use crate::{
         reply::{self, Reply},
         request::unavailable,
     },
-    limiter::{Grant, Limiter},
-    policy::Owners,
+    limiter::{Address, Details, Grant, Limiter},
+    policy::{Calendar, Naming},
     proto::v1,
-    store::Edit,
 };
 
 const MAX_ID_BYTES: usize = 128;
@@ -37,29 +36,31 @@ pub async fn grant(
     message: v1::Grant,
 ) -> Result<Reply, Status> {
     let (rules, overrides) = (limiter.shared.rules(), &limiter.overrides);
-    let target = Target::find(&rules.policy, &message.domain, &message.entries, &message.name)?;
-    let Target { rule, limit, entries, .. } = &target;
-    let id = read_id(&message, action)?;
-    let not_a_window =
-        || Status::invalid_argument(format!("{} is not a fixed window", limit.public_name));
+    let (domain, name) = (&message.domain, &message.name);
+    let target = target::find(&rules.policy, domain, &message.entries, name, Naming::Either)?;
+    let (limit, id) = (target.limit, read_id(&message, action)?);
     if limit.rate.algorithm.kind() != Kind::FixedWindow {
-        return Err(not_a_window());
+        let cause = format!("{} is not a fixed window", limit.public_name);
+        return Err(Status::invalid_argument(cause));
     }
-    let window = async || {
-        let window = limiter.open_window(&rules, rule, entries, &limit.public_name).await;
-        window.map_err(unavailable)?.ok_or_else(not_a_window)
-    };
-    let budget = Owners::new(&rule.domain, entries, &rule.path).key(limit);
+    let window = async || limiter.open_window(&rules, &target).await.map_err(unavailable);
+    let (store, budget) = (rules.store_of(limit), target.budget());
     let key = Grant::key(budget, &id);
     // Another replica may have had this id a moment ago.
-    overrides.catch_up().await.map_err(unavailable)?;
-    let (before, earlier) = (window().await?, overrides.grant(key));
+    overrides.refresh(store).await.map_err(unavailable)?;
+    let (before, earlier) = (window().await?, overrides.grant(store, key));
 
     let changed = match action {
         Action::Give => earlier.is_none(),
         Action::TakeBack => earlier.as_ref().is_some_and(|grant| grant.amount > 0),
     };
-    let grant = earlier.unwrap_or(Grant { amount: message.amount, ends: before.ends });
+    let now = overrides.of(store).now();
+    let latest_end = now + limit.calendar.as_ref().map_or(0, Calendar::longest_window);
+    let grant = earlier.unwrap_or(Grant {
+        amount: message.amount,
+        ends: before.ends.unwrap_or(latest_end),
+        made_at: before.ends.is_none().then_some(now),
+    });
     match action {
         Action::Give if grant.amount == 0 => {
             return Err(Status::failed_precondition(
@@ -71,33 +72,36 @@ pub async fn grant(
             return Err(Status::failed_precondition(cause));
         }
         _ if !changed => {}
-        Action::Give if overrides.grants_to(budget) >= MAX_GRANTS_PER_BUDGET => {
+        Action::Give if overrides.grants_to(store, budget).len() >= MAX_GRANTS_PER_BUDGET => {
             let cause = format!("this budget has {MAX_GRANTS_PER_BUDGET} grants already");
             return Err(Status::failed_precondition(cause));
         }
         _ => {
             // One that is taken back stays as a grant of nothing, so that its id is still known.
             let amount = if action == Action::Give { grant.amount } else { 0 };
-            let description = v1::Override { grant: Some(id.clone()), ..target.description()? };
+            let description =
+                v1::Override { grant: Some(id.clone()), ..target::description(&target)? };
             let allowance = Grant { amount, ..grant }.allowance();
+            let details = Details { granted_at: grant.made_at, ..Details::default() };
+            let address = Address { store, key, dated: None };
             let edited =
-                overrides.edit(key, Edit::Set(allowance, &description.encode_to_vec())).await;
+                overrides.set(address, allowance, details, &description.encode_to_vec()).await;
             check_room(edited.map_err(unavailable)?)?;
         }
     }
     // The grant stands even if its budget's store has just failed, so that is no error.
-    let limit = window().await.ok().map(|window| window.limit);
+    let limit = window().await.ok().and_then(|window| window.limit);
     if changed {
-        let (old, new) = (Some(before.limit), limit);
+        let (old, new) = (before.limit, limit);
         let what = if action == Action::Give { "grant made" } else { "grant taken back" };
-        let change = Change { id: Some(&id), old, new, ..target.change() };
+        let change = Change { id: Some(&id), old, new, ..target::change(&target) };
         Author { actor, reason: message.reason.as_deref() }.log(what, change);
     }
     reply::message(&v1::GrantResponse {
         id,
         changed,
         amount: grant.amount,
-        expires: Some(timestamp(grant.ends)),
+        expires: grant.made_at.is_none().then(|| timestamp(grant.ends)),
         limit,
     })
 }

@@ -1,23 +1,22 @@
 //! `/v1/overrides/import`
 
-use std::time::{SystemTime, UNIX_EPOCH};
+use std::{
+    collections::HashSet,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use tonic::Status;
 
-use super::{
-    overrides::{read_allowance, read_id, store},
-    target::Target,
-};
+use super::overrides::{Checked, read_id, target_of};
 use crate::{
     api::{
         direct::read_entries,
         reply::{self, Reply},
     },
-    limiter::Limiter,
-    policy::{PolicySet, Rule},
+    limiter::{Address, Limiter, Rules},
+    policy::Target,
     proto::v1,
-    store::Allowance,
-    time::{self, Micros},
+    time,
 };
 
 const MOST: usize = 1_000;
@@ -30,55 +29,58 @@ pub async fn import(
     if message.overrides.len() > MOST {
         return Err(Status::invalid_argument(format!("`overrides` has at most {MOST} at a time")));
     }
-    let (rules, now) = (limiter.shared.rules(), limiter.overrides.now());
-    let secret_rules: Vec<_> = rules.policy.rules.iter().filter(|rule| rule.redact).collect();
-    let mut live = Vec::new();
+    let (rules, mut live) = (limiter.shared.rules(), Vec::new());
     for (index, given) in message.overrides.iter().enumerate() {
-        let (target, allowance) =
-            read(&rules.policy, &secret_rules, given, now).map_err(|status| {
-                Status::invalid_argument(format!("overrides[{index}]: {}", status.message()))
-            })?;
-        live.extend((now < allowance.expires).then_some((target, allowance)));
+        let all = read(limiter, &rules, given).map_err(|status| {
+            Status::invalid_argument(format!("overrides[{index}]: {}", status.message()))
+        })?;
+        let is_live =
+            |own: &Checked| limiter.overrides.of(own.address.store).now() < own.allowance.expires;
+        live.extend(all.iter().all(is_live).then_some(all));
     }
     let why = v1::Override { reason: message.reason, ..v1::Override::default() };
-    for (target, allowance) in if message.dry_run { &[] } else { &live[..] } {
-        store(limiter, actor, target, *allowance, &why).await?;
+    for checked in live.iter().flatten().filter(|_| !message.dry_run) {
+        checked.store(limiter, actor, &why).await?;
     }
     let expired = (message.overrides.len() - live.len()) as u32;
     reply::message(&v1::ImportResponse { imported: live.len() as u32, expired })
 }
 
+/// One for each store that it is to be set in.
 fn read<'p>(
-    policy: &'p PolicySet,
-    secret_rules: &[&'p Rule],
+    limiter: &Limiter,
+    rules: &'p Rules,
     given: &v1::Override,
-    now: Micros,
-) -> Result<(Target<'p>, Allowance), Status> {
-    let mut allowance = read_allowance(given, now)?;
+) -> Result<Vec<Checked<'p>>, Status> {
+    let mut all = Vec::new();
+    for target in of_digests(rules, given) {
+        let mut checked = Checked::new(limiter, rules, target, given)?;
+        checked.address = Address { key: read_id(&given.id)?, dated: None, ..checked.address };
+        all.push(checked);
+    }
+    if all.is_empty() {
+        all.push(Checked::new(limiter, rules, target_of(&rules.policy, given)?, given)?);
+    }
     if let Some(expires) = given.expires {
         let since_epoch =
             SystemTime::try_from(expires).ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
-        allowance.expires = since_epoch.map_or(0, time::micros);
+        all.iter_mut().for_each(|own| own.allowance.expires = since_epoch.map_or(0, time::micros));
     }
-    let target = match of_digests(secret_rules, given) {
-        Some(target) => Target { override_key: read_id(&given.id)?, redact: false, ..target },
-        None => Target::of_override(policy, given)?,
-    };
-    target.description().map(|_| (target, allowance))
+    Ok(all)
 }
 
-/// A listing has only digests of what a rule redacts. No rule matches those, so the id must serve.
-fn of_digests<'p>(secret_rules: &[&'p Rule], given: &v1::Override) -> Option<Target<'p>> {
+/// A listing has only digests of what a rule redacts. No rule matches those, so the id must serve,
+/// and the override goes to the store of each limit that it could be for.
+fn of_digests<'p>(rules: &'p Rules, given: &v1::Override) -> Vec<Target<'p>> {
     let is_digest = |entry: &v1::Entry| entry.value.len() == 17 && entry.value.starts_with(b"#");
-    if !given.entries.iter().all(is_digest) {
-        return None;
+    if given.entries.is_empty() || !given.entries.iter().all(is_digest) {
+        return Vec::new();
     }
-    let has_its_keys = |rule: &&&Rule| {
-        let keys = rule.path.iter().map(|step| step.key.as_bytes());
-        *rule.domain == given.domain && keys.eq(given.entries.iter().map(|entry| &entry.key[..]))
-    };
-    let mut rules = secret_rules.iter().filter(has_its_keys);
-    rules.find_map(|rule| {
-        Target::in_rule(rule, read_entries(given.entries.clone()), &given.name).ok()
-    })
+    let entries = read_entries(given.entries.clone());
+    let all =
+        Target::all_with_keys(&rules.policy, &given.domain, &entries, &given.name, given.owner());
+    let mut stores = HashSet::new();
+    let secret = all.filter(|own| own.is_secret && stores.insert(rules.store_of(own.limit)));
+    // Their values are digests already.
+    secret.map(|own| Target { is_secret: false, ..own }).collect()
 }

@@ -1,94 +1,146 @@
-//! `/v1/overrides`
+//! `POST` and `DELETE /v1/overrides`
 
-use std::{
-    collections::BTreeSet,
-    sync::Arc,
-    time::{Duration, UNIX_EPOCH},
-};
+use std::time::{Duration, UNIX_EPOCH};
 
 use prost::Message;
 use tonic::Status;
 
 use super::{
-    JSON_TYPE,
     audit::{Author, Change},
-    target::Target,
+    target,
 };
 use crate::{
     algorithm::MAX_LIMIT,
     api::{
         direct::read_entries,
-        json,
-        listing::{self, OVERRIDE_LISTINGS, Sender},
         reply::{self, Reply},
         request::unavailable,
     },
-    limiter::{Grant, Limiter},
+    limiter::{Address, Details, Limiter, Rules},
+    policy::{Naming, PolicySet, Target},
     proto::v1,
-    store::{Allowance, Edit, Edited, MAX_OVERRIDES, StoredOverride},
-    telemetry::shown_entries,
+    store::{Allowance, Edited, MAX_OVERRIDES},
     time::{self, Micros, YEAR},
 };
 
-/// A listing is sorted and sent in batches of about this many, so a short one is sorted as a whole.
-const BATCH: usize = 1_000;
+/// An override that has been checked, and can be stored.
+pub struct Checked<'p> {
+    pub target: Target<'p>,
+    pub address: Address,
+    pub allowance: Allowance,
+    details: Details,
+    description: v1::Override,
+}
 
 pub async fn set(limiter: &Limiter, actor: &str, message: v1::Override) -> Result<Reply, Status> {
     let rules = limiter.shared.rules();
-    let target = Target::of_override(&rules.policy, &message)?;
-    let allowance = read_allowance(&message, limiter.overrides.now())?;
-    reply::message(&store(limiter, actor, &target, allowance, &message).await?)
+    let checked = Checked::new(limiter, &rules, target_of(&rules.policy, &message)?, &message)?;
+    let answer = checked.store(limiter, actor, &message).await?;
+    reply::message(&v1::Override { covers: Some(target::covers(&checked.target)), ..answer })
 }
 
-pub fn read_allowance(message: &v1::Override, now: Micros) -> Result<Allowance, Status> {
-    let limit = message.limit.filter(|&limit| limit <= MAX_LIMIT);
-    let limit = limit.ok_or_else(|| {
-        Status::invalid_argument(format!("`limit` must be given, from 0 to {MAX_LIMIT}"))
-    })?;
-    let expires = match message.ttl.as_deref().filter(|ttl| !ttl.is_empty()).map(time::parse_span) {
-        None => Micros::MAX,
-        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => now + span,
-        Some(Ok(_)) => {
-            return Err(Status::invalid_argument("`ttl` must be above zero and under a century"));
+pub fn target_of<'p>(policy: &'p PolicySet, message: &v1::Override) -> Result<Target<'p>, Status> {
+    target::find(policy, &message.domain, &message.entries, &message.name, naming(message))
+}
+
+fn naming(message: &v1::Override) -> Naming {
+    if message.owner() { Naming::Owner } else { Naming::Either }
+}
+
+fn address_of(rules: &Rules, target: &Target) -> Address {
+    let dated = target.override_keys().dated.filter(|_| !target.is_owner);
+    Address { store: rules.store_of(target.limit), key: target.override_key(), dated }
+}
+
+impl<'p> Checked<'p> {
+    pub fn new(
+        limiter: &Limiter,
+        rules: &Rules,
+        target: Target<'p>,
+        message: &v1::Override,
+    ) -> Result<Self, Status> {
+        check_numbers(&target, message).map_err(Status::invalid_argument)?;
+        let address = address_of(rules, &target);
+        let allowance = Allowance {
+            limit: message.limit.unwrap_or(target.limit.rate.limit),
+            expires: read_end(message, limiter.overrides.of(address.store).now())?,
+        };
+        let (burst, keeps_limit) = (message.burst, message.limit.is_none());
+        let details = Details { burst, keeps_limit, ..Details::default() };
+        Ok(Self { description: target::description(&target)?, target, address, allowance, details })
+    }
+
+    /// Sets it and logs it, with the `ttl` and `reason` of `message`.
+    pub async fn store(
+        &self,
+        limiter: &Limiter,
+        actor: &str,
+        message: &v1::Override,
+    ) -> Result<v1::Override, Status> {
+        let (Self { target, address, allowance, details, description }, overrides) =
+            (self, &limiter.overrides);
+        let old = overrides.get(address.store, address.key).and_then(|numbers| numbers.limit);
+        let encoded = description.encode_to_vec();
+        let edited = overrides.set(*address, *allowance, *details, &encoded).await;
+        check_room(edited.map_err(unavailable)?)?;
+        // The migration cannot tell from digests that this one replaces the one with a date in its key.
+        if let Some(key) = address.dated.filter(|_| target.is_secret) {
+            overrides
+                .remove(Address { key, dated: None, ..*address })
+                .await
+                .map_err(unavailable)?;
         }
-        Some(Err(cause)) => return Err(Status::invalid_argument(format!("`ttl`: {cause}"))),
-    };
-    Ok(Allowance { limit, expires })
+        let answer = listed(description.clone(), address.key, *allowance, details);
+        let change = Change {
+            id: Some(&answer.id),
+            old: Some(old.unwrap_or(target.limit.rate.limit)),
+            new: Some(allowance.limit),
+            limit: answer.limit,
+            burst: answer.burst,
+            ttl: message.ttl.as_deref(),
+            expires: answer.expires.map(|at| at.to_string()),
+            ..target::change(target)
+        };
+        Author { actor, reason: message.reason.as_deref() }.log("override set", change);
+        Ok(answer)
+    }
 }
 
-/// Sets an override and logs it, with the `ttl` and `reason` of `message`.
-pub async fn store(
-    limiter: &Limiter,
-    actor: &str,
-    target: &Target<'_>,
-    allowance: Allowance,
-    message: &v1::Override,
-) -> Result<v1::Override, Status> {
-    let (key, description) = (target.override_key, target.description()?);
-    let old = limiter.overrides.get(key).unwrap_or(target.limit.rate.limit);
-    let edited =
-        limiter.overrides.edit(key, Edit::Set(allowance, &description.encode_to_vec())).await;
-    check_room(edited.map_err(unavailable)?)?;
-    let answer = with_allowance(description, key, allowance);
-    let change = Change {
-        id: Some(&answer.id),
-        old: Some(old),
-        new: answer.limit,
-        limit: answer.limit,
-        ttl: message.ttl.as_deref(),
-        expires: answer.expires.map(|at| at.to_string()),
-        ..target.change()
-    };
-    Author { actor, reason: message.reason.as_deref() }.log("override set", change);
-    Ok(answer)
+fn check_numbers(Target { limit, .. }: &Target, message: &v1::Override) -> Result<(), String> {
+    match (message.limit, message.burst) {
+        (None, None) => Err("`limit` or `burst` must be given".to_owned()),
+        (Some(number), _) if number > MAX_LIMIT => {
+            Err(format!("`limit` must be from 0 to {MAX_LIMIT}"))
+        }
+        (_, Some(_)) if !limit.has_burst() => Err(format!(
+            "`burst` is for token_bucket and gcra, and {} is a {}",
+            limit.public_name,
+            limit.rate.algorithm.name()
+        )),
+        (_, Some(burst)) if !(1..=MAX_LIMIT).contains(&burst) => {
+            Err(format!("`burst` must be from 1 to {MAX_LIMIT}"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn read_end(message: &v1::Override, now: Micros) -> Result<Micros, Status> {
+    match message.ttl.as_deref().filter(|ttl| !ttl.is_empty()).map(time::parse_span) {
+        None => Ok(Micros::MAX),
+        Some(Ok(span)) if (1..=100 * YEAR).contains(&span) => Ok(now + span),
+        Some(Ok(_)) => {
+            Err(Status::invalid_argument("`ttl` must be above zero and under a century"))
+        }
+        Some(Err(cause)) => Err(Status::invalid_argument(format!("`ttl`: {cause}"))),
+    }
 }
 
 pub fn check_room(edited: Edited) -> Result<(), Status> {
     match edited {
-        Edited::NoRoom => {
-            Err(Status::failed_precondition(format!("there are {MAX_OVERRIDES} overrides already")))
-        }
-        Edited::WasThere | Edited::WasAbsent => Ok(()),
+        Edited::NoRoom => Err(Status::failed_precondition(format!(
+            "there are {MAX_OVERRIDES} overrides already in this limit's store"
+        ))),
+        _ => Ok(()),
     }
 }
 
@@ -102,96 +154,44 @@ pub async fn remove(
     actor: &str,
     message: v1::Override,
 ) -> Result<Reply, Status> {
-    let rules = limiter.shared.rules();
-    let target =
-        message.id.is_empty().then(|| Target::of_override(&rules.policy, &message)).transpose()?;
-    let key =
-        target.as_ref().map_or_else(|| read_id(&message.id), |target| Ok(target.override_key))?;
-    let old = limiter.overrides.get(key);
-    let removed =
-        limiter.overrides.edit(key, Edit::Remove).await.map_err(unavailable)? == Edited::WasThere;
+    let (rules, overrides) = (limiter.shared.rules(), &limiter.overrides);
+    // Unlike `set`, it takes entries that no caller can have, since such an override may be stored.
+    let find = || {
+        let entries = read_entries(message.entries.clone());
+        rules.policy.target(&message.domain, entries, &message.name, naming(&message))
+    };
+    let target = message.id.is_empty().then(find).transpose().map_err(Status::invalid_argument)?;
+    let address = match &target {
+        Some(target) => address_of(&rules, target),
+        None => overrides.address_of(read_id(&message.id)?).await.map_err(unavailable)?,
+    };
+    let old = overrides.get(address.store, address.key).and_then(|numbers| numbers.limit);
+    let removed = overrides.remove(address).await.map_err(unavailable)?;
     if removed {
-        let (id, new) = (format!("{key:032x}"), target.as_ref().map(|own| own.limit.rate.limit));
+        let id = format!("{:032x}", address.key);
         let change = Change {
             id: Some(&id),
             old,
-            new,
-            ..target.as_ref().map(Target::change).unwrap_or_default()
+            new: target.as_ref().map(|own| own.limit.rate.limit),
+            ..target.as_ref().map(target::change).unwrap_or_default()
         };
         Author { actor, reason: message.reason.as_deref() }.log("override removed", change);
     }
     reply::message(&v1::RemoveOverrideResponse { removed })
 }
 
-/// A `v1::OverrideList`.
-pub async fn list(limiter: &Arc<Limiter>) -> Result<Reply, Status> {
-    let own = limiter.clone();
-    let start = |sender: Sender| {
-        tokio::spawn(async move {
-            let last = send_batches(&own, &sender).await;
-            sender.finish(last).await;
-        });
-    };
-    listing::stream(&limiter.shared, &OVERRIDE_LISTINGS, JSON_TYPE, start).await
-}
-
-/// Gives the end of the list, which it has not sent.
-async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Status> {
-    let now = limiter.overrides.now();
-    // A scan may repeat a key. Unlike a hash table, a tree does not double as it grows.
-    let mut seen = BTreeSet::new();
-    let mut batch = Vec::new();
-    let mut text = br#"{"overrides":["#.to_vec();
-    let mut cursor = 0;
-    loop {
-        let page = limiter.overrides.page(cursor).await.map_err(unavailable)?;
-        let live =
-            page.overrides.into_iter().filter(|one| now < one.allowance.expires && !is_grant(one));
-        batch.extend(live.filter(|one| seen.insert(one.key)));
-        if batch.len() > BATCH || page.next.is_none() {
-            let is_first = batch.len() == seen.len();
-            let batch = std::mem::take(&mut batch);
-            text.extend(reply::run_blocking(move || encode_batch(batch, is_first)).await??);
-            if page.next.is_some() {
-                sender.send(std::mem::take(&mut text)).await?;
-            }
-        }
-        match page.next {
-            Some(next) => cursor = next,
-            None => return Ok([&text[..], b"]}\n"].concat()),
-        }
-    }
-}
-
-fn encode_batch(batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, Status> {
-    let read = |StoredOverride { key, allowance, description }| {
-        with_allowance(v1::Override::decode(&description[..]).unwrap_or_default(), key, allowance)
-    };
-    let mut overrides: Vec<_> = batch.into_iter().map(read).collect();
-    sort_overrides(&mut overrides);
-    let mut text = Vec::new();
-    for listed in &overrides {
-        if !(is_first && text.is_empty()) {
-            text.push(b',');
-        }
-        text.extend(json::encode(listed)?.trim_ascii_end());
-    }
-    Ok(text)
-}
-
-/// By domain and descriptor.
-pub fn sort_overrides(overrides: &mut [v1::Override]) {
-    overrides.sort_by_cached_key(|listed| {
-        let descriptor = shown_entries(&read_entries(listed.entries.clone()), false);
-        (listed.domain.clone(), descriptor, listed.id.clone())
-    });
-}
-
-fn with_allowance(description: v1::Override, key: u128, allowance: Allowance) -> v1::Override {
+/// An override as answers show it.
+pub fn listed(
+    description: v1::Override,
+    key: u128,
+    allowance: Allowance,
+    details: &Details,
+) -> v1::Override {
     let expires = Some(allowance.expires).filter(|&at| at != Micros::MAX);
     v1::Override {
         id: format!("{key:032x}"),
-        limit: Some(allowance.limit),
+        limit: (!details.keeps_limit).then_some(allowance.limit),
+        burst: details.burst,
         expires: expires.map(timestamp),
         ..description
     }
@@ -199,9 +199,4 @@ fn with_allowance(description: v1::Override, key: u128, allowance: Allowance) ->
 
 pub fn timestamp(moment: Micros) -> prost_types::Timestamp {
     (UNIX_EPOCH + Duration::from_micros(moment)).into()
-}
-
-fn is_grant(stored: &StoredOverride) -> bool {
-    Grant::may_have(stored.key)
-        && v1::Override::decode(&stored.description[..]).is_ok_and(|own| own.grant.is_some())
 }

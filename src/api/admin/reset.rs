@@ -4,7 +4,7 @@ use tonic::Status;
 
 use super::{
     audit::{Author, Change},
-    target::rule_for,
+    target,
 };
 use crate::{
     api::{
@@ -12,9 +12,9 @@ use crate::{
         reply::{self, Reply},
         request::{self, unavailable},
     },
-    limiter::Limiter,
+    limiter::{Limiter, Request, Rules},
+    policy::{Naming, Target},
     proto::v1,
-    telemetry::shown_entries,
 };
 
 pub async fn reset(
@@ -22,29 +22,58 @@ pub async fn reset(
     actor: &str,
     message: v1::ResetRequest,
 ) -> Result<Reply, Status> {
-    let v1::ResetRequest { domain, descriptors, reason, .. } = message;
-    let check = v1::CheckRequest { domain: domain.into(), descriptors, ..Default::default() };
-    let (request, rules) = (direct::read_request(check, None), limiter.shared.rules());
+    let v1::ResetRequest { domain, descriptors, reason, name, .. } = message;
+    let (author, rules) = (Author { actor, reason: reason.as_deref() }, limiter.shared.rules());
+    let check = v1::CheckRequest {
+        domain: domain.clone().into(),
+        descriptors: descriptors.clone(),
+        ..Default::default()
+    };
+    let request = direct::read_request(check, None);
     request::check(&request)?;
-    let request = request.normalized(&rules.policy);
-    let find = |entries| rule_for(&rules.policy, &request.domain, entries, "descriptors");
-    let matched = request.descriptors.iter().map(|asked| find(&asked.entries));
-    let matched = matched.collect::<Result<Vec<_>, Status>>()?;
+    let find = |asked: &v1::Descriptor| {
+        target::find(&rules.policy, &domain, &asked.entries, &name, Naming::Either)
+    };
+    let targets = descriptors.iter().map(find).collect::<Result<Vec<_>, _>>();
+    let targets = targets.map_err(|refusal| target::of_descriptors(refusal.message()))?;
+    let reset = match name.is_empty() {
+        true => reset_every_limit(limiter, &rules, author, &request, &targets).await?,
+        false => reset_one_limit(limiter, &rules, author, &targets).await?,
+    };
+    reply::message(&v1::ResetResponse { reset })
+}
 
-    let emptied = limiter.reset(&rules, &request).await.map_err(unavailable)?;
+async fn reset_one_limit(
+    limiter: &Limiter,
+    rules: &Rules,
+    author: Author<'_>,
+    targets: &[Target<'_>],
+) -> Result<Vec<String>, Status> {
+    for target in targets {
+        let old = limiter.reset_budget(rules, target).await.map_err(unavailable)?;
+        author.log("budgets reset", Change { old, new: Some(0), ..target::change(target) });
+    }
+    Ok(targets.iter().map(|target| target.limit.public_name.to_string()).collect())
+}
+
+/// `targets` has each descriptor's first limit.
+async fn reset_every_limit(
+    limiter: &Limiter,
+    rules: &Rules,
+    author: Author<'_>,
+    request: &Request,
+    targets: &[Target<'_>],
+) -> Result<Vec<String>, Status> {
+    let request = request.normalized(&rules.policy);
+    let emptied = limiter.reset(rules, &request).await.map_err(unavailable)?;
     for limit in &emptied {
-        let (rule, asked) = (matched[limit.descriptor], &request.descriptors[limit.descriptor]);
         let change = Change {
-            domain: Some(&rule.domain),
-            descriptor: Some(shown_entries(&asked.entries, rule.redact)),
             name: Some(&limit.name),
             old: limit.used,
             new: Some(0),
-            ..Change::default()
+            ..target::change(&targets[limit.descriptor])
         };
-        Author { actor, reason: reason.as_deref() }.log("budgets reset", change);
+        author.log("budgets reset", change);
     }
-    reply::message(&v1::ResetResponse {
-        reset: emptied.iter().map(|own| own.name.to_string()).collect(),
-    })
+    Ok(emptied.iter().map(|own| own.name.to_string()).collect())
 }

@@ -1,4 +1,4 @@
-//! The one limit of one descriptor that an operator's message names.
+//! The budget that an operator's message names, and how it is shown in stores, answers and the log.
 
 use prost::Message;
 use tonic::Status;
@@ -6,94 +6,105 @@ use tonic::Status;
 use super::audit::Change;
 use crate::{
     api::direct::read_entries,
-    policy::{Entry, Limit, Owners, PolicySet, Rule},
+    policy::{Entry, Naming, PolicySet, Target},
     proto::v1,
-    telemetry::{shown, shown_entries},
+    telemetry::{shown, shown_entries, why_inexact},
 };
 
 const MAX_DESCRIPTION_BYTES: usize = 4096;
 
-pub struct Target<'p> {
-    pub rule: &'p Rule,
-    pub limit: &'p Limit,
-    pub entries: Vec<Entry>,
-    pub override_key: u128,
-    /// Whether the values are secrets, rather than already their digests.
-    pub redact: bool,
-}
-
-impl<'p> Target<'p> {
-    pub fn of_override(policy: &'p PolicySet, message: &v1::Override) -> Result<Self, Status> {
-        Self::find(policy, &message.domain, &message.entries, &message.name)
-    }
-
-    /// An empty `name` stands for the rule's first limit.
-    pub fn find(
-        policy: &'p PolicySet,
-        domain: &str,
-        entries: &[v1::Entry],
-        name: &str,
-    ) -> Result<Self, Status> {
-        let mut entries = read_entries(entries.to_vec());
-        if let Some(keys) = policy.keys_of(domain.as_bytes()) {
-            keys.normalize(&mut entries);
-        }
-        Self::in_rule(rule_for(policy, domain.as_bytes(), &entries, "entries")?, entries, name)
-    }
-
-    pub fn in_rule(rule: &'p Rule, entries: Vec<Entry>, name: &str) -> Result<Self, Status> {
-        let named = |limit: &&Limit| {
-            ["", &limit.public_name, limit.name.as_deref().unwrap_or_default()].contains(&name)
-        };
-        let limit = rule.limits.iter().find(named).ok_or_else(|| {
-            let names: Vec<_> = rule.limits.iter().map(|limit| &*limit.public_name).collect();
-            Status::invalid_argument(format!("`name` must be one of {}", names.join(", ")))
-        })?;
-        let override_key =
-            Owners::new(&rule.domain, &entries, &[]).descriptor_digest() ^ limit.override_tag;
-        Ok(Self { rule, limit, entries, override_key, redact: rule.redact })
-    }
-
-    /// Kept in the store, so it holds no value that the rule redacts.
-    pub fn description(&self) -> Result<v1::Override, Status> {
-        let entry = |Entry { key, value, .. }: &Entry| v1::Entry {
-            key: key.clone(),
-            value: if self.redact { shown(value, true).into_owned().into() } else { value.clone() },
-        };
-        let description = v1::Override {
-            domain: self.rule.domain.to_string(),
-            entries: self.entries.iter().map(entry).collect(),
-            name: self.limit.public_name.to_string(),
-            ..v1::Override::default()
-        };
-        let too_long = || {
-            Status::invalid_argument(format!("`entries` may take {MAX_DESCRIPTION_BYTES} bytes"))
-        };
-        Some(description)
-            .filter(|own| own.encoded_len() <= MAX_DESCRIPTION_BYTES)
-            .ok_or_else(too_long)
-    }
-
-    /// With no figures yet.
-    pub fn change(&self) -> Change<'_> {
-        Change {
-            domain: Some(&self.rule.domain),
-            descriptor: Some(shown_entries(&self.entries, self.redact)),
-            name: Some(&self.limit.public_name),
-            ..Change::default()
-        }
-    }
-}
-
-/// The rule that limits a descriptor, or an error that names the `field` that holds it.
-pub fn rule_for<'p>(
+/// The budget of a whole descriptor or of an owner. It refuses entries that no caller can have, since
+/// a change to their budget would do nothing. An empty `name` stands for the rule's first limit.
+pub fn find<'p>(
     policy: &'p PolicySet,
-    domain: &[u8],
-    entries: &[Entry],
-    field: &str,
-) -> Result<&'p Rule, Status> {
-    let domain = policy.domain(domain);
-    let domain = domain.ok_or_else(|| Status::invalid_argument("`domain` is not in the policy"))?;
-    let rule = policy.find(domain, entries).filter(|rule| !rule.limits.is_empty());
-    rule.ok_or_else(|| Status::invalid_argument(format!("`{field}`: no rule with a limit matches")))
+    domain: &str,
+    entries: &[v1::Entry],
+    name: &str,
+    naming: Naming,
+) -> Result<Target<'p>, Status> {
+    let entries = read_entries(entries.to_vec());
+    check_exact(policy, &entries)?;
+    let target = policy.target(domain, entries, name, naming).map_err(Status::invalid_argument)?;
+    match target.entries.iter().find_map(|entry| policy.why_no_caller(&target, entry)) {
+        Some(cause) => Err(Status::invalid_argument(cause)),
+        None => Ok(target),
+    }
+}
+
+/// The same refusal, for a message that holds its entries in `descriptors`.
+pub fn of_descriptors(cause: &str) -> Status {
+    match cause.strip_prefix("`entries`") {
+        Some(rest) => Status::invalid_argument(format!("`descriptors`{rest}")),
+        None => Status::invalid_argument(cause),
+    }
+}
+
+/// Refuses what was copied from a list that shows a digest, or only the start of a value.
+fn check_exact(policy: &PolicySet, entries: &[Entry]) -> Result<(), Status> {
+    let cause = entries.iter().find_map(|entry| why_inexact(entry, policy.is_secret(entry)));
+    cause.map_or(Ok(()), |cause| {
+        Err(Status::invalid_argument(format!("{cause}. Give the value that the caller sends")))
+    })
+}
+
+/// Kept in the store, so it holds no value that a rule redacts.
+pub fn description(target: &Target) -> Result<v1::Override, Status> {
+    let entry = |Entry { key, value, .. }: &Entry| v1::Entry {
+        key: key.clone(),
+        value: if target.is_secret {
+            shown(value, true).into_owned().into()
+        } else {
+            value.clone()
+        },
+    };
+    let description = v1::Override {
+        domain: target.rule.domain.to_string(),
+        entries: target.entries.iter().map(entry).collect(),
+        name: target.limit.public_name.to_string(),
+        owner: target.is_owner.then_some(true),
+        ..v1::Override::default()
+    };
+    let too_long =
+        || Status::invalid_argument(format!("`entries` may take {MAX_DESCRIPTION_BYTES} bytes"));
+    Some(description).filter(|own| own.encoded_len() <= MAX_DESCRIPTION_BYTES).ok_or_else(too_long)
+}
+
+/// With no figures yet.
+pub fn change<'t>(target: &'t Target) -> Change<'t> {
+    Change {
+        domain: Some(&target.rule.domain),
+        descriptor: Some(shown_entries(&target.entries, target.is_secret)),
+        name: Some(&target.limit.public_name),
+        owner: target.is_owner.then_some(true),
+        ..Change::default()
+    }
+}
+
+/// Which calls an override of the target covers, in words.
+pub fn covers(target: &Target) -> String {
+    let (name, Target { rule, entries, .. }) = (&target.limit.public_name, target);
+    if target.is_owner {
+        let whose = match shown_entries(entries, target.is_secret) {
+            owner if owner.is_empty() => owner,
+            owner => format!(" of {owner}"),
+        };
+        return format!(
+            "every call that draws on the {name} budget{whose}, \
+             unless its whole descriptor has an override"
+        );
+    }
+    let is_anchor = |position: usize| {
+        rule.limits.iter().any(|limit| limit.anchor_entry == Some(position as u8))
+    };
+    let (dates, others): (Vec<_>, Vec<_>) =
+        entries.iter().enumerate().partition(|(position, _)| is_anchor(*position));
+    let others: Vec<_> = others.into_iter().map(|(_, entry)| entry.clone()).collect();
+    let mut words = format!("only calls with exactly {}", shown_entries(&others, target.is_secret));
+    for (_, date) in dates {
+        words.push_str(&format!(", and any {}", shown(&date.key, false)));
+    }
+    if target.may_share_budget() {
+        words.push_str("; other descriptors that draw on the same budget keep their limit");
+    }
+    words
 }

@@ -39,7 +39,7 @@ pub struct Usage {
 
 pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> {
     let (rules, catalog) = (limiter.shared.rules(), &*limiter.shared.catalog);
-    let (mut query, mut store) = read_query(parameters, limiter.overrides.now())?;
+    let (mut query, mut store) = read_query(parameters, limiter.stores()[0].now())?;
     check_reportable(&rules, catalog, &query)?;
     let ledgers: Vec<&dyn Ledger> =
         catalog.stores.iter().filter_map(|own| own.backend.ledger()).collect();

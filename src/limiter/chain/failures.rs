@@ -62,6 +62,9 @@ impl FailureAnswers {
         call: &Arc<Call>,
         deadline: Option<Instant>,
     ) -> Result<Verdict, MustSplit> {
+        if call.items.iter().any(|item| item.handling.lacks_overrides) {
+            return Ok(self.answer_failed(call, Cause::Unavailable.not_run()));
+        }
         if call.items.iter().all(|item| item.handling.is_too_far) {
             return Ok(self.answer_at_once(call));
         }

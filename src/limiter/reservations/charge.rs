@@ -131,7 +131,7 @@ impl StoredCharge {
         item.pool = self.pool.as_ref().map(|pool| pool.read(key, sample).into());
         item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner }| {
             let (domain, name) = (domain.into(), name.into());
-            Arc::new(Label { domain, name, owner, calendar, is_dated: true })
+            Arc::new(Label { domain, name, owner, calendar, granted: 0, is_dated: true })
         });
         Some(item)
     }

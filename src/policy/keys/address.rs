@@ -36,6 +36,11 @@ impl AddressType {
         })
     }
 
+    /// How many bits tell callers apart in this network's family.
+    pub fn prefix_for(self, network: IpNet) -> u8 {
+        if network.addr().is_ipv4() { self.v4 } else { self.v6 }
+    }
+
     /// The caller's network and, if that is not all of it, its address. None if `value` is both.
     pub fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
         // Rust reads an IPv4 address only in its usual spelling.
@@ -48,7 +53,7 @@ impl AddressType {
         let Some(whole) = item.and_then(read_network) else {
             return Some((UNKNOWN.into(), Some(UNSPECIFIED.into())));
         };
-        let length = if whole.addr().is_ipv4() { self.v4 } else { self.v6 };
+        let length = self.prefix_for(whole);
         let owner = IpNet::new_assert(whole.addr(), length.min(whole.prefix_len())).trunc();
         Some((spell(owner), (owner != whole).then(|| spell(whole))))
     }

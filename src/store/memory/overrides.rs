@@ -6,7 +6,8 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use crate::store::{
-    Edit, Edited, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position, StoredOverride,
+    Edit, Edited, Expected, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position,
+    StoredOverride,
 };
 
 const PAGE: usize = 500;
@@ -20,10 +21,13 @@ impl OverrideStore for MemoryOverrides {
         let mut all = self.0.lock();
         let present = all.get(&key).map(|stored| stored.allowance);
         let before = match edit {
-            Edit::Set(..) if present.is_none() && all.len() >= MAX_OVERRIDES => {
+            Edit::SetIf(expected, ..) if !is_expected(expected, all.get(&key)) => {
+                return Ok(Edited::Unexpected);
+            }
+            Edit::Set(..) | Edit::SetIf(..) if present.is_none() && all.len() >= MAX_OVERRIDES => {
                 return Ok(Edited::NoRoom);
             }
-            Edit::Set(allowance, description) => {
+            Edit::Set(allowance, description) | Edit::SetIf(_, allowance, description) => {
                 all.insert(key, StoredOverride { key, allowance, description: description.into() })
             }
             Edit::Expire(expired) if present != Some(expired) => None,
@@ -47,5 +51,13 @@ impl OverrideStore for MemoryOverrides {
     /// No other replica shares this store.
     async fn news(&self, _: Position) -> Result<News, Failure> {
         Ok(News::Nothing)
+    }
+}
+
+fn is_expected(expected: Expected, stored: Option<&StoredOverride>) -> bool {
+    match expected {
+        Expected::Nothing => stored.is_none(),
+        Expected::Override(allowance, start) => stored
+            .is_some_and(|own| own.allowance == allowance && own.description.starts_with(start)),
     }
 }

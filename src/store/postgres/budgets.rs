@@ -59,6 +59,11 @@ struct Found<'r> {
 struct InHand {
     is_new: bool,
     is_readable: bool,
+    /// The stored row holds a window that has ended, and has something to report.
+    has_ended: bool,
+    /// It is reported, and only items of no cost have touched it. They open no window, since they may
+    /// not know the billing date.
+    is_only_read: bool,
     window: Window,
 }
 
@@ -155,15 +160,15 @@ impl<'r> Budgets<'r> {
         window_end.inspect(|&end| self.charges.adjust(item, end, None, -signed(used), RESET));
         *meter = Meter::open(AnyState::untouched(terms.kind), terms.cycle(), self.now);
         meter.changed = !self.rows[position].is_new;
-        self.rows[position].is_readable = true;
-        self.rows[position].window.follow(item, meter.window_end());
+        (self.rows[position].is_readable, self.rows[position].is_only_read) = (true, false);
+        self.rows[position].window.follow(item, meter);
         window_end
     }
 
     /// Gives the position of the item's budget.
     fn open(&mut self, item: &Item) -> usize {
         let ((position, is_first), terms) = (self.keys.insert_full(item.key.digest), item.terms());
-        if is_first {
+        if is_first || self.rows[position].is_only_read {
             let found = self.found.get(&item.key.digest);
             let state = found
                 .map_or(Some(AnyState::untouched(terms.kind)), |own| read(terms.kind, own.state));
@@ -173,30 +178,37 @@ impl<'r> Budgets<'r> {
                 terms.cycle(),
                 self.now,
             );
-            if found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()))
-                && is_readable
-            {
-                self.ended.archive(item.key.digest);
-            }
-            self.rows.push(InHand {
+            let has_ended =
+                found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()));
+            let row = InHand {
+                is_only_read: terms.cost == 0 && item.place.label.is_some(),
                 is_new: found.is_none(),
                 is_readable,
+                has_ended: has_ended && is_readable,
                 window: window.unwrap_or_default(),
-            });
-            self.meters.push(meter);
+            };
+            if is_first {
+                self.rows.push(row);
+                self.meters.push(meter);
+            } else {
+                (self.rows[position], self.meters[position]) = (row, meter);
+            }
         }
-        self.rows[position].window.follow(item, self.meters[position].window_end());
+        self.rows[position].window.follow(item, &mut self.meters[position]);
         position
     }
 
-    pub fn writes(self) -> Vec<Statement> {
+    pub fn writes(mut self) -> Vec<Statement> {
         let is_due = |&position: &usize| {
-            let row = &self.rows[position];
-            row.is_readable
-                && (self.meters[position].changed || !row.is_new && row.window.is_changed)
+            let (row, meter) = (&self.rows[position], &self.meters[position]);
+            let is_open = !row.is_new && (!row.is_only_read || meter.used() > 0);
+            row.is_readable && (meter.changed || is_open && row.window.is_changed)
         };
         let (new, old): (Vec<_>, Vec<_>) =
             (0..self.rows.len()).filter(is_due).partition(|&at| self.rows[at].is_new);
+        for &position in old.iter().filter(|&&at| self.rows[at].has_ended) {
+            self.ended.archive(self.keys[position]);
+        }
         let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
         // The ended windows are copied before their rows are written over.
         let own = own.map(|(sql, due)| self.write(sql, &due));

@@ -11,8 +11,8 @@ use super::{
     statement::{Statement, key_of, signed, unsigned},
 };
 use crate::store::{
-    Allowance, Change, Edit, Edited, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position,
-    StoredOverride,
+    Allowance, Change, Edit, Edited, Expected, Failure, MAX_OVERRIDES, News, OverrideStore, Page,
+    Position, StoredOverride,
 };
 
 /// A removed override's row stays for this many changes. A replica further behind reads them all.
@@ -22,18 +22,24 @@ const PAGE: usize = 500;
 /// Held until the commit, so that changes become visible in the order of their numbers.
 const LOCK: &str = "SELECT FROM override_log FOR UPDATE";
 
-/// With `$6`, only if nothing has been set or removed under the key.
+/// With `$6`, only if nothing has been set or removed under the key. With `$7`, only if the key holds
+/// the override that `$8` to `$10` describe or, where `$8` is null, none.
 const SET: &str = "\
     WITH old AS (
-        SELECT count(*) > 0 AS is_known, coalesce(bool_or(is_set), false) AS was_there FROM overrides WHERE key = $1),
+        SELECT count(*) > 0 AS is_known, coalesce(bool_or(is_set), false) AS was_there,
+            NOT $7 OR coalesce(
+                bool_or(is_set AND (allowance, expires, substr(description, 1, length($10))) = ($8, $9, $10))
+                    FILTER (WHERE $8 IS NOT NULL),
+                $8 IS NULL AND NOT coalesce(bool_or(is_set), false)) AS is_expected
+        FROM overrides WHERE key = $1),
     logged AS (
         UPDATE override_log SET version = version + 1, count = count + (NOT was_there)::int FROM old
-        WHERE (was_there OR count < $5) AND NOT ($6 AND is_known) RETURNING version),
+        WHERE (was_there OR count < $5) AND NOT ($6 AND is_known) AND is_expected RETURNING version),
     written AS (
         INSERT INTO overrides SELECT $1, $2, $3, $4, version, true FROM logged
         ON CONFLICT (key) DO UPDATE SET allowance = $2, expires = $3, description = $4,
             version = excluded.version, is_set = true)
-    SELECT was_there, EXISTS (SELECT FROM logged) AS is_done FROM old";
+    SELECT was_there, is_expected, EXISTS (SELECT FROM logged) AS is_done FROM old";
 
 const REMOVE: &str = "\
     WITH logged AS (
@@ -59,17 +65,27 @@ impl Overrides {
         allowance: Allowance,
         description: &[u8],
         only_unknown: bool,
+        expected: Option<Expected<'_>>,
     ) -> Result<Edited, Failure> {
+        let (old, start) = match expected {
+            Some(Expected::Override(old, start)) => (Some(old), start),
+            Some(Expected::Nothing) | None => (None, &[][..]),
+        };
         let set = Statement::new(SET)
             .with(key.to_be_bytes().to_vec())
             .with(signed(allowance.limit))
             .with(signed(allowance.expires))
             .with(description.to_vec())
             .with(MAX_OVERRIDES as i64)
-            .with(only_unknown);
+            .with(only_unknown)
+            .with(expected.is_some())
+            .with(old.map(|own| signed(own.limit)))
+            .with(old.map(|own| signed(own.expires)))
+            .with(start.to_vec());
         let read = |rows: Vec<Row>| {
             let row = rows.first().context("an edit gave no row")?;
             Ok(match (row.try_get("is_done")?, row.try_get("was_there")?) {
+                _ if !row.try_get("is_expected")? => Edited::Unexpected,
                 (_, true) => Edited::WasThere,
                 (true, false) => Edited::WasAbsent,
                 (false, false) => Edited::NoRoom,
@@ -84,7 +100,10 @@ impl OverrideStore for Overrides {
     async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
         let only = match edit {
             Edit::Set(allowance, description) => {
-                return self.set(key, allowance, description, false).await;
+                return self.set(key, allowance, description, false, None).await;
+            }
+            Edit::SetIf(expected, allowance, description) => {
+                return self.set(key, allowance, description, false, Some(expected)).await;
             }
             Edit::Remove => None,
             Edit::Expire(allowance) => Some(allowance),
@@ -116,7 +135,7 @@ impl OverrideStore for Overrides {
         _: bool,
     ) -> Result<bool, Failure> {
         for own in some {
-            self.set(own.key, own.allowance, &own.description, true).await?;
+            self.set(own.key, own.allowance, &own.description, true, None).await?;
         }
         Ok(true)
     }

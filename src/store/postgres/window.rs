@@ -7,6 +7,7 @@ use tokio_postgres::Row;
 
 use super::statement::unsigned;
 use crate::{
+    algorithm::{Meter, Proration},
     store::{Item, Label},
     time::Micros,
 };
@@ -39,23 +40,32 @@ impl Window {
         self.label != 0 && ends != Some(self.ends)
     }
 
-    /// Brings it up to date with an item on its budget, whose meter's window `ends` then.
-    pub fn follow(&mut self, item: &Item, ends: Option<Micros>) {
+    /// Brings it up to date with an item on its budget, and tells the meter if the window is a short one.
+    pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
         let news = item.place.label.as_ref().filter(|label| !label.is_dated || self.label == 0);
-        if let Some(label) = news {
-            let (digest, allowance) = (digest(label), item.terms().capacity);
-            self.is_changed |= (digest, allowance) != (self.label, self.allowance);
-            if digest != self.label {
-                self.new_label = Some(label.clone());
-            }
-            (self.label, self.allowance) = (digest, allowance);
+        if let Some(label) = news.filter(|label| digest(label) != self.label) {
+            (self.label, self.new_label, self.is_changed) =
+                (digest(label), Some(label.clone()), true);
         }
-        if let Some(ends) = ends.filter(|_| self.is_over(ends)) {
+        if let Some(ends) = meter.window_end().filter(|&ends| self.is_over(Some(ends))) {
             // After a change of anchor, the first window starts where the last one ended.
             let last_end = if self.ends <= ends { self.ends } else { self.starts };
             (self.starts, self.ends) = (start_of(item, ends).max(last_end), ends);
             self.is_changed = true;
         }
+        meter.proration = self.proration(item).map(Box::new);
+        if news.is_some() {
+            let allowance = meter.prorated_limit(item.terms()).unwrap_or(item.terms().capacity);
+            self.is_changed |= allowance != self.allowance;
+            self.allowance = allowance;
+        }
+    }
+
+    fn proration(&self, item: &Item) -> Option<Proration> {
+        let label = item.place.label.as_ref().filter(|_| self.starts < self.ends)?;
+        let whole = label.calendar.as_ref()?.whole_length_of(self.starts..self.ends)?;
+        let length = self.ends - self.starts;
+        Some(Proration { length, whole: whole.try_into().ok()?, granted: label.granted })
     }
 }
 

@@ -11,8 +11,8 @@ use redis::{Cmd, FromRedisValue, ToRedisArgs, cmd};
 
 use super::{RedisStore, script};
 use crate::store::{
-    Allowance, Change, Edit, Edited, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position,
-    StoredOverride,
+    Allowance, Change, Edit, Edited, Expected, Failure, MAX_OVERRIDES, News, OverrideStore, Page,
+    Position, StoredOverride,
 };
 
 const LOG_SIZE: u64 = 16_384;
@@ -38,12 +38,21 @@ impl RedisStore {
 impl OverrideStore for RedisStore {
     async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
         // An empty value removes. The stored one must start with `expected`.
-        let (value, expected) = match edit {
-            Edit::Set(allowance, description) => (write(allowance, description), Vec::new()),
-            Edit::Remove => (Vec::new(), Vec::new()),
-            Edit::Expire(allowance) => (Vec::new(), write(allowance, &[])),
+        let (verb, value, expected) = match edit {
+            Edit::Set(allowance, description) => {
+                ("edit", write(allowance, description), Vec::new())
+            }
+            Edit::SetIf(Expected::Nothing, allowance, description) => {
+                ("set if", write(allowance, description), Vec::new())
+            }
+            Edit::SetIf(Expected::Override(old, start), allowance, description) => {
+                ("set if", write(allowance, description), write(old, start))
+            }
+            Edit::Remove => ("edit", Vec::new(), Vec::new()),
+            Edit::Expire(allowance) => ("edit", Vec::new(), write(allowance, &[])),
         };
-        Ok(match self.change("edit", (&key.to_le_bytes()[..], value, expected)).await? {
+        Ok(match self.change(verb, (&key.to_le_bytes()[..], value, expected)).await? {
+            2 => Edited::Unexpected,
             1 => Edited::WasThere,
             0 => Edited::WasAbsent,
             _ => Edited::NoRoom,

@@ -193,7 +193,7 @@ impl Page<'_> {
         let ignored = by_domain(|stats| &stats.ignored_overrides);
         self.add(
             "penstock_ignored_overrides_total",
-            "Callers' overrides with no valid domain or unit.",
+            "Callers' overrides with no valid domain or unit, or that an operator's wins over.",
             ignored,
         )
     }

@@ -74,8 +74,8 @@ fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
     browser.shows("#blocked", "route=/login,account=ada api 27 2 d");
     browser.shows("#rules tr[data-key*=api_key]", r"peak .* 0 [\d.]*[1-9][\d.]* 0 0$");
     browser.shows("#usage tbody", "^org=acme .* monthly 900,000 of 1,050,000 [^=]*$");
-    let links = "return document.querySelectorAll('#usage [data-descriptor]').length";
-    assert_eq!(browser.run(links, json!([])), 0, "an owner is not a descriptor");
+    browser.click("usage", "org=acme");
+    browser.shows("#explanation", "150,000 of 1,050,000 left");
     browser.shows("#grants", r"org=acme .* \+50,000 policy: 1,000,000");
     browser.shows("#tenants", r"tenant=big .* 2 0 \d+");
     browser.shows("#adaptive", r"service=search .* 1 \d+ of 40");

@@ -96,6 +96,11 @@ fn overrides_are_listed_with_their_end_and_the_policys_number() {
     browser.shows("#explanation", "overridden 2,500,000 of 2,500,000 left");
     explain(&browser, "orgg=acme");
     browser.shows("#explanation", "^No rule matches");
+
+    server.manage("override set test org=globex --name org --owner --limit 70").unwrap();
+    browser.shows("#overrides tbody", "org=globex .* whole budget");
+    browser.click("overrides", "org=globex");
+    browser.shows("#explanation", "overridden for its owner 70 of 70 left");
 }
 
 #[test]

@@ -43,10 +43,10 @@ function allowanceCard(id, title, label, sign) {
     id,
     title,
     key: (own) => [own.id],
-    caller: (own) => own,
+    caller: ({ domain, descriptor, name, owner }) => ({ domain, descriptor, limit: owner ? name : '' }),
     columns: [
-      ['Caller', '', (own) => callerCell(own.descriptor || own.id, `${own.domain} · ${own.name}`)],
-      [label, 'figure long', (own) => [sign + number(own.figure), note(`policy: ${ofPolicy(own)}`)]],
+      ['Caller', '', (own) => callerCell(own.descriptor || (own.owner ? 'everyone' : own.id), `${own.domain} · ${own.name}${own.owner ? ' · whole budget' : ''}`)],
+      [label, 'figure long', (own) => [sign + number(own.figure), own.burst !== null && note(`burst: ${number(own.burst)}`), note(`policy: ${ofPolicy(own)}`)]],
       ['Ends in', 'figure', (own) => (own.secondsLeft === null ? 'never' : span(own.secondsLeft))],
     ],
   };

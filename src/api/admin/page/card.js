@@ -13,7 +13,7 @@ const SHORT = 10;
  * @property {string} [remark]
  * @property {[label: string, className: string, cell: (row: Row) => Child | Child[]][]} columns
  * @property {(row: Row) => unknown[]} key tells a row from the others
- * @property {(row: Row) => { domain: string, descriptor: string }} [caller] whom a click explains
+ * @property {(row: Row) => { domain: string, descriptor: string, limit?: string }} [caller] whom a click explains; an owner has a `limit`
  * @property {string} [empty] what to say of an empty list; without it, the card is hidden
  */
 
@@ -56,7 +56,7 @@ function makeRow({ columns, key, caller }, row) {
     return make('td', { class: classes, 'data-label': label }, ...content);
   });
   const who = caller?.(row);
-  const target = who && { 'data-domain': who.domain, 'data-descriptor': who.descriptor };
+  const target = who && { 'data-domain': who.domain, 'data-descriptor': who.descriptor, 'data-limit': who.limit ?? '' };
   return make('tr', { 'data-key': JSON.stringify(key(row)), ...target }, ...cells);
 }
 

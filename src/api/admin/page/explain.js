@@ -15,9 +15,11 @@ function start(descriptors) {
   getSelection()?.removeAllRanges();
   try {
     const cost = byId('cost').value || undefined;
+    const name = byId('limit').value.trim();
     current = {
       domain: byId('domain').value.trim(),
-      descriptors: descriptors.map((text) => ({ entries: readEntries(text), cost })),
+      name: name || undefined,
+      descriptors: descriptors.map((text) => ({ entries: name && !text ? [] : readEntries(text), cost })),
       amounts: readAmounts(byId('amounts').value),
     };
   } catch (error) {
@@ -55,6 +57,9 @@ function describe(explanation) {
 function headline({ allowed, retryAfter, deniedBy, waived, descriptors }) {
   const asOf = `As of ${moment(Date.now())}.`;
   if (allowed === null) {
+    if (descriptors.length > 0 && descriptors.every((own) => own.limits.length > 0 && own.limits.every((limit) => limit.state))) {
+      return [verdict('warn', 'The limit depends on the rest of the descriptor'), note(asOf)];
+    }
     const hasLimits = descriptors.some((own) => own.limits.length > 0);
     return [verdict('warn', hasLimits ? 'Unknown: a budget cannot be read' : 'No policy has arrived'), note(asOf)];
   }
@@ -86,8 +91,8 @@ function descriptorBlock({ descriptor, levels, reason, limits, advice = [] }) {
 
 /** @param {ExplainedLimit} limit */
 function limitBlock(limit) {
-  const { name, words, overridden, state, storeError, redisKey } = limit;
-  const title = [make('b', '', name), ` ${separated(words)}`, overridden && make('span', 'tag warn', 'overridden')];
+  const { name, words, overridden, overriddenForOwner, state, storeError, redisKey } = limit;
+  const title = [make('b', '', name), ` ${separated(words)}`, overridden && make('span', 'tag warn', overriddenForOwner ? 'overridden for its owner' : 'overridden')];
   const level = state?.allowed ? '' : state && !limit.shadow ? 'bad' : 'warn';
   const facts = state ? factsOf(limit, state).join('; ') : `Cannot be read: ${storeError}`;
   return make('p', '', ...title, make('div', level, facts), redisKey && note(code(redisKey)));
@@ -106,6 +111,7 @@ function factsOf({ cost, shadow, granted }, state) {
     state.blockedSeconds && `blocked for ${span(state.blockedSeconds)}`,
     state.resetSeconds > 0 && `full again in ${span(state.resetSeconds)}`,
     granted && `${number(granted)} of the limit is granted`,
+    state.proratedFrom && `a short window: a whole one has ${number(state.proratedFrom)}`,
     state.ceiling && `adapted, from at most ${number(state.ceiling)}`,
     state.share !== undefined && `this tenant’s share is ${number(state.share)} a period`,
     state.overShare && 'this tenant has had its share',
@@ -118,9 +124,10 @@ function explainRow({ target }) {
   const row = target instanceof Element && target.closest('tr[data-descriptor]');
   // A click that ends a drag is for selecting text.
   if (!(row instanceof HTMLElement) || getSelection()?.toString()) return;
-  const { domain = '', descriptor = '' } = row.dataset;
+  const { domain = '', descriptor = '', limit = '' } = row.dataset;
   byId('domain').value = domain;
   byId('descriptors').value = descriptor;
+  byId('limit').value = limit;
   start([descriptor]);
   byId('explain').scrollIntoView();
 }

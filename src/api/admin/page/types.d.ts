@@ -85,7 +85,9 @@ interface Allowance {
   domain: string;
   descriptor: string;
   name: string;
+  owner: boolean;
   figure: number;
+  burst: number | null;
   policyLimit: number | null;
   secondsLeft: number | null;
 }
@@ -131,6 +133,7 @@ interface ExplainedLimit {
   name: string;
   words: string;
   overridden: boolean;
+  overriddenForOwner?: boolean;
   cost: number;
   shadow: boolean;
   granted?: number;
@@ -149,5 +152,6 @@ interface BudgetState {
   blockedSeconds?: number;
   ceiling?: number;
   share?: number;
+  proratedFrom?: number;
   overShare?: boolean;
 }

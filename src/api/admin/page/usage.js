@@ -1,8 +1,8 @@
 // Who is near a quota. A report is work for PostgreSQL, so it is read only once a minute.
 
 import { ask, causeOf } from './api.js';
-import { nothing, showCard } from './card.js';
-import { byId, code, make, note } from './dom.js';
+import { callerCell, nothing, showCard } from './card.js';
+import { byId, make, note } from './dom.js';
 import { moment, number, span } from './format.js';
 
 const REFRESH_MS = 60_000;
@@ -61,9 +61,9 @@ function draw() {
     remark: report.remark,
     empty: report.remark ? nothing(report.empty) : report.empty,
     key: (row) => [row.domain, row.name, row.owner, row.end],
-    // An owner is only a part of a descriptor, so a click could not explain it.
+    caller: ({ domain, owner, name }) => ({ domain, descriptor: owner, limit: name }),
     columns: [
-      ['Owner', '', (row) => [code(row.owner), note(`${row.domain} · ${row.name}`)]],
+      ['Owner', '', (row) => callerCell(row.owner, `${row.domain} · ${row.name}`)],
       ['Used', 'figure long', usedCell],
       ['Resets in', 'figure', (row) => span(Math.max(Date.parse(row.end) - Date.now(), 0) / 1000)],
     ],

@@ -6,8 +6,8 @@ use serde::Serialize;
 use super::search::{Listed, ROWS, Search};
 use crate::{
     api::direct::read_entries,
-    limiter::{Grant, Limiter},
-    policy::{Entry, PolicySet, Rule},
+    limiter::{Details, Grant, Limiter},
+    policy::{Entry, Naming, PolicySet, Target},
     proto::v1,
     store::StoredOverride,
     telemetry::{shown_entries, why_inexact},
@@ -21,9 +21,12 @@ pub struct Row {
     domain: String,
     descriptor: String,
     name: String,
+    /// Whether `descriptor` is a budget's owner.
+    owner: bool,
     /// An override's limit, or what a grant adds.
     figure: u64,
-    /// None if no rule has this limit any more, or a redacted value hides which.
+    burst: Option<u64>,
+    /// None if no rule has this limit any more, or if several with other numbers may be meant.
     policy_limit: Option<u64>,
     /// None if it never ends.
     seconds_left: Option<u64>,
@@ -33,12 +36,15 @@ pub struct Row {
 
 /// Overrides, and then grants.
 pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<Row>; 2] {
-    let (now, mut lists) = (limiter.overrides.now(), [Shortlist::default(), Shortlist::default()]);
-    for StoredOverride { key, allowance, description } in limiter.overrides.copies() {
-        let v1::Override { domain, entries, name, grant, .. } =
+    let mut lists = [Shortlist::default(), Shortlist::default()];
+    for (StoredOverride { key, allowance, description }, now) in limiter.overrides.copies() {
+        let v1::Override { domain, entries, name, grant, owner, .. } =
             v1::Override::decode(&description[..]).unwrap_or_default();
-        let ends =
-            if grant.is_some() { Grant::stored_as(allowance).ends } else { allowance.expires };
+        let details = Details::of(&description);
+        let ends = match grant {
+            Some(_) => Grant::stored_as(allowance, &details).ends,
+            None => allowance.expires,
+        };
         let is_taken_back = grant.is_some() && allowance.limit == 0;
         let entries = read_entries(entries);
         let descriptor = shown_entries(&entries, false);
@@ -50,7 +56,9 @@ pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<R
                 domain,
                 descriptor,
                 name,
+                owner: owner == Some(true),
                 figure,
+                burst: details.burst,
                 policy_limit: None,
                 seconds_left,
                 entries,
@@ -93,21 +101,15 @@ impl Row {
     }
 
     fn limit_in(&self, policy: &PolicySet) -> Option<u64> {
-        let number = |rule: &Rule| {
-            Some(rule.limits.iter().find(|own| *own.public_name == self.name)?.rate.limit)
-        };
-        let found = policy.find(policy.domain(self.domain.as_bytes())?, &self.entries);
-        if !self.entries.iter().any(|entry| why_inexact(entry, policy.is_secret(entry)).is_some()) {
-            return number(found?);
+        let Self { domain, entries, name, owner, .. } = self;
+        if !entries.iter().any(|entry| why_inexact(entry, policy.is_secret(entry)).is_some()) {
+            let naming = if *owner { Naming::Owner } else { Naming::Either };
+            let target = policy.target(domain, entries.clone(), name, naming).ok()?;
+            return (!target.has_other_limits).then_some(target.limit.rate.limit);
         }
         // The real value could match any redacting rule with these keys, so they must all agree.
-        let keys = || self.entries.iter().map(|entry| &entry.key[..]);
-        let may_match = |rule: &&Rule| {
-            rule.redact
-                && *rule.domain == self.domain
-                && rule.path.iter().map(|step| step.key.as_bytes()).eq(keys())
-        };
-        let mut numbers = policy.rules.iter().filter(may_match).filter_map(number);
+        let targets = Target::all_with_keys(policy, domain, entries, name, *owner);
+        let mut numbers = targets.filter(|own| own.is_secret).map(|own| own.limit.rate.limit);
         numbers.next().filter(|&first| numbers.all(|other| other == first))
     }
 }

@@ -40,6 +40,17 @@ if verb == 'edit' then
   return put(field, value, before ~= false)
 end
 
+-- Sets an override if the stored one starts with `expected` or, where that is empty, if there is
+-- none. Gives 2 otherwise.
+if verb == 'set if' then
+  local field, value, expected = ARGV[5], ARGV[6], ARGV[7]
+  local before = redis.call('HGET', key, field)
+  if (expected == '' and before) or (before or ''):sub(1, #expected) ~= expected then
+    return 2
+  end
+  return put(field, value, before ~= false)
+end
+
 -- Restores. Once one replica has put all of an epoch back, others would only undo later removals,
 -- unless they had followed it further.
 local done, version, is_last = ARGV[5], ARGV[6], ARGV[7] == '1'

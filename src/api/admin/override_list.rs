@@ -1,0 +1,96 @@
+//! `GET /v1/overrides`
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use prost::Message;
+use tonic::Status;
+
+use super::{JSON_TYPE, overrides::listed};
+use crate::{
+    api::{
+        direct::read_entries,
+        json,
+        listing::{self, OVERRIDE_LISTINGS, Sender},
+        reply::{self, Reply},
+        request::unavailable,
+    },
+    limiter::{Details, Grant, Limiter},
+    proto::v1,
+    store::StoredOverride,
+    telemetry::shown_entries,
+};
+
+/// A listing is sorted and sent in batches of about this many, so a short one is sorted as a whole.
+const BATCH: usize = 1_000;
+
+/// A `v1::OverrideList`.
+pub async fn list(limiter: &Arc<Limiter>) -> Result<Reply, Status> {
+    let own = limiter.clone();
+    let start = |sender: Sender| {
+        tokio::spawn(async move {
+            let last = send_batches(&own, &sender).await;
+            sender.finish(last).await;
+        });
+    };
+    listing::stream(&limiter.shared, &OVERRIDE_LISTINGS, JSON_TYPE, start).await
+}
+
+/// Gives the end of the list, which it has not sent.
+async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Status> {
+    // A scan may repeat a key, and the default store may hold the original of a copy in another.
+    // Unlike a hash table, a tree does not double as it grows.
+    let mut seen = BTreeSet::new();
+    let (mut batch, mut is_first) = (Vec::new(), true);
+    let mut text = br#"{"overrides":["#.to_vec();
+    for id in limiter.overrides.store_ids() {
+        let (store, mut cursor) = (limiter.overrides.of(id), Some(0));
+        let now = store.now();
+        let is_listed = |one: &StoredOverride| {
+            now < one.allowance.expires && !is_grant(one) && !limiter.overrides.is_replaced(one)
+        };
+        while let Some(at) = cursor {
+            let page = store.page(at).await.map_err(unavailable)?;
+            cursor = page.next;
+            let unseen = page.overrides.into_iter().filter(|one| seen.insert(one.key));
+            batch.extend(unseen.filter(is_listed));
+            if batch.len() > BATCH {
+                let batch = std::mem::take(&mut batch);
+                text.extend(reply::run_blocking(move || encode_batch(batch, is_first)).await??);
+                sender.send(std::mem::take(&mut text)).await?;
+                is_first = false;
+            }
+        }
+    }
+    text.extend(reply::run_blocking(move || encode_batch(batch, is_first)).await??);
+    Ok([&text[..], b"]}\n"].concat())
+}
+
+fn encode_batch(batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, Status> {
+    let read = |StoredOverride { key, allowance, description }| {
+        let message = v1::Override::decode(&description[..]).unwrap_or_default();
+        listed(message, key, allowance, &Details::of(&description))
+    };
+    let mut overrides: Vec<_> = batch.into_iter().map(read).collect();
+    sort_overrides(&mut overrides);
+    let mut text = Vec::new();
+    for listed in &overrides {
+        if !(is_first && text.is_empty()) {
+            text.push(b',');
+        }
+        text.extend(json::encode(listed)?.trim_ascii_end());
+    }
+    Ok(text)
+}
+
+/// By domain and descriptor.
+pub fn sort_overrides(overrides: &mut [v1::Override]) {
+    overrides.sort_by_cached_key(|listed| {
+        let descriptor = shown_entries(&read_entries(listed.entries.clone()), false);
+        (listed.domain.clone(), descriptor, listed.id.clone())
+    });
+}
+
+fn is_grant(stored: &StoredOverride) -> bool {
+    Grant::may_have(stored.key)
+        && v1::Override::decode(&stored.description[..]).is_ok_and(|own| own.grant.is_some())
+}

@@ -1,0 +1,65 @@
+//! Reads or resets the one budget that an operator has named.
+
+use super::{Descriptor, Limiter, Request, Rules, plan::plan_targets};
+use crate::{
+    algorithm::{Edges, Mark, Terms},
+    policy::Target,
+    store::{Failure, Item},
+    time::Micros,
+};
+
+pub struct OpenWindow {
+    /// None if it follows a billing date that no call has given yet.
+    pub ends: Option<Micros>,
+    /// With overrides and grants. None if it depends on more of the descriptor than its owner.
+    pub limit: Option<u64>,
+}
+
+impl Limiter {
+    /// What a call of no cost would ask of the target's budget, and whether every call has that limit.
+    pub fn item_for(&self, rules: &Rules, target: &Target) -> (Item, bool) {
+        let descriptor = Descriptor::costing(target.entries.clone(), 0);
+        let request = Request::new(target.rule.domain.to_string().into(), vec![descriptor]);
+        let (decision, mut call) =
+            plan_targets(self, rules, &request, std::slice::from_ref(target));
+        (call.items.swap_remove(0), decision.limits[0].holds_for_all(target))
+    }
+
+    /// For a fixed window. Reading it also brings its usage report up to date.
+    pub async fn open_window(
+        &self,
+        rules: &Rules,
+        target: &Target<'_>,
+    ) -> Result<OpenWindow, Failure> {
+        let (item, is_only_limit) = self.item_for(rules, target);
+        let whole = item.terms().capacity;
+        // A block would hide the window.
+        let reading = self.chain.read(&Item { guard: None, ..item }).await?;
+        let is_known = reading.used > 0 || !target.lacks_anchor();
+        Ok(OpenWindow {
+            ends: is_known.then(|| Mark::number(reading.mark)),
+            limit: is_only_limit.then(|| reading.prorated_limit.map_or(whole, u64::from)),
+        })
+    }
+
+    /// Makes the budget full again. Gives what it had used, if that could be read.
+    pub async fn reset_budget(
+        &self,
+        rules: &Rules,
+        target: &Target<'_>,
+    ) -> Result<Option<u64>, Failure> {
+        let (mut item, _) = self.item_for(rules, target);
+        let before = self.chain.read(&Item { guard: None, ..item.clone() }).await;
+        if target.lacks_anchor() {
+            // Only the stored window knows the billing date, so it must keep its end.
+            let before = before?;
+            if before.used == 0 && item.guard.is_none() {
+                return Ok(Some(0));
+            }
+            let edges = Edges { first: Mark::number(before.mark), ..item.terms().edges };
+            item.check.terms = Terms { edges, ..*item.terms() };
+        }
+        self.chain.forget(&item).await?;
+        Ok(before.ok().map(|reading| reading.used))
+    }
+}

@@ -1,0 +1,46 @@
+//! Plans the budgets that an operator has named.
+
+use super::{Found, Planner};
+use crate::{
+    limiter::{Decision, Descriptor, Limiter, Matched, Request, Rules},
+    policy::{Owners, Target},
+    store::{Call, Pool},
+};
+
+/// As [`super::plan`], but for just one limit of each descriptor. `targets` has one for each.
+pub fn plan_targets<'r>(
+    limiter: &Limiter,
+    rules: &'r Rules,
+    request: &Request,
+    targets: &[Target<'r>],
+) -> (Decision<'r>, Call) {
+    let domain = rules.policy.domain(&request.domain);
+    let mut planner = Planner::new(limiter, rules, request, domain);
+    let mut descriptors = Vec::new();
+    for (index, (asked, target)) in request.descriptors.iter().zip(targets).enumerate() {
+        planner.add_target(target, asked);
+        let (rule, limits) = (Some(target.rule), index..index + 1);
+        descriptors.push(Matched { rule, unlimited: false, ignored_override: false, limits });
+    }
+    planner.finish(domain, descriptors)
+}
+
+impl<'r> Planner<'r, '_> {
+    fn add_target(&mut self, target: &Target<'r>, asked: &Descriptor) {
+        let (Target { rule, limit, .. }, keys) = (target, target.override_keys());
+        let (overrides, store) = (&self.limiter.overrides, self.rules.store_of(limit));
+        let numbers = match target.is_owner {
+            true => overrides.of_owner(store, keys),
+            false => overrides.find(store, keys),
+        };
+        let descriptor = Descriptor { entries: target.descriptor(), ..*asked };
+        let owners = Owners::new(&rule.domain, &descriptor.entries, &rule.path);
+        self.add(Found::new(target.budget(), limit, numbers), rule.headers, &descriptor, None);
+        self.label_last(rule, &owners, target.has_other_limits && numbers.is_none());
+        self.pool_last(rule, &owners);
+        // A pool's owner names none of its tenants.
+        if let Some(item) = self.items.last_mut().filter(|_| target.is_owner) {
+            item.pool = item.pool.take().map(|pool| Pool { tenant: None, ..*pool }.into());
+        }
+    }
+}
