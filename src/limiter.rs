@@ -41,6 +41,8 @@ mod pool_tests;
 #[cfg(test)]
 mod reservation_tests;
 #[cfg(test)]
+mod settle_tests;
+#[cfg(test)]
 pub mod testing;
 #[cfg(test)]
 mod tests;

@@ -10,6 +10,7 @@ pub struct Figures {
     pub redis_micros: f64,
     pub script_micros: f64,
     pub redis_commands: f64,
+    pub commits: f64,
     pub server_megabytes: f64,
 }
 
@@ -26,7 +27,7 @@ struct Column {
     figure: fn(&Figures) -> f64,
 }
 
-const COLUMNS: [Column; 9] = [
+const COLUMNS: [Column; 10] = [
     Column { title: "Decisions/s", decimals: 0, figure: |round| round.decisions_a_second },
     Column { title: "p50 ms", decimals: 2, figure: |round| round.p50_millis },
     Column { title: "p99 ms", decimals: 2, figure: |round| round.p99_millis },
@@ -35,6 +36,7 @@ const COLUMNS: [Column; 9] = [
     Column { title: "Redis µs", decimals: 2, figure: |round| round.redis_micros },
     Column { title: "Script µs", decimals: 2, figure: |round| round.script_micros },
     Column { title: "Redis commands", decimals: 4, figure: |round| round.redis_commands },
+    Column { title: "Commits", decimals: 3, figure: |round| round.commits },
     Column { title: "Server MB", decimals: 0, figure: |round| round.server_megabytes },
 ];
 

@@ -179,7 +179,7 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
         return Ok(Box::new(move |time| client.run(scenario.pace, time)));
     }
     if let (Contender::PlainUpdate, Some(postgres)) = (contender, stage.postgres()) {
-        let client = Pgbench::prepare(postgres, scenario.values)?;
+        let client = Pgbench::prepare(postgres, scenario)?;
         return Ok(Box::new(move |time| client.run(time)));
     }
     let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
@@ -191,6 +191,7 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
     Ok(match scenario.callers {
         Callers::Direct(connections) => {
             let mut client = Client::connect(&addresses, connections)?;
+            client.set_settling(scenario.settles);
             Box::new(move |time| client.run(&messages, scenario.pace, time))
         }
         Callers::Gate(connections) => {
@@ -240,6 +241,8 @@ fn try_to_measure(
     let calls = tally.latencies.len();
     let failures: f64 = stage.replicas.iter().map(Replica::store_failures).sum();
     ensure!(tally.faulty == 0 && failures == 0.0, "some answers were degraded or missing");
+    let has_settled = |replica: &Replica| !scenario.settles || replica.has_settled_all();
+    ensure!(stage.replicas.iter().all(has_settled), "some settles closed no reservation");
     let expected = if scenario.keys == ["denied"] { calls } else { 0 };
     ensure!(tally.denied as usize == expected, "{} of {calls} calls were denied", tally.denied);
     if stage.redis_total("expired_keys") > 0.0 {
@@ -261,6 +264,7 @@ fn try_to_measure(
         redis_micros: (after.redis_micros - before.redis_micros) / calls,
         script_micros: (after.script_micros - before.script_micros) / calls,
         redis_commands: (after.redis_commands - before.redis_commands) / calls,
+        commits: (after.commits - before.commits) / calls,
         server_megabytes,
     }))
 }

@@ -2,11 +2,9 @@
 
 use std::{net::Ipv4Addr, thread};
 
-use prost::Message;
-
 use crate::{
     support::client::{RateLimitRequest, request},
-    wire::Pace,
+    wire::{Pace, with_prefix},
 };
 
 const WINDOW: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d";
@@ -49,6 +47,8 @@ pub struct Scenario {
     /// The policy's `keys`, if it has any.
     pub key_types: &'static str,
     pub limit: &'static str,
+    /// Each call is settled as soon as it is answered, and counts once.
+    pub settles: bool,
     pub pace: Pace,
     pub callers: Callers,
     pub replicas: usize,
@@ -79,6 +79,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         spell_value: |number| format!("v{number}"),
         key_types: "",
         limit: WINDOW,
+        settles: false,
         pace: Pace::Closed(256),
         callers: Callers::Direct(4),
         replicas: 1,
@@ -96,6 +97,8 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
     let own = |name| Scenario { name, for_peers: false, ..spread.clone() };
     let hot = |name| Scenario { values: 1, ..own(name) };
     let variation = |name| Scenario { against: Some(spread.name), ..own(name) };
+    let billed =
+        |name| Scenario { store: Store::Postgres, limit: RESERVED, settles: true, ..own(name) };
     let slow = Pace::Fixed(2_000.0);
     let mesh = Scenario {
         name: "mesh",
@@ -136,6 +139,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         spread.clone(),
         Scenario { keys: THREE_KEYS, ..variation("3-descriptors") },
         Scenario { limit: RESERVED, ..variation("reserve") },
+        Scenario { limit: RESERVED, settles: true, ..variation("reserve-settle") },
         Scenario { store: Store::Cluster, ..variation("cluster") },
         Scenario { store: Store::Cluster, keys: THREE_KEYS, ..variation("cluster-3-descriptors") },
         addresses,
@@ -193,6 +197,14 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
             pace: slow,
             replicas: 4,
             ..own("postgres-2000-a-second")
+        },
+        Scenario { values: 1, ..billed("postgres-settle-hot") },
+        billed("postgres-settle-100k"),
+        Scenario {
+            pace: Pace::Closed(1),
+            callers: Callers::Direct(1),
+            values: 1_000,
+            ..billed("postgres-settle-lone")
         },
         Scenario { exact_rules: 10, ..own("10-rules") },
         Scenario { exact_rules: MANY, ..own("100k-rules") },
@@ -255,12 +267,10 @@ impl Scenario {
     pub fn message(&self, number: u32, hits_addend: u32) -> Vec<u8> {
         let value = (self.spell_value)(number);
         let descriptors: Vec<_> = self.keys.iter().map(|key| format!("{key}={value}")).collect();
-        let body = RateLimitRequest {
+        with_prefix(&RateLimitRequest {
             domain: "bench".into(),
             hits_addend,
             ..request(&descriptors.join(" "))
-        }
-        .encode_to_vec();
-        [&[0][..], &(body.len() as u32).to_be_bytes(), &body].concat()
+        })
     }
 }

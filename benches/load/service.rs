@@ -151,6 +151,13 @@ impl Replica {
         self.penstock.as_ref().map_or(0.0, |own| own.metric("penstock_store_failures_total"))
     }
 
+    pub fn has_settled_all(&self) -> bool {
+        self.penstock.as_ref().is_some_and(|own| {
+            let settled = own.metric(r#"penstock_settles_total{result="settled"}"#);
+            settled > 0.0 && settled == own.metric("penstock_settles_total")
+        })
+    }
+
     pub fn peak_megabytes(&self) -> Option<f64> {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid?)).ok()?;
         let (_, rest) = status.split_once("VmHWM:")?;

@@ -21,6 +21,8 @@ pub struct Usage {
     pub redis_micros: f64,
     pub script_micros: f64,
     pub redis_commands: f64,
+    /// PostgreSQL's transactions that have written something.
+    pub commits: f64,
 }
 
 impl Stage {
@@ -47,6 +49,9 @@ impl Stage {
             redis_micros: self.backend.nodes.iter().map(|node| cpu_micros(node.process.id())).sum(),
             script_micros: self.backend.nodes.iter().filter_map(script_micros).sum(),
             redis_commands: self.redis_total("total_commands_processed"),
+            commits: self.postgres().map_or(0.0, |postgres| {
+                postgres.run("SELECT pg_snapshot_xmax(pg_current_snapshot())").parse().unwrap()
+            }),
         }
     }
 

@@ -8,9 +8,13 @@ use std::{
 
 use anyhow::{Result, bail, ensure};
 use foldhash::HashMap;
+use prost::Message;
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::support::process::now;
+use crate::support::{
+    client::{RateLimitRequest, request},
+    process::now,
+};
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -45,6 +49,8 @@ struct Connection {
     next_stream: u32,
     /// When each open call was due.
     open: HashMap<u32, Instant>,
+    /// A call that is given a reservation is not over until that has been settled.
+    settles: bool,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
 }
@@ -54,8 +60,8 @@ impl Connection {
         let socket = TcpStream::connect(address)?;
         socket.set_nodelay(true)?;
         let outbox = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
-        let mut own =
-            Self { socket, next_stream: 1, open: HashMap::default(), inbox: Vec::new(), outbox };
+        let (open, inbox) = Default::default();
+        let mut own = Self { socket, next_stream: 1, open, settles: false, inbox, outbox };
         frame(&mut own.outbox, SETTINGS, 0, 0, &[]);
         // More than any run receives.
         frame(&mut own.outbox, WINDOW_UPDATE, 0, 0, &0x7fff_0000_u32.to_be_bytes());
@@ -88,7 +94,7 @@ impl Connection {
         ensure!(length > 0, "the server hung up");
         self.inbox.extend_from_slice(&buffer[..length]);
         let arrived = now();
-        let mut rest = &self.inbox[..];
+        let (mut rest, mut settles) = (&self.inbox[..], Vec::new());
         while let Some(Frame { kind, flags, stream, payload }) = Frame::take(&mut rest) {
             match (kind, flags & END_OR_ACK == 1) {
                 (DATA, _) | (HEADERS, true) | (RESET, _) => {
@@ -99,7 +105,10 @@ impl Connection {
                             .filter(|_| kind == DATA && !payload.ends_with(DEGRADED));
                         tally.denied += u64::from(code == Some(&[8, 2]));
                         tally.faulty += u64::from(code.is_none());
-                        tally.latencies.push(arrived - due);
+                        match reservation_in(payload).filter(|_| self.settles) {
+                            Some(id) => settles.push((settle_of(id), due)),
+                            None => tally.latencies.push(arrived - due),
+                        }
                     }
                 }
                 (SETTINGS, false) => frame(&mut self.outbox, SETTINGS, END_OR_ACK, 0, &[]),
@@ -109,12 +118,34 @@ impl Connection {
             }
         }
         self.inbox.drain(..self.inbox.len() - rest.len());
+        settles.into_iter().for_each(|(message, due)| self.call(&message, due));
         Ok(())
     }
 }
 
 /// How an allowed answer ends whose dynamic metadata says `degraded: true`.
 const DEGRADED: &[u8] = b"degraded\x12\x02\x20\x01";
+
+/// From an answer's dynamic metadata, where it is a text of under 126 bytes.
+fn reservation_in(answer: &[u8]) -> Option<&str> {
+    let key = b"reservation\x12";
+    let [_, _, length, rest @ ..] = &answer[memchr::memmem::find(answer, key)? + key.len()..]
+    else {
+        return None;
+    };
+    str::from_utf8(rest.get(..usize::from(*length))?).ok()
+}
+
+/// At another cost than the estimate, so that the budget changes.
+fn settle_of(reservation: &str) -> Vec<u8> {
+    let settle = request(&format!("penstock.settle={reservation}*2"));
+    with_prefix(&RateLimitRequest { domain: "bench".into(), ..settle })
+}
+
+pub fn with_prefix(message: &RateLimitRequest) -> Vec<u8> {
+    let body = message.encode_to_vec();
+    [&[0][..], &(body.len() as u32).to_be_bytes(), &body].concat()
+}
 
 struct Frame<'a> {
     kind: u8,
@@ -159,6 +190,10 @@ impl Client {
         let addresses = addresses.iter().cycle().take(connections);
         let connections = addresses.map(|one| Connection::open(one)).collect::<Result<_>>()?;
         Ok(Self { connections, rng: fastrand::Rng::with_seed(1) })
+    }
+
+    pub fn set_settling(&mut self, settles: bool) {
+        self.connections.iter_mut().for_each(|connection| connection.settles = settles);
     }
 
     /// Sends `messages` at random until the time is up, and awaits them.

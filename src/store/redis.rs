@@ -55,6 +55,9 @@ use crate::{
     time::{self, Instant, Micros},
 };
 
+const PAUSE_FOR_MOVE: Duration = Duration::from_millis(20);
+const LONGEST_WAIT_FOR_MOVE: Duration = Duration::from_millis(200);
+
 /// One thread's connections to one Redis deployment, and their queues.
 pub struct RedisStore {
     deployment: Arc<Deployment>,
@@ -108,9 +111,25 @@ impl Backend for Deployment {
 impl Store for RedisStore {
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict> {
         let slot = call.items.first().map_or(0, |item| self.slot_of_item(item));
-        let (reply, answer) = reply::channel();
-        self.queue(slot, Work::Decide(call.clone(), reply));
-        Box::pin(answer)
+        let timeout = self.deployment.settings.timeout;
+        let answer = submit(&self.router, call, slot, timeout);
+        if self.deployment.mode() != Mode::Cluster || !call.has_records() {
+            return Box::pin(answer);
+        }
+        // While a slot moves, no script can have both a budget and a new record in it. Most moves are short.
+        let (router, call) = (self.router.clone(), call.clone());
+        Box::pin(async move {
+            let (mut answer, end) =
+                (answer.await, time::now() + timeout.min(LONGEST_WAIT_FOR_MOVE));
+            while answer.as_ref().is_err_and(|failure| failure.cause == Cause::Scattered)
+                && time::now() + PAUSE_FOR_MOVE < end
+                && call.split(0..call.items.len()).len() == 1
+            {
+                tokio::time::sleep(PAUSE_FOR_MOVE).await;
+                answer = submit(&router, &call, slot, timeout).await;
+            }
+            answer
+        })
     }
 
     fn partition_of(&self, item: &Item) -> u64 {
@@ -282,6 +301,17 @@ impl RedisStore {
     fn queue(&self, slot: u16, work: Work) {
         self.router.submit(Job::new(work, slot, time::now() + self.deployment.settings.timeout));
     }
+}
+
+fn submit(
+    router: &Router,
+    call: &Arc<Call>,
+    slot: u16,
+    timeout: Duration,
+) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
+    let (reply, answer) = reply::channel();
+    router.submit(Job::new(Work::Decide(call.clone(), reply), slot, time::now() + timeout));
+    answer
 }
 
 fn read_reply<T: FromRedisValue>(reply: Value) -> Result<T, Failure> {

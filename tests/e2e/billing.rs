@@ -48,7 +48,10 @@ fn the_commands_of_both_pages_work() {
         assert!(regex::Regex::new(expected).unwrap().is_match(&printed), "{expected} in {printed}");
     }
     let printed = run_examples(&server, "docs/metering.md", |block| block.contains("curl"));
-    assert!(printed.contains(r#"{"settled":true}"#) && printed.contains(" 7500 "), "{printed}");
+    assert!(
+        printed.contains(r#"{"settled":true,"state":"settled"}"#) && printed.contains(" 7500 "),
+        "{printed}"
+    );
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Redis Cluster.
 
 use futures_util::future::join_all;
+use serde_json::json;
 
 use crate::{
     outages::THREE,
@@ -101,29 +102,31 @@ async fn resharding_goes_unnoticed() {
     assert!(source.run::<String>("INFO errorstats").contains("errorstat_ASK"));
 }
 
+/// Redis runs no script on several keys of a moving slot unless all of them are on one node.
 #[test]
-fn a_settle_may_empty_a_key_whose_slot_is_moving() {
+fn reservations_in_a_moving_slot_stay_limited_and_are_settled_once_it_has_moved() {
     let cluster = Cluster::start();
     let rules = "\
-- { key: permit, rate_limit: { algorithm: concurrency, limit: 1, hold: 1h } }
-- { key: log, rate_limit: { algorithm: sliding_log, limit: 1, per: 1h, hold: 1h } }";
+- { key: permit, rate_limit: { algorithm: concurrency, limit: 2, hold: 1h } }
+- { key: log, rate_limit: { algorithm: sliding_log, limit: 2, per: 1h, hold: 1h } }";
     let server = Penstock::start(rules, &["--redis", &cluster.url()]);
     for call in ["permit", "log"] {
-        let reservation = server.reserve(call);
+        cluster.nodes.iter().for_each(|node| node.run::<()>("FLUSHALL"));
+        let before = server.reserve(call);
         let holder = |node: usize| Some((node, cluster.nodes[node].budget_keys().pop()?));
         let (source, key) = (0..3).find_map(holder).unwrap();
         let step = Move { slot: cluster.slot_of(&key), source, target: (source + 1) % 3 };
         cluster.begin(step);
 
-        assert!(server.settle(&reservation, Some(0)), "{call}");
-        assert_eq!(cluster.nodes[source].budget_keys(), [""; 0]);
-        assert_eq!(server.left(call), 1);
-        // Now on the node that the slot is moving to.
-        assert!(server.settle(&server.reserve(call), Some(0)), "{call}");
-        assert_eq!(server.left(call), 1);
+        let during = [(); 3].map(|()| server.check(call));
+        assert_eq!(during.each_ref().map(|own| own.allowed), [true, true, false], "{call}");
+        for reservation in [&before, &during[0].reservation, &during[1].reservation] {
+            server.post("/v1/settle", json!({ "reservation": reservation, "cost": 0 }));
+        }
         cluster.finish(step);
+        server.await_metric("penstock_waiting_writes", 0.0);
+        eventually("all three are settled", || (server.left(call) == 2).then_some(()));
     }
-    assert_eq!(server.metric("penstock_store_failures_total"), 0.0);
     assert_eq!(server.metric("penstock_lost_charges_total"), 0.0);
     assert!(!server.process.log().contains("Redis is unavailable"));
 }

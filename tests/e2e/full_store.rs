@@ -2,6 +2,8 @@
 
 use crate::support::{
     mode::{ALGORITHMS, MODES, a_rule_for_each_algorithm},
+    penstock::Penstock,
+    process::eventually,
     redis::Redis,
 };
 
@@ -36,8 +38,7 @@ fn what_a_full_redis_holds_is_judged_and_charged() {
         assert!(second.renew(&reservation) && second.settle(&reservation, Some(40)));
         assert_eq!(first.left("held"), 60);
         for server in [&first, &second] {
-            // Only the reservations of its two permits were new, and so stayed with the replica.
-            assert_eq!(server.metric("penstock_store_failures_total"), 2.0);
+            assert_eq!(server.metric("penstock_store_failures_total"), 0.0);
             assert_eq!(server.metric("penstock_store_up"), 1.0);
         }
 
@@ -47,6 +48,22 @@ fn what_a_full_redis_holds_is_judged_and_charged() {
         second.await_metric("penstock_replicas", 2.0);
         assert_eq!(first.metric("penstock_store_losses_total"), 0.0);
     }
+}
+
+#[test]
+fn reservations_take_a_full_redis_only_a_little_further_and_are_recorded_when_there_is_room() {
+    let redis = Redis::start();
+    let server = Penstock::start(OTHER_RULES, &["--redis", &redis.url()]);
+    server.reserve("held*10");
+    redis.fill();
+    redis.run::<()>("CONFIG SET maxmemory 2mb");
+    let (keys, answer) = (redis.budget_keys().len(), server.check("held*10"));
+    assert!(answer.allowed && answer.degraded && server.settle(&answer.reservation, Some(25)));
+    assert_eq!(redis.budget_keys().len(), keys);
+
+    redis.run::<()>("CONFIG SET maxmemory 0");
+    eventually("it is recorded and settled", || (server.left("held") == 65).then_some(()));
+    assert_eq!(server.metric("penstock_lost_charges_total"), 0.0);
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod denial_bodies;
 mod deploying;
 mod differential;
 mod drop_in;
+mod exactly_once;
 mod fault_run;
 mod full_store;
 mod gate;

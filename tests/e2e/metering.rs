@@ -63,7 +63,7 @@ fn the_json_routes_show_every_field() {
     assert_eq!(check(&server, "test", "k*31").json()["retryAfter"], Json::Null);
     assert_eq!(
         server.post("/v1/settle", r#"{"reservation": "x", "cost": 1}"#).json(),
-        json!({ "settled": false })
+        json!({ "settled": false, "state": "unknown" })
     );
     assert_eq!(server.post("/v1/renew", "{}").json(), json!({ "renewed": false }));
     let malformed = server.post("/v1/settle", r#"{"reservation": "x", "cost": -1}"#);

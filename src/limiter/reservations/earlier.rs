@@ -45,10 +45,16 @@ impl Reservations {
             key: Address(key).key(place),
             secret: key,
             late_until: None,
+            kept_for: 0,
             kind,
         };
         // No store has the tag 0.
-        let list = RecordPlace { store: 0, partition: self.earlier_partition(key), is_late: false };
+        let list = RecordPlace {
+            store: 0,
+            partition: self.earlier_partition(key),
+            number: 0,
+            is_late: false,
+        };
         let Some(earlier) = store.earlier_reservation(key).await? else {
             let finding = update(StoreId::DEFAULT, list, Kind::Join);
             return Ok(match self.apply(&finding).await? {
@@ -62,7 +68,8 @@ impl Reservations {
         let (blank, charges) = self.read_earlier(&earlier).ok_or(Cause::Unreadable.not_run())?;
         for ((position, partition), charges) in charges {
             let store = StoreId::at(position);
-            let place = RecordPlace { store: self.tag_of(store), partition, is_late: false };
+            let place =
+                RecordPlace { store: self.tag_of(store), partition, number: 0, is_late: false };
             self.apply(&update(store, place, writing(StoredRecord { charges, ..blank.clone() })))
                 .await?;
             id.places.push(place);

@@ -1,8 +1,8 @@
 //! A reservation's id, which is all that a replica needs to find its records.
 //!
 //! It is base64url of the address (16 bytes), the secret (16), the second of admission (5, or 0 if no
-//! record is late), each record's store (4) and partition (1, with the top bit set if it is late), and a
-//! checksum (4).
+//! record is late), each record's store (4), partition (1, with the top bit set if it is late) and
+//! number (2), and a checksum (4).
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use bytes::{Buf, BufMut};
@@ -15,8 +15,8 @@ use crate::{
 };
 
 const LATE: u8 = PARTITIONS as u8;
-/// One for each partition of each of the most stores that a server can have, and the rest.
-const LONGEST_TEXT: usize = 64 << 10;
+/// Enough for a record for each limit of the largest call.
+const LONGEST_TEXT: usize = 256 << 10;
 
 /// Tells one sending of a check from another, and lets its caller settle.
 pub type Secret = [u8; 16];
@@ -30,6 +30,8 @@ pub struct RecordPlace {
     /// See [`store_tag`].
     pub store: u32,
     pub partition: u8,
+    /// A call with very many limits has several records in one partition.
+    pub number: u16,
     /// The call may have been admitted without this store, so that the record is not there yet.
     pub is_late: bool,
 }
@@ -74,11 +76,12 @@ impl Address {
     }
 
     pub fn key(&self, place: RecordPlace) -> BudgetKey {
-        let mut input = [0; 21];
+        let mut input = [0; 23];
         let mut rest = &mut input[..];
         rest.put_slice(&self.0);
         rest.put_u32_le(place.store);
         rest.put_u8(place.partition);
+        rest.put_u16_le(place.number);
         BudgetKey::new(first_of(blake3::hash(&input)), place.partition)
     }
 }
@@ -111,12 +114,13 @@ impl Id {
 
     /// All but the address.
     pub fn rest(&self) -> Vec<u8> {
-        let mut rest = Vec::with_capacity(21 + 5 * self.places.len());
+        let mut rest = Vec::with_capacity(21 + 7 * self.places.len());
         rest.put_slice(&self.secret);
         rest.put_uint_le(self.admitted_at / SECOND, 5);
         for place in &self.places {
             rest.put_u32_le(place.store);
             rest.put_u8(place.partition | if place.is_late { LATE } else { 0 });
+            rest.put_u16_le(place.number);
         }
         rest
     }
@@ -127,7 +131,8 @@ impl Id {
         let mut places = SmallVec::new();
         while !rest.is_empty() {
             let (store, byte) = (rest.try_get_u32_le().ok()?, rest.try_get_u8().ok()?);
-            places.push(RecordPlace { store, partition: byte & !LATE, is_late: byte & LATE != 0 });
+            let (partition, number) = (byte & !LATE, rest.try_get_u16_le().ok()?);
+            places.push(RecordPlace { store, partition, number, is_late: byte & LATE != 0 });
         }
         Some(Self { address, secret: *secret, admitted_at, places })
     }

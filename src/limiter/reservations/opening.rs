@@ -203,6 +203,7 @@ impl Attempt {
             key: part.key(),
             secret: self.id.secret,
             late_until: None,
+            kept_for: 0,
             kind,
         }
     }

@@ -21,6 +21,16 @@ use crate::{
 /// The ten minutes that are promised, and time for a call that is held in a queue.
 const REQUEST_ID_LIFE: Micros = 15 * MINUTE;
 
+/// Of one record's items, unless they are all of one budget, so that no script holds Redis for long.
+const MOST_WEIGHT: usize = 64;
+
+/// The items that share a record, by their positions in the call.
+struct Group {
+    store: StoreId,
+    place: RecordPlace,
+    positions: SmallVec<[usize; 4]>,
+}
+
 /// A call's records, before any is written.
 pub struct Parts {
     pub id: Id,
@@ -81,28 +91,22 @@ impl Reservations {
         let mut groups = self.group(decision, call, has_request_id);
         if groups.is_empty() {
             // A classic key can have no record beside it.
-            groups.push((call.items[0].place.store, 0, SmallVec::new()));
+            groups.push(self.new_group(call.items[0].place.store, 0));
         }
-        let last = groups.iter().position(|(store, ..)| self.is_ledger(*store));
+        let last = groups.iter().position(|group| self.is_ledger(group.store));
         groups.swap(0, last.unwrap_or(0));
 
-        let is_held =
-            |positions: &[usize]| positions.iter().any(|&at| decision.limits[at].hold().is_some());
-        let place =
-            |store, partition| RecordPlace { store: self.tag_of(store), partition, is_late: false };
-        let held = groups.iter().filter(|(.., positions)| is_held(positions));
-        id.places = held.map(|(store, partition, _)| place(*store, *partition)).collect();
-
+        let is_held = |&at: &usize| decision.limits[at].hold().is_some();
+        let held = groups.iter().filter(|group| group.positions.iter().any(is_held));
+        id.places = held.map(|group| group.place).collect();
         if has_request_id {
             // The first record gives the id out again, and cannot know which of the others are late.
-            let first = place(groups[0].0, groups[0].1);
-            id.places.iter_mut().for_each(|place| place.is_late = *place != first);
+            id.places.iter_mut().for_each(|place| place.is_late = *place != groups[0].place);
             id.admitted_at = self.shared.clock.now();
         }
 
         let mut all = Vec::with_capacity(groups.len());
-        for (store, partition, mut positions) in groups {
-            let place = place(store, partition);
+        for Group { store, place, mut positions } in groups {
             let mut record = self.blank_record(decision, store, hold.unwrap_or(0), has_request_id);
             record.note_attempt(&id.secret, false);
             if has_request_id && all.is_empty() {
@@ -128,27 +132,32 @@ impl Reservations {
         Some(Parts { id, all, has_request_id })
     }
 
-    /// The positions of the items that are to be recorded, by store and partition.
-    fn group(
-        &self,
-        decision: &Decision,
-        call: &Call,
-        has_request_id: bool,
-    ) -> Vec<(StoreId, u8, SmallVec<[usize; 4]>)> {
-        let mut groups = Vec::<(StoreId, u8, SmallVec<[usize; 4]>)>::new();
+    fn new_group(&self, store: StoreId, partition: u8) -> Group {
+        let place = RecordPlace { store: self.tag_of(store), partition, number: 0, is_late: false };
+        Group { store, place, positions: SmallVec::new() }
+    }
+
+    /// Of the items that are to be recorded.
+    fn group(&self, decision: &Decision, call: &Call, has_request_id: bool) -> Vec<Group> {
+        let mut groups = Vec::<Group>::new();
         for (position, (item, applied)) in call.items.iter().zip(&decision.limits).enumerate() {
             let is_listed = item.place.label.is_some() && item.handling.lease.is_none();
-            if item.place.classic_key.is_some()
-                || !(has_request_id || is_listed || applied.hold().is_some())
-            {
+            let is_wanted = has_request_id || is_listed || applied.hold().is_some();
+            if !is_wanted || item.place.classic_key.is_some() {
                 continue;
             }
-            let place = (item.place.store, self.chain.stores.of(item).record_partition(item.key));
-            match groups.iter_mut().find(|(store, partition, _)| (*store, *partition) == place) {
-                Some((.., positions)) => positions.push(position),
-                None => groups.push((place.0, place.1, smallvec::smallvec![position])),
-            }
+            let store = item.place.store;
+            let partition = self.chain.stores.get(store).record_partition(item.key);
+            let is_own = |group: &Group| (group.store, group.place.partition) == (store, partition);
+            let index = groups.iter().rposition(is_own).unwrap_or(groups.len());
+            groups.extend((index == groups.len()).then(|| self.new_group(store, partition)));
+            groups[index].positions.push(position);
         }
+        let is_heavy = |group: &mut Group| {
+            !self.is_ledger(group.store) && weight(call, &group.positions) > MOST_WEIGHT
+        };
+        let heavy: Vec<_> = groups.extract_if(.., is_heavy).collect();
+        groups.extend(heavy.into_iter().flat_map(|group| cut_to_size(group, call)));
         groups
     }
 
@@ -178,6 +187,29 @@ impl Reservations {
         }
         record
     }
+}
+
+fn weight(call: &Call, positions: &[usize]) -> usize {
+    positions.iter().map(|&position| call.items[position].weight()).sum()
+}
+
+fn cut_to_size(Group { store, place, positions }: Group, call: &Call) -> Vec<Group> {
+    let (mut groups, mut room) = (Vec::<Group>::new(), 0);
+    for budget in call.split(positions.iter().copied()) {
+        let weight = weight(call, &budget);
+        match groups.last_mut().filter(|_| weight <= room) {
+            Some(group) => group.positions.extend(budget),
+            None => {
+                let place = RecordPlace { number: groups.len() as u16, ..place };
+                groups.push(Group { store, place, positions: budget.into() });
+                room = MOST_WEIGHT;
+            }
+        }
+        room = room.saturating_sub(weight);
+    }
+    // A store goes through a record's items in the order of the call.
+    groups.iter_mut().for_each(|group| group.positions.sort_unstable());
+    groups
 }
 
 /// Gives what a ledger is to list for each.

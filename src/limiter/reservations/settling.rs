@@ -8,6 +8,7 @@ use futures_util::{StreamExt, stream};
 use super::{
     Reservations, earlier,
     id::{Id, RecordPlace},
+    record::SHORTEST_LIFE,
     retries::Work,
     update::{Ending, Kind, Update},
 };
@@ -124,6 +125,8 @@ impl Reservations {
             stream::iter(id.places.clone()).map(|place| self.settle_record(id, place, &settle));
         let endings: Vec<_> = all.buffered(RECORDS_AT_ONCE).collect().await;
 
+        // Of two settles at once, each may close some of the records. Only one closes the first.
+        let is_second = matches!(endings.first(), Some(Ok(Ending::AlreadySettled)));
         let (mut state, mut failure) = (SettleState::Unknown, None);
         let (mut charges, mut priced, mut is_refused) = (Vec::new(), None, false);
         for (position, ending) in endings.into_iter().enumerate() {
@@ -150,6 +153,7 @@ impl Reservations {
                 return Err(SettleError::UnknownAmounts { given, priced });
             }
         }
+        let state = if is_second { SettleState::AlreadySettled } else { state };
         failure.map_or(Ok(state), |failure| Err(failure.into()))
     }
 
@@ -193,6 +197,8 @@ impl Reservations {
             key: id.address.key(place),
             secret: id.secret,
             late_until,
+            // So that a settle which is repeated at once is told so by the record that speaks for all.
+            kept_for: if id.places.len() > 1 && place == id.places[0] { SHORTEST_LIFE } else { 0 },
             kind: kind(store),
         })
     }
@@ -205,6 +211,8 @@ impl Reservations {
         kind: impl Fn(StoreId) -> Kind,
     ) -> Option<Ending> {
         let store = place.is_late.then_some(StoreId::LOCAL)?;
-        self.apply(&Update { store, late_until: None, kind: kind(store), ..*update }).await.ok()
+        self.apply(&Update { store, late_until: None, kept_for: 0, kind: kind(store), ..*update })
+            .await
+            .ok()
     }
 }

@@ -6,6 +6,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use bytes::Bytes;
+use foldhash::HashSet;
 
 use super::{charge::Amendment, id::Secret, record::SHORTEST_LIFE, rows::changed_row};
 use crate::{
@@ -26,6 +27,8 @@ pub struct Update {
     pub secret: Secret,
     /// Until then, this attempt's charges may still arrive.
     pub late_until: Option<Micros>,
+    /// The record is kept for at least this long, even if the update closes it.
+    pub kept_for: Micros,
     pub kind: Kind,
 }
 
@@ -84,13 +87,13 @@ pub struct Step {
     pub record: Option<StoredRecord>,
     pub items: Vec<(Item, Option<Charge>)>,
     /// The records of resets on which it depends.
-    pub resets: Vec<BudgetKey>,
+    pub resets: HashSet<BudgetKey>,
     pub ending: Ending,
 }
 
 impl From<Ending> for Step {
     fn from(ending: Ending) -> Self {
-        Self { record: None, items: Vec::new(), resets: Vec::new(), ending }
+        Self { record: None, items: Vec::new(), resets: HashSet::default(), ending }
     }
 }
 
@@ -113,6 +116,9 @@ impl Update {
             && (record.kept_until == 0 || !record.is_admitted())
         {
             record.kept_until = record.kept_until.max(late_until + CLOCK_MARGIN);
+        }
+        if let Some(record) = step.record.as_mut().filter(|_| self.kept_for > 0) {
+            record.kept_until = record.kept_until.max(now + self.kept_for);
         }
         step.drop_refunds_from_before_resets(seen);
         Some(step)
@@ -287,7 +293,7 @@ impl Step {
             if seen.resets.get(&key).is_some_and(|reset| reset.written_at >= record.charged_at) {
                 item.check.terms.cost = 0;
             }
-            self.resets.push(key);
+            self.resets.insert(key);
         }
     }
 }

@@ -7,11 +7,29 @@ local record_steps = ARGV[4]
 local budget_keys, keys_before_levels, keys_before_records, record_position = unpack_from('<HHH', record_steps)
 
 --- By their numbers among the records' keys, as the script has left them so far. A missing one is
---- empty, or '?' if a full Redis has no room for it.
+--- empty, or '?' if Redis is full.
 ---@type string[]
 local records = {}
 for key = keys_before_records + 1, #keys do
   records[key - keys_before_records], found[key] = found[key] or '', ''
+end
+
+---@type boolean?
+local has_spare_memory
+
+--- A full Redis goes a little past `maxmemory` for records, or a budget that it holds could not be charged.
+---@param number integer
+---@return boolean
+local function has_room_for(number)
+  if records[number] ~= '?' then
+    return true
+  elseif has_spare_memory == nil then
+    local info = redis.pcall('INFO', 'memory')
+    local text = type(info) == 'string' and info or ''
+    local used, most = tonumber(text:match('used_memory:(%d+)')), tonumber(text:match('\nmaxmemory:(%d+)'))
+    has_spare_memory = used ~= nil and most ~= nil and used < most + max(most / 10, 2 ^ 24)
+  end
+  return has_spare_memory
 end
 
 --- Gives the verdict of a call that must not be decided, and then passes over its records.
@@ -30,7 +48,7 @@ local function compare_records()
     end
   end
   if is_as_expected then
-    local needs_room = writes > 0 and records[unpack_from('<H', record_steps, position_now)] == '?'
+    local needs_room = writes > 0 and not has_room_for((unpack_from('<H', record_steps, position_now)))
     record_position = needs_room and start + length or position_now
     return needs_room and UNREADABLE or nil, writes
   end
