@@ -2,8 +2,11 @@
 //!
 //! A run is a series of rounds. Each has budgets of its own, suffers a few faults, and is then checked
 //! and forgotten, so a long run takes no more memory than a short one. The replicas live on.
+//!
+//! The runs here are on Redis alone. [`billing`] has the one on PostgreSQL, and on both.
 
 mod alerts;
+mod billing;
 mod history;
 mod stage;
 mod traffic;

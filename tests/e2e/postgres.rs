@@ -88,22 +88,21 @@ fn every_admitted_call_is_reported_once_after_the_database_is_killed() {
     await_all("calls are admitted", 50, Record::is_allowed);
     let records = loads.map(Load::finish);
 
-    let report = servers[0].manage("usage test --json").unwrap();
-    let rows = report.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap());
-    let used: HashMap<_, _> = rows
-        .map(|row| (row["owner"].as_str().unwrap().to_owned(), row["used"].as_u64().unwrap()))
-        .collect();
-    let mut admitted = 0;
+    let mut expected = HashMap::new();
     for (side, records) in ["a", "b"].iter().zip(&records) {
-        for record in records.iter().filter(|own| own.is_allowed()) {
-            assert_eq!(used.get(&format!("closed={side}{}", record.number)), Some(&1));
-            admitted += 1;
-        }
+        let admitted = records.iter().filter(|own| own.is_allowed());
+        expected.extend(admitted.map(|record| (format!("closed={side}{}", record.number), 1)));
     }
-    // A call that was refused while its commit was in doubt may be there too.
-    let charged = used.len() as u64 - 1;
-    eprintln!("{admitted} admitted, {charged} charged");
-    assert!(used["closed=all"] == charged && charged - admitted <= 3 * 2 * 16);
+    expected.insert("closed=all".to_owned(), expected.len() as u64);
+    let read_row = |line: &str| {
+        let row: serde_json::Value = serde_json::from_str(line).unwrap();
+        (row["owner"].as_str().unwrap().to_owned(), row["used"].as_u64().unwrap())
+    };
+    // A call that was refused while its commit was in doubt is taken back after its answer.
+    eventually("the report has the admitted calls and no others", || {
+        let report = servers[0].manage("usage test --json").unwrap();
+        (report.lines().map(read_row).collect::<HashMap<_, _>>() == expected).then_some(())
+    });
     assert_eq!(servers[0].metric("penstock_store_losses_total"), 0.0);
 }
 

@@ -94,7 +94,7 @@ impl<R: Send + 'static> Load<R> {
         Self::within(most_open_calls(), call)
     }
 
-    fn within<F>(most_open: usize, call: impl Fn(u64) -> F + Send + 'static) -> Self
+    pub fn within<F>(most_open: usize, call: impl Fn(u64) -> F + Send + 'static) -> Self
     where
         F: Future<Output = R> + Send + 'static,
     {

@@ -51,6 +51,11 @@ fn give_away(path: &Path) {
     }
 }
 
+/// Of a server, or of something that stands in front of one.
+pub fn url_at(port: u16) -> String {
+    format!("postgres://postgres@127.0.0.1:{port}/postgres")
+}
+
 impl Postgres {
     /// The user `postgres` needs no password, and others do.
     pub fn start() -> Self {
@@ -76,7 +81,7 @@ impl Postgres {
     }
 
     pub fn url(&self) -> String {
-        format!("postgres://postgres@127.0.0.1:{}/postgres", self.port)
+        url_at(self.port)
     }
 
     /// Ends every one of its processes with no warning.
@@ -86,6 +91,13 @@ impl Postgres {
         for id in others.lines().filter_map(|line| Pid::from_raw(line.parse().ok()?)) {
             kill_process(id, Signal::KILL).ok();
         }
+    }
+
+    /// A fast shutdown: it ends its sessions, and writes a checkpoint.
+    pub fn stop(&mut self) {
+        let mut process = self.process.take().unwrap();
+        process.signal(Signal::INT);
+        assert!(process.wait().success());
     }
 
     pub fn restart(&mut self) {
@@ -151,7 +163,7 @@ impl Postgres {
         let mut process =
             Process::spawn(command.arg("pgbouncer.ini"), &files.join("pgbouncer.log"));
         process.wait_until(|_| TcpStream::connect(("127.0.0.1", port)).ok());
-        (process, format!("postgres://postgres@127.0.0.1:{port}/postgres"))
+        (process, url_at(port))
     }
 }
 

@@ -1,18 +1,18 @@
-//! A TCP relay to Redis that a test can cut, slow down, hold up or point elsewhere.
+//! A TCP relay to a store that a test can cut, slow down, hold up, point elsewhere or rob of a reply.
 //!
 //! It runs on plain threads, since tokio's timers round up to a whole millisecond.
 
 use std::{
     io::{self, Read, Write},
     net::{Shutdown, TcpListener, TcpStream},
-    sync::{Arc, Weak, mpsc},
+    sync::{Arc, OnceLock, Weak, mpsc},
     thread,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
 
-use super::process::now;
+use super::process::{eventually, now};
 
 const CHUNK_BYTES: usize = 1 << 16;
 /// For each direction of a connection. Past this the sender has to wait.
@@ -20,7 +20,7 @@ const MAX_CHUNKS_UNDER_WAY: usize = 4096;
 
 /// Stops, and closes its connections, when dropped.
 pub struct Proxy {
-    port: u16,
+    pub port: u16,
     state: Arc<Mutex<State>>,
 }
 
@@ -32,6 +32,15 @@ struct State {
     holding_back: bool,
     sockets: Vec<Weak<TcpStream>>,
     stopped: bool,
+    /// Until a reply has been dropped.
+    to_drop: Option<Exchange>,
+}
+
+/// A request and its reply, each known by some text that it holds.
+#[derive(Clone, Copy)]
+pub struct Exchange {
+    pub request: &'static str,
+    pub reply: &'static str,
 }
 
 struct Chunk {
@@ -77,6 +86,13 @@ impl Proxy {
         self.state.lock().holding_back = false;
     }
 
+    /// Delivers such a request, and nothing more in answer on its connection, which stays open. Returns
+    /// once the store has sent such a reply there, so the store has surely done the work.
+    pub fn drop_reply(&self, exchange: Exchange) {
+        self.state.lock().to_drop = Some(exchange);
+        eventually("a reply is dropped", || self.state.lock().to_drop.is_none().then_some(()));
+    }
+
     /// Closes the open connections before it returns. What was still under way is lost.
     pub fn cut(&self) {
         for socket in self.state.lock().sockets.drain(..).filter_map(|socket| socket.upgrade()) {
@@ -106,18 +122,42 @@ fn connect(near: TcpStream, state: &Arc<Mutex<State>>) -> io::Result<()> {
     far.set_nodelay(true)?;
     locked.sockets.retain(|socket| socket.strong_count() > 0);
     locked.sockets.extend([&near, &far].map(Arc::downgrade));
-    relay(near.clone(), far.clone(), state.clone());
-    relay(far, near, state.clone());
+    // Set once this connection's replies are being dropped.
+    let dropped = Arc::new(OnceLock::new());
+    let seen = dropped.clone();
+    relay(near.clone(), far.clone(), state.clone(), move |state, request| {
+        if let Some(exchange) = state.to_drop.filter(|own| holds(request, own.request)) {
+            seen.get_or_init(|| exchange);
+        }
+        true
+    });
+    relay(far, near, state.clone(), move |state, reply| {
+        let Some(exchange) = dropped.get() else { return true };
+        state.to_drop.take_if(|own| own.request == exchange.request && holds(reply, own.reply));
+        false
+    });
     Ok(())
 }
 
+fn holds(bytes: &[u8], text: &str) -> bool {
+    memchr::memmem::find(bytes, text.as_bytes()).is_some()
+}
+
 /// One thread notes when each chunk arrives and another delivers it, so that delays do not add up.
-fn relay(from: Arc<TcpStream>, to: Arc<TcpStream>, state: Arc<Mutex<State>>) {
+fn relay(
+    from: Arc<TcpStream>,
+    to: Arc<TcpStream>,
+    state: Arc<Mutex<State>>,
+    passes: impl Fn(&mut State, &[u8]) -> bool + Send + 'static,
+) {
     let (sender, chunks) = mpsc::sync_channel(MAX_CHUNKS_UNDER_WAY);
     let delivery_state = state.clone();
     thread::spawn(move || {
         let mut buffer = vec![0; CHUNK_BYTES];
         while let Ok(length @ 1..) = (&*from).read(&mut buffer) {
+            if !passes(&mut state.lock(), &buffer[..length]) {
+                continue;
+            }
             let due = now() + state.lock().round_trip / 2;
             if sender.send(Chunk { due, bytes: buffer[..length].to_vec() }).is_err() {
                 break;

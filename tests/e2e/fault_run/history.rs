@@ -30,12 +30,10 @@ pub struct Totals {
     /// Calls denied without Redis, on an `open` budget that their replica knew to be spent.
     pub denied_from_memory: usize,
     pub denied_by_pools: usize,
-    /// Settles that said true.
+    /// Reservations whose budget ended up charged exactly what they were settled at.
     pub settled: usize,
-    /// Those among them that Redis may have forgotten in a restore.
+    /// Those that Redis may have forgotten in a restore.
     settled_and_restored: usize,
-    /// Those of a degraded call, whose debt a replica gave up and counted.
-    settled_and_given_up: usize,
     alert_conditions_checked: usize,
 }
 
@@ -59,16 +57,18 @@ impl History<'_> {
             }
         }
         self.check_tallies();
-        let given_up = self.check_settles(totals);
-        self.check_alerts(given_up, totals);
+        self.check_settles(totals);
+        self.check_alerts(totals);
         totals.calls += self.calls.len();
         totals.decided_by_redis += self.calls.iter().filter(|call| !call.degraded).count();
     }
 
-    /// Whether Redis may have forgotten what a call did. A degraded call's charge and a lease's can
-    /// land at any time after the answer.
+    /// Whether Redis may have forgotten what a call did. A degraded call's charge, a lease's and a
+    /// settle that failed can land at any time after the answer.
     fn may_be_forgotten(&self, call: &Call) -> bool {
-        let lands_later = call.degraded || call.purpose == Purpose::Leased;
+        let lands_later = call.degraded
+            || call.purpose == Purpose::Leased
+            || call.settle.as_ref().is_some_and(|settle| settle.has_failed);
         self.stage
             .loss
             .is_some_and(|loss| call.began < loss.until && (lands_later || call.ended > loss.from))
@@ -121,44 +121,30 @@ impl History<'_> {
         }
     }
 
-    /// Gives how many settles said true and were not charged, with no restore to blame.
-    fn check_settles(&self, totals: &mut Totals) -> usize {
+    /// A settle that failed counts too, since its replica repeats it.
+    fn check_settles(&self, totals: &mut Totals) {
         let is_metered = |call: &&Call| call.purpose == Purpose::Metered && call.settle.is_some();
         let calls: Vec<_> = self.calls.iter().filter(is_metered).collect();
         let budgets: Vec<_> = calls.iter().map(|call| &*call.budget).collect();
         let started = now();
-        // A debt may still be on its way.
-        let given_up = loop {
+        loop {
             let used = calls.iter().zip(self.read_used(&budgets));
-            let short: Vec<_> = used.filter(|&(call, used)| self.is_short(call, used)).collect();
-            let scrapes = self.stage.scrapes();
-            let counted = scrapes.iter().map(|one| one.increase("penstock_lost_charges_total"));
-            if short.len() as u64 <= counted.sum::<u64>() + self.stage.lost_in_stopping {
-                break short.len();
+            let wrong: Vec<_> = used.filter(|&(call, used)| !self.is_right(call, used)).collect();
+            if wrong.is_empty() {
+                break;
             }
-            assert!(started.elapsed() < PATIENCE, "{:?}: not charged: {short:#?}", self.faults);
+            assert!(started.elapsed() < PATIENCE, "{:?}: wrongly charged: {wrong:#?}", self.faults);
             pass_seconds(0.1);
-        };
-        for call in calls.iter().filter(|call| call.settle.as_ref().unwrap().said_true) {
-            totals.settled += 1;
-            totals.settled_and_restored += usize::from(self.may_be_forgotten(call));
         }
-        totals.settled_and_given_up += given_up;
-        given_up
+        let restored = calls.iter().filter(|call| self.may_be_forgotten(call)).count();
+        totals.settled += calls.len() - restored;
+        totals.settled_and_restored += restored;
     }
 
-    /// Fails unless what is charged is right, or could be made so by a debt.
-    fn is_short(&self, call: &Call, used: u64) -> bool {
-        let settle = call.settle.as_ref().unwrap();
-        let fault = || format!("{:?}: {used} is charged for {call:#?}", self.faults);
-        // An estimate whose reply was lost is charged anew, and a refund may have overtaken it.
-        let most = settle.cost.max(ESTIMATE) + if call.degraded { ESTIMATE } else { 0 };
-        assert!(used <= most, "{}", fault());
-        if !settle.said_true || self.may_be_forgotten(call) {
-            return false;
-        }
-        assert!(call.degraded || used == settle.cost, "{}", fault());
-        used < settle.cost
+    /// A restore takes a budget and its record back together: to before the check, or before the settle.
+    fn is_right(&self, call: &Call, used: u64) -> bool {
+        used == call.settle.as_ref().unwrap().cost
+            || self.may_be_forgotten(call) && [0, ESTIMATE].contains(&used)
     }
 
     /// Through both replicas, since a read first pays what its replica owes.
@@ -174,7 +160,7 @@ impl History<'_> {
         budgets.chunks(READS_AT_ONCE).flat_map(read).collect()
     }
 
-    fn check_alerts(&self, given_up: usize, totals: &mut Totals) {
+    fn check_alerts(&self, totals: &mut Totals) {
         let (scrapes, mut claims) = (self.stage.scrapes(), Vec::new());
         for own in &scrapes {
             if self.calls.iter().any(|call| call.degraded && call.replica == own.replica) {
@@ -187,9 +173,6 @@ impl History<'_> {
         } else if !self.stage.faults().contains(&Fault::Restore) {
             let losses = scrapes.iter().map(|one| one.increase("penstock_store_losses_total"));
             assert_eq!(losses.sum::<u64>(), 0, "{:?}: a false alarm", self.faults);
-        }
-        if given_up as u64 > self.stage.lost_in_stopping {
-            claims.push(Claim { replicas: &scrapes, alerts: &["PenstockLosingCharges"] });
         }
         alerts::assert_held(&claims);
         totals.alert_conditions_checked += claims.len();

@@ -8,7 +8,6 @@ use std::{
 
 use fastrand::Rng;
 use parking_lot::Mutex;
-use serde_json::Value as Json;
 use tempfile::TempDir;
 
 use super::{
@@ -60,8 +59,6 @@ pub struct Stage {
     /// The rest is of the current round. Empty for a replica that has started in it.
     first_pages: [String; 2],
     stopped: Vec<Scrapes>,
-    /// Charges that stopping replicas gave up, too late for any scrape.
-    pub lost_in_stopping: u64,
     pub loss: Option<Loss>,
 }
 
@@ -107,7 +104,6 @@ impl Stage {
             addresses: Arc::new(Mutex::new(addresses)),
             first_pages: Default::default(),
             stopped: Vec::new(),
-            lost_in_stopping: 0,
             loss: None,
         }
     }
@@ -128,7 +124,7 @@ impl Stage {
 
     pub fn begin_round(&mut self) {
         self.first_pages = self.replicas.each_ref().map(|one| one.get("/metrics").body);
-        (self.stopped, self.lost_in_stopping, self.loss) = (Vec::new(), 0, None);
+        (self.stopped, self.loss) = (Vec::new(), None);
     }
 
     /// Of every replica that has served in this round.
@@ -189,13 +185,11 @@ impl Stage {
         self.addresses.lock()[side] = new.address("grpc").to_owned();
         // As a balancer would, before the replica stops listening.
         load.await_calls(0);
+        // A replica that stops before Redis is back in its reach takes its writes with it.
+        self.replicas[side].await_metric("penstock_waiting_writes", 0.0);
         self.stopped.push(self.scrape(side));
         self.first_pages[side].clear();
-        let mut old = std::mem::replace(&mut self.replicas[side], new);
-        old.stop();
-        let log = old.process.log();
-        let lines = log.lines().filter_map(|line| serde_json::from_str::<Json>(line).ok());
-        self.lost_in_stopping += lines.filter_map(|line| line["charges"].as_u64()).sum::<u64>();
+        std::mem::replace(&mut self.replicas[side], new).stop();
     }
 
     /// Until a call on a spent budget has been answered without Redis, and so much longer.

@@ -104,7 +104,7 @@ pub struct Call {
 #[derive(Debug)]
 pub struct Settle {
     pub cost: u64,
-    pub said_true: bool,
+    pub has_failed: bool,
 }
 
 impl Call {
@@ -175,7 +175,7 @@ async fn make_call(round: usize, number: u64, addresses: &[String; 2], to: &Conn
             ..Default::default()
         };
         let reply = to.client(&addresses[settler]).await.settle(request).await;
-        settle = Some(Settle { cost, said_true: reply.is_ok_and(|own| own.get_ref().settled) });
+        settle = Some(Settle { cost, has_failed: reply.is_err() });
     }
     let retry_after = answer.retry_after.map_or(0, |wait| wait.seconds as u64);
     Call {
