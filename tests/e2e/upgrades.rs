@@ -1,6 +1,9 @@
-//! An earlier release and this one share a Redis, as they do during a rolling upgrade.
+//! Release 0.2.0 and this build share their stores, as they do during a rolling upgrade.
 //!
-//! `EARLIER_PENSTOCK` names the earlier binary. Without it, this build plays both parts.
+//! `EARLIER_PENSTOCK` names that release's binary, which `.ci/build-earlier` builds.
+
+mod postgres;
+mod reservations;
 
 use serde_json::{Value as Json, json};
 
@@ -8,6 +11,7 @@ use crate::support::{
     client::{self, admitted_across, check_body},
     fleet::Cluster,
     penstock::{Penstock, earlier_command},
+    postgres::Postgres,
     process::eventually,
     redis::Redis,
 };
@@ -30,32 +34,39 @@ fn meter_rules(limit: u64, more: &str) -> String {
     METERS.map(rule).concat().replace("LIMIT", &limit.to_string())
 }
 
+/// Fails if the binary is a later one, which would pass most tests and prove nothing.
+fn start_earlier(rules: &str, flags: &[&str]) -> Penstock {
+    let replica = Penstock::start_with(earlier_command(), rules, flags);
+    let answer = replica.post("/v1/settle", json!({ "reservation": "unknown" })).json();
+    assert_eq!(answer, json!({ "settled": false }), "EARLIER_PENSTOCK is not release 0.2.0");
+    replica
+}
+
 /// Two replicas of different releases. A test runs with each release in each place.
 struct Pair<'a> {
     first: &'a Penstock,
     second: &'a Penstock,
     url: &'a str,
-    nodes: &'a [Redis],
     /// A descriptor value that no other run on this Redis uses.
     owner: &'a str,
 }
 
 /// Runs a test both ways round, on one server and then on a Cluster.
 fn side_by_side(rules: &str, test: impl Fn(&Pair)) {
-    let run_on = |url: &str, nodes: &[Redis]| {
-        let earlier = &Penstock::start_with(earlier_command(), rules, &["--redis", url]);
+    let run_on = |url: &str| {
+        let earlier = &start_earlier(rules, &["--redis", url]);
         let current = &Penstock::start(rules, &["--redis", url]);
         for (owner, first, second) in
             [("earlier-first", earlier, current), ("current-first", current, earlier)]
         {
             eprintln!("{owner}, on {url}");
-            test(&Pair { first, second, url, nodes, owner });
+            test(&Pair { first, second, url, owner });
         }
     };
     let redis = Redis::start();
-    run_on(&redis.url(), &[redis]);
+    run_on(&redis.url());
     let cluster = Cluster::start();
-    run_on(&cluster.url(), &cluster.nodes);
+    run_on(&cluster.url());
 }
 
 impl Pair<'_> {
@@ -77,23 +88,10 @@ impl Pair<'_> {
     fn assert_left(&self, descriptor: &str, left: u64) {
         assert_eq!(self.both().map(|replica| replica.left(descriptor)), [left; 2], "{descriptor}");
     }
-
-    /// The moment at which the last concurrency slot in Redis frees itself.
-    fn last_slot_ends(&self) -> f64 {
-        let ends = self.nodes.iter().flat_map(|node| {
-            let last_of = |key| {
-                // Other meters' keys are not sorted sets, and answer with an error.
-                let command = format!("ZRANGE {key} -1 -1 WITHSCORES");
-                let (_slot, ends) = node.try_run::<Vec<(Vec<u8>, f64)>>(&command).ok()?.pop()?;
-                Some(ends)
-            };
-            node.budget_keys().into_iter().filter_map(last_of)
-        });
-        ends.reduce(f64::max).unwrap()
-    }
 }
 
 #[test]
+#[ignore = "needs release 0.2.0"]
 fn both_spend_one_budget_under_every_algorithm() {
     let others = "\
 - { key: classic, rate_limit: { unit: year, requests_per_unit: 10 } }
@@ -121,6 +119,7 @@ fn both_spend_one_budget_under_every_algorithm() {
 }
 
 #[test]
+#[ignore = "needs release 0.2.0"]
 fn parallel_calls_to_both_admit_exactly_the_limit() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     side_by_side(&meter_rules(10, ""), |pair| {
@@ -135,6 +134,7 @@ fn parallel_calls_to_both_admit_exactly_the_limit() {
 }
 
 #[test]
+#[ignore = "needs release 0.2.0"]
 fn both_take_leases_from_one_budget() {
     let rules = "\
 - { key: window, rate_limit: { algorithm: fixed_window, limit: 40, per: 365d, lease: 5 } }
@@ -155,46 +155,7 @@ fn both_take_leases_from_one_budget() {
 }
 
 #[test]
-fn each_settles_the_others_reservations_once() {
-    side_by_side(&meter_rules(1000, "hold: 1h"), |pair| {
-        let descriptors = METERS.map(|(key, _)| format!("{key}={}", pair.owner));
-        let estimate = descriptors.each_ref().map(|own| format!("{own}*100")).join(" ");
-        let mut left = 1000;
-        // A refund, a further charge, and the estimate kept.
-        for cost in [Some(40), Some(300), None] {
-            let reservation = pair.first.reserve(&estimate);
-            assert!(pair.second.renew(&reservation));
-            assert!(pair.second.settle(&reservation, cost));
-            for replica in pair.both() {
-                assert!(!replica.settle(&reservation, Some(1)) && !replica.renew(&reservation));
-            }
-            left -= cost.unwrap_or(100);
-            descriptors.iter().for_each(|descriptor| pair.assert_left(descriptor, left));
-        }
-    });
-}
-
-#[test]
-fn each_renews_and_frees_the_others_slots() {
-    let rules = "- { key: streams, rate_limit: { algorithm: concurrency, limit: 2, hold: 1h } }";
-    side_by_side(rules, |pair| {
-        let streams = format!("streams={}", pair.owner);
-        let [renewed, other] = [(); 2].map(|()| pair.first.reserve(&streams));
-        assert!(!pair.second.check(&streams).allowed);
-
-        let ends = pair.last_slot_ends();
-        eventually("a renewal keeps the slot for longer", || {
-            assert!(pair.second.renew(&renewed));
-            (pair.last_slot_ends() > ends).then_some(())
-        });
-        assert!(pair.second.settle(&other, None));
-        pair.assert_left(&streams, 1);
-        assert!(pair.first.settle(&renewed, None));
-        pair.assert_left(&streams, 2);
-    });
-}
-
-#[test]
+#[ignore = "needs release 0.2.0"]
 fn each_follows_the_others_overrides() {
     let rules = "\
 - key: tenant
@@ -225,7 +186,7 @@ fn each_follows_the_others_overrides() {
         // A replica that starts later reads them all at once, rather than change by change.
         let flags = ["--redis", pair.url];
         await_limits(&Penstock::start(rules, &flags), [5, 700, 9]);
-        await_limits(&Penstock::start_with(earlier_command(), rules, &flags), [5, 700, 9]);
+        await_limits(&start_earlier(rules, &flags), [5, 700, 9]);
 
         let by_entries = json!({ "domain": "test", "entries": entries(&tenant) });
         assert_eq!(overrides(pair.second, "DELETE", by_entries)["removed"], true);
@@ -236,6 +197,32 @@ fn each_follows_the_others_overrides() {
         }
         await_limits(pair.first, [2, 100, 3]);
     });
+}
+
+/// On a store that is its budget's and also the default one. `override_migration` has the other case.
+fn overrides_and_grants_carry_over(flags: &[&str]) {
+    let rules = "- { key: org, rate_limit: { algorithm: fixed_window, limit: 10, per: 365d } }";
+    let mut earlier = start_earlier(rules, flags);
+    let grant = "grant test org=granted --amount 5 --id order-1";
+    earlier.set_override("org=raised", 70);
+    earlier.manage(grant).unwrap();
+    assert!(earlier.check("org=raised*3 org=granted*3").allowed);
+    earlier.stop();
+
+    let current = Penstock::start(rules, flags);
+    let left = || ["org=raised", "org=granted"].map(|org| current.left(org));
+    assert_eq!(left(), [67, 12]);
+    // It knows the grant by its id, and does not give it twice.
+    current.manage(grant).unwrap();
+    assert_eq!(left(), [67, 12]);
+}
+
+#[test]
+#[ignore = "needs release 0.2.0"]
+fn overrides_and_grants_carry_over_on_both_stores() {
+    let (redis, postgres) = (Redis::start(), Postgres::start());
+    overrides_and_grants_carry_over(&["--redis", &redis.url()]);
+    overrides_and_grants_carry_over(&["--store", &format!("default={}", postgres.url())]);
 }
 
 #[track_caller]

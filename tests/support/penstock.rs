@@ -21,9 +21,11 @@ pub fn command() -> Command {
     command_for(program("PENSTOCK", env!("CARGO_BIN_EXE_penstock")).get_program())
 }
 
-/// The binary that `EARLIER_PENSTOCK` names, or else the one under test.
+/// Release 0.2.0, which `EARLIER_PENSTOCK` names. A test that needs it is marked `ignore`, and
+/// `.ci/run` asks for it by name.
 pub fn earlier_command() -> Command {
-    let Some(path) = std::env::var_os("EARLIER_PENSTOCK") else { return command() };
+    let path = std::env::var_os("EARLIER_PENSTOCK")
+        .expect("EARLIER_PENSTOCK must name release 0.2.0, which .ci/build-earlier builds");
     // A server runs in a directory of its own, where a relative path would be lost.
     let found = fs::canonicalize(&path);
     command_for(found.unwrap_or_else(|error| panic!("EARLIER_PENSTOCK names {path:?}: {error}")))
