@@ -184,9 +184,11 @@ paths:
         - { name: domain, in: query, required: true, schema: *text, example: billing }
         - { name: name, in: query, description: Only this limit, schema: *text }
         - { name: at, in: query, description: A date or an RFC 3339 time in the window, schema: *text }
-        - { name: above, in: query, description: "As in 80%", schema: *text }
-        - { name: most, in: query, schema: { type: integer, minimum: 1, maximum: 5000, default: 1000 } }
-        - { name: cursor, in: query, description: The last page's `next`, schema: *text }
+        - { name: from, in: query, description: The windows that ended after this date or time, schema: *text }
+        - { name: to, in: query, description: The windows that had ended by this date or time, schema: *text }
+        - { name: above, in: query, description: "The share of the limit that is settled, as in 80%", schema: *text }
+        - &most { name: most, in: query, schema: { type: integer, minimum: 1, maximum: 5000, default: 1000 } }
+        - &cursor { name: cursor, in: query, description: The last page's `next`, schema: *text }
       responses:
         "200":
           description: The page
@@ -196,8 +198,51 @@ paths:
                 type: object
                 required: [rows, next]
                 properties:
-                  rows: { type: array, items: { type: object, required: [name, owner, start, end, used, limit] } }
-                  next: { type: [string, "null"] }
+                  rows: { type: array, items: { type: object, required: [name, owner, start, end, used, limit, reserved] } }
+                  next: &text_or_null { type: [string, "null"] }
+                  warning: { type: string, description: Says that `to` is in the future }
+        default: *problem
+  /v1/charges:
+    servers: *admin
+    get:
+      summary: A page of the charges and adjustments in PostgreSQL, oldest first
+      security: *token
+      parameters:
+        - { name: domain, in: query, required: true, schema: *text, example: billing }
+        - { name: name, in: query, description: Only this limit, schema: *text }
+        - { name: owner, in: query, description: As a usage row has it, schema: *text }
+        - { name: state, in: query, schema: &charge_state { enum: [reserved, expired, settled, void] } }
+        - { name: from, in: query, description: Those made at or after this date or time, schema: *text }
+        - { name: to, in: query, description: Those made before this date or time, schema: *text }
+        - *most
+        - *cursor
+      responses:
+        "200":
+          description: The page
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [rows, next]
+                properties:
+                  rows:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      required: [at, name, owner, entries, requestId, amounts, cost, state, windowEnd, reason]
+                      properties:
+                        at: *text
+                        name: *text
+                        owner: *text
+                        entries: { type: array, items: { type: object, required: [key, value] } }
+                        requestId: *text_or_null
+                        amounts: { type: object, additionalProperties: { type: integer } }
+                        cost: { type: integer }
+                        state: *charge_state
+                        windowEnd: *text
+                        reason: *text_or_null
+                  next: *text_or_null
         default: *problem
   /v1/grants:
     servers: *admin

@@ -20,7 +20,9 @@ mod request;
 mod tests;
 
 pub use self::{
-    admin::{AdminApi, AdminAuth, LARGEST_PAGE, Usage, UsagePage, explain, sort_overrides},
+    admin::{
+        AdminApi, AdminAuth, Charge, LARGEST_PAGE, ReportPage, Usage, explain, sort_overrides,
+    },
     direct::read_entries,
     envoy::{DecidedCall, ResponseHook},
     grpc::GrpcApi,

@@ -1,6 +1,7 @@
 //! The command line.
 
 mod admin_client;
+mod charges;
 mod check;
 mod descriptors;
 mod explain;
@@ -8,6 +9,7 @@ mod grant;
 mod manage;
 mod output;
 mod ratelimit;
+mod report;
 mod serve;
 mod simulate;
 mod test;
@@ -50,6 +52,8 @@ enum Command {
     Override(manage::OverrideFlags),
     /// Report what each owner has used of the fixed windows in PostgreSQL
     Usage(usage::Flags),
+    /// List the charges and adjustments that make up that usage
+    Charges(charges::Flags),
     /// Add to one budget's limit until its window ends
     Grant(grant::Flags),
     /// Print the script that completes commands and flags in a shell
@@ -101,6 +105,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Simulate(flags) => return simulate::run(flags),
         Command::Top(flags) => top::run(flags)?,
         Command::Usage(flags) => usage::run(flags)?,
+        Command::Charges(flags) => charges::run(flags)?,
         Command::Grant(flags) => grant::run(flags)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,

@@ -32,7 +32,7 @@ use futures_util::future::BoxFuture;
 pub use self::{
     call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Pool, Tenant},
     catalog::{Catalog, Location, NamedStore, StoreSettings},
-    charges::{Charge, ChargeState, Origin},
+    charges::{Charge, ChargeQuery, ChargeState, ListedCharge, ListedState, Origin},
     failure::{Cause, Failure},
     memory::{MemoryBounds, MemoryStore},
     overrides::{
@@ -47,7 +47,7 @@ pub use self::{
     },
     redis::{RedisSettings, RedisUrl},
     summaries::{MAX_SUMMARIES, SummaryStore},
-    usage::{Label, Ledger, UsageQuery, UsageRow},
+    usage::{Label, Ledger, UsageQuery, UsageRow, Windows},
     verdict::{Basis, Degraded, Outcome, Verdict},
 };
 use crate::{

@@ -2,12 +2,14 @@
 
 mod audit;
 mod auth;
+mod charges;
 mod explain;
 mod grants;
 mod import;
 mod override_list;
 mod overrides;
 mod page;
+mod report;
 mod reset;
 mod rules;
 mod status;
@@ -23,9 +25,11 @@ use tonic::{Code, Status};
 
 pub use self::{
     auth::AdminAuth,
+    charges::Charge,
     explain::explain,
     override_list::sort_overrides,
-    usage::{LARGEST_PAGE, Usage, UsagePage},
+    report::{LARGEST_PAGE, ReportPage},
+    usage::Usage,
 };
 use self::{grants::Action, users::Role};
 use super::{
@@ -125,6 +129,10 @@ impl AdminApi {
             ("/v1/top" | "/v1/fleet" | "/v1/rules" | "/v1/status" | "/v1/usage", _) => {
                 Ok(reply::wrong_method("GET"))
             }
+            ("/v1/charges", "GET") => {
+                charges::page(limiter, request.uri().query().unwrap_or_default()).await
+            }
+            ("/v1/charges", _) => Ok(reply::wrong_method("GET")),
             ("/v1/grants", method @ ("POST" | "DELETE")) => {
                 let action = if method == "POST" { Action::Give } else { Action::TakeBack };
                 grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await

@@ -16,7 +16,7 @@ use super::{
 use crate::{
     policy::DEFAULT_STORE,
     store::{
-        Allowance, Backend, Cause, Edit, Edited, Failure, StoreId, UsageQuery, UsageRow,
+        Allowance, Backend, Cause, Edit, Edited, Failure, StoreId, UsageQuery, UsageRow, Windows,
         testing::{Postgres, postgres_backend},
     },
     telemetry::Metrics,
@@ -58,7 +58,7 @@ impl Stage {
         let query = UsageQuery {
             domain: "test".into(),
             name: None,
-            at,
+            windows: Windows::OpenAt(at),
             above: 0.0,
             after: None,
             most: 100,

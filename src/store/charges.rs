@@ -1,5 +1,7 @@
 //! What a ledger lists of a call, so that a bill can be explained.
 
+use std::ops::Range;
+
 use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,4 +65,59 @@ impl Charge {
             Origin::Listed { cost } => self.cost - cost,
         }
     }
+}
+
+/// A charge's state at the time of a listing.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ListedState {
+    Reserved,
+    /// It is reserved, and its hold has ended.
+    Expired,
+    Settled,
+    Void,
+}
+
+impl ListedState {
+    pub const ALL: [Self; 4] = [Self::Reserved, Self::Expired, Self::Settled, Self::Void];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Reserved => "reserved",
+            Self::Expired => "expired",
+            Self::Settled => "settled",
+            Self::Void => "void",
+        }
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|state| state.name() == name)
+    }
+}
+
+#[derive(Clone)]
+pub struct ChargeQuery {
+    pub domain: String,
+    pub name: Option<String>,
+    pub owner: Option<String>,
+    pub state: Option<ListedState>,
+    pub times: Range<Micros>,
+    /// The time and the id of the last row of the page before.
+    pub after: Option<(Micros, i64)>,
+    pub most: usize,
+}
+
+/// Its fields are as [`Charge`] and [`Origin`] describe them.
+#[derive(Debug)]
+pub struct ListedCharge {
+    pub at: Micros,
+    pub id: i64,
+    pub name: String,
+    pub owner: String,
+    pub entries: String,
+    pub request_id: Option<String>,
+    pub amounts: String,
+    pub cost: i64,
+    pub state: ListedState,
+    pub window_end: Micros,
+    pub reason: Option<String>,
 }

@@ -5,13 +5,17 @@
 
 mod budgets;
 mod census;
+mod charge_listing;
 mod charge_rows;
 mod commits;
 mod connection;
 mod ended_windows;
 mod errands;
 mod errors;
+mod groups;
+mod indexes;
 mod lane;
+mod ledger;
 mod link;
 mod locks;
 mod overrides;
@@ -27,6 +31,9 @@ mod usage;
 mod window;
 mod work;
 
+#[cfg(test)]
+mod cost_tests;
+
 use std::{sync::Arc, thread, time::Duration};
 
 use async_trait::async_trait;
@@ -37,11 +44,11 @@ use self::{
     census::Census,
     errands::Errands,
     lane::Lane,
+    ledger::Reports,
     link::Link,
     overrides::Overrides,
     statement::{Statement, unsigned},
     summaries::Summaries,
-    usage::Usage,
     work::Work,
 };
 use super::{
@@ -64,7 +71,7 @@ pub struct PostgresStore {
     census: Census,
     overrides: Overrides,
     summaries: Summaries,
-    usage: Usage,
+    reports: Reports,
 }
 
 impl PostgresStore {
@@ -77,6 +84,7 @@ impl PostgresStore {
         let (quick, slow) = (errands(patience), errands(patience.max(REPORT_PATIENCE)));
         let (lane, driver) = Lane::new(link.clone());
         runtime.spawn(sweep::sweep_for_ever(slow.clone()));
+        runtime.spawn(indexes::build(link.clone()));
         thread::Builder::new()
             .name("postgres".into())
             .spawn(move || runtime.block_on(driver.run()))?;
@@ -88,7 +96,7 @@ impl PostgresStore {
             summaries,
             overrides: Overrides(quick.clone()),
             quick,
-            usage: Usage(slow),
+            reports: Reports(slow),
         }))
     }
 
@@ -100,7 +108,7 @@ impl PostgresStore {
 
     #[cfg(test)]
     pub async fn sweep(&self) {
-        sweep::sweep(&self.usage.0).await.unwrap();
+        sweep::sweep(&self.reports.0).await.unwrap();
     }
 }
 
@@ -121,7 +129,7 @@ impl Backend for PostgresStore {
     }
 
     fn ledger(&self) -> Option<&dyn Ledger> {
-        Some(&self.usage)
+        Some(&self.reports)
     }
 
     fn expect(&self, _: Needs) {}

@@ -4,7 +4,10 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use super::failure::Failure;
+use super::{
+    charges::{ChargeQuery, ListedCharge},
+    failure::Failure,
+};
 use crate::{policy::Calendar, time::Micros};
 
 /// Names a fixed window's budget for people.
@@ -21,16 +24,25 @@ pub struct Label {
     pub is_dated: bool,
 }
 
-/// The windows of a domain that were open at one moment.
+#[derive(Clone, Copy)]
+pub enum Windows {
+    OpenAt(Micros),
+    /// A window that ends at `by` is among them, and one that ends at `after` is not.
+    Ended {
+        after: Micros,
+        by: Micros,
+    },
+}
+
 #[derive(Clone)]
 pub struct UsageQuery {
     pub domain: String,
     pub name: Option<String>,
-    pub at: Micros,
-    /// The least share of its limit that a window has used, in percent.
+    pub windows: Windows,
+    /// The least share of its limit that a window has used and settled, in percent.
     pub above: f64,
-    /// The key of the last row of the page before.
-    pub after: Option<[u8; 16]>,
+    /// The end and the key of the last row of the page before.
+    pub after: Option<(Micros, [u8; 16])>,
     pub most: usize,
 }
 
@@ -42,6 +54,8 @@ pub struct UsageRow {
     pub ends: Micros,
     pub used: u64,
     pub limit: u64,
+    /// The part of `used` that is still an estimate.
+    pub reserved: u64,
 }
 
 #[async_trait]
@@ -49,6 +63,19 @@ pub trait Ledger: Send + Sync {
     /// How long it keeps a charge.
     fn charge_retention(&self) -> Micros;
 
-    /// In order of key.
+    /// How long it keeps a window after its end.
+    fn usage_retention(&self) -> Micros;
+
+    /// In order of end, and then of key.
     async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure>;
+
+    /// Of one budget. The window may have nothing used, and may start after the moment.
+    async fn first_window_ending_after(
+        &self,
+        key: [u8; 16],
+        moment: Micros,
+    ) -> Result<Option<UsageRow>, Failure>;
+
+    /// In order of time, and then of id.
+    async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure>;
 }

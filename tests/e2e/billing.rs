@@ -42,9 +42,10 @@ fn the_commands_of_both_pages_work() {
     let (redis, postgres) = (Redis::start(), Postgres::start());
     let server = serve_examples(&redis, &postgres);
     let printed = run_examples(&server, "docs/billing.md", |block| !block.contains(" serve "));
-    for expected in
-        [r"(?m)^monthly +org=acme +\S+ +\S+ +900 +1000$", r"\(id order-1042\): the limit is 11000"]
-    {
+    for expected in [
+        r"(?m)^monthly +org=acme +\S+ +\S+ +900 +1000 +0$",
+        r"\(id order-1042\): the limit is 11000",
+    ] {
         assert!(regex::Regex::new(expected).unwrap().is_match(&printed), "{expected} in {printed}");
     }
     let printed = run_examples(&server, "docs/metering.md", |block| block.contains("curl"));
@@ -67,11 +68,11 @@ fn a_report_filters_keeps_formulas_as_text_and_says_what_it_cannot_give() {
     }
     let csv = server.manage("usage test --above 80% --csv").unwrap();
     let lines: Vec<_> = csv.lines().collect();
-    assert_eq!(lines[0], r#""name","owner","start","end","used","limit""#);
+    assert_eq!(lines[0], r#""name","owner","start","end","used","limit","reserved""#);
     assert!(
         lines.len() == 2
             && lines[1].starts_with(r#""'=1+1","'@org=a;=""b""\x0a","#)
-            && lines[1].ends_with(",8,10"),
+            && lines[1].ends_with(",8,10,0"),
         "{csv}"
     );
     assert_eq!(server.manage("usage test --at 2020-01-01").unwrap(), "nothing was used\n");

@@ -27,6 +27,7 @@ mod importing;
 mod input;
 mod inspecting;
 mod large_calls;
+mod ledger;
 mod llm_gateway;
 mod losses;
 mod metering;

@@ -10,7 +10,7 @@ use serde_json::{Value as Json, json};
 use tonic::Status;
 
 use self::search::{Listed, Search};
-use super::{JSON_TYPE, rules::describe_policy, usage};
+use super::{JSON_TYPE, report, rules::describe_policy};
 use crate::{
     api::{
         listing::{self, STATUS_LISTINGS},
@@ -58,7 +58,7 @@ fn describe(limiter: &Limiter, report: FleetReport, search: &str) -> Json {
         "overrides": overrides,
         "grants": grants,
         "adaptive": Listed::of(adaptive.into_iter().filter(is_wanted)),
-        "usageDomains": usage::domains(&rules, &shared.catalog),
+        "usageDomains": report::domains(&rules, &shared.catalog),
     })
 }
 

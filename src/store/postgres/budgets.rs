@@ -21,7 +21,6 @@ use crate::{
 
 pub const BUDGETS: Table = table!("budgets", "state, starts, ends, used, allowance, label");
 
-const RESET: &str = "reset";
 const NOT_TAKEN: &str = "the budget had been reset, or was empty or full, and did not take this";
 
 const UPDATE: &str = "\
@@ -157,7 +156,7 @@ impl<'r> Budgets<'r> {
         let (position, terms) = (self.open(item), item.terms());
         let meter = &mut self.meters[position];
         let (used, window_end) = (meter.used(), item.place.label.as_ref().and(meter.window_end()));
-        window_end.inspect(|&end| self.charges.adjust(item, end, None, -signed(used), RESET));
+        window_end.inspect(|&end| self.charges.reset(item, end, used));
         *meter = Meter::open(AnyState::untouched(terms.kind), terms.cycle(), self.now);
         meter.changed = !self.rows[position].is_new;
         (self.rows[position].is_readable, self.rows[position].is_only_read) = (true, false);

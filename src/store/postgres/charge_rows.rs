@@ -3,7 +3,10 @@
 //! A window's rows must add up to what it has used. Where a budget has not moved as far as its rows
 //! have, an adjustment is listed for the difference.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::statement::{Statement, signed};
 use crate::{
@@ -13,9 +16,9 @@ use crate::{
 
 const INSERT: &str = "\
     INSERT INTO charge_rows (at, id, cost, state, held_until, amounts, budget, window_end, domain, name, owner,
-        entries, request_id, reason)
+        entries, request_id, reason, listed_at)
     SELECT at, id, cost, state, held_until, amounts::json, budget, window_end, domain, name, owner,
-        entries::json, request_id, reason
+        entries::json, request_id, reason, $15
     FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14) AS new (at, id, cost, state,
         held_until, amounts, budget, window_end, domain, name, owner, entries, request_id, reason)";
 
@@ -25,9 +28,15 @@ const UPDATE: &str = "\
     FROM unnest($1, $2, $3, $4, $5, $6) AS new (at, id, cost, state, held_until, amounts)
     WHERE old.at = new.at AND old.id = new.id";
 
+const RESET: &str = "\
+    INSERT INTO resets (budget, window_end, at) SELECT *, $3 FROM unnest($1, $2)
+    ON CONFLICT (budget, window_end) DO UPDATE SET at = excluded.at";
+
 pub struct ChargeRows {
     /// By moment and id.
     rows: BTreeMap<(Micros, i64), ChargeRow>,
+    /// Each is a budget and the end of its window.
+    resets: BTreeSet<([u8; 16], Micros)>,
     now: Micros,
 }
 
@@ -40,7 +49,7 @@ struct ChargeRow {
 
 impl ChargeRows {
     pub fn new(now: Micros) -> Self {
-        Self { rows: BTreeMap::new(), now }
+        Self { rows: BTreeMap::new(), resets: BTreeSet::new(), now }
     }
 
     /// Lists or corrects a charge on an item's budget, in the window that ends then.
@@ -68,6 +77,12 @@ impl ChargeRows {
             let (id, state, amounts) = (Charge::new_id(), ChargeState::Settled, "{}".into());
             self.put(item, window_end, Charge { id, at, state, cost, hold: 0, amounts, origin });
         }
+    }
+
+    /// Takes back all that a window has used, its estimates included.
+    pub fn reset(&mut self, item: &Item, window_end: Micros, used: u64) {
+        self.adjust(item, window_end, None, -signed(used), "reset");
+        self.resets.insert((item.key.digest, window_end));
     }
 
     pub fn writes(&self) -> Vec<Statement> {
@@ -98,7 +113,16 @@ impl ChargeRows {
                 .with_column(&new, |(_, row)| text(row, 0))
                 .with_column(&new, |(_, row)| text(row, 1))
                 .with_column(&new, |(_, row)| text(row, 2))
+                .with(signed(self.now))
         });
-        insert.into_iter().chain((!old.is_empty()).then(|| common(UPDATE, &old))).collect()
+        let update = (!old.is_empty()).then(|| common(UPDATE, &old));
+        let resets: Vec<_> = self.resets.iter().collect();
+        let reset = (!resets.is_empty()).then(|| {
+            Statement::new(RESET)
+                .with_column(&resets, |(budget, _)| budget.to_vec())
+                .with_column(&resets, |(_, window_end)| signed(*window_end))
+                .with(signed(self.now))
+        });
+        [insert, update, reset].into_iter().flatten().collect()
     }
 }

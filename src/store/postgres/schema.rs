@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::{
     connection::{Connection, quoted},
     errors::{Fault, Refusal},
+    indexes,
     statement::{Statement, unsigned},
 };
 
@@ -61,6 +62,7 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
     for (number, sql) in (1..).zip(ADDITIONS).skip(added as usize) {
         script += &format!("{sql} INSERT INTO schema_additions VALUES ({number});");
     }
+    script.extend((version == 0).then(|| indexes::on_empty_tables(schema)));
     if version < MIGRATIONS.len() as u64 {
         script += &format!("UPDATE schema_version SET version = {}", MIGRATIONS.len());
     }

@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     errands::Errands,
+    groups::by_index,
     overrides::CHANGES_KEPT,
     statement::{Statement, signed},
 };
@@ -31,6 +32,8 @@ macro_rules! delete {
     };
 }
 
+pub const OLD_CHARGES: &str = delete!("charge_rows", "at < $1 ORDER BY at");
+
 pub async fn sweep_for_ever(errands: Arc<Errands>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
@@ -41,20 +44,16 @@ pub async fn sweep_for_ever(errands: Arc<Errands>) {
 pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
     let (link, now) = (&errands.link, errands.link.now() - MARGIN);
     let retained_since = signed(now.saturating_sub(link.settings.usage_retention));
+    let charged_since = signed(now.saturating_sub(link.settings.charge_retention));
     for (sql, bound) in [
         (delete!("budgets", "label = 0 AND expires < $1"), signed(now)),
         (delete!("budgets", "label <> 0 AND expires < $1"), retained_since),
         (delete!("ended_windows", "ends < $1"), retained_since),
         (delete!("records", "expires < $1"), signed(now)),
-        (
-            delete!("charge_rows", "at < $1"),
-            signed(now.saturating_sub(link.settings.charge_retention)),
-        ),
+        (OLD_CHARGES, charged_since),
+        (delete!("resets", "at < $1"), charged_since),
         // Those of release 0.2, which can be settled for as long as any other.
-        (
-            delete!("reservations", "ends < $1"),
-            signed(now.saturating_sub(link.settings.charge_retention)),
-        ),
+        (delete!("reservations", "ends < $1"), charged_since),
         (delete!("commits", "at < $1"), retained_since.min(signed(now - 30 * DAY))),
         (
             delete!(
@@ -73,6 +72,6 @@ pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
 
 async fn delete_all(errands: &Arc<Errands>, sql: &'static str, bound: i64) -> Result<(), Failure> {
     let delete = || Statement::new(sql).with(bound).with(AT_ONCE as i64);
-    while errands.run(vec![delete()], |rows| Ok(rows.len())).await? == AT_ONCE {}
+    while errands.run(vec![by_index(), delete()], |rows| Ok(rows.len())).await? == AT_ONCE {}
     Ok(())
 }

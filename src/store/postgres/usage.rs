@@ -1,56 +1,89 @@
 //! Reads a page of a usage report.
 
-use std::sync::Arc;
-
-use async_trait::async_trait;
+use anyhow::Result;
 use tokio_postgres::Row;
 
 use super::{
-    errands::Errands,
+    groups::groups,
     statement::{Statement, key_of, signed, unsigned},
 };
-use crate::{
-    store::{Failure, Ledger, UsageQuery, UsageRow},
-    time::Micros,
-};
+use crate::store::{UsageQuery, UsageRow, Windows};
 
-/// Each half has its own limit, so that neither is read further than the page needs.
-const PAGE: &str = "\
-    (SELECT key, name, owner, starts, ends, used, allowance FROM budgets
-     WHERE key > $1 AND domain = $2 AND ($3 IS NULL OR name = $3) AND starts <= $4 AND $4 < ends
-        AND used > 0 AND used * 100.0 >= allowance * $5::numeric ORDER BY key LIMIT $6)
-    UNION ALL
-    (SELECT key, name, owner, starts, ends, used, allowance FROM ended_windows
-     WHERE key > $1 AND domain = $2 AND ($3 IS NULL OR name = $3) AND starts <= $4 AND $4 < ends
-        AND used > 0 AND used * 100.0 >= allowance * $5::numeric ORDER BY key LIMIT $6)
-    ORDER BY key LIMIT $6";
-
-/// A table that has just been filled has no statistics, and would be read and sorted for every page.
-const BY_INDEX: &str = "SET LOCAL enable_sort = off";
-
-pub struct Usage(pub Arc<Errands>);
-
-#[async_trait]
-impl Ledger for Usage {
-    fn charge_retention(&self) -> Micros {
-        self.0.link.settings.charge_retention
-    }
-
-    async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure> {
-        let page = Statement::new(PAGE)
-            .with(query.after.map(Vec::from).unwrap_or_default())
-            .with(query.domain)
-            .with(query.name)
-            .with(signed(query.at))
-            .with(query.above)
-            .with(query.most as i64);
-        self.0
-            .run(vec![Statement::new(BY_INDEX), page], |rows| rows.iter().map(read).collect())
-            .await
-    }
+macro_rules! reserved {
+    () => {
+        "(SELECT least(coalesce(sum(cost), 0), used)::bigint FROM estimate_rows
+          WHERE budget = key AND window_end = ends)"
+    };
 }
 
-fn read(row: &Row) -> anyhow::Result<UsageRow> {
+/// Up to a page from each group of one table. No window is as long as its `class`.
+macro_rules! windows {
+    ($table:literal, $scope:expr) => {
+        concat!(
+            "SELECT page.* FROM ",
+            groups!($table, $scope, "span_class(ends - starts)"),
+            ", LATERAL (SELECT key, name, owner, starts, ends, used, allowance FROM ",
+            $table,
+            " WHERE ",
+            $scope,
+            " AND hashtextextended(name, 0) = name_hash AND span_class(ends - starts) = class
+                AND (ends + 0, key) > ($3, $4) AND ends + 0 <= coalesce($5, $6 + class)
+                AND ($6 IS NULL OR starts <= $6) AND domain = $1 AND ($2 IS NULL OR name = $2) AND used > 0
+                AND CASE WHEN $7 = 0 THEN true WHEN used * 100.0 < allowance * $7::numeric THEN false
+                    ELSE (used - ",
+            reserved!(),
+            ") * 100.0 >= allowance * $7::numeric END
+                ORDER BY ends + 0, key LIMIT $8) AS page"
+        )
+    };
+}
+
+/// A window keeps its place in this order when it moves from one table to the other.
+const PAGE: &str = concat!(
+    "SELECT *, ",
+    reserved!(),
+    " AS reserved FROM (",
+    windows!("budgets", "label <> 0 AND hashtextextended(domain, 0) = hashtextextended($1, 0)"),
+    " UNION ALL ",
+    windows!("ended_windows", "hashtextextended(domain, 0) = hashtextextended($1, 0)"),
+    " ORDER BY ends, key LIMIT $8) AS windows ORDER BY ends, key"
+);
+
+const FIRST_ENDING_AFTER: &str = concat!(
+    "SELECT *, ",
+    reserved!(),
+    " AS reserved FROM (
+        SELECT key, name, owner, starts, ends, used, allowance FROM budgets
+        WHERE key = $1 AND ends > $2 AND label <> 0
+        UNION ALL
+        (SELECT key, name, owner, starts, ends, used, allowance FROM ended_windows
+         WHERE key = $1 AND ends > $2 ORDER BY ends LIMIT 1)
+        ORDER BY ends, used DESC LIMIT 1
+    ) AS windows"
+);
+
+pub fn page(query: UsageQuery) -> Statement {
+    let (ends_after, ends_by, open_at) = match query.windows {
+        Windows::OpenAt(at) => (at, None, Some(at)),
+        Windows::Ended { after, by } => (after, Some(by), None),
+    };
+    let (ends, key) = query.after.unwrap_or_default().max((ends_after, [u8::MAX; 16]));
+    Statement::new(PAGE)
+        .with(query.domain)
+        .with(query.name)
+        .with(signed(ends))
+        .with(key.to_vec())
+        .with(ends_by.map(signed))
+        .with(open_at.map(signed))
+        .with(query.above)
+        .with(query.most as i64)
+}
+
+pub fn first_ending_after(key: [u8; 16], moment: u64) -> Statement {
+    Statement::new(FIRST_ENDING_AFTER).with(key.to_vec()).with(signed(moment))
+}
+
+pub fn read(row: &Row) -> Result<UsageRow> {
     Ok(UsageRow {
         key: key_of(row)?,
         name: row.try_get("name")?,
@@ -59,5 +92,6 @@ fn read(row: &Row) -> anyhow::Result<UsageRow> {
         ends: unsigned(row, "ends")?,
         used: unsigned(row, "used")?,
         limit: unsigned(row, "allowance")?,
+        reserved: unsigned(row, "reserved")?,
     })
 }

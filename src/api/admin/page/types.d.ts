@@ -109,6 +109,7 @@ interface Usage {
   end: string;
   used: number;
   limit: number;
+  reserved: number;
 }
 
 interface Explanation {

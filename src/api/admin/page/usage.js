@@ -45,7 +45,7 @@ async function read(domains) {
     report = { rows: [], remark: '', empty: `Usage cannot be read. ${causeOf(error)}` };
     return;
   }
-  rows.sort((a, b) => b.used * a.limit - a.used * b.limit);
+  rows.sort((a, b) => (b.used - b.reserved) * a.limit - (a.used - a.reserved) * b.limit);
   const cut = isCut ? `; there are more than these, which \`penstock usage\` lists` : '';
   report = { rows, remark: `${NEAR_PERCENT}% or more, at ${moment(Date.now())}${cut}`, empty: 'Nobody is.' };
 }
@@ -72,6 +72,8 @@ function draw() {
 }
 
 /** @param {Row} row */
-function usedCell({ used, limit }) {
-  return [make('b', used >= limit ? 'bad' : 'warn', number(used)), note(`of ${number(limit)}`)];
+function usedCell({ used, limit, reserved }) {
+  const settled = used - reserved;
+  const rest = reserved > 0 ? `, and ${number(reserved)} reserved` : '';
+  return [make('b', settled >= limit ? 'bad' : 'warn', number(settled)), note(`of ${number(limit)}${rest}`)];
 }

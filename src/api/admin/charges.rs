@@ -1,0 +1,81 @@
+//! `/v1/charges`
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tonic::Status;
+
+use super::report::{Parameters, ReportPage, shown_time};
+use crate::{
+    api::reply::{self, Reply},
+    limiter::Limiter,
+    store::{ChargeQuery, ListedCharge, ListedState},
+    time::Micros,
+};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Charge {
+    pub at: String,
+    pub name: String,
+    pub owner: String,
+    pub entries: Vec<ChargeEntry>,
+    pub request_id: Option<String>,
+    pub amounts: BTreeMap<String, u64>,
+    pub cost: i64,
+    pub state: String,
+    /// The `end` of the usage row that it is part of.
+    pub window_end: String,
+    /// Only an adjustment has one.
+    pub reason: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct ChargeEntry {
+    pub key: String,
+    pub value: String,
+}
+
+pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> {
+    let asked = Parameters::read(limiter, parameters, &["owner", "state", "from", "to"])?;
+    let owner = asked.get("owner", "must be text", |owner| Some(owner.to_owned()))?;
+    let state =
+        asked.get("state", "must be reserved, expired, settled or void", ListedState::named)?;
+    let [from, to] = asked.range()?;
+    let query = |after: Option<(Micros, u128)>, most| ChargeQuery {
+        domain: asked.domain.clone(),
+        name: asked.name.clone(),
+        owner: owner.clone(),
+        state,
+        times: from.unwrap_or(0)..to.unwrap_or(Micros::MAX),
+        after: after.map(|(at, id)| (at, id as i64)),
+        most,
+    };
+    let filling = asked.fill(
+        &limiter.shared.catalog,
+        |ledger, after, most| ledger.charges(query(after, most)),
+        |row| (row.at, row.id as u128),
+    );
+    let ReportPage { rows, next, warning } = filling.await?;
+    reply::run_blocking(move || {
+        let rows = rows.into_iter().map(shown).collect::<Result<_, _>>();
+        let rows = rows.map_err(|_| Status::internal("a stored charge cannot be read"))?;
+        reply::json(&ReportPage { rows, next, warning })
+    })
+    .await?
+}
+
+fn shown(row: ListedCharge) -> serde_json::Result<Charge> {
+    Ok(Charge {
+        at: shown_time(row.at),
+        name: row.name,
+        owner: row.owner,
+        entries: serde_json::from_str(&row.entries)?,
+        request_id: row.request_id,
+        amounts: serde_json::from_str(&row.amounts)?,
+        cost: row.cost,
+        state: row.state.name().into(),
+        window_end: shown_time(row.window_end),
+        reason: row.reason,
+    })
+}

@@ -1,0 +1,105 @@
+//! Adds indexes to the tables of release 0.2, which may be large and in use.
+//!
+//! A migration would stop every write for as long as it took, and could never finish within its
+//! connection's timeout. So these are built concurrently, on a connection of their own. Until they are
+//! ready, reports are slower.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Context;
+use tokio::time::{sleep, timeout};
+
+use super::{
+    connection::{Connection, quoted},
+    errors::{self, Fault, Silence},
+    link::Link,
+    statement::Statement,
+};
+
+/// The server carries on with a build that takes longer, and a later attempt finds it done.
+const LONGEST_WAIT: Duration = Duration::from_secs(3_600);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// As groups.rs describes.
+const COLUMNS: &str = "hashtextextended(domain, 0), hashtextextended(name, 0), \
+    SCHEMA.span_class(ends - starts), (ends + 0), key";
+
+const INDEXES: [Index; 2] = [
+    Index { name: "budgets_by_domain", table: "budgets", condition: "WHERE label <> 0" },
+    Index { name: "ended_windows_by_domain", table: "ended_windows", condition: "" },
+];
+
+const LOOK: &str = "\
+    SELECT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass($1) AND indisvalid) AS is_ready,
+        EXISTS (SELECT FROM pg_stat_progress_create_index
+            WHERE datname = current_database() AND relid = to_regclass($2)) AS is_being_built";
+
+struct Index {
+    name: &'static str,
+    table: &'static str,
+    condition: &'static str,
+}
+
+impl Index {
+    fn create(&self, manner: &str, schema: &str) -> String {
+        let (Self { name, table, condition }, schema) = (self, quoted(schema));
+        let columns = COLUMNS.replace("SCHEMA", &schema);
+        format!("CREATE INDEX {manner} {name} ON {schema}.{table} ({columns}) {condition};")
+    }
+}
+
+/// For the transaction that has made the tables.
+pub fn on_empty_tables(schema: &str) -> String {
+    INDEXES.iter().map(|index| index.create("", schema)).collect()
+}
+
+/// Ends when all are ready, whichever replica has built them.
+pub async fn build(link: Arc<Link>) {
+    let mut pause = SHORTEST_PAUSE;
+    loop {
+        // Two replicas that start a build at once make it fail, so they must not keep in step.
+        sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
+        if link.connections() == 0 || !link.is_up() {
+            continue;
+        }
+        match build_missing(&link).await {
+            Ok(true) => return,
+            Ok(false) => {}
+            Err(fault) => {
+                let (postgres, error) = (&link.settings.url, errors::describe(&fault.error));
+                tracing::warn!(%postgres, error, "cannot build an index for usage reports yet");
+            }
+        }
+        pause = LONGEST_PAUSE.min(2 * pause);
+    }
+}
+
+/// False if another replica is building one.
+async fn build_missing(link: &Link) -> Result<bool, Fault> {
+    let (settings, schema) = (&link.settings, quoted(&link.settings.schema));
+    let opening = timeout(settings.patience(), Connection::open(settings, LONGEST_WAIT));
+    let connection = opening.await.map_err(|_| anyhow::Error::from(Silence))??;
+    for index in &INDEXES {
+        let look = Statement::new(LOOK).with(index.name.to_owned()).with(index.table.to_owned());
+        let found = connection.transact(&[look]).await?;
+        let found = found[0].first().context("the catalog has given no row")?;
+        if found.get("is_ready") {
+            continue;
+        }
+        if found.get("is_being_built") {
+            return Ok(false);
+        }
+        tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
+        // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.
+        for sql in [
+            "SET statement_timeout = 0; SET lock_timeout = 0".to_owned(),
+            format!("DROP INDEX CONCURRENTLY IF EXISTS {schema}.{}", index.name),
+            index.create("CONCURRENTLY", &settings.schema),
+            "RESET statement_timeout; RESET lock_timeout".to_owned(),
+        ] {
+            connection.carry_on(Some(&sql), &[]).await?;
+        }
+    }
+    Ok(true)
+}

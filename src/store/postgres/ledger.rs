@@ -1,0 +1,52 @@
+//! The reports, on a connection that no decision waits for.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use async_trait::async_trait;
+use tokio_postgres::Row;
+
+use super::{charge_listing, errands::Errands, groups::by_index, statement::Statement, usage};
+use crate::{
+    store::{ChargeQuery, Failure, Ledger, ListedCharge, UsageQuery, UsageRow},
+    time::Micros,
+};
+
+pub struct Reports(pub Arc<Errands>);
+
+impl Reports {
+    async fn list<T: Send + 'static>(
+        &self,
+        statement: Statement,
+        read: fn(&Row) -> Result<T>,
+    ) -> Result<Vec<T>, Failure> {
+        self.0.run(vec![by_index(), statement], move |rows| rows.iter().map(read).collect()).await
+    }
+}
+
+#[async_trait]
+impl Ledger for Reports {
+    fn charge_retention(&self) -> Micros {
+        self.0.link.settings.charge_retention
+    }
+
+    fn usage_retention(&self) -> Micros {
+        self.0.link.settings.usage_retention
+    }
+
+    async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure> {
+        self.list(usage::page(query), usage::read).await
+    }
+
+    async fn first_window_ending_after(
+        &self,
+        key: [u8; 16],
+        moment: Micros,
+    ) -> Result<Option<UsageRow>, Failure> {
+        Ok(self.list(usage::first_ending_after(key, moment), usage::read).await?.pop())
+    }
+
+    async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure> {
+        self.list(charge_listing::page(query, self.0.link.now()), charge_listing::read).await
+    }
+}

@@ -1,0 +1,214 @@
+//! The charges in PostgreSQL, and its tables.
+
+use std::process::Stdio;
+
+use serde_json::{Value as Json, json};
+
+use crate::support::{
+    client::{self, check_body},
+    penstock::{Penstock, earlier_command},
+    postgres::{Postgres, program},
+    process::eventually,
+};
+
+pub const RULES: &str = "\
+- key: org
+  descriptors:
+  - key: model
+    rate_limit: { name: spend, algorithm: fixed_window, limit: 1000, per: 365d, hold: 1h, by: [org], store: ledger }
+- { key: token, redact: true, rate_limit: { name: keys, algorithm: fixed_window, limit: 1000, per: 365d, hold: 1h, store: ledger } }
+- { key: other, rate_limit: { algorithm: fixed_window, limit: 10, per: 365d } }";
+
+pub fn serve(postgres: &Postgres) -> Penstock {
+    Penstock::start(RULES, &["--store", &format!("ledger={}", postgres.url())])
+}
+
+/// One column of a report, with spaces between the rows.
+pub fn column(server: &Penstock, command: &str, name: &str) -> String {
+    let lines = server.manage(&format!("{command} --json")).unwrap();
+    let cell = |line| serde_json::from_str::<Json>(line).unwrap()[name].to_string();
+    lines.lines().map(cell).collect::<Vec<_>>().join(" ").replace('"', "")
+}
+
+#[test]
+fn the_route_the_command_and_the_view_list_the_same_charges() {
+    let postgres = Postgres::start();
+    let server = serve(&postgres);
+    let mut body = check_body("test", "org=a,model==x*100");
+    body["requestId"] = "-1+\"1\"".into();
+    let first = server.post("/v1/check", body).json()["reservation"].as_str().unwrap().to_owned();
+    assert!(server.settle(&first, Some(70)));
+    let open =
+        ["org=a,model=y*800", "org=b,model=y*3", "token=hunter2*4"].map(|own| server.reserve(own));
+    postgres.run("UPDATE penstock.charge_rows SET held_until = at + 1 WHERE cost = 3");
+
+    for (filter, costs) in [
+        ("", "70 800 3 4"),
+        (" --name keys", "4"),
+        (" --owner org=a", "70 800"),
+        (" --owner org=a --name keys", ""),
+        (" --state reserved", "800 4"),
+        (" --state expired", "3"),
+        (" --state settled --owner org=a", "70"),
+        (" --state void", ""),
+        (" --to 2020-01-01", ""),
+    ] {
+        assert_eq!(column(&server, &format!("charges test{filter}"), "cost"), costs, "{filter}");
+    }
+    let times = column(&server, "charges test", "at");
+    let times: Vec<_> = times.split(' ').collect();
+    let between = format!("charges test --from {} --to {}", times[1], times[3]);
+    assert_eq!(column(&server, &between, "cost"), "800 3");
+
+    let (mut rows, mut cursor) = (Vec::new(), Some(String::new()));
+    while let Some(rest) = cursor {
+        let path = format!("/v1/charges?domain=test&most=1{rest}");
+        let page = client::get(server.address("admin"), &path, &[]).json();
+        rows.extend(page["rows"].as_array().unwrap().clone());
+        cursor = page["next"].as_str().map(|next| format!("&cursor={next}"));
+    }
+    let end = column(&server, "usage test --name keys", "end");
+    let entries = json!([{ "key": "org", "value": "a" }, { "key": "model", "value": "=x" }]);
+    let expected = json!({
+        "at": times[0], "name": "spend", "owner": "org=a", "entries": entries, "requestId": "-1+\"1\"",
+        "amounts": {}, "cost": 70, "state": "settled", "windowEnd": end, "reason": null,
+    });
+    assert_eq!((rows.len(), &rows[0]), (4, &expected));
+
+    let csv = server.manage("charges test --csv").unwrap();
+    let line = r#""spend","org=a","org=a,model==x","'-1+""1""","",70,"settled""#;
+    assert_eq!(csv.lines().nth(1).unwrap(), format!(r#""{}",{line},"{end}","""#, times[0]));
+    assert_eq!(
+        postgres.run("SELECT name, cost, state FROM penstock.charges ORDER BY at"),
+        "spend|70|settled\nspend|800|reserved\nspend|3|expired\nkeys|4|reserved"
+    );
+    let shown = format!("{rows:?}{csv}{}", postgres.run("SELECT * FROM penstock.charges"));
+    for secret in open.iter().map(String::as_str).chain([&*first, "hunter2"]) {
+        assert!(!shown.contains(secret), "{secret}");
+    }
+
+    assert_eq!(column(&server, "usage test --above 7%", "reserved"), "800");
+    assert_eq!(column(&server, "usage test --above 8%", "reserved"), "");
+    assert_eq!(
+        postgres.run("SELECT used, reserved FROM penstock.usage WHERE owner = 'org=a'"),
+        "870|800"
+    );
+}
+
+#[test]
+fn a_bad_filter_or_range_gets_a_clear_error() {
+    let postgres = Postgres::start();
+    let server = serve(&postgres);
+    for (query, cause) in [
+        ("charges?domain=tset", "`domain` is not in the policy"),
+        ("charges?domain=test&name=other", "only for enforced fixed windows in PostgreSQL"),
+        ("charges?domain=test&state=open", "`state` must be reserved, expired, settled or void"),
+        ("charges?domain=test&owner=a%00", "`owner` must not hold a zero byte"),
+        ("charges?domain=test&cursor=0-1-2", "`cursor` must be"),
+        ("charges?domain=test&at=2026-01-01", "`at` is not one of"),
+        ("charges?domain=test&from=2026-02-01&to=2026-01-01", "`from` must be before `to`"),
+        ("usage?domain=test&from=2026-01-01&to=2026-01-01", "`from` must be before `to`"),
+        ("usage?domain=test&to=1969-01-01", "`to` must be a date"),
+        ("usage?domain=test&from=2026-01-01&at=2026-01-02", "`at` cannot be given with"),
+    ] {
+        let reply = client::get(server.address("admin"), &format!("/v1/{query}"), &[]);
+        let detail = reply.json()["detail"].to_string();
+        assert!(matches!(reply.status, 400 | 409) && detail.contains(cause), "{query}: {reply:?}");
+    }
+    server.reserve("token=a");
+    let page =
+        client::get(server.address("admin"), "/v1/usage?domain=test&to=2199-01-01", &[]).json();
+    assert_eq!(page["rows"], json!([]));
+    assert!(page["warning"].as_str().unwrap().starts_with("`to` is in the future"));
+}
+
+#[test]
+fn an_owner_of_any_length_is_listed() {
+    let (postgres, keys) = (Postgres::start(), || (0..12).map(|number| format!("k{number}")));
+    let limit = "rate_limit: { algorithm: fixed_window, limit: 9, per: 365d, hold: 1h }".to_owned();
+    let rule =
+        keys().rev().fold(limit, |below, key| format!("descriptors: [{{ key: {key}, {below} }}]"));
+    let rules = format!("- {}", &rule["descriptors: [".len()..rule.len() - 1]);
+    let server = Penstock::start(&rules, &["--store", &format!("default={}", postgres.url())]);
+    // Random text does not compress, so it could not be an index's key.
+    let value = || std::iter::repeat_with(fastrand::alphanumeric).take(256).collect::<String>();
+    let owner = keys().map(|key| format!("{key}={}", value())).collect::<Vec<_>>().join(",");
+    server.reserve(&format!("{owner}*7"));
+    assert_eq!(column(&server, &format!("charges test --owner {owner}"), "cost"), "7");
+}
+
+const TABLES_WITHOUT_A_KEY: &str = "\
+    SELECT relname FROM pg_class WHERE relnamespace = 'penstock'::regnamespace AND relkind = 'r'
+        AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = pg_class.oid AND indisprimary) ORDER BY 1";
+
+const INDEXES: &str = "\
+    SELECT pg_get_indexdef(indexrelid), indisvalid FROM pg_index JOIN pg_class ON oid = indexrelid
+    WHERE relnamespace = 'penstock'::regnamespace AND relname NOT LIKE 'summaries%' ORDER BY 1";
+
+fn make_tables_of_release_0_2(postgres: &Postgres) {
+    let tables = include_str!("../../src/store/postgres/schema-1.sql");
+    postgres.run(&format!(
+        "CREATE SCHEMA penstock; SET search_path = penstock; {tables} UPDATE schema_version SET version = 1"
+    ));
+}
+
+#[test]
+fn every_table_has_a_primary_key_and_an_upgrade_ends_with_the_same_indexes() {
+    let (fresh, upgraded) = (Postgres::start(), Postgres::start());
+    make_tables_of_release_0_2(&upgraded);
+    assert_eq!(upgraded.run(TABLES_WITHOUT_A_KEY), "override_log\nschema_version");
+    let _servers = [&fresh, &upgraded].map(|postgres| {
+        let server = Penstock::start(
+            "- { key: k, rate_limit: { algorithm: fixed_window, limit: 9, per: 1d } }",
+            &["--store", &format!("default={}", postgres.url())],
+        );
+        eventually("the table of summaries is made", || {
+            client::get(server.address("admin"), "/v1/fleet", &[]);
+            postgres.try_run("TABLE penstock.summaries").ok()
+        });
+        assert_eq!(postgres.run(TABLES_WITHOUT_A_KEY), "");
+        server
+    });
+    eventually("the indexes are built", || {
+        (upgraded.run(INDEXES) == fresh.run(INDEXES)).then_some(())
+    });
+}
+
+#[test]
+fn calls_are_decided_while_an_index_is_built_and_an_interrupted_build_is_repeated() {
+    let postgres = Postgres::start();
+    make_tables_of_release_0_2(&postgres);
+    // A build waits for every transaction that may write to its table, so this makes it as slow as any.
+    let mut writer = program("psql");
+    writer
+        .args(["-Xqc", "BEGIN; LOCK penstock.budgets IN ROW EXCLUSIVE MODE; SELECT pg_sleep(600)"]);
+    let mut writer = writer.arg(postgres.url()).stderr(Stdio::null()).spawn().unwrap();
+    let sleeper = "FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+    let await_row = |what, rest: &str| {
+        eventually(what, || {
+            Some(postgres.run(&format!("SELECT pid {rest}"))).filter(|pid| !pid.is_empty())
+        })
+    };
+    await_row("the transaction is open", sleeper);
+
+    let server = serve(&postgres);
+    let builder = await_row(
+        "a build waits",
+        "FROM pg_stat_progress_create_index WHERE phase LIKE 'waiting%'",
+    );
+    let rules =
+        "- { key: k, rate_limit: { name: keys, algorithm: fixed_window, limit: 9, per: 365d } }";
+    let store = format!("default={}", postgres.url());
+    let earlier = Penstock::start_with(earlier_command(), rules, &["--store", &store]);
+    assert_eq!([earlier.admitted("k*2", 1), earlier.left("k") as usize], [1, 7]);
+    server.reserve("org=a,model=x*5");
+    assert_eq!(column(&server, "usage test --name spend", "used"), "5");
+
+    postgres.run(&format!("SELECT pg_cancel_backend({builder})"));
+    server.logged("cannot build an index for usage reports yet");
+    postgres.run(&format!("SELECT pg_terminate_backend(pid) {sleeper}"));
+    writer.wait().unwrap();
+    let valid = "SELECT count(*) FROM pg_index WHERE indisvalid AND indexrelid::regclass::text ~ 's_by_domain'";
+    eventually("all three are built", || (postgres.run(valid) == "3").then_some(()));
+    assert_eq!(column(&server, "usage test --name keys", "used"), "2");
+}
