@@ -269,6 +269,38 @@ paths:
                 properties: { id: *text, changed: *flag, amount: *count, expires: *text, limit: *count }
         default: *problem
     delete: { <<: *grant, summary: Takes the grant with this id back }
+  /v1/adjustments:
+    servers: *admin
+    post:
+      summary: Corrects what one fixed window in PostgreSQL has used, once for each id
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema:
+              type: object
+              additionalProperties: false
+              required: [domain, amount, id, reason]
+              properties:
+                domain: *text
+                entries: *entry_list
+                name: *text
+                amount: { type: [integer, string], description: Below zero to take some off }
+                id: *text
+                at: { type: string, description: A date or an RFC 3339 time in the window }
+                reason: *text
+            example: { domain: billing, entries: [{ key: k, value: "1" }], amount: -1, id: ticket-1, reason: A failed call }
+      responses:
+        "200":
+          description: The window as it is now
+          content:
+            application/json:
+              schema:
+                type: object
+                additionalProperties: false
+                properties: { id: *text, changed: *flag, windowEnd: *text, used: *count }
+        default: *problem
   /v1/overrides:
     servers: *admin
     post:

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod adjust;
 mod admin_client;
 mod charges;
 mod check;
@@ -54,6 +55,8 @@ enum Command {
     Usage(usage::Flags),
     /// List the charges and adjustments that make up that usage
     Charges(charges::Flags),
+    /// Correct what one of those windows has used
+    Adjust(adjust::Flags),
     /// Add to one budget's limit until its window ends
     Grant(grant::Flags),
     /// Print the script that completes commands and flags in a shell
@@ -106,6 +109,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Top(flags) => top::run(flags)?,
         Command::Usage(flags) => usage::run(flags)?,
         Command::Charges(flags) => charges::run(flags)?,
+        Command::Adjust(flags) => adjust::run(flags)?,
         Command::Grant(flags) => grant::run(flags)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,

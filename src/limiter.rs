@@ -1,5 +1,6 @@
 //! One decision from end to end: match, ask the store, fall back, count.
 
+mod adjustments;
 mod budget;
 mod callers;
 mod chain;
@@ -18,6 +19,8 @@ mod request;
 mod reservations;
 mod shared;
 
+#[cfg(test)]
+mod adjustment_tests;
 #[cfg(test)]
 mod amount_tests;
 #[cfg(test)]
@@ -51,8 +54,8 @@ use std::sync::Arc;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
 
-use self::{chain::Chain, overrides::Overrides, reservations::Reservations};
 pub use self::{
+    adjustments::{AdjustError, Adjusted, Adjustment},
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     grants::Grant,
@@ -62,6 +65,7 @@ pub use self::{
     reservations::{Actual, SettleError, SettleState},
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},
 };
+use self::{chain::Chain, overrides::Overrides, reservations::Reservations};
 use crate::{
     background::{Background, Upkeep},
     policy::PolicySet,

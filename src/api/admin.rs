@@ -1,5 +1,6 @@
 //! The operators' routes.
 
+mod adjustments;
 mod audit;
 mod auth;
 mod charges;
@@ -133,6 +134,10 @@ impl AdminApi {
                 charges::page(limiter, request.uri().query().unwrap_or_default()).await
             }
             ("/v1/charges", _) => Ok(reply::wrong_method("GET")),
+            ("/v1/adjustments", "POST") => {
+                adjustments::adjust(limiter, actor, read(request, &self.limiter).await?).await
+            }
+            ("/v1/adjustments", _) => Ok(reply::wrong_method("POST")),
             ("/v1/grants", method @ ("POST" | "DELETE")) => {
                 let action = if method == "POST" { Action::Give } else { Action::TakeBack };
                 grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await

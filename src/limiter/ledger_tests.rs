@@ -16,7 +16,8 @@ use super::{
 use crate::{
     policy::DEFAULT_STORE,
     store::{
-        Allowance, Backend, Cause, Edit, Edited, Failure, StoreId, UsageQuery, UsageRow, Windows,
+        Allowance, Backend, Cause, Edit, Edited, Failure, Ledger, StoreId, UsageQuery, UsageRow,
+        Windows,
         testing::{Postgres, postgres_backend},
     },
     telemetry::Metrics,
@@ -29,21 +30,22 @@ const RULES: &str = "\
   - key: since
     rate_limit: { name: spend, algorithm: fixed_window, limit: 1000000, calendar: month, anchor: { key: since }, hold: 1d }
 - { key: priced, redact: true, rate_limit: { algorithm: fixed_window, limit: 9, per: 1d, hold: 1h, cost: { a: 1 } } }
+- { key: daily, rate_limit: { algorithm: fixed_window, limit: 3000, per: 1d, hold: 1h } }
 - { key: pace, rate_limit: { algorithm: token_bucket, limit: 10, per: 1h } }
 - { key: trial, shadow_mode: true, rate_limit: { algorithm: fixed_window, limit: 9, per: 1d } }";
 
-struct Stage {
-    clock: Clock,
-    replicas: [Arc<Limiter>; 2],
-    server: Postgres,
+pub struct Stage {
+    pub clock: Clock,
+    pub replicas: [Arc<Limiter>; 2],
+    pub server: Postgres,
 }
 
-fn moment(day: &str) -> Micros {
+pub fn moment(day: &str) -> Micros {
     format!("2072-{day}T00:00Z").parse::<Timestamp>().unwrap().as_microsecond() as Micros
 }
 
 impl Stage {
-    async fn set() -> Self {
+    pub async fn set() -> Self {
         let (clock, server) = (Clock::manual(), Postgres::start());
         let start = || {
             replica(RULES, SETTINGS, &clock, &[DEFAULT_STORE], |_, _, metrics| {
@@ -54,7 +56,11 @@ impl Stage {
         Self { clock, replicas, server }
     }
 
-    async fn usage(&self, at: Micros) -> Result<Vec<UsageRow>, Failure> {
+    pub fn ledger(&self) -> &dyn Ledger {
+        self.replicas[0].shared.catalog.stores[0].backend.ledger().unwrap()
+    }
+
+    pub async fn usage(&self, at: Micros) -> Result<Vec<UsageRow>, Failure> {
         let query = UsageQuery {
             domain: "test".into(),
             name: None,
@@ -63,16 +69,16 @@ impl Stage {
             after: None,
             most: 100,
         };
-        self.replicas[0].shared.catalog.stores[0].backend.ledger().unwrap().usage(query).await
+        self.ledger().usage(query).await
     }
 
     /// Each row's owner, start, end and what it has used.
-    async fn report(&self, at: Micros) -> Vec<(String, Micros, Micros, u64)> {
+    pub async fn report(&self, at: Micros) -> Vec<(String, Micros, Micros, u64)> {
         let rows = self.usage(at).await.unwrap();
         rows.into_iter().map(|row| (row.owner, row.starts, row.ends, row.used)).collect()
     }
 
-    async fn sweep(&self) {
+    pub async fn sweep(&self) {
         let store = postgres_backend(
             &self.server,
             &self.clock,
@@ -121,6 +127,72 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
         stage.sweep().await;
         assert_eq!(stage.report(start).await.len(), kept);
     }
+}
+
+#[tokio::test]
+async fn consecutive_ranges_hold_each_window_once_though_windows_move_between_pages() {
+    let stage = Stage::set().await;
+    let call = async |org: usize| {
+        let since = ["01", "15"][org % 2];
+        outcome(&stage.replicas[0], &request(&format!("org={org},since=2026-01-{since}"))).await;
+    };
+    for day in ["01-20", "02-20"] {
+        stage.clock.set(moment(day));
+        futures_util::future::join_all((0..8).map(call)).await;
+    }
+    stage.clock.set(moment("04-02"));
+    let (mut listed, mut to_move) = (Vec::new(), 0..8);
+    for [from, to] in [["01-01", "02-01"], ["02-01", "03-01"], ["03-01", "04-01"]] {
+        let windows = Windows::Ended { after: moment(from), by: moment(to) };
+        let mut query = UsageQuery {
+            domain: "test".into(),
+            name: None,
+            windows,
+            above: 0.0,
+            after: None,
+            most: 1,
+        };
+        while let Some(row) = stage.ledger().usage(query.clone()).await.unwrap().pop() {
+            assert!(moment(from) < row.ends && row.ends <= moment(to));
+            query.after = Some((row.ends, row.key));
+            listed.push((row.owner, row.ends));
+            if let Some(org) = (row.ends >= moment("03-01")).then(|| to_move.next()).flatten() {
+                call(org).await;
+            }
+        }
+    }
+    let ends = |org: usize| [["02-01", "03-01"], ["02-15", "03-15"]][org % 2];
+    let expected = (0..8).flat_map(|org| ends(org).map(|end| (format!("org={org}"), moment(end))));
+    listed.sort();
+    assert_eq!(listed, expected.collect::<Vec<_>>());
+    assert_eq!(stage.count("ended_windows"), "16");
+}
+
+#[tokio::test]
+async fn an_estimate_is_reserved_until_it_is_settled_or_its_window_is_reset() {
+    let (stage, start) = (Stage::set().await, moment("03-15"));
+    let limiter = &stage.replicas[0];
+    let call = |cost: u64| format!("org=a,since=2026-01-10*{cost}");
+    let figures = async || {
+        let rows = stage.usage(start).await.unwrap();
+        rows.iter().map(|row| [row.used, row.reserved]).collect::<Vec<_>>()
+    };
+    stage.clock.set(start);
+    let (first, second) = (reserve(limiter, &call(100)).await, reserve(limiter, &call(20)).await);
+    assert_eq!(figures().await, [[120, 120]]);
+    limiter.settle(first.as_bytes(), Some(70).into()).await.unwrap();
+    stage.clock.set(start + 2 * DAY);
+    assert_eq!(figures().await, [[90, 20]]);
+
+    limiter.reset(&limiter.shared.rules(), &request(&call(1))).await.unwrap();
+    stage.clock.set(start + 3 * DAY);
+    let (third, _) = (reserve(limiter, &call(50)).await, reserve(limiter, &call(3)).await);
+    limiter.settle(third.as_bytes(), None.into()).await.unwrap();
+    assert_eq!(figures().await, [[53, 3]]);
+    limiter.settle(second.as_bytes(), Some(0).into()).await.unwrap();
+    stage.clock.set(moment("04-15"));
+    reserve(limiter, &call(9)).await;
+    assert_eq!(figures().await, [[53, 3]]);
 }
 
 #[tokio::test]

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 
 use crate::{
-    policy::{Limit, Owners},
+    policy::{Entry, Limit, Owners},
     telemetry::shown,
 };
 
@@ -24,8 +24,14 @@ pub fn name(owners: &Owners, limit: &Limit, redact: bool) -> String {
     text
 }
 
+/// As a charge lists them.
+pub fn entries_as_json(entries: &[Entry], redact: bool) -> String {
+    let object = |entry: &Entry| serde_json::json!({ "key": text(&entry.key, false), "value": text(&entry.value, redact) });
+    entries.iter().map(object).collect::<serde_json::Value>().to_string()
+}
+
 /// A key or a value by itself, as text that any database can hold.
-pub fn text(part: &[u8], redact: bool) -> String {
+fn text(part: &[u8], redact: bool) -> String {
     let mut text = String::new();
     match redact {
         true => text.push_str(&shown(part, true)),

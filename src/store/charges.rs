@@ -58,6 +58,12 @@ impl Charge {
         fastrand::i64(1..)
     }
 
+    /// A ledger denies the call of an adjustment that its window cannot take whole. Either way, the reading's
+    /// `used` is that of the adjustment's window.
+    pub(super) fn is_adjustment(&self) -> bool {
+        matches!(self.origin, Origin::New { reason: Some(_), .. })
+    }
+
     /// By how much it changes the sum of its window's rows.
     pub(super) fn change(&self) -> i64 {
         match self.origin {

@@ -84,7 +84,7 @@ impl PostgresStore {
         let (quick, slow) = (errands(patience), errands(patience.max(REPORT_PATIENCE)));
         let (lane, driver) = Lane::new(link.clone());
         runtime.spawn(sweep::sweep_for_ever(slow.clone()));
-        runtime.spawn(indexes::build(link.clone()));
+        runtime.spawn(indexes::build(slow.clone()));
         thread::Builder::new()
             .name("postgres".into())
             .spawn(move || runtime.block_on(driver.run()))?;

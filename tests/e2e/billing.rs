@@ -45,6 +45,7 @@ fn the_commands_of_both_pages_work() {
     for expected in [
         r"(?m)^monthly +org=acme +\S+ +\S+ +900 +1000 +0$",
         r"\(id order-1042\): the limit is 11000",
+        r"\(id ticket-77\): .* has used 400",
     ] {
         assert!(regex::Regex::new(expected).unwrap().is_match(&printed), "{expected} in {printed}");
     }

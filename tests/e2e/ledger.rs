@@ -212,3 +212,62 @@ fn calls_are_decided_while_an_index_is_built_and_an_interrupted_build_is_repeate
     eventually("all three are built", || (postgres.run(valid) == "3").then_some(()));
     assert_eq!(column(&server, "usage test --name keys", "used"), "2");
 }
+
+#[test]
+fn an_adjustment_is_made_once_listed_and_logged_and_a_bad_one_changes_nothing() {
+    let postgres = Postgres::start();
+    let server = serve(&postgres);
+    assert!(server.settle(&server.reserve("org=a,model=x*1000"), None));
+    assert!(!server.check("org=a,model=x").allowed);
+    let command = "adjust test org=a --name spend --amount -600 --id t-1 --reason =outage";
+    for start in ["adjusted by -600 (id t-1)", "already adjusted by -600"] {
+        let answer = server.manage(command).unwrap();
+        assert!(answer.starts_with(start) && answer.ends_with("has used 400\n"), "{answer}");
+    }
+    let lines = server.logged("usage adjusted");
+    let logged = ["id", "descriptor", "old", "new", "reason"].map(|field| &lines[0][field]);
+    assert_eq!((lines.len(), json!(logged)), (1, json!(["t-1", "org=a", 1000, 400, "=outage"])));
+
+    let entries = |key| json!([{ "key": key, "value": "a" }]);
+    for (change, cause) in [
+        (json!({ "id": "t-1" }), "this `id` has been used"),
+        (json!({ "id": "" }), "`id` is missing"),
+        (json!({ "id": "x".repeat(129) }), "`id` has at most 128 bytes"),
+        (json!({ "reason": " " }), "`reason` is missing"),
+        (json!({ "reason": "x".repeat(513) }), "`reason` has at most 512 bytes"),
+        (json!({ "reason": "a\0" }), "`reason` must have no control characters"),
+        (json!({ "amount": 0 }), "and not 0"),
+        (json!({ "amount": i64::MIN.to_string() }), "`amount` must be from"),
+        (json!({ "amount": -401 }), "more than the 400 that the window has used"),
+        (json!({ "at": "yesterday" }), "`at` must be a date"),
+        (json!({ "at": "9999-01-01" }), "has not begun"),
+        (json!({ "at": "1970-01-01" }), "older than --usage-retention"),
+        (json!({ "name": "typo" }), "`name` must be one of"),
+        (json!({ "name": "other", "entries": entries("other") }), "other cannot be adjusted"),
+    ] {
+        let mut body = json!({
+            "domain": "test", "entries": entries("org"), "name": "spend", "amount": 1, "id": "t-2", "reason": "r",
+        });
+        body.as_object_mut().unwrap().extend(change.as_object().unwrap().clone());
+        let reply = client::send(
+            "POST",
+            server.address("admin"),
+            "/v1/adjustments",
+            &[],
+            &body.to_string(),
+        );
+        let detail = reply.json()["detail"].to_string();
+        assert!(matches!(reply.status, 400 | 409) && detail.contains(cause), "{change}: {reply:?}");
+    }
+    assert_eq!(column(&server, "charges test", "cost"), "1000 -600");
+    let csv = server.manage("charges test --csv").unwrap();
+    assert!(
+        csv.contains(r#","t-1","",-600,"settled","#) && csv.ends_with(",\"'=outage\"\n"),
+        "{csv}"
+    );
+    assert_eq!(server.check("org=a,model=x").remaining, [599]);
+
+    server.manage("adjust test token=hunter2 --amount 5 --id t-3 --reason r").unwrap();
+    let shown = server.manage("charges test --name keys").unwrap() + &server.process.log();
+    assert!(shown.contains("t-3") && !shown.contains("hunter2"), "{shown}");
+}

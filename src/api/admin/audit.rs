@@ -23,16 +23,30 @@ pub struct Change<'a> {
     pub expires: Option<String>,
     pub limit: Option<u64>,
     pub ttl: Option<&'a str>,
+    /// An adjustment's.
+    pub window_end: Option<String>,
 }
 
 impl Author<'_> {
     pub fn log(self, what: &str, change: Change) {
-        let Change { id, domain, descriptor, name, owner, old, new, limit, burst, ttl, expires } =
-            change;
+        let Change {
+            id,
+            domain,
+            descriptor,
+            name,
+            owner,
+            old,
+            new,
+            limit,
+            burst,
+            ttl,
+            expires,
+            window_end,
+        } = change;
         let (actor, reason) = (self.actor, self.reason.map(|reason| format!("{reason:.512}")));
         tracing::info!(
             actor, id, domain, descriptor, name, owner, old, new, limit, burst, ttl, expires,
-            reason, "{what}"
+            window_end, reason, "{what}"
         );
     }
 }

@@ -10,6 +10,7 @@ use super::{
     rows::new_row,
 };
 use crate::{
+    algorithm::Action,
     limiter::{Applied, Decision, Request},
     policy::BudgetKey,
     proto::v1::{StoredCharge, StoredRecord},
@@ -84,7 +85,16 @@ impl Reservations {
     pub fn plan(&self, request: &Request, decision: &Decision, call: &mut Call) -> Option<Parts> {
         let hold = decision.limits.iter().filter_map(Applied::hold).max();
         let has_request_id = request.request_id.is_some();
-        if call.items.is_empty() || hold.is_none() && !has_request_id {
+        // Every charge on such a budget is listed, so its rows add up only if a refund is listed too.
+        let is_listed_refund = |item: &Item| {
+            item.place.label.is_some()
+                && item.handling.estimated
+                && item.terms().action == Action::Refund
+                && item.terms().cost > 0
+        };
+        let is_recorded =
+            hold.is_some() || has_request_id || call.items.iter().any(is_listed_refund);
+        if call.items.is_empty() || !is_recorded {
             return None;
         }
         let mut id = Id::new(request)?;

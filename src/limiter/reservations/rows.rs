@@ -24,9 +24,6 @@ pub fn new_row(
     }
     let descriptor = charge.descriptor as usize;
     let redact = decision.descriptors[descriptor].rule.is_some_and(|rule| rule.redact);
-    let entries = request.descriptors[descriptor].entries.iter().map(|entry| {
-        json!({ "key": owner::text(&entry.key, false), "value": owner::text(&entry.value, redact) })
-    });
     let sign = if item.terms().action == Action::Refund { -1 } else { 1 };
     Some(Charge {
         id: Charge::new_id(),
@@ -36,7 +33,7 @@ pub fn new_row(
         hold: record.hold,
         amounts: amounts_of(record, &HashMap::new()),
         origin: Origin::New {
-            entries: entries.collect::<serde_json::Value>().to_string(),
+            entries: owner::entries_as_json(&request.descriptors[descriptor].entries, redact),
             request_id: request.request_id.clone(),
             reason: None,
         },

@@ -8,13 +8,13 @@ use tokio_postgres::Row;
 
 use super::{
     charge_rows::ChargeRows,
-    ended_windows::EndedWindows,
+    ended_windows::{EndedWindows, marked_end},
     locks::{Key, Table, table},
     statement::{Statement, key_of, signed, unsigned},
     window::Window,
 };
 use crate::{
-    algorithm::{self, Action, AnyState, Kind, Mark, Meter},
+    algorithm::{self, Action, AnyState, Kind, MAX_USED, Mark, Meter, Reading},
     store::{Basis, Call, Cause, ChargeState, Failure, Item, Label, Origin, Outcome, Verdict},
     time::{MINUTE, Micros},
 };
@@ -60,14 +60,14 @@ struct InHand {
     is_readable: bool,
     /// The stored row holds a window that has ended, and has something to report.
     has_ended: bool,
-    /// It is reported, and only items of no cost have touched it. They open no window, since they may
-    /// not know the billing date.
+    /// It is reported, and only items of no cost, or for ended windows, have touched it. They open no
+    /// window, since they may not know the billing date.
     is_only_read: bool,
     window: Window,
 }
 
 impl<'r> Budgets<'r> {
-    pub fn of(rows: &'r [Row], now: Micros) -> Result<Self> {
+    pub fn of(rows: &'r [Row], ended_windows: &[Row], now: Micros) -> Result<Self> {
         let read = |row: &'r Row| {
             let (state, used) = (row.try_get("state")?, unsigned(row, "used")?);
             anyhow::Ok((key_of(row)?, Found { state, window: Window::read(row)?, used }))
@@ -77,7 +77,7 @@ impl<'r> Budgets<'r> {
             keys: IndexSet::default(),
             meters: Vec::new(),
             rows: Vec::new(),
-            ended: EndedWindows::default(),
+            ended: EndedWindows::of(rows.iter().chain(ended_windows), now)?,
             charges: ChargeRows::new(now),
             now,
         })
@@ -88,28 +88,55 @@ impl<'r> Budgets<'r> {
         if positions.iter().any(|&position| !self.rows[position].is_readable) {
             return Err(Cause::Unreadable.not_run());
         }
+        let adjusted = self.adjusted_window(call, positions[0])?;
+        if let Some((used, None)) = adjusted {
+            return Ok(Verdict::of(false, [Reading { used, ..Reading::FITS }], Basis::Store(None)));
+        }
         let before: SmallVec<[_; 4]> = positions.iter().map(|&at| self.meters[at].used()).collect();
         let checks = call.items.iter().map(|item| &item.check).zip(positions.iter().copied());
-        let (allowed, readings) = algorithm::decide(checks, &mut self.meters, call.vetoed);
-        for (item, &position) in call.items.iter().zip(&positions) {
-            self.ended.amend(item, &self.rows[position].window);
+        let (allowed, mut readings) = algorithm::decide(checks, &mut self.meters, call.vetoed);
+        if let Some((_, Some(used))) = adjusted {
+            readings[0].used = used;
         }
+        let amend = |(item, &at): (_, &usize)| self.ended.amend(item, &self.rows[at].window);
+        let amended: SmallVec<[_; 4]> = call.items.iter().zip(&positions).map(amend).collect();
         let outcomes = readings.iter().zip(&positions).map(|(&reading, &position)| Outcome {
             reading,
             basis: Basis::Store(Some(self.meters[position].clone())),
         });
         let verdict = Verdict { allowed, conflict: None, outcomes: outcomes.collect() };
-        self.list_charges(call, &verdict, &positions, &before);
+        self.list_charges(call, &verdict, &positions, &before, &amended);
         Ok(verdict)
     }
 
-    /// For each item, `positions` has its budget's, and `before` what that had used before the call.
+    /// None unless the call is an adjustment, which is made whole or not at all. Gives what its window has
+    /// used before it and, if the window can take it, after it.
+    fn adjusted_window(
+        &self,
+        call: &Call,
+        position: usize,
+    ) -> Result<Option<(u64, Option<u64>)>, Failure> {
+        let item = &call.items[0];
+        let charge = item.record.as_ref().and_then(|write| write.charges.first()?.as_ref());
+        let Some(charge) = charge.filter(|charge| charge.is_adjustment()) else { return Ok(None) };
+        let used = match marked_end(item) {
+            Some(ends) if ends == self.rows[position].window.ends => self.meters[position].used(),
+            Some(ends) if ends <= self.now => self.ended.used((item.key.digest, ends)),
+            // A call with another billing date has just opened the window.
+            _ => return Err(Cause::Overloaded.not_run()),
+        };
+        Ok(Some((used, used.checked_add_signed(charge.cost).filter(|&after| after <= MAX_USED))))
+    }
+
+    /// For each item, `positions` has its budget's, `before` what that had used before the call, and
+    /// `amended` the change that it has made to an ended window.
     fn list_charges(
         &mut self,
         call: &Call,
         verdict: &Verdict,
         positions: &[usize],
         before: &[u64],
+        amended: &[i64],
     ) {
         // For each open window: one of its items and rows, and how far its rows have moved.
         let mut moved = IndexMap::<usize, (usize, Option<Micros>, i64), RandomState>::default();
@@ -130,8 +157,7 @@ impl<'r> Budgets<'r> {
                 }
                 let window_end = match terms.mark {
                     Some(Mark::Window(end)) if end < current => {
-                        let sign = if terms.action == Action::Refund { -1 } else { 1 };
-                        let untaken = sign * signed(terms.cost) - charge.change();
+                        let untaken = amended[index] - charge.change();
                         self.charges.adjust(item, end, charge.at, untaken, NOT_TAKEN);
                         end
                     }
@@ -180,7 +206,8 @@ impl<'r> Budgets<'r> {
             let has_ended =
                 found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()));
             let row = InHand {
-                is_only_read: terms.cost == 0 && item.place.label.is_some(),
+                is_only_read: terms.cost == 0 && item.place.label.is_some()
+                    || marked_end(item).is_some_and(|ends| ends <= self.now),
                 is_new: found.is_none(),
                 is_readable,
                 has_ended: has_ended && is_readable,
@@ -201,12 +228,16 @@ impl<'r> Budgets<'r> {
         let is_due = |&position: &usize| {
             let (row, meter) = (&self.rows[position], &self.meters[position]);
             let is_open = !row.is_new && (!row.is_only_read || meter.used() > 0);
-            row.is_readable && (meter.changed || is_open && row.window.is_changed)
+            let is_charged = meter.changed && !row.is_only_read;
+            row.is_readable && (is_charged || is_open && row.window.is_changed)
         };
         let (new, old): (Vec<_>, Vec<_>) =
             (0..self.rows.len()).filter(is_due).partition(|&at| self.rows[at].is_new);
-        for &position in old.iter().filter(|&&at| self.rows[at].has_ended) {
-            self.ended.archive(self.keys[position]);
+        for position in (0..self.rows.len()).filter(|&at| self.rows[at].has_ended) {
+            match is_due(&position) {
+                true => self.ended.archive(self.keys[position]),
+                false => self.ended.archive_if_amended(self.keys[position]),
+            }
         }
         let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
         // The ended windows are copied before their rows are written over.

@@ -2,35 +2,54 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use anyhow::Result;
+use tokio_postgres::Row;
+
 use super::{
-    statement::{Statement, signed},
+    locks::Key,
+    statement::{Statement, key_of, signed, unsigned},
     window::{Window, start_of},
 };
 use crate::{
-    algorithm::{Action, Mark},
+    algorithm::{Action, MAX_USED, Mark},
     store::{Item, Label},
-    time::Micros,
+    time::{HOUR, Micros},
 };
+
+const LOCK: &str = "\
+    SELECT key, ends, used FROM ended_windows WHERE (key, ends) IN (SELECT * FROM unnest($1, $2))
+    ORDER BY key, ends FOR NO KEY UPDATE";
 
 const ARCHIVE: &str = "\
     INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
     SELECT key, starts, ends, used, allowance, domain, name, owner FROM budgets WHERE key = ANY($1)
     ON CONFLICT (key, ends) DO UPDATE SET used = old.used + excluded.used";
 
-/// A row that a refund makes has less than nothing used, and is never shown.
+/// The state keeps its end, which is its first seven bytes.
+const EMPTY: &str = "\
+    UPDATE budgets SET used = 0, state = substring(state FOR 7) || '\\x00000000000000'::bytea
+    WHERE key = ANY($1)";
+
+/// Release 0.2 may have left a row with less than nothing used.
 const AMEND: &str = "\
     INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
     SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8)
     ON CONFLICT (key, ends) DO UPDATE SET used = least(greatest(old.used, 0) + excluded.used, 1e15)";
 
-/// As a meter's count, it stops here.
-const MOST: i64 = 1_000_000_000_000_000;
+/// The time of a transaction is not known until its rows are locked, and is taken to be this near.
+const MARGIN: Micros = HOUR;
+
+/// A budget, and the end of one of its windows.
+type WindowId = (Key, Micros);
 
 #[derive(Default)]
 pub struct EndedWindows {
+    /// As the transaction found them, in either table.
+    used: BTreeMap<WindowId, u64>,
     archived: Vec<Vec<u8>>,
-    /// By key and end, which is the order in which their rows are locked.
-    amended: BTreeMap<([u8; 16], Micros), Amendment>,
+    emptied: Vec<Vec<u8>>,
+    /// In the order in which their rows are locked.
+    amended: BTreeMap<WindowId, Amendment>,
 }
 
 struct Amendment {
@@ -41,36 +60,86 @@ struct Amendment {
     label: Arc<Label>,
 }
 
+/// The end of the reported window that an item names.
+pub fn marked_end(item: &Item) -> Option<Micros> {
+    let Some(Mark::Window(ends)) = item.terms().mark else { return None };
+    item.place.label.is_some().then_some(ends)
+}
+
 impl EndedWindows {
-    /// Keeps the window that a budget's row now holds.
-    pub fn archive(&mut self, key: [u8; 16]) {
+    /// Reads the windows that these items name, if they may have ended by about `now`.
+    pub fn lock<'i>(items: impl Iterator<Item = &'i Item>, now: Micros) -> Option<Statement> {
+        let marked = items.filter_map(|item| Some((item.key.digest, marked_end(item)?)));
+        let windows: Vec<_> = marked.filter(|&(_, ends)| ends <= now + MARGIN).collect();
+        (!windows.is_empty()).then(|| {
+            Statement::new(LOCK)
+                .with_column(&windows, |(key, _)| key.to_vec())
+                .with_column(&windows, |(_, ends)| signed(*ends))
+        })
+    }
+
+    /// From the rows that [`Self::lock`] gave, and those of the transaction's budgets.
+    pub fn of<'r>(rows: impl Iterator<Item = &'r Row>, now: Micros) -> Result<Self> {
+        let mut used = BTreeMap::new();
+        for row in rows {
+            let ends = unsigned(row, "ends")?;
+            if (1..=now).contains(&ends) {
+                *used.entry((key_of(row)?, ends)).or_default() += unsigned(row, "used")?;
+            }
+        }
+        Ok(Self { used, ..Self::default() })
+    }
+
+    /// With this transaction's changes so far.
+    pub fn used(&self, window: WindowId) -> u64 {
+        let change = self.amended.get(&window).map_or(0, |amendment| amendment.change);
+        self.used.get(&window).unwrap_or(&0).saturating_add_signed(change)
+    }
+
+    /// Keeps the window that a budget's row now holds, before that row is written over.
+    pub fn archive(&mut self, key: Key) {
         self.archived.push(key.into());
     }
 
-    /// Applies an item if it is a refund or a late charge for a window before the `current` one.
-    pub fn amend(&mut self, item: &Item, current: &Window) {
+    /// For a budget whose row holds an ended window, and is not written. A window must be in one table
+    /// only, so one that is amended is moved.
+    pub fn archive_if_amended(&mut self, key: Key) {
+        if self.amended.range((key, 0)..=(key, Micros::MAX)).next().is_some() {
+            self.archive(key);
+            self.emptied.push(key.into());
+        }
+    }
+
+    /// Applies an item if it is a refund or a late charge for a window before the `current` one. Gives
+    /// the change that it has made, since a window's count stays within a meter's bounds.
+    pub fn amend(&mut self, item: &Item, current: &Window) -> i64 {
         let terms = item.terms();
-        let (Some(label), Some(Mark::Window(ends))) = (&item.place.label, terms.mark) else {
-            return;
-        };
+        let (Some(label), Some(ends)) = (&item.place.label, marked_end(item)) else { return 0 };
+        if ends >= current.ends {
+            return 0;
+        }
+        let used = self.used((item.key.digest, ends));
         let change = match terms.action {
-            _ if ends >= current.ends || terms.cost == 0 => return,
-            Action::Refund => -signed(terms.cost),
-            Action::ChargeAlways => signed(terms.cost),
-            Action::ChargeAdmitted | Action::ChargeOverrun => return,
+            Action::Refund => -signed(terms.cost.min(used)),
+            Action::ChargeAlways => signed(terms.cost.min(MAX_USED.saturating_sub(used))),
+            Action::ChargeAdmitted | Action::ChargeOverrun => 0,
         };
-        let amendment = self.amended.entry((item.key.digest, ends)).or_insert_with(|| Amendment {
-            change: 0,
-            starts: start_of(item, ends),
-            allowance: terms.capacity,
-            label: label.clone(),
-        });
-        amendment.change = (amendment.change + change).clamp(-MOST, MOST);
+        if change != 0 {
+            let new = || Amendment {
+                change: 0,
+                starts: start_of(item, ends),
+                allowance: terms.capacity,
+                label: label.clone(),
+            };
+            self.amended.entry((item.key.digest, ends)).or_insert_with(new).change += change;
+        }
+        change
     }
 
     pub fn writes(&self) -> Vec<Statement> {
-        let archive = (!self.archived.is_empty())
-            .then(|| Statement::new(ARCHIVE).with(self.archived.clone()));
+        let moves = [(ARCHIVE, &self.archived), (EMPTY, &self.emptied)].into_iter();
+        let moves = moves.filter(|(_, keys)| !keys.is_empty());
+        let moves = moves.map(|(sql, keys)| Statement::new(sql).with(keys.clone()));
         let rows: Vec<_> = self.amended.iter().collect();
         let amend = (!rows.is_empty()).then(|| {
             Statement::new(AMEND)
@@ -83,6 +152,6 @@ impl EndedWindows {
                 .with_column(&rows, |(_, own)| Some(own.label.name.to_string()))
                 .with_column(&rows, |(_, own)| Some(own.label.owner.clone()))
         });
-        archive.into_iter().chain(amend).collect()
+        moves.chain(amend).collect()
     }
 }

@@ -6,15 +6,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, Result};
 use tokio::time::{sleep, timeout};
+use tokio_postgres::Row;
 
 use super::{
     connection::{Connection, quoted},
-    errors::{self, Fault, Silence},
-    link::Link,
+    errands::Errands,
+    errors::{self, Silence},
+    settings::PostgresSettings,
     statement::Statement,
 };
+use crate::store::Failure;
 
 /// The server carries on with a build that takes longer, and a later attempt finds it done.
 const LONGEST_WAIT: Duration = Duration::from_secs(3_600);
@@ -55,51 +58,62 @@ pub fn on_empty_tables(schema: &str) -> String {
 }
 
 /// Ends when all are ready, whichever replica has built them.
-pub async fn build(link: Arc<Link>) {
-    let mut pause = SHORTEST_PAUSE;
-    loop {
-        // Two replicas that start a build at once make it fail, so they must not keep in step.
-        sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
-        if link.connections() == 0 || !link.is_up() {
-            continue;
-        }
-        match build_missing(&link).await {
-            Ok(true) => return,
-            Ok(false) => {}
-            Err(fault) => {
-                let (postgres, error) = (&link.settings.url, errors::describe(&fault.error));
-                tracing::warn!(%postgres, error, "cannot build an index for usage reports yet");
+pub async fn build(errands: Arc<Errands>) {
+    let link = &errands.link;
+    for index in &INDEXES {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            // Two replicas that start a build at once make it fail, so they must not keep in step.
+            sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
+            if link.connections() == 0 || !link.is_up() {
+                continue;
             }
+            match look(&errands, index).await {
+                Ok(Progress::Ready) => break,
+                Ok(Progress::Missing) => {
+                    if let Err(error) = build_one(&link.settings, index).await {
+                        let (postgres, error) = (&link.settings.url, errors::describe(&error));
+                        tracing::warn!(%postgres, error, "cannot build an index for usage reports yet");
+                    }
+                }
+                Ok(Progress::BeingBuilt) | Err(_) => {}
+            }
+            pause = LONGEST_PAUSE.min(2 * pause);
         }
-        pause = LONGEST_PAUSE.min(2 * pause);
     }
 }
 
-/// False if another replica is building one.
-async fn build_missing(link: &Link) -> Result<bool, Fault> {
-    let (settings, schema) = (&link.settings, quoted(&link.settings.schema));
+enum Progress {
+    Missing,
+    BeingBuilt,
+    Ready,
+}
+
+async fn look(errands: &Arc<Errands>, index: &Index) -> Result<Progress, Failure> {
+    let look = Statement::new(LOOK).with(index.name.to_owned()).with(index.table.to_owned());
+    let read = |rows: Vec<Row>| {
+        let row = rows.first().context("the catalog has given no row")?;
+        Ok(match (row.try_get("is_ready")?, row.try_get("is_being_built")?) {
+            (true, _) => Progress::Ready,
+            (false, true) => Progress::BeingBuilt,
+            (false, false) => Progress::Missing,
+        })
+    };
+    errands.run(vec![look], read).await
+}
+
+async fn build_one(settings: &PostgresSettings, index: &Index) -> Result<()> {
     let opening = timeout(settings.patience(), Connection::open(settings, LONGEST_WAIT));
-    let connection = opening.await.map_err(|_| anyhow::Error::from(Silence))??;
-    for index in &INDEXES {
-        let look = Statement::new(LOOK).with(index.name.to_owned()).with(index.table.to_owned());
-        let found = connection.transact(&[look]).await?;
-        let found = found[0].first().context("the catalog has given no row")?;
-        if found.get("is_ready") {
-            continue;
-        }
-        if found.get("is_being_built") {
-            return Ok(false);
-        }
-        tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
-        // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.
-        for sql in [
-            "SET statement_timeout = 0; SET lock_timeout = 0".to_owned(),
-            format!("DROP INDEX CONCURRENTLY IF EXISTS {schema}.{}", index.name),
-            index.create("CONCURRENTLY", &settings.schema),
-            "RESET statement_timeout; RESET lock_timeout".to_owned(),
-        ] {
-            connection.carry_on(Some(&sql), &[]).await?;
-        }
+    let connection = opening.await.map_err(|_| Silence)??;
+    tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
+    // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.
+    for sql in [
+        "SET statement_timeout = 0; SET lock_timeout = 0".to_owned(),
+        format!("DROP INDEX CONCURRENTLY IF EXISTS {}.{}", quoted(&settings.schema), index.name),
+        index.create("CONCURRENTLY", &settings.schema),
+        "RESET statement_timeout; RESET lock_timeout".to_owned(),
+    ] {
+        connection.carry_on(Some(&sql), &[]).await.map_err(|fault| fault.error)?;
     }
-    Ok(true)
+    Ok(())
 }

@@ -6,6 +6,7 @@ use foldhash::HashSet;
 use super::{
     budgets::{BUDGETS, Budgets},
     connection::Connection,
+    ended_windows::EndedWindows,
     errors::Fault,
     link::Link,
     locks::{self, Key, OnLock},
@@ -65,6 +66,7 @@ pub async fn begin(
     let reads = [
         BUDGETS.lock(&keys.budgets, on_lock),
         BUDGETS.read(&keys.budgets).filter(|_| on_lock == OnLock::Skip),
+        EndedWindows::lock(work.iter().flat_map(|work| work.items()), link.now()),
         RECORDS.lock(&keys.written_records, on_lock),
         RECORDS.read(&keys.read_records),
         Some(Statement::new(STATUS)),
@@ -72,7 +74,7 @@ pub async fn begin(
     let present = reads.each_ref().map(Option::is_some);
     let reads: Vec<_> = reads.into_iter().flatten().collect();
     let mut results = connection.begin(&reads).await?.into_iter();
-    let [locked_budgets, read_budgets, locked_records, read_records, status] =
+    let [locked_budgets, read_budgets, ended_windows, locked_records, read_records, status] =
         present.map(|is_there| is_there.then(|| results.next()).flatten().unwrap_or_default());
 
     let status = status.first().context("the table schema_version is empty")?;
@@ -87,7 +89,7 @@ pub async fn begin(
     };
 
     let mut records = Records::of(locked_records.iter().chain(&read_records), now)?;
-    let mut budgets = Budgets::of(&locked_budgets, now)?;
+    let mut budgets = Budgets::of(&locked_budgets, &ended_windows, now)?;
     let run = |work: &&Work| match work {
         _ if work.items().iter().any(is_skipped) => Outcome::Locked,
         Work::Decide(call, _) => Outcome::Decided(decide(call, &mut budgets, &mut records)),

@@ -80,5 +80,8 @@ mod tests {
         let digests =
             super::MIGRATIONS.map(|sql| blake3::hash(sql.as_bytes()).to_hex()[..16].to_owned());
         assert_eq!(digests, ["e3070403e5a87153"]);
+        let digests =
+            super::ADDITIONS.map(|sql| blake3::hash(sql.as_bytes()).to_hex()[..16].to_owned());
+        assert_eq!(digests, ["09a752f30fac086b"]);
     }
 }
