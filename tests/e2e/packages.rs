@@ -8,8 +8,10 @@ use crate::support::{
     certificates::Authority,
     client,
     penstock::{Penstock, command},
+    postgres::Postgres,
     process::{Process, free_port},
     project,
+    redis::Redis,
 };
 
 /// Beside the client's own dependencies.
@@ -111,7 +113,9 @@ fn the_python_package_runs_its_example_and_passes_its_tests() {
 
     let authority = Authority::new();
     let (own, caller) = (authority.issue("127.0.0.1"), authority.issue("caller"));
+    let (redis, postgres) = (Redis::start(), Postgres::start());
     let mut tests = python("pytest -q -s -p no:cacheprovider");
+    tests.env("REDIS_PORT", redis.port.to_string()).env("POSTGRES_URL", postgres.url());
     tests.arg(source.join("tests")).env("PENSTOCK", command().get_program());
     tests.envs([("CA", authority.cert()), ("SERVER_CERT", own.cert), ("SERVER_KEY", own.key)]);
     run(tests.envs([("CLIENT_CERT", caller.cert), ("CLIENT_KEY", caller.key)]));

@@ -1,4 +1,4 @@
-"""Real servers. `tests/run` installs the package, and sets PENSTOCK and the certificates' variables."""
+"""Real servers. `tests/run` installs the package, and sets PENSTOCK and the other variables."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import os
 import subprocess
 import time
 import urllib.request
+from contextlib import contextmanager
 
 import pytest
 
@@ -41,8 +42,8 @@ def eventually(look):
 
 
 class Server:
-    def __init__(self, folder, flags):
-        (folder / "policy.yaml").write_text(POLICY)
+    def __init__(self, folder, flags, policy):
+        (folder / "policy.yaml").write_text(policy)
         command = [os.environ["PENSTOCK"], "serve", "--config", folder / "policy.yaml", *flags]
         command += ["--grpc-addr=127.0.0.1:0", "--http-addr=127.0.0.1:0", "--admin-addr="]
         with open(folder / "log", "w") as log:
@@ -51,9 +52,9 @@ class Server:
         [line] = eventually(lambda: [own for own in lines().split("\n")[:-1] if '"serving"' in own])
         self.address, self.http = json.loads(line)["grpc"], json.loads(line)["http"]
 
-    def status(self, key):
+    def status(self, key, value="v"):
         """Of the key's limit, read without the client."""
-        descriptor = {"entries": [{"key": key, "value": "v"}], "cost": 0}
+        descriptor = {"entries": [{"key": key, "value": value}], "cost": 0}
         body = json.dumps({"domain": "test", "descriptors": [descriptor]}).encode()
         opener = urllib.request.OpenerDirector()
         opener.add_handler(urllib.request.HTTPHandler())
@@ -70,8 +71,8 @@ class Server:
 def start_server(tmp_path_factory):
     servers = []
 
-    def start(*flags):
-        servers.append(Server(tmp_path_factory.mktemp("server"), flags))
+    def start(*flags, policy=POLICY):
+        servers.append(Server(tmp_path_factory.mktemp("server"), flags, policy))
         return servers[-1]
 
     yield start
@@ -93,6 +94,15 @@ class Awaited:
 
     def __getattr__(self, name):
         return lambda *given: self.loop.run_until_complete(getattr(self.client, name)(*given))
+
+    @contextmanager
+    def reserve(self, *given):
+        block = self.client.reserve(*given)
+        reservation = self.loop.run_until_complete(block.__aenter__())
+        try:
+            yield reservation
+        finally:
+            self.loop.run_until_complete(block.__aexit__(None, None, None))
 
 
 @pytest.fixture(params=[Client, Awaited])

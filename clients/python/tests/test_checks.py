@@ -32,6 +32,8 @@ def test_acquire_gives_up_at_once_on_what_cannot_pass_in_time(server, connect):
         connect("http://penstock:8081")
     with pytest.raises(ValueError, match="above 0"):
         connect(server.address, timeout=0)
+    with pytest.raises(ValueError, match="settle_timeout"):
+        connect(server.address, settle_timeout=float("inf"))
 
 
 def test_a_check_waits_for_its_turn_in_a_queue(server, connect):
@@ -111,7 +113,7 @@ def test_a_check_that_was_not_sent_goes_to_another_replica(start_server, connect
 
 
 def test_a_check_that_may_have_been_charged_is_not_sent_again_and_a_settle_is(server, connect):
-    client = connect(server.address, timeout=1)
+    client = connect(server.address, timeout=1, settle_timeout=NEVER)
     reserved = eventually(lambda: client.check(call("tokens", amounts={"output": 100})))
     before, _ = server.status("tokens")
     server.process.send_signal(signal.SIGSTOP)
@@ -124,7 +126,7 @@ def test_a_check_that_may_have_been_charged_is_not_sent_again_and_a_settle_is(se
     eventually(lambda: server.status("tokens")[0] == before - 93)
     server.kill()
     with pytest.raises(Unsettled):
-        client.settle(reserved)
+        connect(server.address, settle_timeout=0.2).settle(reserved)
 
 
 def test_it_speaks_mutual_tls_and_warns_once_of_a_call_that_matches_no_rule(

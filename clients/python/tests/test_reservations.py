@@ -89,9 +89,11 @@ def test_a_task_that_is_cancelled_twice_still_settles(server):
     assert (server.status("slots"), server.status("tokens")) == ((0, 9), (7, 1000))
 
 
-def test_a_task_that_is_cancelled_before_its_block_frees_its_slots(server):
+def test_a_task_that_is_cancelled_before_its_block_pays_nothing(server):
     async def cancel(client):
-        queued = Call("test", {"slots": "v"}, {"slow": "v"})
+        queued = Call(
+            "test", {"slots": "v"}, {"slow": "v"}, {"tokens": "v"}, amounts={"output": 100}
+        )
         await client.check(Call("test", {"slow": "v"}))
         for in_the_queue in (False, True):
             task = asyncio.create_task(client.check(queued))
@@ -101,7 +103,7 @@ def test_a_task_that_is_cancelled_before_its_block_frees_its_slots(server):
             task.cancel()
             await asyncio.wait([task])
             await client.close()
-            assert server.status("slots") == (0, 9)
+            assert (server.status("slots"), server.status("tokens")) == ((0, 9), (0, 1000))
 
     run(server, cancel)
 

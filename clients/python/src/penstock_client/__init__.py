@@ -3,7 +3,9 @@
 from ._asgi import LimitMiddleware
 from ._asyncio import AsyncClient
 from ._call import Call, Descriptor, Usage
+from ._check import SettleState
 from ._decision import Decision, Denied, LimitStatus, PenstockError, Refused, Unsettled
+from ._reservation import Reservation
 from ._settings import RetryBudget, Tls
 from ._sync import Client
 
@@ -18,7 +20,9 @@ __all__ = [
     "LimitStatus",
     "PenstockError",
     "Refused",
+    "Reservation",
     "RetryBudget",
+    "SettleState",
     "Tls",
     "Unsettled",
     "Usage",

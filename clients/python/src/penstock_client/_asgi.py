@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from . import limiter_pb2 as wire
 from ._asyncio import AsyncClient
 from ._call import Call
+from ._check import Check
 from ._decision import Decision
 
 Message: TypeAlias = MutableMapping[str, Any]
@@ -21,15 +22,22 @@ class LimitMiddleware:
     is away and the client is closed.
 
     `describe` gives the call for a request's scope, or None to leave it unlimited. A reservation
-    lasts until the application returns, and its `Usage` is the scope's "penstock.usage".
+    lasts until the application returns, and its `Usage` is the scope's "penstock.usage". With
+    `reserve`, each check has a request id, as in `AsyncClient.reserve`.
     """
 
     def __init__(
-        self, app: App, client: AsyncClient, describe: Callable[[Message], Call | None]
+        self,
+        app: App,
+        client: AsyncClient,
+        describe: Callable[[Message], Call | None],
+        *,
+        reserve: bool = False,
     ) -> None:
         self._app = app
         self._client = client
         self._describe = describe
+        self._reserve = reserve
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         call = self._describe(scope) if scope["type"] == "http" else None
@@ -37,7 +45,7 @@ class LimitMiddleware:
             return await self._app(scope, receive, send)
         request = wire.CheckRequest(for_http=True)
         request.MergeFrom(call._request)
-        decision = await self._client._run(self._client._plans.acquire(request, 0))
+        decision = await self._client._decide(Check(request, needs_id=self._reserve), 0)
         if not decision:
             return await refuse(decision, send)
 

@@ -1,18 +1,22 @@
 """The client for asyncio."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import grpc
 
-from . import limiter_pb2 as wire
+from ._attempts import Attempt, Outcome, Plan, failure_of
 from ._call import Call, Usage
-from ._decision import Decision, Denied, decision_of, seconds
-from ._plans import Attempt, Plan, Plans, WhenAway, renewal_interval
-from ._settings import RetryBudget, Tls, channel_options
+from ._check import Check
+from ._decision import Decision, Denied, PenstockError, seconds
+from ._plans import Plans, WhenAway
+from ._replicas import Replicas
+from ._reservation import Reservation, check_and_usage
+from ._settings import RetryBudget, Tls, channel_options, check_seconds
+from ._settles import Settles
 from ._warnings import log
 
 T = TypeVar("T")
@@ -27,10 +31,14 @@ class AsyncClient:
         *,
         when_away: WhenAway,
         timeout: float = 0.5,
+        settle_timeout: float = 30,
         tls: Tls | None = None,
         retry_budget: RetryBudget | None = None,
     ) -> None:
-        self._plans = Plans(addresses, when_away, timeout, retry_budget or RetryBudget())
+        check_seconds("timeout", timeout)
+        self._replicas = Replicas(addresses, retry_budget or RetryBudget())
+        self._plans = Plans(self._replicas, when_away)
+        self._settles = Settles(self._replicas, settle_timeout)
         self._timeout = timeout
         self._credentials = tls._credentials() if tls else None
         self._options = channel_options(tls)
@@ -42,26 +50,28 @@ class AsyncClient:
 
     async def acquire(self, call: Call, patience: float) -> Decision:
         """Asks until the call is allowed, or waiting would outlast `patience` seconds."""
-        decision = await self._run(self._plans.acquire(call._request, patience))
-        try:
-            await asyncio.sleep(seconds(decision._answer.delay))
-        except asyncio.CancelledError:
-            self._finish(self._close_reservation(decision, Usage()))
-            raise
+        decision = await self._decide(Check(call._request), patience)
+        await self._wait_for_turn(decision)
         return decision
 
-    async def settle(self, decision: Decision, usage: Usage | None = None) -> bool:
-        """For a decision of `check` or `acquire`. False if it has no open reservation."""
-        return await self._run(self._plans.settle(decision, usage or Usage()))
+    async def settle(self, decision: Decision | Reservation, usage: Usage | None = None) -> bool:
+        """As `Client.settle`. It goes on even if its caller is cancelled."""
+        plan = self._settles.settle(*check_and_usage(decision, usage))
+        settling = self._finish(self._run(plan))
+        await asyncio.wait([settling])
+        return settling.result()
 
     @asynccontextmanager
-    async def reserve(self, call: Call, patience: float = 0) -> AsyncIterator[Usage]:
-        """Acquires, or raises `Denied`. Renews while the block runs, and settles however it ends."""
-        decision = await self._run(self._plans.acquire(call._request, patience))
+    async def reserve(self, call: Call, patience: float = 0) -> AsyncIterator[Reservation]:
+        """Acquires, or raises `Denied`. Renews while the block runs, and settles however it ends.
+
+        The check has a request id, so it is repeated if its reply is lost, and charged once.
+        """
+        decision = await self._decide(Check(call._request, needs_id=True), patience)
         if not decision:
             raise Denied(decision)
-        async with self._holding(decision) as usage:
-            yield usage
+        async with self._holding(decision) as reservation:
+            yield reservation
 
     async def close(self) -> None:
         """Waits for the settles that are on their way."""
@@ -77,23 +87,63 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    @asynccontextmanager
-    async def _holding(self, decision: Decision) -> AsyncIterator[Usage]:
-        usage = Usage()
-        if not decision._answer.reservation:
-            await asyncio.sleep(seconds(decision._answer.delay))
-            try:
-                yield usage
-            finally:
-                await self.settle(decision, usage)
-            return
-        renewing = asyncio.create_task(self._renew(decision))
+    async def _decide(self, check: Check, patience: float) -> Decision:
+        plan = self._plans.acquire(check, patience)
+        if check.has_callers_id:
+            # A cancellation reaches the server, which undoes only this attempt.
+            return await self._run(plan)
+        sending: asyncio.Task[Outcome] | None = None
+        decision = None
+
+        async def send(attempt: Attempt) -> Outcome:
+            """The attempt outlasts a cancellation, since its answer may be on its way."""
+            nonlocal sending
+            sending = self._finish(self._send(attempt))
+            outcome = await asyncio.shield(sending)
+            sending = None
+            return outcome
+
+        try:
+            decision = await self._run(plan, send)
+            return decision
+        finally:
+            if not decision and (sending or check.may_be_open):
+                self._finish(self._give_back(check, sending))
+
+    async def _wait_for_turn(self, decision: Decision) -> None:
         try:
             await asyncio.sleep(seconds(decision._answer.delay))
-            yield usage
+        except asyncio.CancelledError:
+            self._finish(self._give_back(decision._check))
+            raise
+
+    async def _give_back(self, check: Check, sending: Awaitable[Outcome] | None = None) -> None:
+        if sending:
+            check.note(await sending)
+        await self._run(self._settles.give_back(check))
+
+    @asynccontextmanager
+    async def _holding(self, decision: Decision) -> AsyncIterator[Reservation]:
+        check, reservation = decision._check, Reservation(decision)
+        if not check.may_be_open:
+            await self._wait_for_turn(decision)
+            try:
+                yield reservation
+            finally:
+                # It sends nothing, and only warns of usage that cannot be charged.
+                await self._run(self._settles.close(check, reservation))
+            return
+        keeping_open = asyncio.create_task(self._run(self._plans.keep_open(check)))
+        try:
+            await self._wait_for_turn(decision)
+            try:
+                yield reservation
+            finally:
+                keeping_open.cancel()
+                closing = self._finish(self._run(self._settles.close(check, reservation)))
+                await asyncio.wait([closing], timeout=self._timeout)
         finally:
-            renewing.cancel()
-            await asyncio.shield(self._finish(self._close_reservation(decision, usage)))
+            keeping_open.cancel()
 
     def _finish(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
         """Runs it in a task of its own, which goes on even if the caller's is cancelled."""
@@ -105,15 +155,9 @@ class AsyncClient:
     def _forget(self, task: asyncio.Task[Any]) -> None:
         self._unfinished.discard(task)
         if task.cancelled():
-            log.warning("the loop ended during a check or a settle: await `close` first")
-
-    async def _close_reservation(self, decision: Decision, usage: Usage) -> None:
-        await self._run(self._plans.close_reservation(decision, usage))
-
-    async def _renew(self, decision: Decision) -> None:
-        while True:
-            await asyncio.sleep(renewal_interval(decision))
-            await self._run(self._plans.renew(decision))
+            log.error("the loop ended during a check or a settle: await `close` first")
+        elif (error := task.exception()) and not isinstance(error, PenstockError):
+            log.error("a check or a settle has failed", exc_info=error)
 
     @cached_property
     def _channels(self) -> list[grpc.aio.Channel]:
@@ -123,43 +167,28 @@ class AsyncClient:
             grpc.aio.secure_channel(own, credentials, options)
             if credentials
             else grpc.aio.insecure_channel(own, options)
-            for own in self._plans.replicas.addresses
+            for own in self._replicas.addresses
         ]
 
-    async def _run(self, plan: Plan[T]) -> T:
-        outcome: bytes | grpc.RpcError | None = None
+    async def _run(
+        self, plan: Plan[T], send: Callable[[Attempt], Awaitable[Outcome]] | None = None
+    ) -> T:
+        outcome: Outcome | None = None
         while True:
             try:
                 step = plan.send(outcome)
             except StopIteration as end:
                 result: T = end.value
                 return result
-            if not isinstance(step, Attempt):
-                await asyncio.sleep(step)
-            elif step.method == "Check":
-                outcome = await self._send_check(step)
+            if isinstance(step, Attempt):
+                outcome = await (send or self._send)(step)
             else:
-                outcome = await self._send(step)
+                await asyncio.sleep(step)
 
-    async def _send_check(self, attempt: Attempt) -> bytes | grpc.RpcError:
-        """A caller who leaves before the answer still frees its slots."""
-        sending = self._finish(self._send(attempt))
-
-        async def free() -> None:
-            if isinstance(outcome := await sending, bytes):
-                answer = wire.CheckResponse.FromString(outcome)
-                await self._close_reservation(decision_of(answer, attempt.replica, 1), Usage())
-
-        try:
-            return await asyncio.shield(sending)
-        except asyncio.CancelledError:
-            self._finish(free())
-            raise
-
-    async def _send(self, attempt: Attempt) -> bytes | grpc.RpcError:
+    async def _send(self, attempt: Attempt) -> Outcome:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         method = self._channels[attempt.replica].unary_unary(attempt.path)
         try:
             return await method(attempt.message.SerializeToString(), timeout=self._timeout)
         except grpc.RpcError as error:
-            return error
+            return failure_of(error)

@@ -22,6 +22,9 @@ class Call:
 
     A descriptor's keys are in the order in which the policy nests them. A cost of 0 only reads, and
     under `hold` the cost is an estimate. `amounts` are for limits with a price list.
+
+    A `request_id` makes every check of this call a repeat of the first, which is charged once. It
+    must be hard to guess, and no end user may choose it.
     """
 
     def __init__(
@@ -30,9 +33,12 @@ class Call:
         *descriptors: Mapping[str, str] | Descriptor,
         cost: int = 1,
         amounts: Mapping[str, int] | None = None,
+        request_id: str | None = None,
     ) -> None:
         # The client does a leaky bucket's waiting, so that a call's deadline can be short.
-        self._request = wire.CheckRequest(domain=domain, amounts=amounts, no_wait=True)
+        self._request = wire.CheckRequest(
+            domain=domain, amounts=amounts, no_wait=True, request_id=request_id
+        )
         for given in descriptors:
             own = given if isinstance(given, Descriptor) else Descriptor(given, cost)
             entries = [wire.Entry(key=key, value=value) for key, value in own.entries.items()]
@@ -48,11 +54,10 @@ class Usage:
     overloaded: bool = False
     """The service turned the call away, or timed out. It lowers an adaptive limit."""
 
-    def _request(self, reservation: str) -> wire.SettleRequest:
+    def _request(self) -> wire.SettleRequest:
         """A figure that is no count is left out, so that the rest is still settled."""
         counts = {str(name): count_of(name, own) for name, own in self.amounts.items()}
         return wire.SettleRequest(
-            reservation=reservation,
             cost=count_of("cost", self.cost),
             amounts={name: own for name, own in counts.items() if own is not None},
             overloaded=bool(self.overloaded),

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from google.protobuf.duration_pb2 import Duration
 
 from . import limiter_pb2 as wire
+from ._check import Check, SettleState
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,8 @@ class LimitStatus:
     reset_after: float
     shortage: str | None
     """If a fair limit denies: "share" or "pool"."""
+    used: int = 0
+    """What is spent after the call. A settle can take it past `limit`."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,19 @@ class Decision:
     """Penstock answered without its store."""
     limits: tuple[LimitStatus, ...] = ()
     _answer: wire.CheckResponse = field(default_factory=wire.CheckResponse, repr=False)
-    _replica: int = field(default=0, repr=False)
+    _check: Check = field(
+        default_factory=lambda: Check(wire.CheckRequest()), repr=False, compare=False
+    )
+
+    @property
+    def reservation_id(self) -> str | None:
+        """Whoever knows it can settle, so keep it out of logs. None if there is no reservation."""
+        return self._check.admission.reservation or None
+
+    @property
+    def settle_state(self) -> SettleState | None:
+        """What a replica last answered to a settle of this call, if any has."""
+        return self._check.state
 
     def __bool__(self) -> bool:
         return self.allowed
@@ -53,7 +68,7 @@ class Denied(PenstockError):
 
 
 class Refused(PenstockError):
-    """Penstock has refused the call as malformed or too large."""
+    """Penstock has refused the call as malformed or too large, or a settle for its amounts."""
 
 
 class Unsettled(PenstockError):
@@ -64,7 +79,7 @@ def seconds(duration: Duration) -> float:
     return duration.seconds + duration.nanos / 1e9
 
 
-def decision_of(answer: wire.CheckResponse, replica: int, attempts: int) -> Decision:
+def decision_of(answer: wire.CheckResponse, check: Check) -> Decision:
     limits = tuple(
         LimitStatus(
             own.name,
@@ -73,16 +88,17 @@ def decision_of(answer: wire.CheckResponse, replica: int, attempts: int) -> Deci
             own.remaining,
             seconds(own.reset_after),
             own.shortage or None,
+            own.used,
         )
         for own in answer.limits
     )
     has_retry_time = not answer.allowed and answer.HasField("retry_after")
     return Decision(
         allowed=answer.allowed,
-        attempts=attempts,
+        attempts=check.attempts,
         retry_after=seconds(answer.retry_after) if has_retry_time else None,
         degraded=answer.degraded,
         limits=limits,
         _answer=answer,
-        _replica=replica,
+        _check=check,
     )

@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ._attempts import Attempt, Kind, Outcome, Plan
 from ._settings import RetryBudget
-from ._warnings import log
+from ._warnings import Warnings, log
 
 FAILURES_TO_OPEN = 3
 # An open breaker lets one attempt through in each such span.
@@ -23,7 +24,13 @@ class Breaker:
 
 
 class Replicas:
-    def __init__(self, addresses: Sequence[str], budget: RetryBudget) -> None:
+    def __init__(self, addresses: str | Sequence[str], budget: RetryBudget) -> None:
+        addresses = [addresses] if isinstance(addresses, str) else addresses
+        if not addresses or not all(
+            own.rpartition(":")[2].isdigit() and "/" not in own for own in addresses
+        ):
+            raise ValueError(f"a client needs addresses as HOST:PORT, not {addresses!r}")
+        self.warnings = Warnings()
         self.addresses = list(addresses)
         self._breakers = [Breaker() for _ in addresses]
         self._turns = itertools.count(random.randrange(len(addresses)))
@@ -50,14 +57,27 @@ class Replicas:
     def are_all_away(self) -> bool:
         return all(breaker.failures >= FAILURES_TO_OPEN for breaker in self._breakers)
 
-    def has_answered(self, at: int) -> None:
+    def send(self, attempt: Attempt) -> Plan[Outcome]:
+        """Makes one attempt, and tells the replica's breaker how it went."""
+        outcome: Outcome = yield attempt
+        if isinstance(outcome, bytes) or outcome.kind is Kind.REFUSED:
+            self._has_answered(attempt.replica)
+        elif outcome.kind is Kind.STORE_FAILED:
+            # An open breaker would switch off the limits that the replica still enforces.
+            self._has_answered(attempt.replica)
+            self.warnings.give(f"Penstock's store has failed: {outcome.cause}")
+        else:
+            self._has_failed(attempt.replica, outcome.cause)
+        return outcome
+
+    def _has_answered(self, at: int) -> None:
         with self._lock:
             was_failing = self._breakers[at].failures > 0
             self._breakers[at] = Breaker()
         if was_failing:
             log.info("Penstock at %s is back", self.addresses[at])
 
-    def has_failed(self, at: int, cause: str) -> None:
+    def _has_failed(self, at: int, cause: str) -> None:
         with self._lock:
             breaker = self._breakers[at]
             breaker.failures = failures = breaker.failures + 1

@@ -1,5 +1,6 @@
 """A client's settings."""
 
+import math
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -32,6 +33,11 @@ class Tls:
         return grpc.ssl_channel_credentials(
             *(Path(own).read_bytes() if own else None for own in files)
         )
+
+
+def check_seconds(name: str, seconds: float) -> None:
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{name} must be some seconds above 0, not {seconds!r}")
 
 
 def channel_options(tls: Tls | None) -> list[tuple[str, str | int]]:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpenstock_client/limiter.proto\x12\x0bpenstock.v1\x1a\x1egoogle/protobuf/duration.proto\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"]\n\nDescriptor\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.penstock.v1.Entry\x12\x11\n\x04\x63ost\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06refund\x18\x03 \x01(\x08\x42\x07\n\x05_cost\"\xd8\x01\n\x0c\x43heckRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12,\n\x0b\x64\x65scriptors\x18\x02 \x03(\x0b\x32\x17.penstock.v1.Descriptor\x12\x0f\n\x07no_wait\x18\x03 \x01(\x08\x12\x37\n\x07\x61mounts\x18\x04 \x03(\x0b\x32&.penstock.v1.CheckRequest.AmountsEntry\x12\x10\n\x08\x66or_http\x18\x05 \x01(\x08\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xce\x03\n\rCheckResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x0bretry_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x05\x64\x65lay\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0breservation\x18\x04 \x01(\t\x12\x10\n\x08\x64\x65graded\x18\x05 \x01(\x08\x12(\n\x06limits\x18\x06 \x03(\x0b\x32\x18.penstock.v1.LimitStatus\x12)\n\x07shadows\x18\x07 \x03(\x0b\x32\x18.penstock.v1.LimitStatus\x12\x11\n\tunmatched\x18\x08 \x03(\r\x12\'\n\x04hold\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x38\n\x07headers\x18\n \x03(\x0b\x32\'.penstock.v1.CheckResponse.HeadersEntry\x12\x13\n\x0b\x64\x65nial_body\x18\x0b \x01(\t\x12\x1b\n\x13\x64\x65nial_content_type\x18\x0c \x01(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x86\x02\n\x0bLimitStatus\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\talgorithm\x18\x03 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x04 \x01(\x08\x12\r\n\x05limit\x18\x05 \x01(\x04\x12\x11\n\tremaining\x18\x06 \x01(\x04\x12.\n\x0breset_after\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bretry_after\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x62locked\x18\t \x01(\x08\x12\x0c\n\x04used\x18\n \x01(\x04\x12\x10\n\x08shortage\x18\x0b \x01(\t\"\xbe\x01\n\rSettleRequest\x12\x13\n\x0breservation\x18\x01 \x01(\t\x12\x11\n\x04\x63ost\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x38\n\x07\x61mounts\x18\x03 \x03(\x0b\x32\'.penstock.v1.SettleRequest.AmountsEntry\x12\x12\n\noverloaded\x18\x04 \x01(\x08\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x07\n\x05_cost\"!\n\x0eSettleResponse\x12\x0f\n\x07settled\x18\x01 \x01(\x08\"#\n\x0cRenewRequest\x12\x13\n\x0breservation\x18\x01 \x01(\t\" \n\rRenewResponse\x12\x0f\n\x07renewed\x18\x01 \x01(\x08\x32\xcc\x01\n\x07Limiter\x12>\n\x05\x43heck\x12\x19.penstock.v1.CheckRequest\x1a\x1a.penstock.v1.CheckResponse\x12\x41\n\x06Settle\x12\x1a.penstock.v1.SettleRequest\x1a\x1b.penstock.v1.SettleResponse\x12>\n\x05Renew\x12\x19.penstock.v1.RenewRequest\x1a\x1a.penstock.v1.RenewResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dpenstock_client/limiter.proto\x12\x0bpenstock.v1\x1a\x1egoogle/protobuf/duration.proto\"#\n\x05\x45ntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t\"]\n\nDescriptor\x12#\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x12.penstock.v1.Entry\x12\x11\n\x04\x63ost\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x0e\n\x06refund\x18\x03 \x01(\x08\x42\x07\n\x05_cost\"\xec\x01\n\x0c\x43heckRequest\x12\x0e\n\x06\x64omain\x18\x01 \x01(\t\x12,\n\x0b\x64\x65scriptors\x18\x02 \x03(\x0b\x32\x17.penstock.v1.Descriptor\x12\x0f\n\x07no_wait\x18\x03 \x01(\x08\x12\x37\n\x07\x61mounts\x18\x04 \x03(\x0b\x32&.penstock.v1.CheckRequest.AmountsEntry\x12\x10\n\x08\x66or_http\x18\x05 \x01(\x08\x12\x12\n\nrequest_id\x18\x06 \x01(\t\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xce\x03\n\rCheckResponse\x12\x0f\n\x07\x61llowed\x18\x01 \x01(\x08\x12.\n\x0bretry_after\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\x12(\n\x05\x64\x65lay\x18\x03 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x13\n\x0breservation\x18\x04 \x01(\t\x12\x10\n\x08\x64\x65graded\x18\x05 \x01(\x08\x12(\n\x06limits\x18\x06 \x03(\x0b\x32\x18.penstock.v1.LimitStatus\x12)\n\x07shadows\x18\x07 \x03(\x0b\x32\x18.penstock.v1.LimitStatus\x12\x11\n\tunmatched\x18\x08 \x03(\r\x12\'\n\x04hold\x18\t \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x38\n\x07headers\x18\n \x03(\x0b\x32\'.penstock.v1.CheckResponse.HeadersEntry\x12\x13\n\x0b\x64\x65nial_body\x18\x0b \x01(\t\x12\x1b\n\x13\x64\x65nial_content_type\x18\x0c \x01(\t\x1a.\n\x0cHeadersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x86\x02\n\x0bLimitStatus\x12\x12\n\ndescriptor\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\talgorithm\x18\x03 \x01(\t\x12\x0f\n\x07\x61llowed\x18\x04 \x01(\x08\x12\r\n\x05limit\x18\x05 \x01(\x04\x12\x11\n\tremaining\x18\x06 \x01(\x04\x12.\n\x0breset_after\x18\x07 \x01(\x0b\x32\x19.google.protobuf.Duration\x12.\n\x0bretry_after\x18\x08 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x0f\n\x07\x62locked\x18\t \x01(\x08\x12\x0c\n\x04used\x18\n \x01(\x04\x12\x10\n\x08shortage\x18\x0b \x01(\t\"\xbe\x01\n\rSettleRequest\x12\x13\n\x0breservation\x18\x01 \x01(\t\x12\x11\n\x04\x63ost\x18\x02 \x01(\x04H\x00\x88\x01\x01\x12\x38\n\x07\x61mounts\x18\x03 \x03(\x0b\x32\'.penstock.v1.SettleRequest.AmountsEntry\x12\x12\n\noverloaded\x18\x04 \x01(\x08\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x07\n\x05_cost\"0\n\x0eSettleResponse\x12\x0f\n\x07settled\x18\x01 \x01(\x08\x12\r\n\x05state\x18\x02 \x01(\t\"#\n\x0cRenewRequest\x12\x13\n\x0breservation\x18\x01 \x01(\t\" \n\rRenewResponse\x12\x0f\n\x07renewed\x18\x01 \x01(\x08\x32\xcc\x01\n\x07Limiter\x12>\n\x05\x43heck\x12\x19.penstock.v1.CheckRequest\x1a\x1a.penstock.v1.CheckResponse\x12\x41\n\x06Settle\x12\x1a.penstock.v1.SettleRequest\x1a\x1b.penstock.v1.SettleResponse\x12>\n\x05Renew\x12\x19.penstock.v1.RenewRequest\x1a\x1a.penstock.v1.RenewResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,25 +43,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIPTOR']._serialized_start=115
   _globals['_DESCRIPTOR']._serialized_end=208
   _globals['_CHECKREQUEST']._serialized_start=211
-  _globals['_CHECKREQUEST']._serialized_end=427
-  _globals['_CHECKREQUEST_AMOUNTSENTRY']._serialized_start=381
-  _globals['_CHECKREQUEST_AMOUNTSENTRY']._serialized_end=427
-  _globals['_CHECKRESPONSE']._serialized_start=430
-  _globals['_CHECKRESPONSE']._serialized_end=892
-  _globals['_CHECKRESPONSE_HEADERSENTRY']._serialized_start=846
-  _globals['_CHECKRESPONSE_HEADERSENTRY']._serialized_end=892
-  _globals['_LIMITSTATUS']._serialized_start=895
-  _globals['_LIMITSTATUS']._serialized_end=1157
-  _globals['_SETTLEREQUEST']._serialized_start=1160
-  _globals['_SETTLEREQUEST']._serialized_end=1350
-  _globals['_SETTLEREQUEST_AMOUNTSENTRY']._serialized_start=381
-  _globals['_SETTLEREQUEST_AMOUNTSENTRY']._serialized_end=427
-  _globals['_SETTLERESPONSE']._serialized_start=1352
-  _globals['_SETTLERESPONSE']._serialized_end=1385
-  _globals['_RENEWREQUEST']._serialized_start=1387
-  _globals['_RENEWREQUEST']._serialized_end=1422
-  _globals['_RENEWRESPONSE']._serialized_start=1424
-  _globals['_RENEWRESPONSE']._serialized_end=1456
-  _globals['_LIMITER']._serialized_start=1459
-  _globals['_LIMITER']._serialized_end=1663
+  _globals['_CHECKREQUEST']._serialized_end=447
+  _globals['_CHECKREQUEST_AMOUNTSENTRY']._serialized_start=401
+  _globals['_CHECKREQUEST_AMOUNTSENTRY']._serialized_end=447
+  _globals['_CHECKRESPONSE']._serialized_start=450
+  _globals['_CHECKRESPONSE']._serialized_end=912
+  _globals['_CHECKRESPONSE_HEADERSENTRY']._serialized_start=866
+  _globals['_CHECKRESPONSE_HEADERSENTRY']._serialized_end=912
+  _globals['_LIMITSTATUS']._serialized_start=915
+  _globals['_LIMITSTATUS']._serialized_end=1177
+  _globals['_SETTLEREQUEST']._serialized_start=1180
+  _globals['_SETTLEREQUEST']._serialized_end=1370
+  _globals['_SETTLEREQUEST_AMOUNTSENTRY']._serialized_start=401
+  _globals['_SETTLEREQUEST_AMOUNTSENTRY']._serialized_end=447
+  _globals['_SETTLERESPONSE']._serialized_start=1372
+  _globals['_SETTLERESPONSE']._serialized_end=1420
+  _globals['_RENEWREQUEST']._serialized_start=1422
+  _globals['_RENEWREQUEST']._serialized_end=1457
+  _globals['_RENEWRESPONSE']._serialized_start=1459
+  _globals['_RENEWRESPONSE']._serialized_end=1491
+  _globals['_LIMITER']._serialized_start=1494
+  _globals['_LIMITER']._serialized_end=1698
 # @@protoc_insertion_point(module_scope)

@@ -25,7 +25,7 @@ class Descriptor(_message.Message):
     def __init__(self, entries: _Optional[_Iterable[_Union[Entry, _Mapping]]] = ..., cost: _Optional[int] = ..., refund: bool = ...) -> None: ...
 
 class CheckRequest(_message.Message):
-    __slots__ = ("domain", "descriptors", "no_wait", "amounts", "for_http")
+    __slots__ = ("domain", "descriptors", "no_wait", "amounts", "for_http", "request_id")
     class AmountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -38,12 +38,14 @@ class CheckRequest(_message.Message):
     NO_WAIT_FIELD_NUMBER: _ClassVar[int]
     AMOUNTS_FIELD_NUMBER: _ClassVar[int]
     FOR_HTTP_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     domain: str
     descriptors: _containers.RepeatedCompositeFieldContainer[Descriptor]
     no_wait: bool
     amounts: _containers.ScalarMap[str, int]
     for_http: bool
-    def __init__(self, domain: _Optional[str] = ..., descriptors: _Optional[_Iterable[_Union[Descriptor, _Mapping]]] = ..., no_wait: bool = ..., amounts: _Optional[_Mapping[str, int]] = ..., for_http: bool = ...) -> None: ...
+    request_id: str
+    def __init__(self, domain: _Optional[str] = ..., descriptors: _Optional[_Iterable[_Union[Descriptor, _Mapping]]] = ..., no_wait: bool = ..., amounts: _Optional[_Mapping[str, int]] = ..., for_http: bool = ..., request_id: _Optional[str] = ...) -> None: ...
 
 class CheckResponse(_message.Message):
     __slots__ = ("allowed", "retry_after", "delay", "reservation", "degraded", "limits", "shadows", "unmatched", "hold", "headers", "denial_body", "denial_content_type")
@@ -126,10 +128,12 @@ class SettleRequest(_message.Message):
     def __init__(self, reservation: _Optional[str] = ..., cost: _Optional[int] = ..., amounts: _Optional[_Mapping[str, int]] = ..., overloaded: bool = ...) -> None: ...
 
 class SettleResponse(_message.Message):
-    __slots__ = ("settled",)
+    __slots__ = ("settled", "state")
     SETTLED_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     settled: bool
-    def __init__(self, settled: bool = ...) -> None: ...
+    state: str
+    def __init__(self, settled: bool = ..., state: _Optional[str] = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("reservation",)
