@@ -1,5 +1,8 @@
 //! The crate penstock-client, against real servers.
 
+mod charged_once;
+mod relay;
+
 use std::{convert::Infallible, fs, sync::Arc, time::Duration};
 
 use bytes::Bytes;

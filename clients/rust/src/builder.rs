@@ -4,14 +4,16 @@ use std::time::Duration;
 
 use tonic::transport::{ClientTlsConfig, Endpoint};
 
-use crate::{Client, Error, RetryBudget, replicas::Replicas, retry_budget::Retries};
+use crate::{
+    Client, Error, RetryBudget, replicas::Replicas, retry_budget::Retries, settles::Settles,
+};
 
 const KEEPALIVE: Duration = Duration::from_secs(10);
 
 /// What a check answers when Penstock does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WhenAway {
-    /// Allowed, and charged to nothing.
+    /// Allowed. It is charged only if the check has reached Penstock.
     Open,
     /// Denied.
     Closed,
@@ -24,6 +26,7 @@ pub struct Builder {
     addresses: Vec<String>,
     when_away: WhenAway,
     timeout: Duration,
+    settle_timeout: Duration,
     tls: Option<ClientTlsConfig>,
     retry_budget: RetryBudget,
 }
@@ -38,6 +41,7 @@ impl Client {
             addresses: addresses.into_iter().map(Into::into).collect(),
             when_away,
             timeout: Duration::from_millis(500),
+            settle_timeout: Duration::from_secs(30),
             tls: None,
             retry_budget: RetryBudget::default(),
         }
@@ -48,6 +52,11 @@ impl Builder {
     /// The deadline of each attempt. Default 500 ms.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
+    }
+
+    /// How long a settle is repeated before it is given up. Default 30 s.
+    pub fn settle_timeout(self, settle_timeout: Duration) -> Self {
+        Self { settle_timeout, ..self }
     }
 
     /// Without it, calls travel in plain text.
@@ -65,14 +74,15 @@ impl Builder {
         if self.addresses.is_empty() {
             return Err(Error::Settings("a client needs an address".to_owned()));
         }
-        if self.timeout.is_zero() {
-            return Err(Error::Settings("the timeout must be above 0".to_owned()));
+        if self.timeout.is_zero() || self.settle_timeout.is_zero() {
+            return Err(Error::Settings("a timeout must be above 0".to_owned()));
         }
         let connect =
             |address: &String| Ok((address.clone(), self.endpoint(address)?.connect_lazy()));
         let channels = self.addresses.iter().map(connect).collect::<Result<_, Error>>()?;
         Ok(Client::new(
             Replicas::new(channels, self.timeout, Retries::new(self.retry_budget)),
+            Settles::new(self.settle_timeout),
             self.when_away,
         ))
     }

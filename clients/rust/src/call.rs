@@ -45,6 +45,13 @@ impl Call {
         self.0.amounts.insert(name.into(), amount);
         self
     }
+
+    /// Makes every check of this call a repeat of the first, which is charged once. The id must be hard to
+    /// guess, and no end user may choose it.
+    pub fn request_id(mut self, id: impl Into<String>) -> Self {
+        self.0.request_id = id.into();
+        self
+    }
 }
 
 /// What a call has really used. Whatever it leaves out keeps its estimate.
@@ -57,4 +64,10 @@ pub struct Usage {
     pub amounts: HashMap<String, u64>,
     /// The service turned the call away, or timed out. It lowers an adaptive limit.
     pub overloaded: bool,
+}
+
+impl Usage {
+    pub(crate) fn has_cost(&self) -> bool {
+        self.cost.iter().chain(self.amounts.values()).any(|&figure| figure > 0)
+    }
 }

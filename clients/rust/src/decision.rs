@@ -37,6 +37,8 @@ pub struct LimitStatus {
     pub limit: u64,
     /// Zero if the decision is degraded.
     pub remaining: u64,
+    /// What is spent after the call. A settle can take it past `limit`.
+    pub used: u64,
     /// Until the budget is full again.
     pub reset_after: Duration,
     /// If a fair limit denies: "share" or "pool".
@@ -68,6 +70,7 @@ impl Decision {
             allowed: own.allowed,
             limit: own.limit,
             remaining: own.remaining,
+            used: own.used,
             reset_after: duration(own.reset_after).unwrap_or_default(),
             shortage: Some(own.shortage.clone()).filter(|text| !text.is_empty()),
         };

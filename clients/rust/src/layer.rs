@@ -3,6 +3,7 @@
 use std::{
     pin::Pin,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -22,12 +23,19 @@ const OVERLOADED: [StatusCode; 3] =
 pub struct LimitLayer<F> {
     client: Client,
     describe: F,
+    is_reserving: bool,
 }
 
 impl<F: Fn(&Parts) -> Option<Call>> LimitLayer<F> {
     /// `describe` gives a request's call, or None to leave it unlimited.
     pub fn new(client: Client, describe: F) -> Self {
-        Self { client, describe }
+        Self { client, describe, is_reserving: false }
+    }
+
+    /// Gives each check a request id, as [`Client::reserve`] does.
+    #[must_use]
+    pub fn reserving(self) -> Self {
+        Self { is_reserving: true, ..self }
     }
 }
 
@@ -68,12 +76,13 @@ where
             (std::mem::replace(&mut self.inner, clone), self.layer.client.clone());
         let (parts, body) = request.into_parts();
         let (call, request) = ((self.layer.describe)(&parts), Request::from_parts(parts, body));
+        let needs_id = self.layer.is_reserving;
         Box::pin(async move {
             let Some(mut call) = call else {
                 return Ok(inner.call(request).await?.map(BodyExt::boxed_unsync));
             };
             call.0.for_http = true;
-            let (decision, answer) = match client.decide(&call, std::time::Duration::ZERO).await {
+            let (decision, answer) = match client.decide(&call, needs_id, Duration::ZERO).await {
                 Ok((decision, answer)) if decision.allowed => (decision, answer),
                 Ok((decision, _)) if decision.away => {
                     return Ok(refusal(StatusCode::SERVICE_UNAVAILABLE, Default::default()));

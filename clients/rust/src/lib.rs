@@ -3,13 +3,16 @@
 mod backoff;
 mod builder;
 mod call;
+mod check;
 mod client;
 mod decision;
 mod error;
 mod layer;
+mod pending;
 mod replicas;
 mod reservation;
 mod retry_budget;
+mod settles;
 mod warnings;
 
 #[allow(clippy::all, missing_docs, reason = "generated")]
@@ -26,6 +29,6 @@ pub use self::{
     decision::{Decision, LimitStatus},
     error::Error,
     layer::{Limit, LimitLayer},
-    reservation::Reservation,
+    reservation::{Reservation, SettleState},
     retry_budget::RetryBudget,
 };

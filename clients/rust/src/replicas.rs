@@ -43,9 +43,21 @@ struct Breaker {
 pub enum Failure {
     /// It surely did not leave this process.
     NotSent(String),
-    /// Penstock may have acted on it.
+    /// No reply came, and Penstock may have acted on it.
     InDoubt(String),
+    /// The replica gives back what a check has charged, and goes on trying a settle.
+    StoreFailed(String),
     Refused(String),
+}
+
+impl Failure {
+    pub fn cause(&self) -> &str {
+        let (Self::NotSent(cause)
+        | Self::InDoubt(cause)
+        | Self::StoreFailed(cause)
+        | Self::Refused(cause)) = self;
+        cause
+    }
 }
 
 impl Replicas {
@@ -103,17 +115,16 @@ impl Replicas {
         request.set_timeout(self.timeout);
         let answer = timeout(self.timeout, call(replica.service.clone(), request)).await;
         let outcome = match answer {
-            // An open breaker would switch off the limits that the replica still enforces.
             Ok(Err(status)) if status.metadata().contains_key(STORE_FAILED) => {
-                replica.has_answered();
                 self.warnings.give(&format!("Penstock's store has failed: {}", status.message()));
-                return Err(Failure::InDoubt(status.message().to_owned()));
+                Err(Failure::StoreFailed(status.message().to_owned()))
             }
             Ok(answer) => answer.map(Response::into_inner).map_err(failure_of),
             Err(_) => Err(Failure::InDoubt("no answer in time".to_owned())),
         };
         match &outcome {
-            Ok(_) | Err(Failure::Refused(_)) => replica.has_answered(),
+            // An open breaker would switch off the limits that a replica enforces without its store.
+            Ok(_) | Err(Failure::Refused(_) | Failure::StoreFailed(_)) => replica.has_answered(),
             Err(Failure::NotSent(cause) | Failure::InDoubt(cause)) => replica.has_failed(cause),
         }
         outcome

@@ -1,145 +1,152 @@
 //! Keeps a reservation open while its work goes on, and settles it however the work ends.
 
-use std::{convert::Infallible, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
-use tokio::{sync::oneshot, task::JoinHandle, time::sleep};
+use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     Error, Usage,
-    backoff::backoff,
-    decision::duration,
-    replicas::{Failure, Replicas},
+    check::Check,
+    replicas::Replicas,
+    settles::{NO_RESERVATION, Settle, Settled, Settles},
     warnings::Warnings,
-    wire::{CheckResponse, RenewRequest, SettleRequest},
 };
 
-const NO_RESERVATION: &str = "usage was given for a call with no reservation, so it is not charged: \
-    Penstock was away, the estimate was 0, or no limit has `hold`";
-const SETTLE_ATTEMPTS: u32 = 5;
-/// So that two renewals in a row may fail.
-const RENEWALS_PER_HOLD: u32 = 4;
-/// For a server that does not say.
-const USUAL_HOLD: Duration = Duration::from_secs(4);
-
 /// Renews itself for as long as it lives. Dropping it settles it in the background, with `usage` as it then is.
-#[derive(Debug)]
 pub struct Reservation {
     /// Fill it in as the work goes on, so that even work that is cancelled pays for what it has used.
     pub usage: Usage,
+    id: Option<String>,
+    /// What a replica has answered to a settle.
+    settled: Option<Settled>,
     keeper: Option<Keeper>,
     warnings: Arc<Warnings>,
 }
 
-#[derive(Debug)]
-struct Keeper {
-    end: oneshot::Sender<Usage>,
-    task: JoinHandle<Result<bool, Error>>,
+/// What became of a settle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SettleState {
+    /// The attempt that was answered closed the reservation.
+    Settled,
+    /// An earlier settle closed it. That may be an attempt of this one, whose reply was lost.
+    AlreadySettled,
+    /// Penstock has no such reservation, or has closed and forgotten it.
+    Unknown,
+    /// The call opened none, so there was nothing to settle.
+    NoReservation,
 }
 
-struct Open {
-    replicas: Arc<Replicas>,
-    /// The one that made it, and is the only one to know it if the store was away.
-    home: usize,
-    id: String,
+/// The way to the task that renews and settles.
+struct Keeper {
+    /// The task takes one at a time, so this holds one more only for each `try_settle` that is cancelled.
+    requests: mpsc::UnboundedSender<Request>,
+    settles: Arc<Settles>,
+}
+
+struct Request {
+    settle: Settle,
+    is_last: bool,
+    reply: oneshot::Sender<Result<Settled, Error>>,
 }
 
 impl Reservation {
     /// For a call that has opened none.
     pub(crate) fn none(replicas: &Replicas) -> Self {
-        Self { usage: Usage::default(), keeper: None, warnings: replicas.warnings.clone() }
+        let warnings = replicas.warnings.clone();
+        Self { usage: Usage::default(), id: None, settled: None, keeper: None, warnings }
     }
 
-    pub(crate) fn keep(replicas: &Arc<Replicas>, home: usize, answer: &CheckResponse) -> Self {
-        if answer.reservation.is_empty() {
-            return Self::none(replicas);
-        }
-        let open = Open { replicas: replicas.clone(), home, id: answer.reservation.clone() };
-        let (hold, (end, ended)) =
-            (duration(answer.hold).unwrap_or(USUAL_HOLD), oneshot::channel());
-        let task = tokio::spawn(async move {
-            let usage = tokio::select! {
-                usage = ended => usage.unwrap_or_default(),
-                never = open.renew_every(hold / RENEWALS_PER_HOLD) => match never {},
-            };
-            let settled = open.settle(usage).await;
-            match &settled {
-                Ok(true) => {}
-                Ok(false) => tracing::warn!(
-                    "a reservation was no longer open, so its usage may not be charged"
-                ),
-                Err(error) => tracing::warn!(%error, "a reservation's usage may not be charged"),
-            }
-            settled
-        });
-        Self {
-            usage: Usage::default(),
-            keeper: Some(Keeper { end, task }),
-            warnings: replicas.warnings.clone(),
-        }
+    pub(crate) fn keep(check: Check, settles: &Arc<Settles>) -> Self {
+        let (requests, received) = mpsc::unbounded_channel();
+        let mut reservation = Self::none(&check.replicas);
+        reservation.id = check.reservation.clone();
+        reservation.keeper = Some(Keeper { requests, settles: settles.clone() });
+        tokio::spawn(keep(check, received));
+        reservation
+    }
+
+    /// Whoever knows it can settle, so keep it out of logs. None if the decision came with no reservation.
+    pub fn id(&self) -> Option<&str> {
+        self.id.as_deref()
     }
 
     /// Settles with `usage`, and waits for that. False if there is no reservation, or it is no longer open.
+    /// If Penstock refuses the amounts, the reservation is closed without them, and the refusal is returned.
     pub async fn settle(mut self) -> Result<bool, Error> {
-        let Some(task) = self.end() else { return Ok(false) };
-        task.await.map_err(|error| Error::Unsettled(error.to_string()))?
+        let reply = self.request(true);
+        Ok(self.receive(reply).await?.is_charged)
     }
 
-    fn end(&mut self) -> Option<JoinHandle<Result<bool, Error>>> {
-        let usage = std::mem::take(&mut self.usage);
-        if self.keeper.is_none() && (usage.cost.is_some() || !usage.amounts.is_empty()) {
-            self.warnings.give(NO_RESERVATION);
+    /// Settles with `usage`, and waits for that. After an error the reservation is still held, so you can
+    /// correct `usage` and try again. Once it has succeeded, it sends nothing more.
+    pub async fn try_settle(&mut self) -> Result<SettleState, Error> {
+        let reply = self.request(false);
+        Ok(self.receive(reply).await?.state)
+    }
+
+    /// None if there is nothing to send.
+    fn request(&mut self, is_last: bool) -> Option<oneshot::Receiver<Result<Settled, Error>>> {
+        let usage = if is_last { std::mem::take(&mut self.usage) } else { self.usage.clone() };
+        let Some(keeper) = &self.keeper else {
+            if self.settled.is_none() && usage.has_cost() {
+                self.warnings.give(NO_RESERVATION);
+            }
+            return None;
+        };
+        let (reply, replied) = oneshot::channel();
+        keeper.requests.send(Request { settle: keeper.settles.begin(usage), is_last, reply }).ok();
+        if is_last {
+            self.keeper = None;
         }
-        let Keeper { end, task } = self.keeper.take()?;
-        end.send(usage).ok();
-        Some(task)
+        Some(replied)
+    }
+
+    async fn receive(
+        &mut self,
+        reply: Option<oneshot::Receiver<Result<Settled, Error>>>,
+    ) -> Result<Settled, Error> {
+        if let Some(reply) = reply {
+            let ended = |_| Error::Unsettled("the client's runtime has ended".to_owned());
+            self.settled = Some(reply.await.map_err(ended)??);
+            self.keeper = None;
+        }
+        Ok(self.settled.unwrap_or(Settled::NO_RESERVATION))
+    }
+}
+
+/// Runs in a task of its own, so that no cancellation stops a settle.
+async fn keep(mut check: Check, mut requests: mpsc::UnboundedReceiver<Request>) {
+    let settled = loop {
+        let request = tokio::select! {
+            request = requests.recv() => request,
+            never = check.keep_open() => match never {},
+        };
+        let Some(Request { settle, is_last, reply }) = request else { return };
+        let result =
+            if is_last { settle.close(&mut check).await } else { settle.run(&mut check).await };
+        let settled = result.as_ref().ok().copied();
+        reply.send(result).ok();
+        if let Some(settled) = settled {
+            break settled;
+        }
+    };
+    // A caller who was cancelled has not heard of it, and asks again.
+    while let Some(Request { settle, reply, .. }) = requests.recv().await {
+        settle.skip();
+        reply.send(Ok(settled)).ok();
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.end();
+        self.request(true);
     }
 }
 
-impl Open {
-    async fn renew_every(&self, interval: Duration) -> Infallible {
-        let mut from = self.home;
-        loop {
-            sleep(interval).await;
-            let Some(at) = self.replicas.choose(from) else { continue };
-            let request = RenewRequest { reservation: self.id.clone() };
-            let renewal = self.replicas.send(at, request, |mut service, request| async move {
-                service.renew(request).await
-            });
-            from = if renewal.await.is_ok_and(|answer| answer.renewed) { at } else { at + 1 };
-        }
-    }
-
-    /// A reservation is settled once at most, so asking again is safe.
-    async fn settle(&self, Usage { cost, amounts, overloaded }: Usage) -> Result<bool, Error> {
-        let request = SettleRequest { reservation: self.id.clone(), cost, amounts, overloaded };
-        let (mut from, mut cause) = (self.home, "no replica can be reached".to_owned());
-        for attempt in 0..SETTLE_ATTEMPTS {
-            if attempt > 0 {
-                sleep(backoff(attempt)).await;
-            }
-            // Whatever the breakers say: a charge is worth an attempt.
-            let at = self.replicas.choose(from).unwrap_or(from % self.replicas.len());
-            if attempt > 0 && !self.replicas.retries.take() {
-                continue;
-            }
-            match self
-                .replicas
-                .send(at, request.clone(), |mut service, request| async move {
-                    service.settle(request).await
-                })
-                .await
-            {
-                Ok(answer) => return Ok(answer.settled),
-                Err(Failure::Refused(cause)) => return Err(Error::Refused(cause)),
-                Err(Failure::NotSent(own) | Failure::InDoubt(own)) => (from, cause) = (at + 1, own),
-            }
-        }
-        Err(Error::Unsettled(cause))
+/// Leaves out the id.
+impl fmt::Debug for Reservation {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Reservation").field("usage", &self.usage).finish_non_exhaustive()
     }
 }
