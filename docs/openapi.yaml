@@ -11,6 +11,8 @@ paths:
   /v1/check:
     post:
       summary: Decides a call, and charges for it
+      parameters:
+        - { name: Idempotency-Key, in: header, description: "The same as requestId", schema: &request_id { type: string, maxLength: 256 }, example: order-1042 }
       requestBody: &check
         required: true
         content:
@@ -38,8 +40,13 @@ paths:
             example: { reservation: ID, cost: 42, amounts: { output_tokens: 300 }, overloaded: false }
       responses:
         "200":
-          description: Whether it was open
-          content: { application/json: { schema: { type: object, required: [settled], properties: { settled: *flag } } } }
+          description: Whether this call closed it
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [settled, state]
+                properties: { settled: *flag, state: { enum: [settled, already_settled, unknown] } }
         default: *problem
   /v1/renew:
     post:
@@ -376,6 +383,7 @@ components:
         amounts: *amounts
         noWait: *flag
         forHttp: *flag
+        requestId: *request_id
     CheckResponse:
       type: object
       required: [allowed, limits]

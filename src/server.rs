@@ -44,7 +44,7 @@ use crate::{
     background::Upkeep,
     fleet::Fleet,
     limiter::{Limiter, Shared},
-    store::{Catalog, Location, MemoryStore},
+    store::{Catalog, MemoryStore},
     telemetry::{Metrics, Top, Tracer},
     time::Clock,
 };
@@ -125,12 +125,6 @@ impl Server {
         };
         for store in &settings.stores[1..] {
             tracing::info!(name = store.name, store = store.location.to_string(), "named store");
-        }
-        let has_ledger = shared.catalog.stores.iter().any(|store| store.wants_labels);
-        if has_ledger && matches!(settings.stores[0].location, Location::Memory) {
-            tracing::warn!(
-                "reservations are in memory, and end with this process: give --store default=URL"
-            );
         }
         tracing::info!(
             grpc = grpc.address,

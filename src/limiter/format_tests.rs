@@ -121,18 +121,3 @@ async fn a_record_is_renewed_and_settled_once() {
     let [id, key, value] = RECORD.split_whitespace().collect::<Vec<_>>()[..] else { panic!() };
     settle_stored(id, &redis::Cmd::set(key, unhex(value))).await;
 }
-
-#[tokio::test]
-async fn print() {
-    let rig = Rig::start(RULES).await;
-    fastrand::seed(1);
-    rig.at("90s");
-    let id = reserve(&rig.limiters[1], "k=v*7").await;
-    for key in
-        rig.server.run::<Vec<String>>("KEYS *").iter().filter(|key| !VERSION_1.contains(*key))
-    {
-        let value: Vec<u8> = rig.server.run(&format!("GET {key}"));
-        let hex = value.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-        std::fs::write("tests/format-1-record.txt", format!("{id} {key} {hex}\n")).unwrap();
-    }
-}

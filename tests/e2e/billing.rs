@@ -63,7 +63,6 @@ fn a_report_filters_keeps_formulas_as_text_and_says_what_it_cannot_give() {
 - { key: '@org', rate_limit: { name: '=1+1', algorithm: fixed_window, limit: 10, per: 365d, store: ledger } }
 - { key: other, rate_limit: { algorithm: fixed_window, limit: 10, per: 365d } }";
     let server = Penstock::start(rules, &["--store", &format!("ledger={}", postgres.url())]);
-    server.logged("reservations are in memory");
     for call in ["@org=a;=\"b\"\n*8", "@org=c*7", "other"] {
         server.check(call);
     }

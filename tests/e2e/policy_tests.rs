@@ -49,7 +49,7 @@ fn a_test_that_passes_lists_the_rules_that_it_left_out_however_it_is_saved() {
         "call: test account=ada, times: 6, allowed: 5, denied_by: account, retry_after: 1m",
         "wait: 1m",
         "call: [test, account=ada lovelace, account=ada], allowed: 1, id: late",
-        "wait: 1m",
+        "wait: 2m",
         "settle: late, settled: false",
     ]);
     let expected = "no test reached 1 rule:\n  p.yaml:4: test other\nok: 1 test\n";

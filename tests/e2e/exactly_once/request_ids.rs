@@ -55,7 +55,8 @@ fn repeats_that_race_each_other_are_charged_once() {
         let (key, body) = (format!("order-{number}"), call(number));
         let reservations: Vec<_> = thread::scope(|scope| {
             let replicas = stage.replicas.iter().cycle().take(9);
-            let send = |replica| scope.spawn(|| check_with_header(replica, key.as_bytes(), &body));
+            let (key, body) = (key.as_bytes(), &body);
+            let send = |replica| scope.spawn(move || check_with_header(replica, key, body));
             let sending: Vec<_> = replicas.map(send).collect();
             sending
                 .into_iter()
