@@ -82,6 +82,8 @@ fn unhex(text: &str) -> Vec<u8> {
 async fn settle_stored(id: &str, command: &redis::Cmd) {
     let rig = Rig::start(RULES).await;
     let limiter = &rig.limiters[1];
+    limiter.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
+    // For the slot's mark.
     fastrand::seed(1);
     rig.at("90s");
     reserve(limiter, "k=v*7").await;

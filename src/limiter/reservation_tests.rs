@@ -36,9 +36,13 @@ impl Rig {
     }
 
     async fn settle(&self, ids: &Ids, cost: Option<u64>) -> bool {
-        let settled = self.limiters[0].settle(ids[0].as_bytes(), cost.into()).await;
-        assert_eq!(self.limiters[1].settle(ids[1].as_bytes(), cost.into()).await, settled);
-        settled.unwrap() == Settled
+        // How long a store remembers a closed reservation depends on how many records it has.
+        let settle = async |store: usize| {
+            self.limiters[store].settle(ids[store].as_bytes(), cost.into()).await.unwrap() == Settled
+        };
+        let was_open = settle(0).await;
+        assert_eq!(settle(1).await, was_open);
+        was_open
     }
 
     async fn renew(&self, ids: &Ids) -> bool {

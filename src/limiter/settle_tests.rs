@@ -50,6 +50,8 @@ async fn a_settle_after_hold_corrects_the_cost_for_one_more_hold() {
 async fn in_postgres_it_does_so_for_as_long_as_the_charge_is_kept() {
     let limit = "algorithm: fixed_window, limit: 1000, calendar: year, hold: 1s";
     let (limiter, clock, _server) = on_postgres(limit).await;
+    // Into January, so that the year does not end on the way.
+    pass(&clock, 30 * DAY);
     for (owner, wait) in [("k=a", 2_500 * MILLISECOND), ("k=b", 44 * DAY)] {
         let id = reserve(&limiter, &format!("{owner}*10")).await;
         pass(&clock, wait);
