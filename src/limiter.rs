@@ -10,7 +10,7 @@ mod explain;
 mod grants;
 mod in_force;
 mod overrides;
-mod owner;
+pub mod owner;
 mod plan;
 mod pools;
 mod queueing;

@@ -26,6 +26,7 @@ mod rate;
 mod requests;
 mod schema;
 mod scope;
+mod secrets;
 mod step;
 mod stores;
 mod target;
@@ -43,7 +44,7 @@ mod tests;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 pub use self::{
     budget::{BudgetKey, PARTITIONS},
@@ -61,6 +62,7 @@ pub use self::{
     problem::{Origin, Problem},
     requests::{RequestDescriptor, ValueSource},
     schema::{Schema, Shape},
+    secrets::{Secrets, digest, is_digest},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
     target::{Naming, Target},
     yaml::{read_plain_yaml, read_records, read_yaml_documents},
@@ -112,8 +114,8 @@ pub struct PolicySet {
     pub warnings: Vec<Problem>,
     /// The same for policies that do the same, however they were written. Empty if none was compiled.
     pub hash: String,
-    /// The keys of the rules with `redact`, as [`normalize_key`] gives them.
-    secret_keys: HashSet<Vec<u8>>,
+    /// The keys that any domain declares secret.
+    all_secrets: Secrets,
 }
 
 impl PolicySet {
@@ -133,9 +135,10 @@ impl PolicySet {
         &self.all_domains
     }
 
-    /// For a descriptor with no rule: whether a rule with `redact` has such a key, in any spelling.
-    pub fn is_secret(&self, entry: &Entry) -> bool {
-        !self.secret_keys.is_empty() && self.secret_keys.contains(&normalize_key(&entry.key))
+    /// For a descriptor with no rule. It may have been meant for another domain, whose secrets count too.
+    pub fn is_secret(&self, domain: &[u8], key: &[u8]) -> bool {
+        let own = self.domain(domain).and_then(|domain| domain.secrets.declaration(key));
+        own.unwrap_or_else(|| self.all_secrets.covers(key))
     }
 
     /// The same policy with this algorithm for every limit but those on concurrency. A leaky bucket
@@ -183,11 +186,6 @@ impl PolicySet {
     }
 }
 
-/// Letters and digits only, in lower case, so that `API-Key` and `api_key` are the same.
-fn normalize_key(key: &[u8]) -> Vec<u8> {
-    key.iter().filter(|byte| byte.is_ascii_alphanumeric()).map(u8::to_ascii_lowercase).collect()
-}
-
 #[derive(Debug)]
 pub struct Domain {
     /// Its index in [`PolicySet::domains`].
@@ -198,6 +196,7 @@ pub struct Domain {
     /// Whether a caller may give cost back, other than by settling.
     pub refunds: bool,
     pub keys: keys::Keys,
+    pub secrets: Arc<Secrets>,
     /// Empty unless it has a gate.
     pub requests: Vec<RequestDescriptor>,
     /// The documents that it is made of.
@@ -210,7 +209,7 @@ pub struct Rule {
     /// Its index in [`PolicySet::rules`].
     pub id: usize,
     pub domain: Arc<str>,
-    /// The path, as in `route=/login,account`.
+    /// The path, as in `route=/login,account`, with a digest for each secret.
     pub label: Arc<str>,
     /// Names it in a reservation, which may outlive this policy. 0 if no limit has `hold`.
     pub tag: u64,
@@ -228,7 +227,8 @@ pub struct Rule {
     pub shares_threshold: bool,
     /// Whether any has a regular expression with named groups.
     pub has_groups: bool,
-    pub redact: bool,
+    /// Its domain's.
+    pub secrets: Arc<Secrets>,
     pub headers: HeaderFamilies,
     pub denial: DenialBody,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,

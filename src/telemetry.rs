@@ -1,6 +1,7 @@
 //! Metrics, logs and traces.
 
 mod denial_log;
+mod escaping;
 mod heavy_hitters;
 mod logging;
 mod metrics;
@@ -16,13 +17,14 @@ mod tracer;
 
 pub use self::{
     denial_log::{Denial, LogCap},
+    escaping::{escape_as_in_json, escape_hidden, write_bytes},
     heavy_hitters::{Caller, HeavyHitters, heaviest},
     logging::{LogFormat, LogSettings},
     metrics::{GateResult, Metrics, SettleResult, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     page::{Page, label},
     rule_stats::{Answers, Decisions, Flow, Outcome, PolicyStats, RuleStats},
-    shown::{shown, shown_entries, why_inexact, write_entries},
+    shown::{parse_entries, shown, shown_entries, why_inexact, write_entries, write_part},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, Tracker},
     top_report::{CallerCounts, List, Standing, TopCaller, TopReport},

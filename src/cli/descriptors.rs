@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 
 use anyhow::ensure;
-use bytes::Bytes;
 
-use crate::{policy::Entry, proto::v1, telemetry::shown_entries};
+use crate::{policy::Entry, proto::v1, telemetry::{parse_entries, shown_entries}};
 
 #[derive(Clone)]
 pub struct DescriptorArg(pub Vec<v1::Entry>);
@@ -13,37 +12,9 @@ pub struct DescriptorArg(pub Vec<v1::Entry>);
 impl std::str::FromStr for DescriptorArg {
     type Err = String;
 
-    /// `\,`, `\=` and `\\` stand for those characters.
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut entries = Vec::new();
-        let mut key = None;
-        let mut word = String::new();
-        let mut characters = text.chars().chain([',']).peekable();
-        while let Some(character) = characters.next() {
-            match character {
-                '\\' => {
-                    word.push(characters.next_if(|next| ",=\\".contains(*next)).unwrap_or('\\'))
-                }
-                '=' if key.is_none() => {
-                    key = Some(Bytes::from(std::mem::take(&mut word).trim().to_owned()))
-                }
-                ',' if key.is_none() && word.starts_with('…') => {
-                    return Err(
-                        "this descriptor has been cut short: give all its entries".to_owned()
-                    );
-                }
-                ',' => {
-                    let cause =
-                        || format!("{word:?} is not KEY=VALUE; write a comma in a value as \\,");
-                    let key = key.take().filter(|key| !key.is_empty()).ok_or_else(cause)?;
-                    entries.push(v1::Entry { key, value: std::mem::take(&mut word).into() });
-                }
-                _ => word.push(character),
-            }
-        }
-        key.is_none()
-            .then_some(Self(entries))
-            .ok_or("a descriptor cannot end in a lone \\".to_owned())
+        let entry = |Entry { key, value, .. }| v1::Entry { key, value };
+        Ok(Self(parse_entries(text)?.into_iter().map(entry).collect()))
     }
 }
 
@@ -53,7 +24,7 @@ impl DescriptorArg {
     }
 
     pub fn shown(&self) -> String {
-        super::output::escape_controls(&shown_entries(&self.entries(), false))
+        super::output::escape_controls(&shown_entries(&self.entries(), |_| false))
     }
 }
 
@@ -128,20 +99,4 @@ fn read_amount(text: &str) -> Result<(String, u64), &'static str> {
     let amount =
         text.rsplit_once('=').and_then(|(name, number)| Some((name.into(), number.parse().ok()?)));
     amount.ok_or("expected a name and a whole number, as in input_tokens=1000")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn separators_can_be_part_of_a_value() {
-        let argument: DescriptorArg = r"a=x\,y=z, b\=c=,d=\\\n".parse().unwrap();
-        let pairs: Vec<_> =
-            argument.0.iter().map(|entry| (&entry.key[..], &entry.value[..])).collect();
-        assert_eq!(pairs, [(&b"a"[..], &b"x,y=z"[..]), (b"b=c", b""), (b"d", br"\\n")]);
-        for text in ["", "a", "=b", "a=b,", "a=b,c", r"a=b\"] {
-            assert!(text.parse::<DescriptorArg>().is_err(), "{text}");
-        }
-    }
 }

@@ -4,9 +4,11 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 
+use crate::telemetry::escape_as_in_json;
+
 /// Unlike `print!`, does not panic when the reader has gone.
 pub fn print(text: impl AsRef<[u8]>) -> Result<()> {
-    match io::stdout().write_all(text.as_ref()) {
+    match io::stdout().write_all(&escape_as_in_json(text.as_ref())) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
     }

@@ -93,5 +93,5 @@ fn as_json_lines(rows: &[impl Serialize]) -> serde_json::Result<String> {
 /// spreadsheet would also run a cell that starts like a formula.
 fn csv_text(cell: &str) -> String {
     let guard = if cell.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("\"{guard}{}\"", cell.replace('"', "\"\""))
+    format!("\"{guard}{}\"", crate::telemetry::escape_hidden(cell).replace('"', "\"\""))
 }

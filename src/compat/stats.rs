@@ -286,9 +286,11 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
     for (position, step) in rule.path.iter().enumerate() {
         let caller_entries = entries
             .filter(|_| (rule.detailed_metric || step.value_to_metric) && !step.share_threshold);
-        let value = caller_entries.map_or(step.pattern_text().into(), |entries| {
-            shown(&entries[position].value, rule.redact)
-        });
+        let value = match caller_entries {
+            Some(entries) => shown(&entries[position].value, is_declared(rule, &entries[position].key)),
+            None if is_declared(rule, step.key.as_bytes()) => step.shown_pattern(),
+            None => step.pattern_text().into(),
+        };
         let always_joined =
             caller_entries.is_some() && rule.detailed_metric && !rule.shares_threshold;
         key.extend([
@@ -301,18 +303,22 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
     key
 }
 
+/// A key that only its name makes secret keeps the Go service's statistics.
+fn is_declared(rule: &Rule, key: &[u8]) -> bool {
+    rule.secrets.declaration(key) == Some(true)
+}
+
 fn caller_key(domain: &str, rule: Option<&Rule>, descriptor: &Descriptor) -> Option<String> {
     if descriptor.rate.is_none() {
         let rule = rule.filter(|rule| rule.labels_values)?;
         return Some(key_of(rule, Some(&descriptor.entries)));
     }
-    let redact = rule.is_some_and(|rule| rule.redact);
     let part = |Entry { key, value, .. }: &Entry| {
         format!(
             ".{}{}{}",
             shown(key, false),
             if value.is_empty() { "" } else { "_" },
-            shown(value, redact)
+            shown(value, rule.is_some_and(|rule| is_declared(rule, key)))
         )
     };
     Some(domain.to_owned() + &descriptor.entries.iter().take(8).map(part).collect::<String>())

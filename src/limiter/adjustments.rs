@@ -183,7 +183,7 @@ impl Adjustment<'_> {
             hold: 0,
             amounts: "{}".into(),
             origin: Origin::New {
-                entries: owner::entries_as_json(&target.entries, target.is_secret),
+                entries: owner::entries_as_json(&target.entries, &target.rule.secrets),
                 request_id: Some(self.id.into()),
                 reason: Some(self.reason.into()),
             },

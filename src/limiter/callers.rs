@@ -12,7 +12,6 @@ use crate::{
 /// One descriptor that had limits, and how it fared.
 pub struct Visit<'a> {
     pub caller: Caller<'a>,
-    pub redact: bool,
     pub limits: &'a [Applied<'a>],
     /// One for each of `limits`.
     pub items: &'a [Item],
@@ -21,10 +20,10 @@ pub struct Visit<'a> {
     pub is_refused: bool,
 }
 
-pub fn track(tracker: &Tracker, clock: &Clock, visit: &Visit) {
+pub fn track(tracker: &Tracker, clock: &Clock, visit: &Visit, is_secret: impl Fn(&[u8]) -> bool) {
     let add = |list, is_denied: bool, standing| {
         let counts = CallerCounts { calls: 1, denied: is_denied.into(), standing };
-        tracker.add(list, visit.caller, counts, |_| visit.redact);
+        tracker.add(list, visit.caller, counts, &is_secret);
     };
     add(List::Busiest, visit.is_refused, None);
     if visit.is_over {
@@ -49,5 +48,5 @@ pub fn track(tracker: &Tracker, clock: &Clock, visit: &Visit) {
 
 pub fn track_unmatched(tracker: &Tracker, caller: Caller, policy: &PolicySet) {
     let counts = CallerCounts { calls: 1, ..CallerCounts::default() };
-    tracker.add(List::Unmatched, caller, counts, |entry| policy.is_secret(entry));
+    tracker.add(List::Unmatched, caller, counts, |key| policy.is_secret(caller.domain, key));
 }

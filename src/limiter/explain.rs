@@ -12,7 +12,7 @@ use crate::{
     algorithm::{self, Action, Reading, Wait, fair},
     policy::{Entry, PolicySet, Target},
     store::{Call, Cause, Item},
-    telemetry::{shown, why_inexact, write_entries},
+    telemetry::{shown, shown_entries, why_inexact},
     time::{Micros, SECOND},
 };
 
@@ -127,9 +127,8 @@ impl Limiter {
                 Some(owner) => trace_owner(owner, &decision.limits[place]),
                 None => trace(&rules.policy, request, &request.descriptors[place], matched),
             };
-            let redacts = matched.rule.is_some_and(|rule| rule.redact);
             let inexact =
-                |entry: &Entry| why_inexact(entry, redacts || rules.policy.is_secret(entry));
+                |entry: &Entry| why_inexact(entry, rules.policy.is_secret(&request.domain, &entry.key));
             explained.inexact = given.descriptors[place].entries.iter().find_map(inexact);
             for index in matched.limits.clone() {
                 let (item, applied) = (&call.items[index], &decision.limits[index]);
@@ -253,8 +252,12 @@ fn trace(
     matched: &Matched,
 ) -> Explained {
     let trail = policy.trail(&request.domain, &asked.entries);
+    let is_secret = |key: &[u8]| match matched.rule {
+        Some(rule) => rule.secrets.covers(key),
+        None => policy.is_secret(&request.domain, key),
+    };
     let levels = trail.steps.iter().zip(&asked.entries).map(|(step, entry)| LevelMatch {
-        entry: format!("{}={}", shown(&entry.key, false), shown(&entry.value, false)),
+        entry: format!("{}={}", shown(&entry.key, false), shown(&entry.value, is_secret(&entry.key))),
         rule: step.to_string(),
         at: step.origin.to_string(),
     });
@@ -266,11 +269,10 @@ fn trace(
         _ if matched.unlimited => Some("the rule is `unlimited`".to_owned()),
         miss => miss.or(Some("another descriptor's rule `replaces` its limits".to_owned())),
     };
-    let mut descriptor = String::new();
-    write_entries(&mut descriptor, &asked.entries, |_| false);
+    let descriptor = shown_entries(&asked.entries, is_secret);
     let rule = matched.rule.map(|rule| rule.label.to_string());
     let keys = policy.domain(&request.domain).map(|domain| &domain.keys);
-    let entries = asked.entries.iter().take(trail.steps.len());
+    let entries = asked.entries.iter().take(trail.steps.len()).filter(|entry| !is_secret(&entry.key));
     let advice = entries.filter_map(|entry| keys?.advice(entry)).collect();
     let levels = levels.collect();
     Explained { descriptor, levels, rule, reason, limits: Vec::new(), advice, inexact: None }
@@ -282,8 +284,7 @@ fn has_known_limits(targets: &[Target], decision: &Decision) -> bool {
 }
 
 fn trace_owner(owner: &Target, applied: &Applied) -> Explained {
-    let mut descriptor = String::new();
-    write_entries(&mut descriptor, &owner.entries, |_| false);
+    let descriptor = shown_entries(&owner.entries, |key| owner.rule.secrets.covers(key));
     let other_limits = (!applied.holds_for_all(owner)).then(|| {
         format!(
             "this is the limit under `{}`, and other rules give the budget another: \

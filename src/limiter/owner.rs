@@ -1,62 +1,97 @@
-//! A budget's owner, as a usage report names it.
-
-use std::fmt::Write;
+//! A budget's owner and a charge's entries, as a ledger names them.
 
 use crate::{
-    policy::{Entry, Limit, Owners},
-    telemetry::shown,
+    policy::{Entry, Limit, Owners, Secrets, digest, is_digest},
+    telemetry::{parse_entries, write_bytes, write_part},
 };
 
 const MAX_PART_BYTES: usize = 256;
+const KEY_SEPARATORS: &[u8] = b",\\=";
+const VALUE_SEPARATORS: &[u8] = b",\\";
 
 /// `k=v,k=v`, as the command line takes it. Different owners get different names.
-pub fn name(owners: &Owners, limit: &Limit, redact: bool) -> String {
+pub fn name(owners: &Owners, limit: &Limit, secrets: &Secrets) -> String {
     let mut text = String::new();
     owners.describe(limit, |key, value| {
         text.extend((!text.is_empty()).then_some(','));
-        add(&mut text, key, &[',', '\\', '=']);
+        add_cut(&mut text, key, KEY_SEPARATORS);
         text.push('=');
-        match redact {
-            true => text.push_str(&shown(value, true)),
-            false => add(&mut text, value, &[',', '\\']),
+        match secrets.covers(key) {
+            true => text.push_str(&digest(value)),
+            false => add_cut(&mut text, value, VALUE_SEPARATORS),
         }
     });
     text
 }
 
+/// For a name that an operator typed, or that was stored before one of its keys was secret.
+pub fn without_secrets(name: String, is_secret: impl Fn(&[u8]) -> bool) -> String {
+    let Ok(entries) = parse_entries(&name) else { return name };
+    let part = |Entry { key, value, .. }: &Entry| {
+        let mut text = String::new();
+        add(&mut text, key, KEY_SEPARATORS);
+        text.push('=');
+        match is_secret(key) {
+            true => text.push_str(&digest_of_stored(value)),
+            false => add(&mut text, value, VALUE_SEPARATORS),
+        }
+        text
+    };
+    entries.iter().map(part).collect::<Vec<_>>().join(",")
+}
+
+/// A stored value may be a digest already, or have been cut and end in one.
+pub fn digest_of_stored(value: &[u8]) -> String {
+    let text = String::from_utf8_lossy(value);
+    match text.rsplit('…').next() {
+        Some(end) if is_digest(end.as_bytes()) => end.to_owned(),
+        _ => digest(value),
+    }
+}
+
 /// As a charge lists them.
-pub fn entries_as_json(entries: &[Entry], redact: bool) -> String {
-    let object = |entry: &Entry| serde_json::json!({ "key": text(&entry.key, false), "value": text(&entry.value, redact) });
+pub fn entries_as_json(entries: &[Entry], secrets: &Secrets) -> String {
+    let text = |part: &[u8]| {
+        let mut text = String::new();
+        add_cut(&mut text, part, b"");
+        text
+    };
+    let object = |Entry { key, value, .. }: &Entry| {
+        let value = if secrets.covers(key) { digest(value) } else { text(value) };
+        serde_json::json!({ "key": text(key), "value": value })
+    };
     entries.iter().map(object).collect::<serde_json::Value>().to_string()
 }
 
-/// A key or a value by itself, as text that any database can hold.
-fn text(part: &[u8], redact: bool) -> String {
-    let mut text = String::new();
-    match redact {
-        true => text.push_str(&shown(part, true)),
-        false => add(&mut text, part, &[]),
-    }
-    text
-}
-
 /// A part that is too long is cut, and ends in its digest.
-fn add(text: &mut String, part: &[u8], escaped: &[char]) {
-    for chunk in part[..part.len().min(MAX_PART_BYTES)].utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match character {
-                _ if character.is_ascii_control() => add_byte(text, character as u8),
-                _ if escaped.contains(&character) => text.extend(['\\', character]),
-                _ => text.push(character),
-            }
-        }
-        chunk.invalid().iter().for_each(|&byte| add_byte(text, byte));
-    }
+fn add_cut(text: &mut String, part: &[u8], separators: &[u8]) {
+    add(text, &part[..part.len().min(MAX_PART_BYTES)], separators);
     if part.len() > MAX_PART_BYTES {
-        text.extend(["…", &shown(part, true)]);
+        text.extend(["…", &digest(part)]);
     }
 }
 
-fn add_byte(text: &mut String, byte: u8) {
-    write!(text, "\\x{byte:02x}").ok();
+/// As text that any database can hold.
+fn add(text: &mut String, part: &[u8], separators: &[u8]) {
+    for chunk in part.utf8_chunks() {
+        write_part(text, chunk.valid(), separators);
+        write_bytes(text, chunk.invalid());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stored_name_loses_only_its_secrets() {
+        let without = |name: &str| without_secrets(name.to_owned(), |key| key == b"s");
+        let hidden = format!(r"a\==x\,\xff,s={}", digest(b"1,2"));
+        assert_eq!(without(r"a\==x\,\xff,s=1\,2"), hidden);
+        assert_eq!(without(&hidden), hidden);
+        let (long, mut cut) = ([b'x'; 300], "s=".to_owned());
+        add_cut(&mut cut, &long, VALUE_SEPARATORS);
+        assert_eq!(without(&cut), format!("s={}", digest(&long)));
+        assert_eq!(without(""), "");
+    }
 }

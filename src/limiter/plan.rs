@@ -321,7 +321,7 @@ impl<'r, 'l> Planner<'r, 'l> {
             item.place.label = Some(Arc::new(Label {
                 domain: rule.domain.clone(),
                 name: applied.limit.public_name.clone(),
-                owner: owner::name(owners, &applied.limit, rule.redact),
+                owner: owner::name(owners, &applied.limit, &rule.secrets),
                 calendar: applied.calendar().cloned(),
                 granted: applied.granted,
                 is_dated,

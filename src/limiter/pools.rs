@@ -71,7 +71,7 @@ impl KnownLimits {
                 domain: rule.domain.to_string(),
                 rule: rule.label.to_string(),
                 name: limit.public_name.to_string(),
-                owner: owner::name(owners, limit, rule.redact),
+                owner: owner::name(owners, limit, &rule.secrets),
                 limit: None,
                 used: 0,
                 ceiling: 0,

@@ -63,16 +63,18 @@ pub fn record(
         if asked.refund && !domain.refunds {
             rules.stats.ignored_refund(domain);
         }
-        let has_secret = || asked.entries.iter().any(|entry| rules.policy.is_secret(entry));
-        let redact = matched.rule.map_or_else(has_secret, |rule| rule.redact);
+        let is_secret = |key: &[u8]| match matched.rule {
+            Some(rule) => rule.secrets.covers(key),
+            None => rules.policy.is_secret(who.domain, key),
+        };
         if limits.iter().any(Applied::has_unreadable_anchor) {
             rules.stats.unreadable_anchor(domain);
-            warn_of_anchor(shared, who, redact);
+            warn_of_anchor(shared, who, is_secret);
         }
         if let Some(tracker) = tracker {
             let (items, is_over) = (&items[matched.limits.clone()], worst.is_some());
-            let visit = Visit { caller: who, redact, limits, items, is_over, is_refused };
-            callers::track(tracker, &shared.clock, &visit);
+            let visit = Visit { caller: who, limits, items, is_over, is_refused };
+            callers::track(tracker, &shared.clock, &visit, is_secret);
         }
 
         let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
@@ -82,8 +84,7 @@ pub fn record(
             let denial = Denial {
                 domain: &domain.name,
                 rule: label,
-                entries: &asked.entries,
-                redact,
+                descriptor: &shown_entries(&asked.entries, is_secret),
                 limit: &applied.limit,
                 cost: applied.cost,
                 reading: &applied.reading,
@@ -99,9 +100,9 @@ pub fn record(
     }
 }
 
-fn warn_of_anchor(shared: &Shared, who: Caller, redact: bool) {
+fn warn_of_anchor(shared: &Shared, who: Caller, is_secret: impl Fn(&[u8]) -> bool) {
     if let Some(suppressed) = shared.anchor_log_cap.admit(1, shared.clock.now()) {
-        let (domain, descriptor) = (&*shown(who.domain, false), shown_entries(who.entries, redact));
+        let (domain, descriptor) = (&*shown(who.domain, false), shown_entries(who.entries, is_secret));
         tracing::warn!(domain, descriptor, suppressed, "the anchor is no date or time");
     }
 }

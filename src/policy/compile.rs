@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value as Json};
 
 use super::{
-    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Source,
+    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Secrets, Source,
     Step,
     budget::{override_tag, rule_tag},
     keys::Keys,
@@ -50,10 +50,9 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
         let domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
         set.domains.insert(name.as_bytes().into(), domain.id);
         set.has_keys |= !domain.keys.is_empty();
+        set.all_secrets.extend(&domain.secrets);
         set.all_domains.push(domain);
     }
-    let secret_steps = set.rules.iter().filter(|rule| rule.redact).flat_map(|rule| &rule.path);
-    set.secret_keys = secret_steps.map(|step| super::normalize_key(step.key.as_bytes())).collect();
     set.warnings.extend(super::lint::lint(&set));
     set.warnings.sort_by_key(|warning| (warning.origin.file.clone(), warning.origin.line));
     set.warnings.dedup();
@@ -89,18 +88,19 @@ fn compile_domain(
         set,
         domain: name.clone(),
         keys: Keys::read(documents)?,
+        secrets: Secrets::read(documents)?.into(),
         policies,
         path: Vec::new(),
         shared_limits: HashMap::default(),
         named_budgets: NamedBudgets::default(),
     };
     let mut root = Level::default();
-    let inherited = Inherited { headers, denial: denial.clone(), redact: false };
+    let inherited = Inherited { headers, denial: denial.clone() };
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
         compiler.add_branch(&mut root, record, &inherited)?;
     }
     root.index_patterns();
-    let keys = compiler.keys;
+    let Compiler { keys, secrets, .. } = compiler;
     let requests = requests::read(documents, &keys, &mut set.warnings)?;
     let origins = documents.iter().map(|document| document.origin.clone()).collect();
     Ok(Domain {
@@ -110,6 +110,7 @@ fn compile_domain(
         denial,
         refunds,
         keys,
+        secrets,
         requests,
         origins,
         root,
@@ -139,7 +140,6 @@ fn domain_wide<T: PartialEq>(
 struct Inherited {
     headers: HeaderFamilies,
     denial: DenialBody,
-    redact: bool,
 }
 
 /// All that the limits of a rule depend on, if it only names policies.
@@ -155,6 +155,7 @@ struct Compiler<'s, 'r> {
     set: &'s mut PolicySet,
     domain: Arc<str>,
     keys: Keys,
+    secrets: Arc<Secrets>,
     policies: HashMap<&'r str, Draft<'r>>,
     path: Vec<Arc<Step>>,
     /// Rules of the same keys that name the same policies have one copy, which stays in cache.
@@ -177,11 +178,10 @@ impl<'r> Compiler<'_, 'r> {
         let inherited = &Inherited {
             headers: record.get("headers").map_or(Ok(above.headers), read_headers)?,
             denial: record.get("denial").map_or(Ok(above.denial.clone()), DenialBody::read)?,
-            redact: above.redact || record.flag("redact")?,
         };
-        let mut step = read_step(record)?;
+        let mut step = read_step(record, &self.secrets)?;
         self.keys
-            .respell(&step.key, &mut step.pattern)
+            .respell(&mut step)
             .map_err(|cause| record.origin.problem(cause))?;
         let step = Arc::new(step);
         self.path.push(step.clone());
@@ -220,7 +220,8 @@ impl<'r> Compiler<'_, 'r> {
         let id = self.set.rules.len();
         let (label, mut tag) = (self.label(), 0);
         if limits.iter().any(|limit| limit.hold.is_some()) {
-            tag = rule_tag(&self.domain, &label);
+            let spelt: Vec<_> = self.path.iter().map(|step| step.spelt_out()).collect();
+            tag = rule_tag(&self.domain, &spelt.join(","));
             self.set.tagged_rules.insert(tag, id);
         }
         let rule = Rule {
@@ -236,7 +237,7 @@ impl<'r> Compiler<'_, 'r> {
             labels_values: detailed_metric || self.path.iter().any(|step| step.value_to_metric),
             shares_threshold: self.path.iter().any(|step| step.share_threshold),
             has_groups: groups(&self.path).next().is_some(),
-            redact: inherited.redact,
+            secrets: self.secrets.clone(),
             headers: inherited.headers,
             denial: inherited.denial.clone(),
             metadata: metadata.filter(|metadata| !metadata.is_empty()),

@@ -15,10 +15,12 @@ use super::{
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
     let of_domain = |domain: &Domain| {
-        let Domain { name, headers, denial, refunds, keys, requests, root, id: _, origins: _ } =
+        let Domain { name, headers, denial, refunds, keys, secrets, requests, root, id: _, origins: _ } =
             domain;
         let plain = digest((name, headers, denial, refunds, keys, of_level(policy, root)));
-        plain.wrapping_add(unordered(requests.iter().map(|own| digest((name, &own.entries)))))
+        let requests = requests.iter().map(|own| digest((name, &own.entries)));
+        let secrets = secrets.declarations().map(|own| digest((name, own)));
+        plain.wrapping_add(unordered(requests.chain(secrets)))
     };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
 }
@@ -39,7 +41,7 @@ fn of_level(policy: &PolicySet, level: &Level) -> u64 {
     let mut patterns_by_key = HashMap::<&str, usize>::default();
     let mut wildcard_keys = 0;
     unordered(level.branches().iter().map(|Branch { step, rule, below }| {
-        let Step { key, pattern, share_threshold, value_to_metric, origin: _ } = &**step;
+        let Step { key, pattern, share_threshold, value_to_metric, is_secret: _, origin: _ } = &**step;
         let place = if key.contains('*') {
             wildcard_keys += 1;
             Some((wildcard_keys, 0))
@@ -68,16 +70,16 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         replaces,
         quota_mode,
         detailed_metric,
-        redact,
+        secrets,
         headers,
         denial,
         metadata,
+        path,
         // These follow from the rule's place in the tree.
         id: _,
         domain: _,
         label: _,
         tag: _,
-        path: _,
         labels_values: _,
         shares_threshold: _,
         has_groups: _,
@@ -85,6 +87,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
     let limits: Vec<_> = limits.iter().map(|limit| of_limit(policy, limit)).collect();
     let replaces = unordered(replaces.iter().map(digest));
     let metadata = metadata.as_ref().map(of_object);
+    let redact = path.iter().any(|step| secrets.declaration(step.key.as_bytes()) == Some(true));
     digest((limits, replaces, quota_mode, detailed_metric, redact, headers, denial, metadata))
 }
 
@@ -204,6 +207,7 @@ mod tests {
             "- { key: 'k*' }\n- { key: k, value: 'a*' }",
             "- { key: k, value: 'a*' }\n- { key: 'k*' }",
             "- { key: k }\n- { key: j }",
+            "- { key: k }\n- { key: j }\nkeys: { k: { secret: true } }",
             "- { key: k, descriptors: [{ key: j }] }",
         ];
         let all = limits.iter().map(String::as_str).chain(trees);

@@ -12,7 +12,7 @@ use unicode_normalization::UnicodeNormalization;
 use self::address::AddressType;
 pub(super) use self::address::read_network;
 use super::{
-    Entry, Pattern, Problem,
+    Entry, Pattern, Problem, Step,
     node::{Field, Record},
 };
 
@@ -35,7 +35,7 @@ impl Keys {
         let mut keys = Self::default();
         let declarations = documents.iter().flat_map(|document| document.records("keys"));
         for field in declarations.flat_map(|record| &record.fields) {
-            let key_type = KeyType::read(field)?;
+            let Some(key_type) = KeyType::read(field)? else { continue };
             match keys.type_of(field.key.as_bytes()) {
                 Some(earlier) if earlier == key_type => {}
                 Some(_) => {
@@ -122,11 +122,13 @@ impl Keys {
     }
 
     /// A rule's `value` is spelt as callers' values will be, or it could never match.
-    pub(super) fn respell(&self, key: &str, pattern: &mut Pattern) -> Result<(), String> {
-        let text = match (self.type_of(key.as_bytes()), pattern) {
+    pub(super) fn respell(&self, step: &mut Step) -> Result<(), String> {
+        let key = &*step.key;
+        let text = match (self.type_of(key.as_bytes()), &mut step.pattern) {
             (Some(KeyType::Address(_)), Pattern::Exact(text))
                 if read_network(text.as_bytes()).is_none() =>
             {
+                let text = step.shown_pattern();
                 return Err(format!("`keys` makes {key:?} an address, which {text:?} is not"));
             }
             (Some(_), Pattern::Exact(text)) => text,
@@ -142,21 +144,25 @@ impl Keys {
 }
 
 impl KeyType {
-    fn read(declaration: &Field) -> Result<Self, Problem> {
+    /// None if the declaration only says whether the key is secret.
+    fn read(declaration: &Field) -> Result<Option<Self>, Problem> {
         let missing =
             || declaration.origin.problem(format!("the key {:?} needs a `type`", declaration.key));
         let record = declaration.records().next().ok_or_else(missing)?;
+        if matches!(&record.fields[..], [only] if only.key == "secret") {
+            return Ok(None);
+        }
         let types = [
             ("address", Self::Address(AddressType::read(record)?)),
             ("caseless", Self::Caseless),
             ("path", Self::Path),
         ];
         let key_type = record.get("type").ok_or_else(missing)?.choice(&types)?;
-        match record.fields.iter().find(|field| field.key != "type") {
+        match record.fields.iter().find(|field| !["type", "secret"].contains(&&*field.key)) {
             Some(field) if !matches!(key_type, Self::Address(_)) => {
                 Err(field.origin.problem(format!("`{}` is only for `type: address`", field.key)))
             }
-            _ => Ok(key_type),
+            _ => Ok(Some(key_type)),
         }
     }
 }

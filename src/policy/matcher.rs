@@ -1,6 +1,6 @@
 //! Finds a descriptor's rule, one level at a time and without backtracking.
 
-use std::{cmp::Reverse, fmt, sync::Arc};
+use std::{borrow::Cow, cmp::Reverse, fmt, sync::Arc};
 
 use foldhash::HashMap;
 use ipnet::IpNet;
@@ -9,7 +9,7 @@ use regex_syntax::hir::Hir;
 use smallvec::SmallVec;
 
 use super::{
-    Entry, Origin,
+    Entry, Origin, digest,
     keys::read_network,
     pattern_set::{PatternSet, parse_regex, parse_wildcard},
 };
@@ -35,6 +35,7 @@ pub struct Step {
     pub pattern: Pattern,
     pub share_threshold: bool,
     pub value_to_metric: bool,
+    pub is_secret: bool,
     pub origin: Origin,
 }
 
@@ -46,6 +47,27 @@ impl Step {
             | Pattern::Wildcard(text)
             | Pattern::Cidr(_, text)
             | Pattern::Regex(_, text) => text,
+        }
+    }
+
+    /// A digest if the key is secret.
+    pub fn shown_pattern(&self) -> Cow<'_, str> {
+        match self.pattern_text() {
+            text if self.is_secret && !text.is_empty() => digest(text.as_bytes()).into(),
+            text => text.into(),
+        }
+    }
+
+    /// As it is displayed, but with its secret. It must not be shown.
+    pub(super) fn spelt_out(&self) -> String {
+        [&self.key, self.sign(), self.pattern_text()].concat()
+    }
+
+    fn sign(&self) -> &'static str {
+        match self.pattern {
+            Pattern::Any => "",
+            Pattern::Regex(..) => "~",
+            _ => "=",
         }
     }
 
@@ -97,12 +119,7 @@ fn joined(entry: &Entry) -> Vec<u8> {
 
 impl fmt::Display for Step {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sign = match self.pattern {
-            Pattern::Any => "",
-            Pattern::Regex(..) => "~",
-            _ => "=",
-        };
-        write!(f, "{}{sign}{}", self.key, self.pattern_text())
+        write!(f, "{}{}{}", self.key, self.sign(), self.shown_pattern())
     }
 }
 
@@ -196,7 +213,7 @@ impl Level {
                 } else {
                     &mut by_key.patterns
                 };
-                let text = format!("{}:{step}", step.key.len());
+                let text = format!("{}:{}", step.key.len(), step.spelt_out());
                 patterns.get_or_insert_default().in_order.entry(text).or_insert(new_index)
             }
         };

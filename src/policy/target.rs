@@ -22,8 +22,6 @@ pub struct Target<'p> {
     pub is_owner: bool,
     /// Whether other rules give the owner's budget another number, as plans do.
     pub has_other_limits: bool,
-    /// Whether a rule that draws on the budget redacts its values.
-    pub is_secret: bool,
 }
 
 /// How a target's entries are read.
@@ -38,8 +36,7 @@ impl<'p> Target<'p> {
     /// An empty `name` stands for the rule's first limit.
     fn in_rule(rule: &'p Rule, entries: Vec<Entry>, name: &str) -> Option<Self> {
         let limit = rule.limits.iter().find(|limit| name.is_empty() || limit.is_named(name))?;
-        let is_secret = rule.redact;
-        Some(Self { rule, limit, entries, is_owner: false, has_other_limits: false, is_secret })
+        Some(Self { rule, limit, entries, is_owner: false, has_other_limits: false })
     }
 
     /// None unless the entries have just the keys of the limit's `by`.
@@ -57,7 +54,6 @@ impl<'p> Target<'p> {
             entries,
             is_owner: true,
             has_other_limits: false,
-            is_secret: rule.redact,
         })
     }
 
@@ -80,6 +76,10 @@ impl<'p> Target<'p> {
             let has_keys = keys.eq(entries.iter().map(|entry| &entry.key[..]));
             has_keys.then(|| Self::in_rule(rule, entries.to_vec(), name))?
         })
+    }
+
+    pub fn has_secrets(&self) -> bool {
+        self.entries.iter().any(|entry| self.rule.secrets.covers(&entry.key))
     }
 
     pub fn budget(&self) -> BudgetKey {
@@ -174,8 +174,7 @@ impl PolicySet {
             ));
         }
         let has_other_limits = found.iter().any(|other| other.limit.rate != first.limit.rate);
-        let is_secret = found.iter().any(|target| target.is_secret);
-        Ok(Some(Target { has_other_limits, is_secret, ..found.swap_remove(0) }))
+        Ok(Some(Target { has_other_limits, ..found.swap_remove(0) }))
     }
 
     /// `matched` is the rule that the entries match as a whole descriptor.

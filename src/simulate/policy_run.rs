@@ -107,8 +107,8 @@ impl PolicyRun {
         limits.any(|limit| limit.rate.algorithm.kind().has_permits())
     }
 
-    pub(super) fn is_secret(&self, entry: &Entry) -> bool {
-        self.rules.policy.is_secret(entry)
+    pub(super) fn is_secret(&self, domain: &[u8], key: &[u8]) -> bool {
+        self.rules.policy.is_secret(domain, key)
     }
 
     /// The call's delay, if it is admitted. Its tenants are plotted on `timeline`.
@@ -139,7 +139,7 @@ impl PolicyRun {
                 self.first_unmatched.get_or_insert_with(|| {
                     let policy = &self.rules.policy;
                     let mut text = String::new();
-                    write_entries(&mut text, &descriptor.entries, |entry| policy.is_secret(entry));
+                    write_entries(&mut text, &descriptor.entries, |key| policy.is_secret(&request.domain, key));
                     format!(
                         "{text}: {}",
                         policy.trail(&request.domain, &descriptor.entries).miss.unwrap_or_default()
@@ -164,7 +164,7 @@ impl PolicyRun {
                     self.denied_callers.add(
                         Caller { domain: &request.domain, entries: &descriptor.entries },
                         1,
-                        |_| rule.redact,
+                        |key| rule.secrets.covers(key),
                     );
                 }
                 continue;

@@ -94,7 +94,7 @@ fn name_of(call: &TenantCall) -> String {
     if let Some(fair) = call.applied.limit.fair() {
         let owners = Owners::new(&rule.domain, &call.descriptor.entries, &rule.path);
         owners.describe_tenant(fair, |key, value| {
-            parts.push(format!("{}={}", shown(key, false), shown(value, rule.redact)));
+            parts.push(format!("{}={}", shown(key, false), shown(value, rule.secrets.covers(key))));
         });
     }
     parts.join(",")

@@ -2,10 +2,9 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::shown_entries;
 use crate::{
     algorithm::{Reading, Wait},
-    policy::{Entry, Limit},
+    policy::Limit,
     time::{Micros, SECOND, format_span},
 };
 
@@ -34,8 +33,8 @@ impl LogCap {
 pub struct Denial<'a> {
     pub domain: &'a str,
     pub rule: &'a str,
-    pub entries: &'a [Entry],
-    pub redact: bool,
+    /// As [`shown_entries`](super::shown_entries) gives it.
+    pub descriptor: &'a str,
     pub limit: &'a Limit,
     pub cost: u64,
     pub reading: &'a Reading,
@@ -54,7 +53,7 @@ impl Denial<'_> {
         tracing::info!(
             domain = self.domain,
             rule = self.rule,
-            descriptor = shown_entries(self.entries, self.redact),
+            descriptor = self.descriptor,
             name = &*self.limit.public_name,
             algorithm = rate.algorithm.name(),
             limit = rate.limit,

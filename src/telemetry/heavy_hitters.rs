@@ -65,7 +65,7 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
     }
 
     /// `is_secret` is asked only when the caller gets an entry.
-    pub fn add(&mut self, caller: Caller, counts: C, is_secret: impl Fn(&Entry) -> bool) {
+    pub fn add(&mut self, caller: Caller, counts: C, is_secret: impl Fn(&[u8]) -> bool) {
         let mut hasher = self.hasher.build_hasher();
         caller.domain.hash(&mut hasher);
         caller.entries.iter().for_each(|entry| (&entry.key, &entry.value).hash(&mut hasher));
@@ -83,7 +83,7 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
         if held.is_none() {
             holder.hash = hash;
             counted.domain.clear();
-            counted.domain.push_str(&super::shown(caller.domain, false));
+            counted.domain.push_str(&super::escape_hidden(&super::shown(caller.domain, false)));
             counted.descriptor.clear();
             write_entries(&mut counted.descriptor, caller.entries, is_secret);
             counted.counts = C::default();

@@ -7,7 +7,9 @@ use std::{
 
 /// `name="value"`
 pub fn label(name: &str, value: &str) -> String {
-    format!("{name}=\"{}\"", value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+    let lines = value.split('\n').map(super::escape_hidden);
+    let lines: Vec<_> = lines.map(|line| line.replace('\\', r"\\").replace('"', "\\\"")).collect();
+    format!("{name}=\"{}\"", lines.join(r"\n"))
 }
 
 pub struct Page<'a>(pub &'a mut dyn Write);

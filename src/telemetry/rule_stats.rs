@@ -326,7 +326,10 @@ fn detailed_label(rule: &Rule, entries: &[Entry]) -> Option<String> {
     }
     let parts = rule.path.iter().zip(entries).map(|(step, entry)| {
         match (rule.detailed_metric || step.value_to_metric) && !step.share_threshold {
-            true => format!("{}={}", step.key, shown(&entry.value, rule.redact)),
+            true => {
+                let is_secret = step.is_secret || rule.secrets.covers(&entry.key);
+                format!("{}={}", step.key, shown(&entry.value, is_secret))
+            }
             false => step.to_string(),
         }
     });

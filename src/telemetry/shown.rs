@@ -1,17 +1,17 @@
-//! Callers' bytes as short text. Whoever prints it escapes it for the terminal, the log or the page.
+//! Callers' descriptors as short text, `k=v,k=v`, and that text read back.
 
 use std::borrow::Cow;
 
-use crate::policy::Entry;
+use super::escape_hidden;
+use crate::policy::{Entry, digest, is_digest};
 
 const SHOWN_BYTES: usize = 96;
 const SHOWN_ENTRIES: usize = 8;
-const DIGEST_DIGITS: usize = 16;
 
-/// Under `redact`, a digest.
-pub fn shown(value: &[u8], redact: bool) -> Cow<'_, str> {
-    if redact {
-        return format!("#{}", &blake3::hash(value).to_hex()[..DIGEST_DIGITS]).into();
+/// A digest for a secret. Whoever prints it escapes it for the terminal, the log or the page.
+pub fn shown(value: &[u8], is_secret: bool) -> Cow<'_, str> {
+    if is_secret {
+        return digest(value).into();
     }
     match value.get(..SHOWN_BYTES).filter(|_| value.len() > SHOWN_BYTES) {
         Some(start) => format!("{}…", String::from_utf8_lossy(start)).into(),
@@ -19,51 +19,88 @@ pub fn shown(value: &[u8], redact: bool) -> Cow<'_, str> {
     }
 }
 
-/// `k=v,k=v` as the command line takes it, with each part as [`shown`] gives it.
-pub fn shown_entries(entries: &[Entry], redact: bool) -> String {
+/// As the command line takes it, with each part as [`shown`] gives it. `is_secret` is asked of each key.
+pub fn shown_entries(entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) -> String {
     let mut text = String::new();
-    write_entries(&mut text, entries, |_| redact);
+    write_entries(&mut text, entries, is_secret);
     text
 }
 
-/// Appends what [`shown_entries`] gives, but redacts only the values that `is_secret` picks.
-pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&Entry) -> bool) {
+/// Appends what [`shown_entries`] gives.
+pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) {
     for (index, entry) in entries.iter().take(SHOWN_ENTRIES).enumerate() {
         text.extend((index > 0).then_some(','));
         write_part(text, &shown(&entry.key, false), b",\\=");
         text.push('=');
-        write_part(text, &shown(&entry.value, is_secret(entry)), b",\\");
+        write_part(text, &shown(&entry.value, is_secret(&entry.key)), b",\\");
     }
     if entries.len() > SHOWN_ENTRIES {
         text.push_str(&format!(",… {} more", entries.len() - SHOWN_ENTRIES));
     }
 }
 
-fn write_part<const N: usize>(text: &mut String, part: &str, escaped: &[u8; N]) {
+/// Appends a key or a value, with a backslash before each of the `separators`.
+pub fn write_part(text: &mut String, part: &str, separators: &[u8]) {
     let mut start = 0;
-    for (at, _) in part.bytes().enumerate().filter(|(_, byte)| escaped.contains(byte)) {
-        text.extend([&part[start..at], "\\"]);
+    for (at, _) in part.bytes().enumerate().filter(|(_, byte)| separators.contains(byte)) {
+        text.extend([&escape_hidden(&part[start..at]), "\\"]);
         start = at;
     }
-    text.push_str(&part[start..]);
+    text.push_str(&escape_hidden(&part[start..]));
+}
+
+/// `\,`, `\=` and `\\` stand for those characters, and `\xNN` for a byte.
+pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
+    let (mut entries, mut key, mut word) = (Vec::new(), None::<Vec<u8>>, Vec::new());
+    let text = format!("{text},");
+    let mut rest = text.as_bytes();
+    while let Some((&byte, after)) = rest.split_first() {
+        rest = after;
+        match (byte, after) {
+            (b'\\', [escaped @ (b',' | b'=' | b'\\'), after @ ..]) => {
+                word.push(*escaped);
+                rest = after;
+            }
+            (b'\\', [b'x', high, low, after @ ..])
+                if high.is_ascii_hexdigit() && low.is_ascii_hexdigit() =>
+            {
+                let digit = |digit: &u8| char::from(*digit).to_digit(16).unwrap_or(0) as u8;
+                word.push(digit(high) << 4 | digit(low));
+                rest = after;
+            }
+            (b' ', _) if key.is_none() && word.is_empty() => {}
+            (b'=', _) if key.is_none() => {
+                while word.pop_if(|last| *last == b' ').is_some() {}
+                key = Some(std::mem::take(&mut word));
+            }
+            (b',', _) if key.is_none() && word.starts_with("…".as_bytes()) => {
+                return Err("this descriptor has been cut short: give all its entries".to_owned());
+            }
+            (b',', _) => {
+                let cause = || {
+                    let word = String::from_utf8_lossy(&word);
+                    format!("{word:?} is not KEY=VALUE; write a comma in a value as \\,")
+                };
+                let key = key.take().filter(|key| !key.is_empty()).ok_or_else(cause)?;
+                entries.push(Entry::new(key.into(), std::mem::take(&mut word).into()));
+            }
+            _ => word.push(byte),
+        }
+    }
+    key.is_none().then_some(entries).ok_or("a descriptor cannot end in a lone \\".to_owned())
 }
 
 /// Why an entry that was copied from a list or a log is not the caller's own, if it looks so.
 pub fn why_inexact(entry: &Entry, is_secret: bool) -> Option<String> {
-    let is_digest = |text: &str| {
-        text.strip_prefix('#').is_some_and(|digits| {
-            digits.len() == DIGEST_DIGITS && digits.bytes().all(|byte| byte.is_ascii_hexdigit())
-        })
-    };
     // An owner in a usage report is cut later, and then ends in its digest.
     let is_cut = |text: &str| {
         text.rsplit_once('…').is_some_and(|(start, end)| {
-            start.len() >= SHOWN_BYTES && (end.is_empty() || is_digest(end))
+            start.len() >= SHOWN_BYTES && (end.is_empty() || is_digest(end.as_bytes()))
         })
     };
     let value = str::from_utf8(&entry.value).ok()?;
     let cause = match value {
-        _ if is_secret && is_digest(value) => "is a digest: the policy redacts the real one",
+        _ if is_secret && is_digest(&entry.value) => "is a digest: the real one is secret",
         _ if is_cut(value) => "has been cut short",
         _ if value.contains(char::REPLACEMENT_CHARACTER) => "had bytes that are not UTF-8",
         _ => return None,
@@ -82,17 +119,35 @@ mod tests {
     #[test]
     fn separators_are_escaped_and_a_cut_has_a_sign() {
         let entries = [entry("a=b", r"x,y=\ z"), entry("c", "")];
-        assert_eq!(shown_entries(&entries, false), r"a\=b=x\,y=\\ z,c=");
-        assert!(shown_entries(&vec![entry("k", "v"); 10], false).ends_with("k=v,… 2 more"));
+        assert_eq!(shown_entries(&entries, |_| false), r"a\=b=x\,y=\\ z,c=");
+        assert!(shown_entries(&vec![entry("k", "v"); 10], |_| false).ends_with("k=v,… 2 more"));
+    }
+
+    #[test]
+    fn what_is_shown_is_read_back() {
+        let entries = [entry("a=\n", "\u{202e},\u{9b}"), entry("c", r"\x41\")];
+        let text = shown_entries(&entries, |_| false);
+        assert_eq!(text, r"a\=\x0a=\xe2\x80\xae\,\xc2\x9b,c=\\x41\\");
+        assert_eq!(parse_entries(&text).unwrap(), entries);
+    }
+
+    #[test]
+    fn separators_can_be_part_of_a_value() {
+        let entries = parse_entries(r"a=x\,y=z, b\=c=,d=\\\n\x").unwrap();
+        assert_eq!(entries, [entry("a", "x,y=z"), entry("b=c", ""), entry("d", r"\\n\x")]);
+        for text in ["", "a", "=b", "a=b,", "a=b,c", r"a=b\"] {
+            assert!(parse_entries(text).is_err(), "{text}");
+        }
     }
 
     #[test]
     fn whatever_is_shown_inexactly_is_known_for_it() {
         let long = "é".repeat(49) + "x";
-        for (value, redact) in [(&b"secret"[..], true), (long.as_bytes(), false), (b"\xff", false)]
+        for (value, is_secret) in
+            [(&b"secret"[..], true), (long.as_bytes(), false), (b"\xff", false)]
         {
-            assert!(why_inexact(&entry("k", &*shown(value, redact)), redact).is_some());
-            assert_eq!(why_inexact(&entry("k", value), redact), None);
+            assert!(why_inexact(&entry("k", &*shown(value, is_secret)), is_secret).is_some());
+            assert_eq!(why_inexact(&entry("k", value), is_secret), None);
         }
         for value in ["#0123456789abcdef", "wait…"] {
             assert_eq!(why_inexact(&entry("k", value), false), None);

@@ -29,7 +29,7 @@ impl Tracker {
         list: List,
         caller: Caller,
         counts: CallerCounts,
-        is_secret: impl Fn(&Entry) -> bool,
+        is_secret: impl Fn(&[u8]) -> bool,
     ) {
         let [newest, ..] = &mut *self.generations.lock();
         let hitters = newest[list as usize].get_or_insert_with(|| HeavyHitters::new(self.size));

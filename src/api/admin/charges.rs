@@ -8,7 +8,7 @@ use tonic::Status;
 use super::report::{Parameters, ReportPage, shown_time};
 use crate::{
     api::reply::{self, Reply},
-    limiter::Limiter,
+    limiter::{Limiter, owner},
     store::{ChargeQuery, ListedCharge, ListedState},
     time::Micros,
 };
@@ -38,7 +38,10 @@ pub struct ChargeEntry {
 
 pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> {
     let asked = Parameters::read(limiter, parameters, &["owner", "state", "from", "to"])?;
-    let owner = asked.get("owner", "must be text", |owner| Some(owner.to_owned()))?;
+    let (rules, domain) = (limiter.shared.rules(), asked.domain.clone());
+    let is_secret = move |key: &[u8]| rules.policy.is_secret(domain.as_bytes(), key);
+    let as_stored = |owner: &str| Some(owner::without_secrets(owner.to_owned(), &is_secret));
+    let owner = asked.get("owner", "must be text", as_stored)?;
     let state =
         asked.get("state", "must be reserved, expired, settled or void", ListedState::named)?;
     let [from, to] = asked.range()?;
@@ -58,19 +61,24 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     );
     let ReportPage { rows, next, warning } = filling.await?;
     reply::run_blocking(move || {
-        let rows = rows.into_iter().map(shown).collect::<Result<_, _>>();
+        let rows = rows.into_iter().map(|row| shown(row, &is_secret)).collect::<Result<_, _>>();
         let rows = rows.map_err(|_| Status::internal("a stored charge cannot be read"))?;
         reply::json(&ReportPage { rows, next, warning })
     })
     .await?
 }
 
-fn shown(row: ListedCharge) -> serde_json::Result<Charge> {
+/// A key may have become secret since the row was written.
+fn shown(row: ListedCharge, is_secret: impl Fn(&[u8]) -> bool) -> serde_json::Result<Charge> {
+    let mut entries: Vec<ChargeEntry> = serde_json::from_str(&row.entries)?;
+    for entry in entries.iter_mut().filter(|entry| is_secret(entry.key.as_bytes())) {
+        entry.value = owner::digest_of_stored(entry.value.as_bytes());
+    }
     Ok(Charge {
         at: shown_time(row.at),
         name: row.name,
-        owner: row.owner,
-        entries: serde_json::from_str(&row.entries)?,
+        owner: owner::without_secrets(row.owner, is_secret),
+        entries,
         request_id: row.request_id,
         amounts: serde_json::from_str(&row.amounts)?,
         cost: row.cost,

@@ -14,7 +14,7 @@ use crate::{
         reply::{self, Reply},
     },
     limiter::{Address, Limiter, Rules},
-    policy::Target,
+    policy::{Target, is_digest},
     proto::v1,
     time,
 };
@@ -69,18 +69,19 @@ fn read<'p>(
     Ok(all)
 }
 
-/// A listing has only digests of what a rule redacts. No rule matches those, so the id must serve,
-/// and the override goes to the store of each limit that it could be for.
+/// A listing has only digests of secrets. No rule matches those, so the id must serve, and the override
+/// goes to the store of each limit that it could be for.
 fn of_digests<'p>(rules: &'p Rules, given: &v1::Override) -> Vec<Target<'p>> {
-    let is_digest = |entry: &v1::Entry| entry.value.len() == 17 && entry.value.starts_with(b"#");
-    if given.entries.is_empty() || !given.entries.iter().all(is_digest) {
+    let is_hidden = |entry: &v1::Entry| {
+        let is_secret = rules.policy.is_secret(given.domain.as_bytes(), &entry.key);
+        is_digest(&entry.value) && (is_secret || !given.id.is_empty())
+    };
+    if !given.entries.iter().any(is_hidden) {
         return Vec::new();
     }
     let entries = read_entries(given.entries.clone());
     let all =
         Target::all_with_keys(&rules.policy, &given.domain, &entries, &given.name, given.owner());
     let mut stores = HashSet::new();
-    let secret = all.filter(|own| own.is_secret && stores.insert(rules.store_of(own.limit)));
-    // Their values are digests already.
-    secret.map(|own| Target { is_secret: false, ..own }).collect()
+    all.filter(|own| stores.insert(rules.store_of(own.limit))).collect()
 }

@@ -5,7 +5,7 @@ use std::{collections::BTreeSet, sync::Arc};
 use prost::Message;
 use tonic::Status;
 
-use super::{JSON_TYPE, overrides::listed};
+use super::{JSON_TYPE, overrides::listed, target::read_description};
 use crate::{
     api::{
         direct::read_entries,
@@ -15,6 +15,7 @@ use crate::{
         request::unavailable,
     },
     limiter::{Details, Grant, Limiter},
+    policy::PolicySet,
     proto::v1,
     store::StoredOverride,
     telemetry::shown_entries,
@@ -54,20 +55,22 @@ async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Sta
             let unseen = page.overrides.into_iter().filter(|one| seen.insert(one.key));
             batch.extend(unseen.filter(is_listed));
             if batch.len() > BATCH {
-                let batch = std::mem::take(&mut batch);
-                text.extend(reply::run_blocking(move || encode_batch(batch, is_first)).await??);
+                let (batch, rules) = (std::mem::take(&mut batch), limiter.shared.rules());
+                let encode = move || encode_batch(&rules.policy, batch, is_first);
+                text.extend(reply::run_blocking(encode).await??);
                 sender.send(std::mem::take(&mut text)).await?;
                 is_first = false;
             }
         }
     }
-    text.extend(reply::run_blocking(move || encode_batch(batch, is_first)).await??);
+    let rules = limiter.shared.rules();
+    text.extend(reply::run_blocking(move || encode_batch(&rules.policy, batch, is_first)).await??);
     Ok([&text[..], b"]}\n"].concat())
 }
 
-fn encode_batch(batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, Status> {
+fn encode_batch(policy: &PolicySet, batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, Status> {
     let read = |StoredOverride { key, allowance, description }| {
-        let message = v1::Override::decode(&description[..]).unwrap_or_default();
+        let message = read_description(policy, &description);
         listed(message, key, allowance, &Details::of(&description))
     };
     let mut overrides: Vec<_> = batch.into_iter().map(read).collect();
@@ -85,7 +88,7 @@ fn encode_batch(batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, S
 /// By domain and descriptor.
 pub fn sort_overrides(overrides: &mut [v1::Override]) {
     overrides.sort_by_cached_key(|listed| {
-        let descriptor = shown_entries(&read_entries(listed.entries.clone()), false);
+        let descriptor = shown_entries(&read_entries(listed.entries.clone()), |_| false);
         (listed.domain.clone(), descriptor, listed.id.clone())
     });
 }

@@ -84,7 +84,7 @@ impl<'p> Checked<'p> {
         let edited = overrides.set(*address, *allowance, *details, &encoded).await;
         check_room(edited.map_err(unavailable)?)?;
         // The migration cannot tell from digests that this one replaces the one with a date in its key.
-        if let Some(key) = address.dated.filter(|_| target.is_secret) {
+        if let Some(key) = address.dated.filter(|_| target.has_secrets()) {
             overrides
                 .remove(Address { key, dated: None, ..*address })
                 .await

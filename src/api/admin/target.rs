@@ -1,12 +1,13 @@
 //! The budget that an operator's message names, and how it is shown in stores, answers and the log.
 
+use bytes::Bytes;
 use prost::Message;
 use tonic::Status;
 
 use super::audit::Change;
 use crate::{
     api::direct::read_entries,
-    policy::{Entry, Naming, PolicySet, Target},
+    policy::{Entry, Naming, PolicySet, Target, digest, is_digest},
     proto::v1,
     telemetry::{shown, shown_entries, why_inexact},
 };
@@ -23,7 +24,7 @@ pub fn find<'p>(
     naming: Naming,
 ) -> Result<Target<'p>, Status> {
     let entries = read_entries(entries.to_vec());
-    check_exact(policy, &entries)?;
+    check_exact(policy, domain, &entries)?;
     let target = policy.target(domain, entries, name, naming).map_err(Status::invalid_argument)?;
     match target.entries.iter().find_map(|entry| policy.why_no_caller(&target, entry)) {
         Some(cause) => Err(Status::invalid_argument(cause)),
@@ -40,22 +41,18 @@ pub fn of_descriptors(cause: &str) -> Status {
 }
 
 /// Refuses what was copied from a list that shows a digest, or only the start of a value.
-fn check_exact(policy: &PolicySet, entries: &[Entry]) -> Result<(), Status> {
-    let cause = entries.iter().find_map(|entry| why_inexact(entry, policy.is_secret(entry)));
+fn check_exact(policy: &PolicySet, domain: &str, entries: &[Entry]) -> Result<(), Status> {
+    let cause = entries.iter().find_map(|entry| why_inexact(entry, policy.is_secret(domain.as_bytes(), &entry.key)));
     cause.map_or(Ok(()), |cause| {
         Err(Status::invalid_argument(format!("{cause}. Give the value that the caller sends")))
     })
 }
 
-/// Kept in the store, so it holds no value that a rule redacts.
+/// Kept in the store, so it holds no secret.
 pub fn description(target: &Target) -> Result<v1::Override, Status> {
     let entry = |Entry { key, value, .. }: &Entry| v1::Entry {
         key: key.clone(),
-        value: if target.is_secret {
-            shown(value, true).into_owned().into()
-        } else {
-            value.clone()
-        },
+        value: without_secret(value, target.rule.secrets.covers(key)),
     };
     let description = v1::Override {
         domain: target.rule.domain.to_string(),
@@ -69,11 +66,32 @@ pub fn description(target: &Target) -> Result<v1::Override, Status> {
     Some(description).filter(|own| own.encoded_len() <= MAX_DESCRIPTION_BYTES).ok_or_else(too_long)
 }
 
+/// A stored description. It may be from before one of its keys was secret.
+pub fn read_description(policy: &PolicySet, stored: &[u8]) -> v1::Override {
+    let mut description = v1::Override::decode(stored).unwrap_or_default();
+    for v1::Entry { key, value } in &mut description.entries {
+        *value = without_secret(value, policy.is_secret(description.domain.as_bytes(), key));
+    }
+    description
+}
+
+fn without_secret(value: &Bytes, is_secret: bool) -> Bytes {
+    if is_secret && !is_digest(value) { digest(value).into() } else { value.clone() }
+}
+
+/// An imported target holds digests already.
+fn shown_of(target: &Target, entries: &[Entry]) -> String {
+    let hide = |Entry { key, value, .. }: &Entry| {
+        Entry::new(key.clone(), without_secret(value, target.rule.secrets.covers(key)))
+    };
+    shown_entries(&entries.iter().map(hide).collect::<Vec<_>>(), |_| false)
+}
+
 /// With no figures yet.
 pub fn change<'t>(target: &'t Target) -> Change<'t> {
     Change {
         domain: Some(&target.rule.domain),
-        descriptor: Some(shown_entries(&target.entries, target.is_secret)),
+        descriptor: Some(shown_of(target, &target.entries)),
         name: Some(&target.limit.public_name),
         owner: target.is_owner.then_some(true),
         ..Change::default()
@@ -84,7 +102,7 @@ pub fn change<'t>(target: &'t Target) -> Change<'t> {
 pub fn covers(target: &Target) -> String {
     let (name, Target { rule, entries, .. }) = (&target.limit.public_name, target);
     if target.is_owner {
-        let whose = match shown_entries(entries, target.is_secret) {
+        let whose = match shown_of(target, entries) {
             owner if owner.is_empty() => owner,
             owner => format!(" of {owner}"),
         };
@@ -99,7 +117,7 @@ pub fn covers(target: &Target) -> String {
     let (dates, others): (Vec<_>, Vec<_>) =
         entries.iter().enumerate().partition(|(position, _)| is_anchor(*position));
     let others: Vec<_> = others.into_iter().map(|(_, entry)| entry.clone()).collect();
-    let mut words = format!("only calls with exactly {}", shown_entries(&others, target.is_secret));
+    let mut words = format!("only calls with exactly {}", shown_of(target, &others));
     for (_, date) in dates {
         words.push_str(&format!(", and any {}", shown(&date.key, false)));
     }

@@ -6,7 +6,7 @@ use tonic::Status;
 use super::report::{Parameters, ReportPage, TIME_FORM, invalid, read_moment, shown_time};
 use crate::{
     api::reply::{self, Reply},
-    limiter::Limiter,
+    limiter::{Limiter, owner},
     store::{UsageQuery, UsageRow, Windows},
     time::Micros,
 };
@@ -42,8 +42,11 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
         |row| (row.ends, u128::from_be_bytes(row.key)),
     );
     let ReportPage { rows, next, .. } = filling.await?;
+    let (rules, domain) = (limiter.shared.rules(), asked.domain.clone());
     reply::run_blocking(move || {
-        reply::json(&ReportPage { rows: rows.into_iter().map(shown).collect(), next, warning })
+        let is_secret = |key: &[u8]| rules.policy.is_secret(domain.as_bytes(), key);
+        let hide = |row: UsageRow| UsageRow { owner: owner::without_secrets(row.owner, is_secret), ..row };
+        reply::json(&ReportPage { rows: rows.into_iter().map(hide).map(shown).collect(), next, warning })
     })
     .await?
 }

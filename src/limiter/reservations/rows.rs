@@ -23,7 +23,7 @@ pub fn new_row(
         return None;
     }
     let descriptor = charge.descriptor as usize;
-    let redact = decision.descriptors[descriptor].rule.is_some_and(|rule| rule.redact);
+    let secrets = &decision.descriptors[descriptor].rule?.secrets;
     let sign = if item.terms().action == Action::Refund { -1 } else { 1 };
     Some(Charge {
         id: Charge::new_id(),
@@ -33,7 +33,7 @@ pub fn new_row(
         hold: record.hold,
         amounts: amounts_of(record, &HashMap::new()),
         origin: Origin::New {
-            entries: owner::entries_as_json(&request.descriptors[descriptor].entries, redact),
+            entries: owner::entries_as_json(&request.descriptors[descriptor].entries, secrets),
             request_id: request.request_id.clone(),
             reason: None,
         },

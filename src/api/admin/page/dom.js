@@ -12,9 +12,18 @@ export function make(tag, attributes, ...children) {
   const isSvg = ['svg', 'polygon'].includes(tag);
   const element = isSvg ? document.createElementNS('http://www.w3.org/2000/svg', tag) : document.createElement(tag);
   const all = typeof attributes === 'string' ? { class: attributes } : attributes;
-  for (const [name, value] of Object.entries(all)) element.setAttribute(name, value);
-  element.append(...children.flatMap((child) => child || []));
+  for (const [name, value] of Object.entries(all)) element.setAttribute(name, visible(value));
+  element.append(...children.flatMap((child) => (typeof child === 'string' ? visible(child) : child) || []));
   return element;
+}
+
+/**
+ * With `\xNN` for each byte of a character that cannot be seen, or that would reorder the text around it.
+ * @param {string} text
+ */
+function visible(text) {
+  const escape = (/** @type {number} */ byte) => `\\x${byte.toString(16).padStart(2, '0')}`;
+  return text.replace(/(?!\n)[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu, (hidden) => Array.from(new TextEncoder().encode(hidden), escape).join(''));
 }
 
 /** @param {string} text */

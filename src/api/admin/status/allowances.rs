@@ -1,9 +1,8 @@
 //! The overrides and grants in force here. They come from this replica's copy, so no store is asked.
 
-use prost::Message;
 use serde::Serialize;
 
-use super::search::{Listed, ROWS, Search};
+use super::{super::target::read_description, search::{Listed, ROWS, Search}};
 use crate::{
     api::direct::read_entries,
     limiter::{Details, Grant, Limiter},
@@ -39,7 +38,7 @@ pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<R
     let mut lists = [Shortlist::default(), Shortlist::default()];
     for (StoredOverride { key, allowance, description }, now) in limiter.overrides.copies() {
         let v1::Override { domain, entries, name, grant, owner, .. } =
-            v1::Override::decode(&description[..]).unwrap_or_default();
+            read_description(policy, &description);
         let details = Details::of(&description);
         let ends = match grant {
             Some(_) => Grant::stored_as(allowance, &details).ends,
@@ -47,7 +46,7 @@ pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<R
         };
         let is_taken_back = grant.is_some() && allowance.limit == 0;
         let entries = read_entries(entries);
-        let descriptor = shown_entries(&entries, false);
+        let descriptor = shown_entries(&entries, |_| false);
         if now < ends && !is_taken_back && search.matches([&*domain, &*descriptor, &*name]) {
             let seconds_left = (ends != Micros::MAX).then(|| (ends - now).div_ceil(SECOND));
             let (id, figure) = (format!("{key:032x}"), allowance.limit);
@@ -102,14 +101,14 @@ impl Row {
 
     fn limit_in(&self, policy: &PolicySet) -> Option<u64> {
         let Self { domain, entries, name, owner, .. } = self;
-        if !entries.iter().any(|entry| why_inexact(entry, policy.is_secret(entry)).is_some()) {
+        if entries.iter().all(|entry| why_inexact(entry, true).is_none()) {
             let naming = if *owner { Naming::Owner } else { Naming::Either };
             let target = policy.target(domain, entries.clone(), name, naming).ok()?;
             return (!target.has_other_limits).then_some(target.limit.rate.limit);
         }
-        // The real value could match any redacting rule with these keys, so they must all agree.
+        // The real value could match any rule with these keys, so they must all agree.
         let targets = Target::all_with_keys(policy, domain, entries, name, *owner);
-        let mut numbers = targets.filter(|own| own.is_secret).map(|own| own.limit.rate.limit);
+        let mut numbers = targets.map(|own| own.limit.rate.limit);
         numbers.next().filter(|&first| numbers.all(|other| other == first))
     }
 }

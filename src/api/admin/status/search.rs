@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use tonic::Status;
 
-use crate::{policy::PolicySet, telemetry::shown};
+use crate::{policy::PolicySet, telemetry::{escape_hidden, shown}};
 
 const MAX_SEARCH_BYTES: usize = 1_024;
 const MAX_RESPELLING_DOMAINS: usize = 64;
@@ -46,7 +46,7 @@ impl Search {
     }
 }
 
-/// The word may be a value, or `key=value`, which `keys` respells or `redact` turns into a digest.
+/// The word may be a value, or `key=value`, which `keys` respells or which is secret.
 fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
     let (mut all, after_key) = (BTreeSet::from([plain(word)]), word.find('=').map(|at| at + 1));
     for (key, value) in [0].into_iter().chain(after_key).map(|at| word.split_at(at)) {
@@ -54,7 +54,7 @@ fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
         let respelt = typed.take(MAX_RESPELLING_DOMAINS).flat_map(|own| own.keys.spellings(value));
         for value in respelt.chain([value.to_owned().into()]) {
             all.extend(
-                [false, true].map(|redact| plain(&format!("{key}{}", shown(&value, redact)))),
+                [false, true].map(|is_secret| plain(&format!("{key}{}", escape_hidden(&shown(&value, is_secret))))),
             );
         }
     }
