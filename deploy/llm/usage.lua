@@ -114,6 +114,9 @@ local function skip_nested(json)
   return true
 end
 
+-- In a shape, stands for all the names that it does not list. Empty strings do not count there.
+local OTHERS = {}
+
 -- Reads one value, and keeps only the parts of it that `shape` names. A shape is `true` for a string
 -- or number, a table of shapes for an object, or a list of one shape for an array's last item.
 -- An object or array in place of a string or number is given as `true`.
@@ -139,15 +142,15 @@ local function read_value(json, shape)
   local kept, closing = {}, is_object and "}" or "]"
   if accept_token(json, closing) then return true, kept end
   repeat
-    local key = 1 ---@type string|integer
+    local key = 1 ---@type string|integer|table
     if is_object then
       local name = accept_token(json, '"') and read_string(json)
       if not name or not accept_token(json, ":") then return false, nil end
-      key = name
+      key = shape[name] and name or OTHERS
     end
     local is_whole, value = read_value(json, shape[key])
     if not is_whole then return false, nil end
-    if value then kept[key] = value end
+    if value and (value ~= "" or key ~= OTHERS) then kept[key] = value end
   until not accept_token(json, ",")
   return json:accept(closing), kept
 end
@@ -206,7 +209,7 @@ local MESSAGE = {
   response = { usage = USAGE }, -- The events of OpenAI's Responses API.
   type = true,
   error = true,
-  choices = { { finish_reason = true } },
+  choices = { { finish_reason = true, delta = { role = true, [OTHERS] = true } } },
   output = { true },
   delta = { stop_reason = true },
 }
@@ -215,9 +218,12 @@ local MESSAGE = {
 local OPENING = {
   ["ping"] = true,
   ["message_start"] = true,
+  ["content_block_start"] = true,
   ["response.created"] = true,
   ["response.queued"] = true,
   ["response.in_progress"] = true,
+  ["response.output_item.added"] = true,
+  ["response.content_part.added"] = true,
 }
 local FAILING = { ["error"] = true, ["response.failed"] = true }
 local CLOSING = {
@@ -265,8 +271,11 @@ local function is_failure(message)
 end
 
 local function holds_output(message)
-  local list = message.choices or message.output or {}
-  return list[1] ~= nil or not (OPENING[message.type] or is_failure(message))
+  if message.choices then
+    local choice = message.choices[1]
+    return choice ~= nil and (not choice.delta or choice.delta[OTHERS] ~= nil)
+  end
+  return (message.output or {})[1] ~= nil or not (OPENING[message.type] or is_failure(message))
 end
 
 -- Gives an empty table for anything but a whole JSON object.

@@ -38,7 +38,8 @@ impl Rig {
     async fn settle(&self, ids: &Ids, cost: Option<u64>) -> bool {
         // How long a store remembers a closed reservation depends on how many records it has.
         let settle = async |store: usize| {
-            self.limiters[store].settle(ids[store].as_bytes(), cost.into()).await.unwrap() == Settled
+            self.limiters[store].settle(ids[store].as_bytes(), cost.into()).await.unwrap()
+                == Settled
         };
         let was_open = settle(0).await;
         assert_eq!(settle(1).await, was_open);

@@ -211,7 +211,7 @@ fn a_settle_with_only_unknown_amounts_is_refused_and_can_be_made_again() {
 
 #[test]
 fn no_slot_of_a_pool_leaks_when_replies_are_dropped() {
-    for pool in ["fair: user", "adaptive: { min: 30, latency: 1h }"] {
+    for pool in ["fair: user", "adaptive: { min: 30, latency: 5m }"] {
         let limit = format!("algorithm: concurrency, limit: 30, hold: 10m, {pool}");
         let rules = format!("- {{ key: user, rate_limit: {{ {limit} }} }}");
         let redis = Redis::start();

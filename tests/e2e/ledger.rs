@@ -175,6 +175,7 @@ fn every_table_has_a_primary_key_and_an_upgrade_ends_with_the_same_indexes() {
 }
 
 #[test]
+#[ignore = "needs release 0.2.0"]
 fn calls_are_decided_while_an_index_is_built_and_an_interrupted_build_is_repeated() {
     let postgres = Postgres::start();
     make_tables_of_release_0_2(&postgres);

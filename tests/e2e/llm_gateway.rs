@@ -204,9 +204,18 @@ fn an_error_inside_a_reply_is_free_only_before_any_output() {
     let gateway = Gateway::start();
     let chat_error = json!({ "error": { "message": "The server had an error." } });
     let failed = json!({ "type": "response.failed", "response": { "usage": null } });
+    let chunk =
+        |delta| json!({ "choices": [{ "index": 0, "delta": delta, "finish_reason": null }] });
+    let openers = [
+        json!({ "choices": [], "prompt_filter_results": [] }),
+        chunk(json!({ "role": "assistant", "content": "", "refusal": null })),
+        chunk(json!({ "reasoning_content": "Hm", "content": "" })),
+    ];
     for (before, error, bill) in [
-        (&anthropic_events()[..2], &anthropic_error(), 0),
-        (&anthropic_events()[..5], &anthropic_error(), ESTIMATE),
+        (&anthropic_events()[..3], &anthropic_error(), 0),
+        (&anthropic_events()[..4], &anthropic_error(), ESTIMATE),
+        (&openers[..2], &chat_error, 0),
+        (&openers, &chat_error, ESTIMATE),
         (&[], &chat_error, 0),
         (&chat_events()[..1], &chat_error, ESTIMATE),
         (&responses_events()[..1], &failed, 0),

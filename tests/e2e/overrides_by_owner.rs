@@ -162,6 +162,19 @@ fn a_descriptor_s_override_wins_over_its_owner_s_and_survives_a_new_billing_date
     assert_eq!(limit("plan=pro,org=acme,since=2026-01-31"), "50");
 }
 
+#[test]
+fn a_grant_or_an_adjustment_with_a_mistyped_billing_date_is_refused() {
+    let (redis, postgres) = (Redis::start(), Postgres::start());
+    let server = serve_billing(&redis, &postgres);
+    let target =
+        "saas plan=free,org=acme,since=2026-13-15 --name monthly --amount 5 --id a --reason r";
+    for command in ["adjust", "grant"] {
+        let refusal = server.manage(&format!("{command} {target}")).unwrap_err();
+        assert!(refusal.contains("`since` is no date or time"), "{refusal}");
+    }
+    assert_eq!(postgres.run("SELECT count(*) FROM penstock.usage"), "0");
+}
+
 const SHARED: &str = "\
 - key: org
   rate_limit: &pace { name: pace, algorithm: token_bucket, limit: 1, per: 1d, burst: 3, budget: pace, by: [org] }

@@ -130,7 +130,7 @@ fn a_replica_that_freezes_with_a_row_locked_holds_the_others_up_only_briefly() {
 #[test]
 fn a_database_that_is_read_only_or_newer_gives_the_failure_answers_and_loses_nothing() {
     let postgres = Postgres::start();
-    let server = on(&postgres.url(), &[]);
+    let server = on(&postgres.url(), &["--on-store-failure", "open"]);
     assert_eq!(server.admitted("window", 10), 10);
     let read_only =
         |is| postgres.set("default_transaction_read_only", if is { "on" } else { "off" });
@@ -163,12 +163,12 @@ fn a_database_that_is_read_only_or_newer_gives_the_failure_answers_and_loses_not
 #[test]
 fn a_replica_that_stops_during_an_outage_logs_what_the_bill_lacks() {
     let mut postgres = Postgres::start();
-    let mut server = on(&postgres.url(), &[]);
+    let mut server = on(&postgres.url(), &["--on-store-failure", "open"]);
     postgres.kill();
     server.await_metric("penstock_store_up", 0.0);
     assert_eq!(server.admitted("window=acme*7", 2), 2);
     server.stop();
-    let line = &server.logged("a usage report may lack this")[0];
+    let [line] = &server.logged("a usage report may lack this")[..] else { panic!("not one line") };
     assert_eq!((&line["owner"], &line["cost"]), (&"window=acme".into(), &14.into()));
 }
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from decimal import Decimal
 
 import pytest
 from conftest import NEVER, eventually
@@ -54,7 +55,7 @@ def test_an_error_settles_with_what_was_used(server):
 def test_usage_that_cannot_be_charged_is_logged_and_the_rest_is_settled(server, caplog):
     with Client(server.address, when_away="closed", timeout=NEVER) as client:
         with client.reserve(METERED) as usage:
-            usage.cost, usage.amounts = "42", {"output": 6.5, "cached": None}
+            usage.cost, usage.amounts = "42", {"output": Decimal("6.5"), "cached": None}
             with pytest.raises(AttributeError):
                 usage.costs = 1
         assert (server.status("slots"), server.status("tokens")) == ((0, 9), (7, 1000))

@@ -15,7 +15,6 @@ use crate::{
         request::unavailable,
     },
     limiter::{AdjustError, Adjusted, Adjustment, Limiter},
-    policy::Naming,
     proto::v1,
 };
 
@@ -29,7 +28,7 @@ pub async fn adjust(
 ) -> Result<Reply, Status> {
     let (adjustment, rules) = (read(&message)?, limiter.shared.rules());
     let v1::Adjustment { domain, entries, name, id, .. } = &message;
-    let target = target::find(&rules.policy, domain, entries, name, Naming::Either)?;
+    let target = target::find_window(&rules.policy, domain, entries, name)?;
     let Adjusted { is_new, window_end, used } =
         limiter.adjust(&rules, &target, adjustment).await.map_err(refusal)?;
     if is_new {

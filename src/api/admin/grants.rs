@@ -15,7 +15,7 @@ use crate::{
         request::unavailable,
     },
     limiter::{Address, Details, Grant, Limiter},
-    policy::{Calendar, Naming},
+    policy::Calendar,
     proto::v1,
 };
 
@@ -37,7 +37,7 @@ pub async fn grant(
 ) -> Result<Reply, Status> {
     let (rules, overrides) = (limiter.shared.rules(), &limiter.overrides);
     let (domain, name) = (&message.domain, &message.name);
-    let target = target::find(&rules.policy, domain, &message.entries, name, Naming::Either)?;
+    let target = target::find_window(&rules.policy, domain, &message.entries, name)?;
     let (limit, id) = (target.limit, read_id(&message, action)?);
     if limit.rate.algorithm.kind() != Kind::FixedWindow {
         let cause = format!("{} is not a fixed window", limit.public_name);

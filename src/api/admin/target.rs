@@ -31,6 +31,28 @@ pub fn find<'p>(
     }
 }
 
+/// As [`find`], for a change to one window. A mistyped billing date would put it in another.
+pub fn find_window<'p>(
+    policy: &'p PolicySet,
+    domain: &str,
+    entries: &[v1::Entry],
+    name: &str,
+) -> Result<Target<'p>, Status> {
+    let target = find(policy, domain, entries, name, Naming::Either)?;
+    let date = target.limit.anchor_entry.map(|at| target.descriptor().swap_remove(at.into()));
+    match date.zip(target.limit.calendar.as_ref()) {
+        Some((date, calendar))
+            if !date.value.is_empty() && calendar.anchored_at(&date.value).is_none() =>
+        {
+            Err(Status::invalid_argument(format!(
+                "the value of `{}` is no date or time: correct it, or leave it empty for the plain calendar",
+                shown(&date.key, false)
+            )))
+        }
+        _ => Ok(target),
+    }
+}
+
 /// The same refusal, for a message that holds its entries in `descriptors`.
 pub fn of_descriptors(cause: &str) -> Status {
     match cause.strip_prefix("`entries`") {

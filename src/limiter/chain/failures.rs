@@ -156,6 +156,7 @@ impl FailureAnswers {
             let passes = judged.allowed && ruling != Ruling::Error;
             let is_due = item.terms().cost > 0
                 && reading.blocked_for == 0
+                && !is_excused(item, judged.allowed)
                 && item.terms().action.charges(passes, reading.fits);
             let degraded = Degraded {
                 failure,
@@ -229,22 +230,23 @@ impl FailureAnswers {
     fn reconcile(&self, call: &Call, given: &Verdict, actual: &Result<Verdict, Failure>) {
         let admits = given.admits(call);
         for (index, (item, outcome)) in given.with_items(call).enumerate() {
-            // Its record sees to that. A denied call has none, but may have something to pay.
-            if item.record.is_some() && (given.allowed || !item.terms().is_unconditional()) {
+            // Its record sees to that. A denied call has none, but its refunds stand.
+            if item.record.is_some() && (given.allowed || item.terms().action != Action::Refund) {
                 continue;
             }
             let due = outcome.degraded().and_then(|degraded| degraded.store_charge.as_ref());
             let was_denied = !admits || !outcome.reading.fits;
             match actual {
                 Ok(verdict) => self.after_verdict(item, due, was_denied, &verdict.outcomes[index]),
-                Err(_) if outcome.reading.blocked_for > 0 => {}
+                Err(_) if outcome.reading.blocked_for > 0 || is_excused(item, given.allowed) => {}
                 Err(failure) => self.after_failure(item, due, *failure),
             }
         }
     }
 
     fn after_verdict(&self, item: &Item, due: Option<&Item>, was_denied: bool, actual: &Outcome) {
-        let is_conditional = actual.reading.fits && item.terms().action != Action::ChargeAlways;
+        let is_conditional = actual.reading.fits
+            && (item.terms().action != Action::ChargeAlways || is_excused(item, !was_denied));
         match due {
             Some(due) if !actual.reading.charged => self.owe(due),
             None if was_denied && is_conditional => {
@@ -269,6 +271,13 @@ impl FailureAnswers {
     fn owe(&self, due: &Item) {
         self.next.owe(due.with_terms(due.terms().topping_up(due.terms().cost)));
     }
+}
+
+/// A call that is denied without its store pays nothing to a limit that may be billed from, even under
+/// `charge: always`. Its caller is expected to try again.
+fn is_excused(item: &Item, is_allowed: bool) -> bool {
+    let may_be_billed = item.record.is_some() || item.place.label.is_some();
+    !is_allowed && may_be_billed && item.terms().action != Action::Refund
 }
 
 /// Whether the store is to hear of what an item is due. A bucket or a log that heard of a whole

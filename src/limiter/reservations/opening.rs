@@ -20,7 +20,7 @@ use crate::{
     limiter::chain::Waiting,
     policy::FailureAnswer,
     proto::v1::StoredRecord,
-    store::{ABSENT, Call, Cause, Conflict, Failure, Item, StoreId, Verdict},
+    store::{ABSENT, Call, Cause, Conflict, Failure, Item, Outcome, StoreId, Verdict},
     time::Instant,
 };
 
@@ -69,7 +69,8 @@ impl Reservations {
                 attempt.never_leaves = has_request_id && own_call.items.iter().any(is_final);
                 attempt.note_late_parts(&own_call, &verdict).await;
             } else {
-                until(deadline, attempt.leave()).await;
+                let is_unjudged = |own: &Outcome| !own.reading.fits && own.degraded().is_some();
+                until(deadline, attempt.leave(verdict.outcomes.iter().any(is_unjudged))).await;
             }
             Ok((verdict, attempt))
         });
@@ -210,16 +211,16 @@ impl Attempt {
 
     /// The future ends when the stores that are known to have this attempt's charges have been told. It
     /// goes on by itself if it is dropped.
-    fn leave(&mut self) -> impl Future<Output = ()> + use<> {
+    fn leave(&mut self, is_excused: bool) -> impl Future<Output = ()> + use<> {
         let (reservations, mut updates) = (self.reservations.clone(), Vec::new());
         for &position in &self.local {
             updates.push(Update {
                 store: StoreId::LOCAL,
-                ..self.update(&self.parts[position], Kind::Leave)
+                ..self.update(&self.parts[position], Kind::Leave { is_excused })
             });
         }
         for part in &self.parts {
-            let update = self.update(part, Kind::Leave);
+            let update = self.update(part, Kind::Leave { is_excused });
             if part.is_charged() {
                 updates.push(update);
             } else if part.may_be_charged() {
@@ -240,7 +241,7 @@ impl Drop for Attempt {
         if self.never_leaves {
             self.keep();
         } else if !self.parts.is_empty() {
-            drop(self.leave());
+            drop(self.leave(false));
         }
     }
 }

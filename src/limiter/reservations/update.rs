@@ -37,8 +37,11 @@ pub enum Kind {
     Record(Box<LateRecord>),
     /// Makes the attempt one of those of a call that stands admitted.
     Join,
-    /// Says that the attempt's caller has no answer to act on.
-    Leave,
+    /// Says that the attempt's caller has no answer to act on. One that was denied for want of a store is
+    /// excused even from what it would always pay.
+    Leave {
+        is_excused: bool,
+    },
     Settle(Arc<StoredSettle>),
     Renew,
 }
@@ -107,7 +110,7 @@ impl Update {
                 Some(record) => self.join(record),
                 None => Ending::Unknown.into(),
             },
-            Kind::Leave => self.leave(record, now)?,
+            Kind::Leave { is_excused } => self.leave(record, *is_excused, now)?,
             Kind::Settle(settle) => self.settle(settle, record, is_ledger, now)?,
             Kind::Renew => self.renew(record, now)?,
         };
@@ -157,7 +160,7 @@ impl Update {
     }
 
     /// It writes even if it finds nothing, so that charges which are still on their way meet a conflict.
-    fn leave(&self, found: Option<StoredRecord>, now: Micros) -> Option<Step> {
+    fn leave(&self, found: Option<StoredRecord>, is_excused: bool, now: Micros) -> Option<Step> {
         let mut record = match found {
             Some(record) => record,
             None if self.is_late(now) => {
@@ -169,7 +172,7 @@ impl Update {
         let mut items = Vec::new();
         if record.state() == State::Open && record.have_all_left() {
             for charge in &record.charges {
-                let (state, cost) = match charge.is_unconditional {
+                let (state, cost) = match charge.is_unconditional && !is_excused {
                     true => (ChargeState::Settled, charge.estimate),
                     false => (ChargeState::Void, 0),
                 };

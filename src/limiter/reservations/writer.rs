@@ -176,12 +176,14 @@ impl Reservations {
         let Work::Update(update) = work else {
             return self.chain.stores.count_lost(StoreId::DEFAULT, 1);
         };
-        self.count_lost(update);
-        // Its estimates can still be owed as plain costs, which no settle corrects.
-        if let Kind::Record(late) = &update.kind
-            && !late.is_in_doubt
-        {
-            self.chain.arrears.amend_in_background(late.items.iter().map(|(item, _)| item.clone()));
+        match &update.kind {
+            // Its estimates can still be owed as plain costs, which no settle corrects.
+            Kind::Record(late) if !late.is_in_doubt => {
+                self.chain.stores.count_lost(update.store, 1);
+                let items = late.items.iter().map(|(item, _)| item.clone());
+                self.chain.arrears.amend_in_background(items);
+            }
+            _ => self.count_lost(update),
         }
     }
 

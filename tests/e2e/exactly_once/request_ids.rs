@@ -10,6 +10,9 @@ use crate::support::{
     fleet::Cluster,
     mode::MODES,
     penstock::Penstock,
+    postgres::{self, Postgres},
+    process::eventually,
+    proxy::Proxy,
     redis::Redis,
     redis_proxy::{RedisProxy, Tags},
 };
@@ -163,4 +166,31 @@ fn envoys_api_takes_no_request_id() {
         );
     }
     assert_eq!(server.left("k"), 7);
+}
+
+#[test]
+fn calls_refused_for_want_of_postgres_are_not_billed_even_under_charge_always() {
+    let rules = "\
+- { key: classic, rate_limit: { unit: year, requests_per_unit: 1000 } }
+- { key: held, rate_limit: { algorithm: fixed_window, limit: 1000, per: 365d, charge: always, hold: 1h } }";
+    let postgres = Postgres::start();
+    let proxy = Proxy::start(postgres.port);
+    let store = format!("default={}", postgres::url_at(proxy.port));
+    let server = Penstock::start(rules, &["--store", &store]);
+    proxy.point_at(None);
+    proxy.cut();
+    server.await_metric("penstock_store_up", 0.0);
+    for (descriptor, id) in [("classic*10", "x"), ("classic*10", ""), ("held*10", "x")].repeat(3) {
+        assert_eq!(check(&server, descriptor, id)["allowed"], false);
+    }
+    proxy.point_at(Some(postgres.port));
+    for descriptor in ["classic*10", "held*10"] {
+        eventually("the call is admitted", || {
+            (check(&server, descriptor, "x")["allowed"] == true).then_some(())
+        });
+    }
+    server.await_metric("penstock_waiting_writes", 0.0);
+    assert_eq!(postgres.run("SELECT used FROM penstock.usage"), "10\n10");
+    assert_eq!(postgres.run("SELECT sum(cost) FROM penstock.charges"), "20");
+    assert_eq!(server.metric("penstock_lost_charges_total"), 0.0);
 }

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from decimal import Decimal
 from numbers import Real
 
 from . import limiter_pb2 as wire
@@ -35,6 +36,8 @@ class Call:
         amounts: Mapping[str, int] | None = None,
         request_id: str | None = None,
     ) -> None:
+        if request_id == "":
+            raise ValueError("request_id must not be empty: leave it out, or give None")
         # The client does a leaky bucket's waiting, so that a call's deadline can be short.
         self._request = wire.CheckRequest(
             domain=domain, amounts=amounts, no_wait=True, request_id=request_id
@@ -66,7 +69,7 @@ class Usage:
 
 def count_of(name: str, figure: object) -> int | None:
     """A fraction is rounded up."""
-    if isinstance(figure, Real) and 0 <= float(figure) < 2**64:
+    if isinstance(figure, Real | Decimal) and 0 <= float(figure) < 2**64:
         return math.ceil(float(figure))
     if figure is not None:
         log.warning("the usage's %s is %r, which is no count, so its estimate stays", name, figure)
