@@ -46,7 +46,7 @@ paths:
               schema:
                 type: object
                 required: [settled, state]
-                properties: { settled: *flag, state: { enum: [settled, already_settled, unknown] } }
+                properties: { settled: *flag, state: { enum: [settled, already_settled, unknown] }, warning: { type: string } }
         default: *problem
   /v1/renew:
     post:

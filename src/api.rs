@@ -12,6 +12,7 @@ mod headers;
 mod http;
 pub mod json;
 mod listing;
+mod origin;
 mod readiness;
 mod reply;
 mod request;

@@ -56,13 +56,14 @@ use futures_util::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream}
 
 pub use self::{
     adjustments::{AdjustError, Adjusted, Adjustment},
+    costs::why_cost_is_unpriced,
     decision::{Applied, Decision, Matched},
     explain::{ExplainedLimit, Explanation},
     grants::Grant,
     overrides::{Address, Details},
     pools::AdaptiveLimit,
     request::{Descriptor, RateOverride, Request},
-    reservations::{Actual, SettleError, SettleState},
+    reservations::{Actual, SettleError, SettleState, Settlement},
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},
 };
 use self::{chain::Chain, overrides::Overrides, reservations::Reservations};
@@ -221,11 +222,11 @@ impl Limiter {
         self: &Arc<Self>,
         id: &[u8],
         actual: Actual,
-    ) -> impl Future<Output = Result<SettleState, SettleError>> + use<> {
+    ) -> impl Future<Output = Result<Settlement, SettleError>> + use<> {
         let (limiter, id) = (self.clone(), id.to_vec());
         self.background.uncancellable(async move {
             let settled = limiter.reservations.settle(&id, actual).await;
-            limiter.shared.metrics.settled(match &settled {
+            limiter.shared.metrics.settled(match settled.as_ref().map(|own| own.state) {
                 Ok(SettleState::Settled) => SettleResult::Settled,
                 Ok(SettleState::AlreadySettled | SettleState::Unknown) => SettleResult::NotOpen,
                 Err(SettleError::UnknownAmounts { .. }) => SettleResult::Refused,

@@ -24,9 +24,12 @@ mod prices;
 mod problem;
 mod rate;
 mod requests;
+mod samples;
 mod schema;
 mod scope;
 mod secrets;
+mod shadows;
+mod sharing;
 mod step;
 mod stores;
 mod target;
@@ -105,6 +108,8 @@ pub struct PolicySet {
     has_keys: bool,
     /// Whether any limit takes its `anchor` from an entry.
     pub has_anchor_keys: bool,
+    /// Whether any limit has a price list.
+    pub has_prices: bool,
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
     /// The ids of those that have a [`Rule::tag`].
@@ -180,9 +185,9 @@ impl PolicySet {
         self.has_keys.then(|| self.domain(domain))?.map(|domain| &domain.keys)
     }
 
-    /// The rule on whose level the descriptor ends.
+    /// The rule on whose level the descriptor ends. A live one comes before a shadow.
     pub fn find(&self, domain: &Domain, entries: &[Entry]) -> Option<&Rule> {
-        domain.root.find(entries).map(|id| &self.rules[id])
+        self.find_with_shadow(domain, entries).0
     }
 }
 
@@ -202,6 +207,8 @@ pub struct Domain {
     /// The documents that it is made of.
     pub origins: Vec<Origin>,
     root: matcher::Level,
+    /// `root` without the rules that hold only added shadows, if it has any.
+    live_root: Option<matcher::Level>,
 }
 
 #[derive(Debug)]
@@ -216,8 +223,8 @@ pub struct Rule {
     pub path: Box<[Arc<Step>]>,
     /// Empty if the rule is `unlimited`.
     pub limits: Arc<[Limit]>,
-    /// The names of the limits that this rule switches off in any call that it matches.
-    pub replaces: Box<[Box<str>]>,
+    /// The limits that this rule switches off in any call that it matches.
+    pub replaces: Box<[Replaced]>,
     pub quota_mode: bool,
     pub detailed_metric: bool,
     /// Whether metric labels hold callers' values. Like the next field it sums up `path`, which in a
@@ -230,8 +237,17 @@ pub struct Rule {
     /// Its domain's.
     pub secrets: Arc<Secrets>,
     pub headers: HeaderFamilies,
+    /// Whether it, or a rule above it, names them. Only then do they show a limit with a price list.
+    pub asks_for_headers: bool,
     pub denial: DenialBody,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Replaced {
+    pub name: Box<str>,
+    /// An added shadow switches off no live limit.
+    pub only_if_shadow: bool,
 }
 
 /// Which rate-limit headers an answer carries.

@@ -240,7 +240,8 @@ struct HttpListener {
 
 async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
     let listener = Listener::bind("--http-addr", &settings.http_addr).await?;
-    let mut all = vec![HttpListener { name: "http", listener, protocol: Protocol::Http }];
+    let protocol = Protocol::Http { on_loopback: listener.is_on_loopback() };
+    let mut all = vec![HttpListener { name: "http", listener, protocol }];
     if let Some(address) = &settings.metrics_addr {
         let listener = Listener::bind("--metrics-addr", address).await?;
         all.push(HttpListener { name: "metrics", listener, protocol: Protocol::Metrics });

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     algorithm::Wait,
-    limiter::{Actual, Applied, Decision, Descriptor, Limiter, Request, SettleError, SettleState},
+    limiter::{Actual, Applied, Decision, Descriptor, Limiter, Request, SettleError, SettleState, Settlement, why_cost_is_unpriced},
     policy::{Amounts, Entry},
     proto::v1::{self, limiter_server},
     time::{Instant, Micros},
@@ -62,6 +62,9 @@ pub async fn check(
     let for_http = message.for_http;
     let request = Request { request_id, ..read_request(message, context.deadline) };
     let rules = limiter.shared.rules();
+    if let Some(cause) = why_cost_is_unpriced(&rules.policy, &request).filter(|_| !limiter.shared.settings.shadow) {
+        return context.end(Err(Status::invalid_argument(cause)));
+    }
     let decision = context.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
         headers::write(&decision, |name, value| list.push((name, value)));
@@ -90,7 +93,13 @@ pub async fn settle(
     };
     request::check_amounts(&actual.amounts)?;
     match limiter.settle(message.reservation.as_bytes(), actual).await {
-        Ok(state) => Ok(v1::SettleResponse {
+        Ok(Settlement { state, unpriced }) => Ok(v1::SettleResponse {
+            warning: (!unpriced.is_empty()).then(|| {
+                format!(
+                    "no limit took this settle's {}: a settle corrects only limits with `hold`, by `cost` or by the amounts that they price",
+                    unpriced.join(", ")
+                )
+            }),
             settled: state == SettleState::Settled,
             state: state.name().to_owned(),
         }),

@@ -196,7 +196,7 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
         let retry = if decision.allowed { applied.reading.retry } else { decision.retry };
         let seconds = headers::seconds_to_reset(applied, retry);
         let never_fits = applied.denies() && retry == Wait::Never && !applied.limit.is_classic();
-        status.current_limit = Some(current_limit(&applied.limit));
+        status.current_limit = (!applied.is_private).then(|| current_limit(&applied.limit));
         status.limit_remaining = headers::remaining_shown(applied).try_into().unwrap_or(u32::MAX);
         status.duration_until_reset =
             (!never_fits).then_some(prost_types::Duration { seconds: seconds as i64, nanos: 0 });

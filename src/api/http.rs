@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 use super::{
     Readiness, direct,
     envoy::EnvoyService,
-    gate, listing,
+    gate, listing, origin,
     reply::{self, Reply, read, reply},
     request::CallContext,
 };
@@ -37,7 +37,7 @@ pub struct HttpApi {
 }
 
 impl HttpApi {
-    pub async fn call(&self, request: Request<Incoming>) -> Reply {
+    pub async fn call(&self, request: Request<Incoming>, on_loopback: bool) -> Reply {
         if request.uri().path().starts_with(gate::PREFIX) {
             return gate::answer(&self.envoy.limiter, &request.into_parts().0).await;
         }
@@ -46,6 +46,10 @@ impl HttpApi {
         }
         if request.method() != Method::POST {
             return reply::wrong_method("POST");
+        }
+        if let Some(refusal) = origin::refuse_page(request.headers(), on_loopback) {
+            self.envoy.limiter.shared.metrics.invalid_calls.increment(1);
+            return refusal;
         }
         self.serve_limiter(request).await.unwrap_or_else(|status| {
             if status.code() != Code::Unavailable {

@@ -35,7 +35,7 @@ pub struct Flags {
     )]
     config: Option<PathBuf>,
 
-    /// Decide and count as usual, but deny nothing
+    /// Decide and count as usual, but deny nothing. Budgets are kept apart from those of live replicas
     #[arg(long, value_parser = BoolishValueParser::new())]
     shadow: bool,
 
@@ -233,7 +233,7 @@ impl Flags {
                 denial_cache_size: bounds.denial_cache_size,
                 top_size: bounds.top_size.into(),
             },
-            stores: store.into_settings(default_redis)?,
+            stores: store.into_settings(default_redis, self.shadow)?,
             otlp: self.traces.into_settings()?,
             health: HealthRules::default(),
             publishes_summaries: !bounds.no_summaries,

@@ -31,7 +31,8 @@ pub struct GoQuirks {
 
 impl GoQuirks {
     pub fn new(env: &Environment, stats: Arc<Stats>, stores: &[StoreSettings]) -> Result<Self> {
-        let has_redis = matches!(stores[0].location, Location::Redis(_));
+        // Under `--shadow` it must not count with the Go service. `SHADOW_MODE` does, as it does there.
+        let has_redis = matches!(&stores[0].location, Location::Redis(redis) if !redis.is_shadow);
         let classic_keys = env.flag_or("PENSTOCK_CLASSIC_KEYS", true)? && has_redis;
         let calendar_month = env.flag("USE_CALENDAR_MONTH_RATE_LIMIT")?;
         Ok(Self {
@@ -159,7 +160,8 @@ impl Quirks for GoQuirks {
 /// The Go service's keys tell neither limits nor named budgets apart, and have no place for a block.
 /// It loads no such rule.
 fn is_shared_with_go(limit: &Limit, matched: &Matched) -> bool {
-    matched.limits.len() == 1 && limit.has_plain_budget() && limit.block.is_none()
+    let is_alone = matched.parts().next().is_some_and(|(_, own)| own.len() == 1);
+    is_alone && limit.has_plain_budget() && limit.block.is_none()
 }
 
 /// A pattern with `share_threshold` stands in for the value that it matched.

@@ -193,7 +193,7 @@ async fn act(
     let (rules, whose) = (limiter.shared.rules(), format!("daily={}", rng.u8(..2)));
     let costing = |cost: i64| request(&format!("{whose}*{cost}"));
     if let Some(reservation) = open.as_ref().filter(|_| rng.u8(..3) == 0) {
-        limiter.settle(reservation.as_bytes(), Some(rng.u64(..600)).into()).await.unwrap();
+        limiter.settle_state(reservation.as_bytes(), Some(rng.u64(..600)).into()).await.unwrap();
         return None;
     }
     match rng.u8(..12) {

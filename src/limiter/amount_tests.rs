@@ -45,7 +45,7 @@ async fn money_and_each_kind_of_token_are_settled_on_their_own() {
         let id = reserve(limiter, "k penstock.amount=in*1000 penstock.amount=out*4000").await;
         assert_eq!(used(limiter, "k").await, [63_000, 1_000, 4_000, 1]);
         assert_eq!(
-            limiter.settle(id.as_bytes(), actual(Some(7), &[("out", 300)])).await,
+            limiter.settle_state(id.as_bytes(), actual(Some(7), &[("out", 300)])).await,
             Ok(Settled)
         );
         assert_eq!(used(limiter, "k").await, [7_500, 1_000, 300, 7]);
@@ -107,13 +107,13 @@ async fn cost_charged_less_cost_returned_is_what_the_budget_holds() {
     let count = |name| rig.metric(&format!(r#"penstock_{name}_total{{domain="test",rule="k"}}"#));
     for limiter in &rig.limiters {
         let id = reserve(limiter, "k*10").await;
-        limiter.settle(id.as_bytes(), Some(5_000).into()).await.unwrap();
+        limiter.settle_state(id.as_bytes(), Some(5_000).into()).await.unwrap();
     }
     assert_eq!(rig.admitted("k*0", 5).await, 5);
     assert_eq!([count("cost"), count("near_limit")], [Some(5_000.0), Some(0.0)]);
     for limiter in &rig.limiters {
         let id = reserve(limiter, "k*700").await;
-        limiter.settle(id.as_bytes(), Some(100).into()).await.unwrap();
+        limiter.settle_state(id.as_bytes(), Some(100).into()).await.unwrap();
         outcome(limiter, &request("k*-30")).await;
         assert_eq!(used(limiter, "k").await, [5_070]);
     }
@@ -127,7 +127,7 @@ async fn without_the_store_an_estimate_of_nothing_is_settled_on_the_local_share(
     rig.stop_redis().await;
     let limiter = &rig.limiters[1];
     let id = reserve(limiter, "k").await;
-    assert_eq!(limiter.settle(id.as_bytes(), actual(None, &[("a", 100)])).await, Ok(Settled));
+    assert_eq!(limiter.settle_state(id.as_bytes(), actual(None, &[("a", 100)])).await, Ok(Settled));
     assert_eq!(outcome(limiter, &request("k")).await, "retry 1s");
 }
 
@@ -139,7 +139,7 @@ async fn a_domain_can_ignore_refunds_and_still_settle() {
     for limiter in &rig.limiters {
         let id = reserve(limiter, "k*50").await;
         assert_eq!(outcome(limiter, &request("k*-30")).await, "ok 50");
-        limiter.settle(id.as_bytes(), Some(10).into()).await.unwrap();
+        limiter.settle_state(id.as_bytes(), Some(10).into()).await.unwrap();
         assert_eq!(used(limiter, "k").await, [10]);
     }
     assert_eq!(rig.metric(r#"penstock_ignored_refunds_total{domain="test"}"#), Some(1.0));

@@ -70,7 +70,7 @@ async fn a_settle_that_opens_the_next_window_ends_it_on_the_customers_date() {
         rig.clock.set(moment("2072-03-09T23:59Z"));
         let id = reserve(limiter, call).await;
         rig.clock.set(moment("2072-03-10T00:01Z"));
-        limiter.settle(id.as_bytes(), Some(8).into()).await.unwrap();
+        limiter.settle_state(id.as_bytes(), Some(8).into()).await.unwrap();
         rig.clock.set(moment("2072-04-09T23:59Z"));
         assert_eq!(used(limiter, call).await, [7]);
     }

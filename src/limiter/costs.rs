@@ -1,9 +1,9 @@
 //! Counts what checks and settles charge and give back, and the amounts that nothing prices.
 
-use super::{Applied, Decision, Request, Shared};
+use super::{Applied, Decision, Descriptor, Request, Shared};
 use crate::{
     algorithm::MAX_LIMIT,
-    policy::Amounts,
+    policy::{Amounts, Limit, PolicySet},
     proto::v1::{StoredCharge, StoredSettle},
     telemetry::{Flow, RuleStats, shown},
 };
@@ -57,21 +57,60 @@ fn estimates(charges: &[StoredCharge]) -> impl Iterator<Item = &StoredCharge> {
     charges.iter().filter(|charge| !charge.is_fixed && !charge.is_permit())
 }
 
-/// `priced` are the amounts that the call's limits price.
+/// Names the figures of a settle that nothing took: `cost`, or amounts. `priced` are the amounts that the
+/// call's limits price, and `charges` are all of the call's, if those are known.
 pub fn count_unpriced_of_settle(
     shared: &Shared,
     actual: &StoredSettle,
     priced: &[String],
-    charges: &[StoredCharge],
-) {
-    let unpriced = actual.amounts.iter().filter(|(name, _)| !priced.contains(name));
-    if let Some((name, amount)) = unpriced.clone().min() {
-        warn_of_unpriced(shared, unpriced.count(), name, *amount);
+    charges: Option<&[StoredCharge]>,
+) -> Vec<String> {
+    let amounts = actual.amounts.iter().map(|(name, amount)| (&**name, *amount));
+    let mut unpriced: Vec<_> = amounts.filter(|(name, _)| priced.iter().all(|own| own != name)).collect();
+    unpriced.sort_unstable();
+    let takes_a_figure = |charge: &StoredCharge| charge.prices.is_empty() || !actual.amounts.is_empty();
+    let is_dropped = charges.is_some_and(|all| !estimates(all).any(takes_a_figure));
+    if let Some(cost) = actual.cost.filter(|&cost| cost > 0 && is_dropped) {
+        unpriced.insert(0, ("cost", cost));
     }
-    let is_all_priced =
-        estimates(charges).next().is_some() && estimates(charges).all(|own| !own.prices.is_empty());
-    if let Some(cost) = actual.cost.filter(|_| is_all_priced && actual.amounts.is_empty()) {
-        warn_of_unpriced(shared, 1, "cost", cost);
+    if let Some(&(name, amount)) = unpriced.first() {
+        warn_of_unpriced(shared, unpriced.len(), name, amount);
+    }
+    unpriced.iter().map(|(name, _)| (*name).to_owned()).collect()
+}
+
+/// The amounts that these limits would charge for, if none of them takes a descriptor's own cost.
+fn amounts_in_place_of_cost<'l>(limits: impl Iterator<Item = &'l Limit>) -> Option<Vec<&'l str>> {
+    let mut names = Vec::new();
+    for limit in limits.filter(|limit| !limit.shadow && !limit.is_free() && limit.cost.is_none()) {
+        names.extend(limit.prices.as_ref()?.names());
+    }
+    names.sort_unstable();
+    names.dedup();
+    (!names.is_empty()).then_some(names)
+}
+
+/// Why a call must be refused, if it gives a cost and no amounts to limits that charge only for amounts.
+/// It would be admitted for nothing.
+pub fn why_cost_is_unpriced(policy: &PolicySet, request: &Request) -> Option<String> {
+    if !policy.has_prices || request.descriptors.iter().all(|own| own.cost <= 1) || request.has_amounts() {
+        return None;
+    }
+    let (domain, request) = (policy.domain(&request.domain)?, request.normalized(policy));
+    let costly = request.descriptors.iter().filter(|own| own.cost > 1 && !own.is_instruction());
+    costly.filter_map(|own| policy.find(domain, &own.entries)).find_map(|rule| {
+        let names = amounts_in_place_of_cost(rule.limits.iter())?.join(", ");
+        Some(format!(
+            "the limits of `{}` charge for amounts, so a `cost` would charge nothing: give `amounts` of {names}",
+            rule.label
+        ))
+    })
+}
+
+/// For the same call through Envoy, which would take a refusal for a failure and let the request pass.
+pub fn count_unpriced_cost(shared: &Shared, request: &Request, asked: &Descriptor, limits: &[Applied]) {
+    if !request.has_amounts() && amounts_in_place_of_cost(limits.iter().map(|own| &*own.limit)).is_some() {
+        warn_of_unpriced(shared, 1, "cost", asked.cost);
     }
 }
 

@@ -36,6 +36,22 @@ pub struct Matched<'r> {
     pub ignored_override: bool,
     /// Its part of [`Decision::limits`].
     pub limits: Range<usize>,
+    /// A shadow rule that matches more closely than `rule`, and where among `limits` its own start.
+    pub shadow: Option<(&'r Rule, usize)>,
+}
+
+impl<'r> Matched<'r> {
+    /// `rule` and then any shadow rule, each with its part of [`Decision::limits`].
+    pub fn parts(&self) -> impl Iterator<Item = (Option<&'r Rule>, Range<usize>)> {
+        let Range { start, end } = self.limits;
+        let own = (self.rule, start..self.shadow.map_or(end, |(_, from)| from));
+        [own].into_iter().chain(self.shadow.map(|(rule, from)| (Some(rule), from..end)))
+    }
+
+    /// The rule that has the limit at `index`.
+    pub fn rule_of(&self, index: usize) -> Option<&'r Rule> {
+        self.parts().find(|(_, limits)| limits.contains(&index))?.0
+    }
 }
 
 /// One limit, as it bore on one descriptor.
@@ -48,6 +64,8 @@ pub struct Applied<'r> {
     /// The limit's calendar, from the anchor that the caller gave.
     pub(super) anchored: Option<Box<Calendar>>,
     pub headers: HeaderFamilies,
+    /// Its figures are money, which no header is to show.
+    pub is_private: bool,
     pub cost: u64,
     pub refund: bool,
     /// Whether it joins the call's reservation, if its limit has `hold`.
@@ -118,7 +136,8 @@ impl<'r> Decision<'r> {
 
     /// The limit that speaks for a descriptor.
     pub fn tightest_of(&self, descriptor: &Matched) -> Option<&Applied<'r>> {
-        self.limits_of(descriptor).iter().rev().max_by_key(|applied| applied.tightness())
+        let rank = |own: &&Applied| (own.enforced, own.denies(), !own.is_private, own.tightness());
+        self.limits_of(descriptor).iter().rev().max_by_key(rank)
     }
 
     /// The limit that denies longest.

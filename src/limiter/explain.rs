@@ -140,6 +140,9 @@ impl Limiter {
                 }
                 explained.limits.push(limit);
             }
+            explained.advice.extend(matched.shadow.map(|(rule, _)| {
+                format!("the shadow rule `{}` matches too, and applies beside this one", rule.label)
+            }));
             if owner.is_none()
                 && decision.limits_of(matched).iter().any(Applied::has_unreadable_anchor)
             {

@@ -97,7 +97,7 @@ async fn settle_stored(id: &str, command: &redis::Cmd) {
     rig.at("10m");
     assert_eq!(limiter.renew(id.as_bytes()).await, Ok(true));
     for is_first in [true, false] {
-        let state = limiter.settle(id.as_bytes(), Some(3).into()).await.unwrap();
+        let state = limiter.settle_state(id.as_bytes(), Some(3).into()).await.unwrap();
         assert_eq!(
             (state == Settled, used(limiter, "k=v").await),
             (is_first, vec![3, 3, 7, 0, 7, 0])

@@ -180,16 +180,16 @@ async fn an_estimate_is_reserved_until_it_is_settled_or_its_window_is_reset() {
     stage.clock.set(start);
     let (first, second) = (reserve(limiter, &call(100)).await, reserve(limiter, &call(20)).await);
     assert_eq!(figures().await, [[120, 120]]);
-    limiter.settle(first.as_bytes(), Some(70).into()).await.unwrap();
+    limiter.settle_state(first.as_bytes(), Some(70).into()).await.unwrap();
     stage.clock.set(start + 2 * DAY);
     assert_eq!(figures().await, [[90, 20]]);
 
     limiter.reset(&limiter.shared.rules(), &request(&call(1))).await.unwrap();
     stage.clock.set(start + 3 * DAY);
     let (third, _) = (reserve(limiter, &call(50)).await, reserve(limiter, &call(3)).await);
-    limiter.settle(third.as_bytes(), None.into()).await.unwrap();
+    limiter.settle_state(third.as_bytes(), None.into()).await.unwrap();
     assert_eq!(figures().await, [[53, 3]]);
-    limiter.settle(second.as_bytes(), Some(0).into()).await.unwrap();
+    limiter.settle_state(second.as_bytes(), Some(0).into()).await.unwrap();
     stage.clock.set(moment("04-15"));
     reserve(limiter, &call(9)).await;
     assert_eq!(figures().await, [[53, 3]]);
@@ -251,7 +251,7 @@ async fn reservations_are_renewed_settled_once_and_kept_as_long_as_their_charges
     assert_eq!(second.renew(renewed.as_bytes()).await, Ok(true));
     stage.clock.set(start + HOUR + 49 * MINUTE);
     assert_eq!(second.renew(ended.as_bytes()).await, Ok(false));
-    let settle = |limiter: &Arc<Limiter>| limiter.settle(renewed.as_bytes(), None.into());
+    let settle = |limiter: &Arc<Limiter>| limiter.settle_state(renewed.as_bytes(), None.into());
     let settled = futures_util::future::join_all([first, second, first].map(settle)).await;
     let count = |state| settled.iter().filter(|own| **own == Ok(state)).count();
     assert_eq!([count(Settled), count(AlreadySettled)], [1, 2]);

@@ -1,8 +1,8 @@
 //! A budget's owner and a charge's entries, as a ledger names them.
 
 use crate::{
-    policy::{Entry, Limit, Owners, Secrets, digest, is_digest},
-    telemetry::{parse_entries, write_bytes, write_part},
+    policy::{Entry, Limit, Owners, PolicySet, Secrets, Target, digest, is_digest},
+    telemetry::{parse_entries, why_inexact, write_bytes, write_part},
 };
 
 const MAX_PART_BYTES: usize = 256;
@@ -24,16 +24,36 @@ pub fn name(owners: &Owners, limit: &Limit, secrets: &Secrets) -> String {
     text
 }
 
-/// For a name that an operator typed, or that was stored before one of its keys was secret.
+/// The name of an owner that an operator gives, with its entries in any order and in any spelling. Keys
+/// that no limit has are taken as they are, since the policy may have changed. None if it has no such form.
+pub fn as_stored(policy: &PolicySet, domain: &str, limit: Option<&str>, text: &str) -> Option<String> {
+    let mut entries = if text.is_empty() { Vec::new() } else { parse_entries(text).ok()? };
+    if let Some(keys) = policy.keys_of(domain.as_bytes()) {
+        for entry in entries.iter_mut().filter(|entry| why_inexact(entry, true).is_none()) {
+            keys.normalize(std::slice::from_mut(entry));
+        }
+    }
+    let targets = Target::all_with_keys(policy, domain, &entries, limit.unwrap_or_default(), true);
+    let orders: Vec<_> = targets.map(|target| target.entries).collect();
+    let in_order = orders.first().filter(|_| !orders.contains(&entries)).unwrap_or(&entries);
+    Some(rewritten(in_order, |key| policy.is_secret(domain.as_bytes(), key)))
+}
+
+/// For a name that may have been stored before one of its keys was secret.
 pub fn without_secrets(name: String, is_secret: impl Fn(&[u8]) -> bool) -> String {
-    let Ok(entries) = parse_entries(&name) else { return name };
-    let part = |Entry { key, value, .. }: &Entry| {
+    parse_entries(&name).map_or(name, |entries| rewritten(&entries, is_secret))
+}
+
+/// Its values may be digests already, or have been cut.
+fn rewritten(entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) -> String {
+    let part = |entry @ Entry { key, value, .. }: &Entry| {
         let mut text = String::new();
         add(&mut text, key, KEY_SEPARATORS);
         text.push('=');
         match is_secret(key) {
             true => text.push_str(&digest_of_stored(value)),
-            false => add(&mut text, value, VALUE_SEPARATORS),
+            false if why_inexact(entry, false).is_some() => add(&mut text, value, VALUE_SEPARATORS),
+            false => add_cut(&mut text, value, VALUE_SEPARATORS),
         }
         text
     };

@@ -5,7 +5,7 @@ mod targets;
 
 use std::{num::NonZeroU16, sync::Arc};
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use self::callers_rate::CallersRate;
 pub use self::targets::plan_targets;
@@ -25,13 +25,13 @@ use crate::{
 /// A decision that so far allows the call, and an item for each of its limits.
 pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Decision<'r>, Call) {
     let domain = rules.policy.domain(&request.domain);
-    let matched = |descriptor: &Descriptor| Matched {
-        rule: domain
+    let matched = |descriptor: &Descriptor| {
+        let (rule, shadow) = domain
             .filter(|_| !descriptor.is_instruction())
-            .and_then(|domain| rules.policy.find(domain, &descriptor.entries)),
-        unlimited: false,
-        ignored_override: false,
-        limits: 0..0,
+            .map(|domain| rules.policy.find_with_shadow(domain, &descriptor.entries))
+            .unwrap_or_default();
+        let shadow = shadow.map(|rule| (rule, 0));
+        Matched { rule, shadow, unlimited: false, ignored_override: false, limits: 0..0 }
     };
     let mut descriptors: Vec<_> = request.descriptors.iter().map(matched).collect();
 
@@ -42,14 +42,19 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
         if let Some(rule) = matched.rule.filter(|rule| !rule.replaces.is_empty())
             && !matches!(planner.callers_rate(Some(rule), asked), Some(CallersRate::Bare(_)))
         {
-            planner.replaced.extend(rule.replaces.iter().map(|name| &**name));
+            planner.replace_for(rule);
         }
+        matched.shadow.inspect(|(rule, _)| planner.replace_for(rule));
     }
     for (index, (asked, matched)) in request.descriptors.iter().zip(&mut descriptors).enumerate() {
         let rate = planner.callers_rate(matched.rule, asked).filter(|_| domain.is_some());
         let start = planner.limits.len();
         if let Some(domain) = domain.filter(|_| matched.rule.is_some() || rate.is_some()) {
             planner.add_descriptor(domain, matched.rule, asked, rate, index);
+        }
+        if let Some((domain, (rule, from))) = domain.zip(matched.shadow.as_mut()) {
+            *from = planner.limits.len();
+            planner.add_descriptor(domain, Some(rule), asked, None, index);
         }
         matched.limits = start..planner.limits.len();
         matched.ignored_override = asked.rate.is_some() && rate.is_none();
@@ -69,7 +74,8 @@ fn guard_for(limit: &Limit, terms: &Terms, patience: Micros) -> Option<Guard> {
 struct Planner<'r, 'l> {
     limiter: &'l Limiter,
     rules: &'r Rules,
-    replaced: HashSet<&'r str>,
+    /// The names that are switched off, each with whether that is only for shadows.
+    replaced: HashMap<&'r str, bool>,
     request: &'l Request,
     refunds: bool,
     /// Gathered once a limit prices them.
@@ -82,6 +88,19 @@ struct Planner<'r, 'l> {
     unread: Vec<StoreId>,
     limits: Vec<Applied<'r>>,
     items: Vec<Item>,
+}
+
+/// What a rule asks the rate-limit headers to show.
+#[derive(Clone, Copy)]
+struct Shown {
+    headers: HeaderFamilies,
+    with_prices: bool,
+}
+
+impl Shown {
+    fn by(rule: &Rule) -> Self {
+        Self { headers: rule.headers, with_prices: rule.asks_for_headers }
+    }
 }
 
 /// A limit that is about to be added, with the budget that it draws on.
@@ -115,7 +134,7 @@ impl<'r, 'l> Planner<'r, 'l> {
         Self {
             limiter,
             rules,
-            replaced: HashSet::default(),
+            replaced: HashMap::default(),
             request,
             amounts: None,
             refunds: domain.is_some_and(|domain| domain.refunds),
@@ -157,6 +176,17 @@ impl<'r, 'l> Planner<'r, 'l> {
         (decision, call)
     }
 
+    fn replace_for(&mut self, rule: &'r Rule) {
+        for replaced in &rule.replaces {
+            *self.replaced.entry(&replaced.name).or_insert(true) &= replaced.only_if_shadow;
+        }
+    }
+
+    fn is_replaced(&self, limit: &Limit) -> bool {
+        let only_if_shadow = limit.name.as_ref().and_then(|name| self.replaced.get(&**name));
+        only_if_shadow.is_some_and(|&only_if_shadow| limit.shadow || !only_if_shadow)
+    }
+
     fn callers_rate(&self, rule: Option<&'r Rule>, descriptor: &Descriptor) -> Option<CallersRate> {
         let rate = callers_rate::valid(descriptor)?;
         let Some((rule, first)) = rule.and_then(|rule| Some((rule, rule.limits.first()?))) else {
@@ -196,7 +226,7 @@ impl<'r, 'l> Planner<'r, 'l> {
         rate: Option<CallersRate>,
         index: usize,
     ) {
-        let headers = rule.map_or(domain.headers, |rule| rule.headers);
+        let headers = rule.map_or(Shown { headers: domain.headers, with_prices: false }, Shown::by);
         let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
         // The period of a caller's limit may be that of another of the rule's limits.
         self.repeats_possible |= rate.is_some();
@@ -215,9 +245,11 @@ impl<'r, 'l> Planner<'r, 'l> {
         let is_patterned = rule.shares_threshold || rule.has_groups;
         let (mut own, mut digests) = (owners(if is_patterned { &rule.path } else { &[] }), None);
         for (place, limit) in rule.limits.iter().enumerate().skip(is_displaced.into()) {
-            if limit.name.as_ref().is_some_and(|name| self.replaced.contains(&**name)) {
+            if self.is_replaced(limit) {
                 continue;
             }
+            // A quota that passes waives the others, which is not a shadow's to do.
+            let quota = quota.filter(|_| !limit.is_added_shadow());
             let rate = rate.filter(|_| place == 0);
             let found = match rate {
                 Some(CallersRate::Instead(rate)) => {
@@ -238,7 +270,7 @@ impl<'r, 'l> Planner<'r, 'l> {
     fn add(
         &mut self,
         Found { key, mut limit, overridden }: Found<'r>,
-        headers: HeaderFamilies,
+        Shown { headers, with_prices }: Shown,
         descriptor: &Descriptor,
         quota: Option<NonZeroU16>,
     ) {
@@ -252,7 +284,8 @@ impl<'r, 'l> Planner<'r, 'l> {
             limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
         }
         let cost = self.cost_for(&limit, descriptor);
-        let action = if descriptor.refund { Action::Refund } else { limit.charge };
+        // A refund of nothing reads the budget, and passes however much is spent.
+        let action = if descriptor.refund || limit.is_free() { Action::Refund } else { limit.charge };
         let mut ahead = 0;
         if self.repeats_possible && !descriptor.refund {
             let asked = self.asked.entry(BudgetId { key, store }).or_default();
@@ -270,7 +303,7 @@ impl<'r, 'l> Planner<'r, 'l> {
         if let Some(calendar) = calendar {
             terms.edges = calendar.edges(self.limiter.chain.stores.get(store).now());
         }
-        if terms.kind.has_permits() && !descriptor.refund {
+        if terms.kind.has_permits() && action != Action::Refund {
             terms.mark = Some(Mark::new_permit());
         }
         self.items.push(Item {
@@ -290,6 +323,7 @@ impl<'r, 'l> Planner<'r, 'l> {
         });
         self.limits.push(Applied {
             headers,
+            is_private: limit.prices.is_some() && !with_prices,
             cost,
             refund: descriptor.refund,
             // With a price list, all of the cost may come with the settle.

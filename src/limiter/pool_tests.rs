@@ -35,7 +35,7 @@ impl Rig {
     async fn settle_all(&self, all: [Vec<String>; 2], actual: Actual) {
         for (limiter, ids) in self.limiters.iter().zip(all) {
             for id in ids {
-                assert_eq!(limiter.settle(id.as_bytes(), actual.clone()).await, Ok(Settled));
+                assert_eq!(limiter.settle_state(id.as_bytes(), actual.clone()).await, Ok(Settled));
             }
         }
     }

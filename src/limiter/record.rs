@@ -8,6 +8,7 @@ use super::{
 };
 use crate::{
     algorithm::{Algorithm, Wait},
+    policy::{Domain, Rule},
     store::{Call, Catalog, Item, Verdict},
     telemetry::{Caller, Denial, Outcome, Shed, shown, shown_entries},
 };
@@ -21,8 +22,7 @@ pub fn record(
     items: &[Item],
 ) {
     let (shared, tracker) = (&limiter.shared, limiter.callers.as_ref());
-    let crowded = matches!(decision.ticket, Ticket::Refused);
-    if crowded && !decision.allowed {
+    if matches!(decision.ticket, Ticket::Refused) && !decision.allowed {
         shared.metrics.shed(Shed::HeldCall);
     }
     let mut has_amounts = !request.amounts.is_empty();
@@ -41,6 +41,56 @@ pub fn record(
             }
             continue;
         };
+        let decided = Decided { shared, rules, decision, domain, who, rule: matched.rule };
+        let mut is_refused = false;
+        for (rule, limits) in matched.parts() {
+            is_refused |= Decided { rule, ..decided }.count(&decision.limits[limits]);
+        }
+        if asked.refund && !domain.refunds {
+            rules.stats.ignored_refund(domain);
+        }
+        if asked.cost > 1 && rules.policy.has_prices {
+            costs::count_unpriced_cost(shared, request, asked, limits);
+        }
+        if limits.iter().any(Applied::has_unreadable_anchor) {
+            rules.stats.unreadable_anchor(domain);
+            warn_of_anchor(shared, who, |key| decided.is_secret(key));
+        }
+        if let Some(tracker) = tracker {
+            let items = &items[matched.limits.clone()];
+            let is_over = limits.iter().any(|applied| !applied.reading.fits);
+            let visit = Visit { caller: who, limits, items, is_over, is_refused };
+            callers::track(tracker, &shared.clock, &visit, |key| decided.is_secret(key));
+        }
+    }
+    if has_amounts {
+        costs::count_unpriced_of_check(shared, request, decision);
+    }
+}
+
+/// One descriptor under one rule.
+#[derive(Clone, Copy)]
+struct Decided<'a> {
+    shared: &'a Shared,
+    rules: &'a Rules,
+    decision: &'a Decision<'a>,
+    domain: &'a Domain,
+    who: Caller<'a>,
+    /// None if its only limit is the caller's own.
+    rule: Option<&'a Rule>,
+}
+
+impl Decided<'_> {
+    fn is_secret(&self, key: &[u8]) -> bool {
+        match self.rule {
+            Some(rule) => rule.secrets.covers(key),
+            None => self.rules.policy.is_secret(self.who.domain, key),
+        }
+    }
+
+    /// Gives whether the caller was told no, with one of the rule's `limits` for a reason.
+    fn count(&self, limits: &[Applied]) -> bool {
+        let Self { shared, rules, decision, domain, who, rule } = *self;
         let over = limits.iter().filter(|applied| !applied.reading.fits);
         let worst = over.max_by_key(|applied| applied.tightness());
         let shadow = shared.settings.shadow || worst.is_some_and(|applied| !applied.enforced);
@@ -52,29 +102,12 @@ pub fn record(
             None => Outcome::Allowed,
         };
         let near_limit = outcome == Outcome::Allowed && limits.iter().any(is_near_limit);
-        let (stats, label) = rules.stats.of_rule(domain, matched.rule);
+        let (stats, label) = rules.stats.of_rule(domain, rule);
         let cost = costs::count_check(stats, limits);
-        let detail = matched.rule.map(|rule| (rule, &asked.entries[..]));
-        rules.stats.count(stats, detail, outcome, cost, near_limit);
+        rules.stats.count(stats, rule.map(|rule| (rule, who.entries)), outcome, cost, near_limit);
         stats.count_answer(outcome, is_refused);
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
             stats.count_block(limits.iter().any(|applied| applied.reading.offends));
-        }
-        if asked.refund && !domain.refunds {
-            rules.stats.ignored_refund(domain);
-        }
-        let is_secret = |key: &[u8]| match matched.rule {
-            Some(rule) => rule.secrets.covers(key),
-            None => rules.policy.is_secret(who.domain, key),
-        };
-        if limits.iter().any(Applied::has_unreadable_anchor) {
-            rules.stats.unreadable_anchor(domain);
-            warn_of_anchor(shared, who, is_secret);
-        }
-        if let Some(tracker) = tracker {
-            let (items, is_over) = (&items[matched.limits.clone()], worst.is_some());
-            let visit = Visit { caller: who, limits, items, is_over, is_refused };
-            callers::track(tracker, &shared.clock, &visit, is_secret);
         }
 
         let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
@@ -84,19 +117,17 @@ pub fn record(
             let denial = Denial {
                 domain: &domain.name,
                 rule: label,
-                descriptor: &shown_entries(&asked.entries, is_secret),
+                descriptor: &shown_entries(who.entries, |key| self.is_secret(key)),
                 limit: &applied.limit,
                 cost: applied.cost,
                 reading: &applied.reading,
-                reason: reason(applied, crowded),
+                reason: reason(applied, matches!(decision.ticket, Ticket::Refused)),
                 shadow,
                 suppressed,
             };
             denial.log();
         }
-    }
-    if has_amounts {
-        costs::count_unpriced_of_check(shared, request, decision);
+        is_refused
     }
 }
 

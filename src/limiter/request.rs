@@ -29,6 +29,10 @@ impl Request {
         Self { domain, descriptors, amounts, request_id: None, deadline: None, no_wait: true }
     }
 
+    pub(super) fn has_amounts(&self) -> bool {
+        !self.amounts.is_empty() || self.descriptors.iter().any(|own| own.amount_name().is_some())
+    }
+
     /// With those that descriptors give.
     pub(super) fn all_amounts(&self) -> Amounts {
         let mut amounts = self.amounts.clone();

@@ -38,7 +38,7 @@ impl Rig {
     async fn settle(&self, ids: &Ids, cost: Option<u64>) -> bool {
         // How long a store remembers a closed reservation depends on how many records it has.
         let settle = async |store: usize| {
-            self.limiters[store].settle(ids[store].as_bytes(), cost.into()).await.unwrap()
+            self.limiters[store].settle_state(ids[store].as_bytes(), cost.into()).await.unwrap()
                 == Settled
         };
         let was_open = settle(0).await;
@@ -216,7 +216,7 @@ async fn a_caller_that_gives_up_loses_no_slot_and_no_settle() {
     limiter.finish().await;
 
     let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
-    drop(limiter.settle(id.as_bytes(), None.into()));
+    drop(limiter.settle_state(id.as_bytes(), None.into()));
     limiter.finish().await;
     assert!(limiter.decide(&rules, &call).await.unwrap().allowed);
 }
@@ -231,7 +231,7 @@ async fn local_slots_are_settled_while_redis_is_gone() {
     for _ in 0..2 {
         let id = limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
         assert!(!limiter.decide(&rules, &call).await.unwrap().allowed);
-        assert_eq!(limiter.settle(id.as_bytes(), None.into()).await, Ok(Settled));
+        assert_eq!(limiter.settle_state(id.as_bytes(), None.into()).await, Ok(Settled));
     }
 }
 
@@ -244,7 +244,7 @@ async fn a_local_charge_is_settled_on_the_terms_of_its_share() {
     limiter.shared.catalog.stores[0].set_replicas(4);
     let rules = limiter.shared.rules();
     let id = limiter.decide(&rules, &request("k*99")).await.unwrap().reservation.unwrap();
-    assert_eq!(limiter.settle(id.as_bytes(), Some(100).into()).await, Ok(Settled));
+    assert_eq!(limiter.settle_state(id.as_bytes(), Some(100).into()).await, Ok(Settled));
     rig.at("2s");
     let mut admitted = 0;
     for _ in 0..100 {

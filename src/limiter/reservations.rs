@@ -23,7 +23,7 @@ use std::{sync::Arc, time::Duration};
 
 pub use self::{
     retries::Retries,
-    settling::{Actual, SettleError, SettleState},
+    settling::{Actual, SettleError, SettleState, Settlement},
 };
 use super::{Shared, chain::Chain};
 use crate::{

@@ -39,9 +39,9 @@ async fn a_settle_after_hold_corrects_the_cost_for_one_more_hold() {
     for limiter in &rig.limiters {
         let [late, too_late] = [reserve(limiter, "k*10").await, reserve(limiter, "k*10").await];
         pass(&rig.clock, 1_999 * MILLISECOND);
-        assert_eq!(limiter.settle(late.as_bytes(), Some(900).into()).await, Ok(Settled));
+        assert_eq!(limiter.settle_state(late.as_bytes(), Some(900).into()).await, Ok(Settled));
         pass(&rig.clock, MILLISECOND);
-        assert_eq!(limiter.settle(too_late.as_bytes(), Some(50).into()).await, Ok(Unknown));
+        assert_eq!(limiter.settle_state(too_late.as_bytes(), Some(50).into()).await, Ok(Unknown));
         assert_eq!(used(limiter, "k").await, [910]);
     }
 }
@@ -55,7 +55,7 @@ async fn in_postgres_it_does_so_for_as_long_as_the_charge_is_kept() {
     for (owner, wait) in [("k=a", 2_500 * MILLISECOND), ("k=b", 44 * DAY)] {
         let id = reserve(&limiter, &format!("{owner}*10")).await;
         pass(&clock, wait);
-        assert_eq!(limiter.settle(id.as_bytes(), Some(900).into()).await, Ok(Settled));
+        assert_eq!(limiter.settle_state(id.as_bytes(), Some(900).into()).await, Ok(Settled));
         assert_eq!(used(&limiter, owner).await, [900]);
     }
 }
@@ -67,7 +67,7 @@ async fn in_postgres_a_calls_whole_cost_is_on_the_bill_of_its_check() {
     pass(&clock, DAY - SECOND);
     let id = reserve(&limiter, "k*100").await;
     pass(&clock, 2 * SECOND);
-    assert_eq!(limiter.settle(id.as_bytes(), Some(400).into()).await, Ok(Settled));
+    assert_eq!(limiter.settle_state(id.as_bytes(), Some(400).into()).await, Ok(Settled));
     let bills = server
         .run(r#"SELECT used, extract(epoch FROM window_end)::bigint FROM "a ""test""".usage"#);
     assert_eq!(bills, format!("400|{}", (Clock::MANUAL_START + DAY) / SECOND));
@@ -81,7 +81,7 @@ async fn settle_across_a_reset(limiter: &Arc<Limiter>, clock: &Clock) {
     pass(clock, 1);
     let newer = reserve(limiter, "k*500").await;
     for (id, cost, left) in [(cheaper, 0, 500), (dearer, 130, 530), (newer, 200, 230)] {
-        assert_eq!(limiter.settle(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
+        assert_eq!(limiter.settle_state(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
         assert_eq!(used(limiter, "k").await, [left]);
     }
 }
@@ -109,7 +109,7 @@ async fn a_request_id_is_remembered_for_ten_minutes_after_its_settle_too() {
     let rules = limiter.shared.rules();
     let check = async || limiter.decide(&rules, &call).await.unwrap().reservation.unwrap();
     let id = check().await;
-    assert_eq!(limiter.settle(id.as_bytes(), Some(7).into()).await, Ok(Settled));
+    assert_eq!(limiter.settle_state(id.as_bytes(), Some(7).into()).await, Ok(Settled));
     for (wait, is_repeat, spent) in [(10 * MINUTE, true, 7), (HOUR, false, 17)] {
         pass(&rig.clock, wait);
         limiter.shared.catalog.memory.sweep();
@@ -126,7 +126,7 @@ async fn an_id_with_any_letter_changed_settles_nothing() {
         let mut changed = id.clone().into_bytes();
         changed[position] = if changed[position] == b'A' { b'B' } else { b'A' };
         for text in [&changed[..], &id.as_bytes()[..position]] {
-            assert_eq!(limiter.settle(text, Some(0).into()).await, Ok(Unknown));
+            assert_eq!(limiter.settle_state(text, Some(0).into()).await, Ok(Unknown));
         }
     }
     assert_eq!(used(limiter, "k").await, [10]);

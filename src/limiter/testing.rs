@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Descriptor, Limiter, RateOverride, Request, Settings, Shared};
+use super::{Actual, Descriptor, Limiter, RateOverride, Request, Settings, SettleError, SettleState, Shared};
 use crate::{
     policy::{DEFAULT_STORE, testing},
     store::{
@@ -93,6 +93,15 @@ impl Rig {
 }
 
 impl Limiter {
+    pub fn settle_state(
+        self: &Arc<Self>,
+        id: &[u8],
+        actual: Actual,
+    ) -> impl Future<Output = Result<SettleState, SettleError>> + use<> {
+        let settling = self.settle(id, actual);
+        async { Ok(settling.await?.state) }
+    }
+
     /// What the upkeep does four times a second.
     pub async fn retry_writes(&self) {
         for store in self.reservations.store_ids() {

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value as Json};
 
 use super::{
-    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Rule, Secrets, Source,
+    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Replaced, Rule, Secrets, Source,
     Step,
     budget::{override_tag, rule_tag},
     keys::Keys,
@@ -20,6 +20,7 @@ use super::{
     requests,
     schema::POLICY,
     scope::{BudgetScope, anchor_entry, groups},
+    shadows, sharing,
     step::read_step,
     stores, yaml,
 };
@@ -47,7 +48,11 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
         domains.entry(name).or_default().push(document);
     }
     for (name, documents) in domains {
-        let domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
+        let first_rule = set.rules.len();
+        let mut domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
+        domain.live_root = shadows::live_root(&domain.root, &set.rules);
+        let warning = sharing::check(&set, &domain, &set.rules[first_rule..])?;
+        set.warnings.extend(warning);
         set.domains.insert(name.as_bytes().into(), domain.id);
         set.has_keys |= !domain.keys.is_empty();
         set.all_secrets.extend(&domain.secrets);
@@ -95,7 +100,7 @@ fn compile_domain(
         named_budgets: NamedBudgets::default(),
     };
     let mut root = Level::default();
-    let inherited = Inherited { headers, denial: denial.clone() };
+    let inherited = Inherited { headers, asks_for_headers: false, denial: denial.clone() };
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
         compiler.add_branch(&mut root, record, &inherited)?;
     }
@@ -114,6 +119,7 @@ fn compile_domain(
         requests,
         origins,
         root,
+        live_root: None,
     })
 }
 
@@ -139,6 +145,7 @@ fn domain_wide<T: PartialEq>(
 /// What a rule passes on to the rules nested in it.
 struct Inherited {
     headers: HeaderFamilies,
+    asks_for_headers: bool,
     denial: DenialBody,
 }
 
@@ -177,6 +184,7 @@ impl<'r> Compiler<'_, 'r> {
         }
         let inherited = &Inherited {
             headers: record.get("headers").map_or(Ok(above.headers), read_headers)?,
+            asks_for_headers: above.asks_for_headers || record.get("headers").is_some(),
             denial: record.get("denial").map_or(Ok(above.denial.clone()), DenialBody::read)?,
         };
         let mut step = read_step(record, &self.secrets)?;
@@ -217,7 +225,15 @@ impl<'r> Compiler<'_, 'r> {
             let key = LimitsKey { keys, groups, policies: named, shadow };
             limits = self.shared_limits.entry(key).or_insert(limits).clone();
         }
-        let id = self.set.rules.len();
+        if limits.is_empty() && (shadow || drafts[0].shadow) {
+            let cause = "`shadow_mode` has no effect on `unlimited`, so this rule is live";
+            self.set.warnings.push(record.origin.problem(cause));
+        }
+        let replaces = drafts.iter().enumerate().flat_map(|(position, draft)| {
+            let only_if_shadow = limits.get(position).is_some_and(Limit::is_added_shadow);
+            draft.replaces.iter().map(move |&name| Replaced { name: name.into(), only_if_shadow })
+        });
+        let (id, replaces) = (self.set.rules.len(), replaces.collect());
         let (label, mut tag) = (self.label(), 0);
         if limits.iter().any(|limit| limit.hold.is_some()) {
             let spelt: Vec<_> = self.path.iter().map(|step| step.spelt_out()).collect();
@@ -231,7 +247,7 @@ impl<'r> Compiler<'_, 'r> {
             tag,
             path: self.path.as_slice().into(),
             limits,
-            replaces: drafts.iter().flat_map(|draft| &draft.replaces).map(|&n| n.into()).collect(),
+            replaces,
             quota_mode,
             detailed_metric,
             labels_values: detailed_metric || self.path.iter().any(|step| step.value_to_metric),
@@ -239,6 +255,7 @@ impl<'r> Compiler<'_, 'r> {
             has_groups: groups(&self.path).next().is_some(),
             secrets: self.secrets.clone(),
             headers: inherited.headers,
+            asks_for_headers: inherited.asks_for_headers,
             denial: inherited.denial.clone(),
             metadata: metadata.filter(|metadata| !metadata.is_empty()),
         };
@@ -316,6 +333,7 @@ impl<'r> Compiler<'_, 'r> {
                 public_name = format!("{public_name}/{}", limits.len() + 1);
             }
             let anchor_entry = anchor_entry(draft.record, &self.path)?;
+            self.set.has_prices |= draft.prices.is_some();
             self.set.has_anchor_keys |= anchor_entry.is_some();
             limits.push(Limit {
                 name: draft.name.clone(),

@@ -15,7 +15,7 @@ use super::{
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
     let of_domain = |domain: &Domain| {
-        let Domain { name, headers, denial, refunds, keys, secrets, requests, root, id: _, origins: _ } =
+        let Domain { name, headers, denial, refunds, keys, secrets, requests, root, live_root: _, id: _, origins: _ } =
             domain;
         let plain = digest((name, headers, denial, refunds, keys, of_level(policy, root)));
         let requests = requests.iter().map(|own| digest((name, &own.entries)));
@@ -72,6 +72,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         detailed_metric,
         secrets,
         headers,
+        asks_for_headers,
         denial,
         metadata,
         path,
@@ -84,11 +85,13 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         shares_threshold: _,
         has_groups: _,
     } = rule;
+    let shows_prices = *asks_for_headers && limits.iter().any(|limit| limit.prices.is_some());
     let limits: Vec<_> = limits.iter().map(|limit| of_limit(policy, limit)).collect();
-    let replaces = unordered(replaces.iter().map(digest));
+    let replaces = unordered(replaces.iter().map(|replaced| digest(&replaced.name)));
     let metadata = metadata.as_ref().map(of_object);
     let redact = path.iter().any(|step| secrets.declaration(step.key.as_bytes()) == Some(true));
     digest((limits, replaces, quota_mode, detailed_metric, redact, headers, denial, metadata))
+        .wrapping_add(shows_prices.into())
 }
 
 fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {

@@ -70,6 +70,17 @@ impl Limit {
         self.rate.algorithm == Algorithm::Classic
     }
 
+    /// Whether it is a shadow that applies beside live limits, and never in their place. A classic one
+    /// displaces them, as it does in the Go service.
+    pub fn is_added_shadow(&self) -> bool {
+        self.shadow && !self.is_classic()
+    }
+
+    /// Whether it charges nothing, whatever a call says.
+    pub fn is_free(&self) -> bool {
+        self.cost == Some(0) || self.prices.as_ref().is_some_and(|prices| prices.are_all_zero())
+    }
+
     pub fn is_named(&self, name: &str) -> bool {
         *self.public_name == *name || self.name.as_deref() == Some(name)
     }

@@ -17,6 +17,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     for domain @ Domain { root, .. } in policy.domains() {
         warnings.extend(unused_keys(policy, domain));
         warnings.extend(super::requests::lint(policy, domain));
+        warnings.extend(super::shadows::lint(policy, domain));
         let is_reserved = |step: &&Step| {
             ["penstock.settle", "penstock.amount", "penstock.status"].contains(&&*step.key)
         };
@@ -35,8 +36,8 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let names: HashSet<_> =
         limits.filter_map(|(domain, limit)| Some((domain, limit.name.as_deref()?))).collect();
     for rule in &policy.rules {
-        let missing =
-            rule.replaces.iter().filter(|name| !names.contains(&(&*rule.domain, &***name)));
+        let replaced = rule.replaces.iter().map(|replaced| &*replaced.name);
+        let missing = replaced.filter(|name| !names.contains(&(&*rule.domain, *name)));
         for (name, step) in missing.zip(rule.path.last().into_iter().cycle()) {
             let known =
                 names.iter().filter(|(domain, _)| *domain == &*rule.domain).map(|(_, name)| *name);

@@ -235,6 +235,35 @@ impl Level {
         }
     }
 
+    /// The tree as it would be if the rules that `is_left_out` picks had never been written. A branch
+    /// that is there only for them goes too. None if that is the same tree.
+    pub fn without(&self, is_left_out: &impl Fn(usize) -> bool) -> Option<Self> {
+        self.has_rule(is_left_out).then(|| {
+            let mut rest = self.copy_without(is_left_out);
+            rest.index_patterns();
+            rest
+        })
+    }
+
+    fn has_rule(&self, is_wanted: &impl Fn(usize) -> bool) -> bool {
+        self.branches.iter().any(|branch| branch.rule.is_some_and(is_wanted))
+            || self.levels_below().any(|below| below.has_rule(is_wanted))
+    }
+
+    fn copy_without(&self, is_left_out: &impl Fn(usize) -> bool) -> Self {
+        let mut copy = Self::default();
+        for branch in &self.branches {
+            let rule = branch.rule.filter(|&id| !is_left_out(id));
+            let below = branch.below.as_ref().map(|below| below.copy_without(is_left_out));
+            let below = below.filter(|below| !below.branches.is_empty()).map(Box::new);
+            let exempts = branch.rule.is_none() && branch.below.is_none();
+            if exempts || rule.is_some() || below.is_some() {
+                copy.insert(Branch { step: branch.step.clone(), rule, below }).ok();
+            }
+        }
+        copy
+    }
+
     pub fn find(&self, entries: &[Entry]) -> Option<usize> {
         let (last, above) = entries.split_last()?;
         let level =

@@ -68,6 +68,10 @@ impl Prices {
         dearest.map(amount).into_iter().collect()
     }
 
+    pub fn are_all_zero(&self) -> bool {
+        self.0.iter().all(|(_, weight)| *weight == 0)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.iter().map(|(name, _)| &**name)
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Origin, Problem, matcher::wildcard_matches, node::Record, step::group_names};
+use super::{Origin, Problem, matcher::wildcard_matches, node::Record, step::group_patterns};
 
 const DIGEST_DIGITS: usize = 16;
 const SECRET_WORDS: [&str; 8] =
@@ -104,8 +104,8 @@ impl<'r> Reader<'r> {
         if redacts {
             self.declare(key, true, &rule.origin)?;
         }
-        let groups = rule.text("regex").into_iter().flat_map(group_names);
-        self.groups.extend(groups.map(|name| (key, name)));
+        let groups = rule.text("regex").into_iter().flat_map(group_patterns);
+        self.groups.extend(groups.map(|(name, _)| (key, name)));
         let mut is_above_redact = false;
         for nested in rule.records("descriptors") {
             is_above_redact |= self.visit(nested, is_below_redact || redacts)?;

@@ -1,7 +1,7 @@
 //! Reads what one level of a rule asks of an entry.
 
 use ipnet::IpNet;
-use regex_syntax::hir::{Hir, HirKind};
+use regex_syntax::hir::{Capture, Hir, HirKind};
 
 use super::{
     Pattern, Problem, Secrets, Step,
@@ -56,19 +56,19 @@ fn read_cidr(field: &Field, is_secret: bool) -> Result<Pattern, Problem> {
     Ok(Pattern::Cidr(network.trunc(), network.trunc().to_string().into()))
 }
 
-/// Empty if it is not valid, which [`read_step`] reports.
-pub(super) fn group_names(regex: &str) -> Vec<String> {
-    fn collect(part: &Hir, names: &mut Vec<String>) {
-        if let HirKind::Capture(group) = part.kind() {
-            names.extend(group.name.as_deref().map(str::to_owned));
+/// The name and pattern of each named group. Empty if it is not valid, which [`read_step`] reports.
+pub(super) fn group_patterns(regex: &str) -> Vec<(String, Hir)> {
+    fn collect(part: &Hir, groups: &mut Vec<(String, Hir)>) {
+        if let HirKind::Capture(Capture { name: Some(name), sub, .. }) = part.kind() {
+            groups.push((name.to_string(), (**sub).clone()));
         }
-        part.kind().subs().iter().for_each(|part| collect(part, names));
+        part.kind().subs().iter().for_each(|part| collect(part, groups));
     }
-    let mut names = Vec::new();
+    let mut groups = Vec::new();
     if let Some(Ok(parsed)) = regex.contains('<').then(|| parse_regex(regex)) {
-        collect(&parsed, &mut names);
+        collect(&parsed, &mut groups);
     }
-    names
+    groups
 }
 
 fn read_regex(field: &Field, is_secret: bool) -> Result<Pattern, Problem> {

@@ -69,8 +69,8 @@ impl<'p> Target<'p> {
         let rules = policy.rules.iter().filter(move |rule| *rule.domain == *domain);
         rules.filter_map(move |rule| {
             if is_owner {
-                let limit = rule.limits.iter().find(|limit| limit.is_named(name))?;
-                return Self::of_owner(rule, limit, entries);
+                let mut named = rule.limits.iter().filter(|own| name.is_empty() || own.is_named(name));
+                return named.find_map(|limit| Self::of_owner(rule, limit, entries));
             }
             let keys = rule.path.iter().map(|step| step.key.as_bytes());
             let has_keys = keys.eq(entries.iter().map(|entry| &entry.key[..]));
@@ -131,9 +131,10 @@ impl PolicySet {
     ) -> Result<Target<'_>, String> {
         let domain = self.domain(domain.as_bytes()).ok_or("`domain` is not in the policy")?;
         domain.keys.normalize(&mut entries);
-        let rule = self.find(domain, &entries).filter(|rule| !rule.limits.is_empty());
-        let rule = rule.filter(|_| naming == Naming::Either);
-        if let Some(target) = rule.and_then(|rule| Target::in_rule(rule, entries.clone(), name)) {
+        let [rule, shadow] = <[_; 2]>::from(self.find_with_shadow(domain, &entries))
+            .map(|rule| rule.filter(|rule| !rule.limits.is_empty() && naming == Naming::Either));
+        let in_rule = |rule| Target::in_rule(rule, entries.clone(), name);
+        if let Some(target) = rule.and_then(in_rule).or_else(|| shadow.and_then(in_rule)) {
             return Ok(target);
         }
         if name.is_empty() {
@@ -155,7 +156,9 @@ impl PolicySet {
         name: &str,
     ) -> Result<Option<Target<'_>>, String> {
         let mut rules = Vec::new();
-        reachable_rules(&domain.root, entries, &mut rules);
+        for root in domain.live_root.iter().chain([&domain.root]) {
+            reachable_rules(root, entries, &mut rules);
+        }
         let mut found = Vec::new();
         for rule in rules.into_iter().map(|id| &self.rules[id]) {
             let named = rule.limits.iter().filter(|limit| limit.is_named(name));

@@ -28,7 +28,8 @@ impl PolicySet {
                 miss: Some(format!("there is no domain {name:?}: {}", suggest(&name, known))),
             };
         };
-        let mut level = Some(&domain.root);
+        let is_live = domain.live_root().find(entries).is_some();
+        let mut level = Some(if is_live { domain.live_root() } else { &domain.root });
         let mut branches = Vec::<&Branch>::new();
         while let Some(branch) =
             level.zip(entries.get(branches.len())).and_then(|(level, entry)| level.choose(entry))

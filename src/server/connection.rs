@@ -51,7 +51,7 @@ const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 #[derive(Clone)]
 pub enum Protocol {
     Grpc,
-    Http,
+    Http { on_loopback: bool },
     /// HTTP, less the routes that charge budgets.
     Metrics,
     Admin(AdminAuth),
@@ -173,7 +173,8 @@ impl ConnectionHandler {
                 Protocol::Metrics => self.http.serve_probe_or_metrics(request).await,
                 Protocol::Admin(auth) => self.admin.call(auth, request).await,
                 Protocol::Pages(pages) => self.http.serve_page(pages, request).await,
-                _ => self.http.call(request).await,
+                Protocol::Http { on_loopback } => self.http.call(request, *on_loopback).await,
+                Protocol::Grpc => self.http.call(request, false).await,
             };
             Ok::<_, Infallible>(keep_in_flight(reply, in_flight))
         });

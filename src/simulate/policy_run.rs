@@ -133,8 +133,10 @@ impl PolicyRun {
         {
             self.settles.insert((at + span, self.admitted), settle);
         }
-        for (descriptor, matched) in request.descriptors.iter().zip(&decision.descriptors) {
-            let Some(rule) = matched.rule else {
+        let matches = request.descriptors.iter().zip(&decision.descriptors);
+        let parts = matches.flat_map(|(own, matched)| matched.parts().map(move |part| (own, part)));
+        for (descriptor, (rule, range)) in parts {
+            let Some(rule) = rule else {
                 self.unmatched += 1;
                 self.first_unmatched.get_or_insert_with(|| {
                     let policy = &self.rules.policy;
@@ -148,8 +150,8 @@ impl PolicyRun {
                 continue;
             };
             let outcome = &mut self.by_rule[rule.id];
-            let limits = decision.limits_of(matched);
-            for (item, applied) in call.items[matched.limits.clone()].iter().zip(limits) {
+            let limits = &decision.limits[range.clone()];
+            for (item, applied) in call.items[range.clone()].iter().zip(limits) {
                 if let Some(tenant) = item.tenant().filter(|_| !applied.refund) {
                     let is_admitted = decision.allowed;
                     let own = TenantCall { at, tenant, rule, descriptor, applied, is_admitted };
@@ -176,7 +178,7 @@ impl PolicyRun {
             if let Some(first) = limits.first().filter(|first| first.cost > 0 && !first.refund) {
                 self.bursts.push(Admission {
                     rule: rule.id,
-                    budget: call.items[matched.limits.start].key,
+                    budget: call.items[range.start].key,
                     period: first.limit.rate.period,
                     at,
                     delay: decision.delay,

@@ -94,7 +94,7 @@ impl PostgresStore {
             lane,
             census,
             summaries,
-            overrides: Overrides(quick.clone()),
+            overrides: Overrides(quick.in_live_schema()),
             quick,
             reports: Reports(slow),
         }))

@@ -38,6 +38,7 @@ pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Ar
         password_file: None,
         tls: ClientTls::default(),
         key_prefix: "test".into(),
+        is_shadow: false,
         timeout: Duration::from_secs(60),
         clock: Some(clock.clone()),
     };
@@ -58,7 +59,8 @@ pub fn postgres_backend(
         url: server.url().parse().unwrap(),
         password_file: None,
         tls: ClientTls::default(),
-        schema: "a \"test\"".into(),
+        key_prefix: "a \"test\"".into(),
+        is_shadow: false,
         timeout: Duration::from_secs(60),
         usage_retention: 400 * DAY,
         charge_retention: 45 * DAY,

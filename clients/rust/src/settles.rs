@@ -128,7 +128,10 @@ impl Settle {
             let at = replicas.choose(from).unwrap_or(from % replicas.len());
             let failure = match check.reservation.clone() {
                 Some(id) => match self.send(check, at, id).await {
-                    Ok(answer) => return Ok(Settled::of(&answer, may_have_run)),
+                    Ok(answer) => {
+                        answer.warning.as_deref().inspect(|text| replicas.warnings.give(text));
+                        return Ok(Settled::of(&answer, may_have_run));
+                    }
                     Err(Failure::Refused(cause)) => return Err(Error::Refused(cause)),
                     Err(failure) => {
                         may_have_run |= !matches!(failure, Failure::NotSent(_));

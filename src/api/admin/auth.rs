@@ -1,14 +1,14 @@
 //! Who may use the admin listener: not a web page, and off loopback only a token's holder.
 
-use std::{net::IpAddr, path::PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use base64::{Engine, prelude::BASE64_STANDARD};
-use http::{HeaderMap, HeaderValue, Method, StatusCode, header, uri::Authority};
+use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
 use super::users::{Role, User, digest, read_users};
 use crate::{
-    api::reply::{Reply, problem},
+    api::{origin, reply::{Reply, problem}},
     tls::read_secret,
 };
 
@@ -46,7 +46,10 @@ impl AdminAuth {
         headers: &HeaderMap,
         needs: Role,
     ) -> Result<String, Box<Reply>> {
-        self.foreign_page(method, headers).map_or(Ok(()), Err)?;
+        let other_host = self.on_loopback.then(|| origin::refuse_other_host(headers)).flatten();
+        if let Some(refusal) = other_host.or_else(|| origin::refuse_other_origin(method, headers)) {
+            return Err(refusal.into());
+        }
         if self.token_file.is_none() && self.users_file.is_none() {
             return Ok("anonymous".to_owned());
         }
@@ -87,34 +90,6 @@ impl AdminAuth {
             self.users_file.as_deref().and_then(|file| read_users(file).inspect_err(warn).ok());
         admin.into_iter().chain(named.unwrap_or_default())
     }
-
-    /// The refusal of a request that some web page may have made.
-    fn foreign_page(&self, method: &Method, headers: &HeaderMap) -> Option<Box<Reply>> {
-        let text = |name: &str| headers.get(name).map(|value| value.to_str().unwrap_or("?"));
-        let host = text("host").unwrap_or_default();
-        // A page can point its own name at loopback, and would then count as the same origin.
-        if self.on_loopback && !names_loopback(host) {
-            return Some(
-                problem(StatusCode::FORBIDDEN, "`Host` must be localhost or a loopback address")
-                    .into(),
-            );
-        }
-        let foreign_origin = text("origin")
-            .is_some_and(|origin| origin.split_once("://").is_none_or(|(_, at)| at != host));
-        let foreign_site =
-            text("sec-fetch-site").is_some_and(|site| !["same-origin", "none"].contains(&site));
-        (foreign_origin || (foreign_site && method != Method::GET)).then(|| {
-            problem(StatusCode::FORBIDDEN, "requests from other origins are refused").into()
-        })
-    }
-}
-
-fn names_loopback(host: &str) -> bool {
-    host.parse::<Authority>().is_ok_and(|authority| {
-        let name = authority.host().trim_matches(['[', ']']);
-        name.eq_ignore_ascii_case("localhost")
-            || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
-    })
 }
 
 /// A bearer token, or the password of a basic login, which is how a browser sends it.

@@ -121,7 +121,7 @@ struct Given {
 
 impl StoreFlags {
     /// The default comes first. `default_url` stands in for a `--redis` that is not given.
-    pub fn into_settings(self, default_url: Option<RedisUrl>) -> Result<Vec<StoreSettings>> {
+    pub fn into_settings(self, default_url: Option<RedisUrl>, is_shadow: bool) -> Result<Vec<StoreSettings>> {
         let mut stores = self.read_urls(default_url)?;
         let all = &mut stores;
         assign(all, "--store-password-file", &self.store_password_file, |it| {
@@ -131,7 +131,7 @@ impl StoreFlags {
         assign(all, "--store-cert-file", &self.store_cert_file, |it| &mut it.cert_file)?;
         assign(all, "--store-key-file", &self.store_key_file, |it| &mut it.key_file)?;
         assign(all, "--store-server-name", &self.store_server_name, |it| &mut it.server_name)?;
-        let settings = |(name, given)| Ok(StoreSettings { name, location: self.location(given)? });
+        let settings = |(name, given)| Ok(StoreSettings { name, location: self.location(given, is_shadow)? });
         stores.into_iter().map(settings).collect()
     }
 
@@ -167,7 +167,7 @@ impl StoreFlags {
         Ok(stores)
     }
 
-    fn location(&self, given: Given) -> Result<Location> {
+    fn location(&self, given: Given, is_shadow: bool) -> Result<Location> {
         let flag = given.flag;
         ensure!(
             given.cert_file.is_some() == given.key_file.is_some(),
@@ -190,7 +190,8 @@ impl StoreFlags {
                     url,
                     password_file: given.password_file,
                     tls,
-                    schema: self.key_prefix.clone(),
+                    key_prefix: self.key_prefix.clone(),
+                    is_shadow,
                     timeout: self.store_timeout,
                     usage_retention: self.usage_retention,
                     charge_retention: self.charge_retention,
@@ -212,6 +213,7 @@ impl StoreFlags {
             password_file: given.password_file,
             tls,
             key_prefix: self.key_prefix.clone(),
+            is_shadow,
             timeout: self.store_timeout,
             clock: None,
         })))

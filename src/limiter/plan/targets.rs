@@ -1,6 +1,6 @@
 //! Plans the budgets that an operator has named.
 
-use super::{Found, Planner};
+use super::{Found, Planner, Shown};
 use crate::{
     limiter::{Decision, Descriptor, Limiter, Matched, Request, Rules},
     policy::{Owners, Target},
@@ -20,7 +20,7 @@ pub fn plan_targets<'r>(
     for (index, (asked, target)) in request.descriptors.iter().zip(targets).enumerate() {
         planner.add_target(target, asked);
         let (rule, limits) = (Some(target.rule), index..index + 1);
-        descriptors.push(Matched { rule, unlimited: false, ignored_override: false, limits });
+        descriptors.push(Matched { rule, unlimited: false, ignored_override: false, limits, shadow: None });
     }
     planner.finish(domain, descriptors)
 }
@@ -35,7 +35,7 @@ impl<'r> Planner<'r, '_> {
         };
         let descriptor = Descriptor { entries: target.descriptor(), ..*asked };
         let owners = Owners::new(&rule.domain, &descriptor.entries, &rule.path);
-        self.add(Found::new(target.budget(), limit, numbers), rule.headers, &descriptor, None);
+        self.add(Found::new(target.budget(), limit, numbers), Shown::by(rule), &descriptor, None);
         self.label_last(rule, &owners, target.has_other_limits && numbers.is_none());
         self.pool_last(rule, &owners);
         // A pool's owner names none of its tenants.

@@ -55,6 +55,12 @@ impl SettleState {
     }
 }
 
+pub struct Settlement {
+    pub state: SettleState,
+    /// The names of the figures that no limit took: `cost`, or amounts.
+    pub unpriced: Vec<String>,
+}
+
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum SettleError {
     /// This replica goes on trying, and the caller may too.
@@ -70,14 +76,14 @@ pub enum SettleError {
 
 impl Reservations {
     /// It must be run to its end.
-    pub async fn settle(&self, text: &[u8], actual: Actual) -> Result<SettleState, SettleError> {
+    pub async fn settle(&self, text: &[u8], actual: Actual) -> Result<Settlement, SettleError> {
         let Actual { cost, amounts, overloaded } = actual;
         let amounts =
             amounts.iter().map(|(name, amount)| (shown(name, false).into(), *amount)).collect();
         let settle = StoredSettle { cost, amounts, overloaded, ..StoredSettle::default() };
         match (self.find(text).await, earlier::key_of(text)) {
             (Ok(Some(id)), _) => self.settle_records(&id, settle).await,
-            (Ok(None), _) => Ok(SettleState::Unknown),
+            (Ok(None), _) => Ok(Settlement { state: SettleState::Unknown, unpriced: Vec::new() }),
             (Err(failure), None) => Err(failure.into()),
             (Err(failure), Some(key)) => {
                 let asked_at = self.chain.stores.get(StoreId::DEFAULT).now();
@@ -119,7 +125,7 @@ impl Reservations {
         &self,
         id: &Id,
         settle: StoredSettle,
-    ) -> Result<SettleState, SettleError> {
+    ) -> Result<Settlement, SettleError> {
         let settle = StoredSettle { secret: Bytes::copy_from_slice(&id.secret), ..settle };
         let all =
             stream::iter(id.places.clone()).map(|place| self.settle_record(id, place, &settle));
@@ -127,6 +133,8 @@ impl Reservations {
 
         // Of two settles at once, each may close some of the records. Only one closes the first.
         let is_second = matches!(endings.first(), Some(Ok(Ending::AlreadySettled)));
+        let closes_all = endings.iter().all(|ending| matches!(ending, Ok(Ending::Settled(_))));
+        let mut unpriced = Vec::new();
         let (mut state, mut failure) = (SettleState::Unknown, None);
         let (mut charges, mut priced, mut is_refused) = (Vec::new(), None, false);
         for (position, ending) in endings.into_iter().enumerate() {
@@ -146,7 +154,8 @@ impl Reservations {
         }
         costs::count_settle(&self.shared, &charges, &settle);
         if let Some(priced) = priced {
-            costs::count_unpriced_of_settle(&self.shared, &settle, &priced, &charges);
+            let all = closes_all.then_some(&charges[..]);
+            unpriced = costs::count_unpriced_of_settle(&self.shared, &settle, &priced, all);
             if is_refused {
                 let mut given: Vec<_> = settle.amounts.into_keys().collect();
                 given.sort_unstable();
@@ -154,7 +163,7 @@ impl Reservations {
             }
         }
         let state = if is_second { SettleState::AlreadySettled } else { state };
-        failure.map_or(Ok(state), |failure| Err(failure.into()))
+        failure.map_or(Ok(Settlement { state, unpriced }), |failure| Err(failure.into()))
     }
 
     async fn settle_record(

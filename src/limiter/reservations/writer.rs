@@ -151,7 +151,7 @@ impl Reservations {
                 costs::count_settle(&self.shared, &record.charges, settle);
             }
             (Ending::Refused(priced), Kind::Settle(settle)) => {
-                costs::count_unpriced_of_settle(&self.shared, settle, &priced, &[]);
+                costs::count_unpriced_of_settle(&self.shared, settle, &priced, None);
             }
             (Ending::TooLate, _) => self.count_lost(update),
             _ => {}

@@ -44,7 +44,7 @@ impl Connection {
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {}; SET LOCAL jit = off; \
              SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
-            quoted(&settings.schema),
+            quoted(&settings.schema()),
             milliseconds(patience),
             milliseconds(settings.longest_silence()),
         );

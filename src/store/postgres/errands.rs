@@ -13,6 +13,8 @@ use super::{
     connection::Connection,
     errors::{self, Fault},
     link::Link,
+    schema,
+    settings::PostgresSettings,
     statement::Statement,
 };
 use crate::{
@@ -27,6 +29,8 @@ pub struct Errands {
     /// The store's own thread, where the connection lives whichever thread asks.
     runtime: Handle,
     patience: Duration,
+    /// Set if it works in another schema than the lane.
+    elsewhere: Option<PostgresSettings>,
     /// With the number of the lane's connection that it was made under.
     connection: Arc<Mutex<Option<(Connection, u64)>>>,
     places: Semaphore,
@@ -35,14 +39,29 @@ pub struct Errands {
 
 impl Errands {
     pub fn new(link: Arc<Link>, runtime: Handle, patience: Duration) -> Arc<Self> {
-        Arc::new(Self {
+        Arc::new(Self::in_own_schema(link, runtime, patience))
+    }
+
+    /// The same for the schema of the live replicas, which under `--shadow` is another.
+    pub fn in_live_schema(self: &Arc<Self>) -> Arc<Self> {
+        let settings = &self.link.settings;
+        if !settings.is_shadow {
+            return self.clone();
+        }
+        let own = Self::in_own_schema(self.link.clone(), self.runtime.clone(), self.patience);
+        Arc::new(Self { elsewhere: Some(PostgresSettings { is_shadow: false, ..settings.clone() }), ..own })
+    }
+
+    fn in_own_schema(link: Arc<Link>, runtime: Handle, patience: Duration) -> Self {
+        Self {
+            elsewhere: None,
             link,
             runtime,
             patience,
             connection: Arc::default(),
             places: Semaphore::new(MOST_WAITING),
             log_cap: LogCap::default(),
-        })
+        }
     }
 
     /// Gives what `read` makes of the last statement's rows.
@@ -76,11 +95,20 @@ impl Errands {
         let connection = match kept.take().filter(|(own, made)| !own.is_closed() && *made == number)
         {
             Some((connection, _)) => connection,
-            None => Connection::open(&self.link.settings, self.patience).await?,
+            None => self.connect().await?,
         };
         let rows = connection.transact(statements).await?.pop().unwrap_or_default();
         *kept = Some((connection, number));
         Ok(rows)
+    }
+
+    async fn connect(&self) -> Result<Connection, Fault> {
+        let settings = self.elsewhere.as_ref().unwrap_or(&self.link.settings);
+        let connection = Connection::open(settings, self.patience).await?;
+        if self.elsewhere.is_some() {
+            schema::migrate(&connection, &settings.schema()).await?;
+        }
+        Ok(connection)
     }
 
     fn warn(&self, error: &anyhow::Error) {

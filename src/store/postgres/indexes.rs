@@ -109,8 +109,8 @@ async fn build_one(settings: &PostgresSettings, index: &Index) -> Result<()> {
     // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.
     for sql in [
         "SET statement_timeout = 0; SET lock_timeout = 0".to_owned(),
-        format!("DROP INDEX CONCURRENTLY IF EXISTS {}.{}", quoted(&settings.schema), index.name),
-        index.create("CONCURRENTLY", &settings.schema),
+        format!("DROP INDEX CONCURRENTLY IF EXISTS {}.{}", quoted(&settings.schema()), index.name),
+        index.create("CONCURRENTLY", &settings.schema()),
         "RESET statement_timeout; RESET lock_timeout".to_owned(),
     ] {
         connection.carry_on(Some(&sql), &[]).await.map_err(|fault| fault.error)?;

@@ -89,7 +89,7 @@ impl Driver {
     async fn connect(&mut self) -> Result<Connection> {
         let settings = &self.link.settings;
         let mut connection = Connection::open(settings, settings.patience()).await?;
-        schema::migrate(&connection, &settings.schema).await.map_err(|fault| fault.error)?;
+        schema::migrate(&connection, &settings.schema()).await.map_err(|fault| fault.error)?;
         self.transactions.resolve_doubt(&connection).await?;
         connection.set_lock_timeout(settings.lock_timeout());
         let terms =

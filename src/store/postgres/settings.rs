@@ -19,7 +19,9 @@ pub struct PostgresSettings {
     pub password_file: Option<PathBuf>,
     /// Used if the URL asks for TLS.
     pub tls: ClientTls,
-    pub schema: String,
+    pub key_prefix: String,
+    /// Under `--shadow`, everything but the overrides is in a schema of its own.
+    pub is_shadow: bool,
     pub timeout: Duration,
     /// How long a fixed window is kept after its end.
     pub usage_retention: Micros,
@@ -30,11 +32,16 @@ pub struct PostgresSettings {
 }
 
 impl PostgresSettings {
+    pub(super) fn schema(&self) -> String {
+        format!("{}{}", self.key_prefix, if self.is_shadow { "_shadow" } else { "" })
+    }
+
     /// The database may come later, but a file that cannot be read is a mistake.
     pub(super) fn check(&self) -> Result<()> {
         ensure!(
-            (1..=MAX_SCHEMA_BYTES).contains(&self.schema.len()),
-            "--key-prefix names PostgreSQL's schema, so it has 1 to {MAX_SCHEMA_BYTES} bytes"
+            !self.key_prefix.is_empty() && self.schema().len() <= MAX_SCHEMA_BYTES,
+            "--key-prefix names PostgreSQL's schema, so it has 1 to {} bytes",
+            MAX_SCHEMA_BYTES - (self.schema().len() - self.key_prefix.len())
         );
         self.password_file.as_deref().map(read_secret).transpose()?;
         self.url.tls.then(|| self.tls.load()).transpose().map(drop)

@@ -38,6 +38,7 @@ const REFRESH_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Deployment {
     pub(super) settings: RedisSettings,
+    pub(super) overrides_key: String,
     pub(super) keys: KeyFormat,
     pub(super) metrics: StoreMetrics,
     pub(super) topology: watch::Sender<Topology>,
@@ -65,7 +66,8 @@ impl Deployment {
         let topology = fixed.cloned().map(Topology::single).unwrap_or_default();
         Ok(Arc::new(Self {
             topology: watch::Sender::new(topology),
-            keys: KeyFormat::new(&settings.key_prefix),
+            keys: KeyFormat::new(&settings.own_prefix()),
+            overrides_key: KeyFormat::new(&settings.key_prefix).special(0, "overrides"),
             needs: ArcSwap::default(),
             refresh_wanted: Notify::new(),
             is_single: AtomicBool::new(true),

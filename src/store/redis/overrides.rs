@@ -20,7 +20,7 @@ const PAGE: u64 = 500;
 
 impl RedisStore {
     fn overrides_key(&self) -> String {
-        self.deployment.keys.special(0, "overrides")
+        self.deployment.overrides_key.clone()
     }
 
     async fn change<T: FromRedisValue>(

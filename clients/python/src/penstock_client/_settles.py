@@ -100,7 +100,10 @@ class Settles:
             request.reservation = check.admission.reservation
             outcome = yield from self._replicas.send(Attempt(start, "Settle", request))
             if isinstance(outcome, bytes):
-                check.state = state = state_of(wire.SettleResponse.FromString(outcome))
+                answer = wire.SettleResponse.FromString(outcome)
+                if answer.warning:
+                    self._replicas.warnings.give(answer.warning)
+                check.state = state = state_of(answer)
                 return state == "settled" or (state == "already_settled" and may_have_run)
             if outcome.kind is Kind.REFUSED:
                 raise Refused(outcome.cause)
