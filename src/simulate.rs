@@ -121,7 +121,8 @@ impl Simulation {
         {
             let shift = Shift { gained: other_admits.into(), lost: first_admits.into() };
             comparison.total += shift;
-            let is_secret = |key: &_| self.runs.iter().any(|run| run.is_secret(&request.domain, key));
+            let is_secret =
+                |key: &_| self.runs.iter().any(|run| run.is_secret(&request.domain, key));
             for descriptor in &request.descriptors {
                 let caller = Caller { domain: &request.domain, entries: &descriptor.entries };
                 comparison.by_caller.add(caller, shift, is_secret);

@@ -12,7 +12,10 @@ use super::{
 };
 use crate::{
     algorithm::Wait,
-    limiter::{Actual, Applied, Decision, Descriptor, Limiter, Request, SettleError, SettleState, Settlement, why_cost_is_unpriced},
+    limiter::{
+        Actual, Applied, Decision, Descriptor, Limiter, Request, SettleError, SettleState,
+        Settlement, why_cost_is_unpriced,
+    },
     policy::{Amounts, Entry},
     proto::v1::{self, limiter_server},
     time::{Instant, Micros},
@@ -62,7 +65,9 @@ pub async fn check(
     let for_http = message.for_http;
     let request = Request { request_id, ..read_request(message, context.deadline) };
     let rules = limiter.shared.rules();
-    if let Some(cause) = why_cost_is_unpriced(&rules.policy, &request).filter(|_| !limiter.shared.settings.shadow) {
+    if let Some(cause) =
+        why_cost_is_unpriced(&rules.policy, &request).filter(|_| !limiter.shared.settings.shadow)
+    {
         return context.end(Err(Status::invalid_argument(cause)));
     }
     let decision = context.decide(limiter, &rules, &request).await?;

@@ -47,7 +47,9 @@ const TRIPLES: [Triple; 2] = [
 
 pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
     let shown = |family: Family| {
-        let visible = move |applied: &&Applied| applied.is_measured() && !applied.is_private && family(applied.headers);
+        let visible = move |applied: &&Applied| {
+            applied.is_measured() && !applied.is_private && family(applied.headers)
+        };
         decision.limits.iter().filter(|applied| applied.enforced).filter(visible)
     };
     for Triple { family, limit, remaining, reset, start } in TRIPLES {

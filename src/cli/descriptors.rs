@@ -4,7 +4,11 @@ use std::collections::HashMap;
 
 use anyhow::ensure;
 
-use crate::{policy::Entry, proto::v1, telemetry::{parse_entries, shown_entries}};
+use crate::{
+    policy::Entry,
+    proto::v1,
+    telemetry::{parse_entries, shown_entries},
+};
 
 #[derive(Clone)]
 pub struct DescriptorArg(pub Vec<v1::Entry>);

@@ -59,8 +59,9 @@ impl GoResponses {
         let denying =
             limited().rfind(|(status, rule)| status.code() == Code::OverLimit && !in_quota(*rule));
         let tightest = || limited().min_by_key(|(status, _)| status.limit_remaining);
-        let chosen =
-            denying.or_else(tightest).filter(|(status, _)| status.limit_remaining < u32::MAX && status.current_limit.is_some());
+        let chosen = denying.or_else(tightest).filter(|(status, _)| {
+            status.limit_remaining < u32::MAX && status.current_limit.is_some()
+        });
         let Some((names, (status, _))) = self.header_names.as_ref().zip(chosen) else { return };
         let limit = status.current_limit.as_ref().map_or(0, |limit| limit.requests_per_unit);
         let figures = [

@@ -287,7 +287,9 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
         let caller_entries = entries
             .filter(|_| (rule.detailed_metric || step.value_to_metric) && !step.share_threshold);
         let value = match caller_entries {
-            Some(entries) => shown(&entries[position].value, is_declared(rule, &entries[position].key)),
+            Some(entries) => {
+                shown(&entries[position].value, is_declared(rule, &entries[position].key))
+            }
             None if is_declared(rule, step.key.as_bytes()) => step.shown_pattern(),
             None => step.pattern_text().into(),
         };

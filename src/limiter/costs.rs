@@ -66,9 +66,11 @@ pub fn count_unpriced_of_settle(
     charges: Option<&[StoredCharge]>,
 ) -> Vec<String> {
     let amounts = actual.amounts.iter().map(|(name, amount)| (&**name, *amount));
-    let mut unpriced: Vec<_> = amounts.filter(|(name, _)| priced.iter().all(|own| own != name)).collect();
+    let mut unpriced: Vec<_> =
+        amounts.filter(|(name, _)| priced.iter().all(|own| own != name)).collect();
     unpriced.sort_unstable();
-    let takes_a_figure = |charge: &StoredCharge| charge.prices.is_empty() || !actual.amounts.is_empty();
+    let takes_a_figure =
+        |charge: &StoredCharge| charge.prices.is_empty() || !actual.amounts.is_empty();
     let is_dropped = charges.is_some_and(|all| !estimates(all).any(takes_a_figure));
     if let Some(cost) = actual.cost.filter(|&cost| cost > 0 && is_dropped) {
         unpriced.insert(0, ("cost", cost));
@@ -93,7 +95,10 @@ fn amounts_in_place_of_cost<'l>(limits: impl Iterator<Item = &'l Limit>) -> Opti
 /// Why a call must be refused, if it gives a cost and no amounts to limits that charge only for amounts.
 /// It would be admitted for nothing.
 pub fn why_cost_is_unpriced(policy: &PolicySet, request: &Request) -> Option<String> {
-    if !policy.has_prices || request.descriptors.iter().all(|own| own.cost <= 1) || request.has_amounts() {
+    if !policy.has_prices
+        || request.descriptors.iter().all(|own| own.cost <= 1)
+        || request.has_amounts()
+    {
         return None;
     }
     let (domain, request) = (policy.domain(&request.domain)?, request.normalized(policy));
@@ -108,8 +113,15 @@ pub fn why_cost_is_unpriced(policy: &PolicySet, request: &Request) -> Option<Str
 }
 
 /// For the same call through Envoy, which would take a refusal for a failure and let the request pass.
-pub fn count_unpriced_cost(shared: &Shared, request: &Request, asked: &Descriptor, limits: &[Applied]) {
-    if !request.has_amounts() && amounts_in_place_of_cost(limits.iter().map(|own| &*own.limit)).is_some() {
+pub fn count_unpriced_cost(
+    shared: &Shared,
+    request: &Request,
+    asked: &Descriptor,
+    limits: &[Applied],
+) {
+    if !request.has_amounts()
+        && amounts_in_place_of_cost(limits.iter().map(|own| &*own.limit)).is_some()
+    {
         warn_of_unpriced(shared, 1, "cost", asked.cost);
     }
 }

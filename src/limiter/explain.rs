@@ -127,8 +127,9 @@ impl Limiter {
                 Some(owner) => trace_owner(owner, &decision.limits[place]),
                 None => trace(&rules.policy, request, &request.descriptors[place], matched),
             };
-            let inexact =
-                |entry: &Entry| why_inexact(entry, rules.policy.is_secret(&request.domain, &entry.key));
+            let inexact = |entry: &Entry| {
+                why_inexact(entry, rules.policy.is_secret(&request.domain, &entry.key))
+            };
             explained.inexact = given.descriptors[place].entries.iter().find_map(inexact);
             for index in matched.limits.clone() {
                 let (item, applied) = (&call.items[index], &decision.limits[index]);
@@ -260,7 +261,11 @@ fn trace(
         None => policy.is_secret(&request.domain, key),
     };
     let levels = trail.steps.iter().zip(&asked.entries).map(|(step, entry)| LevelMatch {
-        entry: format!("{}={}", shown(&entry.key, false), shown(&entry.value, is_secret(&entry.key))),
+        entry: format!(
+            "{}={}",
+            shown(&entry.key, false),
+            shown(&entry.value, is_secret(&entry.key))
+        ),
         rule: step.to_string(),
         at: step.origin.to_string(),
     });
@@ -275,7 +280,8 @@ fn trace(
     let descriptor = shown_entries(&asked.entries, is_secret);
     let rule = matched.rule.map(|rule| rule.label.to_string());
     let keys = policy.domain(&request.domain).map(|domain| &domain.keys);
-    let entries = asked.entries.iter().take(trail.steps.len()).filter(|entry| !is_secret(&entry.key));
+    let entries =
+        asked.entries.iter().take(trail.steps.len()).filter(|entry| !is_secret(&entry.key));
     let advice = entries.filter_map(|entry| keys?.advice(entry)).collect();
     let levels = levels.collect();
     Explained { descriptor, levels, rule, reason, limits: Vec::new(), advice, inexact: None }

@@ -26,7 +26,12 @@ pub fn name(owners: &Owners, limit: &Limit, secrets: &Secrets) -> String {
 
 /// The name of an owner that an operator gives, with its entries in any order and in any spelling. Keys
 /// that no limit has are taken as they are, since the policy may have changed. None if it has no such form.
-pub fn as_stored(policy: &PolicySet, domain: &str, limit: Option<&str>, text: &str) -> Option<String> {
+pub fn as_stored(
+    policy: &PolicySet,
+    domain: &str,
+    limit: Option<&str>,
+    text: &str,
+) -> Option<String> {
     let mut entries = if text.is_empty() { Vec::new() } else { parse_entries(text).ok()? };
     if let Some(keys) = policy.keys_of(domain.as_bytes()) {
         for entry in entries.iter_mut().filter(|entry| why_inexact(entry, true).is_none()) {

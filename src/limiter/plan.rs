@@ -285,7 +285,8 @@ impl<'r, 'l> Planner<'r, 'l> {
         }
         let cost = self.cost_for(&limit, descriptor);
         // A refund of nothing reads the budget, and passes however much is spent.
-        let action = if descriptor.refund || limit.is_free() { Action::Refund } else { limit.charge };
+        let action =
+            if descriptor.refund || limit.is_free() { Action::Refund } else { limit.charge };
         let mut ahead = 0;
         if self.repeats_possible && !descriptor.refund {
             let asked = self.asked.entry(BudgetId { key, store }).or_default();

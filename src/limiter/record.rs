@@ -133,7 +133,8 @@ impl Decided<'_> {
 
 fn warn_of_anchor(shared: &Shared, who: Caller, is_secret: impl Fn(&[u8]) -> bool) {
     if let Some(suppressed) = shared.anchor_log_cap.admit(1, shared.clock.now()) {
-        let (domain, descriptor) = (&*shown(who.domain, false), shown_entries(who.entries, is_secret));
+        let (domain, descriptor) =
+            (&*shown(who.domain, false), shown_entries(who.entries, is_secret));
         tracing::warn!(domain, descriptor, suppressed, "the anchor is no date or time");
     }
 }

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{Actual, Descriptor, Limiter, RateOverride, Request, Settings, SettleError, SettleState, Shared};
+use super::{
+    Actual, Descriptor, Limiter, RateOverride, Request, Settings, SettleError, SettleState, Shared,
+};
 use crate::{
     policy::{DEFAULT_STORE, testing},
     store::{

@@ -7,8 +7,8 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value as Json};
 
 use super::{
-    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Replaced, Rule, Secrets, Source,
-    Step,
+    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Replaced, Rule,
+    Secrets, Source, Step,
     budget::{override_tag, rule_tag},
     keys::Keys,
     limit::Draft,
@@ -188,9 +188,7 @@ impl<'r> Compiler<'_, 'r> {
             denial: record.get("denial").map_or(Ok(above.denial.clone()), DenialBody::read)?,
         };
         let mut step = read_step(record, &self.secrets)?;
-        self.keys
-            .respell(&mut step)
-            .map_err(|cause| record.origin.problem(cause))?;
+        self.keys.respell(&mut step).map_err(|cause| record.origin.problem(cause))?;
         let step = Arc::new(step);
         self.path.push(step.clone());
         let rule = self.add_rule(record, inherited)?;

@@ -15,8 +15,19 @@ use super::{
 /// Sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
     let of_domain = |domain: &Domain| {
-        let Domain { name, headers, denial, refunds, keys, secrets, requests, root, live_root: _, id: _, origins: _ } =
-            domain;
+        let Domain {
+            name,
+            headers,
+            denial,
+            refunds,
+            keys,
+            secrets,
+            requests,
+            root,
+            live_root: _,
+            id: _,
+            origins: _,
+        } = domain;
         let plain = digest((name, headers, denial, refunds, keys, of_level(policy, root)));
         let requests = requests.iter().map(|own| digest((name, &own.entries)));
         let secrets = secrets.declarations().map(|own| digest((name, own)));
@@ -41,7 +52,8 @@ fn of_level(policy: &PolicySet, level: &Level) -> u64 {
     let mut patterns_by_key = HashMap::<&str, usize>::default();
     let mut wildcard_keys = 0;
     unordered(level.branches().iter().map(|Branch { step, rule, below }| {
-        let Step { key, pattern, share_threshold, value_to_metric, is_secret: _, origin: _ } = &**step;
+        let Step { key, pattern, share_threshold, value_to_metric, is_secret: _, origin: _ } =
+            &**step;
         let place = if key.contains('*') {
             wildcard_keys += 1;
             Some((wildcard_keys, 0))

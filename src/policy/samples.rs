@@ -54,7 +54,9 @@ fn write_sample(part: &Hir, takes_last: bool, sample: &mut Vec<u8>) {
             }
         }
         HirKind::Capture(group) => write_sample(&group.sub, takes_last, sample),
-        HirKind::Concat(parts) => parts.iter().for_each(|own| write_sample(own, takes_last, sample)),
+        HirKind::Concat(parts) => {
+            parts.iter().for_each(|own| write_sample(own, takes_last, sample))
+        }
         HirKind::Alternation(ways) => {
             pick(ways.iter(), takes_last).inspect(|way| write_sample(way, takes_last, sample));
         }

@@ -89,7 +89,9 @@ impl<'r> Reader<'r> {
         let name = comparable(key.as_bytes());
         let first = *self.origins.entry(name.clone()).or_insert(at);
         if *self.secrets.declared.entry(name).or_insert(is_secret) != is_secret {
-            return Err(at.problem(format!("whether {key:?} is secret is set otherwise at {first}")));
+            return Err(
+                at.problem(format!("whether {key:?} is secret is set otherwise at {first}"))
+            );
         }
         if is_secret {
             self.secrets.add(key);
@@ -159,7 +161,10 @@ fn has_secret_word(key: &[u8]) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::policy::{PolicySet, testing::{compile, document, rules}};
+    use crate::policy::{
+        PolicySet,
+        testing::{compile, document, rules},
+    };
 
     const LIMIT: &str = "rate_limit: { unit: day, requests_per_unit: 1 }";
 

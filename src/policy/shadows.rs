@@ -107,7 +107,10 @@ mod tests {
         let classic = "shadow_mode: true, rate_limit: { unit: day, requests_per_unit: 1";
         for (rule, warning) in [
             (format!("key: user, value: 'bot-*', {classic} }}"), Some("limit `user` off")),
-            (format!("key: b, {classic}, replaces: [{{ name: live }}] }}"), Some("limit `live` off")),
+            (
+                format!("key: b, {classic}, replaces: [{{ name: live }}] }}"),
+                Some("limit `live` off"),
+            ),
             (format!("key: b, {classic} }}"), None),
             ("key: b, shadow_mode: true, rate_limit: { unlimited: true }".into(), Some("is live")),
         ] {

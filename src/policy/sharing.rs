@@ -44,7 +44,11 @@ type Likeness<'p> = (u128, Option<usize>, Vec<(&'p str, Option<&'p str>)>);
 struct OutOfWork;
 
 /// A warning if the policy is too intricate to tell.
-pub(super) fn check(policy: &PolicySet, domain: &Domain, rules: &[Rule]) -> Result<Option<Problem>, Problem> {
+pub(super) fn check(
+    policy: &PolicySet,
+    domain: &Domain,
+    rules: &[Rule],
+) -> Result<Option<Problem>, Problem> {
     // Without `by`, the owner is the descriptor, and each descriptor has one rule.
     let mut limits = rules.iter().flat_map(|rule| &*rule.limits);
     if !limits.any(|limit| limit.scope.name.is_none() && limit.scope.by.is_some()) {
@@ -57,7 +61,8 @@ pub(super) fn check(policy: &PolicySet, domain: &Domain, rules: &[Rule]) -> Resu
         let mut pools = HashSet::default();
         all.retain(|own| path_of_pool(own).is_none_or(|path| pools.insert(path)));
     }
-    let mut work_left = MOST_WORK + MORE_WORK_PER_LIMIT * alike.values().map(Vec::len).sum::<usize>();
+    let mut work_left =
+        MOST_WORK + MORE_WORK_PER_LIMIT * alike.values().map(Vec::len).sum::<usize>();
     for ((.., keys), all) in alike.iter().filter(|(_, all)| all.iter().any(has_by)) {
         match find_pair(&Vec::from_iter(all), 0, &mut work_left) {
             Ok(None) => {}
@@ -74,14 +79,22 @@ pub(super) fn check(policy: &PolicySet, domain: &Domain, rules: &[Rule]) -> Resu
 
 /// The path of a limit with `fair`, without what it asks of tenants. Rules that differ only there give
 /// some tenants of one pool their own `weight`, so they count as one.
-fn path_of_pool<'p>(Candidate { rule, limit, .. }: &Candidate<'p>) -> Option<Vec<(&'p str, &'p str)>> {
+fn path_of_pool<'p>(
+    Candidate { rule, limit, .. }: &Candidate<'p>,
+) -> Option<Vec<(&'p str, &'p str)>> {
     let position_of = |&at: &u8| {
         let group = usize::from(at).checked_sub(rule.path.len());
         group.and_then(|number| groups(&rule.path).nth(number)).map_or(at.into(), |own| own.0)
     };
     let tenants: Vec<usize> = limit.fair()?.positions.iter().map(position_of).collect();
     let steps = rule.path.iter().enumerate();
-    Some(steps.map(|(at, step)| (&*step.key, if tenants.contains(&at) { "" } else { step.pattern_text() })).collect())
+    Some(
+        steps
+            .map(|(at, step)| {
+                (&*step.key, if tenants.contains(&at) { "" } else { step.pattern_text() })
+            })
+            .collect(),
+    )
 }
 
 fn has_by(candidate: &Candidate) -> bool {
@@ -94,7 +107,8 @@ fn last_step(rule: &Rule) -> &Step {
 
 fn refusal(mut pair: [&Candidate; 2], keys: &[(&str, Option<&str>)]) -> Problem {
     pair.sort_by_key(|own| own.rule.id);
-    let [first, second] = pair.map(|own| format!("{:?} under `{}`", own.limit.public_name, own.rule.label));
+    let [first, second] =
+        pair.map(|own| format!("{:?} under `{}`", own.limit.public_name, own.rule.label));
     let [at, here] = pair.map(|own| &last_step(own.rule).origin);
     let keys: Vec<_> = keys.iter().map(|(key, _)| *key).collect();
     here.problem(format!(
@@ -116,7 +130,8 @@ fn gather<'p>(
     levels.push(level);
     for branch in level.branches() {
         if let Some(rule) = branch.rule.map(|id| &policy.rules[id]) {
-            let is_wanted = |limit: &&Limit| limit.scope.name.is_none() && limit.shadow == of_shadows;
+            let is_wanted =
+                |limit: &&Limit| limit.scope.name.is_none() && limit.shadow == of_shadows;
             for limit in rule.limits.iter().filter(is_wanted) {
                 let (keys, parts) = owner_of(rule, limit, levels);
                 let likeness = (limit.scope.meter, limit.store, keys);
@@ -144,7 +159,8 @@ fn owner_of<'p>(
             parts.extend((!step.share_threshold).then(|| Part::Step(levels[position], step)));
         } else if let Some((at, name)) = groups(&rule.path).nth(position - rule.path.len()) {
             let mut patterns = group_patterns(rule.path[at].pattern_text()).into_iter();
-            let pattern = patterns.find(|(own, _)| own == name).map_or_else(Hir::empty, |own| own.1);
+            let pattern =
+                patterns.find(|(own, _)| own == name).map_or_else(Hir::empty, |own| own.1);
             keys.push((name, None));
             parts.push(Part::Group(pattern.to_string(), pattern));
         }
@@ -183,7 +199,8 @@ struct Takers<'c, 'p> {
     values: IndexSet<Vec<u8>>,
     by_value: HashMap<&'p [u8], Candidates<'c, 'p>>,
     /// For each level, one of its steps and the limits of each.
-    by_level: IndexMap<*const Level, (&'p Level, &'p Step, HashMap<*const Step, Candidates<'c, 'p>>)>,
+    by_level:
+        IndexMap<*const Level, (&'p Level, &'p Step, HashMap<*const Step, Candidates<'c, 'p>>)>,
     by_group: IndexMap<&'c str, (OnceCell<Option<Regex>>, Candidates<'c, 'p>)>,
 }
 
@@ -197,7 +214,8 @@ impl<'c, 'p> Takers<'c, 'p> {
                 }
                 &Part::Step(level, step) => {
                     let of_level = takers.by_level.entry(level);
-                    let (.., by_step) = of_level.or_insert_with(|| (level, step, HashMap::default()));
+                    let (.., by_step) =
+                        of_level.or_insert_with(|| (level, step, HashMap::default()));
                     by_step.entry(step).or_default()
                 }
                 Part::Group(text, _) => &mut takers.by_group.entry(text).or_default().1,
@@ -221,7 +239,14 @@ impl<'c, 'p> Takers<'c, 'p> {
             let build = || RegexBuilder::new(&format!(r"\A(?:{text})\z")).build().ok();
             regex.get_or_init(build).as_ref()?.is_match(value).then_some(some)
         });
-        self.by_value.get(value).into_iter().chain(of_levels).chain(of_groups).flatten().copied().collect()
+        self.by_value
+            .get(value)
+            .into_iter()
+            .chain(of_levels)
+            .chain(of_groups)
+            .flatten()
+            .copied()
+            .collect()
     }
 }
 
@@ -233,11 +258,16 @@ mod tests {
     fn policy(rules: &[&str]) -> String {
         let rule = |text: &&str| {
             let (path, more) = text.split_once(" | ").unwrap_or((text, "name: plain"));
-            let limit = format!("rate_limit: {{ algorithm: token_bucket, limit: 5, per: 1d, {more} }}");
+            let limit =
+                format!("rate_limit: {{ algorithm: token_bucket, limit: 5, per: 1d, {more} }}");
             let nest = |(depth, step): (usize, &str), inner: String| {
                 let step = match step.split_once(['=', '~']) {
-                    Some((key, text)) if step.contains('~') => format!("key: {key}, regex: '{text}'"),
-                    Some((key, text)) if text.contains('/') => format!("key: {key}, cidr: '{text}'"),
+                    Some((key, text)) if step.contains('~') => {
+                        format!("key: {key}, regex: '{text}'")
+                    }
+                    Some((key, text)) if text.contains('/') => {
+                        format!("key: {key}, cidr: '{text}'")
+                    }
                     Some((key, text)) => format!("key: {key}, value: '{text}'"),
                     None => format!("key: {step}"),
                 };
@@ -254,7 +284,9 @@ mod tests {
     fn two_unnamed_limits_that_one_owner_can_reach_are_refused() {
         let rules = ["r=a > user | name: search, by: user", "r=b > user | name: export, by: user"];
         let error = compile(&policy(&rules)).unwrap_err().to_string();
-        for words in ["\"search\" under `r=a,user`", "\"export\"", "the same `budget`", "of its own"] {
+        for words in
+            ["\"search\" under `r=a,user`", "\"export\"", "the same `budget`", "of its own"]
+        {
             assert!(error.contains(words), "{error}");
         }
         for rules in [
@@ -296,7 +328,8 @@ mod tests {
     fn a_rule_for_each_of_many_owners_is_checked_in_full() {
         let mut rules: Vec<_> = (0..3_000).map(|n| format!("org=o{n} > key | by: org")).collect();
         rules.push("org > key | by: org".into());
-        let compiled = |rules: &[String]| compile(&policy(&Vec::from_iter(rules.iter().map(|own| &**own))));
+        let compiled =
+            |rules: &[String]| compile(&policy(&Vec::from_iter(rules.iter().map(|own| &**own))));
         assert_eq!(compiled(&rules).unwrap().warnings, []);
         rules.push("r > org=o2999 | by: org".into());
         assert!(compiled(&rules).unwrap_err().cause.contains("org=o2999,key"));

@@ -69,7 +69,8 @@ impl<'p> Target<'p> {
         let rules = policy.rules.iter().filter(move |rule| *rule.domain == *domain);
         rules.filter_map(move |rule| {
             if is_owner {
-                let mut named = rule.limits.iter().filter(|own| name.is_empty() || own.is_named(name));
+                let mut named =
+                    rule.limits.iter().filter(|own| name.is_empty() || own.is_named(name));
                 return named.find_map(|limit| Self::of_owner(rule, limit, entries));
             }
             let keys = rule.path.iter().map(|step| step.key.as_bytes());

@@ -51,7 +51,9 @@ const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 #[derive(Clone)]
 pub enum Protocol {
     Grpc,
-    Http { on_loopback: bool },
+    Http {
+        on_loopback: bool,
+    },
     /// HTTP, less the routes that charge budgets.
     Metrics,
     Admin(AdminAuth),
@@ -183,7 +185,7 @@ impl ConnectionHandler {
             .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(64 << 10)
             // nginx passes control bytes on to the gate. Such a header counts as left out.
-            .ignore_invalid_headers(matches!(protocol, Protocol::Http))
+            .ignore_invalid_headers(matches!(protocol, Protocol::Http { .. }))
             .serve_connection(TokioIo::new(stream), service);
         self.run_until_closed(connection, http1::Connection::graceful_shutdown, activity).await
     }

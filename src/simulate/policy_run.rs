@@ -14,7 +14,7 @@ use super::{
 use crate::{
     algorithm::Sample,
     limiter::{Applied, Decision, Limiter, Rules},
-    policy::{Entry, PolicySet},
+    policy::PolicySet,
     store::{Call, Item, Pool},
     telemetry::{Caller, HeavyHitters, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
@@ -141,7 +141,9 @@ impl PolicyRun {
                 self.first_unmatched.get_or_insert_with(|| {
                     let policy = &self.rules.policy;
                     let mut text = String::new();
-                    write_entries(&mut text, &descriptor.entries, |key| policy.is_secret(&request.domain, key));
+                    write_entries(&mut text, &descriptor.entries, |key| {
+                        policy.is_secret(&request.domain, key)
+                    });
                     format!(
                         "{text}: {}",
                         policy.trail(&request.domain, &descriptor.entries).miss.unwrap_or_default()

@@ -208,7 +208,8 @@ impl Bin {
 }
 
 async fn settle(limiter: &Arc<Limiter>, reservation: &str) -> Result<bool> {
-    Ok(limiter.settle(reservation.as_bytes(), Actual::default()).await?.state == SettleState::Settled)
+    Ok(limiter.settle(reservation.as_bytes(), Actual::default()).await?.state
+        == SettleState::Settled)
 }
 
 fn median_latency(bins: &[Bin]) -> Micros {

@@ -40,7 +40,7 @@ pub fn escape_as_in_json(output: &[u8]) -> Cow<'_, [u8]> {
     let mut escaped = Vec::with_capacity(output.len());
     for chunk in output.utf8_chunks() {
         for character in chunk.valid().chars() {
-            match character >= DELETE.into() && is_hidden(character) {
+            match character >= char::from(DELETE) && is_hidden(character) {
                 true => escaped.extend(format!("\\u{:04x}", u32::from(character)).bytes()),
                 false => escaped.extend(character.encode_utf8(&mut [0; 4]).bytes()),
             }

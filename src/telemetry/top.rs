@@ -8,7 +8,6 @@ use super::{
     heavy_hitters::{Caller, HeavyHitters},
     top_report::{CallerCounts, LISTS, List, TopReport},
 };
-use crate::policy::Entry;
 
 /// Each covers one [`Top::ROTATION`].
 const GENERATIONS: usize = 5;

@@ -123,6 +123,22 @@ fn a_bad_filter_or_range_gets_a_clear_error() {
 }
 
 #[test]
+fn an_owner_is_found_however_it_is_typed() {
+    let rules = "\
+- key: org
+  descriptors: [{ key: token, rate_limit: { algorithm: fixed_window, limit: 9, per: 365d, hold: 1h } }]
+keys: { org: { type: caseless } }";
+    let postgres = Postgres::start();
+    let server = Penstock::start(rules, &["--store", &format!("default={}", postgres.url())]);
+    server.reserve("org=acme,token=hunter2*7");
+    let stored = column(&server, "charges test", "owner");
+    for owner in [&*stored, "token=hunter2,org=ACME"] {
+        assert_eq!(column(&server, &format!("charges test --owner {owner}"), "cost"), "7");
+    }
+    assert!(server.manage("charges test --owner acme").unwrap_err().contains("KEY=VALUE"));
+}
+
+#[test]
 fn an_owner_of_any_length_is_listed() {
     let (postgres, keys) = (Postgres::start(), || (0..12).map(|number| format!("k{number}")));
     let limit = "rate_limit: { algorithm: fixed_window, limit: 9, per: 365d, hold: 1h }".to_owned();

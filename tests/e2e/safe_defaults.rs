@@ -21,16 +21,23 @@ fn with_amounts(descriptors: &str, tokens: u64) -> Json {
 #[test]
 fn a_policy_whose_limits_would_share_a_counter_by_accident_does_not_load() {
     let route = |name: &str, limit: u64, more: &str| {
-        let limit = format!("name: {name}, algorithm: fixed_window, limit: {limit}, per: 365d, by: [user]");
-        format!("- {{ key: route, value: {name}, descriptors: [{{ key: user, rate_limit: {{ {limit}{more} }} }}] }}\n")
+        let limit =
+            format!("name: {name}, algorithm: fixed_window, limit: {limit}, per: 365d, by: [user]");
+        format!(
+            "- {{ key: route, value: {name}, descriptors: [{{ key: user, rate_limit: {{ {limit}{more} }} }}] }}\n"
+        )
     };
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, policy(&(route("search", 100, "") + &route("export", 5, "")))).unwrap();
     let output = output_of(command().arg("validate").arg(file.path()));
     let error = String::from_utf8(output.stderr).unwrap();
-    assert!(!output.status.success() && error.contains("\"search\"") && error.contains("\"export\""), "{error}");
+    assert!(
+        !output.status.success() && error.contains("\"search\"") && error.contains("\"export\""),
+        "{error}"
+    );
 
-    let server = Penstock::start(&(route("search", 100, "") + &route("export", 5, ", budget: export")), &[]);
+    let server =
+        Penstock::start(&(route("search", 100, "") + &route("export", 5, ", budget: export")), &[]);
     assert_eq!(server.admitted("route=search,user=ada", 5), 5);
     assert_eq!(server.admitted("route=export,user=ada", 6), 5);
 }
@@ -39,20 +46,28 @@ fn a_policy_whose_limits_would_share_a_counter_by_accident_does_not_load() {
 fn a_free_call_passes_a_spent_budget_on_every_store() {
     let (redis, postgres) = (Redis::start(), Postgres::start());
     let model = |name: &str, cost: &str| {
-        let limit = format!("algorithm: fixed_window, limit: 100, per: 365d, hold: 1h, budget: spend, by: [], cost: {cost}");
+        let limit = format!(
+            "algorithm: fixed_window, limit: 100, per: 365d, hold: 1h, budget: spend, by: [], cost: {cost}"
+        );
         format!("- {{ key: model, value: {name}, rate_limit: {{ {limit} }} }}\n")
     };
-    let rules = model("paid", "{ tokens: 1 }") + &model("free", "{ tokens: 0 }") + &model("gift", "0");
+    let rules =
+        model("paid", "{ tokens: 1 }") + &model("free", "{ tokens: 0 }") + &model("gift", "0");
     for store in ["memory".to_owned(), redis.url(), postgres.url()] {
         let server = Penstock::start(&rules, &["--store", &format!("default={store}")]);
         let check = |model: &str| server.post("/v1/check", with_amounts(model, 10)).json();
         let settle = |answer: Json| {
-            let body = json!({ "reservation": answer["reservation"], "amounts": { "tokens": 150 } });
-            assert_eq!(server.post("/v1/settle", body).json(), json!({ "settled": true, "state": "settled" }));
+            let body =
+                json!({ "reservation": answer["reservation"], "amounts": { "tokens": 150 } });
+            assert_eq!(
+                server.post("/v1/settle", body).json(),
+                json!({ "settled": true, "state": "settled" })
+            );
         };
         settle(check("model=free"));
         settle(check("model=paid"));
-        let allowed = ["paid", "free", "gift"].map(|name| check(&format!("model={name}"))["allowed"].take());
+        let allowed =
+            ["paid", "free", "gift"].map(|name| check(&format!("model={name}"))["allowed"].take());
         assert_eq!(allowed, [false, true, true], "{store}");
         settle(check("model=free"));
         assert_eq!(check("model=free")["limits"][0]["used"], "150");
@@ -105,10 +120,15 @@ async fn headers_show_a_priced_limit_only_if_its_rule_asks() {
     assert_eq!(admitted.header("ratelimit-limit"), "500");
     let denied = server.post("/v1/check", with_amounts("priced", 50));
     assert_eq!((denied.status, denied.header("ratelimit-limit")), (429, ""));
-    assert!(!denied.header("retry-after").is_empty() && !denied.header("ratelimit").contains("spend"));
+    assert!(
+        !denied.header("retry-after").is_empty() && !denied.header("ratelimit").contains("spend")
+    );
     // Envoy can make headers of its own from a status.
     assert_eq!(server.grpc().await.ask("priced").await.statuses[0].current_limit, None);
-    assert_eq!(server.post("/v1/check", with_amounts("open", 10)).header("ratelimit-remaining"), "80");
+    assert_eq!(
+        server.post("/v1/check", with_amounts("open", 10)).header("ratelimit-remaining"),
+        "80"
+    );
 }
 
 #[test]

@@ -63,12 +63,15 @@ fn dump_of(postgres: &Postgres) -> String {
 fn a_planted_secret_is_in_no_store_log_metric_trace_route_or_page() {
     let (redis, postgres) = (Redis::start(), Postgres::start());
     let (collector, port, _serving) = Collector::start();
-    let (ledger, traces) = (format!("ledger={}", postgres.url()), format!("http://127.0.0.1:{port}"));
+    let (ledger, traces) =
+        (format!("ledger={}", postgres.url()), format!("http://127.0.0.1:{port}"));
     let stores = ["--redis", &redis.url(), "--store", &ledger];
     let tracing = ["--otlp-endpoint", &traces, "--otlp-protocol", "grpc", "--log-level", "debug"];
     let mut server = Penstock::start(RULES, &[&stores[..], &tracing].concat());
     let parent = format!("00-{}-{}-01", "ab".repeat(16), "cd".repeat(8));
-    for (domain, call) in CALLS.repeat(3).into_iter().flat_map(|call| [("test", call), ("tset", call)]) {
+    for (domain, call) in
+        CALLS.repeat(3).into_iter().flat_map(|call| [("test", call), ("tset", call)])
+    {
         let (headers, body) = ([("traceparent", parent.as_bytes())], check_body(domain, call));
         client::send("POST", server.address("http"), "/v1/check", &headers, &body.to_string());
     }
@@ -112,7 +115,8 @@ fn a_planted_secret_is_in_no_store_log_metric_trace_route_or_page() {
 
 #[test]
 fn what_was_stored_before_a_key_became_secret_is_listed_as_a_digest_and_still_applies() {
-    let rules = "- { key: user, rate_limit: { algorithm: fixed_window, limit: 9, per: 365d, hold: 1h } }";
+    let rules =
+        "- { key: user, rate_limit: { algorithm: fixed_window, limit: 9, per: 365d, hold: 1h } }";
     let postgres = Postgres::start();
     let store = ["--store", &format!("default={}", postgres.url())];
     let earlier = Penstock::start(rules, &store);
@@ -134,7 +138,8 @@ fn what_was_stored_before_a_key_became_secret_is_listed_as_a_digest_and_still_ap
 
 #[test]
 fn a_digest_in_place_of_a_value_is_refused() {
-    let server = Penstock::start("- { key: token, rate_limit: { unit: year, requests_per_unit: 1 } }", &[]);
+    let server =
+        Penstock::start("- { key: token, rate_limit: { unit: year, requests_per_unit: 1 } }", &[]);
     assert_eq!(server.admitted("token=hunter2", 2), 1);
     let top = client::get(server.address("admin"), "/v1/top", &[]).body;
     let shown = regex::Regex::new("token=#[0-9a-f]+").unwrap().find(&top).unwrap().as_str();
@@ -158,7 +163,9 @@ fn hidden_characters_are_escaped_wherever_a_value_is_shown_and_can_be_given_back
     let mut shown = vec![page.shows("body", &regex::escape(escaped)), server.get("/metrics").body];
     server.logged("denied");
     shown.push(server.process.log());
-    for command in ["usage test --csv", "charges test --csv", "charges test --json", "top", "top --json"] {
+    for command in
+        ["usage test --csv", "charges test --csv", "charges test --json", "top", "top --json"]
+    {
         shown.push(server.manage(command).unwrap());
     }
     for text in shown {

@@ -20,7 +20,12 @@ fn a_shadow_replica_has_budgets_blocks_and_usage_of_its_own_and_the_live_overrid
         assert!(!shadow.settle(&reservation, Some(50)));
     }
     assert_eq!([live.left("org=acme"), live.left("user=ada")], [90, 90]);
-    assert_eq!(shadow.metric(r#"penstock_decisions_total{domain="test",rule="user",result="shadow_denied"}"#), 8.0);
+    assert_eq!(
+        shadow.metric(
+            r#"penstock_decisions_total{domain="test",rule="user",result="shadow_denied"}"#
+        ),
+        8.0
+    );
     for schema in ["penstock", "penstock_shadow"] {
         assert_eq!(postgres.run(&format!("SELECT used FROM {schema}.usage")), "10");
         assert_eq!(postgres.run(&format!("SELECT count(*) FROM {schema}.charges")), "10");
@@ -47,7 +52,9 @@ fn a_shadow_limit_switches_no_live_one_off() {
         assert_eq!(server.admitted(call, 20), 3, "{call}");
     }
     let count = |rule: &str, result: &str| {
-        server.metric(&format!(r#"penstock_decisions_total{{domain="test",rule="{rule}",result="{result}"}}"#))
+        server.metric(&format!(
+            r#"penstock_decisions_total{{domain="test",rule="{rule}",result="{result}"}}"#
+        ))
     };
     assert_eq!([count("user=bot-*", "shadow_denied"), count("user", "denied")], [19.0, 51.0]);
 

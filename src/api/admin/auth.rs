@@ -8,7 +8,10 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
 use super::users::{Role, User, digest, read_users};
 use crate::{
-    api::{origin, reply::{Reply, problem}},
+    api::{
+        origin,
+        reply::{Reply, problem},
+    },
     tls::read_secret,
 };
 

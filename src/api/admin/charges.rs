@@ -39,8 +39,10 @@ pub struct ChargeEntry {
 pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> {
     let asked = Parameters::read(limiter, parameters, &["owner", "state", "from", "to"])?;
     let (rules, domain) = (limiter.shared.rules(), asked.domain.clone());
-    let as_stored = |text: &str| owner::as_stored(&rules.policy, &domain, asked.name.as_deref(), text);
-    let owner = asked.get("owner", "must be KEY=VALUE,... with the keys of a limit's `by`", as_stored)?;
+    let as_stored =
+        |text: &str| owner::as_stored(&rules.policy, &domain, asked.name.as_deref(), text);
+    let owner =
+        asked.get("owner", "must be KEY=VALUE,... with the keys of a limit's `by`", as_stored)?;
     let is_secret = move |key: &[u8]| rules.policy.is_secret(domain.as_bytes(), key);
     let state =
         asked.get("state", "must be reserved, expired, settled or void", ListedState::named)?;

@@ -68,7 +68,11 @@ async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Sta
     Ok([&text[..], b"]}\n"].concat())
 }
 
-fn encode_batch(policy: &PolicySet, batch: Vec<StoredOverride>, is_first: bool) -> Result<Vec<u8>, Status> {
+fn encode_batch(
+    policy: &PolicySet,
+    batch: Vec<StoredOverride>,
+    is_first: bool,
+) -> Result<Vec<u8>, Status> {
     let read = |StoredOverride { key, allowance, description }| {
         let message = read_description(policy, &description);
         listed(message, key, allowance, &Details::of(&description))

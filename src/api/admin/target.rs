@@ -64,7 +64,9 @@ pub fn of_descriptors(cause: &str) -> Status {
 
 /// Refuses what was copied from a list that shows a digest, or only the start of a value.
 fn check_exact(policy: &PolicySet, domain: &str, entries: &[Entry]) -> Result<(), Status> {
-    let cause = entries.iter().find_map(|entry| why_inexact(entry, policy.is_secret(domain.as_bytes(), &entry.key)));
+    let cause = entries
+        .iter()
+        .find_map(|entry| why_inexact(entry, policy.is_secret(domain.as_bytes(), &entry.key)));
     cause.map_or(Ok(()), |cause| {
         Err(Status::invalid_argument(format!("{cause}. Give the value that the caller sends")))
     })

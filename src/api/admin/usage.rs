@@ -45,8 +45,13 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     let (rules, domain) = (limiter.shared.rules(), asked.domain.clone());
     reply::run_blocking(move || {
         let is_secret = |key: &[u8]| rules.policy.is_secret(domain.as_bytes(), key);
-        let hide = |row: UsageRow| UsageRow { owner: owner::without_secrets(row.owner, is_secret), ..row };
-        reply::json(&ReportPage { rows: rows.into_iter().map(hide).map(shown).collect(), next, warning })
+        let hide =
+            |row: UsageRow| UsageRow { owner: owner::without_secrets(row.owner, is_secret), ..row };
+        reply::json(&ReportPage {
+            rows: rows.into_iter().map(hide).map(shown).collect(),
+            next,
+            warning,
+        })
     })
     .await?
 }

@@ -121,7 +121,11 @@ struct Given {
 
 impl StoreFlags {
     /// The default comes first. `default_url` stands in for a `--redis` that is not given.
-    pub fn into_settings(self, default_url: Option<RedisUrl>, is_shadow: bool) -> Result<Vec<StoreSettings>> {
+    pub fn into_settings(
+        self,
+        default_url: Option<RedisUrl>,
+        is_shadow: bool,
+    ) -> Result<Vec<StoreSettings>> {
         let mut stores = self.read_urls(default_url)?;
         let all = &mut stores;
         assign(all, "--store-password-file", &self.store_password_file, |it| {
@@ -131,7 +135,8 @@ impl StoreFlags {
         assign(all, "--store-cert-file", &self.store_cert_file, |it| &mut it.cert_file)?;
         assign(all, "--store-key-file", &self.store_key_file, |it| &mut it.key_file)?;
         assign(all, "--store-server-name", &self.store_server_name, |it| &mut it.server_name)?;
-        let settings = |(name, given)| Ok(StoreSettings { name, location: self.location(given, is_shadow)? });
+        let settings =
+            |(name, given)| Ok(StoreSettings { name, location: self.location(given, is_shadow)? });
         stores.into_iter().map(settings).collect()
     }
 

@@ -118,7 +118,8 @@ impl<'a> Timeline<'a> {
         check_priced(&actual.amounts, &self.priced[id])?;
         for reservation in reservations.ok_or_else(none)? {
             let settled = self.limiter.settle(reservation.as_bytes(), actual.clone()).await;
-            let settled = settled.map_err(|failure| failure.to_string())?.state == SettleState::Settled;
+            let settled =
+                settled.map_err(|failure| failure.to_string())?.state == SettleState::Settled;
             miss("settled", Some(is_open), settled).map_or(Ok(()), Err)?;
         }
         Ok(())

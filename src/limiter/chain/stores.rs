@@ -47,7 +47,8 @@ impl Table {
     }
 
     fn count_refunds(&self, call: &Call) {
-        let gives_back = |item: &&Item| item.terms().action == Action::Refund && item.terms().cost > 0;
+        let gives_back =
+            |item: &&Item| item.terms().action == Action::Refund && item.terms().cost > 0;
         for refund in call.items.iter().filter(gives_back) {
             self.refunds_of(refund).fetch_add(1, Relaxed);
         }

@@ -20,7 +20,13 @@ pub fn plan_targets<'r>(
     for (index, (asked, target)) in request.descriptors.iter().zip(targets).enumerate() {
         planner.add_target(target, asked);
         let (rule, limits) = (Some(target.rule), index..index + 1);
-        descriptors.push(Matched { rule, unlimited: false, ignored_override: false, limits, shadow: None });
+        descriptors.push(Matched {
+            rule,
+            unlimited: false,
+            ignored_override: false,
+            limits,
+            shadow: None,
+        });
     }
     planner.finish(domain, descriptors)
 }

@@ -49,7 +49,10 @@ impl Errands {
             return self.clone();
         }
         let own = Self::in_own_schema(self.link.clone(), self.runtime.clone(), self.patience);
-        Arc::new(Self { elsewhere: Some(PostgresSettings { is_shadow: false, ..settings.clone() }), ..own })
+        Arc::new(Self {
+            elsewhere: Some(PostgresSettings { is_shadow: false, ..settings.clone() }),
+            ..own
+        })
     }
 
     fn in_own_schema(link: Arc<Link>, runtime: Handle, patience: Duration) -> Self {

@@ -2,7 +2,10 @@
 
 use serde::Serialize;
 
-use super::{super::target::read_description, search::{Listed, ROWS, Search}};
+use super::{
+    super::target::read_description,
+    search::{Listed, ROWS, Search},
+};
 use crate::{
     api::direct::read_entries,
     limiter::{Details, Grant, Limiter},
