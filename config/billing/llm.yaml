@@ -4,6 +4,10 @@
 domain: llm
 refunds: false
 
+# `key` holds the id of an API key, which bills may show, and not the key itself.
+keys:
+  key: { secret: false }
+
 policies:
   # $500 a month from the organisation's billing date. Nothing is admitted that cannot be billed.
   org-spend: &spend
