@@ -75,8 +75,8 @@ pub(super) fn lint(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
 mod tests {
     use crate::policy::testing::{entries, rules};
 
-    const LIVE: &str = "rate_limit: { name: live, algorithm: gcra, limit: 3, per: 1d }";
-    const SHADOW: &str = "shadow_mode: true, rate_limit: { algorithm: gcra, limit: 1, per: 1d }";
+    const LIVE: &str = "rate_limit: { name: live, algorithm: sliding_log, limit: 3, per: 1d }";
+    const SHADOW: &str = "shadow_mode: true, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d }";
 
     #[test]
     fn a_shadow_hides_no_live_rule_at_any_depth() {

@@ -171,7 +171,7 @@ fn hidden_characters_are_escaped_wherever_a_value_is_shown_and_can_be_given_back
     for text in shown {
         assert!(text.contains("xaeb") && !text.contains(['\u{202e}', '\u{9b}']), "{text}");
     }
-    page.click("body", escaped);
+    page.click("denied", escaped);
     page.shows("#explanation", "Denied by user");
     server.manage(&format!("reset test {escaped}")).unwrap();
     assert_eq!(server.admitted(caller, 2), 1);
