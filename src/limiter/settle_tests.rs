@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use futures_util::future::join_all;
+
 use super::{
     Limiter, Request,
     SettleState::{Settled, Unknown},
     amount_tests::{reserve, used},
-    testing::{SETTINGS, replica, request},
+    testing::{Rig, SETTINGS, replica, request},
     tests::one_limit,
 };
 use crate::{
@@ -130,4 +132,38 @@ async fn an_id_with_any_letter_changed_settles_nothing() {
         }
     }
     assert_eq!(used(limiter, "k").await, [10]);
+}
+
+#[tokio::test]
+async fn reservations_that_open_in_one_script_keep_their_own_records() {
+    let rules = "\
+- key: k
+  rate_limits:
+  - { algorithm: token_bucket, limit: 100, per: 30d, hold: 1h }
+  - { algorithm: fixed_window, limit: 100, per: 1h, hold: 1h }
+- { key: plain, rate_limit: { algorithm: fixed_window, limit: 100, per: 1h } }";
+    let rig = Rig::start(rules).await;
+    let (limiter, rules) = (&rig.limiters[1], rig.limiters[1].shared.rules());
+    let check = async |call: &str| {
+        let request = Request { request_id: Some("id".into()), ..request(call) };
+        let decision = limiter.decide(&rules, &request).await.unwrap();
+        decision.allowed.then(|| decision.reservation.unwrap_or_default())
+    };
+    let repeated = check("k=repeated*60").await;
+    let calls = ["k=a*10", "k=repeated*60", "k=denied*101", "k=b*10", "k=c*10", "plain=a"];
+    let ids = join_all(calls.map(check)).await;
+    assert_eq!((&ids[1], &ids[2]), (&repeated, &None));
+    for (at, owner, cost) in [(0, "k=a", 1), (1, "k=repeated", 2), (3, "k=b", 30)] {
+        let id = ids[at].as_ref().unwrap();
+        assert_eq!(limiter.settle(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
+        assert_eq!(used(limiter, owner).await, [cost; 2]);
+    }
+    assert_eq!(used(limiter, "k=denied").await, [0; 2]);
+
+    // Its record names its window, so the refund stays out of the next.
+    pass(&rig.clock, 61 * MINUTE);
+    reserve(limiter, "k=c*20").await;
+    let id = ids[4].as_ref().unwrap();
+    assert_eq!(limiter.settle(id.as_bytes(), Some(0).into()).await, Ok(Settled));
+    assert_eq!(used(limiter, "k=c").await, [20; 2]);
 }

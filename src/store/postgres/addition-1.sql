@@ -3,7 +3,8 @@
 CREATE TABLE schema_additions (number bigint PRIMARY KEY);
 
 -- Reservations, request ids and resets: see store/records.rs.
-CREATE TABLE records (key bytea PRIMARY KEY, value bytea NOT NULL, expires bigint NOT NULL);
+CREATE TABLE records (key bytea PRIMARY KEY, value bytea NOT NULL, expires bigint NOT NULL)
+WITH (fillfactor = 70);
 CREATE INDEX records_by_expiry ON records (expires);
 
 -- Each replica's latest transaction: see commits.rs.

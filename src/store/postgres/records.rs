@@ -13,7 +13,7 @@ use super::{
 use crate::{
     policy::BudgetKey,
     store::{Call, Cause, Conflict, Failure, Record, RecordEdit, Verdict},
-    time::Micros,
+    time::{MINUTE, Micros},
 };
 
 pub const RECORDS: Table = table!("records", "value");
@@ -97,7 +97,8 @@ impl Records {
                 Statement::new(sql)
                     .with_column(&rows, |(key, ..)| key.to_vec())
                     .with_column(&rows, |(_, record, _)| record.stored())
-                    .with_column(&rows, |(.., expires)| signed(*expires))
+                    // Rounded, since a row whose indexed columns stay as they are is cheaper to update.
+                    .with_column(&rows, |(.., expires)| signed(expires.next_multiple_of(MINUTE)))
             })
         };
         let delete = (!deleted.is_empty()).then(|| Statement::new(DELETE).with(deleted));

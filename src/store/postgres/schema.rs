@@ -82,6 +82,6 @@ mod tests {
         assert_eq!(digests, ["e3070403e5a87153"]);
         let digests =
             super::ADDITIONS.map(|sql| blake3::hash(sql.as_bytes()).to_hex()[..16].to_owned());
-        assert_eq!(digests, ["09a752f30fac086b"]);
+        assert_eq!(digests, ["4c87af62b5728f1a"]);
     }
 }

@@ -8,7 +8,11 @@ use std::ops::Range;
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 
-use super::{blocks::Blocks, pools::Pools, records::Records};
+use super::{
+    blocks::Blocks,
+    pools::Pools,
+    records::{self, Records},
+};
 use crate::{
     algorithm::{Action, Cycle, Kind, Terms},
     policy::BudgetKey,
@@ -82,6 +86,7 @@ struct Recorded {
     call: usize,
     /// The position in `Batch::keys` of its [`Item::placeholder`].
     placeholder: Option<usize>,
+    only_opens: bool,
 }
 
 impl Batch {
@@ -144,7 +149,11 @@ impl Batch {
         let recorded = call.has_records().then(|| {
             let placeholder = call.items.iter().find(|item| item.is_placeholder());
             let placeholder = placeholder.and_then(|item| self.keys.get_index_of(&item.key));
-            Recorded { call: self.records.push(call), placeholder }
+            Recorded {
+                call: self.records.push(call),
+                placeholder,
+                only_opens: records::only_opens(call),
+            }
         });
         self.add_step(Step::Call {
             vetoed: call.vetoed,

@@ -15,6 +15,7 @@ pub enum Form {
     Guarded = 4,
     Shared = 5,
     Recorded = 6,
+    Opening = 7,
 }
 
 /// What a check tells an adaptive limit: see `pools.rs`.
@@ -110,6 +111,7 @@ mod tests {
         ("GUARDED", Form::Guarded as u8),
         ("SHARED", Form::Shared as u8),
         ("RECORDED", Form::Recorded as u8),
+        ("OPENING", Form::Opening as u8),
         ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
         ("FIRST_UNDECLARED_KEY", 5),
         ("REFUSED", REFUSED),

@@ -9,9 +9,11 @@
 //!
 //! On a conflict the reply has each record that the call expects, with its length (4) in front.
 
+use std::sync::Arc;
+
 use bytes::{Buf, BufMut, TryGetError};
 use foldhash::fast::RandomState;
-use indexmap::IndexSet;
+use indexmap::IndexMap;
 
 use super::layout::MarkSource;
 use crate::{
@@ -21,8 +23,8 @@ use crate::{
 
 #[derive(Default)]
 pub struct Records {
-    /// They come after all other keys, and are numbered among themselves.
-    pub keys: IndexSet<BudgetKey, RandomState>,
+    /// They come after all other keys, and are numbered among themselves. With how often each is named.
+    pub keys: IndexMap<BudgetKey, usize, RandomState>,
     pub packed: Vec<u8>,
     /// For each call, the keys that it expects.
     expected: Vec<Vec<BudgetKey>>,
@@ -69,7 +71,14 @@ impl Records {
     }
 
     fn put_key(&mut self, key: BudgetKey) {
-        self.packed.put_u16_le(self.keys.insert_full(key).0 as u16 + 1);
+        let entry = self.keys.entry(key);
+        self.packed.put_u16_le(entry.index() as u16 + 1);
+        *entry.or_default() += 1;
+    }
+
+    /// Whether the first record that a call expects is named only by that call, which also writes it.
+    pub fn is_named_by_one(&self, call: usize) -> bool {
+        self.keys[&self.expected[call][0]] == 2
     }
 
     /// None if one of the keys holds something that is not a record.
@@ -90,6 +99,20 @@ impl Records {
         }
         Ok(is_readable.then_some(conflict))
     }
+}
+
+/// Whether all that a call does with records is to write a new one, with a receipt for each of its checks.
+pub fn only_opens(call: &Call) -> bool {
+    let Some(write) = call.items.first().and_then(|item| item.record.as_ref()) else {
+        return false;
+    };
+    let is_recorded = |item: &Item| {
+        let has_same_record = item.record.as_ref().is_some_and(|own| Arc::ptr_eq(own, write));
+        has_same_record && !item.is_placeholder() && item.terms().cost > 0
+    };
+    matches!(write.edit, RecordEdit::Put { with_receipts: true, .. })
+        && matches!(write.expected[..], [(_, ABSENT)])
+        && call.items.iter().all(is_recorded)
 }
 
 fn mark_source(item: &Item) -> MarkSource {

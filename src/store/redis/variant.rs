@@ -53,6 +53,8 @@ pub struct Variant {
     pub has_pools: bool,
     pub may_be_full: bool,
     pub has_records: bool,
+    /// It has sweeps that write records.
+    pub has_openings: bool,
 }
 
 impl Variant {
@@ -68,8 +70,8 @@ impl Variant {
         let meter = METERS.iter().find(|(kind, _)| self.only_kind == Some(*kind));
         Script::joined(match meter {
             Some((_, meter)) if self.only_sweeps && self.has_one_limit => {
-                // classic.lua puts another function in the place of `write`.
-                inline::sweeps(BASICS, meter, &steps, !self.has_classic_keys)
+                // classic.lua and opening.lua put other functions in the place of `write`.
+                inline::sweeps(BASICS, meter, &steps, !self.has_classic_keys && !self.has_openings)
             }
             _ => [BASICS, &modules(self.only_kind), lua!("decide/terms"), &steps].concat(),
         })
@@ -86,7 +88,11 @@ impl Variant {
         pieces.push(lua!("write"));
         pieces.extend(self.has_classic_keys.then_some(lua!("decide/classic")));
         pieces.push(lua!("decide/sweep"));
-        if self.only_sweeps {
+        pieces.extend(self.has_records.then_some(lua!("decide/read_records")));
+        pieces.extend(self.has_openings.then_some(lua!("decide/opening")));
+        if self.only_sweeps && self.has_openings {
+            pieces.push(lua!("decide/only_openings"));
+        } else if self.only_sweeps {
             pieces.push(lua!("decide/only_sweeps"));
         } else {
             pieces.extend([lua!("edits"), lua!("decide/call")]);

@@ -5,6 +5,7 @@
 //! - `ARGV[2]`: steps of four `u16`.
 //!   - `(SWEEP, key, width, n)`: `n` calls of `width` checks, on keys in a row that are used nowhere
 //!     else. The terms of each check follow.
+//!   - `(OPENING, key, width, n)`: a sweep in which each call writes one new record.
 //!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
 //!   - `(SHARED, key, terms, n)`: `n` one-check calls on a fair bucket. `(tenant's key, weight)` follow.
 //!   - `(CALL, 1 if vetoed, pools, n)`: one call, whose `n` checks follow as `(key, terms, quota)`, and
@@ -32,29 +33,29 @@ use crate::store::redis::{
 
 impl Batch {
     /// Only the whole batch shows which keys are used once, so sweeps are formed here.
-    fn write_steps(&self, packed: &mut Vec<u8>) {
+    fn write_steps(&self, packed: &mut Vec<u8>, may_be_full: bool) {
         let put = |packed: &mut Vec<u8>, words: &[u16]| {
             words.iter().for_each(|&word| packed.put_u16_le(word));
         };
         let number = |position: usize| position as u16 + 1;
-        let sweep_together = |a: &_, b: &_| match (self.swept(a), self.swept(b)) {
-            (Some(a), Some(b)) => {
-                a.iter().map(|part| part.terms).eq(b.iter().map(|part| part.terms))
+        let swept = |step| self.swept(step, may_be_full);
+        let sweep_together = |a: &_, b: &_| match (
+            self.swept(a, may_be_full),
+            self.swept(b, may_be_full),
+        ) {
+            (Some((form, a)), Some((next_form, b))) => {
+                form == next_form
+                    && a.iter().map(|part| part.terms).eq(b.iter().map(|part| part.terms))
             }
             _ => {
                 matches!((a, b), (Step::Shared { part, .. }, Step::Shared { part: next, .. }) if part == next)
             }
         };
         for steps in self.steps.chunk_by(sweep_together) {
-            if let Some(parts) = self.swept(&steps[0]) {
+            if let Some((form, parts)) = swept(&steps[0]) {
                 put(
                     packed,
-                    &[
-                        Form::Sweep as u16,
-                        number(parts[0].key),
-                        parts.len() as u16,
-                        steps.len() as u16,
-                    ],
+                    &[form as u16, number(parts[0].key), parts.len() as u16, steps.len() as u16],
                 );
                 parts.iter().for_each(|part| put(packed, &[number(part.terms)]));
                 continue;
@@ -106,18 +107,29 @@ impl Batch {
         }
     }
 
-    /// A step's checks, if it can be part of a sweep.
-    fn swept<'a>(&'a self, step: &'a Step) -> Option<&'a [Part]> {
-        let parts = match step {
-            Step::Run { part, .. } => std::slice::from_ref(part),
-            Step::Call { is_plain: true, recorded: None, parts, .. } => &self.parts[parts.clone()],
+    /// The kind of sweep that a step can be part of, and its checks.
+    fn swept<'a>(&'a self, step: &'a Step, may_be_full: bool) -> Option<(Form, &'a [Part])> {
+        let (form, parts) = match step {
+            Step::Run { part, .. } => (Form::Sweep, std::slice::from_ref(part)),
+            Step::Call { is_plain: true, recorded: None, parts, .. } => {
+                (Form::Sweep, &self.parts[parts.clone()])
+            }
+            Step::Call { is_plain: true, recorded: Some(recorded), parts, .. }
+                if recorded.only_opens
+                    && !may_be_full
+                    && self.records.is_named_by_one(recorded.call) =>
+            {
+                (Form::Opening, &self.parts[parts.clone()])
+            }
             Step::Shared { .. } | Step::Call { .. } => return None,
         };
-        parts.iter().all(|part| self.keys[part.key].checks == 1).then_some(parts)
+        parts.iter().all(|part| self.keys[part.key].checks == 1).then_some((form, parts))
     }
 
     fn variant(&self, may_be_full: bool) -> Variant {
         let first_kind = self.terms.first().map(|terms| terms.kind);
+        let mut sweeps = self.steps.iter().map(|step| Some(self.swept(step, may_be_full)?.0));
+        let has_records = !self.records.keys.is_empty();
         Variant {
             only_kind: first_kind.filter(|&kind| self.terms.iter().all(|terms| terms.kind == kind)),
             keys: match self.anchor {
@@ -125,14 +137,15 @@ impl Batch {
                 None if self.spans_slots => Keys::Spanning,
                 None => Keys::Declared,
             },
-            only_sweeps: self.steps.iter().all(|step| self.swept(step).is_some()),
+            only_sweeps: sweeps.clone().all(|form| form.is_some()),
             has_one_limit: self.terms.len() == 1,
             has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
             has_blocks: !self.blocks.keys.is_empty(),
             has_shares: self.steps.iter().any(|step| matches!(step, Step::Shared { .. })),
             has_pools: !self.pools.is_empty(),
             may_be_full,
-            has_records: !self.records.keys.is_empty(),
+            has_records,
+            has_openings: has_records && sweeps.any(|form| form == Some(Form::Opening)),
         }
     }
 
@@ -148,7 +161,7 @@ impl Batch {
         self.terms.iter().for_each(|terms| layout::write_terms(terms, &mut packed));
         command.arg(&packed);
         packed.clear();
-        self.write_steps(&mut packed);
+        self.write_steps(&mut packed, may_be_full);
         command.arg(&packed);
         packed.clear();
         for (number, usage) in (1..).zip(self.keys.values()) {
@@ -176,7 +189,8 @@ impl Batch {
     fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
         let mut name = String::new();
         let budgets = self.keys.iter().map(|(key, usage)| (key, usage.classic_key.as_ref()));
-        let others = self.blocks.keys.iter().chain(&self.pools.keys).chain(&self.records.keys);
+        let others =
+            self.blocks.keys.iter().chain(&self.pools.keys).chain(self.records.keys.keys());
         let all = budgets.chain(others.map(|key| (key, None)));
         for (key, classic_key) in all.take(positions.end).skip(positions.start) {
             if let Some(classic) = classic_key {

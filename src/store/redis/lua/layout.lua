@@ -9,6 +9,7 @@ local PLAIN = 3
 local GUARDED = 4
 local SHARED = 5
 local RECORDED = 6
+local OPENING = 7
 local CHECK_SIZE = 6
 local FIRST_UNDECLARED_KEY = 5
 local REFUSED = 0

@@ -11,6 +11,8 @@ while position <= #steps do
     verdicts[#verdicts + 1], position = ADMITTED, position + count * CHECK_SIZE
   elseif step == SHARED then
     decide_shared(first, all_terms[second], count)
+  elseif step == OPENING then
+    decide_opening(first, second, count)
   elseif step == RECORDED then
     verdicts[#verdicts + 1] = decide_recorded(first, second + 65536 * count)
   else
