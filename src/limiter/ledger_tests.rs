@@ -102,7 +102,10 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
         stage.clock.set(start + step * DAY);
         let (id, cost) =
             (reserve(&stage.replicas[0], &call(rng.u64(1..900))).await, rng.u64(..2_000));
-        assert_eq!(stage.replicas[1].settle_state(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
+        assert_eq!(
+            stage.replicas[1].settle_state(id.as_bytes(), Some(cost).into()).await,
+            Ok(Settled)
+        );
         settled += cost;
     }
     stage.clock.set(end - MINUTE);
@@ -115,7 +118,10 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
     assert_eq!(stage.report(start).await, month(settled + 1_500));
     // The first finds the month still in its budget's row, and the second finds it moved.
     for (id, cost) in late.iter().zip([30, 7, 600]) {
-        assert_eq!(stage.replicas[1].settle_state(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
+        assert_eq!(
+            stage.replicas[1].settle_state(id.as_bytes(), Some(cost).into()).await,
+            Ok(Settled)
+        );
     }
     assert_eq!(stage.report(end - 1).await, month(settled + 30 + 7 + 600));
     assert_eq!(stage.report(end).await, []);

@@ -155,7 +155,7 @@ async fn reservations_that_open_in_one_script_keep_their_own_records() {
     assert_eq!((&ids[1], &ids[2]), (&repeated, &None));
     for (at, owner, cost) in [(0, "k=a", 1), (1, "k=repeated", 2), (3, "k=b", 30)] {
         let id = ids[at].as_ref().unwrap();
-        assert_eq!(limiter.settle(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
+        assert_eq!(limiter.settle_state(id.as_bytes(), Some(cost).into()).await, Ok(Settled));
         assert_eq!(used(limiter, owner).await, [cost; 2]);
     }
     assert_eq!(used(limiter, "k=denied").await, [0; 2]);
@@ -164,6 +164,6 @@ async fn reservations_that_open_in_one_script_keep_their_own_records() {
     pass(&rig.clock, 61 * MINUTE);
     reserve(limiter, "k=c*20").await;
     let id = ids[4].as_ref().unwrap();
-    assert_eq!(limiter.settle(id.as_bytes(), Some(0).into()).await, Ok(Settled));
+    assert_eq!(limiter.settle_state(id.as_bytes(), Some(0).into()).await, Ok(Settled));
     assert_eq!(used(limiter, "k=c").await, [20; 2]);
 }

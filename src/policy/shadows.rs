@@ -76,7 +76,8 @@ mod tests {
     use crate::policy::testing::{entries, rules};
 
     const LIVE: &str = "rate_limit: { name: live, algorithm: sliding_log, limit: 3, per: 1d }";
-    const SHADOW: &str = "shadow_mode: true, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d }";
+    const SHADOW: &str =
+        "shadow_mode: true, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d }";
 
     #[test]
     fn a_shadow_hides_no_live_rule_at_any_depth() {

@@ -68,6 +68,8 @@ fn a_planted_secret_is_in_no_store_log_metric_trace_route_or_page() {
     let stores = ["--redis", &redis.url(), "--store", &ledger];
     let tracing = ["--otlp-endpoint", &traces, "--otlp-protocol", "grpc", "--log-level", "debug"];
     let mut server = Penstock::start(RULES, &[&stores[..], &tracing].concat());
+    // A replica stores its summary only for others to read.
+    let _reader = Penstock::start(RULES, &stores);
     let parent = format!("00-{}-{}-01", "ab".repeat(16), "cd".repeat(8));
     for (domain, call) in
         CALLS.repeat(3).into_iter().flat_map(|call| [("test", call), ("tset", call)])

@@ -128,12 +128,14 @@ class SettleRequest(_message.Message):
     def __init__(self, reservation: _Optional[str] = ..., cost: _Optional[int] = ..., amounts: _Optional[_Mapping[str, int]] = ..., overloaded: bool = ...) -> None: ...
 
 class SettleResponse(_message.Message):
-    __slots__ = ("settled", "state")
+    __slots__ = ("settled", "state", "warning")
     SETTLED_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
+    WARNING_FIELD_NUMBER: _ClassVar[int]
     settled: bool
     state: str
-    def __init__(self, settled: bool = ..., state: _Optional[str] = ...) -> None: ...
+    warning: str
+    def __init__(self, settled: bool = ..., state: _Optional[str] = ..., warning: _Optional[str] = ...) -> None: ...
 
 class RenewRequest(_message.Message):
     __slots__ = ("reservation",)
