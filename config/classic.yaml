@@ -2,6 +2,10 @@
 # there: a fixed window that counts denied calls too.
 domain: storage
 
+# The one addition to that format. Without it, //thumbnails/a would miss its rule.
+keys:
+  path: { type: path }
+
 descriptors:
   - key: tenant
     rate_limit:

@@ -2,11 +2,14 @@
 domain: plans
 headers: [draft_10, x_ratelimit]
 
+keys:
+  route: { type: path }
+
 descriptors:
   # Rules that name the same `budget` spend it together, each judging by its own `limit`. So a
   # customer who upgrades keeps what was spent, and gets the larger allowance at once.
+  # A plan with no rule of its own, such as a misspelt one, is the free one.
   - key: plan
-    value: free
     descriptors:
       - key: customer
         rate_limit: &hourly
@@ -16,6 +19,9 @@ descriptors:
           per: 1h
           budget: hourly
           by: [customer]
+        descriptors:
+          # A descriptor must end on a rule's own level, so one with a route needs a rule too.
+          - { key: route, rate_limit: *hourly }
 
   - key: plan
     value: pro
@@ -30,3 +36,4 @@ descriptors:
           - key: route
             regex: /export/(csv|pdf)
             rate_limit: { <<: *hourly, limit: 5000, cost: 50 }
+          - { key: route, rate_limit: { <<: *hourly, limit: 5000 } }

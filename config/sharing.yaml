@@ -23,3 +23,6 @@ descriptors:
       - key: lane
         value: batch
         rate_limit: { <<: *capacity, limit: 120, adaptive: { min: 1, latency: 250ms } }
+      # A lane with no rule of its own, such as a misspelt one, is interactive.
+      - key: lane
+        rate_limit: *capacity

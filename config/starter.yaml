@@ -6,7 +6,7 @@
 domain: api
 
 # One caller has one budget, however it is spelt: with any port, anywhere in its IPv6 /64, in any
-# letter case.
+# letter case. A route is the same as /login, /LOGIN/ and //login.
 keys:
   route: { type: path }
   remote_address: { type: address }
@@ -22,10 +22,9 @@ descriptors:
   - key: remote_address
     rate_limit: { name: per-address, algorithm: token_bucket, limit: 10, per: 1s, burst: 100 }
 
-  # A more specific rule wins: the internal network is not limited.
-  - key: remote_address
-    cidr: 10.0.0.0/8
-    rate_limit: { unlimited: true }
+  # A more specific rule wins, so this would exempt an office. Never exempt the network of a load
+  # balancer: until the proxy is told to trust it, every client has its address.
+  # - { key: remote_address, cidr: 192.0.2.0/24, rate_limit: { unlimited: true } }
 
   # Matches [route=/login, account=ANY]. Each account has its own budget.
   - key: route
@@ -33,6 +32,12 @@ descriptors:
     descriptors:
       - key: account
         policy: login
+      # Envoy sends this for a login that names no account. Then each address has that budget.
+      - key: missing
+        value: account
+        descriptors:
+          - key: remote_address
+            policy: login
 
   # Both limits must pass, and a denied call is charged to neither.
   - key: api_key
@@ -42,6 +47,7 @@ descriptors:
       - { name: daily, algorithm: fixed_window, limit: 50000, per: 1d }
 
 # How a request through nginx, Caddy or Traefik becomes those descriptors. Envoy makes its own.
+# The client's address stands in for a header that is missing.
 requests:
   - { remote_address: $address }
   - { route: $path, account: $header.x-account }

@@ -10,12 +10,18 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: ingress
+                # Otherwise a client can write its own address in X-Forwarded-For.
+                use_remote_address: true
+                # Otherwise //batch and /x%2F..%2Fbatch would miss the route for /batch.
+                normalize_path: true
+                merge_slashes: true
+                path_with_escaped_slashes_action: UNESCAPE_AND_REDIRECT
                 route_config:
                   virtual_hosts:
                     - name: service
                       domains: ["*"]
                       routes:
-                        - match: { prefix: /batch }
+                        - match: { prefix: /batch, case_sensitive: false }
                           route: { cluster: service }
                           typed_per_filter_config:
                             envoy.filters.http.ratelimit:

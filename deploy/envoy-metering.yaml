@@ -10,16 +10,23 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: ingress
+                # Otherwise a client can write its own address in X-Forwarded-For.
+                use_remote_address: true
+                # Otherwise //batch and /x%2F..%2Fbatch would miss the route for /batch.
+                normalize_path: true
+                merge_slashes: true
+                path_with_escaped_slashes_action: UNESCAPE_AND_REDIRECT
                 route_config:
                   virtual_hosts:
                     - name: service
                       domains: ["*"]
                       routes:
-                        # Your authentication sets x-session. A call without it would not be limited.
+                        # A call must name its session. A client can make one up, so its address is limited too.
                         - match: { prefix: /, headers: [{ name: x-session, present_match: false }] }
                           direct_response: { status: 401 }
-                        - match: { prefix: /batch }
-                          route: { cluster: service, timeout: 600s }
+                        - match: { prefix: /batch, case_sensitive: false }
+                          # A call ends within the policy's `hold`, its wait in the queue included.
+                          route: { cluster: service, timeout: 570s }
                           typed_per_filter_config:
                             envoy.filters.http.ratelimit:
                               "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
@@ -29,6 +36,9 @@ static_resources:
                                       request_headers: { header_name: x-session, descriptor_key: agent_session }
                                     - generic_key: { descriptor_key: lane, descriptor_value: batch }
                                   # The estimate, which no client can lower.
+                                  hits_addend: { number: 500 }
+                                - &address
+                                  actions: [{ remote_address: {} }]
                                   hits_addend: { number: 500 }
                                 # After the response: the actual cost, from the service's header.
                                 - &settle_with_cost
@@ -44,12 +54,13 @@ static_resources:
                                   apply_on_stream_done: true
                                   actions: *reservation
                         - match: { prefix: / }
-                          route: { cluster: service, timeout: 600s }
+                          route: { cluster: service, timeout: 570s }
                           typed_per_filter_config:
                             envoy.filters.http.ratelimit:
                               "@type": type.googleapis.com/envoy.extensions.filters.http.ratelimit.v3.RateLimitPerRoute
                               rate_limits:
                                 - { actions: [*session], hits_addend: { number: 500 } }
+                                - *address
                                 - *settle_with_cost
                                 - *settle
                 http_filters:

@@ -10,6 +10,8 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
                 stat_prefix: ingress
+                # Otherwise a client can write its own address in X-Forwarded-For.
+                use_remote_address: true
                 route_config:
                   virtual_hosts:
                     - name: service
@@ -18,6 +20,9 @@ static_resources:
                         - actions:
                             - request_headers: { header_name: x-job, descriptor_key: batch_job }
                       routes:
+                        # A call that names no job would not be queued.
+                        - match: { prefix: /, headers: [{ name: x-job, present_match: false }] }
+                          direct_response: { status: 400, body: { inline_string: "x-job is missing\n" } }
                         - match: { prefix: / }
                           route: { cluster: service }
                 http_filters:

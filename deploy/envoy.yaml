@@ -12,7 +12,10 @@ static_resources:
                 stat_prefix: ingress
                 # Otherwise `remote_address` is whatever the client writes in X-Forwarded-For.
                 use_remote_address: true
-                # Otherwise //login and /%6cogin miss the route for /login, and so its limit.
+                # How many load balancers stand in front. If it is too low, all clients share the budget
+                # of a balancer's address. If it is too high, a client can choose its own address.
+                xff_num_trusted_hops: 0
+                # So that routes, limits and the service all see one spelling of //a and /b/../a.
                 normalize_path: true
                 merge_slashes: true
                 access_log:
@@ -30,23 +33,26 @@ static_resources:
                   virtual_hosts:
                     - name: service
                       domains: ["*"]
-                      # Each item makes one descriptor. One whose header is missing is not sent,
-                      # so the address limit is there for callers who leave headers out.
+                      # Each item makes one descriptor, and one whose header is missing is not sent.
+                      # They apply to every route that has no `rate_limits` of its own.
                       rate_limits:
-                        - &address
-                          actions: [{ remote_address: {} }]
+                        - actions: [{ remote_address: {} }]
                         - actions:
                             - request_headers: { header_name: x-api-key, descriptor_key: api_key }
+                        # The policy picks out /login, since a route here would miss /LOGIN and /login/.
+                        - actions:
+                            - &route
+                              request_headers: { header_name: ":path", descriptor_key: route }
+                            - request_headers: { header_name: x-account, descriptor_key: account }
+                        # Without an account, the client's address stands in for one.
+                        - actions:
+                            - *route
+                            - header_value_match:
+                                descriptor_key: missing
+                                descriptor_value: account
+                                headers: [{ name: x-account, present_match: false }]
+                            - remote_address: {}
                       routes:
-                        - match: { path: /login }
-                          route:
-                            cluster: service
-                            # A route's own list replaces the host's.
-                            rate_limits:
-                              - *address
-                              - actions:
-                                  - generic_key: { descriptor_key: route, descriptor_value: /login }
-                                  - request_headers: { header_name: x-account, descriptor_key: account }
                         - match: { prefix: / }
                           route: { cluster: service }
                 http_filters:

@@ -87,7 +87,7 @@ paths:
       - { name: X-Forwarded-For, in: header, schema: *text }
       - { name: X-Forwarded-Method, in: header, schema: *text }
       - { name: X-Forwarded-Host, in: header, schema: *text }
-      - { name: X-Forwarded-Uri, in: header, schema: *text }
+      - { name: X-Forwarded-Uri, in: header, description: "Like the two before it, required if the policy's `requests` use it", schema: *text }
     get: &gate
       summary: Decides a request
       responses:

@@ -7,6 +7,7 @@ mod changes;
 mod compile;
 mod denial;
 mod dialect;
+mod exemptions;
 mod hash;
 mod keys;
 mod limit;
@@ -55,8 +56,8 @@ pub use self::{
     changes::fresh_budgets,
     denial::{DenialBody, Template},
     dialect::Dialect,
+    keys::AddressType,
     limit::{FailureAnswer, Limit},
-    matcher::{Pattern, Step},
     node::{Field, Record},
     override_keys::{DescriptorDigests, OverrideKeys},
     owners::Owners,
@@ -66,6 +67,7 @@ pub use self::{
     requests::{RequestDescriptor, ValueSource},
     schema::{Schema, Shape},
     secrets::{Secrets, digest, is_digest},
+    step::{Pattern, Step},
     stores::{DEFAULT_STORE, StoreName, read_store_name},
     target::{Naming, Target},
     yaml::{read_plain_yaml, read_records, read_yaml_documents},
@@ -80,17 +82,35 @@ pub struct Entry {
     pub key: Bytes,
     /// Who the caller is, to budgets, overrides and reports.
     pub value: Bytes,
-    /// What rules see, if that is more: an address, where `value` is its network. Boxed, as it is rare.
-    whole: Option<Box<Bytes>>,
+    /// Boxed, as it is rare.
+    original: Option<Box<Original>>,
+}
+
+/// What rules need to know of a value from before `keys` respelt it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Original {
+    /// The whole address, where the value is its network.
+    Address(Bytes),
+    /// A path as it was written, which differs only in letter case or a final slash.
+    Path(Bytes),
+    /// A path that differed in more than that.
+    RepairedPath,
 }
 
 impl Entry {
     pub fn new(key: Bytes, value: Bytes) -> Self {
-        Self { key, value, whole: None }
+        Self { key, value, original: None }
     }
 
     fn matched_value(&self) -> &[u8] {
-        self.whole.as_deref().unwrap_or(&self.value)
+        match self.original.as_deref() {
+            Some(Original::Address(whole)) => whole,
+            _ => &self.value,
+        }
+    }
+
+    fn is_respelt_path(&self) -> bool {
+        matches!(self.original.as_deref(), Some(Original::Path(_) | Original::RepairedPath))
     }
 }
 
@@ -104,7 +124,7 @@ pub struct Source {
 pub struct PolicySet {
     domains: HashMap<Box<[u8]>, usize>,
     all_domains: Vec<Domain>,
-    /// Whether any domain declares `keys`.
+    /// Whether any domain has a key with a type.
     has_keys: bool,
     /// Whether any limit takes its `anchor` from an entry.
     pub has_anchor_keys: bool,

@@ -10,3 +10,11 @@ tests:
   - name: batch calls wait their turn
     steps:
       - { call: "agents agent_session=s,lane=batch", times: 3, delay: 400ms }
+
+  - name: an unknown lane is limited like no lane
+    steps:
+      - { call: "agents agent_session=s,lane=bacth", times: 5, allowed: 4, denied_by: streams }
+
+  - name: new sessions do not outlast their address's tokens
+    steps:
+      - { call: agents remote_address=198.51.100.7, cost: 2000000, times: 11, allowed: 10, denied_by: address-tokens }

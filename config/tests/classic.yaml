@@ -7,5 +7,5 @@ tests:
   - name: thumbnails share one budget, and other paths have none
     steps:
       - { call: storage path=/thumbnails/a, times: 200 }
-      - { call: storage path=/thumbnails/b, allowed: 0 }
+      - { call: storage path=//Thumbnails/b, allowed: 0 }
       - { call: storage path=/other, unmatched: true }

@@ -4,6 +4,7 @@ tests:
       - { call: recipes login=ada, times: 5, id: successes }
       - { settle: successes, cost: 0 }
       - { call: recipes login=ada, times: 6, allowed: 5, denied_by: failures, retry_after: 15m }
+      - { call: recipes login=ADA, denied_by: failures }
 
   - name: the month ends at midnight in New York
     start: 2027-01-31T23:59:00-05:00
@@ -12,3 +13,4 @@ tests:
       - { call: "recipes plan=pro,customer=c", remaining: 98999 }
       - { wait: 1m }
       - { call: "recipes plan=free,customer=c", remaining: 999 }
+      - { call: "recipes plan=gold,customer=c", remaining: 998 }

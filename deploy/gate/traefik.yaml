@@ -12,6 +12,7 @@ http:
       forwardAuth:
         address: http://127.0.0.1:8080/v1/gate/api
         # So that X-Forwarded-For is the client's real address, whatever it has sent.
+        # Behind a load balancer all clients then share one budget: see docs/gate.md.
         trustForwardHeader: false
   services:
     service:

@@ -23,6 +23,7 @@ pub const PREFIX: &str = "/v1/gate/";
 
 const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
 const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
+const FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
 const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 
 pub async fn answer(limiter: &Arc<Limiter>, asked: &Parts) -> Reply {
@@ -56,8 +57,11 @@ async fn decide(
             "has no `requests`, which say how a request becomes descriptors",
         ));
     }
-    let descriptors: Vec<_> =
-        domain.requests.iter().filter_map(|own| descriptor(own, &asked.headers)).collect();
+    let mut descriptors = Vec::with_capacity(domain.requests.len());
+    for wanted in &domain.requests {
+        let made = descriptor(wanted, &asked.headers);
+        descriptors.extend(made.map_err(|lack| failed(refuse(limiter, &domain.name, lack)))?);
+    }
     if descriptors.is_empty() {
         return Ok((GateResult::NoDescriptors, empty_reply()));
     }
@@ -82,33 +86,59 @@ fn denial_status(query: &str) -> Result<StatusCode, Status> {
     status.ok_or_else(|| Status::invalid_argument("`deny` must be a status from 400 to 599"))
 }
 
-/// None if the request lacks one of its parts.
-fn descriptor(wanted: &RequestDescriptor, headers: &HeaderMap) -> Option<Descriptor> {
-    let entry = |(key, source): &(Bytes, ValueSource)| {
-        Some(Entry::new(key.clone(), value(source, headers)?))
-    };
-    Some(Descriptor::costing(wanted.entries.iter().map(entry).collect::<Option<_>>()?, 1))
+/// A header that the policy needs, and that the proxy should have set.
+struct Missing(HeaderName);
+
+fn refuse(limiter: &Limiter, domain: &str, Missing(header): Missing) -> Status {
+    let (shared, header) = (&limiter.shared, header.as_str());
+    if let Some(suppressed) = shared.gate_log_cap.admit(1, shared.clock.now()) {
+        tracing::warn!(domain, header, suppressed, "a request at the gate lacks a header");
+    }
+    Status::invalid_argument(format!("the policy needs the header {header}: make the proxy set it"))
 }
 
-fn value(source: &ValueSource, headers: &HeaderMap) -> Option<Bytes> {
-    let addresses = || headers.get_all(FORWARDED_FOR).into_iter().map(HeaderValue::as_bytes);
-    let part = match source {
-        ValueSource::Text(text) => return Some(text.clone()),
-        ValueSource::Addresses => {
-            let lines: Vec<_> = addresses().collect();
-            return (!lines.is_empty()).then(|| lines.join(&b',').into());
-        }
-        ValueSource::Address => {
-            addresses().next_back()?.rsplit(|&byte| byte == b',').next()?.trim_ascii()
-        }
-        ValueSource::Host => return Some(host(headers.get(FORWARDED_HOST)?.as_bytes())),
-        ValueSource::Path => {
-            headers.get(FORWARDED_URI)?.as_bytes().split(|&byte| byte == b'?').next()?
-        }
-        // Of several, the first, as in Envoy.
-        ValueSource::Header(name) => headers.get(name)?.as_bytes(),
+/// None if the request lacks an optional header.
+fn descriptor(
+    wanted: &RequestDescriptor,
+    headers: &HeaderMap,
+) -> Result<Option<Descriptor>, Missing> {
+    let mut entries = Vec::with_capacity(wanted.entries.len());
+    for (key, source) in &wanted.entries {
+        entries.extend(value(source, headers)?.map(|value| Entry::new(key.clone(), value)));
+    }
+    Ok((entries.len() == wanted.entries.len()).then(|| Descriptor::costing(entries, 1)))
+}
+
+fn value(source: &ValueSource, headers: &HeaderMap) -> Result<Option<Bytes>, Missing> {
+    let addresses = || {
+        let lines = headers.get_all(FORWARDED_FOR).into_iter().map(HeaderValue::as_bytes);
+        lines.collect::<Vec<_>>().join(&b',')
     };
-    Some(Bytes::copy_from_slice(part))
+    let forwarded = |name: HeaderName| {
+        let value = headers.get(&name).filter(|value| !value.is_empty());
+        value.map(HeaderValue::as_bytes).ok_or(Missing(name))
+    };
+    // Of several, the first, as in Envoy. The listener has dropped any that it could not read.
+    let first = |name| headers.get(name).map(|value| Bytes::copy_from_slice(value.as_bytes()));
+    Ok(Some(match source {
+        ValueSource::Text(text) => text.clone(),
+        ValueSource::Addresses => addresses().into(),
+        ValueSource::Address => {
+            let list = addresses();
+            let last = list.rsplit(|&byte| byte == b',').next().unwrap_or_default();
+            Bytes::copy_from_slice(last.trim_ascii())
+        }
+        ValueSource::Method => Bytes::copy_from_slice(forwarded(FORWARDED_METHOD)?),
+        ValueSource::Host => host(forwarded(FORWARDED_HOST)?),
+        ValueSource::Path => {
+            let path = forwarded(FORWARDED_URI)?.split(|&byte| byte == b'?').next();
+            Bytes::copy_from_slice(path.unwrap_or_default())
+        }
+        ValueSource::Header { name, fallback, is_address } => {
+            first(name).unwrap_or_else(|| fallback.caller(&addresses(), !is_address).into())
+        }
+        ValueSource::OptionalHeader(name) => return Ok(first(name)),
+    }))
 }
 
 /// Without its port, capitals or final dot, any of which a client can add and still reach the same site.

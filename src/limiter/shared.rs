@@ -97,6 +97,7 @@ pub struct Shared {
     pub adaptive_limits: KnownLimits,
     pub(super) unpriced_log_cap: LogCap,
     pub(super) anchor_log_cap: LogCap,
+    pub gate_log_cap: LogCap,
     // Each is its module's own, which hands it to every thread's limiter.
     pub(super) chain: chain::Tables,
     /// In the catalog's order.
@@ -123,6 +124,7 @@ impl Shared {
             adaptive_limits: KnownLimits::new(clock.clone()),
             unpriced_log_cap: LogCap::default(),
             anchor_log_cap: LogCap::default(),
+            gate_log_cap: LogCap::default(),
             chain: chain::Tables::new(settings.denial_cache_size, &clock),
             reservations: Arc::new(reservations::Retries::new(settings.memory.reservations)),
             settings,

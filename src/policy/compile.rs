@@ -51,8 +51,10 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
         let first_rule = set.rules.len();
         let mut domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
         domain.live_root = shadows::live_root(&domain.root, &set.rules);
+        domain.keys.note_limited_paths(&set.rules[first_rule..]);
         let warning = sharing::check(&set, &domain, &set.rules[first_rule..])?;
-        set.warnings.extend(warning);
+        let of_requests = requests::check(&set, &domain)?;
+        set.warnings.extend(warning.into_iter().chain(of_requests));
         set.domains.insert(name.as_bytes().into(), domain.id);
         set.has_keys |= !domain.keys.is_empty();
         set.all_secrets.extend(&domain.secrets);
@@ -187,17 +189,16 @@ impl<'r> Compiler<'_, 'r> {
             asks_for_headers: above.asks_for_headers || record.get("headers").is_some(),
             denial: record.get("denial").map_or(Ok(above.denial.clone()), DenialBody::read)?,
         };
-        let mut step = read_step(record, &self.secrets)?;
-        self.keys.respell(&mut step).map_err(|cause| record.origin.problem(cause))?;
-        let step = Arc::new(step);
+        let step = Arc::new(read_step(record, &self.keys, &self.secrets)?);
         self.path.push(step.clone());
         let rule = self.add_rule(record, inherited)?;
         let mut below = None::<Box<Level>>;
         for nested in record.records("descriptors") {
             self.add_branch(below.get_or_insert_default(), nested, inherited)?;
         }
-        level.insert(Branch { step, rule, below }).map_err(|earlier| {
-            record.origin.problem(format!("the rule {:?} is also at {earlier}", self.label()))
+        level.insert(Branch { step: step.clone(), rule, below }).map_err(|earlier| {
+            let (label, at, why) = (self.label(), &earlier.origin, step.why_same_as(earlier));
+            record.origin.problem(format!("the rule {label:?} is also at {at}{why}"))
         })?;
         self.path.pop();
         Ok(())

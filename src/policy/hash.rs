@@ -9,6 +9,7 @@ use serde_json::Value as Json;
 
 use super::{
     Calendar, Domain, Limit, Pattern, PolicySet, Rule, Step,
+    keys::KeyType,
     matcher::{Branch, Level},
 };
 
@@ -52,7 +53,8 @@ fn of_level(policy: &PolicySet, level: &Level) -> u64 {
     let mut patterns_by_key = HashMap::<&str, usize>::default();
     let mut wildcard_keys = 0;
     unordered(level.branches().iter().map(|Branch { step, rule, below }| {
-        let Step { key, pattern, share_threshold, value_to_metric, is_secret: _, origin: _ } =
+        // The rest of a step follows from `keys`.
+        let Step { key, pattern, share_threshold, value_to_metric, written, key_type, .. } =
             &**step;
         let place = if key.contains('*') {
             wildcard_keys += 1;
@@ -72,7 +74,10 @@ fn of_level(policy: &PolicySet, level: &Level) -> u64 {
         let rule = rule.map(|id| of_rule(policy, &policy.rules[id]));
         let below = below.as_ref().map(|below| of_level(policy, below));
         let text = step.pattern_text();
-        digest((key, kind, text, place, share_threshold, value_to_metric, rule, below))
+        // How a path was written decides which spellings an exemption takes.
+        let written = written.as_ref().filter(|_| matches!(key_type, Some(KeyType::Path { .. })));
+        let plain = digest((key, kind, text, place, share_threshold, value_to_metric, rule, below));
+        written.map_or(plain, |written| digest((plain, written)))
     }))
 }
 

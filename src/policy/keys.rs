@@ -1,19 +1,25 @@
 //! `keys`: gives every spelling of one caller the same value, before anything else sees it.
 
 mod address;
+mod caseless;
+mod embedded;
 mod path;
+#[cfg(test)]
+mod path_tests;
 #[cfg(test)]
 mod tests;
 
-use bytes::Bytes;
-use caseless::Caseless;
-use unicode_normalization::UnicodeNormalization;
+use std::fmt;
 
-use self::address::AddressType;
-pub(super) use self::address::read_network;
+use bytes::Bytes;
+
+pub use self::address::AddressType;
+pub(super) use self::{address::read_network, embedded::holds_ipv4_callers};
 use super::{
-    Entry, Pattern, Problem, Step,
+    Entry, Original, Pattern, Problem, Rule, Step,
+    matcher::{Branch, Level},
     node::{Field, Record},
+    requests::implied_types,
 };
 
 /// Each entry of a call is looked for among them.
@@ -23,62 +29,148 @@ const MAX_KEYS: usize = 64;
 pub(super) enum KeyType {
     Address(AddressType),
     Caseless,
-    Path,
+    Path { exact: bool },
 }
 
-/// A domain's typed keys, in order of name.
-#[derive(Debug, Default)]
-pub struct Keys(Vec<(Box<str>, KeyType)>);
+/// A domain's typed keys.
+#[derive(Default)]
+pub struct Keys {
+    /// In order of name.
+    types: Vec<(Box<str>, KeyType)>,
+    /// The keys that have their type from `requests`.
+    implied: Vec<Box<str>>,
+    /// The patterns for paths that lead to a limit. In place of a rule each has its rank, lowest first.
+    limited_paths: Level,
+}
+
+/// The policy's hash is taken of this, so it leaves out what follows from other parts of the policy.
+impl fmt::Debug for Keys {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Keys").field(&self.types).finish()
+    }
+}
 
 impl Keys {
     pub(super) fn read(documents: &[&Record]) -> Result<Self, Problem> {
         let mut keys = Self::default();
         let declarations = documents.iter().flat_map(|document| document.records("keys"));
         for field in declarations.flat_map(|record| &record.fields) {
-            let Some(key_type) = KeyType::read(field)? else { continue };
-            match keys.type_of(field.key.as_bytes()) {
-                Some(earlier) if earlier == key_type => {}
-                Some(_) => {
-                    let cause = format!(
-                        "another document of this domain declares {:?} otherwise",
-                        field.key
-                    );
-                    return Err(field.origin.problem(cause));
-                }
-                None if keys.0.len() == MAX_KEYS => {
-                    return Err(field
-                        .origin
-                        .problem(format!("a domain declares at most {MAX_KEYS} keys")));
-                }
-                None => keys.0.push(((*field.key).into(), key_type)),
+            if let Some(key_type) = KeyType::read(field)? {
+                keys.add(field, key_type)?;
             }
         }
-        keys.0.sort_by(|(a, _), (b, _)| a.cmp(b));
+        for (field, key_type) in implied_types(documents, &keys)? {
+            keys.add(field, key_type)?;
+            keys.implied.push((*field.key).into());
+        }
+        keys.types.sort_by(|(a, _), (b, _)| a.cmp(b));
         Ok(keys)
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+    fn add(&mut self, field: &Field, key_type: KeyType) -> Result<(), Problem> {
+        let cause = match self.type_of(field.key.as_bytes()) {
+            Some(earlier) if earlier == key_type => return Ok(()),
+            Some(_) => {
+                format!("another document of this domain declares {:?} otherwise", field.key)
+            }
+            None if self.types.len() == MAX_KEYS => {
+                format!("a domain declares at most {MAX_KEYS} keys")
+            }
+            None => {
+                self.types.push(((*field.key).into(), key_type));
+                return Ok(());
+            }
+        };
+        Err(field.origin.problem(cause))
     }
 
-    pub(super) fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(name, _)| &**name)
+    /// Takes from the domain's rules what [`Self::choose_reading`] needs.
+    pub(super) fn note_limited_paths(&mut self, rules: &[Rule]) {
+        let is_live = |rule: &&Rule| rule.limits.iter().any(|limit| !limit.shadow);
+        let steps = rules.iter().filter(is_live).flat_map(|rule| &rule.path);
+        let steps = steps.filter(|step| step.key_type == Some(KeyType::Path { exact: false }));
+        for (position, step) in steps.enumerate() {
+            let rank = match step.pattern {
+                Pattern::Any => continue,
+                Pattern::Exact(_) => 0,
+                _ => position + 1,
+            };
+            // Several rules may have the same pattern, and the first is enough.
+            let branch = Branch { step: step.clone(), rule: Some(rank), below: None };
+            self.limited_paths.insert(branch).ok();
+        }
+        self.limited_paths.index_patterns();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.types.is_empty()
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> {
+        self.types.iter().map(|(name, _)| &**name)
+    }
+
+    pub(super) fn declared_names(&self) -> impl Iterator<Item = &str> {
+        self.names().filter(|name| !self.is_implied(name))
+    }
+
+    fn is_implied(&self, key: &str) -> bool {
+        self.implied.iter().any(|name| **name == *key)
     }
 
     pub(super) fn type_of(&self, key: &[u8]) -> Option<KeyType> {
-        self.0.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, key_type)| *key_type)
+        self.types.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, key_type)| *key_type)
+    }
+
+    pub(super) fn address_type_of(&self, key: &[u8]) -> Option<AddressType> {
+        match self.type_of(key)? {
+            KeyType::Address(address) => Some(address),
+            _ => None,
+        }
     }
 
     /// None if the entry is already as it should be, which most are.
     pub fn normalized(&self, entry: &Entry) -> Option<Entry> {
         let given = entry.matched_value();
-        let (value, whole) = match self.type_of(&entry.key)? {
-            KeyType::Address(address) => address.normalize(given)?,
-            KeyType::Caseless => (fold(given)?, None),
-            KeyType::Path => (path::normalize(given)?, None),
+        let (value, original) = match self.type_of(&entry.key)? {
+            KeyType::Address(address) => {
+                let (owner, whole) = address.normalize(given)?;
+                (owner.into(), whole.map(|whole| Original::Address(whole.into())))
+            }
+            KeyType::Caseless => (caseless::normalize(given)?.into(), None),
+            KeyType::Path { exact } => self.normalized_path(entry, exact)?,
         };
-        let (value, whole) = (Bytes::from(value), whole.map(|whole| Box::new(whole.into())));
-        Some(Entry { key: entry.key.clone(), value, whole })
+        Some(Entry { key: entry.key.clone(), value, original: original.map(Box::new) })
+    }
+
+    fn normalized_path(&self, entry: &Entry, exact: bool) -> Option<(Bytes, Option<Original>)> {
+        let written = path::without_query(&entry.value);
+        if path::is_plain(written) {
+            let has_query = written.len() < entry.value.len();
+            return has_query.then(|| (entry.value.slice_ref(written), None));
+        }
+        let usual = match exact {
+            true => path::exact(written),
+            false => self.choose_reading(&entry.key, path::folded(written)),
+        };
+        let original = match path::is_repaired(written, &usual) {
+            true => Some(Original::RepairedPath),
+            false => (usual != written).then(|| Original::Path(entry.value.slice_ref(written))),
+        };
+        (original.is_some() || usual != entry.value).then(|| (usual.into(), original))
+    }
+
+    /// Of the ways in which servers read a path, the one that a rule with a limit matches most closely.
+    /// So a caller gains nothing by writing a path that only its own server reads as `/login`.
+    fn choose_reading(&self, key: &Bytes, mut readings: Vec<Vec<u8>>) -> Vec<u8> {
+        let rank = |reading: &Vec<u8>| {
+            let entry = Entry::new(key.clone(), reading.clone().into());
+            self.limited_paths.find(&[entry]).unwrap_or(usize::MAX)
+        };
+        if readings.len() > 1 {
+            readings.sort_by_cached_key(rank);
+        }
+        readings.into_iter().next().unwrap_or_default()
     }
 
     pub fn normalize(&self, entries: &mut [Entry]) {
@@ -124,21 +216,26 @@ impl Keys {
     /// A rule's `value` is spelt as callers' values will be, or it could never match.
     pub(super) fn respell(&self, step: &mut Step) -> Result<(), String> {
         let key = &*step.key;
-        let text = match (self.type_of(key.as_bytes()), &mut step.pattern) {
+        let text = match (self.type_of(key.as_bytes()), &step.pattern) {
             (Some(KeyType::Address(_)), Pattern::Exact(text))
                 if read_network(text.as_bytes()).is_none() =>
             {
+                let cause = if self.is_implied(key) { "`$address`" } else { "`keys`" };
                 let text = step.shown_pattern();
-                return Err(format!("`keys` makes {key:?} an address, which {text:?} is not"));
+                return Err(format!("{cause} makes {key:?} an address, which {text:?} is not"));
             }
             (Some(_), Pattern::Exact(text)) => text,
-            (Some(KeyType::Caseless | KeyType::Path), Pattern::Wildcard(text)) => text,
+            (Some(KeyType::Caseless | KeyType::Path { .. }), Pattern::Wildcard(text)) => text,
             _ => return Ok(()),
         };
         let entry = Entry::new(key.to_owned().into(), text.to_string().into());
-        if let Some(entry) = self.normalized(&entry) {
-            *text = String::from_utf8_lossy(entry.matched_value()).into();
-        }
+        let Some(entry) = self.normalized(&entry) else { return Ok(()) };
+        let usual: Box<str> = String::from_utf8_lossy(entry.matched_value()).into();
+        // A wildcard loses its `*` if that stood in a query or a parameter.
+        let is_wildcard = matches!(step.pattern, Pattern::Wildcard(_))
+            && (usual.contains('*') || key.contains('*'));
+        step.written = (usual != *text).then(|| text.clone());
+        step.pattern = if is_wildcard { Pattern::Wildcard(usual) } else { Pattern::Exact(usual) };
         Ok(())
     }
 }
@@ -155,24 +252,19 @@ impl KeyType {
         let types = [
             ("address", Self::Address(AddressType::read(record)?)),
             ("caseless", Self::Caseless),
-            ("path", Self::Path),
+            ("path", Self::Path { exact: record.flag("exact")? }),
         ];
         let key_type = record.get("type").ok_or_else(missing)?.choice(&types)?;
-        match record.fields.iter().find(|field| !["type", "secret"].contains(&&*field.key)) {
-            Some(field) if !matches!(key_type, Self::Address(_)) => {
-                Err(field.origin.problem(format!("`{}` is only for `type: address`", field.key)))
-            }
-            _ => Ok(Some(key_type)),
+        for field in &record.fields {
+            let only_for = match (&*field.key, key_type) {
+                ("type" | "secret", _) | ("exact", Self::Path { .. }) => continue,
+                ("exact", _) => "path",
+                (_, Self::Address(_)) => continue,
+                _ => "address",
+            };
+            let cause = format!("`{}` is only for `type: {only_for}`", field.key);
+            return Err(field.origin.problem(cause));
         }
+        Ok(Some(key_type))
     }
-}
-
-/// Unicode's compatibility caseless match (definition D146), composed again for people to read.
-fn fold(value: &[u8]) -> Option<Vec<u8>> {
-    if value.iter().all(|byte| byte.is_ascii_graphic() && !byte.is_ascii_uppercase()) {
-        return None;
-    }
-    let text = String::from_utf8_lossy(value);
-    let folded: String = text.nfd().default_case_fold().nfkd().default_case_fold().nfkc().collect();
-    Some(folded.trim().into())
 }

@@ -1,10 +1,14 @@
 //! Warns of what loads but cannot do what it seems to.
 
+use std::sync::Arc;
+
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
+use ipnet::IpNet;
 
 use super::{
     Domain, Pattern, PolicySet, Problem, Step,
+    keys::{KeyType, holds_ipv4_callers},
     matcher::{Level, wildcard_matches},
     problem::suggest,
 };
@@ -16,7 +20,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let mut warnings = Vec::new();
     for domain @ Domain { root, .. } in policy.domains() {
         warnings.extend(unused_keys(policy, domain));
-        warnings.extend(super::requests::lint(policy, domain));
+        warnings.extend(embedded_networks(policy, domain));
         warnings.extend(super::shadows::lint(policy, domain));
         let is_reserved = |step: &&Step| {
             ["penstock.settle", "penstock.amount", "penstock.status"].contains(&&*step.key)
@@ -67,7 +71,22 @@ fn unused_keys(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
         let hint = suggest(name, used.iter().copied());
         origin.problem(format!("`keys` declares {name:?}, which no rule with a limit has: {hint}"))
     };
-    domain.keys.names().filter(|name| !is_used(name)).map(warn).collect()
+    domain.keys.declared_names().filter(|name| !is_used(name)).map(warn).collect()
+}
+
+/// A rule for `2002::/16`, say, would not see the callers that it was written for.
+fn embedded_networks(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
+    let is_embedded = |step: &&Arc<Step>| {
+        matches!(
+            (step.key_type, &step.pattern),
+            (Some(KeyType::Address(_)), Pattern::Cidr(IpNet::V6(network), _)) if holds_ipv4_callers(*network)
+        )
+    };
+    let rules = policy.rules.iter().filter(|rule| rule.domain == domain.name);
+    let steps = rules.flat_map(|rule| &rule.path).filter(is_embedded);
+    let cause = "callers in this network are matched by the IPv4 address that they carry: \
+                 give the rule an IPv4 network";
+    steps.map(|step| step.origin.problem(cause)).collect()
 }
 
 /// A rule that gives one tenant its `weight`, but leaves out the `budget`, gives it a second pool.

@@ -1,127 +1,15 @@
 //! Finds a descriptor's rule, one level at a time and without backtracking.
 
-use std::{borrow::Cow, cmp::Reverse, fmt, sync::Arc};
+use std::{cmp::Reverse, sync::Arc};
 
 use foldhash::HashMap;
 use ipnet::IpNet;
-use regex::bytes::Regex;
-use regex_syntax::hir::Hir;
 use smallvec::SmallVec;
 
-use super::{
-    Entry, Origin, digest,
-    keys::read_network,
-    pattern_set::{PatternSet, parse_regex, parse_wildcard},
-};
+use super::{Entry, Pattern, Step, keys::read_network, pattern_set::PatternSet, step::joined};
 
 /// Up to this many patterns are tried one by one, which is quicker than a set and takes no memory.
 const MAX_WITHOUT_SET: usize = 8;
-
-/// What a rule asks of an entry's value.
-#[derive(Debug)]
-pub enum Pattern {
-    Any,
-    Exact(Box<str>),
-    /// `*` stands for any bytes.
-    Wildcard(Box<str>),
-    Cidr(IpNet, Box<str>),
-    Regex(Regex, Box<str>),
-}
-
-/// One level of a rule's path.
-#[derive(Debug)]
-pub struct Step {
-    pub key: Box<str>,
-    pub pattern: Pattern,
-    pub share_threshold: bool,
-    pub value_to_metric: bool,
-    pub is_secret: bool,
-    pub origin: Origin,
-}
-
-impl Step {
-    pub fn pattern_text(&self) -> &str {
-        match &self.pattern {
-            Pattern::Any => "",
-            Pattern::Exact(text)
-            | Pattern::Wildcard(text)
-            | Pattern::Cidr(_, text)
-            | Pattern::Regex(_, text) => text,
-        }
-    }
-
-    /// A digest if the key is secret.
-    pub fn shown_pattern(&self) -> Cow<'_, str> {
-        match self.pattern_text() {
-            text if self.is_secret && !text.is_empty() => digest(text.as_bytes()).into(),
-            text => text.into(),
-        }
-    }
-
-    /// As it is displayed, but with its secret. It must not be shown.
-    pub(super) fn spelt_out(&self) -> String {
-        [&self.key, self.sign(), self.pattern_text()].concat()
-    }
-
-    fn sign(&self) -> &'static str {
-        match self.pattern {
-            Pattern::Any => "",
-            Pattern::Regex(..) => "~",
-            _ => "=",
-        }
-    }
-
-    pub(super) fn regex(&self) -> Option<&Regex> {
-        match &self.pattern {
-            Pattern::Regex(regex, _) => Some(regex),
-            _ => None,
-        }
-    }
-
-    /// Under `share_threshold`, the pattern's text. It names the budget in place of the caller's
-    /// value, so that all values that match share one.
-    pub fn shared_pattern(&self) -> Option<&str> {
-        self.share_threshold.then(|| self.pattern_text())
-    }
-
-    /// For the steps that no hash lookup finds, which are tried in file order.
-    pub(super) fn matches_in_order(&self, entry: &Entry) -> bool {
-        if let Some(pattern) = self.joined_wildcard() {
-            return wildcard_matches(&pattern, &joined(entry));
-        }
-        self.key.as_bytes() == entry.key
-            && match &self.pattern {
-                Pattern::Regex(regex, _) => regex.is_match(entry.matched_value()),
-                _ => wildcard_matches(self.pattern_text(), entry.matched_value()),
-            }
-    }
-
-    /// envoyproxy/ratelimit matches wildcards against `key_value`, so a key may hold one.
-    fn joined_wildcard(&self) -> Option<String> {
-        let text = self.pattern_text();
-        let joint = if text.is_empty() { "" } else { "_" };
-        self.key.contains('*').then(|| [&self.key, joint, text].concat())
-    }
-
-    /// What `matches_in_order` asks, for a [`PatternSet`].
-    fn parsed(&self) -> Option<Hir> {
-        match (self.joined_wildcard(), &self.pattern) {
-            (Some(pattern), _) => Some(parse_wildcard(&pattern)),
-            (None, Pattern::Regex(_, text)) => parse_regex(text).ok(),
-            (None, _) => Some(parse_wildcard(self.pattern_text())),
-        }
-    }
-}
-
-fn joined(entry: &Entry) -> Vec<u8> {
-    [&entry.key[..], b"_", entry.matched_value()].concat()
-}
-
-impl fmt::Display for Step {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}{}", self.key, self.sign(), self.shown_pattern())
-    }
-}
 
 pub(super) fn wildcard_matches(pattern: &str, value: &[u8]) -> bool {
     let mut parts = pattern.split('*').map(str::as_bytes);
@@ -171,7 +59,12 @@ impl Patterns {
         let matches =
             |position: usize| branches[self.in_order[position]].step.matches_in_order(entry);
         let position = match &self.set {
-            Some(set) => set.first(subject, matches),
+            Some(set) => {
+                // The steps of one set fold alike.
+                let with_slash = branches[self.in_order[0]].step.with_final_slash(subject);
+                let second = with_slash.and_then(|subject| set.first(&subject, matches));
+                set.first(subject, matches).into_iter().chain(second).min()
+            }
             None => (0..self.in_order.len()).find(|&position| matches(position)),
         };
         Some(self.in_order[position?])
@@ -190,8 +83,8 @@ struct KeyIndex {
 }
 
 impl Level {
-    /// Fails with the origin of the rule that already matches the same.
-    pub fn insert(&mut self, branch: Branch) -> Result<(), &Origin> {
+    /// Fails with the step that already matches the same.
+    pub fn insert(&mut self, branch: Branch) -> Result<(), &Step> {
         let step = &branch.step;
         let new_index = self.branches.len();
         let by_key = self.keys.entry(step.key.as_bytes().into()).or_default();
@@ -218,7 +111,7 @@ impl Level {
             }
         };
         if matching_index != new_index {
-            return Err(&self.branches[matching_index].step.origin);
+            return Err(&self.branches[matching_index].step);
         }
         self.branches.push(branch);
         Ok(())
@@ -297,6 +190,17 @@ impl Level {
             .or_else(|| self.by_pattern(by_key, entry))
             .or_else(|| by_key?.any)?;
         Some(&self.branches[index])
+    }
+
+    /// The wildcards and regular expressions that match, in file order, and then the bare key.
+    pub fn general_matches(&self, entry: &Entry) -> impl Iterator<Item = &Branch> {
+        let is_pattern = |step: &Step| {
+            step.key.contains('*')
+                || matches!(step.pattern, Pattern::Wildcard(_) | Pattern::Regex(..))
+        };
+        let is_match =
+            move |branch: &&Branch| is_pattern(&branch.step) && branch.step.matches_in_order(entry);
+        self.branches.iter().filter(is_match).chain(self.catch_all(&entry.key))
     }
 
     fn by_pattern(&self, by_key: Option<&KeyIndex>, entry: &Entry) -> Option<usize> {

@@ -53,9 +53,7 @@ impl<'a> Owners<'a> {
     /// A group's name, and what it took of its entry's value.
     fn group(&self, number: usize) -> Option<(&[u8], &[u8])> {
         let (position, name) = groups(self.path).nth(number)?;
-        let found =
-            self.path[position].regex()?.captures(self.entries[position].matched_value())?;
-        Some((name.as_bytes(), found.name(name).map_or(&[], |part| part.as_bytes())))
+        Some((name.as_bytes(), self.path[position].group(name, &self.entries[position])?))
     }
 
     /// Gives `add` each key and value that tells this limit's owner from others.

@@ -2,27 +2,38 @@
 
 use bytes::Bytes;
 use http::HeaderName;
+use indexmap::IndexMap;
 
 use super::{
-    Domain, Origin, Pattern, PolicySet, Problem, Rule,
+    AddressType, Domain, Entry, Origin, PolicySet, Problem, Rule,
     keys::{KeyType, Keys},
-    matcher::wildcard_matches,
+    matcher::{Branch, Level, wildcard_matches},
     node::{Field, Record},
 };
 
 const MAX_DESCRIPTORS: usize = 64;
 const MAX_ENTRIES: usize = 32;
-const VARIABLES: &str = "$address, $method, $host, $path and $header.NAME";
+const VARIABLES: &str = "$address, $method, $host, $path, $header.NAME and $header.NAME?";
 
 /// Where an entry's value comes from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ValueSource {
     Text(Bytes),
-    Header(HeaderName),
+    /// A header, or without it the caller's address, as `fallback` reads that.
+    Header {
+        name: HeaderName,
+        fallback: AddressType,
+        /// Whether the entry's key has `type: address`, and so finds the caller's network itself.
+        is_address: bool,
+    },
+    /// A header without which the descriptor is left out.
+    OptionalHeader(HeaderName),
     /// The last of `X-Forwarded-For`.
     Address,
     /// All of that list, for a key whose type picks from it.
     Addresses,
+    /// `X-Forwarded-Method`.
+    Method,
     /// `X-Forwarded-Host`, in one spelling.
     Host,
     /// `X-Forwarded-Uri`, less its query.
@@ -36,20 +47,71 @@ pub struct RequestDescriptor {
     origin: Origin,
 }
 
+fn fields<'r>(documents: &[&'r Record<'r>]) -> impl Iterator<Item = &'r Field<'r>> {
+    let items = documents.iter().flat_map(|document| document.records("requests"));
+    items.flat_map(|item| &item.fields)
+}
+
+/// A value as variables are compared.
+fn variable(field: &Field) -> String {
+    field.text().trim().to_ascii_lowercase()
+}
+
+/// The types that `$path` and `$address` give to keys that `declared` has none for.
+pub(super) fn implied_types<'r>(
+    documents: &[&'r Record<'r>],
+    declared: &Keys,
+) -> Result<Vec<(&'r Field<'r>, KeyType)>, Problem> {
+    let undeclared =
+        || fields(documents).filter(|field| declared.type_of(field.key.as_bytes()).is_none());
+    let mut implied = IndexMap::new();
+    for field in undeclared() {
+        let key_type = match &*variable(field) {
+            "$address" => KeyType::Address(AddressType::USUAL),
+            "$path" => KeyType::Path { exact: false },
+            _ => continue,
+        };
+        implied.entry(&*field.key).or_insert((field, key_type));
+    }
+    // Under a type that was not meant for them, different values could become one caller.
+    for field in undeclared() {
+        let Some(&(first, key_type)) = implied.get(&*field.key) else { continue };
+        let (own, typed) = (variable(field), variable(first));
+        let is_fixed_path = matches!(key_type, KeyType::Path { .. }) && !own.starts_with('$');
+        if own != typed && !is_fixed_path {
+            return Err(field.origin.problem(format!(
+                "`{typed}` at {} gives {:?} its type, which would apply to this value too: \
+                 use another key here, or declare the type under `keys`",
+                first.origin, field.key
+            )));
+        }
+    }
+    Ok(implied.into_values().collect())
+}
+
+/// How the domain reads `$address`, or else any address.
+fn callers_address(documents: &[&Record], keys: &Keys) -> AddressType {
+    let of_variable = fields(documents).filter(|field| variable(field) == "$address");
+    let mut names = of_variable.map(|field| &*field.key).chain(keys.declared_names());
+    names.find_map(|name| keys.address_type_of(name.as_bytes())).unwrap_or(AddressType::USUAL)
+}
+
 pub(super) fn read(
     documents: &[&Record],
     keys: &Keys,
     warnings: &mut Vec<Problem>,
 ) -> Result<Vec<RequestDescriptor>, Problem> {
     let mut all = Vec::<RequestDescriptor>::new();
+    let fallback = callers_address(documents, keys);
     for record in documents.iter().flat_map(|document| document.records("requests")) {
         if all.len() == MAX_DESCRIPTORS || !(1..=MAX_ENTRIES).contains(&record.fields.len()) {
             return Err(record.origin.problem(format!(
                 "`requests` has at most {MAX_DESCRIPTORS} items, each with 1 to {MAX_ENTRIES} entries"
             )));
         }
-        let entry =
-            |field: &Field| Ok((field.key.to_string().into(), read_source(field, keys, warnings)?));
+        let entry = |field: &Field| {
+            Ok((field.key.to_string().into(), read_source(field, keys, fallback, warnings)?))
+        };
         let entries: Vec<_> = record.fields.iter().map(entry).collect::<Result<_, Problem>>()?;
         if let Some(twin) = all.iter().find(|other| other.entries == entries) {
             let cause =
@@ -64,15 +126,18 @@ pub(super) fn read(
 fn read_source(
     field: &Field,
     keys: &Keys,
+    fallback: AddressType,
     warnings: &mut Vec<Problem>,
 ) -> Result<ValueSource, Problem> {
-    let text = field.text();
-    let variable = text.trim().to_ascii_lowercase();
+    let (text, variable) = (field.text(), variable(field));
+    let is_address = keys.address_type_of(field.key.as_bytes()).is_some();
     if let Some(name) = variable.strip_prefix("$header.") {
-        return name
-            .parse()
-            .map(ValueSource::Header)
-            .map_err(|_| field.invalid("must name an HTTP header"));
+        let parse =
+            |name: &str| name.parse().map_err(|_| field.invalid("must name an HTTP header"));
+        return Ok(match name.strip_suffix('?') {
+            Some(name) => ValueSource::OptionalHeader(parse(name)?),
+            None => ValueSource::Header { name: parse(name)?, fallback, is_address },
+        });
     }
     Ok(match &*variable {
         "" => {
@@ -80,11 +145,9 @@ fn read_source(
                 .origin
                 .problem(format!("`{}` needs some text, or one of {VARIABLES}", field.key)));
         }
-        "$address" if matches!(keys.type_of(field.key.as_bytes()), Some(KeyType::Address(_))) => {
-            ValueSource::Addresses
-        }
+        "$address" if is_address => ValueSource::Addresses,
         "$address" => ValueSource::Address,
-        "$method" => ValueSource::Header(HeaderName::from_static("x-forwarded-method")),
+        "$method" => ValueSource::Method,
         "$host" => ValueSource::Host,
         "$path" => ValueSource::Path,
         _ => {
@@ -98,46 +161,62 @@ fn read_source(
     })
 }
 
-pub(super) fn lint(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
-    let warn = |descriptor: &RequestDescriptor| {
-        let reaches =
-            |rule: &&Rule| rule.domain == domain.name && descriptor.may_reach(rule, &domain.keys);
-        let mut rules = policy.rules.iter().filter(reaches).peekable();
-        if rules.peek().is_none() {
-            return Some(descriptor.origin.problem("this item of `requests` can match no rule"));
+/// Refuses an item that reaches a limit which the gate can never charge, and gives warnings of others.
+pub(super) fn check(policy: &PolicySet, domain: &Domain) -> Result<Vec<Problem>, Problem> {
+    let mut warnings = Vec::new();
+    for RequestDescriptor { entries, origin } in &domain.requests {
+        let mut ids = Vec::new();
+        for root in domain.live_root.iter().chain([&domain.root]) {
+            add_reachable(root, entries, &domain.keys, &mut ids);
         }
-        let cause = rules.find_map(why_unfit)?;
-        Some(descriptor.origin.problem(cause))
-    };
-    domain.requests.iter().filter_map(warn).collect()
-}
-
-fn why_unfit(rule: &Rule) -> Option<String> {
-    let label = &rule.label;
-    if rule.limits.iter().any(|limit| limit.prices.is_some()) {
-        return Some(format!(
-            "a gate gives no amounts, so the price list of `{label}` charges nothing"
-        ));
+        let rules = || ids.iter().map(|&id| &policy.rules[id]);
+        if let Some(cause) = rules().find_map(why_never_charged) {
+            return Err(origin.problem(cause));
+        }
+        if ids.is_empty() {
+            warnings.push(origin.problem("this item of `requests` can match no rule"));
+        }
+        let held = rules().find(|rule| rule.limits.iter().any(|limit| limit.hold.is_some()));
+        warnings.extend(held.map(|Rule { label, .. }| {
+            origin.problem(format!(
+                "nothing settles at a gate, so under `{label}` estimates stay and slots last for the whole `hold`"
+            ))
+        }));
     }
-    rule.limits.iter().any(|limit| limit.hold.is_some()).then(|| {
-        format!("nothing settles at a gate, so under `{label}` estimates stay and slots last for the whole `hold`")
-    })
+    Ok(warnings)
 }
 
-impl RequestDescriptor {
-    fn may_reach(&self, rule: &Rule, keys: &Keys) -> bool {
-        let mut pairs = rule.path.iter().zip(&self.entries);
-        rule.path.len() == self.entries.len()
-            && pairs.all(|(step, (key, source))| {
-                let is_other_value = match (&step.pattern, source) {
-                    (Pattern::Exact(value), ValueSource::Text(text)) => {
-                        keys.type_of(key).is_none() && value.as_bytes() != text
-                    }
-                    _ => false,
-                };
-                (step.key.as_bytes() == key
-                    || step.key.contains('*') && wildcard_matches(&step.key, key))
-                    && !is_other_value
-            })
+fn why_never_charged(rule: &Rule) -> Option<String> {
+    let limit = rule.limits.iter().find(|limit| limit.prices.is_some() && !limit.is_free())?;
+    Some(format!(
+        "this item reaches the limit {:?} under `{}`, whose price list charges nothing at a gate, since a \
+         gate gives no amounts: give the limit a plain `cost`, or give this item a rule of its own",
+        limit.public_name, rule.label
+    ))
+}
+
+/// Adds the rules that some request can reach with these entries.
+fn add_reachable(
+    level: &Level,
+    entries: &[(Bytes, ValueSource)],
+    keys: &Keys,
+    ids: &mut Vec<usize>,
+) {
+    let Some(((key, source), rest)) = entries.split_first() else { return };
+    let branches: Vec<_> = if let ValueSource::Text(text) = source {
+        let entry = Entry::new(key.clone(), text.clone());
+        level.choose(&keys.normalized(&entry).unwrap_or(entry)).into_iter().collect()
+    } else {
+        let has_key = |Branch { step, .. }: &&Branch| {
+            step.key.as_bytes() == key || step.key.contains('*') && wildcard_matches(&step.key, key)
+        };
+        level.branches().iter().filter(has_key).collect()
+    };
+    for branch in branches {
+        match &branch.below {
+            _ if rest.is_empty() => ids.extend(branch.rule),
+            Some(below) => add_reachable(below, rest, keys, ids),
+            None => {}
+        }
     }
 }

@@ -48,6 +48,7 @@ static KEY: Schema = Schema {
         ("v4", Shape::Text),
         ("v6", Shape::Text),
         ("hops", Shape::Text),
+        ("exact", Shape::Text),
         ("secret", Shape::Text),
     ],
 };

@@ -28,7 +28,7 @@ impl PolicySet {
         domain: &Domain,
         entries: &[Entry],
     ) -> (Option<&Rule>, Option<&Rule>) {
-        let find = |root: &Level| root.find(entries).map(|id| &self.rules[id]);
+        let find = |root: &Level| self.find_in(root, entries);
         let closest = find(&domain.root);
         let Some(live_root) = &domain.live_root else { return (closest, None) };
         let shadow = closest.filter(|rule| rule.has_only(Limit::is_added_shadow));
@@ -76,7 +76,8 @@ mod tests {
     use crate::policy::testing::{entries, rules};
 
     const LIVE: &str = "rate_limit: { name: live, algorithm: sliding_log, limit: 3, per: 1d }";
-    const SHADOW: &str = "shadow_mode: true, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d }";
+    const SHADOW: &str =
+        "shadow_mode: true, rate_limit: { algorithm: sliding_log, limit: 1, per: 1d }";
 
     #[test]
     fn a_shadow_hides_no_live_rule_at_any_depth() {

@@ -158,7 +158,7 @@ fn owner_of<'p>(
             keys.push((&*step.key, step.shared_pattern()));
             parts.extend((!step.share_threshold).then(|| Part::Step(levels[position], step)));
         } else if let Some((at, name)) = groups(&rule.path).nth(position - rule.path.len()) {
-            let mut patterns = group_patterns(rule.path[at].pattern_text()).into_iter();
+            let mut patterns = group_patterns(&rule.path[at].regex_source()).into_iter();
             let pattern =
                 patterns.find(|(own, _)| own == name).map_or_else(Hir::empty, |own| own.1);
             keys.push((name, None));

@@ -28,6 +28,9 @@ impl PolicySet {
                 miss: Some(format!("there is no domain {name:?}: {}", suggest(&name, known))),
             };
         };
+        if let Some(rule) = self.find(domain, entries) {
+            return Trail { steps: rule.path.iter().collect(), miss: None };
+        }
         let is_live = domain.live_root().find(entries).is_some();
         let mut level = Some(if is_live { domain.live_root() } else { &domain.root });
         let mut branches = Vec::<&Branch>::new();
@@ -37,24 +40,29 @@ impl PolicySet {
             level = branch.below.as_deref();
             branches.push(branch);
         }
-        let miss = self.find(domain, entries).is_none().then(|| {
-            let cause = match (entries.get(branches.len()), level) {
-                (Some(entry), Some(level)) => why_not_chosen(level, entry),
-                (Some(_), None) => format!(
-                    "the descriptor is too deep: this rule has no level below entry {}",
-                    branches.len()
-                ),
-                (None, Some(level)) => format!(
-                    "the descriptor is too shallow: the next entry must be {}",
-                    list_steps(level.steps())
-                ),
-                (None, None) => "this rule has no limit".to_owned(),
-            };
-            let order = matching_order(self, domain, entries)
-                .map(|keys| format!("the entries are in the wrong order: they match as {keys}"));
-            order.unwrap_or_else(|| cause + &hidden_match_note(domain, &branches, entries))
-        });
-        Trail { steps: branches.iter().map(|branch| &branch.step).collect(), miss }
+        let steps = branches.iter().map(|branch| &branch.step).collect();
+        if branches.len() == entries.len() && branches.last().is_some_and(|own| own.rule.is_some())
+        {
+            let cause = "this rule is `unlimited`, so it does not take a path that had to be \
+                         respelt, and no other rule matches";
+            return Trail { steps, miss: Some(cause.into()) };
+        }
+        let cause = match (entries.get(branches.len()), level) {
+            (Some(entry), Some(level)) => why_not_chosen(level, entry),
+            (Some(_), None) => format!(
+                "the descriptor is too deep: this rule has no level below entry {}",
+                branches.len()
+            ),
+            (None, Some(level)) => format!(
+                "the descriptor is too shallow: the next entry must be {}",
+                list_steps(level.steps())
+            ),
+            (None, None) => "this rule has no limit".to_owned(),
+        };
+        let order = matching_order(self, domain, entries)
+            .map(|keys| format!("the entries are in the wrong order: they match as {keys}"));
+        let miss = order.unwrap_or_else(|| cause + &hidden_match_note(domain, &branches, entries));
+        Trail { steps, miss: Some(miss) }
     }
 }
 

@@ -40,7 +40,7 @@ impl SettleResult {
 pub enum GateResult {
     Allowed,
     Denied,
-    /// The request lacks a part of every descriptor, and so is allowed.
+    /// The request lacks an optional header of every descriptor, and so is allowed.
     NoDescriptors,
     UnknownDomain,
     NoRequests,

@@ -1,11 +1,6 @@
 //! The gate: by itself, and behind real nginx, Caddy and Traefik.
 
-use std::{
-    fs,
-    io::{Read, Write},
-    net::TcpStream,
-    thread,
-};
+use std::{cell::Cell, fs, thread};
 
 use tempfile::NamedTempFile;
 
@@ -27,7 +22,7 @@ fn ask(server: &Penstock, path: &str, headers: &[(&str, &[u8])]) -> Reply {
 }
 
 #[test]
-fn a_request_becomes_the_descriptors_whose_parts_it_has() {
+fn a_request_becomes_a_descriptor_for_each_item() {
     let server = Penstock::start(
         &format!(
             "- {{ key: last, {ONCE} }}\n- {{ key: second, {ONCE} }}\n\
@@ -39,7 +34,17 @@ fn a_request_becomes_the_descriptors_whose_parts_it_has() {
         ),
         &[],
     );
-    let gate = |headers: &[(&str, &[u8])]| ask(&server, "/v1/gate/test", headers).status;
+    // Each request has addresses, a path, a method and a host of its own, unless it names them.
+    let count = Cell::new(0);
+    let gate = |headers: &[(&str, &[u8])]| {
+        let number = count.replace(count.get() + 1);
+        let own = format!("198.51.100.{number}");
+        let names =
+            ["x-forwarded-for", "x-forwarded-uri", "x-forwarded-method", "x-forwarded-host"];
+        let lacking = names.into_iter().filter(|name| headers.iter().all(|own| own.0 != *name));
+        let all = headers.iter().copied().chain(lacking.map(|name| (name, own.as_bytes())));
+        ask(&server, "/v1/gate/test", &all.collect::<Vec<_>>()).status
+    };
     assert_eq!(
         gate(&[("x-forwarded-for", b"6.6.6.6, 10.0.0.1"), ("x-forwarded-for", b"10.0.0.2")]),
         200
@@ -57,14 +62,6 @@ fn a_request_becomes_the_descriptors_whose_parts_it_has() {
     assert_eq!(hosts.map(visit), [429, 429, 429, 429, 200, 429, 200]);
     let bytes = [("x-forwarded-uri", &b"/a"[..]), ("x-account", b"\xff\xfe\t\"")];
     assert_eq!([gate(&bytes), gate(&bytes), gate(&bytes[..1])], [200, 429, 200]);
-    assert_eq!(server.metric(r#"penstock_gate_requests_total{result="no_descriptors"}"#), 1.0);
-
-    let mut socket = TcpStream::connect(server.address("http")).unwrap();
-    let head = "GET /v1/gate/test HTTP/1.1\r\nconnection: close\r\nx-odd: \x01\x7f\r\nx-forwarded-for: 10.0.0.2\r\n\r\n";
-    socket.write_all(head.as_bytes()).unwrap();
-    let mut reply = String::new();
-    socket.read_to_string(&mut reply).unwrap();
-    assert!(reply.starts_with("HTTP/1.1 429"), "{reply}");
 }
 
 #[test]
@@ -118,8 +115,12 @@ fn a_domain_that_is_unknown_or_has_no_requests_gets_a_404_and_is_counted() {
 fn validate_finds_what_is_wrong_with_requests() {
     let file = NamedTempFile::new().unwrap();
     for (item, passes, said) in [
+        ("{ k: $header.a? }", true, "nothing settles at a gate"),
         ("{ k: $address }", true, "nothing settles at a gate"),
-        ("{ priced: $address }", true, "charges nothing"),
+        ("{ priced: $address }", false, "charges nothing"),
+        ("{ priced: any }", false, "charges nothing"),
+        ("{ priced: gate }", true, "nothing settles at a gate"),
+        ("{ k: $address }, { k: $header.x-user }", false, "would apply to this value too"),
         ("{ j: $address }", true, "can match no rule"),
         ("{ k: $adress }", true, "is taken as plain text"),
         ("{ k: $header.a b }", false, "must name an HTTP header"),
@@ -129,13 +130,15 @@ fn validate_finds_what_is_wrong_with_requests() {
     ] {
         let rules = format!(
             "- {{ key: k, rate_limit: {{ algorithm: concurrency, limit: 1, hold: 1m }} }}\n\
-             - {{ key: priced, rate_limit: {{ algorithm: gcra, limit: 9, per: 1s, cost: {{ a: 1 }} }} }}\nrequests: [{item}]"
+             - {{ key: priced, rate_limit: {{ algorithm: gcra, limit: 9, per: 1s, cost: {{ a: 1 }} }} }}\n\
+             - {{ key: priced, value: 'g*', rate_limit: {{ algorithm: gcra, limit: 9, per: 1s, hold: 1m }} }}\n\
+             requests: [{item}]"
         );
         fs::write(&file, policy(&rules)).unwrap();
         let output = output_of(command().arg("validate").arg(file.path()));
         let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert!(
-            output.status.success() == passes && text.contains(said) && text.contains(":5:"),
+            output.status.success() == passes && text.contains(said) && text.contains(":6:"),
             "{item}: {text}"
         );
     }
@@ -146,7 +149,7 @@ fn share_one_budget(starts: &[fn(&Penstock, &Upstream) -> GateProxy]) {
     let file = NamedTempFile::new().unwrap();
     let rules = "- { key: remote_address, rate_limit: { algorithm: sliding_log, limit: 30, per: 1d } }\n\
                  - { key: api_key, rate_limit: { algorithm: sliding_log, limit: 1, per: 3s } }\n\
-                 requests: [{ remote_address: $address }, { api_key: $header.x-api-key }]";
+                 requests: [{ remote_address: $address }, { api_key: '$header.x-api-key?' }]";
     fs::write(&file, policy(rules).replace("domain: test", "domain: api")).unwrap();
     let (redis, upstream) = (Redis::start(), Upstream::start());
     let replicas = [(); 2].map(|()| Penstock::serve(file.path(), &["--redis", &redis.url()]));

@@ -88,7 +88,7 @@ fn each_example_gets_the_answer_described_and_no_other_method_is_served() {
                 &method.to_uppercase(),
                 address,
                 &example_target(path, item, operation),
-                &[],
+                &[("x-forwarded-uri", b"/")],
                 &text,
             );
             assert_eq!(

@@ -4,6 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
 
+use super::embedded::{Embedded, embedded};
 use crate::policy::{Problem, node::Record};
 
 /// The one caller that every value stands for which is no address.
@@ -22,7 +23,7 @@ pub struct AddressType {
 impl AddressType {
     pub const USUAL: Self = Self { v4: 32, v6: 64, hops: 1 };
 
-    pub fn read(record: &Record) -> Result<Self, Problem> {
+    pub(super) fn read(record: &Record) -> Result<Self, Problem> {
         let number = |key, usual, least, most| {
             let Some(field) = record.get(key) else { return Ok(usual) };
             let number =
@@ -37,25 +38,44 @@ impl AddressType {
     }
 
     /// How many bits tell callers apart in this network's family.
-    pub fn prefix_for(self, network: IpNet) -> u8 {
+    pub(super) fn prefix_for(self, network: IpNet) -> u8 {
         if network.addr().is_ipv4() { self.v4 } else { self.v6 }
     }
 
     /// The caller's network and, if that is not all of it, its address. None if `value` is both.
-    pub fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
+    pub(super) fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
         // Rust reads an IPv4 address only in its usual spelling.
         if self.v4 == 32 && str::from_utf8(value).is_ok_and(|text| text.parse::<Ipv4Addr>().is_ok())
         {
             return None;
         }
-        // A list that is too short has passed fewer proxies, and its first item is then the client.
-        let item = value.rsplit(|&byte| byte == b',').take(self.hops.into()).last();
-        let Some(whole) = item.and_then(read_network) else {
+        let Some((owner, whole)) = self.identify(value) else {
             return Some((UNKNOWN.into(), Some(UNSPECIFIED.into())));
         };
-        let length = self.prefix_for(whole);
-        let owner = IpNet::new_assert(whole.addr(), length.min(whole.prefix_len())).trunc();
         Some((spell(owner), (owner != whole).then(|| spell(whole))))
+    }
+
+    /// The name of the caller that an `X-Forwarded-For` gives: its network, or else its whole address.
+    pub fn caller(self, list: &[u8], as_network: bool) -> Vec<u8> {
+        let name = |(owner, whole)| spell(if as_network { owner } else { whole });
+        self.identify(list).map_or_else(|| UNKNOWN.into(), name)
+    }
+
+    /// The caller's network, and its address.
+    fn identify(self, list: &[u8]) -> Option<(IpNet, IpNet)> {
+        // A list that is too short has passed fewer proxies, and its first item is then the client.
+        let item = list.rsplit(|&byte| byte == b',').take(self.hops.into()).last()?;
+        let mut whole = read_network(item)?;
+        if let IpNet::V6(network) = whole {
+            match embedded(network) {
+                Some(Embedded::Address(address)) => whole = IpAddr::V4(address).into(),
+                Some(Embedded::Host) => return Some((whole, whole)),
+                Some(Embedded::Forbidden) => return None,
+                None => {}
+            }
+        }
+        let length = self.prefix_for(whole).min(whole.prefix_len());
+        Some((IpNet::new_assert(whole.addr(), length).trunc(), whole))
     }
 }
 

@@ -1,30 +1,134 @@
-//! `type: path`, after RFC 3986 section 6.2.2.
+//! `type: path`: RFC 3986 section 6.2.2 and, unless it is `exact`, what common servers ignore as well.
 
-/// None if the path needs no change.
-pub fn normalize(value: &[u8]) -> Option<Vec<u8>> {
-    let end = memchr::memchr2(b'?', b'#', value).unwrap_or(value.len());
-    let decoded = with_usual_escapes(&value[..end]);
-    let mut segments = Vec::new();
-    let mut ends_in_slash = false;
-    for segment in decoded.split(|&byte| byte == b'/') {
-        ends_in_slash = matches!(segment, b"" | b"." | b"..");
-        if segment == b".." {
-            segments.pop();
-        } else if !ends_in_slash {
-            segments.push(segment);
-        }
-    }
-    let mut path = Vec::from_iter(decoded.starts_with(b"/").then_some(b'/'));
-    path.extend(segments.join(&b'/'));
-    path.extend((ends_in_slash && !segments.is_empty()).then_some(b'/'));
-    (path != value).then_some(path)
+use memchr::memmem;
+
+/// What some servers do to a path before they resolve `..` in it.
+type Stage = fn(&[u8]) -> Vec<u8>;
+
+/// Servers differ in these, so `/a;%2F..%2Fb` is `/a` to one and `/b` to another.
+const ORDERS: [&[Stage]; 5] = [
+    &[without_parameters, with_slashes_decoded],
+    &[with_slashes_decoded, without_parameters],
+    &[with_slashes_decoded],
+    &[without_parameters],
+    &[],
+];
+
+pub fn without_query(value: &[u8]) -> &[u8] {
+    &value[..memchr::memchr(b'?', value).unwrap_or(value.len())]
 }
 
-/// Decodes the unreserved characters and writes other escapes in capitals. A stray `%` is escaped,
-/// or it could form a new escape with what has been decoded.
-fn with_usual_escapes(path: &[u8]) -> Vec<u8> {
+/// Whether a path surely needs no change. Most do not, and this tells without allocating.
+pub fn is_plain(path: &[u8]) -> bool {
+    // A path that starts with a dot is treated like a segment that does.
+    let mut previous = 0;
+    let is_unusual = |&byte: &u8| {
+        matches!(
+            (std::mem::replace(&mut previous, byte), byte),
+            (_, b'A'..=b'Z' | b'%' | b';' | b'#' | b'\\') | (b'/', b'/') | (b'/' | 0, b'.')
+        )
+    };
+    !path.iter().any(is_unusual) && (path == b"/" || !path.ends_with(b"/"))
+}
+
+/// Whether more than letter case and a final slash sets a path apart from its usual spelling. A
+/// backslash counts too, since some servers take it for a slash.
+pub fn is_repaired(written: &[u8], usual: &[u8]) -> bool {
+    let is_alike = |written: &[u8]| written.eq_ignore_ascii_case(usual);
+    let has_final_slash = usual != b"/" && written.strip_suffix(b"/").is_some_and(is_alike);
+    !(is_alike(written) || has_final_slash) || usual.contains(&b'\\') || contains(usual, b"%5C")
+}
+
+pub fn exact(path: &[u8]) -> Vec<u8> {
+    let path = with_usual_escapes(path, |byte| byte);
+    let mut resolved = resolve_dots(&path, true);
+    let last = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
+    if is_dots_or_empty(last) && !matches!(&resolved[..], b"" | b"/") {
+        resolved.push(b'/');
+    }
+    resolved
+}
+
+/// The usual spelling of each path that a common server may take this one for. There is at least one.
+pub fn folded(path: &[u8]) -> Vec<Vec<u8>> {
+    let path = with_usual_escapes(path, |byte| byte.to_ascii_lowercase());
+    let is_ambiguous = path.contains(&b';') || contains(&path, b"%2F");
+    let orders = if is_ambiguous { &ORDERS[..] } else { &[&[][..]] };
+    let merging: &[bool] = if contains(&path, b"..") { &[true, false] } else { &[true] };
+    let mut readings = Vec::new();
+    for order in orders {
+        let prepared = order.iter().fold(path.clone(), |path, stage| stage(&path));
+        for &merges_slashes in merging {
+            let resolved = resolve_dots(&prepared, merges_slashes);
+            // Dots that only show now were a name to this server, so they lead nowhere.
+            let rest = with_slashes_decoded(&without_parameters(&resolved));
+            let names = segments(&rest).filter(|segment| !is_dots_or_empty(segment));
+            let reading = joined(&rest, &names.collect::<Vec<_>>());
+            if !readings.contains(&reading) {
+                readings.push(reading);
+            }
+        }
+    }
+    readings
+}
+
+fn contains(path: &[u8], part: &[u8]) -> bool {
+    memmem::find(path, part).is_some()
+}
+
+fn segments(path: &[u8]) -> impl Iterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/')
+}
+
+fn is_dots_or_empty(segment: &[u8]) -> bool {
+    matches!(segment, b"" | b"." | b"..")
+}
+
+/// With a first slash if `original` has one.
+fn joined(original: &[u8], segments: &[&[u8]]) -> Vec<u8> {
+    let mut path = Vec::from_iter(original.starts_with(b"/").then_some(b'/'));
+    path.extend(segments.join(&b'/'));
+    path
+}
+
+/// Unless slashes are merged first, the `..` of `/a//..` removes only the empty segment.
+fn resolve_dots(path: &[u8], merges_slashes: bool) -> Vec<u8> {
+    let mut kept = Vec::new();
+    for segment in segments(path) {
+        match segment {
+            b".." => drop(kept.pop()),
+            b"." => {}
+            b"" if merges_slashes => {}
+            _ => kept.push(segment),
+        }
+    }
+    kept.retain(|segment| !segment.is_empty());
+    joined(path, &kept)
+}
+
+fn without_parameters(path: &[u8]) -> Vec<u8> {
+    let names = segments(path).filter_map(|segment| segment.split(|&byte| byte == b';').next());
+    names.collect::<Vec<_>>().join(&b'/')
+}
+
+fn with_slashes_decoded(path: &[u8]) -> Vec<u8> {
+    let (mut decoded, mut start) = (Vec::with_capacity(path.len()), 0);
+    for at in memmem::find_iter(path, b"%2F") {
+        decoded.extend(&path[start..at]);
+        decoded.push(b'/');
+        start = at + b"%2F".len();
+    }
+    decoded.extend(&path[start..]);
+    decoded
+}
+
+/// Drops a fragment, decodes the unreserved characters and writes other escapes in capitals. A stray
+/// `%` is escaped, or it could form a new escape with what has been decoded.
+fn with_usual_escapes(path: &[u8], fold: impl Fn(u8) -> u8) -> Vec<u8> {
+    let path = &path[..memchr::memchr(b'#', path).unwrap_or(path.len())];
     let mut pieces = path.split(|&byte| byte == b'%');
-    let mut usual = pieces.next().unwrap_or_default().to_vec();
+    let mut usual: Vec<u8> =
+        pieces.next().unwrap_or_default().iter().map(|&byte| fold(byte)).collect();
     for piece in pieces {
         let digit = |at: usize| char::from(*piece.get(at)?).to_digit(16);
         let (byte, rest) = match digit(0).zip(digit(1)) {
@@ -32,11 +136,11 @@ fn with_usual_escapes(path: &[u8]) -> Vec<u8> {
             None => (b'%', piece),
         };
         if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            usual.push(byte);
+            usual.push(fold(byte));
         } else {
-            usual.extend(format!("%{byte:02X}").bytes());
+            usual.extend(percent_encoding::percent_encode_byte(byte).bytes());
         }
-        usual.extend(rest);
+        usual.extend(rest.iter().map(|&byte| fold(byte)));
     }
     usual
 }
