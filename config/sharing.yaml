@@ -20,9 +20,6 @@ descriptors:
       by: [service]
       adaptive: { min: 5, latency: 250ms }
     descriptors:
+      # Any lane counts as batch, so that a misspelt one does not go unlimited.
       - key: lane
-        value: batch
         rate_limit: { <<: *capacity, limit: 120, adaptive: { min: 1, latency: 250ms } }
-      # A lane with no rule of its own, such as a misspelt one, is interactive.
-      - key: lane
-        rate_limit: *capacity

@@ -9,6 +9,6 @@ tests:
       - { call: sharing service=search, remaining: 79 }
       - { settle: batch, overloaded: true }
       - { call: sharing service=search, times: 200, allowed: 4 }
-  - name: an unknown lane is limited like no lane
+  - name: an unknown lane is limited like batch
     steps:
-      - { call: "sharing service=search,lane=bacth", times: 201, allowed: 200 }
+      - { call: "sharing service=search,lane=bacth", times: 121, allowed: 120 }

@@ -52,9 +52,8 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
         let mut domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
         domain.live_root = shadows::live_root(&domain.root, &set.rules);
         domain.keys.note_limited_paths(&set.rules[first_rule..]);
-        let warning = sharing::check(&set, &domain, &set.rules[first_rule..])?;
-        let of_requests = requests::check(&set, &domain)?;
-        set.warnings.extend(warning.into_iter().chain(of_requests));
+        set.warnings.extend(sharing::check(&set, &domain, &set.rules[first_rule..])?);
+        set.warnings.extend(requests::check(&set, &domain)?);
         set.domains.insert(name.as_bytes().into(), domain.id);
         set.has_keys |= !domain.keys.is_empty();
         set.all_secrets.extend(&domain.secrets);

@@ -53,9 +53,17 @@ fn of_level(policy: &PolicySet, level: &Level) -> u64 {
     let mut patterns_by_key = HashMap::<&str, usize>::default();
     let mut wildcard_keys = 0;
     unordered(level.branches().iter().map(|Branch { step, rule, below }| {
-        // The rest of a step follows from `keys`.
-        let Step { key, pattern, share_threshold, value_to_metric, written, key_type, .. } =
-            &**step;
+        let Step {
+            key,
+            pattern,
+            share_threshold,
+            value_to_metric,
+            key_type,
+            written,
+            is_secret: _,
+            origin: _,
+            case_sensitive: _,
+        } = &**step;
         let place = if key.contains('*') {
             wildcard_keys += 1;
             Some((wildcard_keys, 0))

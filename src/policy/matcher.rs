@@ -54,15 +54,21 @@ impl Patterns {
         }
     }
 
+    /// These steps all fold alike, so the first answers for them.
+    fn with_final_slash(&self, branches: &[Branch], value: &[u8]) -> Option<SmallVec<[u8; 128]>> {
+        branches[*self.in_order.first()?.1].step.with_final_slash(value)
+    }
+
     /// `subject` is the part of the entry that these patterns are about.
     fn first(&self, branches: &[Branch], entry: &Entry, subject: &[u8]) -> Option<usize> {
-        let matches =
-            |position: usize| branches[self.in_order[position]].step.matches_in_order(entry);
+        let with_slash = self.with_final_slash(branches, subject);
+        let with_slash = with_slash.as_deref();
+        let matches = |position: usize| {
+            branches[self.in_order[position]].step.matches_in_order(entry, with_slash)
+        };
         let position = match &self.set {
             Some(set) => {
-                // The steps of one set fold alike.
-                let with_slash = branches[self.in_order[0]].step.with_final_slash(subject);
-                let second = with_slash.and_then(|subject| set.first(&subject, matches));
+                let second = with_slash.and_then(|subject| set.first(subject, matches));
                 set.first(subject, matches).into_iter().chain(second).min()
             }
             None => (0..self.in_order.len()).find(|&position| matches(position)),
@@ -198,8 +204,12 @@ impl Level {
             step.key.contains('*')
                 || matches!(step.pattern, Pattern::Wildcard(_) | Pattern::Regex(..))
         };
-        let is_match =
-            move |branch: &&Branch| is_pattern(&branch.step) && branch.step.matches_in_order(entry);
+        let of_key = self.keys.get(&entry.key[..]).and_then(|by_key| by_key.patterns.as_ref());
+        let with_slash =
+            of_key.and_then(|all| all.with_final_slash(&self.branches, entry.matched_value()));
+        let is_match = move |Branch { step, .. }: &&Branch| {
+            is_pattern(step) && step.matches_in_order(entry, with_slash.as_deref())
+        };
         self.branches.iter().filter(is_match).chain(self.catch_all(&entry.key))
     }
 

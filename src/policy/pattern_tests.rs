@@ -48,7 +48,7 @@ fn a_set_chooses_the_first_pattern_in_file_order() {
         for _ in 0..300 {
             let key = ["k", "k", "j", "ka"][rng.usize(..4)];
             let entry = Entry::new(key.into(), some_of(rng, VALUE_PARTS, 0, 6).concat().into());
-            let expected = level.steps().find(|step| step.matches_in_order(&entry));
+            let expected = level.steps().find(|step| step.matches_in_order(&entry, None));
             let chosen = level.choose(&entry).map(|branch| branch.step.origin.line);
             assert_eq!(chosen, expected.map(|step| step.origin.line), "seed {seed}: {entry:?}");
             *(if chosen.is_some() { &mut matched } else { &mut unmatched }) += 1;

@@ -41,7 +41,7 @@ pub struct Step {
     /// Its `value` as the policy has it, if `keys` respelt that.
     pub(super) written: Option<Box<str>>,
     /// Its `regex` with regard to letter case. Only an exemption needs it.
-    case_sensitive: OnceLock<Option<Regex>>,
+    pub(super) case_sensitive: OnceLock<Option<Regex>>,
 }
 
 impl Step {
@@ -89,8 +89,9 @@ impl Step {
         self.share_threshold.then(|| self.pattern_text())
     }
 
-    /// For the steps that no hash lookup finds, which are tried in file order.
-    pub(super) fn matches_in_order(&self, entry: &Entry) -> bool {
+    /// For the steps that no hash lookup finds, which are tried in file order. `with_slash` is the
+    /// value [`Self::with_final_slash`], which the caller makes once for all the steps that it tries.
+    pub(super) fn matches_in_order(&self, entry: &Entry, with_slash: Option<&[u8]>) -> bool {
         if let Some(pattern) = self.joined_wildcard() {
             return wildcard_matches(&pattern, &joined(entry));
         }
@@ -98,9 +99,8 @@ impl Step {
             Pattern::Regex(regex, _) => regex.is_match(value),
             _ => wildcard_matches(self.pattern_text(), value),
         };
-        let value = entry.matched_value();
         self.key.as_bytes() == entry.key
-            && (matches(value) || self.with_final_slash(value).is_some_and(|own| matches(&own)))
+            && (matches(entry.matched_value()) || with_slash.is_some_and(matches))
     }
 
     /// A path's other spelling, where a final slash is folded. Patterns are tried on both, so that

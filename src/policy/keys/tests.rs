@@ -222,7 +222,7 @@ fn rules_see_the_whole_address_and_their_own_values_respelt() {
 - { key: ip, cidr: 0.0.0.0/0, rate_limit: { unlimited: true } }
 - { key: name, value: 'Ada*', rate_limit: { unlimited: true } }
 - { key: plain, cidr: 203.0.113.0/24, rate_limit: { unlimited: true } }
-- { key: name, regex: 'BOT-[A-Z]+', rate_limit: { unlimited: true } }";
+- { key: name, regex: 'BOT-[A-Z]+(ñ|(?u:É))?', rate_limit: { unlimited: true } }";
     let policy = compile(&format!("{KEYS}{rules}")).unwrap();
     for (key, value, rule) in [
         ("ip", "[2001:db8::1]:80", Some(0)),
@@ -232,6 +232,8 @@ fn rules_see_the_whole_address_and_their_own_values_respelt() {
         ("name", "ADAM", Some(3)),
         ("plain", "203.0.113.9:40000", Some(4)),
         ("name", "Bot-x", Some(5)),
+        ("name", "Bot-xÑ", Some(5)),
+        ("name", "Bot-xé", Some(5)),
     ] {
         let found = policy.find(&policy.domains()[0], &[normalized(&policy, key, value)]);
         assert_eq!(found.map(|rule| rule.id), rule, "{value}");
