@@ -20,6 +20,6 @@ descriptors:
       by: [service]
       adaptive: { min: 5, latency: 250ms }
     descriptors:
+      # Any lane counts as batch, so that a misspelt one does not go unlimited.
       - key: lane
-        value: batch
         rate_limit: { <<: *capacity, limit: 120, adaptive: { min: 1, latency: 250ms } }

@@ -28,7 +28,7 @@ impl PolicySet {
         domain: &Domain,
         entries: &[Entry],
     ) -> (Option<&Rule>, Option<&Rule>) {
-        let find = |root: &Level| root.find(entries).map(|id| &self.rules[id]);
+        let find = |root: &Level| self.find_in(root, entries);
         let closest = find(&domain.root);
         let Some(live_root) = &domain.live_root else { return (closest, None) };
         let shadow = closest.filter(|rule| rule.has_only(Limit::is_added_shadow));
