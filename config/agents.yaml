@@ -8,8 +8,8 @@ policies:
   # `cost: 1` makes a call pay one, whatever its token estimate.
   requests: { algorithm: token_bucket, limit: 60, per: 1m, cost: 1, budget: requests, by: [agent_session] }
   # The estimate is reserved when a call starts, and replaced by the actual cost when it is settled.
-  tokens: { algorithm: fixed_window, limit: 2000000, calendar: day, hold: 10m, budget: tokens, by: [agent_session] }
-  streams: { algorithm: concurrency, limit: 4, hold: 10m, budget: streams, by: [agent_session] }
+  tokens: { algorithm: fixed_window, limit: 2000000, calendar: day, hold: 10m, by: [agent_session] }
+  streams: { algorithm: concurrency, limit: 4, hold: 10m, by: [agent_session] }
 
 descriptors:
   # An interactive call is refused at once when any of the three is spent.

@@ -233,18 +233,18 @@ async fn only_enforced_windows_are_reported_and_a_settle_alone_can_name_its_owne
 #[tokio::test]
 async fn only_so_many_reports_wait_and_one_that_is_given_up_leaves_the_queue() {
     let (stage, mut waiting) = (Stage::set().await, Vec::new());
-    while waiting.len() < 64 {
+    // The sweep and the indexes' build may each hold a place too.
+    while waiting.len() < 62 {
         let mut report = Box::pin(stage.usage(0));
         match (&mut report).now_or_never() {
             None => waiting.push(report),
             Some(answer) => assert!(answer.is_ok()),
         }
     }
-    assert_eq!(
-        stage.usage(0).now_or_never().and_then(Result::err),
-        Some(Cause::Overloaded.not_run())
-    );
-    drop(waiting);
+    let mut more = [(); 3].map(|()| Box::pin(stage.usage(0)));
+    let [.., last] = more.each_mut().map(FutureExt::now_or_never);
+    assert_eq!(last.and_then(Result::err), Some(Cause::Overloaded.not_run()));
+    drop((waiting, more));
     assert_eq!(stage.report(0).await, []);
 }
 

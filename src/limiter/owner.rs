@@ -2,7 +2,7 @@
 
 use crate::{
     policy::{Entry, Limit, Owners, PolicySet, Secrets, Target, digest, is_digest},
-    telemetry::{parse_entries, why_inexact, write_bytes, write_part},
+    telemetry::{escape_hidden, parse_entries, why_inexact, write_bytes, write_part},
 };
 
 const MAX_PART_BYTES: usize = 256;
@@ -99,7 +99,9 @@ fn add_cut(text: &mut String, part: &[u8], separators: &[u8]) {
 /// As text that any database can hold.
 fn add(text: &mut String, part: &[u8], separators: &[u8]) {
     for chunk in part.utf8_chunks() {
-        write_part(text, chunk.valid(), separators);
+        let mut valid = String::new();
+        write_part(&mut valid, chunk.valid(), separators);
+        text.push_str(&escape_hidden(&valid));
         write_bytes(text, chunk.invalid());
     }
 }

@@ -4,7 +4,7 @@
 //! is looked for one key at a time, among values that are made up from the rules' own patterns. So a
 //! policy is never refused unless there is one.
 
-use std::{cell::OnceCell, ptr};
+use std::{cell::OnceCell, ptr, sync::Arc};
 
 use foldhash::{HashMap, HashSet};
 use indexmap::{IndexMap, IndexSet};
@@ -135,7 +135,10 @@ fn gather<'p>(
             for limit in rule.limits.iter().filter(is_wanted) {
                 let (keys, parts) = owner_of(rule, limit, levels);
                 let likeness = (limit.scope.meter, limit.store, keys);
-                alike.entry(likeness).or_default().push(Candidate { rule, limit, parts });
+                let others: &mut Vec<_> = alike.entry(likeness).or_default();
+                if !others.last().is_some_and(|above| repeats(rule, limit, above)) {
+                    others.push(Candidate { rule, limit, parts });
+                }
             }
         }
         if let Some(below) = &branch.below {
@@ -143,6 +146,15 @@ fn gather<'p>(
         }
     }
     levels.pop();
+}
+
+/// Whether a nested rule lists a limit of a rule above it again, `by` that rule's keys. That is one limit.
+fn repeats(rule: &Rule, limit: &Limit, above: &Candidate) -> bool {
+    let mut steps = above.rule.path.iter().zip(&rule.path);
+    above.rule.path.len() < rule.path.len()
+        && steps.all(|(a, b)| Arc::ptr_eq(a, b))
+        && limit.name.is_some()
+        && (&limit.name, limit.rate) == (&above.limit.name, above.limit.rate)
 }
 
 /// A key whose values share a pattern tells no owners apart, so it has no part.
@@ -322,6 +334,16 @@ mod tests {
         ] {
             assert_eq!(compile(&policy(&rules)).unwrap().warnings, [], "{rules:?}");
         }
+    }
+
+    #[test]
+    fn a_named_policy_is_one_limit_only_for_a_rule_and_those_below_it() {
+        let policies =
+            "\npolicies: { p: { algorithm: sliding_log, limit: 5, per: 1d, by: [user] } }";
+        let nested = "- { key: user, policy: p, descriptors: [{ key: a, policy: p }, { key: b, policy: p }] }";
+        assert!(compile(&document(&[nested, policies].concat())).is_ok());
+        let beside = nested.replacen("policy: p, ", "", 1);
+        assert!(compile(&document(&[&beside, policies].concat())).is_err());
     }
 
     #[test]

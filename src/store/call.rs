@@ -175,6 +175,9 @@ pub struct Call {
     abandoned: AtomicBool,
 }
 
+/// Of some of a call's items.
+type Positions = SmallVec<[usize; 4]>;
+
 impl Call {
     pub fn of(items: impl IntoIterator<Item = Item>) -> Self {
         Self { items: items.into_iter().collect(), ..Self::default() }
@@ -202,8 +205,8 @@ impl Call {
     }
 
     /// Each of its records once, with the positions of the items that carry it.
-    pub fn records(&self) -> SmallVec<[(&RecordWrite, SmallVec<[usize; 4]>); 1]> {
-        let mut all = SmallVec::<[(&RecordWrite, SmallVec<[usize; 4]>); 1]>::new();
+    pub fn records(&self) -> SmallVec<[(&RecordWrite, Positions); 1]> {
+        let mut all = SmallVec::<[(&RecordWrite, Positions); 1]>::new();
         for (position, item) in self.items.iter().enumerate() {
             let Some(write) = item.record.as_deref() else { continue };
             match all.iter_mut().rfind(|(known, _)| known.key() == write.key()) {

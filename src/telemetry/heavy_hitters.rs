@@ -83,7 +83,7 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
         if held.is_none() {
             holder.hash = hash;
             counted.domain.clear();
-            counted.domain.push_str(&super::escape_hidden(&super::shown(caller.domain, false)));
+            counted.domain.push_str(&super::shown(caller.domain, false));
             counted.descriptor.clear();
             write_entries(&mut counted.descriptor, caller.entries, is_secret);
             counted.counts = C::default();

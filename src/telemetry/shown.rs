@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use super::escape_hidden;
 use crate::policy::{Entry, digest, is_digest};
 
 const SHOWN_BYTES: usize = 96;
@@ -43,13 +42,13 @@ pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&[
 pub fn write_part(text: &mut String, part: &str, separators: &[u8]) {
     let mut start = 0;
     for (at, _) in part.bytes().enumerate().filter(|(_, byte)| separators.contains(byte)) {
-        text.extend([&escape_hidden(&part[start..at]), "\\"]);
+        text.extend([&part[start..at], "\\"]);
         start = at;
     }
-    text.push_str(&escape_hidden(&part[start..]));
+    text.push_str(&part[start..]);
 }
 
-/// `\,`, `\=` and `\\` stand for those characters, and `\xNN` for a byte.
+/// `\,`, `\=` and `\\` stand for those characters, `\xNN` for a byte and `\u{N}` for a character.
 pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
     let (mut entries, mut key, mut word) = (Vec::new(), None::<Vec<u8>>, Vec::new());
     let text = format!("{text},");
@@ -66,6 +65,12 @@ pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
             {
                 let digit = |digit: &u8| char::from(*digit).to_digit(16).unwrap_or(0) as u8;
                 word.push(digit(high) << 4 | digit(low));
+                rest = after;
+            }
+            (b'\\', [b'u', b'{', after @ ..])
+                if let Some((character, after)) = read_character(after) =>
+            {
+                word.extend(character.encode_utf8(&mut [0; 4]).bytes());
                 rest = after;
             }
             (b' ', _) if key.is_none() && word.is_empty() => {}
@@ -90,6 +95,13 @@ pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
     key.is_none().then_some(entries).ok_or("a descriptor cannot end in a lone \\".to_owned())
 }
 
+/// Reads what follows `\u{`, and gives what is after the closing brace too.
+fn read_character(text: &[u8]) -> Option<(char, &[u8])> {
+    let end = text.iter().take(7).position(|&byte| byte == b'}')?;
+    let number = u32::from_str_radix(str::from_utf8(&text[..end]).ok()?, 16).ok()?;
+    Some((char::from_u32(number)?, &text[end + 1..]))
+}
+
 /// Why an entry that was copied from a list or a log is not the caller's own, if it looks so.
 pub fn why_inexact(entry: &Entry, is_secret: bool) -> Option<String> {
     // An owner in a usage report is cut later, and then ends in its digest.
@@ -100,7 +112,7 @@ pub fn why_inexact(entry: &Entry, is_secret: bool) -> Option<String> {
     };
     let value = str::from_utf8(&entry.value).ok()?;
     let cause = match value {
-        _ if is_secret && is_digest(&entry.value) => "is a digest: the real one is secret",
+        _ if is_secret && is_digest(&entry.value) => "is a digest: the policy redacts the real one",
         _ if is_cut(value) => "has been cut short",
         _ if value.contains(char::REPLACEMENT_CHARACTER) => "had bytes that are not UTF-8",
         _ => return None,
@@ -127,8 +139,10 @@ mod tests {
     fn what_is_shown_is_read_back() {
         let entries = [entry("a=\n", "\u{202e},\u{9b}"), entry("c", r"\x41\")];
         let text = shown_entries(&entries, |_| false);
-        assert_eq!(text, r"a\=\x0a=\xe2\x80\xae\,\xc2\x9b,c=\\x41\\");
-        assert_eq!(parse_entries(&text).unwrap(), entries);
+        let in_a_table = text.replace('\u{202e}', r"\u{202e}");
+        for text in [&*text, &crate::telemetry::escape_hidden(&text), &in_a_table] {
+            assert_eq!(parse_entries(text).unwrap(), entries, "{text}");
+        }
     }
 
     #[test]

@@ -171,7 +171,8 @@ fn hidden_characters_are_escaped_wherever_a_value_is_shown_and_can_be_given_back
         shown.push(server.manage(command).unwrap());
     }
     for text in shown {
-        assert!(text.contains("xaeb") && !text.contains(['\u{202e}', '\u{9b}']), "{text}");
+        let has_caller = ["xaeb", "u202eb", "u{202e}b"].iter().any(|end| text.contains(end));
+        assert!(has_caller && !text.contains(['\u{202e}', '\u{9b}']), "{text}");
     }
     page.click("denied", escaped);
     page.shows("#explanation", "Denied by user");

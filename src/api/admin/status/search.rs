@@ -5,10 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use tonic::Status;
 
-use crate::{
-    policy::PolicySet,
-    telemetry::{escape_hidden, shown},
-};
+use crate::{policy::PolicySet, telemetry::shown};
 
 const MAX_SEARCH_BYTES: usize = 1_024;
 const MAX_RESPELLING_DOMAINS: usize = 64;
@@ -56,9 +53,9 @@ fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
         let typed = policy.domains().iter().filter(|domain| !domain.keys.is_empty());
         let respelt = typed.take(MAX_RESPELLING_DOMAINS).flat_map(|own| own.keys.spellings(value));
         for value in respelt.chain([value.to_owned().into()]) {
-            all.extend([false, true].map(|is_secret| {
-                plain(&format!("{key}{}", escape_hidden(&shown(&value, is_secret))))
-            }));
+            all.extend(
+                [false, true].map(|is_secret| plain(&format!("{key}{}", shown(&value, is_secret)))),
+            );
         }
     }
     all

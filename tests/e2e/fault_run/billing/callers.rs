@@ -170,7 +170,7 @@ impl Caller {
 
     async fn renew(&mut self, reservation: &str) {
         let renew = |mut client: LimiterClient<Channel>| {
-            let request = RenewRequest { reservation: reservation.to_owned().into() };
+            let request = RenewRequest { reservation: reservation.to_owned() };
             async move { client.renew(request).await }
         };
         match self.try_once(None, renew).await.map(|answer| answer.get_ref().renewed) {
@@ -183,7 +183,7 @@ impl Caller {
     /// Asks until it has an answer, and gives its `state`.
     async fn settle(&mut self, reservation: &str, cost: Option<u64>) -> String {
         let settle = |mut client: LimiterClient<Channel>| {
-            let reservation = reservation.to_owned().into();
+            let reservation = reservation.to_owned();
             let request = SettleRequest { reservation, cost, ..SettleRequest::default() };
             async move { client.settle(request).await }
         };
