@@ -1,12 +1,13 @@
 //! Penstock, a global rate-limit service. Imports point left only:
 //!
-//! `time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- fleet <- api <- server <- compat, simulate <- cli`
+//! `files, time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- fleet <- api <- server <- compat, simulate <- cli`
 
 mod algorithm;
 mod api;
 mod background;
 mod cli;
 mod compat;
+mod files;
 mod fleet;
 mod limiter;
 mod net;

@@ -5,7 +5,6 @@ mod bursts;
 mod cell;
 mod chart;
 mod columns;
-mod lines;
 mod plot;
 mod policy_run;
 mod pool_scenario;
@@ -40,6 +39,7 @@ pub use self::{
 };
 use crate::{
     limiter::Request,
+    policy::Entry,
     telemetry::{Caller, HeavyHitters, heaviest},
     time::{Micros, SECOND},
 };
@@ -56,6 +56,15 @@ pub struct Arrival {
     /// Until it is settled.
     pub duration: Option<Micros>,
     pub request: Request,
+}
+
+impl Arrival {
+    /// About how much memory its entries take.
+    pub fn bytes(&self) -> usize {
+        let entries = self.request.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
+        let size = |entry: &Entry| size_of::<Entry>() + entry.key.len() + entry.value.len();
+        self.request.domain.len() + entries.map(size).sum::<usize>()
+    }
 }
 
 /// The same traffic, offered to each of several policies.

@@ -20,6 +20,12 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
 use self::verifier::{ClientVerifier, ServerVerifier};
+use crate::files::{self, SizeLimit};
+
+const SECRET_FILE: SizeLimit =
+    SizeLimit { what: "a file of tokens or of a password", bytes: 256 << 10 };
+/// A bundle of every public root takes under 1 MiB.
+const PEM_FILE: SizeLimit = SizeLimit { what: "a PEM file", bytes: 4 << 20 };
 
 /// How rustls says that a certificate is of X.509 version 1, and what to do about it.
 pub const VERSION_1: (&str, &str) = (
@@ -35,8 +41,7 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
 
 /// A password or a token, less the BOM and line end that editors add.
 pub fn read_secret(file: &Path) -> Result<String> {
-    let text = std::fs::read_to_string(file).with_context(|| file.display().to_string())?;
-    Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
+    Ok(files::read_text(file, SECRET_FILE)?.trim_end_matches(['\r', '\n']).to_owned())
 }
 
 #[derive(Clone)]
@@ -52,8 +57,9 @@ impl Identity {
 
     fn load(&self) -> Result<Arc<SingleCertAndKey>> {
         let (cert_file, key_file) = (self.cert_file.display(), self.key_file.display());
+        let pem = files::read_text_lossy(&self.key_file, PEM_FILE)?;
         // Without the cause, which may quote a line of the key.
-        let key = PrivateKeyDer::from_pem_file(&self.key_file).ok();
+        let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok();
         let key = key.with_context(|| format!("{key_file}: cannot read a PEM private key"))?;
         let unusable = || format!("{cert_file} and {key_file} are not a usable pair");
         let key = provider().key_provider.load_private_key(key).with_context(unusable)?;
@@ -73,7 +79,8 @@ fn provider() -> Arc<CryptoProvider> {
 }
 
 fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
-    let read = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
+    let pem = files::read_text_lossy(file, PEM_FILE)?;
+    let read = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Vec<_>, _>>();
     let certificates = read.with_context(|| file.display().to_string())?;
     ensure!(!certificates.is_empty(), "{}: no PEM certificate", file.display());
     Ok(certificates)

@@ -10,46 +10,58 @@ use std::{
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use hyper::body::Incoming;
-use tokio::{
-    sync::{Semaphore, SemaphorePermit},
-    time::{Sleep, sleep},
-};
+use tokio::time::{Sleep, sleep};
 use tonic::Status;
 
-use crate::{limiter::Limiter, telemetry::Shed};
+use crate::{
+    limiter::Limiter,
+    proto::{self, PoolShare},
+    telemetry::Shed,
+};
 
-/// A message up to this size takes nothing from the pool. Envoy's headers stop at 60 KiB by default.
-const UNPOOLED_BYTES: usize = 64 << 10;
-/// What all messages together may take beyond that.
-const POOL_BYTES: usize = 128 << 20;
 const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Before a gRPC message: a byte that says whether it is compressed, and four for its length.
+const GRPC_PREFIX_BYTES: usize = 5;
 
-static POOL: Semaphore = Semaphore::const_new(POOL_BYTES);
-
+/// A body that holds one message. It keeps its share of the pool until it is dropped.
 pub struct BoundedBody {
     body: Incoming,
     /// This thread's, so that counting its owners is no work shared between cores.
     limiter: Arc<Limiter>,
     received: usize,
-    pool_permit: Option<SemaphorePermit<'static>>,
+    /// As much of it as has arrived. None if the body is JSON.
+    grpc_prefix: Option<[u8; GRPC_PREFIX_BYTES]>,
+    pool_share: Option<PoolShare>,
     /// Made only if the message has to be waited for, which is rare.
     timer: Option<Pin<Box<Sleep>>>,
 }
 
 impl BoundedBody {
-    pub fn new(body: Incoming, limiter: Arc<Limiter>) -> Self {
-        Self { body, limiter, received: 0, pool_permit: None, timer: None }
+    pub fn json(body: Incoming, limiter: Arc<Limiter>) -> Self {
+        Self { body, limiter, received: 0, grpc_prefix: None, pool_share: None, timer: None }
     }
 
-    fn reserve(&mut self, bytes: usize) -> Result<(), Status> {
-        self.received += bytes;
-        if self.received > UNPOOLED_BYTES {
-            let more = POOL.try_acquire_many(bytes as u32).map_err(|_| {
-                self.limiter.shared.metrics.shed(Shed::LargeMessage);
-                Status::unavailable("too many large messages are arriving")
-            })?;
-            match &mut self.pool_permit {
-                Some(pool_permit) => pool_permit.merge(more),
+    pub fn grpc(body: Incoming, limiter: Arc<Limiter>) -> Self {
+        Self { grpc_prefix: Some([0; GRPC_PREFIX_BYTES]), ..Self::json(body, limiter) }
+    }
+
+    fn admit(&mut self, data: &[u8]) -> Result<(), Status> {
+        let before = self.received;
+        self.received += data.len();
+        if let Some(prefix) = &mut self.grpc_prefix {
+            prefix.iter_mut().skip(before).zip(data).for_each(|(kept, byte)| *kept = *byte);
+            let [_, length @ ..] = *prefix;
+            // tonic would unpack and decode any further messages, only to drop them.
+            if self.received > GRPC_PREFIX_BYTES + u32::from_be_bytes(length) as usize {
+                return Err(Status::invalid_argument("a call has one message"));
+            }
+        } else if self.received > proto::MAX_MESSAGE_BYTES {
+            return Err(Status::resource_exhausted(proto::MESSAGE_TOO_LARGE));
+        }
+        if self.received > proto::UNPOOLED_BYTES {
+            let more = proto::take_from_pool(data.len())?;
+            match &mut self.pool_share {
+                Some(share) => share.merge(more),
                 none => *none = Some(more),
             }
         }
@@ -68,7 +80,7 @@ impl Body for BoundedBody {
         if let Poll::Ready(next) = Pin::new(&mut self.body).poll_frame(context) {
             return Poll::Ready(next.map(|frame| {
                 let frame = frame.map_err(|error| Status::from_error(error.into()))?;
-                self.reserve(frame.data_ref().map_or(0, Bytes::len)).map(|()| frame)
+                self.admit(frame.data_ref().map_or(&[], |data| data)).map(|()| frame)
             }));
         }
         ready!(

@@ -1,19 +1,29 @@
 //! Routes a gRPC call to its service.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{
+    convert::Infallible,
+    sync::{Arc, LazyLock},
+};
 
 use http::{Request, Response};
 use hyper::body::Incoming;
 use tonic::{Code, Status, body::Body, codec::CompressionEncoding::Gzip, codegen::Service};
 use tonic_health::{pb::health_server::HealthServer, server::HealthService};
+use tower::util::BoxCloneSyncService;
 
 use super::{Readiness, bounded_body::BoundedBody, direct::DirectService, envoy::EnvoyService};
 use crate::{
     limiter::Limiter,
     proto::{self, rls::rate_limit_service_server as envoy, v1::limiter_server as direct},
+    telemetry::Shed,
 };
 
 type Answer = futures_util::future::BoxFuture<'static, Result<Response<Body>, Infallible>>;
+
+type Reflection = BoxCloneSyncService<Request<Incoming>, Response<Body>, Infallible>;
+
+/// A request for reflection holds one name, and its stream takes nothing from the pool.
+const MAX_REFLECTION_BYTES: usize = 16 << 10;
 
 pub struct GrpcApi {
     limiter: Arc<Limiter>,
@@ -43,7 +53,7 @@ impl GrpcApi {
     /// Not `async`, so that each call's task holds a pointer rather than room for every service.
     pub fn call(&self, request: Request<Incoming>) -> Answer {
         let bound =
-            |request: Request<_>| request.map(|body| BoundedBody::new(body, self.limiter.clone()));
+            |request: Request<_>| request.map(|body| BoundedBody::grpc(body, self.limiter.clone()));
         if is_for(&request, envoy::SERVICE_NAME) {
             self.envoy.clone().call(bound(request))
         } else if is_for(&request, direct::SERVICE_NAME) {
@@ -55,9 +65,13 @@ impl GrpcApi {
         }
     }
 
-    /// Counts a call that was refused as invalid, and corrects the code for an oversized message.
+    /// Counts a call that was refused, and corrects the code for an oversized message.
     pub fn finish_response(&self, response: &mut Response<Body>) {
-        let Some(code) = response.extensions().get().map(Status::code) else { return };
+        let Some(status) = response.extensions().get::<Status>() else { return };
+        if proto::is_pool_refusal(status) {
+            self.limiter.shared.metrics.shed(Shed::LargeMessage);
+        }
+        let code = status.code();
         if matches!(
             code,
             Code::InvalidArgument | Code::OutOfRange | Code::Internal | Code::DeadlineExceeded
@@ -76,23 +90,32 @@ fn is_for(request: &Request<Incoming>, service: &str) -> bool {
     rest.is_some_and(|method| method.starts_with('/'))
 }
 
-/// Reflection is rare, so its index is built when asked for.
 async fn reflect(request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-    let index = tonic_reflection::server::Builder::configure()
+    // Reflection is rare, so its index is built when first asked for.
+    static SERVICES: LazyLock<[Reflection; 2]> = LazyLock::new(|| {
+        const VALID: &str = "the build script wrote these descriptors";
+        let v1 = reflection_index().build_v1().expect(VALID);
+        let v1alpha = reflection_index().build_v1alpha().expect(VALID);
+        [
+            Reflection::new(v1.max_decoding_message_size(MAX_REFLECTION_BYTES)),
+            Reflection::new(v1alpha.max_decoding_message_size(MAX_REFLECTION_BYTES)),
+        ]
+    });
+    let mut service = if is_for(&request, "grpc.reflection.v1.ServerReflection") {
+        SERVICES[0].clone()
+    } else if is_for(&request, "grpc.reflection.v1alpha.ServerReflection") {
+        SERVICES[1].clone()
+    } else {
+        return Ok(Status::unimplemented("no such service").into_http());
+    };
+    service.call(request).await
+}
+
+fn reflection_index() -> tonic_reflection::server::Builder<'static> {
+    tonic_reflection::server::Builder::configure()
         .with_service_name(envoy::SERVICE_NAME)
         .with_service_name(direct::SERVICE_NAME)
         .with_service_name("grpc.health.v1.Health")
         .register_encoded_file_descriptor_set(proto::DESCRIPTORS)
-        .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
-    let answer = if is_for(&request, "grpc.reflection.v1.ServerReflection") {
-        index.build_v1().map(|mut v1| v1.call(request))
-    } else if is_for(&request, "grpc.reflection.v1alpha.ServerReflection") {
-        index.build_v1alpha().map(|mut v1alpha| v1alpha.call(request))
-    } else {
-        return Ok(Status::unimplemented("no such service").into_http());
-    };
-    match answer {
-        Ok(answer) => answer.await,
-        Err(error) => Ok(Status::internal(error.to_string()).into_http()),
-    }
+        .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
 }

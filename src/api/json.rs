@@ -1,37 +1,37 @@
 //! The gRPC messages as proto3 JSON.
 
-use std::sync::LazyLock;
+mod precheck;
 
-use prost::Name;
-use prost_reflect::{DescriptorPool, DynamicMessage, MessageDescriptor, SerializeOptions};
+use std::fmt::Display;
+
+use prost::{Message, Name};
+use prost_reflect::{DynamicMessage, SerializeOptions};
 use tonic::Status;
 
-use crate::proto::{self, Outline};
-
-static POOL: LazyLock<DescriptorPool> = LazyLock::new(|| {
-    DescriptorPool::decode(proto::DESCRIPTORS).expect("the build script wrote these descriptors")
-});
-
-fn descriptor<M: Name>() -> Result<MessageDescriptor, Status> {
-    let name = &M::full_name();
-    POOL.get_message_by_name(name).ok_or_else(|| Status::internal(format!("no message {name}")))
-}
+use crate::proto::{self, descriptor};
 
 pub fn decode<M: Name + Default>(json: &[u8]) -> Result<M, Status> {
     let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-    Outline::check_json(json)?;
-    let invalid = |cause: String| Status::invalid_argument(format!("invalid JSON: {cause:.512}"));
+    if json.len() > proto::CHECK_FIRST_ABOVE {
+        precheck::precheck(json)?;
+    }
     let mut text = serde_json::Deserializer::from_slice(json);
     let mut track = serde_path_to_error::Track::new();
     let tracked = serde_path_to_error::Deserializer::new(&mut text, &mut track);
     let message = DynamicMessage::deserialize(descriptor::<M>()?, tracked).map_err(|error| {
-        invalid(match track.path() {
-            path if path.iter().len() == 0 => error.to_string(),
-            path => format!("`{path}`: {error}"),
-        })
+        match track.path() {
+            path if path.iter().len() == 0 => invalid(error),
+            path => invalid(format_args!("`{path}`: {error}")),
+        }
     })?;
-    text.end().map_err(|error| invalid(error.to_string()))?;
-    message.transcode_to().map_err(|error| invalid(error.to_string()))
+    text.end().map_err(invalid)?;
+    let encoded = message.encode_to_vec();
+    drop(message);
+    proto::decode(encoded.into())
+}
+
+fn invalid(cause: impl Display) -> Status {
+    Status::invalid_argument(format!("invalid JSON: {:.512}", cause.to_string()))
 }
 
 /// Penstock's own messages show default values too; Envoy's do not, as in envoyproxy/ratelimit.

@@ -4,32 +4,53 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{
-    BodyExt, Either, Full, LengthLimitError, Limited, combinators::UnsyncBoxBody,
-};
+use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
 use hyper::body::{Body, Incoming};
 use prost::Name;
+use tokio::sync::Semaphore;
 use tonic::{Code, Status};
 
 use super::{bounded_body::BoundedBody, denial, json};
-use crate::{limiter::Limiter, proto};
+use crate::{limiter::Limiter, proto, telemetry::Shed};
 
 pub type Reply = Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, Status>>>;
 
-pub async fn read<M: Name + Default>(
+/// Turns at decoding a large body, which takes up to fifteen times its size for a moment.
+static DECODING_TURNS: Semaphore = Semaphore::const_new(2);
+
+pub async fn read<M: Name + Default + 'static>(
     request: Request<Incoming>,
     limiter: &Arc<Limiter>,
 ) -> Result<M, Status> {
-    let too_large = || Status::resource_exhausted(proto::MESSAGE_TOO_LARGE);
     if request.body().size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
-        return Err(too_large());
+        return Err(Status::resource_exhausted(proto::MESSAGE_TOO_LARGE));
     }
-    let body = BoundedBody::new(request.into_body(), limiter.clone());
-    match Limited::new(body, proto::MAX_MESSAGE_BYTES).collect().await {
-        Ok(body) => json::decode(&body.to_bytes()),
-        Err(error) if error.is::<LengthLimitError>() => Err(too_large()),
-        Err(error) => Err(Status::from_error(error)),
+    let message = receive(BoundedBody::json(request.into_body(), limiter.clone())).await;
+    if message.as_ref().is_err_and(proto::is_pool_refusal) {
+        limiter.shared.metrics.shed(Shed::LargeMessage);
     }
+    message
+}
+
+async fn receive<M: Name + Default + 'static>(mut body: BoundedBody) -> Result<M, Status> {
+    // The frames are copied and not kept, since each may hold a single byte.
+    let mut text = Vec::new();
+    while let Some(frame) = body.frame().await {
+        text.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
+        if text.len() > proto::UNPOOLED_BYTES {
+            text.reserve_exact(body.size_hint().lower() as usize);
+        }
+    }
+    if text.len() <= proto::UNPOOLED_BYTES {
+        return json::decode(&text);
+    }
+    let turn = DECODING_TURNS.acquire().await;
+    // The work goes on if the caller hangs up, so it owns the turn and the body's share of the pool.
+    run_blocking(move || {
+        let _held = (turn, body);
+        json::decode(&text)
+    })
+    .await?
 }
 
 pub fn message(message: &impl Name) -> Result<Reply, Status> {

@@ -77,11 +77,11 @@ struct ListenerFlags {
     admin_addr: String,
 
     /// Holds the token that the admin listener asks for
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = regular_file)]
     admin_token_file: Option<PathBuf>,
 
     /// Holds named tokens for it, a line each: NAME read|write TOKEN
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = regular_file)]
     admin_users_file: Option<PathBuf>,
 
     /// Serves gRPC over TLS with this certificate; reloaded when it changes
@@ -254,4 +254,13 @@ fn duration(text: &str) -> Result<Duration, String> {
 
 fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|span| !span.is_zero()).ok_or("must be more than zero".to_owned())
+}
+
+/// For a file that is read for each request, where a pipe would stop the thread and all its calls.
+fn regular_file(path: &str) -> Result<PathBuf, &'static str> {
+    let path = PathBuf::from(path);
+    match path.is_file() || !path.exists() {
+        true => Ok(path),
+        false => Err("it is read for each request, so it must be a regular file"),
+    }
 }

@@ -3,7 +3,7 @@
 mod pools;
 
 use std::{
-    fs::{self, File},
+    fs,
     io::{self, Read},
     path::{Path, PathBuf},
     process::ExitCode,
@@ -15,6 +15,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use super::output::{counted, escape_controls, print, print_json, table};
 use crate::{
     algorithm::Algorithm,
+    files,
     policy::PolicySet,
     server::PolicyFiles,
     simulate::{
@@ -105,7 +106,10 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     let settles = runs.iter().any(PolicyRun::has_permits);
     let simulation = Simulation::new(runs, flags.against.is_some(), flags.scenario.map(|_| 0));
     let mut simulation = Stage::new(simulation, Simulation::offer);
-    let offer = |arrival| simulation.push(arrival);
+    let offer = |arrival: Arrival| {
+        let bytes = arrival.bytes();
+        simulation.push_sized(arrival, bytes);
+    };
     let mut bad_rows = BadRows::default();
     match flags.scenario {
         Some(scenario) => {
@@ -194,7 +198,7 @@ fn open(path: Option<&Path>) -> Result<Trace> {
     };
     match path {
         Some(path) => {
-            let file = File::open(path).with_context(|| path.display().to_string())?;
+            let file = files::open(path)?;
             let bar = ProgressBar::new(file.metadata()?.len());
             let progress = styled(bar, "{wide_bar} {percent}%, {eta} left")?;
             Ok(Trace { name: path.display().to_string(), input: Box::new(file), progress })

@@ -67,5 +67,6 @@ pub fn read_policies(path: &Path) -> Result<Vec<Source>> {
         sources.extend(manifest::policies_in(file)?);
     }
     ensure!(!sources.is_empty(), "{}: no ConfigMap here holds a policy", path.display());
+    Source::check_together(&sources)?;
     Ok(sources)
 }

@@ -7,7 +7,12 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::Environment;
-use crate::policy::read_plain_yaml;
+use crate::{
+    files::{self, SizeLimit},
+    policy::read_plain_yaml,
+};
+
+const MAPPER_FILE: SizeLimit = SizeLimit { what: "a file of mappings", bytes: 1 << 20 };
 
 /// The histogram buckets that Prometheus's clients use by default.
 const BUCKETS: [f64; 11] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0];
@@ -75,7 +80,7 @@ impl Mapper {
                 env.flag("PROMETHEUS_RESPONSE_TIME_AS_MILLISECONDS")?,
             ));
         };
-        let read = || Self::new(read_plain_yaml(&std::fs::read_to_string(&path)?)?);
+        let read = || Self::new(read_plain_yaml(&files::read_text(path.as_ref(), MAPPER_FILE)?)?);
         // Envoy Gateway mounts it as optional, and no limit depends on it.
         read().or_else(|error| {
             tracing::warn!(

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail};
 use walkdir::{DirEntry, WalkDir};
 
 use super::Environment;
-use crate::policy::{Dialect, PolicySet, Source};
+use crate::{
+    policy::{Dialect, PolicySet, Source},
+    server::PolicyFiles,
+};
 
 pub struct RuntimeDirectory {
     /// `RUNTIME_ROOT/RUNTIME_SUBDIRECTORY`
@@ -48,6 +51,7 @@ impl RuntimeDirectory {
                 let entry = entry?;
                 if entry.file_type().is_file() && seen.insert(entry.path().canonicalize()?) {
                     files.push(entry.into_path());
+                    PolicyFiles::check_count(files.len())?;
                 }
             }
         }

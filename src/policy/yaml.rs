@@ -3,6 +3,8 @@
 //! The schema steers the reading, so that `1.10` stays the text it was typed as. `serde_yaml` gives
 //! no positions, but it borrows keys straight from the source, and a key's address tells its line.
 
+mod size;
+
 use std::{
     borrow::Cow,
     cell::{Cell, RefCell},
@@ -13,18 +15,19 @@ use foldhash::HashMap;
 use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde_json::Value as Json;
 
+pub(super) use self::size::count_items;
+use self::size::{ExpandedSize, TOO_MANY_ALIASES};
 use super::{
-    MAX_FILE_BYTES, Origin, Problem, Source,
+    Origin, Problem, Source,
     node::{Field, Record, Text, Value, parse_bool},
-    precheck::precheck,
+    precheck::{Fault, precheck, precheck_size},
     schema::{Shape, UnknownKey},
 };
 
-/// The bytes that each value counts for beside its text, against `MAX_EXPANDED_BYTES`.
-const VALUE_OVERHEAD: usize = 16;
-/// A file's size with its aliases expanded, which can be far more than its size on disk.
-const MAX_EXPANDED_BYTES: usize = 3 * MAX_FILE_BYTES as usize;
-const TOO_MANY_ALIASES: &str = "the file's aliases expand to more than the size limit allows";
+/// A line's number is kept for every this many bytes, so that blank lines take no memory.
+const BLOCK_BYTES: usize = 128;
+/// A file that is not YAML reads as one value, which a message is not to quote whole.
+const MAX_QUOTED_CHARS: usize = 200;
 
 /// The documents of a file, less the empty ones.
 pub fn read_records<'a>(
@@ -36,9 +39,9 @@ pub fn read_records<'a>(
     let file = File {
         source,
         text,
-        line_ends: text.match_indices('\n').map(|(at, _)| at).collect(),
+        block_lines: block_lines(text),
         line: Cell::new(1),
-        expanded_bytes: Cell::new(0),
+        expanded_size: ExpandedSize::default(),
         refusal: RefCell::new(None),
         warnings: RefCell::new(Vec::new()),
     };
@@ -57,21 +60,43 @@ pub fn read_records<'a>(
 
 /// For YAML that is not a policy.
 pub fn read_plain_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<T> {
-    Ok(serde_yaml::from_str(text.trim_start_matches('\u{feff}'))?)
+    check_size(text)?;
+    Ok(serde_yaml::from_str(text)?)
 }
 
 /// The same, for a file of several documents.
 pub fn read_yaml_documents<'a, T: serde::Deserialize<'a>>(text: &'a str) -> anyhow::Result<Vec<T>> {
+    check_size(text)?;
     Ok(serde_yaml::Deserializer::from_str(text).map(T::deserialize).collect::<Result<_, _>>()?)
+}
+
+fn check_size(text: &str) -> anyhow::Result<()> {
+    precheck_size(text).map_err(|Fault { offset, cause }| {
+        anyhow::anyhow!("line {}: {cause}", count_line_ends(&text.as_bytes()[..offset]) + 1)
+    })?;
+    Ok(ExpandedSize::default().add_text(text)?)
+}
+
+fn count_line_ends(text: &[u8]) -> usize {
+    memchr::memchr_iter(b'\n', text).count()
+}
+
+fn block_lines(text: &str) -> Vec<usize> {
+    let mut lines = vec![1];
+    for (index, block) in text.as_bytes().chunks(BLOCK_BYTES).enumerate() {
+        lines.push(lines[index] + count_line_ends(block));
+    }
+    lines
 }
 
 struct File<'a> {
     source: &'a Source,
     text: &'a str,
-    line_ends: Vec<usize>,
+    /// The line on which each block of `BLOCK_BYTES` starts.
+    block_lines: Vec<usize>,
     /// The line of the latest key.
     line: Cell<usize>,
-    expanded_bytes: Cell<usize>,
+    expanded_size: ExpandedSize,
     /// Our own error, which would lose its line on the way through `serde_yaml`.
     refusal: RefCell<Option<Problem>>,
     warnings: RefCell<Vec<Problem>>,
@@ -87,7 +112,9 @@ impl File<'_> {
     }
 
     fn line_of(&self, offset: usize) -> usize {
-        self.line_ends.partition_point(|&end| end < offset) + 1
+        let block = offset / BLOCK_BYTES;
+        self.block_lines[block]
+            + count_line_ends(&self.text.as_bytes()[block * BLOCK_BYTES..offset])
     }
 
     fn offset_of(&self, borrowed: &str) -> Option<usize> {
@@ -111,11 +138,7 @@ impl File<'_> {
     }
 
     fn count_value<E: Error>(&self, text_bytes: usize) -> Result<(), E> {
-        self.expanded_bytes.set(self.expanded_bytes.get() + VALUE_OVERHEAD + text_bytes);
-        if self.expanded_bytes.get() > MAX_EXPANDED_BYTES {
-            return Err(self.refuse(TOO_MANY_ALIASES));
-        }
-        Ok(())
+        self.expanded_size.add_value(text_bytes).map_err(|_: E| self.refuse(TOO_MANY_ALIASES))
     }
 
     fn to_problem(&self, error: &serde_yaml::Error) -> Problem {
@@ -157,7 +180,7 @@ impl<'a> Reader<'_, 'a> {
                 | Shape::Free,
                 _,
             ) => Ok(Value::Text(text)),
-            _ => Err(self.file.refuse(format!("expected {}, not {text:?}", self.expectation()))),
+            _ => Err(self.wrong_shape(&format!("{:?}", format!("{text:.MAX_QUOTED_CHARS$}")))),
         }
     }
 

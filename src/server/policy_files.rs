@@ -1,15 +1,23 @@
 //! Finds and reads policy files.
 
 use std::{
-    fs::{self, File},
+    fs,
     io::Read,
     path::{Path, PathBuf},
     sync::Arc,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::policy::{MAX_FILE_BYTES, PolicySet, Source};
+use crate::{
+    files::{self, SizeLimit},
+    policy::{MAX_FILE_BYTES, PolicySet, Source},
+};
+
+const ONE_FILE: SizeLimit = SizeLimit { what: "a policy file", bytes: MAX_FILE_BYTES };
+const ALL_FILES: SizeLimit =
+    SizeLimit { what: "a directory of YAML files", bytes: 2 * MAX_FILE_BYTES };
+const MAX_FILES: usize = 100_000;
 
 #[derive(Clone)]
 pub struct PolicyFiles {
@@ -23,7 +31,21 @@ impl PolicyFiles {
     }
 
     pub fn read(&self) -> Result<Vec<Source>> {
-        (self.list)()?.iter().map(|file| read(file)).collect()
+        let (mut sources, mut bytes) = (Vec::new(), 0);
+        for path in (self.list)()? {
+            let source = read_source(path.display().to_string(), files::open(&path)?)?;
+            bytes += source.text.len() as u64;
+            ensure!(bytes <= ALL_FILES.bytes, "{}: {ALL_FILES} in all", source.name);
+            sources.push(source);
+        }
+        Source::check_together(&sources)?;
+        Ok(sources)
+    }
+
+    /// For `list`, which is to stop as soon as it has found too many.
+    pub fn check_count(files: usize) -> Result<()> {
+        ensure!(files <= MAX_FILES, "a directory has at most {MAX_FILES} YAML files");
+        Ok(())
     }
 
     pub fn load(&self) -> Result<PolicySet> {
@@ -42,7 +64,10 @@ fn list(path: &Path) -> Result<Vec<PathBuf>> {
         let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         let is_yaml = name.ends_with(".yaml") || name.ends_with(".yml");
         if is_yaml && !name.starts_with('.') && !file.is_dir() {
+            // Opening a pipe would wait for a writer, and no later change would be loaded.
+            ensure!(file.is_file() || !file.exists(), "{}: not a regular file", file.display());
             files.push(file);
+            PolicyFiles::check_count(files.len()).with_context(|| path.display().to_string())?;
         }
     }
     ensure!(!files.is_empty(), "{}: no *.yaml or *.yml file in this directory", path.display());
@@ -50,20 +75,7 @@ fn list(path: &Path) -> Result<Vec<PathBuf>> {
     Ok(files)
 }
 
-fn read(path: &Path) -> Result<Source> {
-    let name = path.display().to_string();
-    let file = File::open(path).with_context(|| name.clone())?;
-    read_source(name, file)
-}
-
 pub fn read_source(name: String, file: impl Read) -> Result<Source> {
-    let mut bytes = Vec::new();
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).with_context(|| name.clone())?;
-    ensure!(bytes.len() as u64 <= MAX_FILE_BYTES, "{name}: a policy file has at most 32 MiB");
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
-    if malformed {
-        let line = text.lines().take_while(|line| !line.contains(char::REPLACEMENT_CHARACTER));
-        bail!("{name}:{}: this line is not UTF-8: save the file as UTF-8", line.count() + 1);
-    }
-    Ok(Source { name: name.into(), text: text.into_owned() })
+    let text = files::read_text_from(&name, file, ONE_FILE)?;
+    Ok(Source { name: name.into(), text })
 }

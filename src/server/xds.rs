@@ -17,7 +17,7 @@ use crate::{
     net,
     policy::{MAX_FILE_BYTES, PolicySet, Source},
     proto::{
-        RateLimitConfig,
+        self, RateLimitConfig,
         discovery::{
             DiscoveryRequest,
             aggregated_discovery_service_client::AggregatedDiscoveryServiceClient,
@@ -108,6 +108,13 @@ impl XdsSettings {
 
 /// By way of JSON, which is YAML, so that a resource is judged exactly as a file is.
 fn translate(resources: &[Any], compile: Compile) -> Result<PolicySet> {
+    let config_type = proto::descriptor::<RateLimitConfig>()?;
+    let count = |resource: &Any| proto::count_fields(&resource.value, &config_type);
+    ensure!(
+        resources.iter().map(count).sum::<usize>() <= Source::MAX_ITEMS,
+        "the resources have over {} fields in all",
+        Source::MAX_ITEMS
+    );
     let source = |(index, resource): (usize, &Any)| {
         let is_ours = resource.type_url.rsplit('/').next() == Some(&RateLimitConfig::full_name());
         ensure!(is_ours, "resource {index} is a {:?}", resource.type_url);

@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use bytes::Bytes;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexSet;
 
 use super::{
@@ -147,7 +147,10 @@ impl Columns {
             if TIME_COLUMNS.iter().all(|name| count(name) == 0) {
                 bail!("the first line must name the columns, `time` among them: it has {header}");
             }
-            if let Some(name) = names.iter().find(|name| !name.is_empty() && count(name) > 1) {
+            let mut seen = HashSet::default();
+            let is_repeated =
+                |name: &&String| !name.is_empty() && !seen.insert(name.to_ascii_lowercase());
+            if let Some(name) = names.iter().find(is_repeated) {
                 bail!("the column {name:?} is there twice");
             }
             if let Some(name) = picked.iter().find(|name| count(name) == 0) {

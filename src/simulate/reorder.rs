@@ -7,10 +7,12 @@ use crate::time::{MINUTE, Micros};
 
 const MAX_LATENESS: Micros = 5 * MINUTE;
 const MAX_WAITING: usize = 50_000;
+const MAX_WAITING_BYTES: usize = 64 << 20;
 
 #[derive(Default)]
 pub struct Reorder {
     waiting: VecDeque<Arrival>,
+    waiting_bytes: usize,
     released: Micros,
 }
 
@@ -19,6 +21,7 @@ impl Reorder {
     pub fn push(&mut self, mut arrival: Arrival) -> bool {
         let in_time = arrival.at >= self.released;
         arrival.at = arrival.at.max(self.released);
+        self.waiting_bytes += arrival.bytes();
         match self.waiting.back() {
             Some(last) if last.at > arrival.at => {
                 self.waiting
@@ -33,9 +36,10 @@ impl Reorder {
     pub fn pop(&mut self) -> Option<Arrival> {
         // Against the middle one, so that one stray time far ahead does not rush the others out.
         let middle = self.waiting.get(self.waiting.len() / 2)?.at;
-        let is_full = self.waiting.len() > MAX_WAITING;
+        let is_full = self.waiting.len() > MAX_WAITING || self.waiting_bytes > MAX_WAITING_BYTES;
         let first =
             self.waiting.pop_front_if(|first| is_full || first.at + MAX_LATENESS < middle)?;
+        self.waiting_bytes -= first.bytes();
         self.released = first.at;
         Some(first)
     }

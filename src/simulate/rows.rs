@@ -3,7 +3,7 @@
 use std::{
     borrow::Cow,
     fmt,
-    io::{BufRead, Cursor, Read},
+    io::{BufRead, Cursor, Read, Take},
 };
 
 use anyhow::{Result, bail, ensure};
@@ -16,12 +16,16 @@ use serde_json::value::RawValue;
 use super::{
     access_log::{LogFormat, LogReader},
     cell::{Cell, TIME_COLUMNS},
-    lines::{decoded, for_each_line, read_line},
 };
+use crate::files::{SizeLimit, decoded, for_each_line, read_line};
 
 /// A container's log may open with this many lines of other things.
 pub const MAX_PREAMBLE_LINES: usize = 1_000;
 const MAX_PREAMBLE_BYTES: usize = 4 << 20;
+const LINE: SizeLimit = SizeLimit { what: "a line", bytes: 4 << 20 };
+/// As many as a spreadsheet can have, and may save even if they are empty.
+const MAX_COLUMNS: usize = 16_384;
+const CSV_BUFFER_BYTES: usize = 8 << 10;
 
 /// Gives `on_row` each line's number with its cells, or with why it has none. The names of the
 /// columns, if they are known ahead, are shown to `check_header` first. Columns that are not
@@ -39,14 +43,15 @@ pub fn read_rows(
         check_header(&reader.columns())?;
         let reader =
             reader.only(|column| wanted.iter().any(|own| own.eq_ignore_ascii_case(column)));
-        return for_each_line(input, |number, line| {
+        return for_each_line(input, LINE, |number, line| {
             on_row(number, reader.read(line).as_deref().map_err(Clone::clone))
         });
     }
     let (mut head, mut blank_lines) = (Vec::new(), 0);
     loop {
-        ensure!(read_line(&mut input, &mut head)?, "the trace is empty");
-        if !head.trim_ascii().is_empty() {
+        ensure!(read_line(&mut input, &mut head, LINE)?, "the trace is empty");
+        // A spreadsheet saves a blank row as its delimiters.
+        if !head.iter().all(|byte| byte.is_ascii_whitespace() || b",;\"".contains(byte)) {
             break;
         }
         (head, blank_lines) = (Vec::new(), blank_lines + 1);
@@ -57,9 +62,9 @@ pub fn read_rows(
     let input = Cursor::new(head).chain(input);
     let mut on_row = |number, row: Result<&[Cell], String>| on_row(blank_lines + number, row);
     if !is_json {
-        return read_csv(input, delimiter, check_header, on_row);
+        return read_csv(input, delimiter, blank_lines, check_header, on_row);
     }
-    for_each_line(input, |number, line| match serde_json::from_slice::<JsonRow>(line) {
+    for_each_line(input, LINE, |number, line| match serde_json::from_slice::<JsonRow>(line) {
         Ok(row) => on_row(number, Ok(&row.0)),
         Err(error) => {
             on_row(number, Err(format!("not a JSON object: {error}").replace(" at line 1", ",")))
@@ -89,7 +94,7 @@ fn find_json(input: &mut impl BufRead, head: &mut Vec<u8>) -> Result<bool> {
             bail!("this looks like an access log in text: give --format {}", format.name());
         }
         start = head.len();
-        if start > MAX_PREAMBLE_BYTES || !read_line(input, head)? {
+        if start > MAX_PREAMBLE_BYTES || !read_line(input, head, LINE)? {
             break;
         }
     }
@@ -99,17 +104,23 @@ fn find_json(input: &mut impl BufRead, head: &mut Vec<u8>) -> Result<bool> {
 fn read_csv(
     input: impl Read,
     delimiter: u8,
+    lines_before: u64,
     check_header: impl FnOnce(&[String]) -> Result<()>,
     mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
 ) -> Result<()> {
-    let mut reader =
-        csv::ReaderBuilder::new().delimiter(delimiter).flexible(true).from_reader(input);
-    let names =
-        reader.byte_headers()?.iter().map(|name| String::from_utf8_lossy(name).trim().to_owned());
-    let names: Vec<_> = names.collect();
+    let mut reader = csv::ReaderBuilder::new()
+        .delimiter(delimiter)
+        .flexible(true)
+        .has_headers(false)
+        .buffer_capacity(CSV_BUFFER_BYTES)
+        .from_reader(input.take(0));
     let mut record = csv::ByteRecord::new();
+    read_record(&mut reader, &mut record, lines_before)?;
+    ensure!(record.len() <= MAX_COLUMNS, too_many_columns());
+    let names = record.iter().map(|name| String::from_utf8_lossy(name).trim().to_owned());
+    let names: Vec<_> = names.collect();
     check_header(&names)?;
-    while reader.read_byte_record(&mut record)? {
+    while read_record(&mut reader, &mut record, lines_before)? {
         // Where the reader has got to: its own start position is from before any blank lines.
         let start = record.position().map_or(0, csv::Position::line);
         let end = reader.position().line();
@@ -138,6 +149,23 @@ fn read_csv(
     Ok(())
 }
 
+/// False at the end. By itself the CSV reader would take a row of any length.
+fn read_record(
+    reader: &mut csv::Reader<Take<impl Read>>,
+    record: &mut csv::ByteRecord,
+    lines_before: u64,
+) -> Result<bool> {
+    let line = lines_before + reader.position().line();
+    reader.get_mut().set_limit(LINE.bytes + 1 + CSV_BUFFER_BYTES as u64);
+    let is_read = reader.read_byte_record(record)?;
+    ensure!(reader.get_ref().limit() > 0, "line {line}: {LINE}, or a quote is never closed");
+    Ok(is_read)
+}
+
+fn too_many_columns() -> String {
+    format!("a trace has at most {MAX_COLUMNS} columns")
+}
+
 /// An object's members in their order, borrowed where they can be.
 struct JsonRow<'a>(Vec<Cell<'a>>);
 
@@ -159,6 +187,9 @@ impl<'a> Visitor<'a> for JsonRow<'a> {
 
     fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some((Text(name), raw)) = map.next_entry::<Text, &RawValue>()? {
+            if self.0.len() == MAX_COLUMNS {
+                return Err(serde::de::Error::custom(too_many_columns()));
+            }
             let text = match raw.get() {
                 "null" | "\"\"" => None,
                 quoted if quoted.starts_with('"') => {

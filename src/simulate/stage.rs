@@ -8,11 +8,13 @@ use std::{
 };
 
 const CHUNK: usize = 1024;
+const CHUNK_BYTES: usize = 1 << 20;
 const CHUNKS_WAITING: usize = 4;
 
 /// Feeds items, a chunk at a time, to a thread that owns `State`.
 pub struct Stage<State, Item> {
     chunk: Vec<Item>,
+    chunk_bytes: usize,
     chunks: SyncSender<Vec<Item>>,
     thread: JoinHandle<State>,
 }
@@ -24,12 +26,19 @@ impl<State: Send + 'static, Item: Send + 'static> Stage<State, Item> {
             received.into_iter().flatten().for_each(|item| process(&mut state, &item));
             state
         });
-        Self { chunk: Vec::new(), chunks, thread }
+        Self { chunk: Vec::new(), chunk_bytes: 0, chunks, thread }
     }
 
     pub fn push(&mut self, item: Item) {
+        self.push_sized(item, 0);
+    }
+
+    /// For an item that owns `bytes` of memory, so that few large ones wait at a time.
+    pub fn push_sized(&mut self, item: Item, bytes: usize) {
         self.chunk.push(item);
-        if self.chunk.len() == CHUNK {
+        self.chunk_bytes += bytes;
+        if self.chunk.len() == CHUNK || self.chunk_bytes >= CHUNK_BYTES {
+            self.chunk_bytes = 0;
             // This fails only after a panic, which `finish` passes on.
             self.chunks.send(mem::replace(&mut self.chunk, Vec::with_capacity(CHUNK))).ok();
         }

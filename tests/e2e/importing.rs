@@ -49,3 +49,18 @@ fn a_bad_line_is_named_and_nothing_is_imported() {
     }
     assert_eq!(server.listed_overrides(), Some(Vec::new()));
 }
+
+#[test]
+fn the_longest_overrides_are_imported_and_a_longer_line_is_named() {
+    let [first, second] = [(); 2].map(|()| Penstock::start(RULES, &[]));
+    // JSON takes six bytes for each of these characters.
+    let value = r"\u0001".repeat(4000);
+    let long =
+        |org| line(org, r#""limit": 9"#).replace(r#""value": ""#, &format!(r#""value": "{value}"#));
+    import(&first, &(0..101).map(long).collect::<String>()).unwrap();
+    let exported = first.manage("override export").unwrap();
+    assert_eq!(import(&second, &exported).unwrap(), "imported 101 overrides; 0 had expired\n");
+
+    let error = import(&second, &(line(0, r#""limit": 9"#) + &" ".repeat(33 << 10))).unwrap_err();
+    assert!(error.contains("line 2: a line has at most 32 KiB"), "{error}");
+}

@@ -1,4 +1,9 @@
-//! Odd, malformed and oversized calls.
+//! Odd, malformed and oversized calls and files.
+
+mod capped;
+mod files;
+mod grpc_messages;
+mod http_bodies;
 
 use std::io::{Read, Write};
 

@@ -15,20 +15,16 @@ use crate::{
     },
     limiter::{Address, Limiter, Rules},
     policy::{Target, is_digest},
-    proto::v1,
+    proto::{self, v1},
     time,
 };
-
-const MOST: usize = 1_000;
 
 pub async fn import(
     limiter: &Limiter,
     actor: &str,
     message: v1::ImportRequest,
 ) -> Result<Reply, Status> {
-    if message.overrides.len() > MOST {
-        return Err(Status::invalid_argument(format!("`overrides` has at most {MOST} at a time")));
-    }
+    proto::OVERRIDES.check(message.overrides.len())?;
     let (rules, mut live) = (limiter.shared.rules(), Vec::new());
     for (index, given) in message.overrides.iter().enumerate() {
         let all = read(limiter, &rules, given).map_err(|status| {
@@ -37,6 +33,8 @@ pub async fn import(
         let is_live =
             |own: &Checked| limiter.overrides.of(own.address.store).now() < own.allowance.expires;
         live.extend(all.iter().all(is_live).then_some(all));
+        // Checking one can take a search of all the rules, and calls share this thread.
+        tokio::task::yield_now().await;
     }
     let why = v1::Override { reason: message.reason, ..v1::Override::default() };
     for checked in live.iter().flatten().filter(|_| !message.dry_run) {

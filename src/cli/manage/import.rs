@@ -1,12 +1,12 @@
 //! `penstock override import`
 
 use std::{
-    fs::File,
-    io::{self, BufRead, BufReader, Read},
+    io::{self, Read},
     path::Path,
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
+use serde_json::value::RawValue;
 
 use crate::{
     api::json,
@@ -14,21 +14,37 @@ use crate::{
         admin_client::AdminFlags,
         output::{counted, print},
     },
+    files::{self, SizeLimit},
     proto::v1,
     store::MAX_OVERRIDES,
 };
 
-/// Few enough for the largest of them to fit in one message.
+/// Above the longest line of an export, whose 4 KiB of entries can take six times that as JSON.
+const LINE: SizeLimit = SizeLimit { what: "a line", bytes: 32 << 10 };
+/// A KiB for each override that a store can hold.
+const FILE: SizeLimit = SizeLimit { what: "an import", bytes: 256 << 20 };
+/// Few enough for the longest lines to fit in one message.
 const AT_ONCE: usize = 100;
+
+/// A line's number and its override, kept as text because that takes least memory.
+type Line = (u64, Box<RawValue>);
+
+/// A `v1::ImportRequest`.
+#[derive(serde::Serialize)]
+struct Request<'a> {
+    overrides: Vec<&'a RawValue>,
+    dry_run: bool,
+    reason: Option<&'a str>,
+}
 
 /// Checks every line with the server before it sets any.
 pub fn import(admin: &AdminFlags, file: &Path, reason: Option<String>) -> Result<()> {
     let name = file.display();
     let lines = read(file)?;
-    let send = |lines: &[(u64, v1::Override)], dry_run| {
-        let overrides = lines.iter().map(|(_, own)| own.clone()).collect();
+    let send = |lines: &[Line], dry_run| {
+        let overrides = lines.iter().map(|(_, own)| &**own).collect();
         let message =
-            json::encode(&v1::ImportRequest { overrides, dry_run, reason: reason.clone() })?;
+            serde_json::to_vec(&Request { overrides, dry_run, reason: reason.as_deref() })?;
         let reply =
             admin.client.call(&admin.admin_addr, "POST", "/v1/overrides/import", message)?;
         anyhow::Ok(json::decode::<v1::ImportResponse>(&reply)?)
@@ -62,25 +78,33 @@ pub fn import(admin: &AdminFlags, file: &Path, reason: Option<String>) -> Result
     }
 }
 
-/// Each with its line's number.
-fn read(file: &Path) -> Result<Vec<(u64, v1::Override)>> {
+fn read(file: &Path) -> Result<Vec<Line>> {
     let name = file.display();
     let input: Box<dyn Read> = match file == "-" {
         true => Box::new(io::stdin()),
-        false => Box::new(File::open(file).with_context(|| name.to_string())?),
+        false => Box::new(files::open(file)?),
     };
-    let input = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(input);
-    let mut overrides = Vec::new();
-    for (number, line) in (1..).zip(BufReader::new(input).lines()) {
-        let line = line.with_context(|| format!("{name}:{number}"))?;
-        if !line.trim().is_empty() {
-            let read = json::decode(line.as_bytes());
-            overrides.push((
-                number,
-                read.map_err(|status| anyhow!("{name}:{number}: {}", status.message()))?,
-            ));
+    let mut input = input.take(FILE.bytes + 1);
+    let mut lines = Vec::new();
+    let mut bad_line = None;
+    let outcome = files::for_each_line(files::decoded(&mut input), LINE, |number, text| {
+        ensure!(lines.len() < MAX_OVERRIDES, "an import has at most {MAX_OVERRIDES} overrides");
+        // Files that were joined with `cat` have a BOM each.
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        if !text.is_empty() {
+            json::decode::<v1::Override>(text).map_err(|status| {
+                bad_line = Some(number);
+                anyhow!("{}", status.message())
+            })?;
+            lines.push((number, serde_json::from_slice(text)?));
         }
-        ensure!(overrides.len() <= MAX_OVERRIDES, "{name}: there can be {MAX_OVERRIDES} overrides");
-    }
-    Ok(overrides)
+        Ok(())
+    });
+    // First, since the limit may have cut the last line short.
+    ensure!(input.limit() > 0, "{name}: {FILE}");
+    outcome.with_context(|| match bad_line {
+        Some(number) => format!("{name}:{number}"),
+        None => name.to_string(),
+    })?;
+    Ok(lines)
 }

@@ -1,5 +1,6 @@
 //! Reads a file of policy tests.
 
+use foldhash::HashSet;
 use jiff::Timestamp;
 
 use crate::{
@@ -99,14 +100,13 @@ pub fn read(source: &Source) -> Result<Vec<Test>, Problem> {
 
 fn read_test(record: &Record) -> Result<Test, Problem> {
     let name = record.text("name").ok_or_else(|| record.origin.problem("a test needs a `name`"))?;
-    let mut steps = Vec::new();
-    for step in record.records("steps") {
-        let earlier = |id: &str| {
-            let is_named =
-                |step: &Step| matches!(step, Step::Calls(own) if own.id.as_deref() == Some(id));
-            steps.iter().any(|(_, step)| is_named(step))
-        };
-        steps.push((step.origin.clone(), read_step(step, earlier)?));
+    let (mut steps, mut call_ids) = (Vec::new(), HashSet::<String>::default());
+    for written in record.records("steps") {
+        let step = read_step(written, |id| call_ids.contains(id))?;
+        if let Step::Calls(calls) = &step {
+            call_ids.extend(calls.id.clone());
+        }
+        steps.push((written.origin.clone(), step));
     }
     if !steps.iter().any(|(_, step)| matches!(step, Step::Calls(_))) {
         return Err(record.origin.problem("a test needs `steps`, with a `call` among them"));

@@ -9,6 +9,10 @@ use serde_json::Value as Json;
 
 use crate::policy::{Source, read_yaml_documents};
 
+/// Giving a policy the manifest's line numbers costs as much as the text before it. Once that adds up
+/// to this much, each further policy is numbered by itself.
+const MAX_PASSED_BYTES: usize = 64 << 20;
+
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Object<'a> {
@@ -35,18 +39,20 @@ pub fn policies_in(file: Source) -> Result<Vec<Source>> {
         .flat_map(|map| map.data.iter().flatten());
     let texts = values.filter_map(|(key, value)| Some((*key, value.as_str()?)));
     let policies = texts.filter(|(_, text)| policy_key.is_match(text));
-    Ok(policies.map(|(key, text)| in_place(&file, key, text)).collect())
+    let mut passed_bytes = 0;
+    Ok(policies.map(|(key, text)| in_place(&file, key, text, &mut passed_bytes)).collect())
 }
 
 /// A `|` block keeps its lines, so blank ones before it give the manifest's numbers. Any other style
 /// is numbered by itself.
-fn in_place(manifest: &Source, key: &str, text: &str) -> Source {
+fn in_place(manifest: &Source, key: &str, text: &str, passed_bytes: &mut usize) -> Source {
     let (before, rest) =
         manifest.text.split_at(key.as_ptr().addr() - manifest.text.as_ptr().addr());
     let value = rest[key.len()..].trim_start_matches(['"', '\'', ':', ' ']);
-    if value.starts_with('|') {
+    *passed_bytes += before.len();
+    if value.starts_with('|') && *passed_bytes <= MAX_PASSED_BYTES {
         let padding = "\n".repeat(before.matches('\n').count() + 1);
-        Source { name: manifest.name.clone(), text: padding + text }
+        Source { name: manifest.name.clone(), text: padding + text.trim_start_matches('\u{feff}') }
     } else {
         Source { name: format!("{}[{key}]", manifest.name).into(), text: text.into() }
     }

@@ -1,10 +1,10 @@
-//! A trace's lines, whatever its encoding and line ends.
+//! The lines of a stream, whatever its encoding and line ends.
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, ensure};
 
-const MAX_LINE_BYTES: usize = 4 << 20;
+use super::SizeLimit;
 
 /// As UTF-8, with every line ending in `\n`.
 pub fn decoded(input: impl Read) -> impl BufRead {
@@ -16,20 +16,20 @@ pub fn decoded(input: impl Read) -> impl BufRead {
 }
 
 /// Adds a line to `text`. False at the end.
-pub fn read_line(input: &mut impl BufRead, text: &mut Vec<u8>) -> Result<bool> {
-    match input.take(MAX_LINE_BYTES as u64).read_until(b'\n', text)? {
-        MAX_LINE_BYTES => bail!("a line has at most 4 MiB"),
-        length => Ok(length > 0),
-    }
+pub fn read_line(input: &mut impl BufRead, text: &mut Vec<u8>, limit: SizeLimit) -> Result<bool> {
+    let length = input.take(limit.bytes + 1).read_until(b'\n', text)?;
+    ensure!(length as u64 <= limit.bytes || text.ends_with(b"\n"), "{limit}");
+    Ok(length > 0)
 }
 
 /// Gives `on_line` each line that is not blank, trimmed, with its number.
 pub fn for_each_line(
     mut input: impl BufRead,
+    limit: SizeLimit,
     mut on_line: impl FnMut(u64, &[u8]) -> Result<()>,
 ) -> Result<()> {
     let (mut line, mut number) = (Vec::new(), 0);
-    while read_line(&mut input, &mut line)? {
+    while read_line(&mut input, &mut line, limit).with_context(|| format!("line {}", number + 1))? {
         number += 1;
         if !line.trim_ascii().is_empty() {
             on_line(number, line.trim_ascii())?;

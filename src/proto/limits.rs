@@ -1,0 +1,98 @@
+//! How much a message may hold. An empty item takes two bytes on the wire and forty times that in
+//! memory, so the lists of a long message are counted before they are built.
+
+use tonic::Status;
+
+use super::fields::fields;
+
+/// A message up to this size is decoded unchecked: it is harmless whatever it holds.
+pub const CHECK_FIRST_ABOVE: usize = MAX_DOMAIN_BYTES;
+
+/// The domain is handled, and in an explanation quoted, once for each descriptor.
+const MAX_DOMAIN_BYTES: usize = 1024;
+
+/// The most items in a list or a map.
+#[derive(Clone, Copy)]
+pub struct ListLimit {
+    holder: &'static str,
+    field: &'static str,
+    most: usize,
+}
+
+const DESCRIPTORS: ListLimit = ListLimit { holder: "a call", field: "descriptors", most: 1024 };
+const ENTRIES: ListLimit = ListLimit { holder: "a descriptor", field: "entries", most: 64 };
+const AMOUNTS: ListLimit = ListLimit { holder: "a call", field: "amounts", most: 64 };
+pub const OVERRIDES: ListLimit = ListLimit { holder: "an import", field: "overrides", most: 1000 };
+const RESOURCES: ListLimit = ListLimit { holder: "a response", field: "resources", most: 100_000 };
+
+impl ListLimit {
+    /// For the field of this name in any request.
+    pub fn of_field(name: &str) -> Option<Self> {
+        [DESCRIPTORS, ENTRIES, AMOUNTS, OVERRIDES].into_iter().find(|limit| limit.field == name)
+    }
+
+    pub fn check(self, count: usize) -> Result<(), Status> {
+        let Self { holder, field, most } = self;
+        match count <= most {
+            true => Ok(()),
+            false => Err(Status::invalid_argument(format!("{holder} has at most {most} {field}"))),
+        }
+    }
+
+    /// Counts the fields of this number in an encoded message, and stops at one too many.
+    fn count_in(self, message: &[u8], number: u32) -> Result<usize, Status> {
+        let mut count = 0;
+        for (_, bytes) in fields(message).filter(|field| field.0 == number) {
+            // prost would take it for an item of a map all the same, and go on to items not counted here.
+            if bytes.is_none() {
+                let cause = format!("`{}` has the wrong wire type", self.field);
+                return Err(Status::invalid_argument(cause));
+            }
+            count += 1;
+            self.check(count)?;
+        }
+        Ok(count)
+    }
+}
+
+/// Takes each descriptor's number of entries.
+pub fn check_counts(mut entries: impl ExactSizeIterator<Item = usize>) -> Result<(), Status> {
+    DESCRIPTORS.check(entries.len())?;
+    entries.try_for_each(|count| ENTRIES.check(count))
+}
+
+pub fn check_domain(domain: &[u8]) -> Result<(), Status> {
+    if domain.len() > MAX_DOMAIN_BYTES {
+        let cause = format!("`domain` has at most {MAX_DOMAIN_BYTES} bytes");
+        return Err(Status::invalid_argument(cause));
+    }
+    Ok(())
+}
+
+/// Checks an encoded message of the type `name`, and gives the number of its descriptors' entries.
+/// The field numbers are those of the proto files.
+pub(super) fn check_protobuf(name: &str, message: &[u8]) -> Result<usize, Status> {
+    match name {
+        "RateLimitRequest" => check_call(message),
+        "CheckRequest" => AMOUNTS.count_in(message, 4).and_then(|_| check_call(message)),
+        "SettleRequest" => AMOUNTS.count_in(message, 3).map(|_| 0),
+        "DiscoveryResponse" => RESOURCES.count_in(message, 2).map(|_| 0),
+        _ => Ok(0),
+    }
+}
+
+fn check_call(message: &[u8]) -> Result<usize, Status> {
+    let (mut descriptors, mut entries) = (0, 0);
+    for field in fields(message) {
+        match field {
+            (1, Some(domain)) => check_domain(domain)?,
+            (2, Some(descriptor)) => {
+                descriptors += 1;
+                DESCRIPTORS.check(descriptors)?;
+                entries += ENTRIES.count_in(descriptor, 1)?;
+            }
+            _ => {}
+        }
+    }
+    Ok(entries)
+}
