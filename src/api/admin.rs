@@ -37,11 +37,12 @@ use super::{
     listing::{self, STATUS_LISTINGS},
     reply::{self, Reply, read},
 };
-use crate::{fleet::Fleet, limiter::Limiter};
+use crate::{fleet::Fleet, limiter::Limiter, proto::v1};
 
 const JSON_TYPE: &str = "application/json";
 const TOP_CALLERS: usize = 50;
 const FLEET_ROWS: usize = 256;
+const MAX_EXPLAINED_KEY_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub struct AdminApi {
@@ -81,7 +82,9 @@ impl AdminApi {
                 reset::reset(limiter, actor, read(request, &self.limiter).await?).await
             }
             ("/v1/explain", "POST") => {
-                reply::json(&explain(limiter, read(request, &self.limiter).await?, true).await?)
+                let message = read(request, &self.limiter).await?;
+                check_explained_keys(&message)?;
+                reply::json(&explain(limiter, message, true).await?)
             }
             ("/v1/overrides/import", "POST") => {
                 import::import(limiter, actor, read(request, &self.limiter).await?).await
@@ -156,4 +159,14 @@ impl AdminApi {
                 .unwrap_or_else(reply::no_such_route)),
         }
     }
+}
+
+/// An explanation quotes a key that no rule has, and escapes can make it seven times as long.
+fn check_explained_keys(message: &v1::ExplainRequest) -> Result<(), Status> {
+    let mut entries = message.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
+    if entries.any(|entry| entry.key.len() > MAX_EXPLAINED_KEY_BYTES) {
+        let cause = format!("a key to be explained has at most {MAX_EXPLAINED_KEY_BYTES} bytes");
+        return Err(Status::invalid_argument(cause));
+    }
+    Ok(())
 }

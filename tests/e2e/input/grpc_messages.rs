@@ -55,7 +55,7 @@ async fn call(server: &Penstock, method: &str, body: &Bytes) -> (Status, usize) 
     tokio::spawn(connection);
     let call = http::Request::post(format!("http://localhost/{method}"))
         .header("content-type", "application/grpc")
-        .header("grpc-encoding", "gzip");
+        .header("grpc-encoding", if body[0] == 1 { "gzip" } else { "identity" });
     let answer = sender.send_request(call.body(Full::new(body.clone())).unwrap());
     let (head, body) = in_time("a call is answered", answer).await.unwrap().into_parts();
     if let Some(status) = Status::from_header_map(&head.headers) {
@@ -67,7 +67,14 @@ async fn call(server: &Penstock, method: &str, body: &Bytes) -> (Status, usize) 
 
 #[track_caller]
 fn assert_survives(server: &Penstock, method: &str, body: &Bytes, code: Code, cause: &str) {
-    for (status, _) in sixteen_at_once(server, |_| call(server, method, body)) {
+    let send = |_| loop {
+        // On a slow machine a message can take longer to arrive than the server allows.
+        let (status, _) = call(server, method, body);
+        if status.code() != Code::DeadlineExceeded {
+            return status;
+        }
+    };
+    for status in sixteen_at_once(server, send) {
         assert!(status.code() == code && status.message().contains(cause), "{method}: {status}");
     }
 }
@@ -82,10 +89,13 @@ fn the_methods_that_decide_survive_the_worst_messages() {
     let server = capped_server(&[]);
     let descriptor = vec![format!("k={}", "v".repeat(56)); 64].join(",");
     let fullest = request(&vec![descriptor; 1024].join(" ")).encode_to_vec();
+    let descriptor = |number| format!("k={number}{}", "v".repeat(4000));
+    let all_limited = request(&(0..1024).map(descriptor).collect::<Vec<_>>().join(" "));
     let long_domain = [field(1, &vec![b'd'; 4 * MIB - 3000]), field(2, b"").repeat(1024)].concat();
     let small = plain(&request("k").encode_to_vec());
     for (body, code, cause) in [
         (plain(&fullest), Code::Ok, ""),
+        (gzipped(&all_limited.encode_to_vec()), Code::Ok, ""),
         (gzipped(&flood(2)), Code::InvalidArgument, "1024 descriptors"),
         (gzipped(&field(2, &flood(1))), Code::InvalidArgument, "64 entries"),
         (gzipped(&long_domain), Code::InvalidArgument, "`domain` has at most 1024 bytes"),

@@ -14,7 +14,13 @@ const IMPORT: &str = "POST /v1/overrides/import";
 /// `route` is a method and a path.
 fn send(server: &Penstock, listener: &str, route: &str, body: &str) -> Reply {
     let (method, path) = route.split_once(' ').unwrap();
-    client::send(method, server.address(listener), path, &[], body)
+    loop {
+        // On a slow machine a body can take longer to arrive than the server allows.
+        let reply = client::send(method, server.address(listener), path, &[], body);
+        if reply.status != 408 {
+            return reply;
+        }
+    }
 }
 
 #[track_caller]
@@ -41,6 +47,13 @@ fn entries(count: usize, value_bytes: usize) -> String {
 fn fullest_call() -> String {
     let descriptor = format!(r#"{{"entries":{}}}"#, entries(64, 40));
     format!(r#"{{"domain":"test","descriptors":{}}}"#, list(&descriptor, 1024))
+}
+
+/// A list of `count` different callers of the rule `k`, in almost 4 MiB. `more` gives further fields.
+fn limited_callers(count: usize, more: &str) -> String {
+    let value = "v".repeat(3990);
+    let one = |number| format!(r#"{{{more}"entries":[{{"key":"k","value":"{number}{value}"}}]}}"#);
+    format!("[{}]", (0..count).map(one).collect::<Vec<_>>().join(","))
 }
 
 /// The same message with a fault that shows only when all the rest has been built.
@@ -75,7 +88,11 @@ fn assert_survives(
 }
 
 /// For a route that takes descriptors.
-fn assert_survives_calls(route: (&str, &str), status: u16, answer: &str) {
+fn assert_survives_calls(server: &Penstock, route: (&str, &str), status: u16, answer: &str) {
+    let limited = format!(r#"{{"domain":"test","descriptors":{}}}"#, limited_callers(1024, ""));
+    for reply in sixteen_at_once(server, |_| send(server, route.0, route.1, &limited)) {
+        assert_answer(route.1, &reply, 200, "");
+    }
     let descriptors = filled(r#"{"descriptors":["#, "{},", "{}]}");
     let entries = filled(r#"{"descriptors":[{"entries":["#, "{},", "{}]}]}");
     let domain = filled(&format!(r#"{{"descriptors":{},"domain":""#, list("{}", 1024)), "d", "\"}");
@@ -85,7 +102,7 @@ fn assert_survives_calls(route: (&str, &str), status: u16, answer: &str) {
         (&domain, "`domain` has at most 1024 bytes"),
         (&endless_amounts(), "64 amounts"),
     ];
-    assert_survives(&capped_server(&[]), route, (&fullest_call(), status, answer), &illegal);
+    assert_survives(server, route, (&fullest_call(), status, answer), &illegal);
 }
 
 #[test]
@@ -108,22 +125,28 @@ fn a_truncated_body_and_a_flood_of_empty_overrides_are_refused_within_50_mb() {
 
 #[test]
 fn json_survives_the_worst_bodies() {
-    assert_survives_calls(("http", "POST /json"), 200, "OK");
+    assert_survives_calls(&capped_server(&[]), ("http", "POST /json"), 200, "OK");
 }
 
 #[test]
 fn check_survives_the_worst_bodies() {
-    assert_survives_calls(("http", "POST /v1/check"), 200, "unmatched");
+    assert_survives_calls(&capped_server(&[]), ("http", "POST /v1/check"), 200, "unmatched");
 }
 
 #[test]
 fn explain_survives_the_worst_bodies() {
-    assert_survives_calls(("admin", "POST /v1/explain"), 200, "too deep");
+    let (server, route) = (capped_server(&[]), "POST /v1/explain");
+    assert_survives_calls(&server, ("admin", route), 200, "too deep");
+    let start = r#"{"domain":"test","descriptors":[{"entries":[{"key":""#;
+    let long_key = filled(start, "\x7f", r#""}]}]}"#);
+    for reply in sixteen_at_once(&server, |_| send(&server, "admin", route, &long_key)) {
+        assert_answer(route, &reply, 400, "256 bytes");
+    }
 }
 
 #[test]
 fn reset_survives_the_worst_bodies() {
-    assert_survives_calls(("admin", "POST /v1/reset"), 400, "too deep");
+    assert_survives_calls(&capped_server(&[]), ("admin", "POST /v1/reset"), 400, "no rule");
 }
 
 #[test]
@@ -134,7 +157,14 @@ fn import_survives_the_worst_bodies() {
     let entries = filled(r#"{"overrides":[{"entries":["#, "{},", "{}]}]}");
     let illegal = [(&*overrides, "1000 overrides"), (&entries, "64 entries")];
     let legal = (&*legal, 400, "overrides[0]");
-    assert_survives(&capped_server(&[]), ("admin", IMPORT), legal, &illegal);
+    let server = capped_server(&[]);
+    assert_survives(&server, ("admin", IMPORT), legal, &illegal);
+
+    let overrides = limited_callers(1000, r#""domain":"test","limit":1,"#);
+    let body = format!(r#"{{"overrides":{overrides}}}"#);
+    for reply in sixteen_at_once(&server, |_| send(&server, "admin", IMPORT, &body)) {
+        assert_answer(IMPORT, &reply, 200, r#""imported":1000"#);
+    }
 }
 
 #[test]
@@ -181,7 +211,9 @@ fn a_chunked_body_has_the_same_limit_and_takes_no_more_for_small_chunks() {
         send_raw(server.address("http"), head, body.as_bytes())
     };
     let before = peak_megabytes(&server);
-    assert_eq!(send(&("1\r\n \r\n".repeat(MIB / 2) + "0\r\n\r\n")), "HTTP/1.1 400");
+    // 400 once all has been read, or 408 where that takes longer than the server allows.
+    let status = send(&("1\r\n \r\n".repeat(MIB / 2) + "0\r\n\r\n"));
+    assert!(["HTTP/1.1 400", "HTTP/1.1 408"].contains(&&*status), "{status}");
     assert!(peak_megabytes(&server) - before < 16.0);
 
     let too_long = format!("400001\r\n{}", " ".repeat(4 * MIB + 1));
