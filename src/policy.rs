@@ -54,6 +54,7 @@ pub use self::{
     budget::{BudgetKey, PARTITIONS},
     calendar::Calendar,
     changes::fresh_budgets,
+    compile::MAX_LIMITS_PER_RULE,
     denial::{DenialBody, Template},
     dialect::Dialect,
     keys::AddressType,

@@ -8,13 +8,16 @@ use tonic::{Status, metadata::MetadataValue};
 use super::deadline;
 use crate::{
     limiter::{Decision, Limiter, Request, Rules},
-    policy::Amounts,
-    proto,
+    policy::{Amounts, MAX_LIMITS_PER_RULE},
+    proto::{self, PoolShare},
     store::Failure,
-    telemetry::OpenSpan,
+    telemetry::{OpenSpan, Shed},
     time::Instant,
 };
 
+/// What a call takes for each of its limits while it waits for a store.
+const LIMIT_BYTES: usize = 2 << 10;
+const UNPOOLED_LIMITS: usize = 2048;
 const MAX_AMOUNTS: usize = 64;
 /// A name given as text would be checked anew for each call.
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
@@ -46,8 +49,9 @@ impl<'a> CallContext<'a> {
         rules: &'r Rules,
         request: &Request,
     ) -> Result<Decision<'r>, Status> {
-        let decision = match check(request).and_then(|()| check_loaded(rules)) {
-            Ok(()) => limiter.decide(rules, request).await.map_err(unavailable),
+        let checked = check(request).and_then(|()| check_loaded(rules));
+        let decision = match checked.and_then(|()| make_room(limiter, rules, request)) {
+            Ok(_room) => limiter.decide(rules, request).await.map_err(unavailable),
             Err(status) => Err(status),
         };
         if let (Some(span), Ok(decision)) = (&mut self.span, &decision) {
@@ -55,6 +59,28 @@ impl<'a> CallContext<'a> {
         }
         self.end(decision)
     }
+}
+
+/// A call with thousands of limits takes far more memory than its message, so that counts as large too.
+fn make_room(
+    limiter: &Limiter,
+    rules: &Rules,
+    request: &Request,
+) -> Result<Option<PoolShare>, Status> {
+    if request.descriptors.len() * MAX_LIMITS_PER_RULE <= UNPOOLED_LIMITS {
+        return Ok(None);
+    }
+    let (policy, request) = (&rules.policy, request.normalized(&rules.policy));
+    let Some(domain) = policy.domain(&request.domain) else { return Ok(None) };
+    let matched =
+        request.descriptors.iter().map(|own| policy.find_with_shadow(domain, &own.entries));
+    let limits: usize =
+        matched.flat_map(<[_; 2]>::from).flatten().map(|rule| rule.limits.len()).sum();
+    let share = (limits > UNPOOLED_LIMITS).then(|| proto::take_from_pool(limits * LIMIT_BYTES));
+    share.transpose().map_err(|_| {
+        limiter.shared.metrics.shed(Shed::LargeMessage);
+        Status::unavailable("too many calls with thousands of limits are in progress")
+    })
 }
 
 /// Sets attributes taken from the policy alone, since descriptors' values may be secrets.

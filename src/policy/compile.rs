@@ -27,7 +27,7 @@ use super::{
 use crate::time::format_span;
 
 const MAX_DEPTH: usize = 32;
-const MAX_LIMITS_PER_RULE: usize = 16;
+pub const MAX_LIMITS_PER_RULE: usize = 16;
 
 pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Problem> {
     let mut set = PolicySet::default();

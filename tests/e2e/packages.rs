@@ -68,7 +68,8 @@ fn the_rust_package_runs_its_example() {
     let name = format!("penstock-client-{}", env!("CARGO_PKG_VERSION"));
     run(Command::new("tar")
         .current_dir(files)
-        .arg("xf")
+        // With the present time, or Cargo would take an earlier build of the package for current.
+        .arg("xmf")
         .arg(target.join(format!("package/{name}.crate"))));
 
     let manifest = format!(

@@ -1,6 +1,6 @@
 //! `--admin-users-file`: a line for each token, as `NAME read|write TOKEN`.
 
-use std::path::Path;
+use std::{collections::HashSet, path::Path};
 
 use anyhow::{Result, bail, ensure};
 
@@ -25,7 +25,7 @@ pub fn digest(token: &str) -> blake3::Hash {
 
 /// No error quotes the file, since any of its words may be a token.
 pub fn read_users(file: &Path) -> Result<Vec<User>> {
-    let mut users = Vec::<User>::new();
+    let (mut users, mut tokens) = (Vec::new(), HashSet::new());
     for (number, line) in (1..).zip(read_secret(file)?.lines()) {
         let at = || format!("{}:{number}", file.display());
         let (name, role, token) = match line.split_whitespace().collect::<Vec<_>>()[..] {
@@ -36,11 +36,7 @@ pub fn read_users(file: &Path) -> Result<Vec<User>> {
             _ => bail!("{}: expected a name, then read or write, then a token", at()),
         };
         let token = digest(token);
-        ensure!(
-            users.iter().all(|user| user.token != token),
-            "{}: this token is there twice",
-            at()
-        );
+        ensure!(tokens.insert(token), "{}: this token is there twice", at());
         users.push(User { name: name.to_owned(), role, token });
     }
     Ok(users)

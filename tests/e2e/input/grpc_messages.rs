@@ -85,6 +85,30 @@ fn flood(number: u8) -> Vec<u8> {
 }
 
 #[test]
+fn calls_with_every_limit_that_a_call_can_have_are_decided_a_few_at_a_time() {
+    let limit =
+        |days| format!("{{ algorithm: fixed_window, limit: 1000, per: {days}d, hold: 1m }}");
+    let limits: Vec<_> = (1..=16).map(limit).collect();
+    let rules = format!(
+        "- {{ key: k, rate_limits: [{}] }}\n- {{ key: other, rate_limit: {{ unlimited: true }} }}",
+        limits.join(", ")
+    );
+    let redis = Redis::start();
+    let server = Penstock::start_with(capped(512), &rules, &["--redis", &redis.url()]);
+    let descriptors: Vec<_> = (0..1024).map(|number| format!("k={number}")).collect();
+    let body = plain(&request(&descriptors.join(" ")).encode_to_vec());
+    let statuses = sixteen_at_once(&server, |_| call(&server, CHECK, &body).0);
+    let (decided, refused): (Vec<_>, Vec<_>) =
+        statuses.iter().partition(|own| own.code() == Code::Ok);
+    assert!(!decided.is_empty());
+    assert!(refused.iter().all(|own| own.message().contains("thousands of limits")), "{refused:?}");
+    assert_eq!(
+        server.metric(r#"penstock_shed_total{cause="large_message"}"#),
+        refused.len() as f64
+    );
+}
+
+#[test]
 fn the_methods_that_decide_survive_the_worst_messages() {
     let server = capped_server(&[]);
     let descriptor = vec![format!("k={}", "v".repeat(56)); 64].join(",");
