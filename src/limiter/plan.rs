@@ -1,6 +1,7 @@
 //! From a request to the items that the store must decide. It counts and charges nothing.
 
 mod callers_rate;
+mod item;
 mod targets;
 
 use std::{num::NonZeroU16, sync::Arc};
@@ -14,12 +15,9 @@ use super::{
     overrides::Numbers, owner, queueing::Ticket,
 };
 use crate::{
-    algorithm::{
-        Action, Algorithm, Check, Demand, Guard, Kind, MAX_LIMIT, Mark, Reading, Terms, Wait,
-    },
+    algorithm::{Kind, Wait},
     policy::{Amounts, BudgetKey, DescriptorDigests, Domain, HeaderFamilies, Limit, Owners, Rule},
-    store::{BudgetId, Call, Handling, Item, Label, Place, StoreId},
-    time::{self, MILLISECOND, Micros},
+    store::{BudgetId, Call, Item, Label, StoreId},
 };
 
 /// A decision that so far allows the call, and an item for each of its limits.
@@ -62,13 +60,6 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
             rate.is_none() && matched.rule.is_some_and(|rule| rule.limits.is_empty());
     }
     planner.finish(domain, descriptors)
-}
-
-fn guard_for(limit: &Limit, terms: &Terms, patience: Micros) -> Option<Guard> {
-    let schedule = limit.block.as_ref().filter(|_| terms.action != Action::Refund)?.clone();
-    // A queue that is not full still denies a caller who cannot wait.
-    let is_hurried = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { max_delay } if patience < max_delay);
-    Some(Guard { schedule, can_offend: terms.is_affordable() && !is_hurried })
 }
 
 struct Planner<'r, 'l> {
@@ -267,81 +258,6 @@ impl<'r, 'l> Planner<'r, 'l> {
         }
     }
 
-    fn add(
-        &mut self,
-        Found { key, mut limit, overridden }: Found<'r>,
-        Shown { headers, with_prices }: Shown,
-        descriptor: &Descriptor,
-        quota: Option<NonZeroU16>,
-    ) {
-        let store = self.rules.store_of(&limit);
-        let anchored = limit.anchor_entry.and_then(|position| {
-            let given = &descriptor.entries[usize::from(position)].value;
-            limit.calendar.as_ref()?.anchored_at(given).map(Box::new)
-        });
-        let granted = self.limiter.overrides.granted(store, key, anchored.as_deref());
-        if granted > 0 {
-            limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
-        }
-        let cost = self.cost_for(&limit, descriptor);
-        // A refund of nothing reads the budget, and passes however much is spent.
-        let action =
-            if descriptor.refund || limit.is_free() { Action::Refund } else { limit.charge };
-        let mut ahead = 0;
-        if self.repeats_possible && !descriptor.refund {
-            let asked = self.asked.entry(BudgetId { key, store }).or_default();
-            ahead = std::mem::replace(asked, asked.saturating_add(cost));
-        }
-        let demand = Demand {
-            action,
-            cost,
-            ahead,
-            patience: self.patience_for(&limit),
-            shadow: limit.shadow,
-        };
-        let mut terms = Terms::new(&limit.rate, demand);
-        let calendar = anchored.as_deref().or(limit.calendar.as_ref());
-        if let Some(calendar) = calendar {
-            terms.edges = calendar.edges(self.limiter.chain.stores.get(store).now());
-        }
-        if terms.kind.has_permits() && action != Action::Refund {
-            terms.mark = Some(Mark::new_permit());
-        }
-        self.items.push(Item {
-            key,
-            check: Check { terms, quota },
-            guard: guard_for(&limit, &terms, demand.patience),
-            pool: None,
-            record: None,
-            place: Place { store, classic_key: None, label: None },
-            handling: Handling {
-                on_failure: self.limiter.shared.failure_answer(&limit, store),
-                lease: limit.lease,
-                estimated: limit.hold.is_some(),
-                is_too_far: false,
-                lacks_overrides: false,
-            },
-        });
-        self.limits.push(Applied {
-            headers,
-            is_private: limit.prices.is_some() && !with_prices,
-            cost,
-            refund: descriptor.refund,
-            // With a price list, all of the cost may come with the settle.
-            reserves: !descriptor.refund
-                && (cost > 0 || limit.prices.is_some() && descriptor.cost > 0),
-            pays: false,
-            reading: Reading::FITS,
-            read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),
-            enforced: !limit.shadow,
-            degraded: false,
-            anchored,
-            overridden,
-            granted,
-            limit,
-        });
-    }
-
     fn is_reported(&self, limit: &Limit) -> bool {
         self.limiter.shared.catalog.get(self.rules.store_of(limit)).wants_labels
             && limit.rate.algorithm.kind() == Kind::FixedWindow
@@ -371,32 +287,6 @@ impl<'r, 'l> Planner<'r, 'l> {
         {
             item.pool =
                 self.limiter.shared.adaptive_limits.pool_for(item, &applied.limit, rule, owners);
-        }
-    }
-
-    fn cost_for(&mut self, limit: &Limit, descriptor: &Descriptor) -> u64 {
-        match &limit.prices {
-            _ if descriptor.cost == 0 || descriptor.refund && !self.refunds => 0,
-            Some(prices) => {
-                prices.cost_of(self.amounts.get_or_insert_with(|| self.request.all_amounts()))
-            }
-            None => limit.cost.unwrap_or(descriptor.cost),
-        }
-    }
-
-    fn patience_for(&mut self, limit: &Limit) -> Micros {
-        let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
-        if !queues || self.request.no_wait {
-            return Micros::MAX;
-        }
-        if matches!(self.ticket, Ticket::Unneeded) {
-            self.ticket = self.limiter.shared.queueing.ticket();
-        }
-        match (&self.ticket, self.request.deadline) {
-            (Ticket::Refused, _) => 0,
-            // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
-            (_, Some(deadline)) => time::micros(deadline - time::now()) / MILLISECOND * MILLISECOND,
-            (_, None) => Micros::MAX,
         }
     }
 }

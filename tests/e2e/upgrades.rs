@@ -120,6 +120,35 @@ fn both_spend_one_budget_under_every_algorithm() {
 
 #[test]
 #[ignore = "needs release 0.2.0"]
+fn a_policy_keeps_its_budgets_under_the_new_defaults() {
+    let limit = "algorithm: fixed_window, limit: 4, per: 365d";
+    let rules = format!(
+        "\
+- {{ key: api_key, rate_limit: {{ {limit}, hold: 1h }} }}
+- {{ key: partner, value: hunter2, redact: true, descriptors: [{{ key: user, rate_limit: {{ {limit} }} }}] }}
+- {{ key: plan, descriptors: [{{ key: org, rate_limit: {{ {limit}, by: [org] }} }}] }}
+- {{ key: org, value: 'bot-*', shadow_mode: true, rate_limit: {{ {limit} }} }}
+- {{ key: session, policy: both, descriptors: [{{ key: lane, policy: both }}] }}
+- {{ key: route, descriptors: [{{ key: account, descriptors: [{{ key: ip, rate_limit: {{ {limit} }} }}] }}] }}
+policies: {{ both: {{ {limit}, by: [session] }} }}
+keys: {{ route: {{ type: path }}, account: {{ type: caseless }}, ip: {{ type: address }} }}"
+    );
+    side_by_side(&rules, |pair| {
+        for descriptor in [
+            "api_key=OWNER",
+            "partner=hunter2,user=OWNER",
+            "plan=free,org=OWNER",
+            "session=OWNER,lane=batch",
+            "route=//a/../b,account=STRAßE-OWNER,ip=::ffff:198.51.100.7",
+            "route=/b,account=OWNER,ip=2001:db8::1",
+        ] {
+            pair.assert_admits_in_turn(&descriptor.replace("OWNER", pair.owner), 4);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs release 0.2.0"]
 fn parallel_calls_to_both_admit_exactly_the_limit() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     side_by_side(&meter_rules(10, ""), |pair| {
