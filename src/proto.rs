@@ -21,7 +21,9 @@ pub use generated::{
     envoy::service::discovery::v3 as discovery, opentelemetry::proto::collector::trace::v1 as otlp,
     penstock::v1, ratelimit::config::ratelimit::v3::RateLimitConfig,
 };
-pub use limits::{CHECK_FIRST_ABOVE, ListLimit, OVERRIDES, check_counts, check_domain};
+pub use limits::{
+    CHECK_FIRST_ABOVE, ListLimit, MAX_DOMAIN_BYTES, OVERRIDES, check_counts, check_domain,
+};
 pub use pool::{PoolShare, UNPOOLED_BYTES, is_pool_refusal, take_from_pool};
 
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));

@@ -103,16 +103,15 @@ pub fn why_cost_is_unpriced(policy: &PolicySet, request: &Request) -> Option<Str
     }
     let (domain, request) = (policy.domain(&request.domain)?, request.normalized(policy));
     let costly = request.descriptors.iter().filter(|own| own.cost > 1 && !own.is_instruction());
-    costly.filter_map(|own| policy.find(domain, &own.entries)).find_map(|rule| {
-        let names = amounts_in_place_of_cost(rule.limits.iter())?.join(", ");
-        Some(format!(
-            "the limits of `{}` charge for amounts, so a `cost` would charge nothing: give `amounts` of {names}",
-            rule.label
-        ))
-    })
+    let rules = costly.filter_map(|own| policy.find(domain, &own.entries));
+    let names = amounts_in_place_of_cost(rules.flat_map(|rule| &*rule.limits))?.join(", ");
+    Some(format!(
+        "this call's limits charge for amounts, so a `cost` would charge nothing: give `amounts` of {names}"
+    ))
 }
 
-/// For the same call through Envoy, which would take a refusal for a failure and let the request pass.
+/// For one such descriptor of a call that is not refused. Envoy would take a refusal for a failure, and
+/// let the request pass.
 pub fn count_unpriced_cost(
     shared: &Shared,
     request: &Request,

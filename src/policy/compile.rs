@@ -25,6 +25,7 @@ use super::{
     step::read_step,
     yaml,
 };
+use crate::proto::MAX_DOMAIN_BYTES;
 
 const MAX_DEPTH: usize = 32;
 
@@ -44,6 +45,11 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
     for document in &documents {
         let name = document.text("domain");
         let name = name.ok_or_else(|| document.origin.problem("`domain` is missing or empty"))?;
+        if name.len() > MAX_DOMAIN_BYTES {
+            let cause =
+                format!("`domain` has at most {MAX_DOMAIN_BYTES} bytes, as it has in a call");
+            return Err(document.origin.problem(cause));
+        }
         domains.entry(name).or_default().push(document);
     }
     for (name, documents) in domains {

@@ -1,7 +1,7 @@
 //! `keys`: gives every spelling of one caller the same value, before anything else sees it.
 
 mod address;
-mod caseless;
+pub(super) mod caseless;
 mod embedded;
 mod path;
 #[cfg(test)]
@@ -153,10 +153,11 @@ impl Keys {
             true => path::exact(written),
             false => self.choose_reading(&entry.key, path::folded(written)),
         };
-        let original = match path::is_repaired(written, &usual) {
-            true => Some(Original::RepairedPath),
-            false => (usual != written).then(|| Original::Path(entry.value.slice_ref(written))),
-        };
+        let original =
+            match path::is_repaired(written, &usual) || !exact && path::is_ambiguous(&usual) {
+                true => Some(Original::RepairedPath),
+                false => (usual != written).then(|| Original::Path(entry.value.slice_ref(written))),
+            };
         (original.is_some() || usual != entry.value).then(|| (usual.into(), original))
     }
 

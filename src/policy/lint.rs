@@ -7,8 +7,8 @@ use indexmap::IndexSet;
 use ipnet::IpNet;
 
 use super::{
-    Domain, Pattern, PolicySet, Problem, Step,
-    keys::{KeyType, holds_ipv4_callers},
+    Domain, Pattern, PolicySet, Problem, Step, ValueSource,
+    keys::{KeyType, caseless, holds_ipv4_callers},
     matcher::{Level, wildcard_matches},
     problem::suggest,
 };
@@ -21,6 +21,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     for domain @ Domain { root, .. } in policy.domains() {
         warnings.extend(unused_keys(policy, domain));
         warnings.extend(embedded_networks(policy, domain));
+        warnings.extend(patterns_in_another_case(policy, domain));
         warnings.extend(super::shadows::lint(policy, domain));
         let is_reserved = |step: &&Step| {
             ["penstock.settle", "penstock.amount", "penstock.status"].contains(&&*step.key)
@@ -54,6 +55,39 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         }
     }
     warnings
+}
+
+/// Patterns with letters that their key's values never have.
+fn patterns_in_another_case(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
+    let filled_by = |wanted| -> HashSet<_> {
+        let entries = domain.requests.iter().flat_map(|item| &item.entries);
+        entries.filter(|(_, source)| *source == wanted).map(|(key, _)| &key[..]).collect()
+    };
+    let (methods, hosts) = (filled_by(ValueSource::Method), filled_by(ValueSource::Host));
+    let is_folded = |letter: char| {
+        !letter.is_ascii() && caseless::normalize(letter.to_string().as_bytes()).is_some()
+    };
+    let warn = |step: &Arc<Step>| {
+        let (key, text) = (step.key.as_bytes(), step.pattern_text());
+        let spelling = match (&step.pattern, step.key_type) {
+            (Pattern::Regex(..), Some(KeyType::Caseless))
+                if text.contains(is_folded) && !text.contains("(?u") =>
+            {
+                "`caseless` folds values before a `regex` sees them"
+            }
+            (Pattern::Regex(..), _) | (_, Some(_)) => return None,
+            _ if methods.contains(key) && text.contains(char::is_lowercase) => {
+                "`$method` is in capitals"
+            }
+            _ if hosts.contains(key) && text.contains(char::is_uppercase) => {
+                "`$host` is in lower case"
+            }
+            _ => return None,
+        };
+        Some(step.origin.problem(format!("`{step}` has letters that can never match: {spelling}")))
+    };
+    let rules = policy.rules.iter().filter(|rule| rule.domain == domain.name);
+    rules.flat_map(|rule| &rule.path).filter_map(warn).collect()
 }
 
 /// A misspelt name in `keys` would leave the real key as easy to walk round as before.

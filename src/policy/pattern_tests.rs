@@ -93,3 +93,23 @@ fn a_value_that_defeats_the_automaton_still_finds_its_pattern() {
     let noise = some_of(rng, &["a", "b"], 58_000, 58_000).concat();
     assert_eq!(search(&patterns, &format!("{noise}a{}1", "b".repeat(29))), (Some(9), 10));
 }
+
+#[test]
+fn letters_that_no_value_has_are_pointed_out() {
+    for (pattern, more, warnings) in [
+        ("value: post", "requests: [{ k: $method }]", 1),
+        ("value: POST", "requests: [{ k: $method }]", 0),
+        ("value: API.example.com", "requests: [{ k: $host }]", 1),
+        ("regex: Émile.*", "keys: { k: { type: caseless } }", 1),
+        ("regex: émile.*", "keys: { k: { type: caseless } }", 0),
+    ] {
+        let rule =
+            format!("- {{ key: k, {pattern}, rate_limit: {{ unit: day, requests_per_unit: 1 }} }}");
+        assert_eq!(
+            super::testing::rules(&format!("{rule}\n{more}")).warnings.len(),
+            warnings,
+            "{pattern}"
+        );
+    }
+    assert!(super::testing::compile(&format!("domain: {}", "d".repeat(1025))).is_err());
+}

@@ -13,6 +13,7 @@ use regex_syntax::hir::Hir;
 
 use super::{
     Domain, Entry, Limit, Pattern, PolicySet, Problem, Rule, Step,
+    keys::{KeyType, read_network},
     matcher::Level,
     samples::{sample_values, samples_of},
     scope::groups,
@@ -49,9 +50,7 @@ pub(super) fn check(
     domain: &Domain,
     rules: &[Rule],
 ) -> Result<Option<Problem>, Problem> {
-    // Without `by`, the owner is the descriptor, and each descriptor has one rule.
-    let mut limits = rules.iter().flat_map(|rule| &*rule.limits);
-    if !limits.any(|limit| limit.scope.name.is_none() && limit.scope.by.is_some()) {
+    if !rules.iter().any(|rule| rule.limits.iter().any(|limit| may_share(rule, limit))) {
         return Ok(None);
     }
     let mut alike = IndexMap::new();
@@ -63,12 +62,14 @@ pub(super) fn check(
     }
     let mut work_left =
         MOST_WORK + MORE_WORK_PER_LIMIT * alike.values().map(Vec::len).sum::<usize>();
-    for ((.., keys), all) in alike.iter().filter(|(_, all)| all.iter().any(has_by)) {
+    for ((.., keys), all) in
+        alike.iter().filter(|(_, all)| all.iter().any(|own| may_share(own.rule, own.limit)))
+    {
         match find_pair(&Vec::from_iter(all), 0, &mut work_left) {
             Ok(None) => {}
             Ok(Some(pair)) => return Err(refusal(pair, keys)),
             Err(OutOfWork) => {
-                let cause = "this limit and too many others have `by` and no `budget` to tell whether \
+                let cause = "this limit and too many others have no `budget` to tell whether \
                              any share a counter: name their budgets";
                 return Ok(Some(last_step(all[0].rule).origin.problem(cause)));
             }
@@ -97,8 +98,13 @@ fn path_of_pool<'p>(
     )
 }
 
-fn has_by(candidate: &Candidate) -> bool {
-    candidate.limit.scope.by.is_some()
+/// Each descriptor has one rule, so two rules can meet only where an owner is several descriptors.
+fn may_share(rule: &Rule, limit: &Limit) -> bool {
+    let divides_addresses = |step: &Arc<Step>| {
+        matches!(step.key_type, Some(KeyType::Address(_))) && !matches!(step.pattern, Pattern::Any)
+    };
+    limit.scope.name.is_none()
+        && (limit.scope.by.is_some() || rule.path.iter().any(divides_addresses))
 }
 
 fn last_step(rule: &Rule) -> &Step {
@@ -191,9 +197,11 @@ fn find_pair<'c, 'p>(
         return Ok(Some([first, second]));
     }
     let takers = Takers::of(all, part);
-    for value in &takers.values {
-        let some = takers.of_value(value);
-        let work = 1 + some.len() + takers.by_level.len() + takers.by_group.len();
+    for values in takers.values.values() {
+        let mut seen = HashSet::default();
+        let some = values.iter().flat_map(|value| takers.of_value(value));
+        let some: Vec<_> = some.filter(|&own| seen.insert(ptr::from_ref(own))).collect();
+        let work = some.len() + values.len() * (1 + takers.by_level.len() + takers.by_group.len());
         *work_left = work_left.checked_sub(work).ok_or(OutOfWork)?;
         if let Some(pair) = find_pair(&some, part + 1, work_left)? {
             return Ok(Some(pair));
@@ -207,8 +215,8 @@ type Candidates<'c, 'p> = Vec<&'c Candidate<'p>>;
 /// Some limits, by the values that they take for one part.
 #[derive(Default)]
 struct Takers<'c, 'p> {
-    /// Those that are worth trying.
-    values: IndexSet<Vec<u8>>,
+    /// Those that are worth trying, by their owner. Only a network has several.
+    values: IndexMap<Vec<u8>, IndexSet<Vec<u8>>>,
     by_value: HashMap<&'p [u8], Candidates<'c, 'p>>,
     /// For each level, one of its steps and the limits of each.
     by_level:
@@ -235,11 +243,27 @@ impl<'c, 'p> Takers<'c, 'p> {
             list.push(candidate);
             match &candidate.parts[part] {
                 _ if list.len() > 1 => {}
-                Part::Step(_, step) => takers.values.extend(sample_values(step)),
-                Part::Group(_, pattern) => takers.values.extend(samples_of(pattern)),
+                Part::Step(_, step) => takers.add_values(sample_values(step), step.key_type),
+                Part::Group(_, pattern) => takers.add_values(samples_of(pattern).into(), None),
             }
         }
         takers
+    }
+
+    fn add_values(&mut self, values: Vec<Vec<u8>>, key_type: Option<KeyType>) {
+        for value in values {
+            let owner = match key_type {
+                Some(KeyType::Address(address)) => {
+                    address.normalize(&value).map(|(owner, _)| owner)
+                }
+                _ => None,
+            };
+            let network = owner.as_deref().and_then(read_network);
+            let ends = network.iter().flat_map(|own| [own.network(), own.broadcast()]);
+            let key = owner.filter(|_| network.is_some()).unwrap_or_else(|| value.clone());
+            let all = self.values.entry(key).or_default();
+            all.extend(ends.map(|end| end.to_string().into()).chain([value]));
+        }
     }
 
     fn of_value(&self, value: &[u8]) -> Candidates<'c, 'p> {
@@ -333,6 +357,23 @@ mod tests {
             ["t=acme | fair: t, weight: 3", "t | fair: t"],
         ] {
             assert_eq!(compile(&policy(&rules)).unwrap().warnings, [], "{rules:?}");
+        }
+    }
+
+    #[test]
+    fn rules_that_divide_one_callers_network_are_refused() {
+        for (rules, options, loads) in [
+            (["ip=2001:db8::1", "ip"], "", false),
+            (["ip=2001:db8::/120", "ip=2001:db8::/32"], "", false),
+            (["ip=192.0.2.1", "ip=192.0.2.2"], "v4: 24", false),
+            (["ip=2001:db8::1", "ip"], "v6: 128", true),
+            (["ip=2001:db8::/64", "ip"], "", true),
+            (["ip=192.0.2.1", "ip"], "", true),
+            (["ip=2001:db8::1 | budget: office", "ip"], "", true),
+        ] {
+            let text =
+                format!("{}\nkeys: {{ ip: {{ type: address, {options} }} }}", policy(&rules));
+            assert_eq!(compile(&text).is_ok(), loads, "{rules:?} {options}");
         }
     }
 

@@ -9,7 +9,7 @@ use super::fields::fields;
 pub const CHECK_FIRST_ABOVE: usize = MAX_DOMAIN_BYTES;
 
 /// The domain is handled, and in an explanation quoted, once for each descriptor.
-const MAX_DOMAIN_BYTES: usize = 1024;
+pub const MAX_DOMAIN_BYTES: usize = 1024;
 
 /// The most items in a list or a map.
 #[derive(Clone, Copy)]

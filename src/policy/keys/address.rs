@@ -43,7 +43,7 @@ impl AddressType {
     }
 
     /// The caller's network and, if that is not all of it, its address. None if `value` is both.
-    pub(super) fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
+    pub(in crate::policy) fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
         // Rust reads an IPv4 address only in its usual spelling.
         if self.v4 == 32 && str::from_utf8(value).is_ok_and(|text| text.parse::<Ipv4Addr>().is_ok())
         {

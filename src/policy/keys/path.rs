@@ -1,5 +1,6 @@
 //! `type: path`: RFC 3986 section 6.2.2 and, unless it is `exact`, what common servers ignore as well.
 
+use indexmap::IndexSet;
 use memchr::memmem;
 
 /// What some servers do to a path before they resolve `..` in it.
@@ -49,11 +50,11 @@ pub fn exact(path: &[u8]) -> Vec<u8> {
     resolved
 }
 
-/// The usual spelling of each path that a common server may take this one for. There is at least one.
+/// The usual spelling of each path that a common server may take this one for. There is at least one,
+/// and the first is the most folded.
 pub fn folded(path: &[u8]) -> Vec<Vec<u8>> {
     let path = with_usual_escapes(path, |byte| byte.to_ascii_lowercase());
-    let is_ambiguous = path.contains(&b';') || contains(&path, b"%2F");
-    let orders = if is_ambiguous { &ORDERS[..] } else { &[&[][..]] };
+    let orders = if is_ambiguous(&path) { &ORDERS[..] } else { &[&[][..]] };
     let merging: &[bool] = if contains(&path, b"..") { &[true, false] } else { &[true] };
     let mut readings = Vec::new();
     for order in orders {
@@ -63,13 +64,38 @@ pub fn folded(path: &[u8]) -> Vec<Vec<u8>> {
             // Dots that only show now were a name to this server, so they lead nowhere.
             let rest = with_slashes_decoded(&without_parameters(&resolved));
             let names = segments(&rest).filter(|segment| !is_dots_or_empty(segment));
-            let reading = joined(&rest, &names.collect::<Vec<_>>());
-            if !readings.contains(&reading) {
-                readings.push(reading);
-            }
+            readings.push(joined(&rest, &names.collect::<Vec<_>>()));
         }
     }
-    readings
+    // Other servers route by the path as it stands, as with an id that holds `%2F`.
+    for order in orders.iter().filter(|order| order.len() < 2) {
+        let prepared = order.iter().fold(path.clone(), |path, stage| stage(&path));
+        readings.push(resolve_dots(&prepared, true));
+    }
+    let decoded = readings.iter().filter(|reading| reading.contains(&b'%')).map(|own| decoded(own));
+    let all: IndexSet<_> = readings.iter().cloned().chain(decoded).collect();
+    all.into_iter().collect()
+}
+
+/// Decodes the escapes that cannot change how a path is divided.
+fn decoded(path: &[u8]) -> Vec<u8> {
+    let mut pieces = path.split(|&byte| byte == b'%');
+    let mut decoded = pieces.next().unwrap_or_default().to_vec();
+    for piece in pieces {
+        let digits = piece.get(..2).and_then(|digits| str::from_utf8(digits).ok());
+        match digits.and_then(|digits| u8::from_str_radix(digits, 16).ok()) {
+            Some(byte) if !byte.is_ascii_control() && !b"/;?#%\\".contains(&byte) => {
+                decoded.push(byte);
+                decoded.extend(&piece[2..]);
+            }
+            _ => decoded.extend([b"%", piece].concat()),
+        }
+    }
+    decoded
+}
+
+pub fn is_ambiguous(path: &[u8]) -> bool {
+    path.contains(&b';') || contains(path, b"%2F")
 }
 
 fn contains(path: &[u8], part: &[u8]) -> bool {

@@ -163,3 +163,26 @@ fn two_rules_that_fold_to_one_are_refused_with_the_way_out() {
     assert!(error.contains("`exact: true`"), "{error}");
     assert!(compile(&text.replace("type: path", "type: path, exact: true")).is_ok());
 }
+
+#[test]
+fn an_escape_takes_no_path_away_from_its_limit() {
+    let rules = [
+        "regex: '/projects/[^/]+/export'",
+        "regex: '/m;v=[0-9]+'",
+        "value: /café",
+        "value: '/v1/*:run'",
+    ];
+    let rules = rules.map(|pattern| format!("- {{ key: p, {pattern}, {LIMIT} }}\n"));
+    let policy = policy(&format!("{}- {{ key: p, value: '/*', {LIMIT} }}", rules.concat()), "");
+    assert_reach(
+        &policy,
+        &[
+            ("/projects/a%2fb/export", "p~/projects/[^/]+/export"),
+            ("/M;v=1", "p~/m;v=[0-9]+"),
+            ("/caf%c3%a9/", "p=/café"),
+            ("/v1/m%3Arun", "p=/v1/*:run"),
+        ],
+    );
+    // Where no rule is closer, the spelling stays the usual one.
+    assert_eq!(respelt(&policy, "p=/a%2Fb%40c;x")[0].value, "/a/b%40c");
+}
