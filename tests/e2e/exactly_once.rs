@@ -220,22 +220,23 @@ fn no_slot_of_a_pool_leaks_when_replies_are_dropped() {
         assert!(server.settle(&server.reserve("user=a"), None));
         // These bytes start the list of attempts in a record that is being written.
         let with_a_record = Exchange { request: "\u{1a}\u{12}\n\u{10}", reply: "$" };
-        for _ in 0..6 {
+        // None if the reply that was dropped was that of a write which the replica was repeating.
+        let check_and_lose_the_reply = || {
             server.await_metric("penstock_store_up", 1.0);
-            let answer = std::thread::scope(|scope| {
+            std::thread::scope(|scope| {
                 let dropping = scope.spawn(|| {
                     proxy.drop_reply(with_a_record);
                     proxy.cut();
                 });
-                let answer = eventually("a check loses its reply", || {
-                    let answer = server.check("user=a");
-                    (answer.degraded || !server.settle(&answer.reservation, None)).then_some(answer)
-                });
-                dropping.join().unwrap();
-                answer
-            });
-            assert!(answer.allowed && answer.degraded);
-            server.post("/v1/settle", json!({ "reservation": answer.reservation }));
+                eventually("a reply is lost", || {
+                    let (is_over, answer) = (dropping.is_finished(), server.check("user=a"));
+                    server.post("/v1/settle", json!({ "reservation": answer.reservation }));
+                    (answer.degraded || is_over).then_some(answer.degraded.then_some(answer))
+                })
+            })
+        };
+        for _ in 0..6 {
+            assert!(eventually("a check loses its reply", check_and_lose_the_reply).allowed);
         }
         server.await_metric("penstock_store_up", 1.0);
         server.await_metric("penstock_waiting_writes", 0.0);
