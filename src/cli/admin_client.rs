@@ -53,14 +53,6 @@ impl AdminClient {
         self.accept(address, status, body)
     }
 
-    /// None if the server has no such route.
-    pub fn get_if_served(&self, address: &str, path: &str) -> Result<Option<Bytes>> {
-        let (status, body) = self.exchange(address, "GET", path, Vec::new())?;
-        (status != http::StatusCode::NOT_FOUND)
-            .then(|| self.accept(address, status, body))
-            .transpose()
-    }
-
     #[tokio::main(flavor = "current_thread")]
     async fn exchange(
         &self,

@@ -9,7 +9,7 @@ use super::{
     output::{counted, print, print_json, table},
 };
 use crate::{
-    fleet::{FleetReport, Overview, Replica, RuleRates, Summary},
+    fleet::{FleetReport, Overview, Replica, RuleRates},
     telemetry::{TopCaller, TopReport},
 };
 
@@ -75,20 +75,7 @@ pub fn run(flags: Flags) -> Result<()> {
 }
 
 fn ask(client: &AdminClient, address: &str) -> Result<FleetReport> {
-    if let Some(body) = client.get_if_served(address, "/v1/fleet")? {
-        return Ok(serde_json::from_slice(&body)?);
-    }
-    // An earlier release knows only its own callers.
-    let callers = serde_json::from_slice(&client.call(address, "GET", "/v1/top", Vec::new())?)?;
-    let replica = Replica {
-        id: address.to_owned(),
-        name: address.to_owned(),
-        troubles: vec!["an earlier release, which tells only its callers".to_owned()],
-        tracks_callers: true,
-        ..Replica::default()
-    };
-    let summary = Summary { replica, callers, ..Summary::default() };
-    Ok(FleetReport { summaries: vec![summary], ..FleetReport::default() })
+    Ok(serde_json::from_slice(&client.call(address, "GET", "/v1/fleet", Vec::new())?)?)
 }
 
 fn describe(Output { callers, fleet, rules }: &Output) -> String {
