@@ -167,6 +167,11 @@ impl PolicySet {
         own.unwrap_or_else(|| self.all_secrets.covers(key))
     }
 
+    /// For what a rule has stored. A domain that is no longer in the policy gets those of all the others.
+    pub fn secrets_of(&self, domain: &str) -> &Secrets {
+        self.domain(domain.as_bytes()).map_or(&self.all_secrets, |domain| &domain.secrets)
+    }
+
     /// The same policy with this algorithm for every limit but those on concurrency. A leaky bucket
     /// gets its period as its `max_delay`.
     pub fn with_algorithm(mut self, algorithm: Algorithm) -> Self {

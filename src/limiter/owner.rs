@@ -41,7 +41,7 @@ pub fn as_stored(
     let targets = Target::all_with_keys(policy, domain, &entries, limit.unwrap_or_default(), true);
     let orders: Vec<_> = targets.map(|target| target.entries).collect();
     let in_order = orders.first().filter(|_| !orders.contains(&entries)).unwrap_or(&entries);
-    Some(rewritten(in_order, |key| policy.is_secret(domain.as_bytes(), key)))
+    Some(rewritten(in_order, |key| policy.secrets_of(domain).covers(key)))
 }
 
 /// For a name that may have been stored before one of its keys was secret.

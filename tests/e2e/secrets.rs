@@ -139,6 +139,22 @@ fn what_was_stored_before_a_key_became_secret_is_listed_as_a_digest_and_still_ap
 }
 
 #[test]
+fn one_domains_secret_hides_nothing_on_the_bills_of_another() {
+    let rules = "\
+- { key: user, rate_limit: { algorithm: fixed_window, limit: 9, per: 365d, hold: 1h } }
+---
+{ domain: other, keys: { user: { secret: true } } }";
+    let postgres = Postgres::start();
+    let server = Penstock::start(rules, &["--store", &format!("default={}", postgres.url())]);
+    server.set_override("user=ada", 20);
+    server.reserve("user=ada");
+    for command in ["override list", "usage test", "charges test --owner user=ada"] {
+        let listing = server.manage(command).unwrap();
+        assert!(listing.contains("user=ada"), "{command}: {listing}");
+    }
+}
+
+#[test]
 fn a_digest_in_place_of_a_value_is_refused() {
     let server =
         Penstock::start("- { key: token, rate_limit: { unit: year, requests_per_unit: 1 } }", &[]);

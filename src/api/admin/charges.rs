@@ -43,7 +43,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
         |text: &str| owner::as_stored(&rules.policy, &domain, asked.name.as_deref(), text);
     let owner =
         asked.get("owner", "must be KEY=VALUE,... with the keys of a limit's `by`", as_stored)?;
-    let is_secret = move |key: &[u8]| rules.policy.is_secret(domain.as_bytes(), key);
+    let is_secret = move |key: &[u8]| rules.policy.secrets_of(&domain).covers(key);
     let state =
         asked.get("state", "must be reserved, expired, settled or void", ListedState::named)?;
     let [from, to] = asked.range()?;

@@ -94,7 +94,7 @@ pub fn description(target: &Target) -> Result<v1::Override, Status> {
 pub fn read_description(policy: &PolicySet, stored: &[u8]) -> v1::Override {
     let mut description = v1::Override::decode(stored).unwrap_or_default();
     for v1::Entry { key, value } in &mut description.entries {
-        *value = without_secret(value, policy.is_secret(description.domain.as_bytes(), key));
+        *value = without_secret(value, policy.secrets_of(&description.domain).covers(key));
     }
     description
 }

@@ -44,7 +44,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     let ReportPage { rows, next, .. } = filling.await?;
     let (rules, domain) = (limiter.shared.rules(), asked.domain.clone());
     reply::run_blocking(move || {
-        let is_secret = |key: &[u8]| rules.policy.is_secret(domain.as_bytes(), key);
+        let is_secret = |key: &[u8]| rules.policy.secrets_of(&domain).covers(key);
         let hide =
             |row: UsageRow| UsageRow { owner: owner::without_secrets(row.owner, is_secret), ..row };
         reply::json(&ReportPage {
