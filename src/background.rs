@@ -68,25 +68,28 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Uncancellable<F> {
     }
 }
 
-type Sweep = Arc<dyn Fn() + Send + Sync>;
+type BlockingJob = Arc<dyn Fn() + Send + Sync>;
 
 /// Jobs that repeat until this is dropped. They keep to one beat, so that they share their wake-ups.
-pub struct Upkeep {
+pub struct Maintenance {
     tasks: JoinSet<()>,
     started: Instant,
-    sweeps: Arc<Mutex<Vec<Sweep>>>,
+    blocking_jobs: Arc<Mutex<Vec<BlockingJob>>>,
 }
 
-impl Upkeep {
+impl Maintenance {
     pub fn start() -> Self {
-        let sweeps = Arc::<Mutex<Vec<Sweep>>>::default();
-        let mut upkeep =
-            Self { tasks: JoinSet::new(), started: time::now(), sweeps: sweeps.clone() };
-        upkeep.every(Duration::from_secs(1), &sweeps, |sweeps| {
-            let sweeps = sweeps.lock().clone();
-            spawn_blocking(move || sweeps.iter().for_each(|sweep| sweep()))
+        let blocking_jobs = Arc::<Mutex<Vec<BlockingJob>>>::default();
+        let mut maintenance = Self {
+            tasks: JoinSet::new(),
+            started: time::now(),
+            blocking_jobs: blocking_jobs.clone(),
+        };
+        maintenance.every(Duration::from_secs(1), &blocking_jobs, |blocking_jobs| {
+            let blocking_jobs = blocking_jobs.lock().clone();
+            spawn_blocking(move || blocking_jobs.iter().for_each(|job| job()))
         });
-        upkeep
+        maintenance
     }
 
     /// Runs `job` on `owner` at each multiple of `interval` that finds the last run over.
@@ -107,8 +110,8 @@ impl Upkeep {
     }
 
     /// Runs `job` on `owner` every second, on a thread that may block.
-    pub fn sweep<T: Send + Sync + 'static>(&mut self, owner: &Arc<T>, job: fn(&T)) {
+    pub fn every_second<T: Send + Sync + 'static>(&mut self, owner: &Arc<T>, job: fn(&T)) {
         let owner = owner.clone();
-        self.sweeps.lock().push(Arc::new(move || job(&owner)));
+        self.blocking_jobs.lock().push(Arc::new(move || job(&owner)));
     }
 }

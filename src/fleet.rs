@@ -25,7 +25,7 @@ pub use self::{
     summary::{Replica, Summary},
 };
 use crate::{
-    background::Upkeep,
+    background::Maintenance,
     limiter::{Limiter, Shared},
     time,
 };
@@ -73,11 +73,16 @@ impl Fleet {
     }
 
     /// `limiter` must be one that takes no calls, which would wait behind the summaries.
-    pub fn start_upkeep(self: &Arc<Self>, limiter: &Limiter, publishes: bool, upkeep: &mut Upkeep) {
+    pub fn start_maintenance(
+        self: &Arc<Self>,
+        limiter: &Limiter,
+        publishes: bool,
+        maintenance: &mut Maintenance,
+    ) {
         if let Some(exchange) = Exchange::find(limiter, self.id) {
             self.exchange.get_or_init(|| exchange);
         }
-        upkeep.every(SAMPLE_INTERVAL, self, move |fleet| async move {
+        maintenance.every(SAMPLE_INTERVAL, self, move |fleet| async move {
             let own = fleet.clone();
             let due = spawn_blocking(move || {
                 own.history.lock().sample(&own.shared.rules());

@@ -68,7 +68,7 @@ pub use self::{
 };
 use self::{chain::Chain, overrides::Overrides, reservations::Reservations};
 use crate::{
-    background::{Background, Upkeep},
+    background::{Background, Maintenance},
     policy::PolicySet,
     store::{Call, Catalog, Failure, Store},
     telemetry::{Metrics, SettleResult, Tracker},
@@ -246,7 +246,7 @@ impl Limiter {
         let (decision, call) = plan::plan(self, rules, request);
         let empty = async |index: usize| {
             let before = self.chain.read(&call.items[index]).await;
-            self.chain.forget(&call.items[index]).await?;
+            self.chain.reset(&call.items[index]).await?;
             Ok(Emptied {
                 descriptor: decision.descriptor_of(index),
                 name: decision.limits[index].limit.public_name.clone(),
@@ -262,10 +262,10 @@ impl Limiter {
     }
 
     /// Starts what is done by the clock rather than for a call. One limiter does it for all threads.
-    pub async fn start_upkeep(&self, upkeep: &mut Upkeep) {
-        self.overrides.start_upkeep(upkeep).await;
-        self.reservations.start_upkeep(upkeep);
-        self.chain.start_upkeep(upkeep).await;
+    pub async fn start_maintenance(&self, maintenance: &mut Maintenance) {
+        self.overrides.start_maintenance(maintenance).await;
+        self.reservations.start_maintenance(maintenance);
+        self.chain.start_maintenance(maintenance).await;
     }
 
     /// Waits until the stores have heard all that this thread has for them.

@@ -41,7 +41,7 @@ use self::{
 };
 use crate::{
     api::{AdminAuth, Readiness},
-    background::Upkeep,
+    background::Maintenance,
     fleet::Fleet,
     limiter::{Limiter, Shared},
     store::{Catalog, MemoryStore},
@@ -102,7 +102,7 @@ struct Server {
     accepting_grpc: JoinHandle<()>,
     /// The limiter that does the upkeep for all threads.
     limiter: Arc<Limiter>,
-    upkeep: Upkeep,
+    maintenance: Maintenance,
     background_tasks: JoinSet<()>,
     stop_background_tasks: CancellationToken,
 }
@@ -113,9 +113,9 @@ impl Server {
         let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
         let http_listeners = bind_http_listeners(settings).await?;
         let context = build_context(settings, shared.clone(), &grpc.address).await?;
-        let (workers, (limiter, upkeep)) = tokio::join!(
+        let (workers, (limiter, maintenance)) = tokio::join!(
             Workers::start(settings.threads, context.clone()),
-            start_upkeep(&context, settings.publishes_summaries)
+            start_maintenance(&context, settings.publishes_summaries)
         );
         let workers = Arc::new(workers?);
         context.readiness.update(&shared).await;
@@ -155,7 +155,7 @@ impl Server {
             workers,
             accepting_grpc,
             limiter,
-            upkeep,
+            maintenance,
             background_tasks,
             stop_background_tasks,
         })
@@ -177,7 +177,7 @@ impl Server {
             }
         }
         self.stop_background_tasks.cancel();
-        drop(self.upkeep);
+        drop(self.maintenance);
         let finishing = async {
             tokio::join!(
                 self.limiter.close(),
@@ -215,20 +215,20 @@ fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
     Ok(shared)
 }
 
-async fn start_upkeep(
+async fn start_maintenance(
     context: &WorkerContext,
     publishes_summaries: bool,
-) -> (Arc<Limiter>, Upkeep) {
-    let (shared, mut upkeep) = (&context.shared, Upkeep::start());
+) -> (Arc<Limiter>, Maintenance) {
+    let (shared, mut maintenance) = (&context.shared, Maintenance::start());
     let limiter = Limiter::connect(shared.clone()).await;
-    limiter.start_upkeep(&mut upkeep).await;
-    context.fleet.start_upkeep(&limiter, publishes_summaries, &mut upkeep);
-    upkeep.every(READINESS_INTERVAL, &Arc::new(context.clone()), |context| async move {
+    limiter.start_maintenance(&mut maintenance).await;
+    context.fleet.start_maintenance(&limiter, publishes_summaries, &mut maintenance);
+    maintenance.every(READINESS_INTERVAL, &Arc::new(context.clone()), |context| async move {
         context.readiness.update(&context.shared).await;
     });
-    upkeep.every(Top::ROTATION, shared, |shared| async move { shared.top.rotate() });
-    upkeep.sweep(shared, |shared| shared.metrics.upkeep());
-    (limiter, upkeep)
+    maintenance.every(Top::ROTATION, shared, |shared| async move { shared.top.rotate() });
+    maintenance.every_second(shared, |shared| shared.metrics.maintenance());
+    (limiter, maintenance)
 }
 
 struct HttpListener {

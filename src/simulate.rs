@@ -48,7 +48,7 @@ const CALLERS_TRACKED: usize = 16_384;
 const CALLERS_SHOWN: usize = 10;
 /// The fewest calls between sweeps of expired budgets. With more budgets live than this, sweeps
 /// are that many calls apart, so that their cost for each call stays constant.
-const SWEEP_EVERY: usize = 1 << 16;
+const EXPIRY_EVERY: usize = 1 << 16;
 
 /// A call, and when it is made.
 pub struct Arrival {

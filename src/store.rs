@@ -36,13 +36,13 @@ pub use self::{
     failure::{Cause, Failure},
     memory::{MemoryBounds, MemoryStore},
     overrides::{
-        Allowance, Change, Edit, Edited, Expected, MAX_OVERRIDES, News, OverrideStore, Page,
+        Allowance, Change, ChangeFeed, Edit, Edited, Expected, MAX_OVERRIDES, OverrideStore, Page,
         Position, StoredOverride,
     },
     placement::{ClassicKey, Place, StoreId},
     postgres::{PostgresSettings, PostgresUrl},
     records::{
-        ABSENT, Conflict, EarlierReservation, Progress, Receipt, Record, RecordEdit, RecordWrite,
+        ABSENT, Conflict, LegacyReservation, Progress, Receipt, Record, RecordEdit, RecordWrite,
         Version, new_version,
     },
     redis::{RedisSettings, RedisUrl},
@@ -61,7 +61,7 @@ pub type Answer<T> = BoxFuture<'static, Result<T, Failure>>;
 
 /// What the policy in force will ask of a store, so that it can be tried before any call is.
 #[derive(Default, PartialEq)]
-pub struct Needs {
+pub struct PolicyNeeds {
     pub has_policy: bool,
     pub kinds: Vec<Kind>,
     /// Like the ones that it will use.
@@ -80,10 +80,10 @@ pub trait Backend: Send + Sync {
     /// None if it forgets a window when that ends. Items for one that does not carry a [`Label`].
     fn ledger(&self) -> Option<&dyn Ledger>;
 
-    fn expect(&self, needs: Needs);
+    fn expect(&self, needs: PolicyNeeds);
 
     /// Whether it has never worked, and answers with an error that waiting will not mend.
-    fn is_refusing(&self) -> bool;
+    fn is_misconfigured(&self) -> bool;
 
     /// Starts what runs once for the process. Returns when the first attempt has ended, either way.
     async fn start(self: Arc<Self>);
@@ -111,7 +111,7 @@ pub trait Store: Send + Sync {
 
     /// Makes an item's budget full again, forgets the rest of its [`Item::keys`], and records the moment
     /// under [`BudgetKey::of_reset`].
-    async fn forget(&self, item: &Item) -> Result<(), Failure>;
+    async fn reset(&self, item: &Item) -> Result<(), Failure>;
 
     /// The name under which an operator finds the budget in the store.
     fn name_of(&self, item: &Item) -> Option<String>;
@@ -127,7 +127,7 @@ pub trait Store: Send + Sync {
     fn can_reach(&self, item: &Item) -> bool;
 
     /// Why a call on this item is still unanswered.
-    fn why_late(&self, item: &Item, asked_at: Instant) -> Cause;
+    fn timeout_cause(&self, item: &Item, asked_at: Instant) -> Cause;
 
     /// Says that this replica is alive, and gives how many that share the store are.
     async fn heartbeat(&self) -> Result<u64, Failure>;
@@ -145,7 +145,7 @@ pub trait Store: Send + Sync {
     async fn earlier_reservation(
         &self,
         key: [u8; 16],
-    ) -> Result<Option<EarlierReservation>, Failure>;
+    ) -> Result<Option<LegacyReservation>, Failure>;
 
     async fn remove_earlier_reservation(&self, key: [u8; 16]) -> Result<(), Failure>;
 

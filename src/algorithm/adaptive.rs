@@ -20,7 +20,7 @@ const WINDOWS_OF_REST: f64 = 3.0;
 pub struct Adaptive {
     pub min: u64,
     pub latency: Micros,
-    /// What [`Level`] is a fraction of. Rules that share a budget keep the ratio of their limits.
+    /// What [`AdaptiveState`] is a fraction of. Rules that share a budget keep the ratio of their limits.
     pub limit: u64,
 }
 
@@ -45,7 +45,7 @@ impl Sample {
 
 /// Where one budget's limit stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Level {
+pub struct AdaptiveState {
     /// 0 if it has never moved, and so stands at the ceiling.
     fraction: f64,
     changed_at: Micros,
@@ -62,9 +62,9 @@ struct Window {
     crowded: f64,
 }
 
-impl Level {
+impl AdaptiveState {
     /// When it is forgotten.
-    pub fn lapses_at(&self) -> Micros {
+    pub fn expires_at(&self) -> Micros {
         self.changed_at + DAY
     }
 
@@ -73,20 +73,20 @@ impl Level {
         &mut self,
         adaptive: &Adaptive,
         ceiling: u64,
-        lapsed: u64,
+        expired: u64,
         sample: Option<Sample>,
         now: Micros,
     ) -> u64 {
-        if now >= self.lapses_at() {
+        if now >= self.expires_at() {
             *self = Self::default();
         }
         let (ceiling, limit, min) = (ceiling as f64, adaptive.limit as f64, adaptive.min as f64);
         let mut slots =
             if self.fraction > 0.0 { (self.fraction * limit).min(ceiling) } else { ceiling };
-        if lapsed > 0 || sample.is_some() {
+        if expired > 0 || sample.is_some() {
             // Another rule, with a lower `min`, may have taken it below this one's.
             let least = min.min(slots);
-            let troubles = (lapsed + u64::from(sample == Some(Sample::Overloaded))) as f64;
+            let troubles = (expired + u64::from(sample == Some(Sample::Overloaded))) as f64;
             if troubles > 0.0 {
                 slots -= troubles * (slots / 64.0).max(1.0);
                 self.windows_of_rest = WINDOWS_OF_REST;

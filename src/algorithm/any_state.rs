@@ -5,10 +5,10 @@ use bytes::TryGetError;
 use super::{
     kind::Kind,
     list::with_every_meter,
+    params::ChargePosition,
     rate::Rate,
     report::Report,
     state::{Charges, Definition, State},
-    terms::Mark,
 };
 
 macro_rules! define_any_state {
@@ -101,14 +101,14 @@ impl Kind {
         self.charges() == Charges::ByWindow
     }
 
-    /// Reads what [`Mark::number`] gave.
-    pub fn mark(self, number: u64) -> Option<Mark> {
+    /// Reads what [`ChargePosition::number`] gave.
+    pub fn charge_position(self, number: u64) -> Option<ChargePosition> {
         match self.charges() {
             _ if number == 0 => None,
-            Charges::Pooled => Some(Mark::Price(number)),
-            Charges::ByWindow => Some(Mark::Window(number)),
-            Charges::ByEntry => Some(Mark::Entry(number)),
-            Charges::ByPermit => Some(Mark::Permit(number)),
+            Charges::Pooled => Some(ChargePosition::Price(number)),
+            Charges::ByWindow => Some(ChargePosition::Window(number)),
+            Charges::ByEntry => Some(ChargePosition::Entry(number)),
+            Charges::ByPermit => Some(ChargePosition::Permit(number)),
         }
     }
 }

@@ -21,7 +21,7 @@ pub struct Schedule {
 
 /// Says that a check is subject to its budget's block.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Guard {
+pub struct BlockCheck {
     pub schedule: Arc<Schedule>,
     /// False if a denial would not show that the budget is spent, or the call only reads.
     pub can_offend: bool,
@@ -50,7 +50,7 @@ impl Block {
     }
 
     /// When it can be forgotten.
-    pub fn lapses_at(&self) -> Micros {
+    pub fn expires_at(&self) -> Micros {
         self.until.max(self.forgiven_at)
     }
 
@@ -70,7 +70,7 @@ impl Block {
 /// [`super::decide`], where each check may have a guard and its block's position in `blocks`.
 pub fn decide_guarded<'c>(
     checks: impl Iterator<Item = (&'c Check, usize)> + Clone,
-    guards: &[Option<(&Guard, usize)>],
+    guards: &[Option<(&BlockCheck, usize)>],
     meters: &mut [Meter],
     blocks: &mut [Block],
     vetoed: bool,

@@ -3,9 +3,9 @@
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
+    params::{Cycle, Params},
     rate::{Algorithm, Rate},
     state::{Charges, Definition, MAX_WAIT, State},
-    terms::{Cycle, Terms},
 };
 use crate::time::{Micros, format_span};
 
@@ -84,12 +84,12 @@ impl State for Bucket {
         self.spent
     }
 
-    fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
+    fn charge(&mut self, amount: u64, params: &Params, _: Micros) {
         self.spent += amount;
-        self.rate = terms.rate;
+        self.rate = params.rate;
     }
 
-    fn refund(&mut self, amount: u64, _: &Terms) {
+    fn refund(&mut self, amount: u64, _: &Params) {
         self.spent = self.spent.saturating_sub(amount);
         if self.spent == 0 {
             self.credit = 0;
@@ -102,23 +102,23 @@ impl State for Bucket {
 
     /// Takes up a higher rate at once. A lower one waits for a charge, so that a denied call
     /// cannot slow a shared budget down.
-    fn prepare(&mut self, terms: &Terms) -> bool {
-        let quicker = self.spent > 0 && terms.rate > self.rate;
+    fn prepare(&mut self, params: &Params) -> bool {
+        let quicker = self.spent > 0 && params.rate > self.rate;
         if quicker {
-            self.rate = terms.rate;
+            self.rate = params.rate;
         }
         quicker
     }
 
-    fn capacity(&self, terms: &Terms) -> u64 {
-        terms.capacity + u64::from(self.credit + terms.slack >= terms.period)
+    fn capacity(&self, params: &Params) -> u64 {
+        params.capacity + u64::from(self.credit + params.slack >= params.period)
     }
 
-    fn fits_at(&self, level: u64, terms: &Terms) -> Micros {
-        self.drains_to(level, terms.slack, terms.period)
+    fn fits_at(&self, level: u64, params: &Params) -> Micros {
+        self.drains_to(level, params.slack, params.period)
     }
 
-    fn delay(&self, terms: &Terms) -> Micros {
-        time_to_drain(self.spent + terms.need, self.credit, terms.rate, terms.period)
+    fn delay(&self, params: &Params) -> Micros {
+        time_to_drain(self.spent + params.need, self.credit, params.rate, params.period)
     }
 }

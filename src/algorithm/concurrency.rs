@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::TryGetError;
 
 use super::{
+    params::{Action, ChargePosition, Cycle, Params},
     rate::Rate,
     state::{Charges, Definition, State},
-    terms::{Action, Cycle, Mark, Terms},
 };
 use crate::time::{Micros, format_span};
 
@@ -20,12 +20,12 @@ struct Permits {
     end_by_id: BTreeMap<u64, Micros>,
     ends_and_ids: BTreeSet<(Micros, u64)>,
     /// How many ran out when time last passed.
-    lapsed: u64,
+    expired: u64,
 }
 
 impl Concurrency {
-    pub(super) fn lapsed(&self) -> u64 {
-        self.0.lapsed
+    pub(super) fn expired(&self) -> u64 {
+        self.0.expired
     }
 }
 
@@ -52,11 +52,11 @@ impl Definition for Concurrency {
 
 impl State for Concurrency {
     fn advance(&mut self, _: Cycle, now: Micros) -> bool {
-        self.0.lapsed = 0;
+        self.0.expired = 0;
         while let Some(&(_, id)) = self.0.ends_and_ids.first().filter(|(end, _)| *end <= now) {
-            self.0.lapsed += u64::from(self.0.free(id));
+            self.0.expired += u64::from(self.0.free(id));
         }
-        self.0.lapsed > 0
+        self.0.expired > 0
     }
 
     fn used(&self, _: Micros, _: Micros) -> u64 {
@@ -64,16 +64,16 @@ impl State for Concurrency {
     }
 
     /// Topping a permit up renews it, if it is still open.
-    fn charge(&mut self, _: u64, terms: &Terms, now: Micros) {
-        let id = Mark::number(terms.mark);
-        if self.0.free(id) || terms.action == Action::ChargeAdmitted {
-            self.0.end_by_id.insert(id, now + terms.period);
-            self.0.ends_and_ids.insert((now + terms.period, id));
+    fn charge(&mut self, _: u64, params: &Params, now: Micros) {
+        let id = ChargePosition::number(params.charge_position);
+        if self.0.free(id) || params.action == Action::ChargeAdmitted {
+            self.0.end_by_id.insert(id, now + params.period);
+            self.0.ends_and_ids.insert((now + params.period, id));
         }
     }
 
-    fn refund(&mut self, _: u64, terms: &Terms) {
-        self.0.free(Mark::number(terms.mark));
+    fn refund(&mut self, _: u64, params: &Params) {
+        self.0.free(ChargePosition::number(params.charge_position));
     }
 
     fn falls_to(&self, _: u64, _: Micros) -> Micros {

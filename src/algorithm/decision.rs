@@ -6,22 +6,22 @@ use smallvec::SmallVec;
 
 use super::{
     meter::{Meter, Wait},
-    terms::{Action, Mark, Terms},
+    params::{Action, ChargePosition, Params},
 };
 use crate::time::Micros;
 
 /// One limit's part in a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
-    pub terms: Terms,
+    pub params: Params,
     /// Numbers the checks of one `quota_mode` descriptor, which stand together in the call. Such
     /// descriptors deny a call only if all of them do.
     pub quota: Option<NonZeroU16>,
 }
 
-impl From<Terms> for Check {
-    fn from(terms: Terms) -> Self {
-        Self { terms, quota: None }
+impl From<Params> for Check {
+    fn from(params: Params) -> Self {
+        Self { params, quota: None }
     }
 }
 
@@ -39,7 +39,7 @@ pub struct Reading {
     /// Until the call's turn in a queue comes up.
     pub delay: Micros,
     /// Where the charge went, for amending it.
-    pub mark: Option<Mark>,
+    pub charge_position: Option<ChargePosition>,
     /// Until the budget's block ends.
     pub blocked_for: Micros,
     /// This check began that block.
@@ -61,7 +61,7 @@ impl Reading {
         retry: Wait::NONE,
         reset: 0,
         delay: 0,
-        mark: None,
+        charge_position: None,
         blocked_for: 0,
         offends: false,
         is_over_share: false,
@@ -90,40 +90,41 @@ pub(super) fn decide_with<'c>(
     vetoed: bool,
     is_blocked: impl Fn(usize) -> bool,
 ) -> (bool, Readings) {
-    let parts = || checks.clone().map(|(check, budget)| (&check.terms, budget));
-    for (terms, budget) in parts().filter(|(terms, _)| terms.action == Action::Refund) {
-        meters[budget].refund(terms);
+    let parts = || checks.clone().map(|(check, budget)| (&check.params, budget));
+    for (params, budget) in parts().filter(|(params, _)| params.action == Action::Refund) {
+        meters[budget].refund(params);
     }
 
     let mut readings: Readings = parts()
         .enumerate()
-        .map(|(position, (terms, budget))| match terms.action {
+        .map(|(position, (params, budget))| match params.action {
             Action::Refund => Reading::FITS,
             _ => {
                 let meter = &mut meters[budget];
-                let fits = meter.judge(terms) && !is_blocked(position);
-                Reading { fits, delay: meter.delay(terms), ..Reading::FITS }
+                let fits = meter.judge(params) && !is_blocked(position);
+                Reading { fits, delay: meter.delay(params), ..Reading::FITS }
             }
         })
         .collect();
     let allowed = !vetoed && admits(checks.clone().map(|(check, _)| check).zip(&readings));
 
-    for (position, ((terms, budget), reading)) in parts().zip(&mut readings).enumerate() {
-        reading.charged = terms.action.charges(allowed, reading.fits) && !is_blocked(position);
+    for (position, ((params, budget), reading)) in parts().zip(&mut readings).enumerate() {
+        reading.charged = params.action.charges(allowed, reading.fits) && !is_blocked(position);
         if reading.charged {
-            meters[budget].charge(terms);
+            meters[budget].charge(params);
         }
     }
 
-    for ((terms, budget), reading) in parts().zip(&mut readings) {
+    for ((params, budget), reading) in parts().zip(&mut readings) {
         let meter = &meters[budget];
         reading.used = meter.used();
-        reading.remaining = meter.remaining(terms);
-        reading.prorated_limit = meter.prorated_limit(terms).and_then(NonZeroU64::new);
-        reading.reset = meter.reset(terms);
-        reading.mark = if reading.charged { meter.mark(terms) } else { None };
-        if terms.action != Action::Refund && !(allowed && reading.fits) {
-            reading.retry = meter.retry(terms);
+        reading.remaining = meter.remaining(params);
+        reading.prorated_limit = meter.prorated_limit(params).and_then(NonZeroU64::new);
+        reading.reset = meter.reset(params);
+        reading.charge_position =
+            if reading.charged { meter.charge_position(params) } else { None };
+        if params.action != Action::Refund && !(allowed && reading.fits) {
+            reading.retry = meter.retry(params);
         }
     }
     (allowed, readings)
@@ -148,7 +149,7 @@ fn worst<'c, 'r, T: Ord + Copy>(
     let mut required = clear;
     let mut quotas = SmallVec::<[(NonZeroU16, T); 4]>::new();
     for (check, reading) in judged {
-        let own = if check.terms.shadow { clear } else { measure(reading) };
+        let own = if check.params.shadow { clear } else { measure(reading) };
         match (check.quota, quotas.last_mut()) {
             (None, _) => required = required.max(own),
             (Some(quota), Some((latest, worst))) if quota == *latest => *worst = own.max(*worst),

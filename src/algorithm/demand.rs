@@ -1,9 +1,9 @@
-//! From a limit's rate and a call's demand to terms.
+//! From a limit's rate and a call's demand to parameters.
 
 use super::{
     kind::Kind,
+    params::{Action, Boundaries, MAX_USED, Params},
     rate::{Algorithm, Rate},
-    terms::{Action, Edges, MAX_USED, Terms},
 };
 use crate::time::{Micros, YEAR};
 
@@ -18,18 +18,18 @@ pub struct Demand {
     /// What earlier parts of the same call ask of the same budget.
     pub ahead: u64,
     /// How long the caller can be kept in a queue.
-    pub patience: Micros,
+    pub max_wait: Micros,
     pub shadow: bool,
 }
 
-impl Terms {
+impl Params {
     pub fn new(rate: &Rate, demand: Demand) -> Self {
         let kind = rate.algorithm.kind();
         let capacity = rate.quota();
         let classic = rate.algorithm == Algorithm::Classic;
         // A read is denied when nothing is left, which is when a cost of 1 would be.
         let own_need = if classic { demand.cost } else { demand.cost.max(1) };
-        let mut terms = Self {
+        let mut params = Self {
             kind,
             action: demand.action,
             shadow: demand.shadow,
@@ -39,8 +39,8 @@ impl Terms {
             rate: rate.limit,
             capacity,
             slack: 0,
-            mark: None,
-            edges: Edges::default(),
+            charge_position: None,
+            boundaries: Boundaries::default(),
             need: demand.ahead.saturating_add(own_need).min(MAX_USED),
             cost: demand.cost.min(MAX_USED),
             ceiling: match kind.caps_debt() {
@@ -53,30 +53,30 @@ impl Terms {
         {
             // A queue judges the wait, not the cost, short of one that would block it for a year.
             let fits_in_a_year = demand.cost <= rate.drained_in(YEAR).whole;
-            let queue = rate.drained_in(max_delay.min(demand.patience));
-            terms.capacity = queue.whole;
-            terms.slack = queue.fraction;
-            terms.need = if fits_in_a_year { demand.ahead.min(MAX_USED) } else { MAX_USED };
-            terms.ceiling = MAX_USED;
-            terms.queues = true;
+            let queue = rate.drained_in(max_delay.min(demand.max_wait));
+            params.capacity = queue.whole;
+            params.slack = queue.fraction;
+            params.need = if fits_in_a_year { demand.ahead.min(MAX_USED) } else { MAX_USED };
+            params.ceiling = MAX_USED;
+            params.queues = true;
         }
-        terms
+        params
     }
 
     /// A check that fits or does not whatever its budget holds, and charges nothing.
-    pub fn foregone(self, fits: bool) -> Self {
+    pub fn with_fixed_result(self, fits: bool) -> Self {
         let capacity = if fits { MAX_USED } else { 0 };
         let blank = Self::of_past_charge(Kind::FixedWindow, self.period, capacity, 0);
         Self { shadow: self.shadow, capacity, ..blank }
     }
 
-    /// All that amending a charge needs of its terms.
+    /// All that amending a charge needs of its parameters.
     pub fn of_past_charge(kind: Kind, period: Micros, rate: u64, ceiling: u64) -> Self {
         let read = Demand {
             action: Action::ChargeAdmitted,
             cost: 0,
             ahead: 0,
-            patience: 0,
+            max_wait: 0,
             shadow: false,
         };
         let window = Rate { algorithm: Algorithm::FixedWindow, limit: rate, period };

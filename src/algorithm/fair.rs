@@ -1,4 +1,4 @@
-//! Shares one budget, the pool, among tenants. Each tenant has a meter of its own, whose terms follow
+//! Shares one budget, the pool, among tenants. Each tenant has a meter of its own, whose parameters follow
 //! from how much of the pool is in use. `lua/decide/fair.lua` does the same sums in the same order, so
 //! that the doubles agree to the bit.
 //!
@@ -17,7 +17,7 @@ mod tests;
 use super::{
     kind::Kind,
     meter::{Meter, Wait},
-    terms::{Action, MAX_USED, Mark, Terms},
+    params::{Action, ChargePosition, MAX_USED, Params},
 };
 use crate::time::YEAR;
 
@@ -27,32 +27,32 @@ const PAR: f64 = 256.0;
 const DOUBLINGS: f64 = 19.0;
 
 /// What a tenant's meter is opened with. A bucket's counts microseconds, and drains one in each.
-pub fn blank_terms(pool: &Terms) -> Terms {
+pub fn blank_params(pool: &Params) -> Params {
     match pool.kind {
         Kind::Concurrency => *pool,
-        kind => Terms::of_past_charge(kind, 1, 1, 0),
+        kind => Params::of_past_charge(kind, 1, 1, 0),
     }
 }
 
 /// What a check on a pool of which `used` is in use asks of a tenant that has `held` in use.
-pub(super) fn tenant_terms(pool: &Terms, used: u64, held: u64, weight: u16) -> Terms {
+pub(super) fn tenant_params(pool: &Params, used: u64, held: u64, weight: u16) -> Params {
     if pool.kind.has_permits() {
         let capacity = if may_take(pool.capacity, used, held, weight) { MAX_USED } else { 0 };
-        return Terms { capacity, need: 1, ..*pool };
+        return Params { capacity, need: 1, ..*pool };
     }
     let price = match pool.action {
-        Action::Refund => Mark::number(pool.mark),
+        Action::Refund => ChargePosition::number(pool.charge_position),
         _ => price(pool, used),
     };
-    let blank = Terms { action: pool.action, shadow: pool.shadow, ..blank_terms(pool) };
+    let blank = Params { action: pool.action, shadow: pool.shadow, ..blank_params(pool) };
     if price == 0 || pool.rate == 0 {
-        return Terms { capacity: MAX_USED, ..blank };
+        return Params { capacity: MAX_USED, ..blank };
     }
     let unit = pool.period as f64 / pool.rate as f64;
     let refill = (pool.capacity as f64 * unit).min(YEAR as f64);
     let (tolerance, ceiling) = ((refill / 2.0).floor() + 1.0, (refill * 4.0).floor() + 1.0);
     let owed = (pool.cost as f64 * unit * price as f64 / PAR / f64::from(weight) + 0.5).floor();
-    Terms {
+    Params {
         capacity: tolerance as u64,
         cost: owed.min(ceiling) as u64,
         ceiling: ceiling as u64,
@@ -61,7 +61,7 @@ pub(super) fn tenant_terms(pool: &Terms, used: u64, held: u64, weight: u16) -> T
 }
 
 /// 0 while at least half of a bucket is left.
-pub(super) fn price(pool: &Terms, used: u64) -> u64 {
+pub(super) fn price(pool: &Params, used: u64) -> u64 {
     if 2 * used <= pool.capacity || pool.capacity == 0 {
         return 0;
     }
@@ -71,14 +71,14 @@ pub(super) fn price(pool: &Terms, used: u64) -> u64 {
 }
 
 /// The cost in each period that a bucket now lets a tenant go on spending. None while calls are free.
-pub fn share_of(pool: &Terms, used: u64, weight: u16) -> Option<u64> {
+pub fn share_of(pool: &Params, used: u64, weight: u16) -> Option<u64> {
     let price = Some(price(pool, used)).filter(|&price| price > 0 && !pool.kind.has_permits())?;
     Some(((pool.rate as f64 * f64::from(weight) * PAR / price as f64) as u64).min(pool.rate))
 }
 
 /// Until calls on a bucket are free again, whatever a tenant owes.
-pub(super) fn until_free(pool: &Terms, meter: &Meter) -> Wait {
-    meter.retry(&Terms { need: pool.capacity.div_ceil(2), ..*pool })
+pub(super) fn until_free(pool: &Params, meter: &Meter) -> Wait {
+    meter.retry(&Params { need: pool.capacity.div_ceil(2), ..*pool })
 }
 
 fn may_take(capacity: u64, used: u64, held: u64, weight: u16) -> bool {

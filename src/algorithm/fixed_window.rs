@@ -3,9 +3,9 @@
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
+    params::{Cycle, Params},
     rate::Rate,
     state::{Charges, Definition, State},
-    terms::{Cycle, Terms},
 };
 use crate::time::Micros;
 
@@ -45,14 +45,14 @@ impl State for FixedWindow {
         self.used
     }
 
-    fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
-        if terms.reaches_window(self.end) {
+    fn charge(&mut self, amount: u64, params: &Params, _: Micros) {
+        if params.reaches_window(self.end) {
             self.used += amount;
         }
     }
 
-    fn refund(&mut self, amount: u64, terms: &Terms) {
-        if terms.reaches_window(self.end) {
+    fn refund(&mut self, amount: u64, params: &Params) {
+        if params.reaches_window(self.end) {
             self.used = self.used.saturating_sub(amount);
         }
     }

@@ -2,9 +2,9 @@
 
 use super::{
     any_state::AnyState,
+    params::{ChargePosition, Cycle, Params},
     proration::Proration,
     state::{Charges, MAX_WAIT},
-    terms::{Cycle, Mark, Terms},
 };
 use crate::time::{Micros, SECOND};
 
@@ -52,14 +52,14 @@ impl Meter {
 
     /// How long a check must wait, if it does not fit once `elapsed` has passed and `more` has been
     /// charged. It can only be longer if others have charged too.
-    pub fn foresee(&self, terms: &Terms, elapsed: Micros, more: u64) -> Option<Wait> {
+    pub fn predict_wait(&self, params: &Params, elapsed: Micros, more: u64) -> Option<Wait> {
         let mut later = self.later(elapsed);
         let AnyState::Reported(report) = &self.state else {
-            later.charge(&terms.marked(None).topping_up(more));
-            return (!later.judge(terms)).then(|| later.retry(terms));
+            later.charge(&params.at_position(None).as_extra_charge(more));
+            return (!later.judge(params)).then(|| later.retry(params));
         };
-        let Some(level) = terms.level() else { return Some(Wait::Never) };
-        let fits_at = if terms.kind.has_permits() { self.now + SECOND } else { report.fits_at };
+        let Some(level) = params.level() else { return Some(Wait::Never) };
+        let fits_at = if params.kind.has_permits() { self.now + SECOND } else { report.fits_at };
         if report.used > level && later.now < fits_at {
             return Some(Wait::For(later.until(fits_at)));
         }
@@ -79,63 +79,63 @@ impl Meter {
     }
 
     /// The permits that ran out when it was opened.
-    pub fn lapsed_permits(&self) -> u64 {
+    pub fn expired_permits(&self) -> u64 {
         match &self.state {
-            AnyState::Concurrency(permits) => permits.lapsed(),
+            AnyState::Concurrency(permits) => permits.expired(),
             _ => 0,
         }
     }
 
     /// What [`Self::judge`] would say.
-    pub(super) fn would_fit(&self, terms: &Terms) -> bool {
+    pub(super) fn would_fit(&self, params: &Params) -> bool {
         match &self.state {
             AnyState::Reported(report) => report.fits,
-            _ => self.has_room(terms),
+            _ => self.has_room(params),
         }
     }
 
-    pub(super) fn judge(&mut self, terms: &Terms) -> bool {
+    pub(super) fn judge(&mut self, params: &Params) -> bool {
         if let AnyState::Reported(report) = &self.state {
             return report.fits;
         }
-        self.changed |= self.state.with_mut(|state| state.prepare(terms));
-        self.has_room(terms)
+        self.changed |= self.state.with_mut(|state| state.prepare(params));
+        self.has_room(params)
     }
 
-    pub(super) fn charge(&mut self, terms: &Terms) {
-        let amount = terms.cost.min(terms.ceiling.saturating_sub(self.used()));
+    pub(super) fn charge(&mut self, params: &Params) {
+        let amount = params.cost.min(params.ceiling.saturating_sub(self.used()));
         if amount > 0 {
-            self.state.with_mut(|state| state.charge(amount, terms, self.now));
+            self.state.with_mut(|state| state.charge(amount, params, self.now));
             self.changed = true;
         }
     }
 
-    pub(super) fn refund(&mut self, terms: &Terms) {
-        if terms.cost > 0 && self.used() > 0 {
-            self.state.with_mut(|state| state.refund(terms.cost, terms));
+    pub(super) fn refund(&mut self, params: &Params) {
+        if params.cost > 0 && self.used() > 0 {
+            self.state.with_mut(|state| state.refund(params.cost, params));
             self.changed = true;
         }
     }
 
     /// Where the latest charge went.
-    pub(super) fn mark(&self, terms: &Terms) -> Option<Mark> {
-        match terms.kind.charges() {
+    pub(super) fn charge_position(&self, params: &Params) -> Option<ChargePosition> {
+        match params.kind.charges() {
             Charges::Pooled => None,
-            Charges::ByWindow => self.window_end().map(Mark::Window),
-            Charges::ByEntry => Some(Mark::Entry(self.full_at())),
-            Charges::ByPermit => terms.mark,
+            Charges::ByWindow => self.window_end().map(ChargePosition::Window),
+            Charges::ByEntry => Some(ChargePosition::Entry(self.full_at())),
+            Charges::ByPermit => params.charge_position,
         }
     }
 
     /// How long this copy of a state can go on answering a check as the store would, if nothing
     /// else touches the budget and its charges reach the store within a second.
-    pub fn stands_in_for(&self, terms: &Terms) -> Micros {
+    pub fn valid_for(&self, params: &Params) -> Micros {
         match (&self.state, self.window_end()) {
-            (AnyState::Reported(_), _) if terms.is_unconditional() => 0,
+            (AnyState::Reported(_), _) if params.is_unconditional() => 0,
             (AnyState::Reported(report), _) if !report.fits && report.fits_at > self.now => {
                 self.until(report.fits_at)
             }
-            _ if !terms.is_unconditional() => MAX_WAIT,
+            _ if !params.is_unconditional() => MAX_WAIT,
             (_, Some(end)) => self.until(end),
             // A late charge is as good as a timely one only if the budget has not filled meanwhile.
             (_, None) => self.until(self.full_at()).saturating_sub(SECOND),
@@ -143,29 +143,29 @@ impl Meter {
     }
 
     /// How long a call that joins the queue now is held.
-    pub(super) fn delay(&self, terms: &Terms) -> Micros {
-        if terms.queues { self.state.with(|state| state.delay(terms)) } else { 0 }
+    pub(super) fn delay(&self, params: &Params) -> Micros {
+        if params.queues { self.state.with(|state| state.delay(params)) } else { 0 }
     }
 
     /// How many calls of cost 1 would fit now.
-    pub(super) fn remaining(&self, terms: &Terms) -> u64 {
-        (self.capacity(terms) + u64::from(terms.queues)).saturating_sub(self.used())
+    pub(super) fn remaining(&self, params: &Params) -> u64 {
+        (self.capacity(params) + u64::from(params.queues)).saturating_sub(self.used())
     }
 
-    pub(super) fn retry(&self, terms: &Terms) -> Wait {
-        match terms.level() {
-            _ if self.has_room(terms) => Wait::NONE,
+    pub(super) fn retry(&self, params: &Params) -> Wait {
+        match params.level() {
+            _ if self.has_room(params) => Wait::NONE,
             None => Wait::Never,
             // A permit may be settled at any moment.
-            Some(_) if terms.kind.has_permits() => Wait::UNKNOWN,
+            Some(_) if params.kind.has_permits() => Wait::UNKNOWN,
             Some(level) => {
-                Wait::For(self.until(self.state.with(|state| state.fits_at(level, terms))))
+                Wait::For(self.until(self.state.with(|state| state.fits_at(level, params))))
             }
         }
     }
 
-    pub(super) fn reset(&self, terms: &Terms) -> Micros {
-        let window_end = self.window_end().filter(|_| terms.classic);
+    pub(super) fn reset(&self, params: &Params) -> Micros {
+        let window_end = self.window_end().filter(|_| params.classic);
         self.until(window_end.unwrap_or_else(|| self.full_at()))
     }
 
@@ -174,16 +174,17 @@ impl Meter {
     }
 
     /// None unless the open window is a short one.
-    pub fn prorated_limit(&self, terms: &Terms) -> Option<u64> {
-        self.proration.as_ref().map(|proration| proration.of(terms.capacity))
+    pub fn prorated_limit(&self, params: &Params) -> Option<u64> {
+        self.proration.as_ref().map(|proration| proration.of(params.capacity))
     }
 
-    fn has_room(&self, terms: &Terms) -> bool {
-        self.used() + terms.need <= self.capacity(terms)
+    fn has_room(&self, params: &Params) -> bool {
+        self.used() + params.need <= self.capacity(params)
     }
 
-    fn capacity(&self, terms: &Terms) -> u64 {
-        self.prorated_limit(terms).unwrap_or_else(|| self.state.with(|state| state.capacity(terms)))
+    fn capacity(&self, params: &Params) -> u64 {
+        self.prorated_limit(params)
+            .unwrap_or_else(|| self.state.with(|state| state.capacity(params)))
     }
 
     fn until(&self, moment: Micros) -> Micros {

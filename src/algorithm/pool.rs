@@ -6,10 +6,10 @@ use super::{
     decision::{Check, Reading},
     fair,
     meter::{Meter, Wait},
-    terms::{Action, Mark},
+    params::{Action, ChargePosition},
 };
 
-/// One check on a pool, between working out its terms and reading its result.
+/// One check on a pool, between working out its parameters and reading its result.
 pub struct PoolCheck {
     pub pool: Check,
     pub tenant: Option<Check>,
@@ -21,22 +21,22 @@ pub struct PoolCheck {
 
 impl PoolCheck {
     pub fn new(mut pool: Check, adapted_limit: Option<u64>) -> Self {
-        pool.terms.capacity = adapted_limit.unwrap_or(pool.terms.capacity);
+        pool.params.capacity = adapted_limit.unwrap_or(pool.params.capacity);
         Self { pool, tenant: None, adapted_limit, price: 0, is_due: true }
     }
 
     pub fn add_tenant(&mut self, pool: &Meter, tenant: &Meter, weight: u16) {
-        let mut terms = fair::tenant_terms(&self.pool.terms, pool.used(), tenant.used(), weight);
-        if !terms.kind.has_permits() {
-            self.price = fair::price(&self.pool.terms, pool.used());
+        let mut params = fair::tenant_params(&self.pool.params, pool.used(), tenant.used(), weight);
+        if !params.kind.has_permits() {
+            self.price = fair::price(&self.pool.params, pool.used());
         }
         // A shadow's call, or a quota's, is admitted even if only one of them fits.
-        self.is_due = terms.action != Action::ChargeAdmitted
-            || pool.would_fit(&self.pool.terms) && tenant.would_fit(&terms);
+        self.is_due = params.action != Action::ChargeAdmitted
+            || pool.would_fit(&self.pool.params) && tenant.would_fit(&params);
         if !self.is_due {
-            (self.pool.terms.cost, terms.cost) = (0, 0);
+            (self.pool.params.cost, params.cost) = (0, 0);
         }
-        self.tenant = Some(Check { terms, ..self.pool });
+        self.tenant = Some(Check { params, ..self.pool });
     }
 
     /// One reading for the two. `meter` is the pool's.
@@ -45,12 +45,12 @@ impl PoolCheck {
         let mut reading = Reading { adapted_limit: self.adapted_limit.and_then(narrow), ..pool };
         let Some(tenant) = tenant else { return reading };
         reading.charged &= self.is_due;
-        let priced = (self.price > 0).then_some(Mark::Price(self.price));
-        reading.mark = pool.mark.or(priced).filter(|_| reading.charged);
+        let priced = (self.price > 0).then_some(ChargePosition::Price(self.price));
+        reading.charge_position = pool.charge_position.or(priced).filter(|_| reading.charged);
         if !tenant.fits {
-            let retry = match self.pool.terms.kind.has_permits() {
+            let retry = match self.pool.params.kind.has_permits() {
                 true => Wait::UNKNOWN,
-                false => tenant.retry.min(fair::until_free(&self.pool.terms, meter)),
+                false => tenant.retry.min(fair::until_free(&self.pool.params, meter)),
             };
             reading.retry = pool.retry.max(retry);
             (reading.fits, reading.is_over_share, reading.remaining) = (false, true, 0);

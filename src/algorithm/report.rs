@@ -1,8 +1,8 @@
 //! Stands for a state that is too large to bring back from the store.
 
 use super::{
+    params::{Cycle, Params},
     state::State,
-    terms::{Cycle, Terms},
 };
 use crate::time::Micros;
 
@@ -25,9 +25,9 @@ impl State for Report {
         self.used
     }
 
-    fn charge(&mut self, _: u64, _: &Terms, _: Micros) {}
+    fn charge(&mut self, _: u64, _: &Params, _: Micros) {}
 
-    fn refund(&mut self, _: u64, _: &Terms) {}
+    fn refund(&mut self, _: u64, _: &Params) {}
 
     fn falls_to(&self, level: u64, _: Micros) -> Micros {
         if level == 0 { self.full_at } else { self.fits_at }

@@ -3,9 +3,9 @@
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::{
+    params::{Cycle, Params},
     rate::Rate,
     state::{Charges, Definition, State},
-    terms::{Cycle, Terms},
 };
 use crate::time::Micros;
 
@@ -56,21 +56,21 @@ impl State for SlidingCounter {
         weighted as u64 + self.current
     }
 
-    fn charge(&mut self, amount: u64, terms: &Terms, _: Micros) {
-        if terms.reaches_window(self.end) {
+    fn charge(&mut self, amount: u64, params: &Params, _: Micros) {
+        if params.reaches_window(self.end) {
             self.current += amount;
-        } else if terms.reaches_window(self.end - terms.period) {
-            self.previous = (self.previous + amount).min(terms.ceiling - self.current);
+        } else if params.reaches_window(self.end - params.period) {
+            self.previous = (self.previous + amount).min(params.ceiling - self.current);
         }
     }
 
-    fn refund(&mut self, mut amount: u64, terms: &Terms) {
-        if terms.reaches_window(self.end) {
+    fn refund(&mut self, mut amount: u64, params: &Params) {
+        if params.reaches_window(self.end) {
             let from_current = amount.min(self.current);
             self.current -= from_current;
             amount -= from_current;
         }
-        if terms.reaches_window(self.end - terms.period) {
+        if params.reaches_window(self.end - params.period) {
             self.previous = self.previous.saturating_sub(amount);
         }
     }

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use bytes::TryGetError;
 
 use super::{
+    params::{ChargePosition, Cycle, Params},
     rate::Rate,
     state::{Charges, Definition, State},
-    terms::{Cycle, Mark, Terms},
 };
 use crate::time::Micros;
 
@@ -25,10 +25,10 @@ struct Entry {
 }
 
 impl SlidingLog {
-    /// The position of the entry that the terms amend, if it is still there.
-    fn marked(&self, terms: &Terms) -> Option<usize> {
-        let Some(Mark::Entry(expires)) = terms.mark else { return None };
-        let moment = expires.checked_sub(terms.period)?;
+    /// The position of the entry that the parameters amend, if it is still there.
+    fn target_entry(&self, params: &Params) -> Option<usize> {
+        let Some(ChargePosition::Entry(expires)) = params.charge_position else { return None };
+        let moment = expires.checked_sub(params.period)?;
         self.entries.binary_search_by_key(&moment, |entry| entry.at).ok()
     }
 }
@@ -61,19 +61,19 @@ impl State for SlidingLog {
         self.used
     }
 
-    fn charge(&mut self, amount: u64, terms: &Terms, now: Micros) {
+    fn charge(&mut self, amount: u64, params: &Params, now: Micros) {
         let newest =
             self.entries.back().filter(|entry| entry.at >= now).map(|_| self.entries.len() - 1);
-        match self.marked(terms).or(newest) {
+        match self.target_entry(params).or(newest) {
             Some(index) => self.entries[index].amount += amount,
             None => self.entries.push_back(Entry { at: now, amount }),
         }
         self.used += amount;
     }
 
-    fn refund(&mut self, mut amount: u64, terms: &Terms) {
-        if terms.mark.is_some() {
-            let Some(index) = self.marked(terms) else { return };
+    fn refund(&mut self, mut amount: u64, params: &Params) {
+        if params.charge_position.is_some() {
+            let Some(index) = self.target_entry(params) else { return };
             let entry = &mut self.entries[index];
             amount = amount.min(entry.amount);
             entry.amount -= amount;

@@ -3,8 +3,8 @@
 use bytes::TryGetError;
 
 use super::{
+    params::{Cycle, Params},
     rate::Rate,
-    terms::{Cycle, Terms},
 };
 use crate::time::{Micros, YEAR};
 
@@ -44,10 +44,10 @@ pub trait State {
 
     fn used(&self, period: Micros, now: Micros) -> u64;
 
-    fn charge(&mut self, amount: u64, terms: &Terms, now: Micros);
+    fn charge(&mut self, amount: u64, params: &Params, now: Micros);
 
     /// Takes back the marked charge, or else the newest ones, as far as there are any.
-    fn refund(&mut self, amount: u64, terms: &Terms);
+    fn refund(&mut self, amount: u64, params: &Params);
 
     /// When no more than `level` will be in use. Asked only while more is.
     fn falls_to(&self, level: u64, period: Micros) -> Micros;
@@ -58,22 +58,22 @@ pub trait State {
     }
 
     /// Called before a check is judged. True if it changes the state.
-    fn prepare(&mut self, _: &Terms) -> bool {
+    fn prepare(&mut self, _: &Params) -> bool {
         false
     }
 
-    /// The capacity, with any whole unit that the fractions of the state and the terms add up to.
-    fn capacity(&self, terms: &Terms) -> u64 {
-        terms.capacity
+    /// The capacity, with any whole unit that the fractions of the state and the parameters add up to.
+    fn capacity(&self, params: &Params) -> u64 {
+        params.capacity
     }
 
     /// When a check fits that needs no more than `level` in use. Asked only while it does not.
-    fn fits_at(&self, level: u64, terms: &Terms) -> Micros {
-        self.falls_to(level, terms.period)
+    fn fits_at(&self, level: u64, params: &Params) -> Micros {
+        self.falls_to(level, params.period)
     }
 
     /// How long a call that joins the queue now is held.
-    fn delay(&self, _: &Terms) -> Micros {
+    fn delay(&self, _: &Params) -> Micros {
         0
     }
 }

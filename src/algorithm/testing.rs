@@ -1,4 +1,4 @@
-//! Random terms for the property tests, from the smallest numbers to the largest.
+//! Random parameters for the property tests, from the smallest numbers to the largest.
 
 use fastrand::Rng;
 
@@ -6,7 +6,7 @@ use super::{Action, Algorithm, Demand, MAX_LIMIT, MAX_PERIOD, MIN_PERIOD, Rate};
 use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Micros, SECOND};
 
 pub fn demand(action: Action, cost: u64) -> Demand {
-    Demand { action, cost, ahead: 0, patience: Micros::MAX, shadow: false }
+    Demand { action, cost, ahead: 0, max_wait: Micros::MAX, shadow: false }
 }
 
 pub fn random_limit(rng: &mut Rng) -> u64 {

@@ -28,8 +28,8 @@ impl Budget {
     }
 
     fn call(&mut self, now: Micros, cost: u64) -> Reading {
-        let check = Check::from(Terms::new(&self.rate, demand(self.action, cost)));
-        let mut meters = [Meter::open(self.state.clone(), check.terms.cycle(), now)];
+        let check = Check::from(Params::new(&self.rate, demand(self.action, cost)));
+        let mut meters = [Meter::open(self.state.clone(), check.params.cycle(), now)];
         let (_, readings) = decide([(&check, 0)].into_iter(), &mut meters, false);
         if let [Meter { state, changed: true, .. }] = meters {
             self.state = state;

@@ -63,7 +63,7 @@ impl Readiness {
         let loaded = shared.rules();
         let lacking = (rules.needs_policy && loaded.loaded_at.is_none())
             || (rules.needs_domain && loaded.policy.domains().is_empty())
-            || shared.catalog.any_is_refusing()
+            || shared.catalog.any_is_misconfigured()
             || (rules.needs_store && !shared.catalog.all_are_up());
         let ready = !lacking && !self.draining.load(Relaxed);
         if self.ready.swap(ready, Relaxed) != ready {

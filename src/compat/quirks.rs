@@ -51,18 +51,18 @@ impl GoQuirks {
 
     /// Gives the item's window.
     fn plan_classic(&self, item: &mut Item) -> Range<Micros> {
-        let (terms, now) = (&mut item.check.terms, self.clock.now());
-        let mut window = now - now % terms.period..now - now % terms.period + terms.period;
+        let (params, now) = (&mut item.check.params, self.clock.now());
+        let mut window = now - now % params.period..now - now % params.period + params.period;
         if let Some(month) =
-            self.calendar_month.as_ref().filter(|month| month.period() == terms.period)
+            self.calendar_month.as_ref().filter(|month| month.period() == params.period)
         {
-            (terms.edges, window) = (month.edges(now), month.window(now));
+            (params.boundaries, window) = (month.boundaries(now), month.window(now));
         }
-        if self.stops_increment && terms.action == Action::ChargeAlways {
-            terms.action = Action::ChargeOverrun;
+        if self.stops_increment && params.action == Action::ChargeAlways {
+            params.action = Action::ChargeOverrun;
         }
         if item.place.store == StoreId::DEFAULT {
-            item.place.store = self.store_for(terms.period);
+            item.place.store = self.store_for(params.period);
         }
         window
     }
@@ -81,7 +81,7 @@ impl GoQuirks {
                 call.items[matched.limits.clone()].iter_mut().filter(|_| !asked.refund)
             {
                 check.quota = NonZeroU16::new(number);
-                check.terms.shadow |= one_passes;
+                check.params.shadow |= one_passes;
             }
         }
     }

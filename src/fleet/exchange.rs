@@ -18,7 +18,7 @@ const SUMMARY_BYTES: std::ops::RangeInclusive<usize> = 4 << 10..=32 << 10;
 /// Any number of pages share one read for so long.
 const READ_INTERVAL: Duration = Duration::from_millis(1_500);
 /// The page must answer even when the store hangs.
-const PATIENCE: Duration = Duration::from_secs(1);
+const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Exchange {
     handle: Arc<dyn Store>,
@@ -105,7 +105,7 @@ impl Exchange {
         work: impl FnOnce(&'a dyn SummaryStore) -> F,
     ) -> Result<T, Failure> {
         let store = self.handle.summaries().ok_or(Cause::Unavailable.not_run())?;
-        timeout(PATIENCE, work(store)).await.unwrap_or(Err(Cause::TimedOut.in_doubt()))
+        timeout(STORE_TIMEOUT, work(store)).await.unwrap_or(Err(Cause::TimedOut.in_doubt()))
     }
 }
 

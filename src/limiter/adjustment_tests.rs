@@ -59,7 +59,7 @@ async fn an_id_adjusts_once_whenever_and_wherever_it_is_repeated() {
     assert_eq!(join_all(at_once).await.iter().filter(|made| made.is_new).count(), 1);
 
     stage.clock.set(moment("12-15"));
-    stage.sweep().await;
+    stage.remove_expired().await;
     let same = Adjusted { is_new: false, window_end: moment("04-10"), used: 400 };
     assert_eq!(stage.adjust("org=a", by(-500, "one")).await, Ok(same));
     for (whose, other) in [

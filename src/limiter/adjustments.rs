@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{Limiter, Rules, owner};
 use crate::{
-    algorithm::{MAX_USED, Mark, Terms},
+    algorithm::{ChargePosition, MAX_USED, Params},
     policy::{BudgetKey, Target},
     store::{
         ABSENT, Call, Cause, Charge, ChargeState, Failure, Item, Ledger, Origin, RecordEdit,
@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// Of `--store-timeout`. A store that is finding out what became of a write may take any time.
-const PATIENCE: u32 = 4;
+const TIMEOUTS_TO_WAIT: u32 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Adjustment<'a> {
@@ -108,9 +108,10 @@ impl Limiter {
     }
 
     async fn send(&self, item: Item, write: RecordWrite) -> Result<Verdict, Failure> {
-        let patience = PATIENCE * self.chain.stores.of(&item).timeout().unwrap_or_default();
+        let longest_wait =
+            TIMEOUTS_TO_WAIT * self.chain.stores.of(&item).timeout().unwrap_or_default();
         let call = Call::single(Item { record: Some(Arc::new(write)), ..item });
-        let answer = timeout(patience, self.chain.arrears.decide(&call)).await;
+        let answer = timeout(longest_wait, self.chain.pending_writes.decide(&call)).await;
         answer.unwrap_or(Err(Cause::TimedOut.in_doubt()))
     }
 }
@@ -131,7 +132,7 @@ async fn find_window(
     let calendar = item.place.label.as_ref().and_then(|label| label.calendar.as_ref());
     let by_policy = match calendar {
         Some(calendar) => calendar.window(moment).end,
-        None => item.terms().cycle().window_end(moment),
+        None => item.params().cycle().window_end(moment),
     };
     let end = match stored {
         Some(row) if is_stored => row.ends,
@@ -167,10 +168,13 @@ impl Adjustment<'_> {
 
     /// A shadow never denies, so it is made however full the budget is.
     fn item(&self, budget: &Item, window_end: Micros) -> Item {
-        let terms = Terms { shadow: true, ..budget.terms().marked(Some(Mark::Window(window_end))) };
-        budget.with_terms(match self.amount.unsigned_abs() {
-            cost if self.amount < 0 => terms.giving_back(cost),
-            cost => terms.topping_up(cost),
+        let params = Params {
+            shadow: true,
+            ..budget.params().at_position(Some(ChargePosition::Window(window_end)))
+        };
+        budget.with_params(match self.amount.unsigned_abs() {
+            cost if self.amount < 0 => params.as_refund(cost),
+            cost => params.as_extra_charge(cost),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use super::{Descriptor, Limiter, Request, Rules, plan::plan_targets};
 use crate::{
-    algorithm::{Edges, Mark, Terms},
+    algorithm::{Boundaries, ChargePosition, Params},
     policy::Target,
     store::{Failure, Item},
     time::Micros,
@@ -32,12 +32,12 @@ impl Limiter {
         target: &Target<'_>,
     ) -> Result<OpenWindow, Failure> {
         let (item, is_only_limit) = self.item_for(rules, target);
-        let whole = item.terms().capacity;
+        let whole = item.params().capacity;
         // A block would hide the window.
         let reading = self.chain.read(&Item { guard: None, ..item }).await?;
         let is_known = reading.used > 0 || !target.lacks_anchor();
         Ok(OpenWindow {
-            ends: is_known.then(|| Mark::number(reading.mark)),
+            ends: is_known.then(|| ChargePosition::number(reading.charge_position)),
             limit: is_only_limit.then(|| reading.prorated_limit.map_or(whole, u64::from)),
         })
     }
@@ -56,10 +56,13 @@ impl Limiter {
             if before.used == 0 && item.guard.is_none() {
                 return Ok(Some(0));
             }
-            let edges = Edges { first: Mark::number(before.mark), ..item.terms().edges };
-            item.check.terms = Terms { edges, ..*item.terms() };
+            let boundaries = Boundaries {
+                first: ChargePosition::number(before.charge_position),
+                ..item.params().boundaries
+            };
+            item.check.params = Params { boundaries, ..*item.params() };
         }
-        self.chain.forget(&item).await?;
+        self.chain.reset(&item).await?;
         Ok(before.ok().map(|reading| reading.used))
     }
 }

@@ -4,26 +4,26 @@
 //! 2. [`denials`] denies again what a store has just denied.
 //! 3. [`commit`] makes a call across partitions all or nothing.
 //! 4. [`failures`] answers for a partition that gives no verdict in time.
-//! 5. [`arrears`] first pays what the call's budgets are owed.
+//! 5. [`pending_writes`] first pays what the call's budgets are owed.
 //! 6. [`stores`] asks the store, and remembers which budgets it says are spent.
 //!
 //! Each thread has its own chain and connections. A step's table is shared by all of them.
 
-mod arrears;
 mod commit;
 mod denials;
 mod failures;
 mod leases;
+mod pending_writes;
 mod spent;
 mod stores;
 
 use std::sync::Arc;
 
-pub use self::{arrears::Arrears, stores::Stores};
 use self::{commit::Commit, denials::KnownDenials, failures::FailureAnswers, leases::Leases};
+pub use self::{pending_writes::PendingWrites, stores::Stores};
 use crate::{
-    algorithm::{Action, Guard, Reading, Terms},
-    background::{Background, Upkeep},
+    algorithm::{Action, BlockCheck, Params, Reading},
+    background::{Background, Maintenance},
     store::{Call, Catalog, Failure, Item, Verdict},
     time::{Clock, Instant},
 };
@@ -31,7 +31,7 @@ use crate::{
 pub struct Tables {
     leases: Arc<leases::Table>,
     denials: Arc<denials::Table>,
-    arrears: Arc<arrears::Table>,
+    pending_writes: Arc<pending_writes::Table>,
     stores: Arc<stores::Table>,
 }
 
@@ -40,7 +40,7 @@ impl Tables {
         Self {
             leases: Arc::new(leases::Table::new(clock.clone())),
             denials: Arc::new(denials::Table::new(denial_cache_size, clock.clone())),
-            arrears: Arc::default(),
+            pending_writes: Arc::default(),
             stores: Arc::new(stores::Table::new(clock.clone())),
         }
     }
@@ -52,7 +52,7 @@ impl Tables {
 
 pub struct Chain {
     pub leases: Arc<Leases>,
-    pub arrears: Arc<Arrears>,
+    pub pending_writes: Arc<PendingWrites>,
     pub stores: Arc<Stores>,
     background: Background,
 }
@@ -83,14 +83,15 @@ impl Chain {
         background: &Background,
     ) -> Arc<Self> {
         let stores = Stores::connect(catalog.clone(), tables.stores.clone()).await;
-        let arrears = Arrears::new(tables.arrears.clone(), stores.clone(), background.clone());
-        let failures = FailureAnswers::new(arrears.clone(), background.clone());
-        let commit = Commit::new(failures, arrears.clone());
+        let pending_writes =
+            PendingWrites::new(tables.pending_writes.clone(), stores.clone(), background.clone());
+        let failures = FailureAnswers::new(pending_writes.clone(), background.clone());
+        let commit = Commit::new(failures, pending_writes.clone());
         let denials =
-            KnownDenials::new(tables.denials.clone(), commit, arrears.clone(), cache_hits);
+            KnownDenials::new(tables.denials.clone(), commit, pending_writes.clone(), cache_hits);
         let leases =
-            Leases::new(tables.leases.clone(), denials, arrears.clone(), background.clone());
-        Arc::new(Self { leases, arrears, stores, background: background.clone() })
+            Leases::new(tables.leases.clone(), denials, pending_writes.clone(), background.clone());
+        Arc::new(Self { leases, pending_writes, stores, background: background.clone() })
     }
 
     /// Answers by `deadline`. Once begun, a call goes through every step even if this future is
@@ -103,34 +104,36 @@ impl Chain {
 
     /// An item's budget as its store has it. The mark is that of a charge made now.
     pub async fn read(&self, item: &Item) -> Result<Reading, Failure> {
-        let free = Terms { action: Action::ChargeAlways, cost: 0, ..*item.terms() };
-        let guard = item.guard.clone().map(|guard| Guard { can_offend: false, ..guard });
-        let verdict =
-            self.arrears.decide(&Call::single(Item { guard, ..item.with_terms(free) })).await?;
+        let free = Params { action: Action::ChargeAlways, cost: 0, ..*item.params() };
+        let guard = item.guard.clone().map(|guard| BlockCheck { can_offend: false, ..guard });
+        let verdict = self
+            .pending_writes
+            .decide(&Call::single(Item { guard, ..item.with_params(free) }))
+            .await?;
         Ok(verdict.outcomes[0].reading)
     }
 
     /// Makes an item's budget full again, in its store and in every step.
-    pub async fn forget(&self, item: &Item) -> Result<(), Failure> {
+    pub async fn reset(&self, item: &Item) -> Result<(), Failure> {
         // The store goes first: if it fails, what it is owed must stay owed.
-        self.stores.forget(item).await?;
-        self.leases.forget(item);
-        self.arrears.forget(item);
+        self.stores.reset(item).await?;
+        self.leases.reset(item);
+        self.pending_writes.reset(item);
         Ok(())
     }
 
     /// For one thread's chain only.
-    pub async fn start_upkeep(&self, upkeep: &mut Upkeep) {
-        self.leases.start_upkeep(upkeep);
-        self.leases.next.start_upkeep(upkeep);
-        self.arrears.start_upkeep(upkeep);
-        self.stores.start_upkeep(upkeep).await;
+    pub async fn start_maintenance(&self, maintenance: &mut Maintenance) {
+        self.leases.start_maintenance(maintenance);
+        self.leases.next.start_maintenance(maintenance);
+        self.pending_writes.start_maintenance(maintenance);
+        self.stores.start_maintenance(maintenance).await;
     }
 
     /// Leaves the stores owed nothing, once no more calls will come.
     pub async fn close(&self) {
         self.leases.give_back_all().await;
-        self.arrears.close().await;
+        self.pending_writes.close().await;
         self.stores.leave().await;
     }
 }

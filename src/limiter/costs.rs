@@ -26,7 +26,7 @@ pub fn count_check(stats: &RuleStats, limits: &[Applied]) -> u64 {
         };
     }
     if most.returned > 0 {
-        stats.count_amendment(Flow { charged: 0, ..most });
+        stats.count_correction(Flow { charged: 0, ..most });
     }
     most.charged
 }
@@ -48,7 +48,7 @@ pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &StoredSe
             (estimated, settled) = (estimate.max(estimated), cost.max(settled));
         }
         if charges.iter().any(|charge| charge.counts_for_rule) {
-            stats.count_amendment(Flow::between(estimated, settled));
+            stats.count_correction(Flow::between(estimated, settled));
         }
     }
 }

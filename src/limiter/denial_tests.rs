@@ -25,7 +25,7 @@ async fn the_denial_cache_answers_as_the_store_would() {
             // As the server does, twice a second.
             if now / 500 > before / 500 {
                 rig.at(&format!("{}ms", (before / 500 + 1) * 500));
-                rig.limiters[1].chain.arrears.pay_all().await;
+                rig.limiters[1].chain.pending_writes.flush().await;
             }
             rig.at(&format!("{now}ms"));
             rig.ask(&request(&call)).await;

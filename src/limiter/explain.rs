@@ -201,7 +201,7 @@ impl Limiter {
         let mut reading =
             read.inspect_err(|cause| limit.store_error = Some(cause.to_string())).ok()?;
         self.shared.adaptive_limits.learn(item, &reading);
-        if item.terms().action == Action::Refund {
+        if item.params().action == Action::Refund {
             (reading.fits, reading.retry) = (true, Wait::NONE);
         }
         let Reading { used, remaining, reset, blocked_for, adapted_limit, prorated_limit, .. } =
@@ -212,7 +212,7 @@ impl Limiter {
             limit: adapted_limit.map(Into::into).or(prorated_limit).map_or(quota, u64::from),
             prorated_from: prorated_limit.map(|_| quota),
             ceiling: adapted_limit.map(|_| quota),
-            share: item.tenant().and_then(|own| fair::share_of(item.terms(), used, own.weight)),
+            share: item.tenant().and_then(|own| fair::share_of(item.params(), used, own.weight)),
             over_share: reading.is_over_share,
             used,
             remaining,
@@ -234,13 +234,13 @@ fn wait(wait: Wait) -> Option<String> {
 /// How a real call that does not fit could fare otherwise than a look at its budget says.
 fn caveat(item: &Item, reading: &Reading) -> Option<String> {
     let offends = item.guard.as_ref().is_some_and(|guard| guard.can_offend);
-    let text = match item.terms() {
+    let text = match item.params() {
         _ if reading.fits || reading.blocked_for > 0 => return None,
         _ if offends => "sending it now would also begin a block",
         _ if item.handling.lease.is_some() => "a replica that has leased units may still admit it",
-        terms
-            if terms.action == Action::ChargeAlways
-                && terms.kind != algorithm::Kind::FixedWindow =>
+        params
+            if params.action == Action::ChargeAlways
+                && params.kind != algorithm::Kind::FixedWindow =>
         {
             "denied calls count too, so sending it now would lengthen the wait"
         }

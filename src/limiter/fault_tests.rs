@@ -74,7 +74,7 @@ impl Stage {
         for _ in 0..8 {
             for limiter in &self.replicas {
                 limiter.finish().await;
-                limiter.chain.arrears.pay_all().await;
+                limiter.chain.pending_writes.flush().await;
             }
             self.retry().await;
         }
@@ -119,12 +119,12 @@ async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Tro
     let rules = [rule("a", "default"), rule("b", second_store), rule("permit", second_store)];
     let stage = Stage::start(&rules.concat()).await;
     let (estimate, actual) = (rng.u64(1..1_000), rng.u64(..1_000));
-    let mut patience = 100 * TIMEOUT;
+    let mut longest_wait = 100 * TIMEOUT;
     for &(step, trouble) in troubles {
         let fault = match trouble {
             Trouble::Store(fault) => fault,
             Trouble::Cancel => {
-                patience = MOMENT;
+                longest_wait = MOMENT;
                 Fault::Delay(2 * MOMENT)
             }
         };
@@ -137,7 +137,7 @@ async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Tro
         let checking = stage.check_on(&stage.replicas[attempt % 2], &call);
         // Sometimes the answer is lost on its way to the caller.
         let is_lost = attempt < troubles.len() && call.request_id.is_some() && rng.bool();
-        let answered = timeout(patience, checking).await.ok().flatten();
+        let answered = timeout(longest_wait, checking).await.ok().flatten();
         let was_admitted = id.is_some();
         id = answered.or(id);
         if id.is_some() && !is_lost || was_admitted {
@@ -150,7 +150,7 @@ async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Tro
     if let Some(id) = &id {
         let settle =
             |replica: usize| stage.replicas[replica].settle(id.as_bytes(), Some(actual).into());
-        let first = timeout(patience, settle(rng.usize(..2))).await;
+        let first = timeout(longest_wait, settle(rng.usize(..2))).await;
         // Envoy would not ask again, and another caller may.
         if !matches!(first, Ok(Ok(_))) && rng.bool() {
             settle(rng.usize(..2)).await.ok();

@@ -78,14 +78,14 @@ impl Stage {
         rows.into_iter().map(|row| (row.owner, row.starts, row.ends, row.used)).collect()
     }
 
-    pub async fn sweep(&self) {
+    pub async fn remove_expired(&self) {
         let store = postgres_backend(
             &self.server,
             &self.clock,
             Metrics::new().unwrap().of_store("test", false),
         );
         store.clone().start().await;
-        store.sweep().await;
+        store.remove_expired().await;
     }
 
     fn count(&self, table: &str) -> String {
@@ -130,7 +130,7 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
     assert_eq!(used(&stage.replicas[1], "org=a,since=2026-01-31").await, [0]);
     for (days, kept) in [(400, 1), (401, 0)] {
         stage.clock.set(end + days * DAY);
-        stage.sweep().await;
+        stage.remove_expired().await;
         assert_eq!(stage.report(start).await.len(), kept);
     }
 }
@@ -225,7 +225,7 @@ async fn only_enforced_windows_are_reported_and_a_settle_alone_can_name_its_owne
     let digest = crate::telemetry::shown(b"hunter2", true);
     assert_eq!(stage.report(start).await, [(format!("priced={digest}"), start, start + DAY, 15)]);
     stage.clock.set(start + 2 * DAY);
-    stage.sweep().await;
+    stage.remove_expired().await;
     // The other is the probe's, which the sweeping replica has just charged.
     assert_eq!([stage.count("budgets"), stage.count("usage")], ["2", "1"]);
 }
@@ -264,7 +264,7 @@ async fn reservations_are_renewed_settled_once_and_kept_as_long_as_their_charges
 
     for (days, state, kept) in [(44, AlreadySettled, "2"), (46, Unknown, "0")] {
         stage.clock.set(start + days * DAY);
-        stage.sweep().await;
+        stage.remove_expired().await;
         assert_eq!([stage.count("records"), stage.count("charge_rows")], [kept, kept]);
         assert_eq!(settle(first).await, Ok(state));
     }

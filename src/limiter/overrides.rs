@@ -22,7 +22,7 @@ pub use self::{changes::Address, details::Details, table::Table};
 use self::{follower::Follower, table::Record};
 use super::{Shared, chain::Stores, grants::Grant};
 use crate::{
-    background::Upkeep,
+    background::Maintenance,
     policy::{BudgetKey, Calendar, OverrideKeys},
     store::{Call, StoreId, StoredOverride},
     time::{self, Instant, Micros},
@@ -176,17 +176,19 @@ impl Overrides {
         all.filter(move |(stored, _)| seen.insert(stored.key) && !self.is_replaced(stored))
     }
 
-    pub(super) async fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
+    pub(super) async fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {
         join_all(self.store_ids().map(|id| self.read_at_start(id))).await;
         for id in self.store_ids() {
-            upkeep.every(
-                FOLLOW_INTERVAL,
+            maintenance.every(FOLLOW_INTERVAL, self, move |own| async move {
+                own.of(id).catch_up().await
+            });
+            maintenance.every(
+                EXPIRY_INTERVAL,
                 self,
-                move |own| async move { own.of(id).catch_up().await },
+                move |own| async move { own.expire(id).await },
             );
-            upkeep.every(EXPIRY_INTERVAL, self, move |own| async move { own.expire(id).await });
             let migrated = Arc::new(tokio::sync::Mutex::new((Weak::new(), [0; 2])));
-            upkeep.every(FOLLOW_INTERVAL, self, move |own| {
+            maintenance.every(FOLLOW_INTERVAL, self, move |own| {
                 let migrated = migrated.clone();
                 async move { own.migrate_changes(id, &mut *migrated.lock().await).await }
             });

@@ -259,7 +259,7 @@ impl<'r, 'l> Planner<'r, 'l> {
     }
 
     fn is_reported(&self, limit: &Limit) -> bool {
-        self.limiter.shared.catalog.get(self.rules.store_of(limit)).wants_labels
+        self.limiter.shared.catalog.get(self.rules.store_of(limit)).has_ledger
             && limit.rate.algorithm.kind() == Kind::FixedWindow
             && !limit.shadow
     }

@@ -170,7 +170,7 @@ async fn a_flood_of_tenants_stays_within_the_pool_and_leaves_nothing_for_long() 
     }
     rig.pass(401 * SECOND);
     let memory = &rig.limiters[0].shared.catalog.memory;
-    memory.sweep();
+    memory.remove_expired();
     assert_eq!(memory.keys(), 0);
 }
 
@@ -234,7 +234,7 @@ async fn an_overloaded_settle_and_a_hold_that_runs_out_each_lower_the_limit() {
     assert_eq!(total(&rig.limiters[1], "penstock_unmatched_total"), 0);
     assert_eq!(rig.admitted("k", 10).await, 10);
     rig.pass(HOUR / 2);
-    rig.limiters[0].shared.catalog.memory.sweep();
+    rig.limiters[0].shared.catalog.memory.remove_expired();
     assert_eq!([rig.limit_of("k").await, rig.limit_of("k").await], [24, 24]);
     for limiter in &rig.limiters {
         limiter.reset(&limiter.shared.rules(), &request("k")).await.unwrap();

@@ -26,7 +26,8 @@ impl Rig {
         for limiter in &self.limiters {
             let rules = limiter.shared.rules();
             let decision = limiter.decide(&rules, &request(call)).await.unwrap();
-            let readings = decision.limits.iter().map(|one| Reading { mark: None, ..one.reading });
+            let readings =
+                decision.limits.iter().map(|one| Reading { charge_position: None, ..one.reading });
             let figures = (decision.allowed, decision.retry, readings.collect::<Vec<_>>());
             answers.push((figures, decision.reservation));
         }
@@ -267,7 +268,7 @@ async fn reservations_expire_and_those_in_memory_are_bounded() {
     let memory = &rig.limiters[0].shared.catalog.memory;
     assert_eq!((memory.keys(), memory.take_evicted_records()), (1_280 + 1, 3_000 - 1_280));
     rig.at("2m");
-    memory.sweep();
+    memory.remove_expired();
     assert_eq!(memory.keys(), 1);
 }
 

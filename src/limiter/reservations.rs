@@ -6,9 +6,9 @@
 //! store confirms it.
 
 mod charge;
-mod earlier;
 mod id;
 mod late;
+mod legacy;
 mod opening;
 mod parts;
 mod pool;
@@ -27,7 +27,7 @@ pub use self::{
 };
 use super::{Shared, chain::Chain};
 use crate::{
-    background::{Background, Upkeep},
+    background::{Background, Maintenance},
     store::StoreId,
     telemetry::LogCap,
 };
@@ -69,12 +69,12 @@ impl Reservations {
     }
 
     fn is_ledger(&self, store: StoreId) -> bool {
-        store != StoreId::LOCAL && self.shared.catalog.get(store).wants_labels
+        store != StoreId::LOCAL && self.shared.catalog.get(store).has_ledger
     }
 
-    pub fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
+    pub fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {
         for store in self.store_ids() {
-            upkeep.every(RETRY_INTERVAL, self, move |reservations| reservations.retry(store));
+            maintenance.every(RETRY_INTERVAL, self, move |reservations| reservations.retry(store));
         }
     }
 }

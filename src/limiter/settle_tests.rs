@@ -114,7 +114,7 @@ async fn a_request_id_is_remembered_for_ten_minutes_after_its_settle_too() {
     assert_eq!(limiter.settle_state(id.as_bytes(), Some(7).into()).await, Ok(Settled));
     for (wait, is_repeat, spent) in [(10 * MINUTE, true, 7), (HOUR, false, 17)] {
         pass(&rig.clock, wait);
-        limiter.shared.catalog.memory.sweep();
+        limiter.shared.catalog.memory.remove_expired();
         assert_eq!((check().await == id, used(limiter, "k").await), (is_repeat, vec![spent]));
     }
 }

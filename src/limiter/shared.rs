@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
-    store::{Call, Catalog, ClassicKey, MemoryBounds, Needs, StoreId},
+    store::{Call, Catalog, ClassicKey, MemoryBounds, PolicyNeeds, StoreId},
     telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer},
     time::{self, Clock, Instant},
 };
@@ -139,7 +139,7 @@ impl Shared {
 
     /// What a limit answers when its store does not. A bill must not go short unless someone has chosen that.
     pub fn failure_answer(&self, limit: &Limit, store: StoreId) -> FailureAnswer {
-        let is_billed = self.catalog.get(store).wants_labels;
+        let is_billed = self.catalog.get(store).has_ledger;
         let usual = if is_billed { FailureAnswer::Closed } else { FailureAnswer::Open };
         limit.on_store_failure.or(self.settings.on_store_failure).unwrap_or(usual)
     }
@@ -183,8 +183,10 @@ impl Shared {
 
     fn announce_needs(&self, policy: &PolicySet, store_ids: &[StoreId]) {
         let stores = &self.catalog.stores;
-        let mut needs: Vec<_> =
-            stores.iter().map(|_| Needs { has_policy: true, ..Needs::default() }).collect();
+        let mut needs: Vec<_> = stores
+            .iter()
+            .map(|_| PolicyNeeds { has_policy: true, ..PolicyNeeds::default() })
+            .collect();
         for limit in policy.rules.iter().flat_map(|rule| &*rule.limits) {
             let store = limit.store.map_or(StoreId::DEFAULT, |index| store_ids[index]);
             let (kinds, kind) = (&mut needs[store.position()].kinds, limit.rate.algorithm.kind());

@@ -10,7 +10,7 @@ use jiff::{
 
 use super::{Problem, node::Record, problem::suggest};
 use crate::{
-    algorithm::Edges,
+    algorithm::Boundaries,
     time::{DAY, HOUR, Micros, SECOND, YEAR},
 };
 
@@ -130,12 +130,12 @@ impl Calendar {
     /// The window boundary nearest to `around`, and the one after it. The store's clock may differ
     /// from this replica's, so the store is given both, and ends the window at the first that is
     /// still ahead.
-    pub fn edges(&self, around: Micros) -> Edges {
+    pub fn boundaries(&self, around: Micros) -> Boundaries {
         match self.window(around) {
             Range { start, end } if around < start.midpoint(end) => {
-                Edges { first: start, second: end }
+                Boundaries { first: start, second: end }
             }
-            Range { end, .. } => Edges { first: end, second: self.window(end).end },
+            Range { end, .. } => Boundaries { first: end, second: self.window(end).end },
         }
     }
 

@@ -14,7 +14,7 @@ use super::{
     Secrets, Source, Step,
     budget::rule_tag,
     keys::Keys,
-    limit::Draft,
+    limit::LimitSpec,
     matcher::{Branch, Level},
     named_budgets::NamedBudgets,
     node::{Field, Record, Value},
@@ -80,13 +80,13 @@ fn compile_domain(
     let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(usual_headers);
     let denial = domain_wide(documents, "denial", DenialBody::read)?.unwrap_or(DenialBody::Problem);
     let refunds = domain_wide(documents, "refunds", |field| field.flag())?.unwrap_or(true);
-    let mut policies = HashMap::<&str, Draft>::default();
+    let mut policies = HashMap::<&str, LimitSpec>::default();
     for document in documents {
         for field in document.records("policies").flat_map(|record| &record.fields) {
             let empty = || field.origin.problem(format!("policy {:?} is empty", field.key));
             let record = field.records().next().ok_or_else(empty)?;
-            let draft = Draft::read(record, Some(&field.key), &mut set.warnings)?;
-            if let Some(earlier) = policies.insert(&field.key, draft) {
+            let spec = LimitSpec::read(record, Some(&field.key), &mut set.warnings)?;
+            if let Some(earlier) = policies.insert(&field.key, spec) {
                 let at = &earlier.record.origin;
                 return Err(field
                     .origin
@@ -169,7 +169,7 @@ struct Compiler<'s, 'r> {
     domain: Arc<str>,
     keys: Keys,
     secrets: Arc<Secrets>,
-    policies: HashMap<&'r str, Draft<'r>>,
+    policies: HashMap<&'r str, LimitSpec<'r>>,
     path: Vec<Arc<Step>>,
     /// Rules of the same keys that name the same policies have one copy, which stays in cache.
     shared_limits: HashMap<LimitsKey<'r>, Arc<[Limit]>>,
@@ -216,25 +216,25 @@ impl<'r> Compiler<'_, 'r> {
         let (shadow, quota_mode) = (record.flag("shadow_mode")?, record.flag("quota_mode")?);
         let detailed_metric = record.flag("detailed_metric")?;
         let metadata = record.get("metadata").map(read_metadata).transpose()?;
-        let drafts = self.drafts(record)?;
-        if drafts.is_empty() {
+        let specs = self.specs(record)?;
+        if specs.is_empty() {
             return Ok(None);
         }
-        let mut limits = self.limits(record, &drafts, shadow)?;
+        let mut limits = self.limits(record, &specs, shadow)?;
         let named: Vec<_> = record.get("policy").into_iter().flat_map(Field::texts).collect();
-        if named.len() == drafts.len() {
+        if named.len() == specs.len() {
             let keys = self.path.iter().map(|step| step.key.clone()).collect();
             let groups = groups(&self.path).map(|(_, name)| name.into()).collect();
             let key = LimitsKey { keys, groups, policies: named, shadow };
             limits = self.shared_limits.entry(key).or_insert(limits).clone();
         }
-        if limits.is_empty() && (shadow || drafts[0].shadow) {
+        if limits.is_empty() && (shadow || specs[0].shadow) {
             let cause = "`shadow_mode` has no effect on `unlimited`, so this rule is live";
             self.set.warnings.push(record.origin.problem(cause));
         }
-        let replaces = drafts.iter().enumerate().flat_map(|(position, draft)| {
+        let replaces = specs.iter().enumerate().flat_map(|(position, spec)| {
             let only_if_shadow = limits.get(position).is_some_and(Limit::is_added_shadow);
-            draft.replaces.iter().map(move |&name| Replaced { name: name.into(), only_if_shadow })
+            spec.replaces.iter().map(move |&name| Replaced { name: name.into(), only_if_shadow })
         });
         let (id, replaces) = (self.set.rules.len(), replaces.collect());
         let (label, mut tag) = (self.label(), 0);

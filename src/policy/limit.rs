@@ -153,7 +153,7 @@ impl Limit {
 
 /// A limit as written, before it is tied to a rule.
 #[derive(Clone)]
-pub(super) struct Draft<'r> {
+pub(super) struct LimitSpec<'r> {
     pub record: &'r Record<'r>,
     pub name: Option<Arc<str>>,
     /// None if `unlimited`.
@@ -170,7 +170,7 @@ pub(super) struct Draft<'r> {
     pub replaces: Vec<&'r str>,
 }
 
-impl<'r> Draft<'r> {
+impl<'r> LimitSpec<'r> {
     /// `policy` is the name under which the limit stands in `policies`, if it does.
     pub fn read(
         record: &'r Record<'r>,

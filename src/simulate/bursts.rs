@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
-use super::SWEEP_EVERY;
+use super::EXPIRY_EVERY;
 use crate::{policy::BudgetKey, time::Micros};
 
 /// A budget's admissions are kept one by one up to this many. Past that, those within a period
@@ -24,22 +24,22 @@ pub struct Bursts {
     /// The largest burst so far, by rule id.
     pub worst: Vec<u64>,
     live: HashMap<BudgetKey, Burst>,
-    until_sweep: usize,
+    until_expiry: usize,
 }
 
 impl Bursts {
     pub fn new(rules: usize) -> Self {
-        Self { worst: vec![0; rules], live: HashMap::default(), until_sweep: SWEEP_EVERY }
+        Self { worst: vec![0; rules], live: HashMap::default(), until_expiry: EXPIRY_EVERY }
     }
 
     /// In order of time.
     pub fn add(&mut self, &Admission { rule, budget, period, at, delay, cost }: &Admission) {
         let sum = self.live.entry(budget).or_default().add(at + delay, period, cost);
         self.worst[rule] = self.worst[rule].max(sum);
-        self.until_sweep -= 1;
-        if self.until_sweep == 0 {
+        self.until_expiry -= 1;
+        if self.until_expiry == 0 {
             self.live.retain(|_, burst| burst.entries.back().is_some_and(|entry| entry.end > at));
-            self.until_sweep = SWEEP_EVERY.max(self.live.len());
+            self.until_expiry = EXPIRY_EVERY.max(self.live.len());
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde::Serialize;
 
 use super::{
-    Arrival, CALLERS_SHOWN, CALLERS_TRACKED, SWEEP_EVERY, Stage,
+    Arrival, CALLERS_SHOWN, CALLERS_TRACKED, EXPIRY_EVERY, Stage,
     bursts::{Admission, Bursts},
     tenants::{TenantCall, TenantOutcome, Tenants},
     timeline::Timeline,
@@ -34,7 +34,7 @@ pub struct PolicyRun {
     bursts: Stage<Bursts, Admission>,
     denied_callers: HeavyHitters<u64>,
     tenants: Tenants,
-    until_sweep: usize,
+    until_expiry: usize,
     /// What frees the permits in use, by when it is due and then by the number of its call.
     settles: BTreeMap<(Micros, u64), Call>,
 }
@@ -96,7 +96,7 @@ impl PolicyRun {
             first_unmatched: None,
             denied_callers: HeavyHitters::new(CALLERS_TRACKED),
             tenants: Tenants::default(),
-            until_sweep: SWEEP_EVERY,
+            until_expiry: EXPIRY_EVERY,
             settles: BTreeMap::new(),
         })
     }
@@ -123,7 +123,7 @@ impl PolicyRun {
             self.limiter.shared.catalog.memory.decide_now(&due.remove());
         }
         self.clock.set(at);
-        self.sweep();
+        self.remove_expired();
         let request = &*request.normalized(&self.rules.policy);
         let (decision, call) = self.limiter.decide_in_memory(&self.rules, request);
         self.admitted += u64::from(decision.allowed);
@@ -191,12 +191,12 @@ impl PolicyRun {
         decision.allowed.then_some(decision.delay)
     }
 
-    fn sweep(&mut self) {
-        self.until_sweep -= 1;
-        if self.until_sweep == 0 {
+    fn remove_expired(&mut self) {
+        self.until_expiry -= 1;
+        if self.until_expiry == 0 {
             let memory = &self.limiter.shared.catalog.memory;
-            memory.sweep();
-            self.until_sweep = SWEEP_EVERY.max(memory.keys());
+            memory.remove_expired();
+            self.until_expiry = EXPIRY_EVERY.max(memory.keys());
         }
     }
 
@@ -244,7 +244,7 @@ impl PolicyRun {
 /// None if the call has no permit left after `span`.
 fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Call> {
     let held = call.items.iter().zip(&decision.limits).filter(|(item, applied)| {
-        item.terms().kind.has_permits() && applied.reading.charged && Some(span) < applied.hold()
+        item.params().kind.has_permits() && applied.reading.charged && Some(span) < applied.hold()
     });
     let settle = |(item, applied): (&Item, &Applied)| {
         let slots = applied.limit.rate.limit;
@@ -252,7 +252,7 @@ fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Cal
         let sample = item.adaptive().map(|_| Sample::Served { latency: span, slots, was_crowded });
         Item {
             pool: item.pool.as_deref().map(|&pool| Pool { sample, ..pool }.into()),
-            ..item.given_back()
+            ..item.to_refund()
         }
     };
     Some(Call::of(held.map(settle))).filter(|call| !call.items.is_empty())

@@ -202,8 +202,8 @@ impl Setting {
 }
 
 impl Bin {
-    fn goodput(&self, patience: Micros) -> u64 {
-        self.latencies.iter().filter(|&&latency| latency <= patience).count() as u64
+    fn goodput(&self, max_wait: Micros) -> u64 {
+        self.latencies.iter().filter(|&&latency| latency <= max_wait).count() as u64
     }
 }
 

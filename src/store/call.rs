@@ -14,7 +14,7 @@ use super::{
     records::RecordWrite,
 };
 use crate::{
-    algorithm::{Adaptive, Check, Guard, Kind, Sample, Terms},
+    algorithm::{Adaptive, BlockCheck, Check, Kind, Params, Sample},
     policy::{BudgetKey, FailureAnswer},
     time::MINUTE,
 };
@@ -36,7 +36,7 @@ pub struct Item {
     pub key: BudgetKey,
     pub check: Check,
     /// None unless the limit has `block`.
-    pub guard: Option<Guard>,
+    pub guard: Option<BlockCheck>,
     /// None unless the limit has `fair` or `adaptive`.
     pub pool: Option<Arc<Pool>>,
     /// None unless the call has a reservation or a request id.
@@ -73,15 +73,15 @@ pub struct Handling {
     pub estimated: bool,
     /// The store is known to be further away than this caller can wait.
     pub is_too_far: bool,
-    /// This replica has not read the store's overrides yet, so the terms may be wrong.
+    /// This replica has not read the store's overrides yet, so the parameters may be wrong.
     pub lacks_overrides: bool,
 }
 
 impl Item {
-    pub fn new(store: StoreId, key: BudgetKey, terms: Terms) -> Self {
+    pub fn new(store: StoreId, key: BudgetKey, params: Params) -> Self {
         Self {
             key,
-            check: terms.into(),
+            check: params.into(),
             guard: None,
             pool: None,
             record: None,
@@ -98,16 +98,17 @@ impl Item {
 
     /// Carries a record that comes with no charge. It always fits, and changes no budget.
     pub fn placeholder(store: StoreId, record: BudgetKey) -> Self {
-        let terms = Terms::of_past_charge(Kind::FixedWindow, MINUTE, 1, 0).foregone(true);
-        Self::new(store, record.of_placeholder(), terms)
+        let params =
+            Params::of_past_charge(Kind::FixedWindow, MINUTE, 1, 0).with_fixed_result(true);
+        Self::new(store, record.of_placeholder(), params)
     }
 
     pub fn is_placeholder(&self) -> bool {
         self.record.as_ref().is_some_and(|write| write.key().of_placeholder() == self.key)
     }
 
-    pub fn terms(&self) -> &Terms {
-        &self.check.terms
+    pub fn params(&self) -> &Params {
+        &self.check.params
     }
 
     pub fn budget(&self) -> BudgetId {
@@ -133,10 +134,10 @@ impl Item {
     /// and index grow as the square root of its length, for which its limit stands in. Past a million
     /// a limit is one of tokens or bytes, of which each entry holds many.
     pub fn weight(&self) -> usize {
-        let own = match self.terms() {
-            terms if !terms.kind.is_large() => 1,
-            terms if terms.kind.has_permits() => 2,
-            terms => (terms.capacity.isqrt() / 64).clamp(2, 16) as usize,
+        let own = match self.params() {
+            params if !params.kind.is_large() => 1,
+            params if params.kind.has_permits() => 2,
+            params => (params.capacity.isqrt() / 64).clamp(2, 16) as usize,
         };
         own + usize::from(self.guard.is_some()) + self.pool.as_ref().map_or(0, |_| own)
     }
@@ -144,21 +145,23 @@ impl Item {
     /// Its weight if the store has its budget in hand. An amendment, or a wait for more than one
     /// unit, may still take a log to another of its pages.
     pub fn repeat_weight(&self) -> usize {
-        match self.terms() {
-            terms if terms.mark.is_some() || terms.need > 1 => self.weight().div_ceil(2),
+        match self.params() {
+            params if params.charge_position.is_some() || params.need > 1 => {
+                self.weight().div_ceil(2)
+            }
             _ => 1,
         }
     }
 
-    /// The same budget on other terms, outside any quota, block or record.
-    pub fn with_terms(&self, terms: Terms) -> Self {
+    /// The same budget on other parameters, outside any quota, block or record.
+    pub fn with_params(&self, params: Params) -> Self {
         let (pool, place) = (self.pool.clone(), self.place.clone());
-        Self { check: terms.into(), guard: None, record: None, pool, place, ..*self }
+        Self { check: params.into(), guard: None, record: None, pool, place, ..*self }
     }
 
     /// What takes the whole of this charge back.
-    pub fn given_back(&self) -> Self {
-        self.with_terms(self.terms().giving_back(self.terms().cost))
+    pub fn to_refund(&self) -> Self {
+        self.with_params(self.params().as_refund(self.params().cost))
     }
 
     pub fn move_to(&mut self, classic_key: ClassicKey) {
@@ -189,7 +192,7 @@ impl Call {
 
     /// Whether it changes a budget even if it is denied or abandoned.
     pub fn is_unconditional(&self) -> bool {
-        self.items.iter().any(|item| item.terms().is_unconditional())
+        self.items.iter().any(|item| item.params().is_unconditional())
     }
 
     pub fn is_guarded(&self) -> bool {

@@ -51,14 +51,14 @@ pub struct NamedStore {
     pub backend: Arc<dyn Backend>,
     pub metrics: StoreMetrics,
     /// Whether the backend has a ledger.
-    pub wants_labels: bool,
+    pub has_ledger: bool,
     replicas: AtomicU64,
 }
 
 impl NamedStore {
     pub fn new(name: &str, backend: Arc<dyn Backend>, metrics: StoreMetrics) -> Self {
-        let wants_labels = backend.ledger().is_some();
-        Self { name: name.to_owned(), backend, metrics, wants_labels, replicas: AtomicU64::new(1) }
+        let has_ledger = backend.ledger().is_some();
+        Self { name: name.to_owned(), backend, metrics, has_ledger, replicas: AtomicU64::new(1) }
     }
 
     /// How many replicas were last known to share it.
@@ -130,8 +130,8 @@ impl Catalog {
         self.stores.get(id.position()).unwrap_or(&self.stores[0])
     }
 
-    pub fn any_is_refusing(&self) -> bool {
-        self.stores.iter().any(|store| store.backend.is_refusing())
+    pub fn any_is_misconfigured(&self) -> bool {
+        self.stores.iter().any(|store| store.backend.is_misconfigured())
     }
 
     pub fn all_are_up(&self) -> bool {

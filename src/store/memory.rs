@@ -12,8 +12,8 @@ use async_trait::async_trait;
 
 use self::{budgets::MemoryBudgets, overrides::MemoryOverrides, records::MemoryRecords};
 use super::{
-    Answer, Backend, Call, Cause, EarlierReservation, Failure, Item, Ledger, Needs, OverrideStore,
-    Store, SummaryStore, Verdict,
+    Answer, Backend, Call, Cause, Failure, Item, Ledger, LegacyReservation, OverrideStore,
+    PolicyNeeds, Store, SummaryStore, Verdict,
 };
 use crate::{
     policy::{BudgetKey, Limit},
@@ -55,9 +55,9 @@ impl MemoryStore {
     }
 
     /// Drops the budgets that are full again, and the records whose life is over.
-    pub fn sweep(&self) {
-        self.records.sweep();
-        self.budgets.sweep();
+    pub fn remove_expired(&self) {
+        self.records.remove_expired();
+        self.budgets.remove_expired();
     }
 
     /// Budgets, blocks and records.
@@ -90,9 +90,9 @@ impl Backend for MemoryStore {
         None
     }
 
-    fn expect(&self, _: Needs) {}
+    fn expect(&self, _: PolicyNeeds) {}
 
-    fn is_refusing(&self) -> bool {
+    fn is_misconfigured(&self) -> bool {
         false
     }
 
@@ -117,8 +117,8 @@ impl Store for MemoryStore {
         0
     }
 
-    async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        self.records.reset(item, || self.budgets.forget(item));
+    async fn reset(&self, item: &Item) -> Result<(), Failure> {
+        self.records.reset(item, || self.budgets.reset(item));
         Ok(())
     }
 
@@ -138,7 +138,7 @@ impl Store for MemoryStore {
         true
     }
 
-    fn why_late(&self, _: &Item, _: Instant) -> Cause {
+    fn timeout_cause(&self, _: &Item, _: Instant) -> Cause {
         Cause::Overloaded
     }
 
@@ -154,10 +154,7 @@ impl Store for MemoryStore {
 
     async fn flush(&self) {}
 
-    async fn earlier_reservation(
-        &self,
-        _: [u8; 16],
-    ) -> Result<Option<EarlierReservation>, Failure> {
+    async fn earlier_reservation(&self, _: [u8; 16]) -> Result<Option<LegacyReservation>, Failure> {
         Ok(None)
     }
 

@@ -74,7 +74,7 @@ pub enum Change {
     Removed(u128),
 }
 
-pub enum News {
+pub enum ChangeFeed {
     Nothing,
     Changes(Vec<Change>, Position),
     /// The changes cannot be told one by one: read every page, and then go on from here.
@@ -100,5 +100,5 @@ pub trait OverrideStore: Send + Sync {
     ) -> Result<bool, Failure>;
 
     /// What other replicas have changed.
-    async fn news(&self, since: Position) -> Result<News, Failure>;
+    async fn changes_since(&self, since: Position) -> Result<ChangeFeed, Failure>;
 }

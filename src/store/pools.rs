@@ -15,8 +15,8 @@ pub fn with_tenants(call: &Call) -> Option<Box<Call>> {
 fn add_tenants(call: &Call) -> Box<Call> {
     let both = |item: &Item| {
         let tenant = item.tenant().map(|tenant| Item {
-            check: Check { terms: fair::blank_terms(item.terms()), ..item.check },
-            ..Item::new(item.place.store, tenant.key, *item.terms())
+            check: Check { params: fair::blank_params(item.params()), ..item.check },
+            ..Item::new(item.place.store, tenant.key, *item.params())
         });
         [Some(item.clone()), tenant]
     };

@@ -9,23 +9,23 @@ mod charge_listing;
 mod charge_rows;
 mod commits;
 mod connection;
+mod database;
 mod ended_windows;
-mod errands;
 mod errors;
+mod expiry;
 mod groups;
 mod indexes;
 mod lane;
 mod ledger;
-mod link;
 mod locks;
 mod overrides;
+mod queries;
 mod records;
 mod round;
 mod schema;
 mod settings;
 mod statement;
 mod summaries;
-mod sweep;
 mod transactions;
 mod usage;
 mod window;
@@ -42,18 +42,18 @@ use tokio_postgres::Row;
 pub use self::settings::{PostgresSettings, PostgresUrl};
 use self::{
     census::Census,
-    errands::Errands,
+    database::Database,
     lane::Lane,
     ledger::Reports,
-    link::Link,
     overrides::Overrides,
+    queries::AdminQueries,
     statement::{Statement, unsigned},
     summaries::Summaries,
     work::Work,
 };
 use super::{
-    Answer, Backend, Call, Cause, EarlierReservation, Failure, Item, Ledger, Needs, OverrideStore,
-    Store, SummaryStore, Verdict,
+    Answer, Backend, Call, Cause, Failure, Item, Ledger, LegacyReservation, OverrideStore,
+    PolicyNeeds, Store, SummaryStore, Verdict,
     reply::{self, Reply},
 };
 use crate::{
@@ -62,12 +62,12 @@ use crate::{
     time::{Instant, Micros},
 };
 
-const REPORT_PATIENCE: Duration = Duration::from_secs(30);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct PostgresStore {
-    link: Arc<Link>,
+    database: Arc<Database>,
     lane: Lane,
-    quick: Arc<Errands>,
+    quick: Arc<AdminQueries>,
     census: Census,
     overrides: Overrides,
     summaries: Summaries,
@@ -78,19 +78,22 @@ impl PostgresStore {
     /// Its thread ends when it is dropped.
     pub fn new(settings: PostgresSettings, metrics: StoreMetrics) -> anyhow::Result<Arc<Self>> {
         settings.check()?;
-        let (patience, link) = (settings.patience(), Arc::new(Link::new(settings, metrics)));
+        let (step_timeout, database) =
+            (settings.step_timeout(), Arc::new(Database::new(settings, metrics)));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let errands = |patience| Errands::new(link.clone(), runtime.handle().clone(), patience);
-        let (quick, slow) = (errands(patience), errands(patience.max(REPORT_PATIENCE)));
-        let (lane, driver) = Lane::new(link.clone());
-        runtime.spawn(sweep::sweep_for_ever(slow.clone()));
+        let queries = |step_timeout| {
+            AdminQueries::new(database.clone(), runtime.handle().clone(), step_timeout)
+        };
+        let (quick, slow) = (queries(step_timeout), queries(step_timeout.max(REPORT_TIMEOUT)));
+        let (lane, driver) = Lane::new(database.clone());
+        runtime.spawn(expiry::remove_expired_for_ever(slow.clone()));
         runtime.spawn(indexes::build(slow.clone()));
         thread::Builder::new()
             .name("postgres".into())
             .spawn(move || runtime.block_on(driver.run()))?;
         let (census, summaries) = (Census::new(quick.clone()), Summaries(quick.clone()));
         Ok(Arc::new(Self {
-            link,
+            database,
             lane,
             census,
             summaries,
@@ -107,8 +110,8 @@ impl PostgresStore {
     }
 
     #[cfg(test)]
-    pub async fn sweep(&self) {
-        sweep::sweep(&self.reports.0).await.unwrap();
+    pub async fn remove_expired(&self) {
+        expiry::remove_expired(&self.reports.0).await.unwrap();
     }
 }
 
@@ -132,10 +135,10 @@ impl Backend for PostgresStore {
         Some(&self.reports)
     }
 
-    fn expect(&self, _: Needs) {}
+    fn expect(&self, _: PolicyNeeds) {}
 
-    fn is_refusing(&self) -> bool {
-        self.link.is_refusing()
+    fn is_misconfigured(&self) -> bool {
+        self.database.is_misconfigured()
     }
 
     async fn start(self: Arc<Self>) {
@@ -162,8 +165,8 @@ impl Store for PostgresStore {
         0
     }
 
-    async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        self.ask(|reply| Work::Forget(item.clone().into(), reply)).await
+    async fn reset(&self, item: &Item) -> Result<(), Failure> {
+        self.ask(|reply| Work::Reset(item.clone().into(), reply)).await
     }
 
     fn name_of(&self, _: &Item) -> Option<String> {
@@ -171,19 +174,19 @@ impl Store for PostgresStore {
     }
 
     fn now(&self) -> Micros {
-        self.link.now()
+        self.database.now()
     }
 
     fn timeout(&self) -> Option<Duration> {
-        Some(self.link.settings.timeout)
+        Some(self.database.settings.timeout)
     }
 
     fn can_reach(&self, _: &Item) -> bool {
-        self.link.is_up()
+        self.database.is_up()
     }
 
-    fn why_late(&self, _: &Item, asked_at: Instant) -> Cause {
-        self.link.why_late(asked_at)
+    fn timeout_cause(&self, _: &Item, asked_at: Instant) -> Cause {
+        self.database.timeout_cause(asked_at)
     }
 
     /// It goes through the lane too, so that an idle replica knows of an outage.
@@ -207,12 +210,12 @@ impl Store for PostgresStore {
     async fn earlier_reservation(
         &self,
         key: [u8; 16],
-    ) -> Result<Option<EarlierReservation>, Failure> {
+    ) -> Result<Option<LegacyReservation>, Failure> {
         let find = Statement::new(
             "SELECT since, ends - since AS hold, contents FROM reservations WHERE key = $1",
         );
         let read = |row: &Row| {
-            Ok(EarlierReservation {
+            Ok(LegacyReservation {
                 renewed_at: unsigned(row, "since")?,
                 hold: unsigned(row, "hold")?,
                 contents: row.try_get("contents")?,

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 
 use super::{call::Call, charges::Charge, verdict::Verdict};
 use crate::{
-    algorithm::{Mark, Reading, Terms},
+    algorithm::{ChargePosition, Params, Reading},
     policy::BudgetKey,
     time::{DAY, Micros},
 };
@@ -132,7 +132,7 @@ pub struct Record {
 pub struct Receipt {
     pub is_charged: bool,
     /// The window, the log entry or the price that a tenant paid. Zero if there is none.
-    pub mark: u64,
+    pub charge_position: u64,
     /// Only under `adaptive`: the permits in use, and where the limit stood.
     pub used: u32,
     pub limit: u32,
@@ -140,10 +140,17 @@ pub struct Receipt {
 
 impl Receipt {
     fn of(reading: &Reading) -> Self {
-        let mark = reading.mark.filter(|mark| !matches!(mark, Mark::Permit(_)));
+        let charge_position = reading
+            .charge_position
+            .filter(|charge_position| !matches!(charge_position, ChargePosition::Permit(_)));
         let limit = reading.adapted_limit.filter(|_| reading.charged).map_or(0, u32::from);
         let used = if limit > 0 { reading.used as u32 } else { 0 };
-        Self { is_charged: reading.charged, mark: Mark::number(mark), used, limit }
+        Self {
+            is_charged: reading.charged,
+            charge_position: ChargePosition::number(charge_position),
+            used,
+            limit,
+        }
     }
 }
 
@@ -155,8 +162,8 @@ impl Record {
     }
 
     /// How long that is kept, which is longer than a charge made before it can be refunded.
-    pub(super) fn life_of_reset(terms: &Terms) -> Micros {
-        2 * terms.period + DAY
+    pub(super) fn life_of_reset(params: &Params) -> Micros {
+        2 * params.period + DAY
     }
 
     pub(super) fn read(mut stored: &[u8]) -> Option<Self> {
@@ -165,7 +172,7 @@ impl Record {
         let mut receipt = || {
             Some(Receipt {
                 is_charged: stored.try_get_u8().ok()? == 1,
-                mark: stored.try_get_uint_le(7).ok()?,
+                charge_position: stored.try_get_uint_le(7).ok()?,
                 used: stored.try_get_u32_le().ok()?,
                 limit: stored.try_get_u32_le().ok()?,
             })
@@ -182,7 +189,7 @@ impl Record {
         stored.put_u32_le(self.receipts.len() as u32);
         for receipt in &self.receipts {
             stored.put_u8(receipt.is_charged.into());
-            stored.put_uint_le(receipt.mark, 7);
+            stored.put_uint_le(receipt.charge_position, 7);
             stored.put_u32_le(receipt.used);
             stored.put_u32_le(receipt.limit);
         }
@@ -216,7 +223,7 @@ impl Conflict {
 }
 
 /// An open reservation as release 0.2 kept it.
-pub struct EarlierReservation {
+pub struct LegacyReservation {
     pub renewed_at: Micros,
     pub hold: Micros,
     pub contents: Vec<u8>,

@@ -9,7 +9,6 @@ mod driver;
 mod errors;
 mod health;
 mod inline;
-mod job;
 mod keys;
 mod lane;
 mod layout;
@@ -19,6 +18,7 @@ mod overrides;
 mod pools;
 mod probe;
 mod records;
+mod request;
 mod round;
 mod router;
 mod script;
@@ -39,16 +39,16 @@ use redis::{Cmd, FromRedisValue, Value};
 pub use self::keys::KeyFormat;
 use self::{
     census::Census,
-    job::{Job, Work},
     loss::LossDetector,
     mode::Mode,
+    request::{Request, Work},
     router::Router,
     script::{RESET, Script},
 };
 pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
 use super::{
-    Answer, Backend, Call, Cause, EarlierReservation, Failure, Item, Ledger, Needs, OverrideStore,
-    Record, Store, SummaryStore, Verdict, new_version, reply,
+    Answer, Backend, Call, Cause, Failure, Item, Ledger, LegacyReservation, OverrideStore,
+    PolicyNeeds, Record, Store, SummaryStore, Verdict, new_version, reply,
 };
 use crate::{
     policy::{BudgetKey, Limit, PARTITIONS},
@@ -80,14 +80,14 @@ impl Backend for Deployment {
         None
     }
 
-    fn expect(&self, needs: Needs) {
+    fn expect(&self, needs: PolicyNeeds) {
         if needs != **self.needs.load() {
             self.needs.store(needs.into());
         }
     }
 
-    fn is_refusing(&self) -> bool {
-        Deployment::is_refusing(self)
+    fn is_misconfigured(&self) -> bool {
+        Deployment::is_misconfigured(self)
     }
 
     async fn start(self: Arc<Self>) {
@@ -143,20 +143,20 @@ impl Store for RedisStore {
         budget.partition
     }
 
-    async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        let anchor = self.deployment.mode().anchor_of(item, &self.deployment.keys);
+    async fn reset(&self, item: &Item) -> Result<(), Failure> {
+        let routing_key = self.deployment.mode().routing_key_of(item, &self.deployment.keys);
         let name_of = |key| self.deployment.keys.name(&Item { key, ..item.clone() });
         for key in item.keys() {
             let name = name_of(key);
             // No reservation refunds a classic key.
             if key == item.key && item.place.classic_key.is_none() {
-                let routed_by = anchor.clone().map(String::into_bytes);
+                let routed_by = routing_key.clone().map(String::into_bytes);
                 let keys: Vec<_> =
                     routed_by.into_iter().chain([name, name_of(key.of_reset(None))]).collect();
-                let arguments = (new_version(), Record::life_of_reset(item.terms()));
+                let arguments = (new_version(), Record::life_of_reset(item.params()));
                 self.run_script_on::<()>(&RESET, &keys, arguments).await?;
             } else {
-                self.command::<()>(&name, script::unlink(anchor.clone(), &name)).await?;
+                self.command::<()>(&name, script::unlink(routing_key.clone(), &name)).await?;
             }
         }
         Ok(())
@@ -178,8 +178,8 @@ impl Store for RedisStore {
         self.router.can_reach(self.slot_of_item(item))
     }
 
-    fn why_late(&self, item: &Item, asked_at: Instant) -> Cause {
-        self.router.why_late(self.slot_of_item(item), asked_at)
+    fn timeout_cause(&self, item: &Item, asked_at: Instant) -> Cause {
+        self.router.timeout_cause(self.slot_of_item(item), asked_at)
     }
 
     async fn heartbeat(&self) -> Result<u64, Failure> {
@@ -199,7 +199,7 @@ impl Store for RedisStore {
             // Behind a proxy it must have a key, and on a cluster a key could be redirected.
             let command = match self.deployment.mode() {
                 Mode::Cluster => redis::cmd("PING"),
-                Mode::Single | Mode::Proxy => Cmd::exists(self.deployment.keys.anchor(0)),
+                Mode::Single | Mode::Proxy => Cmd::exists(self.deployment.keys.routing_key(0)),
             };
             let (reply, answer) = reply::channel();
             self.queue(slot, Work::Command(command.into(), reply));
@@ -211,14 +211,14 @@ impl Store for RedisStore {
     async fn earlier_reservation(
         &self,
         key: [u8; 16],
-    ) -> Result<Option<EarlierReservation>, Failure> {
+    ) -> Result<Option<LegacyReservation>, Failure> {
         let hash = self.hash_of_earlier_reservation(key);
         let stored: Option<Vec<u8>> = self.command(&hash, Cmd::hget(&hash, &key[..])).await?;
         // Its value is the moment (7 bytes), the longest hold (7) and the contents.
         let read = |stored: Vec<u8>| {
             let (mut header, contents) = stored.split_at_checked(14)?;
             let (renewed_at, hold) = (header.get_uint_le(7), header.get_uint_le(7));
-            Some(EarlierReservation { renewed_at, hold, contents: contents.into() })
+            Some(LegacyReservation { renewed_at, hold, contents: contents.into() })
         };
         stored.map(|stored| read(stored).ok_or(Cause::Unreadable.not_run())).transpose()
     }
@@ -247,7 +247,7 @@ impl RedisStore {
     }
 
     fn hash_of_earlier_reservation(&self, key: [u8; 16]) -> String {
-        self.deployment.keys.anchor(usize::from(key[0]) % PARTITIONS)
+        self.deployment.keys.routing_key(usize::from(key[0]) % PARTITIONS)
     }
 
     /// Runs a command whose keys are all in the slot of `key`.
@@ -299,7 +299,11 @@ impl RedisStore {
     }
 
     fn queue(&self, slot: u16, work: Work) {
-        self.router.submit(Job::new(work, slot, time::now() + self.deployment.settings.timeout));
+        self.router.submit(Request::new(
+            work,
+            slot,
+            time::now() + self.deployment.settings.timeout,
+        ));
     }
 }
 
@@ -310,7 +314,7 @@ fn submit(
     timeout: Duration,
 ) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
     let (reply, answer) = reply::channel();
-    router.submit(Job::new(Work::Decide(call.clone(), reply), slot, time::now() + timeout));
+    router.submit(Request::new(Work::Decide(call.clone(), reply), slot, time::now() + timeout));
     answer
 }
 

@@ -77,9 +77,9 @@ impl Backend for ScriptedStore {
         None
     }
 
-    fn expect(&self, _: Needs) {}
+    fn expect(&self, _: PolicyNeeds) {}
 
-    fn is_refusing(&self) -> bool {
+    fn is_misconfigured(&self) -> bool {
         false
     }
 
@@ -104,8 +104,8 @@ impl Store for ScriptedStore {
         0
     }
 
-    async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        self.memory.forget(item).await
+    async fn reset(&self, item: &Item) -> Result<(), Failure> {
+        self.memory.reset(item).await
     }
 
     fn name_of(&self, _: &Item) -> Option<String> {
@@ -124,7 +124,7 @@ impl Store for ScriptedStore {
         self.script.lock().usual_fault != Some(Fault::Fail)
     }
 
-    fn why_late(&self, _: &Item, _: Instant) -> Cause {
+    fn timeout_cause(&self, _: &Item, _: Instant) -> Cause {
         Cause::TimedOut
     }
 
@@ -140,10 +140,7 @@ impl Store for ScriptedStore {
 
     async fn flush(&self) {}
 
-    async fn earlier_reservation(
-        &self,
-        _: [u8; 16],
-    ) -> Result<Option<EarlierReservation>, Failure> {
+    async fn earlier_reservation(&self, _: [u8; 16]) -> Result<Option<LegacyReservation>, Failure> {
         Ok(None)
     }
 

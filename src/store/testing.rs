@@ -47,7 +47,7 @@ pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Ar
 
 /// Where release 0.2 kept reservations.
 pub fn hash_of_partition(partition: usize) -> String {
-    KeyFormat::new("test").anchor(partition)
+    KeyFormat::new("test").routing_key(partition)
 }
 
 pub fn postgres_backend(

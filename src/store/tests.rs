@@ -12,7 +12,7 @@ use futures_util::future::join_all;
 use super::{testing::Twins, *};
 use crate::{
     algorithm::{
-        Action, Algorithm, Check, Demand, Guard, Kind, Rate, Reading, Schedule, Terms,
+        Action, Algorithm, BlockCheck, Check, Demand, Kind, Params, Rate, Reading, Schedule,
         testing::{demand, random_limit, random_rate},
     },
     policy::BudgetKey,
@@ -32,7 +32,7 @@ fn key(number: u64) -> BudgetKey {
 }
 
 fn item(key: BudgetKey, check: Check) -> Item {
-    Item { check, ..Item::new(StoreId::DEFAULT, key, check.terms) }
+    Item { check, ..Item::new(StoreId::DEFAULT, key, check.params) }
 }
 
 fn readings(verdict: &Verdict) -> Vec<Reading> {
@@ -40,7 +40,7 @@ fn readings(verdict: &Verdict) -> Vec<Reading> {
 }
 
 fn single(number: u64, rate: &Rate, demand: Demand) -> Arc<Call> {
-    Call::single(item(key(number), Terms::new(rate, demand).into()))
+    Call::single(item(key(number), Params::new(rate, demand).into()))
 }
 
 fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
@@ -86,10 +86,10 @@ fn random_check(rng: &mut Rng, mut rate: Rate) -> Check {
     let mut demand = Demand { shadow: rng.u8(..10) == 0, ..demand(action, cost) };
     match rng.u8(..16) {
         0 => demand.ahead = rng.u64(..=rate.quota()),
-        1 => demand.patience = rng.u64(..rate.period),
+        1 => demand.max_wait = rng.u64(..rate.period),
         _ => {}
     }
-    Terms::new(&rate, demand).into()
+    Params::new(&rate, demand).into()
 }
 
 fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
@@ -109,29 +109,34 @@ fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
 fn with_guards(rng: &mut Rng, call: &Call) -> Arc<Call> {
     let mut guarded = Call::of(call.items.clone());
     guarded.vetoed = call.vetoed;
-    for item in guarded.items.iter_mut().filter(|item| item.terms().action != Action::Refund) {
-        let period = item.terms().period;
+    for item in guarded.items.iter_mut().filter(|item| item.params().action != Action::Refund) {
+        let period = item.params().period;
         let spans = [period / 16, period / 4, period][..rng.usize(1..=3)].into();
         let schedule = Arc::new(Schedule { spans, forgive: period });
-        item.guard = (rng.u8(..4) > 0).then(|| Guard { schedule, can_offend: rng.u8(..4) > 0 });
+        item.guard =
+            (rng.u8(..4) > 0).then(|| BlockCheck { schedule, can_offend: rng.u8(..4) > 0 });
     }
     Arc::new(guarded)
 }
 
 /// Amends one of the latest charges.
-fn random_amendment(rng: &mut Rng, charges: &[(BudgetKey, Terms)]) -> Arc<Call> {
+fn random_correction(rng: &mut Rng, charges: &[(BudgetKey, Params)]) -> Arc<Call> {
     let (key, made) = charges[charges.len() - 1 - rng.usize(..charges.len().min(300))];
     let amount = if rng.bool() { made.cost } else { rng.u64(..=made.cost) };
-    let amend =
-        if rng.u8(..3) == 0 && made.rate > 0 { Terms::topping_up } else { Terms::giving_back };
-    Call::single(item(key, amend(made, amount).into()))
+    let correct =
+        if rng.u8(..3) == 0 && made.rate > 0 { Params::as_extra_charge } else { Params::as_refund };
+    Call::single(item(key, correct(made, amount).into()))
 }
 
 /// The calls' charges, each with its mark.
-fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Terms)> {
+fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Params)> {
     let judged = calls.iter().zip(verdicts).flat_map(|(call, verdict)| verdict.with_items(call));
     let charged = judged.filter(|(_, outcome)| outcome.reading.charged);
-    charged.map(|(item, outcome)| (item.key, item.terms().marked(outcome.reading.mark))).collect()
+    charged
+        .map(|(item, outcome)| {
+            (item.key, item.params().at_position(outcome.reading.charge_position))
+        })
+        .collect()
 }
 
 #[tokio::test]
@@ -175,7 +180,7 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
                 calls.extend(vec![call; [1, 1, 2, 7][rng.usize(..4)]]);
             }
             if !charges.is_empty() && rng.bool() {
-                calls.push(random_amendment(rng, &charges[charges.len().saturating_sub(12)..]));
+                calls.push(random_correction(rng, &charges[charges.len().saturating_sub(12)..]));
             }
             rng.shuffle(&mut calls);
             let verdicts = decide_alike(twins, &calls, &format!("seed {seed}.{round}")).await;
@@ -227,7 +232,7 @@ async fn a_log_of_many_pages_answers_alike() {
         let mut calls = vec![single(0, &rate, demand)];
         // Now and then enough at once to empty whole pages.
         for _ in 0..if round % 3_000 == 1_000 { 2_000 } else { usize::from(round % 4 == 3) } {
-            calls.push(random_amendment(rng, &charges));
+            calls.push(random_correction(rng, &charges));
         }
         let verdicts = decide_alike(&twins, &calls, &format!("round {round}")).await;
         charges.extend(charges_of(&calls[..1], &verdicts));
@@ -320,7 +325,7 @@ fn memory_drops_a_budget_once_it_is_full_again() {
     }
     for (after, kept) in [(HOUR - 1, 4), (HOUR, 1), (2 * HOUR, 0)] {
         clock.set(Clock::MANUAL_START + after);
-        store.sweep();
+        store.remove_expired();
         assert_eq!(store.keys(), kept);
     }
 }

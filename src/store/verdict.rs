@@ -93,13 +93,14 @@ impl Outcome {
         }
     }
 
-    /// Each charge made for `item`, with the store that has it and the marked terms that amend it.
+    /// Each charge made for `item`, with the store that has it and the marked parameters that amend it.
     pub fn charges(&self, item: &Item) -> impl Iterator<Item = Item> + use<> {
         let charges = match self.degraded() {
             Some(degraded) => [degraded.store_charge.clone(), degraded.local_charge.clone()],
-            None if self.reading.charged && item.terms().cost > 0 => {
-                [Some(item.with_terms(item.terms().marked(self.reading.mark))), None]
-            }
+            None if self.reading.charged && item.params().cost > 0 => [
+                Some(item.with_params(item.params().at_position(self.reading.charge_position))),
+                None,
+            ],
             None => [None, None],
         };
         charges.into_iter().flatten()

@@ -134,7 +134,7 @@ impl Metrics {
     }
 
     /// Folds the latency samples into their buckets; until then they take memory.
-    pub fn upkeep(&self) {
+    pub fn maintenance(&self) {
         self.recorder.handle().run_upkeep();
     }
 

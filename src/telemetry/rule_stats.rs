@@ -154,7 +154,7 @@ impl RuleStats {
     }
 
     /// For a settle or a refund.
-    pub fn count_amendment(&self, flow: Flow) {
+    pub fn count_correction(&self, flow: Flow) {
         self.counts.cost.fetch_add(flow.charged, Relaxed);
         self.returned.fetch_add(flow.returned, Relaxed);
     }

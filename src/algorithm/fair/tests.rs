@@ -4,11 +4,11 @@ use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 use fastrand::Rng;
 
-use super::blank_terms;
+use super::blank_params;
 use crate::{
     algorithm::{
-        Action, Algorithm, AnyState, Mark, Meter, PoolCheck, Rate, Reading, Terms, Wait, decide,
-        testing::demand,
+        Action, Algorithm, AnyState, ChargePosition, Meter, Params, PoolCheck, Rate, Reading, Wait,
+        decide, testing::demand,
     },
     time::{Clock, MINUTE, Micros},
 };
@@ -34,17 +34,17 @@ struct Pool {
 }
 
 impl Pool {
-    fn call(&mut self, now: Micros, index: usize, weight: u16, terms: Terms) -> Reading {
-        let open = |state: &mut AnyState, terms: Terms| {
+    fn call(&mut self, now: Micros, index: usize, weight: u16, params: Params) -> Reading {
+        let open = |state: &mut AnyState, params: Params| {
             Meter::open(
-                std::mem::replace(state, AnyState::untouched(terms.kind)),
-                terms.cycle(),
+                std::mem::replace(state, AnyState::untouched(params.kind)),
+                params.cycle(),
                 now,
             )
         };
         let mut meters =
-            [open(&mut self.pool, terms), open(&mut self.tenants[index], blank_terms(&terms))];
-        let mut check = PoolCheck::new(terms.into(), None);
+            [open(&mut self.pool, params), open(&mut self.tenants[index], blank_params(&params))];
+        let mut check = PoolCheck::new(params.into(), None);
         check.add_tenant(&meters[0], &meters[1], weight);
         let (_, readings) =
             decide([(&check.pool, 0), (&check.tenant.unwrap(), 1)].into_iter(), &mut meters, false);
@@ -82,13 +82,13 @@ fn run(tenants: &[Tenant], periods: u64) -> Tally {
     let (limit, mut total, mut calls) = (tenants[0].rate.limit, 0, 0);
     while let Some(Reverse((at, index, permit))) = events.pop() {
         let (own, now) = (&tenants[index], Clock::MANUAL_START + at);
-        let terms = Terms::new(&own.rate, demand(Action::ChargeAdmitted, own.cost));
+        let params = Params::new(&own.rate, demand(Action::ChargeAdmitted, own.cost));
         if permit > 0 {
             pool.call(
                 now,
                 index,
                 own.weight,
-                terms.marked(Some(Mark::Permit(permit))).giving_back(1),
+                params.at_position(Some(ChargePosition::Permit(permit))).as_refund(1),
             );
             continue;
         } else if at >= own.periods.end.min(periods) * PERIOD {
@@ -99,7 +99,7 @@ fn run(tenants: &[Tenant], periods: u64) -> Tally {
             now,
             index,
             own.weight,
-            terms.marked(kind.has_permits().then_some(Mark::Permit(calls))),
+            params.at_position(kind.has_permits().then_some(ChargePosition::Permit(calls))),
         );
         tally.offered[index][(at / PERIOD) as usize] += own.cost;
         if reading.fits {
@@ -115,7 +115,7 @@ fn run(tenants: &[Tenant], periods: u64) -> Tally {
             );
         } else if let (Wait::For(wait), 0, false) = (reading.retry, calls % 997, kind.has_permits())
         {
-            let fits_after = |wait| pool.clone().call(now + wait, index, own.weight, terms).fits;
+            let fits_after = |wait| pool.clone().call(now + wait, index, own.weight, params).fits;
             assert!(fits_after(wait) && !fits_after(wait - 1), "{reading:?}");
         }
         events.push(Reverse((at + gap(rng, own), index, 0)));

@@ -164,8 +164,7 @@ pub fn shown_time(at: Micros) -> String {
 
 /// Those that have something to report.
 pub fn domains<'r>(rules: &'r Rules, catalog: &Catalog) -> Vec<&'r str> {
-    let is_kept =
-        |limit: &Limit| is_window(limit) && catalog.get(rules.store_of(limit)).wants_labels;
+    let is_kept = |limit: &Limit| is_window(limit) && catalog.get(rules.store_of(limit)).has_ledger;
     let keeping = rules.policy.rules.iter().filter(|rule| rule.limits.iter().any(is_kept));
     keeping.map(|rule| &*rule.domain).collect::<IndexSet<_>>().into_iter().collect()
 }
@@ -192,7 +191,7 @@ fn check_reportable(rules: &Rules, catalog: &Catalog, query: &Parameters) -> Res
     };
     let mut windows = limits.filter(|limit| is_wanted(&limit.public_name) && is_window(limit));
     let example = windows.clone().next().unwrap_or(first);
-    if windows.any(|limit| catalog.get(rules.store_of(limit)).wants_labels) {
+    if windows.any(|limit| catalog.get(rules.store_of(limit)).has_ledger) {
         return Ok(());
     }
     let store = catalog.get(rules.store_of(example));

@@ -11,8 +11,8 @@ use indexmap::IndexMap;
 use tokio::time::timeout_at;
 
 use super::{
-    arrears::Arrears,
     failures::{FailureAnswers, MustSplit},
+    pending_writes::PendingWrites,
 };
 use crate::{
     algorithm::{Action, Wait},
@@ -40,12 +40,12 @@ enum Phase {
 
 pub struct Commit {
     next: Arc<FailureAnswers>,
-    arrears: Arc<Arrears>,
+    pending_writes: Arc<PendingWrites>,
 }
 
 impl Commit {
-    pub fn new(next: Arc<FailureAnswers>, arrears: Arc<Arrears>) -> Self {
-        Self { next, arrears }
+    pub fn new(next: Arc<FailureAnswers>, pending_writes: Arc<PendingWrites>) -> Self {
+        Self { next, pending_writes }
     }
 
     pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
@@ -67,11 +67,11 @@ impl Commit {
     }
 
     fn weight(&self, item: &Item) -> usize {
-        self.arrears.stores.of(item).timeout().map_or(0, |_| item.weight())
+        self.pending_writes.stores.of(item).timeout().map_or(0, |_| item.weight())
     }
 
     fn partition_of(&self, item: &Item) -> (StoreId, u64) {
-        (item.place.store, self.arrears.stores.of(item).partition_of(item))
+        (item.place.store, self.pending_writes.stores.of(item).partition_of(item))
     }
 }
 
@@ -93,7 +93,7 @@ impl Transaction<'_> {
         }
         if !self.verdict.allowed && self.verdict.conflict.is_none() {
             let is_due = self.by_record(|index| {
-                self.is_unpaid[index] && self.call.items[index].terms().is_unconditional()
+                self.is_unpaid[index] && self.call.items[index].params().is_unconditional()
             });
             self.ask(Phase::Deny, self.parts(|index| is_due[index]), self.deadline).await;
         }
@@ -146,9 +146,9 @@ impl Transaction<'_> {
         let has_failed = self.by_record(|index| failure(index).is_some());
         let mut sound = self.parts(|index| is_due(index) && !has_failed[index]);
         let failing = self.parts(|index| is_due(index) && has_failed[index]);
-        let calls_left = |&index: &usize| match self.call.items[index].terms() {
-            terms if terms.shadow => u64::MAX,
-            terms => seen[index].reading.remaining / terms.need.max(1),
+        let calls_left = |&index: &usize| match self.call.items[index].params() {
+            params if params.shadow => u64::MAX,
+            params => seen[index].reading.remaining / params.need.max(1),
         };
         let room = |part: &Part| part.iter().map(calls_left).min();
         sound.sort_by_cached_key(room);
@@ -188,7 +188,7 @@ impl Transaction<'_> {
                 let is_own =
                     |charge: &Item| item.record.is_none() || charge.place.store == StoreId::LOCAL;
                 refunds
-                    .extend(outcome.charges(item).filter(is_own).map(|charge| charge.given_back()));
+                    .extend(outcome.charges(item).filter(is_own).map(|charge| charge.to_refund()));
                 *outcome = seen[index].clone();
             }
             // The budgets are no longer as any one look found them, so the denial is not cached.
@@ -196,15 +196,15 @@ impl Transaction<'_> {
                 *meter = None;
             }
         }
-        let giving_back = self.commit.arrears.amend_all(refunds);
+        let as_refund = self.commit.pending_writes.send_all(refunds);
         match self.deadline {
-            Some(deadline) => drop(timeout_at(deadline, giving_back).await),
-            None => drop(giving_back.await),
+            Some(deadline) => drop(timeout_at(deadline, as_refund).await),
+            None => drop(as_refund.await),
         }
     }
 
     fn is_conditional(&self, index: usize) -> bool {
-        let action = self.call.items[index].terms().action;
+        let action = self.call.items[index].params().action;
         matches!(action, Action::ChargeAdmitted | Action::ChargeOverrun)
     }
 
@@ -297,7 +297,7 @@ impl Transaction<'_> {
                     verdict.allowed && record.progress.get() == Progress::NotWritten;
             }
             if was_free || phase == Phase::Look && record.is_some() {
-                (outcome.reading.charged, outcome.reading.mark) = (false, None);
+                (outcome.reading.charged, outcome.reading.charge_position) = (false, None);
             }
             self.verdict.outcomes[index] = outcome;
         }
@@ -306,7 +306,7 @@ impl Transaction<'_> {
     /// Such a part is looked at by a call that costs nothing, which a store decides most cheaply.
     fn is_plain(&self, part: &[usize]) -> bool {
         let is_plain =
-            |item: &Item| item.terms().action == Action::ChargeAdmitted && item.guard.is_none();
+            |item: &Item| item.params().action == Action::ChargeAdmitted && item.guard.is_none();
         part.iter().all(|&index| is_plain(&self.call.items[index]))
     }
 
@@ -314,15 +314,15 @@ impl Transaction<'_> {
         let is_free = phase == Phase::Look && self.is_plain(part);
         let asked = |&index: &usize| {
             let item = &self.call.items[index];
-            let mut terms = *item.terms();
+            let mut params = *item.params();
             // Only the whole call shows whether a quota denies it, so each is charged if it fits.
-            terms.shadow |= item.check.quota.is_some();
+            params.shadow |= item.check.quota.is_some();
             let mut record = item.record.clone();
             if is_free || phase == Phase::Look && record.is_some() {
-                terms.cost = 0;
+                params.cost = 0;
                 record = record.filter(|record| record.may_exist).map(|record| record.as_look());
             }
-            Item { guard: item.guard.clone(), record, ..item.with_terms(terms) }
+            Item { guard: item.guard.clone(), record, ..item.with_params(params) }
         };
         let mut call = Call::of(part.iter().map(asked));
         call.vetoed = phase != Phase::Charge && !is_free;

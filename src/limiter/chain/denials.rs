@@ -11,10 +11,10 @@ use std::{
 use metrics::Counter;
 use smallvec::SmallVec;
 
-use super::{arrears::Arrears, commit::Commit, stores::RefundStamp};
+use super::{commit::Commit, pending_writes::PendingWrites, stores::RefundStamp};
 use crate::{
-    algorithm::{self, Action, Block, Check, Mark, Meter, Readings, Terms},
-    background::Upkeep,
+    algorithm::{self, Action, Block, ChargePosition, Check, Meter, Params, Readings},
+    background::Maintenance,
     sharded::{SHARDS, Shard, Sharded},
     store::{Basis, Call, Item, Verdict},
     time::{Clock, Instant, Micros, SECOND},
@@ -48,7 +48,10 @@ impl Eq for SameCall {}
 impl PartialEq for SameCall {
     fn eq(&self, other: &Self) -> bool {
         let essence = |item: &Item| {
-            (item.budget(), Check { terms: Terms { mark: None, ..*item.terms() }, ..item.check })
+            (
+                item.budget(),
+                Check { params: Params { charge_position: None, ..*item.params() }, ..item.check },
+            )
         };
         let (own, other) = (&self.0.items, &other.0.items);
         own.iter().map(essence).eq(other.iter().map(essence))
@@ -59,7 +62,7 @@ impl PartialEq for SameCall {
 impl Hash for SameCall {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         for item in &self.0.items {
-            (item.key, item.terms().need, item.terms().capacity).hash(hasher);
+            (item.key, item.params().need, item.params().capacity).hash(hasher);
         }
     }
 }
@@ -76,7 +79,7 @@ struct Denial {
 struct BudgetCopy {
     meter: Meter,
     /// Where the store put the item's charge.
-    mark: Option<Mark>,
+    charge_position: Option<ChargePosition>,
     blocked_until: Micros,
 }
 
@@ -96,18 +99,23 @@ impl Denial {
 pub struct KnownDenials {
     table: Arc<Table>,
     next: Commit,
-    arrears: Arc<Arrears>,
+    pending_writes: Arc<PendingWrites>,
     hits: Counter,
 }
 
 impl KnownDenials {
-    pub fn new(table: Arc<Table>, next: Commit, arrears: Arc<Arrears>, hits: Counter) -> Self {
-        Self { table, next, arrears, hits }
+    pub fn new(
+        table: Arc<Table>,
+        next: Commit,
+        pending_writes: Arc<PendingWrites>,
+        hits: Counter,
+    ) -> Self {
+        Self { table, next, pending_writes, hits }
     }
 
     pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
         // Taken before the store is asked, so that a refund which overtakes the answer voids it.
-        let stamp = self.arrears.stores.refund_stamp(call);
+        let stamp = self.pending_writes.stores.refund_stamp(call);
         // The repeat of an admitted call must get to its record, however spent the budget is.
         let may_repeat = |item: &Item| item.record.as_ref().is_some_and(|record| record.may_exist);
         if call.items.iter().any(may_repeat) {
@@ -124,8 +132,8 @@ impl KnownDenials {
         verdict
     }
 
-    pub fn start_upkeep(&self, upkeep: &mut Upkeep) {
-        upkeep.sweep(&self.table, |table| {
+    pub fn start_maintenance(&self, maintenance: &mut Maintenance) {
+        maintenance.every_second(&self.table, |table| {
             let now = table.clock.now();
             table.denials.retain(|denial| now < denial.fresh_until);
         });
@@ -149,8 +157,9 @@ impl KnownDenials {
                 let (item, copy) = (&call.items[index], &mut denial.budgets[index]);
                 let charged = meter.used() - used_before[index];
                 if charged > 0 {
-                    let terms = item.terms().marked(copy.mark).topping_up(charged);
-                    self.arrears.owe(item.with_terms(terms));
+                    let params =
+                        item.params().at_position(copy.charge_position).as_extra_charge(charged);
+                    self.pending_writes.defer(item.with_params(params));
                 }
                 copy.meter = meter;
             }
@@ -164,19 +173,21 @@ impl KnownDenials {
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { return };
             // A caller who has just settled, on whichever replica, counts on what that gave back.
-            if !outcome.reading.fits && (item.handling.estimated || item.terms().kind.has_permits())
+            if !outcome.reading.fits
+                && (item.handling.estimated || item.params().kind.has_permits())
             {
                 return;
             }
-            fresh = fresh.min(meter.stands_in_for(item.terms()));
+            fresh = fresh.min(meter.valid_for(item.params()));
             // A classic key is one window's own, and its end is the replica's guess.
-            let mark = outcome.reading.mark.filter(|_| item.place.classic_key.is_none());
+            let charge_position =
+                outcome.reading.charge_position.filter(|_| item.place.classic_key.is_none());
             let blocked_until = meter.moment() + outcome.reading.blocked_for;
             // A large budget's report says that the check did not fit, but not that this was why.
             if outcome.reading.blocked_for > 0 {
                 fresh = fresh.min(outcome.reading.blocked_for);
             }
-            budgets.push(BudgetCopy { meter: meter.clone(), mark, blocked_until });
+            budgets.push(BudgetCopy { meter: meter.clone(), charge_position, blocked_until });
         }
         let now = self.table.clock.now();
         self.table.shard(call).edit(|denials| {
@@ -195,7 +206,7 @@ impl KnownDenials {
             |index: usize| items[..index].iter().any(|other| other.key == items[index].key);
         self.table.shard_size > 0
             && items.len() <= MAX_ITEMS
-            && items.iter().all(|item| item.terms().action != Action::Refund)
+            && items.iter().all(|item| item.params().action != Action::Refund)
             // A copy of a pool shows neither its tenants nor where its limit stands.
             && !call.is_pooled()
             && !(call.is_unconditional() && (1..items.len()).any(repeats))

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use tokio::time::timeout_at;
 
-use super::{arrears::Arrears, stores::Stores};
+use super::{pending_writes::PendingWrites, stores::Stores};
 use crate::{
-    algorithm::{Action, Check, Reading, Terms, Wait},
+    algorithm::{Action, Check, Params, Reading, Wait},
     background::Background,
     policy::{BudgetKey, FailureAnswer},
     store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, Pool, StoreId, Verdict},
@@ -21,7 +21,7 @@ pub struct MustSplit;
 
 /// How one item is decided without its store.
 #[derive(Clone, Copy, PartialEq)]
-enum Ruling {
+enum Fallback {
     Admit,
     /// Admit, and have the caller told of the failure.
     Error,
@@ -36,19 +36,19 @@ enum Ruling {
 
 /// Where a call stands when it is answered without a verdict.
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum StoreState {
     Failed,
     /// The store may yet decide it.
     Late,
 }
 
 pub struct FailureAnswers {
-    next: Arc<Arrears>,
+    next: Arc<PendingWrites>,
     background: Background,
 }
 
 impl FailureAnswers {
-    pub fn new(next: Arc<Arrears>, background: Background) -> Arc<Self> {
+    pub fn new(next: Arc<PendingWrites>, background: Background) -> Arc<Self> {
         Arc::new(Self { next, background })
     }
 
@@ -87,8 +87,11 @@ impl FailureAnswers {
             }
             Some(Err(failure)) => Ok(self.answer_failed(call, failure)),
             None => {
-                let given =
-                    self.answer(call, store.why_late(first, asked_at).in_doubt(), Fate::Late);
+                let given = self.answer(
+                    call,
+                    store.timeout_cause(first, asked_at).in_doubt(),
+                    StoreState::Late,
+                );
                 self.await_late(call.clone(), given.clone(), pending);
                 Ok(given)
             }
@@ -97,7 +100,7 @@ impl FailureAnswers {
 
     /// Also for a call that has not been sent.
     pub fn answer_failed(&self, call: &Call, failure: Failure) -> Verdict {
-        let given = self.answer(call, failure, Fate::Failed);
+        let given = self.answer(call, failure, StoreState::Failed);
         self.reconcile(call, &given, &Err(failure));
         given
     }
@@ -105,7 +108,7 @@ impl FailureAnswers {
     /// The store hears only of what is admitted: a charge that would be given back a round trip
     /// later would meanwhile keep a lease from taking that unit.
     fn answer_at_once(self: &Arc<Self>, call: &Arc<Call>) -> Verdict {
-        let given = self.answer(call, Cause::TimedOut.in_doubt(), Fate::Late);
+        let given = self.answer(call, Cause::TimedOut.in_doubt(), StoreState::Late);
         if store_charges(&given).next().is_some() {
             self.await_late(call.clone(), given.clone(), self.next.decide(call));
         }
@@ -130,99 +133,102 @@ impl FailureAnswers {
         });
     }
 
-    fn answer(&self, call: &Call, failure: Failure, fate: Fate) -> Verdict {
-        let rulings: Vec<_> = call.items.iter().map(|item| self.rule(item, failure)).collect();
+    fn answer(&self, call: &Call, failure: Failure, store_state: StoreState) -> Verdict {
+        let fallbacks: Vec<_> = call.items.iter().map(|item| self.rule(item, failure)).collect();
         // One call in memory decides them all, so that `local` limits too are all or nothing.
-        let stand_ins = call.items.iter().zip(&rulings);
-        let mut local = Call::of(stand_ins.map(|(item, &ruling)| self.stand_in(item, ruling)));
+        let stand_ins = call.items.iter().zip(&fallbacks);
+        let mut local = Call::of(stand_ins.map(|(item, &fallback)| self.stand_in(item, fallback)));
         local.vetoed = call.vetoed || call.is_abandoned();
         let judged = self.stores().catalog.memory.decide_now(&local);
 
-        let outcomes = call.items.iter().zip(rulings).zip(judged.with_items(&local));
-        let outcomes = outcomes.map(|((item, ruling), (stand_in, in_memory))| {
-            let reading = match ruling {
-                Ruling::Admit | Ruling::Error => Reading::FITS,
-                Ruling::Deny(retry) => Reading { fits: false, retry, ..Reading::FITS },
-                Ruling::Blocked { retry, blocked_for } => {
+        let outcomes = call.items.iter().zip(fallbacks).zip(judged.with_items(&local));
+        let outcomes = outcomes.map(|((item, fallback), (stand_in, in_memory))| {
+            let reading = match fallback {
+                Fallback::Admit | Fallback::Error => Reading::FITS,
+                Fallback::Deny(retry) => Reading { fits: false, retry, ..Reading::FITS },
+                Fallback::Blocked { retry, blocked_for } => {
                     Reading { fits: false, retry, blocked_for, ..Reading::FITS }
                 }
                 // A share's retry time says nothing of the whole budget's.
-                Ruling::Local if in_memory.reading.retry != Wait::NONE => {
+                Fallback::Local if in_memory.reading.retry != Wait::NONE => {
                     Reading { retry: Wait::UNKNOWN, ..in_memory.reading }
                 }
-                Ruling::Local => in_memory.reading,
+                Fallback::Local => in_memory.reading,
             };
             // After an error nobody knows whether the caller goes ahead.
-            let passes = judged.allowed && ruling != Ruling::Error;
-            let is_due = item.terms().cost > 0
+            let passes = judged.allowed && fallback != Fallback::Error;
+            let is_due = item.params().cost > 0
                 && reading.blocked_for == 0
                 && !is_excused(item, judged.allowed)
-                && item.terms().action.charges(passes, reading.fits);
+                && item.params().action.charges(passes, reading.fits);
             let degraded = Degraded {
                 failure,
-                is_error: ruling == Ruling::Error,
+                is_error: fallback == Fallback::Error,
                 local_charge: in_memory.charges(stand_in).next().or_else(|| {
                     // An estimate of 0 too must be settled on this replica's share.
-                    let is_free = item.handling.estimated && item.terms().cost == 0;
-                    (is_free && ruling == Ruling::Local).then(|| stand_in.clone())
+                    let is_free = item.handling.estimated && item.params().cost == 0;
+                    (is_free && fallback == Fallback::Local).then(|| stand_in.clone())
                 }),
-                store_charge: (is_due && will_be_charged(item, failure, fate))
-                    .then(|| self.stores().marked_for_now(item)),
+                store_charge: (is_due && will_be_charged(item, failure, store_state))
+                    .then(|| self.stores().in_current_window(item)),
             };
             Outcome { reading, basis: Basis::Degraded(degraded.into()) }
         });
         Verdict { allowed: judged.allowed, conflict: None, outcomes: outcomes.collect() }
     }
 
-    fn rule(&self, item: &Item, failure: Failure) -> Ruling {
-        let is_refund = item.terms().action == Action::Refund;
+    fn rule(&self, item: &Item, failure: Failure) -> Fallback {
+        let is_refund = item.params().action == Action::Refund;
         let spent = self.stores().spent();
         let wait = if is_refund { None } else { spent.denies(item) };
         match (wait, spent.blocked_for(item)) {
             (None, 0) => {}
-            (Some(wait), 0) => return Ruling::Deny(wait),
+            (Some(wait), 0) => return Fallback::Deny(wait),
             (wait, blocked_for) => {
                 let retry = wait.unwrap_or(Wait::NONE).max(Wait::For(blocked_for));
-                return Ruling::Blocked { retry, blocked_for };
+                return Fallback::Blocked { retry, blocked_for };
             }
         }
         match item.handling.on_failure {
-            FailureAnswer::Local => Ruling::Local,
+            FailureAnswer::Local => Fallback::Local,
             // Overload is not failure: a flood must not switch a limit off.
-            FailureAnswer::Open if failure.cause == Cause::Overloaded => Ruling::Local,
+            FailureAnswer::Open if failure.cause == Cause::Overloaded => Fallback::Local,
             // Nor must a Cluster slot that is moving.
-            FailureAnswer::Open if failure.cause == Cause::Scattered => Ruling::Local,
+            FailureAnswer::Open if failure.cause == Cause::Scattered => Fallback::Local,
             // A budget that a full store lacks is known to be untouched there.
             FailureAnswer::Open | FailureAnswer::Error if failure.cause == Cause::Full => {
-                Ruling::Local
+                Fallback::Local
             }
-            _ if is_refund => Ruling::Admit,
-            FailureAnswer::Open => Ruling::Admit,
-            FailureAnswer::Closed => Ruling::Deny(Wait::UNKNOWN),
-            FailureAnswer::Error => Ruling::Error,
+            _ if is_refund => Fallback::Admit,
+            FailureAnswer::Open => Fallback::Admit,
+            FailureAnswer::Closed => Fallback::Deny(Wait::UNKNOWN),
+            FailureAnswer::Error => Fallback::Error,
         }
     }
 
     /// The item in memory that gives a ruling's verdict.
-    fn stand_in(&self, item: &Item, ruling: Ruling) -> Item {
-        let pool = item.pool.as_deref().filter(|_| ruling == Ruling::Local);
-        let (key, terms) = if ruling == Ruling::Local {
+    fn stand_in(&self, item: &Item, fallback: Fallback) -> Item {
+        let pool = item.pool.as_deref().filter(|_| fallback == Fallback::Local);
+        let (key, params) = if fallback == Fallback::Local {
             let replicas = self.stores().catalog.get(item.place.store).replicas();
-            let capacity = pool.and_then(|pool| pool.last_limit).unwrap_or(item.terms().capacity);
-            (item.key, Terms { capacity, ..*item.terms() }.shared_by(replicas))
+            let capacity = pool.and_then(|pool| pool.last_limit).unwrap_or(item.params().capacity);
+            (item.key, Params { capacity, ..*item.params() }.shared_by(replicas))
         } else {
-            // A key that no budget has, since these terms may be of another kind than the item's.
+            // A key that no budget has, since these parameters may be of another kind than the item's.
             let unused = BudgetKey::new(item.key.digest.map(|byte| !byte), 0);
             (
                 unused,
-                item.terms().foregone(!matches!(ruling, Ruling::Deny(_) | Ruling::Blocked { .. })),
+                item.params().with_fixed_result(!matches!(
+                    fallback,
+                    Fallback::Deny(_) | Fallback::Blocked { .. }
+                )),
             )
         };
         Item {
-            check: Check { terms, ..item.check },
+            check: Check { params, ..item.check },
             // One replica sees too little to adapt the limit, so it stays where it was.
             pool: pool.map(|pool| Pool { tenant: pool.tenant, ..Pool::default() }.into()),
-            ..Item::new(StoreId::LOCAL, key, terms)
+            ..Item::new(StoreId::LOCAL, key, params)
         }
     }
 
@@ -231,7 +237,7 @@ impl FailureAnswers {
         let admits = given.admits(call);
         for (index, (item, outcome)) in given.with_items(call).enumerate() {
             // Its record sees to that. A denied call has none, but its refunds stand.
-            if item.record.is_some() && (given.allowed || item.terms().action != Action::Refund) {
+            if item.record.is_some() && (given.allowed || item.params().action != Action::Refund) {
                 continue;
             }
             let due = outcome.degraded().and_then(|degraded| degraded.store_charge.as_ref());
@@ -246,30 +252,30 @@ impl FailureAnswers {
 
     fn after_verdict(&self, item: &Item, due: Option<&Item>, was_denied: bool, actual: &Outcome) {
         let is_conditional = actual.reading.fits
-            && (item.terms().action != Action::ChargeAlways || is_excused(item, !was_denied));
+            && (item.params().action != Action::ChargeAlways || is_excused(item, !was_denied));
         match due {
-            Some(due) if !actual.reading.charged => self.owe(due),
+            Some(due) if !actual.reading.charged => self.defer(due),
             None if was_denied && is_conditional => {
-                self.next.amend_in_background(actual.charges(item).map(|made| made.given_back()));
+                self.next.send_in_background(actual.charges(item).map(|made| made.to_refund()));
             }
             _ => {}
         }
     }
 
     fn after_failure(&self, item: &Item, due: Option<&Item>, failure: Failure) {
-        let terms = item.terms();
+        let params = item.params();
         match due {
-            Some(due) if failure.can_retry() => self.owe(due),
-            None if !terms.is_unconditional() => {}
-            None if failure.can_retry() && terms.action == Action::Refund => {
-                self.next.owe(self.stores().marked_for_now(item));
+            Some(due) if failure.can_retry() => self.defer(due),
+            None if !params.is_unconditional() => {}
+            None if failure.can_retry() && params.action == Action::Refund => {
+                self.next.defer(self.stores().in_current_window(item));
             }
             _ => self.stores().count_lost(item.place.store, 1),
         }
     }
 
-    fn owe(&self, due: &Item) {
-        self.next.owe(due.with_terms(due.terms().topping_up(due.terms().cost)));
+    fn defer(&self, due: &Item) {
+        self.next.defer(due.with_params(due.params().as_extra_charge(due.params().cost)));
     }
 }
 
@@ -277,14 +283,14 @@ impl FailureAnswers {
 /// `charge: always`. Its caller is expected to try again.
 fn is_excused(item: &Item, is_allowed: bool) -> bool {
     let may_be_billed = item.record.is_some() || item.place.label.is_some();
-    !is_allowed && may_be_billed && item.terms().action != Action::Refund
+    !is_allowed && may_be_billed && item.params().action != Action::Refund
 }
 
 /// Whether the store is to hear of what an item is due. A bucket or a log that heard of a whole
 /// outage at its end would take it for one burst, so only windows and estimates are owed.
-fn will_be_charged(item: &Item, failure: Failure, fate: Fate) -> bool {
-    match item.terms().kind {
-        _ if fate == Fate::Late => true,
+fn will_be_charged(item: &Item, failure: Failure, store_state: StoreState) -> bool {
+    match item.params().kind {
+        _ if store_state == StoreState::Late => true,
         kind if kind.has_permits() => failure.in_doubt,
         kind => kind.has_windows() || item.handling.estimated,
     }

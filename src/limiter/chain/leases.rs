@@ -11,10 +11,10 @@ use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 
 use self::lease::Lease;
-use super::{arrears::Arrears, denials::KnownDenials, stores::Stores};
+use super::{denials::KnownDenials, pending_writes::PendingWrites, stores::Stores};
 use crate::{
-    algorithm::{Action, Reading, Readings, Terms},
-    background::{Background, Upkeep},
+    algorithm::{Action, Params, Reading, Readings},
+    background::{Background, Maintenance},
     sharded::{Map, SHARDS, Shard, Sharded},
     store::{Basis, BudgetId, Call, Handling, Item, Outcome, Verdict},
     time::{self, Clock, Instant},
@@ -63,7 +63,7 @@ struct Demand<'a> {
 pub struct Leases {
     table: Arc<Table>,
     pub(super) next: KnownDenials,
-    pub(super) arrears: Arc<Arrears>,
+    pub(super) pending_writes: Arc<PendingWrites>,
     background: Background,
 }
 
@@ -71,14 +71,14 @@ impl Leases {
     pub(super) fn new(
         table: Arc<Table>,
         next: KnownDenials,
-        arrears: Arc<Arrears>,
+        pending_writes: Arc<PendingWrites>,
         background: Background,
     ) -> Arc<Self> {
-        Arc::new(Self { table, next, arrears, background })
+        Arc::new(Self { table, next, pending_writes, background })
     }
 
     fn stores(&self) -> &Stores {
-        &self.arrears.stores
+        &self.pending_writes.stores
     }
 
     pub(super) async fn decide(
@@ -111,8 +111,8 @@ impl Leases {
         }
         for item in &call.items {
             let Some(demand) = demands.get_mut(&item.budget()) else { continue };
-            let (Terms { action, shadow, cost, rate, capacity, .. }, first) =
-                (*item.terms(), demand.first.terms());
+            let (Params { action, shadow, cost, rate, capacity, .. }, first) =
+                (*item.params(), demand.first.params());
             demand.cost = demand.cost.saturating_add(cost);
             demand.is_leasable &= action == Action::ChargeAdmitted
                 && cost > 0
@@ -191,7 +191,7 @@ impl Leases {
             let outcome = match demand.and_then(|demand| Some((demand, demand.reading?))) {
                 Some((demand, mut reading)) => {
                     if !verdict.allowed {
-                        self.table.with(item, |lease| lease.unspend(item.terms().cost, &reading));
+                        self.table.with(item, |lease| lease.unspend(item.params().cost, &reading));
                         (reading.charged, reading.remaining) =
                             (false, reading.remaining + demand.cost);
                     }
@@ -218,7 +218,7 @@ impl Leases {
             unspent
         });
         if unspent.is_some() {
-            self.arrears.amend_in_background(unspent);
+            self.pending_writes.send_in_background(unspent);
         }
     }
 
@@ -247,27 +247,31 @@ impl Leases {
         let Some(asked) = lease.next_top_up(latest, replicas, asked_at) else { return };
         let landed = lease.top_up.insert(CancellationToken::new()).clone().drop_guard();
         let (asked, latest, leases) = (Call::single(asked), latest.clone(), self.clone());
-        let (answer, sent) = (self.arrears.decide(&asked), time::now());
+        let (answer, sent) = (self.pending_writes.decide(&asked), time::now());
         self.background.spawn(async move {
-            let (answer, terms) = (answer.await, asked.items[0].terms());
-            if terms.cost > 0 && answer.as_ref().is_err_and(|failure| failure.in_doubt) {
+            let (answer, params) = (answer.await, asked.items[0].params());
+            if params.cost > 0 && answer.as_ref().is_err_and(|failure| failure.in_doubt) {
                 leases.stores().count_lost(latest.place.store, 1);
             }
             let reading = answer.ok().map(|verdict| verdict.outcomes[0].reading);
             leases.table.with(&latest, |lease| {
-                lease.topped_up(terms, asked_at, time::now() - sent, reading);
-                (terms.cost == 0).then(|| leases.top_up(lease, &latest))
+                lease.topped_up(params, asked_at, time::now() - sent, reading);
+                (params.cost == 0).then(|| leases.top_up(lease, &latest))
             });
             drop(landed);
         });
     }
 
-    pub(super) fn forget(&self, item: &Item) {
+    pub(super) fn reset(&self, item: &Item) {
         self.table.shard(item).edit_if_any(|leases| leases.swap_remove(&item.budget()));
     }
 
-    pub(super) fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
-        upkeep.every(RETURN_INTERVAL, self, |leases| async move { leases.give_back_idle().await });
+    pub(super) fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {
+        maintenance.every(
+            RETURN_INTERVAL,
+            self,
+            |leases| async move { leases.give_back_idle().await },
+        );
     }
 
     pub async fn give_back_idle(&self) {
@@ -286,6 +290,6 @@ impl Leases {
             refunds.extend(is_due.then(|| lease.take_unspent()).flatten());
             !is_due
         });
-        self.arrears.amend_all(refunds).await;
+        self.pending_writes.send_all(refunds).await;
     }
 }

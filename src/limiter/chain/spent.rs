@@ -24,7 +24,7 @@ struct Known {
     meter: Option<Meter>,
     learned_at: Micros,
     /// After this it can deny nothing.
-    lapses_at: Micros,
+    expires_at: Micros,
     blocked_until: Micros,
     /// Admitted without a verdict, and on its way to the store.
     in_flight: u64,
@@ -52,14 +52,14 @@ impl SpentBudgets {
                     return;
                 }
                 (known.meter, known.learned_at) = (Some(meter.clone()), self.clock.now());
-                known.lapses_at = match reading.retry {
+                known.expires_at = match reading.retry {
                     Wait::Never => Micros::MAX,
                     Wait::For(_) => known.learned_at + reading.reset.max(SECOND),
                 };
                 if item.guard.is_some() {
                     known.blocked_until = known.learned_at + reading.blocked_for;
                 }
-                known.lapses_at = known.lapses_at.max(known.blocked_until);
+                known.expires_at = known.expires_at.max(known.blocked_until);
                 known.denials = known.denials.saturating_add((!reading.fits).into());
             };
             let shard = self.shard(budget);
@@ -75,11 +75,11 @@ impl SpentBudgets {
     fn learn_of_tenant(&self, item: &Item, reading: &Reading) {
         let Some(tenant) = tenant_of(item) else { return };
         let (Wait::For(wait), true) = (reading.retry, reading.is_over_share) else {
-            return self.forget(tenant);
+            return self.reset(tenant);
         };
         self.shard(tenant).edit(|map| {
             let (known, until) = (enter(map, tenant, true)?, self.clock.now() + wait);
-            (known.blocked_until, known.lapses_at) = (until, until);
+            (known.blocked_until, known.expires_at) = (until, until);
             known.denials = known.denials.saturating_add(1);
             Some(())
         });
@@ -95,7 +95,8 @@ impl SpentBudgets {
         self.shard(item.budget()).edit_if_any(|map| {
             let known = map.get_mut(&item.budget())?;
             let elapsed = self.clock.now().saturating_sub(known.learned_at);
-            let wait = known.meter.as_ref()?.foresee(item.terms(), elapsed, known.in_flight)?;
+            let wait =
+                known.meter.as_ref()?.predict_wait(item.params(), elapsed, known.in_flight)?;
             known.denials = known.denials.saturating_add(1);
             Some(wait)
         })
@@ -115,7 +116,7 @@ impl SpentBudgets {
     pub fn in_flight(&self, charge: &Item) {
         self.shard(charge.budget()).edit(|map| {
             let known = enter(map, charge.budget(), false)?;
-            known.in_flight = known.in_flight.saturating_add(charge.terms().cost);
+            known.in_flight = known.in_flight.saturating_add(charge.params().cost);
             Some(())
         });
     }
@@ -123,18 +124,18 @@ impl SpentBudgets {
     pub fn landed(&self, charge: &Item) {
         self.shard(charge.budget()).edit_if_any(|map| {
             let known = map.get_mut(&charge.budget())?;
-            known.in_flight = known.in_flight.saturating_sub(charge.terms().cost);
+            known.in_flight = known.in_flight.saturating_sub(charge.params().cost);
             Some(())
         });
     }
 
-    pub fn forget(&self, budget: BudgetId) {
+    pub fn reset(&self, budget: BudgetId) {
         self.shard(budget).edit_if_any(|map| map.swap_remove(&budget));
     }
 
-    pub fn sweep(&self) {
+    pub fn remove_expired(&self) {
         let now = self.clock.now();
-        self.budgets.retain(|known| now < known.lapses_at || known.in_flight > 0);
+        self.budgets.retain(|known| now < known.expires_at || known.in_flight > 0);
     }
 
     fn shard(&self, budget: BudgetId) -> &Shard<BudgetId, Known> {
@@ -165,7 +166,7 @@ fn enter(map: &mut Map<BudgetId, Known>, budget: BudgetId, denies: bool) -> Opti
 mod tests {
     use super::*;
     use crate::{
-        algorithm::{self, AnyState, Kind, Terms},
+        algorithm::{self, AnyState, Kind, Params},
         policy::BudgetKey,
         store::{Basis, StoreId},
         time::HOUR,
@@ -173,10 +174,10 @@ mod tests {
 
     /// Learns of so many calls on a budget of one an hour.
     fn spend(spent: &SpentBudgets, owner: u128, calls: usize) -> Item {
-        let terms = Terms { cost: 1, ..Terms::of_past_charge(Kind::FixedWindow, HOUR, 1, 10) };
-        let item = Item::new(StoreId::DEFAULT, BudgetKey::new(owner.to_le_bytes(), 0), terms);
-        let blank = AnyState::untouched(terms.kind);
-        let mut meters = [Meter::open(blank, terms.cycle(), spent.clock.now())];
+        let params = Params { cost: 1, ..Params::of_past_charge(Kind::FixedWindow, HOUR, 1, 10) };
+        let item = Item::new(StoreId::DEFAULT, BudgetKey::new(owner.to_le_bytes(), 0), params);
+        let blank = AnyState::untouched(params.kind);
+        let mut meters = [Meter::open(blank, params.cycle(), spent.clock.now())];
         for _ in 0..calls {
             let checks = [(&item.check, 0)].into_iter();
             let (allowed, readings) = algorithm::decide(checks, &mut meters, false);

@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 
 use super::spent::SpentBudgets;
 use crate::{
-    algorithm::{Action, Mark},
-    background::Upkeep,
+    algorithm::{Action, ChargePosition},
+    background::Maintenance,
     store::{BudgetId, Call, Catalog, Failure, Item, Progress, Store, StoreId, Verdict},
     time::{self, Clock, Instant},
 };
@@ -48,7 +48,7 @@ impl Table {
 
     fn count_refunds(&self, call: &Call) {
         let gives_back =
-            |item: &&Item| item.terms().action == Action::Refund && item.terms().cost > 0;
+            |item: &&Item| item.params().action == Action::Refund && item.params().cost > 0;
         for refund in call.items.iter().filter(gives_back) {
             self.refunds_of(refund).fetch_add(1, Relaxed);
         }
@@ -114,14 +114,14 @@ impl Stores {
     }
 
     /// Ties an item to the current window, so that it lands in no later one.
-    pub fn marked_for_now(&self, item: &Item) -> Item {
-        let terms = item.terms();
+    pub fn in_current_window(&self, item: &Item) -> Item {
+        let params = item.params();
         // A classic key is one window's own.
-        if !terms.kind.has_windows() || item.place.classic_key.is_some() {
-            return item.with_terms(*terms);
+        if !params.kind.has_windows() || item.place.classic_key.is_some() {
+            return item.with_params(*params);
         }
-        let end = terms.cycle().window_end(self.of(item).now());
-        item.with_terms(terms.marked(Some(Mark::Window(end))))
+        let end = params.cycle().window_end(self.of(item).now());
+        item.with_params(params.at_position(Some(ChargePosition::Window(end))))
     }
 
     pub(super) fn spent(&self) -> &SpentBudgets {
@@ -137,24 +137,24 @@ impl Stores {
         self.catalog.get(store).metrics.lost_charges.increment(charges);
     }
 
-    pub(super) async fn forget(&self, item: &Item) -> Result<(), Failure> {
-        self.of(item).forget(item).await?;
-        self.get(StoreId::LOCAL).forget(item).await?;
-        item.keys().for_each(|key| self.table.spent.forget(BudgetId { key, ..item.budget() }));
+    pub(super) async fn reset(&self, item: &Item) -> Result<(), Failure> {
+        self.of(item).reset(item).await?;
+        self.get(StoreId::LOCAL).reset(item).await?;
+        item.keys().for_each(|key| self.table.spent.reset(BudgetId { key, ..item.budget() }));
         self.table.refunds_of(item).fetch_add(1, Relaxed);
         Ok(())
     }
 
-    pub(super) async fn start_upkeep(self: &Arc<Self>, upkeep: &mut Upkeep) {
+    pub(super) async fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {
         let ids = || (0..self.handles.len()).map(StoreId::at);
         join_all(ids().map(|id| self.clone().beat(id))).await;
         for id in ids() {
-            upkeep.every(HEARTBEAT_INTERVAL, self, move |stores| stores.beat(id));
+            maintenance.every(HEARTBEAT_INTERVAL, self, move |stores| stores.beat(id));
         }
-        upkeep.sweep(self, |stores| {
-            stores.catalog.memory.sweep();
+        maintenance.every_second(self, |stores| {
+            stores.catalog.memory.remove_expired();
             stores.count_lost(StoreId::DEFAULT, stores.catalog.memory.take_evicted_records());
-            stores.table.spent.sweep();
+            stores.table.spent.remove_expired();
         });
     }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::table::{Records, Table};
 use crate::{
     limiter::chain::Stores,
-    store::{Change, Edit, Edited, Failure, News, OverrideStore, Page, Position, StoreId},
+    store::{Change, ChangeFeed, Edit, Edited, Failure, OverrideStore, Page, Position, StoreId},
     time::Micros,
 };
 
@@ -72,20 +72,20 @@ impl Follower<'_> {
     pub(super) async fn follow(&self, position: &mut Position) -> Result<usize, Failure> {
         let (own_edits, mut rereads) = (self.table.unfollowed_edits.load(Relaxed), 0);
         loop {
-            let news = self.store().news(*position).await;
+            let changes_since = self.store().changes_since(*position).await;
             // Behind a proxy, a failure is the only sign of a restart.
-            *position = match news.inspect_err(|_| position.connection = u64::MAX)? {
-                News::Nothing => {
+            *position = match changes_since.inspect_err(|_| position.connection = u64::MAX)? {
+                ChangeFeed::Nothing => {
                     self.table.unfollowed_edits.fetch_sub(own_edits, Relaxed);
                     self.table.mark_read();
                     return Ok(rereads);
                 }
-                News::Changes(changes, reached) => {
+                ChangeFeed::Changes(changes, reached) => {
                     self.table.edit(|all| changes.into_iter().for_each(|change| all.apply(change)));
                     *position = reached;
                     continue;
                 }
-                News::Lost(reached) => {
+                ChangeFeed::Lost(reached) => {
                     self.stores.saw_loss(self.id).await;
                     if reached.epoch != position.epoch {
                         let version = position.version + own_edits;
@@ -93,7 +93,7 @@ impl Follower<'_> {
                     }
                     self.reread().await.map(|()| reached)?
                 }
-                News::TooMany(reached) => self.reread().await.map(|()| reached)?,
+                ChangeFeed::TooMany(reached) => self.reread().await.map(|()| reached)?,
             };
             rereads += 1;
         }

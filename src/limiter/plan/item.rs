@@ -4,7 +4,9 @@ use std::num::NonZeroU16;
 
 use super::{Found, Planner, Shown};
 use crate::{
-    algorithm::{Action, Algorithm, Check, Demand, Guard, MAX_LIMIT, Mark, Reading, Terms},
+    algorithm::{
+        Action, Algorithm, BlockCheck, ChargePosition, Check, Demand, MAX_LIMIT, Params, Reading,
+    },
     limiter::{Applied, Descriptor, queueing::Ticket},
     policy::Limit,
     store::{BudgetId, Handling, Item, Place},
@@ -41,21 +43,21 @@ impl<'r> Planner<'r, '_> {
             action,
             cost,
             ahead,
-            patience: self.patience_for(&limit),
+            max_wait: self.max_wait_for(&limit),
             shadow: limit.shadow,
         };
-        let mut terms = Terms::new(&limit.rate, demand);
+        let mut params = Params::new(&limit.rate, demand);
         let calendar = anchored.as_deref().or(limit.calendar.as_ref());
         if let Some(calendar) = calendar {
-            terms.edges = calendar.edges(self.limiter.chain.stores.get(store).now());
+            params.boundaries = calendar.boundaries(self.limiter.chain.stores.get(store).now());
         }
-        if terms.kind.has_permits() && action != Action::Refund {
-            terms.mark = Some(Mark::new_permit());
+        if params.kind.has_permits() && action != Action::Refund {
+            params.charge_position = Some(ChargePosition::new_permit());
         }
         self.items.push(Item {
             key,
-            check: Check { terms, quota },
-            guard: guard_for(&limit, &terms, demand.patience),
+            check: Check { params, quota },
+            guard: guard_for(&limit, &params, demand.max_wait),
             pool: None,
             record: None,
             place: Place { store, classic_key: None, label: None },
@@ -97,7 +99,7 @@ impl<'r> Planner<'r, '_> {
         }
     }
 
-    fn patience_for(&mut self, limit: &Limit) -> Micros {
+    fn max_wait_for(&mut self, limit: &Limit) -> Micros {
         let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
         if !queues || self.request.no_wait {
             return Micros::MAX;
@@ -107,16 +109,16 @@ impl<'r> Planner<'r, '_> {
         }
         match (&self.ticket, self.request.deadline) {
             (Ticket::Refused, _) => 0,
-            // Whole milliseconds, so that calls with the same timeout have the same terms and batch well.
+            // Whole milliseconds, so that calls with the same timeout have the same parameters and batch well.
             (_, Some(deadline)) => time::micros(deadline - time::now()) / MILLISECOND * MILLISECOND,
             (_, None) => Micros::MAX,
         }
     }
 }
 
-fn guard_for(limit: &Limit, terms: &Terms, patience: Micros) -> Option<Guard> {
-    let schedule = limit.block.as_ref().filter(|_| terms.action != Action::Refund)?.clone();
+fn guard_for(limit: &Limit, params: &Params, max_wait: Micros) -> Option<BlockCheck> {
+    let schedule = limit.block.as_ref().filter(|_| params.action != Action::Refund)?.clone();
     // A queue that is not full still denies a caller who cannot wait.
-    let is_hurried = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { max_delay } if patience < max_delay);
-    Some(Guard { schedule, can_offend: terms.is_affordable() && !is_hurried })
+    let is_hurried = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { max_delay } if max_wait < max_delay);
+    Some(BlockCheck { schedule, can_offend: params.is_affordable() && !is_hurried })
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
-    algorithm::{Kind, Mark, Sample, Terms},
+    algorithm::{ChargePosition, Kind, Params, Sample},
     limiter::Decision,
     policy::{BudgetKey, Calendar, total_price},
     proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredPrice, StoredSettle},
@@ -13,7 +13,7 @@ use crate::{
 
 /// What is to become of a charge.
 #[derive(Clone, Copy)]
-pub enum Amendment {
+pub enum Correction {
     /// A permit is freed whatever this is.
     Cost(u64),
     Renewal,
@@ -34,7 +34,7 @@ impl StoredSettle {
 impl StoredCharge {
     /// For the item of the decision's limit at `index`, before its store has seen it.
     pub(super) fn of(decision: &Decision, index: usize, item: &Item) -> Self {
-        let (applied, terms) = (&decision.limits[index], item.terms());
+        let (applied, params) = (&decision.limits[index], item.params());
         let limit = &*applied.limit;
         let descriptor = decision.descriptor_of(index);
         let prices = limit.prices.iter().flat_map(|prices| prices.with(&decision.amounts));
@@ -52,31 +52,32 @@ impl StoredCharge {
             rule: decision.descriptors[descriptor].rule_of(index).map_or(0, |rule| rule.tag),
             descriptor: descriptor as u32,
             name: name.unwrap_or_default(),
-            is_fixed: applied.hold().is_none() || limit.cost.is_some() && !terms.kind.has_permits(),
+            is_fixed: applied.hold().is_none()
+                || limit.cost.is_some() && !params.kind.has_permits(),
             ..Self::default()
         }
         .made_as(item)
     }
 
-    /// The same charge, made on an item's budget and terms.
+    /// The same charge, made on an item's budget and parameters.
     pub(super) fn made_as(self, item: &Item) -> Self {
-        let terms = item.terms();
+        let params = item.params();
         Self {
             digest: item.key.digest.to_vec().into(),
             partition: item.key.partition.into(),
-            kind: terms.kind as u32,
-            period: terms.period,
-            rate: terms.rate,
-            ceiling: terms.ceiling,
-            estimate: terms.cost,
-            mark: Mark::number(terms.mark),
+            kind: params.kind as u32,
+            period: params.period,
+            rate: params.rate,
+            ceiling: params.ceiling,
+            estimate: params.cost,
+            charge_position: ChargePosition::number(params.charge_position),
             label: item.place.label.as_ref().map(|label| StoredLabel {
                 domain: label.domain.to_string(),
                 name: label.name.to_string(),
                 owner: label.owner.clone(),
             }),
             pool: StoredPool::of(item),
-            is_unconditional: terms.is_unconditional(),
+            is_unconditional: params.is_unconditional(),
             ..self
         }
     }
@@ -85,8 +86,8 @@ impl StoredCharge {
     pub(super) fn add_receipt(&mut self, receipt: &Receipt, at: Micros) {
         // An estimate of nothing has a window, but no entry in a log.
         let has_windows = Kind::numbered(self.kind).is_some_and(Kind::has_windows);
-        if self.mark == 0 && (self.estimate > 0 || has_windows) {
-            self.mark = receipt.mark;
+        if self.charge_position == 0 && (self.estimate > 0 || has_windows) {
+            self.charge_position = receipt.charge_position;
         }
         if let Some(pool) = &mut self.pool {
             (pool.admitted_at, pool.slots) = (at, receipt.limit.into());
@@ -99,35 +100,38 @@ impl StoredCharge {
     }
 
     /// Its cost is 0 if there is nothing to change. None if the charge makes no sense.
-    pub(super) fn amended(
+    pub(super) fn corrected(
         &self,
-        amendment: Amendment,
+        correction: Correction,
         sample: Option<Sample>,
         store: StoreId,
         now: Micros,
     ) -> Option<Item> {
-        let Self { period, rate, ceiling, estimate, mark, .. } = *self;
+        let Self { period, rate, ceiling, estimate, charge_position, .. } = *self;
         let kind = Kind::numbered(self.kind)?;
         let calendar = Calendar::parse(&self.calendar)
             .map(|plain| plain.anchored_at(self.anchor.as_bytes()).unwrap_or(plain));
-        let made = Terms {
-            edges: calendar.as_ref().map(|calendar| calendar.edges(now)).unwrap_or_default(),
-            mark: kind.mark(mark),
+        let made = Params {
+            boundaries: calendar
+                .as_ref()
+                .map(|calendar| calendar.boundaries(now))
+                .unwrap_or_default(),
+            charge_position: kind.charge_position(charge_position),
             capacity: self.pool.as_ref().map_or(rate, |pool| pool.capacity),
-            ..Terms::of_past_charge(kind, period, rate, ceiling)
+            ..Params::of_past_charge(kind, period, rate, ceiling)
         };
-        let terms = match amendment {
-            Amendment::Renewal => made.topping_up(kind.has_permits().into()),
-            Amendment::Cost(_) if kind.has_permits() => made.giving_back(1),
-            Amendment::Cost(cost) if cost < estimate => made.giving_back(estimate - cost),
+        let params = match correction {
+            Correction::Renewal => made.as_extra_charge(kind.has_permits().into()),
+            Correction::Cost(_) if kind.has_permits() => made.as_refund(1),
+            Correction::Cost(cost) if cost < estimate => made.as_refund(estimate - cost),
             // Only a ledger keeps a window that has ended. Elsewhere the cost must not escape with it.
-            Amendment::Cost(cost) if kind.has_windows() && self.label.is_none() => {
-                made.marked(None).topping_up(cost - estimate)
+            Correction::Cost(cost) if kind.has_windows() && self.label.is_none() => {
+                made.at_position(None).as_extra_charge(cost - estimate)
             }
-            Amendment::Cost(cost) => made.topping_up(cost - estimate),
+            Correction::Cost(cost) => made.as_extra_charge(cost - estimate),
         };
         let key = BudgetKey::new(self.digest[..].try_into().ok()?, self.partition as u8);
-        let mut item = Item::new(store, key, terms);
+        let mut item = Item::new(store, key, params);
         item.pool = self.pool.as_ref().map(|pool| pool.read(key, sample).into());
         item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner }| {
             let (domain, name) = (domain.into(), name.into());

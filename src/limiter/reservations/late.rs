@@ -3,10 +3,10 @@
 use super::{
     opening::Attempt,
     parts::Part,
-    update::{Ending, Kind, LateRecord, Update},
+    update::{Kind, LateRecord, Update, UpdateResult},
 };
 use crate::{
-    algorithm::{Action, Mark},
+    algorithm::{Action, ChargePosition},
     proto::v1::StoredRecord,
     store::{Call, Charge, Item, StoreId, Verdict},
 };
@@ -46,24 +46,24 @@ impl Attempt {
         let charges = record.charges.iter_mut().zip(&part.write.charges);
         for (&position, (charge, row)) in part.positions.iter().zip(charges) {
             let (asked, outcome) = (&call.items[position], &verdict.outcomes[position]);
-            let item = stores.marked_for_now(asked);
+            let item = stores.in_current_window(asked);
             let is_owed = self.is_repeat()
                 || outcome.degraded().is_some_and(|own| own.store_charge.is_some());
             let is_due =
-                is_owed || asked.terms().cost == 0 || asked.terms().action == Action::Refund;
-            let terms = match *item.terms() {
+                is_owed || asked.params().cost == 0 || asked.params().action == Action::Refund;
+            let params = match *item.params() {
                 // A permit can be taken only while its budget has room, so none is owed.
-                terms if !is_due || terms.kind.has_permits() => terms.topping_up(0),
-                terms if terms.action == Action::Refund => terms,
-                terms => terms.topping_up(terms.cost),
+                params if !is_due || params.kind.has_permits() => params.as_extra_charge(0),
+                params if params.action == Action::Refund => params,
+                params => params.as_extra_charge(params.cost),
             };
-            charge.mark = Mark::number(terms.mark);
-            if !is_due && !terms.kind.has_permits() {
+            charge.charge_position = ChargePosition::number(params.charge_position);
+            if !is_due && !params.kind.has_permits() {
                 (charge.estimate, charge.is_fixed, charge.row) = (0, true, 0);
             }
             let row =
                 row.clone().filter(|_| is_due).map(|row| Charge { at: Some(admitted_at), ..row });
-            items.push((Item { pool: None, ..item.with_terms(terms) }, row));
+            items.push((Item { pool: None, ..item.with_params(params) }, row));
         }
         LateRecord { record, items, is_in_doubt: self.is_repeat() || part.may_be_charged() }
     }
@@ -93,11 +93,11 @@ impl Attempt {
         }
         let local = |kind| Update { store: StoreId::LOCAL, ..self.update(part, kind) };
         let joining = local(Kind::Join);
-        if matches!(self.reservations.apply(&joining).await, Ok(Ending::Joined { .. })) {
+        if matches!(self.reservations.apply(&joining).await, Ok(UpdateResult::Joined { .. })) {
             // An earlier attempt has made the same charges.
             let outcomes = part.positions.iter().filter_map(|&at| verdict.outcomes[at].degraded());
-            let repeated = outcomes.filter_map(|own| Some(own.local_charge.as_ref()?.given_back()));
-            self.reservations.chain.arrears.amend_all(repeated.collect()).await;
+            let repeated = outcomes.filter_map(|own| Some(own.local_charge.as_ref()?.to_refund()));
+            self.reservations.chain.pending_writes.send_all(repeated.collect()).await;
         } else {
             let record = LateRecord { record, items: Vec::new(), is_in_doubt: false };
             self.reservations.apply(&local(Kind::Record(record.into()))).await.ok();

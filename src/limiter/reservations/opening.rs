@@ -13,10 +13,10 @@ use super::{
     id::Id,
     parts::{Part, Parts},
     retries::Work,
-    update::{Ending, Kind, Update},
+    update::{Kind, Update, UpdateResult},
 };
 use crate::{
-    algorithm::{Action, Reading, Terms, Wait},
+    algorithm::{Action, Params, Reading, Wait},
     limiter::chain::Waiting,
     policy::FailureAnswer,
     proto::v1::StoredRecord,
@@ -65,7 +65,7 @@ impl Reservations {
             let verdict = attempt.decide(&own_call, has_request_id, deadline).await?;
             if verdict.allowed {
                 let is_final =
-                    |item: &Item| item.terms().is_unconditional() || item.record.is_none();
+                    |item: &Item| item.params().is_unconditional() || item.record.is_none();
                 attempt.never_leaves = has_request_id && own_call.items.iter().any(is_final);
                 attempt.note_late_parts(&own_call, &verdict).await;
             } else {
@@ -117,7 +117,7 @@ impl Attempt {
                         fits: true,
                         charged: false,
                         retry: Wait::NONE,
-                        mark: None,
+                        charge_position: None,
                         ..*reading
                     };
                 }
@@ -160,10 +160,10 @@ impl Attempt {
             let update = self.update(&self.parts[position], Kind::Join);
             until(deadline, self.reservations.apply(&update)).await
         };
-        let endings = join_all(positions.iter().map(join)).await;
-        for (position, ending) in positions.into_iter().zip(endings) {
-            match ending {
-                Some(Ok(Ending::Joined { id_rest, is_open, .. })) => {
+        let results = join_all(positions.iter().map(join)).await;
+        for (position, result) in positions.into_iter().zip(results) {
+            match result {
+                Some(Ok(UpdateResult::Joined { id_rest, is_open, .. })) => {
                     self.parts[position].is_joined = true;
                     if position == 0 {
                         let first_id = Id::with_rest(self.id.address, &id_rest);
@@ -190,9 +190,9 @@ impl Attempt {
         }
         for &position in &looks {
             let item = &mut items[position];
-            let terms =
-                Terms { action: Action::ChargeAdmitted, cost: 0, shadow: true, ..*item.terms() };
-            (item.check.terms, item.guard, item.record) = (terms, None, None);
+            let params =
+                Params { action: Action::ChargeAdmitted, cost: 0, shadow: true, ..*item.params() };
+            (item.check.params, item.guard, item.record) = (params, None, None);
             item.handling.on_failure = FailureAnswer::Open;
         }
         (Arc::new(Call::of(items)), looks)

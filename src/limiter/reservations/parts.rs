@@ -89,8 +89,8 @@ impl Reservations {
         let is_listed_refund = |item: &Item| {
             item.place.label.is_some()
                 && item.handling.estimated
-                && item.terms().action == Action::Refund
-                && item.terms().cost > 0
+                && item.params().action == Action::Refund
+                && item.params().cost > 0
         };
         let is_recorded =
             hold.is_some() || has_request_id || call.items.iter().any(is_listed_refund);

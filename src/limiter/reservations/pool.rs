@@ -14,7 +14,7 @@ impl StoredPool {
         let Pool { tenant, adaptive, .. } = **charge.pool.as_ref()?;
         let adaptive = adaptive.unwrap_or(Adaptive { min: 0, latency: 0, limit: 0 });
         Some(Self {
-            capacity: charge.terms().capacity,
+            capacity: charge.params().capacity,
             tenant: tenant.map(|own| own.key.digest.to_vec().into()).unwrap_or_default(),
             weight: tenant.map_or(0, |own| own.weight.into()),
             min: adaptive.min,

@@ -11,7 +11,7 @@ use crate::{proto::v1::StoredSettle, store::StoreId, time::Micros};
 pub enum Work {
     Update(Update),
     /// Of a reservation that release 0.2 opened, which could not be read.
-    EarlierSettle {
+    LegacySettle {
         key: [u8; 16],
         partition: u8,
         settle: Arc<StoredSettle>,
@@ -42,7 +42,7 @@ impl Work {
     pub fn place(&self) -> (StoreId, u8) {
         match self {
             Self::Update(update) => (update.store, update.key.partition),
-            Self::EarlierSettle { partition, .. } => (StoreId::DEFAULT, *partition),
+            Self::LegacySettle { partition, .. } => (StoreId::DEFAULT, *partition),
         }
     }
 
@@ -58,7 +58,7 @@ impl Work {
             Self::Update(Update { key, secret, kind, .. }) => {
                 hasher.hash_one((key, secret, std::mem::discriminant(kind)))
             }
-            Self::EarlierSettle { key, settle, .. } => hasher.hash_one((key, of_settle(settle))),
+            Self::LegacySettle { key, settle, .. } => hasher.hash_one((key, of_settle(settle))),
         }
     }
 }

@@ -24,7 +24,7 @@ pub fn new_row(
     }
     let descriptor = charge.descriptor as usize;
     let secrets = &decision.descriptors[descriptor].rule?.secrets;
-    let sign = if item.terms().action == Action::Refund { -1 } else { 1 };
+    let sign = if item.params().action == Action::Refund { -1 } else { 1 };
     Some(Charge {
         id: Charge::new_id(),
         at: None,

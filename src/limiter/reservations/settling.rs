@@ -6,11 +6,12 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 
 use super::{
-    Reservations, earlier,
+    Reservations,
     id::{Id, RecordPlace},
+    legacy,
     record::SHORTEST_LIFE,
     retries::Work,
-    update::{Ending, Kind, Update},
+    update::{Kind, Update, UpdateResult},
 };
 use crate::{
     limiter::costs,
@@ -81,15 +82,15 @@ impl Reservations {
         let amounts =
             amounts.iter().map(|(name, amount)| (shown(name, false).into(), *amount)).collect();
         let settle = StoredSettle { cost, amounts, overloaded, ..StoredSettle::default() };
-        match (self.find(text).await, earlier::key_of(text)) {
+        match (self.find(text).await, legacy::key_of(text)) {
             (Ok(Some(id)), _) => self.settle_records(&id, settle).await,
             (Ok(None), _) => Ok(Settlement { state: SettleState::Unknown, unpriced: Vec::new() }),
             (Err(failure), None) => Err(failure.into()),
             (Err(failure), Some(key)) => {
                 let asked_at = self.chain.stores.get(StoreId::DEFAULT).now();
                 let settle = StoredSettle { asked_at, ..settle }.into();
-                let partition = self.earlier_partition(key);
-                self.retry_after(Work::EarlierSettle { key, partition, settle }, failure);
+                let partition = self.legacy_partition(key);
+                self.retry_after(Work::LegacySettle { key, partition, settle }, failure);
                 Err(failure.into())
             }
         }
@@ -100,9 +101,9 @@ impl Reservations {
         let Some(id) = self.find(text).await? else { return Ok(false) };
         let renew = async |place| {
             let update = self.update(&id, place, |_| Kind::Renew)?;
-            let is_open = |ending| match ending {
-                Ending::Awaited => place == id.places[0],
-                ending => matches!(ending, Ending::Renewed),
+            let is_open = |result| match result {
+                UpdateResult::Awaited => place == id.places[0],
+                result => matches!(result, UpdateResult::Renewed),
             };
             let local = self.apply_locally(&update, place, |_| Kind::Renew).await;
             // Not tried again: a late renewal would hold a permit for longer than was asked.
@@ -115,8 +116,8 @@ impl Reservations {
     }
 
     async fn find(&self, text: &[u8]) -> Result<Option<Id>, Failure> {
-        match earlier::key_of(text) {
-            Some(key) => Box::pin(self.move_earlier(key)).await,
+        match legacy::key_of(text) {
+            Some(key) => Box::pin(self.migrate_legacy(key)).await,
             None => Ok(Id::parse(text)),
         }
     }
@@ -129,25 +130,26 @@ impl Reservations {
         let settle = StoredSettle { secret: Bytes::copy_from_slice(&id.secret), ..settle };
         let all =
             stream::iter(id.places.clone()).map(|place| self.settle_record(id, place, &settle));
-        let endings: Vec<_> = all.buffered(RECORDS_AT_ONCE).collect().await;
+        let results: Vec<_> = all.buffered(RECORDS_AT_ONCE).collect().await;
 
         // Of two settles at once, each may close some of the records. Only one closes the first.
-        let is_second = matches!(endings.first(), Some(Ok(Ending::AlreadySettled)));
-        let closes_all = endings.iter().all(|ending| matches!(ending, Ok(Ending::Settled(_))));
+        let is_second = matches!(results.first(), Some(Ok(UpdateResult::AlreadySettled)));
+        let closes_all =
+            results.iter().all(|result| matches!(result, Ok(UpdateResult::Settled(_))));
         let mut unpriced = Vec::new();
         let (mut state, mut failure) = (SettleState::Unknown, None);
         let (mut charges, mut priced, mut is_refused) = (Vec::new(), None, false);
-        for (position, ending) in endings.into_iter().enumerate() {
-            match ending {
+        for (position, result) in results.into_iter().enumerate() {
+            match result {
                 // Only the first record is marked late just when it is.
-                Ok(Ending::Awaited) if position == 0 => state = SettleState::Settled,
-                Ok(Ending::Settled(record)) => {
+                Ok(UpdateResult::Awaited) if position == 0 => state = SettleState::Settled,
+                Ok(UpdateResult::Settled(record)) => {
                     state = SettleState::Settled;
                     charges.extend(record.charges);
                     priced = Some(record.priced_names);
                 }
-                Ok(Ending::AlreadySettled) => state = state.max(SettleState::AlreadySettled),
-                Ok(Ending::Refused(names)) => (priced, is_refused) = (Some(names), true),
+                Ok(UpdateResult::AlreadySettled) => state = state.max(SettleState::AlreadySettled),
+                Ok(UpdateResult::Refused(names)) => (priced, is_refused) = (Some(names), true),
                 Ok(_) => {}
                 Err(own) => failure = Some(own),
             }
@@ -171,7 +173,7 @@ impl Reservations {
         id: &Id,
         place: RecordPlace,
         settle: &StoredSettle,
-    ) -> Result<Ending, Failure> {
+    ) -> Result<UpdateResult, Failure> {
         let asking = |store| {
             let now = self.chain.stores.get(store).now();
             let asked_at = if settle.asked_at == 0 { now } else { settle.asked_at };
@@ -179,11 +181,11 @@ impl Reservations {
         };
         let update = self.update(id, place, asking)?;
         match self.apply_locally(&update, place, asking).await {
-            Some(refusal @ Ending::Refused(_)) => Ok(refusal),
+            Some(refusal @ UpdateResult::Refused(_)) => Ok(refusal),
             // Limits that were decided on this replica's share have been corrected there, and their
             // store can wait.
-            Some(Ending::Settled(record)) if record.stands_in => {
-                self.apply_or_retry(update).await.or(Ok(Ending::Awaited))
+            Some(UpdateResult::Settled(record)) if record.stands_in => {
+                self.apply_or_retry(update).await.or(Ok(UpdateResult::Awaited))
             }
             _ => self.apply_or_retry(update).await,
         }
@@ -218,7 +220,7 @@ impl Reservations {
         update: &Update,
         place: RecordPlace,
         kind: impl Fn(StoreId) -> Kind,
-    ) -> Option<Ending> {
+    ) -> Option<UpdateResult> {
         let store = place.is_late.then_some(StoreId::LOCAL)?;
         self.apply(&Update { store, late_until: None, kept_for: 0, kind: kind(store), ..*update })
             .await

@@ -8,9 +8,9 @@ use std::{collections::HashMap, sync::Arc};
 use bytes::Bytes;
 use foldhash::HashSet;
 
-use super::{charge::Amendment, id::Secret, record::SHORTEST_LIFE, rows::changed_row};
+use super::{charge::Correction, id::Secret, record::SHORTEST_LIFE, rows::changed_row};
 use crate::{
-    algorithm::{Action, Mark, Terms},
+    algorithm::{Action, ChargePosition, Params},
     policy::BudgetKey,
     proto::v1::{StoredCharge, StoredRecord, StoredSettle, stored_record::State},
     store::{Charge, ChargeState, Item, Record, StoreId},
@@ -55,7 +55,7 @@ pub struct LateRecord {
 }
 
 /// How an update went.
-pub enum Ending {
+pub enum UpdateResult {
     /// The record lists the attempt. `due` are the settles that have been waiting for that.
     Joined {
         id_rest: Bytes,
@@ -91,12 +91,12 @@ pub struct Step {
     pub items: Vec<(Item, Option<Charge>)>,
     /// The records of resets on which it depends.
     pub resets: HashSet<BudgetKey>,
-    pub ending: Ending,
+    pub result: UpdateResult,
 }
 
-impl From<Ending> for Step {
-    fn from(ending: Ending) -> Self {
-        Self { record: None, items: Vec::new(), resets: HashSet::default(), ending }
+impl From<UpdateResult> for Step {
+    fn from(result: UpdateResult) -> Self {
+        Self { record: None, items: Vec::new(), resets: HashSet::default(), result }
     }
 }
 
@@ -108,7 +108,7 @@ impl Update {
             Kind::Record(late) => self.record(late, record, now),
             Kind::Join => match record.filter(StoredRecord::is_admitted) {
                 Some(record) => self.join(record),
-                None => Ending::Unknown.into(),
+                None => UpdateResult::Unknown.into(),
             },
             Kind::Leave { is_excused } => self.leave(record, *is_excused, now)?,
             Kind::Settle(settle) => self.settle(settle, record, is_ledger, now)?,
@@ -138,14 +138,17 @@ impl Update {
         match found {
             Some(found) if found.is_admitted() => return self.join(found),
             Some(found) => record.early_settles = found.early_settles,
-            None if late.is_in_doubt && now >= surely_kept_until => return Ending::TooLate.into(),
+            None if late.is_in_doubt && now >= surely_kept_until => {
+                return UpdateResult::TooLate.into();
+            }
             None => {}
         }
         let mut items = late.items.clone();
         for ((item, _), charge) in items.iter_mut().zip(&mut record.charges) {
             // Only the store knows where the open window ends, since a billing date may have changed.
-            if matches!(item.terms().mark, Some(Mark::Window(end)) if now < end) {
-                (item.check.terms.mark, charge.mark) = (None, 0);
+            if matches!(item.params().charge_position, Some(ChargePosition::Window(end)) if now < end)
+            {
+                (item.check.params.charge_position, charge.charge_position) = (None, 0);
             }
         }
         Step { items, ..self.join(record) }
@@ -155,8 +158,8 @@ impl Update {
         record.note_attempt(&self.secret, false);
         let due = record.early_settles.iter().filter(|settle| record.accepts(&settle.secret));
         let (id_rest, is_open) = (record.id_rest.clone(), record.state() == State::Open);
-        let ending = Ending::Joined { id_rest, is_open, due: due.cloned().collect() };
-        Step { record: Some(record), ..ending.into() }
+        let result = UpdateResult::Joined { id_rest, is_open, due: due.cloned().collect() };
+        Step { record: Some(record), ..result.into() }
     }
 
     /// It writes even if it finds nothing, so that charges which are still on their way meet a conflict.
@@ -166,7 +169,7 @@ impl Update {
             None if self.is_late(now) => {
                 StoredRecord { state: State::Void.into(), ..Default::default() }
             }
-            None => return Some(Ending::Left.into()),
+            None => return Some(UpdateResult::Left.into()),
         };
         record.note_attempt(&self.secret, true);
         let mut items = Vec::new();
@@ -176,12 +179,12 @@ impl Update {
                     true => (ChargeState::Settled, charge.estimate),
                     false => (ChargeState::Void, 0),
                 };
-                let item = charge.amended(Amendment::Cost(cost), None, self.store, now)?;
+                let item = charge.corrected(Correction::Cost(cost), None, self.store, now)?;
                 items.push((item, changed_row(&record, charge, state, cost, &HashMap::new())));
             }
             record.close(State::Void);
         }
-        Some(Step { record: Some(record), items, ..Ending::Left.into() })
+        Some(Step { record: Some(record), items, ..UpdateResult::Left.into() })
     }
 
     fn settle(
@@ -194,22 +197,22 @@ impl Update {
         let is_own = |record: &StoredRecord| record.is_admitted() && record.accepts(&self.secret);
         let record = match found {
             Some(record) if record.state() == State::Settled => {
-                return Some(Ending::AlreadySettled.into());
+                return Some(UpdateResult::AlreadySettled.into());
             }
             Some(record) if is_own(&record) => record,
             found if self.is_late(now) => return Some(settle_early(settle, found)),
-            _ => return Some(Ending::Unknown.into()),
+            _ => return Some(UpdateResult::Unknown.into()),
         };
         let age = settle.asked_at.saturating_sub(record.renewed_at);
         if age >= 2 * record.hold && !(is_ledger && settle.asked_at < record.kept_until) {
-            return Some(Ending::Unknown.into());
+            return Some(UpdateResult::Unknown.into());
         }
         let is_priced = |name| record.priced_names.contains(name);
         if !record.priced_names.is_empty()
             && !settle.amounts.is_empty()
             && !settle.amounts.keys().any(is_priced)
         {
-            return Some(Ending::Refused(record.priced_names).into());
+            return Some(UpdateResult::Refused(record.priced_names).into());
         }
         let mut items = Vec::new();
         // A permit whose hold has ended is free already, and its pool has counted that.
@@ -221,13 +224,13 @@ impl Update {
                 .pool
                 .as_ref()
                 .and_then(|pool| pool.sample(settle.overloaded, settle.asked_at));
-            let item = charge.amended(Amendment::Cost(cost), sample, self.store, now)?;
+            let item = charge.corrected(Correction::Cost(cost), sample, self.store, now)?;
             let row = changed_row(&record, charge, ChargeState::Settled, cost, &settle.amounts);
             items.push((item, row));
         }
         let mut closed = StoredRecord { early_settles: Vec::new(), ..record.clone() };
         closed.close(State::Settled);
-        Some(Step { record: Some(closed), items, ..Ending::Settled(record.into()).into() })
+        Some(Step { record: Some(closed), items, ..UpdateResult::Settled(record.into()).into() })
     }
 
     fn renew(&self, found: Option<StoredRecord>, now: Micros) -> Option<Step> {
@@ -237,19 +240,19 @@ impl Update {
             record.state() == State::Settled || !record.early_settles.is_empty()
         };
         let mut record = match found {
-            Some(record) if is_settled(&record) => return Some(Ending::Unknown.into()),
+            Some(record) if is_settled(&record) => return Some(UpdateResult::Unknown.into()),
             Some(record) if is_own(&record) => record,
-            _ if self.is_late(now) => return Some(Ending::Awaited.into()),
-            _ => return Some(Ending::Unknown.into()),
+            _ if self.is_late(now) => return Some(UpdateResult::Awaited.into()),
+            _ => return Some(UpdateResult::Unknown.into()),
         };
         if now >= record.renewed_at + record.hold {
-            return Some(Ending::Unknown.into());
+            return Some(UpdateResult::Unknown.into());
         }
         let mut items = Vec::new();
         let is_due =
             |charge: &&StoredCharge| !charge.is_fixed && (charge.is_permit() || charge.row != 0);
         for charge in record.charges.iter().filter(is_due) {
-            let item = charge.amended(Amendment::Renewal, None, self.store, now)?;
+            let item = charge.corrected(Correction::Renewal, None, self.store, now)?;
             let state = ChargeState::Reserved;
             items.push((
                 item,
@@ -257,7 +260,7 @@ impl Update {
             ));
         }
         record.renewed_at = 0;
-        Some(Step { record: Some(record), items, ..Ending::Renewed.into() })
+        Some(Step { record: Some(record), items, ..UpdateResult::Renewed.into() })
     }
 }
 
@@ -271,14 +274,14 @@ fn settle_early(settle: &StoredSettle, found: Option<StoredRecord>) -> Step {
         *other == StoredSettle { asked_at: other.asked_at, ..settle.clone() }
     };
     if earlier.len() >= MOST_EARLY_SETTLES || earlier.iter().any(is_same) {
-        return Ending::AlreadySettled.into();
+        return UpdateResult::AlreadySettled.into();
     }
-    let ending = match earlier.is_empty() {
-        true => Ending::Awaited,
-        false => Ending::AlreadySettled,
+    let result = match earlier.is_empty() {
+        true => UpdateResult::Awaited,
+        false => UpdateResult::AlreadySettled,
     };
     record.early_settles.push(settle.clone());
-    Step { record: Some(record), ..ending.into() }
+    Step { record: Some(record), ..result.into() }
 }
 
 impl Step {
@@ -288,13 +291,15 @@ impl Step {
             return;
         };
         for (item, _) in &mut self.items {
-            let Terms { action, kind, mark, .. } = *item.terms();
+            let Params { action, kind, charge_position, .. } = *item.params();
             if action != Action::Refund || kind.has_permits() {
                 continue;
             }
-            let key = item.key.of_reset(item.place.label.as_ref().map(|_| Mark::number(mark)));
+            let key = item.key.of_reset(
+                item.place.label.as_ref().map(|_| ChargePosition::number(charge_position)),
+            );
             if seen.resets.get(&key).is_some_and(|reset| reset.written_at >= record.charged_at) {
-                item.check.terms.cost = 0;
+                item.check.params.cost = 0;
             }
             self.resets.insert(key);
         }

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use super::{
     Reservations,
     retries::{Retry, Work},
-    update::{Ending, Kind, Seen, Step, Update},
+    update::{Kind, Seen, Step, Update, UpdateResult},
 };
 use crate::{
     algorithm::Action,
@@ -22,7 +22,7 @@ use crate::{
 /// Each conflict means that someone else has got a step further with the same record.
 const MOST_CONFLICTS: usize = 32;
 /// Of `--store-timeout`. A store that is finding out what became of a write may take any time.
-const PATIENCE: u32 = 4;
+const TIMEOUTS_TO_WAIT: u32 = 4;
 /// Few enough not to hold up the calls that queue behind them.
 const RETRIES_AT_ONCE: usize = 128;
 const LOSSES_LOGGED_A_SECOND: u64 = 1_000;
@@ -33,7 +33,7 @@ impl Reservations {
         if self.is_ledger(store) { 7 * DAY } else { HOUR }
     }
 
-    pub(super) async fn apply(&self, update: &Update) -> Result<Ending, Failure> {
+    pub(super) async fn apply(&self, update: &Update) -> Result<UpdateResult, Failure> {
         let (store, unreadable) =
             (self.chain.stores.get(update.store), Cause::Unreadable.not_run());
         let (mut seen, mut version, mut has_looked) = (Seen::default(), ABSENT, false);
@@ -41,11 +41,11 @@ impl Reservations {
             let now = store.now();
             let step = update.step(&seen, self.is_ledger(update.store), now).ok_or(unreadable)?;
             if has_looked && step.record.is_none() {
-                return Ok(step.ending);
+                return Ok(step.result);
             }
-            let (call, ending) = call_for(update, step, version, &seen, now);
+            let (call, result) = call_for(update, step, version, &seen, now);
             let Some(conflict) = self.send(call, store.timeout()).await?.conflict else {
-                return Ok(ending);
+                return Ok(result);
             };
             for (key, found) in conflict.found {
                 if key == update.key {
@@ -63,13 +63,15 @@ impl Reservations {
     }
 
     async fn send(&self, call: Call, store_timeout: Option<Duration>) -> Result<Verdict, Failure> {
-        let answer = self.chain.arrears.decide(&Arc::new(call));
+        let answer = self.chain.pending_writes.decide(&Arc::new(call));
         let Some(store_timeout) = store_timeout else { return answer.await };
-        timeout(PATIENCE * store_timeout, answer).await.unwrap_or(Err(Cause::TimedOut.in_doubt()))
+        timeout(TIMEOUTS_TO_WAIT * store_timeout, answer)
+            .await
+            .unwrap_or(Err(Cause::TimedOut.in_doubt()))
     }
 
     /// After a failure the update is tried again later.
-    pub(super) async fn apply_or_retry(&self, update: Update) -> Result<Ending, Failure> {
+    pub(super) async fn apply_or_retry(&self, update: Update) -> Result<UpdateResult, Failure> {
         let applied = self.apply(&update).await;
         if let Err(failure) = applied {
             self.shared.catalog.get(update.store).metrics.failed(failure.cause.label());
@@ -125,7 +127,7 @@ impl Reservations {
     async fn finish_or_keep(&self, mut retry: Retry) -> bool {
         let outcome = match &retry.work {
             Work::Update(update) => self.finish(update).await,
-            Work::EarlierSettle { key, settle, .. } => self.settle_earlier(*key, settle).await,
+            Work::LegacySettle { key, settle, .. } => self.settle_legacy(*key, settle).await,
         };
         let Err(failure) = outcome else { return true };
         if let Work::Update(Update { kind: Kind::Record(late), .. }) = &mut retry.work {
@@ -141,19 +143,19 @@ impl Reservations {
     /// Applies an update for which no caller waits, and then the settles that were waiting for it.
     pub(super) async fn finish(&self, update: &Update) -> Result<(), Failure> {
         match (self.apply(update).await?, &update.kind) {
-            (Ending::Joined { due, .. }, _) => {
+            (UpdateResult::Joined { due, .. }, _) => {
                 for settle in due {
                     let kind = Kind::Settle(settle.into());
                     Box::pin(self.finish(&Update { kind, ..*update })).await?;
                 }
             }
-            (Ending::Settled(record), Kind::Settle(settle)) => {
+            (UpdateResult::Settled(record), Kind::Settle(settle)) => {
                 costs::count_settle(&self.shared, &record.charges, settle);
             }
-            (Ending::Refused(priced), Kind::Settle(settle)) => {
+            (UpdateResult::Refused(priced), Kind::Settle(settle)) => {
                 costs::count_unpriced_of_settle(&self.shared, settle, &priced, None);
             }
-            (Ending::TooLate, _) => self.count_lost(update),
+            (UpdateResult::TooLate, _) => self.count_lost(update),
             _ => {}
         }
         Ok(())
@@ -181,7 +183,7 @@ impl Reservations {
             Kind::Record(late) if !late.is_in_doubt => {
                 self.chain.stores.count_lost(update.store, 1);
                 let items = late.items.iter().map(|(item, _)| item.clone());
-                self.chain.arrears.amend_in_background(items);
+                self.chain.pending_writes.send_in_background(items);
             }
             _ => self.count_lost(update),
         }
@@ -197,7 +199,7 @@ impl Reservations {
                     self.log_cap.admit(LOSSES_LOGGED_A_SECOND, self.shared.clock.now())
             {
                 let (domain, name, owner) = (&*label.domain, &*label.name, &*label.owner);
-                let (cost, refund) = (item.terms().cost, item.terms().action == Action::Refund);
+                let (cost, refund) = (item.params().cost, item.params().action == Action::Refund);
                 tracing::warn!(
                     domain,
                     name,
@@ -218,8 +220,8 @@ fn call_for(
     version: Version,
     seen: &Seen,
     now: Micros,
-) -> (Call, Ending) {
-    let Step { record, items, resets, ending } = step;
+) -> (Call, UpdateResult) {
+    let Step { record, items, resets, result } = step;
     let (mut items, charges): (Vec<_>, Vec<_>) = items.into_iter().unzip();
     let of_reset = |key| (key, seen.resets.get(&key).map_or(ABSENT, |reset| reset.version));
     let write = Arc::new(RecordWrite {
@@ -236,7 +238,7 @@ fn call_for(
     }
     for item in &mut items {
         // A shadow never denies, so the record is written however full the budget is.
-        (item.check.terms.shadow, item.record) = (true, Some(write.clone()));
+        (item.check.params.shadow, item.record) = (true, Some(write.clone()));
     }
-    (Call::of(items), ending)
+    (Call::of(items), result)
 }

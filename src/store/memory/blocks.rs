@@ -23,19 +23,19 @@ impl Blocks {
             let start = fastrand::usize(..count);
             let sample = (start..start + EVICTION_SAMPLE).map(|index| index % count);
             let worth =
-                |&index: &usize| (self.0[index].is_in_force(now), self.0[index].lapses_at());
+                |&index: &usize| (self.0[index].is_in_force(now), self.0[index].expires_at());
             evicted = self.0.swap_remove_index(sample.min_by_key(worth).unwrap_or(start));
         }
         self.0.insert(budget, block);
-        evicted.is_some_and(|(_, block)| block.lapses_at() > now)
+        evicted.is_some_and(|(_, block)| block.expires_at() > now)
     }
 
     pub fn lift(&mut self, budget: &BudgetKey) {
         self.0.swap_remove(budget);
     }
 
-    pub fn sweep(&mut self, now: Micros) {
-        self.0.retain(|_, block| block.lapses_at() > now);
+    pub fn remove_expired(&mut self, now: Micros) {
+        self.0.retain(|_, block| block.expires_at() > now);
         self.0.shrink_to(4 * self.0.len());
     }
 

@@ -7,7 +7,7 @@ use indexmap::{IndexMap, IndexSet};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{blocks::Blocks, levels::Levels};
+use super::{blocks::Blocks, levels::AdaptiveStates};
 use crate::{
     algorithm::{self, AnyState, Kind, LINGER, Meter},
     policy::BudgetKey,
@@ -30,7 +30,7 @@ pub struct MemoryBudgets {
 struct Shard {
     budgets: IndexMap<BudgetKey, Budget, RandomState>,
     blocks: Blocks,
-    levels: Levels,
+    levels: AdaptiveStates,
     capacity: usize,
     evicted: u64,
 }
@@ -43,7 +43,7 @@ struct Budget {
 }
 
 /// One of a call's budgets, while the call is decided.
-struct InHand {
+struct Loaded {
     key: BudgetKey,
     kind: Kind,
     pressure: u8,
@@ -57,20 +57,20 @@ impl MemoryBudgets {
         let shard = |_| Shard {
             budgets: IndexMap::default(),
             blocks: Blocks::default(),
-            levels: Levels::default(),
+            levels: AdaptiveStates::default(),
             capacity: max_keys / count,
             evicted: 0,
         };
         Self { shards: (0..count).map(shard).map(Mutex::new).collect(), clock }
     }
 
-    pub fn forget(&self, item: &Item) {
+    pub fn reset(&self, item: &Item) {
         if let Some(tenant) = item.tenant() {
             self.shards[self.shard_of(&tenant.key)].lock().budgets.swap_remove(&tenant.key);
         }
         let mut shard = self.shards[self.shard_of(&item.key)].lock();
         shard.budgets.swap_remove(&item.key);
-        shard.levels.forget(&item.key);
+        shard.levels.reset(&item.key);
         if item.guard.is_some() {
             shard.blocks.lift(&item.key);
         }
@@ -90,24 +90,24 @@ impl MemoryBudgets {
 
         let positions = number_budgets(call);
         let items = || call.items.iter().zip(positions.iter().copied());
-        let mut in_hand = SmallVec::<[InHand; 4]>::new();
+        let mut loaded = SmallVec::<[Loaded; 4]>::new();
         let mut meters = SmallVec::<[Meter; 4]>::new();
         for (item, position) in items() {
             if position == meters.len() {
-                let (key, terms) = (item.key, item.terms());
-                let state = shards[held(&key)].lend(&key, terms.kind);
-                in_hand.push(InHand { key, kind: terms.kind, pressure: 0, has_adapted: false });
-                meters.push(Meter::open(state, terms.cycle(), now));
+                let (key, params) = (item.key, item.params());
+                let state = shards[held(&key)].lend(&key, params.kind);
+                loaded.push(Loaded { key, kind: params.kind, pressure: 0, has_adapted: false });
+                meters.push(Meter::open(state, params.cycle(), now));
             }
         }
         let adapt = |item: &Item, meter: &Meter| {
-            let budget = in_hand
+            let budget = loaded
                 .iter_mut()
                 .find(|budget| item.adaptive().is_some() && budget.key == item.key)?;
             let is_first = !mem::replace(&mut budget.has_adapted, true);
-            let (lapsed, shard) =
-                (if is_first { meter.lapsed_permits() } else { 0 }, &mut *shards[held(&item.key)]);
-            shard.levels.adapt(item, meter, lapsed, shard.capacity)
+            let (expired, shard) =
+                (if is_first { meter.expired_permits() } else { 0 }, &mut *shards[held(&item.key)]);
+            shard.levels.adapt(item, meter, expired, shard.capacity)
         };
         let pools =
             with_tenants.as_ref().map(|_| PoolChecks::new(call, &positions, &meters, adapt));
@@ -115,8 +115,8 @@ impl MemoryBudgets {
             (pools.as_ref().map_or(&item.check, |pools| &pools.checks[index]), position)
         });
         let (allowed, mut readings) = if call.is_guarded() {
-            let block_of = |budget: &InHand| shards[held(&budget.key)].blocks.get(&budget.key);
-            let mut blocks: Vec<_> = in_hand.iter().map(block_of).collect();
+            let block_of = |budget: &Loaded| shards[held(&budget.key)].blocks.get(&budget.key);
+            let mut blocks: Vec<_> = loaded.iter().map(block_of).collect();
             let guards: Vec<_> =
                 items().map(|(item, position)| Some((item.guard.as_ref()?, position))).collect();
             let (allowed, readings) =
@@ -133,29 +133,29 @@ impl MemoryBudgets {
 
         for ((item, position), reading) in items().zip(&readings) {
             let pressure = match reading.fits {
-                true => (100 * reading.used / item.terms().capacity.max(1)).min(100) as u8,
+                true => (100 * reading.used / item.params().capacity.max(1)).min(100) as u8,
                 false => u8::MAX,
             };
-            in_hand[position].pressure = in_hand[position].pressure.max(pressure);
+            loaded[position].pressure = loaded[position].pressure.max(pressure);
         }
         if let Some(pools) = &pools {
             (readings, _) = pools.merge(&readings, &meters);
         }
-        for (budget, meter) in in_hand.into_iter().zip(meters) {
+        for (budget, meter) in loaded.into_iter().zip(meters) {
             shards[held(&budget.key)].keep(budget, meter, now);
         }
         Verdict::of(allowed, readings, Basis::Store(None))
     }
 
     /// Drops the budgets that are full again, holding one shard at a time.
-    pub fn sweep(&self) {
+    pub fn remove_expired(&self) {
         for shard in &self.shards {
             let (mut shard, now) = (shard.lock(), self.clock.now());
             shard.budgets.retain(|_, budget| budget.full_at > now);
             let room = 4 * shard.budgets.len();
             shard.budgets.shrink_to(room);
-            shard.blocks.sweep(now);
-            shard.levels.sweep(now);
+            shard.blocks.remove_expired(now);
+            shard.levels.remove_expired(now);
         }
     }
 
@@ -198,8 +198,8 @@ impl Shard {
         }
     }
 
-    fn keep(&mut self, budget: InHand, meter: Meter, now: Micros) {
-        let InHand { key, kind, pressure, has_adapted } = budget;
+    fn keep(&mut self, budget: Loaded, meter: Meter, now: Micros) {
+        let Loaded { key, kind, pressure, has_adapted } = budget;
         let linger = if has_adapted && meter.used() > 0 { LINGER } else { 0 };
         let (full_at, changed) = (meter.full_at() + linger, meter.changed);
         let lent = kind.is_large();

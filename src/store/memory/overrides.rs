@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 
 use crate::store::{
-    Edit, Edited, Expected, Failure, MAX_OVERRIDES, News, OverrideStore, Page, Position,
+    ChangeFeed, Edit, Edited, Expected, Failure, MAX_OVERRIDES, OverrideStore, Page, Position,
     StoredOverride,
 };
 
@@ -49,8 +49,8 @@ impl OverrideStore for MemoryOverrides {
     }
 
     /// No other replica shares this store.
-    async fn news(&self, _: Position) -> Result<News, Failure> {
-        Ok(News::Nothing)
+    async fn changes_since(&self, _: Position) -> Result<ChangeFeed, Failure> {
+        Ok(ChangeFeed::Nothing)
     }
 }
 

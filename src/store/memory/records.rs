@@ -11,7 +11,7 @@ use crate::{
 };
 
 const EVICTION_SAMPLE: usize = 8;
-const SWEPT_AT_ONCE: usize = 4096;
+const EXPIRED_AT_ONCE: usize = 4096;
 
 pub struct MemoryRecords {
     table: Mutex<Table>,
@@ -51,21 +51,21 @@ impl MemoryRecords {
         verdict
     }
 
-    /// Runs `forget`, and records that the item's budget was reset.
-    pub fn reset(&self, item: &Item, forget: impl FnOnce()) {
+    /// Runs `reset_budget`, and records that the item's budget was reset.
+    pub fn reset(&self, item: &Item, reset_budget: impl FnOnce()) {
         let mut table = self.table.lock();
-        forget();
+        reset_budget();
         let (record, life) =
-            (Record::of_reset(self.clock.now()), Record::life_of_reset(item.terms()));
+            (Record::of_reset(self.clock.now()), Record::life_of_reset(item.params()));
         table.put(item.key.of_reset(None), record, life);
     }
 
     /// Drops those whose life is over, a few at a time so that calls are not held up.
-    pub fn sweep(&self) {
+    pub fn remove_expired(&self) {
         let (mut index, now) = (self.len(), self.clock.now());
         while index > 0 {
             let (records, stop) =
-                (&mut self.table.lock().records, index.saturating_sub(SWEPT_AT_ONCE));
+                (&mut self.table.lock().records, index.saturating_sub(EXPIRED_AT_ONCE));
             for index in (stop..index.min(records.len())).rev() {
                 if records[index].1 <= now {
                     records.swap_remove_index(index);

@@ -8,13 +8,13 @@ use tokio_postgres::Row;
 
 use super::{
     charge_rows::ChargeRows,
-    ended_windows::{EndedWindows, marked_end},
+    ended_windows::{EndedWindows, target_window_end},
     locks::{Key, Table, table},
     statement::{Statement, key_of, signed, unsigned},
     window::Window,
 };
 use crate::{
-    algorithm::{self, Action, AnyState, Kind, MAX_USED, Mark, Meter, Reading},
+    algorithm::{self, Action, AnyState, ChargePosition, Kind, MAX_USED, Meter, Reading},
     store::{Basis, Call, Cause, ChargeState, Failure, Item, Label, Origin, Outcome, Verdict},
     time::{MINUTE, Micros},
 };
@@ -43,7 +43,7 @@ pub struct Budgets<'r> {
     /// Those that the work has touched so far. `meters` and `rows` are in the same order.
     keys: IndexSet<Key, RandomState>,
     meters: Vec<Meter>,
-    rows: Vec<InHand>,
+    rows: Vec<Loaded>,
     ended: EndedWindows,
     charges: ChargeRows,
     now: Micros,
@@ -55,7 +55,7 @@ struct Found<'r> {
     used: u64,
 }
 
-struct InHand {
+struct Loaded {
     is_new: bool,
     is_readable: bool,
     /// The stored row holds a window that has ended, and has something to report.
@@ -98,14 +98,14 @@ impl<'r> Budgets<'r> {
         if let Some((_, Some(used))) = adjusted {
             readings[0].used = used;
         }
-        let amend = |(item, &at): (_, &usize)| self.ended.amend(item, &self.rows[at].window);
-        let amended: SmallVec<[_; 4]> = call.items.iter().zip(&positions).map(amend).collect();
+        let correct = |(item, &at): (_, &usize)| self.ended.correct(item, &self.rows[at].window);
+        let corrected: SmallVec<[_; 4]> = call.items.iter().zip(&positions).map(correct).collect();
         let outcomes = readings.iter().zip(&positions).map(|(&reading, &position)| Outcome {
             reading,
             basis: Basis::Store(Some(self.meters[position].clone())),
         });
         let verdict = Verdict { allowed, conflict: None, outcomes: outcomes.collect() };
-        self.list_charges(call, &verdict, &positions, &before, &amended);
+        self.list_charges(call, &verdict, &positions, &before, &corrected);
         Ok(verdict)
     }
 
@@ -119,7 +119,7 @@ impl<'r> Budgets<'r> {
         let item = &call.items[0];
         let charge = item.record.as_ref().and_then(|write| write.charges.first()?.as_ref());
         let Some(charge) = charge.filter(|charge| charge.is_adjustment()) else { return Ok(None) };
-        let used = match marked_end(item) {
+        let used = match target_window_end(item) {
             Some(ends) if ends == self.rows[position].window.ends => self.meters[position].used(),
             Some(ends) if ends <= self.now => self.ended.used((item.key.digest, ends)),
             // A call with another billing date has just opened the window.
@@ -129,14 +129,14 @@ impl<'r> Budgets<'r> {
     }
 
     /// For each item, `positions` has its budget's, `before` what that had used before the call, and
-    /// `amended` the change that it has made to an ended window.
+    /// `corrected` the change that it has made to an ended window.
     fn list_charges(
         &mut self,
         call: &Call,
         verdict: &Verdict,
         positions: &[usize],
         before: &[u64],
-        amended: &[i64],
+        corrected: &[i64],
     ) {
         // For each open window: one of its items and rows, and how far its rows have moved.
         let mut moved = IndexMap::<usize, (usize, Option<Micros>, i64), RandomState>::default();
@@ -145,9 +145,9 @@ impl<'r> Budgets<'r> {
                 let (Some(mut charge), item) = (charge.clone(), &call.items[index]) else {
                     continue;
                 };
-                let (terms, current) = (item.terms(), self.rows[positions[index]].window.ends);
+                let (params, current) = (item.params(), self.rows[positions[index]].window.ends);
                 let is_made =
-                    verdict.outcomes[index].reading.charged || terms.action == Action::Refund;
+                    verdict.outcomes[index].reading.charged || params.action == Action::Refund;
                 if !is_made && matches!(charge.origin, Origin::New { .. }) {
                     continue;
                 }
@@ -155,9 +155,9 @@ impl<'r> Budgets<'r> {
                 if !verdict.allowed {
                     charge.state = ChargeState::Settled;
                 }
-                let window_end = match terms.mark {
-                    Some(Mark::Window(end)) if end < current => {
-                        let untaken = amended[index] - charge.change();
+                let window_end = match params.charge_position {
+                    Some(ChargePosition::Window(end)) if end < current => {
+                        let untaken = corrected[index] - charge.change();
                         self.charges.adjust(item, end, charge.at, untaken, NOT_TAKEN);
                         end
                     }
@@ -178,12 +178,12 @@ impl<'r> Budgets<'r> {
     }
 
     /// Gives the end of the window that it has emptied, if that is reported.
-    pub fn forget(&mut self, item: &Item) -> Option<Micros> {
-        let (position, terms) = (self.open(item), item.terms());
+    pub fn reset(&mut self, item: &Item) -> Option<Micros> {
+        let (position, params) = (self.open(item), item.params());
         let meter = &mut self.meters[position];
         let (used, window_end) = (meter.used(), item.place.label.as_ref().and(meter.window_end()));
         window_end.inspect(|&end| self.charges.reset(item, end, used));
-        *meter = Meter::open(AnyState::untouched(terms.kind), terms.cycle(), self.now);
+        *meter = Meter::open(AnyState::untouched(params.kind), params.cycle(), self.now);
         meter.changed = !self.rows[position].is_new;
         (self.rows[position].is_readable, self.rows[position].is_only_read) = (true, false);
         self.rows[position].window.follow(item, meter);
@@ -192,22 +192,23 @@ impl<'r> Budgets<'r> {
 
     /// Gives the position of the item's budget.
     fn open(&mut self, item: &Item) -> usize {
-        let ((position, is_first), terms) = (self.keys.insert_full(item.key.digest), item.terms());
+        let ((position, is_first), params) =
+            (self.keys.insert_full(item.key.digest), item.params());
         if is_first || self.rows[position].is_only_read {
             let found = self.found.get(&item.key.digest);
             let state = found
-                .map_or(Some(AnyState::untouched(terms.kind)), |own| read(terms.kind, own.state));
+                .map_or(Some(AnyState::untouched(params.kind)), |own| read(params.kind, own.state));
             let (is_readable, window) = (state.is_some(), found.map(|own| own.window.clone()));
             let meter = Meter::open(
-                state.unwrap_or(AnyState::untouched(terms.kind)),
-                terms.cycle(),
+                state.unwrap_or(AnyState::untouched(params.kind)),
+                params.cycle(),
                 self.now,
             );
             let has_ended =
                 found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()));
-            let row = InHand {
-                is_only_read: terms.cost == 0 && item.place.label.is_some()
-                    || marked_end(item).is_some_and(|ends| ends <= self.now),
+            let row = Loaded {
+                is_only_read: params.cost == 0 && item.place.label.is_some()
+                    || target_window_end(item).is_some_and(|ends| ends <= self.now),
                 is_new: found.is_none(),
                 is_readable,
                 has_ended: has_ended && is_readable,
@@ -236,7 +237,7 @@ impl<'r> Budgets<'r> {
         for position in (0..self.rows.len()).filter(|&at| self.rows[at].has_ended) {
             match is_due(&position) {
                 true => self.ended.archive(self.keys[position]),
-                false => self.ended.archive_if_amended(self.keys[position]),
+                false => self.ended.archive_if_corrected(self.keys[position]),
             }
         }
         let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());

@@ -6,7 +6,7 @@ use anyhow::Context;
 use parking_lot::Mutex;
 
 use super::{
-    errands::Errands,
+    queries::AdminQueries,
     statement::{Statement, signed, unsigned},
 };
 use crate::{
@@ -27,7 +27,7 @@ const BEAT: &str = "\
     FROM written";
 
 pub struct Census {
-    errands: Arc<Errands>,
+    queries: Arc<AdminQueries>,
     own_id: i64,
     seen: Mutex<Seen>,
 }
@@ -42,15 +42,15 @@ struct Seen {
 }
 
 impl Census {
-    pub fn new(errands: Arc<Errands>) -> Self {
-        Self { errands, own_id: fastrand::i64(..), seen: Mutex::default() }
+    pub fn new(queries: Arc<AdminQueries>) -> Self {
+        Self { queries, own_id: fastrand::i64(..), seen: Mutex::default() }
     }
 
     pub async fn beat(&self) -> Result<u64, Failure> {
-        let (now, confirmed) = (self.errands.link.now(), self.seen.lock().beat);
+        let (now, confirmed) = (self.queries.database.now(), self.seen.lock().beat);
         let beat =
             Statement::new(BEAT).with(self.own_id).with(signed(now)).with(signed(now - ALIVE_FOR));
-        let answer = self.errands.run(vec![beat], |rows| {
+        let answer = self.queries.run(vec![beat], |rows| {
             let row = rows.first().context("no heartbeat was written")?;
             Ok((unsigned(row, "beat")?, unsigned(row, "found")?, unsigned(row, "alive")?))
         });
@@ -68,6 +68,6 @@ impl Census {
 
     pub async fn leave(&self) {
         let leave = Statement::new("DELETE FROM replicas WHERE id = $1").with(self.own_id);
-        self.errands.run(vec![leave], |_| Ok(())).await.ok();
+        self.queries.run(vec![leave], |_| Ok(())).await.ok();
     }
 }

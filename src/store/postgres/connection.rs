@@ -33,22 +33,23 @@ pub struct Connection {
     client: Client,
     _driver: AbortOnDropHandle<()>,
     begin: String,
-    patience: Duration,
+    step_timeout: Duration,
 }
 
 impl Connection {
-    /// `patience` is for connecting, and then for each step.
-    pub async fn open(settings: &PostgresSettings, patience: Duration) -> Result<Self> {
-        let (client, driver) = timeout(patience, log_in(settings)).await.map_err(|_| Silence)??;
+    /// `step_timeout` is for connecting, and then for each step.
+    pub async fn open(settings: &PostgresSettings, step_timeout: Duration) -> Result<Self> {
+        let (client, driver) =
+            timeout(step_timeout, log_in(settings)).await.map_err(|_| Silence)??;
         // A pooler may give each transaction another session, so each makes its own settings.
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {}; SET LOCAL jit = off; \
              SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
             quoted(&settings.schema()),
-            milliseconds(patience),
+            milliseconds(step_timeout),
             milliseconds(settings.longest_silence()),
         );
-        let mut connection = Self { client, _driver: driver, begin, patience };
+        let mut connection = Self { client, _driver: driver, begin, step_timeout };
         let is_hasty = Statement::new("SELECT WHERE current_setting('synchronous_commit') = 'off'");
         if !connection.carry_on(None, &[is_hasty]).await.map_err(|fault| fault.error)?[0].is_empty()
         {
@@ -104,7 +105,7 @@ impl Connection {
             typed.iter().map(|(sql, parameters)| self.client.query_typed(sql, parameters));
         // The driver sends each when it is first polled, and these are polled in order.
         let all = join3(self.run_script(before), join_all(queries), self.run_script(commit));
-        let Ok((began, results, committed)) = timeout(self.patience, all).await else {
+        let Ok((began, results, committed)) = timeout(self.step_timeout, all).await else {
             return Err(Fault { error: Silence.into(), in_doubt: commit.is_some() });
         };
         let results = began.and_then(|()| results.into_iter().collect::<Result<Results, _>>());

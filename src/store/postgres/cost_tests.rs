@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{PostgresStore, charge_listing, groups::by_index, statement::Statement, sweep, usage};
+use super::{PostgresStore, charge_listing, expiry, groups::by_index, statement::Statement, usage};
 use crate::{
     store::{
         Backend, ChargeQuery, ListedState, UsageQuery, Windows,
@@ -92,7 +92,7 @@ async fn a_page_of_charges_costs_the_same_after_any_history() {
             stage.check(what, charge_listing::page(query, now), rows).await;
         }
         for (before, rows) in [(middle, PAGE), (0, 0)] {
-            let step = Statement::new(sweep::OLD_CHARGES).with(before as i64).with(PAGE as i64);
+            let step = Statement::new(expiry::OLD_CHARGES).with(before as i64).with(PAGE as i64);
             stage.check("a step of the sweep", step, rows).await;
         }
         stage.server.run("ANALYZE");

@@ -11,7 +11,7 @@ use super::{
     window::{Window, start_of},
 };
 use crate::{
-    algorithm::{Action, MAX_USED, Mark},
+    algorithm::{Action, ChargePosition, MAX_USED},
     store::{Item, Label},
     time::{HOUR, Micros},
 };
@@ -31,7 +31,7 @@ const EMPTY: &str = "\
     WHERE key = ANY($1)";
 
 /// Release 0.2 may have left a row with less than nothing used.
-const AMEND: &str = "\
+const CORRECT: &str = "\
     INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
     SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8)
     ON CONFLICT (key, ends) DO UPDATE SET used = least(greatest(old.used, 0) + excluded.used, 1e15)";
@@ -49,10 +49,10 @@ pub struct EndedWindows {
     archived: Vec<Vec<u8>>,
     emptied: Vec<Vec<u8>>,
     /// In the order in which their rows are locked.
-    amended: BTreeMap<WindowId, Amendment>,
+    corrected: BTreeMap<WindowId, Correction>,
 }
 
-struct Amendment {
+struct Correction {
     change: i64,
     // For a window of which the database has heard nothing else.
     starts: Micros,
@@ -61,16 +61,16 @@ struct Amendment {
 }
 
 /// The end of the reported window that an item names.
-pub fn marked_end(item: &Item) -> Option<Micros> {
-    let Some(Mark::Window(ends)) = item.terms().mark else { return None };
+pub fn target_window_end(item: &Item) -> Option<Micros> {
+    let Some(ChargePosition::Window(ends)) = item.params().charge_position else { return None };
     item.place.label.is_some().then_some(ends)
 }
 
 impl EndedWindows {
     /// Reads the windows that these items name, if they may have ended by about `now`.
     pub fn lock<'i>(items: impl Iterator<Item = &'i Item>, now: Micros) -> Option<Statement> {
-        let marked = items.filter_map(|item| Some((item.key.digest, marked_end(item)?)));
-        let windows: Vec<_> = marked.filter(|&(_, ends)| ends <= now + MARGIN).collect();
+        let named = items.filter_map(|item| Some((item.key.digest, target_window_end(item)?)));
+        let windows: Vec<_> = named.filter(|&(_, ends)| ends <= now + MARGIN).collect();
         (!windows.is_empty()).then(|| {
             Statement::new(LOCK)
                 .with_column(&windows, |(key, _)| key.to_vec())
@@ -92,7 +92,7 @@ impl EndedWindows {
 
     /// With this transaction's changes so far.
     pub fn used(&self, window: WindowId) -> u64 {
-        let change = self.amended.get(&window).map_or(0, |amendment| amendment.change);
+        let change = self.corrected.get(&window).map_or(0, |correction| correction.change);
         self.used.get(&window).unwrap_or(&0).saturating_add_signed(change)
     }
 
@@ -103,8 +103,8 @@ impl EndedWindows {
 
     /// For a budget whose row holds an ended window, and is not written. A window must be in one table
     /// only, so one that is amended is moved.
-    pub fn archive_if_amended(&mut self, key: Key) {
-        if self.amended.range((key, 0)..=(key, Micros::MAX)).next().is_some() {
+    pub fn archive_if_corrected(&mut self, key: Key) {
+        if self.corrected.range((key, 0)..=(key, Micros::MAX)).next().is_some() {
             self.archive(key);
             self.emptied.push(key.into());
         }
@@ -112,26 +112,28 @@ impl EndedWindows {
 
     /// Applies an item if it is a refund or a late charge for a window before the `current` one. Gives
     /// the change that it has made, since a window's count stays within a meter's bounds.
-    pub fn amend(&mut self, item: &Item, current: &Window) -> i64 {
-        let terms = item.terms();
-        let (Some(label), Some(ends)) = (&item.place.label, marked_end(item)) else { return 0 };
+    pub fn correct(&mut self, item: &Item, current: &Window) -> i64 {
+        let params = item.params();
+        let (Some(label), Some(ends)) = (&item.place.label, target_window_end(item)) else {
+            return 0;
+        };
         if ends >= current.ends {
             return 0;
         }
         let used = self.used((item.key.digest, ends));
-        let change = match terms.action {
-            Action::Refund => -signed(terms.cost.min(used)),
-            Action::ChargeAlways => signed(terms.cost.min(MAX_USED.saturating_sub(used))),
+        let change = match params.action {
+            Action::Refund => -signed(params.cost.min(used)),
+            Action::ChargeAlways => signed(params.cost.min(MAX_USED.saturating_sub(used))),
             Action::ChargeAdmitted | Action::ChargeOverrun => 0,
         };
         if change != 0 {
-            let new = || Amendment {
+            let new = || Correction {
                 change: 0,
                 starts: start_of(item, ends),
-                allowance: terms.capacity,
+                allowance: params.capacity,
                 label: label.clone(),
             };
-            self.amended.entry((item.key.digest, ends)).or_insert_with(new).change += change;
+            self.corrected.entry((item.key.digest, ends)).or_insert_with(new).change += change;
         }
         change
     }
@@ -140,9 +142,9 @@ impl EndedWindows {
         let moves = [(ARCHIVE, &self.archived), (EMPTY, &self.emptied)].into_iter();
         let moves = moves.filter(|(_, keys)| !keys.is_empty());
         let moves = moves.map(|(sql, keys)| Statement::new(sql).with(keys.clone()));
-        let rows: Vec<_> = self.amended.iter().collect();
-        let amend = (!rows.is_empty()).then(|| {
-            Statement::new(AMEND)
+        let rows: Vec<_> = self.corrected.iter().collect();
+        let correct = (!rows.is_empty()).then(|| {
+            Statement::new(CORRECT)
                 .with_column(&rows, |((key, _), _)| key.to_vec())
                 .with_column(&rows, |(_, own)| signed(own.starts))
                 .with_column(&rows, |((_, ends), _)| signed(*ends))
@@ -152,6 +154,6 @@ impl EndedWindows {
                 .with_column(&rows, |(_, own)| Some(own.label.name.to_string()))
                 .with_column(&rows, |(_, own)| Some(own.label.owner.clone()))
         });
-        moves.chain(amend).collect()
+        moves.chain(correct).collect()
     }
 }

@@ -12,8 +12,8 @@ use tokio_postgres::Row;
 
 use super::{
     connection::{Connection, quoted},
-    errands::Errands,
     errors::{self, Silence},
+    queries::AdminQueries,
     settings::PostgresSettings,
     statement::Statement,
 };
@@ -58,21 +58,21 @@ pub fn on_empty_tables(schema: &str) -> String {
 }
 
 /// Ends when all are ready, whichever replica has built them.
-pub async fn build(errands: Arc<Errands>) {
-    let link = &errands.link;
+pub async fn build(queries: Arc<AdminQueries>) {
+    let database = &queries.database;
     for index in &INDEXES {
         let mut pause = SHORTEST_PAUSE;
         loop {
             // Two replicas that start a build at once make it fail, so they must not keep in step.
             sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
-            if link.connections() == 0 || !link.is_up() {
+            if database.connections() == 0 || !database.is_up() {
                 continue;
             }
-            match look(&errands, index).await {
+            match look(&queries, index).await {
                 Ok(Progress::Ready) => break,
                 Ok(Progress::Missing) => {
-                    if let Err(error) = build_one(&link.settings, index).await {
-                        let (postgres, error) = (&link.settings.url, errors::describe(&error));
+                    if let Err(error) = build_one(&database.settings, index).await {
+                        let (postgres, error) = (&database.settings.url, errors::describe(&error));
                         tracing::warn!(%postgres, error, "cannot build an index for usage reports yet");
                     }
                 }
@@ -89,7 +89,7 @@ enum Progress {
     Ready,
 }
 
-async fn look(errands: &Arc<Errands>, index: &Index) -> Result<Progress, Failure> {
+async fn look(queries: &Arc<AdminQueries>, index: &Index) -> Result<Progress, Failure> {
     let look = Statement::new(LOOK).with(index.name.to_owned()).with(index.table.to_owned());
     let read = |rows: Vec<Row>| {
         let row = rows.first().context("the catalog has given no row")?;
@@ -99,11 +99,11 @@ async fn look(errands: &Arc<Errands>, index: &Index) -> Result<Progress, Failure
             (false, false) => Progress::Missing,
         })
     };
-    errands.run(vec![look], read).await
+    queries.run(vec![look], read).await
 }
 
 async fn build_one(settings: &PostgresSettings, index: &Index) -> Result<()> {
-    let opening = timeout(settings.patience(), Connection::open(settings, LONGEST_WAIT));
+    let opening = timeout(settings.step_timeout(), Connection::open(settings, LONGEST_WAIT));
     let connection = opening.await.map_err(|_| Silence)??;
     tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
     // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.

@@ -11,13 +11,13 @@ use tokio::{
 
 use super::{
     connection::Connection,
-    link::Link,
+    database::Database,
     schema,
-    transactions::{Job, Transactions},
+    transactions::{Request, Transactions},
     work::Work,
 };
 use crate::{
-    algorithm::{Kind, Terms},
+    algorithm::{Kind, Params},
     policy::BudgetKey,
     store::{Call, Cause, Item, StoreId, reply},
     time::{self, MINUTE},
@@ -31,37 +31,40 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(500);
 const LOCKED_PAUSE: Duration = Duration::from_millis(2);
 
 pub struct Lane {
-    jobs: mpsc::Sender<Job>,
-    link: Arc<Link>,
+    requests: mpsc::Sender<Request>,
+    database: Arc<Database>,
 }
 
 /// Serves the queue until its [`Lane`] is dropped.
 pub struct Driver {
-    queue: mpsc::Receiver<Job>,
+    queue: mpsc::Receiver<Request>,
     transactions: Transactions,
-    link: Arc<Link>,
+    database: Arc<Database>,
 }
 
 impl Lane {
     /// Work queues while the first attempt to connect lasts.
-    pub fn new(link: Arc<Link>) -> (Self, Driver) {
-        let (jobs, queue) = mpsc::channel(QUEUE);
-        let transactions = Transactions::new(link.clone());
-        (Self { jobs, link: link.clone() }, Driver { queue, transactions, link })
+    pub fn new(database: Arc<Database>) -> (Self, Driver) {
+        let (requests, queue) = mpsc::channel(QUEUE);
+        let transactions = Transactions::new(database.clone());
+        (Self { requests, database: database.clone() }, Driver { queue, transactions, database })
     }
 
     pub fn submit(&self, work: Work) {
-        if !self.link.is_up() {
+        if !self.database.is_up() {
             return work.fail(Cause::Unavailable.not_run());
         }
-        let patience = match work {
+        let step_timeout = match work {
             Work::Ping(_) => Duration::from_secs(86_400),
-            _ => self.link.settings.timeout,
+            _ => self.database.settings.timeout,
         };
-        let sent =
-            self.jobs.try_send(Job { work, expires: time::now() + patience, has_met_lock: false });
-        if let Err(TrySendError::Full(job) | TrySendError::Closed(job)) = sent {
-            job.work.fail(Cause::Overloaded.not_run());
+        let sent = self.requests.try_send(Request {
+            work,
+            expires: time::now() + step_timeout,
+            has_met_lock: false,
+        });
+        if let Err(TrySendError::Full(request) | TrySendError::Closed(request)) = sent {
+            request.work.fail(Cause::Overloaded.not_run());
         }
     }
 }
@@ -72,14 +75,14 @@ impl Driver {
         while !self.queue.is_closed() {
             let ended = match self.connect().await {
                 Ok(connection) => {
-                    self.link.set_up();
+                    self.database.set_up();
                     pause = SHORTEST_PAUSE;
                     self.serve(&connection).await
                 }
                 Err(error) => Err(error),
             };
             let Err(error) = ended else { return };
-            self.link.set_down(&error);
+            self.database.set_down(&error);
             timeout(pause, self.turn_away()).await.ok();
             pause = LONGEST_PAUSE.min(2 * pause);
         }
@@ -87,61 +90,66 @@ impl Driver {
 
     /// The probe is a real charge, so that a missing permission or a full disk shows.
     async fn connect(&mut self) -> Result<Connection> {
-        let settings = &self.link.settings;
-        let mut connection = Connection::open(settings, settings.patience()).await?;
+        let settings = &self.database.settings;
+        let mut connection = Connection::open(settings, settings.step_timeout()).await?;
         schema::migrate(&connection, &settings.schema()).await.map_err(|fault| fault.error)?;
         self.transactions.resolve_doubt(&connection).await?;
         connection.set_lock_timeout(settings.lock_timeout());
-        let terms =
-            Terms::of_past_charge(Kind::FixedWindow, MINUTE, 1, u32::MAX.into()).topping_up(1);
-        let probe = Item::new(StoreId::DEFAULT, BudgetKey::new(*b"penstock's probe", 0), terms);
+        let params = Params::of_past_charge(Kind::FixedWindow, MINUTE, 1, u32::MAX.into())
+            .as_extra_charge(1);
+        let probe = Item::new(StoreId::DEFAULT, BudgetKey::new(*b"penstock's probe", 0), params);
         let work = Work::Decide(Call::single(probe), reply::channel().0);
-        let job = Job { work, expires: time::now() + settings.timeout, has_met_lock: false };
-        self.transactions.run(&connection, vec![job]).await?;
+        let request =
+            Request { work, expires: time::now() + settings.timeout, has_met_lock: false };
+        self.transactions.run(&connection, vec![request]).await?;
         Ok(connection)
     }
 
     async fn serve(&mut self, connection: &Connection) -> Result<()> {
         loop {
-            let mut jobs = std::mem::take(&mut self.transactions.locked_out);
-            let next = match jobs.is_empty() {
+            let mut requests = std::mem::take(&mut self.transactions.locked_out);
+            let next = match requests.is_empty() {
                 true => Ok(self.queue.recv().await),
                 false => timeout(LOCKED_PAUSE, self.queue.recv()).await,
             };
             match next {
-                Ok(Some(first)) => self.gather(first, &mut jobs),
+                Ok(Some(first)) => self.gather(first, &mut requests),
                 Ok(None) => return Ok(()),
                 Err(_) => {}
             }
-            let is_new_call =
-                |job: &&Job| matches!(job.work, Work::Decide(..)) && !job.has_met_lock;
-            let (calls, started) = (jobs.iter().filter(is_new_call).count(), time::now());
+            let is_new_call = |request: &&Request| {
+                matches!(request.work, Work::Decide(..)) && !request.has_met_lock
+            };
+            let (calls, started) = (requests.iter().filter(is_new_call).count(), time::now());
             // A reset has a transaction of its own, so that no charge has the same moment.
-            let resets: Vec<_> =
-                jobs.extract_if(.., |job| matches!(job.work, Work::Forget(..))).collect();
-            let ran = self.transactions.run(connection, jobs).await;
+            let resets: Vec<_> = requests
+                .extract_if(.., |request| matches!(request.work, Work::Reset(..)))
+                .collect();
+            let ran = self.transactions.run(connection, requests).await;
             if ran.is_err() {
-                resets.into_iter().for_each(|job| job.work.fail(Cause::Unavailable.not_run()));
+                resets
+                    .into_iter()
+                    .for_each(|request| request.work.fail(Cause::Unavailable.not_run()));
                 return ran;
             }
             self.transactions.run(connection, resets).await?;
-            self.link.metrics.batch(calls, time::now() - started);
+            self.database.metrics.batch(calls, time::now() - started);
         }
     }
 
-    fn gather(&mut self, first: Job, jobs: &mut Vec<Job>) {
+    fn gather(&mut self, first: Request, requests: &mut Vec<Request>) {
         let (mut items, mut next) = (0, Some(first));
-        while let Some(job) = next {
-            items += job.work.items().len().max(1);
-            jobs.push(job);
+        while let Some(request) = next {
+            items += request.work.items().len().max(1);
+            requests.push(request);
             next = if items < ITEMS_AT_ONCE { self.queue.try_recv().ok() } else { None };
         }
     }
 
     /// For what was queued as the breaker opened.
     async fn turn_away(&mut self) -> Infallible {
-        while let Some(job) = self.queue.recv().await {
-            job.work.fail(Cause::Unavailable.not_run());
+        while let Some(request) = self.queue.recv().await {
+            request.work.fail(Cause::Unavailable.not_run());
         }
         std::future::pending().await
     }
@@ -151,7 +159,7 @@ impl Driver {
 impl Drop for Driver {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.link.set_down(&anyhow!("its thread has failed: restart this replica"));
+            self.database.set_down(&anyhow!("its thread has failed: restart this replica"));
         }
     }
 }

@@ -6,13 +6,13 @@ use anyhow::Result;
 use async_trait::async_trait;
 use tokio_postgres::Row;
 
-use super::{charge_listing, errands::Errands, groups::by_index, statement::Statement, usage};
+use super::{charge_listing, groups::by_index, queries::AdminQueries, statement::Statement, usage};
 use crate::{
     store::{ChargeQuery, Failure, Ledger, ListedCharge, UsageQuery, UsageRow},
     time::Micros,
 };
 
-pub struct Reports(pub Arc<Errands>);
+pub struct Reports(pub Arc<AdminQueries>);
 
 impl Reports {
     async fn list<T: Send + 'static>(
@@ -27,11 +27,11 @@ impl Reports {
 #[async_trait]
 impl Ledger for Reports {
     fn charge_retention(&self) -> Micros {
-        self.0.link.settings.charge_retention
+        self.0.database.settings.charge_retention
     }
 
     fn usage_retention(&self) -> Micros {
-        self.0.link.settings.usage_retention
+        self.0.database.settings.usage_retention
     }
 
     async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure> {
@@ -47,6 +47,6 @@ impl Ledger for Reports {
     }
 
     async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure> {
-        self.list(charge_listing::page(query, self.0.link.now()), charge_listing::read).await
+        self.list(charge_listing::page(query, self.0.database.now()), charge_listing::read).await
     }
 }

@@ -7,12 +7,12 @@ use async_trait::async_trait;
 use tokio_postgres::Row;
 
 use super::{
-    errands::Errands,
+    queries::AdminQueries,
     statement::{Statement, key_of, signed, unsigned},
 };
 use crate::store::{
-    Allowance, Change, Edit, Edited, Expected, Failure, MAX_OVERRIDES, News, OverrideStore, Page,
-    Position, StoredOverride,
+    Allowance, Change, ChangeFeed, Edit, Edited, Expected, Failure, MAX_OVERRIDES, OverrideStore,
+    Page, Position, StoredOverride,
 };
 
 /// A removed override's row stays for this many changes. A replica further behind reads them all.
@@ -52,11 +52,11 @@ const REMOVE: &str = "\
 
 const LIST: &str = "SELECT * FROM overrides WHERE key >= $1 AND is_set ORDER BY key LIMIT $2";
 
-const NEWS: &str = "\
+const CHANGES: &str = "\
     SELECT log.epoch, log.version AS latest, own.* FROM override_log AS log
     LEFT JOIN overrides AS own ON own.version > $1 AND log.version - $1 <= $2";
 
-pub struct Overrides(pub Arc<Errands>);
+pub struct Overrides(pub Arc<AdminQueries>);
 
 impl Overrides {
     async fn set(
@@ -140,14 +140,14 @@ impl OverrideStore for Overrides {
         Ok(true)
     }
 
-    async fn news(&self, since: Position) -> Result<News, Failure> {
-        let connection = self.0.link.connections();
-        let news = Statement::new(NEWS).with(signed(since.version)).with(CHANGES_KEPT);
-        self.0.run(vec![news], move |rows| read_news(&rows, since, connection)).await
+    async fn changes_since(&self, since: Position) -> Result<ChangeFeed, Failure> {
+        let connection = self.0.database.connections();
+        let changes_since = Statement::new(CHANGES).with(signed(since.version)).with(CHANGES_KEPT);
+        self.0.run(vec![changes_since], move |rows| read_changes(&rows, since, connection)).await
     }
 }
 
-fn read_news(rows: &[Row], since: Position, connection: u64) -> Result<News> {
+fn read_changes(rows: &[Row], since: Position, connection: u64) -> Result<ChangeFeed> {
     let log = rows.first().context("the table override_log is empty")?;
     let (epoch, version) = (Some(unsigned(log, "epoch")?), unsigned(log, "latest")?);
     let reached = Position { epoch, version, last_key: None, connection };
@@ -160,13 +160,13 @@ fn read_news(rows: &[Row], since: Position, connection: u64) -> Result<News> {
         })
     };
     Ok(match version.checked_sub(since.version).filter(|_| since.epoch == epoch) {
-        None if since.epoch.is_some() => News::Lost(reached),
+        None if since.epoch.is_some() => ChangeFeed::Lost(reached),
         // After a new connection, the database may be an older copy that has caught up in number.
-        Some(0) if since.connection == connection => News::Nothing,
+        Some(0) if since.connection == connection => ChangeFeed::Nothing,
         Some(behind) if since.connection == connection && signed(behind) <= CHANGES_KEPT => {
-            News::Changes(rows.iter().map(change).collect::<Result<_>>()?, reached)
+            ChangeFeed::Changes(rows.iter().map(change).collect::<Result<_>>()?, reached)
         }
-        _ => News::TooMany(reached),
+        _ => ChangeFeed::TooMany(reached),
     })
 }
 

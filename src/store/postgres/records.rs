@@ -28,13 +28,13 @@ const DELETE: &str = "DELETE FROM records WHERE key = ANY($1)";
 
 pub struct Records {
     /// In the order in which their rows are written.
-    rows: BTreeMap<Key, InHand>,
+    rows: BTreeMap<Key, Loaded>,
     unreadable: HashSet<Key>,
     now: Micros,
 }
 
 #[derive(Default)]
-struct InHand {
+struct Loaded {
     record: Option<Record>,
     /// Nobody else can make its row meanwhile.
     is_locked: bool,
@@ -48,7 +48,7 @@ impl Records {
         for row in found {
             let (key, record) = (key_of(row)?, Record::read(row.try_get("value")?));
             unreadable.extend(record.is_none().then_some(key));
-            rows.entry(key).or_insert(InHand { record, is_locked: true, expires: None });
+            rows.entry(key).or_insert(Loaded { record, is_locked: true, expires: None });
         }
         Ok(Self { rows, unreadable, now })
     }
@@ -79,7 +79,7 @@ impl Records {
     /// Records that a budget, which is locked, has been reset.
     pub fn note_reset(&mut self, key: BudgetKey, life: Micros) {
         let (record, expires) = (Some(Record::of_reset(self.now)), Some(self.now + life));
-        self.rows.insert(key.digest, InHand { record, is_locked: true, expires });
+        self.rows.insert(key.digest, Loaded { record, is_locked: true, expires });
     }
 
     pub fn writes(self) -> Vec<Statement> {

@@ -6,9 +6,9 @@ use foldhash::HashSet;
 use super::{
     budgets::{BUDGETS, Budgets},
     connection::Connection,
+    database::Database,
     ended_windows::EndedWindows,
     errors::Fault,
-    link::Link,
     locks::{self, Key, OnLock},
     records::{RECORDS, Records},
     schema,
@@ -57,7 +57,7 @@ impl Keys {
 /// Leaves the transaction open.
 pub async fn begin(
     connection: &Connection,
-    link: &Link,
+    database: &Database,
     work: &[&Work],
     on_lock: OnLock,
 ) -> Result<Round, Fault> {
@@ -66,7 +66,7 @@ pub async fn begin(
     let reads = [
         BUDGETS.lock(&keys.budgets, on_lock),
         BUDGETS.read(&keys.budgets).filter(|_| on_lock == OnLock::Skip),
-        EndedWindows::lock(work.iter().flat_map(|work| work.items()), link.now()),
+        EndedWindows::lock(work.iter().flat_map(|work| work.items()), database.now()),
         RECORDS.lock(&keys.written_records, on_lock),
         RECORDS.read(&keys.read_records),
         Some(Statement::new(STATUS)),
@@ -80,7 +80,7 @@ pub async fn begin(
     let status = status.first().context("the table schema_version is empty")?;
     schema::check_version(unsigned(status, "version")?)?;
     schema::check_writable(status.get("is_read_only"))?;
-    let now = link.answered_at(unsigned(status, "now")?);
+    let now = database.answered_at(unsigned(status, "now")?);
     let mut skipped = locks::skipped(&keys.budgets, &locked_budgets, &read_budgets)?;
     skipped.extend(locks::skipped(&keys.written_records, &locked_records, &read_records)?);
     let is_skipped = |item: &Item| {
@@ -93,9 +93,9 @@ pub async fn begin(
     let run = |work: &&Work| match work {
         _ if work.items().iter().any(is_skipped) => Outcome::Locked,
         Work::Decide(call, _) => Outcome::Decided(decide(call, &mut budgets, &mut records)),
-        Work::Forget(item, _) => {
-            let life = Record::life_of_reset(item.terms()).max(link.settings.charge_retention);
-            records.note_reset(item.key.of_reset(budgets.forget(item)), life);
+        Work::Reset(item, _) => {
+            let life = Record::life_of_reset(item.params()).max(database.settings.charge_retention);
+            records.note_reset(item.key.of_reset(budgets.reset(item)), life);
             Outcome::Done
         }
         Work::Ping(_) => Outcome::Done,

@@ -58,7 +58,7 @@ impl PostgresSettings {
     }
 
     /// Long enough to wait a silent replica out.
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn step_timeout(&self) -> Duration {
         4 * self.timeout
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::{
-    errands::Errands,
+    queries::AdminQueries,
     statement::{Statement, signed},
 };
 use crate::{
@@ -31,7 +31,7 @@ const PUBLISH: &str = "\
 
 const READ: &str = "SELECT contents FROM summaries WHERE lapses > $1 ORDER BY lapses DESC LIMIT $2";
 
-pub struct Summaries(pub Arc<Errands>);
+pub struct Summaries(pub Arc<AdminQueries>);
 
 impl Summaries {
     async fn run(&self, statement: Statement) -> Result<Vec<Vec<u8>>, Failure> {
@@ -48,7 +48,7 @@ impl SummaryStore for Summaries {
         contents: Vec<u8>,
         lifetime: Micros,
     ) -> Result<(), Failure> {
-        let now = self.0.link.now();
+        let now = self.0.database.now();
         let row = Statement::new(PUBLISH).with(replica as i64).with(signed(now + lifetime));
         self.run(row.with(contents).with(signed(now))).await.map(drop)
     }
@@ -59,7 +59,9 @@ impl SummaryStore for Summaries {
     }
 
     async fn read_all(&self) -> Result<Vec<Vec<u8>>, Failure> {
-        self.run(Statement::new(READ).with(signed(self.0.link.now())).with(MAX_SUMMARIES as i64))
-            .await
+        self.run(
+            Statement::new(READ).with(signed(self.0.database.now())).with(MAX_SUMMARIES as i64),
+        )
+        .await
     }
 }

@@ -7,8 +7,8 @@ use anyhow::Result;
 use super::{
     commits::Commits,
     connection::Connection,
+    database::Database,
     errors::Fault,
-    link::Link,
     locks::OnLock,
     round::{self, Round},
     work::{Outcome, Work},
@@ -23,7 +23,7 @@ const MOST_CONFLICTS: usize = 16;
 /// After a row has stayed locked, no other is waited for until this has passed.
 const SKIP_LOCKS_FOR: Duration = Duration::from_secs(10);
 
-pub struct Job {
+pub struct Request {
     pub work: Work,
     /// After this it is not sent.
     pub expires: Instant,
@@ -31,27 +31,33 @@ pub struct Job {
 }
 
 pub struct Transactions {
-    link: Arc<Link>,
+    database: Arc<Database>,
     commits: Commits,
     skips_locks_until: Instant,
     /// The work of a transaction that may have committed, and what it is then to be told.
-    in_doubt: Vec<(Job, Outcome)>,
+    in_doubt: Vec<(Request, Outcome)>,
     /// Work that needs a locked row, to be tried again.
-    pub locked_out: Vec<Job>,
+    pub locked_out: Vec<Request>,
 }
 
 impl Transactions {
-    pub fn new(link: Arc<Link>) -> Self {
+    pub fn new(database: Arc<Database>) -> Self {
         let (in_doubt, locked_out) = Default::default();
-        Self { link, commits: Commits::new(), skips_locks_until: time::now(), in_doubt, locked_out }
+        Self {
+            database,
+            commits: Commits::new(),
+            skips_locks_until: time::now(),
+            in_doubt,
+            locked_out,
+        }
     }
 
     /// Answers the work that was in doubt when the last connection broke.
     pub async fn resolve_doubt(&mut self, connection: &Connection) -> Result<()> {
         if !self.in_doubt.is_empty() {
             let has_committed =
-                self.commits.has_latest_committed(connection, self.link.now()).await?;
-            for (Job { work, .. }, outcome) in self.in_doubt.drain(..) {
+                self.commits.has_latest_committed(connection, self.database.now()).await?;
+            for (Request { work, .. }, outcome) in self.in_doubt.drain(..) {
                 match has_committed {
                     true => work.answer(outcome),
                     false => work.fail(Cause::Unavailable.not_run()),
@@ -62,58 +68,65 @@ impl Transactions {
     }
 
     /// After an error the connection is of no more use.
-    pub async fn run(&mut self, connection: &Connection, jobs: Vec<Job>) -> Result<()> {
-        let (mut batches, mut conflicts) = (vec![jobs], 0);
-        while let Some(jobs) = batches.pop() {
-            let mut jobs = self.drop_needless(jobs);
-            if jobs.is_empty() {
+    pub async fn run(&mut self, connection: &Connection, requests: Vec<Request>) -> Result<()> {
+        let (mut batches, mut conflicts) = (vec![requests], 0);
+        while let Some(requests) = batches.pop() {
+            let mut requests = self.drop_unwanted(requests);
+            if requests.is_empty() {
                 continue;
             }
             let is_skipping = time::now() < self.skips_locks_until;
             let on_lock = if is_skipping { OnLock::Skip } else { OnLock::Wait };
-            let Err(fault) = self.attempt(connection, &mut jobs, on_lock).await else { continue };
+            let Err(fault) = self.attempt(connection, &mut requests, on_lock).await else {
+                continue;
+            };
             if fault.is_conflict() && conflicts < MOST_CONFLICTS {
                 conflicts += 1;
-                batches.push(jobs);
+                batches.push(requests);
             } else if !fault.is_lock_timeout() {
                 let unsent = batches.into_iter().flatten().chain(self.locked_out.drain(..));
-                jobs.into_iter().chain(unsent).for_each(|job| job.work.fail(fault.failure()));
+                requests
+                    .into_iter()
+                    .chain(unsent)
+                    .for_each(|request| request.work.fail(fault.failure()));
                 return Err(fault.error);
             } else if !is_skipping {
                 self.skips_locks_until = time::now() + SKIP_LOCKS_FOR;
-                batches.push(jobs);
-            } else if jobs.len() > 1 {
+                batches.push(requests);
+            } else if requests.len() > 1 {
                 // The lock is not on a row that can be skipped, so only halving shows who needs it.
-                batches.extend([jobs.split_off(jobs.len() / 2), jobs]);
+                batches.extend([requests.split_off(requests.len() / 2), requests]);
             } else {
-                jobs.into_iter().for_each(|job| self.lock_out(job));
+                requests.into_iter().for_each(|request| self.lock_out(request));
             }
         }
         Ok(())
     }
 
-    fn drop_needless(&mut self, mut jobs: Vec<Job>) -> Vec<Job> {
+    fn drop_unwanted(&mut self, mut requests: Vec<Request>) -> Vec<Request> {
         let now = time::now();
-        for job in jobs.extract_if(.., |job| job.expires <= now || job.work.is_needless()) {
-            if job.has_met_lock {
+        for request in
+            requests.extract_if(.., |request| request.expires <= now || request.work.is_unwanted())
+        {
+            if request.has_met_lock {
                 self.skips_locks_until = now + SKIP_LOCKS_FOR;
             }
-            let cause = if job.has_met_lock { Cause::TimedOut } else { Cause::Overloaded };
-            job.work.fail(cause.not_run());
+            let cause = if request.has_met_lock { Cause::TimedOut } else { Cause::Overloaded };
+            request.work.fail(cause.not_run());
         }
-        jobs
+        requests
     }
 
     /// Takes the jobs, unless they have surely not run.
     async fn attempt(
         &mut self,
         connection: &Connection,
-        jobs: &mut Vec<Job>,
+        requests: &mut Vec<Request>,
         on_lock: OnLock,
     ) -> Result<(), Fault> {
-        let work: Vec<_> = jobs.iter().map(|job| &job.work).collect();
+        let work: Vec<_> = requests.iter().map(|request| &request.work).collect();
         let Round { outcomes, mut writes } =
-            match round::begin(connection, &self.link, &work, on_lock).await {
+            match round::begin(connection, &self.database, &work, on_lock).await {
                 Err(fault) if fault.is_conflict() || fault.is_lock_timeout() => {
                     return connection.roll_back().await.and(Err(fault));
                 }
@@ -123,28 +136,28 @@ impl Transactions {
             // To commit mere locks would wait for the disk.
             connection.roll_back().await
         } else {
-            writes.push(self.commits.next(self.link.now()));
+            writes.push(self.commits.next(self.database.now()));
             connection.commit(&writes).await.map(drop)
         };
         match ended {
             Ok(()) => {
-                for (job, outcome) in jobs.drain(..).zip(outcomes) {
+                for (request, outcome) in requests.drain(..).zip(outcomes) {
                     match outcome {
-                        Outcome::Locked => self.lock_out(job),
-                        outcome => job.work.answer(outcome),
+                        Outcome::Locked => self.lock_out(request),
+                        outcome => request.work.answer(outcome),
                     }
                 }
                 Ok(())
             }
             Err(fault) if fault.in_doubt => {
-                self.in_doubt = jobs.drain(..).zip(outcomes).collect();
+                self.in_doubt = requests.drain(..).zip(outcomes).collect();
                 Err(Fault { in_doubt: false, ..fault })
             }
             Err(fault) => Err(fault),
         }
     }
 
-    fn lock_out(&mut self, job: Job) {
-        self.locked_out.push(Job { has_met_lock: true, ..job });
+    fn lock_out(&mut self, request: Request) {
+        self.locked_out.push(Request { has_met_lock: true, ..request });
     }
 }

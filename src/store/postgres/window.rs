@@ -42,8 +42,9 @@ impl Window {
 
     /// Brings it up to date with an item on its budget, and tells the meter if the window is a short one.
     pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
-        let news = item.place.label.as_ref().filter(|label| !label.is_dated || self.label == 0);
-        if let Some(label) = news.filter(|label| digest(label) != self.label) {
+        let latest_label =
+            item.place.label.as_ref().filter(|label| !label.is_dated || self.label == 0);
+        if let Some(label) = latest_label.filter(|label| digest(label) != self.label) {
             (self.label, self.new_label, self.is_changed) =
                 (digest(label), Some(label.clone()), true);
         }
@@ -54,8 +55,8 @@ impl Window {
             self.is_changed = true;
         }
         meter.proration = self.proration(item).map(Box::new);
-        if news.is_some() {
-            let allowance = meter.prorated_limit(item.terms()).unwrap_or(item.terms().capacity);
+        if latest_label.is_some() {
+            let allowance = meter.prorated_limit(item.params()).unwrap_or(item.params().capacity);
             self.is_changed |= allowance != self.allowance;
             self.allowance = allowance;
         }
@@ -73,7 +74,7 @@ impl Window {
 pub fn start_of(item: &Item, ends: Micros) -> Micros {
     match item.place.label.as_ref().and_then(|label| label.calendar.as_ref()) {
         Some(calendar) => calendar.window(ends - 1).start,
-        None => ends.saturating_sub(item.terms().period),
+        None => ends.saturating_sub(item.params().period),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Gathers calls for one run of the script, with each key and each set of terms once.
+//! Gathers calls for one run of the script, with each key and each set of parameters once.
 
 mod answers;
 mod command;
@@ -14,19 +14,19 @@ use super::{
     records::{self, Records},
 };
 use crate::{
-    algorithm::{Action, Cycle, Kind, Terms},
+    algorithm::{Action, Cycle, Kind, Params},
     policy::BudgetKey,
     store::{Call, ClassicKey, Item, pools},
 };
 
 #[derive(Default)]
 pub struct Batch {
-    /// See `Mode::anchor_of`.
-    anchor: Option<String>,
+    /// See `Mode::routing_key_of`.
+    routing_key: Option<String>,
     /// Its keys lie in several slots of one Cluster node.
-    pub spans_slots: bool,
+    pub is_multi_slot: bool,
     keys: IndexMap<BudgetKey, KeyUse, RandomState>,
-    terms: IndexSet<Terms, RandomState>,
+    params: IndexSet<Params, RandomState>,
     steps: Vec<Step>,
     /// The checks of every step of the form `Call`.
     parts: Vec<Part>,
@@ -50,11 +50,11 @@ struct KeyUse {
     checks: usize,
 }
 
-/// One check, by the positions of its key and its terms.
+/// One check, by the positions of its key and its parameters.
 #[derive(Clone, Copy, PartialEq)]
 struct Part {
     key: usize,
-    terms: usize,
+    params: usize,
     quota: u16,
 }
 
@@ -90,8 +90,8 @@ struct Recorded {
 }
 
 impl Batch {
-    pub fn new(anchor: Option<String>) -> Self {
-        Self { anchor, ..Self::default() }
+    pub fn new(routing_key: Option<String>) -> Self {
+        Self { routing_key, ..Self::default() }
     }
 
     /// Gives the weight that the call adds.
@@ -115,7 +115,7 @@ impl Batch {
         let own = self.enter(item);
         if let Some(step) = self.keys[own.key].open_run
             && let Step::Run { part, calls } = &mut self.steps[step]
-            && part.terms == own.terms
+            && part.params == own.params
         {
             *calls += 1;
             return self.step_of.push(step);
@@ -171,12 +171,12 @@ impl Batch {
     }
 
     fn enter(&mut self, item: &Item) -> Part {
-        let terms = item.terms();
+        let params = item.params();
         let entry = self.keys.entry(item.key);
         let key = entry.index();
         let unused = || KeyUse {
-            kind: terms.kind,
-            cycle: terms.cycle(),
+            kind: params.kind,
+            cycle: params.cycle(),
             classic_key: item.place.classic_key.clone(),
             open_run: None,
             last_part: None,
@@ -185,25 +185,25 @@ impl Batch {
         entry.or_insert_with(unused).checks += 1;
         self.key_of.push(key);
         let quota = item.check.quota.map_or(0, u16::from);
-        Part { key, terms: self.terms.insert_full(*terms).0, quota }
+        Part { key, params: self.params.insert_full(*params).0, quota }
     }
 }
 
 fn can_run(item: &Item) -> bool {
-    let terms = item.terms();
-    terms.action != Action::Refund
-        && !terms.shadow
-        && !terms.kind.is_large()
+    let params = item.params();
+    params.action != Action::Refund
+        && !params.shadow
+        && !params.kind.is_large()
         && item.guard.is_none()
         && item.pool.is_none()
 }
 
 fn can_share(item: &Item) -> bool {
-    let terms = item.terms();
+    let params = item.params();
     item.tenant().is_some()
-        && terms.action == Action::ChargeAdmitted
-        && !terms.shadow
-        && !terms.kind.is_large()
+        && params.action == Action::ChargeAdmitted
+        && !params.shadow
+        && !params.kind.is_large()
         && item.check.quota.is_none()
         && item.guard.is_none()
 }

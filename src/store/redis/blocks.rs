@@ -10,7 +10,7 @@ use indexmap::IndexSet;
 
 use super::layout::put_with_length;
 use crate::{
-    algorithm::{Block, Guard},
+    algorithm::{Block, BlockCheck},
     policy::BudgetKey,
     store::Call,
 };
@@ -19,7 +19,7 @@ use crate::{
 pub struct Blocks {
     pub keys: IndexSet<BudgetKey, RandomState>,
     /// For each guarded call and each of its checks, the guard and its key's position.
-    calls: Vec<Vec<Option<(Guard, usize)>>>,
+    calls: Vec<Vec<Option<(BlockCheck, usize)>>>,
 }
 
 impl Blocks {
@@ -33,7 +33,7 @@ impl Blocks {
         self.calls.len() - 1
     }
 
-    pub fn guards(&self, call: usize) -> Vec<Option<(&Guard, usize)>> {
+    pub fn guards(&self, call: usize) -> Vec<Option<(&BlockCheck, usize)>> {
         self.calls[call].iter().map(|own| own.as_ref().map(|(guard, key)| (guard, *key))).collect()
     }
 
@@ -41,7 +41,7 @@ impl Blocks {
         for own in self.guards(call) {
             packed.put_u16_le(own.map_or(0, |(_, key)| budgets + key + 1) as u16);
             put_with_length(packed, |packed| {
-                if let Some((Guard { schedule, can_offend: true }, _)) = own {
+                if let Some((BlockCheck { schedule, can_offend: true }, _)) = own {
                     packed.put_uint_le(schedule.forgive, 7);
                     schedule.spans.iter().for_each(|&span| packed.put_uint_le(span, 7));
                 }

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     policy::PARTITIONS,
-    store::Needs,
+    store::PolicyNeeds,
     telemetry::{Condition, StoreMetrics},
     time::{self, Clock, Instant, Micros},
 };
@@ -42,7 +42,7 @@ pub struct Deployment {
     pub(super) keys: KeyFormat,
     pub(super) metrics: StoreMetrics,
     pub(super) topology: watch::Sender<Topology>,
-    pub(super) needs: ArcSwap<Needs>,
+    pub(super) needs: ArcSwap<PolicyNeeds>,
     refresh_wanted: Notify,
     /// For a `redis://` URL: what the latest connection found.
     is_single: AtomicBool,
@@ -139,7 +139,7 @@ impl Deployment {
     }
 
     /// Notes a probe that has passed. One made before the first policy came proves too little.
-    pub(super) fn works_for(&self, needs: &Needs) {
+    pub(super) fn works_for(&self, needs: &PolicyNeeds) {
         self.has_refused.store(false, Relaxed);
         self.has_worked.fetch_or(needs.has_policy, Relaxed);
     }
@@ -149,7 +149,7 @@ impl Deployment {
         errors::remedy(error).inspect(|_| self.has_refused.store(true, Relaxed))
     }
 
-    pub(super) fn is_refusing(&self) -> bool {
+    pub(super) fn is_misconfigured(&self) -> bool {
         self.has_refused.load(Relaxed) && !self.has_worked.load(Relaxed)
     }
 
@@ -228,9 +228,9 @@ impl Refresher {
                 self.outage = None;
             }
             Err(error) if known.ranges.is_empty() => {
-                let was_refusing = deployment.is_refusing();
+                let was_misconfigured = deployment.is_misconfigured();
                 let remedy = deployment.note_error(&error);
-                if self.outage.is_none() || was_refusing != deployment.is_refusing() {
+                if self.outage.is_none() || was_misconfigured != deployment.is_misconfigured() {
                     tracing::warn!(error = format!("{error:#}"), remedy, "Redis is unavailable");
                     self.outage = Some(deployment.metrics.outage(format!("{error:#}"), remedy));
                 }

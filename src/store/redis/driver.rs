@@ -16,39 +16,39 @@ use super::{
     connection::Connection,
     deployment::Deployment,
     health::Health,
-    job::Job,
     mode::{self, Mode},
     probe::Probe,
-    round::{Detour, Round},
+    request::Request,
+    round::{Redirect, Round},
     url::{Address, Layout},
 };
 use crate::{
-    store::{Cause, Needs},
+    store::{Cause, PolicyNeeds},
     telemetry::Condition,
     time::{self, Instant},
 };
 
 /// For each step of connecting, and for a probe.
-const PATIENCE: Duration = Duration::from_secs(1);
+const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 const RECONNECT_PAUSE: Duration = Duration::from_millis(200);
 const PROBE_PAUSE: Duration = Duration::from_millis(500);
-const SPANNING_PAUSE: Duration = Duration::from_secs(10);
+const MULTI_SLOT_PROBE_PAUSE: Duration = Duration::from_secs(10);
 const WARNING_PAUSE: Duration = Duration::from_secs(10);
 
-pub type Divert = Box<dyn Fn(Job, Detour) + Send + Sync>;
+pub type Reroute = Box<dyn Fn(Request, Redirect) + Send + Sync>;
 
 pub struct Driver {
     deployment: Arc<Deployment>,
     node: Address,
     health: Arc<Health>,
-    divert: Divert,
-    queue: mpsc::Receiver<Job>,
+    reroute: Reroute,
+    queue: mpsc::Receiver<Request>,
     /// Held while any part of the probe fails.
     outage: Option<Condition>,
     logged_remedy: Option<&'static str>,
     full: Option<Condition>,
     /// What the latest probe tried.
-    probed_needs: Arc<Needs>,
+    probed_needs: Arc<PolicyNeeds>,
     probed_at: Instant,
     next_probe: Option<Instant>,
     last_warning: Option<Instant>,
@@ -59,14 +59,14 @@ impl Driver {
         deployment: Arc<Deployment>,
         node: Address,
         health: Arc<Health>,
-        divert: Divert,
-        queue: mpsc::Receiver<Job>,
+        reroute: Reroute,
+        queue: mpsc::Receiver<Request>,
     ) -> Self {
         Self {
             deployment,
             node,
             health,
-            divert,
+            reroute,
             queue,
             outage: None,
             full: None,
@@ -104,7 +104,7 @@ impl Driver {
         if !self.health.is_up() {
             // A node that is slower than the timeout would only open the breaker again.
             let mut question = redis::pipe();
-            question.exists(self.deployment.keys.anchor(0));
+            question.exists(self.deployment.keys.routing_key(0));
             self.health
                 .wait(self.deployment.settings.timeout, connection.send(&question))
                 .await??;
@@ -117,25 +117,30 @@ impl Driver {
 
     async fn connect(&self) -> Result<(Connection, Mode)> {
         let (deployment, health) = (&*self.deployment, &self.health);
-        let open = || health.wait(PATIENCE, Connection::to_node(&deployment.settings, &self.node));
+        let open =
+            || health.wait(STEP_TIMEOUT, Connection::to_node(&deployment.settings, &self.node));
         let mut connection = open().await??;
         if deployment.settings.url.layout == Layout::Proxy {
             return Ok((connection, Mode::Proxy));
         }
         // `INFO`, because hosted Redis often forbids `CONFIG`.
-        let info = match health.wait(PATIENCE, connection.send(redis::pipe().cmd("INFO"))).await? {
-            Ok(mut replies) => replies.pop().unwrap_or(Value::Nil),
-            Err(_) => {
-                // twemproxy hangs up on a command that it does not know. So does a Redis that ends.
-                connection = open().await??;
-                if health.wait(PATIENCE, connection.send(redis::pipe().cmd("INFO"))).await?.is_ok()
-                {
-                    bail!("the connection was closed");
+        let info =
+            match health.wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO"))).await? {
+                Ok(mut replies) => replies.pop().unwrap_or(Value::Nil),
+                Err(_) => {
+                    // twemproxy hangs up on a command that it does not know. So does a Redis that ends.
+                    connection = open().await??;
+                    if health
+                        .wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO")))
+                        .await?
+                        .is_ok()
+                    {
+                        bail!("the connection was closed");
+                    }
+                    connection = open().await??;
+                    Value::Nil
                 }
-                connection = open().await??;
-                Value::Nil
-            }
-        };
+            };
         let info = InfoDict::new(&redis::from_redis_value::<String>(info).unwrap_or_default());
         deployment.warn_of_settings(&self.node, &info);
         let mode = match deployment.settings.url.layout {
@@ -143,7 +148,7 @@ impl Driver {
             Layout::Sentinel { .. } => Mode::Single,
             Layout::Single | Layout::Proxy => {
                 let asking = mode::is_single(&mut connection, &info, &deployment.keys);
-                if health.wait(PATIENCE, asking).await?? { Mode::Single } else { Mode::Proxy }
+                if health.wait(STEP_TIMEOUT, asking).await?? { Mode::Single } else { Mode::Proxy }
             }
         };
         Ok((connection, mode))
@@ -153,9 +158,9 @@ impl Driver {
     async fn probe(&mut self, connection: &mut Connection, mode: Mode) -> Result<()> {
         let needs = self.deployment.needs.load_full();
         let probe = Probe { deployment: &self.deployment, node: &self.node, mode };
-        let findings = self.health.wait(PATIENCE, probe.run(connection, &needs)).await??;
+        let findings = self.health.wait(STEP_TIMEOUT, probe.run(connection, &needs)).await??;
         self.set_full(findings.is_full);
-        self.health.set_spans_slots(findings.spans_slots);
+        self.health.set_spans_slots(findings.is_multi_slot);
         match findings.error {
             Some(error) if !findings.any_works => bail!(error),
             Some(error) => self.begin_outage(&error.into(), "Redis fails for some budgets"),
@@ -171,9 +176,9 @@ impl Driver {
         self.next_probe = None;
         if self.outage.is_some() || self.full.is_some() {
             self.probe_soon();
-        } else if mode == Mode::Cluster && !findings.spans_slots {
+        } else if mode == Mode::Cluster && !findings.is_multi_slot {
             // It may only be that the slots which were tried are moving.
-            self.next_probe = Some(self.probed_at + SPANNING_PAUSE);
+            self.next_probe = Some(self.probed_at + MULTI_SLOT_PROBE_PAUSE);
         }
         Ok(())
     }
@@ -194,13 +199,13 @@ impl Driver {
                     Box::pin(self.probe(&mut connection, mode)).await?;
                     continue;
                 }
-                job = self.queue.recv() => match job { Some(job) => job, None => return Ok(()) },
+                request = self.queue.recv() => match request { Some(request) => request, None => return Ok(()) },
             };
             if crowded {
                 // More calls are likely to be in the sockets, and a round costs as much as ten calls.
                 tokio::task::yield_now().await;
             }
-            round.spans_slots = self.health.spans_slots();
+            round.is_multi_slot = self.health.is_multi_slot();
             self.fill(&mut round, first);
             crowded = round.is_crowded() && !round.is_full();
             round.may_be_full = self.full.is_some();
@@ -212,13 +217,13 @@ impl Driver {
         }
     }
 
-    fn fill(&mut self, round: &mut Round, first: Job) {
+    fn fill(&mut self, round: &mut Round, first: Request) {
         let (mut next, now) = (Some(first), time::now());
-        while let Some(job) = next {
-            if job.expires <= now || job.is_needless() {
-                job.fail(Cause::Overloaded.not_run());
+        while let Some(request) = next {
+            if request.expires <= now || request.is_unwanted() {
+                request.fail(Cause::Overloaded.not_run());
             } else {
-                round.push(job);
+                round.push(request);
             }
             next = if round.is_full() { None } else { self.queue.try_recv().ok() };
         }
@@ -228,7 +233,7 @@ impl Driver {
         let (started, pipeline, calls) = (time::now(), round.pipeline(), round.calls());
         let timeout = self.deployment.settings.timeout;
         let replies = self.health.wait(timeout, connection.send(&pipeline)).await??;
-        round.finish(replies, &self.divert);
+        round.finish(replies, &self.reroute);
         self.deployment.metrics.batch(calls - round.calls(), time::now() - started);
         Ok(())
     }
@@ -239,7 +244,7 @@ impl Driver {
             self.set_full(round.may_be_full);
             self.probe_soon();
         }
-        if !round.spans_slots && self.health.spans_slots() {
+        if !round.is_multi_slot && self.health.is_multi_slot() {
             self.health.set_spans_slots(false);
             self.probe_soon();
         }
@@ -273,8 +278,8 @@ impl Driver {
     }
 
     fn fail_queue(&mut self) {
-        while let Ok(job) = self.queue.try_recv() {
-            job.fail(Cause::Unavailable.not_run());
+        while let Ok(request) = self.queue.try_recv() {
+            request.fail(Cause::Unavailable.not_run());
         }
     }
 }

@@ -29,7 +29,7 @@ pub struct Health {
     stalled: AtomicBool,
     last_answer: Mutex<Option<Instant>>,
     /// It is a Cluster node that lets one script touch keys of all its slots.
-    spans_slots: AtomicBool,
+    is_multi_slot: AtomicBool,
 }
 
 impl Health {
@@ -41,33 +41,37 @@ impl Health {
         self.down.store(!is_up, Relaxed);
     }
 
-    pub fn spans_slots(&self) -> bool {
-        self.spans_slots.load(Relaxed)
+    pub fn is_multi_slot(&self) -> bool {
+        self.is_multi_slot.load(Relaxed)
     }
 
-    pub fn set_spans_slots(&self, spans_slots: bool) {
-        self.spans_slots.store(spans_slots, Relaxed);
+    pub fn set_spans_slots(&self, is_multi_slot: bool) {
+        self.is_multi_slot.store(is_multi_slot, Relaxed);
     }
 
     /// A node that has answered others meanwhile is busy, not broken.
-    pub fn why_late(&self, asked_at: Instant) -> Cause {
+    pub fn timeout_cause(&self, asked_at: Instant) -> Cause {
         let silent = self.stalled.load(Relaxed) && *self.last_answer.lock() <= Some(asked_at);
         if silent || !self.is_up() { Cause::TimedOut } else { Cause::Overloaded }
     }
 
     /// Waits for the node.
-    pub async fn wait<T>(&self, patience: Duration, answer: impl Future<Output = T>) -> Result<T> {
+    pub async fn wait<T>(
+        &self,
+        step_timeout: Duration,
+        answer: impl Future<Output = T>,
+    ) -> Result<T> {
         let mut answer = pin!(answer);
         for slice in 0..SLICES_TO_STALL + SLICES_TO_FAIL {
             self.stalled.store(slice >= SLICES_TO_STALL, Relaxed);
             let length =
-                if slice < SLICES_TO_STALL { STALL_SLICE } else { patience / SLICES_TO_FAIL };
+                if slice < SLICES_TO_STALL { STALL_SLICE } else { step_timeout / SLICES_TO_FAIL };
             if let Ok(answer) = timeout(length, &mut answer).await {
                 self.stalled.store(false, Relaxed);
                 *self.last_answer.lock() = Some(time::now());
                 return Ok(answer);
             }
         }
-        Err(anyhow!("no answer in {patience:?}"))
+        Err(anyhow!("no answer in {step_timeout:?}"))
     }
 }

@@ -1,6 +1,6 @@
 //! Rewrites the script for a batch of sweeps under one limit, which is what a lone call is.
 //!
-//! Making the meter's functions and a table of terms costs Redis as much as deciding that call. So each
+//! Making the meter's functions and a table of parameters costs Redis as much as deciding that call. So each
 //! function's body is put where it is called, and each field becomes a local. This reads Lua only as
 //! far as the project's own files need:
 //!

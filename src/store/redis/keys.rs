@@ -66,7 +66,7 @@ impl KeyFormat {
     }
 
     /// The first key of a partition's scripts behind a proxy. Release 0.2 keeps its reservations there.
-    pub fn anchor(&self, partition: usize) -> String {
+    pub fn routing_key(&self, partition: usize) -> String {
         self.special(partition, "reservations")
     }
 

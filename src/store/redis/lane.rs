@@ -7,9 +7,9 @@ use tokio::sync::mpsc::{self, error::TrySendError};
 
 use super::{
     deployment::Deployment,
-    driver::{Divert, Driver},
+    driver::{Driver, Reroute},
     health::Health,
-    job::Job,
+    request::Request,
     url::Address,
 };
 use crate::store::Cause;
@@ -18,30 +18,32 @@ const QUEUE: usize = 8192;
 
 #[derive(Clone)]
 pub struct Lane {
-    jobs: mpsc::Sender<Job>,
+    requests: mpsc::Sender<Request>,
     pub health: Arc<Health>,
 }
 
 impl Lane {
     /// Calls queue while the first attempt to connect lasts.
-    pub fn start(deployment: Arc<Deployment>, node: Address, divert: Divert) -> Self {
-        let (jobs, queue) = mpsc::channel(QUEUE);
-        let lane = Self { jobs, health: Arc::default() };
-        tokio::spawn(Driver::new(deployment, node, lane.health.clone(), divert, queue).run());
+    pub fn start(deployment: Arc<Deployment>, node: Address, reroute: Reroute) -> Self {
+        let (requests, queue) = mpsc::channel(QUEUE);
+        let lane = Self { requests, health: Arc::default() };
+        tokio::spawn(Driver::new(deployment, node, lane.health.clone(), reroute, queue).run());
         lane
     }
 
     /// Its node has left the cluster.
     pub fn has_ended(&self) -> bool {
-        self.jobs.is_closed()
+        self.requests.is_closed()
     }
 
-    pub fn submit(&self, job: Job) {
+    pub fn submit(&self, request: Request) {
         if !self.health.is_up() {
-            return job.fail(Cause::Unavailable.not_run());
+            return request.fail(Cause::Unavailable.not_run());
         }
-        if let Err(TrySendError::Full(job) | TrySendError::Closed(job)) = self.jobs.try_send(job) {
-            job.fail(Cause::Overloaded.not_run());
+        if let Err(TrySendError::Full(request) | TrySendError::Closed(request)) =
+            self.requests.try_send(request)
+        {
+            request.fail(Cause::Overloaded.not_run());
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use bytes::BufMut;
 
-use crate::algorithm::{Mark, Terms};
+use crate::algorithm::{ChargePosition, Params};
 
 /// How a step of a batch reads: see `batch/command.rs`.
 #[derive(Clone, Copy, PartialEq)]
@@ -19,7 +19,7 @@ pub enum Form {
 }
 
 /// What a check tells an adaptive limit: see `pools.rs`.
-pub enum Ending {
+pub enum SampleKind {
     None = 0,
     Overloaded = 1,
     Served = 2,
@@ -30,7 +30,7 @@ pub enum Ending {
 pub const REFUSED: u8 = 0;
 
 /// What a check's receipt is to say, besides whether it was charged: see `records.rs`.
-pub enum MarkSource {
+pub enum ReceiptKind {
     None = 0,
     Window = 1,
     Entry = 2,
@@ -39,46 +39,46 @@ pub enum MarkSource {
 }
 
 enum Field {
-    Number(fn(&Terms) -> u64),
-    Flag(fn(&Terms) -> bool),
+    Number(fn(&Params) -> u64),
+    Flag(fn(&Params) -> bool),
 }
 
 /// Each travels as a little-endian double, in this order.
-const TERMS: &[(&str, Field)] = &[
-    ("kind_number", Field::Number(|terms| terms.kind as u64)),
-    ("action", Field::Number(|terms| terms.action as u64)),
-    ("even_over", Field::Flag(|terms| terms.action.charges(false, false))),
-    ("shadow", Field::Flag(|terms| terms.shadow)),
-    ("period", Field::Number(|terms| terms.period)),
-    ("rate", Field::Number(|terms| terms.rate)),
-    ("capacity", Field::Number(|terms| terms.capacity)),
-    ("slack", Field::Number(|terms| terms.slack)),
-    ("need", Field::Number(|terms| terms.need)),
-    ("cost", Field::Number(|terms| terms.cost)),
-    ("ceiling", Field::Number(|terms| terms.ceiling)),
-    ("mark", Field::Number(|terms| Mark::number(terms.mark))),
-    ("edge", Field::Number(|terms| terms.edges.first)),
-    ("next_edge", Field::Number(|terms| terms.edges.second)),
+const PARAMS: &[(&str, Field)] = &[
+    ("kind_number", Field::Number(|params| params.kind as u64)),
+    ("action", Field::Number(|params| params.action as u64)),
+    ("even_over", Field::Flag(|params| params.action.charges(false, false))),
+    ("shadow", Field::Flag(|params| params.shadow)),
+    ("period", Field::Number(|params| params.period)),
+    ("rate", Field::Number(|params| params.rate)),
+    ("capacity", Field::Number(|params| params.capacity)),
+    ("slack", Field::Number(|params| params.slack)),
+    ("need", Field::Number(|params| params.need)),
+    ("cost", Field::Number(|params| params.cost)),
+    ("ceiling", Field::Number(|params| params.ceiling)),
+    ("charge_position", Field::Number(|params| ChargePosition::number(params.charge_position))),
+    ("boundary", Field::Number(|params| params.boundaries.first)),
+    ("next_boundary", Field::Number(|params| params.boundaries.second)),
 ];
 
-pub fn write_terms(terms: &Terms, packed: &mut Vec<u8>) {
-    for (_, field) in TERMS {
+pub fn write_params(params: &Params, packed: &mut Vec<u8>) {
+    for (_, field) in PARAMS {
         packed.put_f64_le(match field {
-            Field::Number(of) => of(terms) as f64,
-            Field::Flag(of) => u8::from(of(terms)).into(),
+            Field::Number(of) => of(params) as f64,
+            Field::Flag(of) => u8::from(of(params)).into(),
         });
     }
 }
 
-/// Lua that reads a batch's only terms into locals: see `inline.rs`.
+/// Lua that reads a batch's only parameters into locals: see `inline.rs`.
 pub fn read_only_terms() -> String {
-    let names: Vec<_> = TERMS.iter().map(|(name, _)| format!("terms_{name}")).collect();
-    format!("local {} = unpack_from('<{}', ARGV[1])\n", names.join(", "), "d".repeat(TERMS.len()))
+    let names: Vec<_> = PARAMS.iter().map(|(name, _)| format!("terms_{name}")).collect();
+    format!("local {} = unpack_from('<{}', ARGV[1])\n", names.join(", "), "d".repeat(PARAMS.len()))
 }
 
 /// Makes Lua use those locals.
 pub fn terms_as_locals(source: &str) -> String {
-    TERMS.iter().fold(source.to_owned(), |source, (name, field)| {
+    PARAMS.iter().fold(source.to_owned(), |source, (name, field)| {
         let local = match field {
             Field::Number(_) => format!("terms_{name}"),
             Field::Flag(_) => format!("(terms_{name} == 1)"),
@@ -115,10 +115,10 @@ mod tests {
         ("CHECK_SIZE", 3 * size_of::<u16>() as u8),
         ("FIRST_UNDECLARED_KEY", 5),
         ("REFUSED", REFUSED),
-        ("MARK_OF_WINDOW", MarkSource::Window as u8),
-        ("MARK_OF_ENTRY", MarkSource::Entry as u8),
-        ("MARK_OF_PRICE", MarkSource::Price as u8),
-        ("MARK_OF_LEVEL", MarkSource::Level as u8),
+        ("MARK_OF_WINDOW", ReceiptKind::Window as u8),
+        ("MARK_OF_ENTRY", ReceiptKind::Entry as u8),
+        ("MARK_OF_PRICE", ReceiptKind::Price as u8),
+        ("MARK_OF_LEVEL", ReceiptKind::Level as u8),
     ];
 
     #[test]
@@ -129,13 +129,13 @@ mod tests {
         lua.extend(CONSTANTS.iter().map(|(name, number)| format!("local {name} = {number}\n")));
         lua += "\n---@param packed string\n---@param position integer\n---@return Terms, integer\n";
         lua += "local function read_terms(packed, position)\n  local\n";
-        lua.extend(TERMS.iter().map(|(name, _)| format!("    {name},\n")));
+        lua.extend(PARAMS.iter().map(|(name, _)| format!("    {name},\n")));
         lua += &format!(
             "    after = struct.unpack('<{}', packed, position)\n",
-            "d".repeat(TERMS.len())
+            "d".repeat(PARAMS.len())
         );
         lua += "  return {\n";
-        lua.extend(TERMS.iter().map(|(name, field)| match field {
+        lua.extend(PARAMS.iter().map(|(name, field)| match field {
             Field::Number(_) => format!("    {name} = {name},\n"),
             Field::Flag(_) => format!("    {name} = {name} == 1,\n"),
         }));

@@ -34,9 +34,9 @@ impl Mode {
 
     /// A proxy routes a script by its first key. With the same one ahead of all of a partition's
     /// budgets, they stay on one server whatever it makes of hash tags.
-    pub fn anchor_of(self, item: &Item, keys: &KeyFormat) -> Option<String> {
+    pub fn routing_key_of(self, item: &Item, keys: &KeyFormat) -> Option<String> {
         let is_needed = self == Self::Proxy && item.place.classic_key.is_none();
-        is_needed.then(|| keys.anchor(item.key.partition.into()))
+        is_needed.then(|| keys.routing_key(item.key.partition.into()))
     }
 }
 
@@ -56,9 +56,10 @@ pub async fn is_single(
         _ => None,
     };
     let Some(run_id) = run_id else { return Ok(false) };
-    let anchors: Vec<_> = (0..PARTITIONS).map(|partition| keys.anchor(partition)).collect();
+    let routing_keys: Vec<_> =
+        (0..PARTITIONS).map(|partition| keys.routing_key(partition)).collect();
     let mut questions = redis::pipe();
-    for named in anchors.chunks(1).chain([&anchors[..], &[]]) {
+    for named in routing_keys.chunks(1).chain([&routing_keys[..], &[]]) {
         questions.cmd("EVAL").arg(WHICH_SERVER).arg(named.len()).arg(named);
     }
     let mut is_same = true;

@@ -11,8 +11,8 @@ use redis::{Cmd, FromRedisValue, ToRedisArgs, cmd};
 
 use super::{RedisStore, script};
 use crate::store::{
-    Allowance, Change, Edit, Edited, Expected, Failure, MAX_OVERRIDES, News, OverrideStore, Page,
-    Position, StoredOverride,
+    Allowance, Change, ChangeFeed, Edit, Edited, Expected, Failure, MAX_OVERRIDES, OverrideStore,
+    Page, Position, StoredOverride,
 };
 
 const LOG_SIZE: u64 = 16_384;
@@ -81,7 +81,7 @@ impl OverrideStore for RedisStore {
         self.change("restore", (done, lost.version, is_last, pairs)).await
     }
 
-    async fn news(&self, since: Position) -> Result<News, Failure> {
+    async fn changes_since(&self, since: Position) -> Result<ChangeFeed, Failure> {
         let (name, mut state) = (self.overrides_key(), cmd("HMGET"));
         state.arg(&name).arg("epoch").arg("version").arg(since.version % LOG_SIZE);
         let (epoch, version, line): (_, Option<u64>, Option<Vec<u8>>) =
@@ -96,13 +96,13 @@ impl OverrideStore for RedisStore {
         if since.epoch.is_some()
             && (epoch != since.epoch || version < since.version || (is_in_log && has_forked))
         {
-            return Ok(News::Lost(reached));
+            return Ok(ChangeFeed::Lost(reached));
         }
         if epoch != since.epoch || !is_in_log || reached.connection != since.connection {
-            return Ok(News::TooMany(reached));
+            return Ok(ChangeFeed::TooMany(reached));
         }
         if version == since.version {
-            return Ok(News::Nothing);
+            return Ok(ChangeFeed::Nothing);
         }
         reached.version = version.min(since.version + PAGE);
         let lines: Vec<_> =
@@ -117,7 +117,7 @@ impl OverrideStore for RedisStore {
             )
         };
         let changes = fields.iter().zip(values).filter_map(change).collect();
-        Ok(News::Changes(changes, reached))
+        Ok(ChangeFeed::Changes(changes, reached))
     }
 }
 

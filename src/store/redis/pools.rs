@@ -2,14 +2,14 @@
 //!
 //! After such a call's checks stand, for each check on a pool, three `u16`: its number in the call, its
 //! tenant's weight and the number of its level's key, with 0 for none. With a level come six doubles:
-//! `min`, `latency` and `limit`, then the sample's [`Ending`], latency and slots. The reply has a double
+//! `min`, `latency` and `limit`, then the sample's [`SampleKind`], latency and slots. The reply has a double
 //! for each level, after the call's reports: the limit.
 
 use bytes::BufMut;
 use foldhash::fast::RandomState;
 use indexmap::IndexSet;
 
-use super::layout::Ending;
+use super::layout::SampleKind;
 use crate::{
     algorithm::Sample,
     policy::BudgetKey,
@@ -59,16 +59,16 @@ impl Pools {
             packed.put_u16_le(pool.tenant.map_or(0, |tenant| tenant.weight));
             packed.put_u16_le(level.map_or(0, |key| keys_before + key + 1) as u16);
             let Some(adaptive) = pool.adaptive else { continue };
-            let (ending, latency, slots) = match pool.sample {
-                None => (Ending::None, 0, 0),
-                Some(Sample::Overloaded) => (Ending::Overloaded, 0, 0),
+            let (sample_kind, latency, slots) = match pool.sample {
+                None => (SampleKind::None, 0, 0),
+                Some(Sample::Overloaded) => (SampleKind::Overloaded, 0, 0),
                 Some(Sample::Served { latency, slots, was_crowded: true }) => {
-                    (Ending::Crowded, latency, slots)
+                    (SampleKind::Crowded, latency, slots)
                 }
-                Some(Sample::Served { latency, slots, .. }) => (Ending::Served, latency, slots),
+                Some(Sample::Served { latency, slots, .. }) => (SampleKind::Served, latency, slots),
             };
             for number in
-                [adaptive.min, adaptive.latency, adaptive.limit, ending as u64, latency, slots]
+                [adaptive.min, adaptive.latency, adaptive.limit, sample_kind as u64, latency, slots]
             {
                 packed.put_f64_le(number as f64);
             }

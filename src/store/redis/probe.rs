@@ -13,9 +13,9 @@ use super::{
     url::Address,
 };
 use crate::{
-    algorithm::{Kind, Mark, Terms},
+    algorithm::{ChargePosition, Kind, Params},
     policy::{BudgetKey, PARTITIONS},
-    store::{Call, Item, Needs, StoreId},
+    store::{Call, Item, PolicyNeeds, StoreId},
     time::SECOND,
 };
 
@@ -29,7 +29,7 @@ const CLOCK: &str = "local time = redis.pcall('TIME') \
 /// another node, or it could be a proxy, whose script would take a key that is elsewhere for new.
 ///
 /// No script may give one command keys of two slots: Valkey 9.1.0 then fails every later script.
-const SPANS_SLOTS: &str = "return redis.pcall('MGET', ARGV[1])[1] == false \
+const ALLOWS_MULTI_SLOT: &str = "return redis.pcall('MGET', ARGV[1])[1] == false \
     and redis.pcall('MGET', ARGV[2]).err ~= nil";
 
 #[derive(Default)]
@@ -38,7 +38,7 @@ pub struct Findings {
     /// The first, want of memory aside.
     pub error: Option<ServerError>,
     pub is_full: bool,
-    pub spans_slots: bool,
+    pub is_multi_slot: bool,
 }
 
 pub struct Probe<'a> {
@@ -49,7 +49,7 @@ pub struct Probe<'a> {
 
 impl Probe<'_> {
     /// Leaves nothing behind.
-    pub async fn run(&self, connection: &mut Connection, needs: &Needs) -> Result<Findings> {
+    pub async fn run(&self, connection: &mut Connection, needs: &PolicyNeeds) -> Result<Findings> {
         let home = self.deployment.partition_on(self.node);
         let refusal = self.read_clock(connection, home).await?;
         let mut findings = Findings { error: refusal, ..Findings::default() };
@@ -68,17 +68,18 @@ impl Probe<'_> {
                 _ => findings.any_works = true,
             }
         }
-        findings.spans_slots = self.mode == Mode::Cluster && self.spans_slots(connection).await?;
+        findings.is_multi_slot =
+            self.mode == Mode::Cluster && self.is_multi_slot(connection).await?;
         Ok(findings)
     }
 
-    async fn spans_slots(&self, connection: &mut Connection) -> Result<bool> {
+    async fn is_multi_slot(&self, connection: &mut Connection) -> Result<bool> {
         let own: Vec<_> = self.deployment.partitions_on(self.node).collect();
         let foreign = (0..PARTITIONS).find(|partition| !own.contains(partition));
         let (&[first, second, ..], Some(foreign)) = (&own[..], foreign) else { return Ok(false) };
         let keys = [first, second, foreign].map(|at| self.deployment.keys.special(at, "probe"));
         let mut question = redis::pipe();
-        question.cmd("EVAL").arg(SPANS_SLOTS).arg(1).arg(&keys[..]);
+        question.cmd("EVAL").arg(ALLOWS_MULTI_SLOT).arg(1).arg(&keys[..]);
         Ok(connection.send(&question).await? == [Value::Int(1)])
     }
 
@@ -103,16 +104,16 @@ impl Probe<'_> {
         Ok(None)
     }
 
-    fn samples(&self, needs: &Needs, home: usize) -> Vec<Item> {
+    fn samples(&self, needs: &PolicyNeeds, home: usize) -> Vec<Item> {
         let sample = |kind: Kind, partition: usize, cost| {
-            let terms = Terms {
+            let params = Params {
                 cost,
-                mark: kind.has_permits().then(Mark::new_permit),
-                ..Terms::of_past_charge(kind, 60 * SECOND, 1_000_000, 1_000_000)
+                charge_position: kind.has_permits().then(ChargePosition::new_permit),
+                ..Params::of_past_charge(kind, 60 * SECOND, 1_000_000, 1_000_000)
             };
             // Its own, or another probe could remove it between its two writes.
             let digest = fastrand::u128(..).to_le_bytes();
-            Item::new(StoreId::DEFAULT, BudgetKey::new(digest, partition as u8), terms)
+            Item::new(StoreId::DEFAULT, BudgetKey::new(digest, partition as u8), params)
         };
         let kinds = if needs.kinds.is_empty() { &[Kind::FixedWindow] } else { &needs.kinds[..] };
         let mut samples: Vec<_> = kinds.iter().map(|&kind| sample(kind, home, 1)).collect();
@@ -163,15 +164,15 @@ impl Probe<'_> {
     }
 
     fn trial(&self, item: &Item, with_source: bool) -> Vec<Cmd> {
-        let anchor = self.mode.anchor_of(item, &self.deployment.keys);
-        let mut batch = Batch::new(anchor.clone());
+        let routing_key = self.mode.routing_key_of(item, &self.deployment.keys);
+        let mut batch = Batch::new(routing_key.clone());
         batch.push(&Call::of([item.clone()]));
         let decide = |with_source| batch.command(self.deployment, with_source, false);
-        if item.terms().cost == 0 {
+        if item.params().cost == 0 {
             return vec![decide(with_source)];
         }
         // A key's first write and its later ones use different commands.
-        let forget = script::unlink(anchor, &self.deployment.keys.name(item));
-        vec![decide(with_source), decide(false), forget]
+        let reset = script::unlink(routing_key, &self.deployment.keys.name(item));
+        vec![decide(with_source), decide(false), reset]
     }
 }

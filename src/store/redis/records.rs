@@ -5,7 +5,7 @@
 //! - for each that it expects, its key's number (2) and its version (7);
 //! - for each that it writes, its key's number (2), its new version (7, or 0 to delete it), its life (7),
 //!   its contents with their length (4) in front, and how many receipts it gets (2);
-//! - after each write, for each receipt, the check's number in the call (2) and its [`MarkSource`] (1).
+//! - after each write, for each receipt, the check's number in the call (2) and its [`ReceiptKind`] (1).
 //!
 //! On a conflict the reply has each record that the call expects, with its length (4) in front.
 
@@ -15,7 +15,7 @@ use bytes::{Buf, BufMut, TryGetError};
 use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 
-use super::layout::MarkSource;
+use super::layout::ReceiptKind;
 use crate::{
     policy::BudgetKey,
     store::{ABSENT, Call, Conflict, Item, Record, RecordEdit},
@@ -61,7 +61,7 @@ impl Records {
             self.packed.put_u16_le(receipts.len() as u16);
             for &position in receipts {
                 self.packed.put_u16_le(position as u16 + 1);
-                self.packed.put_u8(mark_source(&call.items[position]) as u8);
+                self.packed.put_u8(receipt_kind(&call.items[position]) as u8);
             }
         }
         let length = (self.packed.len() - start - 8) as u32;
@@ -108,19 +108,19 @@ pub fn only_opens(call: &Call) -> bool {
     };
     let is_recorded = |item: &Item| {
         let has_same_record = item.record.as_ref().is_some_and(|own| Arc::ptr_eq(own, write));
-        has_same_record && !item.is_placeholder() && item.terms().cost > 0
+        has_same_record && !item.is_placeholder() && item.params().cost > 0
     };
     matches!(write.edit, RecordEdit::Put { with_receipts: true, .. })
         && matches!(write.expected[..], [(_, ABSENT)])
         && call.items.iter().all(is_recorded)
 }
 
-fn mark_source(item: &Item) -> MarkSource {
-    match item.terms().kind {
-        _ if item.adaptive().is_some() => MarkSource::Level,
-        kind if kind.has_windows() => MarkSource::Window,
-        kind if kind.has_permits() => MarkSource::None,
-        kind if kind.is_large() => MarkSource::Entry,
-        _ => MarkSource::Price,
+fn receipt_kind(item: &Item) -> ReceiptKind {
+    match item.params().kind {
+        _ if item.adaptive().is_some() => ReceiptKind::Level,
+        kind if kind.has_windows() => ReceiptKind::Window,
+        kind if kind.has_permits() => ReceiptKind::None,
+        kind if kind.is_large() => ReceiptKind::Entry,
+        _ => ReceiptKind::Price,
     }
 }

@@ -7,9 +7,9 @@ use super::{
     batch::Batch,
     deployment::Deployment,
     errors,
-    job::{Job, Work},
     layout::REFUSED,
     mode::Mode,
+    request::{Request, Work},
     url::Address,
 };
 use crate::store::{Cause, Failure, MAX_WEIGHT};
@@ -20,12 +20,12 @@ const ANY_SLOT: u64 = u64::MAX;
 
 /// Jobs that travel as one command.
 struct Group {
-    jobs: Vec<Job>,
+    requests: Vec<Request>,
     batch: Batch,
 }
 
 /// Where a job goes that did not run.
-pub enum Detour {
+pub enum Redirect {
     Home,
     To(Address),
 }
@@ -42,7 +42,7 @@ pub struct Round<'a> {
     /// Redis has lately been out of memory.
     pub may_be_full: bool,
     /// All calls share one script, whatever their slots. It ends when the node refuses one.
-    pub spans_slots: bool,
+    pub is_multi_slot: bool,
     /// The code of an error that may concern more than its own jobs.
     pub suspicion: Option<String>,
 }
@@ -58,7 +58,7 @@ impl<'a> Round<'a> {
             weight: 0,
             with_source: false,
             may_be_full: false,
-            spans_slots: false,
+            is_multi_slot: false,
             suspicion: None,
         }
     }
@@ -77,43 +77,43 @@ impl<'a> Round<'a> {
     }
 
     pub fn calls(&self) -> usize {
-        self.groups.iter().flat_map(|group| &group.jobs).filter_map(Job::call).count()
+        self.groups.iter().flat_map(|group| &group.requests).filter_map(Request::call).count()
     }
 
-    pub fn push(&mut self, job: Job) {
-        let Some(call) = job.call() else {
+    pub fn push(&mut self, request: Request) {
+        let Some(call) = request.call() else {
             self.weight += 1;
-            return self.groups.push(Group { jobs: vec![job], batch: Batch::default() });
+            return self.groups.push(Group { requests: vec![request], batch: Batch::default() });
         };
         let (first, new) = (&call.items[0], self.groups.len());
         let partition = self.mode.partition_of(first);
         let is_scattered =
             call.items[1..].iter().any(|item| self.mode.partition_of(item) != partition);
-        let index = match (job.alone, self.spans_slots) {
+        let index = match (request.alone, self.is_multi_slot) {
             (false, true) => *self.by_partition.entry(ANY_SLOT).or_insert(new),
             // It was planned for a single server, or for a node that let scripts span slots.
-            _ if is_scattered => return job.fail(Cause::Scattered.not_run()),
+            _ if is_scattered => return request.fail(Cause::Scattered.not_run()),
             (false, false) => *self.by_partition.entry(partition).or_insert(new),
             (true, _) => new,
         };
         if index == new {
-            let batch = Batch::new(self.mode.anchor_of(first, &self.deployment.keys));
-            self.groups.push(Group { jobs: Vec::new(), batch });
+            let batch = Batch::new(self.mode.routing_key_of(first, &self.deployment.keys));
+            self.groups.push(Group { requests: Vec::new(), batch });
         }
-        let Group { jobs, batch } = &mut self.groups[index];
-        batch.spans_slots |=
-            is_scattered || jobs.first().is_some_and(|first| first.slot != job.slot);
+        let Group { requests, batch } = &mut self.groups[index];
+        batch.is_multi_slot |=
+            is_scattered || requests.first().is_some_and(|first| first.slot != request.slot);
         self.weight += batch.push(call);
-        jobs.push(job);
+        requests.push(request);
     }
 
     pub fn pipeline(&self) -> Pipeline {
         let mut pipeline = Pipeline::with_capacity(self.groups.len());
-        for Group { jobs, batch } in &self.groups {
-            if jobs[0].asking {
+        for Group { requests, batch } in &self.groups {
+            if requests[0].asking {
                 pipeline.cmd("ASKING");
             }
-            pipeline.add_command(match &jobs[0].work {
+            pipeline.add_command(match &requests[0].work {
                 Work::Command(command, _) => (**command).clone(),
                 Work::Decide(..) => {
                     batch.command(self.deployment, self.with_source, self.may_be_full)
@@ -124,15 +124,15 @@ impl<'a> Round<'a> {
     }
 
     /// Answers the jobs. Only an error that proves a command did not run sends it again: it stays in
-    /// this round or, if a cluster redirects it, goes to `divert`.
-    pub fn finish(&mut self, replies: Vec<Value>, mut divert: impl FnMut(Job, Detour)) {
+    /// this round or, if a cluster redirects it, goes to `reroute`.
+    pub fn finish(&mut self, replies: Vec<Value>, mut reroute: impl FnMut(Request, Redirect)) {
         let (had_source, was_careful) = (self.with_source, self.may_be_full);
         let mut replies = replies.into_iter();
         for mut group in self.take_groups() {
-            let reply = replies.nth(group.jobs[0].asking.into()).unwrap_or(Value::Nil);
-            if group.batch.spans_slots && is_refusal(&reply) {
-                self.spans_slots = false;
-                group.jobs.into_iter().for_each(|job| self.push(job));
+            let reply = replies.nth(group.requests[0].asking.into()).unwrap_or(Value::Nil);
+            if group.batch.is_multi_slot && is_refusal(&reply) {
+                self.is_multi_slot = false;
+                group.requests.into_iter().for_each(|request| self.push(request));
                 continue;
             }
             let Value::ServerError(error) = &reply else {
@@ -141,10 +141,10 @@ impl<'a> Round<'a> {
                 }
                 continue;
             };
-            let is_batch = group.jobs[0].call().is_some();
+            let is_batch = group.requests[0].call().is_some();
             match error.code() {
                 _ if self.mode == Mode::Cluster && errors::is_redirection(error) => {
-                    group.redirect(error, self.deployment, self.node, &mut divert);
+                    group.redirect(error, self.deployment, self.node, &mut reroute);
                 }
                 "NOSCRIPT" if !is_batch => drop(group.answer(reply, false)),
                 "NOSCRIPT" if !had_source => {
@@ -156,8 +156,11 @@ impl<'a> Round<'a> {
                     self.groups.push(group);
                 }
                 // It may be about one call's key.
-                "NOPERM" if group.jobs.len() > 1 => {
-                    group.jobs.into_iter().for_each(|job| self.push(Job { alone: true, ..job }));
+                "NOPERM" if group.requests.len() > 1 => {
+                    group
+                        .requests
+                        .into_iter()
+                        .for_each(|request| self.push(Request { alone: true, ..request }));
                 }
                 code => {
                     self.suspicion = Some(code.to_owned());
@@ -190,8 +193,8 @@ fn is_refusal(reply: &Value) -> bool {
 impl Group {
     /// After an error the jobs are dropped, which tells them that they are in doubt.
     fn answer(mut self, reply: Value, may_be_full: bool) -> anyhow::Result<()> {
-        if let Some(Job { work: Work::Command(_, answer), .. }) =
-            self.jobs.pop_if(|job| job.call().is_none())
+        if let Some(Request { work: Work::Command(_, answer), .. }) =
+            self.requests.pop_if(|request| request.call().is_none())
         {
             answer.send(Ok(reply)).ok();
             return Ok(());
@@ -199,9 +202,10 @@ impl Group {
         let Value::BulkString(reply) = reply else {
             anyhow::bail!("the reply is not the script's")
         };
-        let verdicts = self.batch.answers(self.jobs.iter().filter_map(Job::call), &reply)?;
-        for (job, verdict) in self.jobs.drain(..).zip(verdicts) {
-            if let Work::Decide(_, reply) = job.work {
+        let verdicts =
+            self.batch.answers(self.requests.iter().filter_map(Request::call), &reply)?;
+        for (request, verdict) in self.requests.drain(..).zip(verdicts) {
+            if let Work::Decide(_, reply) = request.work {
                 let no_room = |failure| if may_be_full { Cause::Full.not_run() } else { failure };
                 reply.send(verdict.map_err(no_room)).ok();
             }
@@ -214,7 +218,7 @@ impl Group {
         error: &ServerError,
         deployment: &Deployment,
         node: &Address,
-        divert: &mut impl FnMut(Job, Detour),
+        reroute: &mut impl FnMut(Request, Redirect),
     ) {
         let target = error.details().and_then(|text| {
             let (host, port) = text.split_once(' ')?.1.rsplit_once(':')?;
@@ -223,20 +227,24 @@ impl Group {
         if !matches!(error.code(), "ASK" | "TRYAGAIN") {
             deployment.request_refresh();
         }
-        for job in self.jobs.drain(..) {
+        for request in self.requests.drain(..) {
             match (error.code(), target.clone()) {
-                ("MOVED", Some(target)) => divert(Job { asking: false, ..job }, Detour::To(target)),
-                ("ASK" | "TRYAGAIN", _) if !job.alone => {
-                    divert(Job { alone: true, ..job }, Detour::Home)
+                ("MOVED", Some(target)) => {
+                    reroute(Request { asking: false, ..request }, Redirect::To(target))
                 }
-                ("ASK", Some(target)) => divert(Job { asking: true, ..job }, Detour::To(target)),
-                ("TRYAGAIN", _) => job.fail(Cause::Scattered.not_run()),
-                _ => job.fail(Cause::Unavailable.not_run()),
+                ("ASK" | "TRYAGAIN", _) if !request.alone => {
+                    reroute(Request { alone: true, ..request }, Redirect::Home)
+                }
+                ("ASK", Some(target)) => {
+                    reroute(Request { asking: true, ..request }, Redirect::To(target))
+                }
+                ("TRYAGAIN", _) => request.fail(Cause::Scattered.not_run()),
+                _ => request.fail(Cause::Unavailable.not_run()),
             }
         }
     }
 
     fn fail(&mut self, failure: Failure) {
-        self.jobs.drain(..).for_each(|job| job.fail(failure));
+        self.requests.drain(..).for_each(|request| request.fail(failure));
     }
 }

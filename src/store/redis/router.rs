@@ -9,7 +9,8 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    deployment::Deployment, job::Job, lane::Lane, round::Detour, topology::Topology, url::Address,
+    deployment::Deployment, lane::Lane, request::Request, round::Redirect, topology::Topology,
+    url::Address,
 };
 use crate::{store::Cause, time::Instant};
 
@@ -36,7 +37,7 @@ impl Routes {
     }
 
     fn group_of(&self, slot: u16) -> u16 {
-        let Some(own) = self.lane_of(slot).filter(|lane| lane.health.spans_slots()) else {
+        let Some(own) = self.lane_of(slot).filter(|lane| lane.health.is_multi_slot()) else {
             return slot;
         };
         let first = self.ranges.iter().find(|(_, lane)| Arc::ptr_eq(&lane.health, &own.health));
@@ -61,10 +62,10 @@ impl Router {
         router
     }
 
-    pub fn submit(&self, job: Job) {
-        match self.routes.lock().lane_of(job.slot) {
-            Some(lane) => lane.submit(job),
-            None => job.fail(Cause::Unavailable.not_run()),
+    pub fn submit(&self, request: Request) {
+        match self.routes.lock().lane_of(request.slot) {
+            Some(lane) => lane.submit(request),
+            None => request.fail(Cause::Unavailable.not_run()),
         }
     }
 
@@ -78,9 +79,9 @@ impl Router {
         self.routes.lock().lane_of(slot).is_some_and(|lane| lane.health.is_up())
     }
 
-    pub fn why_late(&self, slot: u16, asked_at: Instant) -> Cause {
+    pub fn timeout_cause(&self, slot: u16, asked_at: Instant) -> Cause {
         let routes = self.routes.lock();
-        routes.lane_of(slot).map_or(Cause::Unavailable, |lane| lane.health.why_late(asked_at))
+        routes.lane_of(slot).map_or(Cause::Unavailable, |lane| lane.health.timeout_cause(asked_at))
     }
 
     /// One slot or more of each.
@@ -88,12 +89,12 @@ impl Router {
         self.routes.lock().ranges.iter().map(|(slots, _)| *slots.start()).collect()
     }
 
-    fn divert(&self, mut job: Job, detour: Detour) {
-        job.hops += 1;
-        match detour {
-            _ if job.hops > MAX_HOPS => job.fail(Cause::Unavailable.not_run()),
-            Detour::Home => self.submit(job),
-            Detour::To(node) => self.lane(&mut self.routes.lock(), &node).submit(job),
+    fn reroute(&self, mut request: Request, redirect: Redirect) {
+        request.hops += 1;
+        match redirect {
+            _ if request.hops > MAX_HOPS => request.fail(Cause::Unavailable.not_run()),
+            Redirect::Home => self.submit(request),
+            Redirect::To(node) => self.lane(&mut self.routes.lock(), &node).submit(request),
         }
     }
 
@@ -110,12 +111,12 @@ impl Router {
     fn lane(&self, routes: &mut Routes, node: &Address) -> Lane {
         let start = || {
             let own = self.own.clone();
-            let divert = move |job, detour| {
+            let reroute = move |request, redirect| {
                 if let Some(own) = own.upgrade() {
-                    own.divert(job, detour);
+                    own.reroute(request, redirect);
                 }
             };
-            Lane::start(self.deployment.clone(), node.clone(), Box::new(divert))
+            Lane::start(self.deployment.clone(), node.clone(), Box::new(reroute))
         };
         routes.lanes.retain(|_, lane| !lane.has_ended());
         routes.lanes.entry(node.clone()).or_insert_with(start).clone()

@@ -10,11 +10,11 @@ pub static BEAT: Script =
     Script::new(concat!(include_str!("lua/clock.lua"), include_str!("lua/beat.lua")));
 pub static OVERRIDES: Script = Script::new(include_str!("lua/overrides.lua"));
 
-/// Removes a key, on the server that a proxy would send `anchor` to.
-pub fn unlink(anchor: Option<String>, key: &[u8]) -> redis::Cmd {
-    let Some(anchor) = anchor else { return redis::Cmd::unlink(key) };
+/// Removes a key, on the server that a proxy would send `routing_key` to.
+pub fn unlink(routing_key: Option<String>, key: &[u8]) -> redis::Cmd {
+    let Some(routing_key) = routing_key else { return redis::Cmd::unlink(key) };
     let mut command = redis::cmd("EVAL");
-    command.arg("return redis.call('UNLINK', KEYS[2])").arg(2).arg(anchor).arg(key);
+    command.arg("return redis.call('UNLINK', KEYS[2])").arg(2).arg(routing_key).arg(key);
     command
 }
 

@@ -13,7 +13,7 @@ use super::{
     url::{Address, Layout, Login},
 };
 
-const PATIENCE: Duration = Duration::from_secs(1);
+const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Topology {
@@ -120,7 +120,7 @@ impl Discovery {
 }
 
 async fn in_time<T>(attempt: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, attempt).await.ok().context("no answer")?
+    tokio::time::timeout(STEP_TIMEOUT, attempt).await.ok().context("no answer")?
 }
 
 fn read_range(range: &Value, asked: &Address) -> Option<(RangeInclusive<u16>, Address)> {

@@ -31,7 +31,7 @@ const BASICS: &str = concat!(lua!("clock"), lua!("layout"), lua!("arithmetic"));
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Keys {
     Declared,
-    /// Behind one that only routes the script: see `Mode::anchor_of`.
+    /// Behind one that only routes the script: see `Mode::routing_key_of`.
     Anchored,
     /// They lie in several slots of a Cluster node, so all but the first are arguments.
     Spanning,
@@ -43,7 +43,7 @@ pub struct Variant {
     pub only_kind: Option<Kind>,
     pub keys: Keys,
     pub only_sweeps: bool,
-    /// Every check of the batch has the same terms.
+    /// Every check of the batch has the same parameters.
     pub has_one_limit: bool,
     pub has_classic_keys: bool,
     pub has_blocks: bool,

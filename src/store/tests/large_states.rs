@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    algorithm::{Mark, Wait},
+    algorithm::{ChargePosition, Wait},
     time::Micros,
 };
 
@@ -18,15 +18,15 @@ fn packed(numbers: &[u64]) -> Vec<u8> {
 }
 
 /// Fills a log in both stores, and gives its key in Redis and its charges.
-async fn fill_log(twins: &Twins) -> (String, Vec<(BudgetKey, Terms)>) {
+async fn fill_log(twins: &Twins) -> (String, Vec<(BudgetKey, Params)>) {
     let call = spend(0, &LOG, 1);
     twins.remote.decide(&call).await.unwrap();
     let name: String = twins.server.run("RANDOMKEY");
     let moments: Vec<_> = (0..ENTRIES).map(|number| Clock::MANUAL_START + number * GAP).collect();
     let charge = |&moment: &Micros| {
         twins.clock.set(moment);
-        let mark = twins.memory.decide_now(&call).outcomes[0].reading.mark;
-        (key(0), call.items[0].terms().marked(mark))
+        let charge_position = twins.memory.decide_now(&call).outcomes[0].reading.charge_position;
+        (key(0), call.items[0].params().at_position(charge_position))
     };
     let charges = moments.iter().map(charge).collect();
 
@@ -51,10 +51,10 @@ async fn a_long_log_grows_its_pages_and_answers_alike() {
         let random_step = |_| match rng.u8(..16) {
             0 => single(0, &LOG, demand(Action::Refund, rng.u64(..4))),
             1 | 2 => spend(0, &LOG, rng.u64(ENTRIES / 2..ENTRIES)),
-            3 | 4 => random_amendment(rng, &charges),
+            3 | 4 => random_correction(rng, &charges),
             5 | 6 => {
                 let older = rng.usize(1..charges.len());
-                random_amendment(rng, &charges[..older])
+                random_correction(rng, &charges[..older])
             }
             _ => spend(0, &LOG, rng.u64(..3)),
         };
@@ -85,7 +85,7 @@ async fn a_call_that_would_search_a_whole_log_gets_some_retry_times_to_the_page(
     fill_log(&twins).await;
     let check = |number: u64| {
         let demand = Demand { ahead: 97 * number, ..demand(Action::ChargeAdmitted, 97) };
-        item(key(0), Terms::new(&LOG, demand).into())
+        item(key(0), Params::new(&LOG, demand).into())
     };
     let call = Arc::new(Call::of((0..1_024).map(check)));
     let given = readings(&twins.remote.decide(&call).await.unwrap());
@@ -108,10 +108,10 @@ async fn permits_answer_alike_and_the_ended_ones_go() {
         twins.clock.set(twins.clock.now() + rng.u64(..MINUTE / [1, 8, 8, 64][round % 4]));
         // So few ids that some are taken again while they are open, or just freed.
         let random_step = |_| {
-            let permit = Some(Mark::Permit(rng.u64(1..12)));
-            let take = Terms::new(&rate, demand(Action::ChargeAdmitted, 1)).marked(permit);
-            let terms = [take, take, take.giving_back(1), take.topping_up(1)][rng.usize(..4)];
-            Call::single(item(key(0), terms.into()))
+            let permit = Some(ChargePosition::Permit(rng.u64(1..12)));
+            let take = Params::new(&rate, demand(Action::ChargeAdmitted, 1)).at_position(permit);
+            let params = [take, take, take.as_refund(1), take.as_extra_charge(1)][rng.usize(..4)];
+            Call::single(item(key(0), params.into()))
         };
         let calls: Vec<_> = (0..[1, 2, 12][round % 3]).map(random_step).collect();
         let verdicts = decide_alike(&twins, &calls, &format!("round {round}")).await;

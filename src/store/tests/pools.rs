@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::{
-    algorithm::{Adaptive, Mark, Sample},
+    algorithm::{Adaptive, ChargePosition, Sample},
     time::Micros,
 };
 
@@ -49,11 +49,13 @@ impl Shared {
                 shadow: rng.u8(..12) == 0,
                 ..demand(Action::ChargeAdmitted, rng.u64(..12).min(1))
             };
-            Terms::new(&rate, own).marked(Some(Mark::Permit(rng.u64(1..1 << 52)))).into()
+            Params::new(&rate, own)
+                .at_position(Some(ChargePosition::Permit(rng.u64(1..1 << 52))))
+                .into()
         } else if rng.bool() {
             random_check(rng, rate)
         } else {
-            Terms::new(&rate, demand(Action::ChargeAdmitted, rate.quota() / 16 + 1)).into()
+            Params::new(&rate, demand(Action::ChargeAdmitted, rate.quota() / 16 + 1)).into()
         };
         let number = rng.u8(..4);
         let tenant = Tenant {
@@ -72,10 +74,10 @@ impl Shared {
 }
 
 fn random_settle(rng: &mut Rng, charge: &Item, is_slow: bool) -> Item {
-    let terms = charge.terms();
-    let amount = if terms.kind.has_permits() { 1 } else { rng.u64(..=terms.cost) };
-    if rng.u8(..6) == 0 && terms.rate > 0 {
-        return charge.with_terms(terms.topping_up(amount));
+    let params = charge.params();
+    let amount = if params.kind.has_permits() { 1 } else { rng.u64(..=params.cost) };
+    if rng.u8(..6) == 0 && params.rate > 0 {
+        return charge.with_params(params.as_extra_charge(amount));
     }
     let latency: Micros = rng.u64(..if is_slow { 12 * SECOND } else { SECOND });
     let sample = match rng.u8(..200) {
@@ -83,7 +85,7 @@ fn random_settle(rng: &mut Rng, charge: &Item, is_slow: bool) -> Item {
         1..9 => None,
         _ => Some(Sample::Served {
             latency,
-            slots: rng.u64(1..=terms.capacity.max(1)),
+            slots: rng.u64(1..=params.capacity.max(1)),
             was_crowded: rng.u8(..4) > 0,
         }),
     };
@@ -91,7 +93,7 @@ fn random_settle(rng: &mut Rng, charge: &Item, is_slow: bool) -> Item {
         .pool
         .as_deref()
         .map(|&pool| Pool { sample: pool.adaptive.and(sample), ..pool }.into());
-    Item { pool, ..charge.with_terms(terms.giving_back(amount)) }
+    Item { pool, ..charge.with_params(params.as_refund(amount)) }
 }
 
 #[tokio::test]
@@ -131,12 +133,12 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
             for (item, outcome) in
                 calls.iter().zip(&verdicts).flat_map(|(call, own)| own.with_items(call))
             {
-                over_share[usize::from(item.terms().kind.has_permits())] +=
+                over_share[usize::from(item.params().kind.has_permits())] +=
                     u64::from(outcome.reading.is_over_share);
-                if item.terms().action == Action::ChargeAdmitted && item.key != plain[0].0 {
+                if item.params().action == Action::ChargeAdmitted && item.key != plain[0].0 {
                     charges.extend(outcome.charges(item));
                 }
-                if item.key == pools[0].key && item.terms().capacity == pools[0].rate.limit {
+                if item.key == pools[0].key && item.params().capacity == pools[0].rate.limit {
                     let limit = outcome.reading.adapted_limit.or(last_limit);
                     falls += u64::from(last_limit > limit);
                     rises += u64::from(last_limit.is_some() && last_limit < limit);

@@ -4,7 +4,7 @@ use super::*;
 
 /// A check that can be part of a sweep.
 fn plain_check(rng: &mut Rng, rate: Rate) -> Check {
-    let is_plain = |check: &Check| check.terms.action != Action::Refund && !check.terms.shadow;
+    let is_plain = |check: &Check| check.params.action != Action::Refund && !check.params.shadow;
     std::iter::repeat_with(|| random_check(rng, rate)).take(100).find(is_plain).unwrap()
 }
 

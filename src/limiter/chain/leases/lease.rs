@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    algorithm::{Mark, Reading, Terms},
+    algorithm::{ChargePosition, Params, Reading},
     store::Item,
     time::{self, Instant, Micros, SECOND},
 };
@@ -19,7 +19,7 @@ pub struct Lease {
     /// What it was taken under. A call on other numbers does not use it.
     item: Item,
     pub units: u64,
-    mark: Option<Mark>,
+    charge_position: Option<ChargePosition>,
     /// A window's lease ends with the window.
     ends: Micros,
     /// The shared budget as last seen. None if it must be read.
@@ -39,7 +39,7 @@ impl Lease {
         Self {
             item: item.clone(),
             units: 0,
-            mark: None,
+            charge_position: None,
             ends: 0,
             left_in_store: None,
             full_at: 0,
@@ -51,13 +51,13 @@ impl Lease {
     }
 
     pub fn is_for(&self, item: &Item) -> bool {
-        let numbers = |terms: &Terms| (terms.rate, terms.capacity);
-        numbers(self.item.terms()) == numbers(item.terms())
+        let numbers = |params: &Params| (params.rate, params.capacity);
+        numbers(self.item.params()) == numbers(item.params())
     }
 
     pub fn is_idle(&self, now: Micros) -> bool {
-        let patience = if self.is_distant { IDLE_IF_DISTANT } else { IDLE };
-        self.top_up.is_none() && self.used_at + patience <= now
+        let idle_span = if self.is_distant { IDLE_IF_DISTANT } else { IDLE };
+        self.top_up.is_none() && self.used_at + idle_span <= now
     }
 
     pub fn is_too_far_for(&self, deadline: Instant) -> bool {
@@ -70,23 +70,26 @@ impl Lease {
         let remaining = self.left_in_store.unwrap_or(0) + self.units;
         Some(Reading {
             charged: true,
-            used: self.item.terms().capacity.saturating_sub(remaining),
+            used: self.item.params().capacity.saturating_sub(remaining),
             remaining,
             reset: self.full_at.saturating_sub(now),
-            mark: self.mark,
+            charge_position: self.charge_position,
             ..Reading::FITS
         })
     }
 
     /// Puts back what was spent, unless its window has ended.
     pub fn unspend(&mut self, cost: u64, spent: &Reading) -> Option<()> {
-        (self.mark == spent.mark).then(|| self.units += cost)
+        (self.charge_position == spent.charge_position).then(|| self.units += cost)
     }
 
     /// Empties it, and gives the refund that returns its units to the store.
     pub fn take_unspent(&mut self) -> Option<Item> {
         let units = Some(std::mem::take(&mut self.units)).filter(|&units| units > 0)?;
-        Some(self.item.with_terms(self.item.terms().marked(self.mark).giving_back(units)))
+        Some(
+            self.item
+                .with_params(self.item.params().at_position(self.charge_position).as_refund(units)),
+        )
     }
 
     /// Notes a call that went to the store, and what that had left if it answered in time.
@@ -103,23 +106,23 @@ impl Lease {
             self.units = 0;
         }
         let asking =
-            |cost: u64| latest.with_terms(Terms { need: cost.max(1), cost, ..*latest.terms() });
+            |cost: u64| latest.with_params(Params { need: cost.max(1), cost, ..*latest.params() });
         let left = match self.left_in_store {
             _ if self.top_up.is_some() => return None,
             Some(left) => left,
             None => return Some(asking(0)),
         };
         // From afar, even the last units can be had only through a lease.
-        let least = if self.is_distant { latest.terms().cost.min(left) } else { 0 };
+        let least = if self.is_distant { latest.params().cost.min(left) } else { 0 };
         let room = latest.handling.lease?.saturating_sub(self.units);
         let block = room.min((left / (2 * replicas)).max(least));
-        (block > 0 && self.units <= block.max(latest.terms().cost)).then(|| asking(block))
+        (block > 0 && self.units <= block.max(latest.params().cost)).then(|| asking(block))
     }
 
     /// `reading` is None if the store failed.
     pub fn topped_up(
         &mut self,
-        asked: &Terms,
+        asked: &Params,
         asked_at: Micros,
         took: Duration,
         reading: Option<Reading>,
@@ -127,12 +130,14 @@ impl Lease {
         self.round_trip = took;
         self.top_up = None;
         self.left_in_store = Some(reading.map_or(0, |reading| reading.remaining));
-        let Some(Reading { charged: true, mark, reset, .. }) = reading.filter(|_| asked.cost > 0)
+        let Some(Reading { charged: true, charge_position, reset, .. }) =
+            reading.filter(|_| asked.cost > 0)
         else {
             return;
         };
-        self.units = asked.cost + if mark == self.mark { self.units } else { 0 };
-        self.mark = mark;
+        self.units =
+            asked.cost + if charge_position == self.charge_position { self.units } else { 0 };
+        self.charge_position = charge_position;
         // Counted from the asking, so that it ends no later than the window does.
         self.full_at = asked_at + reset;
         self.ends = if asked.kind.has_windows() { self.full_at } else { Micros::MAX };

@@ -1,14 +1,14 @@
 //! Packs a batch for the script.
 //!
 //! Numbers are little-endian, and count from 1.
-//! - `ARGV[1]`: the distinct terms, as `layout.rs` has them.
+//! - `ARGV[1]`: the distinct parameters, as `layout.rs` has them.
 //! - `ARGV[2]`: steps of four `u16`.
 //!   - `(SWEEP, key, width, n)`: `n` calls of `width` checks, on keys in a row that are used nowhere
-//!     else. The terms of each check follow.
+//!     else. The parameters of each check follow.
 //!   - `(OPENING, key, width, n)`: a sweep in which each call writes one new record.
-//!   - `(RUN, key, terms, n)`: `n` identical one-check calls.
-//!   - `(SHARED, key, terms, n)`: `n` one-check calls on a fair bucket. `(tenant's key, weight)` follow.
-//!   - `(CALL, 1 if vetoed, pools, n)`: one call, whose `n` checks follow as `(key, terms, quota)`, and
+//!   - `(RUN, key, params, n)`: `n` identical one-check calls.
+//!   - `(SHARED, key, params, n)`: `n` one-check calls on a fair bucket. `(tenant's key, weight)` follow.
+//!   - `(CALL, 1 if vetoed, pools, n)`: one call, whose `n` checks follow as `(key, params, quota)`, and
 //!     then its pools, as `pools.rs` has them.
 //!   - `(PLAIN, 0, 0, n)`: the same, for checks that could each be run and have a key each.
 //!   - `(GUARDED, 1 if vetoed, pools, n)`: a call, and then its guards, as `blocks.rs` has them.
@@ -45,7 +45,7 @@ impl Batch {
         ) {
             (Some((form, a)), Some((next_form, b))) => {
                 form == next_form
-                    && a.iter().map(|part| part.terms).eq(b.iter().map(|part| part.terms))
+                    && a.iter().map(|part| part.params).eq(b.iter().map(|part| part.params))
             }
             _ => {
                 matches!((a, b), (Step::Shared { part, .. }, Step::Shared { part: next, .. }) if part == next)
@@ -57,12 +57,12 @@ impl Batch {
                     packed,
                     &[form as u16, number(parts[0].key), parts.len() as u16, steps.len() as u16],
                 );
-                parts.iter().for_each(|part| put(packed, &[number(part.terms)]));
+                parts.iter().for_each(|part| put(packed, &[number(part.params)]));
                 continue;
             }
             match &steps[0] {
                 Step::Run { part, calls } => {
-                    put(packed, &[Form::Run as u16, number(part.key), number(part.terms), *calls]);
+                    put(packed, &[Form::Run as u16, number(part.key), number(part.params), *calls]);
                 }
                 Step::Shared { part, .. } => {
                     put(
@@ -70,7 +70,7 @@ impl Batch {
                         &[
                             Form::Shared as u16,
                             number(part.key),
-                            number(part.terms),
+                            number(part.params),
                             steps.len() as u16,
                         ],
                     );
@@ -93,7 +93,7 @@ impl Batch {
                     let pools = pooled.map_or(0, |call| self.pools.checks_of(call));
                     put(packed, &[form as u16, u16::from(*vetoed), pools, parts.len() as u16]);
                     for part in &self.parts[parts.clone()] {
-                        put(packed, &[number(part.key), number(part.terms), part.quota]);
+                        put(packed, &[number(part.key), number(part.params), part.quota]);
                     }
                     let keys_before_levels = self.keys.len() + self.blocks.keys.len();
                     pooled.inspect(|&call| self.pools.write(call, keys_before_levels, packed));
@@ -127,18 +127,19 @@ impl Batch {
     }
 
     fn variant(&self, may_be_full: bool) -> Variant {
-        let first_kind = self.terms.first().map(|terms| terms.kind);
+        let first_kind = self.params.first().map(|params| params.kind);
         let mut sweeps = self.steps.iter().map(|step| Some(self.swept(step, may_be_full)?.0));
         let has_records = !self.records.keys.is_empty();
         Variant {
-            only_kind: first_kind.filter(|&kind| self.terms.iter().all(|terms| terms.kind == kind)),
-            keys: match self.anchor {
+            only_kind: first_kind
+                .filter(|&kind| self.params.iter().all(|params| params.kind == kind)),
+            keys: match self.routing_key {
                 Some(_) => Keys::Anchored,
-                None if self.spans_slots => Keys::Spanning,
+                None if self.is_multi_slot => Keys::Spanning,
                 None => Keys::Declared,
             },
             only_sweeps: sweeps.clone().all(|form| form.is_some()),
-            has_one_limit: self.terms.len() == 1,
+            has_one_limit: self.params.len() == 1,
             has_classic_keys: self.keys.values().any(|key| key.classic_key.is_some()),
             has_blocks: !self.blocks.keys.is_empty(),
             has_shares: self.steps.iter().any(|step| matches!(step, Step::Shared { .. })),
@@ -153,12 +154,12 @@ impl Batch {
         let mut command = self.variant(may_be_full).script().command(with_source);
         let before_records = self.keys.len() + self.blocks.keys.len() + self.pools.keys.len();
         let all = before_records + self.records.keys.len();
-        let declared = if self.spans_slots { 1 } else { all };
-        command.arg(declared + usize::from(self.anchor.is_some())).arg(&self.anchor);
+        let declared = if self.is_multi_slot { 1 } else { all };
+        command.arg(declared + usize::from(self.routing_key.is_some())).arg(&self.routing_key);
         self.write_keys(0..declared, deployment, &mut command);
 
         let mut packed = Vec::new();
-        self.terms.iter().for_each(|terms| layout::write_terms(terms, &mut packed));
+        self.params.iter().for_each(|params| layout::write_params(params, &mut packed));
         command.arg(&packed);
         packed.clear();
         self.write_steps(&mut packed, may_be_full);

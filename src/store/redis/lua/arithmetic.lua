@@ -1,6 +1,6 @@
 -- Exact integer arithmetic on doubles, and what the other files share.
 
----@class Terms  What a check asks of a meter: see algorithm/terms.rs.
+---@class Params  What a check asks of a meter: see algorithm/params.rs.
 ---@field kind_number integer
 ---@field kind? Kind
 ---@field action integer
@@ -13,9 +13,9 @@
 ---@field need number
 ---@field cost number
 ---@field ceiling number
----@field mark number
----@field edge number
----@field next_edge number
+---@field charge_position number
+---@field boundary number
+---@field next_boundary number
 --- These two are set by pools.lua: what a tenant pays, and whether it or its pool does not fit.
 ---@field price? number
 ---@field is_not_due? boolean
@@ -24,16 +24,16 @@
 ---@class Kind
 ---@field blank string  The stored form of an untouched budget; empty if the state stays in Redis.
 --- Takes a budget in hand. Gives what is used (nil if unreadable), the room, and whether it changed.
----@field open fun(stored: string, terms: Terms, key: string, judging: boolean): number?, number?, boolean?
----@field charge fun(amount: number, terms: Terms)
----@field refund fun(amount: number, terms: Terms)
+---@field open fun(stored: string, params: Params, key: string, judging: boolean): number?, number?, boolean?
+---@field charge fun(amount: number, params: Params)
+---@field refund fun(amount: number, params: Params)
 --- Gives the stored form, when it may be forgotten, and the same moment for the form it had.
 ---@field close fun(): string, number, number
 --- These two are for state that stays in Redis.
 ---@field falls_to? fun(level: number): number
 ---@field save? fun(key: string)
 --- Only for permits.
----@field count_lapsed? fun(since: number, linger: number): integer
+---@field count_expired? fun(since: number, linger: number): integer
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 local floor, max, min = math.floor, math.max, math.min

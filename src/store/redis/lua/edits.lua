@@ -9,18 +9,18 @@ local unreadable = {}
 
 --- Takes a budget in hand, as the script has left it so far.
 ---@param budget integer
----@param terms Terms
+---@param params Params
 ---@param judging boolean
 ---@return number? used, number? room, boolean? changed
-local function open(budget, terms, judging)
-  local kind = terms.kind --[[@as Kind]]
+local function open(budget, params, judging)
+  local kind = params.kind --[[@as Kind]]
   local blank = kind.blank
   local stored = edited[budget] or found[budget]
   if not stored then
     stored, found[budget] = blank, blank
   end
   if #stored == #blank and not unreadable[budget] then
-    local used, room, changed = kind.open(stored, terms, keys[budget], judging)
+    local used, room, changed = kind.open(stored, params, keys[budget], judging)
     if used then
       return used, room, changed
     end
@@ -39,14 +39,14 @@ local function keep(budget, kind)
 end
 
 --- Charges the budget in hand, up to its ceiling.
----@param terms Terms
+---@param params Params
 ---@param used number
 ---@param cost number
 ---@return boolean changed
-local function charge(terms, used, cost)
-  local amount = min(cost, terms.ceiling - used)
+local function charge(params, used, cost)
+  local amount = min(cost, params.ceiling - used)
   if amount > 0 then
-    terms.kind.charge(amount, terms)
+    params.kind.charge(amount, params)
   end
   return amount > 0
 end

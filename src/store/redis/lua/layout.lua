@@ -13,15 +13,15 @@ local OPENING = 7
 local CHECK_SIZE = 6
 local FIRST_UNDECLARED_KEY = 5
 local REFUSED = 0
-local MARK_OF_WINDOW = 1
-local MARK_OF_ENTRY = 2
-local MARK_OF_PRICE = 3
-local MARK_OF_LEVEL = 4
+local RECEIPT_OF_WINDOW = 1
+local RECEIPT_OF_ENTRY = 2
+local RECEIPT_OF_PRICE = 3
+local RECEIPT_OF_ADAPTIVE = 4
 
 ---@param packed string
 ---@param position integer
----@return Terms, integer
-local function read_terms(packed, position)
+---@return Params, integer
+local function read_params(packed, position)
   local
     kind_number,
     action,
@@ -34,9 +34,9 @@ local function read_terms(packed, position)
     need,
     cost,
     ceiling,
-    mark,
-    edge,
-    next_edge,
+    charge_position,
+    boundary,
+    next_boundary,
     after = struct.unpack('<dddddddddddddd', packed, position)
   return {
     kind_number = kind_number,
@@ -50,8 +50,8 @@ local function read_terms(packed, position)
     need = need,
     cost = cost,
     ceiling = ceiling,
-    mark = mark,
-    edge = edge,
-    next_edge = next_edge,
+    charge_position = charge_position,
+    boundary = boundary,
+    next_boundary = next_boundary,
   }, after
 end

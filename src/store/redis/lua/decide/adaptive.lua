@@ -1,10 +1,10 @@
 -- Moves a concurrency limit: the twin of algorithm/adaptive.rs, which explains it.
 
 local LEVEL, LEVEL_SIZE, DAY, HOUR = '<ddddddd', 56, 86400 * 1e6, 3600 * 1e6
--- See `Ending` in store/redis/layout.rs.
+-- See `SampleKind` in store/redis/layout.rs.
 local OVERLOADED, SERVED, CROWDED = 1, 2, 3
 
----@class Level
+---@class AdaptiveState
 ---@field fraction number
 ---@field changed_at number
 ---@field windows_of_rest number
@@ -15,13 +15,13 @@ local OVERLOADED, SERVED, CROWDED = 1, 2, 3
 ---@field counted_to number  Permits that ran out by then have been counted.
 
 --- By key, as the script has left them so far.
----@type table<integer, Level>
-local levels = {}
+---@type table<integer, AdaptiveState>
+local states = {}
 
 --- What cannot be read stands for an untouched level, and the next change replaces it.
 ---@param key integer
----@return Level
-local function read_level(key)
+---@return AdaptiveState
+local function read_state(key)
   local stored, numbers = found[key], { 0, 0, 0, 0, 0, 0, 0 }
   if stored and #stored == LEVEL_SIZE then
     local all = { unpack_from(LEVEL, stored) }
@@ -44,52 +44,52 @@ local function read_level(key)
   }
 end
 
----@param level Level
+---@param state AdaptiveState
 ---@param slots number
 ---@param target number
 ---@param limit number
 ---@return number
-local function close_window(level, slots, target, limit)
-  local wanted = level.fractions * limit * target / max(level.latency, 1)
-  if level.latency > target * level.calls then
+local function close_window(state, slots, target, limit)
+  local wanted = state.fractions * limit * target / max(state.latency, 1)
+  if state.latency > target * state.calls then
     slots = max(min(wanted, slots), slots / 2)
-  elseif level.windows_of_rest == 0 and level.crowded > 0 then
+  elseif state.windows_of_rest == 0 and state.crowded > 0 then
     slots = min(max(wanted + 1, slots), slots * 1.1 + 1)
   end
-  level.windows_of_rest = max(level.windows_of_rest - 1, 0)
-  level.calls, level.latency, level.fractions, level.crowded = 0, 0, 0, 0
+  state.windows_of_rest = max(state.windows_of_rest - 1, 0)
+  state.calls, state.latency, state.fractions, state.crowded = 0, 0, 0, 0
   return slots
 end
 
 --- Gives the limit of the budget in hand. Its settings and a sample come next in the steps.
 ---@param key integer
----@param terms Terms
+---@param params Params
 ---@return number
-local function adapt(key, terms)
-  local lowest, target, limit, ending, latency, slots_then
-  lowest, target, limit, ending, latency, slots_then, position = unpack_from('<dddddd', steps, position)
-  local level, ceiling = levels[key] or read_level(key), terms.capacity
-  local lapsed = assert(terms.kind.count_lapsed)(level.counted_to, HOUR)
-  levels[key], level.counted_to = level, max(now, level.counted_to)
-  local slots = level.fraction > 0 and min(level.fraction * limit, ceiling) or ceiling
-  if lapsed > 0 or ending > 0 then
-    local least, troubles = min(lowest, slots), lapsed + (ending == OVERLOADED and 1 or 0)
+local function adapt(key, params)
+  local lowest, target, limit, sample_kind, latency, slots_then
+  lowest, target, limit, sample_kind, latency, slots_then, position = unpack_from('<dddddd', steps, position)
+  local state, ceiling = states[key] or read_state(key), params.capacity
+  local expired = assert(params.kind.count_expired)(state.counted_to, HOUR)
+  states[key], state.counted_to = state, max(now, state.counted_to)
+  local slots = state.fraction > 0 and min(state.fraction * limit, ceiling) or ceiling
+  if expired > 0 or sample_kind > 0 then
+    local least, troubles = min(lowest, slots), expired + (sample_kind == OVERLOADED and 1 or 0)
     if troubles > 0 then
-      slots, level.windows_of_rest = slots - troubles * max(slots / 64, 1), 3
+      slots, state.windows_of_rest = slots - troubles * max(slots / 64, 1), 3
     end
-    if ending >= SERVED then
-      level.calls, level.latency = level.calls + 1, level.latency + min(latency, 8 * target)
-      level.fractions = level.fractions + slots_then / limit
-      level.crowded = level.crowded + (ending == CROWDED and 1 or 0)
-      if level.calls >= min(max(slots / 2, 8), 128) then
-        slots = close_window(level, slots, target, limit)
+    if sample_kind >= SERVED then
+      state.calls, state.latency = state.calls + 1, state.latency + min(latency, 8 * target)
+      state.fractions = state.fractions + slots_then / limit
+      state.crowded = state.crowded + (sample_kind == CROWDED and 1 or 0)
+      if state.calls >= min(max(slots / 2, 8), 128) then
+        slots = close_window(state, slots, target, limit)
       end
     end
     slots = min(max(slots, least), ceiling)
-    level.fraction, level.changed_at = slots / limit, max(now, level.changed_at)
-    local stored = pack(LEVEL, level.fraction, level.changed_at, level.windows_of_rest,
-      level.calls, level.latency, level.fractions, level.crowded)
-    call('SET', keys[key], stored, 'EXAT', expiry(level.changed_at + DAY))
+    state.fraction, state.changed_at = slots / limit, max(now, state.changed_at)
+    local stored = pack(LEVEL, state.fraction, state.changed_at, state.windows_of_rest,
+      state.calls, state.latency, state.fractions, state.crowded)
+    call('SET', keys[key], stored, 'EXAT', expiry(state.changed_at + DAY))
   end
   return min(max(floor(slots + 0.5), lowest), ceiling)
 end

@@ -6,11 +6,11 @@ while position <= #steps do
   if step == SWEEP then
     decide_sweep(first, second, count)
   elseif step == RUN then
-    verdicts[#verdicts + 1] = decide_run(first, all_terms[second], count)
+    verdicts[#verdicts + 1] = decide_run(first, all_params[second], count)
   elseif step == PLAIN and admit_plain(count) then
     verdicts[#verdicts + 1], position = ADMITTED, position + count * CHECK_SIZE
   elseif step == SHARED then
-    decide_shared(first, all_terms[second], count)
+    decide_shared(first, all_params[second], count)
   elseif step == OPENING then
     decide_opening(first, second, count)
   elseif step == RECORDED then

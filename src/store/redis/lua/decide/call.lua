@@ -2,7 +2,7 @@
 
 ---@class Part  One check of the call being decided.
 ---@field budget integer
----@field terms Terms
+---@field params Params
 ---@field quota integer
 ---@field fits boolean
 ---@field is_blocked? boolean
@@ -16,7 +16,7 @@ local function admits(parts, count)
   local quota, quota_fits, any_quota_fits = 0, false, false
   for i = 1, count do
     local part = parts[i]
-    local passes = part.fits or part.terms.shadow
+    local passes = part.fits or part.params.shadow
     if part.quota == 0 then
       if not passes then
         return false
@@ -34,9 +34,9 @@ end
 ---@param part Part
 ---@return string
 local function report(part)
-  local terms = part.terms
-  local used, falls_to = open(part.budget, terms, false), assert(terms.kind.falls_to)
-  local level, fits_at = terms.capacity - terms.need, now
+  local params = part.params
+  local used, falls_to = open(part.budget, params, false), assert(params.kind.falls_to)
+  local level, fits_at = params.capacity - params.need, now
   if level >= 0 then
     fits_at = falls_to(level)
   end
@@ -48,18 +48,18 @@ end
 ---@param count integer
 local function refund(parts, count)
   for i = 1, count do
-    local used, _, changed = open(parts[i].budget, parts[i].terms, false)
+    local used, _, changed = open(parts[i].budget, parts[i].params, false)
     if not used then
       return
     elseif changed then
-      keep(parts[i].budget, parts[i].terms.kind)
+      keep(parts[i].budget, parts[i].params.kind)
     end
   end
   for i = 1, count do
-    local budget, terms = parts[i].budget, parts[i].terms
-    if terms.action == REFUND and terms.cost > 0 and open(budget, terms, false) > 0 then
-      terms.kind.refund(terms.cost, terms)
-      keep(budget, terms.kind)
+    local budget, params = parts[i].budget, parts[i].params
+    if params.action == REFUND and params.cost > 0 and open(budget, params, false) > 0 then
+      params.kind.refund(params.cost, params)
+      keep(budget, params.kind)
     end
   end
 end
@@ -77,13 +77,13 @@ local function decide_call(parts, count, vetoed)
   local readable = true
   for i = 1, count do
     local part = parts[i]
-    local terms = part.terms
-    local used, room, changed = open(part.budget, terms, terms.action ~= REFUND)
+    local params = part.params
+    local used, room, changed = open(part.budget, params, params.action ~= REFUND)
     if changed then
-      keep(part.budget, terms.kind)
+      keep(part.budget, params.kind)
     end
     readable = readable and used ~= nil
-    part.fits = readable and not part.is_blocked and (terms.action == REFUND or terms.need <= room)
+    part.fits = readable and not part.is_blocked and (params.action == REFUND or params.need <= room)
   end
   if not readable then
     return UNREADABLE
@@ -91,21 +91,21 @@ local function decide_call(parts, count, vetoed)
   local allowed = not vetoed and admits(parts, count)
   for i = 1, count do
     local part = parts[i]
-    local terms = part.terms
-    local due = terms.even_over and not part.is_blocked
+    local params = part.params
+    local due = params.even_over and not part.is_blocked
     if part.fits then
-      due = terms.action == CHARGE_ALWAYS or (allowed and terms.action ~= REFUND)
+      due = params.action == CHARGE_ALWAYS or (allowed and params.action ~= REFUND)
     end
     part.is_charged = due
     if due then
-      if charge(terms, assert(open(part.budget, terms, false)), terms.cost) then
-        keep(part.budget, terms.kind)
+      if charge(params, assert(open(part.budget, params, false)), params.cost) then
+        keep(part.budget, params.kind)
       end
     end
   end
   -- Last first: of a budget's checks the last waits longest, and a log's searching may run out.
   for i = count, 1, -1 do
-    reports[i] = parts[i].terms.kind.falls_to and report(parts[i]) or ''
+    reports[i] = parts[i].params.kind.falls_to and report(parts[i]) or ''
   end
   return (allowed and ADMITTED or DENIED) .. table.concat(reports, '', 1, count)
 end

@@ -17,7 +17,7 @@ local function price_at(capacity, used)
 end
 
 --- A call's cost as time at the pool's rate; what a tenant may owe and be admitted; and what at most.
----@param pool Terms
+---@param pool Params
 ---@return number time, number tolerance, number ceiling
 local function tariff_of(pool)
   local unit = pool.period / pool.rate

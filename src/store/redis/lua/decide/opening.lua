@@ -1,6 +1,6 @@
 -- A sweep in which each call writes one new record. Most reservations are opened so.
 
-local NO_MARK, NO_LEVEL, CHARGED = string.rep('\0', 7), string.rep('\0', 8), '\1'
+local NO_POSITION, NO_LEVEL, CHARGED = string.rep('\0', 7), string.rep('\0', 8), '\1'
 --- The counts and the length in front of a call's records, the record that it expects, and a key's number.
 local BEFORE_VERSION = 8 + 9 + 2
 
@@ -33,11 +33,11 @@ local function decide_opening(first, width, count)
       verdicts[earlier_verdicts + i] = CONFLICT .. pack('<I4', #stored) .. stored
     elseif verdicts[earlier_verdicts + i] == ADMITTED then
       for check = 1, width do
-        local budget, mark = first + (i - 1) * width + check - 1, NO_MARK
-        if byte(record_steps, at + 1 + 3 * check) == MARK_OF_WINDOW then
-          mark = sub(written[keys[budget]] or found[budget] or '', 1, 7)
+        local budget, charge_position = first + (i - 1) * width + check - 1, NO_POSITION
+        if byte(record_steps, at + 1 + 3 * check) == RECEIPT_OF_WINDOW then
+          charge_position = sub(written[keys[budget]] or found[budget] or '', 1, 7)
         end
-        receipts = receipts .. CHARGED .. mark .. NO_LEVEL
+        receipts = receipts .. CHARGED .. charge_position .. NO_LEVEL
       end
       stored = version .. header .. receipts .. contents
       call('SET', keys[keys_before_records + before + i], stored, 'EXAT', expiry(now + life))

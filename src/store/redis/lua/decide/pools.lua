@@ -1,9 +1,9 @@
--- Gives a call's checks on pools their terms: the twin of algorithm/pool.rs.
+-- Gives a call's checks on pools their parameters: the twin of algorithm/pool.rs.
 
----@param terms Terms
----@return Terms
-local function copy(terms)
-  return setmetatable({}, { __index = terms })
+---@param params Params
+---@return Params
+local function copy(params)
+  return setmetatable({}, { __index = params })
 end
 
 ---@param capacity number
@@ -24,25 +24,25 @@ end
 ---@param part Part
 ---@return number?
 local function look_at(part)
-  local used, _, changed = open(part.budget, part.terms, false)
+  local used, _, changed = open(part.budget, part.params, false)
   if changed then
-    keep(part.budget, part.terms.kind)
+    keep(part.budget, part.params.kind)
   end
   return used
 end
 
----@param pool Terms
----@param tenant Terms
+---@param pool Params
+---@param tenant Params
 ---@param used number
 ---@param held number
 ---@param weight number
-local function set_tenant_terms(pool, tenant, used, held, weight)
+local function set_tenant_params(pool, tenant, used, held, weight)
   tenant.action, tenant.even_over, tenant.shadow = pool.action, pool.even_over, pool.shadow
   tenant.need, tenant.capacity = 1, BOUNDLESS
-  if pool.kind.count_lapsed then
+  if pool.kind.count_expired then
     tenant.capacity = may_take(pool.capacity, used, held, weight) and BOUNDLESS or 0
   else
-    local price = pool.action == REFUND and pool.mark or price_at(pool.capacity, used)
+    local price = pool.action == REFUND and pool.charge_position or price_at(pool.capacity, used)
     pool.price = price
     if price > 0 and pool.rate > 0 then
       local time
@@ -67,20 +67,20 @@ local function read_pools(parts, count)
     number, weight, level, position = unpack_from('<HHH', steps, position)
     local part = parts[number]
     local used = look_at(part)
-    part.terms = copy(part.terms)
+    part.params = copy(part.params)
     if level > 0 and used then
-      part.terms.capacity = adapt(level, part.terms)
-      limits = limits .. pack('<d', part.terms.capacity)
+      part.params.capacity = adapt(level, part.params)
+      limits = limits .. pack('<d', part.params.capacity)
     elseif level > 0 then
-      levels[level], position = levels[level] or read_level(level), position + 48
+      states[level], position = states[level] or read_state(level), position + 48
     end
     if weight > 0 then
       local tenant = parts[number + 1]
       admit_key(tenant.budget)
       local held = look_at(tenant)
-      tenant.terms = copy(tenant.terms)
+      tenant.params = copy(tenant.params)
       if used and held then
-        set_tenant_terms(part.terms, tenant.terms, used, held, weight)
+        set_tenant_params(part.params, tenant.params, used, held, weight)
       end
     end
   end

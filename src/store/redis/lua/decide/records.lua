@@ -52,22 +52,22 @@ end
 ---@param source integer
 ---@return string
 local function receipt(part, source)
-  local terms, mark, used, limit = part.terms, 0, 0, 0
-  local kind = terms.kind --[[@as Kind]]
-  if not part.is_charged or terms.is_not_due then
+  local params, charge_position, used, limit = part.params, 0, 0, 0
+  local kind = params.kind --[[@as Kind]]
+  if not part.is_charged or params.is_not_due then
     return NOT_CHARGED
-  elseif source == MARK_OF_WINDOW then
-    open(part.budget, terms, false)
-    mark = unpack_from('<I7', (kind.close()))
-  elseif source == MARK_OF_ENTRY then
-    open(part.budget, terms, false)
-    mark = kind.falls_to(0)
-  elseif source == MARK_OF_PRICE then
-    mark = terms.price or 0
-  elseif source == MARK_OF_LEVEL then
-    used, limit = assert(open(part.budget, terms, false)), terms.capacity
+  elseif source == RECEIPT_OF_WINDOW then
+    open(part.budget, params, false)
+    charge_position = unpack_from('<I7', (kind.close()))
+  elseif source == RECEIPT_OF_ENTRY then
+    open(part.budget, params, false)
+    charge_position = kind.falls_to(0)
+  elseif source == RECEIPT_OF_PRICE then
+    charge_position = params.price or 0
+  elseif source == RECEIPT_OF_ADAPTIVE then
+    used, limit = assert(open(part.budget, params, false)), params.capacity
   end
-  return pack('<BI7I4I4', 1, mark, used, limit)
+  return pack('<BI7I4I4', 1, charge_position, used, limit)
 end
 
 --- One table serves every record.

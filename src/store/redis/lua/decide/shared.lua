@@ -3,14 +3,14 @@
 ---@type table<string, any>
 local debtor = { period = 1, rate = 1, capacity = 0, slack = 0 }
 
---- Decides `count` calls on the same terms, whose tenants and weights come next in the steps.
+--- Decides `count` calls on the same parameters, whose tenants and weights come next in the steps.
 ---@param budget integer
----@param terms Terms
+---@param params Params
 ---@param count integer
-local function decide_shared(budget, terms, count)
-  local kind, capacity, need, cost = terms.kind --[[@as Kind]], terms.capacity, terms.need, terms.cost
-  local time, tolerance, ceiling = tariff_of(terms)
-  local used, room = open(budget, terms, true)
+local function decide_shared(budget, params, count)
+  local kind, capacity, need, cost = params.kind --[[@as Kind]], terms.capacity, terms.need, parameters.cost
+  local time, tolerance, ceiling = tariff_of(params)
+  local used, room = open(budget, params, true)
   local taken, last = 0, #verdicts
   debtor.kind = kind
   for i = 1, count do
@@ -35,8 +35,8 @@ local function decide_shared(budget, terms, count)
     end
     verdicts[last + i] = verdict
   end
-  local _, _, changed = open(budget, terms, true)
-  if used and (charge(terms, used, taken) or changed) then
+  local _, _, changed = open(budget, params, true)
+  if used and (charge(params, used, taken) or changed) then
     keep(budget, kind)
   end
 end

@@ -2,22 +2,22 @@
 
 --- Decides `count` identical calls of one enforced check each, in one step.
 ---@param budget integer
----@param terms Terms
+---@param params Params
 ---@param count integer
 ---@return string
-local function decide_run(budget, terms, count)
-  local used, room, changed = open(budget, terms, true)
+local function decide_run(budget, params, count)
+  local used, room, changed = open(budget, params, true)
   if not used then
     return UNREADABLE
   end
-  local spare, cost, admitted = room - terms.need, terms.cost, count
+  local spare, cost, admitted = room - params.need, params.cost, count
   if spare < 0 then
     admitted = 0
   elseif spare < cost * (count - 1) then
     admitted = floor(spare / cost) + 1
   end
-  if charge(terms, used, cost * (terms.even_over and count or admitted)) or changed then
-    keep(budget, terms.kind)
+  if charge(params, used, cost * (params.even_over and count or admitted)) or changed then
+    keep(budget, params.kind)
   end
   return pack('<H', admitted)
 end
@@ -33,16 +33,16 @@ local before, ends_before = {}, {}
 local function admit_plain(count)
   for i = 1, count do
     local budget, number = unpack_from('<HH', steps, position + (i - 1) * CHECK_SIZE)
-    local terms, earlier = all_terms[number], edited[budget]
-    local kind = terms.kind --[[@as Kind]]
+    local params, earlier = all_params[number], edited[budget]
+    local kind = params.kind --[[@as Kind]]
     local stored, used, room, changed = earlier or found[budget], nil, nil, nil
     if not stored then
       stored, found[budget] = kind.blank, kind.blank
     end
     if #stored == #kind.blank and not unreadable[budget] then
-      used, room, changed = kind.open(stored, terms, keys[budget], true)
+      used, room, changed = kind.open(stored, params, keys[budget], true)
     end
-    if not used or terms.need > room then
+    if not used or params.need > room then
       for undone = 1, i - 1 do
         budget = unpack_from('<H', steps, position + (undone - 1) * CHECK_SIZE)
         edited[budget], edited_ends[budget] = before[undone], ends_before[undone]
@@ -50,9 +50,9 @@ local function admit_plain(count)
       return false
     end
     before[i], ends_before[i] = earlier, edited_ends[budget]
-    local amount = used + terms.cost <= terms.ceiling and terms.cost or terms.ceiling - used
+    local amount = used + params.cost <= params.ceiling and params.cost or params.ceiling - used
     if amount > 0 then
-      kind.charge(amount, terms)
+      kind.charge(amount, params)
     end
     if amount > 0 or changed then
       local closed, ends, ended = kind.close()
@@ -74,8 +74,8 @@ local function read_call(count, pools)
   local refunds = false
   for i = 1, count do
     local part, budget, number, quota = parts[i] or {}, unpack_from('<HHH', steps, position + (i - 1) * CHECK_SIZE)
-    parts[i], part.budget, part.terms, part.quota = part, budget, all_terms[number], quota
-    refunds = refunds or part.terms.action == REFUND
+    parts[i], part.budget, part.params, part.quota = part, budget, all_params[number], quota
+    refunds = refunds or part.params.action == REFUND
   end
   position = position + count * CHECK_SIZE
   local limits = pools > 0 and read_pools(parts, pools) or nil

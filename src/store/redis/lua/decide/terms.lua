@@ -1,14 +1,14 @@
--- Reads the terms of a batch, and makes the meters that they name.
+-- Reads the parameters of a batch, and makes the meters that they name.
 
----@type Terms[]
-local all_terms = {}
+---@type Params[]
+local all_params = {}
 do
   local packed, position, kinds = ARGV[1], 1, {}
   while position <= #packed do
-    local terms, after = read_terms(packed, position)
-    local number = terms.kind_number
+    local params, after = read_params(packed, position)
+    local number = params.kind_number
     kinds[number] = kinds[number] or modules[number]()
-    terms.kind = kinds[number]
-    all_terms[#all_terms + 1], position = terms, after
+    params.kind = kinds[number]
+    all_params[#all_params + 1], position = params, after
   end
 end

@@ -4,7 +4,7 @@ if #undecided > 0 then
   for _, start in ipairs(undecided) do
     for i = 1, unpack_from('<H', steps, start + 6) do
       local budget, number = unpack_from('<HH', steps, start + 8 + (i - 1) * CHECK_SIZE)
-      open(budget, all_terms[number], false)
+      open(budget, all_params[number], false)
     end
   end
   for key = budget_keys + 1, keys_before_levels do

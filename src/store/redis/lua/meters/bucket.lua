@@ -4,11 +4,11 @@ local bucket = { blank = string.rep('\0', 25) }
 local spent, credit, at, rate, period, was_full_at = 0, 0, 0, 0, 0, 0
 
 ---@param stored string
----@param terms Terms
+---@param params Params
 ---@param judging boolean
 ---@return number? used, number? room, boolean? changed
-function bucket.open(stored, terms, _, judging)
-  period = terms.period
+function bucket.open(stored, params, _, judging)
+  period = params.period
   spent, credit, at, rate = unpack_from('<I7I6I7I5', stored)
   if spent > EXACT or credit >= period or at > 2 * EXACT or (rate == 0 and spent > 0) then
     return nil
@@ -27,17 +27,17 @@ function bucket.open(stored, terms, _, judging)
     end
     at = now
   end
-  local quicker = judging and terms.rate > rate and spent > 0
+  local quicker = judging and params.rate > rate and spent > 0
   if quicker then
-    rate = terms.rate
+    rate = params.rate
   end
-  return spent, terms.capacity - spent + (credit + terms.slack >= period and 1 or 0), quicker
+  return spent, params.capacity - spent + (credit + params.slack >= period and 1 or 0), quicker
 end
 
 ---@param amount number
----@param terms Terms
-function bucket.charge(amount, terms)
-  spent, rate = spent + amount, terms.rate
+---@param params Params
+function bucket.charge(amount, params)
+  spent, rate = spent + amount, params.rate
 end
 
 ---@param amount number

@@ -20,10 +20,10 @@ local permits
 -- Ended permits go this many faster than they come, so that one call never holds Redis for long.
 local DELETIONS_PER_SAVE = 64
 
----@param terms Terms
+---@param params Params
 ---@param key string
 ---@return number? used, number? room, boolean? changed
-function concurrency.open(_, terms, key)
+function concurrency.open(_, params, key)
   local has_ended = false
   permits = sets[key]
   if not permits then
@@ -34,44 +34,44 @@ function concurrency.open(_, terms, key)
     permits = { key = key, open = call('ZCARD', key) - ended, ended = ended, written = 0 }
     sets[key], has_ended = permits, ended > 0
   end
-  return permits.open, terms.capacity - permits.open, has_ended
+  return permits.open, params.capacity - permits.open, has_ended
 end
 
----@param terms Terms
+---@param params Params
 ---@return boolean
-local function is_open(terms)
-  return tonumber(call('ZSCORE', permits.key, terms.mark) or 0) > now
+local function is_open(params)
+  return tonumber(call('ZSCORE', permits.key, params.charge_position) or 0) > now
 end
 
 --- Moves the end of a permit that is in the set.
----@param terms Terms
+---@param params Params
 ---@param ends number
 ---@param opened integer  1 if this opens it, and -1 if this ends it.
-local function move(terms, ends, opened)
-  call('ZADD', permits.key, ends, terms.mark)
+local function move(params, ends, opened)
+  call('ZADD', permits.key, ends, params.charge_position)
   permits.open, permits.ended = permits.open + opened, permits.ended - opened
   permits.written, permits.last_end = permits.written + 1, nil
 end
 
 --- Topping a permit up renews it, if it is still open.
----@param terms Terms
-function concurrency.charge(_, terms)
-  local ends, takes = now + terms.period, terms.action == CHARGE_ADMITTED
-  if takes and call('ZADD', permits.key, 'NX', ends, terms.mark) == 1 then
+---@param params Params
+function concurrency.charge(_, params)
+  local ends, takes = now + params.period, params.action == CHARGE_ADMITTED
+  if takes and call('ZADD', permits.key, 'NX', ends, params.charge_position) == 1 then
     local last_end = permits.open == 0 and ends or permits.last_end
     permits.open, permits.written = permits.open + 1, permits.written + 1
     permits.last_end = last_end and max(last_end, ends)
-  elseif is_open(terms) then
-    move(terms, ends, 0)
+  elseif is_open(params) then
+    move(params, ends, 0)
   elseif takes then
-    move(terms, ends, 1)
+    move(params, ends, 1)
   end
 end
 
----@param terms Terms
-function concurrency.refund(_, terms)
-  if is_open(terms) then
-    move(terms, 0, -1)
+---@param params Params
+function concurrency.refund(_, params)
+  if is_open(params) then
+    move(params, 0, -1)
   end
 end
 
@@ -88,7 +88,7 @@ end
 ---@param since number
 ---@param linger number
 ---@return integer
-function concurrency.count_lapsed(since, linger)
+function concurrency.count_expired(since, linger)
   permits.linger = linger
   return permits.ended > 0 and since < now and call('ZCOUNT', permits.key, since + 1, now) or 0
 end

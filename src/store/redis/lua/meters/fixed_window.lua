@@ -4,35 +4,35 @@ local fixed_window = { blank = string.rep('\0', 14) }
 local ends, used, ended = 0, 0, 0
 
 ---@param stored string
----@param terms Terms
+---@param params Params
 ---@return number? used, number? room
-function fixed_window.open(stored, terms)
+function fixed_window.open(stored, params)
   ended, used = unpack_from('<I7I7', stored)
   if ended > 2 * EXACT or used > EXACT then
     return nil
   end
   ends = ended
   if now >= ends then
-    ends, used = now < terms.edge and terms.edge or terms.next_edge, 0
+    ends, used = now < params.boundary and params.boundary or params.next_boundary, 0
     if now >= ends then
-      ends = now - now % terms.period + terms.period
+      ends = now - now % params.period + params.period
     end
   end
-  return used, terms.capacity - used
+  return used, params.capacity - used
 end
 
 ---@param amount number
----@param terms Terms
-function fixed_window.charge(amount, terms)
-  if terms.mark == 0 or terms.mark == ends then
+---@param params Params
+function fixed_window.charge(amount, params)
+  if params.charge_position == 0 or params.charge_position == ends then
     used = used + amount
   end
 end
 
 ---@param amount number
----@param terms Terms
-function fixed_window.refund(amount, terms)
-  fixed_window.charge(-min(amount, used), terms)
+---@param params Params
+function fixed_window.refund(amount, params)
+  fixed_window.charge(-min(amount, used), params)
 end
 
 ---@return string, number, number

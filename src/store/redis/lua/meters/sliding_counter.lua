@@ -4,39 +4,39 @@ local sliding_counter = { blank = string.rep('\0', 21) }
 local ends, previous, current, period, ended = 0, 0, 0, 0, 0
 
 ---@param stored string
----@param terms Terms
+---@param params Params
 ---@return number? used, number? room
-function sliding_counter.open(stored, terms)
+function sliding_counter.open(stored, params)
   ended, previous, current = unpack_from('<I7I7I7', stored)
   if ended > 2 * EXACT or previous + current > EXACT then
     return nil
   end
-  ends, period = ended, terms.period
+  ends, period = ended, params.period
   if now >= ends then
     ends = now - now % period + period
     previous, current = ends == ended + period and current or 0, 0
   end
   local used = divide(previous, min(ends - now, period), period - 1, period) + current
-  return used, terms.capacity - used
+  return used, params.capacity - used
 end
 
 ---@param amount number
----@param terms Terms
-function sliding_counter.charge(amount, terms)
-  if terms.mark == 0 or terms.mark == ends then
+---@param params Params
+function sliding_counter.charge(amount, params)
+  if params.charge_position == 0 or params.charge_position == ends then
     current = current + amount
-  elseif terms.mark == ends - period then
-    previous = min(previous + amount, terms.ceiling - current)
+  elseif params.charge_position == ends - period then
+    previous = min(previous + amount, params.ceiling - current)
   end
 end
 
 ---@param amount number
----@param terms Terms
-function sliding_counter.refund(amount, terms)
-  if terms.mark == 0 or terms.mark == ends then
+---@param params Params
+function sliding_counter.refund(amount, params)
+  if params.charge_position == 0 or params.charge_position == ends then
     current, amount = max(current - amount, 0), max(amount - current, 0)
   end
-  if terms.mark == 0 or terms.mark == ends - period then
+  if params.charge_position == 0 or params.charge_position == ends - period then
     previous = max(previous - amount, 0)
   end
 end

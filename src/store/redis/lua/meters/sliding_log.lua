@@ -283,12 +283,12 @@ local function apply_pending()
 end
 
 --- Adds to the entry that a mark names, or takes from it. False if it is gone.
----@param mark number
+---@param charge_position number
 ---@param change number
 ---@return boolean
-local function amend(mark, change)
+local function correct(charge_position, change)
   apply_pending()
-  local moment = mark - log.period
+  local moment = charge_position - log.period
   local number = locate(log.index, moment)
   if number > log.index.last then
     return false
@@ -308,10 +308,10 @@ local function amend(mark, change)
   return true
 end
 
----@param terms Terms
+---@param params Params
 ---@param key string
 ---@return number? used, number? room, boolean? changed
-function sliding_log.open(_, terms, key)
+function sliding_log.open(_, params, key)
   local trimmed = false
   log = logs[key]
   if not log then
@@ -324,32 +324,32 @@ function sliding_log.open(_, terms, key)
       return nil
     end
     local index = read_run(stored, HEADER_SIZE, first)
-    log = { key = key, period = terms.period, used = used, index = index, stale = stale, pages = {}, pending = 0 }
+    log = { key = key, period = params.period, used = used, index = index, stale = stale, pages = {}, pending = 0 }
     trimmed = trim()
     if log.used < 0 then
       return nil
     end
     logs[key] = log
   end
-  return log.used, terms.capacity - log.used, trimmed
+  return log.used, params.capacity - log.used, trimmed
 end
 
 ---@param amount number
----@param terms Terms
-function sliding_log.charge(amount, terms)
+---@param params Params
+function sliding_log.charge(amount, params)
   if log.pending < 0 then
     apply_pending()
   end
-  if terms.mark == 0 or not amend(terms.mark, amount) then
+  if params.charge_position == 0 or not correct(params.charge_position, amount) then
     log.used, log.pending = log.used + amount, log.pending + amount
   end
 end
 
 ---@param amount number
----@param terms Terms
-function sliding_log.refund(amount, terms)
-  if terms.mark ~= 0 then
-    amend(terms.mark, -amount)
+---@param params Params
+function sliding_log.refund(amount, params)
+  if params.charge_position ~= 0 then
+    correct(params.charge_position, -amount)
   else
     amount = min(amount, log.used)
     log.used, log.pending = log.used - amount, log.pending - amount

@@ -11,8 +11,8 @@ use tokio_postgres::Row;
 
 use super::{
     connection::Connection,
+    database::Database,
     errors::{self, Fault},
-    link::Link,
     schema,
     settings::PostgresSettings,
     statement::Statement,
@@ -24,11 +24,11 @@ use crate::{
 
 const MOST_WAITING: usize = 64;
 
-pub struct Errands {
-    pub link: Arc<Link>,
+pub struct AdminQueries {
+    pub database: Arc<Database>,
     /// The store's own thread, where the connection lives whichever thread asks.
     runtime: Handle,
-    patience: Duration,
+    step_timeout: Duration,
     /// Set if it works in another schema than the lane.
     elsewhere: Option<PostgresSettings>,
     /// With the number of the lane's connection that it was made under.
@@ -37,30 +37,31 @@ pub struct Errands {
     log_cap: LogCap,
 }
 
-impl Errands {
-    pub fn new(link: Arc<Link>, runtime: Handle, patience: Duration) -> Arc<Self> {
-        Arc::new(Self::in_own_schema(link, runtime, patience))
+impl AdminQueries {
+    pub fn new(database: Arc<Database>, runtime: Handle, step_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self::in_own_schema(database, runtime, step_timeout))
     }
 
     /// The same for the schema of the live replicas, which under `--shadow` is another.
     pub fn in_live_schema(self: &Arc<Self>) -> Arc<Self> {
-        let settings = &self.link.settings;
+        let settings = &self.database.settings;
         if !settings.is_shadow {
             return self.clone();
         }
-        let own = Self::in_own_schema(self.link.clone(), self.runtime.clone(), self.patience);
+        let own =
+            Self::in_own_schema(self.database.clone(), self.runtime.clone(), self.step_timeout);
         Arc::new(Self {
             elsewhere: Some(PostgresSettings { is_shadow: false, ..settings.clone() }),
             ..own
         })
     }
 
-    fn in_own_schema(link: Arc<Link>, runtime: Handle, patience: Duration) -> Self {
+    fn in_own_schema(database: Arc<Database>, runtime: Handle, step_timeout: Duration) -> Self {
         Self {
             elsewhere: None,
-            link,
+            database,
             runtime,
-            patience,
+            step_timeout,
             connection: Arc::default(),
             places: Semaphore::new(MOST_WAITING),
             log_cap: LogCap::default(),
@@ -77,7 +78,7 @@ impl Errands {
         // The caller does the waiting, so that one who gives up leaves nothing in the queue.
         let (mut connection, own) = (self.connection.clone().lock_owned().await, self.clone());
         let running = self.runtime.spawn(async move {
-            if !own.link.is_up() {
+            if !own.database.is_up() {
                 return Err(Cause::Unavailable.not_run());
             }
             let rows = own.transact(&mut connection, &statements).await;
@@ -93,7 +94,7 @@ impl Errands {
         kept: &mut Option<(Connection, u64)>,
         statements: &[Statement],
     ) -> Result<Vec<Row>, Fault> {
-        let number = self.link.connections();
+        let number = self.database.connections();
         // If the lane has had to connect again, this connection may be to a server that is gone.
         let connection = match kept.take().filter(|(own, made)| !own.is_closed() && *made == number)
         {
@@ -106,8 +107,8 @@ impl Errands {
     }
 
     async fn connect(&self) -> Result<Connection, Fault> {
-        let settings = self.elsewhere.as_ref().unwrap_or(&self.link.settings);
-        let connection = Connection::open(settings, self.patience).await?;
+        let settings = self.elsewhere.as_ref().unwrap_or(&self.database.settings);
+        let connection = Connection::open(settings, self.step_timeout).await?;
         if self.elsewhere.is_some() {
             schema::migrate(&connection, &settings.schema()).await?;
         }
@@ -115,8 +116,8 @@ impl Errands {
     }
 
     fn warn(&self, error: &anyhow::Error) {
-        if let Some(suppressed) = self.log_cap.admit(1, self.link.now()) {
-            let (postgres, error) = (&self.link.settings.url, errors::describe(error));
+        if let Some(suppressed) = self.log_cap.admit(1, self.database.now()) {
+            let (postgres, error) = (&self.database.settings.url, errors::describe(error));
             tracing::warn!(%postgres, error, suppressed, "PostgreSQL has failed a statement");
         }
     }

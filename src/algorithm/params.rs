@@ -32,7 +32,7 @@ impl Action {
 
 /// Where in a budget a charge went, so that it can be amended there and nowhere else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Mark {
+pub enum ChargePosition {
     /// The window that ends at this moment.
     Window(Micros),
     /// The log's entry that stops counting at this moment.
@@ -43,15 +43,15 @@ pub enum Mark {
     Price(u64),
 }
 
-impl Mark {
+impl ChargePosition {
     /// Exact as a Lua number, and one of too many for two open permits to share it.
     pub fn new_permit() -> Self {
         Self::Permit(fastrand::u64(1..1 << 52))
     }
 
-    /// As Redis has it, where 0 stands for none. [`Kind::mark`] reads it back.
-    pub fn number(mark: Option<Self>) -> u64 {
-        match mark {
+    /// As Redis has it, where 0 stands for none. [`Kind::charge_position`] reads it back.
+    pub fn number(charge_position: Option<Self>) -> u64 {
+        match charge_position {
             Some(
                 Self::Window(number)
                 | Self::Entry(number)
@@ -65,7 +65,7 @@ impl Mark {
 
 /// A rate and a demand, reduced to the numbers that a meter needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Terms {
+pub struct Params {
     pub kind: Kind,
     pub action: Action,
     /// Judged and charged as usual, but never denies the call.
@@ -85,14 +85,14 @@ pub struct Terms {
     /// Charges stop here.
     pub ceiling: u64,
     /// The earlier charge that this amends, or the id of the permit that it takes.
-    pub mark: Option<Mark>,
-    pub edges: Edges,
+    pub charge_position: Option<ChargePosition>,
+    pub boundaries: Boundaries,
 }
 
 /// Two boundaries of a calendar in a row, near enough to now that the current window ends at one of
 /// them whichever clock is asked. Zero for windows that follow no calendar.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Edges {
+pub struct Boundaries {
     pub first: Micros,
     pub second: Micros,
 }
@@ -101,29 +101,31 @@ pub struct Edges {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cycle {
     pub period: Micros,
-    edges: Edges,
+    boundaries: Boundaries,
 }
 
 impl Cycle {
     /// The first edge after `now` or, with none, the next multiple of the period.
     pub fn window_end(&self, now: Micros) -> Micros {
-        let edge = [self.edges.first, self.edges.second].into_iter().find(|&edge| edge > now);
-        edge.unwrap_or(now - now % self.period + self.period)
+        let boundary = [self.boundaries.first, self.boundaries.second]
+            .into_iter()
+            .find(|&boundary| boundary > now);
+        boundary.unwrap_or(now - now % self.period + self.period)
     }
 }
 
-impl Terms {
+impl Params {
     pub fn cycle(&self) -> Cycle {
-        Cycle { period: self.period, edges: self.edges }
+        Cycle { period: self.period, boundaries: self.boundaries }
     }
 
     /// Takes back some of the marked charge, unless it has stopped counting.
-    pub fn giving_back(self, cost: u64) -> Self {
+    pub fn as_refund(self, cost: u64) -> Self {
         Self { action: Action::Refund, cost: cost.min(MAX_USED), ..self }
     }
 
     /// Adds to the marked charge.
-    pub fn topping_up(self, cost: u64) -> Self {
+    pub fn as_extra_charge(self, cost: u64) -> Self {
         Self { action: Action::ChargeAlways, cost: cost.min(MAX_USED), ..self }
     }
 
@@ -131,8 +133,8 @@ impl Terms {
         self.cost = self.cost.saturating_add(more).min(MAX_USED);
     }
 
-    pub fn marked(self, mark: Option<Mark>) -> Self {
-        Self { mark, ..self }
+    pub fn at_position(self, charge_position: Option<ChargePosition>) -> Self {
+        Self { charge_position, ..self }
     }
 
     /// One replica's share, rounded down but not to nothing.
@@ -154,7 +156,8 @@ impl Terms {
 
     /// Whether it applies to the window that ends then: it names that one, or none.
     pub(super) fn reaches_window(&self, end: Micros) -> bool {
-        self.mark.is_none_or(|mark| mark == Mark::Window(end))
+        self.charge_position
+            .is_none_or(|charge_position| charge_position == ChargePosition::Window(end))
     }
 
     /// Whether the check changes its budget even in a call that is denied or abandoned.

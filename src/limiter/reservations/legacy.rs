@@ -11,12 +11,12 @@ use prost::Message;
 use super::{
     Reservations,
     id::{Address, Id, RecordPlace, first_of},
-    update::{Ending, Kind, LateRecord, Update},
+    update::{Kind, LateRecord, Update, UpdateResult},
 };
 use crate::{
     policy::{BudgetKey, PARTITIONS},
     proto::v1::{self, StoredCharge, StoredRecord, StoredSettle},
-    store::{Cause, EarlierReservation, Failure, StoreId},
+    store::{Cause, Failure, LegacyReservation, StoreId},
     time::{DAY, Micros},
 };
 
@@ -30,13 +30,13 @@ pub fn key_of(text: &[u8]) -> Option<[u8; 16]> {
 }
 
 impl Reservations {
-    pub(super) fn earlier_partition(&self, key: [u8; 16]) -> u8 {
+    pub(super) fn legacy_partition(&self, key: [u8; 16]) -> u8 {
         let store = self.chain.stores.get(StoreId::DEFAULT);
         store.record_partition(BudgetKey::new(key, key[0] % PARTITIONS as u8))
     }
 
     /// None if there is no such reservation.
-    pub(super) async fn move_earlier(&self, key: [u8; 16]) -> Result<Option<Id>, Failure> {
+    pub(super) async fn migrate_legacy(&self, key: [u8; 16]) -> Result<Option<Id>, Failure> {
         let store = self.chain.stores.get(StoreId::DEFAULT);
         let mut id =
             Id { address: Address(key), secret: key, admitted_at: 0, places: Default::default() };
@@ -51,21 +51,21 @@ impl Reservations {
         // No store has the tag 0.
         let list = RecordPlace {
             store: 0,
-            partition: self.earlier_partition(key),
+            partition: self.legacy_partition(key),
             number: 0,
             is_late: false,
         };
-        let Some(earlier) = store.earlier_reservation(key).await? else {
+        let Some(legacy) = store.earlier_reservation(key).await? else {
             let finding = update(StoreId::DEFAULT, list, Kind::Join);
             return Ok(match self.apply(&finding).await? {
-                Ending::Joined { id_rest, .. } => Id::with_rest(id.address, &id_rest),
+                UpdateResult::Joined { id_rest, .. } => Id::with_rest(id.address, &id_rest),
                 _ => None,
             });
         };
         let writing = |record| {
             Kind::Record(LateRecord { record, items: Vec::new(), is_in_doubt: false }.into())
         };
-        let (blank, charges) = self.read_earlier(&earlier).ok_or(Cause::Unreadable.not_run())?;
+        let (blank, charges) = self.read_legacy(&legacy).ok_or(Cause::Unreadable.not_run())?;
         for ((position, partition), charges) in charges {
             let store = StoreId::at(position);
             let place =
@@ -81,10 +81,10 @@ impl Reservations {
     }
 
     /// A record with no charges, and the charges by store and partition.
-    fn read_earlier(&self, earlier: &EarlierReservation) -> Option<(StoredRecord, ChargesByPlace)> {
-        let v1::EarlierReservation { charges, priced_charges } =
-            Message::decode(&earlier.contents[..]).ok()?;
-        let EarlierReservation { renewed_at, hold, .. } = *earlier;
+    fn read_legacy(&self, legacy: &LegacyReservation) -> Option<(StoredRecord, ChargesByPlace)> {
+        let v1::LegacyReservation { charges, priced_charges } =
+            Message::decode(&legacy.contents[..]).ok()?;
+        let LegacyReservation { renewed_at, hold, .. } = *legacy;
         let mut blank = StoredRecord {
             hold,
             admitted_at: renewed_at,
@@ -117,12 +117,12 @@ impl Reservations {
     }
 
     /// For a settle that is tried again. Once the reservation has been moved, its parts are on their own.
-    pub(super) async fn settle_earlier(
+    pub(super) async fn settle_legacy(
         &self,
         key: [u8; 16],
         settle: &Arc<StoredSettle>,
     ) -> Result<(), Failure> {
-        if let Some(id) = self.move_earlier(key).await? {
+        if let Some(id) = self.migrate_legacy(key).await? {
             self.settle_records(&id, (**settle).clone()).await.ok();
         }
         Ok(())

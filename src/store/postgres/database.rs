@@ -11,7 +11,7 @@ use crate::{
     time::{self, Clock, Instant, Micros},
 };
 
-pub struct Link {
+pub struct Database {
     pub settings: PostgresSettings,
     pub metrics: StoreMetrics,
     /// While there is one the breaker is open, and calls fail at once.
@@ -25,7 +25,7 @@ pub struct Link {
     clock_offset: AtomicI64,
 }
 
-impl Link {
+impl Database {
     pub fn new(settings: PostgresSettings, metrics: StoreMetrics) -> Self {
         Self {
             own_clock: settings.clock.clone().unwrap_or_else(Clock::anchored),
@@ -57,7 +57,7 @@ impl Link {
         self.outage.lock().is_none()
     }
 
-    pub fn is_refusing(&self) -> bool {
+    pub fn is_misconfigured(&self) -> bool {
         !self.has_worked.load(Relaxed)
             && self.outage.lock().as_ref().is_some_and(|own| own.remedy.is_some())
     }
@@ -67,7 +67,7 @@ impl Link {
     }
 
     /// A database that has answered others meanwhile is busy, not broken.
-    pub fn why_late(&self, asked_at: Instant) -> Cause {
+    pub fn timeout_cause(&self, asked_at: Instant) -> Cause {
         let is_busy = self.is_up() && *self.last_answer.lock() > Some(asked_at);
         if is_busy { Cause::Overloaded } else { Cause::TimedOut }
     }

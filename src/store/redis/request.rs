@@ -14,7 +14,7 @@ pub enum Work {
     Command(Box<Cmd>, Reply<Value>),
 }
 
-pub struct Job {
+pub struct Request {
     pub work: Work,
     /// 0 outside a cluster.
     pub slot: u16,
@@ -28,7 +28,7 @@ pub struct Job {
     pub asking: bool,
 }
 
-impl Job {
+impl Request {
     pub fn new(work: Work, slot: u16, expires: Instant) -> Self {
         Self { work, slot, expires, hops: 0, alone: false, asking: false }
     }
@@ -41,7 +41,7 @@ impl Job {
     }
 
     /// Refunds and unconditional charges outlive their caller; a plain admission check does not.
-    pub fn is_needless(&self) -> bool {
+    pub fn is_unwanted(&self) -> bool {
         self.call().is_some_and(|call| call.is_abandoned() && !call.is_unconditional())
     }
 

@@ -3,9 +3,9 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    errands::Errands,
     groups::by_index,
     overrides::CHANGES_KEPT,
+    queries::AdminQueries,
     statement::{Statement, signed},
 };
 use crate::{
@@ -34,17 +34,17 @@ macro_rules! delete {
 
 pub const OLD_CHARGES: &str = delete!("charge_rows", "at < $1 ORDER BY at");
 
-pub async fn sweep_for_ever(errands: Arc<Errands>) {
+pub async fn remove_expired_for_ever(queries: Arc<AdminQueries>) {
     loop {
         tokio::time::sleep(INTERVAL).await;
-        sweep(&errands).await.ok();
+        remove_expired(&queries).await.ok();
     }
 }
 
-pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
-    let (link, now) = (&errands.link, errands.link.now() - MARGIN);
-    let retained_since = signed(now.saturating_sub(link.settings.usage_retention));
-    let charged_since = signed(now.saturating_sub(link.settings.charge_retention));
+pub async fn remove_expired(queries: &Arc<AdminQueries>) -> Result<(), Failure> {
+    let (database, now) = (&queries.database, queries.database.now() - MARGIN);
+    let retained_since = signed(now.saturating_sub(database.settings.usage_retention));
+    let charged_since = signed(now.saturating_sub(database.settings.charge_retention));
     for (sql, bound) in [
         (delete!("budgets", "label = 0 AND expires < $1"), signed(now)),
         (delete!("budgets", "label <> 0 AND expires < $1"), retained_since),
@@ -65,13 +65,17 @@ pub async fn sweep(errands: &Arc<Errands>) -> Result<(), Failure> {
         // Much later, since a replica that misses its row takes that for a loss of data.
         (delete!("replicas", "beat < $1"), signed(now - 7 * DAY)),
     ] {
-        delete_all(errands, sql, bound).await?;
+        delete_all(queries, sql, bound).await?;
     }
     Ok(())
 }
 
-async fn delete_all(errands: &Arc<Errands>, sql: &'static str, bound: i64) -> Result<(), Failure> {
+async fn delete_all(
+    queries: &Arc<AdminQueries>,
+    sql: &'static str,
+    bound: i64,
+) -> Result<(), Failure> {
     let delete = || Statement::new(sql).with(bound).with(AT_ONCE as i64);
-    while errands.run(vec![by_index(), delete()], |rows| Ok(rows.len())).await? == AT_ONCE {}
+    while queries.run(vec![by_index(), delete()], |rows| Ok(rows.len())).await? == AT_ONCE {}
     Ok(())
 }
