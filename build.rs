@@ -1,6 +1,11 @@
-//! Compiles the protos without `protoc`.
+//! Compiles the protos without `protoc`, and expands the `--include` lines of the Lua scripts.
 
-use std::{env, error::Error, fs, path::PathBuf};
+use std::{
+    env,
+    error::Error,
+    fs,
+    path::{Path, PathBuf},
+};
 
 use prost::Message;
 use prost_types::{DescriptorProto, field_descriptor_proto::Type};
@@ -19,9 +24,13 @@ const PROTOS: &[&str] = &[
 /// call that Envoy lets through.
 const UNCHECKED_TEXT: &[&str] = &["RateLimitRequest", "CheckRequest", "Entry"];
 
+/// Each Lua file directly in this folder is a whole script.
+const SCRIPTS: &str = "src/store/redis/scripts";
+
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo:rerun-if-changed=proto");
     let out = PathBuf::from(env::var("OUT_DIR")?);
+    expand_scripts(&out.join("scripts"))?;
     let mut files = protox::compile(PROTOS, ["proto"])?;
 
     // Reflection and JSON keep `string`, so that people type text rather than base64.
@@ -50,4 +59,28 @@ fn read_text_as_bytes(message: &mut DescriptorProto) {
         }
     }
     message.nested_type.iter_mut().for_each(read_text_as_bytes);
+}
+
+fn expand_scripts(out: &Path) -> Result<(), Box<dyn Error>> {
+    fs::create_dir_all(out)?;
+    for entry in fs::read_dir(SCRIPTS)? {
+        let entry = entry?;
+        if entry.path().extension().is_some_and(|extension| extension == "lua") {
+            fs::write(out.join(entry.file_name()), expanded(&entry.path())?)?;
+        }
+    }
+    println!("cargo:rerun-if-changed={SCRIPTS}");
+    Ok(())
+}
+
+/// A line `--include PATH` is replaced by that file. The path is relative to the file that has the line.
+fn expanded(file: &Path) -> Result<String, Box<dyn Error>> {
+    println!("cargo:rerun-if-changed={}", file.display());
+    let source =
+        fs::read_to_string(file).map_err(|error| format!("{}: {error}", file.display()))?;
+    let line = |line: &str| match line.trim().strip_prefix("--include ") {
+        Some(included) => expanded(&file.with_file_name(included)),
+        None => Ok(format!("{line}\n")),
+    };
+    source.lines().map(line).collect()
 }

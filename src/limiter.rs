@@ -1,89 +1,47 @@
-//! One decision from end to end: match, ask the store, fall back, count.
+//! One decision from end to end: plan the call, ask the stores, count the result.
 
-mod adjustments;
-mod budget;
-mod callers;
-mod chain;
-mod costs;
+mod admin;
+pub mod chain;
+mod counting;
 mod decision;
-mod explain;
-mod grants;
-mod in_force;
-mod overrides;
 pub mod owner;
 mod plan;
-mod pools;
 mod queueing;
-mod record;
 mod request;
-mod reservations;
 mod shared;
 
 #[cfg(test)]
-mod adjustment_tests;
-#[cfg(test)]
-mod amount_tests;
-#[cfg(test)]
-mod anchor_tests;
-#[cfg(test)]
-mod block_tests;
-#[cfg(test)]
-mod denial_tests;
-#[cfg(test)]
-mod fault_tests;
-#[cfg(test)]
-mod format_tests;
-#[cfg(test)]
-mod lease_tests;
-#[cfg(test)]
-mod ledger_tests;
-#[cfg(test)]
-mod override_tests;
-#[cfg(test)]
-mod pool_tests;
-#[cfg(test)]
-mod reservation_tests;
-#[cfg(test)]
-mod settle_tests;
-#[cfg(test)]
 pub mod testing;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::sync::Arc;
 
-use futures_util::{FutureExt, StreamExt, TryStreamExt, future::join_all, stream};
+use futures_util::FutureExt;
 
+use self::chain::Chain;
 pub use self::{
-    adjustments::{AdjustError, Adjusted, Adjustment},
-    costs::why_cost_is_unpriced,
+    admin::{
+        adjustments::{AdjustError, Adjusted, Adjustment},
+        explain::{ExplainedLimit, Explanation},
+    },
     decision::{Applied, Decision, Matched},
-    explain::{ExplainedLimit, Explanation},
-    grants::Grant,
-    overrides::{Address, Details},
-    pools::AdaptiveLimit,
     request::{Descriptor, RateOverride, Request},
-    reservations::{Actual, SettleError, SettleState, Settlement},
     shared::{Quirks, RuleCounters, Rules, Settings, Shared},
 };
-use self::{chain::Chain, overrides::Overrides, reservations::Reservations};
 use crate::{
     background::{Background, Maintenance},
+    features::{
+        self,
+        overrides::limiter::Overrides,
+        reservations::{Attempt, limiter::Reservations},
+        shadows,
+    },
     policy::PolicySet,
-    store::{Call, Catalog, Failure, Store},
-    telemetry::{Metrics, SettleResult, Tracker},
+    store::{Call, Catalog, Failure, Store, Verdict},
+    telemetry::{Metrics, Tracker},
     time::{self, Clock},
 };
-
-const RESET_AT_ONCE: usize = 128;
-
-/// One limit whose budget a reset has made full again.
-pub struct Emptied {
-    pub descriptor: usize,
-    pub name: Arc<str>,
-    /// Just before. None if that could not be read.
-    pub used: Option<u64>,
-}
 
 /// One thread's limiter.
 pub struct Limiter {
@@ -91,9 +49,17 @@ pub struct Limiter {
     pub overrides: Arc<Overrides>,
     /// What outlives its call: settles, top-ups, give-backs, late verdicts and operators' changes.
     pub background: Background,
-    chain: Arc<Chain>,
-    reservations: Arc<Reservations>,
+    pub chain: Arc<Chain>,
+    pub reservations: Arc<Reservations>,
     callers: Option<Arc<Tracker>>,
+}
+
+/// A call that the stores have been asked about.
+struct Asked {
+    call: Arc<Call>,
+    /// If the call has records. Dropping it before it is kept refunds the call.
+    attempt: Option<Box<Attempt>>,
+    error: Option<Failure>,
 }
 
 impl Limiter {
@@ -140,120 +106,72 @@ impl Limiter {
         rules: &'r Rules,
         request: &Request,
     ) -> Result<Decision<'r>, Failure> {
-        let (started, shared) = (time::now(), &*self.shared);
+        let started = time::now();
         let request = &*request.normalized(&rules.policy);
-        if request.descriptors.iter().any(|descriptor| descriptor.settles().is_some()) {
-            Box::pin(self.settle_descriptors(request)).await;
-        }
-        let (mut decision, mut call) = plan::plan(self, rules, request);
-        if call.items.iter().any(|item| item.handling.lacks_overrides) {
-            // It may hold a place in a queue, which the second plan needs.
-            drop(decision);
-            Box::pin(self.overrides.read_for(&call, request.deadline)).await;
-            (decision, call) = plan::plan(self, rules, request);
-        }
-        let (mut attempt, mut error) = (None, None);
-        let parts = self.reservations.plan(request, &decision, &mut call);
-        let call = Arc::new(call);
-        if !call.items.is_empty() {
-            let verdict = &match parts {
-                Some(parts) => {
-                    let deciding = self.reservations.decide(parts, &call, request.deadline);
-                    let (verdict, own) = Box::pin(deciding).await?;
-                    attempt = Some(Box::new(own));
-                    verdict
-                }
-                None => self.chain.decide(&call, request.deadline).await,
-            };
-            decision.conclude(&call, verdict);
-            for (item, outcome) in verdict.with_items(&call) {
-                shared.adaptive_limits.learn(item, &outcome.reading);
-            }
-            if let Some(quirks) = &shared.quirks {
-                quirks.conclude(&call, &mut decision);
-            }
-            if decision.is_degraded() {
-                record::count_failures(&shared.catalog, &call, verdict);
-                // A denial stands: an error would let Envoy admit what a `closed` limit refuses.
-                error =
-                    decision.error(verdict).filter(|_| decision.allowed && !shared.settings.shadow);
-            }
-            if decision.allowed && error.is_none() {
-                decision.reservation = attempt.as_ref().and_then(|attempt| attempt.reservation());
-            }
-        }
-        record::record(self, rules, request, &decision, &call.items);
-        if shared.settings.shadow {
-            decision.waive();
-        }
-        shared.metrics.call_duration.record(time::now() - started);
-        error.map_or(Ok(()), Err)?;
-        if !request.no_wait {
-            shared.queueing.hold(std::mem::take(&mut decision.delay), request.deadline).await;
-        }
-        if let Some(attempt) = &mut attempt {
-            attempt.keep();
-        }
+        self.settle_named_in(request).await;
+        let (mut decision, call) = self.plan(rules, request).await;
+        let mut asked = self.ask_stores(request, &mut decision, call).await?;
+        counting::count(self, rules, request, &decision, &asked.call.items);
+        shadows::apply_flag(&self.shared.settings, &mut decision);
+        self.shared.metrics.call_duration.record(time::now() - started);
+        asked.error.map_or(Ok(()), Err)?;
+        self.shared.queueing.wait_for_turn(request, &mut decision).await;
+        asked.attempt.iter_mut().for_each(|attempt| attempt.keep());
         Ok(decision)
     }
 
-    /// Of two descriptors for one reservation, the one with a cost wins.
-    async fn settle_descriptors(self: &Arc<Self>, request: &Request) {
-        let mut costs = indexmap::IndexMap::<&[u8], Option<u64>>::new();
-        for descriptor in &request.descriptors {
-            if let Some(id) = descriptor.settles() {
-                let cost = costs.entry(id).or_default();
-                *cost = cost.or(descriptor.has_own_cost.then_some(descriptor.cost));
-            }
-        }
-        let amounts = request.all_amounts();
-        let overloaded = request.descriptors.iter().any(Descriptor::says_overloaded);
-        let settle =
-            |(id, cost)| self.settle(id, Actual { cost, amounts: amounts.clone(), overloaded });
-        let settling = join_all(costs.into_iter().map(settle));
-        match request.deadline {
-            Some(deadline) => drop(tokio::time::timeout_at(deadline, settling).await),
-            None => drop(settling.await),
-        }
-    }
-
-    /// It is carried through even if the future is dropped.
-    pub fn settle(
-        self: &Arc<Self>,
-        id: &[u8],
-        actual: Actual,
-    ) -> impl Future<Output = Result<Settlement, SettleError>> + use<> {
-        let (limiter, id) = (self.clone(), id.to_vec());
-        self.background.uncancellable(async move {
-            let settled = limiter.reservations.settle(&id, actual).await;
-            limiter.shared.metrics.settled(match settled.as_ref().map(|own| own.state) {
-                Ok(SettleState::Settled) => SettleResult::Settled,
-                Ok(SettleState::AlreadySettled | SettleState::Unknown) => SettleResult::NotOpen,
-                Err(SettleError::UnknownAmounts { .. }) => SettleResult::Refused,
-                Err(SettleError::Store(_)) => SettleResult::Failed,
-            });
-            settled
-        })
-    }
-
-    /// False if the reservation is not open.
-    pub async fn renew(&self, id: &[u8]) -> Result<bool, Failure> {
-        self.reservations.renew(id).await
-    }
-
-    /// Makes the budgets of a call full again.
-    pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<Emptied>, Failure> {
+    /// Plans a second time if the first plan needs overrides that this replica has not read yet.
+    async fn plan<'r>(&self, rules: &'r Rules, request: &Request) -> (Decision<'r>, Call) {
         let (decision, call) = plan::plan(self, rules, request);
-        let empty = async |index: usize| {
-            let before = self.chain.read(&call.items[index]).await;
-            self.chain.reset(&call.items[index]).await?;
-            Ok(Emptied {
-                descriptor: decision.descriptor_of(index),
-                name: decision.limits[index].limit.public_name.clone(),
-                used: before.ok().map(|reading| reading.used),
-            })
+        if !call.items.iter().any(|item| item.handling.lacks_overrides) {
+            return (decision, call);
+        }
+        // The decision may hold a place in a queue, which the second plan needs.
+        drop(decision);
+        Box::pin(self.overrides.read_for(&call, request.deadline)).await;
+        plan::plan(self, rules, request)
+    }
+
+    /// Sends the call down the chain, and puts its verdict in the decision.
+    async fn ask_stores(
+        &self,
+        request: &Request,
+        decision: &mut Decision<'_>,
+        mut call: Call,
+    ) -> Result<Asked, Failure> {
+        let parts = self.reservations.plan(request, decision, &mut call);
+        let mut asked = Asked { call: Arc::new(call), attempt: None, error: None };
+        let verdict = match parts {
+            _ if asked.call.items.is_empty() => return Ok(asked),
+            Some(parts) => {
+                let deciding = self.reservations.decide(parts, &asked.call, request.deadline);
+                let (verdict, attempt) = Box::pin(deciding).await?;
+                asked.attempt = Some(Box::new(attempt));
+                verdict
+            }
+            None => self.chain.decide(&asked.call, request.deadline).await,
         };
-        stream::iter(0..call.items.len()).map(empty).buffered(RESET_AT_ONCE).try_collect().await
+        asked.error = self.conclude(decision, &asked.call, &verdict);
+        if decision.allowed && asked.error.is_none() {
+            decision.reservation = asked.attempt.as_ref().and_then(|attempt| attempt.reservation());
+        }
+        Ok(asked)
+    }
+
+    /// Gives the store's failure, if a limit wants the caller told of it.
+    fn conclude(&self, decision: &mut Decision, call: &Call, verdict: &Verdict) -> Option<Failure> {
+        let shared = &*self.shared;
+        decision.conclude(call, verdict);
+        features::learn(shared, call, verdict);
+        if let Some(quirks) = &shared.quirks {
+            quirks.conclude(call, decision);
+        }
+        if !decision.is_degraded() {
+            return None;
+        }
+        counting::count_failures(&shared.catalog, call, verdict);
+        // A denial stands, because an error would let Envoy admit what a `closed` limit refuses.
+        decision.error(verdict).filter(|_| decision.allowed && !shared.settings.shadow)
     }
 
     /// This thread's handles, in the catalog's order.

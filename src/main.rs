@@ -7,6 +7,7 @@ mod api;
 mod background;
 mod cli;
 mod compat;
+mod features;
 mod files;
 mod fleet;
 mod limiter;

@@ -1,45 +1,18 @@
 //! Policies: from YAML text to an immutable tree that maps descriptors to limits. No I/O.
 
-mod block;
-mod budget;
-mod calendar;
-mod changes;
+pub mod budget;
+mod checks;
 mod compile;
 mod denial;
-mod dialect;
-mod exemptions;
 mod hash;
 mod keys;
 mod limit;
-mod lint;
-mod literals;
-mod matcher;
-mod named_budgets;
-mod node;
-mod override_keys;
-mod owners;
-mod pattern_set;
-mod pool;
-mod precheck;
-mod prices;
-mod problem;
-mod rate;
+pub mod matching;
+pub mod problem;
 mod requests;
-mod samples;
-mod schema;
-mod scope;
 mod secrets;
-mod shadows;
-mod sharing;
-mod step;
-mod stores;
-mod target;
-mod trail;
-mod words;
-mod yaml;
+pub mod yaml;
 
-#[cfg(test)]
-mod pattern_tests;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
@@ -50,30 +23,33 @@ use std::sync::Arc;
 use bytes::Bytes;
 use foldhash::HashMap;
 
+use self::limit::rate::MAX_DELAY;
 pub use self::{
-    budget::{BudgetKey, PARTITIONS},
-    calendar::Calendar,
-    changes::fresh_budgets,
+    budget::{
+        BudgetKey, PARTITIONS,
+        owners::Owners,
+        target::{Naming, Target},
+    },
+    checks::changes::fresh_budgets,
     compile::MAX_LIMITS_PER_RULE,
     denial::{DenialBody, Template},
-    dialect::Dialect,
     keys::AddressType,
-    limit::{FailureAnswer, Limit},
-    node::{Field, Record},
-    override_keys::{DescriptorDigests, OverrideKeys},
-    owners::Owners,
-    pool::{Fair, PoolRules},
-    prices::{Amounts, total_price},
-    problem::{Origin, Problem},
+    limit::{
+        FailureAnswer, Limit,
+        stores::{DEFAULT_STORE, StoreName, read_store_name},
+    },
+    matching::step::{Pattern, Step},
+    problem::{Origin, Problem, suggest},
     requests::{RequestDescriptor, ValueSource},
-    schema::{Schema, Shape},
     secrets::{Secrets, digest, is_digest},
-    step::{Pattern, Step},
-    stores::{DEFAULT_STORE, StoreName, read_store_name},
-    target::{Naming, Target},
-    yaml::{read_plain_yaml, read_records, read_yaml_documents},
+    yaml::{
+        dialect::Dialect,
+        node::{Field, Record},
+        read_plain_yaml, read_records, read_yaml_documents,
+        schema::{Schema, SchemaField, Shape},
+    },
 };
-use crate::algorithm::Algorithm;
+use crate::algorithm::{Action, Algorithm};
 
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
 
@@ -176,27 +152,12 @@ impl PolicySet {
     /// gets its period as its `max_delay`.
     pub fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
-            if ![algorithm.name(), Algorithm::Concurrency.name()]
-                .contains(&limit.rate.algorithm.name())
-            {
-                limit.rate.algorithm = match algorithm {
-                    Algorithm::LeakyBucket { .. } => {
-                        Algorithm::LeakyBucket { max_delay: limit.rate.period.min(rate::MAX_DELAY) }
-                    }
-                    other => other,
-                };
-                limit.charge = crate::algorithm::Action::ChargeAdmitted;
-                (limit.calendar, limit.pool) = (None, None);
-            }
-        }
-        self
-    }
-
-    /// The same policy with every adaptive limit fixed at its ceiling.
-    pub fn without_adapting(mut self) -> Self {
-        for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
-            if let Some(pool) = &mut limit.pool {
-                Arc::make_mut(pool).adaptive = None;
+            let own = limit.rate.algorithm;
+            if !own.has_permits() && own.name() != algorithm.name() {
+                let queueing = algorithm.with_max_delay(limit.rate.period.min(MAX_DELAY));
+                limit.rate.algorithm = queueing.unwrap_or(algorithm);
+                limit.charge = Action::ChargeAdmitted;
+                limit.features.drop_algorithm_specific();
             }
         }
         self
@@ -232,9 +193,9 @@ pub struct Domain {
     pub requests: Vec<RequestDescriptor>,
     /// The documents that it is made of.
     pub origins: Vec<Origin>,
-    root: matcher::Level,
+    pub root: matching::Level,
     /// `root` without the rules that hold only added shadows, if it has any.
-    live_root: Option<matcher::Level>,
+    pub live_root: Option<matching::Level>,
 }
 
 #[derive(Debug)]

@@ -2,7 +2,7 @@
 
 mod allocator;
 mod compile;
-mod connection;
+pub mod connection;
 mod connection_table;
 mod listener;
 mod policy_files;

@@ -1,24 +1,18 @@
-//! Where budgets live. A new kind of store is a module that implements [`Store`] and [`Backend`],
-//! and an arm of [`Location`].
+//! Where budgets live.
+//!
+//! A new kind of store is a module that implements [`Backend`] and [`Store`], and an arm of [`Location`].
+//! One that is outside this process also implements [`Remote`], and gets its queue and its circuit breaker
+//! from [`batcher`].
 
-mod call;
+mod batcher;
+pub mod call;
 mod catalog;
-mod charges;
-mod failure;
+mod ledger;
 mod memory;
-mod overrides;
-mod placement;
-mod pools;
-mod postgres;
-mod records;
-mod redis;
-mod reply;
+pub mod postgres;
+pub mod redis;
 mod summaries;
-mod usage;
-mod verdict;
 
-#[cfg(test)]
-pub mod scripted;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
@@ -30,127 +24,164 @@ use async_trait::async_trait;
 use futures_util::future::BoxFuture;
 
 pub use self::{
-    call::{BudgetId, Call, Handling, Item, MAX_WEIGHT, Pool, Tenant},
+    batcher::Breaker,
+    call::{
+        BudgetId, Call, Handling, Item, MAX_WEIGHT,
+        failure::{Cause, Failure},
+        place::{ClassicKey, Place, StoreId},
+        records::{
+            ABSENT, Conflict, Progress, Receipt, Record, RecordEdit, RecordWrite, Version,
+            new_version,
+        },
+        verdict::{Basis, Degraded, Outcome, Verdict},
+    },
     catalog::{Catalog, Location, NamedStore, StoreSettings},
-    charges::{Charge, ChargeQuery, ChargeState, ListedCharge, ListedState, Origin},
-    failure::{Cause, Failure},
+    ledger::{
+        Label, Ledger, UsageQuery, UsageRow, Windows,
+        charges::{Charge, ChargeQuery, ChargeState, ListedCharge, ListedState, Origin},
+    },
     memory::{MemoryBounds, MemoryStore},
-    overrides::{
-        Allowance, Change, ChangeFeed, Edit, Edited, Expected, MAX_OVERRIDES, OverrideStore, Page,
-        Position, StoredOverride,
-    },
-    placement::{ClassicKey, Place, StoreId},
     postgres::{PostgresSettings, PostgresUrl},
-    records::{
-        ABSENT, Conflict, LegacyReservation, Progress, Receipt, Record, RecordEdit, RecordWrite,
-        Version, new_version,
-    },
     redis::{RedisSettings, RedisUrl},
     summaries::{MAX_SUMMARIES, SummaryStore},
-    usage::{Label, Ledger, UsageQuery, UsageRow, Windows},
-    verdict::{Basis, Degraded, Outcome, Verdict},
 };
 use crate::{
     algorithm::Kind,
-    policy::{BudgetKey, Limit},
+    features::{overrides::OverrideStore, reservations::LegacyReservations},
+    policy::BudgetKey,
     time::{Instant, Micros},
 };
 
-/// The answer to work that is already on its way: dropping it takes nothing back.
+/// The answer to work that has been queued. Dropping it does not cancel the work.
 pub type Answer<T> = BoxFuture<'static, Result<T, Failure>>;
 
-/// What the policy in force will ask of a store, so that it can be tried before any call is.
+/// What the policy in force will ask of a store, so that the store can be probed before any call.
 #[derive(Default, PartialEq)]
 pub struct PolicyNeeds {
     pub has_policy: bool,
     pub kinds: Vec<Kind>,
-    /// Like the ones that it will use.
+    /// Samples of the classic keys that it will use.
     pub classic_keys: Vec<ClassicKey>,
 }
 
-/// What all threads share of one store.
+/// One store, as all threads share it.
 #[async_trait]
 pub trait Backend: Send + Sync {
-    /// As in "redis", for the status page.
+    /// As in "redis". It must be in the table of [`crate::features::compatibility`].
     fn kind(&self) -> &'static str;
 
-    /// Why it cannot keep this limit's budgets, if it cannot.
-    fn objection(&self, limit: &Limit) -> Option<&'static str>;
-
-    /// None if it forgets a window when that ends. Items for one that does not carry a [`Label`].
-    fn ledger(&self) -> Option<&dyn Ledger>;
-
-    fn expect(&self, needs: PolicyNeeds);
-
-    /// Whether it has never worked, and answers with an error that waiting will not mend.
-    fn is_misconfigured(&self) -> bool;
-
-    /// Starts what runs once for the process. Returns when the first attempt has ended, either way.
-    async fn start(self: Arc<Self>);
-
-    /// A handle for the current thread. Returns when the first attempt has ended, either way.
+    /// A handle for the current thread. Returns when the first attempt to connect has ended, either way.
     async fn connect(self: Arc<Self>) -> Arc<dyn Store>;
+
+    /// Starts the tasks that run once for the whole process.
+    async fn start(self: Arc<Self>) {}
+
+    /// For a store that keeps ended windows and lists charges. Its items carry a [`Label`].
+    fn ledger(&self) -> Option<&dyn Ledger> {
+        None
+    }
+
+    /// Called with each new policy.
+    fn prepare_for(&self, _: PolicyNeeds) {}
+
+    /// Whether it has never worked, and fails with an error that a retry cannot fix.
+    fn is_misconfigured(&self) -> bool {
+        false
+    }
 }
 
-/// One thread's handle on one store.
+/// One thread's handle on a store.
 ///
-/// Every operation ends, in an answer or a failure, within a few times [`Self::timeout`], unless the
-/// store can find out later whether it took effect. Those on one budget take effect in the order in
-/// which they were asked for.
+/// Operations on one budget take effect in the order in which they were asked for. Each ends within a few
+/// times [`Remote::timeout`], unless the store is still finding out whether it took effect.
 #[async_trait]
 pub trait Store: Send + Sync {
-    /// Decides a call whose items are all of one partition, and writes its records, atomically.
+    /// Decides a call whose items are all in one partition, and writes its records, in one atomic step.
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict>;
 
-    /// Items can be decided together if this is the same for all of them.
-    fn partition_of(&self, item: &Item) -> u64;
-
-    /// Items can share a record if this is the same for all of them, whatever becomes of the servers.
-    /// It is the partition of that record's key.
-    fn record_partition(&self, budget: BudgetKey) -> u8;
-
-    /// Makes an item's budget full again, forgets the rest of its [`Item::keys`], and records the moment
-    /// under [`BudgetKey::of_reset`].
+    /// Deletes all of [`Item::keys`], which makes the budget full again. It also writes the time under
+    /// [`BudgetKey::of_reset`].
     async fn reset(&self, item: &Item) -> Result<(), Failure>;
-
-    /// The name under which an operator finds the budget in the store.
-    fn name_of(&self, item: &Item) -> Option<String>;
 
     /// The store's time, to within a round trip.
     fn now(&self) -> Micros;
 
-    /// How long a decision is worth waiting for. None for a store in this process, which answers
-    /// at once and so needs neither leases nor caches.
-    fn timeout(&self) -> Option<Duration>;
-
-    /// False while a call on this item would fail at once.
-    fn can_reach(&self, item: &Item) -> bool;
-
-    /// Why a call on this item is still unanswered.
-    fn timeout_cause(&self, item: &Item, asked_at: Instant) -> Cause;
-
-    /// Says that this replica is alive, and gives how many that share the store are.
-    async fn heartbeat(&self) -> Result<u64, Failure>;
-
-    /// Whether it has come back empty or older since this was last asked.
-    async fn has_lost_data(&self) -> bool;
-
-    /// Takes back the heartbeats.
-    async fn leave(&self);
-
-    /// Waits until all that has been asked for is answered.
-    async fn flush(&self);
-
-    /// Finds a reservation that release 0.2 opened, by the digest of its id.
-    async fn earlier_reservation(
-        &self,
-        key: [u8; 16],
-    ) -> Result<Option<LegacyReservation>, Failure>;
-
-    async fn remove_earlier_reservation(&self, key: [u8; 16]) -> Result<(), Failure>;
-
     fn overrides(&self) -> &dyn OverrideStore;
 
-    /// None for a store that no other replica can reach.
-    fn summaries(&self) -> Option<&dyn SummaryStore>;
+    /// None for a store in this process, which answers at once and needs neither leases nor caches.
+    fn remote(&self) -> Option<&dyn Remote>;
+
+    /// Items can be decided in one atomic step if they have the same partition. Only a sharded store
+    /// has more than one.
+    fn partition_of(&self, _: &Item) -> u64 {
+        0
+    }
+
+    /// Budgets can share a record if this is the same for them. Unlike [`Self::partition_of`], it must
+    /// not change when servers are added or removed.
+    fn record_partition(&self, _: BudgetKey) -> u8 {
+        0
+    }
+
+    /// The name under which an operator finds the budget in the store, if it has one.
+    fn name_of(&self, _: &Item) -> Option<String> {
+        None
+    }
+}
+
+/// A store outside this process, which can fail and which other replicas may share.
+#[async_trait]
+pub trait Remote: Send + Sync {
+    /// How long a decision is worth waiting for.
+    fn timeout(&self) -> Duration;
+
+    /// The breaker of the server that has the item's budget. None while no server is known for it.
+    fn breaker(&self, item: &Item) -> Option<Arc<Breaker>>;
+
+    /// Waits until everything that has been queued is answered.
+    async fn flush(&self);
+
+    /// Tells the store that this replica is alive.
+    async fn heartbeat(&self) -> Heartbeat;
+
+    /// Removes this replica's heartbeat before it expires by itself.
+    async fn leave(&self) {}
+
+    fn summaries(&self) -> Option<&dyn SummaryStore> {
+        None
+    }
+
+    fn legacy_reservations(&self) -> Option<&dyn LegacyReservations> {
+        None
+    }
+}
+
+#[derive(Default)]
+pub struct Heartbeat {
+    /// How many replicas share the store. None if it did not answer.
+    pub replicas: Option<u64>,
+    /// The store has come back empty or older since the last heartbeat.
+    pub has_lost_data: bool,
+}
+
+impl dyn Store + '_ {
+    /// None for a store in this process.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.remote().map(Remote::timeout)
+    }
+
+    /// False while a call on this item would fail at once.
+    pub fn can_reach(&self, item: &Item) -> bool {
+        self.remote().is_none_or(|remote| remote.breaker(item).is_some_and(|own| !own.is_open()))
+    }
+
+    /// Why a call on this item has not been answered in time.
+    pub fn timeout_cause(&self, item: &Item, asked_at: Instant) -> Cause {
+        let breaker = self.remote().and_then(|remote| remote.breaker(item));
+        breaker.map_or(Cause::Unavailable, |breaker| breaker.timeout_cause(asked_at))
+    }
+
+    pub fn summaries(&self) -> Option<&dyn SummaryStore> {
+        self.remote()?.summaries()
+    }
 }

@@ -88,24 +88,11 @@ macro_rules! define_any_state {
 with_every_meter!(define_any_state);
 
 impl Kind {
-    /// Whether its state grows with its calls, and so is never copied about.
-    pub fn is_large(self) -> bool {
-        matches!(self.charges(), Charges::ByEntry | Charges::ByPermit)
-    }
-
-    pub fn has_permits(self) -> bool {
-        self.charges() == Charges::ByPermit
-    }
-
-    pub fn has_windows(self) -> bool {
-        self.charges() == Charges::ByWindow
-    }
-
     /// Reads what [`ChargePosition::number`] gave.
     pub fn charge_position(self, number: u64) -> Option<ChargePosition> {
         match self.charges() {
             _ if number == 0 => None,
-            Charges::Pooled => Some(ChargePosition::Price(number)),
+            Charges::Merged => Some(ChargePosition::Price(number)),
             Charges::ByWindow => Some(ChargePosition::Window(number)),
             Charges::ByEntry => Some(ChargePosition::Entry(number)),
             Charges::ByPermit => Some(ChargePosition::Permit(number)),

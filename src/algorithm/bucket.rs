@@ -32,7 +32,7 @@ fn time_to_drain(units: u64, credit: u64, rate: u64, period: Micros) -> Micros {
 }
 
 impl Definition for Bucket {
-    const CHARGES: Charges = Charges::Pooled;
+    const CHARGES: Charges = Charges::Merged;
     const CAPS_DEBT: bool = true;
 
     fn read(stored: &mut &[u8]) -> Result<Self, TryGetError> {

@@ -83,12 +83,13 @@ pub fn decide<'c>(
     decide_with(checks, meters, vetoed, |_| false)
 }
 
-/// A check at a position that `is_blocked` neither fits nor is charged, whatever its budget holds.
-pub(super) fn decide_with<'c>(
+/// As [`decide`]. A check for whose position `is_barred` is true does not fit and is not charged,
+/// whatever its budget holds.
+pub fn decide_with<'c>(
     checks: impl Iterator<Item = (&'c Check, usize)> + Clone,
     meters: &mut [Meter],
     vetoed: bool,
-    is_blocked: impl Fn(usize) -> bool,
+    is_barred: impl Fn(usize) -> bool,
 ) -> (bool, Readings) {
     let parts = || checks.clone().map(|(check, budget)| (&check.params, budget));
     for (params, budget) in parts().filter(|(params, _)| params.action == Action::Refund) {
@@ -101,7 +102,7 @@ pub(super) fn decide_with<'c>(
             Action::Refund => Reading::FITS,
             _ => {
                 let meter = &mut meters[budget];
-                let fits = meter.judge(params) && !is_blocked(position);
+                let fits = meter.judge(params) && !is_barred(position);
                 Reading { fits, delay: meter.delay(params), ..Reading::FITS }
             }
         })
@@ -109,7 +110,7 @@ pub(super) fn decide_with<'c>(
     let allowed = !vetoed && admits(checks.clone().map(|(check, _)| check).zip(&readings));
 
     for (position, ((params, budget), reading)) in parts().zip(&mut readings).enumerate() {
-        reading.charged = params.action.charges(allowed, reading.fits) && !is_blocked(position);
+        reading.charged = params.action.charges(allowed, reading.fits) && !is_barred(position);
         if reading.charged {
             meters[budget].charge(params);
         }

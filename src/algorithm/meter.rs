@@ -87,7 +87,7 @@ impl Meter {
     }
 
     /// What [`Self::judge`] would say.
-    pub(super) fn would_fit(&self, params: &Params) -> bool {
+    pub fn would_fit(&self, params: &Params) -> bool {
         match &self.state {
             AnyState::Reported(report) => report.fits,
             _ => self.has_room(params),
@@ -120,7 +120,7 @@ impl Meter {
     /// Where the latest charge went.
     pub(super) fn charge_position(&self, params: &Params) -> Option<ChargePosition> {
         match params.kind.charges() {
-            Charges::Pooled => None,
+            Charges::Merged => None,
             Charges::ByWindow => self.window_end().map(ChargePosition::Window),
             Charges::ByEntry => Some(ChargePosition::Entry(self.full_at())),
             Charges::ByPermit => params.charge_position,
@@ -152,7 +152,7 @@ impl Meter {
         (self.capacity(params) + u64::from(params.queues)).saturating_sub(self.used())
     }
 
-    pub(super) fn retry(&self, params: &Params) -> Wait {
+    pub fn retry(&self, params: &Params) -> Wait {
         match params.level() {
             _ if self.has_room(params) => Wait::NONE,
             None => Wait::Never,

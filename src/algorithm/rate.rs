@@ -42,13 +42,6 @@ macro_rules! define_algorithm {
 
 with_every_meter!(define_algorithm);
 
-impl Algorithm {
-    /// All that limit a rate, with their default settings.
-    pub fn of_rates() -> impl Iterator<Item = Self> {
-        Self::ALL.iter().copied().filter(|algorithm| *algorithm != Self::Concurrency)
-    }
-}
-
 /// `limit` units of cost in each `period`. For concurrency, the period is how long a permit lasts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {

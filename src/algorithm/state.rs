@@ -15,7 +15,7 @@ pub const MAX_WAIT: Micros = 100 * YEAR;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Charges {
     /// Nothing: they run together.
-    Pooled,
+    Merged,
     ByWindow,
     ByEntry,
     ByPermit,

@@ -12,11 +12,12 @@ use super::{
 };
 use crate::{
     algorithm::Wait,
-    limiter::{
-        Actual, Applied, Decision, Descriptor, Limiter, Request, SettleError, SettleState,
-        Settlement, why_cost_is_unpriced,
+    features::{
+        pricing::{Amounts, why_cost_is_unpriced},
+        reservations::{Actual, SettleError, SettleState, Settlement},
     },
-    policy::{Amounts, Entry},
+    limiter::{Applied, Decision, Descriptor, Limiter, Request},
+    policy::Entry,
     proto::v1::{self, limiter_server},
     time::{Instant, Micros},
 };

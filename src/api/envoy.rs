@@ -9,7 +9,7 @@ use tonic::Status;
 
 use super::{denial, headers, request::CallContext};
 use crate::{
-    algorithm::{Algorithm, Wait},
+    algorithm::Wait,
     limiter::{Applied, Decision, Descriptor, Limiter, Matched, RateOverride, Request, Rules},
     policy::{Entry, Limit, Rule},
     proto::{
@@ -207,7 +207,7 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
 pub fn current_limit(limit: &Limit) -> RateLimit {
     // Envoy prints the name in a header without escaping it.
     let name = limit.name.as_ref().map_or_else(String::new, |_| limit.public_name.to_string());
-    if limit.rate.algorithm == Algorithm::Concurrency {
+    if limit.rate.algorithm.has_permits() {
         let requests_per_unit = limit.rate.limit.try_into().unwrap_or(u32::MAX);
         return RateLimit { requests_per_unit, name, ..RateLimit::default() };
     }

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::{
-    algorithm::{Algorithm, Wait},
+    algorithm::Wait,
     limiter::{Applied, Decision},
     policy::HeaderFamilies,
     time::{Micros, whole_seconds},
@@ -70,11 +70,10 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
             list(&items, |applied, text| {
                 let rate = &applied.limit.rate;
                 parameter(text, ";q=", rate.quota());
-                match rate.algorithm {
-                    Algorithm::Concurrency => text.push_str(";qu=\"concurrent-requests\""),
-                    _ => {
-                        parameter(text, ";w=", whole_seconds(rate.quota_period()).min(MAX_INTEGER))
-                    }
+                if rate.algorithm.has_permits() {
+                    text.push_str(";qu=\"concurrent-requests\"");
+                } else {
+                    parameter(text, ";w=", whole_seconds(rate.quota_period()).min(MAX_INTEGER));
                 }
             }),
         );

@@ -7,8 +7,9 @@ use tonic::{Status, metadata::MetadataValue};
 
 use super::deadline;
 use crate::{
+    features::pricing::Amounts,
     limiter::{Decision, Limiter, Request, Rules},
-    policy::{Amounts, MAX_LIMITS_PER_RULE},
+    policy::MAX_LIMITS_PER_RULE,
     proto::{self, PoolShare},
     store::Failure,
     telemetry::{OpenSpan, Shed},

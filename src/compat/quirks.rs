@@ -9,8 +9,9 @@ use indexmap::IndexMap;
 use super::{Environment, stats::Stats, stores::PER_SECOND};
 use crate::{
     algorithm::Action,
+    features::calendars::Calendar,
     limiter::{Decision, Matched, Quirks, Request, RuleCounters},
-    policy::{Calendar, Entry, Limit, PolicySet, Rule},
+    policy::{Entry, Limit, PolicySet, Rule},
     store::{Call, ClassicKey, Item, Location, StoreId, StoreSettings},
     time::{Clock, Micros, SECOND},
 };
@@ -116,7 +117,7 @@ impl Quirks for GoQuirks {
         for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             for index in matched.limits.clone() {
                 let limit = &decision.limits[index].limit;
-                if !limit.is_classic() || limit.hold.is_some() {
+                if !limit.is_classic() || limit.features.hold.is_some() {
                     continue;
                 }
                 let item = &mut call.items[index];
@@ -161,7 +162,7 @@ impl Quirks for GoQuirks {
 /// It loads no such rule.
 fn is_shared_with_go(limit: &Limit, matched: &Matched) -> bool {
     let is_alone = matched.parts().next().is_some_and(|(_, own)| own.len() == 1);
-    is_alone && limit.has_plain_budget() && limit.block.is_none()
+    is_alone && limit.has_plain_budget() && limit.features.block.is_none()
 }
 
 /// A pattern with `share_threshold` stands in for the value that it matched.

@@ -6,7 +6,7 @@ use super::{
     rates::{self, Rates, RuleRates},
     summary::{Replica, Summary},
 };
-use crate::{limiter::AdaptiveLimit, telemetry::TopReport};
+use crate::{features::adaptive::AdaptiveLimit, telemetry::TopReport};
 
 pub struct Overview {
     /// In order of name.

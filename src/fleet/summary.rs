@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::rates::RuleRates;
-use crate::{limiter::AdaptiveLimit, telemetry::TopReport, time::Micros};
+use crate::{features::adaptive::AdaptiveLimit, telemetry::TopReport, time::Micros};
 
 /// The most rows in each list of one that is published.
 const MAX_ROWS: usize = 128;

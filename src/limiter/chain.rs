@@ -17,12 +17,15 @@ mod pending_writes;
 mod spent;
 mod stores;
 
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use self::{commit::Commit, denials::KnownDenials, failures::FailureAnswers, leases::Leases};
 pub use self::{pending_writes::PendingWrites, stores::Stores};
 use crate::{
-    algorithm::{Action, BlockCheck, Params, Reading},
+    algorithm::{Action, Params, Reading},
     background::{Background, Maintenance},
     store::{Call, Catalog, Failure, Item, Verdict},
     time::{Clock, Instant},
@@ -36,12 +39,12 @@ pub struct Tables {
 }
 
 impl Tables {
-    pub fn new(denial_cache_size: usize, clock: &Clock) -> Self {
+    pub fn new(store_count: usize, denial_cache_size: usize, clock: &Clock) -> Self {
         Self {
             leases: Arc::new(leases::Table::new(clock.clone())),
             denials: Arc::new(denials::Table::new(denial_cache_size, clock.clone())),
             pending_writes: Arc::default(),
-            stores: Arc::new(stores::Table::new(clock.clone())),
+            stores: Arc::new(stores::Table::new(store_count, clock.clone())),
         }
     }
 
@@ -105,10 +108,10 @@ impl Chain {
     /// An item's budget as its store has it. The mark is that of a charge made now.
     pub async fn read(&self, item: &Item) -> Result<Reading, Failure> {
         let free = Params { action: Action::ChargeAlways, cost: 0, ..*item.params() };
-        let guard = item.guard.clone().map(|guard| BlockCheck { can_offend: false, ..guard });
+        let features = item.features.for_reading();
         let verdict = self
             .pending_writes
-            .decide(&Call::single(Item { guard, ..item.with_params(free) }))
+            .decide(&Call::single(Item { features, ..item.with_params(free) }))
             .await?;
         Ok(verdict.outcomes[0].reading)
     }

@@ -1,11 +1,15 @@
 //! What the limiter concluded, in terms that belong to no wire format.
 
+pub mod in_force;
+
 use std::{cmp::Reverse, ops::Range};
 
-use super::{in_force::InForce, overrides::Numbers, queueing::Ticket};
+use self::in_force::InForce;
+use super::queueing::Ticket;
 use crate::{
     algorithm::{Meter, Reading, Wait},
-    policy::{Amounts, Calendar, Domain, HeaderFamilies, Rule, Target},
+    features::{calendars::Calendar, overrides::limiter::Numbers, pricing::Amounts},
+    policy::{Domain, HeaderFamilies, Rule, Target},
     store::{Call, Failure, Verdict},
     time::Micros,
 };
@@ -24,7 +28,7 @@ pub struct Decision<'r> {
     pub descriptors: Vec<Matched<'r>>,
     pub limits: Vec<Applied<'r>>,
     /// Empty unless a limit prices them.
-    pub(super) amounts: Amounts,
+    pub amounts: Amounts,
     /// Lets the call be held, if it has a limit that queues.
     pub(super) ticket: Ticket,
 }
@@ -62,14 +66,14 @@ pub struct Applied<'r> {
     /// The part of the limit that grants have added.
     pub(super) granted: u64,
     /// The limit's calendar, from the anchor that the caller gave.
-    pub(super) anchored: Option<Box<Calendar>>,
+    pub anchored: Option<Box<Calendar>>,
     pub headers: HeaderFamilies,
     /// Its figures are money, which no header is to show.
     pub is_private: bool,
     pub cost: u64,
     pub refund: bool,
     /// Whether it joins the call's reservation, if its limit has `hold`.
-    pub(super) reserves: bool,
+    pub reserves: bool,
     /// Its cost is charged, or owed to a store that gave no verdict.
     pub(super) pays: bool,
     pub reading: Reading,
@@ -91,27 +95,6 @@ impl Applied<'_> {
         self.enforced && !self.reading.fits
     }
 
-    /// What is short, if the limit has `fair` and the store says that the call does not fit.
-    pub fn shortage(&self) -> Option<&'static str> {
-        let is_short = self.limit.fair().is_some() && !self.reading.fits && !self.degraded;
-        if self.reading.is_over_share { Some("share") } else { is_short.then_some("pool") }
-    }
-
-    pub(super) fn calendar(&self) -> Option<&Calendar> {
-        self.anchored.as_deref().or(self.limit.calendar.as_ref())
-    }
-
-    pub(super) fn has_unreadable_anchor(&self) -> bool {
-        self.limit.anchor_entry.is_some()
-            && self.limit.calendar.is_some()
-            && self.anchored.is_none()
-    }
-
-    /// How long the call reserves against this limit, if it does.
-    pub fn hold(&self) -> Option<Micros> {
-        self.limit.hold.filter(|_| self.reserves)
-    }
-
     /// Whether the reading's figures come from a budget, rather than from a failure answer.
     pub fn is_measured(&self) -> bool {
         !self.degraded
@@ -130,7 +113,7 @@ impl<'r> Decision<'r> {
     }
 
     /// The position of the descriptor that has the limit at `index`.
-    pub(super) fn descriptor_of(&self, index: usize) -> usize {
+    pub fn descriptor_of(&self, index: usize) -> usize {
         self.descriptors.partition_point(|own| own.limits.end <= index)
     }
 
@@ -179,12 +162,5 @@ impl<'r> Decision<'r> {
         let enforced = self.limits.iter().zip(&verdict.outcomes).filter(|(own, _)| own.enforced);
         let mut degraded = enforced.filter_map(|(_, outcome)| outcome.degraded());
         degraded.find(|degraded| degraded.is_error).map(|degraded| degraded.failure)
-    }
-
-    /// Makes every limit a shadow, after the fact.
-    pub(super) fn waive(&mut self) {
-        self.waived = !self.allowed;
-        (self.allowed, self.retry, self.delay) = (true, Wait::NONE, 0);
-        self.limits.iter_mut().for_each(|applied| applied.enforced = false);
     }
 }

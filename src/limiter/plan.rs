@@ -11,12 +11,16 @@ use foldhash::HashMap;
 use self::callers_rate::CallersRate;
 pub use self::targets::plan_targets;
 use super::{
-    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, in_force::InForce,
-    overrides::Numbers, owner, queueing::Ticket,
+    Applied, Decision, Descriptor, Limiter, Matched, Request, Rules, decision::in_force::InForce,
+    owner, queueing::Ticket,
 };
 use crate::{
-    algorithm::{Kind, Wait},
-    policy::{Amounts, BudgetKey, DescriptorDigests, Domain, HeaderFamilies, Limit, Owners, Rule},
+    algorithm::Wait,
+    features::{
+        overrides::{DescriptorDigests, limiter::Numbers},
+        pricing::Amounts,
+    },
+    policy::{BudgetKey, Domain, HeaderFamilies, Limit, Owners, Rule},
     store::{BudgetId, Call, Item, Label, StoreId},
 };
 
@@ -228,6 +232,7 @@ impl<'r, 'l> Planner<'r, 'l> {
                 headers,
                 descriptor,
                 None,
+                None,
             );
         }
         let Some(rule) = rule else { return };
@@ -248,19 +253,19 @@ impl<'r, 'l> Planner<'r, 'l> {
                 }
                 _ => self.find(rule, limit, descriptor, &mut own, &mut digests),
             };
-            self.add(found, headers, descriptor, quota);
+            self.add(found, headers, descriptor, quota, Some((rule, &own)));
             self.label_last(rule, &own, false);
-            self.pool_last(rule, &own);
+
             if let Some(CallersRate::Beside(rate)) = rate {
                 let extra = Found::changed(callers_rate::beside(limit, rate), &mut own);
-                self.add(extra, headers, descriptor, quota);
+                self.add(extra, headers, descriptor, quota, None);
             }
         }
     }
 
     fn is_reported(&self, limit: &Limit) -> bool {
         self.limiter.shared.catalog.get(self.rules.store_of(limit)).has_ledger
-            && limit.rate.algorithm.kind() == Kind::FixedWindow
+            && limit.rate.algorithm.kind().has_window_totals()
             && !limit.shadow
     }
 
@@ -277,16 +282,6 @@ impl<'r, 'l> Planner<'r, 'l> {
                 granted: applied.granted,
                 is_dated,
             }));
-        }
-    }
-
-    /// Puts the limit that was added last in its pool, if it has one.
-    fn pool_last(&mut self, rule: &Rule, owners: &Owners) {
-        if let Some((item, applied)) = self.items.last_mut().zip(self.limits.last())
-            && applied.limit.pool.is_some()
-        {
-            item.pool =
-                self.limiter.shared.adaptive_limits.pool_for(item, &applied.limit, rule, owners);
         }
     }
 }

@@ -5,7 +5,8 @@ use std::{sync::Arc, time::Duration};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use crate::time::{self, Instant, Micros};
+use super::{decision::Decision, request::Request};
+use crate::time;
 
 pub struct Queueing {
     tickets: Arc<Semaphore>,
@@ -38,8 +39,10 @@ impl Queueing {
         self.size - self.tickets.available_permits()
     }
 
-    pub async fn hold(&self, delay: Micros, deadline: Option<Instant>) {
-        if delay > 0 {
+    /// Holds an admitted call until its turn, unless its caller does the waiting.
+    pub async fn wait_for_turn(&self, request: &Request, decision: &mut Decision<'_>) {
+        if !request.no_wait && decision.delay > 0 {
+            let (delay, deadline) = (std::mem::take(&mut decision.delay), request.deadline);
             // The delay was judged to fit before the trip to the store, which has used some of it.
             let turn = time::now() + Duration::from_micros(delay);
             let turn = tokio::time::sleep_until(deadline.map_or(turn, |at| at.min(turn)));

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use bytes::Bytes;
 
 use crate::{
-    policy::{Amounts, Entry, PolicySet},
+    features::pricing::Amounts,
+    policy::{Entry, PolicySet},
     time::{Instant, Micros},
 };
 
@@ -27,22 +28,6 @@ impl Request {
     pub fn new(domain: Bytes, descriptors: Vec<Descriptor>) -> Self {
         let amounts = Amounts::new();
         Self { domain, descriptors, amounts, request_id: None, deadline: None, no_wait: true }
-    }
-
-    pub(super) fn has_amounts(&self) -> bool {
-        !self.amounts.is_empty() || self.descriptors.iter().any(|own| own.amount_name().is_some())
-    }
-
-    /// With those that descriptors give.
-    pub(super) fn all_amounts(&self) -> Amounts {
-        let mut amounts = self.amounts.clone();
-        for descriptor in &self.descriptors {
-            if let Some(name) = descriptor.amount_name() {
-                let amount = amounts.entry(name.clone()).or_default();
-                *amount = amount.saturating_add(descriptor.cost);
-            }
-        }
-        amounts
     }
 
     /// With its values as the domain's `keys` spell them.
@@ -76,12 +61,12 @@ impl Descriptor {
     }
 
     /// The reservation that it settles, if that is what it is for.
-    pub(super) fn settles(&self) -> Option<&[u8]> {
+    pub fn settles(&self) -> Option<&[u8]> {
         self.only_value_of("penstock.settle").map(|id| &id[..])
     }
 
     /// The amount that its cost stands for, if that is what it is for.
-    pub(super) fn amount_name(&self) -> Option<&Bytes> {
+    pub fn amount_name(&self) -> Option<&Bytes> {
         self.only_value_of("penstock.amount")
     }
 
@@ -90,7 +75,7 @@ impl Descriptor {
         self.only_value_of("penstock.status").is_some()
     }
 
-    pub(super) fn says_overloaded(&self) -> bool {
+    pub fn says_overloaded(&self) -> bool {
         self.gives_status() && self.has_own_cost && [429, 503, 504].contains(&self.cost)
     }
 

@@ -6,10 +6,9 @@ use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
 
-use super::{
-    Decision, Request, chain, overrides, pools::KnownLimits, queueing::Queueing, reservations,
-};
+use super::{Decision, Request, chain, queueing::Queueing};
 use crate::{
+    features::{adaptive::limiter::KnownLimits, overrides, reservations},
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, PolicyNeeds, StoreId},
     telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer},
@@ -95,14 +94,14 @@ pub struct Shared {
     pub catalog: Arc<Catalog>,
     pub queueing: Queueing,
     pub adaptive_limits: KnownLimits,
-    pub(super) unpriced_log_cap: LogCap,
-    pub(super) anchor_log_cap: LogCap,
+    pub unpriced_log_cap: LogCap,
+    pub anchor_log_cap: LogCap,
     pub gate_log_cap: LogCap,
     // Each is its module's own, which hands it to every thread's limiter.
     pub(super) chain: chain::Tables,
     /// In the catalog's order.
-    pub(super) overrides: Vec<overrides::Table>,
-    pub(super) reservations: Arc<reservations::Retries>,
+    pub overrides: Vec<overrides::Table>,
+    pub reservations: Arc<reservations::Retries>,
 }
 
 impl Shared {
@@ -119,13 +118,14 @@ impl Shared {
             tracer: None,
             quirks: None,
             overrides: catalog.stores.iter().map(|_| overrides::Table::default()).collect(),
+            chain: chain::Tables::new(catalog.stores.len(), settings.denial_cache_size, &clock),
             catalog: Arc::new(catalog),
             queueing: Queueing::new(settings.max_held),
             adaptive_limits: KnownLimits::new(clock.clone()),
             unpriced_log_cap: LogCap::default(),
             anchor_log_cap: LogCap::default(),
             gate_log_cap: LogCap::default(),
-            chain: chain::Tables::new(settings.denial_cache_size, &clock),
+
             reservations: Arc::new(reservations::Retries::new(settings.memory.reservations)),
             settings,
             clock,
@@ -170,7 +170,8 @@ impl Shared {
             for limit in &*rule.limits {
                 let store =
                     self.catalog.get(limit.store.map_or(StoreId::DEFAULT, |at| store_ids[at]));
-                if let Some((cause, step)) = store.backend.objection(limit).zip(rule.path.last()) {
+                let unsupported = limit.supported_stores.why_unsupported(store.backend.kind());
+                if let Some((cause, step)) = unsupported.zip(rule.path.last()) {
                     let (limit, store) = (&limit.public_name, &store.name);
                     return Err(step
                         .origin
@@ -195,7 +196,7 @@ impl Shared {
         for (store, key) in self.quirks.iter().flat_map(|quirks| quirks.sample_keys(policy)) {
             needs[store.position()].classic_keys.push(key);
         }
-        stores.iter().zip(needs).for_each(|(store, needs)| store.backend.expect(needs));
+        stores.iter().zip(needs).for_each(|(store, needs)| store.backend.prepare_for(needs));
     }
 
     /// Writes the metrics page. `more` may record further series.

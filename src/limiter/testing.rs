@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use super::{
-    Actual, Descriptor, Limiter, RateOverride, Request, Settings, SettleError, SettleState, Shared,
-};
+use super::{Descriptor, Limiter, RateOverride, Request, Settings, Shared};
 use crate::{
+    features::reservations::{Actual, SettleError, SettleState},
     policy::{DEFAULT_STORE, testing},
     store::{
         Backend, Catalog, MemoryStore, NamedStore,
@@ -91,6 +90,37 @@ impl Rig {
         });
         assert_eq!(memory, redis, "{series}");
         memory
+    }
+}
+
+impl Rig {
+    pub fn pass(&self, span: u64) {
+        self.clock.set(self.clock.now() + span);
+    }
+
+    /// Makes so many calls, and gives each store's reservations.
+    pub async fn reserve_all(&self, call: &Request, times: usize) -> [Vec<String>; 2] {
+        let mut all = [Vec::new(), Vec::new()];
+        for (limiter, ids) in self.limiters.iter().zip(&mut all) {
+            for _ in 0..times {
+                ids.extend(
+                    limiter.decide(&limiter.shared.rules(), call).await.unwrap().reservation,
+                );
+            }
+        }
+        assert_eq!(all[0].len(), all[1].len());
+        all
+    }
+
+    pub async fn settle_all(&self, all: [Vec<String>; 2], actual: Actual) {
+        for (limiter, ids) in self.limiters.iter().zip(all) {
+            for id in ids {
+                assert_eq!(
+                    limiter.settle_state(id.as_bytes(), actual.clone()).await,
+                    Ok(SettleState::Settled)
+                );
+            }
+        }
     }
 }
 

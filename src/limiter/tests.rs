@@ -1,5 +1,8 @@
 //! Timelines, each run on both stores.
 
+mod formats;
+pub mod ledger;
+
 use std::time::Duration;
 
 use super::{
@@ -196,35 +199,6 @@ async fn a_leaky_bucket_denies_a_wait_past_the_deadline_and_keeps_the_turn() {
     let hurried = Request { deadline, no_wait: false, ..request("k") };
     assert!(outcome(&rig.limiters[0], &hurried).await.starts_with("retry"));
     rig.expect(&[("200ms", "k", "ok 0 after 300ms")]).await;
-}
-
-#[tokio::test]
-async fn a_shadow_limit_is_counted_but_denies_nothing() {
-    let shadow = "{ algorithm: fixed_window, limit: 1, per: 1h, shadow_mode: true }";
-    let live = "{ algorithm: fixed_window, limit: 3, per: 1h }";
-    for (rules, call) in [
-        (format!("- {{ key: a, rate_limits: [{shadow}, {live}] }}"), "a"),
-        (
-            format!("- {{ key: a, rate_limit: {shadow} }}\n- {{ key: b, rate_limit: {live} }}"),
-            "a b",
-        ),
-    ] {
-        let rig = Rig::start(&rules).await;
-        assert_eq!(rig.admitted(call, 3).await, 3);
-        assert_eq!(rig.decisions("a", "shadow_denied"), Some(2.0));
-        assert_eq!(rig.admitted(call, 1).await, 0);
-    }
-}
-
-#[tokio::test]
-async fn the_shadow_flag_counts_as_usual_and_denies_nothing() {
-    let rules = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 1, per: 1h } }";
-    let rig = Rig::start_with(rules, Settings { shadow: true, ..SETTINGS }).await;
-    assert_eq!(rig.admitted("k", 3).await, 3);
-    assert_eq!(
-        [rig.decisions("k", "allowed"), rig.decisions("k", "shadow_denied")],
-        [1.0, 2.0].map(Some)
-    );
 }
 
 #[tokio::test]

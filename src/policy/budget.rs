@@ -4,6 +4,10 @@
 //! and entries) and the meter (budget name, kind, period, shadow). The key is their exclusive or,
 //! so a descriptor's values are digested once however many limits it has.
 
+pub mod owners;
+pub mod scope;
+pub mod target;
+
 use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
@@ -22,17 +26,7 @@ impl BudgetKey {
         Self { digest, partition: partition % PARTITIONS as u8 }
     }
 
-    /// The key of this budget's block, which lies in the same partition.
-    pub fn of_block(&self) -> Self {
-        self.tagged(b"a budget's block")
-    }
-
-    /// The same for where its adaptive limit stands.
-    pub fn of_level(&self) -> Self {
-        self.tagged(b"a budget's level")
-    }
-
-    /// The same for the record of its last reset. A ledger has one for each window, by its end.
+    /// The key of the record of its last reset. A ledger has one for each window, by its end.
     pub fn of_reset(&self, window_end: Option<u64>) -> Self {
         self.tagged(b"a budget's reset").tagged(&u128::from(window_end.unwrap_or(0)).to_le_bytes())
     }
@@ -42,12 +36,8 @@ impl BudgetKey {
         self.tagged(b"it has no budget")
     }
 
-    /// The key of an override on its owner.
-    pub fn of_override(&self) -> u128 {
-        u128::from_le_bytes(self.tagged(b"a budget's limit").digest)
-    }
-
-    fn tagged(&self, tag: &[u8; 16]) -> Self {
+    /// The key of something else that is stored for this budget, in the same partition.
+    pub fn tagged(&self, tag: &[u8; 16]) -> Self {
         let digest = u128::from_le_bytes(self.digest) ^ u128::from_le_bytes(*tag);
         Self { digest: digest.to_le_bytes(), ..*self }
     }
@@ -64,23 +54,8 @@ impl Hash for BudgetKey {
     }
 }
 
-/// A limit is known to an override by its name or, with none, by its place in the rule.
-pub(super) fn override_tag(name: Option<&str>, place: usize) -> u128 {
-    let mut identity = Identity::new(b'v');
-    identity.text(name.unwrap_or_default().as_bytes());
-    identity.bytes(name.is_none().then_some(place as u8));
-    u128::from_le_bytes(identity.digest().0)
-}
-
-pub(super) fn rule_tag(domain: &str, label: &str) -> u64 {
-    let mut identity = Identity::new(b'r');
-    identity.text(domain.as_bytes());
-    identity.text(label.as_bytes());
-    u128::from_le_bytes(identity.digest().0) as u64
-}
-
 /// Parts that are digested together.
-pub(super) struct Identity(SmallVec<[u8; 128]>);
+pub struct Identity(SmallVec<[u8; 128]>);
 
 impl Identity {
     pub fn new(half: u8) -> Self {

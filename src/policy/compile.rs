@@ -12,20 +12,22 @@ pub use self::limits::MAX_LIMITS_PER_RULE;
 use super::{
     DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Replaced, Rule,
     Secrets, Source, Step,
-    budget::rule_tag,
+    budget::scope::groups,
+    checks::{lint::lint, named_budgets::NamedBudgets, sharing},
     keys::Keys,
-    limit::LimitSpec,
-    matcher::{Branch, Level},
-    named_budgets::NamedBudgets,
-    node::{Field, Record, Value},
+    limit::spec::LimitSpec,
+    matching::{Branch, Level, step::read_step},
     requests,
-    schema::POLICY,
-    scope::groups,
-    shadows, sharing,
-    step::read_step,
-    yaml,
+    yaml::{
+        self,
+        node::{Field, Record, Value},
+        schema::POLICY,
+    },
 };
-use crate::proto::MAX_DOMAIN_BYTES;
+use crate::{
+    features::{reservations, shadows},
+    proto::MAX_DOMAIN_BYTES,
+};
 
 const MAX_DEPTH: usize = 32;
 
@@ -64,7 +66,7 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
         set.all_secrets.extend(&domain.secrets);
         set.all_domains.push(domain);
     }
-    set.warnings.extend(super::lint::lint(&set));
+    set.warnings.extend(lint(&set));
     set.warnings.sort_by_key(|warning| (warning.origin.file.clone(), warning.origin.line));
     set.warnings.dedup();
     set.hash = super::hash::hash(&set);
@@ -237,17 +239,13 @@ impl<'r> Compiler<'_, 'r> {
             spec.replaces.iter().map(move |&name| Replaced { name: name.into(), only_if_shadow })
         });
         let (id, replaces) = (self.set.rules.len(), replaces.collect());
-        let (label, mut tag) = (self.label(), 0);
-        if limits.iter().any(|limit| limit.hold.is_some()) {
-            let spelt: Vec<_> = self.path.iter().map(|step| step.spelt_out()).collect();
-            tag = rule_tag(&self.domain, &spelt.join(","));
-            self.set.tagged_rules.insert(tag, id);
-        }
+        let tag = reservations::rule_tag(&self.domain, &self.path, &limits);
+        self.set.tagged_rules.extend(tag.map(|tag| (tag, id)));
         let rule = Rule {
             id,
             domain: self.domain.clone(),
-            label: label.into(),
-            tag,
+            label: self.label().into(),
+            tag: tag.unwrap_or(0),
             path: self.path.as_slice().into(),
             limits,
             replaces,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Problem, node::Field};
+use super::{Problem, yaml::node::Field};
 
 const MAX_BODY_BYTES: usize = 16 << 10;
 

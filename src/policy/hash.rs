@@ -8,9 +8,9 @@ use foldhash::HashMap;
 use serde_json::Value as Json;
 
 use super::{
-    Calendar, Domain, Limit, Pattern, PolicySet, Rule, Step,
+    Domain, Limit, Pattern, PolicySet, Rule, Step,
     keys::KeyType,
-    matcher::{Branch, Level},
+    matching::{Branch, Level},
 };
 
 /// Sixteen hex digits.
@@ -110,7 +110,8 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         shares_threshold: _,
         has_groups: _,
     } = rule;
-    let shows_prices = *asks_for_headers && limits.iter().any(|limit| limit.prices.is_some());
+    let shows_prices =
+        *asks_for_headers && limits.iter().any(|limit| limit.features.prices.is_some());
     let limits: Vec<_> = limits.iter().map(|limit| of_limit(policy, limit)).collect();
     let replaces = unordered(replaces.iter().map(|replaced| digest(&replaced.name)));
     let metadata = metadata.as_ref().map(of_object);
@@ -123,41 +124,21 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
     let Limit {
         name,
         rate,
-        hold,
         lease,
-        block,
-        pool,
+        features,
         charge,
         cost,
-        prices,
         shadow,
         on_store_failure,
         store,
         scope,
-        calendar,
-        anchor_entry,
-        // These follow from the limit's name and place.
+        // These follow from the limit's other fields, and from its place.
         public_name: _,
         override_tag: _,
+        supported_stores: _,
     } = limit;
     let store = store.map(|position| &policy.stores[position].name);
-    // The rest of the calendar is part of `scope`.
-    let anchor = (calendar.as_ref().and_then(Calendar::anchor), anchor_entry);
-    let plain = digest((
-        name,
-        (rate, anchor),
-        hold,
-        lease,
-        block,
-        charge,
-        (cost, prices),
-        shadow,
-        on_store_failure,
-        store,
-        scope,
-    ));
-    // Apart, so that a policy without pools has the hash that earlier releases give it.
-    pool.as_ref().map_or(plain, |pool| digest((plain, pool)))
+    digest((name, rate, lease, features, charge, cost, shadow, on_store_failure, store, scope))
 }
 
 fn of_object(object: &serde_json::Map<String, Json>) -> u64 {

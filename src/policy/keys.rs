@@ -5,8 +5,6 @@ pub(super) mod caseless;
 mod embedded;
 mod path;
 #[cfg(test)]
-mod path_tests;
-#[cfg(test)]
 mod tests;
 
 use std::fmt;
@@ -17,16 +15,16 @@ pub use self::address::AddressType;
 pub(super) use self::{address::read_network, embedded::holds_ipv4_callers};
 use super::{
     Entry, Original, Pattern, Problem, Rule, Step,
-    matcher::{Branch, Level},
-    node::{Field, Record},
+    matching::{Branch, Level},
     requests::implied_types,
+    yaml::node::{Field, Record},
 };
 
 /// Each entry of a call is looked for among them.
 const MAX_KEYS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum KeyType {
+pub enum KeyType {
     Address(AddressType),
     Caseless,
     Path { exact: bool },

@@ -29,7 +29,7 @@ pub struct Problem {
 }
 
 /// Ends a message about a word that is not among `known`: the likely one, or all of them.
-pub(super) fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
+pub fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let word = format!("{word:.128}").to_lowercase().replace(['-', ' '], "_");
     let score = |candidate: &'a str| (similarity(&word, &candidate.to_lowercase()), candidate);
     match known.clone().map(score).max_by(|(a, _), (b, _)| a.total_cmp(b)) {

@@ -7,8 +7,8 @@ use indexmap::IndexMap;
 use super::{
     AddressType, Domain, Entry, Origin, PolicySet, Problem, Rule,
     keys::{KeyType, Keys},
-    matcher::{Branch, Level, wildcard_matches},
-    node::{Field, Record},
+    matching::{Branch, Level, wildcard_matches},
+    yaml::node::{Field, Record},
 };
 
 const MAX_DESCRIPTORS: usize = 64;
@@ -176,7 +176,8 @@ pub(super) fn check(policy: &PolicySet, domain: &Domain) -> Result<Vec<Problem>,
         if ids.is_empty() {
             warnings.push(origin.problem("this item of `requests` can match no rule"));
         }
-        let held = rules().find(|rule| rule.limits.iter().any(|limit| limit.hold.is_some()));
+        let held =
+            rules().find(|rule| rule.limits.iter().any(|limit| limit.features.hold.is_some()));
         warnings.extend(held.map(|Rule { label, .. }| {
             origin.problem(format!(
                 "nothing settles at a gate, so under `{label}` estimates stay and slots last for the whole `hold`"
@@ -187,7 +188,8 @@ pub(super) fn check(policy: &PolicySet, domain: &Domain) -> Result<Vec<Problem>,
 }
 
 fn why_never_charged(rule: &Rule) -> Option<String> {
-    let limit = rule.limits.iter().find(|limit| limit.prices.is_some() && !limit.is_free())?;
+    let limit =
+        rule.limits.iter().find(|limit| limit.features.prices.is_some() && !limit.is_free())?;
     Some(format!(
         "this item reaches the limit {:?} under `{}`, whose price list charges nothing at a gate, since a \
          gate gives no amounts: give the limit a plain `cost`, or give this item a rule of its own",

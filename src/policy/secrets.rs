@@ -2,7 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Origin, Problem, matcher::wildcard_matches, node::Record, step::group_patterns};
+use super::{
+    Origin, Problem,
+    matching::{step::group_patterns, wildcard_matches},
+    yaml::node::Record,
+};
 
 const DIGEST_DIGITS: usize = 16;
 const SECRET_WORDS: [&str; 8] =

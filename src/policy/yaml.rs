@@ -3,6 +3,10 @@
 //! The schema steers the reading, so that `1.10` stays the text it was typed as. `serde_yaml` gives
 //! no positions, but it borrows keys straight from the source, and a key's address tells its line.
 
+pub mod dialect;
+pub mod node;
+mod precheck;
+pub mod schema;
 mod size;
 
 use std::{
@@ -16,13 +20,13 @@ use serde::de::{DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, Seq
 use serde_json::Value as Json;
 
 pub(super) use self::size::count_items;
-use self::size::{ExpandedSize, TOO_MANY_ALIASES};
-use super::{
-    Origin, Problem, Source,
+use self::{
     node::{Field, Record, Text, Value, parse_bool},
     precheck::{Fault, precheck, precheck_size},
     schema::{Shape, UnknownKey},
+    size::{ExpandedSize, TOO_MANY_ALIASES},
 };
+use super::{Origin, Problem, Source};
 
 /// A line's number is kept for every this many bytes, so that blank lines take no memory.
 const BLOCK_BYTES: usize = 128;

@@ -44,7 +44,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// After `GOAWAY`, how long a caller has to notice before an idle connection is closed.
-const LINGER: Duration = Duration::from_secs(1);
+pub const LINGER: Duration = Duration::from_secs(1);
 /// Left alone, the kernel would hold megabytes for each HTTP reader that stalls.
 const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 

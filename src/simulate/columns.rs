@@ -13,8 +13,9 @@ use super::{
     values::{Cost, read_amount, read_cost, read_duration, read_time},
 };
 use crate::{
+    features::pricing::Amounts,
     limiter::{Descriptor, Request},
-    policy::{Amounts, Entry, PolicySet},
+    policy::{Entry, PolicySet},
 };
 
 const MAX_CACHED_KEYS: usize = 64;
@@ -91,7 +92,8 @@ impl Columns {
         let keys =
             steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
         let limits = policy.rules.iter().flat_map(|rule| &*rule.limits);
-        let priced = limits.filter_map(|limit| limit.prices.as_ref()).flat_map(|list| list.names());
+        let priced =
+            limits.filter_map(|limit| limit.features.prices.as_ref()).flat_map(|list| list.names());
         let entries = specs.iter().flat_map(|spec| &spec.0);
         let unseen: Vec<_> = entries
             .filter_map(|entry| match &entry.source {

@@ -12,10 +12,10 @@ use super::{
     timeline::Timeline,
 };
 use crate::{
-    algorithm::Sample,
+    features::adaptive::{self, Sample},
     limiter::{Applied, Decision, Limiter, Rules},
     policy::PolicySet,
-    store::{Call, Item, Pool},
+    store::{Call, Item},
     telemetry::{Caller, HeavyHitters, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
 };
@@ -154,7 +154,7 @@ impl PolicyRun {
             let outcome = &mut self.by_rule[rule.id];
             let limits = &decision.limits[range.clone()];
             for (item, applied) in call.items[range.clone()].iter().zip(limits) {
-                if let Some(tenant) = item.tenant().filter(|_| !applied.refund) {
+                if let Some(tenant) = item.features.tenant().filter(|_| !applied.refund) {
                     let is_admitted = decision.allowed;
                     let own = TenantCall { at, tenant, rule, descriptor, applied, is_admitted };
                     self.tenants.add(&own, timeline.as_deref_mut());
@@ -249,11 +249,10 @@ fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Cal
     let settle = |(item, applied): (&Item, &Applied)| {
         let slots = applied.limit.rate.limit;
         let was_crowded = Sample::is_crowded(applied.reading.used, slots);
-        let sample = item.adaptive().map(|_| Sample::Served { latency: span, slots, was_crowded });
-        Item {
-            pool: item.pool.as_deref().map(|&pool| Pool { sample, ..pool }.into()),
-            ..item.to_refund()
-        }
+        adaptive::with_sample(
+            item.to_refund(),
+            Some(Sample::Served { latency: span, slots, was_crowded }),
+        )
     };
     Some(Call::of(held.map(settle))).filter(|call| !call.items.is_empty())
 }

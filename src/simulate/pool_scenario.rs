@@ -20,8 +20,9 @@ const TENANTS: [(&str, f64, Range<u64>); 3] =
 
 pub fn traffic(policy: &PolicySet, only: Option<&str>) -> Result<Vec<Arrival>> {
     let (rng, mut arrivals) = (&mut Rng::with_seed(1), Vec::new());
-    for rule in sample::rules(policy, only, "`fair`", |limit| limit.fair().is_some())? {
-        let Some((limit, fair)) = rule.limits.iter().find_map(|own| Some((own, own.fair()?)))
+    for rule in sample::rules(policy, only, "`fair`", |limit| limit.features.fair.is_some())? {
+        let Some((limit, fair)) =
+            rule.limits.iter().find_map(|own| Some((own, own.features.fair.as_ref()?)))
         else {
             continue;
         };
@@ -43,6 +44,7 @@ pub fn traffic(policy: &PolicySet, only: Option<&str>) -> Result<Vec<Arrival>> {
             };
             let mut request = sample::request(rule, &entries, cost);
             request.amounts = limit
+                .features
                 .prices
                 .as_ref()
                 .map(|prices| prices.amounts_costing(cost))

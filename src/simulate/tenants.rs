@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::timeline::Timeline;
 use crate::{
+    features::fair::Tenant,
     limiter::{Applied, Descriptor},
     policy::{BudgetKey, Owners, Rule},
-    store::Tenant,
     telemetry::shown,
     time::{Micros, SECOND},
 };
@@ -91,7 +91,7 @@ impl Tenants {
 
 fn name_of(call: &TenantCall) -> String {
     let (rule, mut parts) = (call.rule, Vec::new());
-    if let Some(fair) = call.applied.limit.fair() {
+    if let Some(fair) = call.applied.limit.features.fair.as_ref() {
         let owners = Owners::new(&rule.domain, &call.descriptor.entries, &rule.path);
         owners.describe_tenant(fair, |key, value| {
             parts.push(format!("{}={}", shown(key, false), shown(value, rule.secrets.covers(key))));

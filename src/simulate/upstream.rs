@@ -17,7 +17,8 @@ use self::model::Service;
 pub use self::plot::draw;
 use super::sample;
 use crate::{
-    limiter::{Actual, Limiter, Request, SettleState},
+    features::reservations::{Actual, SettleState},
+    limiter::{Limiter, Request},
     policy::{Limit, PolicySet},
     time::{Clock, Micros, SECOND},
 };
@@ -101,7 +102,7 @@ pub async fn simulate(load: impl Fn() -> Result<PolicySet>, only: Option<&str>) 
 
 impl Setting {
     fn of(policy: &PolicySet, only: Option<&str>) -> Result<Self> {
-        let adapts = |limit: &Limit| limit.adaptive().is_some();
+        let adapts = |limit: &Limit| limit.features.adaptive.is_some();
         let first = sample::rules(policy, only, "`adaptive`", adapts)?[0];
         let own = first.limits.iter().find(|limit| adapts(limit)).context("it has one")?;
         let shares = |limit: &&Limit| {
@@ -114,7 +115,7 @@ impl Setting {
             rule.id == first.id || rule.domain == first.domain && own.budget_name().is_some()
         });
         let mut rules: Vec<_> = of_domain
-            .filter_map(|rule| Some((rule, rule.limits.iter().find(shares)?.adaptive()?)))
+            .filter_map(|rule| Some((rule, rule.limits.iter().find(shares)?.features.adaptive?)))
             .collect();
         rules.sort_by_key(|(_, adaptive)| std::cmp::Reverse(adaptive.limit));
         let highest = rules[0].1;

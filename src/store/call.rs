@@ -1,5 +1,10 @@
 //! What a store is asked: a list of items, decided all or nothing.
 
+pub mod failure;
+pub mod place;
+pub mod records;
+pub mod verdict;
+
 use std::sync::{
     Arc,
     atomic::{AtomicBool, Ordering::Relaxed},
@@ -9,12 +14,13 @@ use foldhash::{HashMap, fast::RandomState};
 use indexmap::IndexMap;
 use smallvec::SmallVec;
 
-use super::{
-    placement::{ClassicKey, Place, StoreId},
+use self::{
+    place::{ClassicKey, Place, StoreId},
     records::RecordWrite,
 };
 use crate::{
-    algorithm::{Adaptive, BlockCheck, Check, Kind, Params, Sample},
+    algorithm::{Check, Kind, Params},
+    features::ItemFeatures,
     policy::{BudgetKey, FailureAnswer},
     time::MINUTE,
 };
@@ -35,35 +41,14 @@ pub struct BudgetId {
 pub struct Item {
     pub key: BudgetKey,
     pub check: Check,
-    /// None unless the limit has `block`.
-    pub guard: Option<BlockCheck>,
-    /// None unless the limit has `fair` or `adaptive`.
-    pub pool: Option<Arc<Pool>>,
+    pub features: ItemFeatures,
     /// None unless the call has a reservation or a request id.
     pub record: Option<Arc<RecordWrite>>,
     pub place: Place,
     pub handling: Handling,
 }
 
-/// What an item asks of a budget that is shared fairly, or finds its own limit.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Pool {
-    pub tenant: Option<Tenant>,
-    pub adaptive: Option<Adaptive>,
-    /// Only when a settle frees a permit.
-    pub sample: Option<Sample>,
-    /// The adaptive limit as this replica last heard of it. No store looks at it.
-    pub last_limit: Option<u64>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Tenant {
-    /// Of its own meter, which lies in the pool's partition.
-    pub key: BudgetKey,
-    pub weight: u16,
-}
-
-/// What the limit wants of the steps on the way to the store. No store looks at it.
+/// How the limiter's chain treats an item on its way to the store.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Handling {
     pub on_failure: FailureAnswer,
@@ -71,7 +56,7 @@ pub struct Handling {
     pub lease: Option<u64>,
     /// The cost is an estimate, which any replica may settle at any moment.
     pub estimated: bool,
-    /// The store is known to be further away than this caller can wait.
+    /// The store's latency is longer than the caller's deadline.
     pub is_too_far: bool,
     /// This replica has not read the store's overrides yet, so the parameters may be wrong.
     pub lacks_overrides: bool,
@@ -82,8 +67,7 @@ impl Item {
         Self {
             key,
             check: params.into(),
-            guard: None,
-            pool: None,
+            features: ItemFeatures::NONE,
             record: None,
             place: Place { store, classic_key: None, label: None },
             handling: Handling {
@@ -98,8 +82,7 @@ impl Item {
 
     /// Carries a record that comes with no charge. It always fits, and changes no budget.
     pub fn placeholder(store: StoreId, record: BudgetKey) -> Self {
-        let params =
-            Params::of_past_charge(Kind::FixedWindow, MINUTE, 1, 0).with_fixed_result(true);
+        let params = Params::of_past_charge(Kind::SIMPLEST, MINUTE, 1, 0).with_fixed_result(true);
         Self::new(store, record.of_placeholder(), params)
     }
 
@@ -115,19 +98,9 @@ impl Item {
         BudgetId { key: self.key, store: self.place.store }
     }
 
-    pub fn tenant(&self) -> Option<Tenant> {
-        self.pool.as_ref()?.tenant
-    }
-
-    pub fn adaptive(&self) -> Option<Adaptive> {
-        self.pool.as_ref()?.adaptive
-    }
-
     /// The keys of all that a store keeps for it.
     pub fn keys(&self) -> impl Iterator<Item = BudgetKey> + use<> {
-        let block = self.guard.as_ref().map(|_| self.key.of_block());
-        let level = self.adaptive().map(|_| self.key.of_level());
-        [Some(self.key), block, level, self.tenant().map(|tenant| tenant.key)].into_iter().flatten()
+        std::iter::once(self.key).chain(self.features.keys(self.key))
     }
 
     /// About how much work its budget is for a store, where a window or a bucket is 1. A log's pages
@@ -139,7 +112,7 @@ impl Item {
             params if params.kind.has_permits() => 2,
             params => (params.capacity.isqrt() / 64).clamp(2, 16) as usize,
         };
-        own + usize::from(self.guard.is_some()) + self.pool.as_ref().map_or(0, |_| own)
+        own + self.features.weight(own)
     }
 
     /// Its weight if the store has its budget in hand. An amendment, or a wait for more than one
@@ -153,10 +126,10 @@ impl Item {
         }
     }
 
-    /// The same budget on other parameters, outside any quota, block or record.
+    /// The same budget on other parameters, with no quota or record: see [`ItemFeatures::for_correction`].
     pub fn with_params(&self, params: Params) -> Self {
-        let (pool, place) = (self.pool.clone(), self.place.clone());
-        Self { check: params.into(), guard: None, record: None, pool, place, ..*self }
+        let (features, place) = (self.features.for_correction(), self.place.clone());
+        Self { check: params.into(), features, record: None, place, ..*self }
     }
 
     /// What takes the whole of this charge back.
@@ -195,12 +168,8 @@ impl Call {
         self.items.iter().any(|item| item.params().is_unconditional())
     }
 
-    pub fn is_guarded(&self) -> bool {
-        self.items.iter().any(|item| item.guard.is_some())
-    }
-
-    pub fn is_pooled(&self) -> bool {
-        self.items.iter().any(|item| item.pool.is_some())
+    pub fn has_features(&self) -> bool {
+        self.items.iter().any(|item| !item.features.is_empty())
     }
 
     pub fn has_records(&self) -> bool {

@@ -10,8 +10,8 @@ use futures_util::future::join_all;
 
 use super::{
     Backend,
+    call::place::StoreId,
     memory::{MemoryBounds, MemoryStore},
-    placement::StoreId,
     postgres::{PostgresSettings, PostgresStore},
     redis::{Deployment, RedisSettings},
 };

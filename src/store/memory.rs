@@ -1,23 +1,17 @@
 //! The store in this process's memory.
 
-mod blocks;
 mod budgets;
-mod levels;
-mod overrides;
 mod records;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use self::{budgets::MemoryBudgets, overrides::MemoryOverrides, records::MemoryRecords};
-use super::{
-    Answer, Backend, Call, Cause, Failure, Item, Ledger, LegacyReservation, OverrideStore,
-    PolicyNeeds, Store, SummaryStore, Verdict,
-};
+use self::{budgets::MemoryBudgets, records::MemoryRecords};
+use super::{Answer, Backend, Call, Failure, Item, Remote, Store, Verdict};
 use crate::{
-    policy::{BudgetKey, Limit},
-    time::{Clock, Instant, Micros},
+    features::overrides::{OverrideStore, memory::MemoryOverrides},
+    time::{Clock, Micros},
 };
 
 #[derive(Clone, Copy)]
@@ -60,7 +54,7 @@ impl MemoryStore {
         self.budgets.remove_expired();
     }
 
-    /// Budgets, blocks and records.
+    /// Counts budgets, records and the features' state.
     pub fn keys(&self) -> usize {
         self.budgets.len() + self.records.len()
     }
@@ -82,22 +76,6 @@ impl Backend for MemoryStore {
         "memory"
     }
 
-    fn objection(&self, _: &Limit) -> Option<&'static str> {
-        None
-    }
-
-    fn ledger(&self) -> Option<&dyn Ledger> {
-        None
-    }
-
-    fn expect(&self, _: PolicyNeeds) {}
-
-    fn is_misconfigured(&self) -> bool {
-        false
-    }
-
-    async fn start(self: Arc<Self>) {}
-
     async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
         self
     }
@@ -109,64 +87,20 @@ impl Store for MemoryStore {
         Box::pin(std::future::ready(Ok(self.decide_now(call))))
     }
 
-    fn partition_of(&self, _: &Item) -> u64 {
-        0
-    }
-
-    fn record_partition(&self, _: BudgetKey) -> u8 {
-        0
-    }
-
     async fn reset(&self, item: &Item) -> Result<(), Failure> {
         self.records.reset(item, || self.budgets.reset(item));
         Ok(())
-    }
-
-    fn name_of(&self, _: &Item) -> Option<String> {
-        None
     }
 
     fn now(&self) -> Micros {
         self.clock.now()
     }
 
-    fn timeout(&self) -> Option<Duration> {
-        None
-    }
-
-    fn can_reach(&self, _: &Item) -> bool {
-        true
-    }
-
-    fn timeout_cause(&self, _: &Item, _: Instant) -> Cause {
-        Cause::Overloaded
-    }
-
-    async fn heartbeat(&self) -> Result<u64, Failure> {
-        Ok(1)
-    }
-
-    async fn has_lost_data(&self) -> bool {
-        false
-    }
-
-    async fn leave(&self) {}
-
-    async fn flush(&self) {}
-
-    async fn earlier_reservation(&self, _: [u8; 16]) -> Result<Option<LegacyReservation>, Failure> {
-        Ok(None)
-    }
-
-    async fn remove_earlier_reservation(&self, _: [u8; 16]) -> Result<(), Failure> {
-        Ok(())
-    }
-
     fn overrides(&self) -> &dyn OverrideStore {
         &self.overrides
     }
 
-    fn summaries(&self) -> Option<&dyn SummaryStore> {
+    fn remote(&self) -> Option<&dyn Remote> {
         None
     }
 }

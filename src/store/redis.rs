@@ -1,58 +1,43 @@
 //! Budgets in Redis, decided there by a script, a batch at a time.
 
 mod batch;
-mod blocks;
-mod census;
-mod connection;
 mod deployment;
-mod driver;
 mod errors;
-mod health;
-mod inline;
 mod keys;
-mod lane;
-mod layout;
-mod loss;
-mod mode;
-mod overrides;
-mod pools;
-mod probe;
-mod records;
-mod request;
-mod round;
+mod node;
+mod replicas;
 mod router;
-mod script;
+pub mod scripts;
 mod settings;
-mod summaries;
-mod topology;
-mod url;
-mod variant;
 
 use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
-use bytes::Buf;
 use futures_util::future::join_all;
 use redis::{Cmd, FromRedisValue, Value};
 
 #[cfg(test)]
 pub use self::keys::KeyFormat;
-use self::{
-    census::Census,
-    loss::LossDetector,
-    mode::Mode,
-    request::{Request, Work},
-    router::Router,
-    script::{RESET, Script},
+pub use self::{
+    deployment::Deployment,
+    settings::{RedisSettings, url::RedisUrl},
 };
-pub use self::{deployment::Deployment, settings::RedisSettings, url::RedisUrl};
+use self::{
+    deployment::mode::Mode,
+    node::request::{Request, Work},
+    router::Router,
+    scripts::{RESET, Script},
+};
 use super::{
-    Answer, Backend, Call, Cause, Failure, Item, Ledger, LegacyReservation, OverrideStore,
-    PolicyNeeds, Record, Store, SummaryStore, Verdict, new_version, reply,
+    Answer, Backend, Call, Cause, Failure, Heartbeat, Item, PolicyNeeds, Record, Remote, Store,
+    SummaryStore, Verdict,
+    batcher::{Breaker, reply_channel},
+    new_version,
 };
 use crate::{
-    policy::{BudgetKey, Limit, PARTITIONS},
-    time::{self, Instant, Micros},
+    features::{overrides::OverrideStore, reservations::LegacyReservations},
+    policy::BudgetKey,
+    time::{self, Micros},
 };
 
 const PAUSE_FOR_MOVE: Duration = Duration::from_millis(20);
@@ -60,10 +45,8 @@ const LONGEST_WAIT_FOR_MOVE: Duration = Duration::from_millis(200);
 
 /// One thread's connections to one Redis deployment, and their queues.
 pub struct RedisStore {
-    deployment: Arc<Deployment>,
+    pub deployment: Arc<Deployment>,
     router: Arc<Router>,
-    census: Census,
-    losses: LossDetector,
 }
 
 #[async_trait]
@@ -72,15 +55,7 @@ impl Backend for Deployment {
         "redis"
     }
 
-    fn objection(&self, _: &Limit) -> Option<&'static str> {
-        None
-    }
-
-    fn ledger(&self) -> Option<&dyn Ledger> {
-        None
-    }
-
-    fn expect(&self, needs: PolicyNeeds) {
+    fn prepare_for(&self, needs: PolicyNeeds) {
         if needs != **self.needs.load() {
             self.needs.store(needs.into());
         }
@@ -96,12 +71,7 @@ impl Backend for Deployment {
 
     async fn connect(self: Arc<Self>) -> Arc<dyn Store> {
         let router = Router::start(self.clone());
-        let store = RedisStore {
-            deployment: self,
-            router,
-            census: Census::new(),
-            losses: LossDetector::new(),
-        };
+        let store = RedisStore { deployment: self, router };
         store.flush().await;
         Arc::new(store)
     }
@@ -156,7 +126,7 @@ impl Store for RedisStore {
                 let arguments = (new_version(), Record::life_of_reset(item.params()));
                 self.run_script_on::<()>(&RESET, &keys, arguments).await?;
             } else {
-                self.command::<()>(&name, script::unlink(routing_key.clone(), &name)).await?;
+                self.command::<()>(&name, scripts::unlink(routing_key.clone(), &name)).await?;
             }
         }
         Ok(())
@@ -170,28 +140,23 @@ impl Store for RedisStore {
         self.deployment.now()
     }
 
-    fn timeout(&self) -> Option<Duration> {
-        Some(self.deployment.settings.timeout)
+    fn overrides(&self) -> &dyn OverrideStore {
+        self
     }
 
-    fn can_reach(&self, item: &Item) -> bool {
-        self.router.can_reach(self.slot_of_item(item))
+    fn remote(&self) -> Option<&dyn Remote> {
+        Some(self)
+    }
+}
+
+#[async_trait]
+impl Remote for RedisStore {
+    fn timeout(&self) -> Duration {
+        self.deployment.settings.timeout
     }
 
-    fn timeout_cause(&self, item: &Item, asked_at: Instant) -> Cause {
-        self.router.timeout_cause(self.slot_of_item(item), asked_at)
-    }
-
-    async fn heartbeat(&self) -> Result<u64, Failure> {
-        self.census.beat(self).await
-    }
-
-    async fn has_lost_data(&self) -> bool {
-        self.losses.check(self).await
-    }
-
-    async fn leave(&self) {
-        tokio::join!(self.census.leave(self), self.losses.leave(self));
+    fn breaker(&self, item: &Item) -> Option<Arc<Breaker>> {
+        self.router.breaker(self.slot_of_item(item))
     }
 
     async fn flush(&self) {
@@ -201,38 +166,26 @@ impl Store for RedisStore {
                 Mode::Cluster => redis::cmd("PING"),
                 Mode::Single | Mode::Proxy => Cmd::exists(self.deployment.keys.routing_key(0)),
             };
-            let (reply, answer) = reply::channel();
+            let (reply, answer) = reply_channel();
             self.queue(slot, Work::Command(command.into(), reply));
             answer
         };
         join_all(self.router.slot_of_each_node().into_iter().map(question)).await;
     }
 
-    async fn earlier_reservation(
-        &self,
-        key: [u8; 16],
-    ) -> Result<Option<LegacyReservation>, Failure> {
-        let hash = self.hash_of_earlier_reservation(key);
-        let stored: Option<Vec<u8>> = self.command(&hash, Cmd::hget(&hash, &key[..])).await?;
-        // Its value is the moment (7 bytes), the longest hold (7) and the contents.
-        let read = |stored: Vec<u8>| {
-            let (mut header, contents) = stored.split_at_checked(14)?;
-            let (renewed_at, hold) = (header.get_uint_le(7), header.get_uint_le(7));
-            Some(LegacyReservation { renewed_at, hold, contents: contents.into() })
-        };
-        stored.map(|stored| read(stored).ok_or(Cause::Unreadable.not_run())).transpose()
+    async fn heartbeat(&self) -> Heartbeat {
+        self.deployment.replicas.heartbeat(self).await
     }
 
-    async fn remove_earlier_reservation(&self, key: [u8; 16]) -> Result<(), Failure> {
-        let hash = self.hash_of_earlier_reservation(key);
-        self.command(&hash, Cmd::hdel(&hash, &key[..])).await
-    }
-
-    fn overrides(&self) -> &dyn OverrideStore {
-        self
+    async fn leave(&self) {
+        self.deployment.replicas.leave(self).await;
     }
 
     fn summaries(&self) -> Option<&dyn SummaryStore> {
+        Some(self)
+    }
+
+    fn legacy_reservations(&self) -> Option<&dyn LegacyReservations> {
         Some(self)
     }
 }
@@ -246,12 +199,8 @@ impl RedisStore {
         if self.deployment.mode() == Mode::Cluster { keys::slot_of_item(item) } else { 0 }
     }
 
-    fn hash_of_earlier_reservation(&self, key: [u8; 16]) -> String {
-        self.deployment.keys.routing_key(usize::from(key[0]) % PARTITIONS)
-    }
-
     /// Runs a command whose keys are all in the slot of `key`.
-    async fn command<T: FromRedisValue>(
+    pub async fn command<T: FromRedisValue>(
         &self,
         key: impl AsRef<[u8]>,
         command: Cmd,
@@ -259,8 +208,8 @@ impl RedisStore {
         read_reply(self.send(key.as_ref(), command).await?)
     }
 
-    /// Runs a script on one key. It gets `arguments`, and then what `lua/clock.lua` reads.
-    async fn run_script<T: FromRedisValue>(
+    /// Runs a script on one key. It gets `arguments`, and then the time that `scripts/shared/clock.lua` reads.
+    pub async fn run_script<T: FromRedisValue>(
         &self,
         script: &Script,
         key: &str,
@@ -279,7 +228,7 @@ impl RedisStore {
         let send = |with_source| {
             let mut command = script.command(with_source);
             command.arg(keys.len()).arg(keys).arg(&arguments);
-            self.deployment.write_clock(&mut command);
+            command.arg(self.deployment.script_time());
             self.send(&keys[0], command)
         };
         read_reply(match send(false).await? {
@@ -293,7 +242,7 @@ impl RedisStore {
         key: &[u8],
         command: Cmd,
     ) -> impl Future<Output = Result<Value, Failure>> + use<> {
-        let (reply, answer) = reply::channel();
+        let (reply, answer) = reply_channel();
         self.queue(self.slot_of(key), Work::Command(command.into(), reply));
         answer
     }
@@ -313,7 +262,7 @@ fn submit(
     slot: u16,
     timeout: Duration,
 ) -> impl Future<Output = Result<Verdict, Failure>> + use<> {
-    let (reply, answer) = reply::channel();
+    let (reply, answer) = reply_channel();
     router.submit(Request::new(Work::Decide(call.clone(), reply), slot, time::now() + timeout));
     answer
 }

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use super::failure::Failure;
+use super::call::failure::Failure;
 use crate::time::Micros;
 
 /// The most that are read.

@@ -1,5 +1,7 @@
 //! Memory and a remote store, on one clock that the test moves.
 
+pub mod scripted;
+
 #[allow(dead_code, reason = "shared with the end-to-end tests, which use the rest")]
 #[path = "../../tests/support"]
 mod support {

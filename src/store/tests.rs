@@ -1,8 +1,8 @@
 //! Lua must answer as Rust does, and each store must keep its bounds.
 
+pub mod features;
+mod independent_calls;
 mod large_states;
-mod pools;
-mod sweeps;
 
 use std::{num::NonZeroU16, sync::Arc};
 
@@ -12,9 +12,10 @@ use futures_util::future::join_all;
 use super::{testing::Twins, *};
 use crate::{
     algorithm::{
-        Action, Algorithm, BlockCheck, Check, Demand, Kind, Params, Rate, Reading, Schedule,
+        Action, Algorithm, Check, Demand, Kind, Params, Rate, Reading,
         testing::{demand, random_limit, random_rate},
     },
+    features::blocks::{BlockCheck, Schedule},
     policy::BudgetKey,
     time::{Clock, HOUR, MINUTE, SECOND},
 };
@@ -106,17 +107,17 @@ fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
 }
 
 /// Puts most of a call's checks under blocks that last about as long as their periods.
-fn with_guards(rng: &mut Rng, call: &Call) -> Arc<Call> {
-    let mut guarded = Call::of(call.items.clone());
-    guarded.vetoed = call.vetoed;
-    for item in guarded.items.iter_mut().filter(|item| item.params().action != Action::Refund) {
+fn with_blocks(rng: &mut Rng, call: &Call) -> Arc<Call> {
+    let mut blocking = Call::of(call.items.clone());
+    blocking.vetoed = call.vetoed;
+    for item in blocking.items.iter_mut().filter(|item| item.params().action != Action::Refund) {
         let period = item.params().period;
         let spans = [period / 16, period / 4, period][..rng.usize(1..=3)].into();
         let schedule = Arc::new(Schedule { spans, forgive: period });
-        item.guard =
-            (rng.u8(..4) > 0).then(|| BlockCheck { schedule, can_offend: rng.u8(..4) > 0 });
+        let block = (rng.u8(..4) > 0).then(|| BlockCheck { schedule, can_offend: rng.u8(..4) > 0 });
+        item.features = item.features.edited(|checks| checks.block = block);
     }
-    Arc::new(guarded)
+    Arc::new(blocking)
 }
 
 /// Amends one of the latest charges.
@@ -175,7 +176,7 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
             for _ in 0..rng.usize(1..5) {
                 let mut call = random_call(rng, &budgets);
                 if everything && seed % 3 == 2 {
-                    call = with_guards(rng, &call);
+                    call = with_blocks(rng, &call);
                 }
                 calls.extend(vec![call; [1, 1, 2, 7][rng.usize(..4)]]);
             }

@@ -9,13 +9,16 @@ use super::{
     target,
 };
 use crate::{
-    algorithm::{Kind, MAX_LIMIT},
+    algorithm::MAX_LIMIT,
     api::{
         reply::{self, Reply},
         request::unavailable,
     },
-    limiter::{Address, Details, Grant, Limiter},
-    policy::Calendar,
+    features::{
+        calendars::Calendar,
+        overrides::{Address, Details, Grant},
+    },
+    limiter::Limiter,
     proto::v1,
 };
 
@@ -39,7 +42,7 @@ pub async fn grant(
     let (domain, name) = (&message.domain, &message.name);
     let target = target::find_window(&rules.policy, domain, &message.entries, name)?;
     let (limit, id) = (target.limit, read_id(&message, action)?);
-    if limit.rate.algorithm.kind() != Kind::FixedWindow {
+    if !limit.rate.algorithm.kind().has_window_totals() {
         let cause = format!("{} is not a fixed window", limit.public_name);
         return Err(Status::invalid_argument(cause));
     }
@@ -55,7 +58,7 @@ pub async fn grant(
         Action::TakeBack => earlier.as_ref().is_some_and(|grant| grant.amount > 0),
     };
     let now = overrides.of(store).now();
-    let latest_end = now + limit.calendar.as_ref().map_or(0, Calendar::longest_window);
+    let latest_end = now + limit.features.calendar.as_ref().map_or(0, Calendar::longest_window);
     let grant = earlier.unwrap_or(Grant {
         amount: message.amount,
         ends: before.ends.unwrap_or(latest_end),

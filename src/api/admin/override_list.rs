@@ -14,10 +14,10 @@ use crate::{
         reply::{self, Reply},
         request::unavailable,
     },
-    limiter::{Details, Grant, Limiter},
+    features::overrides::{Details, Grant, StoredOverride},
+    limiter::Limiter,
     policy::PolicySet,
     proto::v1,
-    store::StoredOverride,
     telemetry::shown_entries,
 };
 

@@ -16,10 +16,10 @@ use crate::{
         reply::{self, Reply},
         request::unavailable,
     },
-    limiter::{Address, Details, Limiter, Rules},
+    features::overrides::{Address, Allowance, Details, Edited, MAX_OVERRIDES},
+    limiter::{Limiter, Rules},
     policy::{Naming, PolicySet, Target},
     proto::v1,
-    store::{Allowance, Edited, MAX_OVERRIDES},
     time::{self, Micros, YEAR},
 };
 

@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 use tonic::Status;
 
 use crate::{
-    algorithm::Kind,
     api::request::unavailable,
     limiter::{Limiter, Rules},
     policy::Limit,
@@ -170,7 +169,7 @@ pub fn domains<'r>(rules: &'r Rules, catalog: &Catalog) -> Vec<&'r str> {
 }
 
 fn is_window(limit: &Limit) -> bool {
-    limit.rate.algorithm.kind() == Kind::FixedWindow && !limit.shadow
+    limit.rate.algorithm.kind().has_window_totals() && !limit.shadow
 }
 
 /// An empty report must mean that nothing was used.

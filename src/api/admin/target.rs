@@ -40,8 +40,9 @@ pub fn find_window<'p>(
     name: &str,
 ) -> Result<Target<'p>, Status> {
     let target = find(policy, domain, entries, name, Naming::Either)?;
-    let date = target.limit.anchor_entry.map(|at| target.descriptor().swap_remove(at.into()));
-    match date.zip(target.limit.calendar.as_ref()) {
+    let date =
+        target.limit.features.anchor_entry.map(|at| target.descriptor().swap_remove(at.into()));
+    match date.zip(target.limit.features.calendar.as_ref()) {
         Some((date, calendar))
             if !date.value.is_empty() && calendar.anchored_at(&date.value).is_none() =>
         {
@@ -136,7 +137,7 @@ pub fn covers(target: &Target) -> String {
         );
     }
     let is_anchor = |position: usize| {
-        rule.limits.iter().any(|limit| limit.anchor_entry == Some(position as u8))
+        rule.limits.iter().any(|limit| limit.features.anchor_entry == Some(position as u8))
     };
     let (dates, others): (Vec<_>, Vec<_>) =
         entries.iter().enumerate().partition(|(position, _)| is_anchor(*position));

@@ -14,9 +14,9 @@ use crate::{
         admin_client::AdminFlags,
         output::{counted, print},
     },
+    features::overrides::MAX_OVERRIDES,
     files::{self, SizeLimit},
     proto::v1,
-    store::MAX_OVERRIDES,
 };
 
 /// Above the longest line of an export, whose 4 KiB of entries can take six times that as JSON.

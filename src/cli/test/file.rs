@@ -6,8 +6,9 @@ use jiff::Timestamp;
 use crate::{
     algorithm::Wait,
     cli::descriptors::DescriptorArg,
-    limiter::{Actual, Descriptor, Request},
-    policy::{Amounts, Field, Origin, Problem, Record, Schema, Shape, Source, read_records},
+    features::{pricing::Amounts, reservations::Actual},
+    limiter::{Descriptor, Request},
+    policy::{Field, Origin, Problem, Record, Schema, Shape, Source, read_records},
     time::{Micros, SECOND, YEAR},
 };
 

@@ -7,8 +7,12 @@ use foldhash::HashMap;
 use super::file::{Calls, Step};
 use crate::{
     algorithm::Wait,
-    limiter::{Actual, Decision, Limiter, Request, SettleState},
-    policy::{Amounts, Origin, PolicySet, Problem},
+    features::{
+        pricing::Amounts,
+        reservations::{Actual, SettleState},
+    },
+    limiter::{Decision, Limiter, Request},
+    policy::{Origin, PolicySet, Problem},
     time::{Clock, MILLISECOND, Micros, SECOND, YEAR, format_span},
 };
 
@@ -65,7 +69,8 @@ impl<'a> Timeline<'a> {
             let decision = decision.map_err(|failure| failure.to_string())?;
             if number == 1 {
                 self.check_match(&rules.policy, calls, &decision)?;
-                let lists = decision.limits.iter().filter_map(|one| one.limit.prices.as_ref());
+                let lists =
+                    decision.limits.iter().filter_map(|one| one.limit.features.prices.as_ref());
                 let priced: Vec<_> =
                     lists.flat_map(|list| list.names()).map(str::to_owned).collect();
                 check_priced(&calls.request.amounts, &priced)?;

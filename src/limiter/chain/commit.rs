@@ -305,8 +305,9 @@ impl Transaction<'_> {
 
     /// Such a part is looked at by a call that costs nothing, which a store decides most cheaply.
     fn is_plain(&self, part: &[usize]) -> bool {
-        let is_plain =
-            |item: &Item| item.params().action == Action::ChargeAdmitted && item.guard.is_none();
+        let is_plain = |item: &Item| {
+            item.params().action == Action::ChargeAdmitted && !item.features.writes_when_free()
+        };
         part.iter().all(|&index| is_plain(&self.call.items[index]))
     }
 
@@ -322,7 +323,7 @@ impl Transaction<'_> {
                 params.cost = 0;
                 record = record.filter(|record| record.may_exist).map(|record| record.as_look());
             }
-            Item { guard: item.guard.clone(), record, ..item.with_params(params) }
+            Item { features: item.features.clone(), record, ..item.with_params(params) }
         };
         let mut call = Call::of(part.iter().map(asked));
         call.vetoed = phase != Phase::Charge && !is_free;

@@ -3,6 +3,9 @@
 //! It keeps the budgets as the denial left them and runs the real arithmetic on those copies, so
 //! its figures are the ones that the store would give.
 
+#[cfg(test)]
+mod tests;
+
 use std::{
     hash::{Hash, Hasher},
     sync::Arc,
@@ -13,8 +16,9 @@ use smallvec::SmallVec;
 
 use super::{commit::Commit, pending_writes::PendingWrites, stores::RefundStamp};
 use crate::{
-    algorithm::{self, Action, Block, ChargePosition, Check, Meter, Params, Readings},
+    algorithm::{self, Action, ChargePosition, Check, Meter, Params, Readings},
     background::Maintenance,
+    features::{self, FeatureState},
     sharded::{SHARDS, Shard, Sharded},
     store::{Basis, Call, Item, Verdict},
     time::{Clock, Instant, Micros, SECOND},
@@ -55,7 +59,7 @@ impl PartialEq for SameCall {
         };
         let (own, other) = (&self.0.items, &other.0.items);
         own.iter().map(essence).eq(other.iter().map(essence))
-            && own.iter().zip(other).all(|(own, other)| own.guard == other.guard)
+            && own.iter().zip(other).all(|(own, other)| own.features == other.features)
     }
 }
 
@@ -72,6 +76,7 @@ struct Denial {
     budgets: Vec<BudgetCopy>,
     /// The moment of the copies.
     at: Micros,
+    features: FeatureState,
     fresh_until: Micros,
     stamp: RefundStamp,
 }
@@ -80,19 +85,19 @@ struct BudgetCopy {
     meter: Meter,
     /// Where the store put the item's charge.
     charge_position: Option<ChargePosition>,
-    blocked_until: Micros,
 }
 
 impl Denial {
     fn decide(&self, call: &Call, meters: &mut [Meter]) -> (bool, Readings) {
-        let checks = call.items.iter().map(|item| &item.check).zip(0..);
-        if !call.is_guarded() {
-            return algorithm::decide(checks, meters, false);
+        if !call.has_features() {
+            return algorithm::decide(
+                call.items.iter().map(|item| &item.check).zip(0..),
+                meters,
+                false,
+            );
         }
-        let guards = call.items.iter().zip(0..).map(|(item, at)| Some((item.guard.as_ref()?, at)));
-        let blocks = self.budgets.iter().map(|copy| Block::ending_at(copy.blocked_until));
-        let (guards, mut blocks): (Vec<_>, Vec<_>) = guards.zip(blocks).unzip();
-        algorithm::decide_guarded(checks, &guards, meters, &mut blocks, false)
+        let budgets: SmallVec<[_; 2]> = (0..meters.len()).collect();
+        features::decide(call, &budgets, meters, &mut self.features.clone())
     }
 }
 
@@ -182,16 +187,17 @@ impl KnownDenials {
             // A classic key is one window's own, and its end is the replica's guess.
             let charge_position =
                 outcome.reading.charge_position.filter(|_| item.place.classic_key.is_none());
-            let blocked_until = meter.moment() + outcome.reading.blocked_for;
+
             // A large budget's report says that the check did not fit, but not that this was why.
             if outcome.reading.blocked_for > 0 {
                 fresh = fresh.min(outcome.reading.blocked_for);
             }
-            budgets.push(BudgetCopy { meter: meter.clone(), charge_position, blocked_until });
+            budgets.push(BudgetCopy { meter: meter.clone(), charge_position });
         }
         let now = self.table.clock.now();
         self.table.shard(call).edit(|denials| {
-            let denial = Denial { budgets, at: now, fresh_until: now + fresh, stamp };
+            let features = FeatureState::of_outcomes(&verdict.outcomes);
+            let denial = Denial { budgets, features, at: now, fresh_until: now + fresh, stamp };
             denials.insert(SameCall(call.clone()), denial);
             if denials.len() > self.table.shard_size {
                 denials.swap_remove_index(fastrand::usize(..self.table.shard_size));
@@ -207,8 +213,7 @@ impl KnownDenials {
         self.table.shard_size > 0
             && items.len() <= MAX_ITEMS
             && items.iter().all(|item| item.params().action != Action::Refund)
-            // A copy of a pool shows neither its tenants nor where its limit stands.
-            && !call.is_pooled()
+            && items.iter().all(|item| item.features.is_cacheable())
             && !(call.is_unconditional() && (1..items.len()).any(repeats))
     }
 }

@@ -11,8 +11,9 @@ use super::{pending_writes::PendingWrites, stores::Stores};
 use crate::{
     algorithm::{Action, Check, Params, Reading, Wait},
     background::Background,
+    features::ItemFeatures,
     policy::{BudgetKey, FailureAnswer},
-    store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, Pool, StoreId, Verdict},
+    store::{Basis, Call, Cause, Degraded, Failure, Item, Outcome, StoreId, Verdict},
     time::{self, Instant, Micros},
 };
 
@@ -208,10 +209,9 @@ impl FailureAnswers {
 
     /// The item in memory that gives a ruling's verdict.
     fn stand_in(&self, item: &Item, fallback: Fallback) -> Item {
-        let pool = item.pool.as_deref().filter(|_| fallback == Fallback::Local);
         let (key, params) = if fallback == Fallback::Local {
             let replicas = self.stores().catalog.get(item.place.store).replicas();
-            let capacity = pool.and_then(|pool| pool.last_limit).unwrap_or(item.params().capacity);
+            let capacity = item.features.last_capacity().unwrap_or(item.params().capacity);
             (item.key, Params { capacity, ..*item.params() }.shared_by(replicas))
         } else {
             // A key that no budget has, since these parameters may be of another kind than the item's.
@@ -226,8 +226,10 @@ impl FailureAnswers {
         };
         Item {
             check: Check { params, ..item.check },
-            // One replica sees too little to adapt the limit, so it stays where it was.
-            pool: pool.map(|pool| Pool { tenant: pool.tenant, ..Pool::default() }.into()),
+            features: match fallback {
+                Fallback::Local => item.features.for_local_decision(),
+                _ => ItemFeatures::NONE,
+            },
             ..Item::new(StoreId::LOCAL, key, params)
         }
     }

@@ -5,6 +5,9 @@
 
 mod lease;
 
+#[cfg(test)]
+mod tests;
+
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::timeout_at;

@@ -11,8 +11,9 @@ use smallvec::SmallVec;
 
 use super::stores::Stores;
 use crate::{
-    algorithm::{Action, ChargePosition, Kind, Params},
+    algorithm::{Action, ChargePosition, Params},
     background::{Background, Maintenance},
+    features::ItemFeatures,
     sharded::{SHARDS, Shard, Sharded},
     store::{BudgetId, Call, Cause, Failure, Item, Verdict},
     telemetry::LogCap,
@@ -236,8 +237,9 @@ impl PendingWrites {
     /// Gives the debt back if there is no room for it.
     fn keep(&self, mut write: PendingWrite) -> Result<(), Box<PendingWrite>> {
         // A bucket is owed one sum for all its tenants, who could be any number.
-        if write.item.params().kind == Kind::Bucket {
-            (write.item.pool, write.item.check.params.charge_position) = (None, None);
+        if write.item.params().kind.drains() {
+            (write.item.features, write.item.check.params.charge_position) =
+                (ItemFeatures::NONE, None);
         }
         let budget = write.item.budget();
         self.shard(&write.item).edit(|map| {

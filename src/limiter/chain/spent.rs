@@ -56,7 +56,7 @@ impl SpentBudgets {
                     Wait::Never => Micros::MAX,
                     Wait::For(_) => known.learned_at + reading.reset.max(SECOND),
                 };
-                if item.guard.is_some() {
+                if item.features.block().is_some() {
                     known.blocked_until = known.learned_at + reading.blocked_for;
                 }
                 known.expires_at = known.expires_at.max(known.blocked_until);
@@ -104,7 +104,7 @@ impl SpentBudgets {
 
     /// How much longer an item's block is known to last.
     pub fn blocked_for(&self, item: &Item) -> Micros {
-        item.guard.as_ref().map_or(0, |_| self.time_shut_out(item.budget()))
+        item.features.block().map_or(0, |_| self.time_shut_out(item.budget()))
     }
 
     fn time_shut_out(&self, budget: BudgetId) -> Micros {
@@ -144,7 +144,7 @@ impl SpentBudgets {
 }
 
 fn tenant_of(item: &Item) -> Option<BudgetId> {
-    Some(BudgetId { key: item.tenant()?.key, store: item.place.store })
+    Some(BudgetId { key: item.features.tenant()?.key, store: item.place.store })
 }
 
 /// In a full shard, a budget takes the place of one that has denied no more than it has. So a flood

@@ -1,35 +1,32 @@
 //! The last step: this thread's handles on the stores. Every call and amendment passes here or is
 //! reported here, so this is where the replica learns what the stores say.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
+mod heartbeats;
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use futures_util::{FutureExt, future::join_all};
-use parking_lot::Mutex;
 
+use self::heartbeats::Heartbeats;
 use super::spent::SpentBudgets;
 use crate::{
     algorithm::{Action, ChargePosition},
     background::Maintenance,
-    store::{BudgetId, Call, Catalog, Failure, Item, Progress, Store, StoreId, Verdict},
+    store::{BudgetId, Call, Catalog, Failure, Item, Progress, Remote, Store, StoreId, Verdict},
     time::{self, Clock, Instant},
 };
 
-const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 /// Signs of a loss that come within this time are taken for one.
-const SAME_LOSS: Duration = Duration::from_secs(5);
 const REFUND_COUNTERS: usize = 4096;
 
 pub struct Table {
     spent: SpentBudgets,
     /// This replica's refunds and resets, by a hash of the budget.
     refunds: Box<[AtomicU32]>,
-    last_loss: Mutex<Option<Instant>>,
+    heartbeats: Heartbeats,
 }
 
 /// Changes when this replica may have made room in one of a call's budgets.
@@ -37,9 +34,9 @@ pub struct Table {
 pub struct RefundStamp(u32);
 
 impl Table {
-    pub fn new(clock: Clock) -> Self {
+    pub fn new(store_count: usize, clock: Clock) -> Self {
         let refunds = (0..REFUND_COUNTERS).map(|_| AtomicU32::new(0)).collect();
-        Self { spent: SpentBudgets::new(clock), refunds, last_loss: Mutex::default() }
+        Self { spent: SpentBudgets::new(clock), refunds, heartbeats: Heartbeats::new(store_count) }
     }
 
     fn refunds_of(&self, item: &Item) -> &AtomicU32 {
@@ -74,6 +71,10 @@ impl Stores {
             Some(store) => &**store,
             None => &*self.catalog.memory,
         }
+    }
+
+    fn remotes(&self) -> impl Iterator<Item = &dyn Remote> {
+        self.handles.iter().filter_map(|store| store.remote())
     }
 
     pub fn of(&self, item: &Item) -> &dyn Store {
@@ -146,11 +147,7 @@ impl Stores {
     }
 
     pub(super) async fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {
-        let ids = || (0..self.handles.len()).map(StoreId::at);
-        join_all(ids().map(|id| self.clone().beat(id))).await;
-        for id in ids() {
-            maintenance.every(HEARTBEAT_INTERVAL, self, move |stores| stores.beat(id));
-        }
+        self.start_heartbeats(maintenance).await;
         maintenance.every_second(self, |stores| {
             stores.catalog.memory.remove_expired();
             stores.count_lost(StoreId::DEFAULT, stores.catalog.memory.take_evicted_records());
@@ -158,43 +155,9 @@ impl Stores {
         });
     }
 
-    async fn beat(self: Arc<Self>, id: StoreId) {
-        // Counted at once, or `saw_loss` could meanwhile take it for one that nobody has seen.
-        let look_for_loss = async {
-            if self.get(id).has_lost_data().await {
-                self.count_loss(id);
-            }
-        };
-        let (replicas, ()) = tokio::join!(self.get(id).heartbeat(), look_for_loss);
-        replicas.inspect(|&count| self.catalog.get(id).set_replicas(count)).ok();
-    }
-
-    /// For a loss that shows in some other way than the heartbeats, which may see it too.
-    pub async fn saw_loss(&self, id: StoreId) {
-        let is_counted =
-            || self.table.last_loss.lock().is_some_and(|at| time::now() < at + SAME_LOSS);
-        if self.get(id).has_lost_data().await || !is_counted() {
-            self.count_loss(id);
-        }
-    }
-
-    fn count_loss(&self, id: StoreId) {
-        let store = self.catalog.get(id);
-        *self.table.last_loss.lock() = Some(time::now());
-        store.metrics.lost_data();
-        tracing::warn!(
-            store = store.name,
-            "the store has lost data: budgets admit again what they had spent. Check its persistence"
-        );
-    }
-
-    pub(super) async fn leave(&self) {
-        join_all(self.handles.iter().map(|store| store.leave())).await;
-    }
-
     /// Waits until all that this thread has sent is answered.
     pub async fn flush(&self) {
-        join_all(self.handles.iter().map(|store| store.flush())).await;
+        join_all(self.remotes().map(Remote::flush)).await;
     }
 }
 

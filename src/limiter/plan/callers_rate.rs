@@ -19,7 +19,7 @@ pub enum CallersRate {
 impl CallersRate {
     /// `is_reported` says that the usage report lists the limit's budgets.
     pub fn on(first: &Limit, rate: Rate, is_reported: bool) -> Self {
-        let keeps_windows = is_reported || first.calendar.is_some();
+        let keeps_windows = is_reported || first.features.calendar.is_some();
         match keeps_windows {
             true if rate.period != first.rate.period => Self::Beside(rate),
             false if first.is_classic() => Self::Bare(rate),
@@ -37,6 +37,6 @@ pub fn valid(descriptor: &Descriptor) -> Option<Rate> {
 /// The caller's own limit, which counts the same owners and costs as the one that it stands beside.
 pub fn beside(first: &Limit, rate: Rate) -> Limit {
     let mut own = first.with_rate(rate.limit, rate.period);
-    (own.name, own.public_name, own.pool) = (None, "override".into(), None);
+    (own.name, own.public_name) = (None, "override".into());
     own
 }

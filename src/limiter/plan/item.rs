@@ -4,28 +4,26 @@ use std::num::NonZeroU16;
 
 use super::{Found, Planner, Shown};
 use crate::{
-    algorithm::{
-        Action, Algorithm, BlockCheck, ChargePosition, Check, Demand, MAX_LIMIT, Params, Reading,
-    },
+    algorithm::{Action, ChargePosition, Check, Demand, MAX_LIMIT, Params, Reading},
+    features::{self, ItemFeatures, calendars},
     limiter::{Applied, Descriptor, queueing::Ticket},
-    policy::Limit,
+    policy::{Limit, Owners, Rule},
     store::{BudgetId, Handling, Item, Place},
     time::{self, MILLISECOND, Micros},
 };
 
 impl<'r> Planner<'r, '_> {
+    /// `origin` is the rule and its owners, unless the limit is one that the caller has added.
     pub(super) fn add(
         &mut self,
         Found { key, mut limit, overridden }: Found<'r>,
         Shown { headers, with_prices }: Shown,
         descriptor: &Descriptor,
         quota: Option<NonZeroU16>,
+        origin: Option<(&Rule, &Owners)>,
     ) {
         let store = self.rules.store_of(&limit);
-        let anchored = limit.anchor_entry.and_then(|position| {
-            let given = &descriptor.entries[usize::from(position)].value;
-            limit.calendar.as_ref()?.anchored_at(given).map(Box::new)
-        });
+        let anchored = calendars::anchored(&limit, descriptor);
         let granted = self.limiter.overrides.granted(store, key, anchored.as_deref());
         if granted > 0 {
             limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
@@ -47,36 +45,38 @@ impl<'r> Planner<'r, '_> {
             shadow: limit.shadow,
         };
         let mut params = Params::new(&limit.rate, demand);
-        let calendar = anchored.as_deref().or(limit.calendar.as_ref());
+        let calendar = anchored.as_deref().or(limit.features.calendar.as_ref());
         if let Some(calendar) = calendar {
             params.boundaries = calendar.boundaries(self.limiter.chain.stores.get(store).now());
         }
         if params.kind.has_permits() && action != Action::Refund {
             params.charge_position = Some(ChargePosition::new_permit());
         }
-        self.items.push(Item {
+        let mut item = Item {
             key,
             check: Check { params, quota },
-            guard: guard_for(&limit, &params, demand.max_wait),
-            pool: None,
+            features: ItemFeatures::NONE,
             record: None,
             place: Place { store, classic_key: None, label: None },
             handling: Handling {
                 on_failure: self.limiter.shared.failure_answer(&limit, store),
                 lease: limit.lease,
-                estimated: limit.hold.is_some(),
+                estimated: limit.features.hold.is_some(),
                 is_too_far: false,
                 lacks_overrides: false,
             },
-        });
+        };
+        item.features =
+            features::plan(&self.limiter.shared, &item, &limit, origin, demand.max_wait);
+        self.items.push(item);
         self.limits.push(Applied {
             headers,
-            is_private: limit.prices.is_some() && !with_prices,
+            is_private: limit.features.prices.is_some() && !with_prices,
             cost,
             refund: descriptor.refund,
             // With a price list, all of the cost may come with the settle.
             reserves: !descriptor.refund
-                && (cost > 0 || limit.prices.is_some() && descriptor.cost > 0),
+                && (cost > 0 || limit.features.prices.is_some() && descriptor.cost > 0),
             pays: false,
             reading: Reading::FITS,
             read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),
@@ -90,7 +90,7 @@ impl<'r> Planner<'r, '_> {
     }
 
     fn cost_for(&mut self, limit: &Limit, descriptor: &Descriptor) -> u64 {
-        match &limit.prices {
+        match &limit.features.prices {
             _ if descriptor.cost == 0 || descriptor.refund && !self.refunds => 0,
             Some(prices) => {
                 prices.cost_of(self.amounts.get_or_insert_with(|| self.request.all_amounts()))
@@ -100,7 +100,7 @@ impl<'r> Planner<'r, '_> {
     }
 
     fn max_wait_for(&mut self, limit: &Limit) -> Micros {
-        let queues = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { .. }) && !limit.shadow;
+        let queues = limit.rate.algorithm.max_delay().is_some() && !limit.shadow;
         if !queues || self.request.no_wait {
             return Micros::MAX;
         }
@@ -114,11 +114,4 @@ impl<'r> Planner<'r, '_> {
             (_, None) => Micros::MAX,
         }
     }
-}
-
-fn guard_for(limit: &Limit, params: &Params, max_wait: Micros) -> Option<BlockCheck> {
-    let schedule = limit.block.as_ref().filter(|_| params.action != Action::Refund)?.clone();
-    // A queue that is not full still denies a caller who cannot wait.
-    let is_hurried = matches!(limit.rate.algorithm, Algorithm::LeakyBucket { max_delay } if max_wait < max_delay);
-    Some(BlockCheck { schedule, can_offend: params.is_affordable() && !is_hurried })
 }

@@ -4,7 +4,7 @@ use super::{Found, Planner, Shown};
 use crate::{
     limiter::{Decision, Descriptor, Limiter, Matched, Request, Rules},
     policy::{Owners, Target},
-    store::{Call, Pool},
+    store::Call,
 };
 
 /// As [`super::plan`], but for just one limit of each descriptor. `targets` has one for each.
@@ -41,12 +41,18 @@ impl<'r> Planner<'r, '_> {
         };
         let descriptor = Descriptor { entries: target.descriptor(), ..*asked };
         let owners = Owners::new(&rule.domain, &descriptor.entries, &rule.path);
-        self.add(Found::new(target.budget(), limit, numbers), Shown::by(rule), &descriptor, None);
+        self.add(
+            Found::new(target.budget(), limit, numbers),
+            Shown::by(rule),
+            &descriptor,
+            None,
+            Some((rule, &owners)),
+        );
         self.label_last(rule, &owners, target.has_other_limits && numbers.is_none());
-        self.pool_last(rule, &owners);
+
         // A pool's owner names none of its tenants.
         if let Some(item) = self.items.last_mut().filter(|_| target.is_owner) {
-            item.pool = item.pool.take().map(|pool| Pool { tenant: None, ..*pool }.into());
+            item.features = item.features.edited(|checks| checks.tenant = None);
         }
     }
 }

@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use super::Compiler;
 use crate::{
+    features::overrides,
     policy::{
         Limit, Problem,
-        budget::override_tag,
-        limit::LimitSpec,
-        node::{Field, Record, Value},
-        pool,
+        budget::scope::BudgetScope,
+        limit::{spec::LimitSpec, stores},
         problem::suggest,
-        scope::{BudgetScope, anchor_entry},
-        stores,
+        yaml::node::{Field, Record, Value},
     },
     time::format_span,
 };
@@ -63,8 +61,13 @@ impl<'r> Compiler<'_, 'r> {
         for spec in specs {
             let Some(rate) = spec.rate else { continue };
             let shadow = rule_is_shadow || spec.shadow;
-            let scope =
-                BudgetScope::read(spec.record, &self.path, &rate, spec.calendar.as_ref(), shadow)?;
+            let scope = BudgetScope::read(
+                spec.record,
+                &self.path,
+                &rate,
+                spec.features.calendar.as_ref(),
+                shadow,
+            )?;
             if let Some(twin) = limits.iter().position(|limit| limit.scope == scope) {
                 return Err(record.origin.problem(format!(
                     "the limits at {} and {} would draw on one budget, having the same kind of \
@@ -72,9 +75,9 @@ impl<'r> Compiler<'_, 'r> {
                     specs[twin].record.origin, spec.record.origin
                 )));
             }
-            let pool = pool::read(spec.record, &self.path, &rate, spec.charge)?;
+            let features = spec.features.for_rule(spec.record, &self.path, &rate)?;
             let store = stores::enter(&mut self.set.stores, spec.record)?;
-            self.named_budgets.check(spec.record, &rate, store, pool.as_deref())?;
+            self.named_budgets.check(spec.record, &rate, store, &features)?;
             let made_up = || {
                 let keys = self.path.iter().map(|step| &*step.key).collect::<Vec<_>>().join(".");
                 if specs.len() > 1 { format!("{keys}/{}", format_span(rate.period)) } else { keys }
@@ -83,23 +86,20 @@ impl<'r> Compiler<'_, 'r> {
             if limits.iter().any(|limit| *limit.public_name == public_name) {
                 public_name = format!("{public_name}/{}", limits.len() + 1);
             }
-            let anchor_entry = anchor_entry(spec.record, &self.path)?;
-            self.set.has_prices |= spec.prices.is_some();
-            self.set.has_anchor_keys |= anchor_entry.is_some();
+            self.set.has_prices |= features.prices.is_some();
+            self.set.has_anchor_keys |= features.anchor_entry.is_some();
             limits.push(Limit {
                 name: spec.name.clone(),
                 public_name: public_name.into(),
                 rate,
-                calendar: spec.calendar.clone(),
-                anchor_entry,
-                hold: spec.hold,
+
                 lease: spec.lease,
-                block: spec.block.clone(),
-                pool,
-                override_tag: override_tag(spec.name.as_deref(), limits.len()),
+                features,
+                supported_stores: spec.supported_stores,
+                override_tag: overrides::limit_tag(spec.name.as_deref(), limits.len()),
                 charge: spec.charge,
                 cost: spec.cost,
-                prices: spec.prices.clone(),
+
                 shadow,
                 on_store_failure: spec.on_store_failure,
                 store,

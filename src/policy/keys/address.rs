@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::IpNet;
 
 use super::embedded::{Embedded, embedded};
-use crate::policy::{Problem, node::Record};
+use crate::policy::{Problem, yaml::node::Record};
 
 /// The one caller that every value stands for which is no address.
 pub const UNKNOWN: &str = "unknown";

@@ -1,5 +1,8 @@
 //! `type: path`: RFC 3986 section 6.2.2 and, unless it is `exact`, what common servers ignore as well.
 
+#[cfg(test)]
+mod tests;
+
 use indexmap::IndexSet;
 use memchr::memmem;
 

@@ -7,14 +7,11 @@ use indexmap::{IndexMap, IndexSet};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::{blocks::Blocks, levels::AdaptiveStates};
 use crate::{
-    algorithm::{self, AnyState, Kind, LINGER, Meter},
+    algorithm::{self, AnyState, Kind, Meter},
+    features::{self, FeatureState, FeatureTables, Visited},
     policy::BudgetKey,
-    store::{
-        Basis, Call, Item, Verdict,
-        pools::{self, PoolChecks},
-    },
+    store::{Basis, Call, Item, Verdict},
     time::{Clock, Micros},
 };
 
@@ -29,8 +26,7 @@ pub struct MemoryBudgets {
 
 struct Shard {
     budgets: IndexMap<BudgetKey, Budget, RandomState>,
-    blocks: Blocks,
-    levels: AdaptiveStates,
+    features: FeatureTables,
     capacity: usize,
     evicted: u64,
 }
@@ -47,8 +43,7 @@ struct Loaded {
     key: BudgetKey,
     kind: Kind,
     pressure: u8,
-    /// An adaptive limit has counted its permits that ran out.
-    has_adapted: bool,
+    visited: Visited,
 }
 
 impl MemoryBudgets {
@@ -56,8 +51,7 @@ impl MemoryBudgets {
         let count = (max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS);
         let shard = |_| Shard {
             budgets: IndexMap::default(),
-            blocks: Blocks::default(),
-            levels: AdaptiveStates::default(),
+            features: FeatureTables::new(max_keys / count),
             capacity: max_keys / count,
             evicted: 0,
         };
@@ -65,20 +59,15 @@ impl MemoryBudgets {
     }
 
     pub fn reset(&self, item: &Item) {
-        if let Some(tenant) = item.tenant() {
-            self.shards[self.shard_of(&tenant.key)].lock().budgets.swap_remove(&tenant.key);
+        for key in item.keys() {
+            self.shards[self.shard_of(&key)].lock().budgets.swap_remove(&key);
         }
-        let mut shard = self.shards[self.shard_of(&item.key)].lock();
-        shard.budgets.swap_remove(&item.key);
-        shard.levels.reset(&item.key);
-        if item.guard.is_some() {
-            shard.blocks.lift(&item.key);
-        }
+        self.shards[self.shard_of(&item.key)].lock().features.reset(item);
     }
 
     pub fn decide(&self, call: &Call) -> Verdict {
-        let with_tenants = pools::with_tenants(call);
-        let call = with_tenants.as_deref().unwrap_or(call);
+        let expanded = features::expand(call);
+        let call = expanded.as_deref().unwrap_or(call);
         // Locked in order, so that two calls never wait for each other.
         let mut numbers: SmallVec<[usize; 4]> =
             call.items.iter().map(|item| self.shard_of(&item.key)).collect();
@@ -96,38 +85,29 @@ impl MemoryBudgets {
             if position == meters.len() {
                 let (key, params) = (item.key, item.params());
                 let state = shards[held(&key)].lend(&key, params.kind);
-                loaded.push(Loaded { key, kind: params.kind, pressure: 0, has_adapted: false });
+                loaded.push(Loaded {
+                    key,
+                    kind: params.kind,
+                    pressure: 0,
+                    visited: Visited::default(),
+                });
                 meters.push(Meter::open(state, params.cycle(), now));
             }
         }
-        let adapt = |item: &Item, meter: &Meter| {
-            let budget = loaded
-                .iter_mut()
-                .find(|budget| item.adaptive().is_some() && budget.key == item.key)?;
-            let is_first = !mem::replace(&mut budget.has_adapted, true);
-            let (expired, shard) =
-                (if is_first { meter.expired_permits() } else { 0 }, &mut *shards[held(&item.key)]);
-            shard.levels.adapt(item, meter, expired, shard.capacity)
-        };
-        let pools =
-            with_tenants.as_ref().map(|_| PoolChecks::new(call, &positions, &meters, adapt));
-        let checks = items().enumerate().map(|(index, (item, position))| {
-            (pools.as_ref().map_or(&item.check, |pools| &pools.checks[index]), position)
-        });
-        let (allowed, mut readings) = if call.is_guarded() {
-            let block_of = |budget: &Loaded| shards[held(&budget.key)].blocks.get(&budget.key);
-            let mut blocks: Vec<_> = loaded.iter().map(block_of).collect();
-            let guards: Vec<_> =
-                items().map(|(item, position)| Some((item.guard.as_ref()?, position))).collect();
-            let (allowed, readings) =
-                algorithm::decide_guarded(checks, &guards, &mut meters, &mut blocks, call.vetoed);
-            for ((item, position), _) in items().zip(&readings).filter(|(_, own)| own.offends) {
+        let (allowed, mut readings) = if call.has_features() {
+            let mut state = FeatureState::default();
+            for (item, at) in items() {
+                let tables = &mut shards[held(&item.key)].features;
+                tables.load(item, &meters[at], &mut loaded[at].visited, &mut state);
+            }
+            let (allowed, readings) = features::decide(call, &positions, &mut meters, &mut state);
+            for (at, (item, reading)) in call.items.iter().zip(&readings).enumerate() {
                 let shard = &mut *shards[held(&item.key)];
-                let evicted = shard.blocks.keep(item.key, blocks[position], shard.capacity, now);
-                shard.evicted += u64::from(evicted);
+                shard.evicted += shard.features.save(item, at, reading, &state, now);
             }
             (allowed, readings)
         } else {
+            let checks = items().map(|(item, position)| (&item.check, position));
             algorithm::decide(checks, &mut meters, call.vetoed)
         };
 
@@ -138,8 +118,8 @@ impl MemoryBudgets {
             };
             loaded[position].pressure = loaded[position].pressure.max(pressure);
         }
-        if let Some(pools) = &pools {
-            (readings, _) = pools.merge(&readings, &meters);
+        if expanded.is_some() {
+            readings = features::original_items(call).map(|at| readings[at]).collect();
         }
         for (budget, meter) in loaded.into_iter().zip(meters) {
             shards[held(&budget.key)].keep(budget, meter, now);
@@ -154,8 +134,7 @@ impl MemoryBudgets {
             shard.budgets.retain(|_, budget| budget.full_at > now);
             let room = 4 * shard.budgets.len();
             shard.budgets.shrink_to(room);
-            shard.blocks.remove_expired(now);
-            shard.levels.remove_expired(now);
+            shard.features.remove_expired(now);
         }
     }
 
@@ -163,7 +142,7 @@ impl MemoryBudgets {
         self.shards
             .iter()
             .map(Mutex::lock)
-            .map(|shard| shard.budgets.len() + shard.blocks.len() + shard.levels.len())
+            .map(|shard| shard.budgets.len() + shard.features.len())
             .sum()
     }
 
@@ -191,7 +170,7 @@ impl Shard {
     fn lend(&mut self, key: &BudgetKey, kind: Kind) -> AnyState {
         match self.budgets.get_mut(key).map(|budget| &mut budget.state) {
             Some(state) if kind.is_large() => {
-                mem::replace(state, AnyState::untouched(Kind::FixedWindow))
+                mem::replace(state, AnyState::untouched(Kind::SIMPLEST))
             }
             Some(state) => state.clone(),
             None => AnyState::untouched(kind),
@@ -199,9 +178,8 @@ impl Shard {
     }
 
     fn keep(&mut self, budget: Loaded, meter: Meter, now: Micros) {
-        let Loaded { key, kind, pressure, has_adapted } = budget;
-        let linger = if has_adapted && meter.used() > 0 { LINGER } else { 0 };
-        let (full_at, changed) = (meter.full_at() + linger, meter.changed);
+        let Loaded { key, kind, pressure, visited } = budget;
+        let (full_at, changed) = (meter.full_at() + visited.extra_life(&meter), meter.changed);
         let lent = kind.is_large();
         match self.budgets.get_mut(&key) {
             Some(budget) if changed || lent => {

@@ -1,25 +1,29 @@
 //! What this process knows of the database: whether it works, and what time it has.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 
 use super::{errors, settings::PostgresSettings};
 use crate::{
-    store::Cause,
+    store::batcher::Breaker,
     telemetry::{Condition, StoreMetrics},
-    time::{self, Clock, Instant, Micros},
+    time::{Clock, Micros},
 };
 
 pub struct Database {
     pub settings: PostgresSettings,
     pub metrics: StoreMetrics,
-    /// While there is one the breaker is open, and calls fail at once.
+    pub breaker: Arc<Breaker>,
+    /// Held while the breaker is open, for the metrics and the status page.
     outage: Mutex<Option<Condition>>,
     has_worked: AtomicBool,
     /// How many times it has come up.
     connections: AtomicU64,
-    last_answer: Mutex<Option<Instant>>,
+
     own_clock: Clock,
     /// How far the database's clock is ahead of that.
     clock_offset: AtomicI64,
@@ -32,7 +36,7 @@ impl Database {
             outage: Mutex::default(),
             has_worked: AtomicBool::default(),
             connections: AtomicU64::default(),
-            last_answer: Mutex::default(),
+            breaker: Arc::default(),
             clock_offset: AtomicI64::default(),
             settings,
             metrics,
@@ -45,7 +49,7 @@ impl Database {
 
     /// Takes the database's time from an answer, and gives the moment to decide at.
     pub fn answered_at(&self, moment: Micros) -> Micros {
-        *self.last_answer.lock() = Some(time::now());
+        self.breaker.note_answer();
         if self.settings.clock.is_some() {
             return self.own_clock.now();
         }
@@ -54,7 +58,7 @@ impl Database {
     }
 
     pub fn is_up(&self) -> bool {
-        self.outage.lock().is_none()
+        !self.breaker.is_open()
     }
 
     pub fn is_misconfigured(&self) -> bool {
@@ -66,13 +70,7 @@ impl Database {
         self.connections.load(Relaxed)
     }
 
-    /// A database that has answered others meanwhile is busy, not broken.
-    pub fn timeout_cause(&self, asked_at: Instant) -> Cause {
-        let is_busy = self.is_up() && *self.last_answer.lock() > Some(asked_at);
-        if is_busy { Cause::Overloaded } else { Cause::TimedOut }
-    }
-
-    pub fn set_up(&self) {
+    pub fn note_connected(&self) {
         self.has_worked.store(true, Relaxed);
         self.connections.fetch_add(1, Relaxed);
         if self.outage.lock().take().is_some() {
@@ -81,7 +79,7 @@ impl Database {
     }
 
     /// Logs each new cause once.
-    pub fn set_down(&self, error: &anyhow::Error) {
+    pub fn note_outage(&self, error: &anyhow::Error) {
         let (cause, remedy) = (errors::describe(error), errors::remedy(error));
         let mut outage = self.outage.lock();
         if outage.as_ref().is_none_or(|known| known.cause != cause) {

@@ -3,12 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    groups::by_index,
-    overrides::CHANGES_KEPT,
+    ledger::groups::by_index,
     queries::AdminQueries,
     statement::{Statement, signed},
 };
 use crate::{
+    features::overrides::postgres::CHANGES_KEPT,
     store::Failure,
     time::{DAY, Micros, SECOND},
 };

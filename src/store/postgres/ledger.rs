@@ -1,12 +1,20 @@
 //! The reports, on a connection that no decision waits for.
 
+mod charges;
+pub mod groups;
+mod usage;
+
+#[cfg(test)]
+mod tests;
+
 use std::sync::Arc;
 
 use anyhow::Result;
 use async_trait::async_trait;
 use tokio_postgres::Row;
 
-use super::{charge_listing, groups::by_index, queries::AdminQueries, statement::Statement, usage};
+use self::groups::by_index;
+use super::{queries::AdminQueries, statement::Statement};
 use crate::{
     store::{ChargeQuery, Failure, Ledger, ListedCharge, UsageQuery, UsageRow},
     time::Micros,
@@ -47,6 +55,6 @@ impl Ledger for Reports {
     }
 
     async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure> {
-        self.list(charge_listing::page(query, self.0.database.now()), charge_listing::read).await
+        self.list(charges::page(query, self.0.database.now()), charges::read).await
     }
 }

@@ -1,11 +1,12 @@
 //! Makes and migrates the tables.
 
+pub mod indexes;
+
 use anyhow::{Result, ensure};
 
 use super::{
     connection::{Connection, quoted},
     errors::{Fault, Refusal},
-    indexes,
     statement::{Statement, unsigned},
 };
 

@@ -1,20 +1,28 @@
 //! Takes a batch of work to its answers, past locked rows, other replicas and broken connections.
 
+mod budgets;
+mod charge_rows;
+mod commits;
+mod decide;
+mod ended_windows;
+mod locks;
+mod records;
+mod window;
+pub mod work;
+
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 
-use super::{
+use self::{
     commits::Commits,
-    connection::Connection,
-    database::Database,
-    errors::Fault,
+    decide::Decided,
     locks::OnLock,
-    round::{self, Round},
-    work::{Outcome, Work},
+    work::{Outcome, Request},
 };
+use super::{connection::Connection, database::Database, errors::Fault};
 use crate::{
-    store::Cause,
+    store::{Cause, batcher::Request as _},
     time::{self, Instant},
 };
 
@@ -22,13 +30,6 @@ use crate::{
 const MOST_CONFLICTS: usize = 16;
 /// After a row has stayed locked, no other is waited for until this has passed.
 const SKIP_LOCKS_FOR: Duration = Duration::from_secs(10);
-
-pub struct Request {
-    pub work: Work,
-    /// After this it is not sent.
-    pub expires: Instant,
-    pub has_met_lock: bool,
-}
 
 pub struct Transactions {
     database: Arc<Database>,
@@ -105,9 +106,7 @@ impl Transactions {
 
     fn drop_unwanted(&mut self, mut requests: Vec<Request>) -> Vec<Request> {
         let now = time::now();
-        for request in
-            requests.extract_if(.., |request| request.expires <= now || request.work.is_unwanted())
-        {
+        for request in requests.extract_if(.., |request| request.is_unwanted(now)) {
             if request.has_met_lock {
                 self.skips_locks_until = now + SKIP_LOCKS_FOR;
             }
@@ -125,8 +124,8 @@ impl Transactions {
         on_lock: OnLock,
     ) -> Result<(), Fault> {
         let work: Vec<_> = requests.iter().map(|request| &request.work).collect();
-        let Round { outcomes, mut writes } =
-            match round::begin(connection, &self.database, &work, on_lock).await {
+        let Decided { outcomes, mut writes } =
+            match decide::begin(connection, &self.database, &work, on_lock).await {
                 Err(fault) if fault.is_conflict() || fault.is_lock_timeout() => {
                     return connection.roll_back().await.and(Err(fault));
                 }

@@ -1,90 +1,108 @@
-//! Gathers calls for one run of the script, with each key and each set of parameters once.
+//! Gathers calls for one run of a script, with each key and each set of parameters once.
+//!
+//! A batch is a list of steps, which the script takes in order. [`lean`] packs a simple batch for a script
+//! that knows one meter, and [`general`] packs any batch. Both scripts give the reply that [`answers`] reads.
 
 mod answers;
 mod command;
+pub mod encoding;
+mod general;
+mod lean;
+mod records;
 
 use std::ops::Range;
 
 use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
 
-use super::{
-    blocks::Blocks,
-    pools::Pools,
-    records::{self, Records},
-};
+use self::records::Records;
 use crate::{
     algorithm::{Action, Cycle, Kind, Params},
+    features::{self, FeatureKeys, fair},
     policy::BudgetKey,
-    store::{Call, ClassicKey, Item, pools},
+    store::{Call, ClassicKey, Item},
 };
+
+pub fn without(what: &str) -> bool {
+    static W: std::sync::LazyLock<String> =
+        std::sync::LazyLock::new(|| std::env::var("WITHOUT").unwrap_or_default());
+    W.contains(what)
+}
 
 #[derive(Default)]
 pub struct Batch {
     /// See `Mode::routing_key_of`.
     routing_key: Option<String>,
-    /// Its keys lie in several slots of one Cluster node.
+    /// Its keys are in several slots of one Cluster node.
     pub is_multi_slot: bool,
-    keys: IndexMap<BudgetKey, KeyUse, RandomState>,
+    budgets: IndexMap<BudgetKey, Budget, RandomState>,
     params: IndexSet<Params, RandomState>,
     steps: Vec<Step>,
-    /// The checks of every step of the form `Call`.
-    parts: Vec<Part>,
-    /// For each call, its step.
+    /// The checks of every [`CallStep`].
+    checks: Vec<Check>,
+    /// For each call, the position of its step.
     step_of: Vec<usize>,
-    /// For each check of each call, its key's position in `keys`.
-    key_of: Vec<usize>,
-    blocks: Blocks,
-    pools: Pools,
+    /// For each item of each call, the position of its budget.
+    budget_of: Vec<usize>,
+    feature_keys: FeatureKeys,
+    /// As [`features::write_entries`] packs them.
+    feature_entries: Vec<u8>,
     records: Records,
 }
 
-struct KeyUse {
+struct Budget {
     kind: Kind,
     cycle: Cycle,
     classic_key: Option<ClassicKey>,
-    /// The key's latest step, if that is a run, which an identical call may join.
-    open_run: Option<usize>,
-    /// Its latest place in `Batch::parts`.
-    last_part: Option<usize>,
-    checks: usize,
+    /// Its latest step, if that is one which an identical call may join.
+    joinable_step: Option<usize>,
+    /// Its latest position in `Batch::checks`.
+    last_check: Option<usize>,
+    /// How many checks name it, where those of one [`Step::Identical`] count as one.
+    uses: usize,
 }
 
-/// One check, by the positions of its key and its parameters.
+/// One item, by the positions of its budget and its parameters.
 #[derive(Clone, Copy, PartialEq)]
-struct Part {
-    key: usize,
+struct Check {
+    budget: usize,
     params: usize,
     quota: u16,
 }
 
 enum Step {
-    Run {
-        part: Part,
+    /// So many identical calls of one plain check.
+    Identical {
+        check: Check,
         calls: u16,
     },
-    /// One call. `tenant` is a position in `Batch::keys`.
-    Shared {
-        part: Part,
+    /// One call on a fair bucket. `tenant` is the position of the tenant's budget.
+    FairBucket {
+        check: Check,
         tenant: usize,
         weight: u16,
     },
-    /// `guarded` is its position in `Batch::blocks`, and `pooled` that in `Batch::pools`.
-    Call {
-        vetoed: bool,
-        is_plain: bool,
-        parts: Range<usize>,
-        guarded: Option<usize>,
-        pooled: Option<usize>,
-        recorded: Option<Recorded>,
-    },
+    Call(CallStep),
+}
+
+/// One call of any shape.
+struct CallStep {
+    /// Its part of `Batch::checks`.
+    checks: Range<usize>,
+    vetoed: bool,
+    /// Each check is plain, is in no quota and has a budget of its own, and the call is not vetoed.
+    is_plain: bool,
+    feature_count: u16,
+    /// Its part of `Batch::feature_entries`.
+    feature_entries: Range<usize>,
+    recorded: Option<Recorded>,
 }
 
 #[derive(Clone, Copy)]
 struct Recorded {
     /// The call's position in `Batch::records`.
     call: usize,
-    /// The position in `Batch::keys` of its [`Item::placeholder`].
+    /// The position of the budget of its [`Item::placeholder`].
     placeholder: Option<usize>,
     only_opens: bool,
 }
@@ -96,73 +114,73 @@ impl Batch {
 
     /// Gives the weight that the call adds.
     pub fn push(&mut self, call: &Call) -> usize {
-        let (known, with_tenants) = (self.keys.len(), pools::with_tenants(call));
-        let (call, records) = (with_tenants.as_deref().unwrap_or(call), self.records.keys.len());
-        match &*call.items {
-            _ if call.has_records() => self.push_alone(call),
-            [item] if !call.vetoed && can_run(item) => self.push_to_run(item),
-            [pool, tenant] if !call.vetoed && can_share(pool) => self.push_shared(pool, tenant),
-            _ => self.push_alone(call),
+        let (known_budgets, known_records) = (self.budgets.len(), self.records.keys.len());
+        let expanded = features::expand(call);
+        let call = expanded.as_deref().unwrap_or(call);
+        match (&*call.items, fair::as_bucket_call(call)) {
+            _ if call.has_records() => self.push_call(call),
+            ([item], _) if !call.vetoed && is_plain(item) && !without("identical") => {
+                self.push_identical(item)
+            }
+            (_, Some((pool, tenant, weight))) if !without("fair") => {
+                let (check, tenant) = (self.enter(pool), self.enter(tenant).budget);
+                self.budgets[check.budget].joinable_step = None;
+                self.add_step(Step::FairBucket { check, tenant, weight });
+            }
+            _ => self.push_call(call),
         }
-        let keys = &self.key_of[self.key_of.len() - call.items.len()..];
-        let weight = |(item, &key): (&Item, _)| {
-            if key < known { item.repeat_weight() } else { item.weight() }
+        let budgets = &self.budget_of[self.budget_of.len() - call.items.len()..];
+        let weight = |(item, &budget): (&Item, _)| {
+            if budget < known_budgets { item.repeat_weight() } else { item.weight() }
         };
-        call.items.iter().zip(keys).map(weight).sum::<usize>() + self.records.keys.len() - records
+        call.items.iter().zip(budgets).map(weight).sum::<usize>() + self.records.keys.len()
+            - known_records
     }
 
-    fn push_to_run(&mut self, item: &Item) {
+    fn push_identical(&mut self, item: &Item) {
         let own = self.enter(item);
-        if let Some(step) = self.keys[own.key].open_run
-            && let Step::Run { part, calls } = &mut self.steps[step]
-            && part.params == own.params
+        let budget = &mut self.budgets[own.budget];
+        if let Some(step) = budget.joinable_step
+            && let Step::Identical { check, calls } = &mut self.steps[step]
+            && check.params == own.params
         {
             *calls += 1;
+            budget.uses -= 1;
             return self.step_of.push(step);
         }
-        self.keys[own.key].open_run = Some(self.steps.len());
-        self.add_step(Step::Run { part: own, calls: 1 });
+        budget.joinable_step = Some(self.steps.len());
+        self.add_step(Step::Identical { check: own, calls: 1 });
     }
 
-    fn push_shared(&mut self, pool: &Item, tenant: &Item) {
-        let (part, tenant) = (self.enter(pool), self.enter(tenant).key);
-        self.keys[part.key].open_run = None;
-        self.add_step(Step::Shared {
-            part,
-            tenant,
-            weight: pool.tenant().map_or(1, |own| own.weight),
-        });
-    }
-
-    fn push_alone(&mut self, call: &Call) {
-        let (start, mut is_plain) = (self.parts.len(), !call.vetoed);
+    fn push_call(&mut self, call: &Call) {
+        let (first_check, mut all_are_plain) = (self.checks.len(), !call.vetoed);
         for item in &call.items {
-            let part = self.enter(item);
-            let is_repeat = self.keys[part.key].last_part.replace(self.parts.len()) >= Some(start);
-            is_plain &= can_run(item) && item.check.quota.is_none() && !is_repeat;
-            self.keys[part.key].open_run = None;
-            self.parts.push(part);
+            let check = self.enter(item);
+            let budget = &mut self.budgets[check.budget];
+            let is_repeat = budget.last_check.replace(self.checks.len()) >= Some(first_check);
+            all_are_plain &= is_plain(item) && item.check.quota.is_none() && !is_repeat;
+            budget.joinable_step = None;
+            self.checks.push(check);
         }
-        let (parts, guarded) =
-            (start..self.parts.len(), call.is_guarded().then(|| self.blocks.push(call)));
-        let pooled = call.is_pooled().then(|| self.pools.push(call));
+        let first_entry = self.feature_entries.len();
+        let feature_count =
+            features::write_entries(call, &mut self.feature_keys, &mut self.feature_entries);
         let recorded = call.has_records().then(|| {
             let placeholder = call.items.iter().find(|item| item.is_placeholder());
-            let placeholder = placeholder.and_then(|item| self.keys.get_index_of(&item.key));
             Recorded {
                 call: self.records.push(call),
-                placeholder,
+                placeholder: placeholder.and_then(|item| self.budgets.get_index_of(&item.key)),
                 only_opens: records::only_opens(call),
             }
         });
-        self.add_step(Step::Call {
+        self.add_step(Step::Call(CallStep {
+            checks: first_check..self.checks.len(),
             vetoed: call.vetoed,
-            is_plain,
-            parts,
-            guarded,
-            pooled,
+            is_plain: all_are_plain,
+            feature_count,
+            feature_entries: first_entry..self.feature_entries.len(),
             recorded,
-        });
+        }));
     }
 
     fn add_step(&mut self, step: Step) {
@@ -170,40 +188,44 @@ impl Batch {
         self.steps.push(step);
     }
 
-    fn enter(&mut self, item: &Item) -> Part {
-        let params = item.params();
-        let entry = self.keys.entry(item.key);
-        let key = entry.index();
-        let unused = || KeyUse {
+    fn enter(&mut self, item: &Item) -> Check {
+        let (params, entry) = (item.params(), self.budgets.entry(item.key));
+        let budget = entry.index();
+        let unused = || Budget {
             kind: params.kind,
             cycle: params.cycle(),
             classic_key: item.place.classic_key.clone(),
-            open_run: None,
-            last_part: None,
-            checks: 0,
+            joinable_step: None,
+            last_check: None,
+            uses: 0,
         };
-        entry.or_insert_with(unused).checks += 1;
-        self.key_of.push(key);
+        entry.or_insert_with(unused).uses += 1;
+        self.budget_of.push(budget);
         let quota = item.check.quota.map_or(0, u16::from);
-        Part { key, params: self.params.insert_full(*params).0, quota }
+        Check { budget, params: self.params.insert_full(*params).0, quota }
+    }
+
+    /// A step's checks, if it is independent: they are all plain, and no other step uses their budgets.
+    /// Those budgets are then next to each other in the batch.
+    fn independent_checks<'a>(&'a self, step: &'a Step) -> Option<&'a [Check]> {
+        let checks = match step {
+            Step::Identical { check, .. } => std::slice::from_ref(check),
+            Step::Call(call) if call.is_plain => &self.checks[call.checks.clone()],
+            Step::Call(_) | Step::FairBucket { .. } => return None,
+        };
+        checks.iter().all(|check| self.budgets[check.budget].uses == 1).then_some(checks)
     }
 }
 
-fn can_run(item: &Item) -> bool {
+/// A plain check is enforced, is no refund, has a small state and uses no feature.
+fn is_plain(item: &Item) -> bool {
     let params = item.params();
     params.action != Action::Refund
         && !params.shadow
         && !params.kind.is_large()
-        && item.guard.is_none()
-        && item.pool.is_none()
+        && item.features.is_empty()
 }
 
-fn can_share(item: &Item) -> bool {
-    let params = item.params();
-    item.tenant().is_some()
-        && params.action == Action::ChargeAdmitted
-        && !params.shadow
-        && !params.kind.is_large()
-        && item.check.quota.is_none()
-        && item.guard.is_none()
+fn have_same_params(a: &[Check], b: &[Check]) -> bool {
+    a.iter().map(|check| check.params).eq(b.iter().map(|check| check.params))
 }

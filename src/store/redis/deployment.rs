@@ -1,5 +1,8 @@
 //! What every thread knows of one Redis deployment.
 
+pub mod mode;
+pub mod topology;
+
 use std::{
     sync::{
         Arc,
@@ -17,12 +20,15 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use self::{
+    mode::Mode,
+    topology::{Discovery, Topology},
+};
 use super::{
     RedisSettings, errors,
     keys::{self, KeyFormat},
-    mode::Mode,
-    topology::{Discovery, Topology},
-    url::{Address, Layout},
+    replicas::Replicas,
+    settings::url::{Address, Layout},
 };
 use crate::{
     policy::PARTITIONS,
@@ -38,11 +44,12 @@ const REFRESH_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Deployment {
     pub(super) settings: RedisSettings,
-    pub(super) overrides_key: String,
-    pub(super) keys: KeyFormat,
+    pub overrides_key: String,
+    pub keys: KeyFormat,
     pub(super) metrics: StoreMetrics,
     pub(super) topology: watch::Sender<Topology>,
     pub(super) needs: ArcSwap<PolicyNeeds>,
+    pub(super) replicas: Replicas,
     refresh_wanted: Notify,
     /// For a `redis://` URL: what the latest connection found.
     is_single: AtomicBool,
@@ -69,6 +76,7 @@ impl Deployment {
             keys: KeyFormat::new(&settings.own_prefix()),
             overrides_key: KeyFormat::new(&settings.key_prefix).special(0, "overrides"),
             needs: ArcSwap::default(),
+            replicas: Replicas::new(),
             refresh_wanted: Notify::new(),
             is_single: AtomicBool::new(true),
             connections: AtomicU64::new(0),
@@ -122,7 +130,7 @@ impl Deployment {
         }
     }
 
-    pub(super) fn connections(&self) -> u64 {
+    pub fn connections(&self) -> u64 {
         self.connections.load(Relaxed)
     }
 
@@ -178,9 +186,9 @@ impl Deployment {
         self.own_time().unwrap_or_else(|| self.clock.lock().now())
     }
 
-    /// Appends a script's last argument: see `lua/clock.lua`.
-    pub(super) fn write_clock(&self, command: &mut redis::Cmd) {
-        command.arg(self.own_time().unwrap_or(0));
+    /// The time to give a script, or 0 if it is to read Redis's own.
+    pub(super) fn script_time(&self) -> Micros {
+        self.own_time().unwrap_or(0)
     }
 
     /// Says that the topology is not working, so that it is looked up again now.

@@ -1,4 +1,4 @@
-//! Sends each of one thread's jobs to the lane of the node that has its slot.
+//! Sends each of one thread's requests to the node that has its slot.
 
 use std::{
     ops::RangeInclusive,
@@ -9,10 +9,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{
-    deployment::Deployment, lane::Lane, request::Request, round::Redirect, topology::Topology,
-    url::Address,
+    deployment::{Deployment, topology::Topology},
+    node::{Node, pipeline::Redirect, request::Request},
+    settings::url::Address,
 };
-use crate::{store::Cause, time::Instant};
+use crate::store::{
+    Cause,
+    batcher::{Breaker, Request as _},
+};
 
 /// Nodes that disagree about a slot would pass a job back and forth.
 const MAX_HOPS: u8 = 16;
@@ -25,22 +29,22 @@ pub struct Router {
 
 #[derive(Default)]
 struct Routes {
-    ranges: Vec<(RangeInclusive<u16>, Lane)>,
+    ranges: Vec<(RangeInclusive<u16>, Arc<Node>)>,
     /// Also the nodes that redirections have named since the topology last changed.
-    lanes: HashMap<Address, Lane>,
+    nodes: HashMap<Address, Arc<Node>>,
 }
 
 impl Routes {
-    fn lane_of(&self, slot: u16) -> Option<&Lane> {
+    fn node_of(&self, slot: u16) -> Option<&Arc<Node>> {
         let index = self.ranges.partition_point(|(slots, _)| *slots.end() < slot);
-        self.ranges.get(index).filter(|(slots, _)| slots.contains(&slot)).map(|(_, lane)| lane)
+        self.ranges.get(index).filter(|(slots, _)| slots.contains(&slot)).map(|(_, node)| node)
     }
 
     fn group_of(&self, slot: u16) -> u16 {
-        let Some(own) = self.lane_of(slot).filter(|lane| lane.health.is_multi_slot()) else {
+        let Some(own) = self.node_of(slot).filter(|node| node.allows_multi_slot()) else {
             return slot;
         };
-        let first = self.ranges.iter().find(|(_, lane)| Arc::ptr_eq(&lane.health, &own.health));
+        let first = self.ranges.iter().find(|(_, node)| Arc::ptr_eq(node, own));
         first.map_or(slot, |(slots, _)| *slots.start())
     }
 }
@@ -63,8 +67,8 @@ impl Router {
     }
 
     pub fn submit(&self, request: Request) {
-        match self.routes.lock().lane_of(request.slot) {
-            Some(lane) => lane.submit(request),
+        match self.routes.lock().node_of(request.slot) {
+            Some(node) => node.batcher.submit(request),
             None => request.fail(Cause::Unavailable.not_run()),
         }
     }
@@ -75,13 +79,8 @@ impl Router {
         self.routes.lock().group_of(slot)
     }
 
-    pub fn can_reach(&self, slot: u16) -> bool {
-        self.routes.lock().lane_of(slot).is_some_and(|lane| lane.health.is_up())
-    }
-
-    pub fn timeout_cause(&self, slot: u16, asked_at: Instant) -> Cause {
-        let routes = self.routes.lock();
-        routes.lane_of(slot).map_or(Cause::Unavailable, |lane| lane.health.timeout_cause(asked_at))
+    pub fn breaker(&self, slot: u16) -> Option<Arc<Breaker>> {
+        self.routes.lock().node_of(slot).map(|node| node.batcher.breaker().clone())
     }
 
     /// One slot or more of each.
@@ -94,21 +93,23 @@ impl Router {
         match redirect {
             _ if request.hops > MAX_HOPS => request.fail(Cause::Unavailable.not_run()),
             Redirect::Home => self.submit(request),
-            Redirect::To(node) => self.lane(&mut self.routes.lock(), &node).submit(request),
+            Redirect::To(address) => {
+                self.node(&mut self.routes.lock(), &address).batcher.submit(request)
+            }
         }
     }
 
     fn follow(&self, topology: &Topology) {
-        let (mut routes, nodes) = (self.routes.lock(), topology.nodes());
-        routes.lanes.retain(|node, _| nodes.contains(node));
+        let (mut routes, addresses) = (self.routes.lock(), topology.nodes());
+        routes.nodes.retain(|address, _| addresses.contains(address));
         let ranges = topology
             .ranges
             .iter()
-            .map(|(slots, node)| (slots.clone(), self.lane(&mut routes, node)));
+            .map(|(slots, address)| (slots.clone(), self.node(&mut routes, address)));
         routes.ranges = ranges.collect();
     }
 
-    fn lane(&self, routes: &mut Routes, node: &Address) -> Lane {
+    fn node(&self, routes: &mut Routes, address: &Address) -> Arc<Node> {
         let start = || {
             let own = self.own.clone();
             let reroute = move |request, redirect| {
@@ -116,9 +117,9 @@ impl Router {
                     own.reroute(request, redirect);
                 }
             };
-            Lane::start(self.deployment.clone(), node.clone(), Box::new(reroute))
+            Node::start(self.deployment.clone(), address.clone(), Box::new(reroute))
         };
-        routes.lanes.retain(|_, lane| !lane.has_ended());
-        routes.lanes.entry(node.clone()).or_insert_with(start).clone()
+        routes.nodes.retain(|_, node| !node.batcher.has_ended());
+        routes.nodes.entry(address.clone()).or_insert_with(start).clone()
     }
 }

@@ -1,8 +1,10 @@
 //! How one Redis deployment is reached and used.
 
+pub mod url;
+
 use std::{path::PathBuf, time::Duration};
 
-use super::url::RedisUrl;
+use self::url::RedisUrl;
 use crate::{
     time::Clock,
     tls::{ClientTls, read_secret},

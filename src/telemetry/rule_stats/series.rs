@@ -56,7 +56,8 @@ impl PolicyStats {
         )?;
         let returned = priced.iter().map(|(labels, flow)| (labels, flow.returned));
         page.add("penstock_priced_cost_returned_total", "Cost given back to it.", returned)?;
-        let can_block = |rule: &Rule| rule.limits.iter().any(|limit| limit.block.is_some());
+        let can_block =
+            |rule: &Rule| rule.limits.iter().any(|limit| limit.features.block.is_some());
         let blocks = self.of_some_rules(policy, can_block, |stats| &stats.blocks);
         page.add("penstock_blocks_total", "Descriptors that began a block.", blocks)?;
         let blocked = self.of_some_rules(policy, can_block, |stats| &stats.blocked);
@@ -85,7 +86,7 @@ impl PolicyStats {
     fn of_priced_limits(&self, policy: &PolicySet) -> IndexMap<String, Flow> {
         let mut by_labels = IndexMap::<String, Flow>::new();
         for rule in self.shown(policy) {
-            for limit in rule.limits.iter().filter(|limit| limit.prices.is_some()) {
+            for limit in rule.limits.iter().filter(|limit| limit.features.prices.is_some()) {
                 let own = self.of(rule).priced.lock().get(&limit.public_name).copied();
                 by_labels
                     .entry(limit_labels(rule, limit))

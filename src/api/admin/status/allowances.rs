@@ -2,16 +2,13 @@
 
 use serde::Serialize;
 
-use super::{
-    super::target::read_description,
-    search::{Listed, ROWS, Search},
-};
+use super::search::{Listed, ROWS, Search};
 use crate::{
-    api::direct::read_entries,
-    limiter::{Details, Grant, Limiter},
+    api::{admin::target::read_description, direct::read_entries},
+    features::overrides::{Details, Grant, StoredOverride},
+    limiter::Limiter,
     policy::{Entry, Naming, PolicySet, Target},
     proto::v1,
-    store::StoredOverride,
     telemetry::{shown_entries, why_inexact},
     time::{Micros, SECOND},
 };

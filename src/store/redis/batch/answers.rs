@@ -1,23 +1,21 @@
 //! Works out a batch's answers from the script's reply.
 //!
-//! The script only gives verdicts and updates state. It returns the states as it found them, and
-//! the same calls are decided again here to get remainders and retry times: that work is spread
-//! over every replica's cores instead of landing on Redis's one thread.
+//! The script only gives verdicts and updates state. It returns the states as it found them, and the same
+//! calls are decided again here to get remainders and retry times. That takes work off Redis's one thread,
+//! and checks every verdict a second time.
 //!
-//! The reply has the moment, each key's stored bytes, then a `u16` of calls admitted for each step
-//! (for each call of a sweep), followed by a report on each of its large states. A call
-//! whose records were not as it expected is followed by what `records.rs` reads instead.
+//! The reply has the time, each budget's stored bytes, and then for each step a `u16` of calls admitted.
+//! That is followed by a report on each of the call's large states, and by what its features return. For a
+//! call whose records were not as it expected, it is followed by what `records.rs` reads instead.
 
 use bytes::{Buf, TryGetError};
 use smallvec::SmallVec;
 
-use super::{Batch, Step};
+use super::{Batch, CallStep, Step};
 use crate::{
     algorithm::{self, AnyState, Cycle, Meter, Report},
-    store::{
-        Basis, Call, Cause, Conflict, Failure, Item, Outcome, Verdict,
-        pools::{self, PoolChecks},
-    },
+    features,
+    store::{Basis, Call, Cause, Failure, Outcome, Verdict},
     time::Micros,
 };
 
@@ -32,106 +30,88 @@ pub enum ReplyError {
     Disagrees,
 }
 
-/// What the reply says of one step.
-struct StepReply {
-    admitted: u16,
-    /// Where among the meters its reports start.
-    first_report: usize,
-    /// The same, among the adaptive limits.
-    first_limit: usize,
-    conflict: Option<Box<Conflict>>,
+/// Decides a batch's calls again, one at a time.
+struct Replay<'a> {
+    /// The part of the reply that has not been read.
+    reply: &'a [u8],
+    now: Micros,
+    /// One for each budget, and then one for each report read so far.
+    meters: Vec<Meter>,
+    /// For each step read so far, how many more of its calls were admitted.
+    admitted: Vec<u16>,
 }
 
 impl Batch {
-    /// The answers to `calls`, which are the calls pushed, in that order.
+    /// The answers to `calls`, which must be the calls that were pushed, in that order.
     pub fn answers<'a>(
         &self,
         calls: impl Iterator<Item = &'a Call>,
         mut reply: &[u8],
     ) -> Result<Vec<Result<Verdict, Failure>>, ReplyError> {
         let now = reply.try_get_f64_le()? as Micros;
-        let mut meters = Vec::with_capacity(self.keys.len());
-        for key in self.keys.values() {
-            meters.push(Meter::open(AnyState::read(key.kind, &mut reply)?, key.cycle, now));
+        let mut meters = Vec::with_capacity(self.budgets.len());
+        for budget in self.budgets.values() {
+            meters.push(Meter::open(AnyState::read(budget.kind, &mut reply)?, budget.cycle, now));
         }
-        let mut blocks = self.blocks.read(&mut reply)?;
+        let mut replay =
+            Replay { reply, now, meters, admitted: Vec::with_capacity(self.steps.len()) };
 
-        let (mut steps, mut limits) = (Vec::with_capacity(self.steps.len()), Vec::new());
-        for step in &self.steps {
-            let (mut admitted, mut conflict) = (reply.try_get_u16_le()?, None);
-            if let (Step::Call { recorded: Some(recorded), .. }, CONFLICT) = (step, admitted) {
-                conflict = self.records.read_conflict(recorded.call, &mut reply)?.map(Box::new);
-                admitted = if conflict.is_some() { CONFLICT } else { UNREADABLE };
-            }
-            steps.push(StepReply {
-                admitted,
-                first_report: meters.len(),
-                first_limit: limits.len(),
-                conflict,
-            });
-            let (Step::Call { pooled, .. }, false) = (step, admitted >= CONFLICT) else {
-                continue;
-            };
-            for _ in 0..self.reports_of(step) {
-                let report = AnyState::Reported(read_report(&mut reply)?);
-                meters.push(Meter::open(report, Cycle::default(), now));
-            }
-            for _ in 0..pooled.map_or(0, |call| self.pools.levels_of(call)) {
-                limits.push(reply.try_get_f64_le()? as u64);
-            }
-        }
-
-        let mut keys = self.key_of.iter().copied();
+        let mut all_budgets = self.budget_of.iter().copied();
         let mut answers = Vec::with_capacity(self.step_of.len());
         for (asked, &step) in calls.zip(&self.step_of) {
-            let with_tenants = pools::with_tenants(asked);
-            let call = with_tenants.as_deref().unwrap_or(asked);
-            let mut budgets: SmallVec<[usize; 4]> = keys.by_ref().take(call.items.len()).collect();
-            let (form, step) = (&self.steps[step], &mut steps[step]);
-            if step.admitted == UNREADABLE {
-                answers.push(Err(Cause::Unreadable.not_run()));
-                continue;
+            let expanded = features::expand(asked);
+            let call = expanded.as_deref().unwrap_or(asked);
+            let budgets = all_budgets.by_ref().take(call.items.len()).collect();
+            if step == replay.admitted.len() {
+                replay.admitted.push(replay.reply.try_get_u16_le()?);
             }
-            if let Some(conflict) = step.conflict.take() {
-                answers.push(Ok(Verdict::of_conflict(asked, *conflict)));
-                continue;
-            }
-            let reported = budgets.iter_mut().filter(|key| self.keys[**key].kind.is_large());
-            reported.zip(step.first_report..).for_each(|(budget, report)| *budget = report);
-
-            let mut limits = limits[step.first_limit..].iter().copied();
-            let adapt = |item: &Item, _: &Meter| item.adaptive().and_then(|_| limits.next());
-            let pools =
-                with_tenants.as_ref().map(|_| PoolChecks::new(call, &budgets, &meters, adapt));
-            let checks = call.items.iter().enumerate().map(|(index, item)| {
-                (pools.as_ref().map_or(&item.check, |pools| &pools.checks[index]), budgets[index])
-            });
-            let (allowed, mut readings) = match *form {
-                Step::Call { guarded: Some(guarded), vetoed, .. } => {
-                    let guards = self.blocks.guards(guarded);
-                    algorithm::decide_guarded(checks, &guards, &mut meters, &mut blocks, vetoed)
+            answers.push(match (replay.admitted[step], &self.steps[step]) {
+                (CONFLICT, Step::Call(CallStep { recorded: Some(recorded), .. })) => {
+                    let conflict = self.records.read_conflict(recorded.call, &mut replay.reply)?;
+                    conflict
+                        .map(|own| Verdict::of_conflict(asked, own))
+                        .ok_or(Cause::Unreadable.not_run())
                 }
-                _ => algorithm::decide(checks, &mut meters, call.vetoed),
-            };
-            if allowed != (step.admitted > 0) {
-                return Err(ReplyError::Disagrees);
-            }
-            step.admitted = step.admitted.saturating_sub(1);
-            if let Some(pools) = &pools {
-                (readings, budgets) = pools.merge(&readings, &meters);
-            }
-            let outcomes = readings.iter().zip(&budgets).map(|(&reading, &budget)| Outcome {
-                reading,
-                basis: Basis::Store(Some(meters[budget].clone())),
+                (UNREADABLE, _) => Err(Cause::Unreadable.not_run()),
+                _ => Ok(replay.decide(call, budgets, step)?),
             });
-            answers.push(Ok(Verdict { allowed, conflict: None, outcomes: outcomes.collect() }));
         }
         Ok(answers)
     }
+}
 
-    fn reports_of(&self, step: &Step) -> usize {
-        let Step::Call { parts, .. } = step else { return 0 };
-        self.parts[parts.clone()].iter().filter(|part| self.keys[part.key].kind.is_large()).count()
+impl Replay<'_> {
+    /// For an expanded call. `budgets` has each item's position among the meters.
+    fn decide(
+        &mut self,
+        call: &Call,
+        mut budgets: SmallVec<[usize; 4]>,
+        step: usize,
+    ) -> Result<Verdict, ReplyError> {
+        for (item, budget) in call.items.iter().zip(&mut budgets) {
+            if item.params().kind.is_large() {
+                let report = AnyState::Reported(read_report(&mut self.reply)?);
+                *budget = self.meters.len();
+                self.meters.push(Meter::open(report, Cycle::default(), self.now));
+            }
+        }
+        let (allowed, readings) = if call.has_features() {
+            let mut state = features::read_state(call, &mut self.reply)?;
+            features::decide(call, &budgets, &mut self.meters, &mut state)
+        } else {
+            let checks = call.items.iter().map(|item| &item.check).zip(budgets.iter().copied());
+            algorithm::decide(checks, &mut self.meters, call.vetoed)
+        };
+        if allowed != (self.admitted[step] > 0) {
+            return Err(ReplyError::Disagrees);
+        }
+        self.admitted[step] -= u16::from(allowed);
+        let mut outcomes = Vec::with_capacity(call.items.len());
+        outcomes.extend(features::original_items(call).map(|at| Outcome {
+            reading: readings[at],
+            basis: Basis::Store(Some(self.meters[budgets[at]].clone())),
+        }));
+        Ok(Verdict { allowed, conflict: None, outcomes })
     }
 }
 

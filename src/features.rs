@@ -1,0 +1,38 @@
+//! The optional behaviour of a limit, with one folder for each feature.
+//!
+//! A feature reaches through several layers. So each of its files is named for the layer that it belongs
+//! to, and imports only from that layer and those below it:
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `algorithm` | Its state and arithmetic. |
+//! | `policy` | Its YAML keys, and how they are read and checked. |
+//! | `store`, `memory`, `redis`, `postgres` | What a store does and keeps for it. |
+//! | `limiter` | Its part in planning, answering and counting a call. |
+//!
+//! The files beside the folders have the same names. Each lists the features for its layer, so that the
+//! layer itself need not. [`compatibility`] says which features, algorithms and stores go together.
+
+pub mod adaptive;
+pub mod blocks;
+pub mod calendars;
+pub mod compatibility;
+pub mod fair;
+mod limiter;
+mod memory;
+pub mod overrides;
+mod policy;
+pub mod pricing;
+mod redis;
+pub mod reservations;
+pub mod shadows;
+mod store;
+
+pub use self::{
+    compatibility::StoreKinds,
+    limiter::{learn, plan},
+    memory::{FeatureTables, Visited},
+    policy::LimitFeatures,
+    redis::{FeatureKeys, read_state, write_entries},
+    store::{FeatureChecks, FeatureState, ItemFeatures, decide, expand, original_items},
+};

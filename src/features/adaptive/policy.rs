@@ -1,0 +1,87 @@
+//! Reads a limit's `adaptive`.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::algorithm::Adaptive;
+use crate::{
+    algorithm::{MAX_LIMIT, Rate},
+    policy::{FailureAnswer, Origin, PolicySet, Problem, Record, Schema, SchemaField, Shape},
+    time::{MILLISECOND, Micros, format_span},
+};
+
+pub const KEYS: &[SchemaField] = &[(
+    "adaptive",
+    Shape::Record(&Schema {
+        what: "`adaptive`",
+        fields: &[("min", Shape::Text), ("latency", Shape::Text)],
+    }),
+)];
+
+pub fn read(record: &Record, rate: &Rate) -> Result<Option<Adaptive>, Problem> {
+    let Some(field) = record.get("adaptive") else { return Ok(None) };
+    let settings = field.records().next();
+    let get = |key| settings.and_then(|record| record.get(key));
+    let latency = get("latency").ok_or_else(|| {
+        field.origin.problem("`adaptive` needs `latency`, the time that a call should take")
+    })?;
+    let target = latency.span(MILLISECOND, u64::MAX)?;
+    if target >= rate.period {
+        let cause = "`latency` must be shorter than `hold`, which no call outlasts";
+        return Err(latency.origin.problem(cause));
+    }
+    let min = get("min").map_or(Ok(1), |field| field.number(1, MAX_LIMIT))?;
+    if min > rate.limit {
+        let cause = format!("`min` is {min}, which is above the `limit` of {}", rate.limit);
+        return Err(get("min").unwrap_or(field).origin.problem(cause));
+    }
+    Ok(Some(Adaptive { min, latency: target, limit: rate.limit }))
+}
+
+/// A service that needs an adaptive limit needs it most when everything else is failing too.
+pub fn on_store_failure(record: &Record) -> Option<FailureAnswer> {
+    record.get("adaptive").map(|_| FailureAnswer::Local)
+}
+
+pub fn in_words(Adaptive { min, latency, .. }: &Adaptive) -> String {
+    format!("adapts down to {min}, for calls of {}", format_span(*latency))
+}
+
+/// For each named budget of permits, the target latency of its first limit and where that is written.
+#[derive(Default)]
+pub struct SharedLatencies<'r>(HashMap<&'r str, (Option<Micros>, &'r Origin)>);
+
+impl<'r> SharedLatencies<'r> {
+    /// The limits on one budget must adapt alike. A fixed limit beside one that falls would end up with
+    /// the higher priority.
+    pub fn check(
+        &mut self,
+        budget: &'r str,
+        origin: &'r Origin,
+        rate: &Rate,
+        adaptive: Option<Adaptive>,
+    ) -> Result<(), Problem> {
+        if !rate.algorithm.has_permits() {
+            return Ok(());
+        }
+        let latency = adaptive.map(|adaptive| adaptive.latency);
+        let (first, at) = *self.0.entry(budget).or_insert((latency, origin));
+        if first != latency {
+            return Err(origin.problem(format!(
+                "the budget {budget:?} adapts otherwise at {at}: give both `adaptive` with the same `latency`"
+            )));
+        }
+        Ok(())
+    }
+}
+
+impl PolicySet {
+    /// The same policy with every adaptive limit fixed at its ceiling.
+    pub fn without_adapting(mut self) -> Self {
+        for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
+            limit.features.adaptive = None;
+        }
+        self
+    }
+}

@@ -1,0 +1,71 @@
+//! Applies blocks to a decided call.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::algorithm::{Block, Schedule};
+use crate::{
+    algorithm::{Reading, Wait},
+    policy::BudgetKey,
+    store::{Call, Outcome},
+    time::Micros,
+};
+
+/// Says that an item is subject to its budget's block.
+#[derive(Clone, Debug, PartialEq)]
+pub struct BlockCheck {
+    pub schedule: Arc<Schedule>,
+    /// False if the call only reads, or if a denial would not show that the budget is spent.
+    pub can_offend: bool,
+}
+
+/// The key of a budget's block. It is stored, so it must not change.
+pub fn key_of(budget: BudgetKey) -> BudgetKey {
+    budget.tagged(b"a budget's block")
+}
+
+/// Begins a block for each item that has offended, and shows the blocks in the readings. The slices have
+/// an entry for each item.
+pub fn conclude(
+    call: &Call,
+    allowed: bool,
+    blocks: &mut [Block],
+    readings: &mut [Reading],
+    moments: &[Micros],
+) {
+    let checks = || {
+        call.items
+            .iter()
+            .enumerate()
+            .filter_map(|(at, item)| Some((at, item.key, item.features.block()?)))
+    };
+    // Several items may name one budget, and only the first of them offends.
+    let mut begun = None::<HashMap<BudgetKey, Block>>;
+    for (at, budget, check) in checks() {
+        if !readings[at].fits && check.can_offend && !blocks[at].is_in_force(moments[at]) {
+            begun.get_or_insert_default().entry(budget).or_insert_with(|| {
+                readings[at].offends = true;
+                blocks[at].offend(&check.schedule, moments[at]);
+                blocks[at]
+            });
+        }
+    }
+    for (at, budget, _) in checks() {
+        let block = begun.as_ref().and_then(|begun| begun.get(&budget)).unwrap_or(&blocks[at]);
+        let (reading, left) = (&mut readings[at], block.time_left(moments[at]));
+        if left > 0 && !(allowed && reading.fits) {
+            reading.blocked_for = left;
+            reading.remaining = 0;
+            reading.retry = reading.retry.max(Wait::For(left));
+            reading.reset = reading.reset.max(left);
+        }
+    }
+}
+
+/// As much of an item's block as its outcome shows.
+pub fn shown_by(outcome: &Outcome) -> Block {
+    Block::ending_at(
+        outcome.meter().map_or(0, |meter| meter.moment() + outcome.reading.blocked_for),
+    )
+}

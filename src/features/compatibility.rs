@@ -1,0 +1,206 @@
+//! Which features, algorithms and stores go together. Loading a policy checks it against these tables,
+//! and a test holds the table in `docs/policy.md` to them.
+
+#[cfg(test)]
+mod tests;
+
+use crate::{
+    algorithm::Algorithm,
+    policy::{Field, Problem, Record},
+};
+
+/// A set of kinds of store, with one bit for each entry of [`STORES`].
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct StoreKinds(u8);
+
+const MEMORY: u8 = 1 << 0;
+const REDIS: u8 = 1 << 1;
+const POSTGRES: u8 = 1 << 2;
+const EVERY_STORE: u8 = MEMORY | REDIS | POSTGRES;
+
+/// Each kind of store as its backend names it, and what to say about a limit that it cannot keep.
+const STORES: [(&str, u8, &str); 3] = [
+    ("memory", MEMORY, "memory does not hold such a limit"),
+    ("redis", REDIS, "Redis does not hold such a limit"),
+    (
+        "postgres",
+        POSTGRES,
+        "PostgreSQL holds fixed windows, sliding counters and buckets, with no `block` and neither \
+         `fair` nor `adaptive`",
+    ),
+];
+
+/// Stands for a limit that names no algorithm.
+const CLASSIC: &str = "classic";
+
+/// Each algorithm, and the stores that can keep it.
+const ALGORITHMS: [(&str, u8); 8] = [
+    (CLASSIC, EVERY_STORE),
+    ("fixed_window", EVERY_STORE),
+    ("sliding_log", MEMORY | REDIS),
+    ("sliding_counter", EVERY_STORE),
+    ("token_bucket", EVERY_STORE),
+    ("gcra", EVERY_STORE),
+    ("leaky_bucket", EVERY_STORE),
+    ("concurrency", MEMORY | REDIS),
+];
+
+struct Feature {
+    /// As the docs and `conflicts` name it.
+    name: &'static str,
+    /// Finds the field that turns it on.
+    find: for<'r> fn(&'r Record<'r>) -> Option<&'r Field<'r>>,
+    algorithms: &'static [&'static str],
+    /// The error for any other algorithm, whose name replaces `{}`.
+    wrong_algorithm: &'static str,
+    /// The features that it cannot be used with, each with the error.
+    conflicts: &'static [(&'static str, &'static str)],
+    stores: u8,
+}
+
+const FEATURES: [Feature; 8] = [
+    Feature {
+        name: "`calendar`",
+        find: |limit| limit.get("calendar"),
+        algorithms: &["fixed_window"],
+        wrong_algorithm: "`calendar` does not fit {}: use fixed_window",
+        conflicts: &[],
+        stores: EVERY_STORE,
+    },
+    Feature {
+        name: "A price list",
+        find: |limit| limit.get("cost").filter(|cost| cost.records().next().is_some()),
+        algorithms: &[
+            "fixed_window",
+            "sliding_log",
+            "sliding_counter",
+            "token_bucket",
+            "gcra",
+            "leaky_bucket",
+        ],
+        wrong_algorithm: "a price list needs `algorithm`, and one that limits a rate",
+        conflicts: &[],
+        stores: EVERY_STORE,
+    },
+    Feature {
+        name: "`hold`",
+        find: |limit| limit.get("hold"),
+        algorithms: &[
+            CLASSIC,
+            "fixed_window",
+            "sliding_log",
+            "sliding_counter",
+            "token_bucket",
+            "gcra",
+            "concurrency",
+        ],
+        wrong_algorithm: "`hold` does not fit {}: use token_bucket",
+        conflicts: &[],
+        stores: EVERY_STORE,
+    },
+    Feature {
+        name: "`charge: always`",
+        find: |limit| limit.get("charge").filter(|own| own.text().eq_ignore_ascii_case("always")),
+        algorithms: &[
+            CLASSIC,
+            "fixed_window",
+            "sliding_log",
+            "sliding_counter",
+            "token_bucket",
+            "gcra",
+        ],
+        wrong_algorithm: "`charge: always` does not fit {}, where a denied call takes no turn: use token_bucket",
+        conflicts: &[],
+        stores: EVERY_STORE,
+    },
+    Feature {
+        name: "`lease`",
+        find: |limit| limit.get("lease"),
+        algorithms: &["fixed_window", "token_bucket", "gcra"],
+        wrong_algorithm: "`lease` needs `algorithm`: fixed_window, token_bucket or gcra",
+        conflicts: &[
+            ("`hold`", "`lease` fits neither `hold` nor `charge: always`"),
+            ("`charge: always`", "`lease` fits neither `hold` nor `charge: always`"),
+        ],
+        stores: EVERY_STORE,
+    },
+    Feature {
+        name: "`block`",
+        find: |limit| limit.get("block"),
+        algorithms: &[
+            CLASSIC,
+            "fixed_window",
+            "sliding_log",
+            "sliding_counter",
+            "token_bucket",
+            "gcra",
+            "leaky_bucket",
+        ],
+        wrong_algorithm: "`block` needs a limit on a rate, so it does not fit {}",
+        conflicts: &[(
+            "`lease`",
+            "`block` does not fit `lease`, under which a replica admits without asking",
+        )],
+        stores: MEMORY | REDIS,
+    },
+    Feature {
+        name: "`fair`",
+        find: |limit| limit.get("fair"),
+        algorithms: &["token_bucket", "concurrency"],
+        wrong_algorithm: "`fair` needs `algorithm`: token_bucket or concurrency",
+        conflicts: &[
+            ("`lease`", "`fair` does not fit `lease`, under which a replica admits without asking"),
+            (
+                "`block`",
+                "`fair` does not fit `block`, which would shut every tenant out of the pool",
+            ),
+            (
+                "`charge: always`",
+                "`fair` does not fit `charge: always`, under which a denied tenant drains the pool",
+            ),
+        ],
+        stores: MEMORY | REDIS,
+    },
+    Feature {
+        name: "`adaptive`",
+        find: |limit| limit.get("adaptive"),
+        algorithms: &["concurrency"],
+        wrong_algorithm: "`adaptive` needs `algorithm: concurrency`",
+        conflicts: &[],
+        stores: MEMORY | REDIS,
+    },
+];
+
+/// Refuses a limit whose features do not fit its algorithm or each other. Gives the stores that can keep it.
+pub fn check<'r>(limit: &'r Record<'r>, algorithm: Algorithm) -> Result<StoreKinds, Problem> {
+    let (name, shown) = match algorithm.is_classic() {
+        true => (CLASSIC, "a limit with no `algorithm`"),
+        false => (algorithm.name(), algorithm.name()),
+    };
+    let used = || FEATURES.iter().filter_map(|feature| Some((feature, (feature.find)(limit)?)));
+    let of_algorithm = ALGORITHMS.iter().find(|(own, _)| *own == name);
+    let mut stores = of_algorithm.map_or(0, |(_, stores)| *stores);
+    for (feature, field) in used() {
+        if !feature.algorithms.contains(&name) {
+            return Err(field.origin.problem(feature.wrong_algorithm.replace("{}", shown)));
+        }
+        let is_used = |name| used().any(|(other, _)| other.name == name);
+        if let Some((_, cause)) = feature.conflicts.iter().find(|(other, _)| is_used(*other)) {
+            return Err(field.origin.problem(*cause));
+        }
+        stores &= feature.stores;
+    }
+    Ok(StoreKinds(stores))
+}
+
+impl StoreKinds {
+    pub const ALL: Self = Self(EVERY_STORE);
+
+    /// Why a store of this kind cannot keep the limit. None if it can.
+    pub fn why_unsupported(self, kind: &str) -> Option<&'static str> {
+        match STORES.iter().find(|(name, ..)| *name == kind) {
+            Some(&(_, bit, cause)) => (self.0 & bit == 0).then_some(cause),
+            None => Some("its kind is not in the table of compatibility"),
+        }
+    }
+}

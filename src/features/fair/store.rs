@@ -1,0 +1,75 @@
+//! Decides an item on a pool as two ordinary items: the pool's, and one for the tenant's own meter.
+
+use smallvec::SmallVec;
+
+use super::algorithm::{FairCheck, blank_params};
+use crate::{
+    algorithm::{Check, Meter, Reading},
+    policy::BudgetKey,
+    store::{Call, Item},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tenant {
+    /// The key of its own meter, which is in the pool's partition.
+    pub key: BudgetKey,
+    pub weight: u16,
+}
+
+/// The call with an item for each tenant, just after its pool's. None if it has no tenants.
+#[inline]
+pub fn with_tenant_items(call: &Call) -> Option<Box<Call>> {
+    call.items.iter().any(|item| item.features.tenant().is_some()).then(|| add_tenant_items(call))
+}
+
+#[cold]
+fn add_tenant_items(call: &Call) -> Box<Call> {
+    let both = |item: &Item| {
+        let tenant = item.features.tenant().map(|tenant| Item {
+            check: Check { params: blank_params(item.params()), ..item.check },
+            ..Item::new(item.place.store, tenant.key, *item.params())
+        });
+        [Some(item.clone()), tenant]
+    };
+    let mut expanded = Call::of(call.items.iter().flat_map(both).flatten());
+    expanded.vetoed = call.vetoed;
+    expanded.into()
+}
+
+pub fn is_tenant_item(expanded: &Call, position: usize) -> bool {
+    position > 0 && expanded.items[position - 1].features.tenant().is_some()
+}
+
+/// Each with the position of its pool's item.
+type FairChecks = SmallVec<[(usize, FairCheck); 1]>;
+
+/// Sets the checks of each pool and tenant from how full the pool is now.
+pub fn prepare(
+    call: &Call,
+    budgets: &[usize],
+    meters: &[Meter],
+    checks: &mut [Check],
+) -> FairChecks {
+    let mut all = FairChecks::new();
+    for (at, item) in call.items.iter().enumerate() {
+        if let Some(tenant) = item.features.tenant() {
+            let (pool_meter, tenant_meter) = (&meters[budgets[at]], &meters[budgets[at + 1]]);
+            let own = FairCheck::new(checks[at], pool_meter, tenant_meter, tenant.weight);
+            (checks[at], checks[at + 1]) = (own.pool, own.tenant);
+            all.push((at, own));
+        }
+    }
+    all
+}
+
+/// Makes each pool's reading speak for its tenant too.
+pub fn conclude(
+    all: &[(usize, FairCheck)],
+    budgets: &[usize],
+    meters: &[Meter],
+    readings: &mut [Reading],
+) {
+    for &(at, ref own) in all {
+        readings[at] = own.merge(readings[at], readings[at + 1], &meters[budgets[at]]);
+    }
+}

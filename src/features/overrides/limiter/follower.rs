@@ -1,0 +1,137 @@
+//! Keeps a table in step with its store. While the store is away, the overrides last seen stay in
+//! force, and if it comes back empty they are put back.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::table::{Records, Table};
+use crate::{
+    features::overrides::store::{Change, ChangeFeed, Edit, Edited, OverrideStore, Page, Position},
+    limiter::chain::Stores,
+    store::{Failure, StoreId},
+    time::Micros,
+};
+
+const RESTORED_AT_ONCE: usize = 200;
+
+/// One store's overrides, through this thread's handle on it.
+#[derive(Clone, Copy)]
+pub struct Follower<'a> {
+    pub(super) id: StoreId,
+    pub(super) table: &'a Table,
+    pub(super) stores: &'a Stores,
+}
+
+impl Follower<'_> {
+    fn store(&self) -> &dyn OverrideStore {
+        self.stores.get(self.id).overrides()
+    }
+
+    /// The time by which they expire.
+    pub fn now(&self) -> Micros {
+        self.stores.get(self.id).now()
+    }
+
+    /// In force here at once, and elsewhere when each replica next looks.
+    pub async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
+        let edited = self.store().edit(key, edit).await?;
+        self.table.edit(|all| match (edit, &edited) {
+            (_, Edited::NoRoom | Edited::Unexpected) | (Edit::Expire(_), Edited::WasAbsent) => {}
+            (Edit::Set(allowance, description) | Edit::SetIf(_, allowance, description), _) => {
+                all.set(key, allowance, description);
+            }
+            (Edit::Remove | Edit::Expire(_), _) => all.remove(key),
+        });
+        if edited != Edited::Unexpected {
+            self.table.unfollowed_edits.fetch_add(1, Relaxed);
+        }
+        // The first override makes the epoch, which this replica must know to see it lost.
+        if self.table.position.try_lock().is_ok_and(|position| position.epoch.is_none()) {
+            self.catch_up().await.ok();
+        }
+        Ok(edited)
+    }
+
+    pub async fn page(&self, cursor: u128) -> Result<Page, Failure> {
+        self.store().page(cursor).await
+    }
+
+    /// Gives how many times it had to read them all.
+    pub async fn catch_up(&self) -> Result<usize, Failure> {
+        self.follow(&mut *self.table.position.lock().await).await
+    }
+
+    /// Catches up unless another caller has done so for the first time meanwhile.
+    pub(super) async fn read_once(&self) -> Result<(), Failure> {
+        let mut position = self.table.position.lock().await;
+        if !self.table.is_read() {
+            self.follow(&mut position).await?;
+        }
+        Ok(())
+    }
+
+    /// `position` is the table's own, which the caller has locked.
+    pub(super) async fn follow(&self, position: &mut Position) -> Result<usize, Failure> {
+        let (own_edits, mut rereads) = (self.table.unfollowed_edits.load(Relaxed), 0);
+        loop {
+            let changes_since = self.store().changes_since(*position).await;
+            // Behind a proxy, a failure is the only sign of a restart.
+            *position = match changes_since.inspect_err(|_| position.connection = u64::MAX)? {
+                ChangeFeed::Nothing => {
+                    self.table.unfollowed_edits.fetch_sub(own_edits, Relaxed);
+                    self.table.mark_read();
+                    return Ok(rereads);
+                }
+                ChangeFeed::Changes(changes, reached) => {
+                    self.table.edit(|all| changes.into_iter().for_each(|change| all.apply(change)));
+                    *position = reached;
+                    continue;
+                }
+                ChangeFeed::Lost(reached) => {
+                    self.stores.saw_loss(self.id).await;
+                    if reached.epoch != position.epoch {
+                        let version = position.version + own_edits;
+                        self.restore(Position { version, ..*position }).await?;
+                    }
+                    self.reread().await.map(|()| reached)?
+                }
+                ChangeFeed::TooMany(reached) => self.reread().await.map(|()| reached)?,
+            };
+            rereads += 1;
+        }
+    }
+
+    async fn reread(&self) -> Result<(), Failure> {
+        let (mut read, mut cursor) = (Records::default(), Some(0));
+        while let Some(at) = cursor {
+            let page = self.page(at).await?;
+            page.overrides.into_iter().for_each(|stored| read.apply(Change::Set(stored)));
+            cursor = page.next;
+        }
+        // Dropped outside the lock, which decisions wait for.
+        drop(self.table.edit(|all| std::mem::replace(all, read)));
+        self.table.mark_read();
+        Ok(())
+    }
+
+    async fn restore(&self, lost: Position) -> Result<(), Failure> {
+        let keys = self.table.keys();
+        // Having none is said too, so that a replica which is behind brings none back.
+        for start in (0..keys.len().max(1)).step_by(RESTORED_AT_ONCE) {
+            let end = keys.len().min(start + RESTORED_AT_ONCE);
+            let some: Vec<_> =
+                keys[start..end].iter().filter_map(|&key| self.table.stored(key)).collect();
+            let is_last = end == keys.len();
+            if !self.store().restore(lost, &some, is_last).await? {
+                break;
+            }
+            if is_last && !keys.is_empty() {
+                tracing::warn!(
+                    store = self.stores.catalog.get(self.id).name,
+                    overrides = keys.len(),
+                    "the overrides that the store lost are put back"
+                );
+            }
+        }
+        Ok(())
+    }
+}

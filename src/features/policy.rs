@@ -1,0 +1,94 @@
+//! The features' settings on one limit.
+
+use std::sync::Arc;
+
+use super::{
+    adaptive::{self, Adaptive},
+    blocks::{self, Schedule},
+    calendars::{self, Calendar},
+    fair::{self, Fair},
+    pricing::{self, Prices},
+    reservations,
+};
+use crate::{
+    algorithm::Rate,
+    policy::{FailureAnswer, Problem, Record, SchemaField, Step},
+    time::Micros,
+};
+
+const KEYS: [&[SchemaField]; 5] =
+    [calendars::KEYS, reservations::KEYS, blocks::KEYS, fair::KEYS, adaptive::KEYS];
+
+#[derive(Clone, Debug, Default)]
+pub struct LimitFeatures {
+    pub calendar: Option<Calendar>,
+    /// The position of the descriptor's entry that gives the calendar's billing date.
+    pub anchor_entry: Option<u8>,
+    pub prices: Option<Arc<Prices>>,
+    /// How long a reservation against the limit stays open.
+    pub hold: Option<Micros>,
+    pub block: Option<Arc<Schedule>>,
+    pub fair: Option<Arc<Fair>>,
+    pub adaptive: Option<Adaptive>,
+}
+
+impl LimitFeatures {
+    /// The YAML keys that features add to a limit.
+    pub fn keys() -> impl Iterator<Item = &'static SchemaField> + Clone {
+        KEYS.into_iter().flatten()
+    }
+
+    /// Reads the settings that mean the same under any rule.
+    pub fn read(record: &Record, warnings: &mut Vec<Problem>) -> Result<Self, Problem> {
+        Ok(Self {
+            calendar: calendars::read(record)?,
+            prices: pricing::read(record)?,
+            hold: reservations::read_hold(record)?,
+            block: blocks::read(record, warnings)?,
+            ..Self::default()
+        })
+    }
+
+    /// Adds the settings that depend on the rule's keys, or on the limit's numbers.
+    pub fn for_rule(
+        &self,
+        record: &Record,
+        path: &[Arc<Step>],
+        rate: &Rate,
+    ) -> Result<Self, Problem> {
+        Ok(Self {
+            anchor_entry: calendars::anchor_entry(record, path)?,
+            fair: fair::read(record, path)?,
+            adaptive: adaptive::read(record, rate)?,
+            ..self.clone()
+        })
+    }
+
+    /// The `on_store_failure` that a feature prefers, for a limit that gives none.
+    pub fn on_store_failure(record: &Record) -> Option<FailureAnswer> {
+        adaptive::on_store_failure(record)
+    }
+
+    /// Turns off the features that only some algorithms have, so that the limit can take any other.
+    pub fn drop_algorithm_specific(&mut self) {
+        (self.calendar, self.fair, self.adaptive) = (None, None, None);
+    }
+
+    /// Describes the features that decide what a call is charged.
+    pub fn charging_in_words(&self, rate: &Rate) -> impl Iterator<Item = String> {
+        let prices = self.prices.as_deref().map(pricing::in_words);
+        [prices, self.hold.and_then(|hold| reservations::in_words(hold, rate))]
+            .into_iter()
+            .flatten()
+    }
+
+    /// Describes the features that decide whether a call is admitted.
+    pub fn admission_in_words(&self) -> impl Iterator<Item = String> {
+        let all = [
+            self.fair.as_deref().map(fair::in_words),
+            self.adaptive.as_ref().map(adaptive::in_words),
+            self.block.as_deref().map(blocks::in_words),
+        ];
+        all.into_iter().flatten()
+    }
+}

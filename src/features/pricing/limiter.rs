@@ -1,0 +1,95 @@
+//! Gathers a call's amounts, and refuses or counts those that no limit prices.
+
+use super::policy::Amounts;
+use crate::{
+    limiter::{Applied, Decision, Descriptor, Request, Shared},
+    policy::{Limit, PolicySet},
+    telemetry::shown,
+};
+
+impl Request {
+    pub fn has_amounts(&self) -> bool {
+        !self.amounts.is_empty() || self.descriptors.iter().any(|own| own.amount_name().is_some())
+    }
+
+    /// With those that descriptors give.
+    pub fn all_amounts(&self) -> Amounts {
+        let mut amounts = self.amounts.clone();
+        for descriptor in &self.descriptors {
+            if let Some(name) = descriptor.amount_name() {
+                let amount = amounts.entry(name.clone()).or_default();
+                *amount = amount.saturating_add(descriptor.cost);
+            }
+        }
+        amounts
+    }
+}
+
+/// The amounts that these limits would charge for, if none of them takes a descriptor's own cost.
+fn amounts_in_place_of_cost<'l>(limits: impl Iterator<Item = &'l Limit>) -> Option<Vec<&'l str>> {
+    let mut names = Vec::new();
+    for limit in limits.filter(|limit| !limit.shadow && !limit.is_free() && limit.cost.is_none()) {
+        names.extend(limit.features.prices.as_ref()?.names());
+    }
+    names.sort_unstable();
+    names.dedup();
+    (!names.is_empty()).then_some(names)
+}
+
+/// Why a call must be refused, if it gives a cost and no amounts to limits that charge only for amounts.
+/// It would be admitted for nothing.
+pub fn why_cost_is_unpriced(policy: &PolicySet, request: &Request) -> Option<String> {
+    if !policy.has_prices
+        || request.descriptors.iter().all(|own| own.cost <= 1)
+        || request.has_amounts()
+    {
+        return None;
+    }
+    let (domain, request) = (policy.domain(&request.domain)?, request.normalized(policy));
+    let costly = request.descriptors.iter().filter(|own| own.cost > 1 && !own.is_instruction());
+    let rules = costly.filter_map(|own| policy.find(domain, &own.entries));
+    let names = amounts_in_place_of_cost(rules.flat_map(|rule| &*rule.limits))?.join(", ");
+    Some(format!(
+        "this call's limits charge for amounts, so a `cost` would charge nothing: give `amounts` of {names}"
+    ))
+}
+
+/// For one such descriptor of a call that is not refused. Envoy would take a refusal for a failure, and
+/// let the request pass.
+pub fn count_unpriced_cost(
+    shared: &Shared,
+    request: &Request,
+    asked: &Descriptor,
+    limits: &[Applied],
+) {
+    if !request.has_amounts()
+        && amounts_in_place_of_cost(limits.iter().map(|own| &*own.limit)).is_some()
+    {
+        warn_of_unpriced(shared, 1, "cost", asked.cost);
+    }
+}
+
+/// In a call that also settles, the amounts are the settle's to count.
+pub fn count_unpriced_of_check(shared: &Shared, request: &Request, decision: &Decision) {
+    if request.descriptors.iter().all(|descriptor| descriptor.settles().is_none()) {
+        let lists =
+            decision.limits.iter().filter_map(|applied| applied.limit.features.prices.as_ref());
+        count_unpriced(shared, &request.all_amounts(), &mut lists.flat_map(|list| list.names()));
+    }
+}
+
+fn count_unpriced(shared: &Shared, amounts: &Amounts, priced: &mut dyn Iterator<Item = &str>) {
+    let mut unpriced = amounts.clone();
+    while let Some(name) = priced.next().filter(|_| !unpriced.is_empty()) {
+        unpriced.remove(name.as_bytes());
+    }
+    let Some((name, amount)) = unpriced.first_key_value() else { return };
+    warn_of_unpriced(shared, unpriced.len(), &shown(name, false), *amount);
+}
+
+pub fn warn_of_unpriced(shared: &Shared, count: usize, name: &str, amount: u64) {
+    shared.metrics.unpriced_amounts.increment(count as u64);
+    if let Some(suppressed) = shared.unpriced_log_cap.admit(1, shared.clock.now()) {
+        tracing::warn!(name, amount, suppressed, "no limit of the call prices this amount");
+    }
+}

@@ -1,0 +1,66 @@
+//! The features' part of a batch for Redis's general script, and of its reply.
+//!
+//! After a call's checks comes an entry for each use of a feature: the [`Feature`] (`u8`), the number of
+//! the check in the call (`u16`), and then that feature's own arguments. The script hands each entry to
+//! the feature's `redis.lua`, and puts what that returns at the end of the call's reply.
+
+use bytes::{BufMut, TryGetError};
+use foldhash::fast::RandomState;
+use indexmap::IndexSet;
+
+use super::{adaptive, blocks, fair, store::FeatureState};
+use crate::{policy::BudgetKey, store::Call};
+
+/// The numbers are those under which `general.lua` includes each one's Lua.
+enum Feature {
+    Adaptive = 1,
+    Fair = 2,
+    Blocks = 3,
+}
+
+/// The keys that the features of a batch use. They come after the budgets' keys.
+#[derive(Default)]
+pub struct FeatureKeys(pub IndexSet<BudgetKey, RandomState>);
+
+impl FeatureKeys {
+    /// Its number among these keys, from 1.
+    fn number_of(&mut self, key: BudgetKey) -> u16 {
+        self.0.insert_full(key).0 as u16 + 1
+    }
+}
+
+/// Appends the entries of an expanded call, and gives how many there are.
+pub fn write_entries(call: &Call, keys: &mut FeatureKeys, packed: &mut Vec<u8>) -> u16 {
+    let mut count = 0;
+    for (item, number) in call.items.iter().zip(1..) {
+        let mut start = |feature: Feature, packed: &mut Vec<u8>| {
+            packed.put_u8(feature as u8);
+            packed.put_u16_le(number);
+            count += 1;
+        };
+        // The limit comes first, because a tenant's share depends on it.
+        if let Some(check) = item.features.adaptive() {
+            start(Feature::Adaptive, packed);
+            adaptive::write_arguments(check, keys.number_of(adaptive::key_of(item.key)), packed);
+        }
+        if let Some(tenant) = item.features.tenant() {
+            start(Feature::Fair, packed);
+            fair::write_arguments(tenant, packed);
+        }
+        if let Some(check) = item.features.block() {
+            start(Feature::Blocks, packed);
+            blocks::write_arguments(check, keys.number_of(blocks::key_of(item.key)), packed);
+        }
+    }
+    count
+}
+
+/// Reads what the script returned for the entries of an expanded call.
+pub fn read_state(call: &Call, reply: &mut &[u8]) -> Result<FeatureState, TryGetError> {
+    let mut state = FeatureState::default();
+    for item in &call.items {
+        state.adaptive_limits.push(adaptive::read_reply(item, reply)?);
+        state.blocks.push(blocks::read_reply(item, reply)?);
+    }
+    Ok(state)
+}

@@ -1,0 +1,144 @@
+//! What a record keeps of each charge, and the item that amends it.
+
+use std::sync::Arc;
+
+use crate::{
+    algorithm::{ChargePosition, Kind, Params},
+    features::{adaptive::Sample, calendars::Calendar, pricing::total_price},
+    limiter::Decision,
+    policy::BudgetKey,
+    proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredPrice, StoredSettle},
+    store::{Item, Label, Receipt, StoreId},
+    time::Micros,
+};
+
+/// What is to become of a charge.
+#[derive(Clone, Copy)]
+pub enum Correction {
+    /// A permit is freed whatever this is.
+    Cost(u64),
+    Renewal,
+}
+
+impl StoredSettle {
+    /// Whatever it leaves out keeps its estimate.
+    pub fn cost_of(&self, charge: &StoredCharge) -> u64 {
+        if charge.prices.is_empty() {
+            return self.cost.unwrap_or(charge.estimate);
+        }
+        total_price(charge.prices.iter().map(|StoredPrice { name, weight, estimate }| {
+            (*weight, *self.amounts.get(name).unwrap_or(estimate))
+        }))
+    }
+}
+
+impl StoredCharge {
+    /// For the item of the decision's limit at `index`, before its store has seen it.
+    pub(super) fn of(decision: &Decision, index: usize, item: &Item) -> Self {
+        let (applied, params) = (&decision.limits[index], item.params());
+        let limit = &*applied.limit;
+        let descriptor = decision.descriptor_of(index);
+        let prices = limit.features.prices.iter().flat_map(|prices| prices.with(&decision.amounts));
+        let price = |(name, weight, estimate): (&str, _, _)| StoredPrice {
+            name: name.into(),
+            weight,
+            estimate,
+        };
+        let name = limit.features.prices.as_ref().map(|_| limit.public_name.to_string());
+        Self {
+            hold: limit.features.hold.unwrap_or(0),
+            calendar: limit.features.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
+            anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
+            prices: prices.map(price).collect(),
+            rule: decision.descriptors[descriptor].rule_of(index).map_or(0, |rule| rule.tag),
+            descriptor: descriptor as u32,
+            name: name.unwrap_or_default(),
+            is_fixed: applied.hold().is_none()
+                || limit.cost.is_some() && !params.kind.has_permits(),
+            ..Self::default()
+        }
+        .made_as(item)
+    }
+
+    /// The same charge, made on an item's budget and parameters.
+    pub(super) fn made_as(self, item: &Item) -> Self {
+        let params = item.params();
+        Self {
+            digest: item.key.digest.to_vec().into(),
+            partition: item.key.partition.into(),
+            kind: params.kind as u32,
+            period: params.period,
+            rate: params.rate,
+            ceiling: params.ceiling,
+            estimate: params.cost,
+            charge_position: ChargePosition::number(params.charge_position),
+            label: item.place.label.as_ref().map(|label| StoredLabel {
+                domain: label.domain.to_string(),
+                name: label.name.to_string(),
+                owner: label.owner.clone(),
+            }),
+            pool: StoredPool::of(item),
+            is_unconditional: params.is_unconditional(),
+            ..self
+        }
+    }
+
+    /// Adds what its store said when it made the charge `at` that moment.
+    pub(super) fn add_receipt(&mut self, receipt: &Receipt, at: Micros) {
+        // An estimate of nothing has a window, but no entry in a log.
+        let has_windows = Kind::numbered(self.kind).is_some_and(Kind::has_windows);
+        if self.charge_position == 0 && (self.estimate > 0 || has_windows) {
+            self.charge_position = receipt.charge_position;
+        }
+        if let Some(pool) = &mut self.pool {
+            (pool.admitted_at, pool.slots) = (at, receipt.limit.into());
+            pool.crowded = Sample::is_crowded(receipt.used.into(), pool.slots);
+        }
+    }
+
+    pub fn is_permit(&self) -> bool {
+        Kind::numbered(self.kind).is_some_and(Kind::has_permits)
+    }
+
+    /// Its cost is 0 if there is nothing to change. None if the charge makes no sense.
+    pub(super) fn corrected(
+        &self,
+        correction: Correction,
+        sample: Option<Sample>,
+        store: StoreId,
+        now: Micros,
+    ) -> Option<Item> {
+        let Self { period, rate, ceiling, estimate, charge_position, .. } = *self;
+        let kind = Kind::numbered(self.kind)?;
+        let calendar = Calendar::parse(&self.calendar)
+            .map(|plain| plain.anchored_at(self.anchor.as_bytes()).unwrap_or(plain));
+        let made = Params {
+            boundaries: calendar
+                .as_ref()
+                .map(|calendar| calendar.boundaries(now))
+                .unwrap_or_default(),
+            charge_position: kind.charge_position(charge_position),
+            capacity: self.pool.as_ref().map_or(rate, |pool| pool.capacity),
+            ..Params::of_past_charge(kind, period, rate, ceiling)
+        };
+        let params = match correction {
+            Correction::Renewal => made.as_extra_charge(kind.has_permits().into()),
+            Correction::Cost(_) if kind.has_permits() => made.as_refund(1),
+            Correction::Cost(cost) if cost < estimate => made.as_refund(estimate - cost),
+            // Only a ledger keeps a window that has ended. Elsewhere the cost must not escape with it.
+            Correction::Cost(cost) if kind.has_windows() && self.label.is_none() => {
+                made.at_position(None).as_extra_charge(cost - estimate)
+            }
+            Correction::Cost(cost) => made.as_extra_charge(cost - estimate),
+        };
+        let key = BudgetKey::new(self.digest[..].try_into().ok()?, self.partition as u8);
+        let mut item = Item::new(store, key, params);
+        item.features =
+            self.pool.as_ref().map(|pool| pool.features(key, sample)).unwrap_or_default();
+        item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner }| {
+            let (domain, name) = (domain.into(), name.into());
+            Arc::new(Label { domain, name, owner, calendar, granted: 0, is_dated: true })
+        });
+        Some(item)
+    }
+}

@@ -1,0 +1,162 @@
+//! What the features ask of a store, and how a call that has them is decided. Every store that supports
+//! them uses this code, and only loads and saves their state in its own way.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{
+    adaptive::{self, AdaptiveCheck},
+    blocks::{self, Block, BlockCheck},
+    fair::{self, Tenant},
+};
+use crate::{
+    algorithm::{self, Check, Meter, Readings},
+    policy::BudgetKey,
+    store::{Call, Outcome},
+};
+
+/// The features of one item. Most items have none, and then this is a null pointer.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ItemFeatures(Option<Arc<FeatureChecks>>);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct FeatureChecks {
+    pub block: Option<BlockCheck>,
+    pub tenant: Option<Tenant>,
+    pub adaptive: Option<AdaptiveCheck>,
+}
+
+impl From<FeatureChecks> for ItemFeatures {
+    fn from(checks: FeatureChecks) -> Self {
+        Self((checks != FeatureChecks::default()).then(|| checks.into()))
+    }
+}
+
+impl ItemFeatures {
+    pub const NONE: Self = Self(None);
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    pub fn block(&self) -> Option<&BlockCheck> {
+        self.0.as_ref()?.block.as_ref()
+    }
+
+    pub fn tenant(&self) -> Option<Tenant> {
+        self.0.as_ref()?.tenant
+    }
+
+    pub fn adaptive(&self) -> Option<&AdaptiveCheck> {
+        self.0.as_ref()?.adaptive.as_ref()
+    }
+
+    /// A changed copy.
+    pub fn edited(&self, edit: impl FnOnce(&mut FeatureChecks)) -> Self {
+        let mut checks = self.0.as_deref().cloned().unwrap_or_default();
+        edit(&mut checks);
+        checks.into()
+    }
+
+    /// For work on the budget that is not a caller's check, such as a refund.
+    pub fn for_correction(&self) -> Self {
+        match self.block() {
+            Some(_) => self.edited(|checks| checks.block = None),
+            None => self.clone(),
+        }
+    }
+
+    /// For a check that only reads the budget.
+    pub fn for_reading(&self) -> Self {
+        self.edited(|checks| checks.block.iter_mut().for_each(|block| block.can_offend = false))
+    }
+
+    /// For a decision on this replica's share of the limit. One replica sees too few calls to begin a
+    /// block or to adapt a limit.
+    pub fn for_local_decision(&self) -> Self {
+        FeatureChecks { tenant: self.tenant(), ..FeatureChecks::default() }.into()
+    }
+
+    /// The capacity that the store last gave the budget, where that is not the policy's.
+    pub fn last_capacity(&self) -> Option<u64> {
+        self.adaptive()?.last_limit
+    }
+
+    /// Whether even a check of no cost may change the store.
+    pub fn writes_when_free(&self) -> bool {
+        self.block().is_some()
+    }
+
+    /// Whether the item's outcome shows all that is needed to decide it again: see [`FeatureState::of_outcomes`].
+    pub fn is_cacheable(&self) -> bool {
+        self.tenant().is_none() && self.adaptive().is_none()
+    }
+
+    /// The keys of all that a store keeps for these features, beside the budget.
+    pub fn keys(&self, budget: BudgetKey) -> impl Iterator<Item = BudgetKey> + use<> {
+        let all = [
+            self.block().map(|_| blocks::key_of(budget)),
+            self.adaptive().map(|_| adaptive::key_of(budget)),
+            self.tenant().map(|tenant| tenant.key),
+        ];
+        all.into_iter().flatten()
+    }
+
+    /// The work that they add for a store, given that of the budget itself.
+    pub fn weight(&self, of_budget: usize) -> usize {
+        let is_pool = self.tenant().is_some() || self.adaptive().is_some();
+        usize::from(self.block().is_some()) + if is_pool { of_budget } else { 0 }
+    }
+}
+
+/// What a store has loaded for the features of a call. Each list has an entry for each item.
+#[derive(Clone, Default)]
+pub struct FeatureState {
+    pub blocks: SmallVec<[Block; 2]>,
+    pub adaptive_limits: SmallVec<[Option<u64>; 2]>,
+}
+
+impl FeatureState {
+    /// As a verdict left it, for deciding the same call again without the store.
+    pub fn of_outcomes(outcomes: &[Outcome]) -> Self {
+        Self {
+            blocks: outcomes.iter().map(blocks::shown_by).collect(),
+            adaptive_limits: smallvec::smallvec![None; outcomes.len()],
+        }
+    }
+}
+
+/// The call with the further items that its features need, or None if they need none. A store decides
+/// that call, and gives outcomes only for its [`original_items`].
+#[inline]
+pub fn expand(call: &Call) -> Option<Box<Call>> {
+    fair::with_tenant_items(call)
+}
+
+/// The positions, in a call that [`expand`] gave, of the items that it was given.
+pub fn original_items(expanded: &Call) -> impl Iterator<Item = usize> {
+    (0..expanded.items.len()).filter(|&position| !fair::is_tenant_item(expanded, position))
+}
+
+/// As [`algorithm::decide`], for an expanded call. `budgets` has each item's position in `meters`.
+pub fn decide(
+    call: &Call,
+    budgets: &[usize],
+    meters: &mut [Meter],
+    state: &mut FeatureState,
+) -> (bool, Readings) {
+    let mut checks: SmallVec<[Check; 2]> = call.items.iter().map(|item| item.check).collect();
+    adaptive::apply_limits(&state.adaptive_limits, &mut checks);
+    let fair_checks = fair::prepare(call, budgets, meters, &mut checks);
+    let moments: SmallVec<[_; 2]> = budgets.iter().map(|&at| meters[at].moment()).collect();
+    let is_barred = |position: usize| state.blocks[position].is_in_force(moments[position]);
+
+    let checks = checks.iter().zip(budgets.iter().copied());
+    let (allowed, mut readings) = algorithm::decide_with(checks, meters, call.vetoed, is_barred);
+
+    blocks::conclude(call, allowed, &mut state.blocks, &mut readings, &moments);
+    adaptive::show_limits(&state.adaptive_limits, &mut readings);
+    fair::conclude(&fair_checks, budgets, meters, &mut readings);
+    (allowed, readings)
+}

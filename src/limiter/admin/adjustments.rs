@@ -1,0 +1,199 @@
+//! Corrects what one window of a ledger has used, once for each id.
+//!
+//! An adjustment is a call of one item. Its record, whose key follows from its id, is written in the
+//! same transaction, so a repeat meets a conflict and changes nothing.
+
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use tokio::time::timeout;
+
+use crate::{
+    algorithm::{ChargePosition, MAX_USED, Params},
+    limiter::{Limiter, Rules, owner},
+    policy::{BudgetKey, Target},
+    store::{
+        ABSENT, Call, Cause, Charge, ChargeState, Failure, Item, Ledger, Origin, RecordEdit,
+        RecordWrite, Verdict, new_version,
+    },
+    time::Micros,
+};
+
+/// Of `--store-timeout`. A store that is finding out what became of a write may take any time.
+const TIMEOUTS_TO_WAIT: u32 = 4;
+
+#[derive(Clone, Copy)]
+pub struct Adjustment<'a> {
+    pub id: &'a str,
+    /// Below zero to take some of the usage off.
+    pub amount: i64,
+    /// A moment in the window. None for the open one.
+    pub at: Option<Micros>,
+    pub reason: &'a str,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Adjusted {
+    /// False if the id had been used for the same adjustment before.
+    pub is_new: bool,
+    pub window_end: Micros,
+    pub used: u64,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum AdjustError {
+    #[error("{0} cannot be adjusted: only an enforced fixed window in PostgreSQL can")]
+    NotInLedger(Arc<str>),
+    #[error(
+        "this `id` has been used for an adjustment with another budget, amount, `at` or reason"
+    )]
+    IdIsUsed,
+    #[error("`at` is in a window that has not begun")]
+    Future,
+    #[error("`at` is in a window that is older than --usage-retention")]
+    TooOld,
+    #[error("no call has given that window's billing date: give a whole descriptor, not an owner")]
+    NoBillingDate,
+    #[error("`amount` takes off more than the {0} that the window has used")]
+    MoreThanUsed(u64),
+    #[error("`amount` would take the window past {MAX_USED}")]
+    TooMuch,
+    #[error(transparent)]
+    Store(#[from] Failure),
+}
+
+impl Limiter {
+    pub async fn adjust(
+        &self,
+        rules: &Rules,
+        target: &Target<'_>,
+        adjustment: Adjustment<'_>,
+    ) -> Result<Adjusted, AdjustError> {
+        let (item, _) = self.item_for(rules, target);
+        let ledger = self.shared.catalog.get(rules.store_of(target.limit)).backend.ledger();
+        let Some(ledger) = ledger.filter(|_| item.place.label.is_some()) else {
+            return Err(AdjustError::NotInLedger(target.limit.public_name.clone()));
+        };
+        let store = self.chain.stores.of(&item);
+        let key = adjustment.key(&target.rule.domain, store.record_partition(item.key));
+        let digest = adjustment.digest(item.key);
+        let look = || RecordWrite { expected: [(key, ABSENT)].into(), ..RecordWrite::default() };
+
+        // A repeat is answered first, since its window may have ended or changed meanwhile.
+        let mut verdict = self.send(Item::placeholder(item.place.store, key), look()).await?;
+        if verdict.conflict.is_none() {
+            let now = store.now();
+            let window_end = find_window(ledger, &item, target, adjustment, now).await?;
+            let edit = RecordEdit::Put {
+                version: new_version(),
+                contents: [&digest[..], &window_end.to_le_bytes()].concat(),
+                life: window_end.saturating_sub(now) + ledger.usage_retention(),
+                with_receipts: false,
+            };
+            let write = RecordWrite { edit, charges: vec![Some(adjustment.row(target))], ..look() };
+            verdict = self.send(adjustment.item(&item, window_end), write).await?;
+            match verdict.outcomes[0].reading.used {
+                used if verdict.allowed => return Ok(Adjusted { is_new: true, window_end, used }),
+                _ if verdict.conflict.is_some() => {}
+                used if adjustment.amount < 0 => return Err(AdjustError::MoreThanUsed(used)),
+                _ => return Err(AdjustError::TooMuch),
+            }
+        }
+        let earlier = verdict.conflict.and_then(|mut conflict| conflict.found.pop()?.1);
+        let rest = earlier.as_ref().and_then(|record| record.contents.strip_prefix(&digest));
+        let window_end = rest.and_then(|rest| rest.try_into().ok()).ok_or(AdjustError::IdIsUsed)?;
+        let window_end = Micros::from_le_bytes(window_end);
+        let window = ledger.first_window_ending_after(item.key.digest, window_end - 1).await?;
+        let used = window.filter(|row| row.ends == window_end).map_or(0, |row| row.used);
+        Ok(Adjusted { is_new: false, window_end, used })
+    }
+
+    async fn send(&self, item: Item, write: RecordWrite) -> Result<Verdict, Failure> {
+        let longest_wait =
+            TIMEOUTS_TO_WAIT * self.chain.stores.of(&item).timeout().unwrap_or_default();
+        let call = Call::single(Item { record: Some(Arc::new(write)), ..item });
+        let answer = timeout(longest_wait, self.chain.pending_writes.decide(&call)).await;
+        answer.unwrap_or(Err(Cause::TimedOut.in_doubt()))
+    }
+}
+
+/// Gives the end of the window. A stored one comes first, since a billing date may have changed.
+async fn find_window(
+    ledger: &dyn Ledger,
+    item: &Item,
+    target: &Target<'_>,
+    adjustment: Adjustment<'_>,
+    now: Micros,
+) -> Result<Micros, AdjustError> {
+    let at = adjustment.at.unwrap_or(now);
+    // A moment later today still names the open window.
+    let moment = at.min(now);
+    let stored = ledger.first_window_ending_after(item.key.digest, moment).await?;
+    let is_stored = stored.as_ref().is_some_and(|row| row.starts <= moment);
+    let calendar = item.place.label.as_ref().and_then(|label| label.calendar.as_ref());
+    let by_policy = match calendar {
+        Some(calendar) => calendar.window(moment).end,
+        None => item.params().cycle().window_end(moment),
+    };
+    let end = match stored {
+        Some(row) if is_stored => row.ends,
+        Some(next) => by_policy.min(next.starts),
+        None => by_policy,
+    };
+    match end {
+        end if at >= end => Err(AdjustError::Future),
+        end if end + ledger.usage_retention() < now => Err(AdjustError::TooOld),
+        end if is_stored => Ok(end),
+        _ if adjustment.amount < 0 => Err(AdjustError::MoreThanUsed(0)),
+        _ if target.lacks_anchor() => Err(AdjustError::NoBillingDate),
+        end => Ok(end),
+    }
+}
+
+impl Adjustment<'_> {
+    /// Of its record. This is stored, so it must not change.
+    fn key(&self, domain: &str, partition: u8) -> BudgetKey {
+        let mut hasher = blake3::Hasher::new_derive_key("penstock adjustment id");
+        hasher.update(&(domain.len() as u64).to_le_bytes()).update(domain.as_bytes());
+        let hash = hasher.update(self.id.as_bytes()).finalize();
+        BudgetKey::new(std::array::from_fn(|index| hash.as_bytes()[index]), partition)
+    }
+
+    /// Of all that a repeat must have in common with it. This is stored too.
+    fn digest(&self, budget: BudgetKey) -> [u8; 32] {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&budget.digest).update(&self.amount.to_le_bytes());
+        hasher.update(&self.at.unwrap_or(Micros::MAX).to_le_bytes());
+        hasher.update(self.reason.as_bytes()).finalize().into()
+    }
+
+    /// A shadow never denies, so it is made however full the budget is.
+    fn item(&self, budget: &Item, window_end: Micros) -> Item {
+        let params = Params {
+            shadow: true,
+            ..budget.params().at_position(Some(ChargePosition::Window(window_end)))
+        };
+        budget.with_params(match self.amount.unsigned_abs() {
+            cost if self.amount < 0 => params.as_refund(cost),
+            cost => params.as_extra_charge(cost),
+        })
+    }
+
+    fn row(&self, target: &Target) -> Charge {
+        Charge {
+            id: Charge::new_id(),
+            at: None,
+            state: ChargeState::Settled,
+            cost: self.amount,
+            hold: 0,
+            amounts: "{}".into(),
+            origin: Origin::New {
+                entries: owner::entries_as_json(&target.entries, &target.rule.secrets),
+                request_id: Some(self.id.into()),
+                reason: Some(self.reason.into()),
+            },
+        }
+    }
+}

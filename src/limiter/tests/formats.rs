@@ -1,0 +1,150 @@
+//! What a release stored in Redis must open in every later one.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    features::{
+        adaptive::tests::ADAPTIVE,
+        fair::tests::POOL,
+        overrides::{Allowance, Edit},
+        pricing::tests::{reserve, used},
+        reservations::{Actual, SettleState::Settled},
+    },
+    limiter::testing::{Rig, request},
+    policy::{Owners, PARTITIONS, testing::entries},
+    store::{StoreId, testing::hash_of_partition},
+    time::Micros,
+};
+
+/// Lines of `KEY FIELD VALUE`, the last two in hex. It is never regenerated: a change that breaks
+/// this test needs a new format version, and a migration.
+const VERSION_1: &str = include_str!("../../../tests/format-1.txt");
+
+/// An open reservation's id, and its record's key and value.
+const RECORD: &str = include_str!("../../../tests/format-1-record.txt");
+
+/// What release 0.2 may have put ahead of a reservation's contents, in hex.
+const LEGACY_RESERVATION: &str = include_str!("../../../tests/format-1-legacy-reservation.txt");
+
+const RULES: &str = "\
+- key: k
+  rate_limits:
+  - { name: window, algorithm: fixed_window, limit: 100, per: 1h, hold: 1h }
+  - { algorithm: fixed_window, limit: 100, calendar: month, timezone: Europe/Paris, hold: 1h }
+  - { algorithm: sliding_counter, limit: 100, per: 1h, budget: named, by: [] }
+  - { algorithm: token_bucket, limit: 100, per: 1h, shadow_mode: true }
+  - { algorithm: sliding_log, limit: 100, per: 1h }
+  - { algorithm: concurrency, limit: 100, hold: 1h }";
+
+#[tokio::test]
+async fn format_version_1_is_what_is_written() {
+    let rig = Rig::start(RULES).await;
+    let (limiter, server) = (&rig.limiters[1], &rig.server);
+    let rules = limiter.shared.rules();
+    limiter.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
+    // For the slot's mark.
+    fastrand::seed(1);
+    rig.at("90s");
+    limiter.decide(&rules, &request("k=v*7")).await.unwrap();
+    let key = Owners::new("test", &entries("k=v"), &[]).descriptor_digest()
+        ^ rules.policy.rules[0].limits[0].override_tag;
+    limiter
+        .overrides
+        .of(StoreId::DEFAULT)
+        .edit(key, Edit::Set(Allowance { limit: 9, expires: Micros::MAX }, b"about"))
+        .await
+        .unwrap();
+
+    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let mut lines = Vec::new();
+    for key in server.run::<Vec<String>>("KEYS *") {
+        let fields: BTreeMap<Vec<u8>, Vec<u8>> =
+            match &*server.run::<String>(&format!("TYPE {key}")) {
+                "string" => [(b"-".to_vec(), server.run(&format!("GET {key}")))].into(),
+                "hash" => server.run(&format!("HGETALL {key}")),
+                _ => server.run(&format!("ZRANGE {key} 0 -1 WITHSCORES")),
+            };
+        for (field, value) in fields.iter().filter(|(field, _)| *field != b"epoch") {
+            lines.push(format!("{key} {} {}\n", hex(field), hex(value)));
+        }
+    }
+    // The record's key comes from a random id, and its contents have a test of their own.
+    let record = lines.iter().position(|line| !VERSION_1.contains(line.split(' ').next().unwrap()));
+    lines.remove(record.unwrap());
+    lines.sort();
+    let budgets: String = VERSION_1.split_inclusive('\n').skip(1).collect();
+    assert!(lines.concat() == budgets, "what is written now:\n{}", lines.concat());
+}
+
+fn unhex(text: &str) -> Vec<u8> {
+    let byte = |at| u8::from_str_radix(&text[at..at + 2], 16).unwrap();
+    (0..text.len()).step_by(2).map(byte).collect()
+}
+
+/// The budgets of [`VERSION_1`], with what the store holds of their reservation replaced by `command`.
+async fn settle_stored(id: &str, command: &redis::Cmd) {
+    let rig = Rig::start(RULES).await;
+    let limiter = &rig.limiters[1];
+    limiter.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
+    // For the slot's mark.
+    fastrand::seed(1);
+    rig.at("90s");
+    reserve(limiter, "k=v*7").await;
+    for key in
+        rig.server.run::<Vec<String>>("KEYS *").iter().filter(|key| !VERSION_1.contains(*key))
+    {
+        rig.server.run::<()>(&format!("DEL {key}"));
+    }
+    command.exec(&mut redis::Client::open(rig.server.url()).unwrap()).unwrap();
+
+    rig.at("10m");
+    assert_eq!(limiter.renew(id.as_bytes()).await, Ok(true));
+    for is_first in [true, false] {
+        let state = limiter.settle_state(id.as_bytes(), Some(3).into()).await.unwrap();
+        assert_eq!(
+            (state == Settled, used(limiter, "k=v").await),
+            (is_first, vec![3, 3, 7, 0, 7, 0])
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_reservation_of_release_0_2_is_renewed_and_settled_once() {
+    let id = "0123456789abcdefghijkl";
+    let (header, contents) =
+        VERSION_1.lines().next().unwrap().rsplit(' ').next().unwrap().split_at(28);
+    for shortcut in ["", LEGACY_RESERVATION.trim()] {
+        let field = &blake3::hash(id.as_bytes()).as_bytes()[..16].to_vec();
+        let hash = hash_of_partition(usize::from(field[0]) % PARTITIONS);
+        let value = unhex(&[header, shortcut, contents].concat());
+        settle_stored(id, &redis::Cmd::hset(hash, field, value)).await;
+    }
+}
+
+#[tokio::test]
+async fn a_record_is_renewed_and_settled_once() {
+    let [id, key, value] = RECORD.split_whitespace().collect::<Vec<_>>()[..] else { panic!() };
+    settle_stored(id, &redis::Cmd::set(key, unhex(value))).await;
+}
+
+#[tokio::test]
+async fn a_tenant_and_a_level_keep_their_names_and_forms() {
+    let rig = Rig::start(&format!(
+        "- {{ key: k, rate_limit: {{ {POOL} }} }}\n- {{ key: j, rate_limit: {{ {ADAPTIVE} }} }}"
+    ))
+    .await;
+    rig.expect(&[("0s", "k=a*700", "ok 300"), ("0s", "k=a*20", "ok 280")]).await;
+    let one = rig.reserve_all(&request("j"), 1).await;
+    rig.settle_all(one, Actual { overloaded: true, ..Actual::default() }).await;
+    let mut names: Vec<String> = rig.server.run("KEYS test:1:*");
+    names.retain(|name| !name.ends_with("reservations"));
+    names.sort();
+    let line = |name: &String| {
+        let stored: Vec<u8> = rig.server.run(&format!("GET {name}"));
+        format!("{name} {}\n", stored.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+    };
+    assert_eq!(
+        names.iter().map(line).collect::<String>(),
+        include_str!("../../../tests/format-1-pools.txt")
+    );
+}

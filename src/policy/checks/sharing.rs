@@ -1,0 +1,403 @@
+//! Refuses a policy in which two limits that name no `budget` would draw on the same counter.
+//!
+//! They would if they have the same meter and owner keys, and some owner can reach both. Such an owner
+//! is looked for one key at a time, among values that are made up from the rules' own patterns. So a
+//! policy is never refused unless there is one.
+
+use std::{cell::OnceCell, ptr, sync::Arc};
+
+use foldhash::{HashMap, HashSet};
+use indexmap::{IndexMap, IndexSet};
+use regex::bytes::{Regex, RegexBuilder};
+use regex_syntax::hir::Hir;
+
+use crate::policy::{
+    Domain, Entry, Limit, Pattern, PolicySet, Problem, Rule, Step,
+    budget::scope::groups,
+    keys::{KeyType, read_network},
+    matching::{
+        Level,
+        samples::{sample_values, samples_of},
+        step::group_patterns,
+    },
+};
+
+/// Of values tried and limits looked at. It keeps a policy's loading time in proportion to its size.
+const MOST_WORK: usize = 2_000_000;
+const MORE_WORK_PER_LIMIT: usize = 32;
+
+/// What tells one limit's owners apart under one key.
+enum Part<'p> {
+    /// The values for which the level chooses this step.
+    Step(&'p Level, &'p Step),
+    /// What a group of a regular expression can take.
+    Group(String, Hir),
+}
+
+struct Candidate<'p> {
+    rule: &'p Rule,
+    limit: &'p Limit,
+    parts: Vec<Part<'p>>,
+}
+
+/// What two limits must have in common: the meter, the store, and each owner key with the pattern
+/// that its values share, if they do.
+type Likeness<'p> = (u128, Option<usize>, Vec<(&'p str, Option<&'p str>)>);
+
+struct OutOfWork;
+
+/// A warning if the policy is too intricate to tell.
+pub fn check(
+    policy: &PolicySet,
+    domain: &Domain,
+    rules: &[Rule],
+) -> Result<Option<Problem>, Problem> {
+    if !rules.iter().any(|rule| rule.limits.iter().any(|limit| may_share(rule, limit))) {
+        return Ok(None);
+    }
+    let mut alike = IndexMap::new();
+    gather(policy, domain.live_root(), false, &mut Vec::new(), &mut alike);
+    gather(policy, &domain.root, true, &mut Vec::new(), &mut alike);
+    for all in alike.values_mut() {
+        let mut pools = HashSet::default();
+        all.retain(|own| path_of_pool(own).is_none_or(|path| pools.insert(path)));
+    }
+    let mut work_left =
+        MOST_WORK + MORE_WORK_PER_LIMIT * alike.values().map(Vec::len).sum::<usize>();
+    for ((.., keys), all) in
+        alike.iter().filter(|(_, all)| all.iter().any(|own| may_share(own.rule, own.limit)))
+    {
+        match find_pair(&Vec::from_iter(all), 0, &mut work_left) {
+            Ok(None) => {}
+            Ok(Some(pair)) => return Err(refusal(pair, keys)),
+            Err(OutOfWork) => {
+                let cause = "this limit and too many others have no `budget` to tell whether \
+                             any share a counter: name their budgets";
+                return Ok(Some(last_step(all[0].rule).origin.problem(cause)));
+            }
+        }
+    }
+    Ok(None)
+}
+
+/// The path of a limit with `fair`, without what it asks of tenants. Rules that differ only there give
+/// some tenants of one pool their own `weight`, so they count as one.
+fn path_of_pool<'p>(
+    Candidate { rule, limit, .. }: &Candidate<'p>,
+) -> Option<Vec<(&'p str, &'p str)>> {
+    let position_of = |&at: &u8| {
+        let group = usize::from(at).checked_sub(rule.path.len());
+        group.and_then(|number| groups(&rule.path).nth(number)).map_or(at.into(), |own| own.0)
+    };
+    let tenants: Vec<usize> =
+        limit.features.fair.as_ref()?.positions.iter().map(position_of).collect();
+    let steps = rule.path.iter().enumerate();
+    Some(
+        steps
+            .map(|(at, step)| {
+                (&*step.key, if tenants.contains(&at) { "" } else { step.pattern_text() })
+            })
+            .collect(),
+    )
+}
+
+/// Each descriptor has one rule, so two rules can meet only where an owner is several descriptors.
+fn may_share(rule: &Rule, limit: &Limit) -> bool {
+    let divides_addresses = |step: &Arc<Step>| {
+        matches!(step.key_type, Some(KeyType::Address(_))) && !matches!(step.pattern, Pattern::Any)
+    };
+    limit.scope.name.is_none()
+        && (limit.scope.by.is_some() || rule.path.iter().any(divides_addresses))
+}
+
+fn last_step(rule: &Rule) -> &Step {
+    &rule.path[rule.path.len() - 1]
+}
+
+fn refusal(mut pair: [&Candidate; 2], keys: &[(&str, Option<&str>)]) -> Problem {
+    pair.sort_by_key(|own| own.rule.id);
+    let [first, second] =
+        pair.map(|own| format!("{:?} under `{}`", own.limit.public_name, own.rule.label));
+    let [at, here] = pair.map(|own| &last_step(own.rule).origin);
+    let keys: Vec<_> = keys.iter().map(|(key, _)| *key).collect();
+    here.problem(format!(
+        "the limit {second} would draw on the same counter as {first} at {at}, having the same kind of \
+         meter, period and owner keys [{}]. To share it, give both the same `budget` name. To keep them \
+         apart, give each a `budget` name of its own",
+        keys.join(", ")
+    ))
+}
+
+/// Enters the unnamed limits at and below a level: the shadows, or the live ones.
+fn gather<'p>(
+    policy: &'p PolicySet,
+    level: &'p Level,
+    of_shadows: bool,
+    levels: &mut Vec<&'p Level>,
+    alike: &mut IndexMap<Likeness<'p>, Vec<Candidate<'p>>>,
+) {
+    levels.push(level);
+    for branch in level.branches() {
+        if let Some(rule) = branch.rule.map(|id| &policy.rules[id]) {
+            let is_wanted =
+                |limit: &&Limit| limit.scope.name.is_none() && limit.shadow == of_shadows;
+            for limit in rule.limits.iter().filter(is_wanted) {
+                let (keys, parts) = owner_of(rule, limit, levels);
+                let likeness = (limit.scope.meter, limit.store, keys);
+                let others: &mut Vec<_> = alike.entry(likeness).or_default();
+                if !others.last().is_some_and(|above| repeats(rule, limit, above)) {
+                    others.push(Candidate { rule, limit, parts });
+                }
+            }
+        }
+        if let Some(below) = &branch.below {
+            gather(policy, below, of_shadows, levels, alike);
+        }
+    }
+    levels.pop();
+}
+
+/// Whether a nested rule lists a limit of a rule above it again, `by` that rule's keys. That is one limit.
+fn repeats(rule: &Rule, limit: &Limit, above: &Candidate) -> bool {
+    let mut steps = above.rule.path.iter().zip(&rule.path);
+    above.rule.path.len() < rule.path.len()
+        && steps.all(|(a, b)| Arc::ptr_eq(a, b))
+        && limit.name.is_some()
+        && (&limit.name, limit.rate) == (&above.limit.name, above.limit.rate)
+}
+
+/// A key whose values share a pattern tells no owners apart, so it has no part.
+fn owner_of<'p>(
+    rule: &'p Rule,
+    limit: &Limit,
+    levels: &[&'p Level],
+) -> (Vec<(&'p str, Option<&'p str>)>, Vec<Part<'p>>) {
+    let all: Vec<u8> = (0..rule.path.len() as u8).collect();
+    let (mut keys, mut parts) = (Vec::new(), Vec::new());
+    for position in limit.scope.by.as_deref().unwrap_or(&all).iter().map(|&at| usize::from(at)) {
+        if let Some(step) = rule.path.get(position) {
+            keys.push((&*step.key, step.shared_pattern()));
+            parts.extend((!step.share_threshold).then(|| Part::Step(levels[position], step)));
+        } else if let Some((at, name)) = groups(&rule.path).nth(position - rule.path.len()) {
+            let mut patterns = group_patterns(&rule.path[at].regex_source()).into_iter();
+            let pattern =
+                patterns.find(|(own, _)| own == name).map_or_else(Hir::empty, |own| own.1);
+            keys.push((name, None));
+            parts.push(Part::Group(pattern.to_string(), pattern));
+        }
+    }
+    (keys, parts)
+}
+
+/// Two of these limits that one owner can reach, given that it can as far as the parts before `part` go.
+fn find_pair<'c, 'p>(
+    all: &[&'c Candidate<'p>],
+    part: usize,
+    work_left: &mut usize,
+) -> Result<Option<[&'c Candidate<'p>; 2]>, OutOfWork> {
+    let &[first, second, ..] = all else { return Ok(None) };
+    if part == first.parts.len() {
+        return Ok(Some([first, second]));
+    }
+    let takers = Takers::of(all, part);
+    for values in takers.values.values() {
+        let mut seen = HashSet::default();
+        let some = values.iter().flat_map(|value| takers.of_value(value));
+        let some: Vec<_> = some.filter(|&own| seen.insert(ptr::from_ref(own))).collect();
+        let work = some.len() + values.len() * (1 + takers.by_level.len() + takers.by_group.len());
+        *work_left = work_left.checked_sub(work).ok_or(OutOfWork)?;
+        if let Some(pair) = find_pair(&some, part + 1, work_left)? {
+            return Ok(Some(pair));
+        }
+    }
+    Ok(None)
+}
+
+type Candidates<'c, 'p> = Vec<&'c Candidate<'p>>;
+
+/// Some limits, by the values that they take for one part.
+#[derive(Default)]
+struct Takers<'c, 'p> {
+    /// Those that are worth trying, by their owner. Only a network has several.
+    values: IndexMap<Vec<u8>, IndexSet<Vec<u8>>>,
+    by_value: HashMap<&'p [u8], Candidates<'c, 'p>>,
+    /// For each level, one of its steps and the limits of each.
+    by_level:
+        IndexMap<*const Level, (&'p Level, &'p Step, HashMap<*const Step, Candidates<'c, 'p>>)>,
+    by_group: IndexMap<&'c str, (OnceCell<Option<Regex>>, Candidates<'c, 'p>)>,
+}
+
+impl<'c, 'p> Takers<'c, 'p> {
+    fn of(all: &[&'c Candidate<'p>], part: usize) -> Self {
+        let mut takers = Self::default();
+        for &candidate in all {
+            let list = match &candidate.parts[part] {
+                Part::Step(_, Step { pattern: Pattern::Exact(value), .. }) => {
+                    takers.by_value.entry(value.as_bytes()).or_default()
+                }
+                &Part::Step(level, step) => {
+                    let of_level = takers.by_level.entry(level);
+                    let (.., by_step) =
+                        of_level.or_insert_with(|| (level, step, HashMap::default()));
+                    by_step.entry(step).or_default()
+                }
+                Part::Group(text, _) => &mut takers.by_group.entry(text).or_default().1,
+            };
+            list.push(candidate);
+            match &candidate.parts[part] {
+                _ if list.len() > 1 => {}
+                Part::Step(_, step) => takers.add_values(sample_values(step), step.key_type),
+                Part::Group(_, pattern) => takers.add_values(samples_of(pattern).into(), None),
+            }
+        }
+        takers
+    }
+
+    fn add_values(&mut self, values: Vec<Vec<u8>>, key_type: Option<KeyType>) {
+        for value in values {
+            let owner = match key_type {
+                Some(KeyType::Address(address)) => {
+                    address.normalize(&value).map(|(owner, _)| owner)
+                }
+                _ => None,
+            };
+            let network = owner.as_deref().and_then(read_network);
+            let ends = network.iter().flat_map(|own| [own.network(), own.broadcast()]);
+            let key = owner.filter(|_| network.is_some()).unwrap_or_else(|| value.clone());
+            let all = self.values.entry(key).or_default();
+            all.extend(ends.map(|end| end.to_string().into()).chain([value]));
+        }
+    }
+
+    fn of_value(&self, value: &[u8]) -> Candidates<'c, 'p> {
+        let of_levels = self.by_level.values().filter_map(|(level, step, by_step)| {
+            let entry = Entry::new(step.key.to_string().into(), value.to_vec().into());
+            by_step.get(&ptr::from_ref(&*level.choose(&entry)?.step))
+        });
+        let of_groups = self.by_group.iter().filter_map(|(text, (regex, some))| {
+            let build = || RegexBuilder::new(&format!(r"\A(?:{text})\z")).build().ok();
+            regex.get_or_init(build).as_ref()?.is_match(value).then_some(some)
+        });
+        self.by_value
+            .get(value)
+            .into_iter()
+            .chain(of_levels)
+            .chain(of_groups)
+            .flatten()
+            .copied()
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::policy::testing::{compile, document};
+
+    /// `a=1>b` is the rule `a: 1` with `b` below it. After `|` come the limit's own keys.
+    fn policy(rules: &[&str]) -> String {
+        let rule = |text: &&str| {
+            let (path, more) = text.split_once(" | ").unwrap_or((text, "name: plain"));
+            let limit =
+                format!("rate_limit: {{ algorithm: token_bucket, limit: 5, per: 1d, {more} }}");
+            let nest = |(depth, step): (usize, &str), inner: String| {
+                let step = match step.split_once(['=', '~']) {
+                    Some((key, text)) if step.contains('~') => {
+                        format!("key: {key}, regex: '{text}'")
+                    }
+                    Some((key, text)) if text.contains('/') => {
+                        format!("key: {key}, cidr: '{text}'")
+                    }
+                    Some((key, text)) => format!("key: {key}, value: '{text}'"),
+                    None => format!("key: {step}"),
+                };
+                let own = format!("{{ {step}, {inner} }}");
+                if depth == 0 { own } else { format!("descriptors: [{own}]") }
+            };
+            let steps: Vec<_> = path.split(" > ").enumerate().collect();
+            format!("- {}\n", steps.into_iter().rfold(limit, |inner, step| nest(step, inner)))
+        };
+        document(&rules.iter().map(rule).collect::<String>())
+    }
+
+    #[test]
+    fn two_unnamed_limits_that_one_owner_can_reach_are_refused() {
+        let rules = ["r=a > user | name: search, by: user", "r=b > user | name: export, by: user"];
+        let error = compile(&policy(&rules)).unwrap_err().to_string();
+        for words in
+            ["\"search\" under `r=a,user`", "\"export\"", "the same `budget`", "of its own"]
+        {
+            assert!(error.contains(words), "{error}");
+        }
+        for rules in [
+            ["user", "r > user | by: user"],
+            ["a | by: []", "b | by: []"],
+            ["r=a > user=ada | by: user", "r=b > user | by: user"],
+            ["r=a > user=b* | by: user", "r=b > user=bot-* | by: user"],
+            ["r=a > ip=10.0.0.0/8 | by: ip", "r=b > ip=10.1.0.0/16 | by: ip"],
+            ["r=a > org=acme > user | by: [org, user]", "r=b > org > user=ada | by: [org, user]"],
+            ["p~/a/(?<id>[0-9]{3}) | by: id", "p~/b/(?<id>[^/]+)/.* | by: id"],
+            ["m=a > t | by: [], fair: t", "m=b > t | by: [], fair: t"],
+            ["id", "p~/b/(?<id>[^/]+) | by: id"],
+            ["a | by: [], shadow_mode: true", "b | by: [], shadow_mode: true"],
+        ] {
+            let error = compile(&policy(&rules)).map(drop).unwrap_err().cause;
+            assert!(error.contains("the same counter"), "{rules:?}: {error}");
+        }
+    }
+
+    #[test]
+    fn limits_that_name_their_budget_or_have_other_owners_load() {
+        for rules in [
+            ["r=a > user | by: user, budget: x", "r=b > user | by: user, budget: x"],
+            ["r=a > user | by: user, budget: x", "r=b > user | by: user"],
+            ["r=a > user | by: user, shadow_mode: true", "r=b > user | by: user"],
+            ["r=a > user | by: user, store: far", "r=b > user | by: user"],
+            ["r=a > user | by: user", "r=b > org | by: org"],
+            ["r=a > user=ada | by: user", "r=b > user=bob | by: user"],
+            ["r=a > user=a* | by: user", "r=b > user=b* | by: user"],
+            ["org=acme > key | by: org", "org > key | by: org"],
+            ["p~/a/(?<id>[0-9]+) | by: id", "p~/b/(?<id>[a-z]+) | by: id"],
+            ["t=acme | fair: t, weight: 3", "t | fair: t"],
+        ] {
+            assert_eq!(compile(&policy(&rules)).unwrap().warnings, [], "{rules:?}");
+        }
+    }
+
+    #[test]
+    fn rules_that_divide_one_callers_network_are_refused() {
+        for (rules, options, loads) in [
+            (["ip=2001:db8::1", "ip"], "", false),
+            (["ip=2001:db8::/120", "ip=2001:db8::/32"], "", false),
+            (["ip=192.0.2.1", "ip=192.0.2.2"], "v4: 24", false),
+            (["ip=2001:db8::1", "ip"], "v6: 128", true),
+            (["ip=2001:db8::/64", "ip"], "", true),
+            (["ip=192.0.2.1", "ip"], "", true),
+            (["ip=2001:db8::1 | budget: office", "ip"], "", true),
+        ] {
+            let text =
+                format!("{}\nkeys: {{ ip: {{ type: address, {options} }} }}", policy(&rules));
+            assert_eq!(compile(&text).is_ok(), loads, "{rules:?} {options}");
+        }
+    }
+
+    #[test]
+    fn a_named_policy_is_one_limit_only_for_a_rule_and_those_below_it() {
+        let policies =
+            "\npolicies: { p: { algorithm: sliding_log, limit: 5, per: 1d, by: [user] } }";
+        let nested = "- { key: user, policy: p, descriptors: [{ key: a, policy: p }, { key: b, policy: p }] }";
+        assert!(compile(&document(&[nested, policies].concat())).is_ok());
+        let beside = nested.replacen("policy: p, ", "", 1);
+        assert!(compile(&document(&[&beside, policies].concat())).is_err());
+    }
+
+    #[test]
+    fn a_rule_for_each_of_many_owners_is_checked_in_full() {
+        let mut rules: Vec<_> = (0..3_000).map(|n| format!("org=o{n} > key | by: org")).collect();
+        rules.push("org > key | by: org".into());
+        let compiled =
+            |rules: &[String]| compile(&policy(&Vec::from_iter(rules.iter().map(|own| &**own))));
+        assert_eq!(compiled(&rules).unwrap().warnings, []);
+        rules.push("r > org=o2999 | by: org".into());
+        assert!(compiled(&rules).unwrap_err().cause.contains("org=o2999,key"));
+    }
+}

@@ -1,0 +1,215 @@
+//! The queue, the batching and the circuit breaker in front of one server, for any remote store.
+//!
+//! While one batch is in flight, the requests that arrive gather into the next. So a lone request waits
+//! for nothing, and many requests share one round trip. There is no timer.
+
+mod breaker;
+
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures_util::FutureExt;
+use tokio::{
+    sync::{
+        mpsc::{self, error::TrySendError},
+        oneshot,
+    },
+    time::{sleep, timeout},
+};
+
+pub use self::breaker::Breaker;
+use super::{Call, Cause, Failure};
+use crate::time::{self, Instant};
+
+/// After a batch of this weight, more requests are likely to be waiting in the callers' sockets.
+const BUSY_WEIGHT: usize = 8;
+
+/// Where a request's answer goes.
+pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
+
+/// A reply that is dropped counts as a failure that may have taken effect.
+pub fn reply_channel<T>() -> (Reply<T>, impl Future<Output = Result<T, Failure>>) {
+    let (reply, answer) = oneshot::channel();
+    (reply, answer.map(|answer| answer.unwrap_or(Err(Cause::Unavailable.in_doubt()))))
+}
+
+/// One piece of work for a server.
+pub trait Request {
+    /// After this it is not sent.
+    fn expires(&self) -> Instant;
+
+    /// None if it is not a decision.
+    fn call(&self) -> Option<&Call>;
+
+    fn fail(self, failure: Failure);
+
+    /// Refunds and unconditional charges are sent even if their caller has left. A plain check is not.
+    fn is_unwanted(&self, now: Instant) -> bool {
+        let is_abandoned = |call: &Call| call.is_abandoned() && !call.is_unconditional();
+        self.expires() <= now || self.call().is_some_and(is_abandoned)
+    }
+}
+
+/// What a store supplies to have its requests batched: how to talk to one of its servers.
+pub trait Client {
+    type Request: Request;
+    type Connection;
+
+    const QUEUE_LENGTH: usize;
+    /// A batch takes no more requests once it has this weight.
+    const BATCH_WEIGHT: usize;
+    /// The time from one attempt to connect to the next. It doubles with each failure.
+    const RECONNECT_PAUSE: RangeInclusive<Duration>;
+
+    /// Connects, and probes that the server can do real work. Success closes the breaker.
+    async fn connect(&mut self) -> Result<Self::Connection>;
+
+    /// Adds a request to the next batch, and gives its weight.
+    fn add(&mut self, connection: &mut Self::Connection, request: Self::Request) -> usize;
+
+    /// Sends the batch, which may be empty, and answers its requests. An error opens the breaker.
+    async fn send(&mut self, connection: &mut Self::Connection) -> Result<()>;
+
+    /// Waits between batches for something other than a request. It is cancelled when one arrives.
+    async fn idle(&mut self, connection: &mut Self::Connection) -> Wakeup;
+
+    /// Reports the error that has opened the breaker. False if the server is gone for good.
+    fn note_outage(&mut self, error: &anyhow::Error) -> bool;
+
+    /// Called when the breaker has closed.
+    fn note_connected(&mut self) {}
+}
+
+pub enum Wakeup {
+    /// The client has work of its own for [`Client::send`].
+    WorkIsDue,
+    /// The server has hung up while nothing was in flight. The breaker stays closed.
+    Closed,
+}
+
+/// The sending end of a queue.
+pub struct Batcher<R> {
+    queue: mpsc::Sender<R>,
+    breaker: Arc<Breaker>,
+}
+
+impl<R: Request> Batcher<R> {
+    /// Also gives the connection task, which the caller must run. That task ends when the batcher is
+    /// dropped. Requests wait in the queue during the first attempt to connect.
+    pub fn new<C: Client<Request = R>>(
+        client: C,
+        breaker: Arc<Breaker>,
+    ) -> (Self, impl Future<Output = ()>) {
+        let (sender, queue) = mpsc::channel(C::QUEUE_LENGTH);
+        let task = ConnectionTask { client, queue, breaker: breaker.clone() };
+        (Self { queue: sender, breaker }, task.run())
+    }
+
+    pub fn submit(&self, request: R) {
+        if self.breaker.is_open() {
+            return request.fail(Cause::Unavailable.not_run());
+        }
+        if let Err(TrySendError::Full(request) | TrySendError::Closed(request)) =
+            self.queue.try_send(request)
+        {
+            request.fail(Cause::Overloaded.not_run());
+        }
+    }
+
+    pub fn breaker(&self) -> &Arc<Breaker> {
+        &self.breaker
+    }
+
+    /// Whether its server is gone for good.
+    pub fn has_ended(&self) -> bool {
+        self.queue.is_closed()
+    }
+}
+
+struct ConnectionTask<C: Client> {
+    client: C,
+    queue: mpsc::Receiver<C::Request>,
+    breaker: Arc<Breaker>,
+}
+
+impl<C: Client> ConnectionTask<C> {
+    async fn run(mut self) {
+        let (shortest, longest) = C::RECONNECT_PAUSE.into_inner();
+        let mut pause = shortest;
+        while !self.queue.is_closed() {
+            let started = time::now();
+            let ended = match self.client.connect().await {
+                Ok(connection) => {
+                    pause = shortest;
+                    self.serve(connection).await
+                }
+                Err(error) => Err(error),
+            };
+            // A connection that has lasted longer than the pause is replaced at once.
+            let left = pause.saturating_sub(time::now() - started);
+            let Err(error) = ended else {
+                sleep(left).await;
+                continue;
+            };
+            self.breaker.open();
+            if !self.client.note_outage(&error) {
+                self.queue.close();
+            }
+            timeout(left, self.fail_queued()).await.ok();
+            pause = longest.min(2 * pause);
+        }
+        self.fail_queued().await;
+    }
+
+    /// Returns without an error if the connection or the queue is closed between batches.
+    async fn serve(&mut self, mut connection: C::Connection) -> Result<()> {
+        self.breaker.close();
+        self.client.note_connected();
+        let mut weight = 0;
+        loop {
+            let first = tokio::select! {
+                biased;
+                wakeup = self.client.idle(&mut connection) => match wakeup {
+                    Wakeup::WorkIsDue => None,
+                    Wakeup::Closed => return Ok(()),
+                },
+                request = self.queue.recv() => match request {
+                    Some(request) => Some(request),
+                    None => return Ok(()),
+                },
+            };
+            if (BUSY_WEIGHT..C::BATCH_WEIGHT).contains(&weight) {
+                // Let the thread read more calls first, since a round trip costs as much as ten of them.
+                tokio::task::yield_now().await;
+            }
+            weight = self.fill_batch(&mut connection, first);
+            self.client.send(&mut connection).await?;
+        }
+    }
+
+    /// Gives the batch's weight.
+    fn fill_batch(&mut self, connection: &mut C::Connection, first: Option<C::Request>) -> usize {
+        let (mut next, mut weight, now) = (first, 0, time::now());
+        while let Some(request) = next {
+            if request.is_unwanted(now) {
+                request.fail(Cause::Overloaded.not_run());
+            } else {
+                weight += self.client.add(connection, request);
+            }
+            next = if weight < C::BATCH_WEIGHT { self.queue.try_recv().ok() } else { None };
+        }
+        weight
+    }
+
+    /// Fails the requests that were queued before the breaker opened. It returns only if the queue is closed.
+    async fn fail_queued(&mut self) {
+        // `recv` alone would stop after a few, to let other tasks run.
+        let queue = &mut self.queue;
+        while let Some(request) = match queue.try_recv() {
+            Ok(request) => Some(request),
+            Err(_) => queue.recv().await,
+        } {
+            request.fail(Cause::Unavailable.not_run());
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Connects to the database for the batcher, and runs each batch as one transaction, so that its calls
+//! share one commit.
+
+use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+
+use anyhow::{Result, anyhow};
+use tokio::time::sleep;
+
+use super::{
+    connection::Connection,
+    database::Database,
+    schema,
+    transactions::{
+        Transactions,
+        work::{Request, Work},
+    },
+};
+use crate::{
+    algorithm::{Kind, Params},
+    policy::BudgetKey,
+    store::{
+        batcher::{Client, Request as _, Wakeup, reply_channel},
+        call::{Call, Item, failure::Cause, place::StoreId},
+    },
+    time::{self, MINUTE},
+};
+
+/// How long a request that needs a locked row waits for its next try, unless another request comes first.
+const LOCKED_PAUSE: Duration = Duration::from_millis(2);
+
+pub struct DatabaseClient {
+    database: Arc<Database>,
+    transactions: Transactions,
+    batch: Vec<Request>,
+}
+
+impl DatabaseClient {
+    pub fn new(database: Arc<Database>) -> Self {
+        Self { transactions: Transactions::new(database.clone()), database, batch: Vec::new() }
+    }
+}
+
+impl Client for DatabaseClient {
+    type Request = Request;
+    type Connection = Connection;
+
+    const QUEUE_LENGTH: usize = 16_384;
+    const BATCH_WEIGHT: usize = 1_024;
+    const RECONNECT_PAUSE: RangeInclusive<Duration> =
+        Duration::from_millis(25)..=Duration::from_millis(500);
+
+    /// The probe is a real charge, so that a missing permission or a full disk shows.
+    async fn connect(&mut self) -> Result<Connection> {
+        let settings = &self.database.settings;
+        let mut connection = Connection::open(settings, settings.step_timeout()).await?;
+        schema::migrate(&connection, &settings.schema()).await.map_err(|fault| fault.error)?;
+        self.transactions.resolve_doubt(&connection).await?;
+        connection.set_lock_timeout(settings.lock_timeout());
+        let params = Params::of_past_charge(Kind::SIMPLEST, MINUTE, 1, u32::MAX.into());
+        let key = BudgetKey::new(*b"penstock's probe", 0);
+        let probe = Call::single(Item::new(StoreId::DEFAULT, key, params.as_extra_charge(1)));
+        let request = Request::new(Work::Decide(probe, reply_channel().0), settings.timeout);
+        self.transactions.run(&connection, vec![request]).await?;
+        Ok(connection)
+    }
+
+    fn add(&mut self, _: &mut Connection, request: Request) -> usize {
+        let weight = request.work.items().len().max(1);
+        self.batch.push(request);
+        weight
+    }
+
+    async fn send(&mut self, connection: &mut Connection) -> Result<()> {
+        let new_calls = self.batch.iter().filter(|request| request.call().is_some()).count();
+        let (mut requests, started) =
+            (std::mem::take(&mut self.transactions.locked_out), time::now());
+        requests.append(&mut self.batch);
+        // Resets have a transaction of their own, so that no charge has the same time as one.
+        let resets: Vec<_> =
+            requests.extract_if(.., |request| matches!(request.work, Work::Reset(..))).collect();
+        if let Err(error) = self.transactions.run(connection, requests).await {
+            resets.into_iter().for_each(|request| request.fail(Cause::Unavailable.not_run()));
+            return Err(error);
+        }
+        self.transactions.run(connection, resets).await?;
+        self.database.metrics.batch(new_calls, time::now() - started);
+        Ok(())
+    }
+
+    async fn idle(&mut self, _: &mut Connection) -> Wakeup {
+        if self.transactions.locked_out.is_empty() {
+            return std::future::pending().await;
+        }
+        sleep(LOCKED_PAUSE).await;
+        Wakeup::WorkIsDue
+    }
+
+    fn note_outage(&mut self, error: &anyhow::Error) -> bool {
+        self.database.note_outage(error);
+        true
+    }
+
+    fn note_connected(&mut self) {
+        self.database.note_connected();
+    }
+}
+
+/// Nothing will answer after a panic, and the metrics must say so.
+impl Drop for DatabaseClient {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.database.breaker.open();
+            self.database.note_outage(&anyhow!("its thread has failed: restart this replica"));
+        }
+    }
+}

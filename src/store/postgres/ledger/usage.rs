@@ -1,0 +1,97 @@
+//! Reads a page of a usage report.
+
+use anyhow::Result;
+use tokio_postgres::Row;
+
+use super::groups::groups;
+use crate::store::{
+    UsageQuery, UsageRow, Windows,
+    postgres::statement::{Statement, key_of, signed, unsigned},
+};
+
+macro_rules! reserved {
+    () => {
+        "(SELECT least(coalesce(sum(cost), 0), used)::bigint FROM estimate_rows
+          WHERE budget = key AND window_end = ends)"
+    };
+}
+
+/// Up to a page from each group of one table. No window is as long as its `class`.
+macro_rules! windows {
+    ($table:literal, $scope:expr) => {
+        concat!(
+            "SELECT page.* FROM ",
+            groups!($table, $scope, "span_class(ends - starts)"),
+            ", LATERAL (SELECT key, name, owner, starts, ends, used, allowance FROM ",
+            $table,
+            " WHERE ",
+            $scope,
+            " AND hashtextextended(name, 0) = name_hash AND span_class(ends - starts) = class
+                AND (ends + 0, key) > ($3, $4) AND ends + 0 <= coalesce($5, $6 + class)
+                AND ($6 IS NULL OR starts <= $6) AND domain = $1 AND ($2 IS NULL OR name = $2) AND used > 0
+                AND CASE WHEN $7 = 0 THEN true WHEN used * 100.0 < allowance * $7::numeric THEN false
+                    ELSE (used - ",
+            reserved!(),
+            ") * 100.0 >= allowance * $7::numeric END
+                ORDER BY ends + 0, key LIMIT $8) AS page"
+        )
+    };
+}
+
+/// A window keeps its place in this order when it moves from one table to the other.
+const PAGE: &str = concat!(
+    "SELECT *, ",
+    reserved!(),
+    " AS reserved FROM (",
+    windows!("budgets", "label <> 0 AND hashtextextended(domain, 0) = hashtextextended($1, 0)"),
+    " UNION ALL ",
+    windows!("ended_windows", "hashtextextended(domain, 0) = hashtextextended($1, 0)"),
+    " ORDER BY ends, key LIMIT $8) AS windows ORDER BY ends, key"
+);
+
+const FIRST_ENDING_AFTER: &str = concat!(
+    "SELECT *, ",
+    reserved!(),
+    " AS reserved FROM (
+        SELECT key, name, owner, starts, ends, used, allowance FROM budgets
+        WHERE key = $1 AND ends > $2 AND label <> 0
+        UNION ALL
+        (SELECT key, name, owner, starts, ends, used, allowance FROM ended_windows
+         WHERE key = $1 AND ends > $2 ORDER BY ends LIMIT 1)
+        ORDER BY ends, used DESC LIMIT 1
+    ) AS windows"
+);
+
+pub fn page(query: UsageQuery) -> Statement {
+    let (ends_after, ends_by, open_at) = match query.windows {
+        Windows::OpenAt(at) => (at, None, Some(at)),
+        Windows::Ended { after, by } => (after, Some(by), None),
+    };
+    let (ends, key) = query.after.unwrap_or_default().max((ends_after, [u8::MAX; 16]));
+    Statement::new(PAGE)
+        .with(query.domain)
+        .with(query.name)
+        .with(signed(ends))
+        .with(key.to_vec())
+        .with(ends_by.map(signed))
+        .with(open_at.map(signed))
+        .with(query.above)
+        .with(query.most as i64)
+}
+
+pub fn first_ending_after(key: [u8; 16], moment: u64) -> Statement {
+    Statement::new(FIRST_ENDING_AFTER).with(key.to_vec()).with(signed(moment))
+}
+
+pub fn read(row: &Row) -> Result<UsageRow> {
+    Ok(UsageRow {
+        key: key_of(row)?,
+        name: row.try_get("name")?,
+        owner: row.try_get("owner")?,
+        starts: unsigned(row, "starts")?,
+        ends: unsigned(row, "ends")?,
+        used: unsigned(row, "used")?,
+        limit: unsigned(row, "allowance")?,
+        reserved: unsigned(row, "reserved")?,
+    })
+}

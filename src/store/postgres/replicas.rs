@@ -1,0 +1,60 @@
+//! Counts the replicas that share the database, and notices when it has come back empty or older.
+
+pub mod summaries;
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use parking_lot::Mutex;
+
+use super::{
+    queries::AdminQueries,
+    statement::{Statement, signed, unsigned},
+};
+use crate::{
+    store::{Failure, Heartbeat},
+    time::{Micros, SECOND},
+};
+
+const ALIVE_FOR: Micros = 3 * SECOND;
+
+/// The last two columns are read from before the write.
+const BEAT: &str = "\
+    WITH written AS (
+        INSERT INTO replicas VALUES ($1, $2)
+        ON CONFLICT (id) DO UPDATE SET beat = greatest(replicas.beat + 1, excluded.beat) RETURNING beat)
+    SELECT beat,
+        coalesce((SELECT beat FROM replicas WHERE id = $1), 0) AS found,
+        1 + (SELECT count(*) FROM replicas WHERE id <> $1 AND beat > $3) AS alive
+    FROM written";
+
+pub struct Replicas {
+    queries: Arc<AdminQueries>,
+    own_id: i64,
+    /// The time of the latest heartbeat that has been committed.
+    confirmed: Mutex<Micros>,
+}
+
+impl Replicas {
+    pub fn new(queries: Arc<AdminQueries>) -> Self {
+        Self { queries, own_id: fastrand::i64(..), confirmed: Mutex::default() }
+    }
+
+    pub async fn heartbeat(&self) -> Result<Heartbeat, Failure> {
+        let (now, confirmed) = (self.queries.database.now(), *self.confirmed.lock());
+        let beat =
+            Statement::new(BEAT).with(self.own_id).with(signed(now)).with(signed(now - ALIVE_FOR));
+        let answer = self.queries.run(vec![beat], |rows| {
+            let row = rows.first().context("no heartbeat was written")?;
+            Ok((unsigned(row, "beat")?, unsigned(row, "found")?, unsigned(row, "alive")?))
+        });
+        let (beat, found, alive) = answer.await?;
+        *self.confirmed.lock() = beat;
+        Ok(Heartbeat { replicas: Some(alive), has_lost_data: found < confirmed })
+    }
+
+    pub async fn leave(&self) {
+        let leave = Statement::new("DELETE FROM replicas WHERE id = $1").with(self.own_id);
+        self.queries.run(vec![leave], |_| Ok(())).await.ok();
+    }
+}

@@ -1,0 +1,121 @@
+//! Adds indexes to the tables of release 0.2, which may be large and in use.
+//!
+//! A migration would stop every write for as long as it took, and could never finish within its
+//! connection's timeout. So these are built concurrently, on a connection of their own. Until they are
+//! ready, reports are slower.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::time::{sleep, timeout};
+use tokio_postgres::Row;
+
+use crate::store::{
+    Failure,
+    postgres::{
+        connection::{Connection, quoted},
+        errors::{self, Silence},
+        queries::AdminQueries,
+        settings::PostgresSettings,
+        statement::Statement,
+    },
+};
+
+/// The server carries on with a build that takes longer, and a later attempt finds it done.
+const LONGEST_WAIT: Duration = Duration::from_secs(3_600);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+
+/// As groups.rs describes.
+const COLUMNS: &str = "hashtextextended(domain, 0), hashtextextended(name, 0), \
+    SCHEMA.span_class(ends - starts), (ends + 0), key";
+
+const INDEXES: [Index; 2] = [
+    Index { name: "budgets_by_domain", table: "budgets", condition: "WHERE label <> 0" },
+    Index { name: "ended_windows_by_domain", table: "ended_windows", condition: "" },
+];
+
+const LOOK: &str = "\
+    SELECT EXISTS (SELECT FROM pg_index WHERE indexrelid = to_regclass($1) AND indisvalid) AS is_ready,
+        EXISTS (SELECT FROM pg_stat_progress_create_index
+            WHERE datname = current_database() AND relid = to_regclass($2)) AS is_being_built";
+
+struct Index {
+    name: &'static str,
+    table: &'static str,
+    condition: &'static str,
+}
+
+impl Index {
+    fn create(&self, manner: &str, schema: &str) -> String {
+        let (Self { name, table, condition }, schema) = (self, quoted(schema));
+        let columns = COLUMNS.replace("SCHEMA", &schema);
+        format!("CREATE INDEX {manner} {name} ON {schema}.{table} ({columns}) {condition};")
+    }
+}
+
+/// For the transaction that has made the tables.
+pub fn on_empty_tables(schema: &str) -> String {
+    INDEXES.iter().map(|index| index.create("", schema)).collect()
+}
+
+/// Ends when all are ready, whichever replica has built them.
+pub async fn build(queries: Arc<AdminQueries>) {
+    let database = &queries.database;
+    for index in &INDEXES {
+        let mut pause = SHORTEST_PAUSE;
+        loop {
+            // Two replicas that start a build at once make it fail, so they must not keep in step.
+            sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
+            if database.connections() == 0 || !database.is_up() {
+                continue;
+            }
+            match look(&queries, index).await {
+                Ok(Progress::Ready) => break,
+                Ok(Progress::Missing) => {
+                    if let Err(error) = build_one(&database.settings, index).await {
+                        let (postgres, error) = (&database.settings.url, errors::describe(&error));
+                        tracing::warn!(%postgres, error, "cannot build an index for usage reports yet");
+                    }
+                }
+                Ok(Progress::BeingBuilt) | Err(_) => {}
+            }
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+}
+
+enum Progress {
+    Missing,
+    BeingBuilt,
+    Ready,
+}
+
+async fn look(queries: &Arc<AdminQueries>, index: &Index) -> Result<Progress, Failure> {
+    let look = Statement::new(LOOK).with(index.name.to_owned()).with(index.table.to_owned());
+    let read = |rows: Vec<Row>| {
+        let row = rows.first().context("the catalog has given no row")?;
+        Ok(match (row.try_get("is_ready")?, row.try_get("is_being_built")?) {
+            (true, _) => Progress::Ready,
+            (false, true) => Progress::BeingBuilt,
+            (false, false) => Progress::Missing,
+        })
+    };
+    queries.run(vec![look], read).await
+}
+
+async fn build_one(settings: &PostgresSettings, index: &Index) -> Result<()> {
+    let opening = timeout(settings.step_timeout(), Connection::open(settings, LONGEST_WAIT));
+    let connection = opening.await.map_err(|_| Silence)??;
+    tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
+    // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.
+    for sql in [
+        "SET statement_timeout = 0; SET lock_timeout = 0".to_owned(),
+        format!("DROP INDEX CONCURRENTLY IF EXISTS {}.{}", quoted(&settings.schema()), index.name),
+        index.create("CONCURRENTLY", &settings.schema()),
+        "RESET statement_timeout; RESET lock_timeout".to_owned(),
+    ] {
+        connection.carry_on(Some(&sql), &[]).await.map_err(|fault| fault.error)?;
+    }
+    Ok(())
+}

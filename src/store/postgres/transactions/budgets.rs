@@ -1,0 +1,278 @@
+//! The budgets of one transaction. Rust decides, so the algorithms have no third copy.
+
+use anyhow::Result;
+use foldhash::{HashMap, fast::RandomState};
+use indexmap::{IndexMap, IndexSet};
+use smallvec::SmallVec;
+use tokio_postgres::Row;
+
+use super::{
+    charge_rows::ChargeRows,
+    ended_windows::{EndedWindows, target_window_end},
+    locks::{Key, Table, table},
+    window::Window,
+};
+use crate::{
+    algorithm::{self, Action, AnyState, ChargePosition, Kind, MAX_USED, Meter, Reading},
+    store::{
+        Basis, Call, Cause, ChargeState, Failure, Item, Label, Origin, Outcome, Verdict,
+        postgres::statement::{Statement, key_of, signed, unsigned},
+    },
+    time::{MINUTE, Micros},
+};
+
+pub const BUDGETS: Table = table!("budgets", "state, starts, ends, used, allowance, label");
+
+const NOT_TAKEN: &str = "the budget had been reset, or was empty or full, and did not take this";
+
+const UPDATE: &str = "\
+    UPDATE budgets AS old SET state = new.state, expires = new.expires, starts = new.starts,
+        ends = new.ends, used = new.used, allowance = new.allowance, label = new.label,
+        domain = coalesce(new.domain, old.domain), name = coalesce(new.name, old.name),
+        owner = coalesce(new.owner, old.owner)
+    FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+        AS new (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
+    WHERE old.key = new.key";
+
+/// A row that is not there cannot be locked. If another replica makes it first, this fails, and the
+/// transaction is tried again.
+const INSERT: &str = "\
+    INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
+    SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ORDER BY 1";
+
+pub struct Budgets<'r> {
+    found: HashMap<Key, Found<'r>>,
+    /// Those that the work has touched so far. `meters` and `rows` are in the same order.
+    keys: IndexSet<Key, RandomState>,
+    meters: Vec<Meter>,
+    rows: Vec<Loaded>,
+    ended: EndedWindows,
+    charges: ChargeRows,
+    now: Micros,
+}
+
+struct Found<'r> {
+    state: &'r [u8],
+    window: Window,
+    used: u64,
+}
+
+struct Loaded {
+    is_new: bool,
+    is_readable: bool,
+    /// The stored row holds a window that has ended, and has something to report.
+    has_ended: bool,
+    /// It is reported, and only items of no cost, or for ended windows, have touched it. They open no
+    /// window, since they may not know the billing date.
+    is_only_read: bool,
+    window: Window,
+}
+
+impl<'r> Budgets<'r> {
+    pub fn of(rows: &'r [Row], ended_windows: &[Row], now: Micros) -> Result<Self> {
+        let read = |row: &'r Row| {
+            let (state, used) = (row.try_get("state")?, unsigned(row, "used")?);
+            anyhow::Ok((key_of(row)?, Found { state, window: Window::read(row)?, used }))
+        };
+        Ok(Self {
+            found: rows.iter().map(read).collect::<Result<_>>()?,
+            keys: IndexSet::default(),
+            meters: Vec::new(),
+            rows: Vec::new(),
+            ended: EndedWindows::of(rows.iter().chain(ended_windows), now)?,
+            charges: ChargeRows::new(now),
+            now,
+        })
+    }
+
+    pub fn decide(&mut self, call: &Call) -> Result<Verdict, Failure> {
+        let positions: SmallVec<[_; 4]> = call.items.iter().map(|item| self.open(item)).collect();
+        if positions.iter().any(|&position| !self.rows[position].is_readable) {
+            return Err(Cause::Unreadable.not_run());
+        }
+        let adjusted = self.adjusted_window(call, positions[0])?;
+        if let Some((used, None)) = adjusted {
+            return Ok(Verdict::of(false, [Reading { used, ..Reading::FITS }], Basis::Store(None)));
+        }
+        let before: SmallVec<[_; 4]> = positions.iter().map(|&at| self.meters[at].used()).collect();
+        let checks = call.items.iter().map(|item| &item.check).zip(positions.iter().copied());
+        let (allowed, mut readings) = algorithm::decide(checks, &mut self.meters, call.vetoed);
+        if let Some((_, Some(used))) = adjusted {
+            readings[0].used = used;
+        }
+        let correct = |(item, &at): (_, &usize)| self.ended.correct(item, &self.rows[at].window);
+        let corrected: SmallVec<[_; 4]> = call.items.iter().zip(&positions).map(correct).collect();
+        let outcomes = readings.iter().zip(&positions).map(|(&reading, &position)| Outcome {
+            reading,
+            basis: Basis::Store(Some(self.meters[position].clone())),
+        });
+        let verdict = Verdict { allowed, conflict: None, outcomes: outcomes.collect() };
+        self.list_charges(call, &verdict, &positions, &before, &corrected);
+        Ok(verdict)
+    }
+
+    /// None unless the call is an adjustment, which is made whole or not at all. Gives what its window has
+    /// used before it and, if the window can take it, after it.
+    fn adjusted_window(
+        &self,
+        call: &Call,
+        position: usize,
+    ) -> Result<Option<(u64, Option<u64>)>, Failure> {
+        let item = &call.items[0];
+        let charge = item.record.as_ref().and_then(|write| write.charges.first()?.as_ref());
+        let Some(charge) = charge.filter(|charge| charge.is_adjustment()) else { return Ok(None) };
+        let used = match target_window_end(item) {
+            Some(ends) if ends == self.rows[position].window.ends => self.meters[position].used(),
+            Some(ends) if ends <= self.now => self.ended.used((item.key.digest, ends)),
+            // A call with another billing date has just opened the window.
+            _ => return Err(Cause::Overloaded.not_run()),
+        };
+        Ok(Some((used, used.checked_add_signed(charge.cost).filter(|&after| after <= MAX_USED))))
+    }
+
+    /// For each item, `positions` has its budget's, `before` what that had used before the call, and
+    /// `corrected` the change that it has made to an ended window.
+    fn list_charges(
+        &mut self,
+        call: &Call,
+        verdict: &Verdict,
+        positions: &[usize],
+        before: &[u64],
+        corrected: &[i64],
+    ) {
+        // For each open window: one of its items and rows, and how far its rows have moved.
+        let mut moved = IndexMap::<usize, (usize, Option<Micros>, i64), RandomState>::default();
+        for (write, indices) in call.records() {
+            for (charge, index) in write.charges.iter().zip(indices) {
+                let (Some(mut charge), item) = (charge.clone(), &call.items[index]) else {
+                    continue;
+                };
+                let (params, current) = (item.params(), self.rows[positions[index]].window.ends);
+                let is_made =
+                    verdict.outcomes[index].reading.charged || params.action == Action::Refund;
+                if !is_made && matches!(charge.origin, Origin::New { .. }) {
+                    continue;
+                }
+                // A denied call has no reservation, so what it has to pay is final.
+                if !verdict.allowed {
+                    charge.state = ChargeState::Settled;
+                }
+                let window_end = match params.charge_position {
+                    Some(ChargePosition::Window(end)) if end < current => {
+                        let untaken = corrected[index] - charge.change();
+                        self.charges.adjust(item, end, charge.at, untaken, NOT_TAKEN);
+                        end
+                    }
+                    _ => {
+                        moved.entry(positions[index]).or_insert((index, charge.at, 0)).2 +=
+                            charge.change();
+                        current
+                    }
+                };
+                self.charges.put(item, window_end, charge);
+            }
+        }
+        for (position, (index, at, listed)) in moved {
+            let taken = signed(self.meters[position].used()) - signed(before[index]);
+            let window_end = self.rows[position].window.ends;
+            self.charges.adjust(&call.items[index], window_end, at, taken - listed, NOT_TAKEN);
+        }
+    }
+
+    /// Gives the end of the window that it has emptied, if that is reported.
+    pub fn reset(&mut self, item: &Item) -> Option<Micros> {
+        let (position, params) = (self.open(item), item.params());
+        let meter = &mut self.meters[position];
+        let (used, window_end) = (meter.used(), item.place.label.as_ref().and(meter.window_end()));
+        window_end.inspect(|&end| self.charges.reset(item, end, used));
+        *meter = Meter::open(AnyState::untouched(params.kind), params.cycle(), self.now);
+        meter.changed = !self.rows[position].is_new;
+        (self.rows[position].is_readable, self.rows[position].is_only_read) = (true, false);
+        self.rows[position].window.follow(item, meter);
+        window_end
+    }
+
+    /// Gives the position of the item's budget.
+    fn open(&mut self, item: &Item) -> usize {
+        let ((position, is_first), params) =
+            (self.keys.insert_full(item.key.digest), item.params());
+        if is_first || self.rows[position].is_only_read {
+            let found = self.found.get(&item.key.digest);
+            let state = found
+                .map_or(Some(AnyState::untouched(params.kind)), |own| read(params.kind, own.state));
+            let (is_readable, window) = (state.is_some(), found.map(|own| own.window.clone()));
+            let meter = Meter::open(
+                state.unwrap_or(AnyState::untouched(params.kind)),
+                params.cycle(),
+                self.now,
+            );
+            let has_ended =
+                found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()));
+            let row = Loaded {
+                is_only_read: params.cost == 0 && item.place.label.is_some()
+                    || target_window_end(item).is_some_and(|ends| ends <= self.now),
+                is_new: found.is_none(),
+                is_readable,
+                has_ended: has_ended && is_readable,
+                window: window.unwrap_or_default(),
+            };
+            if is_first {
+                self.rows.push(row);
+                self.meters.push(meter);
+            } else {
+                (self.rows[position], self.meters[position]) = (row, meter);
+            }
+        }
+        self.rows[position].window.follow(item, &mut self.meters[position]);
+        position
+    }
+
+    pub fn writes(mut self) -> Vec<Statement> {
+        let is_due = |&position: &usize| {
+            let (row, meter) = (&self.rows[position], &self.meters[position]);
+            let is_open = !row.is_new && (!row.is_only_read || meter.used() > 0);
+            let is_charged = meter.changed && !row.is_only_read;
+            row.is_readable && (is_charged || is_open && row.window.is_changed)
+        };
+        let (new, old): (Vec<_>, Vec<_>) =
+            (0..self.rows.len()).filter(is_due).partition(|&at| self.rows[at].is_new);
+        for position in (0..self.rows.len()).filter(|&at| self.rows[at].has_ended) {
+            match is_due(&position) {
+                true => self.ended.archive(self.keys[position]),
+                false => self.ended.archive_if_corrected(self.keys[position]),
+            }
+        }
+        let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
+        // The ended windows are copied before their rows are written over.
+        let own = own.map(|(sql, due)| self.write(sql, &due));
+        self.ended.writes().into_iter().chain(own).chain(self.charges.writes()).collect()
+    }
+
+    fn write(&self, sql: &'static str, positions: &[usize]) -> Statement {
+        let window = |&at: &usize| &self.rows[at].window;
+        let text = |at: &usize, part: fn(&Label) -> &str| {
+            window(at).new_label.as_deref().map(part).map(String::from)
+        };
+        let expires = |at: &usize| match window(at).label {
+            // Rounded, since a row whose indexed columns stay as they are is cheaper to update.
+            0 => self.meters[*at].full_at().next_multiple_of(MINUTE),
+            _ => window(at).ends,
+        };
+        Statement::new(sql)
+            .with_column(positions, |&at| self.keys[at].to_vec())
+            .with_column(positions, |&at| self.meters[at].state.stored())
+            .with_column(positions, |at| signed(expires(at)))
+            .with_column(positions, |at| signed(window(at).starts))
+            .with_column(positions, |at| signed(window(at).ends))
+            .with_column(positions, |&at| signed(self.meters[at].used()))
+            .with_column(positions, |at| signed(window(at).allowance))
+            .with_column(positions, |at| window(at).label)
+            .with_column(positions, |at| text(at, |label| &label.domain))
+            .with_column(positions, |at| text(at, |label| &label.name))
+            .with_column(positions, |at| text(at, |label| &label.owner))
+    }
+}
+
+fn read(kind: Kind, mut stored: &[u8]) -> Option<AnyState> {
+    AnyState::read(kind, &mut stored).ok().filter(|_| stored.is_empty())
+}

@@ -1,0 +1,161 @@
+//! One transaction's changes to windows that have ended. A meter has forgotten those; a bill must not.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Result;
+use tokio_postgres::Row;
+
+use super::{
+    locks::Key,
+    window::{Window, start_of},
+};
+use crate::{
+    algorithm::{Action, ChargePosition, MAX_USED},
+    store::{
+        Item, Label,
+        postgres::statement::{Statement, key_of, signed, unsigned},
+    },
+    time::{HOUR, Micros},
+};
+
+const LOCK: &str = "\
+    SELECT key, ends, used FROM ended_windows WHERE (key, ends) IN (SELECT * FROM unnest($1, $2))
+    ORDER BY key, ends FOR NO KEY UPDATE";
+
+const ARCHIVE: &str = "\
+    INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
+    SELECT key, starts, ends, used, allowance, domain, name, owner FROM budgets WHERE key = ANY($1)
+    ON CONFLICT (key, ends) DO UPDATE SET used = old.used + excluded.used";
+
+/// The state keeps its end, which is its first seven bytes.
+const EMPTY: &str = "\
+    UPDATE budgets SET used = 0, state = substring(state FOR 7) || '\\x00000000000000'::bytea
+    WHERE key = ANY($1)";
+
+/// Release 0.2 may have left a row with less than nothing used.
+const CORRECT: &str = "\
+    INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
+    SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8)
+    ON CONFLICT (key, ends) DO UPDATE SET used = least(greatest(old.used, 0) + excluded.used, 1e15)";
+
+/// The time of a transaction is not known until its rows are locked, and is taken to be this near.
+const MARGIN: Micros = HOUR;
+
+/// A budget, and the end of one of its windows.
+type WindowId = (Key, Micros);
+
+#[derive(Default)]
+pub struct EndedWindows {
+    /// As the transaction found them, in either table.
+    used: BTreeMap<WindowId, u64>,
+    archived: Vec<Vec<u8>>,
+    emptied: Vec<Vec<u8>>,
+    /// In the order in which their rows are locked.
+    corrected: BTreeMap<WindowId, Correction>,
+}
+
+struct Correction {
+    change: i64,
+    // For a window of which the database has heard nothing else.
+    starts: Micros,
+    allowance: u64,
+    label: Arc<Label>,
+}
+
+/// The end of the reported window that an item names.
+pub fn target_window_end(item: &Item) -> Option<Micros> {
+    let Some(ChargePosition::Window(ends)) = item.params().charge_position else { return None };
+    item.place.label.is_some().then_some(ends)
+}
+
+impl EndedWindows {
+    /// Reads the windows that these items name, if they may have ended by about `now`.
+    pub fn lock<'i>(items: impl Iterator<Item = &'i Item>, now: Micros) -> Option<Statement> {
+        let named = items.filter_map(|item| Some((item.key.digest, target_window_end(item)?)));
+        let windows: Vec<_> = named.filter(|&(_, ends)| ends <= now + MARGIN).collect();
+        (!windows.is_empty()).then(|| {
+            Statement::new(LOCK)
+                .with_column(&windows, |(key, _)| key.to_vec())
+                .with_column(&windows, |(_, ends)| signed(*ends))
+        })
+    }
+
+    /// From the rows that [`Self::lock`] gave, and those of the transaction's budgets.
+    pub fn of<'r>(rows: impl Iterator<Item = &'r Row>, now: Micros) -> Result<Self> {
+        let mut used = BTreeMap::new();
+        for row in rows {
+            let ends = unsigned(row, "ends")?;
+            if (1..=now).contains(&ends) {
+                *used.entry((key_of(row)?, ends)).or_default() += unsigned(row, "used")?;
+            }
+        }
+        Ok(Self { used, ..Self::default() })
+    }
+
+    /// With this transaction's changes so far.
+    pub fn used(&self, window: WindowId) -> u64 {
+        let change = self.corrected.get(&window).map_or(0, |correction| correction.change);
+        self.used.get(&window).unwrap_or(&0).saturating_add_signed(change)
+    }
+
+    /// Keeps the window that a budget's row now holds, before that row is written over.
+    pub fn archive(&mut self, key: Key) {
+        self.archived.push(key.into());
+    }
+
+    /// For a budget whose row holds an ended window, and is not written. A window must be in one table
+    /// only, so one that is amended is moved.
+    pub fn archive_if_corrected(&mut self, key: Key) {
+        if self.corrected.range((key, 0)..=(key, Micros::MAX)).next().is_some() {
+            self.archive(key);
+            self.emptied.push(key.into());
+        }
+    }
+
+    /// Applies an item if it is a refund or a late charge for a window before the `current` one. Gives
+    /// the change that it has made, since a window's count stays within a meter's bounds.
+    pub fn correct(&mut self, item: &Item, current: &Window) -> i64 {
+        let params = item.params();
+        let (Some(label), Some(ends)) = (&item.place.label, target_window_end(item)) else {
+            return 0;
+        };
+        if ends >= current.ends {
+            return 0;
+        }
+        let used = self.used((item.key.digest, ends));
+        let change = match params.action {
+            Action::Refund => -signed(params.cost.min(used)),
+            Action::ChargeAlways => signed(params.cost.min(MAX_USED.saturating_sub(used))),
+            Action::ChargeAdmitted | Action::ChargeOverrun => 0,
+        };
+        if change != 0 {
+            let new = || Correction {
+                change: 0,
+                starts: start_of(item, ends),
+                allowance: params.capacity,
+                label: label.clone(),
+            };
+            self.corrected.entry((item.key.digest, ends)).or_insert_with(new).change += change;
+        }
+        change
+    }
+
+    pub fn writes(&self) -> Vec<Statement> {
+        let moves = [(ARCHIVE, &self.archived), (EMPTY, &self.emptied)].into_iter();
+        let moves = moves.filter(|(_, keys)| !keys.is_empty());
+        let moves = moves.map(|(sql, keys)| Statement::new(sql).with(keys.clone()));
+        let rows: Vec<_> = self.corrected.iter().collect();
+        let correct = (!rows.is_empty()).then(|| {
+            Statement::new(CORRECT)
+                .with_column(&rows, |((key, _), _)| key.to_vec())
+                .with_column(&rows, |(_, own)| signed(own.starts))
+                .with_column(&rows, |((_, ends), _)| signed(*ends))
+                .with_column(&rows, |(_, own)| own.change)
+                .with_column(&rows, |(_, own)| signed(own.allowance))
+                .with_column(&rows, |(_, own)| Some(own.label.domain.to_string()))
+                .with_column(&rows, |(_, own)| Some(own.label.name.to_string()))
+                .with_column(&rows, |(_, own)| Some(own.label.owner.clone()))
+        });
+        moves.chain(correct).collect()
+    }
+}

@@ -1,0 +1,87 @@
+//! What a budget's row says of it for the usage reports.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio_postgres::Row;
+
+use crate::{
+    algorithm::{Meter, Proration},
+    store::{Item, Label, postgres::statement::unsigned},
+    time::Micros,
+};
+
+#[derive(Clone, Default)]
+pub struct Window {
+    pub starts: Micros,
+    pub ends: Micros,
+    pub allowance: u64,
+    /// A digest of the row's label. 0 if it has none, and so is not reported.
+    pub label: i64,
+    /// To be written.
+    pub new_label: Option<Arc<Label>>,
+    pub is_changed: bool,
+}
+
+impl Window {
+    pub fn read(row: &Row) -> Result<Self> {
+        Ok(Self {
+            starts: unsigned(row, "starts")?,
+            ends: unsigned(row, "ends")?,
+            allowance: unsigned(row, "allowance")?,
+            label: row.try_get("label")?,
+            ..Self::default()
+        })
+    }
+
+    /// Whether it is reported, and its meter has gone on to a window that `ends` at another time.
+    pub fn is_over(&self, ends: Option<Micros>) -> bool {
+        self.label != 0 && ends != Some(self.ends)
+    }
+
+    /// Brings it up to date with an item on its budget, and tells the meter if the window is a short one.
+    pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
+        let latest_label =
+            item.place.label.as_ref().filter(|label| !label.is_dated || self.label == 0);
+        if let Some(label) = latest_label.filter(|label| digest(label) != self.label) {
+            (self.label, self.new_label, self.is_changed) =
+                (digest(label), Some(label.clone()), true);
+        }
+        if let Some(ends) = meter.window_end().filter(|&ends| self.is_over(Some(ends))) {
+            // After a change of anchor, the first window starts where the last one ended.
+            let last_end = if self.ends <= ends { self.ends } else { self.starts };
+            (self.starts, self.ends) = (start_of(item, ends).max(last_end), ends);
+            self.is_changed = true;
+        }
+        meter.proration = self.proration(item).map(Box::new);
+        if latest_label.is_some() {
+            let allowance = meter.prorated_limit(item.params()).unwrap_or(item.params().capacity);
+            self.is_changed |= allowance != self.allowance;
+            self.allowance = allowance;
+        }
+    }
+
+    fn proration(&self, item: &Item) -> Option<Proration> {
+        let label = item.place.label.as_ref().filter(|_| self.starts < self.ends)?;
+        let whole = label.calendar.as_ref()?.whole_length_of(self.starts..self.ends)?;
+        let length = self.ends - self.starts;
+        Some(Proration { length, whole: whole.try_into().ok()?, granted: label.granted })
+    }
+}
+
+/// Of the item's window that `ends` then.
+pub fn start_of(item: &Item, ends: Micros) -> Micros {
+    match item.place.label.as_ref().and_then(|label| label.calendar.as_ref()) {
+        Some(calendar) => calendar.window(ends - 1).start,
+        None => ends.saturating_sub(item.params().period),
+    }
+}
+
+fn digest(Label { domain, name, owner, .. }: &Label) -> i64 {
+    let mut hasher = blake3::Hasher::new();
+    for part in [&**domain, name, owner] {
+        hasher.update(part.as_bytes()).update(b"\0");
+    }
+    let hash = hasher.finalize();
+    i64::from_le_bytes(std::array::from_fn(|index| hash.as_bytes()[index])) | 1
+}

@@ -1,0 +1,82 @@
+//! What waits for the next transaction.
+
+use std::{sync::Arc, time::Duration};
+
+use crate::{
+    store::{
+        Call, Cause, Failure, Item, Verdict,
+        batcher::{self, Reply},
+    },
+    time::{self, Instant},
+};
+
+pub struct Request {
+    pub work: Work,
+    pub expires: Instant,
+    /// It has been put back because a row that it needs was locked.
+    pub has_met_lock: bool,
+}
+
+impl Request {
+    /// It is not sent once `life` has passed.
+    pub fn new(work: Work, life: Duration) -> Self {
+        Self { work, expires: time::now() + life, has_met_lock: false }
+    }
+}
+
+impl batcher::Request for Request {
+    fn expires(&self) -> Instant {
+        self.expires
+    }
+
+    fn call(&self) -> Option<&Call> {
+        match &self.work {
+            Work::Decide(call, _) => Some(call),
+            Work::Reset(..) | Work::Ping(_) => None,
+        }
+    }
+
+    fn fail(self, failure: Failure) {
+        self.work.fail(failure);
+    }
+}
+
+pub enum Work {
+    Decide(Arc<Call>, Reply<Verdict>),
+    Reset(Box<Item>, Reply<()>),
+    /// Shows that the database works, and that all before it has been tried.
+    Ping(Reply<()>),
+}
+
+/// What a transaction has made of one piece of work.
+pub enum Outcome {
+    Decided(Result<Verdict, Failure>),
+    Done,
+    /// It needs a row that another transaction has locked, and has not been run.
+    Locked,
+}
+
+impl Work {
+    pub fn items(&self) -> &[Item] {
+        match self {
+            Self::Decide(call, _) => &call.items,
+            Self::Reset(item, _) => std::slice::from_ref(item),
+            Self::Ping(_) => &[],
+        }
+    }
+
+    pub fn answer(self, outcome: Outcome) {
+        match (self, outcome) {
+            (Self::Decide(_, reply), Outcome::Decided(verdict)) => drop(reply.send(verdict)),
+            (Self::Reset(_, reply) | Self::Ping(reply), Outcome::Done) => drop(reply.send(Ok(()))),
+            (work, _) => work.fail(Cause::TimedOut.not_run()),
+        }
+    }
+
+    pub fn fail(self, failure: Failure) {
+        match self {
+            Self::Decide(_, reply) => drop(reply.send(Err(failure))),
+            Self::Reset(_, reply) | Self::Ping(reply) => drop(reply.send(Err(failure))),
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Packs any batch for `scripts/general.lua`. Keys and parameters are numbered from 1.
+//!
+//! - `ARGV[1]` goes on with 1 if Redis may be full (`u8`), the number of budgets (`u16`) and the number of
+//!   keys before the records' (`u16`). Then come the steps, each a [`StepKind`] and three more `u16`.
+//! - `ARGV[2]` has each distinct set of parameters, as [`encoding`] packs them.
+//! - `ARGV[3]` has, for each classic key, its number (`u16`) and the end of its window (a double).
+//! - `ARGV[4]` has the records, as `records.rs` packs them.
+
+use bytes::BufMut;
+use redis::Cmd;
+
+use super::{
+    Batch, CallStep, Check, Step,
+    encoding::{self, StepKind},
+    have_same_params,
+};
+
+pub const ARGUMENTS: u8 = 4;
+
+impl Batch {
+    pub(super) fn write_general_arguments(
+        &self,
+        mut packed: Vec<u8>,
+        may_be_full: bool,
+        command: &mut Cmd,
+    ) {
+        let budgets = self.budgets.len();
+        packed.put_u8(may_be_full.into());
+        put(&mut packed, &[budgets as u16, (budgets + self.feature_keys.0.len()) as u16]);
+        self.write_steps(&mut packed, may_be_full);
+        command.arg(&packed);
+
+        packed.clear();
+        self.params.iter().for_each(|params| encoding::write_params(params, &mut packed));
+        command.arg(&packed);
+
+        packed.clear();
+        for (number, budget) in (1..).zip(self.budgets.values()) {
+            if let Some(classic) = &budget.classic_key {
+                packed.put_u16_le(number);
+                packed.put_f64_le(classic.window_end as f64);
+            }
+        }
+        command.arg(&packed).arg(&self.records.packed);
+    }
+
+    /// Like steps in a row are written as one. Only the whole batch shows which steps are independent.
+    fn write_steps(&self, packed: &mut Vec<u8>, may_be_full: bool) {
+        let independent = |step| self.as_independent_call(step, may_be_full);
+        let are_alike = |a: &_, b: &_| match (
+            self.as_independent_call(a, may_be_full),
+            self.as_independent_call(b, may_be_full),
+        ) {
+            (Some((a_kind, a)), Some((b_kind, b))) => a_kind == b_kind && have_same_params(a, b),
+            _ => {
+                matches!((a, b), (Step::FairBucket { check, .. }, Step::FairBucket { check: next, .. }) if check == next)
+            }
+        };
+        for group in self.steps.chunk_by(are_alike) {
+            let count = group.len() as u16;
+            match (independent(&group[0]), &group[0]) {
+                (Some((kind, checks)), _) => {
+                    put(
+                        packed,
+                        &[kind as u16, number(checks[0].budget), checks.len() as u16, count],
+                    );
+                    checks.iter().for_each(|check| put(packed, &[number(check.params)]));
+                }
+                (None, Step::Identical { check, calls }) => {
+                    put(
+                        packed,
+                        &[
+                            StepKind::Identical as u16,
+                            number(check.budget),
+                            number(check.params),
+                            *calls,
+                        ],
+                    );
+                }
+                (None, Step::FairBucket { check, .. }) => {
+                    put(
+                        packed,
+                        &[
+                            StepKind::FairBucket as u16,
+                            number(check.budget),
+                            number(check.params),
+                            count,
+                        ],
+                    );
+                    for step in group {
+                        if let Step::FairBucket { tenant, weight, .. } = step {
+                            put(packed, &[number(*tenant), *weight]);
+                        }
+                    }
+                }
+                (None, Step::Call(call)) => self.write_call(call, packed),
+            }
+        }
+    }
+
+    fn write_call(&self, call: &CallStep, packed: &mut Vec<u8>) {
+        if let Some(recorded) = call.recorded {
+            put(packed, &[StepKind::Recorded as u16, recorded.placeholder.map_or(0, number), 0, 0]);
+        }
+        let start = packed.len();
+        let kind = if call.is_plain && !super::without("plain") {
+            StepKind::Plain
+        } else {
+            StepKind::Call
+        };
+        put(
+            packed,
+            &[kind as u16, call.vetoed.into(), call.feature_count, call.checks.len() as u16],
+        );
+        for check in &self.checks[call.checks.clone()] {
+            put(packed, &[number(check.budget), number(check.params), check.quota]);
+        }
+        packed.put_slice(&self.feature_entries[call.feature_entries.clone()]);
+        if call.recorded.is_some() {
+            let length = (packed.len() - start) as u32;
+            packed[start - 4..start].copy_from_slice(&length.to_le_bytes());
+        }
+    }
+
+    /// The kind and the checks of a step that is one independent call, perhaps with a new record.
+    fn as_independent_call<'a>(
+        &'a self,
+        step: &'a Step,
+        may_be_full: bool,
+    ) -> Option<(StepKind, &'a [Check])> {
+        let kind = match step {
+            Step::Identical { calls: 1, .. } | Step::Call(CallStep { recorded: None, .. })
+                if !super::without("independent") =>
+            {
+                StepKind::Independent
+            }
+            Step::Call(CallStep { recorded: Some(recorded), .. })
+                if recorded.only_opens
+                    && !may_be_full
+                    && self.records.is_named_by_one(recorded.call)
+                    && !super::without("opening") =>
+            {
+                StepKind::Opening
+            }
+            _ => return None,
+        };
+        Some((kind, self.independent_checks(step)?))
+    }
+}
+
+fn put(packed: &mut Vec<u8>, words: &[u16]) {
+    words.iter().for_each(|&word| packed.put_u16_le(word));
+}
+
+fn number(position: usize) -> u16 {
+    position as u16 + 1
+}

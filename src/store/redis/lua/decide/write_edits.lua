@@ -1,3 +1,0 @@
--- Each changed budget is written once.
-
-write_edits()

@@ -1,0 +1,315 @@
+//! One Redis node behind the batcher: how to connect to it, probe it and send it a batch.
+//!
+//! An error in a reply fails only its own requests, and causes a probe. The probe finds whether the node
+//! works, works for some keys, or must have its breaker opened.
+
+pub mod connection;
+pub mod pipeline;
+mod probe;
+pub mod request;
+
+use std::{
+    ops::RangeInclusive,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use anyhow::{Result, bail};
+use redis::{InfoDict, Value};
+use tokio::time::sleep_until;
+
+use self::{
+    connection::Connection,
+    pipeline::{Pipeline, Redirect},
+    probe::Probe,
+    request::Request,
+};
+use super::{
+    deployment::{
+        Deployment,
+        mode::{self, Mode},
+    },
+    settings::url::{Address, Layout},
+};
+use crate::{
+    store::{
+        Cause, PolicyNeeds,
+        batcher::{Batcher, Breaker, Client, Wakeup},
+        call::MAX_WEIGHT,
+    },
+    telemetry::Condition,
+    time::{self, Instant},
+};
+
+/// For each step of connecting, and for a probe.
+const STEP_TIMEOUT: Duration = Duration::from_secs(1);
+const PROBE_PAUSE: Duration = Duration::from_millis(500);
+const MULTI_SLOT_PROBE_PAUSE: Duration = Duration::from_secs(10);
+const WARNING_PAUSE: Duration = Duration::from_secs(10);
+
+pub type Reroute = Box<dyn Fn(Request, Redirect) + Send + Sync>;
+
+/// One thread's queue for one node.
+pub struct Node {
+    pub batcher: Batcher<Request>,
+    allows_multi_slot: Arc<AtomicBool>,
+}
+
+impl Node {
+    pub fn start(deployment: Arc<Deployment>, node: Address, reroute: Reroute) -> Arc<Self> {
+        let (breaker, allows_multi_slot) =
+            (Arc::<Breaker>::default(), Arc::<AtomicBool>::default());
+        let client = NodeClient {
+            deployment,
+            node,
+            breaker: breaker.clone(),
+            allows_multi_slot: allows_multi_slot.clone(),
+            reroute,
+            outage: None,
+            full: None,
+            logged_remedy: None,
+            probed_needs: Arc::default(),
+            probed_at: time::now(),
+            next_probe: None,
+            last_warning: None,
+        };
+        let (batcher, connection_task) = Batcher::new(client, breaker);
+        tokio::spawn(connection_task);
+        Arc::new(Self { batcher, allows_multi_slot })
+    }
+
+    /// Whether it is a Cluster node that lets one script use keys from all its slots.
+    pub fn allows_multi_slot(&self) -> bool {
+        self.allows_multi_slot.load(Relaxed)
+    }
+}
+
+struct NodeClient {
+    deployment: Arc<Deployment>,
+    node: Address,
+    breaker: Arc<Breaker>,
+    allows_multi_slot: Arc<AtomicBool>,
+    reroute: Reroute,
+    /// Held while any part of the probe fails.
+    outage: Option<Condition>,
+    logged_remedy: Option<&'static str>,
+    /// Held while the node is out of memory.
+    full: Option<Condition>,
+    /// What the latest probe tried.
+    probed_needs: Arc<PolicyNeeds>,
+    probed_at: Instant,
+    next_probe: Option<Instant>,
+    last_warning: Option<Instant>,
+}
+
+/// A connection, and the requests that are to be sent on it next.
+struct Session {
+    connection: Connection,
+    pipeline: Pipeline,
+}
+
+impl Client for NodeClient {
+    type Request = Request;
+    type Connection = Session;
+
+    const QUEUE_LENGTH: usize = 8192;
+    /// Small enough that no batch holds Redis for long.
+    const BATCH_WEIGHT: usize = MAX_WEIGHT;
+    const RECONNECT_PAUSE: RangeInclusive<Duration> =
+        Duration::from_millis(200)..=Duration::from_millis(200);
+
+    async fn connect(&mut self) -> Result<Session> {
+        let (mut connection, mode) = self.open_connection().await?;
+        if self.breaker.is_open() {
+            // A node that is slower than the timeout would only open the breaker again.
+            let mut question = redis::pipe();
+            question.exists(self.deployment.keys.routing_key(0));
+            self.breaker
+                .wait(self.deployment.settings.timeout, connection.send(&question))
+                .await??;
+        }
+        self.probe(&mut connection, mode).await?;
+        self.deployment.connected(mode);
+        Ok(Session {
+            connection,
+            pipeline: Pipeline::new(self.deployment.clone(), self.node.clone(), mode),
+        })
+    }
+
+    fn add(&mut self, Session { pipeline, .. }: &mut Session, request: Request) -> usize {
+        pipeline.is_multi_slot = self.allows_multi_slot.load(Relaxed);
+        pipeline.push(request)
+    }
+
+    async fn send(&mut self, Session { connection, pipeline }: &mut Session) -> Result<()> {
+        if pipeline.is_empty() {
+            if self.next_probe.is_some_and(|at| at <= time::now()) {
+                Box::pin(self.probe(connection, pipeline.mode)).await?;
+            }
+            return Ok(());
+        }
+        pipeline.may_be_full = self.full.is_some();
+        // Requests stay in the pipeline if Redis has refused them in a way that a second try can fix.
+        while !pipeline.is_empty() {
+            let sent = self.round_trip(connection, pipeline).await;
+            sent.inspect_err(|_| pipeline.fail(Cause::Unavailable.in_doubt()))?;
+        }
+        self.schedule_probe(pipeline);
+        Ok(())
+    }
+
+    async fn idle(&mut self, session: &mut Session) -> Wakeup {
+        tokio::select! {
+            biased;
+            () = session.connection.closed() => Wakeup::Closed,
+            () = until(self.next_probe) => Wakeup::WorkIsDue,
+        }
+    }
+
+    fn note_outage(&mut self, error: &anyhow::Error) -> bool {
+        self.deployment.request_refresh();
+        // A node outside the topology was named by a redirection, and nothing else would say that it has gone.
+        let is_known = self.deployment.topology.borrow().nodes().contains(&self.node);
+        if is_known {
+            self.full = None;
+            self.begin_outage(error, "Redis is unavailable");
+        }
+        is_known
+    }
+}
+
+impl NodeClient {
+    async fn open_connection(&self) -> Result<(Connection, Mode)> {
+        let (deployment, breaker) = (&*self.deployment, &self.breaker);
+        let open =
+            || breaker.wait(STEP_TIMEOUT, Connection::to_node(&deployment.settings, &self.node));
+        let mut connection = open().await??;
+        if deployment.settings.url.layout == Layout::Proxy {
+            return Ok((connection, Mode::Proxy));
+        }
+        // `INFO`, because hosted Redis often forbids `CONFIG`.
+        let info =
+            match breaker.wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO"))).await? {
+                Ok(mut replies) => replies.pop().unwrap_or(Value::Nil),
+                Err(_) => {
+                    // twemproxy hangs up on a command that it does not know. So does a Redis that ends.
+                    connection = open().await??;
+                    if breaker
+                        .wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO")))
+                        .await?
+                        .is_ok()
+                    {
+                        bail!("the connection was closed");
+                    }
+                    connection = open().await??;
+                    Value::Nil
+                }
+            };
+        let info = InfoDict::new(&redis::from_redis_value::<String>(info).unwrap_or_default());
+        deployment.warn_of_settings(&self.node, &info);
+        let mode = match deployment.settings.url.layout {
+            Layout::Cluster => Mode::Cluster,
+            Layout::Sentinel { .. } => Mode::Single,
+            Layout::Single | Layout::Proxy => {
+                let asking = mode::is_single(&mut connection, &info, &deployment.keys);
+                if breaker.wait(STEP_TIMEOUT, asking).await?? { Mode::Single } else { Mode::Proxy }
+            }
+        };
+        Ok((connection, mode))
+    }
+
+    /// Fails if nothing works.
+    async fn probe(&mut self, connection: &mut Connection, mode: Mode) -> Result<()> {
+        let needs = self.deployment.needs.load_full();
+        let probe = Probe { deployment: &self.deployment, node: &self.node, mode };
+        let findings = self.breaker.wait(STEP_TIMEOUT, probe.run(connection, &needs)).await??;
+        self.set_full(findings.is_full);
+        self.set_multi_slot(findings.allows_multi_slot);
+        match findings.error {
+            Some(error) if !findings.any_works => bail!(error),
+            Some(error) => self.begin_outage(&error.into(), "Redis fails for some budgets"),
+            None => {
+                self.deployment.works_for(&needs);
+                if self.outage.take().is_some() {
+                    tracing::info!(redis = %self.node, "Redis is back");
+                }
+            }
+        }
+        self.probed_needs = needs;
+        self.probed_at = time::now();
+        self.next_probe = None;
+        if self.outage.is_some() || self.full.is_some() {
+            self.probe_soon();
+        } else if mode == Mode::Cluster && !findings.allows_multi_slot {
+            // It may only be that the slots which were tried are moving.
+            self.next_probe = Some(self.probed_at + MULTI_SLOT_PROBE_PAUSE);
+        }
+        Ok(())
+    }
+
+    async fn round_trip(&self, connection: &mut Connection, pipeline: &mut Pipeline) -> Result<()> {
+        let (started, commands, calls) = (time::now(), pipeline.commands(), pipeline.calls());
+        let timeout = self.deployment.settings.timeout;
+        let replies = self.breaker.wait(timeout, connection.send(&commands)).await??;
+        pipeline.finish(replies, &self.reroute);
+        self.deployment.metrics.batch(calls - pipeline.calls(), time::now() - started);
+        Ok(())
+    }
+
+    /// Schedules a probe if the replies, or a new policy, give cause for one.
+    fn schedule_probe(&mut self, pipeline: &mut Pipeline) {
+        if pipeline.may_be_full || !Arc::ptr_eq(&self.probed_needs, &self.deployment.needs.load()) {
+            self.set_full(pipeline.may_be_full);
+            self.probe_soon();
+        }
+        if !pipeline.is_multi_slot && self.allows_multi_slot.load(Relaxed) {
+            self.set_multi_slot(false);
+            self.probe_soon();
+        }
+        let Some(code) = pipeline.error_code.take() else { return };
+        self.probe_soon();
+        if self.last_warning.is_none_or(|at| at + WARNING_PAUSE <= time::now()) {
+            self.last_warning = Some(time::now());
+            // Only the code is logged. The rest may name a key, and a classic key holds a caller's values.
+            tracing::warn!(redis = %self.node, code, "Redis answered with an error");
+        }
+    }
+
+    fn set_multi_slot(&self, is_allowed: bool) {
+        self.allows_multi_slot.store(is_allowed, Relaxed);
+    }
+
+    fn probe_soon(&mut self) {
+        self.next_probe = Some(self.probed_at + PROBE_PAUSE);
+    }
+
+    fn set_full(&mut self, is_full: bool) {
+        if !is_full {
+            self.full = None;
+        } else if self.full.is_none() {
+            let cause = format!("{} has reached its maxmemory", self.node);
+            self.full = Some(self.deployment.metrics.full(cause, "raise maxmemory, or add shards"));
+            self.deployment.warn_of_no_room(&self.node);
+        }
+    }
+
+    fn begin_outage(&mut self, error: &anyhow::Error, message: &str) {
+        let remedy = self.deployment.note_error(error);
+        if self.outage.is_none() || (remedy.is_some() && remedy != self.logged_remedy) {
+            self.outage =
+                Some(self.deployment.metrics.outage(format!("{}: {error:#}", self.node), remedy));
+            self.logged_remedy = remedy;
+            tracing::warn!(redis = %self.node, error = format!("{error:#}"), remedy, "{message}");
+        }
+    }
+}
+
+async fn until(moment: Option<Instant>) {
+    match moment {
+        Some(moment) => sleep_until(moment).await,
+        None => std::future::pending().await,
+    }
+}

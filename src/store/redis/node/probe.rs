@@ -1,0 +1,178 @@
+//! Tries a node with the real decision script, on keys and algorithms like those of the policy.
+
+use anyhow::{Result, bail};
+use redis::{Cmd, ServerError, Value};
+
+use super::connection::Connection;
+use crate::{
+    algorithm::{ChargePosition, Kind, Params},
+    policy::{BudgetKey, PARTITIONS},
+    store::{
+        Call, Item, PolicyNeeds, StoreId,
+        redis::{
+            batch::Batch,
+            deployment::{Deployment, mode::Mode},
+            errors::{self, CLUSTER_NODE},
+            scripts,
+            settings::url::Address,
+        },
+    },
+    time::SECOND,
+};
+
+/// Gives Redis's time, or 0 if a script may not read it and then write.
+const CLOCK: &str = "local time = redis.pcall('TIME') \
+    local written = redis.pcall('UNLINK', KEYS[1]) \
+    if not time[1] or (type(written) == 'table' and written.err:find('non deterministic')) then return 0 end \
+    return time[1] * 1e6 + time[2]";
+
+/// Gives 1 if a script may read an undeclared key of another slot. The node must also refuse a key of
+/// another node, or it could be a proxy, whose script would take a key that is elsewhere for new.
+///
+/// No script may give one command keys of two slots: Valkey 9.1.0 then fails every later script.
+const ALLOWS_MULTI_SLOT: &str = "return redis.pcall('MGET', ARGV[1])[1] == false \
+    and redis.pcall('MGET', ARGV[2]).err ~= nil";
+
+#[derive(Default)]
+pub struct Findings {
+    pub any_works: bool,
+    /// The first, want of memory aside.
+    pub error: Option<ServerError>,
+    pub is_full: bool,
+    pub allows_multi_slot: bool,
+}
+
+pub struct Probe<'a> {
+    pub deployment: &'a Deployment,
+    pub node: &'a Address,
+    pub mode: Mode,
+}
+
+impl Probe<'_> {
+    /// Leaves nothing behind.
+    pub async fn run(&self, connection: &mut Connection, needs: &PolicyNeeds) -> Result<Findings> {
+        let home = self.deployment.partition_on(self.node);
+        let refusal = self.read_clock(connection, home).await?;
+        let mut findings = Findings { error: refusal, ..Findings::default() };
+        for error in self.try_all(connection, self.samples(needs, home)).await? {
+            match error {
+                Some(error) if error.code() == "MOVED" && self.mode != Mode::Cluster => {
+                    bail!(CLUSTER_NODE)
+                }
+                Some(error) if errors::is_out_of_memory(&error) => {
+                    findings.is_full = true;
+                    findings.any_works = true;
+                }
+                Some(error) if !(self.mode == Mode::Cluster && errors::is_redirection(&error)) => {
+                    findings.error.get_or_insert(error);
+                }
+                _ => findings.any_works = true,
+            }
+        }
+        findings.allows_multi_slot =
+            self.mode == Mode::Cluster && self.allows_multi_slot(connection).await?;
+        Ok(findings)
+    }
+
+    async fn allows_multi_slot(&self, connection: &mut Connection) -> Result<bool> {
+        let own: Vec<_> = self.deployment.partitions_on(self.node).collect();
+        let foreign = (0..PARTITIONS).find(|partition| !own.contains(partition));
+        let (&[first, second, ..], Some(foreign)) = (&own[..], foreign) else { return Ok(false) };
+        let keys = [first, second, foreign].map(|at| self.deployment.keys.special(at, "probe"));
+        let mut question = redis::pipe();
+        question.cmd("EVAL").arg(ALLOWS_MULTI_SLOT).arg(1).arg(&keys[..]);
+        Ok(connection.send(&question).await? == [Value::Int(1)])
+    }
+
+    /// Gives a refusal of `EVAL`, which the samples do not meet while Redis has the script.
+    async fn read_clock(
+        &self,
+        connection: &mut Connection,
+        partition: usize,
+    ) -> Result<Option<ServerError>> {
+        let key = self.deployment.keys.special(partition, "probe");
+        match connection.send(redis::pipe().cmd("EVAL").arg(CLOCK).arg(1).arg(key)).await?[..] {
+            [Value::Int(0)] => self.deployment.use_own_clock(),
+            [Value::Int(now)] => self.deployment.set_clock(now as u64),
+            // To a longer command it would answer by hanging up.
+            [Value::ServerError(ref error)] if error.code() == "NOAUTH" => bail!(error.clone()),
+            [Value::ServerError(ref error)] if errors::remedy(&error.clone().into()).is_some() => {
+                return Ok(Some(error.clone()));
+            }
+            // The samples will show what is wrong.
+            _ => {}
+        }
+        Ok(None)
+    }
+
+    fn samples(&self, needs: &PolicyNeeds, home: usize) -> Vec<Item> {
+        let sample = |kind: Kind, partition: usize, cost| {
+            let params = Params {
+                cost,
+                charge_position: kind.has_permits().then(ChargePosition::new_permit),
+                ..Params::of_past_charge(kind, 60 * SECOND, 1_000_000, 1_000_000)
+            };
+            // Its own, or another probe could remove it between its two writes.
+            let digest = fastrand::u128(..).to_le_bytes();
+            Item::new(StoreId::DEFAULT, BudgetKey::new(digest, partition as u8), params)
+        };
+        let kinds = if needs.kinds.is_empty() { &[Kind::SIMPLEST] } else { &needs.kinds[..] };
+        let mut samples: Vec<_> = kinds.iter().map(|&kind| sample(kind, home, 1)).collect();
+        for key in &needs.classic_keys {
+            let mut item = sample(Kind::SIMPLEST, home, 1);
+            item.move_to(key.clone());
+            samples.push(item);
+        }
+        if self.mode == Mode::Proxy {
+            // To reach every server behind it. The first sample speaks for writes.
+            samples.extend((0..PARTITIONS).map(|partition| sample(Kind::SIMPLEST, partition, 0)));
+        }
+        samples
+    }
+
+    /// For each sample, its first error.
+    async fn try_all(
+        &self,
+        connection: &mut Connection,
+        mut samples: Vec<Item>,
+    ) -> Result<Vec<Option<ServerError>>> {
+        let mut errors = Vec::new();
+        for with_source in [false, true] {
+            let trials: Vec<_> = samples.iter().map(|item| self.trial(item, with_source)).collect();
+            let mut pipeline = redis::pipe();
+            for command in trials.iter().flatten() {
+                pipeline.add_command(command.clone());
+            }
+            let mut replies = connection.send(&pipeline).await?.into_iter();
+            let mut trials = trials.iter();
+            samples.retain(|_| {
+                let own: Vec<_> =
+                    replies.by_ref().take(trials.next().map_or(0, Vec::len)).collect();
+                let error = own.into_iter().find_map(|reply| match reply {
+                    Value::ServerError(error) => Some(error),
+                    _ => None,
+                });
+                let needs_source = error.as_ref().is_some_and(|error| error.code() == "NOSCRIPT");
+                errors.extend((with_source || !needs_source).then_some(error));
+                needs_source
+            });
+            if samples.is_empty() {
+                break;
+            }
+        }
+        Ok(errors)
+    }
+
+    fn trial(&self, item: &Item, with_source: bool) -> Vec<Cmd> {
+        let routing_key = self.mode.routing_key_of(item, &self.deployment.keys);
+        let mut batch = Batch::new(routing_key.clone());
+        batch.push(&Call::of([item.clone()]));
+        let decide = |with_source| batch.command(self.deployment, with_source, false);
+        if item.params().cost == 0 {
+            return vec![decide(with_source)];
+        }
+        // A key's first write and its later ones use different commands.
+        let reset = scripts::unlink(routing_key, &self.deployment.keys.name(item));
+        vec![decide(with_source), decide(false), reset]
+    }
+}

@@ -1,0 +1,74 @@
+-- Budgets that one script may change more than once. They are written at its end.
+
+--- By budget: its stored form, and when that may be forgotten; the same moment for the form that was
+--- found; and how to save a state that stays in Redis. A table for each budget would cost more.
+---@type table<integer, string>, table<integer, number>, table<integer, number>, table<integer, function>
+local edited, edited_ends, found_ends, savers = {}, {}, {}, {}
+---@type table<integer, boolean>
+local unreadable = {}
+
+--- Opens a budget, as the script has left it so far.
+---@param budget integer
+---@param params Params
+---@param judging boolean
+---@return number? used, number? room, boolean? changed
+local function open(budget, params, judging)
+  local meter = params.meter --[[@as Meter]]
+  local blank = meter.blank
+  local stored = edited[budget] or found[budget]
+  if not stored then
+    stored, found[budget] = blank, blank
+  end
+  if #stored == #blank and not unreadable[budget] then
+    local used, room, changed = meter.open(stored, params, keys[budget], judging)
+    if used then
+      return used, room, changed
+    end
+  end
+  found[budget], unreadable[budget] = blank, true
+  return nil
+end
+
+--- Notes that the budget that is open has changed.
+---@param budget integer
+---@param meter Meter
+local function keep(budget, meter)
+  local stored, ends, ended = meter.close()
+  edited[budget], edited_ends[budget] = stored, ends
+  found_ends[budget], savers[budget] = found_ends[budget] or ended, meter.save
+end
+
+--- Charges the budget that is open, up to its ceiling.
+---@param params Params
+---@param used number
+---@param cost number
+---@return boolean changed
+local function charge(params, used, cost)
+  local amount = min(cost, params.ceiling - used)
+  if amount > 0 then
+    params.meter.charge(amount, params)
+  end
+  return amount > 0
+end
+
+local function write_budgets()
+  for budget, stored in pairs(edited) do
+    local save = savers[budget]
+    if save then
+      save(keys[budget])
+    else
+      write(keys[budget], stored, edited_ends[budget], found_ends[budget])
+    end
+  end
+end
+
+--- Opens a check's budget without judging it, and gives what is used. That is nil if it is unreadable.
+---@param check Check
+---@return number?
+local function look_at(check)
+  local used, _, changed = open(check.budget, check.params, false)
+  if changed then
+    keep(check.budget, check.params.meter)
+  end
+  return used
+end

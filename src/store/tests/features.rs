@@ -1,0 +1,162 @@
+//! Seeded histories on fair and adaptive pools.
+
+use super::*;
+use crate::{
+    algorithm::ChargePosition,
+    features::{
+        FeatureChecks, ItemFeatures,
+        adaptive::{self, Adaptive, AdaptiveCheck, Sample},
+        fair::Tenant,
+    },
+    time::Micros,
+};
+
+/// One of a history's budgets.
+struct Shared {
+    key: BudgetKey,
+    rate: Rate,
+    is_fair: bool,
+    adaptive: Option<Adaptive>,
+}
+
+impl Shared {
+    fn random(rng: &mut Rng, number: u64) -> Self {
+        let (period, has_permits) = (random_rate(rng).period, rng.bool());
+        let rate = match has_permits {
+            true => Rate {
+                algorithm: Algorithm::Concurrency,
+                limit: [3, 12, 40, 150][rng.usize(..4)],
+                period: [MINUTE, 1_000 * HOUR][rng.usize(..2)],
+            },
+            false => {
+                let burst = rng.bool().then(|| random_limit(rng));
+                Rate {
+                    algorithm: Algorithm::TokenBucket { burst },
+                    limit: random_limit(rng),
+                    period,
+                }
+            }
+        };
+        let adaptive = (has_permits && rng.u8(..3) > 0).then(|| Adaptive {
+            min: rng.u64(1..=3),
+            latency: SECOND,
+            limit: rate.limit,
+        });
+        Self { key: key(number), rate, is_fair: adaptive.is_none() || rng.bool(), adaptive }
+    }
+
+    fn random_item(&self, rng: &mut Rng) -> Item {
+        let mut rate = self.rate;
+        let check = if rate.algorithm == Algorithm::Concurrency {
+            rate.limit =
+                [rate.limit, rate.limit / 2 + 1, 2 * rate.limit][rng.usize(..12).saturating_sub(9)];
+            let own = Demand {
+                shadow: rng.u8(..12) == 0,
+                ..demand(Action::ChargeAdmitted, rng.u64(..12).min(1))
+            };
+            Params::new(&rate, own)
+                .at_position(Some(ChargePosition::Permit(rng.u64(1..1 << 52))))
+                .into()
+        } else if rng.bool() {
+            random_check(rng, rate)
+        } else {
+            Params::new(&rate, demand(Action::ChargeAdmitted, rate.quota() / 16 + 1)).into()
+        };
+        let number = rng.u8(..4);
+        let tenant = Tenant {
+            key: BudgetKey::new(self.key.digest.map(|byte| byte ^ (number + 1)), 0),
+            weight: [1, 1, 3, 1_000][usize::from(number)],
+        };
+        let checks = FeatureChecks {
+            tenant: self.is_fair.then_some(tenant),
+            adaptive: self.adaptive.map(|settings| AdaptiveCheck {
+                settings,
+                sample: None,
+                last_limit: None,
+            }),
+            block: None,
+        };
+        // A rule without `fair` may draw on the same bucket.
+        let is_outside = self.adaptive.is_none() && rng.u8(..12) == 0;
+        Item {
+            features: if is_outside { ItemFeatures::NONE } else { checks.into() },
+            ..item(self.key, check)
+        }
+    }
+}
+
+fn random_settle(rng: &mut Rng, charge: &Item, is_slow: bool) -> Item {
+    let params = charge.params();
+    let amount = if params.kind.has_permits() { 1 } else { rng.u64(..=params.cost) };
+    if rng.u8(..6) == 0 && params.rate > 0 {
+        return charge.with_params(params.as_extra_charge(amount));
+    }
+    let latency: Micros = rng.u64(..if is_slow { 12 * SECOND } else { SECOND });
+    let sample = match rng.u8(..200) {
+        0 => Some(Sample::Overloaded),
+        1..9 => None,
+        _ => Some(Sample::Served {
+            latency,
+            slots: rng.u64(1..=params.capacity.max(1)),
+            was_crowded: rng.u8(..4) > 0,
+        }),
+    };
+    adaptive::with_sample(charge.with_params(params.as_refund(amount)), sample)
+}
+
+#[tokio::test]
+async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
+    let twins = Twins::start().await;
+    let (mut over_share, mut falls, mut rises) = ([0, 0], 0, 0);
+    for seed in 0..std::env::var("PARITY_SEEDS").map_or(50, |count| count.parse().unwrap()) {
+        let rng = &mut Rng::with_seed(seed);
+        let pools = [Shared::random(rng, 3 * seed), Shared::random(rng, 3 * seed + 1)];
+        let plain = [(key(3 * seed + 2), random_rate(rng))];
+        let (mut charges, mut last_limit) = (Vec::new(), None);
+        for round in 0..120 {
+            let period = pools[0].rate.period.min(HOUR);
+            let longest = period / [1, 16, 400][rng.usize(..80).min(2)];
+            twins.clock.set(twins.clock.now() + rng.u64(..longest));
+            let mut calls = Vec::new();
+            for _ in 0..rng.usize(1..12) {
+                let mut call = Call::of([pools[rng.usize(..4) / 3].random_item(rng)]);
+                call.vetoed = rng.u8(..20) == 0;
+                match rng.u8(..12) {
+                    0 => call.items.push(pools[rng.usize(..2)].random_item(rng)),
+                    1 => {
+                        let other = random_call(rng, &plain);
+                        call.items.extend(with_blocks(rng, &other).items.clone());
+                    }
+                    2 => call.items[0].check.quota = NonZeroU16::new(1),
+                    _ => {}
+                }
+                calls.push(Arc::new(call));
+            }
+            for _ in 0..rng.usize(..=charges.len().min(10)) {
+                let charge = charges.swap_remove(rng.usize(..charges.len()));
+                calls.push(Call::single(random_settle(rng, &charge, round / 20 % 2 == 0)));
+            }
+            rng.shuffle(&mut calls);
+            let verdicts = decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await;
+            for (item, outcome) in
+                calls.iter().zip(&verdicts).flat_map(|(call, own)| own.with_items(call))
+            {
+                over_share[usize::from(item.params().kind.has_permits())] +=
+                    u64::from(outcome.reading.is_over_share);
+                if item.params().action == Action::ChargeAdmitted && item.key != plain[0].0 {
+                    charges.extend(outcome.charges(item));
+                }
+                if item.key == pools[0].key && item.params().capacity == pools[0].rate.limit {
+                    let limit = outcome.reading.adapted_limit.or(last_limit);
+                    falls += u64::from(last_limit > limit);
+                    rises += u64::from(last_limit.is_some() && last_limit < limit);
+                    last_limit = limit;
+                }
+            }
+        }
+    }
+    assert!(
+        over_share.iter().all(|&count| count > 200) && falls > 25 && rises > 5,
+        "{over_share:?}, {falls}, {rises}"
+    );
+}
