@@ -43,8 +43,7 @@ pub struct Fleet {
 }
 
 /// What one replica knows of them all.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Serialize, Deserialize)]
 pub struct FleetReport {
     /// Its own comes first.
     pub summaries: Vec<Summary>,

@@ -44,11 +44,6 @@ pub fn encode<M: Name>(message: &M) -> Result<Vec<u8>, Status> {
     Ok(json.into())
 }
 
-/// Without default values, so that an earlier release can read it if it uses no newer field.
-pub fn encode_sparse(message: &impl Name) -> Result<Vec<u8>, Status> {
-    write(message, SerializeOptions::new()).map(String::into_bytes)
-}
-
 /// With the field names of the proto file.
 pub fn as_written(message: &impl Name) -> Result<String, Status> {
     write(message, SerializeOptions::new().use_proto_field_name(true))

@@ -53,7 +53,7 @@ pub fn run(flags: Flags) -> Result<()> {
             &address,
             "POST",
             "/v1/explain",
-            json::encode_sparse(&message)?,
+            json::encode(&message)?,
         )?)?,
         None => {
             let policy = PolicyFiles::at(flags.config.unwrap_or_default()).load()?;

@@ -97,7 +97,7 @@ pub fn reset(flags: ResetFlags) -> Result<()> {
         &admin,
         "POST",
         "/v1/reset",
-        json::encode_sparse(&request)?,
+        json::encode(&request)?,
         |answer: v1::ResetResponse| {
             Ok(format!("reset: {}\n", escape_controls(&answer.reset.join(", "))))
         },

@@ -46,7 +46,7 @@ impl Settled {
 
     fn of(answer: &SettleResponse, may_have_run: bool) -> Self {
         let (state, is_charged) = match answer.state.as_str() {
-            _ if answer.settled => (SettleState::Settled, true),
+            "settled" => (SettleState::Settled, true),
             "already_settled" => (SettleState::AlreadySettled, may_have_run),
             _ => (SettleState::Unknown, false),
         };

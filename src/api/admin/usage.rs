@@ -19,8 +19,6 @@ pub struct Usage {
     pub end: String,
     pub used: u64,
     pub limit: u64,
-    /// A server of release 0.2 leaves it out.
-    #[serde(default)]
     pub reserved: u64,
 }
 

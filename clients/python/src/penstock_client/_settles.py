@@ -103,7 +103,7 @@ class Settles:
                 answer = wire.SettleResponse.FromString(outcome)
                 if answer.warning:
                     self._replicas.warnings.give(answer.warning)
-                check.state = state = state_of(answer)
+                check.state = state = cast(SettleState, answer.state)
                 return state == "settled" or (state == "already_settled" and may_have_run)
             if outcome.kind is Kind.REFUSED:
                 raise Refused(outcome.cause)
@@ -120,11 +120,6 @@ class Settles:
         if not check.is_in_doubt:
             return None
         return "Penstock's store is away" if isinstance(outcome, bytes) else outcome.cause
-
-
-def state_of(answer: wire.SettleResponse) -> SettleState:
-    # Release 0.2 gives no state.
-    return cast(SettleState, answer.state or ("settled" if answer.settled else "unknown"))
 
 
 def describe(request: wire.SettleRequest) -> str:

@@ -101,7 +101,7 @@ function fleetAlarms({ replicas, sharing, error }) {
   const silent = replicas.filter((replica) => replica.isSilent).map((replica) => replica.name);
   const causes = [
     silent.length > 0 ? `Silent: ${silent.join(', ')}. Such a replica has died, or its store is full or out of reach.` : null,
-    missing > silent.length ? 'A replica publishes no summary while it starts, if its store is full, under --no-summaries, or if it is of an earlier release.' : null,
+    missing > silent.length ? 'A replica publishes no summary while it starts, if its store is full, or under --no-summaries.' : null,
   ];
   const why = error ? [`The others’ summaries cannot be read: ${error}.`] : causes;
   return [
