@@ -16,6 +16,7 @@ mod origin;
 mod readiness;
 mod reply;
 mod request;
+mod router;
 
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,7 @@ mod auth;
 mod charges;
 mod explain;
 mod grants;
+mod handlers;
 mod import;
 mod override_list;
 mod overrides;
@@ -20,6 +21,10 @@ mod users;
 
 use std::sync::Arc;
 
+use axum::{
+    Router,
+    routing::{get, post},
+};
 use http::{Method, Request};
 use hyper::body::Incoming;
 use tonic::{Code, Status};
@@ -32,141 +37,71 @@ pub use self::{
     report::{LARGEST_PAGE, ReportPage},
     usage::Usage,
 };
-use self::{grants::Action, users::Role};
+use self::{handlers::Context, users::Role};
 use super::{
-    listing::{self, STATUS_LISTINGS},
-    reply::{self, Reply, read},
+    reply::Reply,
+    router::{Head, dispatch},
 };
-use crate::{fleet::Fleet, limiter::Limiter, proto::v1};
+use crate::{fleet::Fleet, limiter::Limiter};
 
 const JSON_TYPE: &str = "application/json";
-const TOP_CALLERS: usize = 50;
-const FLEET_ROWS: usize = 256;
-const MAX_EXPLAINED_KEY_BYTES: usize = 256;
+/// The only route that takes POST and changes nothing.
+const EXPLAIN_PATH: &str = "/v1/explain";
 
-#[derive(Clone)]
 pub struct AdminApi {
-    pub limiter: Arc<Limiter>,
-    pub fleet: Arc<Fleet>,
+    limiter: Arc<Limiter>,
+    fleet: Arc<Fleet>,
+    routes: Router,
 }
 
 impl AdminApi {
-    pub async fn call(&self, auth: &AdminAuth, request: Request<Incoming>) -> Reply {
-        let only_reads = request.method() == Method::GET || request.uri().path() == "/v1/explain";
+    pub fn new(limiter: Arc<Limiter>, fleet: Arc<Fleet>) -> Self {
+        let overrides = get(handlers::list_overrides)
+            .post(handlers::set_override)
+            .delete(handlers::remove_override);
+        let routes = Router::new()
+            .route("/v1/adjustments", post(handlers::adjust))
+            .route("/v1/charges", get(handlers::charges))
+            .route(EXPLAIN_PATH, post(handlers::explain))
+            .route("/v1/fleet", get(handlers::fleet))
+            .route("/v1/grants", post(handlers::give_grant).delete(handlers::take_back_grant))
+            .route("/v1/overrides", overrides)
+            .route("/v1/overrides/import", post(handlers::import_overrides))
+            .route("/v1/reset", post(handlers::reset))
+            .route("/v1/rules", get(handlers::rules))
+            .route("/v1/status", get(handlers::status))
+            .route("/v1/top", get(handlers::top))
+            .route("/v1/usage", get(handlers::usage))
+            .fallback(handlers::page_asset);
+        Self { limiter, fleet, routes }
+    }
+
+    /// The token is checked before the route, so a stranger gets the same answer from every path.
+    pub async fn call(&self, auth: &AdminAuth, mut request: Request<Incoming>) -> Reply {
+        let only_reads = request.method() == Method::GET || request.uri().path() == EXPLAIN_PATH;
         let needs = if only_reads { Role::Read } else { Role::Write };
-        let answer = match auth.admit(request.method(), request.headers(), needs) {
-            Ok(actor) if only_reads => self.route(&actor, request).await,
-            // If it ended when its caller hung up, a change could be made and never logged.
-            Ok(actor) => {
-                self.limiter.background.uncancellable(self.clone().change(actor, request)).await
-            }
+        let actor = match auth.admit(request.method(), request.headers(), needs) {
+            Ok(actor) => actor,
             Err(refusal) => return *refusal,
         };
-        answer.unwrap_or_else(|status| reply::refusal(&status))
-    }
-
-    async fn change(self, actor: String, request: Request<Incoming>) -> Result<Reply, Status> {
-        let route = format!("{} {}", request.method(), request.uri().path());
-        self.route(&actor, request).await.inspect_err(|status| {
-            if status.code() == Code::Unavailable {
-                audit::log_failure(&actor, &route, status.message());
-            }
-        })
-    }
-
-    async fn route(&self, actor: &str, request: Request<Incoming>) -> Result<Reply, Status> {
-        let limiter = &*self.limiter;
-        let shared = &self.limiter.shared;
-        match (request.uri().path(), request.method().as_str()) {
-            ("/v1/reset", "POST") => {
-                reset::reset(limiter, actor, read(request, &self.limiter).await?).await
-            }
-            ("/v1/explain", "POST") => {
-                let message = read(request, &self.limiter).await?;
-                check_explained_keys(&message)?;
-                reply::json(&explain(limiter, message, true).await?)
-            }
-            ("/v1/overrides/import", "POST") => {
-                import::import(limiter, actor, read(request, &self.limiter).await?).await
-            }
-            ("/v1/reset" | "/v1/explain" | "/v1/overrides/import", _) => {
-                Ok(reply::wrong_method("POST"))
-            }
-            ("/v1/top", "GET") => {
-                listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, |out, shared| {
-                    serde_json::to_writer(&mut *out, &shared.top.report().truncated(TOP_CALLERS))?;
-                    writeln!(out)
-                })
-                .await
-            }
-            ("/v1/fleet", "GET") => {
-                let mut report = self.fleet.report().await;
-                listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, move |out, _| {
-                    let summaries = report.summaries.into_iter();
-                    report.summaries = summaries.map(|own| own.truncated(FLEET_ROWS)).collect();
-                    serde_json::to_writer(&mut *out, &report)?;
-                    writeln!(out)
-                })
-                .await
-            }
-            ("/v1/rules", "GET") => {
-                let most = request
-                    .uri()
-                    .query()
-                    .and_then(|query| query.strip_prefix("most=")?.parse().ok());
-                listing::write(shared, &STATUS_LISTINGS, JSON_TYPE, move |out, shared| {
-                    rules::write_rules(out, shared, most.unwrap_or(usize::MAX))
-                })
-                .await
-            }
-            ("/v1/status", "GET") => {
-                status::status(
-                    &self.limiter,
-                    &self.fleet,
-                    request.uri().query().unwrap_or_default(),
-                )
-                .await
-            }
-            ("/v1/usage", "GET") => {
-                usage::page(limiter, request.uri().query().unwrap_or_default()).await
-            }
-            ("/v1/top" | "/v1/fleet" | "/v1/rules" | "/v1/status" | "/v1/usage", _) => {
-                Ok(reply::wrong_method("GET"))
-            }
-            ("/v1/charges", "GET") => {
-                charges::page(limiter, request.uri().query().unwrap_or_default()).await
-            }
-            ("/v1/charges", _) => Ok(reply::wrong_method("GET")),
-            ("/v1/adjustments", "POST") => {
-                adjustments::adjust(limiter, actor, read(request, &self.limiter).await?).await
-            }
-            ("/v1/adjustments", _) => Ok(reply::wrong_method("POST")),
-            ("/v1/grants", method @ ("POST" | "DELETE")) => {
-                let action = if method == "POST" { Action::Give } else { Action::TakeBack };
-                grants::grant(limiter, actor, action, read(request, &self.limiter).await?).await
-            }
-            ("/v1/grants", _) => Ok(reply::wrong_method("POST, DELETE")),
-            ("/v1/overrides", "GET") => override_list::list(&self.limiter).await,
-            ("/v1/overrides", "POST") => {
-                overrides::set(limiter, actor, read(request, &self.limiter).await?).await
-            }
-            ("/v1/overrides", "DELETE") => {
-                overrides::remove(limiter, actor, read(request, &self.limiter).await?).await
-            }
-            ("/v1/overrides", _) => Ok(reply::wrong_method("GET, POST, DELETE")),
-            (path, method) => Ok(page::asset(path)
-                .filter(|_| method == "GET")
-                .unwrap_or_else(reply::no_such_route)),
+        let (limiter, fleet) = (self.limiter.clone(), self.fleet.clone());
+        request.extensions_mut().insert(Context { limiter, fleet, actor: actor.clone() });
+        if only_reads {
+            return dispatch(&self.routes, Head::Refused, request).await;
         }
+        // If it ended when its caller hung up, a change could be made and never logged.
+        self.limiter.background.uncancellable(change(self.routes.clone(), actor, request)).await
     }
 }
 
-/// An explanation quotes a key that no rule has, and escapes can make it seven times as long.
-fn check_explained_keys(message: &v1::ExplainRequest) -> Result<(), Status> {
-    let mut entries = message.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
-    if entries.any(|entry| entry.key.len() > MAX_EXPLAINED_KEY_BYTES) {
-        let cause = format!("a key to be explained has at most {MAX_EXPLAINED_KEY_BYTES} bytes");
-        return Err(Status::invalid_argument(cause));
+/// Logs a change that failed because a store was away.
+async fn change(routes: Router, actor: String, request: Request<Incoming>) -> Reply {
+    let route = format!("{} {}", request.method(), request.uri().path());
+    let reply = dispatch(&routes, Head::Refused, request).await;
+    if let Some(status) = reply.extensions().get::<Status>()
+        && status.code() == Code::Unavailable
+    {
+        audit::log_failure(&actor, &route, status.message());
     }
-    Ok(())
+    reply
 }

@@ -9,9 +9,9 @@ use std::{
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use hyper::body::Incoming;
 use tokio::time::{Sleep, sleep};
 use tonic::Status;
+use tower::BoxError;
 
 use crate::{
     limiter::Limiter,
@@ -24,8 +24,8 @@ const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
 const GRPC_PREFIX_BYTES: usize = 5;
 
 /// A body that holds one message. It keeps its share of the pool until it is dropped.
-pub struct BoundedBody {
-    body: Incoming,
+pub struct BoundedBody<B> {
+    body: B,
     /// This thread's, so that counting its owners is no work shared between cores.
     limiter: Arc<Limiter>,
     received: usize,
@@ -36,12 +36,12 @@ pub struct BoundedBody {
     timer: Option<Pin<Box<Sleep>>>,
 }
 
-impl BoundedBody {
-    pub fn json(body: Incoming, limiter: Arc<Limiter>) -> Self {
+impl<B> BoundedBody<B> {
+    pub fn json(body: B, limiter: Arc<Limiter>) -> Self {
         Self { body, limiter, received: 0, grpc_prefix: None, pool_share: None, timer: None }
     }
 
-    pub fn grpc(body: Incoming, limiter: Arc<Limiter>) -> Self {
+    pub fn grpc(body: B, limiter: Arc<Limiter>) -> Self {
         Self { grpc_prefix: Some([0; GRPC_PREFIX_BYTES]), ..Self::json(body, limiter) }
     }
 
@@ -69,7 +69,7 @@ impl BoundedBody {
     }
 }
 
-impl Body for BoundedBody {
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Unpin> Body for BoundedBody<B> {
     type Data = Bytes;
     type Error = Status;
 

@@ -12,7 +12,7 @@ use std::{
 use bytes::Bytes;
 use http::StatusCode;
 use http_body::{Body, Frame};
-use http_body_util::{BodyExt, Either};
+use http_body_util::Either;
 use tokio::{
     sync::{Semaphore, SemaphorePermit, mpsc},
     time::timeout,
@@ -91,7 +91,8 @@ pub async fn stream(
                 waited: Duration::ZERO,
                 shared: shared.clone(),
             };
-            Ok(reply(StatusCode::OK, content_type, "").map(|_| Either::Right(body.boxed_unsync())))
+            let body = Either::Right(axum::body::Body::new(body));
+            Ok(reply(StatusCode::OK, content_type, "").map(|_| body))
         }
     }
 }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use axum::body::Body;
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Either, Full, combinators::UnsyncBoxBody};
-use hyper::body::{Body, Incoming};
+use http_body::Body as _;
+use http_body_util::{BodyExt, Either, Full};
 use prost::Name;
 use tokio::sync::Semaphore;
 use tonic::{Code, Status};
@@ -13,13 +14,13 @@ use tonic::{Code, Status};
 use super::{bounded_body::BoundedBody, denial, json};
 use crate::{limiter::Limiter, proto, telemetry::Shed};
 
-pub type Reply = Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, Status>>>;
+pub type Reply = Response<Either<Full<Bytes>, Body>>;
 
 /// Turns at decoding a large body, which takes up to fifteen times its size for a moment.
 static DECODING_TURNS: Semaphore = Semaphore::const_new(2);
 
 pub async fn read<M: Name + Default + 'static>(
-    request: Request<Incoming>,
+    request: Request<Body>,
     limiter: &Arc<Limiter>,
 ) -> Result<M, Status> {
     if request.body().size_hint().lower() > proto::MAX_MESSAGE_BYTES as u64 {
@@ -32,7 +33,7 @@ pub async fn read<M: Name + Default + 'static>(
     message
 }
 
-async fn receive<M: Name + Default + 'static>(mut body: BoundedBody) -> Result<M, Status> {
+async fn receive<M: Name + Default + 'static>(mut body: BoundedBody<Body>) -> Result<M, Status> {
     // The frames are copied and not kept, since each may hold a single byte.
     let mut text = Vec::new();
     while let Some(frame) = body.frame().await {
@@ -99,9 +100,9 @@ pub fn no_such_route() -> Reply {
     problem(StatusCode::NOT_FOUND, "no such route")
 }
 
-pub fn wrong_method(allowed: &'static str) -> Reply {
+pub fn wrong_method(allowed: &str) -> Reply {
     let mut reply = problem(StatusCode::METHOD_NOT_ALLOWED, &format!("this route takes {allowed}"));
-    reply.headers_mut().insert(header::ALLOW, HeaderValue::from_static(allowed));
+    reply.headers_mut().extend(allowed.parse().ok().map(|value| (header::ALLOW, value)));
     reply
 }
 

@@ -134,8 +134,8 @@ async fn work(
     let envoy = EnvoyService { limiter: limiter.clone(), response_hook };
     let handler = Arc::new(ConnectionHandler {
         grpc: GrpcApi::new(envoy.clone(), &readiness),
-        http: HttpApi { envoy, readiness, scrape },
-        admin: AdminApi { limiter: limiter.clone(), fleet },
+        http: HttpApi::new(envoy, readiness, scrape),
+        admin: AdminApi::new(limiter.clone(), fleet),
         tls,
         lifetime,
         closing: closing.clone(),

@@ -10,7 +10,7 @@ use std::io::{Read, Write};
 use tonic::Code;
 
 use crate::support::{
-    client::{RateLimitRequest, request},
+    client::{self, RateLimitRequest, request},
     penstock::Penstock,
     process::connect,
     redis::Redis,
@@ -82,6 +82,26 @@ fn bad_json_is_refused_with_its_cause() {
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 413") && answer.contains("4 MiB"), "{answer}");
+}
+
+#[test]
+fn a_wrong_method_is_told_the_right_ones_and_only_probes_take_head() {
+    let server = Penstock::start(ONE, &[]);
+    for (listener, method, path, status, allow) in [
+        ("http", "GET", "/v1/check", 405, Some("POST")),
+        ("http", "POST", "/readyz", 405, Some("GET, HEAD")),
+        ("http", "HEAD", "/metrics", 200, None),
+        ("admin", "HEAD", "/v1/top", 405, Some("GET")),
+        ("admin", "PUT", "/v1/overrides", 405, Some("GET, POST, DELETE")),
+        ("admin", "POST", "/status.js", 404, None),
+    ] {
+        let reply = client::send(method, server.address(listener), path, &[], "");
+        let allowed = reply.headers.get("allow").map(|value| value.to_str().unwrap());
+        assert_eq!((reply.status, allowed), (status, allow), "{method} {path}");
+        if let Some(allow) = allow.filter(|_| method != "HEAD") {
+            assert_eq!(reply.json()["detail"], format!("this route takes {allow}"));
+        }
+    }
 }
 
 #[tokio::test]
