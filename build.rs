@@ -8,7 +8,6 @@ use prost_types::{DescriptorProto, field_descriptor_proto::Type};
 const PROTOS: &[&str] = &[
     "envoy/service/ratelimit/v3/rls.proto",
     "envoy/service/discovery/v3/ads.proto",
-    "opentelemetry/proto/collector/trace/v1/trace_service.proto",
     "ratelimit/config/ratelimit/v3/rls_conf.proto",
     "penstock/v1/admin.proto",
     "penstock/v1/limiter.proto",

@@ -18,8 +18,8 @@ pub use generated::envoy::{
     service::ratelimit::v3 as rls,
 };
 pub use generated::{
-    envoy::service::discovery::v3 as discovery, opentelemetry::proto::collector::trace::v1 as otlp,
-    penstock::v1, ratelimit::config::ratelimit::v3::RateLimitConfig,
+    envoy::service::discovery::v3 as discovery, penstock::v1,
+    ratelimit::config::ratelimit::v3::RateLimitConfig,
 };
 pub use limits::{
     CHECK_FIRST_ABOVE, ListLimit, MAX_DOMAIN_BYTES, OVERRIDES, check_counts, check_domain,

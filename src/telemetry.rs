@@ -9,6 +9,7 @@ mod otlp;
 mod page;
 mod rule_stats;
 mod shown;
+mod span_queue;
 mod store_metrics;
 mod top;
 mod top_report;

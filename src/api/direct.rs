@@ -58,7 +58,7 @@ impl limiter_server::Limiter for DirectService {
 pub async fn check(
     limiter: &Arc<Limiter>,
     message: v1::CheckRequest,
-    context: CallContext<'_>,
+    context: CallContext,
     http_headers: Option<&mut Vec<(&'static str, String)>>,
 ) -> Result<v1::CheckResponse, Status> {
     let request_id = read_request_id(&message.request_id)?;

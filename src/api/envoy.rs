@@ -77,7 +77,7 @@ impl EnvoyService {
     pub(super) fn answer(
         &self,
         message: RateLimitRequest,
-        context: CallContext<'_>,
+        context: CallContext,
     ) -> impl Future<Output = Result<RateLimitResponse, Status>> {
         let hook = self.response_hook.as_deref();
         let hooked = hook.map(|hook| (hook, hook.request_metadata(&message), time::now()));

@@ -24,13 +24,13 @@ static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// The deadline and the trace span that a call's headers ask for.
 #[derive(Default)]
-pub struct CallContext<'a> {
+pub struct CallContext {
     pub deadline: Option<Instant>,
-    pub span: Option<OpenSpan<'a>>,
+    pub span: Option<OpenSpan>,
 }
 
-impl<'a> CallContext<'a> {
-    pub fn new(limiter: &'a Limiter, method: &str, headers: &HeaderMap) -> Self {
+impl CallContext {
+    pub fn new(limiter: &Limiter, method: &str, headers: &HeaderMap) -> Self {
         let timeout = headers.get(&GRPC_TIMEOUT).and_then(|value| value.to_str().ok());
         let span = limiter.shared.tracer.as_ref().and_then(|tracer| tracer.start(method, headers));
         Self { deadline: timeout.and_then(deadline::answer_by), span }

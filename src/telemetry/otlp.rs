@@ -1,4 +1,8 @@
 //! Sends spans to an OpenTelemetry collector.
+//!
+//! `opentelemetry-otlp` cannot keep the promises of docs/metrics.md. It cuts a wait that the collector
+//! asks for to 30 s, drops a batch when a broken gRPC connection shows as `UNKNOWN`, and cannot be told
+//! of a drain. Its errors are only text, so these retries cannot be put around it either.
 
 mod client;
 mod failure;
@@ -6,8 +10,14 @@ mod failure;
 use std::time::Duration;
 
 use http::{HeaderMap, HeaderName, HeaderValue};
+use opentelemetry::KeyValue;
+use opentelemetry_proto::{
+    tonic::{collector::trace::v1::ExportTraceServiceRequest, trace::v1::Status},
+    transform::trace::tonic::group_spans_by_resource_and_scope,
+};
+use opentelemetry_sdk::{Resource, trace::SpanData};
 use percent_encoding::percent_decode_str;
-use tokio::{sync::mpsc, time::sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 use url::Url;
 
@@ -15,18 +25,8 @@ use self::{
     client::Client,
     failure::{Failure, Retry},
 };
-use super::tracer::attribute;
-use crate::{
-    proto::otlp::{
-        ExportTraceServiceRequest, ResourceSpans, Span,
-        resource_spans::{Resource, ScopeSpans},
-    },
-    time,
-    tls::ClientTls,
-};
-
-const EXPORT_INTERVAL: Duration = Duration::from_millis(500);
-const MAX_BATCH_SPANS: usize = 2048;
+use super::span_queue::SpanQueue;
+use crate::{time, tls::ClientTls};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(5);
@@ -66,20 +66,12 @@ impl OtlpSettings {
     /// Runs until `stop`, and then sends what is left if the collector takes it at once.
     ///
     /// It holds one batch at a time. While that is retried, new spans wait in `finished`.
-    pub async fn export(self, mut finished: mpsc::Receiver<Span>, stop: CancellationToken) {
+    pub async fn export(self, mut finished: SpanQueue, stop: CancellationToken) {
         let mut client = Client::new(&self);
         let mut is_dropping = false;
-        while !(stop.is_cancelled() && finished.is_empty()) {
-            if finished.len() < MAX_BATCH_SPANS {
-                stop.run_until_cancelled(sleep(EXPORT_INTERVAL)).await;
-            }
-            let spans: Vec<_> =
-                std::iter::from_fn(|| finished.try_recv().ok()).take(MAX_BATCH_SPANS).collect();
-            if spans.is_empty() {
-                continue;
-            }
-            let Err(failure) = send_with_retries(&mut client, &self.batch(spans), &stop).await
-            else {
+        while let Some(mut batch) = finished.next(&stop).await {
+            let request = self.request(std::mem::take(&mut batch.spans));
+            let Err(failure) = send_with_retries(&mut client, &request, &stop).await else {
                 is_dropping = false;
                 continue;
             };
@@ -93,11 +85,18 @@ impl OtlpSettings {
         }
     }
 
-    fn batch(&self, spans: Vec<Span>) -> ExportTraceServiceRequest {
-        let attributes = self.resource.iter().map(|(key, value)| attribute(key, value)).collect();
-        let resource = Some(Resource { attributes });
-        let scope_spans = vec![ScopeSpans { spans }];
-        ExportTraceServiceRequest { resource_spans: vec![ResourceSpans { resource, scope_spans }] }
+    fn request(&self, spans: Vec<SpanData>) -> ExportTraceServiceRequest {
+        let attributes =
+            self.resource.iter().cloned().map(|(key, value)| KeyValue::new(key, value));
+        let resource = Resource::builder_empty().with_attributes(attributes).build();
+        let mut resource_spans = group_spans_by_resource_and_scope(spans, &(&resource).into());
+        // An empty status means the same as none, so it is left out.
+        for scope in resource_spans.iter_mut().flat_map(|resource| &mut resource.scope_spans) {
+            for span in &mut scope.spans {
+                span.status.take_if(|status| *status == Status::default());
+            }
+        }
+        ExportTraceServiceRequest { resource_spans }
     }
 }
 

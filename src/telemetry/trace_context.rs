@@ -1,6 +1,14 @@
 //! What a call's headers say of its trace, in W3C's format or Zipkin's B3.
+//!
+//! B3 is read here because `opentelemetry-zipkin` ignores a choice that comes without ids, as in `b3: 0`.
 
 use http::HeaderMap;
+use opentelemetry::{
+    Context,
+    propagation::{Extractor, TextMapPropagator},
+    trace::{SpanContext, TraceContextExt, TraceFlags, TraceState},
+};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct TraceContext {
@@ -30,13 +38,16 @@ impl TraceContext {
         w3c.or_else(|| text("b3").map(Self::from_b3)).unwrap_or_else(from_b3_fields)
     }
 
-    /// `VERSION-TRACE-SPAN-FLAGS`
     fn from_traceparent(text: &str) -> Option<Self> {
-        let mut fields = text.split('-');
-        hexadecimal(fields.next(), 2).filter(|&version| version != 0xff)?;
-        let parent = Parent::parse(fields.next().filter(|id| id.len() == 32), fields.next())?;
-        let flags = hexadecimal(fields.next(), 2)?;
-        Some(Self { parent: Some(parent), sampled: Some(flags & 1 == 1) })
+        let context =
+            TraceContextPropagator::new().extract_with_context(&Context::new(), &Traceparent(text));
+        let span = context.span();
+        let caller = Some(span.span_context()).filter(|caller| caller.is_valid())?;
+        let parent = Parent {
+            trace_id: u128::from_be_bytes(caller.trace_id().to_bytes()),
+            span_id: u64::from_be_bytes(caller.span_id().to_bytes()),
+        };
+        Some(Self { parent: Some(parent), sampled: Some(caller.is_sampled()) })
     }
 
     /// `TRACE-SPAN[-CHOICE[-PARENT]]`, or the choice alone.
@@ -47,7 +58,26 @@ impl TraceContext {
     }
 }
 
+/// Shows the propagator this header alone, so that a caller's `tracestate` is not copied into spans.
+struct Traceparent<'h>(&'h str);
+
+impl Extractor for Traceparent<'_> {
+    fn get(&self, name: &str) -> Option<&str> {
+        (name == "traceparent").then_some(self.0)
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        vec!["traceparent"]
+    }
+}
+
 impl Parent {
+    pub fn into_context(self) -> Context {
+        let (trace_id, span_id) = (self.trace_id.into(), self.span_id.into());
+        let span = SpanContext::new(trace_id, span_id, TraceFlags::SAMPLED, true, TraceState::NONE);
+        Context::new().with_remote_span_context(span)
+    }
+
     /// B3 allows a trace id of half the length.
     fn parse(trace: Option<&str>, span: Option<&str>) -> Option<Self> {
         let trace_id = hexadecimal(trace, 32).or_else(|| hexadecimal(trace, 16))?;

@@ -1,90 +1,99 @@
 //! A span for each sampled call, in the caller's trace.
 
-use bytes::Bytes;
 use http::HeaderMap;
-use tokio::sync::mpsc;
+use opentelemetry::{
+    Context, KeyValue,
+    trace::{Span as _, SpanBuilder, SpanKind, Status},
+};
+use opentelemetry_sdk::trace::{SdkTracer, Span};
 
-use super::trace_context::TraceContext;
-use crate::{
-    proto::otlp::{Attribute, Span, attribute::Value, span::Status},
-    time::Clock,
+use super::{
+    span_queue::SpanQueue,
+    trace_context::{Parent, TraceContext},
 };
 
-/// Past this many unsent spans new ones are dropped.
-const MAX_QUEUED_SPANS: usize = 4096;
-const SERVER_KIND: i32 = 2;
-const ERROR_CODE: i32 = 2;
-
 pub struct Tracer {
-    spans: mpsc::Sender<Span>,
+    sdk: SdkTracer,
     /// For calls whose headers make no choice.
     sample_ratio: f64,
-    clock: Clock,
 }
 
-/// Sent when it is dropped, so that a call whose caller gave up shows too.
-pub struct OpenSpan<'t> {
-    tracer: &'t Tracer,
-    span: Box<Span>,
-}
+/// Sent when it is dropped, so that a call whose caller gave up shows too. It is boxed so that
+/// calls without a span do not carry room for one.
+pub struct OpenSpan(Box<Span>);
 
 impl Tracer {
-    pub fn new(sample_ratio: f64) -> (Self, mpsc::Receiver<Span>) {
-        let (spans, finished) = mpsc::channel(MAX_QUEUED_SPANS);
-        (Self { spans, sample_ratio, clock: Clock::anchored() }, finished)
+    pub fn new(sample_ratio: f64) -> (Self, SpanQueue) {
+        let (sdk, finished) = SpanQueue::new();
+        (Self { sdk, sample_ratio }, finished)
     }
 
-    pub fn start(&self, name: &str, headers: &HeaderMap) -> Option<OpenSpan<'_>> {
+    pub fn start(&self, name: &str, headers: &HeaderMap) -> Option<OpenSpan> {
         let TraceContext { parent, sampled } = TraceContext::read(headers);
+        // B3 can give a parent without a choice, or the reverse, which the SDK's samplers cannot see.
         if !sampled.unwrap_or_else(|| fastrand::f64() < self.sample_ratio) {
             return None;
         }
-        let trace_id = parent.map_or_else(|| fastrand::u128(1..), |parent| parent.trace_id);
-        let span = Span {
-            trace_id: Bytes::copy_from_slice(&trace_id.to_be_bytes()),
-            span_id: Bytes::copy_from_slice(&fastrand::u64(1..).to_be_bytes()),
-            parent_span_id: parent.iter().flat_map(|parent| parent.span_id.to_be_bytes()).collect(),
-            name: name.to_owned(),
-            kind: SERVER_KIND,
-            start_time_unix_nano: 1000 * self.clock.now(),
-            status: Some(Status { code: ERROR_CODE, message: "the caller gave up".into() }),
-            ..Span::default()
-        };
-        Some(OpenSpan { tracer: self, span: Box::new(span) })
+        let context = parent.map_or_else(Context::new, Parent::into_context);
+        let span = SpanBuilder::from_name(name.to_owned()).with_kind(SpanKind::Server);
+        Some(OpenSpan(Box::new(span.start_with_context(&self.sdk, &context))))
     }
 }
 
-impl OpenSpan<'_> {
-    pub fn set(&mut self, key: &str, value: impl Into<String>) {
-        self.span.attributes.push(attribute(key, value));
+impl OpenSpan {
+    pub fn set(&mut self, key: &'static str, value: impl Into<String>) {
+        self.0.set_attribute(KeyValue::new(key, value.into()));
     }
 
     pub fn end(mut self, error: Option<String>) {
-        self.span.status = error.map(|message| Status { code: ERROR_CODE, message });
+        self.0.set_status(error.map_or(Status::Unset, Status::error));
+        self.0.end();
     }
 }
 
-impl Drop for OpenSpan<'_> {
+impl Drop for OpenSpan {
     fn drop(&mut self) {
-        self.span.end_time_unix_nano = 1000 * self.tracer.clock.now();
-        self.tracer.spans.try_send(std::mem::take(&mut self.span)).ok();
+        // This does nothing to a span that has ended.
+        self.0.set_status(Status::error("the caller gave up"));
     }
-}
-
-pub(super) fn attribute(key: &str, value: impl Into<String>) -> Attribute {
-    Attribute { key: key.to_owned(), value: Some(Value { string_value: Some(value.into()) }) }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use tokio_util::sync::CancellationToken;
 
-    #[test]
-    fn spans_past_the_queue_are_dropped() {
-        let (tracer, finished) = Tracer::new(1.0);
-        for _ in 0..2 * MAX_QUEUED_SPANS {
-            tracer.start("call", &HeaderMap::new()).unwrap().end(None);
+    use super::*;
+    use crate::telemetry::span_queue::MAX_QUEUED_SPANS;
+
+    #[tokio::test]
+    async fn spans_past_the_queue_are_dropped() {
+        let ((tracer, mut queue), stop) = (Tracer::new(1.0), CancellationToken::new());
+        let call = || tracer.start("call", &HeaderMap::new()).unwrap().end(None);
+        call();
+        let in_flight = queue.next(&stop).await;
+        (0..2 * MAX_QUEUED_SPANS).for_each(|_| call());
+        drop(in_flight);
+        stop.cancel();
+        let mut finished = Vec::new();
+        while let Some(batch) = queue.next(&stop).await {
+            finished.extend(batch.spans);
         }
         assert_eq!(finished.len(), MAX_QUEUED_SPANS);
+    }
+
+    #[tokio::test]
+    async fn a_span_tells_whether_its_call_failed_or_was_given_up() {
+        let ((tracer, mut queue), stop) = (Tracer::new(1.0), CancellationToken::new());
+        let start = || tracer.start("call", &HeaderMap::new()).unwrap();
+        start().end(None);
+        start().end(Some("refused".into()));
+        drop(start());
+        stop.cancel();
+        let mut statuses = Vec::new();
+        while let Some(batch) = queue.next(&stop).await {
+            statuses.extend(batch.spans.into_iter().map(|span| span.status));
+        }
+        let errors = ["refused", "the caller gave up"].map(Status::error);
+        assert_eq!(statuses, [&[Status::Unset], &errors[..]].concat());
     }
 }

@@ -3,6 +3,10 @@
 use std::{net::SocketAddr, sync::Arc, thread};
 
 use futures_util::{StreamExt, stream::BoxStream};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, ExportTraceServiceResponse,
+    trace_service_server::{TraceService, TraceServiceServer},
+};
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::sync::watch;
@@ -18,10 +22,6 @@ use super::{
             aggregated_discovery_service_server::{
                 AggregatedDiscoveryService, AggregatedDiscoveryServiceServer,
             },
-        },
-        opentelemetry::proto::collector::trace::v1::{
-            ExportTraceServiceRequest, ExportTraceServiceResponse,
-            trace_service_server::{TraceService, TraceServiceServer},
         },
         ratelimit::config::ratelimit::v3::RateLimitConfig,
     },
@@ -142,6 +142,6 @@ impl TraceService for Collector {
         call: Request<ExportTraceServiceRequest>,
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
         self.0.lock().push(call.into_inner());
-        Ok(Response::new(ExportTraceServiceResponse {}))
+        Ok(Response::new(ExportTraceServiceResponse::default()))
     }
 }

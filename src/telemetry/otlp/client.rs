@@ -5,6 +5,9 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use http::{HeaderMap, header::CONTENT_TYPE};
 use http_body_util::{BodyExt, Limited};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, trace_service_client::TraceServiceClient,
+};
 use prost::Message;
 use tokio::time::timeout;
 use tonic::{metadata::MetadataMap, transport::Channel};
@@ -12,7 +15,6 @@ use tonic::{metadata::MetadataMap, transport::Channel};
 use super::{OtlpProtocol, OtlpSettings, failure::Failure};
 use crate::{
     net::{self, HttpConnection},
-    proto::otlp::{ExportTraceServiceRequest, trace_service_client::TraceServiceClient},
     tls::ClientTls,
 };
 

@@ -4,8 +4,8 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::anyhow;
 use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
-use prost::Message;
 use tonic::{Code, Status};
+use tonic_types::StatusExt;
 
 use crate::time::Clock;
 
@@ -37,7 +37,8 @@ impl Failure {
     }
 
     pub fn from_grpc(status: &Status) -> Self {
-        let asked = retry_delay(status).map(Retry::After);
+        let asked = status.get_details_retry_info();
+        let asked = asked.map(|info| Retry::After(info.retry_delay.unwrap_or_default()));
         let retry = match status.code() {
             Code::Cancelled
             | Code::DeadlineExceeded
@@ -63,26 +64,6 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
     }
     let now = UNIX_EPOCH + Duration::from_micros(Clock::anchored().now());
     httpdate::parse_http_date(text).ok()?.duration_since(now).ok()
-}
-
-/// The part of `google.rpc.Status` that is read.
-#[derive(Message)]
-struct RpcStatus {
-    #[prost(message, repeated, tag = "3")]
-    details: Vec<prost_types::Any>,
-}
-
-/// `google.rpc.RetryInfo`
-#[derive(Message)]
-struct RetryInfo {
-    #[prost(message, optional, tag = "1")]
-    retry_delay: Option<prost_types::Duration>,
-}
-
-fn retry_delay(status: &Status) -> Option<Duration> {
-    let details = RpcStatus::decode(status.details()).ok()?.details;
-    let info = details.iter().find(|detail| detail.type_url.ends_with("/google.rpc.RetryInfo"))?;
-    RetryInfo::decode(&info.value[..]).ok()?.retry_delay.unwrap_or_default().try_into().ok()
 }
 
 #[cfg(test)]

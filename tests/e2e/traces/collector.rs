@@ -17,6 +17,7 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use parking_lot::Mutex;
 use prost::Message;
 use tokio::{
@@ -26,10 +27,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status, body::Body};
 
-use crate::support::{
-    client::wire::opentelemetry::proto::collector::trace::v1::ExportTraceServiceRequest,
-    process::{eventually, now},
-};
+use crate::support::process::{eventually, now};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Protocol {
