@@ -1,6 +1,5 @@
-//! Penstock, a global rate-limit service. Imports point left only:
-//!
-//! `files, time, proto, tls <- net <- algorithm <- policy <- telemetry <- store <- limiter <- fleet <- api <- server <- compat, simulate <- cli`
+//! Penstock, a global rate-limit service. `docs/architecture.md` says what each module does, and which may
+//! import which.
 
 mod algorithm;
 mod api;
