@@ -1,8 +1,8 @@
-//! The arithmetic of a decision. Parameters, state and time go in, and a verdict and the next state
-//! come out. It does no I/O.
+//! The rate-limiting algorithms, as pure functions with no I/O. Parameters, state and time go in, and a
+//! verdict and the next state come out.
 //!
-//! [`list`] names every algorithm, and says how to add one. [`capabilities`] has what other modules may
-//! ask about one.
+//! [`list`] names every algorithm and explains how to add one. Other modules use [`capabilities`] to ask what
+//! an algorithm supports.
 
 mod any_state;
 mod capabilities;

@@ -1,4 +1,4 @@
-//! Work that no caller waits for.
+//! Background tasks and periodic maintenance jobs.
 
 use std::{
     pin::Pin,
@@ -17,19 +17,20 @@ use tokio_util::task::TaskTracker;
 
 use crate::time::{self, Instant};
 
-/// Tasks that a drain waits for.
+/// Background tasks that a graceful shutdown waits for.
 #[derive(Clone, Default)]
 pub struct Background(TaskTracker);
 
 impl Background {
     pub fn spawn(&self, work: impl Future<Output: Send> + Send + 'static) {
-        // There is no runtime while a thread ends.
+        // There is no runtime if the thread is shutting down.
         if let Ok(runtime) = Handle::try_current() {
             self.0.spawn_on(async { drop(work.await) }, &runtime);
         }
     }
 
-    /// Runs `work` in the task that awaits it and, if that gives up, to its end in the background.
+    /// Runs `work` in the task that awaits it. If that task drops the future, `work` finishes in the
+    /// background.
     pub fn uncancellable<F>(&self, work: F) -> Uncancellable<F>
     where
         F: Future<Output: Send> + Send + 'static,
@@ -44,7 +45,7 @@ impl Background {
 }
 
 pub struct Uncancellable<F: Future<Output: Send> + Send + 'static> {
-    /// None once it has ended.
+    /// `None` once the work has finished.
     work: Option<Pin<Box<F>>>,
     background: Background,
 }
@@ -70,7 +71,8 @@ impl<F: Future<Output: Send> + Send + 'static> Drop for Uncancellable<F> {
 
 type BlockingJob = Arc<dyn Fn() + Send + Sync>;
 
-/// Jobs that repeat until this is dropped. They keep to one beat, so that they share their wake-ups.
+/// Periodic jobs that run until this is dropped. Their intervals count from the same start, so that their
+/// wake-ups coincide.
 pub struct Maintenance {
     tasks: JoinSet<()>,
     started: Instant,
@@ -92,7 +94,8 @@ impl Maintenance {
         maintenance
     }
 
-    /// Runs `job` on `owner` at each multiple of `interval` that finds the last run over.
+    /// Runs `job` on `owner` at each multiple of `interval`. A run is skipped if the previous one has not
+    /// finished.
     pub fn every<T: Send + Sync + 'static, F: Future + Send>(
         &mut self,
         interval: Duration,

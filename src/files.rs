@@ -1,4 +1,4 @@
-//! Reads files and pipes up to a limit, since a path may name a disk image or `/dev/zero`.
+//! Reads files and pipes with a size limit, since a path could name a disk image or `/dev/zero`.
 
 mod lines;
 
@@ -8,10 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 
 pub use self::lines::{decoded, for_each_line, read_line};
 
-/// The most bytes that some input may have. It displays as the refusal of a larger one.
+/// The maximum size of an input. `Display` gives the error message for an input that is too large.
 #[derive(Clone, Copy)]
 pub struct SizeLimit {
-    /// As in "a policy file".
+    /// The input's name in the error message, such as "a policy file".
     pub what: &'static str,
     /// A whole number of KiB.
     pub bytes: u64,
@@ -30,12 +30,12 @@ pub fn open(path: &Path) -> Result<File> {
     File::open(path).with_context(|| path.display().to_string())
 }
 
-/// The text of a file, as [`read_text_from`] gives it.
+/// Reads a file with [`read_text_from`].
 pub fn read_text(path: &Path, limit: SizeLimit) -> Result<String> {
     read_text_from(&path.display().to_string(), open(path)?, limit)
 }
 
-/// Takes UTF-8, or UTF-16 with a BOM, and leaves the BOM out. No error quotes the input.
+/// Reads UTF-8, or UTF-16 with a BOM, and strips any BOM. Errors never quote the input.
 pub fn read_text_from(name: &str, input: impl Read, limit: SizeLimit) -> Result<String> {
     let bytes = read_bytes(name, input, limit)?;
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
@@ -46,7 +46,7 @@ pub fn read_text_from(name: &str, input: impl Read, limit: SizeLimit) -> Result<
     Ok(text.into_owned())
 }
 
-/// As [`read_text`], for a format whose comments may be in any encoding.
+/// Like [`read_text`], but replaces invalid bytes. It is for formats whose comments may be in any encoding.
 pub fn read_text_lossy(path: &Path, limit: SizeLimit) -> Result<String> {
     let bytes = read_bytes(&path.display().to_string(), open(path)?, limit)?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())

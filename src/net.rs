@@ -1,4 +1,4 @@
-//! Byte streams, whatever carries them.
+//! Outgoing connections over TCP, TLS or Unix sockets, and the gRPC and HTTP clients built on them.
 
 use std::time::Duration;
 
@@ -50,7 +50,7 @@ pub async fn dial(address: &str, tls: Option<&ClientTls>) -> Result<Box<dyn Stre
     connected.with_context(|| format!("cannot connect to {address}"))
 }
 
-/// Fails at once if nobody is there.
+/// Connects before it returns, so an unreachable server is reported here. The channel does not reconnect.
 pub async fn grpc_channel(address: &str, tls: Option<ClientTls>) -> Result<Channel> {
     let tls = tls.map(|tls| ClientTls { http2: true, ..tls });
     let mut stream = Some(dial(address, tls.as_ref()).await?);
@@ -87,7 +87,7 @@ impl HttpConnection {
     }
 }
 
-/// One HTTP request on a connection of its own.
+/// Sends one HTTP request on a new connection, and reads the whole response.
 pub async fn http_exchange(
     address: &str,
     request: Request<Vec<u8>>,

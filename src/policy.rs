@@ -1,4 +1,4 @@
-//! Policies: from YAML text to an immutable tree that maps descriptors to limits. No I/O.
+//! Compiles YAML policies into an immutable tree that maps descriptors to limits. It does no I/O.
 
 pub mod budget;
 mod checks;
@@ -53,24 +53,24 @@ use crate::algorithm::{Action, Algorithm};
 
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
 
-/// One key and value of a descriptor. Bytes, because Envoy forwards headers as they came.
+/// One key and value of a descriptor. They are bytes because Envoy forwards headers that may not be UTF-8.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub key: Bytes,
-    /// Who the caller is, to budgets, overrides and reports.
+    /// The value that budgets, overrides and reports use, once `keys` has normalized it.
     pub value: Bytes,
-    /// Boxed, as it is rare.
+    /// Boxed because few entries have one.
     original: Option<Box<Original>>,
 }
 
-/// What rules need to know of a value from before `keys` respelt it.
+/// What rule matching needs to know about a value as it was before `keys` normalized it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Original {
-    /// The whole address, where the value is its network.
+    /// The full address, when the normalized value is its network.
     Address(Bytes),
-    /// A path as it was written, which differs only in letter case or a final slash.
+    /// The path as it was sent, when normalization changed only letter case or a trailing slash.
     Path(Bytes),
-    /// A path that differed in more than that.
+    /// A path that needed more than that, such as resolving `..`, or that servers may read in different ways.
     RepairedPath,
 }
 
@@ -109,12 +109,13 @@ pub struct PolicySet {
     pub has_prices: bool,
     /// The rules that carry limits, or `unlimited`.
     pub rules: Vec<Rule>,
-    /// The ids of those that have a [`Rule::tag`].
+    /// Maps each [`Rule::tag`] to its rule's id.
     tagged_rules: HashMap<u64, usize>,
-    /// The stores that limits name, the default aside.
+    /// The stores that limits name, other than the default store.
     pub stores: Vec<StoreName>,
     pub warnings: Vec<Problem>,
-    /// The same for policies that do the same, however they were written. Empty if none was compiled.
+    /// A hash that is equal for policies that behave the same, however they were written. Empty if no policy
+    /// was compiled.
     pub hash: String,
     /// The keys that any domain declares secret.
     all_secrets: Secrets,
@@ -137,23 +138,25 @@ impl PolicySet {
         &self.all_domains
     }
 
-    /// For a descriptor with no rule. It may have been meant for another domain, whose secrets count too.
+    /// Whether a key is secret in a descriptor that matched no rule. The descriptor may have been meant for
+    /// another domain, so the secrets of other domains count too.
     pub fn is_secret(&self, domain: &[u8], key: &[u8]) -> bool {
-        let own = self.domain(domain).and_then(|domain| domain.secrets.declaration(key));
-        own.unwrap_or_else(|| self.all_secrets.covers(key))
+        let declared = self.domain(domain).and_then(|domain| domain.secrets.declaration(key));
+        declared.unwrap_or_else(|| self.all_secrets.covers(key))
     }
 
-    /// For what a rule has stored. A domain that is no longer in the policy gets those of all the others.
+    /// Returns the secrets to hide in a domain's stored data. If the domain is not in the policy, returns the
+    /// secrets of all domains.
     pub fn secrets_of(&self, domain: &str) -> &Secrets {
         self.domain(domain.as_bytes()).map_or(&self.all_secrets, |domain| &domain.secrets)
     }
 
-    /// The same policy with this algorithm for every limit but those on concurrency. A leaky bucket
-    /// gets its period as its `max_delay`.
+    /// Switches every limit except concurrency limits to this algorithm. A leaky bucket gets its period as
+    /// its `max_delay`, up to the maximum.
     pub fn with_algorithm(mut self, algorithm: Algorithm) -> Self {
         for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
-            let own = limit.rate.algorithm;
-            if !own.has_permits() && own.name() != algorithm.name() {
+            let current = limit.rate.algorithm;
+            if !current.has_permits() && current.name() != algorithm.name() {
                 let queueing = algorithm.with_max_delay(limit.rate.period.min(MAX_DELAY));
                 limit.rate.algorithm = queueing.unwrap_or(algorithm);
                 limit.charge = Action::ChargeAdmitted;
@@ -167,12 +170,12 @@ impl PolicySet {
         self.tagged_rules.get(&tag).map(|&id| &self.rules[id])
     }
 
-    /// None at once in a policy that declares none.
+    /// Returns a domain's typed keys. Returns `None` without a lookup if no domain has any.
     pub fn keys_of(&self, domain: &[u8]) -> Option<&keys::Keys> {
         self.has_keys.then(|| self.domain(domain))?.map(|domain| &domain.keys)
     }
 
-    /// The rule on whose level the descriptor ends. A live one comes before a shadow.
+    /// Returns the rule that matches the whole descriptor. A live rule is preferred to a shadow.
     pub fn find(&self, domain: &Domain, entries: &[Entry]) -> Option<&Rule> {
         self.find_with_shadow(domain, entries).0
     }
@@ -185,16 +188,17 @@ pub struct Domain {
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
     pub denial: DenialBody,
-    /// Whether a caller may give cost back, other than by settling.
+    /// Whether callers may ask for refunds. Settling a reservation can refund either way.
     pub refunds: bool,
     pub keys: keys::Keys,
     pub secrets: Arc<Secrets>,
-    /// Empty unless it has a gate.
+    /// How the gate turns an HTTP request into descriptors. Empty if the domain has no `requests`.
     pub requests: Vec<RequestDescriptor>,
-    /// The documents that it is made of.
+    /// Where the YAML documents that define the domain start.
     pub origins: Vec<Origin>,
     pub root: matching::Level,
-    /// `root` without the rules that hold only added shadows, if it has any.
+    /// `root` without the rules whose limits are all added shadows (see [`Limit::is_added_shadow`]). `None`
+    /// if there are no such rules.
     pub live_root: Option<matching::Level>,
 }
 
@@ -205,7 +209,7 @@ pub struct Rule {
     pub domain: Arc<str>,
     /// The path, as in `route=/login,account`, with a digest for each secret.
     pub label: Arc<str>,
-    /// Names it in a reservation, which may outlive this policy. 0 if no limit has `hold`.
+    /// Identifies the rule in reservations, which may outlive this policy. 0 if no limit has `hold`.
     pub tag: u64,
     pub path: Box<[Arc<Step>]>,
     /// Empty if the rule is `unlimited`.
@@ -214,17 +218,17 @@ pub struct Rule {
     pub replaces: Box<[Replaced]>,
     pub quota_mode: bool,
     pub detailed_metric: bool,
-    /// Whether metric labels hold callers' values. Like the next field it sums up `path`, which in a
-    /// large policy is out of the CPU's cache.
+    /// Whether metric labels include callers' values. This field and the next two are computed ahead from
+    /// `path`, which in a large policy is unlikely to be in the CPU's cache.
     pub labels_values: bool,
     /// Whether any step of `path` has `share_threshold`.
     pub shares_threshold: bool,
-    /// Whether any has a regular expression with named groups.
+    /// Whether any step of `path` has a regular expression with named groups.
     pub has_groups: bool,
-    /// Its domain's.
+    /// The secrets of the rule's domain.
     pub secrets: Arc<Secrets>,
     pub headers: HeaderFamilies,
-    /// Whether it, or a rule above it, names them. Only then do they show a limit with a price list.
+    /// Whether this rule or one above it sets `headers`. Only then do headers show limits with a price list.
     pub asks_for_headers: bool,
     pub denial: DenialBody,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
@@ -233,7 +237,7 @@ pub struct Rule {
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Replaced {
     pub name: Box<str>,
-    /// An added shadow switches off no live limit.
+    /// Set if the replacing limit is an added shadow, which must not switch off a live limit.
     pub only_if_shadow: bool,
 }
 

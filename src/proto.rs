@@ -28,7 +28,8 @@ pub use pool::{PoolShare, UNPOOLED_BYTES, is_pool_refusal, take_from_pool};
 
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
 
-/// Above anything that an HTTP client can make Envoy send: a refused call is an allowed request.
+/// Larger than any message that an HTTP client can make Envoy send. If a client could get the rate-limit call
+/// refused, Envoy would let its request through.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 pub const MESSAGE_TOO_LARGE: &str = "a message has at most 4 MiB";
 

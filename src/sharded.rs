@@ -1,4 +1,4 @@
-//! A map that many threads use, and that costs a look at one atomic while it is empty.
+//! A map that is split into shards, each with its own lock. A lookup in an empty shard costs one atomic load.
 
 use std::{
     hash::Hash,
@@ -35,7 +35,8 @@ impl<K: Hash + Eq, V> Sharded<K, V> {
         self.0.iter()
     }
 
-    /// Drops the other entries, a shard at a time, and hands back the room of a flood that has passed.
+    /// Removes the entries that `keep` rejects, one shard at a time, and frees the capacity left over from a
+    /// spike.
     pub fn retain(&self, mut keep: impl FnMut(&mut V) -> bool) {
         for shard in self.shards() {
             shard.edit(|map| {
@@ -54,7 +55,7 @@ impl<K, V> Shard<K, V> {
         outcome
     }
 
-    /// None, without taking the lock, if the shard is empty.
+    /// Like [`Self::edit`], but returns `None` without taking the lock if the shard is empty.
     pub fn edit_if_any<T>(&self, edit: impl FnOnce(&mut Map<K, V>) -> Option<T>) -> Option<T> {
         if self.len.load(Relaxed) == 0 { None } else { self.edit(edit) }
     }

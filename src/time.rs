@@ -1,4 +1,4 @@
-//! Every read of a clock, and durations as people write them.
+//! Clocks, and the parsing and formatting of durations. All clock reads go through this module.
 
 use std::{
     sync::{
@@ -10,7 +10,7 @@ use std::{
 
 pub use tokio::time::Instant;
 
-/// Microseconds: a span, or a moment counted from the Unix epoch. Both are exact as Lua numbers.
+/// Microseconds: a duration, or a time since the Unix epoch. Both are exact as Lua numbers.
 pub type Micros = u64;
 
 pub const MILLISECOND: Micros = 1_000;
@@ -29,12 +29,12 @@ pub fn now() -> Instant {
     Instant::now()
 }
 
-/// The time that budgets in memory are measured by.
+/// The clock used for budgets that are kept in memory.
 #[derive(Clone, Debug)]
 pub enum Clock {
-    /// Follows the wall clock as it was at start, and never steps.
+    /// The wall-clock time at startup plus the monotonic time since then, so it never jumps.
     Anchored { wall: Micros, at: Instant },
-    /// Stands wherever it is set.
+    /// Changes only when it is set. Tests and simulations use it.
     Manual(Arc<AtomicU64>),
 }
 
@@ -52,14 +52,14 @@ impl Clock {
         }
     }
 
-    /// A midnight so far ahead that a real Redis expires nothing while a test runs.
+    /// Where a manual clock starts: a midnight so far ahead that a real Redis expires no keys during a test.
     pub const MANUAL_START: Micros = 100 * YEAR;
 
     pub fn manual() -> Self {
         Self::Manual(Arc::new(Self::MANUAL_START.into()))
     }
 
-    /// Only a manual clock can be set.
+    /// Sets a manual clock. Does nothing to an anchored one.
     pub fn set(&self, to: Micros) {
         if let Self::Manual(time) = self {
             time.store(to, Relaxed);
@@ -71,14 +71,14 @@ pub fn micros(duration: Duration) -> Micros {
     duration.as_micros().try_into().unwrap_or(Micros::MAX)
 }
 
-/// Rounded up, so that a caller who waits this long is never early.
+/// Converts to seconds, rounding up so that a caller who waits this long is never early.
 pub fn whole_seconds(span: Micros) -> u64 {
     span.div_ceil(SECOND)
 }
 
 /// Reads `250ms`, `15m`, `1.5s` or `1h30m`.
 ///
-/// General duration parsers read `1M` as a month, which here would be a costly slip of the shift key.
+/// General-purpose parsers read `1M` as a month. This one refuses it, since it could be a typo for `1m`.
 pub fn parse_span(text: &str) -> Result<Micros, String> {
     let invalid =
         || format!("{text:?} is not a duration: write a number and ms, s, m, h or d, as in 15m");
@@ -105,7 +105,7 @@ pub fn parse_span(text: &str) -> Result<Micros, String> {
     }
 }
 
-/// The shortest spelling that [`parse_span`] reads back.
+/// Formats a duration in the largest unit that divides it, in a form that [`parse_span`] accepts.
 pub fn format_span(span: Micros) -> String {
     match UNITS.iter().find(|(_, size)| span >= *size && span.is_multiple_of(*size)) {
         Some((name, size)) => format!("{}{name}", span / size),

@@ -27,7 +27,7 @@ const SECRET_FILE: SizeLimit =
 /// A bundle of every public root takes under 1 MiB.
 const PEM_FILE: SizeLimit = SizeLimit { what: "a PEM file", bytes: 4 << 20 };
 
-/// How rustls says that a certificate is of X.509 version 1, and what to do about it.
+/// The text in rustls's error for an X.509 version 1 certificate, and the advice to show for it.
 pub const VERSION_1: (&str, &str) = (
     "UnsupportedCertVersion",
     "the peer's certificate is X.509 version 1: issue it again with a subjectAltName, which makes it version 3",
@@ -39,7 +39,7 @@ static SYSTEM_ROOTS: LazyLock<Arc<RootCertStore>> = LazyLock::new(|| {
     Arc::new(roots)
 });
 
-/// A password or a token, less the BOM and line end that editors add.
+/// Reads a password or a token, without the BOM and line ending that editors add.
 pub fn read_secret(file: &Path) -> Result<String> {
     Ok(files::read_text(file, SECRET_FILE)?.trim_end_matches(['\r', '\n']).to_owned())
 }
@@ -58,14 +58,15 @@ impl Identity {
     fn load(&self) -> Result<Arc<SingleCertAndKey>> {
         let (cert_file, key_file) = (self.cert_file.display(), self.key_file.display());
         let pem = files::read_text_lossy(&self.key_file, PEM_FILE)?;
-        // Without the cause, which may quote a line of the key.
+        // The underlying error is dropped because it may quote a line of the key.
         let key = PrivateKeyDer::from_pem_slice(pem.as_bytes()).ok();
         let key = key.with_context(|| format!("{key_file}: cannot read a PEM private key"))?;
         let unusable = || format!("{cert_file} and {key_file} are not a usable pair");
         let key = provider().key_provider.load_private_key(key).with_context(unusable)?;
         let pair = CertifiedKey::new(certificates(&self.cert_file)?, key);
         match pair.keys_match() {
-            // rustls cannot read it, but the peer may. The key is then checked by the handshake.
+            // rustls cannot parse a version 1 certificate, but the peer may accept it. A key that does not
+            // match then fails in the handshake.
             Err(error) if error.to_string().contains(VERSION_1.0) => {}
             checked => checked.with_context(unusable)?,
         }
@@ -96,12 +97,12 @@ fn roots(file: &Path) -> Result<Arc<RootCertStore>> {
 
 #[derive(Clone, Default)]
 pub struct ClientTls {
-    /// The system's roots if none.
+    /// If `None`, the system's root certificates are used.
     pub ca_file: Option<PathBuf>,
     pub identity: Option<Identity>,
-    /// What the server's certificate must name, in place of the host dialled.
+    /// The name to verify the server's certificate against, instead of the host that was dialled.
     pub server_name: Option<String>,
-    /// Any certificate from the CA will do.
+    /// Accepts any certificate from the CA, whatever its name.
     pub any_name: bool,
     pub http2: bool,
 }
@@ -125,11 +126,11 @@ impl ClientTls {
         })
     }
 
-    /// Reads the files afresh, so that a new connection uses rotated ones.
+    /// Reads the files again for each connection, so that rotated certificates take effect.
     pub async fn connect(&self, host: &str, stream: TcpStream) -> Result<TlsStream<TcpStream>> {
         let name = ServerName::try_from(self.server_name.as_deref().unwrap_or(host).to_owned())?;
-        let own = self.clone();
-        let mut config = tokio::task::spawn_blocking(move || own.load()).await??;
+        let settings = self.clone();
+        let mut config = tokio::task::spawn_blocking(move || settings.load()).await??;
         config.alpn_protocols.extend(self.http2.then(|| b"h2".to_vec()));
         Ok(TlsConnector::from(Arc::new(config)).connect(name, stream).await?)
     }
@@ -138,16 +139,16 @@ impl ClientTls {
 #[derive(Clone)]
 pub struct ServerTls {
     pub identity: Identity,
-    /// If given, callers need a certificate that it signed.
+    /// If set, clients must present a certificate signed by this CA.
     pub client_ca_file: Option<PathBuf>,
-    /// If any are given, that certificate must carry one of them.
+    /// If not empty, the client's certificate must carry one of these names.
     pub client_names: Vec<String>,
 }
 
 impl ServerTls {
     pub fn files(&self) -> Vec<PathBuf> {
-        let own = [self.identity.cert_file.clone(), self.identity.key_file.clone()];
-        own.into_iter().chain(self.client_ca_file.clone()).collect()
+        let identity = [self.identity.cert_file.clone(), self.identity.key_file.clone()];
+        identity.into_iter().chain(self.client_ca_file.clone()).collect()
     }
 
     pub fn load(&self) -> Result<Arc<ServerConfig>> {

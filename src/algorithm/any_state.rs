@@ -1,4 +1,4 @@
-//! Joins the meters of the list into one type, and gives each kind its meter's definition.
+//! An enum over the states of all the meters in `list.rs`, and dispatch from a [`Kind`] to its meter.
 
 use bytes::TryGetError;
 
@@ -26,14 +26,14 @@ macro_rules! define_any_state {
                 }
             }
 
-            /// From the form that Redis stores.
+            /// Decodes a state from its stored form.
             pub fn read(kind: Kind, stored: &mut &[u8]) -> Result<Self, TryGetError> {
                 match kind {
                     $(Kind::$kind => Definition::read(stored).map(Self::$kind),)*
                 }
             }
 
-            /// What [`Self::read`] reads.
+            /// Encodes the state in the form that [`Self::read`] decodes.
             pub fn stored(&self) -> Vec<u8> {
                 let mut stored = Vec::with_capacity(32);
                 match self {
@@ -75,7 +75,7 @@ macro_rules! define_any_state {
         }
 
         impl Rate {
-            /// As in "bursts of 120, then 2 a second".
+            /// Describes the rate, for example "bursts of 120, then 2 a second".
             pub fn in_words(&self) -> String {
                 match self.algorithm.kind() {
                     $(Kind::$kind => super::$module::$kind::in_words(self),)*
@@ -88,7 +88,7 @@ macro_rules! define_any_state {
 with_every_meter!(define_any_state);
 
 impl Kind {
-    /// Reads what [`ChargePosition::number`] gave.
+    /// The inverse of [`ChargePosition::number`].
     pub fn charge_position(self, number: u64) -> Option<ChargePosition> {
         match self.charges() {
             _ if number == 0 => None,

@@ -1,4 +1,4 @@
-//! The meter behind the token bucket, GCRA and the leaky bucket: what is spent drains at a rate.
+//! The meter for the token bucket, GCRA and the leaky bucket. The amount spent drains at a constant rate.
 
 use bytes::{Buf, BufMut, TryGetError};
 
@@ -9,18 +9,18 @@ use super::{
 };
 use crate::time::{Micros, format_span};
 
-/// Exactly `spent - credit / period` is in use, so no fraction of a token is ever rounded away.
+/// The amount in use is exactly `spent - credit / period`, so no fraction of a token is lost to rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Bucket {
     spent: u64,
     credit: u64,
     at: Micros,
-    /// Time that has passed drains at the rate then in force, whatever the policy says now.
+    /// The drain rate. It is stored so that a policy change does not apply to time that has already passed.
     rate: u64,
 }
 
 impl Bucket {
-    /// When no more than `level + slack / period` will be in use.
+    /// Returns the time at which usage falls to `level + slack / period`.
     fn drains_to(&self, level: u64, slack: u64, period: Micros) -> Micros {
         self.at + time_to_drain(self.spent - level, self.credit + slack, self.rate, period)
     }
@@ -69,8 +69,9 @@ impl State for Bucket {
             let parts = u128::from(now - self.at) * u128::from(self.rate) + u128::from(self.credit);
             let drained = parts / u128::from(period);
             let credit = (parts % u128::from(period)) as u64;
-            // A bucket that filled within the last microsecond keeps the rest of that microsecond:
-            // the clock cannot tick at a third of a second, and even traffic must not pay for that.
+            // A bucket that became full during the last microsecond keeps the credit for the rest of that
+            // microsecond. Otherwise evenly spaced calls could be denied when their interval, such as a third
+            // of a second, is not a whole number of microseconds.
             let still_filling = drained < self.spent.into();
             let just_filled = drained == self.spent.into() && credit < self.rate;
             self.credit = if still_filling || just_filled { credit } else { 0 };
@@ -100,8 +101,8 @@ impl State for Bucket {
         self.drains_to(level, 0, period)
     }
 
-    /// Takes up a higher rate at once. A lower one waits for a charge, so that a denied call
-    /// cannot slow a shared budget down.
+    /// Switches to a higher rate immediately. A lower rate takes effect only with a charge, so that a denied
+    /// call cannot slow the refill of a shared budget.
     fn prepare(&mut self, params: &Params) -> bool {
         let quicker = self.spent > 0 && params.rate > self.rate;
         if quicker {

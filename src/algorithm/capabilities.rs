@@ -1,10 +1,11 @@
-//! What each algorithm can do. Code outside this module asks these questions, and names no algorithm.
+//! What each algorithm supports. Code outside `algorithm` calls these methods instead of matching on specific
+//! algorithms.
 
 use super::{kind::Kind, rate::Algorithm, state::Charges};
 use crate::time::Micros;
 
 impl Algorithm {
-    /// All that limit a rate, with their default settings.
+    /// Returns the algorithms that limit a rate rather than concurrency, with their default settings.
     pub fn of_rates() -> impl Iterator<Item = Self> {
         Self::ALL.iter().copied().filter(|algorithm| !algorithm.has_permits())
     }
@@ -14,12 +15,12 @@ impl Algorithm {
         self == Self::Classic
     }
 
-    /// Whether it limits the calls in flight, and not a rate.
+    /// Whether the algorithm limits the number of calls in flight rather than a rate.
     pub fn has_permits(self) -> bool {
         self.kind().has_permits()
     }
 
-    /// The longest that it makes a call wait for its turn. None if it never queues a call.
+    /// Returns the longest time that a call may be queued, or `None` if the algorithm does not queue calls.
     pub fn max_delay(self) -> Option<Micros> {
         match self {
             Self::LeakyBucket { max_delay } => Some(max_delay),
@@ -27,12 +28,12 @@ impl Algorithm {
         }
     }
 
-    /// None if it never queues a call.
+    /// Sets `max_delay`. Returns `None` if the algorithm does not queue calls.
     pub fn with_max_delay(self, max_delay: Micros) -> Option<Self> {
         self.max_delay().map(|_| Self::LeakyBucket { max_delay })
     }
 
-    /// None if its burst cannot be set apart from its limit.
+    /// Sets `burst`. Returns `None` if the algorithm has no such setting.
     pub fn with_burst(self, burst: u64) -> Option<Self> {
         match self {
             Self::TokenBucket { .. } => Some(Self::TokenBucket { burst: Some(burst) }),
@@ -45,7 +46,7 @@ impl Algorithm {
         self.with_burst(1).is_some()
     }
 
-    /// A warning, if it works badly with these settings.
+    /// Returns a warning if the algorithm works badly with these settings.
     pub fn warning(self, limit: u64, is_burst_given: bool) -> Option<&'static str> {
         match self {
             Self::Gcra { .. } if !is_burst_given => Some(
@@ -63,7 +64,7 @@ impl Kind {
     /// The kind with the smallest state, for a probe or a placeholder, where any kind would do.
     pub const SIMPLEST: Self = Self::FixedWindow;
 
-    /// Whether its state grows with the number of calls. Such a state is never copied.
+    /// Whether the state grows with the number of calls. Such a state is too large to copy out of its store.
     pub fn is_large(self) -> bool {
         matches!(self.charges(), Charges::ByEntry | Charges::ByPermit)
     }
@@ -76,12 +77,12 @@ impl Kind {
         self.charges() == Charges::ByWindow
     }
 
-    /// Whether it adds all charges to one sum that drains steadily, as a bucket does.
+    /// Whether all charges are added to one sum that drains steadily, as in a bucket.
     pub fn drains(self) -> bool {
         self.charges() == Charges::Merged
     }
 
-    /// Whether a window's usage is a plain total that starts from zero. Bills and grants need that.
+    /// Whether a window's usage is a plain total that starts from zero, as billing and grants require.
     pub fn has_window_totals(self) -> bool {
         self == Self::FixedWindow
     }

@@ -1,4 +1,4 @@
-//! The open permits, each with the moment at which it frees itself.
+//! The concurrency meter. It tracks the open permits and the time at which each expires.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::time::{Micros, format_span};
 
-/// Boxed, since every budget in memory is as large as the largest state.
+/// The permits are boxed because every budget in memory takes as much space as the largest state.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Concurrency(Box<Permits>);
 
@@ -19,7 +19,7 @@ pub struct Concurrency(Box<Permits>);
 struct Permits {
     end_by_id: BTreeMap<u64, Micros>,
     ends_and_ids: BTreeSet<(Micros, u64)>,
-    /// How many ran out when time last passed.
+    /// The number of permits that expired in the latest `advance`.
     expired: u64,
 }
 
@@ -63,7 +63,7 @@ impl State for Concurrency {
         self.0.end_by_id.len() as u64
     }
 
-    /// Topping a permit up renews it, if it is still open.
+    /// Opens a permit. An extra charge renews the permit instead, provided that it is still open.
     fn charge(&mut self, _: u64, params: &Params, now: Micros) {
         let id = ChargePosition::number(params.charge_position);
         if self.0.free(id) || params.action == Action::ChargeAdmitted {

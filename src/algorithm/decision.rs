@@ -1,4 +1,4 @@
-//! Decides one call against all its limits: all or nothing.
+//! Decides one call against all its limits. The call is allowed or denied as a whole.
 
 use std::num::{NonZeroU16, NonZeroU32, NonZeroU64};
 
@@ -10,12 +10,12 @@ use super::{
 };
 use crate::time::Micros;
 
-/// One limit's part in a call.
+/// The test of one call against one limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Check {
     pub params: Params,
-    /// Numbers the checks of one `quota_mode` descriptor, which stand together in the call. Such
-    /// descriptors deny a call only if all of them do.
+    /// Identifies the `quota_mode` descriptor that this check belongs to. The checks of one descriptor are
+    /// adjacent in the call. Such descriptors deny a call only if all of them do.
     pub quota: Option<NonZeroU16>,
 }
 
@@ -25,28 +25,29 @@ impl From<Params> for Check {
     }
 }
 
-/// How a check went, and what it left.
+/// The result of a check, and the state of its budget after the call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reading {
     pub fits: bool,
     pub charged: bool,
     pub used: u64,
     pub remaining: u64,
-    /// Until this check would fit, after the call's own charges. None if it fitted in an allowed call.
+    /// The wait until this check would fit, counting the call's own charges. `Wait::NONE` if the check fitted
+    /// and the call was allowed.
     pub retry: Wait,
-    /// Until the budget is full again.
+    /// The time until the budget is full again.
     pub reset: Micros,
-    /// Until the call's turn in a queue comes up.
+    /// How long the call must wait in a leaky bucket's queue.
     pub delay: Micros,
-    /// Where the charge went, for amending it.
+    /// Where the charge was recorded, so that it can be corrected later.
     pub charge_position: Option<ChargePosition>,
-    /// Until the budget's block ends.
+    /// The time until the budget's block ends.
     pub blocked_for: Micros,
-    /// This check began that block.
+    /// Whether this check started the block.
     pub offends: bool,
-    /// Under `fair`, the tenant has had its share, whatever is left of the pool.
+    /// Whether the tenant of a `fair` pool has used up its share, regardless of what is left in the pool.
     pub is_over_share: bool,
-    /// Where an `adaptive` limit stands.
+    /// The current value of an `adaptive` limit.
     pub adapted_limit: Option<NonZeroU32>,
     /// The limit of a window that a change of billing date has cut short.
     pub prorated_limit: Option<NonZeroU64>,
@@ -72,9 +73,11 @@ impl Reading {
 
 pub type Readings = SmallVec<[Reading; 2]>;
 
-/// Decides a call, and charges for it. Each check comes with its budget's position in `meters`.
+/// Decides a call and charges for it. Each check is paired with the index of its budget in `meters`. Returns
+/// whether the call is allowed, and a reading for each check.
 ///
-/// A `vetoed` call is one that something outside these checks denies, or may yet deny.
+/// `vetoed` denies the call even if every check fits. It is set when something outside these checks has
+/// denied the call or may still do so.
 pub fn decide<'c>(
     checks: impl Iterator<Item = (&'c Check, usize)> + Clone,
     meters: &mut [Meter],
@@ -83,8 +86,8 @@ pub fn decide<'c>(
     decide_with(checks, meters, vetoed, |_| false)
 }
 
-/// As [`decide`]. A check for whose position `is_barred` is true does not fit and is not charged,
-/// whatever its budget holds.
+/// Like [`decide`], but if `is_barred` is true for a check's index, that check fails and is not charged,
+/// whatever the state of its budget.
 pub fn decide_with<'c>(
     checks: impl Iterator<Item = (&'c Check, usize)> + Clone,
     meters: &mut [Meter],
@@ -136,12 +139,13 @@ pub fn admits<'c, 'r>(judged: impl Iterator<Item = (&'c Check, &'r Reading)>) ->
     !worst(judged, false, |reading| !reading.fits)
 }
 
-/// The earliest that the same call would pass.
+/// Returns the shortest wait after which the same call would be allowed.
 pub fn retry_time<'c, 'r>(judged: impl Iterator<Item = (&'c Check, &'r Reading)>) -> Wait {
     worst(judged, Wait::NONE, |reading| reading.retry)
 }
 
-/// The worst of the enforced checks, where the quota descriptors count as the best of them.
+/// Returns the largest `measure` among the checks. Shadow checks count as `clear`, the best value. Of the
+/// `quota_mode` descriptors, only the one with the best result counts.
 fn worst<'c, 'r, T: Ord + Copy>(
     judged: impl Iterator<Item = (&'c Check, &'r Reading)>,
     clear: T,
@@ -150,11 +154,11 @@ fn worst<'c, 'r, T: Ord + Copy>(
     let mut required = clear;
     let mut quotas = SmallVec::<[(NonZeroU16, T); 4]>::new();
     for (check, reading) in judged {
-        let own = if check.params.shadow { clear } else { measure(reading) };
+        let value = if check.params.shadow { clear } else { measure(reading) };
         match (check.quota, quotas.last_mut()) {
-            (None, _) => required = required.max(own),
-            (Some(quota), Some((latest, worst))) if quota == *latest => *worst = own.max(*worst),
-            (Some(quota), _) => quotas.push((quota, own)),
+            (None, _) => required = required.max(value),
+            (Some(quota), Some((latest, worst))) if quota == *latest => *worst = value.max(*worst),
+            (Some(quota), _) => quotas.push((quota, value)),
         }
     }
     required.max(quotas.iter().map(|(_, worst)| *worst).min().unwrap_or(clear))

@@ -1,4 +1,4 @@
-//! From a limit's rate and a call's demand to parameters.
+//! Builds [`Params`] from a limit's rate and what a call asks of it.
 
 use super::{
     kind::Kind,
@@ -7,7 +7,7 @@ use super::{
 };
 use crate::time::{Micros, YEAR};
 
-/// Where debt is capped, it is at this many times the budget's size.
+/// For meters that cap debt, the cap as a multiple of the budget's size.
 const MAX_DEBT: u64 = 10;
 
 /// What one call asks of one limit.
@@ -15,7 +15,7 @@ const MAX_DEBT: u64 = 10;
 pub struct Demand {
     pub action: Action,
     pub cost: u64,
-    /// What earlier parts of the same call ask of the same budget.
+    /// The cost that earlier checks in the same call ask of the same budget.
     pub ahead: u64,
     /// How long the caller can be kept in a queue.
     pub max_wait: Micros,
@@ -27,7 +27,7 @@ impl Params {
         let kind = rate.algorithm.kind();
         let capacity = rate.quota();
         let classic = rate.algorithm == Algorithm::Classic;
-        // A read is denied when nothing is left, which is when a cost of 1 would be.
+        // A read (cost 0) is denied when nothing is left, so it needs as much room as a cost of 1.
         let own_need = if classic { demand.cost } else { demand.cost.max(1) };
         let mut params = Self {
             kind,
@@ -51,7 +51,8 @@ impl Params {
         if let Algorithm::LeakyBucket { max_delay } = rate.algorithm
             && rate.limit > 0
         {
-            // A queue judges the wait, not the cost, short of one that would block it for a year.
+            // A queue admits a call based on its wait, not its cost. The exception is a cost that would block
+            // the queue for over a year, which never fits.
             let fits_in_a_year = demand.cost <= rate.drained_in(YEAR).whole;
             let queue = rate.drained_in(max_delay.min(demand.max_wait));
             params.capacity = queue.whole;
@@ -63,14 +64,14 @@ impl Params {
         params
     }
 
-    /// A check that fits or does not whatever its budget holds, and charges nothing.
+    /// Returns parameters that charge nothing and give the result `fits`, whatever the budget's state.
     pub fn with_fixed_result(self, fits: bool) -> Self {
         let capacity = if fits { MAX_USED } else { 0 };
         let blank = Self::of_past_charge(Kind::FixedWindow, self.period, capacity, 0);
         Self { shadow: self.shadow, capacity, ..blank }
     }
 
-    /// All that amending a charge needs of its parameters.
+    /// Builds the minimal parameters needed to correct an earlier charge.
     pub fn of_past_charge(kind: Kind, period: Micros, rate: u64, ceiling: u64) -> Self {
         let read = Demand {
             action: Action::ChargeAdmitted,

@@ -1,4 +1,5 @@
-//! A count that starts afresh at each multiple of the period, or boundary of a calendar.
+//! The fixed window meter: a counter that restarts at each multiple of the period, or at each calendar
+//! boundary.
 
 use bytes::{Buf, BufMut, TryGetError};
 

@@ -1,4 +1,4 @@
-//! Which meter keeps a budget.
+//! The kinds of meter. Several algorithms can share one kind, as the three buckets do.
 
 use super::list::with_every_meter;
 
@@ -10,7 +10,7 @@ macro_rules! define_kind {
         }
 
         impl Kind {
-            /// The kind that is stored as this number.
+            /// Returns the kind that is stored as this number.
             pub fn numbered(number: u32) -> Option<Self> {
                 match number {
                     $($number => Some(Self::$kind),)*

@@ -1,15 +1,15 @@
-//! The one list of meters, each with the algorithms that it keeps.
+//! The list of all meters, each with the algorithms that it implements.
 //!
-//! A new algorithm is an entry here and the three files that the entry's module name stands for. The
-//! build fails until all of them exist:
+//! To add a meter, add an entry here and three files named after the entry's module:
 //!
-//! - `algorithm/NAME.rs`, whose type implements the two traits of `state.rs`;
-//! - `store/redis/lua/meters/NAME.lua`, its twin;
-//! - `algorithm/cases/NAME.txt`, timelines that the tests run on both.
+//! - `algorithm/NAME.rs`, whose type implements the two traits in `state.rs`;
+//! - `store/redis/scripts/meters/NAME.lua`, the Lua version, which `make_meter` in `general.lua` must
+//!   include;
+//! - `algorithm/cases/NAME.txt`, timelines that the tests run on both versions.
 
-/// Calls a macro with the list. An entry gives the meter's type, its number (which is part of every
-/// key in Redis) and its module, and then each algorithm's name in a policy, with its own settings
-/// and their defaults.
+/// Invokes the macro `$then` with the list. Each entry gives the meter's type, its number (which is part of
+/// every budget's key in Redis) and its module. The brackets list its algorithms, each with its name in a
+/// policy and any setting of its own, with the default.
 macro_rules! with_every_meter {
     ($then:ident) => {
         $then! {

@@ -1,4 +1,4 @@
-//! One budget at one moment, whichever algorithm keeps it.
+//! One budget at one point in time, with the same interface for every algorithm.
 
 use super::{
     any_state::AnyState,
@@ -17,17 +17,17 @@ pub enum Wait {
 
 impl Wait {
     pub const NONE: Self = Self::For(0);
-    /// What a caller is told when nobody knows.
+    /// The wait that is reported when the real one cannot be known.
     pub const UNKNOWN: Self = Self::For(SECOND);
 }
 
-/// A state brought up to one moment, for the calls decided at that moment.
+/// A budget's state, advanced to the time at which calls are being decided.
 #[derive(Clone, Debug)]
 pub struct Meter {
     pub state: AnyState,
     /// Whether the state differs from the stored one by more than the passing of time.
     pub changed: bool,
-    /// Set by a store that knows the open window to be a short one.
+    /// Set by the store if a change of billing date has shortened the current window.
     pub proration: Option<Box<Proration>>,
     cycle: Cycle,
     now: Micros,
@@ -50,8 +50,8 @@ impl Meter {
         self.now
     }
 
-    /// How long a check must wait, if it does not fit once `elapsed` has passed and `more` has been
-    /// charged. It can only be longer if others have charged too.
+    /// Predicts a check's wait after `elapsed` has passed and `more` has been charged. Returns `None` if the
+    /// check may fit then. Charges by other callers can only make the real wait longer.
     pub fn predict_wait(&self, params: &Params, elapsed: Micros, more: u64) -> Option<Wait> {
         let mut later = self.later(elapsed);
         let AnyState::Reported(report) = &self.state else {
@@ -70,7 +70,7 @@ impl Meter {
         self.state.with(|state| state.used(self.cycle.period, self.now))
     }
 
-    /// When the budget is full again, and its state can be forgotten.
+    /// Returns the time at which the budget is full again and its state can be dropped.
     pub fn full_at(&self) -> Micros {
         if self.used() == 0 {
             return self.now;
@@ -78,7 +78,7 @@ impl Meter {
         self.state.with(|state| state.falls_to(0, self.cycle.period))
     }
 
-    /// The permits that ran out when it was opened.
+    /// Returns the number of permits that expired when [`Self::open`] advanced the state.
     pub fn expired_permits(&self) -> u64 {
         match &self.state {
             AnyState::Concurrency(permits) => permits.expired(),
@@ -86,7 +86,7 @@ impl Meter {
         }
     }
 
-    /// What [`Self::judge`] would say.
+    /// Whether the check fits. Unlike [`Self::judge`], this does not change the state.
     pub fn would_fit(&self, params: &Params) -> bool {
         match &self.state {
             AnyState::Reported(report) => report.fits,
@@ -117,7 +117,7 @@ impl Meter {
         }
     }
 
-    /// Where the latest charge went.
+    /// Returns the position of the latest charge.
     pub(super) fn charge_position(&self, params: &Params) -> Option<ChargePosition> {
         match params.kind.charges() {
             Charges::Merged => None,
@@ -127,8 +127,8 @@ impl Meter {
         }
     }
 
-    /// How long this copy of a state can go on answering a check as the store would, if nothing
-    /// else touches the budget and its charges reach the store within a second.
+    /// Returns how long this copy of the state will answer the check as the store would. It assumes that
+    /// nothing else changes the budget, and that charges made to the copy reach the store within a second.
     pub fn valid_for(&self, params: &Params) -> Micros {
         match (&self.state, self.window_end()) {
             (AnyState::Reported(_), _) if params.is_unconditional() => 0,
@@ -137,17 +137,17 @@ impl Meter {
             }
             _ if !params.is_unconditional() => MAX_WAIT,
             (_, Some(end)) => self.until(end),
-            // A late charge is as good as a timely one only if the budget has not filled meanwhile.
+            // A delayed charge has the same effect only if the budget has not become full in between.
             (_, None) => self.until(self.full_at()).saturating_sub(SECOND),
         }
     }
 
-    /// How long a call that joins the queue now is held.
+    /// Returns how long a call that joins the queue now must wait.
     pub(super) fn delay(&self, params: &Params) -> Micros {
         if params.queues { self.state.with(|state| state.delay(params)) } else { 0 }
     }
 
-    /// How many calls of cost 1 would fit now.
+    /// Returns how many calls of cost 1 would fit now.
     pub(super) fn remaining(&self, params: &Params) -> u64 {
         (self.capacity(params) + u64::from(params.queues)).saturating_sub(self.used())
     }
@@ -156,7 +156,7 @@ impl Meter {
         match params.level() {
             _ if self.has_room(params) => Wait::NONE,
             None => Wait::Never,
-            // A permit may be settled at any moment.
+            // A permit can be released at any time.
             Some(_) if params.kind.has_permits() => Wait::UNKNOWN,
             Some(level) => {
                 Wait::For(self.until(self.state.with(|state| state.fits_at(level, params))))
@@ -173,7 +173,7 @@ impl Meter {
         self.state.with(|state| state.window_end())
     }
 
-    /// None unless the open window is a short one.
+    /// Returns the reduced limit if the current window has been shortened.
     pub fn prorated_limit(&self, params: &Params) -> Option<u64> {
         self.proration.as_ref().map(|proration| proration.of(params.capacity))
     }
@@ -187,7 +187,7 @@ impl Meter {
             .unwrap_or_else(|| self.state.with(|state| state.capacity(params)))
     }
 
-    fn until(&self, moment: Micros) -> Micros {
-        moment.saturating_sub(self.now).min(MAX_WAIT)
+    fn until(&self, time: Micros) -> Micros {
+        time.saturating_sub(self.now).min(MAX_WAIT)
     }
 }

@@ -1,12 +1,12 @@
-//! What a check asks of a meter. Every algorithm comes down to: is `used + need <= capacity`?
+//! The parameters of a check. Every algorithm reduces to the test `used + need <= capacity`.
 
 use super::kind::Kind;
 use crate::time::Micros;
 
-/// No count passes this, so that sums stay exact as Lua numbers.
+/// The upper bound on any count, so that sums stay exact as Lua numbers.
 pub const MAX_USED: u64 = 1_000_000_000_000_000;
 
-/// The numbers are what Redis's script knows them by.
+/// What a check does to its budget. The Lua scripts use the same numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
     /// Charge if the call is allowed and the cost fits.
@@ -30,26 +30,27 @@ impl Action {
     }
 }
 
-/// Where in a budget a charge went, so that it can be amended there and nowhere else.
+/// Where in a budget a charge was recorded, so that a correction applies only to that charge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum ChargePosition {
-    /// The window that ends at this moment.
+    /// The window that ends at this time.
     Window(Micros),
-    /// The log's entry that stops counting at this moment.
+    /// The sliding log entry that expires at this time.
     Entry(Micros),
     /// The concurrency permit with this id.
     Permit(u64),
-    /// A fair bucket, whose tenant paid this price.
+    /// The price that the tenant of a `fair` bucket paid for the charge.
     Price(u64),
 }
 
 impl ChargePosition {
-    /// Exact as a Lua number, and one of too many for two open permits to share it.
+    /// Picks a random permit id. The range is small enough to be exact as a Lua number, and large enough that
+    /// open permits do not collide in practice.
     pub fn new_permit() -> Self {
         Self::Permit(fastrand::u64(1..1 << 52))
     }
 
-    /// As Redis has it, where 0 stands for none. [`Kind::charge_position`] reads it back.
+    /// Encodes a position as a number, with 0 for `None`. [`Kind::charge_position`] decodes it.
     pub fn number(charge_position: Option<Self>) -> u64 {
         match charge_position {
             Some(
@@ -68,36 +69,36 @@ impl ChargePosition {
 pub struct Params {
     pub kind: Kind,
     pub action: Action,
-    /// Judged and charged as usual, but never denies the call.
+    /// A shadow check is evaluated and charged as usual, but never denies the call.
     pub shadow: bool,
-    /// An admitted call waits for what is ahead of it to drain.
+    /// Whether an admitted call waits for the calls ahead of it to drain, as in a leaky bucket.
     pub queues: bool,
-    /// The budget resets with its window even if it is untouched.
+    /// A classic limit reports the end of its window as its reset time, even if nothing has been used.
     pub classic: bool,
     pub period: Micros,
     pub rate: u64,
     pub capacity: u64,
-    /// A fraction of a unit over `capacity`, in parts of `period`. Only a queue has one.
+    /// Extra capacity of `slack / period` of a unit. It is zero except for a queue.
     pub slack: u64,
     /// The room that must be free for the call to fit.
     pub need: u64,
     pub cost: u64,
-    /// Charges stop here.
+    /// Charges never raise usage above this.
     pub ceiling: u64,
-    /// The earlier charge that this amends, or the id of the permit that it takes.
+    /// The earlier charge that this check corrects, or the id of the permit that it takes.
     pub charge_position: Option<ChargePosition>,
     pub boundaries: Boundaries,
 }
 
-/// Two boundaries of a calendar in a row, near enough to now that the current window ends at one of
-/// them whichever clock is asked. Zero for windows that follow no calendar.
+/// Two consecutive calendar boundaries near the present. The current window ends at one of them, even if the
+/// store's clock differs from the replica's. Both are zero if the limit has no calendar.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Boundaries {
     pub first: Micros,
     pub second: Micros,
 }
 
-/// How a budget's time is divided.
+/// How time is divided into windows for a budget.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cycle {
     pub period: Micros,
@@ -105,7 +106,7 @@ pub struct Cycle {
 }
 
 impl Cycle {
-    /// The first edge after `now` or, with none, the next multiple of the period.
+    /// Returns the first calendar boundary after `now` or, if there is none, the next multiple of the period.
     pub fn window_end(&self, now: Micros) -> Micros {
         let boundary = [self.boundaries.first, self.boundaries.second]
             .into_iter()
@@ -119,12 +120,13 @@ impl Params {
         Cycle { period: self.period, boundaries: self.boundaries }
     }
 
-    /// Takes back some of the marked charge, unless it has stopped counting.
+    /// Turns these parameters into a refund of the charge at `charge_position`. The refund does nothing if
+    /// that charge has expired.
     pub fn as_refund(self, cost: u64) -> Self {
         Self { action: Action::Refund, cost: cost.min(MAX_USED), ..self }
     }
 
-    /// Adds to the marked charge.
+    /// Turns these parameters into an extra charge at `charge_position`.
     pub fn as_extra_charge(self, cost: u64) -> Self {
         Self { action: Action::ChargeAlways, cost: cost.min(MAX_USED), ..self }
     }
@@ -137,24 +139,26 @@ impl Params {
         Self { charge_position, ..self }
     }
 
-    /// One replica's share, rounded down but not to nothing.
+    /// Returns one replica's share of the limit. It is rounded down, but only a queue's capacity can be
+    /// rounded to zero.
     pub fn shared_by(self, replicas: u64) -> Self {
         let share = |whole: u64| (whole / replicas).max(whole.min(1));
         let capacity = if self.queues { self.capacity / replicas } else { share(self.capacity) };
         Self { rate: share(self.rate), capacity, slack: self.slack / replicas, ..self }
     }
 
-    /// The most that may be in use for the call to fit, if it ever can.
+    /// Returns the highest usage at which the call fits, or `None` if it can never fit.
     pub(super) fn level(&self) -> Option<u64> {
         self.capacity.checked_sub(self.need)
     }
 
-    /// Whether it asks for something, and would fit in a budget that was not spent.
+    /// Whether the cost is above zero and would fit in an unused budget.
     pub fn is_affordable(&self) -> bool {
         self.cost > 0 && self.level().is_some()
     }
 
-    /// Whether it applies to the window that ends then: it names that one, or none.
+    /// Whether the check applies to the window that ends at `end`. A check with no charge position applies to
+    /// any window.
     pub(super) fn reaches_window(&self, end: Micros) -> bool {
         self.charge_position
             .is_none_or(|charge_position| charge_position == ChargePosition::Window(end))

@@ -20,7 +20,7 @@ macro_rules! define_algorithm {
         }
 
         impl Algorithm {
-            /// All that a policy can name, with their default settings.
+            /// Every algorithm that a policy can name, with its default settings.
             pub const ALL: &[Self] = &[$($(Self::$algorithm $({ $setting: $default })?,)*)*];
 
             pub fn name(self) -> &'static str {
@@ -51,7 +51,7 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// What an untouched budget admits at once: the figure that "remaining" counts down from.
+    /// Returns how much an unused budget admits at once. "Remaining" counts down from this number.
     pub fn quota(&self) -> u64 {
         match self.algorithm {
             _ if self.limit == 0 => 0,
@@ -61,7 +61,7 @@ impl Rate {
         }
     }
 
-    /// How long the whole quota takes to come back.
+    /// Returns how long the whole quota takes to refill.
     pub fn quota_period(&self) -> Micros {
         if self.limit == 0 {
             return self.period;
@@ -79,7 +79,7 @@ impl Rate {
         }
     }
 
-    /// As in "2 a second" or "5 every 15m".
+    /// Describes the rate, for example "2 a second" or "5 every 15m".
     pub(super) fn pace_in_words(&self) -> String {
         match self.unit() {
             Some("hour") => format!("{} an hour", self.limit),
@@ -88,7 +88,7 @@ impl Rate {
         }
     }
 
-    /// As in "second" or "15m".
+    /// Describes the period, for example "second" or "15m".
     pub(super) fn period_in_words(&self) -> String {
         self.unit().map_or_else(|| format_span(self.period), str::to_owned)
     }
@@ -99,9 +99,9 @@ impl Rate {
     }
 }
 
-/// The units that drain in some time.
+/// The amount that drains from a bucket in a given time.
 pub(super) struct Drained {
     pub whole: u64,
-    /// Of one more, in parts of the period.
+    /// The remainder, which is `fraction / period` of a unit.
     pub fraction: u64,
 }

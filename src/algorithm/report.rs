@@ -1,4 +1,4 @@
-//! Stands for a state that is too large to bring back from the store.
+//! A summary that the store returns in place of a state that is too large to fetch.
 
 use super::{
     params::{Cycle, Params},
@@ -6,11 +6,11 @@ use super::{
 };
 use crate::time::Micros;
 
-/// How one check went, as the store tells it.
+/// The result of one check, as reported by the store.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Report {
     pub fits: bool,
-    /// This and the two moments are as the call left them.
+    /// The usage after the call. `fits_at` and `full_at` also take the call's charges into account.
     pub used: u64,
     pub fits_at: Micros,
     pub full_at: Micros,

@@ -1,4 +1,5 @@
-//! Two windows' counts, the earlier weighted by how much of it the trailing period still covers.
+//! The sliding counter meter. Usage is the current window's count plus the previous window's, weighted by how
+//! much of that window the trailing period still covers.
 
 use bytes::{Buf, BufMut, TryGetError};
 

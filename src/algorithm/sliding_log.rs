@@ -1,4 +1,4 @@
-//! Every charge of the trailing period, with its moment.
+//! The sliding log meter. It keeps every charge made in the trailing period, with its time.
 
 use std::collections::VecDeque;
 
@@ -25,11 +25,11 @@ struct Entry {
 }
 
 impl SlidingLog {
-    /// The position of the entry that the parameters amend, if it is still there.
+    /// Returns the index of the entry at the parameters' charge position, if it is still in the log.
     fn target_entry(&self, params: &Params) -> Option<usize> {
         let Some(ChargePosition::Entry(expires)) = params.charge_position else { return None };
-        let moment = expires.checked_sub(params.period)?;
-        self.entries.binary_search_by_key(&moment, |entry| entry.at).ok()
+        let charged_at = expires.checked_sub(params.period)?;
+        self.entries.binary_search_by_key(&charged_at, |entry| entry.at).ok()
     }
 }
 

@@ -1,4 +1,4 @@
-//! What each meter supplies: a [`Definition`], and the steps of its [`State`].
+//! The two traits that each meter implements: [`Definition`] and [`State`].
 
 use bytes::TryGetError;
 
@@ -8,13 +8,13 @@ use super::{
 };
 use crate::time::{Micros, YEAR};
 
-/// Waits are cut to this, so that every moment stays exact as a Lua number.
+/// Waits are capped at this, so that every timestamp stays exact as a Lua number.
 pub const MAX_WAIT: Micros = 100 * YEAR;
 
-/// What tells a meter's charges apart, and so what their marks name.
+/// How a meter tells its charges apart, which determines the kind of charge position that it uses.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Charges {
-    /// Nothing: they run together.
+    /// All charges are merged into one sum.
     Merged,
     ByWindow,
     ByEntry,
@@ -26,30 +26,31 @@ pub trait Definition: State + Default {
     /// Whether debt must be capped for the budget to recover and its key to expire.
     const CAPS_DEBT: bool;
 
-    /// Reads the form that the Lua twin stores. A state that grows with its calls stays in Redis,
-    /// and reads as untouched.
+    /// Decodes the form that the Lua version stores. A state that grows with the number of calls is never
+    /// fetched from Redis, so it decodes as empty.
     fn read(stored: &mut &[u8]) -> Result<Self, TryGetError>;
 
-    /// What `read` reads.
+    /// Encodes the state in the form that `read` decodes.
     fn write(&self, stored: &mut Vec<u8>);
 
-    /// As in "bursts of 120, then 2 a second".
+    /// Describes the rate, for example "bursts of 120, then 2 a second".
     fn in_words(rate: &Rate) -> String;
 }
 
-/// All but `advance` expect a state already advanced to `now`.
+/// A meter's arithmetic. Every method except `advance` expects a state that is already advanced to `now`.
 pub trait State {
-    /// Lets time pass. True if the result must be kept even when nothing is charged.
+    /// Advances the state to `now`. Returns true if the result must be saved even when nothing is charged.
     fn advance(&mut self, cycle: Cycle, now: Micros) -> bool;
 
     fn used(&self, period: Micros, now: Micros) -> u64;
 
     fn charge(&mut self, amount: u64, params: &Params, now: Micros);
 
-    /// Takes back the marked charge, or else the newest ones, as far as there are any.
+    /// Refunds up to `amount` from the charge at `charge_position` or, if none is given, from the newest
+    /// charges.
     fn refund(&mut self, amount: u64, params: &Params);
 
-    /// When no more than `level` will be in use. Asked only while more is.
+    /// Returns the time at which usage falls to `level`. Only called while usage is above it.
     fn falls_to(&self, level: u64, period: Micros) -> Micros;
 
     /// The end of the current window, for a meter that has windows.
@@ -57,22 +58,24 @@ pub trait State {
         None
     }
 
-    /// Called before a check is judged. True if it changes the state.
+    /// Called before a check is evaluated. Returns true if it changed the state.
     fn prepare(&mut self, _: &Params) -> bool {
         false
     }
 
-    /// The capacity, with any whole unit that the fractions of the state and the parameters add up to.
+    /// Returns the capacity, plus one if the fractions of a unit in the state and in the parameters add up to
+    /// a whole unit.
     fn capacity(&self, params: &Params) -> u64 {
         params.capacity
     }
 
-    /// When a check fits that needs no more than `level` in use. Asked only while it does not.
+    /// Returns the time at which a check fits, if it needs usage to be at most `level`. Only called while the
+    /// check does not fit.
     fn fits_at(&self, level: u64, params: &Params) -> Micros {
         self.falls_to(level, params.period)
     }
 
-    /// How long a call that joins the queue now is held.
+    /// Returns how long a call that joins the queue now must wait.
     fn delay(&self, _: &Params) -> Micros {
         0
     }

@@ -1,5 +1,5 @@
-//! Properties of the algorithms, on seeded random traffic. The store's tests carry them over to
-//! Lua, by showing that it answers as Rust does.
+//! Property tests of the algorithms on seeded random traffic. The store's tests extend them to the Lua
+//! versions, by checking that those give the same answers.
 
 use fastrand::Rng;
 use num_bigint::BigInt;
@@ -42,10 +42,10 @@ impl Budget {
     }
 }
 
-/// Moments and costs: crowds, trickles and silences, often right at a window's edge.
+/// Generates the times and costs of calls: bursts, slow traffic and gaps, often right at a window boundary.
 fn traffic(rng: &mut Rng, rate: &Rate) -> Vec<(Micros, u64)> {
     let (mut now, period) = (Clock::MANUAL_START, rate.period);
-    let dearest = [1, rate.limit / 10 + 1, rate.quota() + 1][rng.usize(..3)];
+    let max_cost = [1, rate.limit / 10 + 1, rate.quota() + 1][rng.usize(..3)];
     let call = |_| {
         now += match rng.u8(..20) {
             0 => period - 1 - now % period,
@@ -54,7 +54,7 @@ fn traffic(rng: &mut Rng, rate: &Rate) -> Vec<(Micros, u64)> {
             8..12 => 1,
             _ => 0,
         };
-        (now, rng.u64(1..=dearest))
+        (now, rng.u64(1..=max_cost))
     };
     (0..200).map(call).collect()
 }
@@ -72,13 +72,13 @@ fn no_algorithm_passes_its_worst_case() {
                 released.push((now + reading.delay, cost));
             }
         }
-        let dearest = released.iter().map(|(_, cost)| *cost).max().unwrap_or(0);
+        let max_cost = released.iter().map(|(_, cost)| *cost).max().unwrap_or(0);
         let worst_case = match rate.algorithm {
             Algorithm::Classic | Algorithm::FixedWindow => 2 * rate.limit,
             Algorithm::SlidingLog | Algorithm::Concurrency => rate.limit,
             Algorithm::SlidingCounter => 2 * rate.limit - 1,
             Algorithm::TokenBucket { .. } | Algorithm::Gcra { .. } => rate.quota() + rate.limit,
-            Algorithm::LeakyBucket { .. } => rate.limit + dearest,
+            Algorithm::LeakyBucket { .. } => rate.limit + max_cost,
         };
         for (start, _) in &released {
             let span = released.iter().filter(|(at, _)| (*start..start + rate.period).contains(at));
@@ -152,7 +152,7 @@ fn even_traffic_at_the_limit_is_never_denied_by_a_bucket_or_a_log() {
         let algorithm = algorithms[seed as usize % algorithms.len()];
         let mut budget = Budget::new(Rate { algorithm, limit, period });
         for number in 0..5 * limit {
-            // The first tick of the clock at or after the exact moment.
+            // The ideal time of the call, rounded up to a whole microsecond.
             let now = Clock::MANUAL_START + (number * period).div_ceil(limit);
             assert!(budget.call(now, 1).fits, "seed {seed}: call {number} to {budget:?}");
         }
@@ -163,7 +163,7 @@ fn ratio(top: u64, bottom: u64) -> BigRational {
     BigRational::new(BigInt::from(top), BigInt::from(bottom))
 }
 
-/// What is in use by each algorithm's definition, from the whole history and with no rounding.
+/// Computes usage from each algorithm's definition, using the whole history and no rounding.
 fn exactly_used(rate: &Rate, admitted: &[(Micros, u64)], now: Micros) -> BigRational {
     let Rate { limit, period, .. } = *rate;
     let since = |start| admitted.iter().filter(|(at, _)| *at >= start).map(|(_, cost)| cost).sum();
@@ -176,16 +176,17 @@ fn exactly_used(rate: &Rate, admitted: &[(Micros, u64)], now: Micros) -> BigRati
             previous * ratio(window + period - now, period) + ratio(since(window), 1)
         }
         Kind::Bucket => {
-            // In parts of `period`. A bucket keeps the rest of the microsecond in which it fills.
-            let (mut owed, mut then) = (BigInt::ZERO, 0);
+            // `level` is the usage times `period`. A bucket keeps the credit for the rest of the microsecond
+            // in which it becomes full.
+            let (mut level, mut previous_at) = (BigInt::ZERO, 0);
             for &(at, cost) in admitted.iter().chain([&(now, 0)]) {
-                owed -= BigInt::from(at - then) * limit;
-                if owed <= -BigInt::from(limit.min(period)) {
-                    owed = BigInt::ZERO;
+                level -= BigInt::from(at - previous_at) * limit;
+                if level <= -BigInt::from(limit.min(period)) {
+                    level = BigInt::ZERO;
                 }
-                (owed, then) = (owed + BigInt::from(cost) * period, at);
+                (level, previous_at) = (level + BigInt::from(cost) * period, at);
             }
-            BigRational::new(owed, period.into())
+            BigRational::new(level, period.into())
         }
     }
 }

@@ -1,4 +1,4 @@
-//! The lines of a stream, whatever its encoding and line ends.
+//! Reads a stream line by line, in UTF-8 or UTF-16 and with any line endings.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::SizeLimit;
 
-/// As UTF-8, with every line ending in `\n`.
+/// Converts the input to UTF-8, and its line endings to `\n`.
 pub fn decoded(input: impl Read) -> impl BufRead {
     let input = encoding_rs_io::DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
@@ -15,14 +15,14 @@ pub fn decoded(input: impl Read) -> impl BufRead {
     BufReader::with_capacity(1 << 16, UnixLineEnds { input, after_cr: false })
 }
 
-/// Adds a line to `text`. False at the end.
+/// Appends one line to `text`. Returns false at the end of the input.
 pub fn read_line(input: &mut impl BufRead, text: &mut Vec<u8>, limit: SizeLimit) -> Result<bool> {
     let length = input.take(limit.bytes + 1).read_until(b'\n', text)?;
     ensure!(length as u64 <= limit.bytes || text.ends_with(b"\n"), "{limit}");
     Ok(length > 0)
 }
 
-/// Gives `on_line` each line that is not blank, trimmed, with its number.
+/// Calls `on_line` with the number and the trimmed text of each line that is not blank.
 pub fn for_each_line(
     mut input: impl BufRead,
     limit: SizeLimit,

@@ -1,8 +1,8 @@
-//! A budget's identity. It names keys in Redis, so changing it makes a new format version.
+//! A budget's identity. Keys in Redis are derived from it, so any change needs a new storage format version.
 //!
-//! The identity has two halves, each digested with its parts length-prefixed: the owner (domain
-//! and entries) and the meter (budget name, kind, period, shadow). The key is their exclusive or,
-//! so a descriptor's values are digested once however many limits it has.
+//! The identity has two halves: the owner (domain and entries) and the meter (budget name, kind, period,
+//! shadow). Each is hashed with its parts length-prefixed. The key is the XOR of the two digests, so a
+//! descriptor's values are hashed once, however many limits it has.
 
 pub mod owners;
 pub mod scope;
@@ -26,17 +26,18 @@ impl BudgetKey {
         Self { digest, partition: partition % PARTITIONS as u8 }
     }
 
-    /// The key of the record of its last reset. A ledger has one for each window, by its end.
+    /// Returns the key of the record of this budget's last reset. A ledger keeps one such record for each
+    /// window, identified by the window's end.
     pub fn of_reset(&self, window_end: Option<u64>) -> Self {
         self.tagged(b"a budget's reset").tagged(&u128::from(window_end.unwrap_or(0)).to_le_bytes())
     }
 
-    /// For a record's key, that of a budget which nothing charges.
+    /// Given a record's key, returns the key of a dummy budget for an item that only carries that record.
     pub fn of_placeholder(&self) -> Self {
         self.tagged(b"it has no budget")
     }
 
-    /// The key of something else that is stored for this budget, in the same partition.
+    /// Derives the key of other data that is stored for this budget, in the same partition.
     pub fn tagged(&self, tag: &[u8; 16]) -> Self {
         let digest = u128::from_le_bytes(self.digest) ^ u128::from_le_bytes(*tag);
         Self { digest: digest.to_le_bytes(), ..*self }
@@ -54,7 +55,7 @@ impl Hash for BudgetKey {
     }
 }
 
-/// Parts that are digested together.
+/// Collects the parts of an identity and hashes them.
 pub struct Identity(SmallVec<[u8; 128]>);
 
 impl Identity {
@@ -67,12 +68,12 @@ impl Identity {
         self.0.extend_from_slice(text);
     }
 
-    /// For a part of fixed length.
+    /// Appends a part of fixed length, which needs no length prefix.
     pub fn bytes(&mut self, bytes: impl IntoIterator<Item = u8>) {
         self.0.extend(bytes);
     }
 
-    /// The first 16 bytes of its BLAKE3 hash, and the next.
+    /// Returns the first 16 bytes of the BLAKE3 hash, and the 17th, which can choose a partition.
     pub fn digest(&self) -> ([u8; 16], u8) {
         let hash: [u8; 32] = blake3::hash(&self.0).into();
         (std::array::from_fn(|index| hash[index]), hash[16])

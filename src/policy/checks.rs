@@ -1,5 +1,4 @@
-//! Checks that need more than one limit or rule: conflicts, which are refused, and likely mistakes,
-//! which load with a warning.
+//! Checks that span several limits or rules. Conflicts are errors, and likely mistakes are warnings.
 
 pub mod changes;
 pub mod lint;

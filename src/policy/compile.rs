@@ -1,4 +1,4 @@
-//! Turns records into the policy set.
+//! Compiles parsed YAML into a [`PolicySet`].
 
 mod limits;
 
@@ -77,9 +77,9 @@ fn compile_domain(
     set: &mut PolicySet,
     name: Arc<str>,
     documents: &[&Record],
-    usual_headers: HeaderFamilies,
+    default_headers: HeaderFamilies,
 ) -> Result<Domain, Problem> {
-    let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(usual_headers);
+    let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(default_headers);
     let denial = domain_wide(documents, "denial", DenialBody::read)?.unwrap_or(DenialBody::Problem);
     let refunds = domain_wide(documents, "refunds", |field| field.flag())?.unwrap_or(true);
     let mut policies = HashMap::<&str, LimitSpec>::default();
@@ -131,7 +131,7 @@ fn compile_domain(
     })
 }
 
-/// A setting on which all of a domain's documents that give it must agree.
+/// Reads a domain-wide setting. All the documents that set it must agree.
 fn domain_wide<T: PartialEq>(
     documents: &[&Record],
     key: &str,
@@ -157,7 +157,7 @@ struct Inherited {
     denial: DenialBody,
 }
 
-/// All that the limits of a rule depend on, if it only names policies.
+/// Everything that a rule's limits depend on, if they all come from named `policies`.
 #[derive(PartialEq, Eq, Hash)]
 struct LimitsKey<'r> {
     keys: Vec<Box<str>>,
@@ -173,7 +173,8 @@ struct Compiler<'s, 'r> {
     secrets: Arc<Secrets>,
     policies: HashMap<&'r str, LimitSpec<'r>>,
     path: Vec<Arc<Step>>,
-    /// Rules of the same keys that name the same policies have one copy, which stays in cache.
+    /// Rules with the same keys and named policies share one copy of their limits, which stays in the CPU's
+    /// cache.
     shared_limits: HashMap<LimitsKey<'r>, Arc<[Limit]>>,
     named_budgets: NamedBudgets<'r>,
 }

@@ -1,4 +1,4 @@
-//! `denial`: the body that a denied caller gets.
+//! The `denial` setting: the response body that a denied caller gets.
 
 use std::sync::Arc;
 
@@ -8,7 +8,7 @@ const MAX_BODY_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum DenialBody {
-    /// RFC 9457's.
+    /// An RFC 9457 problem details document.
     Problem,
     None,
     Own(Arc<Template>),

@@ -1,6 +1,6 @@
-//! A digest of what a policy does, whatever files or resources it came from.
+//! Hashes a policy's behaviour, independently of the files or xDS resources that it came from.
 //!
-//! The structs are taken apart in full, so that a new field cannot be left out unnoticed.
+//! The structs are destructured without `..`, so that the compiler points out any new field.
 
 use std::fmt::Debug;
 
@@ -13,7 +13,7 @@ use super::{
     matching::{Branch, Level},
 };
 
-/// Sixteen hex digits.
+/// Returns the hash as sixteen hex digits.
 pub fn hash(policy: &PolicySet) -> String {
     let of_domain = |domain: &Domain| {
         let Domain {
@@ -30,8 +30,8 @@ pub fn hash(policy: &PolicySet) -> String {
             origins: _,
         } = domain;
         let plain = digest((name, headers, denial, refunds, keys, of_level(policy, root)));
-        let requests = requests.iter().map(|own| digest((name, &own.entries)));
-        let secrets = secrets.declarations().map(|own| digest((name, own)));
+        let requests = requests.iter().map(|item| digest((name, &item.entries)));
+        let secrets = secrets.declarations().map(|declaration| digest((name, declaration)));
         plain.wrapping_add(unordered(requests.chain(secrets)))
     };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
@@ -47,8 +47,8 @@ fn unordered(digests: impl Iterator<Item = u64>) -> u64 {
     digests.fold(0, u64::wrapping_add)
 }
 
-/// Order counts only among patterns that compete for a value: those of one key, and those whose
-/// key is itself a wildcard.
+/// Hashes a level. Order matters only among patterns that compete for a value: those with the same key, and
+/// those whose key is itself a wildcard.
 fn of_level(policy: &PolicySet, level: &Level) -> u64 {
     let mut patterns_by_key = HashMap::<&str, usize>::default();
     let mut wildcard_keys = 0;
@@ -82,7 +82,7 @@ fn of_level(policy: &PolicySet, level: &Level) -> u64 {
         let rule = rule.map(|id| of_rule(policy, &policy.rules[id]));
         let below = below.as_ref().map(|below| of_level(policy, below));
         let text = step.pattern_text();
-        // How a path was written decides which spellings an exemption takes.
+        // A path's original spelling matters, because it decides which requests an exemption applies to.
         let written = written.as_ref().filter(|_| matches!(key_type, Some(KeyType::Path { .. })));
         let plain = digest((key, kind, text, place, share_threshold, value_to_metric, rule, below));
         written.map_or(plain, |written| digest((plain, written)))

@@ -1,4 +1,4 @@
-//! `keys`: gives every spelling of one caller the same value, before anything else sees it.
+//! The `keys` setting: normalizes entries before matching, so that every spelling of a value is one caller.
 
 mod address;
 pub(super) mod caseless;
@@ -20,7 +20,7 @@ use super::{
     yaml::node::{Field, Record},
 };
 
-/// Each entry of a call is looked for among them.
+/// The list of keys is kept short because it is searched for each entry of a call.
 const MAX_KEYS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,15 +33,16 @@ pub enum KeyType {
 /// A domain's typed keys.
 #[derive(Default)]
 pub struct Keys {
-    /// In order of name.
+    /// Sorted by name.
     types: Vec<(Box<str>, KeyType)>,
     /// The keys that have their type from `requests`.
     implied: Vec<Box<str>>,
-    /// The patterns for paths that lead to a limit. In place of a rule each has its rank, lowest first.
+    /// The path patterns that lead to a live limit. Each branch holds a rank instead of a rule id, and the
+    /// lowest rank is the closest match.
     limited_paths: Level,
 }
 
-/// The policy's hash is taken of this, so it leaves out what follows from other parts of the policy.
+/// The policy's hash uses this output, so it omits the fields that are derived from the rest of the policy.
 impl fmt::Debug for Keys {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Keys").field(&self.types).finish()
@@ -82,7 +83,7 @@ impl Keys {
         Err(field.origin.problem(cause))
     }
 
-    /// Takes from the domain's rules what [`Self::choose_reading`] needs.
+    /// Fills `limited_paths` from the domain's rules, for [`Self::choose_reading`].
     pub(super) fn note_limited_paths(&mut self, rules: &[Rule]) {
         let is_live = |rule: &&Rule| rule.limits.iter().any(|limit| !limit.shadow);
         let steps = rules.iter().filter(is_live).flat_map(|rule| &rule.path);
@@ -127,7 +128,7 @@ impl Keys {
         }
     }
 
-    /// None if the entry is already as it should be, which most are.
+    /// Returns the normalized entry, or `None` if it needs no change, which is the common case.
     pub fn normalized(&self, entry: &Entry) -> Option<Entry> {
         let given = entry.matched_value();
         let (value, original) = match self.type_of(&entry.key)? {
@@ -147,20 +148,24 @@ impl Keys {
             let has_query = written.len() < entry.value.len();
             return has_query.then(|| (entry.value.slice_ref(written), None));
         }
-        let usual = match exact {
+        let normalized = match exact {
             true => path::exact(written),
             false => self.choose_reading(&entry.key, path::folded(written)),
         };
-        let original =
-            match path::is_repaired(written, &usual) || !exact && path::is_ambiguous(&usual) {
-                true => Some(Original::RepairedPath),
-                false => (usual != written).then(|| Original::Path(entry.value.slice_ref(written))),
-            };
-        (original.is_some() || usual != entry.value).then(|| (usual.into(), original))
+        let original = match path::is_repaired(written, &normalized)
+            || !exact && path::is_ambiguous(&normalized)
+        {
+            true => Some(Original::RepairedPath),
+            false => {
+                (normalized != written).then(|| Original::Path(entry.value.slice_ref(written)))
+            }
+        };
+        (original.is_some() || normalized != entry.value).then(|| (normalized.into(), original))
     }
 
-    /// Of the ways in which servers read a path, the one that a rule with a limit matches most closely.
-    /// So a caller gains nothing by writing a path that only its own server reads as `/login`.
+    /// Servers can read one path in different ways. Returns the reading that most closely matches a rule with
+    /// a limit, so that a caller cannot evade the limit on `/login` with a path that only some servers read
+    /// as `/login`.
     fn choose_reading(&self, key: &Bytes, mut readings: Vec<Vec<u8>>) -> Vec<u8> {
         let rank = |reading: &Vec<u8>| {
             let entry = Entry::new(key.clone(), reading.clone().into());
@@ -180,15 +185,16 @@ impl Keys {
         }
     }
 
-    /// What each key would make of this value, if that is something else and still names a caller.
+    /// Returns the value as each typed key would normalize it, leaving out results that are unchanged, empty
+    /// or `unknown`.
     pub fn spellings(&self, value: &str) -> impl Iterator<Item = Bytes> {
         let entry = |name: &str| Entry::new(name.to_owned().into(), value.to_owned().into());
         let all = self.names().filter_map(move |name| self.normalized(&entry(name)));
-        all.map(|entry| entry.value).filter(|own| !own.is_empty() && own != address::UNKNOWN)
+        all.map(|entry| entry.value).filter(|value| !value.is_empty() && value != address::UNKNOWN)
     }
 
-    /// Whether a respelt entry is a network that holds several callers. `is_cidr` says that its rule
-    /// matches by network, so that its values are addresses even if `keys` does not say so.
+    /// Whether a normalized entry is a network that contains several callers. `is_cidr` means that its rule
+    /// matches by network, so its values are addresses even if `keys` does not say so.
     pub(super) fn is_wider_than_a_caller(&self, entry: &Entry, is_cidr: bool) -> bool {
         let Some(network) = read_network(&entry.value) else { return false };
         match self.type_of(&entry.key) {
@@ -199,7 +205,8 @@ impl Keys {
         }
     }
 
-    /// For an undeclared key whose value is an address that its caller could respell.
+    /// Suggests `type: address` if the key has no type and its value is an address that the type would
+    /// change.
     pub fn advice(&self, entry: &Entry) -> Option<String> {
         let (owner, _) = AddressType::USUAL.normalize(&entry.value)?;
         let is_address = owner != address::UNKNOWN.as_bytes() && !entry.value.contains(&b'/');
@@ -212,7 +219,7 @@ impl Keys {
         })
     }
 
-    /// A rule's `value` is spelt as callers' values will be, or it could never match.
+    /// Normalizes a rule's `value` in the same way as callers' values. Otherwise it could never match.
     pub(super) fn respell(&self, step: &mut Step) -> Result<(), String> {
         let key = &*step.key;
         let text = match (self.type_of(key.as_bytes()), &step.pattern) {
@@ -229,18 +236,19 @@ impl Keys {
         };
         let entry = Entry::new(key.to_owned().into(), text.to_string().into());
         let Some(entry) = self.normalized(&entry) else { return Ok(()) };
-        let usual: Box<str> = String::from_utf8_lossy(entry.matched_value()).into();
-        // A wildcard loses its `*` if that stood in a query or a parameter.
+        let normalized: Box<str> = String::from_utf8_lossy(entry.matched_value()).into();
+        // Normalization removes a `*` that is in a query or a path parameter.
         let is_wildcard = matches!(step.pattern, Pattern::Wildcard(_))
-            && (usual.contains('*') || key.contains('*'));
-        step.written = (usual != *text).then(|| text.clone());
-        step.pattern = if is_wildcard { Pattern::Wildcard(usual) } else { Pattern::Exact(usual) };
+            && (normalized.contains('*') || key.contains('*'));
+        step.written = (normalized != *text).then(|| text.clone());
+        step.pattern =
+            if is_wildcard { Pattern::Wildcard(normalized) } else { Pattern::Exact(normalized) };
         Ok(())
     }
 }
 
 impl KeyType {
-    /// None if the declaration only says whether the key is secret.
+    /// Returns `None` if the declaration only says whether the key is secret.
     fn read(declaration: &Field) -> Result<Option<Self>, Problem> {
         let missing =
             || declaration.origin.problem(format!("the key {:?} needs a `type`", declaration.key));

@@ -14,7 +14,7 @@ use crate::{
     time::Micros,
 };
 
-/// What a limit answers when the store cannot.
+/// How a limit decides a call when its store does not answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureAnswer {
     Open,
@@ -40,21 +40,21 @@ pub struct Limit {
     pub public_name: Arc<str>,
     pub rate: Rate,
 
-    /// The most that a replica takes ahead of need.
+    /// The most units that a replica may take from the budget in advance.
     pub lease: Option<u64>,
     pub features: LimitFeatures,
-    /// The kinds of store that can keep it.
+    /// The kinds of store that support this limit.
     pub supported_stores: StoreKinds,
-    /// With a descriptor's digest, names an operator's override of this limit.
+    /// Combined with a descriptor's digest, this identifies an operator's override of the limit.
     pub override_tag: u128,
-    /// One of the two ways to charge.
+    /// Either `ChargeAdmitted` or `ChargeAlways`.
     pub charge: Action,
-    /// What every call pays, whatever it says.
+    /// A fixed cost that replaces the cost given in the call.
     pub cost: Option<u64>,
 
     pub shadow: bool,
     pub on_store_failure: Option<FailureAnswer>,
-    /// A position in the policy's `stores`. None for the default.
+    /// An index into the policy's `stores`, or `None` for the default store.
     pub store: Option<usize>,
     pub scope: BudgetScope,
 }
@@ -64,7 +64,7 @@ impl Limit {
         self.rate.algorithm.is_classic()
     }
 
-    /// Whether it charges nothing, whatever a call says.
+    /// Whether the limit charges nothing, whatever cost a call gives.
     pub fn is_free(&self) -> bool {
         self.cost == Some(0)
             || self.features.prices.as_ref().is_some_and(|prices| prices.are_all_zero())
@@ -87,7 +87,8 @@ impl Limit {
         self.scope.name.is_none() && self.scope.by.is_none()
     }
 
-    /// This limit with a caller's numbers. A calendar stays if the period is its usual one.
+    /// Returns this limit with the rate from a caller's override. A calendar is kept only if the period is
+    /// unchanged.
     pub fn with_rate(&self, limit: u64, period: Micros) -> Self {
         if self.rate.algorithm.has_permits() || period == self.rate.period {
             return Self { rate: Rate { limit, ..self.rate }, ..self.clone() };
@@ -97,7 +98,8 @@ impl Limit {
         Self { rate, features, scope: self.scope.at_rate(&rate, self.shadow), ..self.clone() }
     }
 
-    /// What a caller's override becomes when there is no algorithm to give it to.
+    /// Builds a standalone limit for a caller's override, when no rule matched or the rule's limit is
+    /// classic.
     pub fn bare(rate: Rate) -> Self {
         Self {
             name: None,

@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use self::{pattern_set::PatternSet, step::joined};
 use super::{Entry, Pattern, Step, keys::read_network};
 
-/// Up to this many patterns are tried one by one, which is quicker than a set and takes no memory.
+/// Up to this many patterns are tried one by one, which is faster than a [`PatternSet`] and needs no memory.
 const MAX_WITHOUT_SET: usize = 8;
 
 pub(super) fn wildcard_matches(pattern: &str, value: &[u8]) -> bool {
@@ -49,7 +49,8 @@ pub struct Level {
 /// Branches with a wildcard or a regular expression, of which the first in the file wins.
 #[derive(Debug, Default)]
 struct Patterns {
-    /// Indexes into [`Level::branches`] in file order, each under a text that its duplicate would share.
+    /// Indexes into [`Level::branches`], in file order. The map's key is the step's text, to detect
+    /// duplicates.
     in_order: indexmap::IndexMap<String, usize>,
     set: Option<PatternSet>,
 }
@@ -62,12 +63,13 @@ impl Patterns {
         }
     }
 
-    /// These steps all fold alike, so the first answers for them.
+    /// All these steps have the same key type, so it is enough to ask the first.
     fn with_final_slash(&self, branches: &[Branch], value: &[u8]) -> Option<SmallVec<[u8; 128]>> {
         branches[*self.in_order.first()?.1].step.with_final_slash(value)
     }
 
-    /// `subject` is the part of the entry that these patterns are about.
+    /// Returns the index of the first branch that matches. `subject` is the text to match: the entry's value
+    /// or, for wildcard keys, its key and value joined.
     fn first(&self, branches: &[Branch], entry: &Entry, subject: &[u8]) -> Option<usize> {
         let with_slash = self.with_final_slash(branches, subject);
         let with_slash = with_slash.as_deref();
@@ -97,7 +99,7 @@ struct KeyIndex {
 }
 
 impl Level {
-    /// Fails with the step that already matches the same.
+    /// Adds a branch. If the level already has one with the same key and pattern, fails with its step.
     pub fn insert(&mut self, branch: Branch) -> Result<(), &Step> {
         let step = &branch.step;
         let new_index = self.branches.len();
@@ -131,7 +133,7 @@ impl Level {
         Ok(())
     }
 
-    /// Gathers the patterns of this level and those below into sets, once all have been inserted.
+    /// Builds the pattern sets for this level and those below it. Call it after all branches are inserted.
     pub fn index_patterns(&mut self) {
         let of_keys = self.keys.values_mut().map(|by_key| &mut by_key.patterns);
         for patterns in of_keys.chain([&mut self.wildcard_keys]).flatten() {
@@ -142,8 +144,8 @@ impl Level {
         }
     }
 
-    /// The tree as it would be if the rules that `is_left_out` picks had never been written. A branch
-    /// that is there only for them goes too. None if that is the same tree.
+    /// Returns a copy of the tree without the rules that `is_left_out` selects, and without the branches that
+    /// lead only to them. Returns `None` if no rule is selected.
     pub fn without(&self, is_left_out: &impl Fn(usize) -> bool) -> Option<Self> {
         self.has_rule(is_left_out).then(|| {
             let mut rest = self.copy_without(is_left_out);
@@ -192,7 +194,7 @@ impl Level {
         self.branches.iter().filter_map(|branch| branch.below.as_deref())
     }
 
-    /// The branch that takes any value of a key.
+    /// Returns the branch that matches any value of a key.
     pub fn catch_all(&self, key: &[u8]) -> Option<&Branch> {
         Some(&self.branches[self.keys.get(key)?.any?])
     }
@@ -206,7 +208,7 @@ impl Level {
         Some(&self.branches[index])
     }
 
-    /// The wildcards and regular expressions that match, in file order, and then the bare key.
+    /// Returns the matching wildcard and regex branches in file order, and then the key's catch-all branch.
     pub fn general_matches(&self, entry: &Entry) -> impl Iterator<Item = &Branch> {
         let is_pattern = |step: &Step| {
             step.key.contains('*')

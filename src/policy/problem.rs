@@ -1,4 +1,4 @@
-//! What is wrong with a policy, and where.
+//! Errors and warnings about a policy, with their file and line.
 
 use std::{fmt, sync::Arc};
 
@@ -28,7 +28,8 @@ pub struct Problem {
     pub cause: String,
 }
 
-/// Ends a message about a word that is not among `known`: the likely one, or all of them.
+/// Returns a hint for a word that is not in `known`: the closest match if there is a good one, or else a
+/// list.
 pub fn suggest<'a>(word: &str, known: impl Iterator<Item = &'a str> + Clone) -> String {
     let word = format!("{word:.128}").to_lowercase().replace(['-', ' '], "_");
     let score = |candidate: &'a str| (similarity(&word, &candidate.to_lowercase()), candidate);

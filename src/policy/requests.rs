@@ -1,4 +1,4 @@
-//! `requests`: how a proxy's forward-auth request becomes descriptors.
+//! The `requests` setting: how the gate turns a proxy's forward-auth request into descriptors.
 
 use bytes::Bytes;
 use http::HeaderName;
@@ -19,24 +19,24 @@ const VARIABLES: &str = "$address, $method, $host, $path, $header.NAME and $head
 #[derive(Clone, Debug, PartialEq)]
 pub enum ValueSource {
     Text(Bytes),
-    /// A header, or without it the caller's address, as `fallback` reads that.
+    /// A header's value. If the header is missing, the caller's address is used, normalized by `fallback`.
     Header {
         name: HeaderName,
         fallback: AddressType,
-        /// Whether the entry's key has `type: address`, and so finds the caller's network itself.
+        /// Whether the entry's key has `type: address`, which itself reduces an address to its network.
         is_address: bool,
     },
-    /// A header without which the descriptor is left out.
+    /// A header's value. If the header is missing, the descriptor is left out.
     OptionalHeader(HeaderName),
-    /// The last of `X-Forwarded-For`.
+    /// The last address in `X-Forwarded-For`.
     Address,
-    /// All of that list, for a key whose type picks from it.
+    /// The whole `X-Forwarded-For` list, for a key with `type: address`, which picks one by `hops`.
     Addresses,
     /// `X-Forwarded-Method`.
     Method,
-    /// `X-Forwarded-Host`, in one spelling.
+    /// `X-Forwarded-Host`, normalized.
     Host,
-    /// `X-Forwarded-Uri`, less its query.
+    /// `X-Forwarded-Uri`, without its query.
     Path,
 }
 
@@ -52,12 +52,12 @@ fn fields<'r>(documents: &[&'r Record<'r>]) -> impl Iterator<Item = &'r Field<'r
     items.flat_map(|item| &item.fields)
 }
 
-/// A value as variables are compared.
+/// Returns a field's value trimmed and in lower case, for comparison with variable names.
 fn variable(field: &Field) -> String {
     field.text().trim().to_ascii_lowercase()
 }
 
-/// The types that `$path` and `$address` give to keys that `declared` has none for.
+/// Returns the types that `$path` and `$address` imply for keys that have no type in `declared`.
 pub(super) fn implied_types<'r>(
     documents: &[&'r Record<'r>],
     declared: &Keys,
@@ -73,12 +73,12 @@ pub(super) fn implied_types<'r>(
         };
         implied.entry(&*field.key).or_insert((field, key_type));
     }
-    // Under a type that was not meant for them, different values could become one caller.
+    // A type applies to every use of its key, and could merge distinct values that it was not meant for.
     for field in undeclared() {
         let Some(&(first, key_type)) = implied.get(&*field.key) else { continue };
-        let (own, typed) = (variable(field), variable(first));
-        let is_fixed_path = matches!(key_type, KeyType::Path { .. }) && !own.starts_with('$');
-        if own != typed && !is_fixed_path {
+        let (value, typed) = (variable(field), variable(first));
+        let is_fixed_path = matches!(key_type, KeyType::Path { .. }) && !value.starts_with('$');
+        if value != typed && !is_fixed_path {
             return Err(field.origin.problem(format!(
                 "`{typed}` at {} gives {:?} its type, which would apply to this value too: \
                  use another key here, or declare the type under `keys`",
@@ -89,7 +89,8 @@ pub(super) fn implied_types<'r>(
     Ok(implied.into_values().collect())
 }
 
-/// How the domain reads `$address`, or else any address.
+/// Returns the address settings of the key that `$address` fills, or else of any address key, or else the
+/// defaults.
 fn callers_address(documents: &[&Record], keys: &Keys) -> AddressType {
     let of_variable = fields(documents).filter(|field| variable(field) == "$address");
     let mut names = of_variable.map(|field| &*field.key).chain(keys.declared_names());
@@ -113,9 +114,11 @@ pub(super) fn read(
             Ok((field.key.to_string().into(), read_source(field, keys, fallback, warnings)?))
         };
         let entries: Vec<_> = record.fields.iter().map(entry).collect::<Result<_, Problem>>()?;
-        if let Some(twin) = all.iter().find(|other| other.entries == entries) {
-            let cause =
-                format!("this item is also at {}, so each request would pay twice", twin.origin);
+        if let Some(duplicate) = all.iter().find(|other| other.entries == entries) {
+            let cause = format!(
+                "this item is also at {}, so each request would pay twice",
+                duplicate.origin
+            );
             return Err(record.origin.problem(cause));
         }
         all.push(RequestDescriptor { entries, origin: record.origin.clone() });
@@ -161,7 +164,8 @@ fn read_source(
     })
 }
 
-/// Refuses an item that reaches a limit which the gate can never charge, and gives warnings of others.
+/// Fails if an item of `requests` can reach a limit that the gate can never charge. Warns about items that
+/// match no rule, or that reach a limit with `hold`.
 pub(super) fn check(policy: &PolicySet, domain: &Domain) -> Result<Vec<Problem>, Problem> {
     let mut warnings = Vec::new();
     for RequestDescriptor { entries, origin } in &domain.requests {

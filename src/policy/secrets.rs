@@ -1,4 +1,4 @@
-//! Which keys of a domain have values that may be shown only as digests.
+//! Decides which keys of a domain are secret. Their values may be shown only as digests.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ const DIGEST_DIGITS: usize = 16;
 const SECRET_WORDS: [&str; 8] =
     ["key", "apikey", "token", "secret", "password", "authorization", "cookie", "session"];
 
-/// What is shown in place of a secret.
+/// Returns the digest that is shown in place of a secret.
 pub fn digest(value: &[u8]) -> String {
     format!("#{}", &blake3::hash(value).to_hex()[..DIGEST_DIGITS])
 }
@@ -25,24 +25,24 @@ pub fn is_digest(value: &[u8]) -> bool {
 
 #[derive(Debug, Default)]
 pub struct Secrets {
-    /// What the policy says of a key, under the name that [`comparable`] gives it.
+    /// Whether the policy makes each key secret. The names are normalized by [`comparable`].
     declared: BTreeMap<Vec<u8>, bool>,
     /// The secret keys that hold a `*`.
     wildcards: BTreeSet<Box<str>>,
 }
 
 impl Secrets {
-    /// By the policy's word, or else by the key's name.
+    /// Whether a key is secret: as the policy declares, or else judging by the key's name.
     pub fn covers(&self, key: &[u8]) -> bool {
         self.declaration(key).unwrap_or_else(|| has_secret_word(key))
     }
 
-    /// None if the policy says nothing of this key.
+    /// Returns whether the policy makes this key secret, or `None` if it does not say.
     pub fn declaration(&self, key: &[u8]) -> Option<bool> {
         if self.declared.is_empty() {
             return None;
         }
-        let is_matched = || self.wildcards.iter().any(|own| wildcard_matches(own, key));
+        let is_matched = || self.wildcards.iter().any(|pattern| wildcard_matches(pattern, key));
         self.declared.get(&comparable(key)).copied().or_else(|| is_matched().then_some(true))
     }
 
@@ -50,7 +50,7 @@ impl Secrets {
         self.declared.iter().map(|(key, is_secret)| (&key[..], *is_secret))
     }
 
-    /// Takes in the keys that another domain declares secret.
+    /// Adds the keys that another domain declares secret.
     pub(super) fn extend(&mut self, other: &Self) {
         let secret = other.declared.iter().filter(|(_, is_secret)| **is_secret);
         self.declared.extend(secret.map(|(key, _)| (key.clone(), true)));
@@ -71,7 +71,7 @@ impl Secrets {
         Ok(reader.finish())
     }
 
-    /// Unless the policy has said otherwise.
+    /// Makes a key secret, unless the policy declares that it is not.
     fn add(&mut self, key: &str) {
         if *self.declared.entry(comparable(key.as_bytes())).or_insert(true) && key.contains('*') {
             self.wildcards.insert(key.into());
@@ -82,9 +82,9 @@ impl Secrets {
 #[derive(Default)]
 struct Reader<'r> {
     secrets: Secrets,
-    /// Where each `secret` stands.
+    /// Where each key was first declared, for reporting conflicts.
     origins: BTreeMap<Vec<u8>, &'r Origin>,
-    /// A key, and a group of one of its regular expressions.
+    /// Pairs of a key and a named group in one of its regular expressions.
     groups: BTreeSet<(&'r str, String)>,
 }
 
@@ -103,7 +103,8 @@ impl<'r> Reader<'r> {
         Ok(())
     }
 
-    /// True if the rule or one below it has `redact`, which makes every key on the way to it secret.
+    /// Marks as secret the keys of each rule with `redact` and of the rules above and below it. Returns true
+    /// if this rule or one below it has `redact`.
     fn visit(&mut self, rule: &'r Record<'r>, is_below_redact: bool) -> Result<bool, Problem> {
         let Some(key) = rule.text("key") else { return Ok(false) };
         let redacts = rule.flag("redact")?;
@@ -138,19 +139,21 @@ impl<'r> Reader<'r> {
     }
 }
 
-/// In lower case and without separators, so that `API-Key` and `api_key` are the same.
+/// Converts a key to lower case and removes separators, so that `API-Key` and `api_key` are the same.
 fn comparable(key: &[u8]) -> Vec<u8> {
     key.iter().filter(|byte| !b"-_. ".contains(byte)).map(u8::to_ascii_lowercase).collect()
 }
 
 fn has_secret_word(key: &[u8]) -> bool {
-    // Envoy's key for a constant, and the `key1` and `key2` of the Go service's examples.
+    // These are not secret: Envoy's key for a constant, and `key1`, `key2` and so on from
+    // envoyproxy/ratelimit's examples.
     let is_numbered = matches!(key.strip_prefix(b"key"), Some([b'0'..=b'9']));
     if key == b"generic_key" || is_numbered {
         return false;
     }
-    let is_secret =
-        |word: &[u8]| SECRET_WORDS.iter().any(|own| word.eq_ignore_ascii_case(own.as_bytes()));
+    let is_secret = |word: &[u8]| {
+        SECRET_WORDS.iter().any(|secret| word.eq_ignore_ascii_case(secret.as_bytes()))
+    };
     let is_word_start = |run: &[u8], at: usize| {
         let is_before_lower_case = run.get(at + 1).is_some_and(u8::is_ascii_lowercase);
         run[at].is_ascii_uppercase() && (run[at - 1].is_ascii_lowercase() || is_before_lower_case)

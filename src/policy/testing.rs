@@ -8,7 +8,7 @@ pub fn compile(text: &str) -> Result<PolicySet, Problem> {
     PolicySet::compile(&[Source { name: "p.yaml".into(), text: text.into() }])
 }
 
-/// The domain `test`, with `rules` from its third line on.
+/// Returns a policy file for the domain `test`, with `rules` starting on line 3.
 pub fn document(rules: &str) -> String {
     format!("domain: test\ndescriptors:\n{}", rules.trim_start_matches('\n'))
 }
@@ -18,7 +18,7 @@ pub fn rules(rules: &str) -> PolicySet {
     compile(&document(rules)).unwrap()
 }
 
-/// From `k=v,k=v`; a lone key has an empty value.
+/// Parses `k=v,k=v`. A key with no `=` gets an empty value.
 pub fn entries(text: &str) -> Vec<Entry> {
     let bytes = |text: &str| Bytes::from(text.to_owned());
     let entry = |text: &str| {
@@ -28,7 +28,7 @@ pub fn entries(text: &str) -> Vec<Entry> {
     text.split(',').map(entry).collect()
 }
 
-/// Runs `case` on 3,000 seeds, or for `FUZZ_SECONDS` on as many as fit.
+/// Runs `case` with 3,000 seeds or, if `FUZZ_SECONDS` is set, with as many as fit in that time.
 pub fn fuzz(mut case: impl FnMut(&mut fastrand::Rng)) {
     let seconds = std::env::var("FUZZ_SECONDS").ok().map(|text| text.parse().unwrap());
     let end = seconds.map(|seconds| crate::time::now() + std::time::Duration::from_secs(seconds));
@@ -37,7 +37,7 @@ pub fn fuzz(mut case: impl FnMut(&mut fastrand::Rng)) {
     println!("{} cases", seeds.count());
 }
 
-/// With a few parts cut, repeated or replaced by what readers stumble over.
+/// Returns `sample` with a few parts removed, repeated or replaced by text that tends to break parsers.
 pub fn damaged(rng: &mut fastrand::Rng, sample: &[u8]) -> Vec<u8> {
     const AWKWARD: &str = "\"|\\|[|]|{|}|:|::|,|;|/|..|%|%2|%2e|?|-|+| |\t|\r|\n|\r\n|\0|\u{feff}|\u{301}|é|ß|İ|\
         1e999|NaN|99999999999999999999|9999-12-31T23:59:60Z|ffff:|://";

@@ -1,3 +1,5 @@
+//! Tests of policy compilation, rule matching and budget identity.
+
 use super::{
     testing::{compile, document, entries, rules},
     *,

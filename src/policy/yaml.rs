@@ -1,7 +1,8 @@
-//! Reads YAML into records. The only module that knows `serde_yaml`.
+//! Parses YAML into [`Record`]s. This is the only module that uses `serde_yaml`.
 //!
-//! The schema steers the reading, so that `1.10` stays the text it was typed as. `serde_yaml` gives
-//! no positions, but it borrows keys straight from the source, and a key's address tells its line.
+//! Parsing follows the schema, so that a value such as `1.10` stays text instead of becoming a number.
+//! `serde_yaml` reports no positions, but it borrows keys from the source text, so a key's line can be
+//! computed from its memory address.
 
 pub mod dialect;
 pub mod node;
@@ -28,12 +29,14 @@ use self::{
 };
 use super::{Origin, Problem, Source};
 
-/// A line's number is kept for every this many bytes, so that blank lines take no memory.
+/// Line numbers are indexed by blocks of this size rather than by line, so blank lines cannot bloat the
+/// index.
 const BLOCK_BYTES: usize = 128;
-/// A file that is not YAML reads as one value, which a message is not to quote whole.
+/// Error messages cut quoted values to this length, since a file that is not YAML can parse as one huge
+/// value.
 const MAX_QUOTED_CHARS: usize = 200;
 
-/// The documents of a file, less the empty ones.
+/// Parses a file and returns its documents, skipping empty ones.
 pub fn read_records<'a>(
     source: &'a Source,
     shape: &'static Shape,
@@ -62,13 +65,13 @@ pub fn read_records<'a>(
     Ok(documents)
 }
 
-/// For YAML that is not a policy.
+/// Deserializes YAML that is not a policy, with the same size limits.
 pub fn read_plain_yaml<T: serde::de::DeserializeOwned>(text: &str) -> anyhow::Result<T> {
     check_size(text)?;
     Ok(serde_yaml::from_str(text)?)
 }
 
-/// The same, for a file of several documents.
+/// Like [`read_plain_yaml`], for a file of several documents.
 pub fn read_yaml_documents<'a, T: serde::Deserialize<'a>>(text: &'a str) -> anyhow::Result<Vec<T>> {
     check_size(text)?;
     Ok(serde_yaml::Deserializer::from_str(text).map(T::deserialize).collect::<Result<_, _>>()?)
@@ -101,7 +104,8 @@ struct File<'a> {
     /// The line of the latest key.
     line: Cell<usize>,
     expanded_size: ExpandedSize,
-    /// Our own error, which would lose its line on the way through `serde_yaml`.
+    /// Holds an error raised by this module, since passing it through `serde_yaml` would lose its line
+    /// number.
     refusal: RefCell<Option<Problem>>,
     warnings: RefCell<Vec<Problem>>,
 }
@@ -163,7 +167,7 @@ impl File<'_> {
 struct Reader<'f, 'a> {
     file: &'f File<'a>,
     shape: &'static Shape,
-    /// Reading the value of `<<`: a mapping of this shape, or a list of them.
+    /// Set while reading the value of a `<<` merge key, which is a mapping of this shape or a list of them.
     merging: bool,
 }
 
@@ -204,7 +208,7 @@ impl<'a> Reader<'_, 'a> {
         self.file.refuse(format!("expected {}, not {found}", self.expectation()))
     }
 
-    /// The shape of a key's value, or none if the key is to be passed over.
+    /// Returns the shape of a key's value, or `None` if the key is to be ignored.
     fn shape_under<E: Error>(&self, key: &str) -> Result<Option<&'static Shape>, E> {
         let schema = match self.shape {
             Shape::Record(schema) | Shape::TextOrRecord(schema) => schema,
@@ -223,8 +227,8 @@ impl<'a> Reader<'_, 'a> {
         }
     }
 
-    /// Of a repeated key the last counts, and a merged key gives way to any other. The written ones
-    /// come first, in their order.
+    /// Keeps one field for each key. The last written one wins, and a written key beats one merged with `<<`.
+    /// The result has the written fields first, in their original order.
     fn resolve_duplicates(
         &self,
         mut written: Vec<Field<'a>>,

@@ -1,4 +1,5 @@
-//! Protobuf for tonic, with statuses that name the fault and no buffers larger than a usual call.
+//! A protobuf codec for tonic. Its errors say what is wrong with a message, and its buffers start at the size
+//! of a typical call.
 
 use std::marker::PhantomData;
 
@@ -19,7 +20,7 @@ use super::{
 pub fn decode<M: Name + Default>(mut message: Bytes) -> Result<M, Status> {
     if message.len() > CHECK_FIRST_ABOVE {
         let entries = check_protobuf(M::NAME, &message)?;
-        // Callers who fill the pool must not keep a new policy out.
+        // Policy updates bypass the memory pool, so that callers cannot block them by exhausting it.
         if M::NAME != "DiscoveryResponse" {
             message = pooled(message, entries)?;
         }

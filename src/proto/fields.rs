@@ -1,12 +1,12 @@
-//! Walks the fields of an encoded message without building it.
+//! Iterates over the fields of an encoded protobuf message without decoding it.
 
 use prost_reflect::{Kind, MessageDescriptor};
 
 /// prost refuses a message that nests deeper.
 const MAX_DEPTH: usize = 100;
 
-/// Each field's number, with its bytes if it is text or a message. It ends at the first fault, where
-/// decoding ends too.
+/// Yields each field's number, with its bytes if it is length-delimited. Stops at the first malformed field,
+/// as decoding does.
 pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u32, Option<&[u8]>)> {
     std::iter::from_fn(move || {
         let key = read_varint(&mut rest)?;
@@ -14,7 +14,7 @@ pub fn fields(mut rest: &[u8]) -> impl Iterator<Item = (u32, Option<&[u8]>)> {
             0 => read_varint(&mut rest).map(|_| (0, 0))?,
             1 => (8, 0),
             2 => (0, read_varint(&mut rest)?),
-            // The start and the end of a group, whose fields count as the message's own.
+            // The start and end markers of a group. A group's fields are treated as the message's own.
             3 | 4 => (0, 0),
             5 => (4, 0),
             _ => return None,
@@ -30,7 +30,7 @@ fn read_varint(rest: &mut &[u8]) -> Option<usize> {
     prost::decode_length_delimiter(rest).ok()
 }
 
-/// The fields of a message and of all the messages in it.
+/// Counts the fields of a message, including those of nested messages.
 pub fn count_fields(message: &[u8], of_type: &MessageDescriptor) -> usize {
     fn count(message: &[u8], of_type: &MessageDescriptor, depth: usize) -> usize {
         let nested = |(number, bytes): (u32, Option<&[u8]>)| {
@@ -39,7 +39,8 @@ pub fn count_fields(message: &[u8], of_type: &MessageDescriptor) -> usize {
             };
             match (field.kind(), bytes) {
                 (Kind::Message(inner), Some(bytes)) => count(bytes, &inner, depth + 1),
-                // prost would read on from here in a way of its own, so any byte may be a field.
+                // prost ignores the wire type of a map field, so it would parse the rest differently from
+                // `fields`. Assume the worst case of one field per byte.
                 (_, None) if field.is_map() => message.len(),
                 _ => 0,
             }

@@ -1,17 +1,17 @@
-//! How much a message may hold. An empty item takes two bytes on the wire and forty times that in
-//! memory, so the lists of a long message are counted before they are built.
+//! Limits on the contents of a message. An empty list item takes two bytes on the wire but forty times that
+//! in memory, so the lists of a long message are counted before it is decoded.
 
 use tonic::Status;
 
 use super::fields::fields;
 
-/// A message up to this size is decoded unchecked: it is harmless whatever it holds.
+/// A message up to this size is decoded without being checked first, since it is too small to do harm.
 pub const CHECK_FIRST_ABOVE: usize = MAX_DOMAIN_BYTES;
 
-/// The domain is handled, and in an explanation quoted, once for each descriptor.
+/// The domain is limited because it is processed, and quoted in an explanation, once for each descriptor.
 pub const MAX_DOMAIN_BYTES: usize = 1024;
 
-/// The most items in a list or a map.
+/// The maximum number of items in a list or a map.
 #[derive(Clone, Copy)]
 pub struct ListLimit {
     holder: &'static str,
@@ -26,7 +26,7 @@ pub const OVERRIDES: ListLimit = ListLimit { holder: "an import", field: "overri
 const RESOURCES: ListLimit = ListLimit { holder: "a response", field: "resources", most: 100_000 };
 
 impl ListLimit {
-    /// For the field of this name in any request.
+    /// Returns the limit on request fields with this name, if there is one.
     pub fn of_field(name: &str) -> Option<Self> {
         [DESCRIPTORS, ENTRIES, AMOUNTS, OVERRIDES].into_iter().find(|limit| limit.field == name)
     }
@@ -39,11 +39,12 @@ impl ListLimit {
         }
     }
 
-    /// Counts the fields of this number in an encoded message, and stops at one too many.
+    /// Counts the fields with this number in an encoded message. Fails as soon as the limit is exceeded.
     fn count_in(self, message: &[u8], number: u32) -> Result<usize, Status> {
         let mut count = 0;
         for (_, bytes) in fields(message).filter(|field| field.0 == number) {
-            // prost would take it for an item of a map all the same, and go on to items not counted here.
+            // prost would decode this as a map entry despite its wire type, and could then find more entries
+            // that were not counted here.
             if bytes.is_none() {
                 let cause = format!("`{}` has the wrong wire type", self.field);
                 return Err(Status::invalid_argument(cause));
@@ -55,7 +56,7 @@ impl ListLimit {
     }
 }
 
-/// Takes each descriptor's number of entries.
+/// Checks the numbers of descriptors and entries. `entries` yields the entry count of each descriptor.
 pub fn check_counts(mut entries: impl ExactSizeIterator<Item = usize>) -> Result<(), Status> {
     DESCRIPTORS.check(entries.len())?;
     entries.try_for_each(|count| ENTRIES.check(count))
@@ -69,8 +70,8 @@ pub fn check_domain(domain: &[u8]) -> Result<(), Status> {
     Ok(())
 }
 
-/// Checks an encoded message of the type `name`, and gives the number of its descriptors' entries.
-/// The field numbers are those of the proto files.
+/// Checks an encoded message of the type `name`, and returns the total number of entries in its descriptors.
+/// The field numbers come from the `.proto` files.
 pub(super) fn check_protobuf(name: &str, message: &[u8]) -> Result<usize, Status> {
     match name {
         "RateLimitRequest" => check_call(message),

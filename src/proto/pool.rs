@@ -1,4 +1,5 @@
-//! The memory that all large messages share, from their first byte until they are answered.
+//! A memory allowance shared by all large messages. Each counts against it from its first byte until it is
+//! answered.
 
 use bytes::Bytes;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -7,13 +8,13 @@ use tonic::Status;
 /// A message up to this size takes nothing from the pool. Envoy's headers stop at 60 KiB by default.
 pub const UNPOOLED_BYTES: usize = 64 << 10;
 const POOL_BYTES: usize = 128 << 20;
-/// What a decoded entry takes beside its key and value.
+/// The memory that a decoded entry takes in addition to its key and value.
 const ENTRY_BYTES: usize = 72;
 const POOL_IS_EMPTY: &str = "too many large messages are in progress";
 
 static POOL: Semaphore = Semaphore::const_new(POOL_BYTES);
 
-/// Bytes of the pool, which go back when this is dropped.
+/// Bytes reserved from the pool. They are released when this is dropped.
 pub type PoolShare = SemaphorePermit<'static>;
 
 pub fn take_from_pool(bytes: usize) -> Result<PoolShare, Status> {
@@ -25,8 +26,9 @@ pub fn is_pool_refusal(status: &Status) -> bool {
     status.message() == POOL_IS_EMPTY
 }
 
-/// Counts a large message against the pool for as long as any key or value decoded from it lives.
-/// So a few KiB of gzip count for what they unpack to, and so do calls that wait for a store.
+/// Counts a large message against the pool for as long as any key or value decoded from it is alive. A
+/// gzipped message therefore counts at its decompressed size, and a call still counts while it waits for a
+/// store.
 pub(super) fn pooled(message: Bytes, entries: usize) -> Result<Bytes, Status> {
     match message.len() + entries * ENTRY_BYTES {
         ..=UNPOOLED_BYTES => Ok(message),

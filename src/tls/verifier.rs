@@ -1,4 +1,6 @@
-//! Checks a peer's certificate as rustls does, but takes two that OpenSSL and Go take.
+//! Verifies a peer's certificate as rustls does, with two exceptions. A self-signed certificate that is
+//! itself in the CA file is accepted, as in OpenSSL and Go. With `any_name`, the server's name is not
+//! checked.
 
 use std::sync::Arc;
 
@@ -16,7 +18,7 @@ use rustls::{
 #[derive(Debug)]
 pub struct ServerVerifier {
     pub usual: Arc<WebPkiServerVerifier>,
-    /// Those of the CA file.
+    /// The certificates in the CA file.
     pub trusted: Vec<CertificateDer<'static>>,
     pub any_name: bool,
 }
@@ -24,16 +26,17 @@ pub struct ServerVerifier {
 #[derive(Debug)]
 pub struct ClientVerifier {
     pub usual: Arc<dyn ClientCertVerifier>,
-    /// Those of the CA file.
+    /// The certificates in the CA file.
     pub trusted: Vec<CertificateDer<'static>>,
 }
 
-/// `openssl req -x509` marks a self-signed certificate as a CA, and rustls lets no peer be one. Its
-/// dates are checked before that.
+/// Whether rustls refused the peer's certificate for being a CA, and that same certificate is in the CA file.
+/// `openssl req -x509` marks self-signed certificates as CAs. rustls checks the validity dates before it
+/// reports this error.
 fn is_trusted_itself(error: &Error, leaf: &CertificateDer, trusted: &[CertificateDer]) -> bool {
     let Error::InvalidCertificate(CertificateError::Other(other)) = error else { return false };
     matches!(other.0.downcast_ref(), Some(webpki::Error::CaUsedAsEndEntity))
-        && trusted.iter().any(|own| own[..] == leaf[..])
+        && trusted.iter().any(|certificate| certificate[..] == leaf[..])
 }
 
 macro_rules! usual_signature_checks {

@@ -1,16 +1,17 @@
-//! Digests the owner's half of a budget's identity, from a descriptor's entries.
+//! Hashes a descriptor's entries into the owner half of a budget's identity.
 
 use std::sync::Arc;
 
 use super::{Identity, scope::groups};
 use crate::policy::{BudgetKey, Entry, Limit, Step};
 
-/// Gives the budgets of one descriptor.
+/// Computes the budget keys of one descriptor.
 pub struct Owners<'a> {
     domain: &'a str,
     entries: &'a [Entry],
-    /// The matched rule's path; empty if the rule's patterns do not count.
+    /// The matched rule's path. Empty if the rule's patterns are to be ignored.
     path: &'a [Arc<Step>],
+    /// Caches the last owner that was hashed, with the `by` that it was hashed for.
     latest: Option<(Option<Arc<[u8]>>, BudgetKey)>,
 }
 
@@ -31,7 +32,7 @@ impl<'a> Owners<'a> {
         }
     }
 
-    /// Names the descriptor itself, whichever budgets it shares.
+    /// Returns a digest of the whole descriptor, ignoring `by` and `share_threshold`.
     pub fn descriptor_digest(&mut self) -> u128 {
         let owner = Self::new(self.domain, self.entries, &[]).owner(None);
         if self.path.iter().all(|step| !step.share_threshold) {
@@ -40,13 +41,13 @@ impl<'a> Owners<'a> {
         u128::from_le_bytes(owner.digest)
     }
 
-    /// A group's name, and what it took of its entry's value.
+    /// Returns the name of a regex group and the text that it captured from its entry's value.
     fn group(&self, number: usize) -> Option<(&[u8], &[u8])> {
         let (position, name) = groups(self.path).nth(number)?;
         Some((name.as_bytes(), self.path[position].group(name, &self.entries[position])?))
     }
 
-    /// Gives `add` each key and value that tells this limit's owner from others.
+    /// Calls `add` with each key and value that identifies this limit's owner.
     pub fn describe(&self, limit: &Limit, mut add: impl FnMut(&[u8], &[u8])) {
         self.for_each_part(limit.scope.by.as_deref(), |key, value, _| add(key, value));
     }
@@ -56,7 +57,7 @@ impl<'a> Owners<'a> {
         identity.text(self.domain.as_bytes());
         self.for_each_part(by, |key, value, is_pattern| {
             identity.text(key);
-            // The mark keeps a pattern apart from a value that spells the same.
+            // The flag distinguishes a pattern from a value with the same text.
             identity.bytes([is_pattern.into()]);
             identity.text(value);
         });

@@ -1,4 +1,4 @@
-//! Reads which of a rule's keys own a limit's budget, and digests the meter's half of its identity.
+//! Reads which of a rule's keys identify a budget's owner, and hashes the meter half of its identity.
 
 use std::sync::Arc;
 
@@ -20,12 +20,13 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct BudgetScope {
     pub name: Option<Arc<str>>,
-    /// What tells owners apart, by position among the entries and then their [`groups`]. None for all
-    /// the entries, in their own order.
+    /// The values that identify an owner, as positions in the rule's entries followed by its [`groups`].
+    /// `None` means all the entries, in order.
     pub by: Option<Arc<[u8]>>,
+    /// The digest of the meter half of the identity.
     pub meter: u128,
-    /// The part of `meter` that stands for the keys of `fair`, in a budget with no name. Its owner may
-    /// have no entries, and then nothing else tells it from an unrelated pool.
+    /// A digest of the `fair` keys that is mixed into `meter` if the budget has no name. A pool's owner may
+    /// have no entries, and then only this distinguishes it from an unrelated pool.
     pub pool_tag: u128,
 }
 
@@ -43,7 +44,7 @@ impl BudgetScope {
     ) -> Result<Self, Problem> {
         let name = record.text("budget");
         let anchor = calendars::anchor_entry(record, path)?;
-        let mut by: Vec<u8> = (0..path.len() as u8).filter(|&own| Some(own) != anchor).collect();
+        let mut by: Vec<u8> = (0..path.len() as u8).filter(|&at| Some(at) != anchor).collect();
         let keys = keys_of(path);
         let key_at = |position: &u8| keys[usize::from(*position)];
         if let Some(field) = record.get("by") {
@@ -65,20 +66,20 @@ impl BudgetScope {
         })
     }
 
-    /// For the same owners at a rate of another period, which no calendar sets.
+    /// Returns the scope for the same owners at a rate with a different period and no calendar.
     pub fn at_rate(&self, rate: &Rate, shadow: bool) -> Self {
         let meter = meter_digest(self.name.as_deref(), rate, None, shadow) ^ self.pool_tag;
         Self { meter, ..self.clone() }
     }
 }
 
-/// A rule's keys, and then its [`groups`].
+/// Returns a rule's keys, followed by the names of its [`groups`].
 pub fn keys_of(path: &[Arc<Step>]) -> Vec<&str> {
     let keys = path.iter().map(|step| &*step.key).chain(groups(path).map(|(_, name)| name));
     keys.take(u8::MAX.into()).collect()
 }
 
-/// Where among [`keys_of`] a rule the ones stand that a field lists.
+/// Returns the positions in `keys` (from [`keys_of`]) of the names that a field lists.
 pub fn positions_of(field: &Field, keys: &[&str]) -> Result<Vec<u8>, Problem> {
     if let Some(stray) = field.texts().find(|wanted| !keys.contains(wanted)) {
         let (name, hint) = (&field.key, suggest(stray, keys.iter().copied()));
@@ -91,8 +92,8 @@ pub fn positions_of(field: &Field, keys: &[&str]) -> Result<Vec<u8>, Problem> {
     Ok((0..keys.len() as u8).filter(is_wanted).collect())
 }
 
-/// The named groups of a rule's regular expressions, each with its entry's position. A key of the same
-/// name hides one.
+/// Returns the named groups of a rule's regular expressions, each with its entry's position. A group is left
+/// out if the rule has a key of the same name.
 pub fn groups(path: &[Arc<Step>]) -> impl Iterator<Item = (usize, &str)> {
     let all = path.iter().enumerate().flat_map(|(position, step)| {
         let names = step.regex().into_iter().flat_map(|regex| regex.capture_names().flatten());

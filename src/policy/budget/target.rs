@@ -1,6 +1,7 @@
 //! Finds the budget that an operator names, by a whole descriptor or by its owner.
 //!
-//! An owner is a limit's name and just the entries of its `by`, in any order.
+//! To name a budget by its owner, the operator gives the limit's name and only the entries in its `by`, in
+//! any order.
 
 use bytes::Bytes;
 
@@ -10,21 +11,21 @@ use crate::policy::{
     matching::{Branch, Level},
 };
 
-/// The most limits that an error lists.
+/// The maximum number of limits that an error message lists.
 const MAX_LISTED: usize = 8;
 
 /// One limit's budget for one owner.
 pub struct Target<'p> {
     pub rule: &'p Rule,
     pub limit: &'p Limit,
-    /// The whole descriptor or the owner's entries, spelt as the domain's `keys` spell them.
+    /// The entries of the whole descriptor or of the owner, normalized by the domain's `keys`.
     pub entries: Vec<Entry>,
     pub is_owner: bool,
-    /// Whether other rules give the owner's budget another number, as plans do.
+    /// Whether other rules apply a different rate to the same budget, as pricing plans do.
     pub has_other_limits: bool,
 }
 
-/// How a target's entries are read.
+/// How to interpret a target's entries.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Naming {
     /// As a whole descriptor if its rule has the limit, and otherwise as an owner.
@@ -33,13 +34,13 @@ pub enum Naming {
 }
 
 impl<'p> Target<'p> {
-    /// An empty `name` stands for the rule's first limit.
+    /// An empty `name` selects the rule's first limit.
     fn in_rule(rule: &'p Rule, entries: Vec<Entry>, name: &str) -> Option<Self> {
         let limit = rule.limits.iter().find(|limit| name.is_empty() || limit.is_named(name))?;
         Some(Self { rule, limit, entries, is_owner: false, has_other_limits: false })
     }
 
-    /// None unless the entries have just the keys of the limit's `by`.
+    /// Returns `None` unless the entries have exactly the keys in the limit's `by`.
     fn of_owner(rule: &'p Rule, limit: &'p Limit, entries: &[Entry]) -> Option<Self> {
         let keys = owner_keys(rule, limit);
         let mut unused: Vec<_> = entries.iter().collect();
@@ -57,8 +58,8 @@ impl<'p> Target<'p> {
         })
     }
 
-    /// Every limit with this name whose descriptor, or else owner, has the keys of these entries. It
-    /// is for entries whose values are digests, and so match no rule.
+    /// Returns each limit with this name whose descriptor (or owner, if `is_owner`) has the same keys as
+    /// `entries`. This is for entries whose values are digests of secrets, which cannot be matched to a rule.
     pub fn all_with_keys(
         policy: &'p PolicySet,
         domain: &str,
@@ -70,7 +71,7 @@ impl<'p> Target<'p> {
         rules.filter_map(move |rule| {
             if is_owner {
                 let mut named =
-                    rule.limits.iter().filter(|own| name.is_empty() || own.is_named(name));
+                    rule.limits.iter().filter(|limit| name.is_empty() || limit.is_named(name));
                 return named.find_map(|limit| Self::of_owner(rule, limit, entries));
             }
             let keys = rule.path.iter().map(|step| step.key.as_bytes());
@@ -87,8 +88,8 @@ impl<'p> Target<'p> {
         Owners::new(&self.rule.domain, &self.descriptor(), &self.rule.path).key(self.limit)
     }
 
-    /// A descriptor of the rule that draws on the budget. For an owner, the values outside `by` are
-    /// empty, and the groups of the rule's regular expressions follow as entries of their own.
+    /// Returns a descriptor that is charged to this budget. For an owner, values outside `by` are empty, and
+    /// the rule's regex groups are appended as extra entries.
     pub fn descriptor(&self) -> Vec<Entry> {
         if !self.is_owner {
             return self.entries.clone();
@@ -105,7 +106,8 @@ impl<'p> Target<'p> {
         all
     }
 
-    /// Whether other descriptors may draw on a whole descriptor's budget, other billing dates aside.
+    /// For a target named by a whole descriptor, whether other descriptors may share its budget. Descriptors
+    /// that differ only in their billing date do not count.
     pub fn may_share_budget(&self) -> bool {
         let owning = owner_keys(self.rule, self.limit).into_iter().map(|(position, _)| position);
         let all = (0..self.entries.len())
@@ -115,7 +117,7 @@ impl<'p> Target<'p> {
 }
 
 impl PolicySet {
-    /// The budget that `entries` and a limit's `name` stand for. The error says what to give instead.
+    /// Finds the budget that `entries` and a limit's `name` refer to. The error says what to give instead.
     pub fn target(
         &self,
         domain: &str,
@@ -163,8 +165,8 @@ impl PolicySet {
         }
         let Some(first) = found.first() else { return Ok(None) };
         let place = |target: &Target| (target.budget(), target.limit.store);
-        let own = place(first);
-        if let Some(other) = found.iter().find(|other| place(other) != own) {
+        let first_place = place(first);
+        if let Some(other) = found.iter().find(|other| place(other) != first_place) {
             return Err(format!(
                 "{name} is one budget under the rule `{}` and another under `{}`: give a whole descriptor",
                 first.rule.label, other.rule.label
@@ -174,7 +176,8 @@ impl PolicySet {
         Ok(Some(Target { has_other_limits, ..found.swap_remove(0) }))
     }
 
-    /// `matched` is the rule that the entries match as a whole descriptor.
+    /// Builds the error for a target that was not found. `matched` is the rule that the entries match as a
+    /// whole descriptor, if any.
     fn why_no_owner(&self, domain: &Domain, matched: Option<&Rule>, name: &str) -> String {
         let rules = || self.rules.iter().filter(|rule| rule.domain == domain.name);
         let named = rules()
@@ -199,7 +202,8 @@ impl PolicySet {
         format!("`name` must be one of {}{more}", listed.join(", "))
     }
 
-    /// Why no caller can have this entry of a target, if it is a network and callers are addresses.
+    /// Returns an error message if the entry is a network in which each address has its own budget, so that
+    /// no caller would use the target's budget.
     pub fn why_no_caller(&self, target: &Target, entry: &Entry) -> Option<String> {
         let step = target.rule.path.iter().find(|step| entry.key == *step.key)?;
         let is_shared = target.is_owner && step.share_threshold;
@@ -217,7 +221,7 @@ impl PolicySet {
     }
 }
 
-/// The keys that tell a limit's owners apart, each with its position among the rule's keys and groups.
+/// Returns the keys that identify a limit's owner, each with its position among the rule's keys and groups.
 pub fn owner_keys<'p>(rule: &'p Rule, limit: &Limit) -> Vec<(usize, &'p str)> {
     let keys = keys_of(&rule.path);
     match &limit.scope.by {
@@ -226,7 +230,8 @@ pub fn owner_keys<'p>(rule: &'p Rule, limit: &Limit) -> Vec<(usize, &'p str)> {
     }
 }
 
-/// Adds the rules that a descriptor can match if it has these entries, and any values for other keys.
+/// Collects the rules that a descriptor could match if it has these entries and any values for its other
+/// keys.
 fn reachable_rules(level: &Level, entries: &[Entry], rules: &mut Vec<usize>) {
     let can_match = |branch: &&Branch| {
         let mut given = entries.iter().filter(|entry| entry.key == *branch.step.key).peekable();

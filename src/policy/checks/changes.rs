@@ -1,4 +1,4 @@
-//! Finds the budgets that a change of policy would start afresh.
+//! Finds the budgets whose usage would restart from zero after a change of policy.
 
 use foldhash::{HashMap, HashSet};
 
@@ -10,7 +10,7 @@ use crate::{
     time::Micros,
 };
 
-/// All that decides which budget a limit charges.
+/// Everything that determines which budget a limit charges.
 #[derive(PartialEq)]
 struct Identity<'p> {
     domain: &'p str,
@@ -20,7 +20,7 @@ struct Identity<'p> {
     window: Option<String>,
     shadow: bool,
     store: Option<&'p str>,
-    /// Each key or group that tells owners apart, with the pattern that all its values share.
+    /// Each key or regex group that identifies an owner, with its pattern if it has `share_threshold`.
     owners: Vec<(&'p str, Option<&'p str>)>,
     types: Vec<Option<KeyType>>,
 }
@@ -74,8 +74,8 @@ impl<'p> Identity<'p> {
     }
 }
 
-/// A warning for each limit that takes the place of one whose budgets it cannot see. A limit that is
-/// only added, or only removed, gets none.
+/// Returns a warning for each limit that replaces an old one but has a different budget identity. Limits that
+/// are only added or only removed get no warning.
 pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
     let by_label: HashMap<_, _> =
         old.rules.iter().map(|rule| ((&rule.domain, &rule.label), rule)).collect();
@@ -84,11 +84,11 @@ pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
         !labels.contains(&(&rule.domain, &rule.label)) && rule_for_callers_of(rule, new).is_none()
     };
     let gone: HashMap<_, _> =
-        old.rules.iter().filter(is_gone).map(|rule| (likeness(rule), rule)).collect();
+        old.rules.iter().filter(is_gone).map(|rule| (fingerprint(rule), rule)).collect();
     let mut warnings = Vec::new();
     for rule in &new.rules {
         let same = by_label.get(&(&rule.domain, &rule.label)).copied();
-        let renamed = || gone.get(&likeness(rule)).copied();
+        let renamed = || gone.get(&fingerprint(rule)).copied();
         let Some((before, step)) =
             same.or_else(|| rule_for_callers_of(rule, old)).or_else(renamed).zip(rule.path.last())
         else {
@@ -97,7 +97,9 @@ pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
         let was: Vec<_> =
             before.limits.iter().map(|limit| Identity::of(old, before, limit)).collect();
         let is: Vec<_> = rule.limits.iter().map(|limit| Identity::of(new, rule, limit)).collect();
-        for (limit, identity) in rule.limits.iter().zip(&is).filter(|(_, own)| !was.contains(own)) {
+        for (limit, identity) in
+            rule.limits.iter().zip(&is).filter(|(_, identity)| !was.contains(identity))
+        {
             let lost = was.iter().filter(|earlier| !is.contains(earlier));
             if let Some(changes) =
                 lost.map(|earlier| identity.changes_from(earlier)).min_by_key(Vec::len)
@@ -114,17 +116,22 @@ pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
     warnings
 }
 
-/// What a rule keeps when its domain or keys are renamed.
-fn likeness(rule: &Rule) -> Vec<(Option<&str>, Kind, u64, Micros)> {
+/// Summarizes a rule's limits, to recognize the rule after its domain or keys are renamed.
+fn fingerprint(rule: &Rule) -> Vec<(Option<&str>, Kind, u64, Micros)> {
     let limits = rule.limits.iter();
     limits
-        .map(|own| {
-            (own.name.as_deref(), own.rate.algorithm.kind(), own.rate.limit, own.rate.period)
+        .map(|limit| {
+            (
+                limit.name.as_deref(),
+                limit.rate.algorithm.kind(),
+                limit.rate.limit,
+                limit.rate.period,
+            )
         })
         .collect()
 }
 
-/// The rule of another policy that takes this one's callers, judged by one of them.
+/// Returns the rule in `other` that this rule's callers would match, judging by one sample descriptor.
 fn rule_for_callers_of<'p>(rule: &Rule, other: &'p PolicySet) -> Option<&'p Rule> {
     let entries = rule.path.iter().map(|step| {
         let value =

@@ -1,4 +1,4 @@
-//! Warns of what loads but cannot do what it seems to.
+//! Warns about parts of a policy that are valid but cannot do what they appear to.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// Each pattern is compared with this many of its level's first, so that time stays linear.
+/// Each pattern is compared with at most this many earlier ones on its level, to keep the time linear.
 const MAX_COMPARED: usize = 64;
 
 pub fn lint(policy: &PolicySet) -> Vec<Problem> {
@@ -60,7 +60,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     warnings
 }
 
-/// Patterns with letters that their key's values never have.
+/// Warns about patterns in a letter case that their key's values never have.
 fn patterns_in_another_case(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
     let filled_by = |wanted| -> HashSet<_> {
         let entries = domain.requests.iter().flat_map(|item| &item.entries);
@@ -93,7 +93,8 @@ fn patterns_in_another_case(policy: &PolicySet, domain: &Domain) -> Vec<Problem>
     rules.flat_map(|rule| &rule.path).filter_map(warn).collect()
 }
 
-/// A misspelt name in `keys` would leave the real key as easy to walk round as before.
+/// Warns about names in `keys` that no rule uses. A misspelt name leaves the real key without normalization,
+/// so callers could evade its limits by respelling a value.
 fn unused_keys(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
     let Some(origin) = domain.origins.first().filter(|_| !domain.keys.is_empty()) else {
         return Vec::new();
@@ -111,7 +112,8 @@ fn unused_keys(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
     domain.keys.declared_names().filter(|name| !is_used(name)).map(warn).collect()
 }
 
-/// A rule for `2002::/16`, say, would not see the callers that it was written for.
+/// Warns about IPv6 networks such as `2002::/16`. Their callers are matched by an embedded IPv4 address, so
+/// the rule would never see them.
 fn embedded_networks(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
     let is_embedded = |step: &&Arc<Step>| {
         matches!(

@@ -1,4 +1,4 @@
-//! What the limits of a domain that name the same `budget` must agree on.
+//! Checks that the limits in a domain that name the same `budget` have compatible settings.
 
 use foldhash::HashMap;
 
@@ -24,7 +24,7 @@ impl<'r> NamedBudgets<'r> {
         features: &LimitFeatures,
     ) -> Result<(), Problem> {
         let Some(budget) = limit.text("budget") else { return Ok(()) };
-        // One budget in two stores would be two budgets, with nothing to show it.
+        // The same name in two stores would silently be two separate budgets.
         let (first, at) = *self.stores.entry(budget).or_insert((store, &limit.origin));
         if first != store {
             return Err(limit.origin.problem(format!(

@@ -1,8 +1,8 @@
 //! Refuses a policy in which two limits that name no `budget` would draw on the same counter.
 //!
-//! They would if they have the same meter and owner keys, and some owner can reach both. Such an owner
-//! is looked for one key at a time, among values that are made up from the rules' own patterns. So a
-//! policy is never refused unless there is one.
+//! Two limits share a counter if they have the same meter and owner keys, and some owner can reach both. The
+//! check searches for such an owner one key at a time, using sample values generated from the rules'
+//! patterns. A policy is therefore refused only if such an owner really exists.
 
 use std::{cell::OnceCell, ptr, sync::Arc};
 
@@ -22,15 +22,15 @@ use crate::policy::{
     },
 };
 
-/// Of values tried and limits looked at. It keeps a policy's loading time in proportion to its size.
-const MOST_WORK: usize = 2_000_000;
-const MORE_WORK_PER_LIMIT: usize = 32;
+/// Bounds the number of values tried and limits examined, so that loading time stays linear in policy size.
+const BASE_WORK: usize = 2_000_000;
+const WORK_PER_LIMIT: usize = 32;
 
-/// What tells one limit's owners apart under one key.
+/// The values that one key of a limit's owner can have.
 enum Part<'p> {
     /// The values for which the level chooses this step.
     Step(&'p Level, &'p Step),
-    /// What a group of a regular expression can take.
+    /// The values that a regex group can capture, as the group's pattern in text and parsed form.
     Group(String, Hir),
 }
 
@@ -40,13 +40,13 @@ struct Candidate<'p> {
     parts: Vec<Part<'p>>,
 }
 
-/// What two limits must have in common: the meter, the store, and each owner key with the pattern
-/// that its values share, if they do.
-type Likeness<'p> = (u128, Option<usize>, Vec<(&'p str, Option<&'p str>)>);
+/// What two limits must have in common to share a counter: the meter, the store and the owner keys, each with
+/// its pattern if it has `share_threshold`.
+type CounterKey<'p> = (u128, Option<usize>, Vec<(&'p str, Option<&'p str>)>);
 
 struct OutOfWork;
 
-/// A warning if the policy is too intricate to tell.
+/// Fails if two limits would share a counter. Returns a warning if the policy is too complex to check.
 pub fn check(
     policy: &PolicySet,
     domain: &Domain,
@@ -60,12 +60,12 @@ pub fn check(
     gather(policy, &domain.root, true, &mut Vec::new(), &mut alike);
     for all in alike.values_mut() {
         let mut pools = HashSet::default();
-        all.retain(|own| path_of_pool(own).is_none_or(|path| pools.insert(path)));
+        all.retain(|candidate| path_of_pool(candidate).is_none_or(|path| pools.insert(path)));
     }
-    let mut work_left =
-        MOST_WORK + MORE_WORK_PER_LIMIT * alike.values().map(Vec::len).sum::<usize>();
-    for ((.., keys), all) in
-        alike.iter().filter(|(_, all)| all.iter().any(|own| may_share(own.rule, own.limit)))
+    let mut work_left = BASE_WORK + WORK_PER_LIMIT * alike.values().map(Vec::len).sum::<usize>();
+    for ((.., keys), all) in alike
+        .iter()
+        .filter(|(_, all)| all.iter().any(|candidate| may_share(candidate.rule, candidate.limit)))
     {
         match find_pair(&Vec::from_iter(all), 0, &mut work_left) {
             Ok(None) => {}
@@ -80,14 +80,14 @@ pub fn check(
     Ok(None)
 }
 
-/// The path of a limit with `fair`, without what it asks of tenants. Rules that differ only there give
-/// some tenants of one pool their own `weight`, so they count as one.
+/// Returns the path of a `fair` limit with the patterns of its tenant keys blanked out. Rules that differ
+/// only in those patterns give tenants of one pool their own `weight`, so they count as one limit.
 fn path_of_pool<'p>(
     Candidate { rule, limit, .. }: &Candidate<'p>,
 ) -> Option<Vec<(&'p str, &'p str)>> {
     let position_of = |&at: &u8| {
         let group = usize::from(at).checked_sub(rule.path.len());
-        group.and_then(|number| groups(&rule.path).nth(number)).map_or(at.into(), |own| own.0)
+        group.and_then(|number| groups(&rule.path).nth(number)).map_or(at.into(), |group| group.0)
     };
     let tenants: Vec<usize> =
         limit.features.fair.as_ref()?.positions.iter().map(position_of).collect();
@@ -101,7 +101,8 @@ fn path_of_pool<'p>(
     )
 }
 
-/// Each descriptor has one rule, so two rules can meet only where an owner is several descriptors.
+/// Each descriptor matches one rule, so two rules can share a counter only if one owner covers several
+/// descriptors. That happens with `by`, or when addresses are grouped into networks.
 fn may_share(rule: &Rule, limit: &Limit) -> bool {
     let divides_addresses = |step: &Arc<Step>| {
         matches!(step.key_type, Some(KeyType::Address(_))) && !matches!(step.pattern, Pattern::Any)
@@ -115,10 +116,11 @@ fn last_step(rule: &Rule) -> &Step {
 }
 
 fn refusal(mut pair: [&Candidate; 2], keys: &[(&str, Option<&str>)]) -> Problem {
-    pair.sort_by_key(|own| own.rule.id);
-    let [first, second] =
-        pair.map(|own| format!("{:?} under `{}`", own.limit.public_name, own.rule.label));
-    let [at, here] = pair.map(|own| &last_step(own.rule).origin);
+    pair.sort_by_key(|candidate| candidate.rule.id);
+    let [first, second] = pair.map(|candidate| {
+        format!("{:?} under `{}`", candidate.limit.public_name, candidate.rule.label)
+    });
+    let [at, here] = pair.map(|candidate| &last_step(candidate.rule).origin);
     let keys: Vec<_> = keys.iter().map(|(key, _)| *key).collect();
     here.problem(format!(
         "the limit {second} would draw on the same counter as {first} at {at}, having the same kind of \
@@ -128,13 +130,13 @@ fn refusal(mut pair: [&Candidate; 2], keys: &[(&str, Option<&str>)]) -> Problem 
     ))
 }
 
-/// Enters the unnamed limits at and below a level: the shadows, or the live ones.
+/// Adds to `alike` the limits with no `budget` at and below a level: either the shadows or the live ones.
 fn gather<'p>(
     policy: &'p PolicySet,
     level: &'p Level,
     of_shadows: bool,
     levels: &mut Vec<&'p Level>,
-    alike: &mut IndexMap<Likeness<'p>, Vec<Candidate<'p>>>,
+    alike: &mut IndexMap<CounterKey<'p>, Vec<Candidate<'p>>>,
 ) {
     levels.push(level);
     for branch in level.branches() {
@@ -143,8 +145,8 @@ fn gather<'p>(
                 |limit: &&Limit| limit.scope.name.is_none() && limit.shadow == of_shadows;
             for limit in rule.limits.iter().filter(is_wanted) {
                 let (keys, parts) = owner_of(rule, limit, levels);
-                let likeness = (limit.scope.meter, limit.store, keys);
-                let others: &mut Vec<_> = alike.entry(likeness).or_default();
+                let counter = (limit.scope.meter, limit.store, keys);
+                let others: &mut Vec<_> = alike.entry(counter).or_default();
                 if !others.last().is_some_and(|above| repeats(rule, limit, above)) {
                     others.push(Candidate { rule, limit, parts });
                 }
@@ -157,7 +159,7 @@ fn gather<'p>(
     levels.pop();
 }
 
-/// Whether a nested rule lists a limit of a rule above it again, `by` that rule's keys. That is one limit.
+/// Whether a nested rule repeats a named limit of a rule above it. The two count as one limit.
 fn repeats(rule: &Rule, limit: &Limit, above: &Candidate) -> bool {
     let mut steps = above.rule.path.iter().zip(&rule.path);
     above.rule.path.len() < rule.path.len()
@@ -166,7 +168,8 @@ fn repeats(rule: &Rule, limit: &Limit, above: &Candidate) -> bool {
         && (&limit.name, limit.rate) == (&above.limit.name, above.limit.rate)
 }
 
-/// A key whose values share a pattern tells no owners apart, so it has no part.
+/// Returns a limit's owner keys and their parts. A key with `share_threshold` has no part, since its value
+/// does not affect the owner.
 fn owner_of<'p>(
     rule: &'p Rule,
     limit: &Limit,
@@ -180,8 +183,9 @@ fn owner_of<'p>(
             parts.extend((!step.share_threshold).then(|| Part::Step(levels[position], step)));
         } else if let Some((at, name)) = groups(&rule.path).nth(position - rule.path.len()) {
             let mut patterns = group_patterns(&rule.path[at].regex_source()).into_iter();
-            let pattern =
-                patterns.find(|(own, _)| own == name).map_or_else(Hir::empty, |own| own.1);
+            let pattern = patterns
+                .find(|(group, _)| group == name)
+                .map_or_else(Hir::empty, |(_, pattern)| pattern);
             keys.push((name, None));
             parts.push(Part::Group(pattern.to_string(), pattern));
         }
@@ -189,7 +193,8 @@ fn owner_of<'p>(
     (keys, parts)
 }
 
-/// Two of these limits that one owner can reach, given that it can as far as the parts before `part` go.
+/// Finds two limits in `all` that one owner can reach. The caller has already established that one owner
+/// satisfies all of them in the parts before the index `part`.
 fn find_pair<'c, 'p>(
     all: &[&'c Candidate<'p>],
     part: usize,
@@ -199,12 +204,13 @@ fn find_pair<'c, 'p>(
     if part == first.parts.len() {
         return Ok(Some([first, second]));
     }
-    let takers = Takers::of(all, part);
-    for values in takers.values.values() {
+    let index = CandidateIndex::of(all, part);
+    for values in index.values.values() {
         let mut seen = HashSet::default();
-        let some = values.iter().flat_map(|value| takers.of_value(value));
-        let some: Vec<_> = some.filter(|&own| seen.insert(ptr::from_ref(own))).collect();
-        let work = some.len() + values.len() * (1 + takers.by_level.len() + takers.by_group.len());
+        let some = values.iter().flat_map(|value| index.of_value(value));
+        let some: Vec<_> =
+            some.filter(|&candidate| seen.insert(ptr::from_ref(candidate))).collect();
+        let work = some.len() + values.len() * (1 + index.by_level.len() + index.by_group.len());
         *work_left = work_left.checked_sub(work).ok_or(OutOfWork)?;
         if let Some(pair) = find_pair(&some, part + 1, work_left)? {
             return Ok(Some(pair));
@@ -215,42 +221,42 @@ fn find_pair<'c, 'p>(
 
 type Candidates<'c, 'p> = Vec<&'c Candidate<'p>>;
 
-/// Some limits, by the values that they take for one part.
+/// Limits indexed by the values that they accept for one part.
 #[derive(Default)]
-struct Takers<'c, 'p> {
-    /// Those that are worth trying, by their owner. Only a network has several.
+struct CandidateIndex<'c, 'p> {
+    /// The sample values to try, grouped by owner. Only an owner that is a network has several.
     values: IndexMap<Vec<u8>, IndexSet<Vec<u8>>>,
     by_value: HashMap<&'p [u8], Candidates<'c, 'p>>,
-    /// For each level, one of its steps and the limits of each.
+    /// For each level: one of its steps, which supplies the key, and the limits under each of its steps.
     by_level:
         IndexMap<*const Level, (&'p Level, &'p Step, HashMap<*const Step, Candidates<'c, 'p>>)>,
     by_group: IndexMap<&'c str, (OnceCell<Option<Regex>>, Candidates<'c, 'p>)>,
 }
 
-impl<'c, 'p> Takers<'c, 'p> {
+impl<'c, 'p> CandidateIndex<'c, 'p> {
     fn of(all: &[&'c Candidate<'p>], part: usize) -> Self {
-        let mut takers = Self::default();
+        let mut index = Self::default();
         for &candidate in all {
             let list = match &candidate.parts[part] {
                 Part::Step(_, Step { pattern: Pattern::Exact(value), .. }) => {
-                    takers.by_value.entry(value.as_bytes()).or_default()
+                    index.by_value.entry(value.as_bytes()).or_default()
                 }
                 &Part::Step(level, step) => {
-                    let of_level = takers.by_level.entry(level);
+                    let of_level = index.by_level.entry(level);
                     let (.., by_step) =
                         of_level.or_insert_with(|| (level, step, HashMap::default()));
                     by_step.entry(step).or_default()
                 }
-                Part::Group(text, _) => &mut takers.by_group.entry(text).or_default().1,
+                Part::Group(text, _) => &mut index.by_group.entry(text).or_default().1,
             };
             list.push(candidate);
             match &candidate.parts[part] {
                 _ if list.len() > 1 => {}
-                Part::Step(_, step) => takers.add_values(sample_values(step), step.key_type),
-                Part::Group(_, pattern) => takers.add_values(samples_of(pattern).into(), None),
+                Part::Step(_, step) => index.add_values(sample_values(step), step.key_type),
+                Part::Group(_, pattern) => index.add_values(samples_of(pattern).into(), None),
             }
         }
-        takers
+        index
     }
 
     fn add_values(&mut self, values: Vec<Vec<u8>>, key_type: Option<KeyType>) {
@@ -262,7 +268,7 @@ impl<'c, 'p> Takers<'c, 'p> {
                 _ => None,
             };
             let network = owner.as_deref().and_then(read_network);
-            let ends = network.iter().flat_map(|own| [own.network(), own.broadcast()]);
+            let ends = network.iter().flat_map(|net| [net.network(), net.broadcast()]);
             let key = owner.filter(|_| network.is_some()).unwrap_or_else(|| value.clone());
             let all = self.values.entry(key).or_default();
             all.extend(ends.map(|end| end.to_string().into()).chain([value]));
@@ -293,7 +299,8 @@ impl<'c, 'p> Takers<'c, 'p> {
 mod tests {
     use crate::policy::testing::{compile, document};
 
-    /// `a=1>b` is the rule `a: 1` with `b` below it. After `|` come the limit's own keys.
+    /// Builds a policy from short rules. `a=1 > b` is the rule for `a=1` with `b` below it. Extra keys for
+    /// the limit come after `|`.
     fn policy(rules: &[&str]) -> String {
         let rule = |text: &&str| {
             let (path, more) = text.split_once(" | ").unwrap_or((text, "name: plain"));
@@ -310,8 +317,8 @@ mod tests {
                     Some((key, text)) => format!("key: {key}, value: '{text}'"),
                     None => format!("key: {step}"),
                 };
-                let own = format!("{{ {step}, {inner} }}");
-                if depth == 0 { own } else { format!("descriptors: [{own}]") }
+                let rule = format!("{{ {step}, {inner} }}");
+                if depth == 0 { rule } else { format!("descriptors: [{rule}]") }
             };
             let steps: Vec<_> = path.split(" > ").enumerate().collect();
             format!("- {}\n", steps.into_iter().rfold(limit, |inner, step| nest(step, inner)))
@@ -395,7 +402,7 @@ mod tests {
         let mut rules: Vec<_> = (0..3_000).map(|n| format!("org=o{n} > key | by: org")).collect();
         rules.push("org > key | by: org".into());
         let compiled =
-            |rules: &[String]| compile(&policy(&Vec::from_iter(rules.iter().map(|own| &**own))));
+            |rules: &[String]| compile(&policy(&Vec::from_iter(rules.iter().map(|rule| &**rule))));
         assert_eq!(compiled(&rules).unwrap().warnings, []);
         rules.push("r > org=o2999 | by: org".into());
         assert!(compiled(&rules).unwrap_err().cause.contains("org=o2999,key"));

@@ -1,4 +1,4 @@
-//! Makes the limits of one rule.
+//! Compiles the limits of one rule.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::{
 pub const MAX_LIMITS_PER_RULE: usize = 16;
 
 impl<'r> Compiler<'_, 'r> {
-    /// The rule's own limits, then its named ones.
+    /// Returns the limits written in the rule, followed by those that it names from `policies`.
     pub(super) fn specs(&mut self, record: &'r Record<'r>) -> Result<Vec<LimitSpec<'r>>, Problem> {
         if let (Some(_), Some(list)) = (record.get("rate_limit"), record.get("rate_limits")) {
             return Err(list.origin.problem("give `rate_limit` or `rate_limits`, not both"));
@@ -30,8 +30,8 @@ impl<'r> Compiler<'_, 'r> {
             blank.map(|field| field.origin.problem("`rate_limit` is empty, so it limits nothing")),
         );
         let mut specs = Vec::new();
-        for own in record.records("rate_limit").chain(record.records("rate_limits")) {
-            specs.push(LimitSpec::read(own, None, &mut self.set.warnings)?);
+        for inline in record.records("rate_limit").chain(record.records("rate_limits")) {
+            specs.push(LimitSpec::read(inline, None, &mut self.set.warnings)?);
         }
         if let Some(field) = record.get("policy") {
             for name in field.texts() {
@@ -68,21 +68,22 @@ impl<'r> Compiler<'_, 'r> {
                 spec.features.calendar.as_ref(),
                 shadow,
             )?;
-            if let Some(twin) = limits.iter().position(|limit| limit.scope == scope) {
+            if let Some(duplicate) = limits.iter().position(|limit| limit.scope == scope) {
                 return Err(record.origin.problem(format!(
                     "the limits at {} and {} would draw on one budget, having the same kind of \
                      meter and period: give one of them its own `budget` name",
-                    specs[twin].record.origin, spec.record.origin
+                    specs[duplicate].record.origin, spec.record.origin
                 )));
             }
             let features = spec.features.for_rule(spec.record, &self.path, &rate)?;
             let store = stores::enter(&mut self.set.stores, spec.record)?;
             self.named_budgets.check(spec.record, &rate, store, &features)?;
-            let made_up = || {
+            let default_name = || {
                 let keys = self.path.iter().map(|step| &*step.key).collect::<Vec<_>>().join(".");
                 if specs.len() > 1 { format!("{keys}/{}", format_span(rate.period)) } else { keys }
             };
-            let mut public_name = printable(&spec.name.as_deref().map_or_else(made_up, Into::into));
+            let mut public_name =
+                printable(&spec.name.as_deref().map_or_else(default_name, Into::into));
             if limits.iter().any(|limit| *limit.public_name == public_name) {
                 public_name = format!("{public_name}/{}", limits.len() + 1);
             }

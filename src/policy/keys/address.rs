@@ -1,4 +1,4 @@
-//! `type: address`
+//! `type: address`: normalizes an IP address to the network that identifies the caller.
 
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -7,9 +7,9 @@ use ipnet::IpNet;
 use super::embedded::{Embedded, embedded};
 use crate::policy::{Problem, yaml::node::Record};
 
-/// The one caller that every value stands for which is no address.
+/// The caller name that all invalid addresses share.
 pub const UNKNOWN: &str = "unknown";
-/// What rules see of such a value, so that `cidr: 0.0.0.0/0` limits it.
+/// The address that rules see for an invalid one, so that `cidr: 0.0.0.0/0` limits it.
 const UNSPECIFIED: &str = "0.0.0.0";
 const MAX_HOPS: u8 = 32;
 
@@ -24,10 +24,10 @@ impl AddressType {
     pub const USUAL: Self = Self { v4: 32, v6: 64, hops: 1 };
 
     pub(super) fn read(record: &Record) -> Result<Self, Problem> {
-        let number = |key, usual, least, most| {
-            let Some(field) = record.get(key) else { return Ok(usual) };
+        let number = |key, default, least, most| {
+            let Some(field) = record.get(key) else { return Ok(default) };
             let number =
-                field.text().trim().parse().ok().filter(|own| (least..=most).contains(own));
+                field.text().trim().parse().ok().filter(|number| (least..=most).contains(number));
             number.ok_or_else(|| field.invalid(&format!("must be from {least} to {most}")))
         };
         Ok(Self {
@@ -37,14 +37,15 @@ impl AddressType {
         })
     }
 
-    /// How many bits tell callers apart in this network's family.
+    /// Returns the prefix length that identifies a caller in this network's address family.
     pub(super) fn prefix_for(self, network: IpNet) -> u8 {
         if network.addr().is_ipv4() { self.v4 } else { self.v6 }
     }
 
-    /// The caller's network and, if that is not all of it, its address. None if `value` is both.
+    /// Returns the caller's network and, if it differs, the full address. Returns `None` for a plain IPv4
+    /// address that needs no change.
     pub(in crate::policy) fn normalize(self, value: &[u8]) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
-        // Rust reads an IPv4 address only in its usual spelling.
+        // Rust parses an IPv4 address only in its canonical form, so one that parses needs no change.
         if self.v4 == 32 && str::from_utf8(value).is_ok_and(|text| text.parse::<Ipv4Addr>().is_ok())
         {
             return None;
@@ -55,15 +56,16 @@ impl AddressType {
         Some((spell(owner), (owner != whole).then(|| spell(whole))))
     }
 
-    /// The name of the caller that an `X-Forwarded-For` gives: its network, or else its whole address.
+    /// Returns the caller in an `X-Forwarded-For` list: its network if `as_network`, or else its full
+    /// address.
     pub fn caller(self, list: &[u8], as_network: bool) -> Vec<u8> {
         let name = |(owner, whole)| spell(if as_network { owner } else { whole });
         self.identify(list).map_or_else(|| UNKNOWN.into(), name)
     }
 
-    /// The caller's network, and its address.
+    /// Picks the caller from a comma-separated list, and returns its network and its full address.
     fn identify(self, list: &[u8]) -> Option<(IpNet, IpNet)> {
-        // A list that is too short has passed fewer proxies, and its first item is then the client.
+        // A list shorter than `hops` went through fewer proxies, so its first item is the client.
         let item = list.rsplit(|&byte| byte == b',').take(self.hops.into()).last()?;
         let mut whole = read_network(item)?;
         if let IpNet::V6(network) = whole {
@@ -84,7 +86,8 @@ fn spell(network: IpNet) -> Vec<u8> {
     if is_host { network.addr().to_string() } else { network.to_string() }.into()
 }
 
-/// An address, less its port, brackets and zone; or a network, as Envoy's `masked_remote_address` sends it.
+/// Parses an address, ignoring any port, brackets and zone. Also parses a network, as Envoy's
+/// `masked_remote_address` sends.
 pub fn read_network(value: &[u8]) -> Option<IpNet> {
     let text = str::from_utf8(value).ok()?.trim();
     if text.contains('/')

@@ -7,7 +7,7 @@ use icu_properties::{
     props::{ChangesWhenNfkcCasefolded, DefaultIgnorableCodePoint},
 };
 
-/// Also trims white space. None if the value needs no change.
+/// Folds the value and trims white space. Returns `None` if the value needs no change.
 pub fn normalize(value: &[u8]) -> Option<Vec<u8>> {
     if value.iter().all(|byte| byte.is_ascii_graphic() && !byte.is_ascii_uppercase()) {
         return None;
@@ -32,7 +32,7 @@ fn nfkc_casefold(character: char) -> String {
     let mut text = character.to_string();
     loop {
         let mut folded = CaseMapper::new().fold_string(&text).into_owned();
-        folded.retain(|own| !ignorable.contains(own));
+        folded.retain(|c| !ignorable.contains(c));
         let next = ComposingNormalizerBorrowed::new_nfkc().normalize(&folded);
         if next == text {
             return text;

@@ -1,8 +1,8 @@
 //! The standard ways in which an IPv6 address carries an IPv4 address.
 //!
-//! The IPv4 address names the caller only where the caller cannot choose it: a translator wrote it, or
-//! replies are tunnelled to it. ISATAP (RFC 5214) is therefore left out. It puts the address in the
-//! interface identifier, which any host may set as it likes, so such a host stays in its own network.
+//! The IPv4 address identifies the caller only if the caller cannot choose it, because a translator wrote it
+//! or replies are tunnelled to it. ISATAP (RFC 5214) is therefore left out: it puts the address in the
+//! interface identifier, which any host can set. An ISATAP host is identified by its IPv6 network.
 
 use std::net::{Ipv4Addr, Ipv6Addr};
 
@@ -28,13 +28,14 @@ const TEREDO: Ipv6Net = prefix([0x2001, 0, 0, 0, 0, 0], 32);
 
 pub enum Embedded {
     Address(Ipv4Addr),
-    /// A translator's name for one IPv4 host, which cannot be told for certain. Each is one caller.
+    /// A translated address whose IPv4 host cannot be determined for certain. The full IPv6 address
+    /// identifies the caller.
     Host,
-    /// A tunnel to an address that its standard forbids, from which no real caller comes.
+    /// A tunnel to an address that the tunnel's standard forbids. No real caller has such an address.
     Forbidden,
 }
 
-/// None for an ordinary IPv6 address or network.
+/// Extracts the embedded IPv4 address. Returns `None` for an ordinary IPv6 address or network.
 pub fn embedded(network: Ipv6Net) -> Option<Embedded> {
     let bits = network.addr().to_bits();
     let last = Ipv4Addr::from_bits(bits as u32);
@@ -49,8 +50,8 @@ pub fn embedded(network: Ipv6Net) -> Option<Embedded> {
         // The client's address is inverted. The client chooses the server, flags and port before it.
         public(!last).or(Some(Embedded::Forbidden))
     } else if is_in(NAT64_WELL_KNOWN) || is_in(NAT64_LOCAL_USE) {
-        // Under a prefix shorter than /96 the last three bytes are zero, and the address does not say
-        // how long its prefix is. A private address is another host behind each translator.
+        // With a prefix shorter than /96 the last three bytes are zero, and the address does not show the
+        // prefix length. A private IPv4 address is a different host behind each translator.
         let is_at_end = is_in(NAT64_WELL_KNOWN) || bits & 0xff_ffff != 0;
         public(last).filter(|_| is_at_end).or(Some(Embedded::Host))
     } else {
@@ -60,7 +61,7 @@ pub fn embedded(network: Ipv6Net) -> Option<Embedded> {
     }
 }
 
-/// Whether the callers in this network are known by their IPv4 addresses.
+/// Whether the callers in this network are identified by their IPv4 addresses.
 pub fn holds_ipv4_callers(network: Ipv6Net) -> bool {
     let prefixes = [MAPPED, TRANSLATED, NAT64_WELL_KNOWN, SIX_TO_FOUR, TEREDO];
     prefixes.iter().any(|prefix| prefix.contains(&network))
@@ -68,7 +69,7 @@ pub fn holds_ipv4_callers(network: Ipv6Net) -> bool {
 }
 
 fn is_public(address: Ipv4Addr) -> bool {
-    // This network, carriers' shared space, and multicast with all that follows it.
+    // 0.0.0.0/8, carrier-grade NAT (100.64.0.0/10), and multicast and everything above it.
     let is_reserved = matches!(address.octets(), [0, ..] | [100, 64..=127, ..] | [224..=255, ..]);
     !(is_reserved || address.is_private() || address.is_loopback() || address.is_link_local())
 }

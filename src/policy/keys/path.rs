@@ -1,4 +1,5 @@
-//! `type: path`: RFC 3986 section 6.2.2 and, unless it is `exact`, what common servers ignore as well.
+//! `type: path`: normalizes a URL path as in RFC 3986 section 6.2.2. Unless `exact` is set, it also removes
+//! differences that common servers ignore.
 
 #[cfg(test)]
 mod tests;
@@ -6,10 +7,10 @@ mod tests;
 use indexmap::IndexSet;
 use memchr::memmem;
 
-/// What some servers do to a path before they resolve `..` in it.
+/// A transformation that some servers apply to a path before they resolve `..` in it.
 type Stage = fn(&[u8]) -> Vec<u8>;
 
-/// Servers differ in these, so `/a;%2F..%2Fb` is `/a` to one and `/b` to another.
+/// The sequences of stages that servers use. `/a;%2F..%2Fb` is `/a` to one server and `/b` to another.
 const ORDERS: [&[Stage]; 5] = [
     &[without_parameters, with_slashes_decoded],
     &[with_slashes_decoded, without_parameters],
@@ -22,7 +23,7 @@ pub fn without_query(value: &[u8]) -> &[u8] {
     &value[..memchr::memchr(b'?', value).unwrap_or(value.len())]
 }
 
-/// Whether a path surely needs no change. Most do not, and this tells without allocating.
+/// Whether a path certainly needs no change. This is the fast path for most values, and does not allocate.
 pub fn is_plain(path: &[u8]) -> bool {
     // A path that starts with a dot is treated like a segment that does.
     let mut previous = 0;
@@ -35,16 +36,18 @@ pub fn is_plain(path: &[u8]) -> bool {
     !path.iter().any(is_unusual) && (path == b"/" || !path.ends_with(b"/"))
 }
 
-/// Whether more than letter case and a final slash sets a path apart from its usual spelling. A
-/// backslash counts too, since some servers take it for a slash.
-pub fn is_repaired(written: &[u8], usual: &[u8]) -> bool {
-    let is_alike = |written: &[u8]| written.eq_ignore_ascii_case(usual);
-    let has_final_slash = usual != b"/" && written.strip_suffix(b"/").is_some_and(is_alike);
-    !(is_alike(written) || has_final_slash) || usual.contains(&b'\\') || contains(usual, b"%5C")
+/// Whether a path differs from its normalized form in more than letter case and a trailing slash. A backslash
+/// also counts, since some servers treat it as a slash.
+pub fn is_repaired(written: &[u8], normalized: &[u8]) -> bool {
+    let is_alike = |written: &[u8]| written.eq_ignore_ascii_case(normalized);
+    let has_final_slash = normalized != b"/" && written.strip_suffix(b"/").is_some_and(is_alike);
+    !(is_alike(written) || has_final_slash)
+        || normalized.contains(&b'\\')
+        || contains(normalized, b"%5C")
 }
 
 pub fn exact(path: &[u8]) -> Vec<u8> {
-    let path = with_usual_escapes(path, |byte| byte);
+    let path = normalize_escapes(path, |byte| byte);
     let mut resolved = resolve_dots(&path, true);
     let last = path.rsplit(|&byte| byte == b'/').next().unwrap_or_default();
     if is_dots_or_empty(last) && !matches!(&resolved[..], b"" | b"/") {
@@ -53,10 +56,10 @@ pub fn exact(path: &[u8]) -> Vec<u8> {
     resolved
 }
 
-/// The usual spelling of each path that a common server may take this one for. There is at least one,
-/// and the first is the most folded.
+/// Returns the normalized form of each way in which a common server may read this path. There is at least
+/// one, and the first is the most heavily normalized.
 pub fn folded(path: &[u8]) -> Vec<Vec<u8>> {
-    let path = with_usual_escapes(path, |byte| byte.to_ascii_lowercase());
+    let path = normalize_escapes(path, |byte| byte.to_ascii_lowercase());
     let orders = if is_ambiguous(&path) { &ORDERS[..] } else { &[&[][..]] };
     let merging: &[bool] = if contains(&path, b"..") { &[true, false] } else { &[true] };
     let mut readings = Vec::new();
@@ -64,18 +67,20 @@ pub fn folded(path: &[u8]) -> Vec<Vec<u8>> {
         let prepared = order.iter().fold(path.clone(), |path, stage| stage(&path));
         for &merges_slashes in merging {
             let resolved = resolve_dots(&prepared, merges_slashes);
-            // Dots that only show now were a name to this server, so they lead nowhere.
+            // A `..` that appears only after this decoding was an ordinary name to this server, so it is
+            // dropped rather than resolved.
             let rest = with_slashes_decoded(&without_parameters(&resolved));
             let names = segments(&rest).filter(|segment| !is_dots_or_empty(segment));
             readings.push(joined(&rest, &names.collect::<Vec<_>>()));
         }
     }
-    // Other servers route by the path as it stands, as with an id that holds `%2F`.
+    // Other servers keep `%2F` or `;parameters` when they route, for example in an id that contains `%2F`.
     for order in orders.iter().filter(|order| order.len() < 2) {
         let prepared = order.iter().fold(path.clone(), |path, stage| stage(&path));
         readings.push(resolve_dots(&prepared, true));
     }
-    let decoded = readings.iter().filter(|reading| reading.contains(&b'%')).map(|own| decoded(own));
+    let decoded =
+        readings.iter().filter(|reading| reading.contains(&b'%')).map(|path| decoded(path));
     let all: IndexSet<_> = readings.iter().cloned().chain(decoded).collect();
     all.into_iter().collect()
 }
@@ -113,14 +118,14 @@ fn is_dots_or_empty(segment: &[u8]) -> bool {
     matches!(segment, b"" | b"." | b"..")
 }
 
-/// With a first slash if `original` has one.
+/// Joins the segments, with a leading slash if `original` has one.
 fn joined(original: &[u8], segments: &[&[u8]]) -> Vec<u8> {
     let mut path = Vec::from_iter(original.starts_with(b"/").then_some(b'/'));
     path.extend(segments.join(&b'/'));
     path
 }
 
-/// Unless slashes are merged first, the `..` of `/a//..` removes only the empty segment.
+/// Resolves `.` and `..`. Without `merges_slashes`, the `..` in `/a//..` removes only the empty segment.
 fn resolve_dots(path: &[u8], merges_slashes: bool) -> Vec<u8> {
     let mut kept = Vec::new();
     for segment in segments(path) {
@@ -151,12 +156,12 @@ fn with_slashes_decoded(path: &[u8]) -> Vec<u8> {
     decoded
 }
 
-/// Drops a fragment, decodes the unreserved characters and writes other escapes in capitals. A stray
-/// `%` is escaped, or it could form a new escape with what has been decoded.
-fn with_usual_escapes(path: &[u8], fold: impl Fn(u8) -> u8) -> Vec<u8> {
+/// Drops any fragment, decodes unreserved characters and writes other escapes in upper case. A stray `%` is
+/// escaped, since it could otherwise form a new escape with the decoded text.
+fn normalize_escapes(path: &[u8], fold: impl Fn(u8) -> u8) -> Vec<u8> {
     let path = &path[..memchr::memchr(b'#', path).unwrap_or(path.len())];
     let mut pieces = path.split(|&byte| byte == b'%');
-    let mut usual: Vec<u8> =
+    let mut normalized: Vec<u8> =
         pieces.next().unwrap_or_default().iter().map(|&byte| fold(byte)).collect();
     for piece in pieces {
         let digit = |at: usize| char::from(*piece.get(at)?).to_digit(16);
@@ -165,11 +170,11 @@ fn with_usual_escapes(path: &[u8], fold: impl Fn(u8) -> u8) -> Vec<u8> {
             None => (b'%', piece),
         };
         if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {
-            usual.push(fold(byte));
+            normalized.push(fold(byte));
         } else {
-            usual.extend(percent_encoding::percent_encode_byte(byte).bytes());
+            normalized.extend(percent_encoding::percent_encode_byte(byte).bytes());
         }
-        usual.extend(rest.iter().map(|&byte| fold(byte)));
+        normalized.extend(rest.iter().map(|&byte| fold(byte)));
     }
-    usual
+    normalized
 }

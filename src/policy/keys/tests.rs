@@ -1,3 +1,5 @@
+//! Tests of how typed keys are declared and how they normalize values.
+
 use std::net::{Ipv4Addr, Ipv6Addr};
 
 use fastrand::Rng;

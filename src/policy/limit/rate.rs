@@ -12,7 +12,7 @@ use crate::{
 
 pub const MAX_DELAY: Micros = HOUR;
 
-/// As envoyproxy/ratelimit counts them, from the epoch.
+/// The lengths that envoyproxy/ratelimit gives its units. Windows are counted from the epoch.
 const UNITS: [(&str, Micros); 7] = [
     ("second", SECOND),
     ("minute", MINUTE),
@@ -44,7 +44,7 @@ pub fn read(
     Ok(Rate { algorithm, limit, period })
 }
 
-/// With its own settings.
+/// Reads `algorithm` and the setting that goes with it, `burst` or `max_delay`.
 pub fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
     let choices: Vec<_> =
         Algorithm::ALL.iter().map(|&algorithm| (algorithm.name(), algorithm)).collect();
@@ -75,7 +75,8 @@ pub fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
     Ok(burst.and_then(|burst| named.with_burst(burst)).unwrap_or(named))
 }
 
-/// The period of a limit that must not state one: a permit's `hold`, or a calendar's usual window.
+/// Returns the period of a limit that cannot have `per`: the `hold` of a concurrency limit, or the nominal
+/// length of a calendar's window.
 fn implied_period(
     record: &Record,
     algorithm: Algorithm,
@@ -94,14 +95,14 @@ fn implied_period(
     Ok(Some(calendar.period()))
 }
 
-/// Fails if the limit has any of these keys, which do not fit `what`.
+/// Fails if the limit has any of these keys, with an error that says the key cannot be used with `what`.
 fn refuse(record: &Record, keys: &[&str], what: &str, advice: &str) -> Result<(), Problem> {
     keys.iter().find_map(|key| record.get(key)).map_or(Ok(()), |field| {
         Err(field.origin.problem(format!("`{}` does not fit {what}: {advice}", field.key)))
     })
 }
 
-/// The limit and its period, in either of the two ways to write them.
+/// Reads the limit and its period from `limit` and `per`, or from `requests_per_unit` and `unit`.
 fn read_numbers(
     record: &Record,
     algorithm: Algorithm,

@@ -80,9 +80,10 @@ fn read_name<'a>(record: &'a Record, policy: Option<&'a str>) -> Result<Option<&
     Ok(name)
 }
 
-/// envoyproxy/ratelimit accepts `requests_per_unit` beside `unlimited`, and a `unit` that is not valid.
+/// Refuses keys that conflict with `unlimited`. `requests_per_unit` and an invalid `unit` are allowed,
+/// because envoyproxy/ratelimit accepts them.
 fn refuse_beside_unlimited(record: &Record) -> Result<(), Problem> {
-    let own = [
+    let limit_keys = [
         "algorithm",
         "limit",
         "per",
@@ -95,7 +96,7 @@ fn refuse_beside_unlimited(record: &Record) -> Result<(), Problem> {
         "store",
         "lease",
     ];
-    let mut keys = own.into_iter().chain(LimitFeatures::keys().map(|(key, _)| *key));
+    let mut keys = limit_keys.into_iter().chain(LimitFeatures::keys().map(|(key, _)| *key));
     let unit = record.get("unit").filter(|field| rate::names_a_unit(field));
     match unit.or_else(|| keys.find_map(|key| record.get(key))) {
         Some(field) => {
@@ -105,7 +106,8 @@ fn refuse_beside_unlimited(record: &Record) -> Result<(), Problem> {
     }
 }
 
-/// What every call pays. None if `cost` is left out or is a price list.
+/// Reads the fixed cost of a call, which is 1 for a concurrency limit. Otherwise returns `None` if `cost` is
+/// missing or is a price list.
 fn read_fixed_cost(
     record: &Record,
     rate: &Rate,
@@ -143,10 +145,13 @@ fn read_charge(
     Ok(charge)
 }
 
-fn read_replaces<'r>(record: &'r Record<'r>, own: Option<&str>) -> Result<Vec<&'r str>, Problem> {
+fn read_replaces<'r>(
+    record: &'r Record<'r>,
+    own_name: Option<&str>,
+) -> Result<Vec<&'r str>, Problem> {
     let read = |item: &'r Record<'r>| match item.text("name") {
         None => Err(item.origin.problem("an item of `replaces` needs a `name`")),
-        name if name == own => Err(item.origin.problem("a limit cannot replace itself")),
+        name if name == own_name => Err(item.origin.problem("a limit cannot replace itself")),
         Some(name) => Ok(name),
     };
     record.records("replaces").map(read).collect()

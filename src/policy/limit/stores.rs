@@ -1,4 +1,4 @@
-//! The names of stores. A policy knows no more of a store than its name.
+//! The names of stores. A policy refers to a store only by name.
 
 use crate::policy::{Origin, Problem, yaml::node::Record};
 
@@ -10,11 +10,12 @@ const MAX_NAME_BYTES: usize = 64;
 #[derive(Debug)]
 pub struct StoreName {
     pub name: String,
-    /// The first limit that names it.
+    /// Where the first limit that uses this store names it.
     pub origin: Origin,
 }
 
-/// A name in its one spelling. The error does not quote the text, which may be a URL.
+/// Validates a store name and converts it to lower case. The error does not quote the text, which could be a
+/// URL with a password.
 pub fn read_store_name(text: &str) -> Result<String, &'static str> {
     let name = text.trim().to_ascii_lowercase();
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
@@ -24,7 +25,7 @@ pub fn read_store_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// The position in `stores` of a limit's store, which is added if it is new. None for the default.
+/// Returns the index of a limit's store in `stores`, adding it if it is new, or `None` for the default store.
 pub fn enter(stores: &mut Vec<StoreName>, limit: &Record) -> Result<Option<usize>, Problem> {
     let Some(field) = limit.get("store") else { return Ok(None) };
     let name = read_store_name(field.text()).map_err(|cause| field.origin.problem(cause))?;

@@ -1,9 +1,9 @@
-//! A limit, in words.
+//! Describes a limit in plain English.
 
 use crate::{algorithm::Action, features::calendars, policy::Limit};
 
 impl Limit {
-    /// As in "bursts of 120, then 2 a second; each call costs 5".
+    /// Returns, for example, "bursts of 120, then 2 a second; each call costs 5".
     pub fn in_words(&self) -> String {
         let Self { rate, features, .. } = self;
         let pace = match rate.limit {

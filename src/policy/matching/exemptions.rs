@@ -1,7 +1,7 @@
-//! Keeps a path that was respelt from escaping its limits through a rule that has none.
+//! Stops a path from escaping its limits by normalizing to the path of an exempt rule (one with no limit).
 //!
-//! A server may route `/admin/..%2Fhealth` to `/admin`, though its usual spelling is `/health`. If
-//! `/health` is exempt, such a path gets the next rule that matches it and has a limit.
+//! A server may route `/admin/..%2Fhealth` to `/admin`, although it normalizes to `/health`. If `/health` is
+//! exempt, such a path gets the next rule that matches it and has a limit.
 
 use std::ptr;
 

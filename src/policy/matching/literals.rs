@@ -1,11 +1,12 @@
-//! Rules out most of a level's patterns in one pass over a value, by the text that each needs.
+//! A prefilter that rules out most of a level's patterns in one pass over a value, by searching for the
+//! literal text that each pattern requires.
 
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use foldhash::HashMap;
 use indexmap::IndexMap;
 use regex_syntax::hir::{Class, Hir, HirKind};
 
-/// Pieces of text in lower case. Every value that the pattern matches holds at least one of them.
+/// A requirement of a pattern: every matching value contains at least one of these lower-case literals.
 type AnyOf = Vec<Vec<u8>>;
 
 #[derive(Debug)]
@@ -24,7 +25,7 @@ impl LiteralFilter {
         for literal in needs.iter().flatten().flatten() {
             *uses.entry(literal).or_default() += 1;
         }
-        // The need that fewest patterns share tells a pattern best from the others.
+        // Filter each pattern by its most selective requirement: the one that the fewest patterns share.
         let commonness = |need: &&AnyOf| {
             let shared: usize = need.iter().map(|literal| uses[&literal[..]]).sum();
             (shared, std::cmp::Reverse(shortest(need)))
@@ -46,7 +47,7 @@ impl LiteralFilter {
         Some(Self { literals, needed_by: needed_by.into_values().collect(), unfiltered })
     }
 
-    /// The patterns that may match, in order.
+    /// Returns the indexes of the patterns that may match, in ascending order.
     pub fn candidates(&self, value: &[u8]) -> Vec<usize> {
         let mut candidates = self.unfiltered.clone();
         let mut seen = vec![false; self.needed_by.len()];
@@ -66,7 +67,7 @@ fn shortest(need: &AnyOf) -> usize {
     need.iter().map(Vec::len).min().unwrap_or(0)
 }
 
-/// A value that matches meets every one of these needs.
+/// Returns requirements that every value matching the pattern must meet.
 fn needs_of(pattern: &Hir) -> Vec<AnyOf> {
     match pattern.kind() {
         HirKind::Capture(group) => needs_of(&group.sub),
@@ -90,7 +91,7 @@ fn needs_of(pattern: &Hir) -> Vec<AnyOf> {
     }
 }
 
-/// In lower case, if the part matches only one text, or under `(?i)` only one letter.
+/// Returns the part's text in lower case, if it matches only one string or one letter in either case.
 fn text_of(part: &Hir) -> Option<Vec<u8>> {
     match part.kind() {
         HirKind::Literal(literal) => Some(literal.0.to_ascii_lowercase()),

@@ -1,7 +1,7 @@
 //! Finds the first of many wildcards and regular expressions that a value matches.
 //!
-//! The text that each pattern needs rules out nearly all of them. If many are left, one lazy DFA
-//! runs them together. It comes second because patterns such as `*a*` multiply its states.
+//! A prefilter on required literals rules out nearly all the patterns. If many are left, one lazy DFA runs
+//! them together. The DFA is the second choice because patterns such as `*a*` multiply its states.
 
 #[cfg(test)]
 mod tests;
@@ -16,18 +16,18 @@ use regex_syntax::hir::{Dot, Hir, Look, Repetition};
 
 use super::literals::LiteralFilter;
 
-/// Candidates that are tried on their own before the DFA is.
+/// How many candidates are tried one by one before the DFA is used.
 const TRIED_SINGLY: usize = 4;
 const MAX_NFA_BYTES: usize = 16 << 20;
-/// For each thread that uses the DFA, or the least that its patterns need.
+/// The size of each thread's DFA cache. It is raised if the patterns need more than this to run at all.
 const DFA_CACHE_BYTES: usize = 2 << 20;
-/// The DFA gives up on a value if its cache is full and each state has served fewer bytes than this.
+/// The DFA gives up on a value if its cache is full and it has searched fewer bytes than this per state.
 const MIN_BYTES_PER_STATE: usize = 100;
 
 #[derive(Debug)]
 pub struct PatternSet {
     filter: LiteralFilter,
-    /// None if the patterns are too large for one.
+    /// `None` if the patterns are too large for a DFA.
     automaton: Option<Automaton>,
 }
 
@@ -37,7 +37,7 @@ impl PatternSet {
         Some(Self { filter: LiteralFilter::new(patterns)?, automaton: Automaton::new(patterns) })
     }
 
-    /// The position of the first pattern that matches. `matches` tries one on its own.
+    /// Returns the index of the first pattern that matches. `matches` tests the single pattern at an index.
     pub fn first(&self, value: &[u8], matches: impl Fn(usize) -> bool) -> Option<usize> {
         let candidates = self.filter.candidates(value);
         let (few, rest) = candidates.split_at(TRIED_SINGLY.min(candidates.len()));
@@ -79,17 +79,18 @@ impl Automaton {
             .minimum_bytes_per_state(Some(MIN_BYTES_PER_STATE))
             .unicode_word_boundary(true);
         let dfa = DFA::builder().configure(config).build_from_nfa(nfa).ok()?;
-        let own = dfa.clone();
-        Some(Self { dfa, caches: Pool::new(Box::new(move || own.create_cache())) })
+        let cache_source = dfa.clone();
+        Some(Self { dfa, caches: Pool::new(Box::new(move || cache_source.create_cache())) })
     }
 
-    /// Every match ends where the value does, so the DFA prefers the earliest pattern.
+    /// All patterns are anchored at the end of the value, so of several matches the DFA reports the earliest
+    /// pattern.
     fn first(&self, value: &[u8]) -> Result<Option<usize>, GaveUp> {
         let mut cache = self.caches.get();
         match self.dfa.try_search_fwd(&mut cache, &Input::new(value).anchored(Anchored::Yes)) {
             Ok(found) => Ok(found.map(|found| found.pattern().as_usize())),
             Err(_) => {
-                // Left full, it would give up on ordinary values too.
+                // A cache that stayed full would make the DFA give up on ordinary values too.
                 cache.reset(&self.dfa);
                 Err(GaveUp)
             }
@@ -97,7 +98,7 @@ impl Automaton {
     }
 }
 
-/// Unicode is off so that `.` takes any byte: a stray one must not slip past the rule.
+/// Unicode is off so that `.` matches any byte. Otherwise a value could evade a rule with invalid UTF-8.
 pub fn parse_regex(text: &str) -> Result<Hir, Box<regex_syntax::Error>> {
     let config = syntax::Config::new().utf8(false).unicode(false).dot_matches_new_line(true);
     Ok(whole_value([syntax::parse_with(text, &config)?]))

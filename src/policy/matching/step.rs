@@ -1,4 +1,4 @@
-//! What one level of a rule asks of an entry, and how that is read.
+//! A step is the key and pattern at one level of a rule. This module reads steps and matches entries to them.
 
 use std::{borrow::Cow, fmt, sync::OnceLock};
 
@@ -40,9 +40,9 @@ pub struct Step {
     pub is_secret: bool,
     pub origin: Origin,
     pub key_type: Option<KeyType>,
-    /// Its `value` as the policy has it, if `keys` respelt that.
+    /// The `value` as written in the policy, if normalization changed it.
     pub written: Option<Box<str>>,
-    /// Its `regex` with regard to letter case. Only an exemption needs it.
+    /// A case-sensitive build of the `regex`. It is built on first use, since only exemptions need it.
     pub case_sensitive: OnceLock<Option<Regex>>,
 }
 
@@ -57,7 +57,7 @@ impl Step {
         }
     }
 
-    /// A digest if the key is secret.
+    /// Returns the pattern for display, or its digest if the key is secret.
     pub fn shown_pattern(&self) -> Cow<'_, str> {
         match self.pattern_text() {
             text if self.is_secret && !text.is_empty() => digest(text.as_bytes()).into(),
@@ -65,7 +65,7 @@ impl Step {
         }
     }
 
-    /// As it is displayed, but with its secret. It must not be shown.
+    /// Like `Display`, but a secret pattern is not hidden, so the result must never be shown.
     pub fn spelt_out(&self) -> String {
         [&self.key, self.sign(), self.pattern_text()].concat()
     }
@@ -91,8 +91,9 @@ impl Step {
         self.share_threshold.then(|| self.pattern_text())
     }
 
-    /// For the steps that no hash lookup finds, which are tried in file order. `with_slash` is the
-    /// value [`Self::with_final_slash`], which the caller makes once for all the steps that it tries.
+    /// Tests a wildcard or regex step. These cannot be found by hash lookup, so they are tried in file order.
+    /// `with_slash` is the result of [`Self::with_final_slash`], which the caller computes once for all
+    /// steps.
     pub(super) fn matches_in_order(&self, entry: &Entry, with_slash: Option<&[u8]>) -> bool {
         if let Some(pattern) = self.joined_wildcard() {
             return wildcard_matches(&pattern, &joined(entry));
@@ -105,8 +106,8 @@ impl Step {
             && (matches(entry.matched_value()) || with_slash.is_some_and(matches))
     }
 
-    /// A path's other spelling, where a final slash is folded. Patterns are tried on both, so that
-    /// `/api/*` takes `/api/`.
+    /// Returns the path with a trailing slash added, if the key's type strips those. Patterns are tried on
+    /// both forms, so that `/api/*` matches `/api/`.
     pub(super) fn with_final_slash(&self, value: &[u8]) -> Option<SmallVec<[u8; 128]>> {
         let is_folded = self.key_type == Some(KeyType::Path { exact: false });
         (is_folded && value.last().is_some_and(|&last| last != b'/')).then(|| {
@@ -116,7 +117,7 @@ impl Step {
         })
     }
 
-    /// What a group of its regular expression takes of an entry that matches.
+    /// Returns the text that the named regex group captures from a matching entry.
     pub fn group<'e>(&self, name: &str, entry: &'e Entry) -> Option<&'e [u8]> {
         let (regex, value) = (self.regex()?, entry.matched_value());
         let range_in = |subject: &[u8]| {
@@ -126,8 +127,8 @@ impl Step {
         Some(&value[range.start.min(value.len())..range.end.min(value.len())])
     }
 
-    /// Whether an entry that matches may go unlimited by it. A path that was respelt may only if it
-    /// needed no repair, and also matches as both were written.
+    /// Whether this step may exempt a matching entry from limits. A path that normalization changed qualifies
+    /// only if it needed no repair, and the path as sent matches the pattern as written.
     pub(super) fn may_exempt(&self, entry: &Entry) -> bool {
         let path = match entry.original.as_deref() {
             None | Some(Original::Address(_)) => return true,
@@ -152,12 +153,13 @@ impl Step {
         }
     }
 
-    /// Its `regex`, with the flag that its key's type adds.
+    /// Returns the `regex`, with `(?i)` added if the key's type ignores case.
     pub fn regex_source(&self) -> Cow<'_, str> {
         regex_source(self.pattern_text(), self.key_type)
     }
 
-    /// Ends the message about two steps that match the same, if they were not written the same.
+    /// Returns a suffix for the duplicate-rule error, which explains why steps that are written differently
+    /// match the same values.
     pub fn why_same_as(&self, other: &Self) -> &'static str {
         match self.key_type {
             _ if self.written == other.written => "",
@@ -169,14 +171,15 @@ impl Step {
         }
     }
 
-    /// envoyproxy/ratelimit matches wildcards against `key_value`, so a key may hold one.
+    /// If the key contains a `*`, returns the key and value joined as `key_value`. envoyproxy/ratelimit
+    /// matches wildcards against that form, which is why a key can have one.
     fn joined_wildcard(&self) -> Option<String> {
         let text = self.pattern_text();
         let joint = if text.is_empty() { "" } else { "_" };
         self.key.contains('*').then(|| [&self.key, joint, text].concat())
     }
 
-    /// What `matches_in_order` asks, for a [`PatternSet`].
+    /// Returns the pattern that `matches_in_order` tests, parsed for a `PatternSet`.
     pub(super) fn parsed(&self) -> Option<Hir> {
         match (self.joined_wildcard(), &self.pattern) {
             (Some(pattern), _) => Some(parse_wildcard(&pattern)),
@@ -247,7 +250,8 @@ fn read_cidr(field: &Field, is_secret: bool) -> Result<Pattern, Problem> {
     Ok(Pattern::Cidr(network.trunc(), network.trunc().to_string().into()))
 }
 
-/// The name and pattern of each named group. Empty if it is not valid, which [`read_step`] reports.
+/// Returns the name and pattern of each named group. Returns none for an invalid regex, which [`read_step`]
+/// reports.
 pub fn group_patterns(regex: &str) -> Vec<(String, Hir)> {
     fn collect(part: &Hir, groups: &mut Vec<(String, Hir)>) {
         if let HirKind::Capture(Capture { name: Some(name), sub, .. }) = part.kind() {
@@ -273,7 +277,8 @@ fn read_regex(
         let cause = if is_secret { cause.lines().last().unwrap_or_default() } else { &cause };
         field.origin.problem(format!("`regex`: {cause}"))
     };
-    // Parsed alone first, so that an error shows the user's own text and `a)|(b` is one.
+    // Parse the text before it is wrapped in a group, so that an error quotes the user's own text and `a)|(b`
+    // is refused.
     parse_regex(field.text()).map_err(|error| refuse(&error))?;
     let regex =
         build_regex(&regex_source(field.text(), key_type)).map_err(|error| refuse(&error))?;
@@ -287,7 +292,7 @@ fn regex_source(text: &str, key_type: Option<KeyType>) -> Cow<'_, str> {
     }
 }
 
-/// With the same syntax as [`parse_regex`].
+/// Builds a regex that must match a whole value, with the same syntax options as [`parse_regex`].
 fn build_regex(source: &str) -> Result<Regex, regex::Error> {
     RegexBuilder::new(&format!(r"\A(?:{source})\z"))
         .unicode(false)

@@ -1,4 +1,4 @@
-//! The steps that a descriptor matches and, if they lead to no rule, why.
+//! Explains a match: lists the steps that a descriptor matches and, if they lead to no rule, says why.
 
 use std::sync::Arc;
 
@@ -9,7 +9,7 @@ const MAX_REORDERED: usize = 8;
 const MAX_LISTED: usize = 8;
 
 pub struct Trail<'p> {
-    /// The rule that each entry matched, as far as they did.
+    /// The step that each entry matched, up to the first entry that matched none.
     pub steps: Vec<&'p Arc<Step>>,
     /// Why no rule applies, if none does.
     pub miss: Option<String>,
@@ -38,7 +38,8 @@ impl PolicySet {
             branches.push(branch);
         }
         let steps = branches.iter().map(|branch| &branch.step).collect();
-        if branches.len() == entries.len() && branches.last().is_some_and(|own| own.rule.is_some())
+        if branches.len() == entries.len()
+            && branches.last().is_some_and(|last| last.rule.is_some())
         {
             let cause = "this rule is `unlimited`, so it does not take a path that had to be \
                          respelt, and no other rule matches";
@@ -104,7 +105,7 @@ fn hidden_match_note(domain: &Domain, chosen: &[&Branch], entries: &[Entry]) -> 
     hidden.unwrap_or_default()
 }
 
-/// The keys in an order in which the entries would match.
+/// Returns the label of a rule that the entries would match in a different order.
 fn matching_order(policy: &PolicySet, domain: &Domain, entries: &[Entry]) -> Option<String> {
     fn arrange(level: &Level, placed: &mut Vec<Entry>, left: &[Entry]) -> bool {
         (0..left.len()).any(|index| {

@@ -1,4 +1,4 @@
-//! The few things that a policy file means otherwise to envoyproxy/ratelimit.
+//! The few differences between how Penstock and envoyproxy/ratelimit (the Go service) read a policy file.
 
 use super::{
     node::{Record, Value},
@@ -13,7 +13,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// For the domains that name none.
+    /// Returns the header families for domains that do not set `headers`.
     pub fn headers(self) -> HeaderFamilies {
         match self {
             Self::Native => HeaderFamilies::NATIVE_DEFAULT,
@@ -21,7 +21,7 @@ impl Dialect {
         }
     }
 
-    /// Takes out of a document or a rule what the dialect does not act on.
+    /// Removes the settings that this dialect ignores from a document or a rule.
     pub fn drop_ignored(self, record: &mut Record, warnings: &mut Vec<Problem>) {
         if self == Self::Native {
             return;
@@ -42,7 +42,8 @@ impl Dialect {
     }
 }
 
-/// The Go service enforces such a limit. One with any key of Penstock's was not written for it.
+/// The Go service ignores `shadow_mode` inside a `rate_limit`, and enforces the limit. A limit with any
+/// Penstock-only key was not written for that service, so it keeps the setting.
 fn drop_shadow_mode(limit: &mut Record, warnings: &mut Vec<Problem>) {
     if !limit.fields.iter().all(|field| is_known_to_go_service(&field.key)) {
         return;

@@ -1,4 +1,4 @@
-//! A policy as it was written, with its line numbers, and the reading of single values.
+//! The parsed YAML tree with its line numbers, and methods that read typed values from it.
 
 use std::borrow::Cow;
 
@@ -32,12 +32,12 @@ pub struct Field<'a> {
 }
 
 impl<'a> Record<'a> {
-    /// None for a key with nothing after it, as if it were left out.
+    /// Returns the field with this key. A key with no value counts as missing.
     pub fn get(&self, key: &str) -> Option<&Field<'a>> {
         self.fields.iter().find(|field| field.key == key && !matches!(field.value, Value::Null))
     }
 
-    /// Empty text counts as left out too.
+    /// Returns a field's text. Empty text counts as missing.
     pub fn text(&self, key: &str) -> Option<&str> {
         self.get(key).map(Field::text).filter(|text| !text.is_empty())
     }
@@ -115,7 +115,7 @@ impl<'a> Field<'a> {
         self.choose(self.text(), choices)
     }
 
-    /// Looks one of this field's words up, in any letter case.
+    /// Looks up one of this field's words in `choices`, ignoring case.
     pub fn choose<T: Copy>(&self, word: &str, choices: &[(&str, T)]) -> Result<T, Problem> {
         let found = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(word));
         found.map(|(_, choice)| *choice).ok_or_else(|| {
@@ -125,7 +125,7 @@ impl<'a> Field<'a> {
     }
 }
 
-/// YAML 1.1's booleans, which envoyproxy/ratelimit reads.
+/// Parses a YAML 1.1 boolean, as envoyproxy/ratelimit does.
 pub fn parse_bool(text: &str) -> Option<bool> {
     let among = |words: [&str; 4]| words.iter().any(|word| word.eq_ignore_ascii_case(text));
     match (among(["true", "yes", "on", "y"]), among(["false", "no", "off", "n"])) {
@@ -134,7 +134,7 @@ pub fn parse_bool(text: &str) -> Option<bool> {
     }
 }
 
-/// YAML 1.1's integers, in which a leading zero means octal.
+/// Parses a YAML 1.1 integer, in which a leading zero means octal.
 fn parse_number(text: &str) -> Option<u64> {
     let digits = text.trim().trim_start_matches('+').replace('_', "");
     let prefixes = [("0x", 16), ("0o", 8), ("0b", 2), ("0", 8)];

@@ -1,7 +1,8 @@
 //! Refuses the YAML that `serde_yaml` would read wrongly or slowly.
 //!
-//! After an anchor is defined twice it resolves aliases to the wrong node, its time grows with
-//! the square of how deep brackets nest, and it builds a whole document before any limit can apply.
+//! It has three problems. It resolves aliases to the wrong node after an anchor is defined twice, it takes
+//! time quadratic in the nesting depth of brackets, and it builds a whole document before any limit can
+//! apply.
 
 use std::sync::LazyLock;
 
@@ -14,7 +15,7 @@ use crate::policy::Source;
 /// Well above what 32 levels of rules take.
 const MAX_BRACKETS: usize = 256;
 
-/// Quoted text, escapes and comments are matched so that what they hold is passed over.
+/// Quoted text, escapes and comments are matched so that brackets and anchors inside them are skipped.
 static TOKENS: LazyLock<Regex> = LazyLock::new(|| {
     let tokens =
         r#"(?m)"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\\.|(?:^|[ \t])#.*|^---|[\[\]{}]|&[0-9A-Za-z_-]+"#;
@@ -27,7 +28,8 @@ pub struct Fault {
     pub cause: String,
 }
 
-/// Without the check of anchors, which would take the policies in a manifest for one document.
+/// Checks the number of items and the bracket depth. It does not check anchors, because that check would
+/// treat all the policies embedded in a Kubernetes manifest as one document.
 pub fn precheck_size(text: &str) -> Result<(), Fault> {
     count_items(text, &mut 0)
         .map_err(|offset| Fault { offset, cause: Source::TOO_MANY_ITEMS.to_owned() })?;

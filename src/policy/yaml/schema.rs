@@ -7,7 +7,7 @@ pub enum Shape {
     Text,
     /// One scalar, or a list of them.
     Texts,
-    /// Anything: `metadata`.
+    /// Any YAML, as in `metadata`.
     Free,
     List(&'static Shape),
     /// A mapping from names that the user chooses.
@@ -131,7 +131,7 @@ pub fn is_known_to_go_service(key: &str) -> bool {
     TOLERATED_ANYWHERE.contains(&key)
 }
 
-/// What other limiters call things.
+/// Names that other rate limiters use, each with the key to suggest instead.
 const SYNONYMS: [(&str, &str); 9] = [
     ("capacity", "burst"),
     ("interval", "per"),
@@ -159,7 +159,7 @@ impl Schema {
         self.all_fields().find(|(name, _)| *name == key)
     }
 
-    /// What to do about a key that is not one of the fields.
+    /// Decides whether an unknown key is ignored or refused, and with what message.
     pub fn unknown_key(&self, key: &str) -> UnknownKey {
         if key.contains('=') {
             let cause =

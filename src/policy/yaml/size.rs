@@ -1,5 +1,5 @@
-//! How large YAML is once it is read, which its size on disk does not tell: `1,` takes a hundred
-//! times its two bytes, and an alias as much as all that it stands for.
+//! Limits the size of YAML in memory, which can be far larger than the file. `1,` takes a hundred times its
+//! two bytes, and an alias takes as much as everything that it refers to.
 
 use std::{cell::Cell, fmt};
 
@@ -9,18 +9,18 @@ use serde::de::{
 
 use crate::policy::{MAX_FILE_BYTES, Origin, Problem, Source};
 
-/// The bytes that each value counts for beside its text, against `MAX_EXPANDED_BYTES`.
+/// The bytes that each value counts towards `MAX_EXPANDED_BYTES`, in addition to its text.
 const VALUE_OVERHEAD: usize = 16;
 const MAX_EXPANDED_BYTES: usize = 3 * MAX_FILE_BYTES as usize;
 pub const TOO_MANY_ALIASES: &str = "the aliases expand to more than 96 MiB";
 
 impl Source {
-    /// Keys and list items: twenty for each of 100,000 rules.
+    /// The maximum number of keys and list items, which allows twenty for each of 100,000 rules.
     pub const MAX_ITEMS: usize = 2_000_000;
     pub const TOO_MANY_ITEMS: &str =
         "the YAML has over 2,000,000 keys and list items, counting every file that is read with it";
 
-    /// Holds several files together to the limits that reading holds each of them to.
+    /// Applies the size limits for one file to the total of several files.
     pub fn check_together(sources: &[Self]) -> Result<(), Problem> {
         if sources.len() < 2 {
             return Ok(());
@@ -44,10 +44,10 @@ impl Source {
     }
 }
 
-/// Adds the keys and list items of `text` to `count`, and fails with the offset of one too many.
+/// Adds the keys and list items of `text` to `count`. Fails with the offset of the first one over the limit.
 ///
-/// `serde_yaml` builds a whole document before it shows any, so this goes by punctuation. It does not
-/// tell quoted text and comments from the rest, and so can count too many but not too few.
+/// This counts punctuation, because `serde_yaml` parses a whole document before it yields anything.
+/// Punctuation in quoted text and comments counts too, so the count can be too high but never too low.
 pub fn count_items(text: &str, count: &mut usize) -> Result<(), usize> {
     let bytes = text.as_bytes();
     // Between brackets, a key was counted at the bracket or comma before it.
@@ -88,7 +88,7 @@ impl ExpandedSize {
         self.0.get() > MAX_EXPANDED_BYTES
     }
 
-    /// Reads every document and keeps nothing. Text with no aliases is small enough unread.
+    /// Adds the size of every document in `text`. Text with no aliases cannot expand, so it is not parsed.
     pub fn add_text(&self, text: &str) -> Result<(), serde_yaml::Error> {
         if !may_have_aliases(text) {
             return Ok(());

@@ -1,4 +1,4 @@
-//! Which rule a path reaches.
+//! Tests of which rule a path matches.
 
 use crate::policy::{
     Entry, PolicySet,
@@ -18,7 +18,7 @@ fn respelt(policy: &PolicySet, descriptor: &str) -> Vec<Entry> {
     entries
 }
 
-/// Each path comes with its rule's label, or with nothing if it has no rule.
+/// Each case is a path and the label of the rule that it should match, or "" for no rule.
 #[track_caller]
 fn assert_reach(policy: &PolicySet, cases: &[(&str, &str)]) {
     for (path, label) in cases {
@@ -30,7 +30,7 @@ fn assert_reach(policy: &PolicySet, cases: &[(&str, &str)]) {
 #[test]
 fn patterns_ignore_what_their_key_folds_alone_and_in_a_set() {
     for others in [0, 20] {
-        // These need no particular text, so a set must run its automaton.
+        // These patterns have no required literal, so the pattern set must run its DFA.
         let other = |count| format!("- {{ key: p, regex: '[0-9]{{{count}}}', {LIMIT} }}\n");
         let rules = (1..=others).map(other).collect::<String>()
             + &format!(
@@ -183,6 +183,6 @@ fn an_escape_takes_no_path_away_from_its_limit() {
             ("/v1/m%3Arun", "p=/v1/*:run"),
         ],
     );
-    // Where no rule is closer, the spelling stays the usual one.
+    // If no reading matches a rule more closely than the others, the most normalized one is used.
     assert_eq!(respelt(&policy, "p=/a%2Fb%40c;x")[0].value, "/a/b%40c");
 }

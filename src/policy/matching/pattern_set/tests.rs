@@ -1,4 +1,4 @@
-//! A level's patterns, matched as a set, choose what they would choose one by one.
+//! Tests that matching patterns as a set gives the same result as trying them one by one.
 
 use std::cell::Cell;
 
@@ -57,7 +57,7 @@ fn a_set_chooses_the_first_pattern_in_file_order() {
     assert!(matched > 2_000 && unmatched > 2_000, "{matched} matched and {unmatched} did not");
 }
 
-/// The first pattern that matches, and how many were tried on their own.
+/// Returns the first pattern that matches, and how many patterns were tried one by one.
 fn search(patterns: &[String], value: &str) -> (Option<usize>, usize) {
     let parsed: Vec<_> = patterns.iter().map(|text| parse_regex(text).unwrap()).collect();
     let tries = Cell::new(0);
