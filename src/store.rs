@@ -1,8 +1,8 @@
-//! Where budgets live.
+//! The interface to the stores that hold budgets: memory, Redis and PostgreSQL.
 //!
-//! A new kind of store is a module that implements [`Backend`] and [`Store`], and an arm of [`Location`].
-//! One that is outside this process also implements [`Remote`], and gets its queue and its circuit breaker
-//! from [`batcher`].
+//! To add a kind of store, implement [`Backend`] and [`Store`] and add a variant to [`Location`]. A store
+//! outside this process also implements [`Remote`], and gets its queue and its circuit breaker from
+//! [`batcher`].
 
 mod batcher;
 pub mod call;
@@ -52,39 +52,39 @@ use crate::{
     time::{Instant, Micros},
 };
 
-/// The answer to work that has been queued. Dropping it does not cancel the work.
+/// The future result of a request that is already queued. Dropping it does not cancel the request.
 pub type Answer<T> = BoxFuture<'static, Result<T, Failure>>;
 
-/// What the policy in force will ask of a store, so that the store can be probed before any call.
+/// What the current policy will ask of a store, so that the store can be probed before any call arrives.
 #[derive(Default, PartialEq)]
 pub struct PolicyNeeds {
     pub has_policy: bool,
     pub kinds: Vec<Kind>,
-    /// Samples of the classic keys that it will use.
+    /// Samples of the classic keys that the policy will use.
     pub classic_keys: Vec<ClassicKey>,
 }
 
-/// One store, as all threads share it.
+/// The part of a store that all threads share.
 #[async_trait]
 pub trait Backend: Send + Sync {
-    /// As in "redis". It must be in the table of [`crate::features::compatibility`].
+    /// The kind of store, such as "redis". It must be in the table of [`crate::features::compatibility`].
     fn kind(&self) -> &'static str;
 
-    /// A handle for the current thread. Returns when the first attempt to connect has ended, either way.
+    /// Returns a handle for the current thread, once the first attempt to connect has succeeded or failed.
     async fn connect(self: Arc<Self>) -> Arc<dyn Store>;
 
     /// Starts the tasks that run once for the whole process.
     async fn start(self: Arc<Self>) {}
 
-    /// For a store that keeps ended windows and lists charges. Its items carry a [`Label`].
+    /// Returns the ledger, if the store keeps ended windows and lists charges. Its items carry a [`Label`].
     fn ledger(&self) -> Option<&dyn Ledger> {
         None
     }
 
-    /// Called with each new policy.
+    /// Tells the store what a newly loaded policy needs.
     fn prepare_for(&self, _: PolicyNeeds) {}
 
-    /// Whether it has never worked, and fails with an error that a retry cannot fix.
+    /// Whether the store has never worked, and fails with an error that a retry cannot fix.
     fn is_misconfigured(&self) -> bool {
         false
     }
@@ -92,14 +92,14 @@ pub trait Backend: Send + Sync {
 
 /// One thread's handle on a store.
 ///
-/// Operations on one budget take effect in the order in which they were asked for. Each ends within a few
+/// Operations on one budget take effect in the order in which they were requested. Each ends within a few
 /// times [`Remote::timeout`], unless the store is still finding out whether it took effect.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Decides a call whose items are all in one partition, and writes its records, in one atomic step.
     fn decide(&self, call: &Arc<Call>) -> Answer<Verdict>;
 
-    /// Deletes all of [`Item::keys`], which makes the budget full again. It also writes the time under
+    /// Makes the budget full again by deleting all of [`Item::keys`], and records the time of the reset under
     /// [`BudgetKey::of_reset`].
     async fn reset(&self, item: &Item) -> Result<(), Failure>;
 
@@ -108,7 +108,7 @@ pub trait Store: Send + Sync {
 
     fn overrides(&self) -> &dyn OverrideStore;
 
-    /// None for a store in this process, which answers at once and needs neither leases nor caches.
+    /// Returns `None` for a store in this process, which answers at once and needs no leases or caches.
     fn remote(&self) -> Option<&dyn Remote>;
 
     /// Items can be decided in one atomic step if they have the same partition. Only a sharded store
@@ -117,8 +117,8 @@ pub trait Store: Send + Sync {
         0
     }
 
-    /// Budgets can share a record if this is the same for them. Unlike [`Self::partition_of`], it must
-    /// not change when servers are added or removed.
+    /// Budgets can share a record if this returns the same value for them. Unlike [`Self::partition_of`], the
+    /// value must not change when servers are added or removed.
     fn record_partition(&self, _: BudgetKey) -> u8 {
         0
     }
@@ -132,10 +132,10 @@ pub trait Store: Send + Sync {
 /// A store outside this process, which can fail and which other replicas may share.
 #[async_trait]
 pub trait Remote: Send + Sync {
-    /// How long a decision is worth waiting for.
+    /// How long to wait for a decision.
     fn timeout(&self) -> Duration;
 
-    /// The breaker of the server that has the item's budget. None while no server is known for it.
+    /// Returns the circuit breaker of the server that holds the item's budget, if that server is known.
     fn breaker(&self, item: &Item) -> Option<Arc<Breaker>>;
 
     /// Waits until everything that has been queued is answered.
@@ -158,21 +158,22 @@ pub trait Remote: Send + Sync {
 
 #[derive(Default)]
 pub struct Heartbeat {
-    /// How many replicas share the store. None if it did not answer.
+    /// How many replicas share the store. `None` if the store did not answer.
     pub replicas: Option<u64>,
-    /// The store has come back empty or older since the last heartbeat.
+    /// Data has been lost since the last heartbeat, as after a restart or a restore from a backup.
     pub has_lost_data: bool,
 }
 
 impl dyn Store + '_ {
-    /// None for a store in this process.
+    /// Returns `None` for a store in this process.
     pub fn timeout(&self) -> Option<Duration> {
         self.remote().map(Remote::timeout)
     }
 
-    /// False while a call on this item would fail at once.
+    /// Returns false while a call on this item would fail at once.
     pub fn can_reach(&self, item: &Item) -> bool {
-        self.remote().is_none_or(|remote| remote.breaker(item).is_some_and(|own| !own.is_open()))
+        self.remote()
+            .is_none_or(|remote| remote.breaker(item).is_some_and(|breaker| !breaker.is_open()))
     }
 
     /// Why a call on this item has not been answered in time.

@@ -27,7 +27,7 @@ const BUSY_WEIGHT: usize = 8;
 /// Where a request's answer goes.
 pub type Reply<T> = oneshot::Sender<Result<T, Failure>>;
 
-/// A reply that is dropped counts as a failure that may have taken effect.
+/// Makes a request's reply channel. If the sender is dropped, the answer is a failure that is in doubt.
 pub fn reply_channel<T>() -> (Reply<T>, impl Future<Output = Result<T, Failure>>) {
     let (reply, answer) = oneshot::channel();
     (reply, answer.map(|answer| answer.unwrap_or(Err(Cause::Unavailable.in_doubt()))))
@@ -35,15 +35,16 @@ pub fn reply_channel<T>() -> (Reply<T>, impl Future<Output = Result<T, Failure>>
 
 /// One piece of work for a server.
 pub trait Request {
-    /// After this it is not sent.
+    /// The deadline after which the request is not sent.
     fn expires(&self) -> Instant;
 
-    /// None if it is not a decision.
+    /// Returns `None` if the request is not a decision.
     fn call(&self) -> Option<&Call>;
 
     fn fail(self, failure: Failure);
 
-    /// Refunds and unconditional charges are sent even if their caller has left. A plain check is not.
+    /// Whether the request has expired or its caller has left. Refunds and unconditional charges are still
+    /// sent if their caller has left.
     fn is_unwanted(&self, now: Instant) -> bool {
         let is_abandoned = |call: &Call| call.is_abandoned() && !call.is_unconditional();
         self.expires() <= now || self.call().is_some_and(is_abandoned)
@@ -64,16 +65,16 @@ pub trait Client {
     /// Connects, and probes that the server can do real work. Success closes the breaker.
     async fn connect(&mut self) -> Result<Self::Connection>;
 
-    /// Adds a request to the next batch, and gives its weight.
+    /// Adds a request to the next batch, and returns its weight.
     fn add(&mut self, connection: &mut Self::Connection, request: Self::Request) -> usize;
 
     /// Sends the batch, which may be empty, and answers its requests. An error opens the breaker.
     async fn send(&mut self, connection: &mut Self::Connection) -> Result<()>;
 
-    /// Waits between batches for something other than a request. It is cancelled when one arrives.
+    /// Waits between batches for an event other than a request. It is cancelled when a request arrives.
     async fn idle(&mut self, connection: &mut Self::Connection) -> Wakeup;
 
-    /// Reports the error that has opened the breaker. False if the server is gone for good.
+    /// Reports the error that has opened the breaker. Returns false if the server is gone for good.
     fn note_outage(&mut self, error: &anyhow::Error) -> bool;
 
     /// Called when the breaker has closed.
@@ -94,8 +95,8 @@ pub struct Batcher<R> {
 }
 
 impl<R: Request> Batcher<R> {
-    /// Also gives the connection task, which the caller must run. That task ends when the batcher is
-    /// dropped. Requests wait in the queue during the first attempt to connect.
+    /// Returns the batcher and its connection task, which the caller must run. The task ends when the batcher
+    /// is dropped. Requests wait in the queue during the first attempt to connect.
     pub fn new<C: Client<Request = R>>(
         client: C,
         breaker: Arc<Breaker>,
@@ -120,7 +121,7 @@ impl<R: Request> Batcher<R> {
         &self.breaker
     }
 
-    /// Whether its server is gone for good.
+    /// Whether the connection task has ended, because its server is gone for good.
     pub fn has_ended(&self) -> bool {
         self.queue.is_closed()
     }
@@ -179,7 +180,7 @@ impl<C: Client> ConnectionTask<C> {
                 },
             };
             if (BUSY_WEIGHT..C::BATCH_WEIGHT).contains(&weight) {
-                // Let the thread read more calls first, since a round trip costs as much as ten of them.
+                // Let the thread read more calls first, since a round trip costs as much as ten calls.
                 tokio::task::yield_now().await;
             }
             weight = self.fill_batch(&mut connection, first);
@@ -187,7 +188,7 @@ impl<C: Client> ConnectionTask<C> {
         }
     }
 
-    /// Gives the batch's weight.
+    /// Adds `first` and the queued requests to the next batch, and returns the batch's weight.
     fn fill_batch(&mut self, connection: &mut C::Connection, first: Option<C::Request>) -> usize {
         let (mut next, mut weight, now) = (first, 0, time::now());
         while let Some(request) = next {

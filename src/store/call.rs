@@ -1,4 +1,4 @@
-//! What a store is asked: a list of items, decided all or nothing.
+//! A call, which is the request that a store decides: a list of items, admitted all or nothing.
 
 pub mod failure;
 pub mod place;
@@ -25,8 +25,8 @@ use crate::{
     time::MINUTE,
 };
 
-/// The most [`Item::weight`] that a store outside this process is asked to decide at once, unless it
-/// is all of one budget.
+/// The largest total [`Item::weight`] that a remote store is asked to decide in one step. Items that all use
+/// the same budget may exceed it.
 pub const MAX_WEIGHT: usize = 512;
 
 /// One budget in one store.
@@ -52,9 +52,9 @@ pub struct Item {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Handling {
     pub on_failure: FailureAnswer,
-    /// The most that a replica takes ahead of need.
+    /// The largest number of units that a replica may lease ahead of need.
     pub lease: Option<u64>,
-    /// The cost is an estimate, which any replica may settle at any moment.
+    /// The cost is an estimate, which any replica may settle at any time.
     pub estimated: bool,
     /// The store's latency is longer than the caller's deadline.
     pub is_too_far: bool,
@@ -80,7 +80,7 @@ impl Item {
         }
     }
 
-    /// Carries a record that comes with no charge. It always fits, and changes no budget.
+    /// Makes an item that only carries a record, with no charge. It always fits, and changes no budget.
     pub fn placeholder(store: StoreId, record: BudgetKey) -> Self {
         let params = Params::of_past_charge(Kind::SIMPLEST, MINUTE, 1, 0).with_fixed_result(true);
         Self::new(store, record.of_placeholder(), params)
@@ -98,25 +98,25 @@ impl Item {
         BudgetId { key: self.key, store: self.place.store }
     }
 
-    /// The keys of all that a store keeps for it.
+    /// Returns the keys of everything that a store keeps for this item.
     pub fn keys(&self) -> impl Iterator<Item = BudgetKey> + use<> {
         std::iter::once(self.key).chain(self.features.keys(self.key))
     }
 
-    /// About how much work its budget is for a store, where a window or a bucket is 1. A log's pages
-    /// and index grow as the square root of its length, for which its limit stands in. Past a million
-    /// a limit is one of tokens or bytes, of which each entry holds many.
+    /// Estimates the store's work for this item, where a window or a bucket is 1. A sliding log's pages and
+    /// index grow as the square root of its length, which is estimated from its limit. The estimate is capped
+    /// because a limit above a million counts tokens or bytes, of which each entry holds many.
     pub fn weight(&self) -> usize {
-        let own = match self.params() {
+        let of_budget = match self.params() {
             params if !params.kind.is_large() => 1,
             params if params.kind.has_permits() => 2,
             params => (params.capacity.isqrt() / 64).clamp(2, 16) as usize,
         };
-        own + self.features.weight(own)
+        of_budget + self.features.weight(of_budget)
     }
 
-    /// Its weight if the store has its budget in hand. An amendment, or a wait for more than one
-    /// unit, may still take a log to another of its pages.
+    /// The item's weight when the store has already loaded its budget for the same batch. A correction, or a
+    /// check that needs more than one unit, may still make a sliding log read another page.
     pub fn repeat_weight(&self) -> usize {
         match self.params() {
             params if params.charge_position.is_some() || params.need > 1 => {
@@ -126,13 +126,14 @@ impl Item {
         }
     }
 
-    /// The same budget on other parameters, with no quota or record: see [`ItemFeatures::for_correction`].
+    /// Returns an item for the same budget with other parameters, and with no quota or record. See
+    /// [`ItemFeatures::for_correction`] for the features that it keeps.
     pub fn with_params(&self, params: Params) -> Self {
         let (features, place) = (self.features.for_correction(), self.place.clone());
         Self { check: params.into(), features, record: None, place, ..*self }
     }
 
-    /// What takes the whole of this charge back.
+    /// Returns the item that refunds this whole charge.
     pub fn to_refund(&self) -> Self {
         self.with_params(self.params().as_refund(self.params().cost))
     }
@@ -146,12 +147,12 @@ impl Item {
 #[derive(Debug, Default)]
 pub struct Call {
     pub items: Vec<Item>,
-    /// Something outside these items denies the call, or may yet.
+    /// A limit outside these items denies the call, or still may, so the store must not admit it.
     pub vetoed: bool,
     abandoned: AtomicBool,
 }
 
-/// Of some of a call's items.
+/// Indexes into [`Call::items`].
 type Positions = SmallVec<[usize; 4]>;
 
 impl Call {
@@ -163,7 +164,7 @@ impl Call {
         Arc::new(Self::of([item]))
     }
 
-    /// Whether it changes a budget even if it is denied or abandoned.
+    /// Whether the call changes a budget even if it is denied or abandoned.
     pub fn is_unconditional(&self) -> bool {
         self.items.iter().any(|item| item.params().is_unconditional())
     }
@@ -176,7 +177,7 @@ impl Call {
         self.items.iter().any(|item| item.record.is_some())
     }
 
-    /// Each of its records once, with the positions of the items that carry it.
+    /// Returns each of the call's records once, with the positions of the items that carry it.
     pub fn records(&self) -> SmallVec<[(&RecordWrite, Positions); 1]> {
         let mut all = SmallVec::<[(&RecordWrite, Positions); 1]>::new();
         for (position, item) in self.items.iter().enumerate() {
@@ -189,9 +190,9 @@ impl Call {
         all
     }
 
-    /// Cuts some of its items, all of one store, into the smallest groups that can be decided apart.
-    /// Those of one budget stay together, since each is judged by the sum of those before it, and so
-    /// do those of one record.
+    /// Splits the items at `positions`, all of one store, into the smallest groups that can be decided
+    /// separately. Items on one budget stay together, since each is judged on top of the costs before it. So
+    /// do items that share a record.
     pub fn split(&self, positions: impl Iterator<Item = usize> + Clone) -> Vec<Vec<usize>> {
         let items = positions.map(|position| (position, &self.items[position]));
         let record_of = |(_, item): (_, &Item)| Some((item.key, item.record.as_ref()?.key()));
@@ -203,8 +204,8 @@ impl Call {
         groups.into_values().collect()
     }
 
-    /// Says that nobody will act on an admission. Unless the call is unconditional, a store that
-    /// has not sent it yet drops it.
+    /// Notes that nobody will act on an admission. A store that has not sent the call yet then drops it,
+    /// unless it is unconditional.
     pub fn abandon(&self) {
         self.abandoned.store(true, Relaxed);
     }

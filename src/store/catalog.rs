@@ -61,7 +61,7 @@ impl NamedStore {
         Self { name: name.to_owned(), backend, metrics, has_ledger, replicas: AtomicU64::new(1) }
     }
 
-    /// How many replicas were last known to share it.
+    /// How many replicas were last known to share this store.
     pub fn replicas(&self) -> u64 {
         self.replicas.load(Relaxed)
     }
@@ -72,16 +72,16 @@ impl NamedStore {
 }
 
 pub struct Catalog {
-    /// By [`StoreId`], so the default comes first.
+    /// Indexed by [`StoreId`], so the default store comes first.
     pub stores: Vec<NamedStore>,
     /// Holds the budgets of every `memory` store, and those of [`StoreId::LOCAL`].
     pub memory: Arc<MemoryStore>,
-    /// For the offline tools, where every name means the default.
+    /// Set for the offline tools, where every store name means the default store.
     takes_any_name: bool,
 }
 
 impl Catalog {
-    /// Connects to nothing yet. The first of `settings` is the default.
+    /// Creates the stores without connecting to them. The first of `settings` is the default.
     pub fn open(
         settings: &[StoreSettings],
         memory: Arc<MemoryStore>,
@@ -108,7 +108,7 @@ impl Catalog {
         Self { stores, memory, takes_any_name: false }
     }
 
-    /// Puts every store that a policy may name in one memory, with no bounds.
+    /// Makes a catalog in which every store name refers to one unbounded memory store.
     pub fn offline(clock: Clock, metrics: &Metrics) -> Self {
         let memory = MemoryStore::new(MemoryBounds::NONE, clock);
         let metrics = metrics.of_store(DEFAULT_STORE, false);
@@ -125,7 +125,7 @@ impl Catalog {
         position.map(StoreId::at).or(self.takes_any_name.then_some(StoreId::DEFAULT))
     }
 
-    /// What happens in [`StoreId::LOCAL`] is counted under the default.
+    /// For [`StoreId::LOCAL`] this returns the default store, under which local decisions are counted.
     pub fn get(&self, id: StoreId) -> &NamedStore {
         self.stores.get(id.position()).unwrap_or(&self.stores[0])
     }

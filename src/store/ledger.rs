@@ -1,4 +1,5 @@
-//! What a store keeps so that usage can be reported: whose each fixed window is, also after it ends.
+//! The interface for usage reports. A store with a ledger keeps each fixed window's owner and usage, even
+//! after the window has ended.
 
 pub mod charges;
 
@@ -10,24 +11,24 @@ use self::charges::{ChargeQuery, ListedCharge};
 use super::call::failure::Failure;
 use crate::{features::calendars::Calendar, time::Micros};
 
-/// Names a fixed window's budget for people.
+/// The human-readable names of a fixed window's budget, and other facts that the reports need.
 #[derive(Debug, PartialEq)]
 pub struct Label {
     pub domain: Arc<str>,
     pub name: Arc<str>,
     pub owner: String,
-    /// Tells when a window began.
+    /// Used to work out when a window began.
     pub calendar: Option<Calendar>,
     /// The part of the limit that grants have added.
     pub granted: u64,
-    /// The item's limit may not be the one in force, as when it comes from a reservation.
+    /// The item's limit may be out of date, as in a reservation, so it must not replace the reported one.
     pub is_dated: bool,
 }
 
 #[derive(Clone, Copy)]
 pub enum Windows {
     OpenAt(Micros),
-    /// A window that ends at `by` is among them, and one that ends at `after` is not.
+    /// The windows that end in this range, which excludes `after` and includes `by`.
     Ended {
         after: Micros,
         by: Micros,
@@ -39,9 +40,9 @@ pub struct UsageQuery {
     pub domain: String,
     pub name: Option<String>,
     pub windows: Windows,
-    /// The least share of its limit that a window has used and settled, in percent.
+    /// Only windows whose settled usage is at least this percentage of their limit are listed.
     pub above: f64,
-    /// The end and the key of the last row of the page before.
+    /// The window end and the key of the previous page's last row.
     pub after: Option<(Micros, [u8; 16])>,
     pub most: usize,
 }
@@ -60,22 +61,22 @@ pub struct UsageRow {
 
 #[async_trait]
 pub trait Ledger: Send + Sync {
-    /// How long it keeps a charge.
+    /// How long a charge is kept.
     fn charge_retention(&self) -> Micros;
 
-    /// How long it keeps a window after its end.
+    /// How long a window is kept after its end.
     fn usage_retention(&self) -> Micros;
 
-    /// In order of end, and then of key.
+    /// Returns a page of windows, ordered by end and then by key.
     async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure>;
 
-    /// Of one budget. The window may have nothing used, and may start after the moment.
+    /// Returns a budget's first window that ends after `time`. It may be unused, and may start after `time`.
     async fn first_window_ending_after(
         &self,
         key: [u8; 16],
-        moment: Micros,
+        time: Micros,
     ) -> Result<Option<UsageRow>, Failure>;
 
-    /// In order of time, and then of id.
+    /// Returns a page of charges, ordered by time and then by id.
     async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure>;
 }

@@ -48,7 +48,7 @@ impl MemoryStore {
         }
     }
 
-    /// Drops the budgets that are full again, and the records whose life is over.
+    /// Drops the budgets that are full again, and the records that have expired.
     pub fn remove_expired(&self) {
         self.records.remove_expired();
         self.budgets.remove_expired();
@@ -59,12 +59,12 @@ impl MemoryStore {
         self.budgets.len() + self.records.len()
     }
 
-    /// How many budgets were forgotten early, for want of room.
+    /// How many budgets have been evicted to make room for others.
     pub fn evicted(&self) -> u64 {
         self.budgets.evicted()
     }
 
-    /// The same for records, since this was last asked.
+    /// How many records have been evicted since this was last called.
     pub fn take_evicted_records(&self) -> u64 {
         self.records.take_evicted()
     }

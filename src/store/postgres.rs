@@ -1,6 +1,6 @@
 //! The store in PostgreSQL, for budgets that must not be lost.
 //!
-//! All threads share it. It has a thread of its own, with three connections: one for decisions, one for
+//! All threads share one store. It runs on its own thread, with three connections: one for decisions, one for
 //! overrides, heartbeats and summaries, and one for reports and expiry, which are slow.
 
 mod client;
@@ -57,7 +57,7 @@ pub struct PostgresStore {
 }
 
 impl PostgresStore {
-    /// Its thread ends when it is dropped.
+    /// Starts the store's thread, which ends when the store is dropped.
     pub fn new(settings: PostgresSettings, metrics: StoreMetrics) -> anyhow::Result<Arc<Self>> {
         settings.check()?;
         let (step_timeout, database) =
@@ -89,7 +89,7 @@ impl PostgresStore {
     fn ask<T: Send + 'static>(&self, work: impl FnOnce(Reply<T>) -> Work) -> Answer<T> {
         let (reply, answer) = reply_channel();
         let work = work(reply);
-        // A ping shows when all before it has been tried, however long that takes.
+        // A ping must wait until every earlier request has been tried, so it gets a much longer deadline.
         let life =
             if matches!(work, Work::Ping(_)) { PING_LIFE } else { self.database.settings.timeout };
         self.batcher.submit(Request::new(work, life));
@@ -163,13 +163,13 @@ impl Remote for PostgresStore {
         self.ask(Work::Ping).await.ok();
     }
 
-    /// It also uses the connection for decisions, so that an idle replica notices an outage.
+    /// This also pings the connection for decisions, so that an idle replica notices an outage.
     async fn heartbeat(&self) -> Heartbeat {
-        let beat = async {
+        let heartbeat = async {
             self.ask(Work::Ping).await?;
             self.replicas.heartbeat().await
         };
-        beat.await.unwrap_or_default()
+        heartbeat.await.unwrap_or_default()
     }
 
     async fn leave(&self) {

@@ -1,4 +1,4 @@
-//! Budgets in Redis, decided there by a script, a batch at a time.
+//! The Redis store. Lua scripts decide the calls inside Redis, a batch at a time.
 
 mod batch;
 mod deployment;
@@ -86,7 +86,8 @@ impl Store for RedisStore {
         if self.deployment.mode() != Mode::Cluster || !call.has_records() {
             return Box::pin(answer);
         }
-        // While a slot moves, no script can have both a budget and a new record in it. Most moves are short.
+        // While a slot is moving, a budget and a new record can be on different nodes, and then no script can
+        // use both. Most moves are short, so the call is retried for a while.
         let (router, call) = (self.router.clone(), call.clone());
         Box::pin(async move {
             let (mut answer, end) =
@@ -118,7 +119,7 @@ impl Store for RedisStore {
         let name_of = |key| self.deployment.keys.name(&Item { key, ..item.clone() });
         for key in item.keys() {
             let name = name_of(key);
-            // No reservation refunds a classic key.
+            // Reservations never refund a classic key, so its reset needs no record.
             if key == item.key && item.place.classic_key.is_none() {
                 let routed_by = routing_key.clone().map(String::into_bytes);
                 let keys: Vec<_> =
@@ -160,8 +161,8 @@ impl Remote for RedisStore {
     }
 
     async fn flush(&self) {
-        let question = |slot| {
-            // Behind a proxy it must have a key, and on a cluster a key could be redirected.
+        let ping = |slot| {
+            // A proxy needs a command with a key, but a cluster could redirect one to another node.
             let command = match self.deployment.mode() {
                 Mode::Cluster => redis::cmd("PING"),
                 Mode::Single | Mode::Proxy => Cmd::exists(self.deployment.keys.routing_key(0)),
@@ -170,7 +171,7 @@ impl Remote for RedisStore {
             self.queue(slot, Work::Command(command.into(), reply));
             answer
         };
-        join_all(self.router.slot_of_each_node().into_iter().map(question)).await;
+        join_all(self.router.slot_of_each_node().into_iter().map(ping)).await;
     }
 
     async fn heartbeat(&self) -> Heartbeat {
@@ -208,7 +209,7 @@ impl RedisStore {
         read_reply(self.send(key.as_ref(), command).await?)
     }
 
-    /// Runs a script on one key. It gets `arguments`, and then the time that `scripts/shared/clock.lua` reads.
+    /// Runs a script on one key. The time for `scripts/shared/clock.lua` is appended to `arguments`.
     pub async fn run_script<T: FromRedisValue>(
         &self,
         script: &Script,
@@ -218,7 +219,7 @@ impl RedisStore {
         self.run_script_on(script, &[key.into()], arguments).await
     }
 
-    /// The same on several keys of one slot.
+    /// Like [`Self::run_script`], for several keys in one slot.
     async fn run_script_on<T: FromRedisValue>(
         &self,
         script: &Script,

@@ -1,16 +1,16 @@
-//! Where replicas leave summaries of themselves for each other.
+//! The interface through which replicas publish summaries of themselves for each other.
 
 use async_trait::async_trait;
 
 use super::call::failure::Failure;
 use crate::time::Micros;
 
-/// The most that are read.
+/// The most summaries that [`SummaryStore::read_all`] returns.
 pub const MAX_SUMMARIES: usize = 256;
 
 #[async_trait]
 pub trait SummaryStore: Send + Sync {
-    /// Replaces the replica's summary, with one that lapses after `lifetime`.
+    /// Replaces the replica's summary with one that expires after `lifetime`.
     async fn publish(
         &self,
         replica: u64,
@@ -20,6 +20,6 @@ pub trait SummaryStore: Send + Sync {
 
     async fn withdraw(&self, replica: u64) -> Result<(), Failure>;
 
-    /// Those that have not lapsed.
+    /// Returns the summaries that have not expired.
     async fn read_all(&self) -> Result<Vec<Vec<u8>>, Failure>;
 }

@@ -1,4 +1,4 @@
-//! Memory and a remote store, on one clock that the test moves.
+//! Test fixtures: a memory store and a remote store that share one manual clock.
 
 pub mod scripted;
 
@@ -33,7 +33,7 @@ pub struct Twins<Server = Redis> {
 
 pub const BOUNDS: MemoryBounds = MemoryBounds { budgets: 1_000_000, reservations: 1_280 };
 
-/// On the test's clock, and with a timeout that no test meets.
+/// Makes a Redis backend on the test's clock, with a timeout that no test reaches.
 pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Arc<dyn Backend> {
     let settings = RedisSettings {
         url: server.url().parse().unwrap(),
@@ -47,7 +47,7 @@ pub fn redis_backend(server: &Redis, clock: &Clock, metrics: StoreMetrics) -> Ar
     Deployment::new(settings, metrics).unwrap()
 }
 
-/// Where release 0.2 kept reservations.
+/// Returns the key of the hash in which release 0.2 kept a partition's reservations.
 pub fn hash_of_partition(partition: usize) -> String {
     KeyFormat::new("test").routing_key(partition)
 }
@@ -89,7 +89,7 @@ impl Twins {
         Self { memory: MemoryStore::new(BOUNDS, clock.clone()), remote, clock, server }
     }
 
-    /// The second in which a key expires.
+    /// Returns when a key expires, in seconds since the epoch.
     pub fn expiry(&self, key: &str) -> u64 {
         let left: u64 = self.server.run(&format!("TTL {key}"));
         left + self.server.run::<(u64, u64)>("TIME").0

@@ -1,4 +1,4 @@
-//! Lua must answer as Rust does, and each store must keep its bounds.
+//! Tests that Redis and PostgreSQL answer as the memory store does, and that each store keeps its bounds.
 
 pub mod features;
 mod independent_calls;
@@ -48,7 +48,7 @@ fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
     single(number, rate, demand(Action::ChargeAdmitted, cost))
 }
 
-/// Sends the calls to the remote store as one batch and to memory one by one.
+/// Sends the calls to the remote store as one batch and to memory one by one, and compares the answers.
 async fn decide_alike<Server>(
     twins: &Twins<Server>,
     calls: &[Arc<Call>],
@@ -106,7 +106,7 @@ fn random_call(rng: &mut Rng, budgets: &[(BudgetKey, Rate)]) -> Arc<Call> {
     Arc::new(call)
 }
 
-/// Puts most of a call's checks under blocks that last about as long as their periods.
+/// Adds a block check to most of a call's items. The blocks last up to one period.
 fn with_blocks(rng: &mut Rng, call: &Call) -> Arc<Call> {
     let mut blocking = Call::of(call.items.clone());
     blocking.vetoed = call.vetoed;
@@ -120,7 +120,7 @@ fn with_blocks(rng: &mut Rng, call: &Call) -> Arc<Call> {
     Arc::new(blocking)
 }
 
-/// Amends one of the latest charges.
+/// Makes a call that corrects one of the latest charges.
 fn random_correction(rng: &mut Rng, charges: &[(BudgetKey, Params)]) -> Arc<Call> {
     let (key, made) = charges[charges.len() - 1 - rng.usize(..charges.len().min(300))];
     let amount = if rng.bool() { made.cost } else { rng.u64(..=made.cost) };
@@ -129,7 +129,7 @@ fn random_correction(rng: &mut Rng, charges: &[(BudgetKey, Params)]) -> Arc<Call
     Call::single(item(key, correct(made, amount).into()))
 }
 
-/// The calls' charges, each with its mark.
+/// Returns the calls' charges, each with its charge position.
 fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Params)> {
     let judged = calls.iter().zip(verdicts).flat_map(|(call, verdict)| verdict.with_items(call));
     let charged = judged.filter(|(_, outcome)| outcome.reading.charged);
@@ -151,7 +151,7 @@ async fn random_histories_give_the_same_answers_in_postgres() {
     run_histories(&Twins::on_postgres().await, false).await;
 }
 
-/// Without `everything` they have neither logs nor blocks. Gives how many checks met a block.
+/// Sliding logs and blocks are used only if `everything` is set. Returns how many checks met a block.
 async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize {
     let (mut allowed, mut denied, mut blocked) = (0, 0, 0);
     let seeds = std::env::var("PARITY_SEEDS")
@@ -188,7 +188,8 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
             charges.extend(charges_of(&calls, &verdicts));
             for verdict in verdicts {
                 *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
-                blocked += readings(&verdict).iter().filter(|own| own.blocked_for > 0).count();
+                blocked +=
+                    readings(&verdict).iter().filter(|reading| reading.blocked_for > 0).count();
             }
         }
     }

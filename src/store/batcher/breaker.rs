@@ -1,4 +1,4 @@
-//! One server's circuit breaker, and the cause of a call that it has not answered in time.
+//! One server's circuit breaker. It also tells whether a late answer is due to the server or to overload.
 
 use std::{
     pin::pin,
@@ -15,17 +15,17 @@ use crate::{
     time::{self, Instant},
 };
 
-/// A timeout is counted in slices, and each slice takes a turn of the scheduler. So when a flood of calls
-/// keeps this thread from reading a reply, that is not blamed on the server and does not open the breaker.
+/// [`Breaker::wait`] splits its timeout into slices, each of which takes at least one turn of the scheduler.
+/// So if a flood of calls keeps this thread from reading a reply, the breaker stays closed.
 const SLICES_TO_STALL: u32 = 3;
 const STALL_SLICE: Duration = Duration::from_millis(1);
 const SLICES_TO_FAIL: u32 = 8;
 
 #[derive(Default)]
 pub struct Breaker {
-    /// While it is open, requests fail at once.
+    /// While the breaker is open, requests fail at once.
     is_open: AtomicBool,
-    /// Nothing that was sent is overdue. Only [`Self::wait`] can know this.
+    /// No request in flight is overdue. Only [`Self::wait`] sets this.
     is_keeping_up: AtomicBool,
     last_answer: Mutex<Option<Instant>>,
 }
@@ -47,14 +47,14 @@ impl Breaker {
         *self.last_answer.lock() = Some(time::now());
     }
 
-    /// A server that has answered other calls meanwhile is overloaded, and not broken.
+    /// Explains a timeout. A server that has answered other calls since `asked_at` is overloaded, not broken.
     pub fn timeout_cause(&self, asked_at: Instant) -> Cause {
         let is_silent =
             !self.is_keeping_up.load(Relaxed) && *self.last_answer.lock() <= Some(asked_at);
         if is_silent || self.is_open() { Cause::TimedOut } else { Cause::Overloaded }
     }
 
-    /// Waits for the server's answer, on a thread that also serves callers.
+    /// Waits about `limit` for the server's answer. It is meant for a thread that also serves callers.
     pub async fn wait<T>(&self, limit: Duration, answer: impl Future<Output = T>) -> Result<T> {
         let mut answer = pin!(answer);
         for slice in 0..SLICES_TO_STALL + SLICES_TO_FAIL {

@@ -1,4 +1,4 @@
-//! Why a store gave no answer, and whether the work may have been done all the same.
+//! Why a store gave no answer, and whether the request may have taken effect anyway.
 
 use crate::telemetry::FailureLabel;
 
@@ -22,7 +22,7 @@ pub enum Cause {
     Unreadable,
     #[error("Redis has no room for a new budget")]
     Full,
-    /// Each of the groups that [`Call::split`](super::Call::split) gives can be asked about alone.
+    /// The groups that [`Call::split`](super::Call::split) returns may still succeed as separate calls.
     #[error("the call's keys are moving between Redis nodes")]
     Scattered,
 }

@@ -10,7 +10,7 @@ use crate::{
     time::{Micros, SECOND},
 };
 
-/// A store, by its position among the server's.
+/// Identifies a store by its position in the server's list of stores.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StoreId(u8);
 
@@ -31,7 +31,7 @@ impl StoreId {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Place {
     pub store: StoreId,
-    /// Without one, the budget is named by its digest.
+    /// If this is `None`, the budget's key is made from its digest.
     pub classic_key: Option<ClassicKey>,
     pub label: Option<Arc<Label>>,
 }
@@ -45,7 +45,7 @@ pub struct ClassicKey {
 }
 
 impl ClassicKey {
-    /// `PREFIXdomain_key_value_key_value_START`
+    /// The name is `PREFIXdomain_key_value_key_value_START`, with the window's start in seconds.
     pub fn new<'a>(
         prefix: &str,
         domain: &[u8],
@@ -64,7 +64,7 @@ impl ClassicKey {
         Self { name: name.into(), window_end: window.end }
     }
 
-    /// Descriptors whose names come out the same are one budget, as they are in Redis.
+    /// Hashes the name, so that descriptors with the same name share one budget, as they do in Redis.
     pub(super) fn budget_key(&self) -> BudgetKey {
         let hash = blake3::hash(&self.name);
         BudgetKey::new(std::array::from_fn(|index| hash.as_bytes()[index]), 0)

@@ -1,7 +1,7 @@
 //! Records: bytes that a store writes in the same atomic step as the budgets of a call.
 //!
-//! A write names the version that it expects each record to have. If one differs, the store changes
-//! nothing and gives what it found. So work that comes with a record is safe to send again.
+//! A write names the version that it expects each record to have. If one differs, the store changes nothing
+//! and returns what it found. So a call that has a record is safe to send again.
 
 use std::sync::{
     Arc,
@@ -19,29 +19,29 @@ use crate::{
     time::{DAY, Micros},
 };
 
-/// Drawn at random for each write.
+/// A record's version, drawn at random for each write.
 pub type Version = u64;
 
-/// The version of a record that is not there.
+/// The version of a record that does not exist.
 pub const ABSENT: Version = 0;
 
-/// Exact as a Lua number.
+/// Returns a random version that is small enough to be exact as a Lua number.
 pub fn new_version() -> Version {
     fastrand::u64(1..1 << 52)
 }
 
-/// What one call asks of one record. The items whose charges it describes each carry it.
+/// One call's conditional write of one record. Every item whose charge the record describes carries it.
 #[derive(Debug, Default)]
 pub struct RecordWrite {
-    /// The first is the record to be written. All lie in the partition of its items.
+    /// The records to compare, all in the items' partition. The first is the one to be written.
     pub expected: SmallVec<[(BudgetKey, Version); 1]>,
-    /// Made if the call is admitted.
+    /// The change to make if the call is admitted.
     pub edit: RecordEdit,
-    /// Only for a store with a ledger: what to list for each of its items.
+    /// For a store with a ledger, the row to list for each item that carries this write.
     pub charges: Vec<Option<Charge>>,
-    /// An earlier call may have written it.
+    /// An earlier call may already have written the record.
     pub may_exist: bool,
-    /// In a call of several partitions, its own is charged after all the others.
+    /// If the call has several partitions, this record's partition is charged after all the others.
     pub goes_last: bool,
     pub progress: ProgressCell,
 }
@@ -53,7 +53,7 @@ pub enum RecordEdit {
     Put {
         version: Version,
         contents: Vec<u8>,
-        /// The store may forget it after this long.
+        /// The store may delete the record after this long.
         life: Micros,
         /// The store adds a receipt for each item.
         with_receipts: bool,
@@ -61,7 +61,7 @@ pub enum RecordEdit {
     Delete,
 }
 
-/// What this replica knows of a write.
+/// What this replica knows about whether a write has happened.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Progress {
     NotWritten,
@@ -93,12 +93,12 @@ impl RecordWrite {
         self.expected[0].0
     }
 
-    /// Finds what this would find, and writes nothing.
+    /// Returns a read-only copy, which compares the same records and writes nothing.
     pub fn as_look(&self) -> Arc<Self> {
         Arc::new(Self { expected: self.expected.clone(), ..Self::default() })
     }
 
-    /// What it leaves when a call is admitted `now`, and its items are those at `positions`.
+    /// Returns the record to store for a call admitted at `now`. `positions` are the items that carry it.
     pub fn record(&self, positions: &[usize], verdict: &Verdict, now: Micros) -> Option<Record> {
         let RecordEdit::Put { version, contents, with_receipts, .. } = &self.edit else {
             return None;
@@ -113,8 +113,8 @@ impl RecordWrite {
     }
 }
 
-/// A record as a store has it. Its stored form is the version (7 bytes), the moment (7), the number of
-/// receipts (4), the receipts and the contents, all little-endian.
+/// A stored record. Its encoding is the version (7 bytes), the time of writing (7), the number of receipts
+/// (4), the receipts and the contents, all little-endian.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
     pub version: Version,
@@ -123,13 +123,13 @@ pub struct Record {
     pub contents: Bytes,
 }
 
-/// What only the store can tell of a charge. Its fields take 1, 7, 4 and 4 bytes.
+/// The facts about a charge that only the store knows. The fields are encoded in 1, 7, 4 and 4 bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Receipt {
     pub is_charged: bool,
-    /// The window, the log entry or the price that a tenant paid. Zero if there is none.
+    /// Identifies the window, the log entry or the price that a tenant paid. Zero if there is none.
     pub charge_position: u64,
-    /// Only under `adaptive`: the permits in use, and where the limit stood.
+    /// `used` and `limit` are set only for an `adaptive` limit: the permits in use, and the adapted limit.
     pub used: u32,
     pub limit: u32,
 }
@@ -151,13 +151,13 @@ impl Receipt {
 }
 
 impl Record {
-    /// Says when a budget was reset: see [`BudgetKey::of_reset`].
+    /// Makes the record that says when a budget was reset: see [`BudgetKey::of_reset`].
     pub fn of_reset(now: Micros) -> Self {
         let (receipts, contents) = Default::default();
         Self { version: new_version(), written_at: now, receipts, contents }
     }
 
-    /// How long that is kept, which is longer than a charge made before it can be refunded.
+    /// How long a reset's record is kept: longer than any charge made before the reset can be refunded.
     pub fn life_of_reset(params: &Params) -> Micros {
         2 * params.period + DAY
     }
@@ -194,15 +194,15 @@ impl Record {
     }
 }
 
-/// A record was not as its write expected, so the call has changed nothing.
+/// A record did not have the expected version, so the call has changed nothing.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Conflict {
-    /// Each record that the call named, or None if it is not there.
+    /// Each record that the call named, or `None` if it does not exist.
     pub found: Vec<(BudgetKey, Option<Record>)>,
 }
 
 impl Conflict {
-    /// None if all of a call's records are as it expects.
+    /// Returns `None` if all of the call's records have the expected versions.
     pub fn of<'r>(call: &Call, find: impl Fn(&BudgetKey) -> Option<&'r Record>) -> Option<Self> {
         let writes = call.records();
         let expected = || writes.iter().flat_map(|(write, _)| &write.expected);

@@ -1,4 +1,4 @@
-//! How a call went: an outcome for each item, which says who judged it and what was charged where.
+//! The result of a call: an outcome for each item, which says who decided it and what was charged where.
 
 use super::{Call, Item, failure::Failure, records::Conflict};
 use crate::algorithm::{self, Meter, Reading, Wait};
@@ -6,10 +6,10 @@ use crate::algorithm::{self, Meter, Reading, Wait};
 #[derive(Clone, Debug)]
 pub struct Verdict {
     pub allowed: bool,
-    /// If there is one, the call is not allowed and its outcomes say nothing.
+    /// If there is a conflict, the call is not allowed and its outcomes are meaningless.
     pub conflict: Option<Box<Conflict>>,
-    /// In the order of the call's items. On the heap even if there is one, since every step of the
-    /// chain moves a verdict.
+    /// In the order of the call's items. This is a `Vec` even for a single item, to keep the verdict small:
+    /// every step of the limiter's chain moves it.
     pub outcomes: Vec<Outcome>,
 }
 
@@ -19,12 +19,12 @@ pub struct Outcome {
     pub basis: Basis,
 }
 
-/// What an outcome rests on.
+/// Who decided an outcome, and from what.
 #[derive(Clone, Debug)]
 pub enum Basis {
-    /// The item's store judged it. One outside this process adds the budget as the call left it.
+    /// The item's store decided it. A remote store also returns the budget's state after the call.
     Store(Option<Meter>),
-    /// This replica judged it by what the store had given it: a lease, or a recent denial.
+    /// This replica decided it from something that the store gave it earlier: a lease, or a recent denial.
     Copy,
     /// The store gave no verdict.
     Degraded(Box<Degraded>),
@@ -33,16 +33,16 @@ pub enum Basis {
 #[derive(Clone, Debug)]
 pub struct Degraded {
     pub failure: Failure,
-    /// The limit wants the caller told of the failure.
+    /// The limit's `on_store_failure` says to report the failure to the caller.
     pub is_error: bool,
-    /// Made in this replica's memory, on its share of the limit.
+    /// The charge made in this replica's memory, against its share of the limit.
     pub local_charge: Option<Item>,
-    /// On its way to the item's store, or owed to it.
+    /// The charge for the item's store, which is in flight or is a pending write.
     pub store_charge: Option<Item>,
 }
 
 impl Verdict {
-    /// A verdict whose outcomes all have one basis.
+    /// Makes a verdict whose outcomes all have the same basis.
     pub fn of(allowed: bool, readings: impl IntoIterator<Item = Reading>, basis: Basis) -> Self {
         let outcome = |reading| Outcome { reading, basis: basis.clone() };
         Self { allowed, conflict: None, outcomes: readings.into_iter().map(outcome).collect() }
@@ -60,19 +60,23 @@ impl Verdict {
         call.items.iter().zip(&self.outcomes)
     }
 
-    /// Whether the items that fit are enough for the call to pass, a veto aside.
+    /// Whether enough items fit for the call to pass, ignoring [`Call::vetoed`].
     pub fn admits(&self, call: &Call) -> bool {
-        algorithm::admits(self.with_items(call).map(|(item, own)| (&item.check, &own.reading)))
+        algorithm::admits(
+            self.with_items(call).map(|(item, outcome)| (&item.check, &outcome.reading)),
+        )
     }
 
-    /// The earliest that the same call would pass.
+    /// How long until the same call would pass.
     pub fn retry_time(&self, call: &Call) -> Wait {
-        algorithm::retry_time(self.with_items(call).map(|(item, own)| (&item.check, &own.reading)))
+        algorithm::retry_time(
+            self.with_items(call).map(|(item, outcome)| (&item.check, &outcome.reading)),
+        )
     }
 }
 
 impl Outcome {
-    /// Stands in for an item that has not been judged yet.
+    /// A placeholder for the outcome of an item that has not been decided yet.
     pub const PENDING: Self = Self { reading: Reading::FITS, basis: Basis::Copy };
 
     pub fn meter(&self) -> Option<&Meter> {
@@ -89,7 +93,7 @@ impl Outcome {
         }
     }
 
-    /// Each charge made for `item`, with the store that has it and the marked parameters that amend it.
+    /// Returns each charge made for `item`, as an item with the store and position needed to correct it.
     pub fn charges(&self, item: &Item) -> impl Iterator<Item = Item> + use<> {
         let charges = match self.degraded() {
             Some(degraded) => [degraded.store_charge.clone(), degraded.local_charge.clone()],

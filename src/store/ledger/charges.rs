@@ -1,4 +1,4 @@
-//! What a ledger lists of a call, so that a bill can be explained.
+//! The rows in which a ledger lists each call's charges, so that a bill can be explained.
 
 use std::ops::Range;
 
@@ -6,7 +6,7 @@ use crate::time::Micros;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ChargeState {
-    /// Its cost is an estimate. Once its hold has ended it is shown as `expired`.
+    /// The cost is an estimate. Once its hold has ended, the charge is shown as `expired`.
     Reserved,
     Settled,
     /// The call was refused or its caller left, so it costs nothing.
@@ -23,17 +23,17 @@ impl ChargeState {
     }
 }
 
-/// One call's row for one budget, as the item that it comes with leaves it.
+/// One call's row for one budget, as it should be once the accompanying item has been applied.
 #[derive(Clone, Debug)]
 pub struct Charge {
-    /// With `at`, it tells the row from all others.
+    /// Together with `at`, this identifies the row.
     pub id: i64,
-    /// When the call was admitted. None for now.
+    /// When the call was admitted. `None` means the store's current time.
     pub at: Option<Micros>,
     pub state: ChargeState,
-    /// Below zero for a refund.
+    /// Negative for a refund.
     pub cost: i64,
-    /// From now, if it is reserved.
+    /// For a reserved charge, how long from now it is held.
     pub hold: Micros,
     /// A JSON object of names and numbers.
     pub amounts: String,
@@ -46,10 +46,10 @@ pub enum Origin {
         /// A JSON array of keys and values.
         entries: String,
         request_id: Option<String>,
-        /// Only an adjustment has one.
+        /// Only an adjustment has a reason.
         reason: Option<String>,
     },
-    /// The row is there, with this cost.
+    /// The row already exists, with this cost.
     Listed { cost: i64 },
 }
 
@@ -58,13 +58,13 @@ impl Charge {
         fastrand::i64(1..)
     }
 
-    /// A ledger denies the call of an adjustment that its window cannot take whole. Either way, the reading's
-    /// `used` is that of the adjustment's window.
+    /// A ledger denies an adjustment that its window cannot take in full. Whether or not it is denied, the
+    /// reading's `used` is that of the adjusted window.
     pub fn is_adjustment(&self) -> bool {
         matches!(self.origin, Origin::New { reason: Some(_), .. })
     }
 
-    /// By how much it changes the sum of its window's rows.
+    /// How much this changes the sum of its window's rows.
     pub fn change(&self) -> i64 {
         match self.origin {
             Origin::New { .. } => self.cost,
@@ -77,7 +77,7 @@ impl Charge {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ListedState {
     Reserved,
-    /// It is reserved, and its hold has ended.
+    /// The charge is still reserved, but its hold has ended.
     Expired,
     Settled,
     Void,
@@ -107,12 +107,12 @@ pub struct ChargeQuery {
     pub owner: Option<String>,
     pub state: Option<ListedState>,
     pub times: Range<Micros>,
-    /// The time and the id of the last row of the page before.
+    /// The time and the id of the previous page's last row.
     pub after: Option<(Micros, i64)>,
     pub most: usize,
 }
 
-/// Its fields are as [`Charge`] and [`Origin`] describe them.
+/// A row of a listing. [`Charge`] and [`Origin`] describe the fields.
 #[derive(Debug)]
 pub struct ListedCharge {
     pub at: Micros,

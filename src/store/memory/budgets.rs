@@ -34,7 +34,7 @@ struct Shard {
 struct Budget {
     state: AnyState,
     full_at: Micros,
-    /// How much forgetting it would give away: the percentage spent, or more once it has denied.
+    /// How much it matters to keep this budget: the percentage spent, or 255 if its last call did not fit.
     pressure: u8,
 }
 
@@ -68,13 +68,13 @@ impl MemoryBudgets {
     pub fn decide(&self, call: &Call) -> Verdict {
         let expanded = features::expand(call);
         let call = expanded.as_deref().unwrap_or(call);
-        // Locked in order, so that two calls never wait for each other.
+        // Shards are locked in ascending order, so that two calls cannot deadlock.
         let mut numbers: SmallVec<[usize; 4]> =
             call.items.iter().map(|item| self.shard_of(&item.key)).collect();
         numbers.sort_unstable();
         numbers.dedup();
         let mut shards: SmallVec<[_; 4]> = numbers.iter().map(|&n| self.shards[n].lock()).collect();
-        let held = |key: &_| numbers.partition_point(|&number| number < self.shard_of(key));
+        let lock_of = |key: &_| numbers.partition_point(|&number| number < self.shard_of(key));
         let now = self.clock.now();
 
         let positions = number_budgets(call);
@@ -84,7 +84,7 @@ impl MemoryBudgets {
         for (item, position) in items() {
             if position == meters.len() {
                 let (key, params) = (item.key, item.params());
-                let state = shards[held(&key)].lend(&key, params.kind);
+                let state = shards[lock_of(&key)].load(&key, params.kind);
                 loaded.push(Loaded {
                     key,
                     kind: params.kind,
@@ -97,12 +97,12 @@ impl MemoryBudgets {
         let (allowed, mut readings) = if call.has_features() {
             let mut state = FeatureState::default();
             for (item, at) in items() {
-                let tables = &mut shards[held(&item.key)].features;
+                let tables = &mut shards[lock_of(&item.key)].features;
                 tables.load(item, &meters[at], &mut loaded[at].visited, &mut state);
             }
             let (allowed, readings) = features::decide(call, &positions, &mut meters, &mut state);
             for (at, (item, reading)) in call.items.iter().zip(&readings).enumerate() {
-                let shard = &mut *shards[held(&item.key)];
+                let shard = &mut *shards[lock_of(&item.key)];
                 shard.evicted += shard.features.save(item, at, reading, &state, now);
             }
             (allowed, readings)
@@ -122,12 +122,12 @@ impl MemoryBudgets {
             readings = features::original_items(call).map(|at| readings[at]).collect();
         }
         for (budget, meter) in loaded.into_iter().zip(meters) {
-            shards[held(&budget.key)].keep(budget, meter, now);
+            shards[lock_of(&budget.key)].save(budget, meter, now);
         }
         Verdict::of(allowed, readings, Basis::Store(None))
     }
 
-    /// Drops the budgets that are full again, holding one shard at a time.
+    /// Drops the budgets that are full again, locking one shard at a time.
     pub fn remove_expired(&self) {
         for shard in &self.shards {
             let (mut shard, now) = (shard.lock(), self.clock.now());
@@ -146,7 +146,7 @@ impl MemoryBudgets {
             .sum()
     }
 
-    /// How many budgets were forgotten early, for want of room.
+    /// How many budgets have been evicted to make room for others.
     pub fn evicted(&self) -> u64 {
         self.shards.iter().map(|shard| shard.lock().evicted).sum()
     }
@@ -156,7 +156,7 @@ impl MemoryBudgets {
     }
 }
 
-/// For each item, the position of its budget among the call's, in order of first use.
+/// Numbers the call's distinct budgets in order of first use, and returns each item's number.
 fn number_budgets(call: &Call) -> SmallVec<[usize; 4]> {
     if call.items.len() == 1 {
         return smallvec::smallvec![0];
@@ -166,8 +166,8 @@ fn number_budgets(call: &Call) -> SmallVec<[usize; 4]> {
 }
 
 impl Shard {
-    /// A copy of the state, or a large one itself, which [`Self::keep`] puts back.
-    fn lend(&mut self, key: &BudgetKey, kind: Kind) -> AnyState {
+    /// Returns a copy of the state. A large state is moved out instead, and [`Self::save`] puts it back.
+    fn load(&mut self, key: &BudgetKey, kind: Kind) -> AnyState {
         match self.budgets.get_mut(key).map(|budget| &mut budget.state) {
             Some(state) if kind.is_large() => {
                 mem::replace(state, AnyState::untouched(Kind::SIMPLEST))
@@ -177,12 +177,12 @@ impl Shard {
         }
     }
 
-    fn keep(&mut self, budget: Loaded, meter: Meter, now: Micros) {
+    fn save(&mut self, budget: Loaded, meter: Meter, now: Micros) {
         let Loaded { key, kind, pressure, visited } = budget;
         let (full_at, changed) = (meter.full_at() + visited.extra_life(&meter), meter.changed);
-        let lent = kind.is_large();
+        let was_moved_out = kind.is_large();
         match self.budgets.get_mut(&key) {
-            Some(budget) if changed || lent => {
+            Some(budget) if changed || was_moved_out => {
                 *budget = Budget { state: meter.state, full_at, pressure };
             }
             Some(budget) => budget.pressure = pressure,
@@ -196,7 +196,8 @@ impl Shard {
         }
     }
 
-    /// Forgets the least pressed of a sample, so that a flood of new keys frees nobody from a limit.
+    /// Evicts the budget with the lowest pressure in a random sample, so that a flood of new keys does not
+    /// free anyone from a limit.
     fn evict(&mut self, now: Micros) {
         let count = self.budgets.len();
         let start = fastrand::usize(..count);

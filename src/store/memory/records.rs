@@ -19,7 +19,7 @@ pub struct MemoryRecords {
 }
 
 struct Table {
-    /// Each with the moment at which it may be forgotten.
+    /// Each record with its expiry time.
     records: IndexMap<BudgetKey, (Record, Micros), RandomState>,
     capacity: usize,
     evicted: u64,
@@ -31,7 +31,7 @@ impl MemoryRecords {
         Self { table: Mutex::new(table), clock }
     }
 
-    /// Runs `decide` if the call's records are as it expects, and then writes them.
+    /// Runs `decide` if the call's records have the expected versions, and writes them if it admits.
     pub fn decide(&self, call: &Call, decide: impl FnOnce() -> Verdict) -> Verdict {
         let (mut table, now) = (self.table.lock(), self.clock.now());
         let find = |key: &BudgetKey| table.records.get(key).map(|(record, _)| record);
@@ -60,7 +60,7 @@ impl MemoryRecords {
         table.put(item.key.of_reset(None), record, life);
     }
 
-    /// Drops those whose life is over, a few at a time so that calls are not held up.
+    /// Drops the expired records. It releases the lock after each chunk, so that calls are not held up.
     pub fn remove_expired(&self) {
         let (mut index, now) = (self.len(), self.clock.now());
         while index > 0 {
@@ -81,14 +81,14 @@ impl MemoryRecords {
         self.table.lock().records.len()
     }
 
-    /// How many were forgotten early, for want of room, since this was last asked.
+    /// How many records have been evicted since this was last called.
     pub fn take_evicted(&self) -> u64 {
         std::mem::take(&mut self.table.lock().evicted)
     }
 }
 
 impl Table {
-    /// When it is full, the one of a sample that ends first gives way.
+    /// If the table is full, this evicts the record that expires first in a random sample.
     fn put(&mut self, key: BudgetKey, record: Record, life: Micros) {
         let (records, now) = (&mut self.records, record.written_at);
         if records.len() >= self.capacity && !records.contains_key(&key) {

@@ -49,7 +49,7 @@ impl Client for DatabaseClient {
     const RECONNECT_PAUSE: RangeInclusive<Duration> =
         Duration::from_millis(25)..=Duration::from_millis(500);
 
-    /// The probe is a real charge, so that a missing permission or a full disk shows.
+    /// Probes with a real charge, which reveals a missing permission or a full disk.
     async fn connect(&mut self) -> Result<Connection> {
         let settings = &self.database.settings;
         let mut connection = Connection::open(settings, settings.step_timeout()).await?;
@@ -105,7 +105,7 @@ impl Client for DatabaseClient {
     }
 }
 
-/// Nothing will answer after a panic, and the metrics must say so.
+/// After a panic nothing will answer requests, so this opens the breaker and reports an outage.
 impl Drop for DatabaseClient {
     fn drop(&mut self) {
         if std::thread::panicking() {

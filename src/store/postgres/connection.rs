@@ -1,4 +1,4 @@
-//! One connection, and transactions on it. The statements of each step go out together.
+//! One connection, and transactions on it. The statements of each step are pipelined in one round trip.
 
 use std::time::Duration;
 
@@ -22,13 +22,13 @@ use crate::{
     tls::{ClientTls, read_secret},
 };
 
-/// The protocol's request to go on in TLS.
+/// The protocol message that asks to switch to TLS.
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
 /// The rows of each statement.
 pub type Results = Vec<Vec<Row>>;
 
-/// Dropping it closes it, which rolls back what is open.
+/// Dropping a connection closes it, which rolls back any open transaction.
 pub struct Connection {
     client: Client,
     _driver: AbortOnDropHandle<()>,
@@ -37,11 +37,11 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// `step_timeout` is for connecting, and then for each step.
+    /// `step_timeout` applies to connecting, and then to each round trip.
     pub async fn open(settings: &PostgresSettings, step_timeout: Duration) -> Result<Self> {
         let (client, driver) =
             timeout(step_timeout, log_in(settings)).await.map_err(|_| Silence)??;
-        // A pooler may give each transaction another session, so each makes its own settings.
+        // A pooler may run each transaction in a different session, so each transaction sets its own options.
         let begin = format!(
             "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {}; SET LOCAL jit = off; \
              SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
@@ -50,15 +50,17 @@ impl Connection {
             milliseconds(settings.longest_silence()),
         );
         let mut connection = Self { client, _driver: driver, begin, step_timeout };
-        let is_hasty = Statement::new("SELECT WHERE current_setting('synchronous_commit') = 'off'");
-        if !connection.carry_on(None, &[is_hasty]).await.map_err(|fault| fault.error)?[0].is_empty()
+        let async_commit =
+            Statement::new("SELECT WHERE current_setting('synchronous_commit') = 'off'");
+        if !connection.execute(None, &[async_commit]).await.map_err(|fault| fault.error)?[0]
+            .is_empty()
         {
             connection.begin += "; SET LOCAL synchronous_commit = on";
         }
         Ok(connection)
     }
 
-    /// From now on, a statement that waits longer for a lock fails.
+    /// In later transactions, a statement fails if it waits longer than this for a lock.
     pub fn set_lock_timeout(&mut self, span: Duration) {
         self.begin += &format!("; SET LOCAL lock_timeout = {}", milliseconds(span));
     }
@@ -67,18 +69,18 @@ impl Connection {
         self.client.is_closed()
     }
 
-    /// A whole transaction, in one round trip.
+    /// Runs a whole transaction in one round trip.
     pub async fn transact(&self, statements: &[Statement]) -> Result<Results, Fault> {
         self.step(Some(&self.begin), statements, Some("COMMIT")).await
     }
 
-    /// Leaves the transaction open.
+    /// Begins a transaction, runs the statements, and leaves the transaction open.
     pub async fn begin(&self, statements: &[Statement]) -> Result<Results, Fault> {
         self.step(Some(&self.begin), statements, None).await
     }
 
-    /// `script` may hold many statements.
-    pub async fn carry_on(
+    /// Runs `script`, which may hold many statements, and then `statements`. It adds no `BEGIN` or `COMMIT`.
+    pub async fn execute(
         &self,
         script: Option<&str>,
         statements: &[Statement],
@@ -100,16 +102,17 @@ impl Connection {
         statements: &[Statement],
         commit: Option<&str>,
     ) -> Result<Results, Fault> {
-        let typed: Vec<_> = statements.iter().map(|own| (own.sql, own.parameters())).collect();
+        let typed: Vec<_> =
+            statements.iter().map(|statement| (statement.sql, statement.parameters())).collect();
         let queries =
             typed.iter().map(|(sql, parameters)| self.client.query_typed(sql, parameters));
-        // The driver sends each when it is first polled, and these are polled in order.
+        // The client sends each query when it is first polled, and these futures are polled in order.
         let all = join3(self.run_script(before), join_all(queries), self.run_script(commit));
         let Ok((began, results, committed)) = timeout(self.step_timeout, all).await else {
             return Err(Fault { error: Silence.into(), in_doubt: commit.is_some() });
         };
         let results = began.and_then(|()| results.into_iter().collect::<Result<Results, _>>());
-        // After an error from the database, a commit can only roll back.
+        // After an error from the database, `COMMIT` rolls back, so the result is not in doubt.
         let results = results.map_err(|error| Fault {
             in_doubt: commit.is_some() && error.as_db_error().is_none(),
             error: error.into(),

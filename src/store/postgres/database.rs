@@ -1,4 +1,4 @@
-//! What this process knows of the database: whether it works, and what time it has.
+//! What this process knows about the database: whether it works, and its current time.
 
 use std::sync::{
     Arc,
@@ -21,11 +21,11 @@ pub struct Database {
     /// Held while the breaker is open, for the metrics and the status page.
     outage: Mutex<Option<Condition>>,
     has_worked: AtomicBool,
-    /// How many times it has come up.
+    /// How many times the connection for decisions has been established.
     connections: AtomicU64,
 
     own_clock: Clock,
-    /// How far the database's clock is ahead of that.
+    /// How far the database's clock is ahead of `own_clock`.
     clock_offset: AtomicI64,
 }
 
@@ -47,14 +47,14 @@ impl Database {
         self.own_clock.now().saturating_add_signed(self.clock_offset.load(Relaxed))
     }
 
-    /// Takes the database's time from an answer, and gives the moment to decide at.
-    pub fn answered_at(&self, moment: Micros) -> Micros {
+    /// Notes an answer that carries the database's time, and returns the time to use for decisions.
+    pub fn answered_at(&self, database_time: Micros) -> Micros {
         self.breaker.note_answer();
         if self.settings.clock.is_some() {
             return self.own_clock.now();
         }
-        self.clock_offset.store(moment as i64 - self.own_clock.now() as i64, Relaxed);
-        moment
+        self.clock_offset.store(database_time as i64 - self.own_clock.now() as i64, Relaxed);
+        database_time
     }
 
     pub fn is_up(&self) -> bool {
@@ -63,7 +63,7 @@ impl Database {
 
     pub fn is_misconfigured(&self) -> bool {
         !self.has_worked.load(Relaxed)
-            && self.outage.lock().as_ref().is_some_and(|own| own.remedy.is_some())
+            && self.outage.lock().as_ref().is_some_and(|outage| outage.remedy.is_some())
     }
 
     pub fn connections(&self) -> u64 {

@@ -6,7 +6,7 @@ use tokio_postgres::error::{DbError, SqlState};
 
 use crate::store::{Cause, Failure};
 
-/// A fault that waiting will not mend, with its remedy.
+/// An error that a retry cannot fix, with advice for the operator.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct Refusal(pub String, pub &'static str);
@@ -34,13 +34,14 @@ impl Fault {
         Failure { cause, in_doubt: self.in_doubt }
     }
 
-    /// It lost to another transaction, and would succeed now.
+    /// Whether the transaction lost a race with another one, so that a retry can succeed.
     pub fn is_conflict(&self) -> bool {
         let conflicts = [SqlState::UNIQUE_VIOLATION, SqlState::T_R_DEADLOCK_DETECTED];
-        !self.in_doubt && of_database(&self.error).is_some_and(|own| conflicts.contains(own.code()))
+        !self.in_doubt
+            && of_database(&self.error).is_some_and(|error| conflicts.contains(error.code()))
     }
 
-    /// It has waited for a lock for as long as it may, and has been rolled back.
+    /// Whether the transaction failed because it waited too long for a lock.
     pub fn is_lock_timeout(&self) -> bool {
         let code = of_database(&self.error).map(DbError::code);
         !self.in_doubt && code == Some(&SqlState::LOCK_NOT_AVAILABLE)
@@ -51,27 +52,28 @@ fn of_database(error: &anyhow::Error) -> Option<&DbError> {
     error.downcast_ref::<tokio_postgres::Error>()?.as_db_error()
 }
 
-/// Without the detail, which may quote a row.
+/// Describes an error without the database's detail text, which may quote a row.
 pub fn describe(error: &anyhow::Error) -> String {
-    of_database(error).map_or_else(|| format!("{error:#}"), |own| own.message().to_owned())
+    of_database(error).map_or_else(|| format!("{error:#}"), |error| error.message().to_owned())
 }
 
-/// None if the database is only away.
+/// Returns advice for the operator, or `None` if the error may be temporary.
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
     const LOGIN: &str = "check the user, the password, and whether pg_hba.conf asks for TLS";
     if let Some(Refusal(_, remedy)) = error.downcast_ref() {
         return Some(remedy);
     }
-    let is_of_tls = |own: &io::Error| own.get_ref().is_some_and(|own| own.is::<rustls::Error>());
+    let is_of_tls =
+        |error: &io::Error| error.get_ref().is_some_and(|error| error.is::<rustls::Error>());
     if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_of_tls) {
         return Some("check --store-ca-file, --store-server-name and the client certificate");
     }
-    let Some(own) = of_database(error) else {
+    let Some(db_error) = of_database(error) else {
         return format!("{error:#}").contains("password missing").then_some(LOGIN);
     };
-    // PgBouncer gives every fault the code of a protocol violation.
-    let says = |words| own.message().contains(words);
-    match &own.code().code()[..2] {
+    // PgBouncer reports every error as a protocol violation (class 08), so the message is checked too.
+    let says = |words| db_error.message().contains(words);
+    match &db_error.code().code()[..2] {
         "28" => Some(LOGIN),
         "08" if says("authentication") || says("no such") => Some(LOGIN),
         "3D" => Some("create the database"),

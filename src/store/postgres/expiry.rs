@@ -1,4 +1,4 @@
-//! Deletes the rows that count for nothing any more, a few at a time. It waits for no row's lock.
+//! Deletes expired rows, a few at a time. It skips locked rows rather than wait for them.
 
 use std::{sync::Arc, time::Duration};
 
@@ -52,7 +52,7 @@ pub async fn remove_expired(queries: &Arc<AdminQueries>) -> Result<(), Failure> 
         (delete!("records", "expires < $1"), signed(now)),
         (OLD_CHARGES, charged_since),
         (delete!("resets", "at < $1"), charged_since),
-        // Those of release 0.2, which can be settled for as long as any other.
+        // Release 0.2's reservations, which can be settled for as long as any others.
         (delete!("reservations", "ends < $1"), charged_since),
         (delete!("commits", "at < $1"), retained_since.min(signed(now - 30 * DAY))),
         (
@@ -62,7 +62,7 @@ pub async fn remove_expired(queries: &Arc<AdminQueries>) -> Result<(), Failure> 
             ),
             CHANGES_KEPT,
         ),
-        // Much later, since a replica that misses its row takes that for a loss of data.
+        // These are kept long, since a replica that finds its row missing concludes that data was lost.
         (delete!("replicas", "beat < $1"), signed(now - 7 * DAY)),
     ] {
         delete_all(queries, sql, bound).await?;

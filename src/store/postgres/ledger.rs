@@ -1,4 +1,4 @@
-//! The reports, on a connection that no decision waits for.
+//! Usage reports and charge listings, which run on a separate connection from decisions.
 
 mod charges;
 pub mod groups;
@@ -49,9 +49,9 @@ impl Ledger for Reports {
     async fn first_window_ending_after(
         &self,
         key: [u8; 16],
-        moment: Micros,
+        time: Micros,
     ) -> Result<Option<UsageRow>, Failure> {
-        Ok(self.list(usage::first_ending_after(key, moment), usage::read).await?.pop())
+        Ok(self.list(usage::first_ending_after(key, time), usage::read).await?.pop())
     }
 
     async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure> {

@@ -1,4 +1,4 @@
-//! A connection for work that no decision waits for, one transaction at a time.
+//! Runs admin queries one at a time on a separate connection, so that they delay no decision.
 
 use std::{sync::Arc, time::Duration};
 
@@ -26,14 +26,14 @@ const MOST_WAITING: usize = 64;
 
 pub struct AdminQueries {
     pub database: Arc<Database>,
-    /// The store's own thread, where the connection lives whichever thread asks.
+    /// The runtime of the store's thread, which runs the connection whichever thread makes the query.
     runtime: Handle,
     step_timeout: Duration,
-    /// Set if it works in another schema than the lane.
-    elsewhere: Option<PostgresSettings>,
-    /// With the number of the lane's connection that it was made under.
+    /// Set if these queries use a different schema from the decisions: see [`Self::in_live_schema`].
+    live_settings: Option<PostgresSettings>,
+    /// The open connection, with the value of [`Database::connections`] when it was opened.
     connection: Arc<Mutex<Option<(Connection, u64)>>>,
-    places: Semaphore,
+    queue_slots: Semaphore,
     log_cap: LogCap,
 }
 
@@ -42,49 +42,49 @@ impl AdminQueries {
         Arc::new(Self::in_own_schema(database, runtime, step_timeout))
     }
 
-    /// The same for the schema of the live replicas, which under `--shadow` is another.
+    /// Returns queries that use the live replicas' schema. That is a different schema only under `--shadow`.
     pub fn in_live_schema(self: &Arc<Self>) -> Arc<Self> {
         let settings = &self.database.settings;
         if !settings.is_shadow {
             return self.clone();
         }
-        let own =
+        let queries =
             Self::in_own_schema(self.database.clone(), self.runtime.clone(), self.step_timeout);
         Arc::new(Self {
-            elsewhere: Some(PostgresSettings { is_shadow: false, ..settings.clone() }),
-            ..own
+            live_settings: Some(PostgresSettings { is_shadow: false, ..settings.clone() }),
+            ..queries
         })
     }
 
     fn in_own_schema(database: Arc<Database>, runtime: Handle, step_timeout: Duration) -> Self {
         Self {
-            elsewhere: None,
+            live_settings: None,
             database,
             runtime,
             step_timeout,
             connection: Arc::default(),
-            places: Semaphore::new(MOST_WAITING),
+            queue_slots: Semaphore::new(MOST_WAITING),
             log_cap: LogCap::default(),
         }
     }
 
-    /// Gives what `read` makes of the last statement's rows.
+    /// Runs the statements in one transaction, and returns the result of `read` on the last one's rows.
     pub async fn run<T: Send + 'static>(
         self: &Arc<Self>,
         statements: Vec<Statement>,
         read: impl FnOnce(Vec<Row>) -> Result<T> + Send + 'static,
     ) -> Result<T, Failure> {
-        let _place = self.places.try_acquire().map_err(|_| Cause::Overloaded.not_run())?;
-        // The caller does the waiting, so that one who gives up leaves nothing in the queue.
-        let (mut connection, own) = (self.connection.clone().lock_owned().await, self.clone());
+        let _slot = self.queue_slots.try_acquire().map_err(|_| Cause::Overloaded.not_run())?;
+        // The lock is awaited before spawning, so that a caller who gives up leaves nothing in the queue.
+        let (mut connection, queries) = (self.connection.clone().lock_owned().await, self.clone());
         let running = self.runtime.spawn(async move {
-            if !own.database.is_up() {
+            if !queries.database.is_up() {
                 return Err(Cause::Unavailable.not_run());
             }
-            let rows = own.transact(&mut connection, &statements).await;
+            let rows = queries.transact(&mut connection, &statements).await;
             let read =
                 rows.and_then(|rows| read(rows).map_err(|error| Fault { error, in_doubt: true }));
-            read.inspect_err(|fault| own.warn(&fault.error)).map_err(|fault| fault.failure())
+            read.inspect_err(|fault| queries.warn(&fault.error)).map_err(|fault| fault.failure())
         });
         running.await.unwrap_or(Err(Cause::Unavailable.in_doubt()))
     }
@@ -95,21 +95,21 @@ impl AdminQueries {
         statements: &[Statement],
     ) -> Result<Vec<Row>, Fault> {
         let number = self.database.connections();
-        // If the lane has had to connect again, this connection may be to a server that is gone.
-        let connection = match kept.take().filter(|(own, made)| !own.is_closed() && *made == number)
-        {
-            Some((connection, _)) => connection,
-            None => self.connect().await?,
-        };
+        // If the connection for decisions has been reopened, this one may lead to a server that is gone.
+        let connection =
+            match kept.take().filter(|(open, made)| !open.is_closed() && *made == number) {
+                Some((connection, _)) => connection,
+                None => self.connect().await?,
+            };
         let rows = connection.transact(statements).await?.pop().unwrap_or_default();
         *kept = Some((connection, number));
         Ok(rows)
     }
 
     async fn connect(&self) -> Result<Connection, Fault> {
-        let settings = self.elsewhere.as_ref().unwrap_or(&self.database.settings);
+        let settings = self.live_settings.as_ref().unwrap_or(&self.database.settings);
         let connection = Connection::open(settings, self.step_timeout).await?;
-        if self.elsewhere.is_some() {
+        if self.live_settings.is_some() {
             schema::migrate(&connection, &settings.schema()).await?;
         }
         Ok(connection)

@@ -1,4 +1,4 @@
-//! Counts the replicas that share the database, and notices when it has come back empty or older.
+//! Counts the replicas that share the database, and detects when the database has lost data.
 
 pub mod summaries;
 
@@ -18,8 +18,8 @@ use crate::{
 
 const ALIVE_FOR: Micros = 3 * SECOND;
 
-/// The last two columns are read from before the write.
-const BEAT: &str = "\
+/// Writes this replica's heartbeat. The columns `found` and `alive` see the table as it was before the write.
+const HEARTBEAT: &str = "\
     WITH written AS (
         INSERT INTO replicas VALUES ($1, $2)
         ON CONFLICT (id) DO UPDATE SET beat = greatest(replicas.beat + 1, excluded.beat) RETURNING beat)
@@ -42,14 +42,16 @@ impl Replicas {
 
     pub async fn heartbeat(&self) -> Result<Heartbeat, Failure> {
         let (now, confirmed) = (self.queries.database.now(), *self.confirmed.lock());
-        let beat =
-            Statement::new(BEAT).with(self.own_id).with(signed(now)).with(signed(now - ALIVE_FOR));
-        let answer = self.queries.run(vec![beat], |rows| {
+        let statement = Statement::new(HEARTBEAT)
+            .with(self.own_id)
+            .with(signed(now))
+            .with(signed(now - ALIVE_FOR));
+        let answer = self.queries.run(vec![statement], |rows| {
             let row = rows.first().context("no heartbeat was written")?;
             Ok((unsigned(row, "beat")?, unsigned(row, "found")?, unsigned(row, "alive")?))
         });
-        let (beat, found, alive) = answer.await?;
-        *self.confirmed.lock() = beat;
+        let (written, found, alive) = answer.await?;
+        *self.confirmed.lock() = written;
         Ok(Heartbeat { replicas: Some(alive), has_lost_data: found < confirmed })
     }
 

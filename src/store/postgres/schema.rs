@@ -1,4 +1,4 @@
-//! Makes and migrates the tables.
+//! Creates and migrates the tables.
 
 pub mod indexes;
 
@@ -10,10 +10,10 @@ use super::{
     statement::{Statement, unsigned},
 };
 
-/// A database at version N has had the first N of these. A release refuses one that has had more.
+/// A database at version N has had the first N migrations. A release refuses a version that it does not know.
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
 
-/// Changes that earlier releases can live with, and so leave the version alone.
+/// Changes that are compatible with earlier releases, and so do not raise the version.
 const ADDITIONS: [&str; 1] = [include_str!("addition-1.sql")];
 
 pub fn check_version(version: u64) -> Result<()> {
@@ -33,7 +33,8 @@ pub fn check_writable(is_read_only: bool) -> Result<()> {
 }
 
 pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault> {
-    // Replicas that start together take turns. The second statement sees what the first waited for.
+    // Replicas that start together take turns. `look` is a separate statement so that it sees what the
+    // previous holder of the lock committed.
     let lock = Statement::new("SELECT pg_advisory_xact_lock(hashtext('penstock ' || $1))");
     let look = Statement::new(
         "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1) AS has_schema,
@@ -49,7 +50,7 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
         if !is_there {
             return Ok::<_, Fault>(0);
         }
-        let rows = connection.carry_on(None, &[Statement::new(sql)]).await?;
+        let rows = connection.execute(None, &[Statement::new(sql)]).await?;
         Ok(rows[0].first().map_or(Ok(0), |row| unsigned(row, "number"))?)
     };
     let version = count(flag("has_tables"), "SELECT version AS number FROM schema_version").await?;
@@ -68,14 +69,14 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
         script += &format!("UPDATE schema_version SET version = {}", MIGRATIONS.len());
     }
     if !script.is_empty() {
-        connection.carry_on(Some(&script), &[]).await?;
+        connection.execute(Some(&script), &[]).await?;
     }
     connection.commit(&[]).await.map(drop)
 }
 
 #[cfg(test)]
 mod tests {
-    /// What a release stored must open in every later one.
+    /// Every later release must be able to open the database that an earlier one made.
     #[test]
     fn a_released_migration_is_never_edited() {
         let digests =

@@ -27,7 +27,7 @@ pub struct PostgresSettings {
     pub usage_retention: Micros,
     /// How long a charge is listed, and can be settled.
     pub charge_retention: Micros,
-    /// Stands in for the database's own.
+    /// If set, this clock is used in place of the database's.
     pub clock: Option<Clock>,
 }
 
@@ -36,7 +36,7 @@ impl PostgresSettings {
         format!("{}{}", self.key_prefix, if self.is_shadow { "_shadow" } else { "" })
     }
 
-    /// The database may come later, but a file that cannot be read is a mistake.
+    /// Checks the schema's name and the files. The database may come up later, but a bad file is fatal.
     pub(super) fn check(&self) -> Result<()> {
         ensure!(
             !self.key_prefix.is_empty() && self.schema().len() <= MAX_SCHEMA_BYTES,
@@ -52,12 +52,12 @@ impl PostgresSettings {
         2 * self.timeout
     }
 
-    /// How long a row that stays locked may hold up the calls on other budgets, once.
+    /// How long to wait for a locked row. After one such timeout, transactions skip locked rows for a while.
     pub(super) fn lock_timeout(&self) -> Duration {
         (self.timeout / 10).min(Duration::from_millis(100))
     }
 
-    /// Long enough to wait a silent replica out.
+    /// The timeout of one round trip. It exceeds [`Self::longest_silence`], to outlast a silent replica.
     pub(super) fn step_timeout(&self) -> Duration {
         4 * self.timeout
     }
@@ -66,21 +66,21 @@ impl PostgresSettings {
 /// `postgres://USER[:PASSWORD]@HOST[:PORT]/DATABASE[?sslmode=MODE]`
 #[derive(Clone)]
 pub struct PostgresUrl {
-    /// One that starts with a slash is the directory of a Unix socket.
+    /// A host that starts with a slash is the directory of a Unix socket.
     pub(super) host: String,
     pub(super) port: u16,
     pub(super) user: String,
     pub(super) password: Option<String>,
     pub(super) database: String,
     pub tls: bool,
-    /// Any certificate from the CA will do.
+    /// Accept any certificate from the CA, whatever its host name (`sslmode=verify-ca`).
     pub(super) any_name: bool,
 }
 
 impl PostgresUrl {
     pub fn is_meant_by(text: &str) -> bool {
         let scheme = text.split(':').next().unwrap_or_default();
-        ["postgres", "postgresql"].iter().any(|own| scheme.eq_ignore_ascii_case(own))
+        ["postgres", "postgresql"].iter().any(|known| scheme.eq_ignore_ascii_case(known))
     }
 }
 
@@ -128,7 +128,7 @@ impl FromStr for PostgresUrl {
     }
 }
 
-/// Without the password.
+/// Shows the URL without its password.
 impl fmt::Display for PostgresUrl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { user, host, port, database, .. } = self;

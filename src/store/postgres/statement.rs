@@ -1,4 +1,4 @@
-//! SQL with typed parameters. None is prepared under a name, which a transaction pooler would lose.
+//! SQL with typed parameters. It uses no named prepared statements, which a transaction pooler would lose.
 
 use tokio_postgres::{
     Row,
@@ -53,11 +53,11 @@ impl Statement {
     }
 
     pub fn parameters(&self) -> Vec<(&(dyn ToSql + Sync), Type)> {
-        self.parameters.iter().map(|(value, own)| (&**value as _, own.clone())).collect()
+        self.parameters.iter().map(|(value, sql_type)| (&**value as _, sql_type.clone())).collect()
     }
 }
 
-/// As a `bigint`, in which the largest stands for never.
+/// Converts to a `bigint`, saturating at `i64::MAX`, which as a time means "never".
 pub fn signed(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }

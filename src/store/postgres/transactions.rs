@@ -1,4 +1,4 @@
-//! Takes a batch of work to its answers, past locked rows, other replicas and broken connections.
+//! Runs a batch of requests as a transaction, and handles locked rows, races and broken connections.
 
 mod budgets;
 mod charge_rows;
@@ -26,18 +26,18 @@ use crate::{
     time::{self, Instant},
 };
 
-/// A conflict means that another replica has made a row first, so each try finds more to lock.
+/// A conflict usually means that another replica inserted a row first, which the next try can then lock.
 const MOST_CONFLICTS: usize = 16;
-/// After a row has stayed locked, no other is waited for until this has passed.
+/// After a lock timeout, transactions skip locked rows for this long instead of waiting for them.
 const SKIP_LOCKS_FOR: Duration = Duration::from_secs(10);
 
 pub struct Transactions {
     database: Arc<Database>,
     commits: Commits,
     skips_locks_until: Instant,
-    /// The work of a transaction that may have committed, and what it is then to be told.
+    /// The requests of a transaction that may have committed, each with its outcome if it did.
     in_doubt: Vec<(Request, Outcome)>,
-    /// Work that needs a locked row, to be tried again.
+    /// Requests that need a locked row, to be tried again.
     pub locked_out: Vec<Request>,
 }
 
@@ -53,7 +53,7 @@ impl Transactions {
         }
     }
 
-    /// Answers the work that was in doubt when the last connection broke.
+    /// Answers the requests that were in doubt when the last connection broke.
     pub async fn resolve_doubt(&mut self, connection: &Connection) -> Result<()> {
         if !self.in_doubt.is_empty() {
             let has_committed =
@@ -68,7 +68,7 @@ impl Transactions {
         Ok(())
     }
 
-    /// After an error the connection is of no more use.
+    /// Runs the requests and answers them. After an error, the connection must not be used again.
     pub async fn run(&mut self, connection: &Connection, requests: Vec<Request>) -> Result<()> {
         let (mut batches, mut conflicts) = (vec![requests], 0);
         while let Some(requests) = batches.pop() {
@@ -95,7 +95,7 @@ impl Transactions {
                 self.skips_locks_until = time::now() + SKIP_LOCKS_FOR;
                 batches.push(requests);
             } else if requests.len() > 1 {
-                // The lock is not on a row that can be skipped, so only halving shows who needs it.
+                // `SKIP LOCKED` did not avoid this lock, so halve the batch to find which request needs it.
                 batches.extend([requests.split_off(requests.len() / 2), requests]);
             } else {
                 requests.into_iter().for_each(|request| self.lock_out(request));
@@ -116,7 +116,7 @@ impl Transactions {
         requests
     }
 
-    /// Takes the jobs, unless they have surely not run.
+    /// Tries one transaction. The requests stay in `requests` only if they have certainly not taken effect.
     async fn attempt(
         &mut self,
         connection: &Connection,
@@ -129,10 +129,10 @@ impl Transactions {
                 Err(fault) if fault.is_conflict() || fault.is_lock_timeout() => {
                     return connection.roll_back().await.and(Err(fault));
                 }
-                round => round?,
+                decided => decided?,
             };
         let ended = if writes.is_empty() {
-            // To commit mere locks would wait for the disk.
+            // Nothing was written, and committing only row locks would still wait for the disk.
             connection.roll_back().await
         } else {
             writes.push(self.commits.next(self.database.now()));

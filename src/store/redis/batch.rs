@@ -1,7 +1,7 @@
-//! Gathers calls for one run of a script, with each key and each set of parameters once.
+//! Gathers calls for one run of a script, and stores each key and each set of parameters only once.
 //!
-//! A batch is a list of steps, which the script takes in order. [`lean`] packs a simple batch for a script
-//! that knows one meter, and [`general`] packs any batch. Both scripts give the reply that [`answers`] reads.
+//! A batch is a list of steps, which the script runs in order. [`lean`] encodes a simple batch for a script
+//! that knows one meter, and [`general`] encodes any batch. [`answers`] reads the reply of either.
 
 mod answers;
 mod command;
@@ -33,7 +33,7 @@ pub fn without(what: &str) -> bool {
 pub struct Batch {
     /// See `Mode::routing_key_of`.
     routing_key: Option<String>,
-    /// Its keys are in several slots of one Cluster node.
+    /// The batch's keys are in several slots of one Cluster node.
     pub is_multi_slot: bool,
     budgets: IndexMap<BudgetKey, Budget, RandomState>,
     params: IndexSet<Params, RandomState>,
@@ -45,7 +45,7 @@ pub struct Batch {
     /// For each item of each call, the position of its budget.
     budget_of: Vec<usize>,
     feature_keys: FeatureKeys,
-    /// As [`features::write_entries`] packs them.
+    /// Encoded by [`features::write_entries`].
     feature_entries: Vec<u8>,
     records: Records,
 }
@@ -54,15 +54,15 @@ struct Budget {
     kind: Kind,
     cycle: Cycle,
     classic_key: Option<ClassicKey>,
-    /// Its latest step, if that is one which an identical call may join.
+    /// The last step that uses this budget, if an identical call may be added to that step.
     joinable_step: Option<usize>,
-    /// Its latest position in `Batch::checks`.
+    /// The position in `Batch::checks` of the last check on this budget.
     last_check: Option<usize>,
-    /// How many checks name it, where those of one [`Step::Identical`] count as one.
+    /// How many checks use this budget. All the calls of one [`Step::Identical`] count as one.
     uses: usize,
 }
 
-/// One item, by the positions of its budget and its parameters.
+/// One item, given as positions in `Batch::budgets` and `Batch::params`.
 #[derive(Clone, Copy, PartialEq)]
 struct Check {
     budget: usize,
@@ -71,7 +71,7 @@ struct Check {
 }
 
 enum Step {
-    /// So many identical calls of one plain check.
+    /// A number of identical calls, each with one plain check: see [`is_plain`].
     Identical {
         check: Check,
         calls: u16,
@@ -87,13 +87,13 @@ enum Step {
 
 /// One call of any shape.
 struct CallStep {
-    /// Its part of `Batch::checks`.
+    /// The call's range in `Batch::checks`.
     checks: Range<usize>,
     vetoed: bool,
-    /// Each check is plain, is in no quota and has a budget of its own, and the call is not vetoed.
+    /// The call is not vetoed, and each check is plain, is in no quota and uses a different budget.
     is_plain: bool,
     feature_count: u16,
-    /// Its part of `Batch::feature_entries`.
+    /// The call's range in `Batch::feature_entries`.
     feature_entries: Range<usize>,
     recorded: Option<Recorded>,
 }
@@ -102,7 +102,7 @@ struct CallStep {
 struct Recorded {
     /// The call's position in `Batch::records`.
     call: usize,
-    /// The position of the budget of its [`Item::placeholder`].
+    /// The position of the budget of the call's [`Item::placeholder`], if it has one.
     placeholder: Option<usize>,
     only_opens: bool,
 }
@@ -112,7 +112,7 @@ impl Batch {
         Self { routing_key, ..Self::default() }
     }
 
-    /// Gives the weight that the call adds.
+    /// Adds a call, and returns the weight that it adds to the batch.
     pub fn push(&mut self, call: &Call) -> usize {
         let (known_budgets, known_records) = (self.budgets.len(), self.records.keys.len());
         let expanded = features::expand(call);
@@ -138,18 +138,18 @@ impl Batch {
     }
 
     fn push_identical(&mut self, item: &Item) {
-        let own = self.enter(item);
-        let budget = &mut self.budgets[own.budget];
+        let added = self.enter(item);
+        let budget = &mut self.budgets[added.budget];
         if let Some(step) = budget.joinable_step
             && let Step::Identical { check, calls } = &mut self.steps[step]
-            && check.params == own.params
+            && check.params == added.params
         {
             *calls += 1;
             budget.uses -= 1;
             return self.step_of.push(step);
         }
         budget.joinable_step = Some(self.steps.len());
-        self.add_step(Step::Identical { check: own, calls: 1 });
+        self.add_step(Step::Identical { check: added, calls: 1 });
     }
 
     fn push_call(&mut self, call: &Call) {
@@ -205,8 +205,8 @@ impl Batch {
         Check { budget, params: self.params.insert_full(*params).0, quota }
     }
 
-    /// A step's checks, if it is independent: they are all plain, and no other step uses their budgets.
-    /// Those budgets are then next to each other in the batch.
+    /// Returns a step's checks if the step is independent: they are all plain, and no other step uses their
+    /// budgets. Those budgets then have consecutive positions in the batch.
     fn independent_checks<'a>(&'a self, step: &'a Step) -> Option<&'a [Check]> {
         let checks = match step {
             Step::Identical { check, .. } => std::slice::from_ref(check),
@@ -217,7 +217,7 @@ impl Batch {
     }
 }
 
-/// A plain check is enforced, is no refund, has a small state and uses no feature.
+/// A plain check is not a refund or a shadow, has a small state and uses no feature.
 fn is_plain(item: &Item) -> bool {
     let params = item.params();
     params.action != Action::Refund

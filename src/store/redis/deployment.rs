@@ -1,4 +1,4 @@
-//! What every thread knows of one Redis deployment.
+//! The state of one Redis deployment that all threads share: its topology, its clock and its health.
 
 pub mod mode;
 pub mod topology;
@@ -39,7 +39,7 @@ use crate::{
 
 const FULL_WARNING_PAUSE: Duration = Duration::from_secs(60);
 const REFRESH_INTERVAL: Duration = Duration::from_millis(500);
-/// However often a refresh is asked for.
+/// The shortest time between refreshes, however often one is requested.
 const REFRESH_PAUSE: Duration = Duration::from_millis(50);
 
 pub struct Deployment {
@@ -51,18 +51,18 @@ pub struct Deployment {
     pub(super) needs: ArcSwap<PolicyNeeds>,
     pub(super) replicas: Replicas,
     refresh_wanted: Notify,
-    /// For a `redis://` URL: what the latest connection found.
+    /// For a `redis://` URL, whether the latest connection found a single server rather than a proxy.
     is_single: AtomicBool,
-    /// How many have been made. With a new one, the data behind it may be other data.
+    /// How many connections have been made. A new connection may reach a server that has different data.
     connections: AtomicU64,
     has_worked: AtomicBool,
     has_refused: AtomicBool,
-    /// Scripts may not call `TIME`.
+    /// Set if Redis does not let scripts call `TIME`.
     uses_own_clock: AtomicBool,
     warned_of_no_room: Mutex<Option<Instant>>,
-    /// Follows Redis's, which may be days from this machine's.
+    /// Tracks Redis's clock, which may differ from the local one by days.
     clock: Mutex<Clock>,
-    /// The nodes whose settings have been warned of.
+    /// The nodes whose eviction policy has already caused a warning.
     warned: Mutex<Vec<Address>>,
 }
 
@@ -91,7 +91,7 @@ impl Deployment {
         }))
     }
 
-    /// Returns once the first attempt to learn the topology has ended, either way.
+    /// Keeps the topology up to date in the background. Returns after the first lookup, even if it fails.
     pub(super) async fn follow_topology(self: Arc<Self>) {
         if self.settings.url.layout.is_one_address() {
             return;
@@ -134,7 +134,7 @@ impl Deployment {
         self.connections.load(Relaxed)
     }
 
-    /// One whose keys lie on the node, or else the first.
+    /// Returns a partition whose keys are on the node, or 0 if there is none.
     pub(super) fn partition_on(&self, node: &Address) -> usize {
         self.partitions_on(node).next().unwrap_or(0)
     }
@@ -146,13 +146,13 @@ impl Deployment {
         })
     }
 
-    /// Notes a probe that has passed. One made before the first policy came proves too little.
+    /// Notes a successful probe. One made before the first policy was loaded does not prove that Redis works.
     pub(super) fn works_for(&self, needs: &PolicyNeeds) {
         self.has_refused.store(false, Relaxed);
         self.has_worked.fetch_or(needs.has_policy, Relaxed);
     }
 
-    /// Gives the remedy, if the error is a refusal.
+    /// Notes an error. If a retry cannot fix it, returns the advice for the operator.
     pub(super) fn note_error(&self, error: &anyhow::Error) -> Option<&'static str> {
         errors::remedy(error).inspect(|_| self.has_refused.store(true, Relaxed))
     }
@@ -175,9 +175,9 @@ impl Deployment {
         }
     }
 
-    /// None if scripts read Redis's.
+    /// Returns the time to use in place of Redis's, or `None` if scripts read Redis's clock.
     fn own_time(&self) -> Option<Micros> {
-        // Read afresh, so that it follows whatever keeps this machine's clock right.
+        // The system clock is read each time, so that corrections such as NTP's take effect.
         let wall = || self.uses_own_clock.load(Relaxed).then(|| Clock::anchored().now());
         self.settings.clock.as_ref().map(Clock::now).or_else(wall)
     }
@@ -186,12 +186,12 @@ impl Deployment {
         self.own_time().unwrap_or_else(|| self.clock.lock().now())
     }
 
-    /// The time to give a script, or 0 if it is to read Redis's own.
+    /// The time to pass to a script, or 0 if the script should read Redis's clock.
     pub(super) fn script_time(&self) -> Micros {
         self.own_time().unwrap_or(0)
     }
 
-    /// Says that the topology is not working, so that it is looked up again now.
+    /// Asks for the topology to be looked up again at once, because the known one is not working.
     pub(super) fn request_refresh(&self) {
         self.refresh_wanted.notify_one();
     }
@@ -205,7 +205,7 @@ impl Deployment {
         }
     }
 
-    /// Of those that undo a promise.
+    /// Warns once for each node whose eviction policy could silently reset budgets.
     pub(super) fn warn_of_settings(&self, node: &Address, info: &InfoDict) {
         let policy = info.get::<String>("maxmemory_policy").filter(|name| name != "noeviction");
         let (mut warned, topology) = (self.warned.lock(), self.topology.borrow());

@@ -1,4 +1,4 @@
-//! What Redis's errors mean. They are told by their text, since scripts and proxies wrap them.
+//! Classifies Redis's errors. They are recognised by their text, since scripts and proxies wrap them.
 
 use redis::ServerError;
 
@@ -10,11 +10,11 @@ use crate::{
 pub const CLUSTER_NODE: &str = "this is a Cluster node: use redis+cluster://";
 pub const SENTINEL: &str = "this is a sentinel: use redis+sentinel://";
 
-/// Of a node that cannot take any work for now.
-const PASSING: [&str; 7] =
+/// Errors from a node that temporarily cannot take any work.
+const TRANSIENT: [&str; 7] =
     ["LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "MISCONF", "NOREPLICAS", "no upstream host"];
 
-/// Given before a command or a script has changed anything.
+/// Errors that Redis returns before a command or a script has changed anything.
 const BEFORE_ANY_WRITE: [&str; 7] =
     ["NOPERM", "NOAUTH", "NOSCRIPT", "READONLY", "CROSSSLOT", "MOVED", "unknown command"];
 
@@ -23,7 +23,7 @@ const ACL: &str = "give the user the ACL in docs/operations.md, with a pattern f
 const SCRIPTS: &str = "Penstock needs a Redis that allows EVAL and EVALSHA";
 const CERTIFICATE: &str = "check the CA, the server name and the client certificate";
 
-/// Errors that waiting will not mend, each with what will.
+/// Errors that a retry cannot fix, each with advice for the operator.
 const REFUSALS: [(&str, &str); 19] = [
     ("NOAUTH", PASSWORD),
     ("WRONGPASS", PASSWORD),
@@ -49,7 +49,7 @@ const REFUSALS: [(&str, &str); 19] = [
     (SENTINEL, "change the URL's scheme"),
 ];
 
-/// The remedy, if the error is a refusal.
+/// Returns the advice for the operator, if the error is one that a retry cannot fix.
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
     // The client shows the codes that it knows in its own spelling, such as `NoPerm`.
     let text = format!("{error:#}").to_lowercase();
@@ -60,24 +60,24 @@ fn says(error: &ServerError, sign: &str) -> bool {
     error.code() == sign || error.details().is_some_and(|text| text.contains(sign))
 }
 
-/// These speak of one Cluster slot, not of the node.
+/// Whether the error is about one Cluster slot, rather than the whole node.
 pub fn is_redirection(error: &ServerError) -> bool {
     matches!(error.code(), "MOVED" | "ASK" | "TRYAGAIN") || says(error, "not served")
 }
 
-/// Redis refuses only a script's first write for want of memory.
+/// A script that gets this error has changed nothing, since Redis checks memory only on its first write.
 pub fn is_out_of_memory(error: &ServerError) -> bool {
     error.code() == "OOM" || says(error, "OOM command not allowed")
 }
 
-pub fn is_passing(error: &ServerError) -> bool {
-    PASSING.iter().any(|sign| says(error, sign))
+pub fn is_transient(error: &ServerError) -> bool {
+    TRANSIENT.iter().any(|sign| says(error, sign))
 }
 
 pub fn failure_of(error: &ServerError) -> Failure {
     if is_out_of_memory(error) {
         Cause::Full.not_run()
-    } else if is_passing(error) || BEFORE_ANY_WRITE.iter().any(|sign| says(error, sign)) {
+    } else if is_transient(error) || BEFORE_ANY_WRITE.iter().any(|sign| says(error, sign)) {
         Cause::Unavailable.not_run()
     } else {
         // A script that fails keeps the writes that it has made.

@@ -29,7 +29,7 @@ static TAGS: LazyLock<[Tag; PARTITIONS]> = LazyLock::new(|| {
     tags
 });
 
-/// By Redis Cluster's rule: the text in the first braces, if there is any, else the whole key.
+/// Applies Redis Cluster's rule: it hashes the text in the first braces if there is any, else the whole key.
 pub fn slot_of(key: &[u8]) -> u16 {
     let after_brace = memchr::memchr(b'{', key).map(|at| &key[at + 1..]);
     let tag = after_brace.and_then(|rest| Some(&rest[..memchr::memchr(b'}', rest)?]));
@@ -48,7 +48,7 @@ pub fn slot_of_partition(partition: usize) -> u16 {
     TAGS[partition].slot
 }
 
-/// `PREFIX:VERSION:{TAG}:DIGEST`
+/// Builds key names of the form `PREFIX:VERSION:{TAG}:DIGEST`.
 #[derive(Clone)]
 pub struct KeyFormat {
     stems: Box<[String]>,
@@ -60,7 +60,7 @@ impl KeyFormat {
         Self { stems: TAGS.iter().map(stem).collect() }
     }
 
-    /// A key that is not a budget's.
+    /// Returns a key that has a word in place of the digest, for data other than a budget.
     pub fn special(&self, partition: usize, name: &str) -> String {
         format!("{}{name}", self.stems[partition])
     }
@@ -79,7 +79,7 @@ impl KeyFormat {
         name.into()
     }
 
-    /// Replaces the contents of `name`.
+    /// Writes the key's name into `name`, replacing its contents.
     pub fn write(&self, key: &BudgetKey, name: &mut String) {
         name.clear();
         name.push_str(&self.stems[usize::from(key.partition)]);
@@ -92,7 +92,7 @@ mod tests {
     use super::*;
     use crate::policy::{Owners, testing};
 
-    /// What a release stored must open in every later one.
+    /// Every later release must find the keys that an earlier one stored.
     #[test]
     fn a_budget_keeps_its_name() {
         let policy =

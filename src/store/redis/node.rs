@@ -1,7 +1,7 @@
 //! One Redis node behind the batcher: how to connect to it, probe it and send it a batch.
 //!
-//! An error in a reply fails only its own requests, and causes a probe. The probe finds whether the node
-//! works, works for some keys, or must have its breaker opened.
+//! An error in a reply fails only the requests that it answers, and triggers a probe. The probe finds out
+//! whether the node works, works only for some keys, or must have its breaker opened.
 
 pub mod connection;
 pub mod pipeline;
@@ -44,7 +44,7 @@ use crate::{
     time::{self, Instant},
 };
 
-/// For each step of connecting, and for a probe.
+/// The timeout for each step of connecting, and for a probe.
 const STEP_TIMEOUT: Duration = Duration::from_secs(1);
 const PROBE_PAUSE: Duration = Duration::from_millis(500);
 const MULTI_SLOT_PROBE_PAUSE: Duration = Duration::from_secs(10);
@@ -81,7 +81,7 @@ impl Node {
         Arc::new(Self { batcher, allows_multi_slot })
     }
 
-    /// Whether it is a Cluster node that lets one script use keys from all its slots.
+    /// Whether this is a Cluster node that lets one script use keys from all its slots.
     pub fn allows_multi_slot(&self) -> bool {
         self.allows_multi_slot.load(Relaxed)
     }
@@ -98,7 +98,7 @@ struct NodeClient {
     logged_remedy: Option<&'static str>,
     /// Held while the node is out of memory.
     full: Option<Condition>,
-    /// What the latest probe tried.
+    /// The policy needs that the latest probe tested.
     probed_needs: Arc<PolicyNeeds>,
     probed_at: Instant,
     next_probe: Option<Instant>,
@@ -125,11 +125,9 @@ impl Client for NodeClient {
         let (mut connection, mode) = self.open_connection().await?;
         if self.breaker.is_open() {
             // A node that is slower than the timeout would only open the breaker again.
-            let mut question = redis::pipe();
-            question.exists(self.deployment.keys.routing_key(0));
-            self.breaker
-                .wait(self.deployment.settings.timeout, connection.send(&question))
-                .await??;
+            let mut ping = redis::pipe();
+            ping.exists(self.deployment.keys.routing_key(0));
+            self.breaker.wait(self.deployment.settings.timeout, connection.send(&ping)).await??;
         }
         self.probe(&mut connection, mode).await?;
         self.deployment.connected(mode);
@@ -171,7 +169,7 @@ impl Client for NodeClient {
 
     fn note_outage(&mut self, error: &anyhow::Error) -> bool {
         self.deployment.request_refresh();
-        // A node outside the topology was named by a redirection, and nothing else would say that it has gone.
+        // A node outside the topology came from a redirection, so only a failure shows that it is gone.
         let is_known = self.deployment.topology.borrow().nodes().contains(&self.node);
         if is_known {
             self.full = None;
@@ -190,12 +188,13 @@ impl NodeClient {
         if deployment.settings.url.layout == Layout::Proxy {
             return Ok((connection, Mode::Proxy));
         }
-        // `INFO`, because hosted Redis often forbids `CONFIG`.
+        // This uses `INFO` because hosted Redis often forbids `CONFIG`.
         let info =
             match breaker.wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO"))).await? {
                 Ok(mut replies) => replies.pop().unwrap_or(Value::Nil),
                 Err(_) => {
-                    // twemproxy hangs up on a command that it does not know. So does a Redis that ends.
+                    // twemproxy hangs up on an unknown command, but so does a Redis that is shutting down. A
+                    // second try tells them apart.
                     connection = open().await??;
                     if breaker
                         .wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO")))
@@ -221,7 +220,7 @@ impl NodeClient {
         Ok((connection, mode))
     }
 
-    /// Fails if nothing works.
+    /// Probes the node and notes the findings. Returns an error only if the node works for no budget.
     async fn probe(&mut self, connection: &mut Connection, mode: Mode) -> Result<()> {
         let needs = self.deployment.needs.load_full();
         let probe = Probe { deployment: &self.deployment, node: &self.node, mode };
@@ -244,7 +243,7 @@ impl NodeClient {
         if self.outage.is_some() || self.full.is_some() {
             self.probe_soon();
         } else if mode == Mode::Cluster && !findings.allows_multi_slot {
-            // It may only be that the slots which were tried are moving.
+            // The probe may only have tried slots that were moving, so it is repeated later.
             self.next_probe = Some(self.probed_at + MULTI_SLOT_PROBE_PAUSE);
         }
         Ok(())
@@ -259,7 +258,7 @@ impl NodeClient {
         Ok(())
     }
 
-    /// Schedules a probe if the replies, or a new policy, give cause for one.
+    /// Schedules a probe if the replies showed a problem or the policy has changed.
     fn schedule_probe(&mut self, pipeline: &mut Pipeline) {
         if pipeline.may_be_full || !Arc::ptr_eq(&self.probed_needs, &self.deployment.needs.load()) {
             self.set_full(pipeline.may_be_full);
@@ -307,9 +306,9 @@ impl NodeClient {
     }
 }
 
-async fn until(moment: Option<Instant>) {
-    match moment {
-        Some(moment) => sleep_until(moment).await,
+async fn until(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => sleep_until(deadline).await,
         None => std::future::pending().await,
     }
 }

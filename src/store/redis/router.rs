@@ -18,19 +18,19 @@ use crate::store::{
     batcher::{Breaker, Request as _},
 };
 
-/// Nodes that disagree about a slot would pass a job back and forth.
+/// Limits redirections, since nodes that disagree about a slot would pass a request back and forth.
 const MAX_HOPS: u8 = 16;
 
 pub struct Router {
     deployment: Arc<Deployment>,
     routes: Mutex<Routes>,
-    own: Weak<Self>,
+    weak_self: Weak<Self>,
 }
 
 #[derive(Default)]
 struct Routes {
     ranges: Vec<(RangeInclusive<u16>, Arc<Node>)>,
-    /// Also the nodes that redirections have named since the topology last changed.
+    /// Includes the nodes that redirections have named since the topology last changed.
     nodes: HashMap<Address, Arc<Node>>,
 }
 
@@ -41,10 +41,10 @@ impl Routes {
     }
 
     fn group_of(&self, slot: u16) -> u16 {
-        let Some(own) = self.node_of(slot).filter(|node| node.allows_multi_slot()) else {
+        let Some(owner) = self.node_of(slot).filter(|node| node.allows_multi_slot()) else {
             return slot;
         };
-        let first = self.ranges.iter().find(|(_, node)| Arc::ptr_eq(node, own));
+        let first = self.ranges.iter().find(|(_, node)| Arc::ptr_eq(node, owner));
         first.map_or(slot, |(slots, _)| *slots.start())
     }
 }
@@ -52,13 +52,16 @@ impl Routes {
 impl Router {
     pub fn start(deployment: Arc<Deployment>) -> Arc<Self> {
         let mut topology = deployment.topology.subscribe();
-        let router =
-            Arc::new_cyclic(|own| Self { deployment, routes: Mutex::default(), own: own.clone() });
+        let router = Arc::new_cyclic(|weak_self| Self {
+            deployment,
+            routes: Mutex::default(),
+            weak_self: weak_self.clone(),
+        });
         router.follow(&topology.borrow_and_update());
-        let own = router.own.clone();
+        let weak_self = router.weak_self.clone();
         tokio::spawn(async move {
             while topology.changed().await.is_ok()
-                && let Some(router) = own.upgrade()
+                && let Some(router) = weak_self.upgrade()
             {
                 router.follow(&topology.borrow_and_update());
             }
@@ -73,8 +76,8 @@ impl Router {
         }
     }
 
-    /// Slots with the same answer can share a script: it is the first slot of their node, if that
-    /// lets scripts span slots.
+    /// Slots for which this returns the same value can share a script. The value is the node's first slot if
+    /// the node allows multi-slot scripts, and otherwise the slot itself.
     pub fn group_of(&self, slot: u16) -> u16 {
         self.routes.lock().group_of(slot)
     }
@@ -83,7 +86,7 @@ impl Router {
         self.routes.lock().node_of(slot).map(|node| node.batcher.breaker().clone())
     }
 
-    /// One slot or more of each.
+    /// Returns at least one slot of each node.
     pub fn slot_of_each_node(&self) -> Vec<u16> {
         self.routes.lock().ranges.iter().map(|(slots, _)| *slots.start()).collect()
     }
@@ -111,10 +114,10 @@ impl Router {
 
     fn node(&self, routes: &mut Routes, address: &Address) -> Arc<Node> {
         let start = || {
-            let own = self.own.clone();
+            let weak_self = self.weak_self.clone();
             let reroute = move |request, redirect| {
-                if let Some(own) = own.upgrade() {
-                    own.reroute(request, redirect);
+                if let Some(router) = weak_self.upgrade() {
+                    router.reroute(request, redirect);
                 }
             };
             Node::start(self.deployment.clone(), address.clone(), Box::new(reroute))

@@ -27,7 +27,7 @@ pub static HEARTBEAT: Script = script!("heartbeat");
 pub static LOSS_CHECK: Script = script!("loss_check");
 pub static OVERRIDES: Script = script!("overrides");
 
-/// A meter need not have a lean script.
+/// Returns the lean script for a kind of meter, if there is one.
 pub fn lean(kind: Kind) -> Option<&'static Script> {
     match kind {
         Kind::FixedWindow => Some(&LEAN_FIXED_WINDOW),
@@ -37,7 +37,7 @@ pub fn lean(kind: Kind) -> Option<&'static Script> {
     }
 }
 
-/// Removes a key, on the server that a proxy would send `routing_key` to.
+/// Makes a command that deletes a key. With a routing key, a proxy sends it to that key's server.
 pub fn unlink(routing_key: Option<String>, key: &[u8]) -> redis::Cmd {
     let Some(routing_key) = routing_key else { return redis::Cmd::unlink(key) };
     let mut command = redis::cmd("EVAL");
@@ -51,7 +51,7 @@ pub struct Script {
 }
 
 impl Script {
-    /// The start of a call. `EVAL` also loads the script, on just the node that lacks it.
+    /// Starts a command that runs the script. `with_source` uses `EVAL`, which also caches it on that node.
     pub fn command(&self, with_source: bool) -> redis::Cmd {
         let hash = || redis::Script::new(self.source).get_hash().to_owned();
         let mut command = redis::Cmd::with_capacity(64, 2048);

@@ -16,10 +16,10 @@ pub struct RedisSettings {
     pub password_file: Option<PathBuf>,
     pub tls: ClientTls,
     pub key_prefix: String,
-    /// Under `--shadow`, every key but that of the overrides is apart from those of live replicas.
+    /// Under `--shadow`, every key except that of the overrides is separate from the live replicas' keys.
     pub is_shadow: bool,
     pub timeout: Duration,
-    /// Stands in for Redis's own.
+    /// If set, this clock is used in place of Redis's.
     pub clock: Option<Clock>,
 }
 
@@ -28,7 +28,7 @@ impl RedisSettings {
         format!("{}{}", self.key_prefix, if self.is_shadow { ":shadow" } else { "" })
     }
 
-    /// Redis may come later, but a file that cannot be read is a mistake.
+    /// Checks that the password and TLS files can be read. Redis may come up later, but a bad file is fatal.
     pub(super) fn check_files(&self) -> anyhow::Result<()> {
         self.password_file.as_deref().map(read_secret).transpose()?;
         self.url.tls.then(|| self.tls.load()).transpose().map(drop)

@@ -1,4 +1,4 @@
-//! A store for tests that is as remote as Redis, and goes wrong at the step that the test names.
+//! A store for tests that acts as a remote one, and injects faults at the steps that the test names.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -13,20 +13,20 @@ pub const TIMEOUT: Duration = Duration::from_millis(250);
 pub enum Fault {
     /// The step is not run, and the store says so.
     Fail,
-    /// The step is not run, and nobody can tell.
+    /// The step is not run, and the failure is in doubt.
     LoseRequest,
-    /// The step is run, and nobody can tell.
+    /// The step is run, but it returns a failure that is in doubt.
     LoseReply,
     /// The step is run, and its reply comes this much later.
     Delay(Duration),
 }
 
-/// Numbers the decisions of all the stores that share it.
+/// The faults to inject, by step. Each decision by any store that shares the script is one step.
 #[derive(Default)]
 pub struct Script {
     pub steps: usize,
     pub faults: HashMap<usize, Fault>,
-    /// For the steps that have none of their own.
+    /// The fault for the steps that are not in `faults`.
     pub usual_fault: Option<Fault>,
 }
 

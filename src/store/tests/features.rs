@@ -1,4 +1,4 @@
-//! Seeded histories on fair and adaptive pools.
+//! Tests that the Rust and Lua versions of fair and adaptive limits agree, on seeded random histories.
 
 use super::*;
 use crate::{
@@ -11,15 +11,15 @@ use crate::{
     time::Micros,
 };
 
-/// One of a history's budgets.
-struct Shared {
+/// A fair or adaptive budget that a history uses.
+struct Pool {
     key: BudgetKey,
     rate: Rate,
     is_fair: bool,
     adaptive: Option<Adaptive>,
 }
 
-impl Shared {
+impl Pool {
     fn random(rng: &mut Rng, number: u64) -> Self {
         let (period, has_permits) = (random_rate(rng).period, rng.bool());
         let rate = match has_permits {
@@ -50,11 +50,11 @@ impl Shared {
         let check = if rate.algorithm == Algorithm::Concurrency {
             rate.limit =
                 [rate.limit, rate.limit / 2 + 1, 2 * rate.limit][rng.usize(..12).saturating_sub(9)];
-            let own = Demand {
+            let asked = Demand {
                 shadow: rng.u8(..12) == 0,
                 ..demand(Action::ChargeAdmitted, rng.u64(..12).min(1))
             };
-            Params::new(&rate, own)
+            Params::new(&rate, asked)
                 .at_position(Some(ChargePosition::Permit(rng.u64(1..1 << 52))))
                 .into()
         } else if rng.bool() {
@@ -110,7 +110,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
     let (mut over_share, mut falls, mut rises) = ([0, 0], 0, 0);
     for seed in 0..std::env::var("PARITY_SEEDS").map_or(50, |count| count.parse().unwrap()) {
         let rng = &mut Rng::with_seed(seed);
-        let pools = [Shared::random(rng, 3 * seed), Shared::random(rng, 3 * seed + 1)];
+        let pools = [Pool::random(rng, 3 * seed), Pool::random(rng, 3 * seed + 1)];
         let plain = [(key(3 * seed + 2), random_rate(rng))];
         let (mut charges, mut last_limit) = (Vec::new(), None);
         for round in 0..120 {
@@ -139,7 +139,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
             rng.shuffle(&mut calls);
             let verdicts = decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await;
             for (item, outcome) in
-                calls.iter().zip(&verdicts).flat_map(|(call, own)| own.with_items(call))
+                calls.iter().zip(&verdicts).flat_map(|(call, verdict)| verdict.with_items(call))
             {
                 over_share[usize::from(item.params().kind.has_permits())] +=
                     u64::from(outcome.reading.is_over_share);

@@ -1,4 +1,4 @@
-//! Batches whose calls share no budget, which the script decides by its shortest paths.
+//! Tests of batches whose calls share no budget, which the Redis scripts decide on their fast paths.
 
 use super::*;
 

@@ -1,4 +1,4 @@
-//! Logs and permits, whose state stays in Redis.
+//! Tests of sliding logs and concurrency permits, whose state is too large for a script to return.
 
 use super::*;
 use crate::{
@@ -17,22 +17,22 @@ fn packed(numbers: &[u64]) -> Vec<u8> {
     numbers.iter().flat_map(|number| number.to_le_bytes().into_iter().take(7)).collect()
 }
 
-/// Fills a log in both stores, and gives its key in Redis and its charges.
+/// Fills a log in both stores, and returns its key in Redis and its charges.
 async fn fill_log(twins: &Twins) -> (String, Vec<(BudgetKey, Params)>) {
     let call = spend(0, &LOG, 1);
     twins.remote.decide(&call).await.unwrap();
     let name: String = twins.server.run("RANDOMKEY");
-    let moments: Vec<_> = (0..ENTRIES).map(|number| Clock::MANUAL_START + number * GAP).collect();
-    let charge = |&moment: &Micros| {
-        twins.clock.set(moment);
+    let times: Vec<_> = (0..ENTRIES).map(|number| Clock::MANUAL_START + number * GAP).collect();
+    let charge = |&time: &Micros| {
+        twins.clock.set(time);
         let charge_position = twins.memory.decide_now(&call).outcomes[0].reading.charge_position;
         (key(0), call.items[0].params().at_position(charge_position))
     };
-    let charges = moments.iter().map(charge).collect();
+    let charges = times.iter().map(charge).collect();
 
     let (mut write, mut index) = (::redis::cmd("HSET"), packed(&[ENTRIES, 0, 0]));
     write.arg(&name);
-    for (number, page) in moments.chunks(PAGE_ENTRIES).enumerate() {
+    for (number, page) in times.chunks(PAGE_ENTRIES).enumerate() {
         write.arg(number).arg(page.iter().flat_map(|&at| packed(&[at, 1])).collect::<Vec<_>>());
         index.extend(packed(&[page[page.len() - 1], page.len() as u64]));
     }
@@ -106,7 +106,7 @@ async fn permits_answer_alike_and_the_ended_ones_go() {
     let rate = Rate { algorithm: Algorithm::Concurrency, limit: 5, period: MINUTE };
     for round in 0..1_500 {
         twins.clock.set(twins.clock.now() + rng.u64(..MINUTE / [1, 8, 8, 64][round % 4]));
-        // So few ids that some are taken again while they are open, or just freed.
+        // There are so few ids that some are taken again while they are open, or just after they are freed.
         let random_step = |_| {
             let permit = Some(ChargePosition::Permit(rng.u64(1..12)));
             let take = Params::new(&rate, demand(Action::ChargeAdmitted, 1)).at_position(permit);

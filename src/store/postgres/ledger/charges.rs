@@ -12,8 +12,8 @@ use crate::{
     time::Micros,
 };
 
-/// For a reservation it is more than the time for which it is held. So a search for those that are
-/// still held can start that long before now, past any number that have expired.
+/// A row's class in the index: see `groups.rs`. A reservation's class is a power of two greater than its
+/// hold. So a search for those still held can start that long before now, and skip all the older ones.
 macro_rules! class {
     () => {
         "CASE state WHEN 'settled' THEN 0 WHEN 'void' THEN 1 ELSE span_class(held_until - at) END"

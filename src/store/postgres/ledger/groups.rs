@@ -1,4 +1,4 @@
-//! How a listing reads no more of a table than its page needs, with one index for several filters.
+//! Lets a listing read only the rows that its page needs, using one index for several filters.
 //!
 //! The index has three columns and then a time:
 //!
@@ -15,7 +15,7 @@
 use crate::store::postgres::statement::Statement;
 
 /// A subquery for the `name_hash` and `class` of each group that meets the condition `$scope`. If the
-/// parameter `$2` is not null, it gives only the groups with that name.
+/// parameter `$2` is not null, it returns only the groups with that name.
 macro_rules! groups {
     ($table:expr, $scope:expr, $class:expr) => {
         concat!(
@@ -40,8 +40,8 @@ macro_rules! groups {
 }
 pub(super) use groups;
 
-/// For the statements that follow it. Without it, a table whose statistics are missing or out of date
-/// could be read whole and sorted for every page.
+/// Makes the rest of the transaction prefer index scans. Otherwise a table whose statistics are missing or
+/// out of date could be read in full and sorted for every page.
 pub fn by_index() -> Statement {
     Statement::new(
         "SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan', 'off', true),

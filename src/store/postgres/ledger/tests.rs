@@ -1,4 +1,4 @@
-//! What reports and sweeps cost on large tables, in pages that the database reads.
+//! Tests how many database pages the reports and the removal of expired rows read from large tables.
 
 use std::sync::Arc;
 
@@ -16,12 +16,12 @@ use crate::{
 const ROWS: u64 = 60_000;
 const PAGE: usize = 10;
 
-struct Stage {
+struct Fixture {
     store: Arc<PostgresStore>,
     server: Postgres,
 }
 
-impl Stage {
+impl Fixture {
     async fn filled_by(sql: &str) -> Self {
         let server = Postgres::start();
         server.set("autovacuum", "off");
@@ -32,7 +32,7 @@ impl Stage {
         Self { store, server }
     }
 
-    /// Holds a statement to its number of rows, and to a small part of the pages of its table.
+    /// Asserts that a statement returns this many rows, and reads only a few of its table's pages.
     async fn check(&self, what: &str, mut statement: Statement, rows: usize) {
         statement.sql = format!("EXPLAIN (ANALYZE, BUFFERS) {}", statement.sql).leak();
         let reading = self.store.reports.0.run(vec![by_index(), statement], |lines| {
@@ -51,8 +51,8 @@ impl Stage {
 
 #[tokio::test]
 async fn a_page_of_charges_costs_the_same_after_any_history() {
-    // Each filter's rows come after all the others, where a search in order of time would end.
-    let stage = Stage::filled_by(&format!(
+    // Each filter's rows come after all the others, which is the worst case for a scan in order of time.
+    let fixture = Fixture::filled_by(&format!(
         "INSERT INTO charge_rows SELECT n * 1e6, n, '', 0,
             CASE WHEN late = 1 THEN 'rare' ELSE 'test' END, CASE WHEN late = 2 THEN 'rare' ELSE 'spend' END,
             CASE WHEN late = 3 THEN 'rare' ELSE 'big' END, '[]', repeat('x', 100), '{{}}', 1,
@@ -90,20 +90,20 @@ async fn a_page_of_charges_costs_the_same_after_any_history() {
     }
     for _ in ["without statistics", "with them"] {
         for (what, query, rows) in cases.clone() {
-            stage.check(what, charges::page(query, now), rows).await;
+            fixture.check(what, charges::page(query, now), rows).await;
         }
         for (before, rows) in [(middle, PAGE), (0, 0)] {
             let step = Statement::new(expiry::OLD_CHARGES).with(before as i64).with(PAGE as i64);
-            stage.check("a step of the sweep", step, rows).await;
+            fixture.check("a step of the expiry", step, rows).await;
         }
-        stage.server.run("ANALYZE");
+        fixture.server.run("ANALYZE");
     }
 }
 
 #[tokio::test]
 async fn a_page_of_usage_costs_the_same_after_any_history() {
     // Ten owners have many days each, one month has many owners, and none of those is near its limit.
-    let stage = Stage::filled_by(&format!(
+    let fixture = Fixture::filled_by(&format!(
         "INSERT INTO ended_windows SELECT decode(md5('d' || n % 10), 'hex'), n / 10 * {DAY}, (n / 10 + 1) * {DAY},
             9, 10, 'test', 'daily', 'a' FROM generate_series(0, {ROWS} - 1) AS n;
         INSERT INTO budgets SELECT decode(md5('m' || n), 'hex'), '', 9e18, 0, 30 * {DAY}, 1, 10, 1,
@@ -139,8 +139,8 @@ async fn a_page_of_usage_costs_the_same_after_any_history() {
     ];
     for _ in ["without statistics", "with them"] {
         for (what, query, rows) in cases.clone() {
-            stage.check(what, usage::page(query), rows).await;
+            fixture.check(what, usage::page(query), rows).await;
         }
-        stage.server.run("ANALYZE");
+        fixture.server.run("ANALYZE");
     }
 }

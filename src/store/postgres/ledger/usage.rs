@@ -16,7 +16,7 @@ macro_rules! reserved {
     };
 }
 
-/// Up to a page from each group of one table. No window is as long as its `class`.
+/// Selects up to a page from each group of one table. Every window is shorter than its group's `class`.
 macro_rules! windows {
     ($table:literal, $scope:expr) => {
         concat!(
@@ -38,7 +38,7 @@ macro_rules! windows {
     };
 }
 
-/// A window keeps its place in this order when it moves from one table to the other.
+/// A window keeps its place in this order when it moves from `budgets` to `ended_windows`.
 const PAGE: &str = concat!(
     "SELECT *, ",
     reserved!(),
@@ -79,8 +79,8 @@ pub fn page(query: UsageQuery) -> Statement {
         .with(query.most as i64)
 }
 
-pub fn first_ending_after(key: [u8; 16], moment: u64) -> Statement {
-    Statement::new(FIRST_ENDING_AFTER).with(key.to_vec()).with(signed(moment))
+pub fn first_ending_after(key: [u8; 16], time: u64) -> Statement {
+    Statement::new(FIRST_ENDING_AFTER).with(key.to_vec()).with(signed(time))
 }
 
 pub fn read(row: &Row) -> Result<UsageRow> {

@@ -1,5 +1,5 @@
-//! Replicas' summaries. Their table is no part of the schema's version, so that earlier releases can
-//! share the database. It is unlogged, since a summary is stale long before a crash is over.
+//! Stores the replicas' summaries. Their table is outside the versioned schema, so that earlier releases can
+//! share the database. It is unlogged, since a summary is stale long before a crashed server is back.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ use crate::{
     time::Micros,
 };
 
-/// It looks first, since `IF NOT EXISTS` needs the right to create even when there is nothing to do.
+/// Checks for the table first, since `IF NOT EXISTS` needs the CREATE privilege even if the table exists.
 const MAKE_TABLE: &str = "\
     DO $$ BEGIN IF to_regclass('summaries') IS NULL THEN
         PERFORM pg_advisory_xact_lock(hashtext('penstock ' || current_schema()));

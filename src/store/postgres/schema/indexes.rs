@@ -1,8 +1,7 @@
 //! Adds indexes to the tables of release 0.2, which may be large and in use.
 //!
-//! A migration would stop every write for as long as it took, and could never finish within its
-//! connection's timeout. So these are built concurrently, on a connection of their own. Until they are
-//! ready, reports are slower.
+//! A migration would block all writes while it ran, and could exceed its connection's timeout. So these
+//! indexes are built concurrently, on a connection of their own. Until they are ready, reports are slower.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,12 +20,12 @@ use crate::store::{
     },
 };
 
-/// The server carries on with a build that takes longer, and a later attempt finds it done.
+/// The server continues a build that takes longer than this, and a later attempt finds it done.
 const LONGEST_WAIT: Duration = Duration::from_secs(3_600);
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// As groups.rs describes.
+/// `ledger/groups.rs` explains these columns.
 const COLUMNS: &str = "hashtextextended(domain, 0), hashtextextended(name, 0), \
     SCHEMA.span_class(ends - starts), (ends + 0), key";
 
@@ -54,18 +53,18 @@ impl Index {
     }
 }
 
-/// For the transaction that has made the tables.
+/// Returns SQL that creates the indexes at once, for the transaction that has just created the tables.
 pub fn on_empty_tables(schema: &str) -> String {
     INDEXES.iter().map(|index| index.create("", schema)).collect()
 }
 
-/// Ends when all are ready, whichever replica has built them.
+/// Builds the missing indexes. Returns when all are ready, whichever replica has built them.
 pub async fn build(queries: Arc<AdminQueries>) {
     let database = &queries.database;
     for index in &INDEXES {
         let mut pause = SHORTEST_PAUSE;
         loop {
-            // Two replicas that start a build at once make it fail, so they must not keep in step.
+            // The pause is random, because a build fails if two replicas start it at the same time.
             sleep(pause.mul_f64(1.0 + fastrand::f64())).await;
             if database.connections() == 0 || !database.is_up() {
                 continue;
@@ -108,14 +107,14 @@ async fn build_one(settings: &PostgresSettings, index: &Index) -> Result<()> {
     let opening = timeout(settings.step_timeout(), Connection::open(settings, LONGEST_WAIT));
     let connection = opening.await.map_err(|_| Silence)??;
     tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
-    // Each runs outside a transaction. A build that was interrupted leaves an index that is not valid.
+    // Each statement runs outside a transaction. An interrupted build leaves an invalid index to drop.
     for sql in [
         "SET statement_timeout = 0; SET lock_timeout = 0".to_owned(),
         format!("DROP INDEX CONCURRENTLY IF EXISTS {}.{}", quoted(&settings.schema()), index.name),
         index.create("CONCURRENTLY", &settings.schema()),
         "RESET statement_timeout; RESET lock_timeout".to_owned(),
     ] {
-        connection.carry_on(Some(&sql), &[]).await.map_err(|fault| fault.error)?;
+        connection.execute(Some(&sql), &[]).await.map_err(|fault| fault.error)?;
     }
     Ok(())
 }

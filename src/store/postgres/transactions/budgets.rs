@@ -1,4 +1,4 @@
-//! The budgets of one transaction. Rust decides, so the algorithms have no third copy.
+//! The budgets of one transaction. Calls are decided in Rust, so the algorithms need no SQL version.
 
 use anyhow::Result;
 use foldhash::{HashMap, fast::RandomState};
@@ -34,7 +34,7 @@ const UPDATE: &str = "\
         AS new (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
     WHERE old.key = new.key";
 
-/// A row that is not there cannot be locked. If another replica makes it first, this fails, and the
+/// A missing row cannot be locked. If another replica inserts it first, this statement fails, and the
 /// transaction is tried again.
 const INSERT: &str = "\
     INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
@@ -42,7 +42,7 @@ const INSERT: &str = "\
 
 pub struct Budgets<'r> {
     found: HashMap<Key, Found<'r>>,
-    /// Those that the work has touched so far. `meters` and `rows` are in the same order.
+    /// The budgets that the transaction has used so far. `meters` and `rows` are in the same order.
     keys: IndexSet<Key, RandomState>,
     meters: Vec<Meter>,
     rows: Vec<Loaded>,
@@ -60,10 +60,10 @@ struct Found<'r> {
 struct Loaded {
     is_new: bool,
     is_readable: bool,
-    /// The stored row holds a window that has ended, and has something to report.
+    /// The stored row holds a window that has ended, and whose usage must be kept for the reports.
     has_ended: bool,
-    /// It is reported, and only items of no cost, or for ended windows, have touched it. They open no
-    /// window, since they may not know the billing date.
+    /// The budget is in the usage reports, and has been used only by items of no cost or for ended windows.
+    /// Such items must not open a window, since they may not know the billing date.
     is_only_read: bool,
     window: Window,
 }
@@ -111,8 +111,8 @@ impl<'r> Budgets<'r> {
         Ok(verdict)
     }
 
-    /// None unless the call is an adjustment, which is made whole or not at all. Gives what its window has
-    /// used before it and, if the window can take it, after it.
+    /// Returns `None` unless the call is an adjustment, which is applied in full or not at all. Otherwise
+    /// returns the window's usage before the adjustment and, if the window can take it, after it.
     fn adjusted_window(
         &self,
         call: &Call,
@@ -130,8 +130,8 @@ impl<'r> Budgets<'r> {
         Ok(Some((used, used.checked_add_signed(charge.cost).filter(|&after| after <= MAX_USED))))
     }
 
-    /// For each item, `positions` has its budget's, `before` what that had used before the call, and
-    /// `corrected` the change that it has made to an ended window.
+    /// Lists the call's charges in the ledger. For each item, `positions` has its budget's position, `before`
+    /// has that budget's usage before the call, and `corrected` has the item's change to an ended window.
     fn list_charges(
         &mut self,
         call: &Call,
@@ -140,7 +140,7 @@ impl<'r> Budgets<'r> {
         before: &[u64],
         corrected: &[i64],
     ) {
-        // For each open window: one of its items and rows, and how far its rows have moved.
+        // For each open window: one of its items, that item's charge time, and the total change in its rows.
         let mut moved = IndexMap::<usize, (usize, Option<Micros>, i64), RandomState>::default();
         for (write, indices) in call.records() {
             for (charge, index) in write.charges.iter().zip(indices) {
@@ -153,7 +153,7 @@ impl<'r> Budgets<'r> {
                 if !is_made && matches!(charge.origin, Origin::New { .. }) {
                     continue;
                 }
-                // A denied call has no reservation, so what it has to pay is final.
+                // A denied call has no reservation to settle later, so its charge is final.
                 if !verdict.allowed {
                     charge.state = ChargeState::Settled;
                 }
@@ -179,7 +179,7 @@ impl<'r> Budgets<'r> {
         }
     }
 
-    /// Gives the end of the window that it has emptied, if that is reported.
+    /// Resets a budget. Returns the end of the emptied window, if the budget is in the usage reports.
     pub fn reset(&mut self, item: &Item) -> Option<Micros> {
         let (position, params) = (self.open(item), item.params());
         let meter = &mut self.meters[position];
@@ -192,22 +192,23 @@ impl<'r> Budgets<'r> {
         window_end
     }
 
-    /// Gives the position of the item's budget.
+    /// Loads the item's budget if necessary, and returns its position.
     fn open(&mut self, item: &Item) -> usize {
         let ((position, is_first), params) =
             (self.keys.insert_full(item.key.digest), item.params());
         if is_first || self.rows[position].is_only_read {
             let found = self.found.get(&item.key.digest);
-            let state = found
-                .map_or(Some(AnyState::untouched(params.kind)), |own| read(params.kind, own.state));
-            let (is_readable, window) = (state.is_some(), found.map(|own| own.window.clone()));
+            let state = found.map_or(Some(AnyState::untouched(params.kind)), |found| {
+                read(params.kind, found.state)
+            });
+            let (is_readable, window) = (state.is_some(), found.map(|found| found.window.clone()));
             let meter = Meter::open(
                 state.unwrap_or(AnyState::untouched(params.kind)),
                 params.cycle(),
                 self.now,
             );
-            let has_ended =
-                found.is_some_and(|own| own.used > 0 && own.window.is_over(meter.window_end()));
+            let has_ended = found
+                .is_some_and(|found| found.used > 0 && found.window.is_over(meter.window_end()));
             let row = Loaded {
                 is_only_read: params.cost == 0 && item.place.label.is_some()
                     || target_window_end(item).is_some_and(|ends| ends <= self.now),
@@ -242,10 +243,11 @@ impl<'r> Budgets<'r> {
                 false => self.ended.archive_if_corrected(self.keys[position]),
             }
         }
-        let own = [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
-        // The ended windows are copied before their rows are written over.
-        let own = own.map(|(sql, due)| self.write(sql, &due));
-        self.ended.writes().into_iter().chain(own).chain(self.charges.writes()).collect()
+        let budget_writes =
+            [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
+        // The ended windows are copied before their rows are overwritten.
+        let budget_writes = budget_writes.map(|(sql, due)| self.write(sql, &due));
+        self.ended.writes().into_iter().chain(budget_writes).chain(self.charges.writes()).collect()
     }
 
     fn write(&self, sql: &'static str, positions: &[usize]) -> Statement {
@@ -254,7 +256,7 @@ impl<'r> Budgets<'r> {
             window(at).new_label.as_deref().map(part).map(String::from)
         };
         let expires = |at: &usize| match window(at).label {
-            // Rounded, since a row whose indexed columns stay as they are is cheaper to update.
+            // Rounded up, since a row is cheaper to update if its indexed columns do not change.
             0 => self.meters[*at].full_at().next_multiple_of(MINUTE),
             _ => window(at).ends,
         };

@@ -1,6 +1,6 @@
 //! The charges that one transaction lists and corrects.
 //!
-//! A window's rows must add up to what it has used. Where a budget has not moved as far as its rows
+//! A window's rows must add up to its usage. If a budget has changed by a different amount than its rows
 //! have, an adjustment is listed for the difference.
 
 use std::{
@@ -35,9 +35,9 @@ const RESET: &str = "\
     ON CONFLICT (budget, window_end) DO UPDATE SET at = excluded.at";
 
 pub struct ChargeRows {
-    /// By moment and id.
+    /// Keyed by time and id.
     rows: BTreeMap<(Micros, i64), ChargeRow>,
-    /// Each is a budget and the end of its window.
+    /// The windows that were reset, each as a budget and the end of the window.
     resets: BTreeSet<([u8; 16], Micros)>,
     now: Micros,
 }
@@ -54,7 +54,7 @@ impl ChargeRows {
         Self { rows: BTreeMap::new(), resets: BTreeSet::new(), now }
     }
 
-    /// Lists or corrects a charge on an item's budget, in the window that ends then.
+    /// Adds or corrects a charge on an item's budget, in the window that ends at `window_end`.
     pub fn put(&mut self, item: &Item, window_end: Micros, mut charge: Charge) {
         let Some(label) = item.place.label.clone() else { return };
         let key = (charge.at.unwrap_or(self.now), charge.id);
@@ -64,7 +64,7 @@ impl ChargeRows {
         self.rows.insert(key, ChargeRow { charge, budget: item.key.digest, window_end, label });
     }
 
-    /// Lists a change to a window that no call has made. It is shown `at` that moment, or else now.
+    /// Lists a change to a window that no call has made. It is dated `at`, or now if that is `None`.
     pub fn adjust(
         &mut self,
         item: &Item,
@@ -81,7 +81,7 @@ impl ChargeRows {
         }
     }
 
-    /// Takes back all that a window has used, its estimates included.
+    /// Lists an adjustment that cancels all of a window's usage, including estimates, and notes the reset.
     pub fn reset(&mut self, item: &Item, window_end: Micros, used: u64) {
         self.adjust(item, window_end, None, -signed(used), "reset");
         self.resets.insert((item.key.digest, window_end));

@@ -1,7 +1,7 @@
 //! Finds out whether a transaction committed, when its connection broke before the reply.
 //!
 //! Each transaction writes its number in its replica's row. `pg_xact_status` would need no table, but a
-//! server that has crashed may give a lost transaction's id to another.
+//! server that has crashed may reuse a lost transaction's id.
 
 use anyhow::{Context, Result};
 
@@ -13,12 +13,13 @@ use crate::{
     time::Micros,
 };
 
-/// It fails, on the null, if the transaction has been given up while it was still on its way.
+/// Writes the transaction's number. If [`GIVE_UP`] has already run for it, this writes a null and so fails.
 const NUMBER: &str = "\
     INSERT INTO commits AS old VALUES ($1, $2, 0, $3) ON CONFLICT (replica)
     DO UPDATE SET number = CASE WHEN old.given_up < $2 THEN $2 END, at = $3";
 
-/// It waits for a transaction that is about to commit, and stops one that has yet to arrive.
+/// Reads whether a transaction committed. It waits for one that is about to commit, and makes one that has
+/// not arrived yet fail.
 const GIVE_UP: &str = "\
     INSERT INTO commits VALUES ($1, 0, $2, $3) ON CONFLICT (replica)
     DO UPDATE SET given_up = $2 RETURNING number = $2 AS has_committed";
@@ -33,13 +34,13 @@ impl Commits {
         Self { replica: fastrand::i64(..), latest: 0 }
     }
 
-    /// To be run in the next transaction that writes.
+    /// Returns the statement that numbers the next transaction that writes.
     pub fn next(&mut self, now: Micros) -> Statement {
         self.latest += 1;
         self.statement(NUMBER, now)
     }
 
-    /// Whether that transaction has committed. If it has not, it never will.
+    /// Whether the last numbered transaction has committed. If it has not, it never will.
     pub async fn has_latest_committed(&self, connection: &Connection, now: Micros) -> Result<bool> {
         let results = connection.transact(&[self.statement(GIVE_UP, now)]).await;
         let results = results.map_err(|fault| fault.error)?;

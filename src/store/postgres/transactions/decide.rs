@@ -21,19 +21,19 @@ use crate::store::{
     },
 };
 
-/// It comes after the locks, so that the time is later than that of every change before them.
+/// Runs after the locks are taken, so that its time is later than every earlier change to those rows.
 const STATUS: &str = "\
     SELECT (extract(epoch FROM clock_timestamp()) * 1e6)::bigint AS now, version,
         current_setting('transaction_read_only')::boolean AS is_read_only
     FROM schema_version";
 
 pub struct Decided {
-    /// In the order of the work. They hold once the writes have committed.
+    /// In the order of the requests. The outcomes are valid only once the writes have committed.
     pub outcomes: Vec<Outcome>,
     pub writes: Vec<Statement>,
 }
 
-/// The rows that some work needs.
+/// The keys of the rows that a batch needs.
 #[derive(Default)]
 struct Keys {
     budgets: HashSet<Key>,
@@ -58,7 +58,7 @@ impl Keys {
     }
 }
 
-/// Leaves the transaction open.
+/// Begins a transaction, locks the batch's rows and decides it. The transaction is left open.
 pub async fn begin(
     connection: &Connection,
     database: &Database,
@@ -66,7 +66,7 @@ pub async fn begin(
     on_lock: OnLock,
 ) -> Result<Decided, Fault> {
     let keys = Keys::of(work, on_lock);
-    // The budgets come first, so that a reset which was waited for is seen among the records.
+    // The budgets are locked first, so that the record of a reset that held their locks is then visible.
     let reads = [
         BUDGETS.lock(&keys.budgets, on_lock),
         BUDGETS.read(&keys.budgets).filter(|_| on_lock == OnLock::Skip),

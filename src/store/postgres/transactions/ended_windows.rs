@@ -1,4 +1,4 @@
-//! One transaction's changes to windows that have ended. A meter has forgotten those; a bill must not.
+//! One transaction's changes to windows that have ended. Meters drop such windows, but billing needs them.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -27,18 +27,18 @@ const ARCHIVE: &str = "\
     SELECT key, starts, ends, used, allowance, domain, name, owner FROM budgets WHERE key = ANY($1)
     ON CONFLICT (key, ends) DO UPDATE SET used = old.used + excluded.used";
 
-/// The state keeps its end, which is its first seven bytes.
+/// Sets a window's count to zero. The state keeps the window's end, which is its first seven bytes.
 const EMPTY: &str = "\
     UPDATE budgets SET used = 0, state = substring(state FOR 7) || '\\x00000000000000'::bytea
     WHERE key = ANY($1)";
 
-/// Release 0.2 may have left a row with less than nothing used.
+/// `greatest` is needed because release 0.2 may have left a row with a negative `used`.
 const CORRECT: &str = "\
     INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
     SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8)
     ON CONFLICT (key, ends) DO UPDATE SET used = least(greatest(old.used, 0) + excluded.used, 1e15)";
 
-/// The time of a transaction is not known until its rows are locked, and is taken to be this near.
+/// A transaction's time is not known until its rows are locked. It is assumed to be within this margin.
 const MARGIN: Micros = HOUR;
 
 /// A budget, and the end of one of its windows.
@@ -46,7 +46,7 @@ type WindowId = (Key, Micros);
 
 #[derive(Default)]
 pub struct EndedWindows {
-    /// As the transaction found them, in either table.
+    /// Each ended window's usage when the transaction began, from `budgets` and `ended_windows`.
     used: BTreeMap<WindowId, u64>,
     archived: Vec<Vec<u8>>,
     emptied: Vec<Vec<u8>>,
@@ -56,20 +56,20 @@ pub struct EndedWindows {
 
 struct Correction {
     change: i64,
-    // For a window of which the database has heard nothing else.
+    // These fields are used only if the window has no row yet.
     starts: Micros,
     allowance: u64,
     label: Arc<Label>,
 }
 
-/// The end of the reported window that an item names.
+/// Returns the end of the window that an item's charge position names, if the budget is in the usage reports.
 pub fn target_window_end(item: &Item) -> Option<Micros> {
     let Some(ChargePosition::Window(ends)) = item.params().charge_position else { return None };
     item.place.label.is_some().then_some(ends)
 }
 
 impl EndedWindows {
-    /// Reads the windows that these items name, if they may have ended by about `now`.
+    /// Returns a statement that locks and reads the windows that these items name, if they may have ended.
     pub fn lock<'i>(items: impl Iterator<Item = &'i Item>, now: Micros) -> Option<Statement> {
         let named = items.filter_map(|item| Some((item.key.digest, target_window_end(item)?)));
         let windows: Vec<_> = named.filter(|&(_, ends)| ends <= now + MARGIN).collect();
@@ -80,7 +80,7 @@ impl EndedWindows {
         })
     }
 
-    /// From the rows that [`Self::lock`] gave, and those of the transaction's budgets.
+    /// Takes the rows that [`Self::lock`] read, and those of the transaction's budgets.
     pub fn of<'r>(rows: impl Iterator<Item = &'r Row>, now: Micros) -> Result<Self> {
         let mut used = BTreeMap::new();
         for row in rows {
@@ -92,19 +92,19 @@ impl EndedWindows {
         Ok(Self { used, ..Self::default() })
     }
 
-    /// With this transaction's changes so far.
+    /// Returns a window's usage, including this transaction's changes so far.
     pub fn used(&self, window: WindowId) -> u64 {
         let change = self.corrected.get(&window).map_or(0, |correction| correction.change);
         self.used.get(&window).unwrap_or(&0).saturating_add_signed(change)
     }
 
-    /// Keeps the window that a budget's row now holds, before that row is written over.
+    /// Copies the window in a budget's row to `ended_windows`, before that row is overwritten.
     pub fn archive(&mut self, key: Key) {
         self.archived.push(key.into());
     }
 
-    /// For a budget whose row holds an ended window, and is not written. A window must be in one table
-    /// only, so one that is amended is moved.
+    /// Handles a budget whose row holds an ended window and will not be overwritten. A window must be in only
+    /// one table, so it is moved to `ended_windows` if it has been corrected.
     pub fn archive_if_corrected(&mut self, key: Key) {
         if self.corrected.range((key, 0)..=(key, Micros::MAX)).next().is_some() {
             self.archive(key);
@@ -112,8 +112,8 @@ impl EndedWindows {
         }
     }
 
-    /// Applies an item if it is a refund or a late charge for a window before the `current` one. Gives
-    /// the change that it has made, since a window's count stays within a meter's bounds.
+    /// Applies an item if it is a refund or a late charge for a window before the `current` one. Returns the
+    /// change made, which may be less than the cost, since usage stays between 0 and [`MAX_USED`].
     pub fn correct(&mut self, item: &Item, current: &Window) -> i64 {
         let params = item.params();
         let (Some(label), Some(ends)) = (&item.place.label, target_window_end(item)) else {
@@ -148,13 +148,13 @@ impl EndedWindows {
         let correct = (!rows.is_empty()).then(|| {
             Statement::new(CORRECT)
                 .with_column(&rows, |((key, _), _)| key.to_vec())
-                .with_column(&rows, |(_, own)| signed(own.starts))
+                .with_column(&rows, |(_, correction)| signed(correction.starts))
                 .with_column(&rows, |((_, ends), _)| signed(*ends))
-                .with_column(&rows, |(_, own)| own.change)
-                .with_column(&rows, |(_, own)| signed(own.allowance))
-                .with_column(&rows, |(_, own)| Some(own.label.domain.to_string()))
-                .with_column(&rows, |(_, own)| Some(own.label.name.to_string()))
-                .with_column(&rows, |(_, own)| Some(own.label.owner.clone()))
+                .with_column(&rows, |(_, correction)| correction.change)
+                .with_column(&rows, |(_, correction)| signed(correction.allowance))
+                .with_column(&rows, |(_, correction)| Some(correction.label.domain.to_string()))
+                .with_column(&rows, |(_, correction)| Some(correction.label.name.to_string()))
+                .with_column(&rows, |(_, correction)| Some(correction.label.owner.clone()))
         });
         moves.chain(correct).collect()
     }

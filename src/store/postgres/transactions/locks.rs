@@ -11,7 +11,7 @@ pub type Key = [u8; 16];
 /// What to do about a row that another transaction has locked.
 #[derive(Clone, Copy, PartialEq)]
 pub enum OnLock {
-    /// For as long as the connection allows. Replicas that share a budget then take turns.
+    /// Wait, up to the connection's lock timeout. Replicas that share a budget then take turns.
     Wait,
     Skip,
 }
@@ -42,7 +42,7 @@ impl Table {
         with_keys(if on_lock == OnLock::Wait { self.lock } else { self.lock_or_skip }, keys)
     }
 
-    /// After [`Self::lock`] it also gives the rows that were skipped.
+    /// Reads without locking, so it also returns the rows that [`Self::lock`] skipped.
     pub fn read(&self, keys: &HashSet<Key>) -> Option<Statement> {
         with_keys(self.read, keys)
     }
@@ -53,7 +53,7 @@ fn with_keys(sql: &'static str, keys: &HashSet<Key>) -> Option<Statement> {
     (!keys.is_empty()).then(|| Statement::new(sql).with(column()))
 }
 
-/// The keys that were `wanted`, and are among the rows `read` but not among those `locked`.
+/// Returns the `wanted` keys that are among the rows `read` but not among those `locked`.
 pub fn skipped(wanted: &HashSet<Key>, locked: &[Row], read: &[Row]) -> Result<HashSet<Key>> {
     let mut keys = read.iter().map(key_of).collect::<Result<HashSet<_>>>()?;
     keys.retain(|key| wanted.contains(key));

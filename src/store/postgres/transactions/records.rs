@@ -18,7 +18,7 @@ use crate::{
 
 pub const RECORDS: Table = table!("records", "value");
 
-/// A row that is not there cannot be locked. If another replica makes it first, this fails, and the
+/// A missing row cannot be locked. If another replica inserts it first, this statement fails, and the
 /// transaction is tried again.
 const INSERT: &str = "INSERT INTO records (key, value, expires) SELECT * FROM unnest($1, $2, $3)";
 const UPSERT: &str = "\
@@ -36,9 +36,9 @@ pub struct Records {
 #[derive(Default)]
 struct Loaded {
     record: Option<Record>,
-    /// Nobody else can make its row meanwhile.
+    /// No other transaction can insert the row meanwhile, because it exists or its budget is locked.
     is_locked: bool,
-    /// None unless it has been changed.
+    /// `None` unless the record has been changed.
     expires: Option<Micros>,
 }
 
@@ -62,7 +62,7 @@ impl Records {
         Ok(Conflict::of(call, |key| self.rows.get(&key.digest)?.record.as_ref()))
     }
 
-    /// For a call that has been admitted.
+    /// Applies the record edits of a call that has been admitted.
     pub fn write(&mut self, call: &Call, verdict: &Verdict) {
         for (write, positions) in call.records() {
             let life = match write.edit {
@@ -97,7 +97,7 @@ impl Records {
                 Statement::new(sql)
                     .with_column(&rows, |(key, ..)| key.to_vec())
                     .with_column(&rows, |(_, record, _)| record.stored())
-                    // Rounded, since a row whose indexed columns stay as they are is cheaper to update.
+                    // Rounded up, since a row is cheaper to update if its indexed columns do not change.
                     .with_column(&rows, |(.., expires)| signed(expires.next_multiple_of(MINUTE)))
             })
         };

@@ -1,4 +1,4 @@
-//! What a budget's row says of it for the usage reports.
+//! The columns of a budget's row that describe its current window, for the usage reports.
 
 use std::sync::Arc;
 
@@ -16,9 +16,9 @@ pub struct Window {
     pub starts: Micros,
     pub ends: Micros,
     pub allowance: u64,
-    /// A digest of the row's label. 0 if it has none, and so is not reported.
+    /// A digest of the row's label. It is 0 if the row has no label, and so is not in the reports.
     pub label: i64,
-    /// To be written.
+    /// A changed label that has yet to be written.
     pub new_label: Option<Arc<Label>>,
     pub is_changed: bool,
 }
@@ -34,12 +34,12 @@ impl Window {
         })
     }
 
-    /// Whether it is reported, and its meter has gone on to a window that `ends` at another time.
+    /// Whether this window is in the reports, and its meter has moved to a window with another end.
     pub fn is_over(&self, ends: Option<Micros>) -> bool {
         self.label != 0 && ends != Some(self.ends)
     }
 
-    /// Brings it up to date with an item on its budget, and tells the meter if the window is a short one.
+    /// Updates the window from an item on its budget, and prorates the meter if the window was cut short.
     pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
         let latest_label =
             item.place.label.as_ref().filter(|label| !label.is_dated || self.label == 0);
@@ -48,7 +48,7 @@ impl Window {
                 (digest(label), Some(label.clone()), true);
         }
         if let Some(ends) = meter.window_end().filter(|&ends| self.is_over(Some(ends))) {
-            // After a change of anchor, the first window starts where the last one ended.
+            // After a change of billing date, the first window starts where the last one ended.
             let last_end = if self.ends <= ends { self.ends } else { self.starts };
             (self.starts, self.ends) = (start_of(item, ends).max(last_end), ends);
             self.is_changed = true;
@@ -69,7 +69,7 @@ impl Window {
     }
 }
 
-/// Of the item's window that `ends` then.
+/// Returns the start of the item's window that ends at `ends`.
 pub fn start_of(item: &Item, ends: Micros) -> Micros {
     match item.place.label.as_ref().and_then(|label| label.calendar.as_ref()) {
         Some(calendar) => calendar.window(ends - 1).start,

@@ -1,4 +1,4 @@
-//! What waits for the next transaction.
+//! The requests that wait for the next transaction, and their outcomes.
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,12 +13,12 @@ use crate::{
 pub struct Request {
     pub work: Work,
     pub expires: Instant,
-    /// It has been put back because a row that it needs was locked.
+    /// The request has been put back because a row that it needs was locked.
     pub has_met_lock: bool,
 }
 
 impl Request {
-    /// It is not sent once `life` has passed.
+    /// Makes a request that is not sent once `life` has passed.
     pub fn new(work: Work, life: Duration) -> Self {
         Self { work, expires: time::now() + life, has_met_lock: false }
     }
@@ -44,15 +44,15 @@ impl batcher::Request for Request {
 pub enum Work {
     Decide(Arc<Call>, Reply<Verdict>),
     Reset(Box<Item>, Reply<()>),
-    /// Shows that the database works, and that all before it has been tried.
+    /// Its answer shows that the database works, and that every earlier request has been tried.
     Ping(Reply<()>),
 }
 
-/// What a transaction has made of one piece of work.
+/// The result of one request in a transaction.
 pub enum Outcome {
     Decided(Result<Verdict, Failure>),
     Done,
-    /// It needs a row that another transaction has locked, and has not been run.
+    /// The request needs a row that another transaction has locked, and has not been run.
     Locked,
 }
 

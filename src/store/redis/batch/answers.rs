@@ -1,12 +1,12 @@
 //! Works out a batch's answers from the script's reply.
 //!
-//! The script only gives verdicts and updates state. It returns the states as it found them, and the same
-//! calls are decided again here to get remainders and retry times. That takes work off Redis's one thread,
-//! and checks every verdict a second time.
+//! The script only returns verdicts and updates state. It also returns the states as it found them, and the
+//! same calls are decided again here to get remaining units and retry times. That takes work off Redis's
+//! single thread, and checks every verdict a second time.
 //!
-//! The reply has the time, each budget's stored bytes, and then for each step a `u16` of calls admitted.
-//! That is followed by a report on each of the call's large states, and by what its features return. For a
-//! call whose records were not as it expected, it is followed by what `records.rs` reads instead.
+//! The reply has the time, each budget's stored bytes, and then for each step the number of calls admitted
+//! (`u16`). Each such number is followed by a report on each of the call's large states, and by what its
+//! features return. After a record conflict it is followed instead by the data that `records.rs` reads.
 
 use bytes::{Buf, TryGetError};
 use smallvec::SmallVec;
@@ -35,14 +35,14 @@ struct Replay<'a> {
     /// The part of the reply that has not been read.
     reply: &'a [u8],
     now: Micros,
-    /// One for each budget, and then one for each report read so far.
+    /// One meter for each budget, and then one for each report read so far.
     meters: Vec<Meter>,
-    /// For each step read so far, how many more of its calls were admitted.
+    /// For each step read so far, how many of its admitted calls have yet to be replayed.
     admitted: Vec<u16>,
 }
 
 impl Batch {
-    /// The answers to `calls`, which must be the calls that were pushed, in that order.
+    /// Returns the answers to `calls`, which must be the calls that were pushed, in the same order.
     pub fn answers<'a>(
         &self,
         calls: impl Iterator<Item = &'a Call>,
@@ -69,7 +69,7 @@ impl Batch {
                 (CONFLICT, Step::Call(CallStep { recorded: Some(recorded), .. })) => {
                     let conflict = self.records.read_conflict(recorded.call, &mut replay.reply)?;
                     conflict
-                        .map(|own| Verdict::of_conflict(asked, own))
+                        .map(|conflict| Verdict::of_conflict(asked, conflict))
                         .ok_or(Cause::Unreadable.not_run())
                 }
                 (UNREADABLE, _) => Err(Cause::Unreadable.not_run()),
@@ -81,7 +81,7 @@ impl Batch {
 }
 
 impl Replay<'_> {
-    /// For an expanded call. `budgets` has each item's position among the meters.
+    /// Replays a call, given after [`features::expand`]. `budgets` has each item's position in `meters`.
     fn decide(
         &mut self,
         call: &Call,

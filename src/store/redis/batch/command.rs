@@ -1,6 +1,6 @@
-//! Turns a batch into a call of the script that suits it.
+//! Chooses the script for a batch, and builds the Redis command that runs it.
 //!
-//! `ARGV[1]` of every decision script starts with what `scripts/shared/start.lua` reads: the time (a
+//! `ARGV[1]` of every decision script starts with a header that `scripts/shared/start.lua` reads: the time (a
 //! double), 1 if there is a routing key (`u8`), and where in `ARGV` the undeclared keys start (`u8`, or 0).
 //! All numbers are little-endian.
 
@@ -13,7 +13,7 @@ use super::{Batch, general, lean};
 use crate::store::redis::{deployment::Deployment, scripts};
 
 impl Batch {
-    /// `may_be_full` says that Redis has lately been out of memory.
+    /// `with_source` sends the script's text. `may_be_full` says that Redis was recently out of memory.
     pub fn command(&self, deployment: &Deployment, with_source: bool, may_be_full: bool) -> Cmd {
         let lean_script = self.lean_script().filter(|_| !may_be_full);
         let mut command = lean_script.unwrap_or(&scripts::GENERAL).command(with_source);
@@ -37,7 +37,7 @@ impl Batch {
         command
     }
 
-    /// The budgets' keys come first, then the features' and then the records'.
+    /// Appends a range of the batch's keys, which are ordered: budgets, features, records.
     fn write_keys(&self, positions: Range<usize>, deployment: &Deployment, command: &mut Cmd) {
         let mut name = String::new();
         let budgets = self.budgets.iter().map(|(key, budget)| (key, budget.classic_key.as_ref()));

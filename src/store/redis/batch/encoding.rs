@@ -1,35 +1,35 @@
-//! The numbers that Rust and the general script must agree on. A test holds
-//! `scripts/general/encoding.lua` to these tables.
+//! The numbers that Rust and the general script must agree on. A test checks that
+//! `scripts/general/encoding.lua` matches these tables.
 
 use bytes::BufMut;
 
 use crate::algorithm::{ChargePosition, Params};
 
-/// The first `u16` of a step, with the meaning of the other three.
+/// The first of the four `u16` that begin a step. Each variant's comment lists the other three.
 #[derive(Clone, Copy, PartialEq)]
 pub enum StepKind {
-    /// First budget, checks in a call, calls. The parameters' number for each check follows.
+    /// First budget, checks per call, number of calls. Each check's parameter number follows.
     Independent = 0,
-    /// Budget, parameters, calls.
+    /// Budget, parameters, number of calls.
     Identical = 1,
-    /// 1 if vetoed, feature entries, checks. Each check follows as budget, parameters and quota, and then
-    /// the entries.
+    /// 1 if vetoed, number of feature entries, number of checks. Each check follows as budget, parameters and
+    /// quota, and then come the feature entries.
     Call = 2,
-    /// As `Call`, for one whose checks are all plain.
+    /// Like `Call`, for a call whose checks are all plain.
     Plain = 3,
-    /// The pool's budget, parameters, calls. The tenant's budget and weight follow for each call.
+    /// The pool's budget, parameters, number of calls. The tenant's budget and weight follow for each call.
     FairBucket = 4,
     /// The placeholder's budget or 0, and the two halves of the length in bytes of the step that follows.
     /// That step is a call with records.
     Recorded = 5,
-    /// As `Independent`, where each call writes one new record.
+    /// Like `Independent`, but each call also writes one new record.
     Opening = 6,
 }
 
 /// The script's whole reply if the node has refused one of its undeclared keys.
 pub const REFUSED: u8 = 0;
 
-/// What a check's receipt is to say, besides whether it was charged: see `records.rs`.
+/// What a check's receipt holds, besides whether the check was charged: see `records.rs`.
 pub enum ReceiptKind {
     None = 0,
     Window = 1,
@@ -43,7 +43,7 @@ enum Field {
     Flag(fn(&Params) -> bool),
 }
 
-/// Each travels as a little-endian double, in this order.
+/// Each field is sent as a little-endian double, in this order.
 const PARAMS: &[(&str, Field)] = &[
     ("kind_number", Field::Number(|params| params.kind as u64)),
     ("action", Field::Number(|params| params.action as u64)),

@@ -1,7 +1,8 @@
-//! Packs any batch for `scripts/general.lua`. Keys and parameters are numbered from 1.
+//! Encodes any batch for `scripts/general.lua`. Keys and parameters are numbered from 1.
 //!
-//! - `ARGV[1]` goes on with 1 if Redis may be full (`u8`), the number of budgets (`u16`) and the number of
-//!   keys before the records' (`u16`). Then come the steps, each a [`StepKind`] and three more `u16`.
+//! - After its header, `ARGV[1]` has 1 if Redis may be full (`u8`), the number of budgets (`u16`) and the
+//!   number of keys before the records' keys (`u16`). The steps follow, each a [`StepKind`] and three more
+//!   `u16`.
 //! - `ARGV[2]` has each distinct set of parameters, as [`encoding`] packs them.
 //! - `ARGV[3]` has, for each classic key, its number (`u16`) and the end of its window (a double).
 //! - `ARGV[4]` has the records, as `records.rs` packs them.
@@ -44,7 +45,8 @@ impl Batch {
         command.arg(&packed).arg(&self.records.packed);
     }
 
-    /// Like steps in a row are written as one. Only the whole batch shows which steps are independent.
+    /// Writes consecutive similar steps as one. That is done here because only the complete batch shows which
+    /// steps are independent.
     fn write_steps(&self, packed: &mut Vec<u8>, may_be_full: bool) {
         let independent = |step| self.as_independent_call(step, may_be_full);
         let are_alike = |a: &_, b: &_| match (
@@ -122,7 +124,7 @@ impl Batch {
         }
     }
 
-    /// The kind and the checks of a step that is one independent call, perhaps with a new record.
+    /// If the step is one independent call, with or without a new record, returns its kind and its checks.
     fn as_independent_call<'a>(
         &'a self,
         step: &'a Step,

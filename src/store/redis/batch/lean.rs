@@ -1,10 +1,11 @@
-//! Packs a batch for a lean script, which knows one meter and takes only independent steps.
+//! Encodes a batch for a lean script, which knows one meter and takes only independent steps.
 //!
 //! Redis creates every function of a script again on each run, so a short script is much cheaper for a
 //! small batch. A lean script also calls fewer functions for each check. FIGURES
 //!
-//! The rest of `ARGV[1]` is groups of like steps, as `scripts/lean/groups.lua` reads them. A group is three
-//! `u16`: the checks in a step, the steps, and the identical calls in a step. Each check's parameters follow.
+//! After its header, `ARGV[1]` has groups of similar steps, which `scripts/lean/groups.lua` reads. A group
+//! starts with three `u16`: checks per step, number of steps, and identical calls per step. Each check's
+//! parameters follow.
 
 use bytes::BufMut;
 use redis::Cmd;
@@ -18,14 +19,17 @@ use crate::{
 pub const ARGUMENTS: u8 = 1;
 
 impl Batch {
-    /// None if the batch needs the general script.
+    /// Returns `None` if the batch needs the general script.
     pub(super) fn lean_script(&self) -> Option<&'static Script> {
         let (kind, first) = (self.params.first()?.kind, self.budgets.first()?.1);
         let is_classic = first.classic_key.is_some();
         let is_lean = self.records.keys.is_empty()
             && !super::without("lean")
-            && self.params.iter().all(|own| own.kind == kind && own.charge_position.is_none())
-            && self.budgets.values().all(|own| own.classic_key.is_some() == is_classic)
+            && self
+                .params
+                .iter()
+                .all(|params| params.kind == kind && params.charge_position.is_none())
+            && self.budgets.values().all(|budget| budget.classic_key.is_some() == is_classic)
             && self.steps.iter().all(|step| self.independent_checks(step).is_some());
         let script = if is_classic { Some(&scripts::LEAN_CLASSIC) } else { scripts::lean(kind) };
         script.filter(|_| is_lean)
@@ -47,7 +51,7 @@ impl Batch {
         command.arg(packed);
     }
 
-    /// A step's checks, and how many identical calls it has.
+    /// Returns a step's checks, and how many identical calls it has.
     fn shape_of<'a>(&'a self, step: &'a Step) -> (&'a [Check], u16) {
         match step {
             Step::Identical { check, calls } => (std::slice::from_ref(check), *calls),
@@ -60,17 +64,17 @@ impl Batch {
         Some(self.budgets[check.budget].classic_key.as_ref()?.window_end)
     }
 
-    /// Two flags (`u8`) and seven doubles, of which the last two are the meter's own.
+    /// Writes two flags (`u8`) and seven doubles. The meaning of the last two doubles depends on the meter.
     fn write_lean_params(&self, check: &Check, packed: &mut Vec<u8>) {
         let params = &self.params[check.params];
         packed.put_u8(params.action.charges(false, false).into());
         packed.put_u8(params.action.charges(false, true).into());
-        let own = match self.classic_window_end(check) {
+        let of_meter = match self.classic_window_end(check) {
             Some(end) => [end, 0],
             None if params.kind.drains() => [params.rate, params.slack],
             None => [params.boundaries.first, params.boundaries.second],
         };
         let common = [params.need, params.cost, params.ceiling, params.period, params.capacity];
-        common.into_iter().chain(own).for_each(|number| packed.put_f64_le(number as f64));
+        common.into_iter().chain(of_meter).for_each(|number| packed.put_f64_le(number as f64));
     }
 }

@@ -1,4 +1,4 @@
-//! What a batch says of its calls' records, for `scripts/general/records.lua`.
+//! Encodes the records of a batch's calls for `scripts/general/records.lua`, and reads conflicts.
 //!
 //! Each such call has, in this order:
 //! - how many records it expects (2 bytes) and writes (2), and the length of all that follows (4);
@@ -23,15 +23,16 @@ use crate::{
 
 #[derive(Default)]
 pub struct Records {
-    /// They come after all other keys, and are numbered among themselves. With how often each is named.
+    /// Each record's key, with how many times the batch names it. These keys come after all other keys, and
+    /// are numbered separately from 1.
     pub keys: IndexMap<BudgetKey, usize, RandomState>,
     pub packed: Vec<u8>,
-    /// For each call, the keys that it expects.
+    /// For each call, the keys of the records that it compares.
     expected: Vec<Vec<BudgetKey>>,
 }
 
 impl Records {
-    /// For a call that has its tenants' items. Gives its position among those with records.
+    /// Adds the records of an expanded call, and returns its position among the calls that have records.
     pub fn push(&mut self, call: &Call) -> usize {
         let (records, start) = (call.records(), self.packed.len());
         let expected = || records.iter().flat_map(|(write, _)| &write.expected);
@@ -76,12 +77,12 @@ impl Records {
         *entry.or_default() += 1;
     }
 
-    /// Whether the first record that a call expects is named only by that call, which also writes it.
+    /// Whether no other call names the call's first record. The call names it twice, to compare and to write.
     pub fn is_named_by_one(&self, call: usize) -> bool {
         self.keys[&self.expected[call][0]] == 2
     }
 
-    /// None if one of the keys holds something that is not a record.
+    /// Reads the records found in a conflict. Returns `None` if a key holds something that is not a record.
     pub fn read_conflict(
         &self,
         call: usize,
@@ -101,13 +102,13 @@ impl Records {
     }
 }
 
-/// Whether all that a call does with records is to write a new one, with a receipt for each of its checks.
+/// Whether the call's only use of records is to write one new one, with a receipt for each of its checks.
 pub fn only_opens(call: &Call) -> bool {
     let Some(write) = call.items.first().and_then(|item| item.record.as_ref()) else {
         return false;
     };
     let is_recorded = |item: &Item| {
-        let has_same_record = item.record.as_ref().is_some_and(|own| Arc::ptr_eq(own, write));
+        let has_same_record = item.record.as_ref().is_some_and(|other| Arc::ptr_eq(other, write));
         has_same_record && !item.is_placeholder() && item.params().cost > 0
     };
     matches!(write.edit, RecordEdit::Put { with_receipts: true, .. })

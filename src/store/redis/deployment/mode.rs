@@ -1,4 +1,4 @@
-//! What is behind an address, and so which budgets one script may touch.
+//! Whether an address is a single server, a cluster or a proxy. That decides which keys a script may use.
 
 use anyhow::{Result, bail};
 use redis::{InfoDict, Value};
@@ -20,7 +20,7 @@ pub enum Mode {
     /// One server holds every key.
     Single,
     Cluster,
-    /// One address in front of what may be several servers, with no telling how it deals out keys.
+    /// One address in front of what may be several servers. How it distributes keys is unknown.
     Proxy,
 }
 
@@ -29,7 +29,7 @@ impl Mode {
         match self {
             Self::Single => 0,
             Self::Cluster => keys::slot_of_item(item).into(),
-            // Each goes alone, to the server on which envoyproxy/ratelimit finds it.
+            // A classic key is sent alone, so that it reaches the server where envoyproxy/ratelimit finds it.
             Self::Proxy if item.place.classic_key.is_some() => {
                 u128::from_le_bytes(item.key.digest) as u64 | 1 << 63
             }
@@ -37,8 +37,8 @@ impl Mode {
         }
     }
 
-    /// A proxy routes a script by its first key. With the same one ahead of all of a partition's
-    /// budgets, they stay on one server whatever it makes of hash tags.
+    /// Returns the routing key, if one is needed. A proxy routes a script by its first key, so one key for
+    /// each partition keeps its budgets on one server even if the proxy ignores hash tags.
     pub fn routing_key_of(self, item: &Item, keys: &KeyFormat) -> Option<String> {
         let is_needed = self == Self::Proxy && item.place.classic_key.is_none();
         is_needed.then(|| keys.routing_key(item.key.partition.into()))
@@ -47,9 +47,9 @@ impl Mode {
 
 const WHICH_SERVER: &str = "return string.match(redis.call('INFO', 'server'), 'run_id:(%x+)')";
 
-/// Whether an address shows itself to be one server: it says so, and a script finds itself on that
-/// very server whichever partition it is for, and may name keys of them all, or none. A proxy
-/// cannot route the last, which gives it away even while it has one server and may be given more.
+/// Tests whether an address is a single server. `INFO` must say so, and a script must run on that same server
+/// with a key of any partition, with keys of all of them, and with no key. A proxy cannot route the last, so
+/// it is detected even while it has only one server behind it.
 pub async fn is_single(
     connection: &mut Connection,
     info: &InfoDict,
@@ -63,14 +63,14 @@ pub async fn is_single(
     let Some(run_id) = run_id else { return Ok(false) };
     let routing_keys: Vec<_> =
         (0..PARTITIONS).map(|partition| keys.routing_key(partition)).collect();
-    let mut questions = redis::pipe();
+    let mut pipeline = redis::pipe();
     for named in routing_keys.chunks(1).chain([&routing_keys[..], &[]]) {
-        questions.cmd("EVAL").arg(WHICH_SERVER).arg(named.len()).arg(named);
+        pipeline.cmd("EVAL").arg(WHICH_SERVER).arg(named.len()).arg(named);
     }
     let mut is_same = true;
-    for answer in connection.send(&questions).await? {
+    for answer in connection.send(&pipeline).await? {
         match answer {
-            Value::ServerError(error) if errors::is_passing(&error) => bail!(error),
+            Value::ServerError(error) if errors::is_transient(&error) => bail!(error),
             Value::ServerError(error) if error.code() == "MOVED" => bail!(CLUSTER_NODE),
             answer => is_same &= answer == Value::BulkString(run_id.clone().into()),
         }

@@ -31,11 +31,11 @@ impl Topology {
     }
 }
 
-/// Asks sentinels or cluster nodes, over connections that it keeps.
+/// Looks up the topology from sentinels or cluster nodes, and keeps its connections for the next lookup.
 pub struct Discovery {
     settings: RedisSettings,
     connections: HashMap<Address, Connection>,
-    /// Which of a cluster's nodes is asked.
+    /// Selects which of the cluster's nodes to ask. It advances after an error.
     turn: usize,
     /// How many failovers the sentinels have counted.
     epoch: u64,
@@ -53,7 +53,7 @@ impl Discovery {
             Layout::Cluster => self.ask_cluster(known, after_error).await,
             Layout::Sentinel { name, login } => {
                 let (epoch, primary) = self.ask_sentinels(&name, &login).await?;
-                // An older view is a sentinel that missed a failover, or a Sentinel set up afresh.
+                // A lower epoch comes from a sentinel that missed a failover, or from a new Sentinel setup.
                 if epoch < self.epoch && !after_error {
                     return Ok(known.clone());
                 }
@@ -89,7 +89,7 @@ impl Discovery {
         Ok(topology)
     }
 
-    /// The newest view among those that answer.
+    /// Asks every sentinel, and returns the answer with the highest epoch.
     async fn ask_sentinels(&mut self, name: &str, login: &Login) -> Result<(u64, Address)> {
         let settings = &self.settings;
         let questions = settings.url.seeds.iter().map(|sentinel| {
@@ -131,9 +131,13 @@ fn read_range(range: &Value, asked: &Address) -> Option<(RangeInclusive<u16>, Ad
     Some((number(first)?..=number(last)?, asked.peer(&host.unwrap_or_default(), number(port)?)))
 }
 
-/// Sentinels that want a password and were given none of their own get the primary's.
-async fn reach_sentinel(settings: &RedisSettings, at: &Address, own: &Login) -> Result<Connection> {
-    let mut connection = Connection::open(settings, at, own, 0).await?;
+/// Connects to a sentinel. If it wants a password and was given none, this tries the primary's login.
+async fn reach_sentinel(
+    settings: &RedisSettings,
+    at: &Address,
+    login: &Login,
+) -> Result<Connection> {
+    let mut connection = Connection::open(settings, at, login, 0).await?;
     match connection.query::<()>(&cmd("PING")).await {
         Err(error) if error.code() == Some("NOAUTH") => {
             Connection::open(settings, at, &connection::login(settings).await?, 0).await
@@ -143,7 +147,7 @@ async fn reach_sentinel(settings: &RedisSettings, at: &Address, own: &Login) -> 
 }
 
 async fn ask_sentinel(connection: &mut Connection, name: &str) -> Result<(u64, Address)> {
-    // `MASTER` names the old primary until every replica has followed, so it gives only the epoch.
+    // `MASTER` names the old primary until every replica has switched, so only its epoch is used.
     let fields: std::collections::HashMap<String, String> =
         connection.query(cmd("SENTINEL").arg("MASTER").arg(name)).await?;
     let (host, port) =

@@ -28,12 +28,12 @@ const KEEPALIVE: Duration = Duration::from_secs(30);
 
 pub struct Connection {
     redis: MultiplexedConnection,
-    /// Polled by whoever uses the connection, which saves a task switch each way.
+    /// The client's I/O future. The connection's user polls it, which saves a task switch each way.
     driver: Fuse<BoxFuture<'static, ()>>,
 }
 
 impl Connection {
-    /// To a node that holds budgets. The password file is read each time.
+    /// Connects to a node that holds budgets. The password file is read again for each connection.
     pub async fn to_node(settings: &RedisSettings, address: &Address) -> Result<Self> {
         Self::open(settings, address, &login(settings).await?, settings.url.database).await
     }
@@ -70,7 +70,7 @@ impl Connection {
         Ok(Self { redis, driver: driver.boxed().fuse() })
     }
 
-    /// A reply for each command, errors among them.
+    /// Sends a pipeline, and returns one reply for each command. Redis's errors are among the replies.
     pub async fn send(&mut self, pipeline: &Pipeline) -> RedisResult<Vec<Value>> {
         let mut replies = pin!(self.redis.send_packed_commands(pipeline, 0, pipeline.len()));
         poll_fn(|context| {
@@ -88,7 +88,7 @@ impl Connection {
         Ok(redis::from_redis_value(reply.unwrap_or(Value::Nil).extract_error()?)?)
     }
 
-    /// Ends when the node hangs up.
+    /// Waits until the node closes the connection.
     pub async fn closed(&mut self) {
         if !self.driver.is_terminated() {
             (&mut self.driver).await;

@@ -1,4 +1,4 @@
-//! The requests of one round trip to one node, and what becomes of each reply.
+//! The requests of one round trip to one node, and the handling of their replies.
 
 use std::sync::Arc;
 
@@ -17,17 +17,18 @@ use crate::store::{
     },
 };
 
-/// Stands for the partition of a batch that may span slots.
+/// The key in `by_partition` of the multi-slot batch.
 const ANY_SLOT: u64 = u64::MAX;
 
-/// Jobs that travel as one command.
+/// Requests that are sent as one command.
 struct Group {
     requests: Vec<Request>,
     batch: Batch,
 }
 
-/// Where a job goes that did not run.
+/// Where to resend a request that a Cluster node has redirected.
 pub enum Redirect {
+    /// To the node that owns its slot in the known topology.
     Home,
     To(Address),
 }
@@ -39,13 +40,13 @@ pub struct Pipeline {
     groups: Vec<Group>,
     by_partition: HashMap<u64, usize>,
 
-    /// Redis has forgotten the script, so its text goes along.
+    /// Redis does not have the script cached, so the next try sends its text.
     with_source: bool,
-    /// Redis has lately been out of memory.
+    /// Redis was recently out of memory.
     pub may_be_full: bool,
-    /// All calls share one script, whatever their slots. It ends when the node refuses one.
+    /// All calls share one script, whatever their slots. This is cleared if the node refuses that script.
     pub is_multi_slot: bool,
-    /// The code of an error that may concern more than its own jobs.
+    /// The code of an error that may affect more than the requests that got it.
     pub error_code: Option<String>,
 }
 
@@ -73,7 +74,7 @@ impl Pipeline {
         self.groups.iter().flat_map(|group| &group.requests).filter_map(Request::call).count()
     }
 
-    /// Gives the weight that the request adds.
+    /// Adds a request, and returns the weight that it adds.
     pub fn push(&mut self, request: Request) -> usize {
         let Some(call) = request.call() else {
             self.groups.push(Group { requests: vec![request], batch: Batch::default() });
@@ -85,7 +86,7 @@ impl Pipeline {
             call.items[1..].iter().any(|item| self.mode.partition_of(item) != partition);
         let index = match (request.alone, self.is_multi_slot) {
             (false, true) => *self.by_partition.entry(ANY_SLOT).or_insert(new),
-            // It was planned for a single server, or for a node that let scripts span slots.
+            // The call was planned for a single server, or for a node that allowed multi-slot scripts.
             _ if is_scattered => {
                 request.fail(Cause::Scattered.not_run());
                 return 0;
@@ -121,8 +122,8 @@ impl Pipeline {
         pipeline
     }
 
-    /// Answers the jobs. Only an error that proves a command did not run sends it again: it stays in
-    /// this round or, if a cluster redirects it, goes to `reroute`.
+    /// Answers the requests. One is sent again only if an error proves that its command did not run: it stays
+    /// in this pipeline or, if a cluster redirects it, goes to `reroute`.
     pub fn finish(&mut self, replies: Vec<Value>, mut reroute: impl FnMut(Request, Redirect)) {
         let (had_source, was_full) = (self.with_source, self.may_be_full);
         let mut replies = replies.into_iter();
@@ -155,7 +156,7 @@ impl Pipeline {
                     self.may_be_full = true;
                     self.groups.push(group);
                 }
-                // It may be about one call's key.
+                // The error may be about only one call's key, so each call is retried alone.
                 "NOPERM" if group.requests.len() > 1 => {
                     for request in group.requests {
                         self.push(Request { alone: true, ..request });
@@ -181,7 +182,7 @@ impl Pipeline {
     }
 }
 
-/// Whether a node has turned down a script for a slot that it has lost, or is moving.
+/// Whether a node has refused a script because a slot has moved or is moving.
 fn is_refusal(reply: &Value) -> bool {
     match reply {
         Value::ServerError(error) => errors::is_redirection(error),
@@ -190,7 +191,7 @@ fn is_refusal(reply: &Value) -> bool {
 }
 
 impl Group {
-    /// After an error the jobs are dropped, which tells them that they are in doubt.
+    /// If this returns an error, the requests are dropped, so their callers get a failure that is in doubt.
     fn answer(mut self, reply: Value, may_be_full: bool) -> anyhow::Result<()> {
         if let Some(Request { work: Work::Command(_, answer), .. }) =
             self.requests.pop_if(|request| request.call().is_none())

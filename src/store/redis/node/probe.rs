@@ -1,4 +1,4 @@
-//! Tries a node with the real decision script, on keys and algorithms like those of the policy.
+//! Tests a node with the real decision scripts, on keys and algorithms like those of the policy.
 
 use anyhow::{Result, bail};
 use redis::{Cmd, ServerError, Value};
@@ -20,23 +20,23 @@ use crate::{
     time::SECOND,
 };
 
-/// Gives Redis's time, or 0 if a script may not read it and then write.
+/// Returns Redis's time, or 0 if a script may not read the time and then write.
 const CLOCK: &str = "local time = redis.pcall('TIME') \
     local written = redis.pcall('UNLINK', KEYS[1]) \
     if not time[1] or (type(written) == 'table' and written.err:find('non deterministic')) then return 0 end \
     return time[1] * 1e6 + time[2]";
 
-/// Gives 1 if a script may read an undeclared key of another slot. The node must also refuse a key of
-/// another node, or it could be a proxy, whose script would take a key that is elsewhere for new.
+/// Returns 1 if a script may read an undeclared key of another slot. The node must also refuse a key of
+/// another node. Otherwise it could be a proxy, where a script would mistake such a key for a new budget.
 ///
-/// No script may give one command keys of two slots: Valkey 9.1.0 then fails every later script.
+/// A script must never pass keys of two slots to one command: Valkey 9.1.0 then fails every later script.
 const ALLOWS_MULTI_SLOT: &str = "return redis.pcall('MGET', ARGV[1])[1] == false \
     and redis.pcall('MGET', ARGV[2]).err ~= nil";
 
 #[derive(Default)]
 pub struct Findings {
     pub any_works: bool,
-    /// The first, want of memory aside.
+    /// The first error, other than running out of memory.
     pub error: Option<ServerError>,
     pub is_full: bool,
     pub allows_multi_slot: bool,
@@ -49,7 +49,7 @@ pub struct Probe<'a> {
 }
 
 impl Probe<'_> {
-    /// Leaves nothing behind.
+    /// Runs the probe, which deletes the keys that it writes.
     pub async fn run(&self, connection: &mut Connection, needs: &PolicyNeeds) -> Result<Findings> {
         let home = self.deployment.partition_on(self.node);
         let refusal = self.read_clock(connection, home).await?;
@@ -75,16 +75,17 @@ impl Probe<'_> {
     }
 
     async fn allows_multi_slot(&self, connection: &mut Connection) -> Result<bool> {
-        let own: Vec<_> = self.deployment.partitions_on(self.node).collect();
-        let foreign = (0..PARTITIONS).find(|partition| !own.contains(partition));
-        let (&[first, second, ..], Some(foreign)) = (&own[..], foreign) else { return Ok(false) };
+        let local: Vec<_> = self.deployment.partitions_on(self.node).collect();
+        let foreign = (0..PARTITIONS).find(|partition| !local.contains(partition));
+        let (&[first, second, ..], Some(foreign)) = (&local[..], foreign) else { return Ok(false) };
         let keys = [first, second, foreign].map(|at| self.deployment.keys.special(at, "probe"));
-        let mut question = redis::pipe();
-        question.cmd("EVAL").arg(ALLOWS_MULTI_SLOT).arg(1).arg(&keys[..]);
-        Ok(connection.send(&question).await? == [Value::Int(1)])
+        let mut pipeline = redis::pipe();
+        pipeline.cmd("EVAL").arg(ALLOWS_MULTI_SLOT).arg(1).arg(&keys[..]);
+        Ok(connection.send(&pipeline).await? == [Value::Int(1)])
     }
 
-    /// Gives a refusal of `EVAL`, which the samples do not meet while Redis has the script.
+    /// Reads Redis's clock. Returns the error if Redis forbids `EVAL`, which the samples would not show
+    /// because they use `EVALSHA` while the script is cached.
     async fn read_clock(
         &self,
         connection: &mut Connection,
@@ -94,7 +95,7 @@ impl Probe<'_> {
         match connection.send(redis::pipe().cmd("EVAL").arg(CLOCK).arg(1).arg(key)).await?[..] {
             [Value::Int(0)] => self.deployment.use_own_clock(),
             [Value::Int(now)] => self.deployment.set_clock(now as u64),
-            // To a longer command it would answer by hanging up.
+            // Stop here, since before login Redis answers a longer command by hanging up.
             [Value::ServerError(ref error)] if error.code() == "NOAUTH" => bail!(error.clone()),
             [Value::ServerError(ref error)] if errors::remedy(&error.clone().into()).is_some() => {
                 return Ok(Some(error.clone()));
@@ -112,7 +113,7 @@ impl Probe<'_> {
                 charge_position: kind.has_permits().then(ChargePosition::new_permit),
                 ..Params::of_past_charge(kind, 60 * SECOND, 1_000_000, 1_000_000)
             };
-            // Its own, or another probe could remove it between its two writes.
+            // The key is random, or another probe could delete it between this one's two writes.
             let digest = fastrand::u128(..).to_le_bytes();
             Item::new(StoreId::DEFAULT, BudgetKey::new(digest, partition as u8), params)
         };
@@ -124,13 +125,13 @@ impl Probe<'_> {
             samples.push(item);
         }
         if self.mode == Mode::Proxy {
-            // To reach every server behind it. The first sample speaks for writes.
+            // Read every partition, to reach every server behind the proxy. The first sample tests writes.
             samples.extend((0..PARTITIONS).map(|partition| sample(Kind::SIMPLEST, partition, 0)));
         }
         samples
     }
 
-    /// For each sample, its first error.
+    /// Runs the samples, and returns the first error of each.
     async fn try_all(
         &self,
         connection: &mut Connection,
@@ -146,9 +147,9 @@ impl Probe<'_> {
             let mut replies = connection.send(&pipeline).await?.into_iter();
             let mut trials = trials.iter();
             samples.retain(|_| {
-                let own: Vec<_> =
+                let of_sample: Vec<_> =
                     replies.by_ref().take(trials.next().map_or(0, Vec::len)).collect();
-                let error = own.into_iter().find_map(|reply| match reply {
+                let error = of_sample.into_iter().find_map(|reply| match reply {
                     Value::ServerError(error) => Some(error),
                     _ => None,
                 });

@@ -1,4 +1,4 @@
-//! One piece of work on its way to Redis.
+//! A request that is queued for a Redis node.
 
 use std::sync::Arc;
 
@@ -21,13 +21,13 @@ pub struct Request {
     pub work: Work,
     /// 0 outside a cluster.
     pub slot: u16,
-    /// After this it is not sent.
+    /// The deadline after which the request is not sent.
     pub expires: Instant,
-    /// How often a cluster has sent it elsewhere.
+    /// How many times a cluster has redirected the request.
     pub hops: u8,
-    /// Its slot is moving, so its keys may not be where its neighbours' are.
+    /// The request must not share a script with others, because its slot is moving or an ACL refused a key.
     pub alone: bool,
-    /// It follows an `ASK`.
+    /// The request follows an `ASK` redirection, so `ASKING` is sent before it.
     pub asking: bool,
 }
 

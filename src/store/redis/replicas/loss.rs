@@ -1,7 +1,7 @@
-//! Notices a node that has come back empty or older.
+//! Detects that a node has lost data, as after a restart or a failover.
 //!
-//! Every second a replica leaves the time on each node, and reads what it left there before. If that
-//! is gone, or earlier than Redis had confirmed, the node has lost what was written since.
+//! With each heartbeat, a replica writes the time to each node and reads back what it wrote before. If that
+//! is missing, or older than the last write that Redis confirmed, the node has lost data.
 
 use foldhash::HashMap;
 use futures_util::future::join_all;
@@ -12,12 +12,12 @@ use crate::{
     store::redis::{RedisStore, deployment::mode::Mode, scripts},
 };
 
-/// A proxy does not say which server has which partition, so this many stand for all.
+/// A proxy does not say which server has which partition, so this many partitions are sampled.
 const PARTITIONS_BEHIND_A_PROXY: usize = 16;
 
 pub struct LossDetector {
     own_id: u64,
-    /// By partition, the latest beat that Redis has confirmed. Held throughout a check.
+    /// For each partition, the latest timestamp that Redis has confirmed. Locked for the whole of a check.
     confirmed: Mutex<HashMap<usize, u64>>,
 }
 
@@ -28,16 +28,16 @@ impl LossDetector {
 
     pub async fn check(&self, store: &RedisStore) -> bool {
         let (mut confirmed, partitions) = (self.confirmed.lock().await, partitions(store));
-        let beat = async |&partition: &usize| {
+        let exchange = async |&partition: &usize| {
             store
                 .run_script::<(u64, u64)>(&scripts::LOSS_CHECK, &key(store, partition), self.own_id)
                 .await
         };
-        let beats = join_all(partitions.iter().map(beat)).await;
+        let replies = join_all(partitions.iter().map(exchange)).await;
         confirmed.retain(|partition, _| partitions.contains(partition));
         let mut has_lost = false;
-        for (partition, beat) in partitions.into_iter().zip(beats) {
-            if let Ok((found, written)) = beat {
+        for (partition, reply) in partitions.into_iter().zip(replies) {
+            if let Ok((found, written)) = reply {
                 has_lost |= confirmed.insert(partition, written) > Some(found);
             }
         }

@@ -1,5 +1,5 @@
-//! Each replica's summary is a string, and a sorted set lists them by when they lapse. Plain commands
-//! do it all, since a script would copy each summary twice more.
+//! Stores each replica's summary as a string, with a sorted set that lists them by expiry time. It uses plain
+//! commands, since a script would copy each summary twice more.
 
 use async_trait::async_trait;
 use futures_util::future::try_join_all;

@@ -1,5 +1,5 @@
--- Decides a batch of any calls, in order. It does what algorithm/decision.rs does. batch/general.rs
--- describes its arguments, and batch/answers.rs its reply.
+-- Decides a batch of any calls, in order. This is the Lua version of algorithm/decision.rs. batch/general.rs describes
+-- the arguments, and batch/answers.rs the reply.
 
 --include general/types.lua
 --include general/encoding.lua

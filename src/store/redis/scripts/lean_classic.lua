@@ -6,11 +6,11 @@
 
 local BLANK = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
 
--- The reply has each count in the form of a fixed window.
+-- The reply encodes each count as a fixed window's state.
 local counts = found
 found = {}
 
---- Decides one check of each step. Their keys are `stride` apart.
+--- Decides one check of each step. The checks' keys are `stride` apart, starting at `key`.
 ---@param first_step integer
 ---@param last_step integer
 ---@param key integer

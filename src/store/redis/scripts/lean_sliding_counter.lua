@@ -9,7 +9,7 @@
 
 local BLANK = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
 
---- Decides one check of each step. Their keys are `stride` apart.
+--- Decides one check of each step. The checks' keys are `stride` apart, starting at `key`.
 ---@param first_step integer
 ---@param last_step integer
 ---@param key integer

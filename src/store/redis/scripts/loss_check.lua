@@ -1,10 +1,10 @@
--- Leaves the time, in milliseconds, for the replica ARGV[1]. It gives what the
--- replica left before, or 0, and what it leaves now. replicas/loss.rs says why.
+-- Writes the time, in milliseconds, for the replica ARGV[1]. Returns that replica's previous timestamp (or 0) and the
+-- new one. replicas/loss.rs uses them to detect lost data.
 
 --include shared/clock.lua
 
 local key, replica = KEYS[1], ARGV[1]
--- Long enough to outlast any outage that its replica does.
+-- Timestamps are kept for longer than any outage that a replica is likely to survive.
 local KEPT_SECONDS, MAX_REPLICAS = 30 * 86400, 10000
 
 -- A write that takes no memory, after which a full Redis allows the others.

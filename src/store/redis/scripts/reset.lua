@@ -1,5 +1,5 @@
--- Makes a budget full again, and records when. The last two keys are the budget's
--- and that record's. One before them is only for a proxy to route the script by.
+-- Resets a budget, and records the time of the reset. The last two keys are those of the budget and of the record. A
+-- key before them is only the routing key for a proxy.
 
 --include shared/clock.lua
 

@@ -1,4 +1,4 @@
-//! Where Redis is.
+//! Parses the URL of a Redis deployment.
 
 use std::{fmt, path::PathBuf, str::FromStr};
 
@@ -22,10 +22,12 @@ impl Address {
         (is_plain && !host.is_empty()).then(|| Self::Tcp { host: host.to_owned(), port })
     }
 
-    /// An address as this node gave it: no host means its own.
+    /// Returns the address of a peer that this node has named. An empty host means this node's own host.
     pub fn peer(&self, host: &str, port: u16) -> Self {
         match self {
-            Self::Tcp { host: own, .. } if host.is_empty() => Self::Tcp { host: own.clone(), port },
+            Self::Tcp { host: own_host, .. } if host.is_empty() => {
+                Self::Tcp { host: own_host.clone(), port }
+            }
             _ => Self::Tcp { host: host.to_owned(), port },
         }
     }
@@ -61,7 +63,7 @@ impl Layout {
     }
 }
 
-/// Shows as its addresses alone: the URL may hold a password.
+/// A parsed URL. It is displayed without its login, which may hold a password.
 #[derive(Clone)]
 pub struct RedisUrl {
     pub layout: Layout,
@@ -73,7 +75,7 @@ pub struct RedisUrl {
 }
 
 impl FromStr for RedisUrl {
-    /// Never quotes the URL.
+    /// No error quotes the URL, which may hold a password.
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
@@ -138,7 +140,7 @@ fn read_database(text: &str) -> Result<u32, &'static str> {
     if text.is_empty() { Ok(0) } else { text.parse().map_err(|_| "the database must be a number") }
 }
 
-/// None if empty.
+/// Decodes percent escapes. Returns `None` for empty text.
 fn decode(text: &str) -> Result<Option<String>, &'static str> {
     let text = percent_decode_str(text).decode_utf8().map_err(|_| "a % escape is not UTF-8")?;
     Ok((!text.is_empty()).then(|| text.into_owned()))

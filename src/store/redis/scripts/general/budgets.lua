@@ -1,13 +1,13 @@
--- Budgets that one script may change more than once. They are written at its end.
+-- Tracks the budgets that one run of the script may change more than once. Each is written once, at the end.
 
---- By budget: its stored form, and when that may be forgotten; the same moment for the form that was
---- found; and how to save a state that stays in Redis. A table for each budget would cost more.
+--- Each is indexed by budget: its new stored form, that form's expiry time, the expiry time of the form that was read,
+--- and the function that saves a large state (a log or permits). A table for each budget would be slower.
 ---@type table<integer, string>, table<integer, number>, table<integer, number>, table<integer, function>
 local edited, edited_ends, found_ends, savers = {}, {}, {}, {}
 ---@type table<integer, boolean>
 local unreadable = {}
 
---- Opens a budget, as the script has left it so far.
+--- Loads a budget into its meter, with this run's changes so far. Returns nil if the budget is unreadable.
 ---@param budget integer
 ---@param params Params
 ---@param judging boolean
@@ -29,7 +29,7 @@ local function open(budget, params, judging)
   return nil
 end
 
---- Notes that the budget that is open has changed.
+--- Notes that the open budget has changed, so that `write_budgets` writes it.
 ---@param budget integer
 ---@param meter Meter
 local function keep(budget, meter)
@@ -38,7 +38,7 @@ local function keep(budget, meter)
   found_ends[budget], savers[budget] = found_ends[budget] or ended, meter.save
 end
 
---- Charges the budget that is open, up to its ceiling.
+--- Charges the open budget, up to its ceiling.
 ---@param params Params
 ---@param used number
 ---@param cost number
@@ -62,7 +62,7 @@ local function write_budgets()
   end
 end
 
---- Opens a check's budget without judging it, and gives what is used. That is nil if it is unreadable.
+--- Opens a check's budget without judging the check. Returns the units used, or nil if the budget is unreadable.
 ---@param check Check
 ---@return number?
 local function look_at(check)

@@ -22,7 +22,7 @@ local function admits(checks, count)
   return quota == 0 or any_quota_fits or quota_fits
 end
 
---- Describes a check whose state stays in Redis.
+--- Encodes the report on a check with a large state (a log or permits), which is not sent back to the replica.
 ---@param check Check
 ---@return string
 local function report(check)
@@ -56,11 +56,11 @@ local function refund(checks, count)
   end
 end
 
---- Those of the call being decided. One table serves every call.
+--- The reports of the call being decided. The table is reused for every call.
 ---@type string[]
 local reports = {}
 
---- All or nothing.
+--- Decides a call, all or nothing, and charges it. Returns the verdict followed by the reports.
 ---@param checks Check[]
 ---@param count integer
 ---@param vetoed boolean
@@ -95,7 +95,7 @@ local function decide_call(checks, count, vetoed)
       end
     end
   end
-  -- Last first: of a budget's checks the last waits longest, and a log's searching may run out.
+  -- Report in reverse order: a budget's last check has the longest wait, and a log's search allowance may run out.
   for i = count, 1, -1 do
     reports[i] = checks[i].params.meter.falls_to and report(checks[i]) or ''
   end

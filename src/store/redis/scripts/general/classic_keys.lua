@@ -13,7 +13,7 @@ end
 local write_own = write
 write = function(key, stored, ends, ended)
   if is_classic[key] then
-    -- It expires ten seconds late, for programs whose clocks are behind.
+    -- The key expires ten seconds after its window, for programs whose clocks are behind.
     call('SET', key, string.format('%d', (unpack_from('<I7', stored, 8))), 'EXAT', expiry(ends + 1e7))
   else
     write_own(key, stored, ends, ended)

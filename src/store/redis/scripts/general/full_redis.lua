@@ -1,6 +1,6 @@
--- A full Redis refuses a script's first write if that could take memory, and allows any write after it. So
--- after a write that takes no memory, the budgets that Redis already holds can be charged. A key that it
--- does not hold is marked '?', which no meter can read.
+-- Handles a Redis that is out of memory. It refuses a script's first write if that could take memory, but allows any
+-- later write. So after a write that takes no memory, the existing budgets can still be charged. A missing key is given
+-- the value '?', which no meter can read, so that no new budget is created.
 
 local tried = redis.pcall('SETRANGE', keys[1], 0, '')
 if type(tried) == 'table' and string.find(tried.err, 'OOM') then

@@ -1,7 +1,7 @@
 -- A fast path for calls whose budgets no other step uses. FIGURE_INDEPENDENT
 
---- Decides `count` calls of `width` plain checks each, on the budgets from `first` on. Each budget is
---- written at once, without budgets.lua.
+--- Decides `count` calls of `width` plain checks each, on consecutive budgets starting at `first`. Each budget is
+--- written at once, bypassing budgets.lua.
 ---@param first integer
 ---@param width integer
 ---@param count integer
@@ -10,7 +10,7 @@ local function decide_independent(first, width, count, written)
   local params, meter, current_check
   for start = first, first + width * (count - 1), width do
     local verdict = ADMITTED
-    -- A call is all or nothing, so the turns below zero look at its later checks before any is charged.
+    -- A call is all or nothing, so the negative turns test its later checks before any check is charged.
     for turn = 1 - width, width - 1 do
       local check = turn < 0 and -turn or turn
       if check ~= current_check then

@@ -1,7 +1,7 @@
 -- A fast path for independent calls that each write one new record, as most reservations do. FIGURE_OPENING
 
 local NO_POSITION, NO_ADAPTIVE_LIMIT, CHARGED = string.rep('\0', 7), string.rep('\0', 8), '\1'
---- The counts and the length in front of a call's records, the record that it expects, and a key's number.
+--- The bytes before a call's new version: its records' header, the record that it expects, and a key's number.
 local BEFORE_VERSION = 8 + 9 + 2
 
 ---@param first integer
@@ -10,7 +10,7 @@ local BEFORE_VERSION = 8 + 9 + 2
 function decide_opening(first, width, count)
   local earlier_records, earlier_verdicts = unpack_from('<H', record_steps, record_position + 8) - 1, #verdicts
   for i = 1, count do
-    -- `decide_independent` cannot read this, and so charges none of the call's budgets.
+    -- The record already exists. Making a budget unreadable stops `decide_independent` from charging the call.
     if records[earlier_records + i] ~= '' then
       found[first + (i - 1) * width] = '?'
     end

@@ -1,12 +1,11 @@
--- Compares and writes the records of calls of any shape, as store/call/records.rs does. batch/records.rs
+-- Compares and writes the records of any call. This is the Lua version of store/call/records.rs. batch/records.rs
 -- describes the arguments and the reply.
 
 local CONFLICT, NOT_CHARGED, SHORTEST_RECORD = '\254\255', string.rep('\0', 16), 18
 
 local record_steps, record_position = ARGV[4], 1
 
---- By their numbers among the records' keys, as the script has left them so far. A missing one is
---- empty, or '?' if Redis is full.
+--- Each record's current value, by its number among the record keys. A missing record is '', or '?' if Redis is full.
 ---@type string[]
 local records = {}
 for key = keys_before_records + 1, #keys do
@@ -16,7 +15,8 @@ end
 ---@type boolean?
 local has_spare_memory
 
---- A full Redis goes a little past `maxmemory` for records, or a budget that it holds could not be charged.
+--- Whether a record may be written. Records may take a full Redis a little past `maxmemory`, since otherwise a call
+--- with a record could not charge an existing budget.
 ---@param number integer
 ---@return boolean
 local function has_room_for(number)
@@ -31,7 +31,7 @@ local function has_room_for(number)
   return has_spare_memory
 end
 
---- Gives the verdict of a call that must not be decided, and then passes over its records.
+--- Compares the next call's records. If there is a conflict or no room, skips them and returns the call's verdict.
 ---@return string? refusal, integer writes
 local function compare_records()
   local count, writes, length, start = unpack_from('<HHI4', record_steps, record_position)
@@ -83,11 +83,11 @@ local function receipt(check, source)
   return pack('<BI7I4I4', 1, charge_position, used, limit)
 end
 
---- One table serves every record.
+--- The receipts of the record being written. The table is reused for every record.
 ---@type string[]
 local receipts = {}
 
---- Writes the records that come next, or passes over them if their call was not admitted.
+--- Writes the next call's records, or skips them if the call was not admitted.
 ---@param writes integer
 ---@param is_admitted boolean
 local function write_records(writes, is_admitted)
@@ -110,12 +110,12 @@ local function write_records(writes, is_admitted)
   end
 end
 
---- Where in the steps the calls stand that were passed over.
+--- The positions in `steps` of the calls that were skipped.
 ---@type integer[]
 local undecided = {}
 
---- Decides the call that comes next, of `length` bytes, if its records are as it expects.
----@param placeholder integer  The budget of its check that stands for none, or 0.
+--- Decides the next call, which takes `length` bytes of `steps`, if its records have the expected versions.
+---@param placeholder integer  The budget of the call's placeholder item, or 0 if it has none.
 ---@param length integer
 ---@return string
 function decide_recorded(placeholder, length)
@@ -124,7 +124,7 @@ function decide_recorded(placeholder, length)
     undecided[#undecided + 1], position = position, position + length
     return verdict
   end
-  -- It is never written, so it needs no room in a full Redis.
+  -- A placeholder is never written, so it needs no room in a full Redis.
   if found[placeholder] == '?' then
     found[placeholder] = false
   end
@@ -143,7 +143,7 @@ function decide_recorded(placeholder, length)
   return verdict
 end
 
---- The reply must have a state for every budget, even one that only calls which were passed over name.
+--- Opens the budgets of the skipped calls, because the reply must have a state for every budget.
 function finish_records()
   for _, start in ipairs(undecided) do
     for i = 1, unpack_from('<H', steps, start + 6) do

@@ -22,12 +22,12 @@ local function decide_identical(budget, params, count)
   return pack('<H', admitted)
 end
 
---- What the budgets of a plain call were before it, by the call's checks.
+--- For each check of a plain call, its budget's entries in `edited` and `edited_ends` before the call, for undoing it.
 ---@type table<integer, string?>, table<integer, number?>
 local before, ends_before = {}, {}
 
---- Admits a call whose checks are all enforced, on small budgets of their own, in one pass. If one
---- does not fit it leaves all as they were, for `decide_call`. FIGURE_PLAIN
+--- Tries to admit a call of plain checks on distinct budgets in one pass. If a check does not fit, it undoes its
+--- changes and returns false, and `decide_call` decides the call. FIGURE_PLAIN
 ---@param count integer
 ---@return boolean admitted
 local function admit_plain(count)
@@ -62,7 +62,7 @@ local function admit_plain(count)
   return true
 end
 
---- The checks of the call being decided. One table serves every call.
+--- The checks of the call being decided. The table is reused for every call.
 ---@type Check[]
 local checks = {}
 
@@ -77,7 +77,7 @@ local function feature(number)
   return features[number]
 end
 
---- Reads the checks that come next in the steps. Gives whether any is a refund.
+--- Reads the next `count` checks from the steps. Returns whether any is a refund.
 ---@param count integer
 ---@return boolean
 local function read_checks(count)
@@ -91,7 +91,7 @@ local function read_checks(count)
   return has_refunds
 end
 
---- What each feature entry of the call being decided adds to the reply. One table serves every call.
+--- What each feature entry of the call being decided adds to the reply. The table is reused for every call.
 ---@type string[]
 local outputs = {}
 

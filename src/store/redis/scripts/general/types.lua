@@ -16,23 +16,23 @@
 ---@field charge_position number
 ---@field boundary number
 ---@field next_boundary number
---- A feature may set these two, for the check's receipt.
+--- A feature may set the next two fields, for the check's receipt.
 ---@field price? number
 ---@field is_not_due? boolean
 
---- One algorithm. It has one budget open at a time, in locals, because a table for each would double the cost.
+--- One algorithm. It holds one open budget at a time, in locals, because a table for each would double the cost.
 ---@class Meter
----@field blank string  The stored form of an untouched budget. It is empty if the state stays in Redis.
---- Opens a budget. Gives what is used (nil if it is unreadable), the room left, and whether it has changed.
+---@field blank string  The stored form of an untouched budget. Empty for a large state (a log or permits).
+--- Opens a budget. Returns the units used (nil if it is unreadable), the room left, and whether it has changed.
 ---@field open fun(stored: string, params: Params, key: string, judging: boolean): number?, number?, boolean?
 ---@field charge fun(amount: number, params: Params)
 ---@field refund fun(amount: number, params: Params)
---- Gives the stored form, when that may be forgotten, and the same moment for the form that it had.
+--- Returns the new stored form, its expiry time, and the expiry time of the form that was opened.
 ---@field close fun(): string, number, number
---- These two are for state that stays in Redis.
+--- Only meters with a large state have the next two. `falls_to` returns when usage will have fallen to `level`.
 ---@field falls_to? fun(level: number): number
 ---@field save? fun(key: string)
---- Only for permits.
+--- Only the concurrency meter has this.
 ---@field count_expired? fun(since: number, retention: number): integer
 
 ---@class Check  One check of the call being decided.
@@ -41,11 +41,11 @@
 ---@field quota integer
 ---@field fits boolean
 ---@field is_charged? boolean
---- A feature may set these two. A barred check does not fit and is not charged.
+--- A feature may set the next two fields. A barred check does not fit and is not charged.
 ---@field is_barred? boolean
 ---@field on_decided? fun(check: Check)
 
 ---@class Feature
---- Reads its arguments from the steps, and may change the check at `number`. Gives its part of the reply.
+--- Reads its arguments from the steps, and may change the check at `number`. Returns its part of the reply.
 ---@field prepare fun(checks: Check[], number: integer): string
 ---@field decide_bucket_calls? fun(budget: integer, params: Params, count: integer)

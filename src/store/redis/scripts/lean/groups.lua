@@ -1,5 +1,5 @@
--- Goes through the groups of like steps that batch/lean.rs describes. It hands the meter one check of a
--- group at a time, for all the group's steps.
+-- The main loop of a lean script, over the groups of similar steps that batch/lean.rs describes. For each check of a
+-- group it calls `decide_checks`, which decides that check in all the group's steps.
 
 local PARAMS_SIZE = 2 + 7 * 8
 
@@ -8,7 +8,7 @@ while position <= #steps do
   local width, count
   width, count, calls, position = unpack_from('<HHH', steps, position)
   all_admitted = calls == 1 and ADMITTED or pack('<H', calls)
-  -- A call is all or nothing, so the turns below zero look at its later checks before any is charged.
+  -- A call is all or nothing, so the negative turns test its later checks before any check is charged.
   for turn = 1 - width, width - 1 do
     local check = turn < 0 and -turn or turn
     local period, capacity, first_own, second_own

@@ -4,10 +4,10 @@
 local need, cost, ceiling, charges_if_over, charges_if_denied = 0, 0, 0, 0, 0
 --- How many identical calls a step has, and its verdict if all of them are admitted.
 local calls, all_admitted = 1, ADMITTED
---- False while the later checks of a call are looked at, before any check is charged.
+--- False while a call's later checks are being tested, before any check is charged.
 local is_charging = true
 
---- Enters one check in its step's verdict. Gives the amount to charge, or nil if nothing may be written.
+--- Updates a step's verdict with one check. Returns the amount to charge, or nil if nothing may be written.
 ---@param step integer
 ---@param used number
 ---@param room number

@@ -50,7 +50,7 @@ function bucket.refund(amount)
   end
 end
 
---- The expiry moves a quarter of a period at a time, so that most writes leave it alone.
+--- The expiry is rounded up to a quarter of a period, so that most writes need not change it.
 ---@return string, number, number
 function bucket.close()
   local wait, step = spent * period / rate, period / 4

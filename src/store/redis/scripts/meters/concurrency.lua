@@ -1,15 +1,15 @@
--- The open permits, in a sorted set of ids by the moment at which each frees itself.
+-- The concurrency meter. It keeps permits in a sorted set of ids, scored by expiry time.
 --
 -- In a Cluster slot that is moving, Redis fails any command on a key that the script has emptied. So
 -- a freed permit is only marked as ended, and deleting is the last thing that `save` does.
 
 ---@class Permits
 ---@field key string
----@field open integer
----@field ended integer  Still in the set.
----@field written integer  In this batch.
----@field last_end? number  Of the open ones, if known.
----@field retention? number  How long the set outlives that.
+---@field open integer  How many permits are open.
+---@field ended integer  How many have ended but are still in the set.
+---@field written integer  How many writes this batch has made.
+---@field last_end? number  The latest expiry time of an open permit, if known.
+---@field retention? number  How long the set is kept after `last_end`.
 
 local concurrency = { blank = '' }
 ---@type table<string, Permits>
@@ -17,7 +17,7 @@ local sets = {}
 ---@type Permits
 local permits
 
--- Ended permits go this many faster than they come, so that one call never holds Redis for long.
+-- A save deletes at most this many more ended permits than the batch wrote, so that it never blocks Redis for long.
 local DELETIONS_PER_SAVE = 64
 
 ---@param params Params
@@ -43,7 +43,7 @@ local function is_open(params)
   return tonumber(call('ZSCORE', permits.key, params.charge_position) or 0) > now
 end
 
---- Moves the end of a permit that is in the set.
+--- Changes the expiry time of a permit that is in the set.
 ---@param params Params
 ---@param ends number
 ---@param opened integer  1 if this opens it, and -1 if this ends it.
@@ -53,7 +53,7 @@ local function move(params, ends, opened)
   permits.written, permits.last_end = permits.written + 1, nil
 end
 
---- Topping a permit up renews it, if it is still open.
+--- Takes a permit. An extra charge instead renews the permit, if it is still open.
 ---@param params Params
 function concurrency.charge(_, params)
   local ends, takes = now + params.period, params.action == CHARGE_ADMITTED
@@ -84,7 +84,7 @@ function concurrency.falls_to()
   return permits.last_end
 end
 
---- How many permits have run out since a moment. The set is then kept for `retention` after its last does.
+--- Returns how many permits have expired since a time. It also has the set kept for `retention` after the last expiry.
 ---@param since number
 ---@param retention number
 ---@return integer

@@ -1,4 +1,4 @@
--- A count that starts afresh at each multiple of the period, or boundary of a calendar.
+-- The fixed-window meter: a count that restarts at each multiple of the period, or at each calendar boundary.
 
 local fixed_window = { blank = string.rep('\0', 14) }
 local ends, used, ended = 0, 0, 0

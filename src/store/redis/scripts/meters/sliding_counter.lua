@@ -1,4 +1,4 @@
--- Two windows' counts, the earlier weighted by how much of it the trailing period still covers.
+-- The sliding-counter meter: two windows' counts, the earlier weighted by its overlap with the trailing period.
 
 local sliding_counter = { blank = string.rep('\0', 21) }
 local ends, previous, current, period, ended = 0, 0, 0, 0, 0

@@ -1,8 +1,8 @@
--- Every charge of the trailing period, in a hash of pages.
+-- The sliding-log meter. It keeps every charge of the trailing period, in a hash of pages.
 --
--- A page is a run of (moment, amount) entries, oldest first. The field `index` holds a header and
--- a run of the same form with one entry per page: its newest moment and its sum. So expiring or
--- searching a long log reads the index and one page, never every entry.
+-- A page is a run of (time, amount) entries, oldest first. The field `index` holds a header and a run of the same form
+-- with one entry per page: its newest time and its sum. So expiring or searching a long log reads the index and one
+-- page, never every entry.
 
 ---@class SlidingLog
 ---@field key string
@@ -10,7 +10,7 @@
 ---@field used number
 ---@field index Run
 ---@field stale number  The number of the oldest page not yet deleted.
----@field pages table<number, Run>  Those read so far.
+---@field pages table<number, Run>  The pages read so far.
 ---@field pending number  Charged in this batch (refunded, if negative), and not yet on a page.
 
 local sliding_log = { blank = '' }
@@ -21,11 +21,11 @@ local log
 
 local ENTRY, ENTRY_SIZE = '<I7I7', 14
 local HEADER, HEADER_SIZE = '<I7I7I7', 21
--- Between these, a page takes as many entries as the log has pages: both grow as its square root.
+-- Within these bounds, a page holds as many entries as the log has pages, so both grow as its square root.
 local MIN_PAGE, MAX_PAGE = 128, 2048
 local DELETIONS_PER_SAVE = 32
--- Of all logs together. Once a script has searched this many entries, a retry time is that of a
--- whole page: a little late, and never early.
+-- How many more entries this run may search, in all logs together. When none are left, a retry time is rounded up to
+-- the end of a page, so it is a little late but never early.
 local searchable = 65536
 
 --include sliding_log/runs.lua
@@ -80,7 +80,7 @@ local function append(amount)
   put(index, number, moment, sum, amount)
 end
 
---- Changes a page's sum in the index, and gives it the page's newest moment.
+--- Changes a page's sum in the index, and sets the index entry's time to that of the page's newest entry.
 ---@param number number
 ---@param change number
 local function reindex(number, change)
@@ -101,7 +101,7 @@ local function apply_pending()
   log.pending = 0
 end
 
---- Adds to the entry that a mark names, or takes from it. False if it is gone.
+--- Adds `change`, which may be negative, to the entry at a charge position. Returns false if that entry is gone.
 ---@param charge_position number
 ---@param change number
 ---@return boolean
@@ -175,7 +175,7 @@ function sliding_log.refund(amount, params)
   end
 end
 
---- When no more than `level` will be in use.
+--- Returns the time at which no more than `level` units will be in use.
 ---@param level number
 ---@return number
 function sliding_log.falls_to(level)
@@ -206,7 +206,7 @@ function sliding_log.close()
   return '', 0, 0
 end
 
---- The key is never touched once it may be empty: see concurrency.lua.
+--- Writes the log. No command may use the key once it could be empty: concurrency.lua explains why.
 ---@param key string
 function sliding_log.save(key)
   log = logs[key]
@@ -216,7 +216,7 @@ function sliding_log.save(key)
     call('UNLINK', key)
     return
   end
-  -- Expired pages go a few at a time, so that one call never holds Redis for long.
+  -- Expired pages are deleted a few at a time, so that one call never blocks Redis for long.
   local stale = min(index.first, log.stale + DELETIONS_PER_SAVE)
   for number = log.stale, stale - 1 do
     call('HDEL', key, number)

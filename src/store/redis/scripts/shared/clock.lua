@@ -1,5 +1,5 @@
--- One moment for the whole script, in microseconds. It comes from the one clock that all replicas
--- share, unless the last argument gives it.
+-- Sets `now`, in microseconds, for the whole script. It is read from Redis's clock, which all replicas share, unless
+-- the last argument is a time other than 0.
 
 local now = tonumber(ARGV[#ARGV]) or 0
 if now == 0 then

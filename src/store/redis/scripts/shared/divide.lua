@@ -17,7 +17,7 @@ local function divide(a, b, extra, divisor)
   if estimate >= EXACT then
     return estimate, 0
   end
-  --- The rounded product, and what rounding took from it (Dekker's method).
+  --- Returns the rounded product and its rounding error (Dekker's method).
   ---@param x number
   ---@param y number
   ---@return number, number

@@ -1,7 +1,7 @@
 ---@type table<number, string>
 local stamps = {}
 
---- The whole second after a moment, as text. Looking it up is cheaper than formatting it again.
+--- Returns a whole second just after a time, as text for `EXAT`. Caching it is cheaper than formatting it again.
 ---@param moment number
 ---@return string
 local function expiry(moment)

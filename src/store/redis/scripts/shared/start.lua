@@ -3,7 +3,7 @@
 
 local call, pack, unpack_from = redis.call, struct.pack, struct.unpack
 
---- Verdicts, as the reply has them.
+--- The verdicts, encoded as in the reply.
 local ADMITTED, DENIED, UNREADABLE = '\1\0', '\0\0', '\255\255'
 
 local keys, steps = KEYS, ARGV[1]
@@ -16,7 +16,7 @@ if has_routing_key == 1 then
   table.remove(keys, 1)
 end
 
---- What each key held, or false. Lua's stack holds only so many arguments for one command.
+--- Each key's value, or false. Only 4096 keys are read at once, because Lua's stack limits a command's arguments.
 ---@type (string|false)[]
 local found = call('MGET', unpack(keys, 1, #keys < 4096 and #keys or 4096))
 for key = #found + 1, #keys do
@@ -38,6 +38,6 @@ if first_undeclared_key > 0 then
   end
 end
 
---- One for each step.
+--- The verdict of each step.
 ---@type string[]
 local verdicts = {}

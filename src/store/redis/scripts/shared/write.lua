@@ -1,5 +1,5 @@
---- Writes a budget whose state is one string. `ends` is when the new state may be forgotten, and `ended`
---- is the same for the old one. Setting an expiry costs more than the write, so one that is late enough stays.
+--- Writes a budget whose state is one string. `ends` is the new state's expiry time, and `ended` is the old one's.
+--- Setting an expiry costs more than the write, so the old expiry is kept if it is late enough.
 ---@param key string
 ---@param stored string
 ---@param ends number

@@ -1,7 +1,7 @@
--- A run of (moment, amount) entries, oldest first: a sliding log's page, or its index.
+-- A run is a list of (time, amount) entries, oldest first. A sliding log's pages and its index are runs.
 --
--- Making a Lua string costs as much as it is long. So a long run's text is left as it was read, with
--- the changes noted beside it, and is put together once, when the log is saved.
+-- Making a Lua string takes time in proportion to its length. So a long run's text is left as it was read, its changes
+-- are kept in a table, and the two are merged once, when the log is saved.
 
 ---@class Run  Entries are numbered. In the index, an entry has the number of its page.
 ---@field text string
@@ -25,7 +25,7 @@ local function read_run(text, skipped, first)
   return { text = text, base = base, first = first, last = last, is_edited = false, before = 0 }
 end
 
---- Zeros if the number is before the run's first.
+--- Returns an entry's time and amount, or zeros if the number is before the run's first entry.
 ---@param run Run
 ---@param number number
 ---@return number moment, number amount
@@ -43,7 +43,7 @@ end
 ---@param run Run
 ---@param number number
 ---@param moment number
----@param held number  Its amount so far.
+---@param held number  The entry's amount before the change.
 ---@param change number
 local function put(run, number, moment, held, change)
   local text, packed, offset = run.text, pack(ENTRY, moment, held + change), number * ENTRY_SIZE - run.base
@@ -63,7 +63,7 @@ local function put(run, number, moment, held, change)
   end
 end
 
---- Drops the entries up to a moment, and gives their sum.
+--- Drops the entries up to and including the time `cutoff`, and returns their sum.
 ---@param run Run
 ---@param cutoff number
 ---@return number
@@ -79,8 +79,8 @@ local function drop_oldest(run, cutoff)
   return dropped
 end
 
---- Takes `amount` from the newest entries, and drops those that are left with nothing. Gives what
---- it took from the one that is now the last.
+--- Takes `amount` from the newest entries, and drops those that become empty. Returns how much it took from the last
+--- entry that remains.
 ---@param run Run
 ---@param amount number
 ---@return number
@@ -101,8 +101,8 @@ local function drop_newest(run, amount)
   return 0
 end
 
---- The moment at which a run's sum reaches `amount`. It starts where the latest search ended, since
---- the checks of one call ask for amounts in order.
+--- Returns the time of the entry at which the running sum reaches `amount`. The search starts where the previous one
+--- ended, since the checks of one call ask for amounts in order.
 ---@param run Run
 ---@param amount number
 ---@return number?
@@ -124,7 +124,7 @@ local function reach(run, amount)
   return nil
 end
 
---- The number of the first entry at or after a moment; past the last if there is none.
+--- Returns the number of the first entry at or after a time, or one past the last entry if there is none.
 ---@param run Run
 ---@param moment number
 ---@return number
@@ -141,7 +141,7 @@ local function locate(run, moment)
   return low
 end
 
---- The entries of a run's text from one number up to another.
+--- Returns the text of the entries from number `from` up to, but not including, `to`.
 ---@param run Run
 ---@param from number
 ---@param to number
@@ -151,7 +151,7 @@ local function slice(run, from, to)
   return start == 0 and stop == #text and text or text:sub(start + 1, stop)
 end
 
---- The run as it is stored. Only the index has a header, and keeps entries of nothing.
+--- Returns the run's stored form. Only the index has a header, and only the index keeps entries whose amount is zero.
 ---@param run Run
 ---@param header? string
 ---@return string
