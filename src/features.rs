@@ -1,7 +1,7 @@
 //! The optional behaviour of a limit, with one folder for each feature.
 //!
-//! A feature reaches through several layers. So each of its files is named for the layer that it belongs
-//! to, and imports only from that layer and those below it:
+//! A feature spans several layers. So each of its files is named for the layer that it belongs to, and
+//! imports only from that layer and those below it:
 //!
 //! | File | Holds |
 //! |---|---|
@@ -10,8 +10,8 @@
 //! | `store`, `memory`, `redis`, `postgres` | What a store does and keeps for it. |
 //! | `limiter` | Its part in planning, answering and counting a call. |
 //!
-//! The files beside the folders have the same names. Each lists the features for its layer, so that the
-//! layer itself need not. [`compatibility`] says which features, algorithms and stores go together.
+//! The files directly under `features/` with those names combine all the features for one layer, so that the
+//! layer need not know each one. [`compatibility`] says which features, algorithms and stores go together.
 
 pub mod adaptive;
 pub mod blocks;

@@ -1,4 +1,4 @@
-//! One decision from end to end: plan the call, ask the stores, count the result.
+//! Makes one rate-limit decision from end to end: plans the call, asks the stores and counts the result.
 
 mod admin;
 pub mod chain;
@@ -43,11 +43,11 @@ use crate::{
     time::{self, Clock},
 };
 
-/// One thread's limiter.
+/// The limiter of one worker thread.
 pub struct Limiter {
     pub shared: Arc<Shared>,
     pub overrides: Arc<Overrides>,
-    /// What outlives its call: settles, top-ups, give-backs, late verdicts and operators' changes.
+    /// Runs work that outlives a request: settles, lease top-ups, refunds, late verdicts and admin changes.
     pub background: Background,
     pub chain: Arc<Chain>,
     pub reservations: Arc<Reservations>,
@@ -57,13 +57,13 @@ pub struct Limiter {
 /// A call that the stores have been asked about.
 struct Asked {
     call: Arc<Call>,
-    /// If the call has records. Dropping it before it is kept refunds the call.
+    /// Set if the call has records. Dropping it without calling [`Attempt::keep`] refunds the call.
     attempt: Option<Box<Attempt>>,
     error: Option<Failure>,
 }
 
 impl Limiter {
-    /// Returns once the first attempts to reach the stores have ended, either way.
+    /// Returns once the first attempt to connect to each store has succeeded or failed.
     pub async fn connect(shared: Arc<Shared>) -> Arc<Self> {
         let (background, hits) = (Background::default(), shared.metrics.denial_cache_hits.clone());
         let chain = Chain::connect(&shared.catalog, &shared.chain, hits, &background).await;
@@ -79,7 +79,7 @@ impl Limiter {
         })
     }
 
-    /// For tools, with every store in memory.
+    /// Makes a limiter whose stores are all in memory, for command-line tools.
     pub fn offline(policy: PolicySet, clock: Clock) -> anyhow::Result<Arc<Self>> {
         let metrics = Metrics::new()?;
         let catalog = Catalog::offline(clock.clone(), &metrics);
@@ -89,7 +89,8 @@ impl Limiter {
         limiter.ok_or_else(|| anyhow::anyhow!("memory needs no connecting"))
     }
 
-    /// Counts nothing and opens no reservation, so permits stay taken until `hold` ends.
+    /// Decides a request in the memory store. It updates no metrics and opens no reservation, so permits stay
+    /// taken until `hold` ends.
     pub fn decide_in_memory<'r>(
         &self,
         rules: &'r Rules,
@@ -126,7 +127,7 @@ impl Limiter {
         if !call.items.iter().any(|item| item.handling.lacks_overrides) {
             return (decision, call);
         }
-        // The decision may hold a place in a queue, which the second plan needs.
+        // The decision may hold a queue ticket, which the second plan needs.
         drop(decision);
         Box::pin(self.overrides.read_for(&call, request.deadline)).await;
         plan::plan(self, rules, request)
@@ -158,7 +159,7 @@ impl Limiter {
         Ok(asked)
     }
 
-    /// Gives the store's failure, if a limit wants the caller told of it.
+    /// Applies the verdict to the decision. Returns a store's failure if the caller must get it as an error.
     fn conclude(&self, decision: &mut Decision, call: &Call, verdict: &Verdict) -> Option<Failure> {
         let shared = &*self.shared;
         decision.conclude(call, verdict);
@@ -174,25 +175,25 @@ impl Limiter {
         decision.error(verdict).filter(|_| decision.allowed && !shared.settings.shadow)
     }
 
-    /// This thread's handles, in the catalog's order.
+    /// This thread's store handles, in the catalog's order.
     pub fn stores(&self) -> &[Arc<dyn Store>] {
         &self.chain.stores.handles
     }
 
-    /// Starts what is done by the clock rather than for a call. One limiter does it for all threads.
+    /// Starts the periodic tasks. Only one thread's limiter runs them, on behalf of all threads.
     pub async fn start_maintenance(&self, maintenance: &mut Maintenance) {
         self.overrides.start_maintenance(maintenance).await;
         self.reservations.start_maintenance(maintenance);
         self.chain.start_maintenance(maintenance).await;
     }
 
-    /// Waits until the stores have heard all that this thread has for them.
+    /// Waits for this thread's background work to end, and for the stores to answer all that it has sent.
     pub async fn finish(&self) {
         self.background.finish().await;
         self.chain.stores.flush().await;
     }
 
-    /// Leaves the stores owed nothing, once the upkeep has stopped and every thread has finished.
+    /// Sends the remaining writes at shutdown, once maintenance has stopped and every thread has finished.
     pub async fn close(&self) {
         self.background.finish().await;
         self.reservations.close().await;

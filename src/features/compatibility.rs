@@ -1,5 +1,5 @@
-//! Which features, algorithms and stores go together. Loading a policy checks it against these tables,
-//! and a test holds the table in `docs/policy.md` to them.
+//! Which features, algorithms and stores go together. Loading a policy checks it against these tables, and a
+//! test checks that `docs/policy.md` matches them.
 
 #[cfg(test)]
 mod tests;
@@ -18,7 +18,7 @@ const REDIS: u8 = 1 << 1;
 const POSTGRES: u8 = 1 << 2;
 const EVERY_STORE: u8 = MEMORY | REDIS | POSTGRES;
 
-/// Each kind of store as its backend names it, and what to say about a limit that it cannot keep.
+/// Each kind of store: its backend's name, its bit, and the error for a limit that it does not support.
 const STORES: [(&str, u8, &str); 3] = [
     ("memory", MEMORY, "memory does not hold such a limit"),
     ("redis", REDIS, "Redis does not hold such a limit"),
@@ -30,10 +30,10 @@ const STORES: [(&str, u8, &str); 3] = [
     ),
 ];
 
-/// Stands for a limit that names no algorithm.
+/// The name that these tables use for a limit with no `algorithm`.
 const CLASSIC: &str = "classic";
 
-/// Each algorithm, and the stores that can keep it.
+/// Each algorithm, and the stores that support it.
 const ALGORITHMS: [(&str, u8); 8] = [
     (CLASSIC, EVERY_STORE),
     ("fixed_window", EVERY_STORE),
@@ -46,7 +46,7 @@ const ALGORITHMS: [(&str, u8); 8] = [
 ];
 
 struct Feature {
-    /// As the docs and `conflicts` name it.
+    /// The name used in the docs and in `conflicts`.
     name: &'static str,
     /// Finds the field that turns it on.
     find: for<'r> fn(&'r Record<'r>) -> Option<&'r Field<'r>>,
@@ -100,7 +100,9 @@ const FEATURES: [Feature; 8] = [
     },
     Feature {
         name: "`charge: always`",
-        find: |limit| limit.get("charge").filter(|own| own.text().eq_ignore_ascii_case("always")),
+        find: |limit| {
+            limit.get("charge").filter(|field| field.text().eq_ignore_ascii_case("always"))
+        },
         algorithms: &[
             CLASSIC,
             "fixed_window",
@@ -171,14 +173,14 @@ const FEATURES: [Feature; 8] = [
     },
 ];
 
-/// Refuses a limit whose features do not fit its algorithm or each other. Gives the stores that can keep it.
+/// Refuses a limit whose features do not fit its algorithm or each other. Returns the stores that support it.
 pub fn check<'r>(limit: &'r Record<'r>, algorithm: Algorithm) -> Result<StoreKinds, Problem> {
     let (name, shown) = match algorithm.is_classic() {
         true => (CLASSIC, "a limit with no `algorithm`"),
         false => (algorithm.name(), algorithm.name()),
     };
     let used = || FEATURES.iter().filter_map(|feature| Some((feature, (feature.find)(limit)?)));
-    let of_algorithm = ALGORITHMS.iter().find(|(own, _)| *own == name);
+    let of_algorithm = ALGORITHMS.iter().find(|(listed, _)| *listed == name);
     let mut stores = of_algorithm.map_or(0, |(_, stores)| *stores);
     for (feature, field) in used() {
         if !feature.algorithms.contains(&name) {
@@ -196,7 +198,7 @@ pub fn check<'r>(limit: &'r Record<'r>, algorithm: Algorithm) -> Result<StoreKin
 impl StoreKinds {
     pub const ALL: Self = Self(EVERY_STORE);
 
-    /// Why a store of this kind cannot keep the limit. None if it can.
+    /// Why a store of this kind does not support the limit. None if it does.
     pub fn why_unsupported(self, kind: &str) -> Option<&'static str> {
         match STORES.iter().find(|(name, ..)| *name == kind) {
             Some(&(_, bit, cause)) => (self.0 & bit == 0).then_some(cause),

@@ -1,4 +1,4 @@
-//! What the features add to an item while its call is planned, and learn from its verdict.
+//! What the features add to an item while its call is planned, and what they learn from its verdict.
 
 use super::{
     blocks, fair,

@@ -22,7 +22,7 @@ impl FeatureTables {
         Self { blocks: Blocks::new(capacity), adaptive: AdaptiveStates::new(capacity) }
     }
 
-    /// Adds the next item's entries to `state`. `visited` is its budget's, and starts as the default.
+    /// Appends the next item's entries to `state`. `visited` is shared by the call's items on one budget.
     pub fn load(
         &mut self,
         item: &Item,
@@ -34,7 +34,7 @@ impl FeatureTables {
         state.adaptive_limits.push(self.adaptive.adapt(item, meter, &mut visited.has_adapted));
     }
 
-    /// Keeps what the decision has changed for the item at `position`. Gives how many entries were evicted.
+    /// Saves what the decision changed for the item at `position`. Returns how many entries were evicted.
     pub fn save(
         &mut self,
         item: &Item,

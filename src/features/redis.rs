@@ -11,7 +11,7 @@ use indexmap::IndexSet;
 use super::{adaptive, blocks, fair, store::FeatureState};
 use crate::{policy::BudgetKey, store::Call};
 
-/// The numbers are those under which `general.lua` includes each one's Lua.
+/// These numbers must match those under which `general.lua` includes each feature's Lua.
 enum Feature {
     Adaptive = 1,
     Fair = 2,
@@ -23,13 +23,13 @@ enum Feature {
 pub struct FeatureKeys(pub IndexSet<BudgetKey, RandomState>);
 
 impl FeatureKeys {
-    /// Its number among these keys, from 1.
+    /// Adds the key if it is new, and returns its position, counting from 1.
     fn number_of(&mut self, key: BudgetKey) -> u16 {
         self.0.insert_full(key).0 as u16 + 1
     }
 }
 
-/// Appends the entries of an expanded call, and gives how many there are.
+/// Appends the entries of an expanded call, and returns how many there are.
 pub fn write_entries(call: &Call, keys: &mut FeatureKeys, packed: &mut Vec<u8>) -> u16 {
     let mut count = 0;
     for (item, number) in call.items.iter().zip(1..) {
@@ -38,7 +38,7 @@ pub fn write_entries(call: &Call, keys: &mut FeatureKeys, packed: &mut Vec<u8>) 
             packed.put_u16_le(number);
             count += 1;
         };
-        // The limit comes first, because a tenant's share depends on it.
+        // The adaptive limit comes first, because a tenant's share depends on it.
         if let Some(check) = item.features.adaptive() {
             start(Feature::Adaptive, packed);
             adaptive::write_arguments(check, keys.number_of(adaptive::key_of(item.key)), packed);

@@ -52,14 +52,14 @@ impl ItemFeatures {
         self.0.as_ref()?.adaptive.as_ref()
     }
 
-    /// A changed copy.
+    /// Returns a copy with `edit` applied.
     pub fn edited(&self, edit: impl FnOnce(&mut FeatureChecks)) -> Self {
         let mut checks = self.0.as_deref().cloned().unwrap_or_default();
         edit(&mut checks);
         checks.into()
     }
 
-    /// For work on the budget that is not a caller's check, such as a refund.
+    /// The features for work that is not a caller's check, such as a refund. Blocks do not apply to it.
     pub fn for_correction(&self) -> Self {
         match self.block() {
             Some(_) => self.edited(|checks| checks.block = None),
@@ -67,13 +67,13 @@ impl ItemFeatures {
         }
     }
 
-    /// For a check that only reads the budget.
+    /// The features for a check that only reads the budget, and so cannot begin a block.
     pub fn for_reading(&self) -> Self {
         self.edited(|checks| checks.block.iter_mut().for_each(|block| block.can_offend = false))
     }
 
-    /// For a decision on this replica's share of the limit. One replica sees too few calls to begin a
-    /// block or to adapt a limit.
+    /// The features for a decision on this replica's share of the limit. One replica sees too few calls to
+    /// begin a block or to adapt a limit.
     pub fn for_local_decision(&self) -> Self {
         FeatureChecks { tenant: self.tenant(), ..FeatureChecks::default() }.into()
     }
@@ -83,17 +83,17 @@ impl ItemFeatures {
         self.adaptive()?.last_limit
     }
 
-    /// Whether even a check of no cost may change the store.
+    /// Whether even a zero-cost check may write to the store.
     pub fn writes_when_free(&self) -> bool {
         self.block().is_some()
     }
 
-    /// Whether the item's outcome shows all that is needed to decide it again: see [`FeatureState::of_outcomes`].
+    /// Whether the item's outcome has all that the denial cache needs: see [`FeatureState::of_outcomes`].
     pub fn is_cacheable(&self) -> bool {
         self.tenant().is_none() && self.adaptive().is_none()
     }
 
-    /// The keys of all that a store keeps for these features, beside the budget.
+    /// The keys that a store keeps for these features, besides the budget's own.
     pub fn keys(&self, budget: BudgetKey) -> impl Iterator<Item = BudgetKey> + use<> {
         let all = [
             self.block().map(|_| blocks::key_of(budget)),
@@ -103,7 +103,7 @@ impl ItemFeatures {
         all.into_iter().flatten()
     }
 
-    /// The work that they add for a store, given that of the budget itself.
+    /// The work that the features add for a store, given the weight of the budget itself.
     pub fn weight(&self, of_budget: usize) -> usize {
         let is_pool = self.tenant().is_some() || self.adaptive().is_some();
         usize::from(self.block().is_some()) + if is_pool { of_budget } else { 0 }
@@ -118,7 +118,7 @@ pub struct FeatureState {
 }
 
 impl FeatureState {
-    /// As a verdict left it, for deciding the same call again without the store.
+    /// Reconstructs the state from a verdict, for deciding the same call again without the store.
     pub fn of_outcomes(outcomes: &[Outcome]) -> Self {
         Self {
             blocks: outcomes.iter().map(blocks::shown_by).collect(),
@@ -127,19 +127,19 @@ impl FeatureState {
     }
 }
 
-/// The call with the further items that its features need, or None if they need none. A store decides
-/// that call, and gives outcomes only for its [`original_items`].
+/// Returns the call with the extra items that its features need, or None if they need none. A store decides
+/// that call, and returns outcomes only for its [`original_items`].
 #[inline]
 pub fn expand(call: &Call) -> Option<Box<Call>> {
     fair::with_tenant_items(call)
 }
 
-/// The positions, in a call that [`expand`] gave, of the items that it was given.
+/// The positions of the original call's items in a call that [`expand`] returned.
 pub fn original_items(expanded: &Call) -> impl Iterator<Item = usize> {
     (0..expanded.items.len()).filter(|&position| !fair::is_tenant_item(expanded, position))
 }
 
-/// As [`algorithm::decide`], for an expanded call. `budgets` has each item's position in `meters`.
+/// Like [`algorithm::decide`], for an expanded call. `budgets` has each item's position in `meters`.
 pub fn decide(
     call: &Call,
     budgets: &[usize],
@@ -149,13 +149,13 @@ pub fn decide(
     let mut checks: SmallVec<[Check; 2]> = call.items.iter().map(|item| item.check).collect();
     adaptive::apply_limits(&state.adaptive_limits, &mut checks);
     let fair_checks = fair::prepare(call, budgets, meters, &mut checks);
-    let moments: SmallVec<[_; 2]> = budgets.iter().map(|&at| meters[at].moment()).collect();
-    let is_barred = |position: usize| state.blocks[position].is_in_force(moments[position]);
+    let times: SmallVec<[_; 2]> = budgets.iter().map(|&at| meters[at].moment()).collect();
+    let is_barred = |position: usize| state.blocks[position].is_in_force(times[position]);
 
     let checks = checks.iter().zip(budgets.iter().copied());
     let (allowed, mut readings) = algorithm::decide_with(checks, meters, call.vetoed, is_barred);
 
-    blocks::conclude(call, allowed, &mut state.blocks, &mut readings, &moments);
+    blocks::conclude(call, allowed, &mut state.blocks, &mut readings, &times);
     adaptive::show_limits(&state.adaptive_limits, &mut readings);
     fair::conclude(&fair_checks, budgets, meters, &mut readings);
     (allowed, readings)

@@ -1,4 +1,4 @@
-//! What operators ask of the limiter: to explain a call, and to read, reset or adjust a budget.
+//! Admin operations on the limiter: explaining a call, and reading, resetting or adjusting a budget.
 
 pub mod adjustments;
 mod budget;

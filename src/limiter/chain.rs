@@ -1,13 +1,13 @@
-//! The steps between a planned call and its verdict. Each answers what it can and asks the next:
+//! The steps between a planned call and its verdict. Each answers what it can and passes on the rest:
 //!
-//! 1. [`leases`] spends units that this replica has taken ahead of need.
-//! 2. [`denials`] denies again what a store has just denied.
-//! 3. [`commit`] makes a call across partitions all or nothing.
+//! 1. [`leases`] spends units that this replica has taken in advance.
+//! 2. [`denials`] repeats a store's recent denials from a cache.
+//! 3. [`commit`] makes a call that spans partitions all or nothing.
 //! 4. [`failures`] answers for a partition that gives no verdict in time.
-//! 5. [`pending_writes`] first pays what the call's budgets are owed.
+//! 5. [`pending_writes`] first sends any writes that are pending for the call's budgets.
 //! 6. [`stores`] asks the store, and remembers which budgets it says are spent.
 //!
-//! Each thread has its own chain and connections. A step's table is shared by all of them.
+//! Each thread has its own chain and connections. The steps' [`Tables`] are shared by all threads.
 
 mod commit;
 mod denials;
@@ -60,7 +60,7 @@ pub struct Chain {
     background: Background,
 }
 
-/// Abandons a call whose caller stops waiting.
+/// A drop guard that marks a call as abandoned if its caller stops waiting.
 pub struct Waiting<'a>(Option<&'a Call>);
 
 impl Waiting<'_> {
@@ -100,12 +100,12 @@ impl Chain {
     /// Answers by `deadline`. Once begun, a call goes through every step even if this future is
     /// dropped, so that no step is left with half of its work done.
     pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
-        let (leases, own_call) = (self.leases.clone(), call.clone());
-        let deciding = async move { leases.decide(&own_call, deadline).await };
+        let (leases, task_call) = (self.leases.clone(), call.clone());
+        let deciding = async move { leases.decide(&task_call, deadline).await };
         Waiting::for_call(call, self.background.uncancellable(deciding)).await
     }
 
-    /// An item's budget as its store has it. The mark is that of a charge made now.
+    /// Reads an item's budget from its store. The charge position is where a charge made now would go.
     pub async fn read(&self, item: &Item) -> Result<Reading, Failure> {
         let free = Params { action: Action::ChargeAlways, cost: 0, ..*item.params() };
         let features = item.features.for_reading();
@@ -116,16 +116,16 @@ impl Chain {
         Ok(verdict.outcomes[0].reading)
     }
 
-    /// Makes an item's budget full again, in its store and in every step.
+    /// Resets an item's budget in its store, and clears what each step knows about it.
     pub async fn reset(&self, item: &Item) -> Result<(), Failure> {
-        // The store goes first: if it fails, what it is owed must stay owed.
+        // Reset the store first: if that fails, the pending writes must be kept.
         self.stores.reset(item).await?;
         self.leases.reset(item);
         self.pending_writes.reset(item);
         Ok(())
     }
 
-    /// For one thread's chain only.
+    /// Call this on only one thread's chain.
     pub async fn start_maintenance(&self, maintenance: &mut Maintenance) {
         self.leases.start_maintenance(maintenance);
         self.leases.next.start_maintenance(maintenance);
@@ -133,7 +133,7 @@ impl Chain {
         self.stores.start_maintenance(maintenance).await;
     }
 
-    /// Leaves the stores owed nothing, once no more calls will come.
+    /// At shutdown, refunds the leases, sends the pending writes and removes this replica's heartbeats.
     pub async fn close(&self) {
         self.leases.give_back_all().await;
         self.pending_writes.close().await;

@@ -1,4 +1,4 @@
-//! Counts a decision, and logs its denials.
+//! Updates the metrics for a decision, and logs its denials.
 
 mod callers;
 mod costs;
@@ -13,7 +13,7 @@ use crate::{
     telemetry::{Caller, Denial, Outcome, Shed, shown_entries},
 };
 
-/// `items` has one for each of the decision's limits.
+/// `items` has one item for each of the decision's limits.
 pub fn count(
     limiter: &Limiter,
     rules: &Rules,
@@ -76,7 +76,7 @@ struct Decided<'a> {
     decision: &'a Decision<'a>,
     domain: &'a Domain,
     who: Caller<'a>,
-    /// None if its only limit is the caller's own.
+    /// None if the descriptor's only limit is one that the caller sent.
     rule: Option<&'a Rule>,
 }
 
@@ -88,7 +88,7 @@ impl Decided<'_> {
         }
     }
 
-    /// Gives whether the caller was told no, with one of the rule's `limits` for a reason.
+    /// Counts the outcome. Returns whether the call was denied and one of these `limits` was a reason.
     fn count(&self, limits: &[Applied]) -> bool {
         let Self { shared, rules, decision, domain, who, rule } = *self;
         let over = limits.iter().filter(|applied| !applied.reading.fits);

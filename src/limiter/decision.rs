@@ -1,4 +1,4 @@
-//! What the limiter concluded, in terms that belong to no wire format.
+//! The limiter's decision on a request, independent of any wire format.
 
 pub mod in_force;
 
@@ -16,20 +16,20 @@ use crate::{
 
 pub struct Decision<'r> {
     pub allowed: bool,
-    /// On a denial, until the same call would pass.
+    /// For a denial, how long until the same call would pass.
     pub retry: Wait,
     /// How long an admitted call must wait its turn.
     pub delay: Micros,
-    /// `--shadow` has turned a denial into this.
+    /// The call is allowed only because of `--shadow`.
     pub waived: bool,
     pub reservation: Option<String>,
     pub domain: Option<&'r Domain>,
     /// One for each descriptor.
     pub descriptors: Vec<Matched<'r>>,
     pub limits: Vec<Applied<'r>>,
-    /// Empty unless a limit prices them.
+    /// The call's amounts. Empty unless a limit has a price list.
     pub amounts: Amounts,
-    /// Lets the call be held, if it has a limit that queues.
+    /// The call's permission to wait in a queue, if one of its limits is a leaky bucket.
     pub(super) ticket: Ticket,
 }
 
@@ -38,18 +38,18 @@ pub struct Matched<'r> {
     pub rule: Option<&'r Rule>,
     pub unlimited: bool,
     pub ignored_override: bool,
-    /// Its part of [`Decision::limits`].
+    /// The descriptor's range in [`Decision::limits`].
     pub limits: Range<usize>,
-    /// A shadow rule that matches more closely than `rule`, and where among `limits` its own start.
+    /// A shadow rule that matches more closely than `rule`, and the index at which its limits start.
     pub shadow: Option<(&'r Rule, usize)>,
 }
 
 impl<'r> Matched<'r> {
-    /// `rule` and then any shadow rule, each with its part of [`Decision::limits`].
+    /// Returns `rule` and then any shadow rule, each with its range in [`Decision::limits`].
     pub fn parts(&self) -> impl Iterator<Item = (Option<&'r Rule>, Range<usize>)> {
         let Range { start, end } = self.limits;
-        let own = (self.rule, start..self.shadow.map_or(end, |(_, from)| from));
-        [own].into_iter().chain(self.shadow.map(|(rule, from)| (Some(rule), from..end)))
+        let live = (self.rule, start..self.shadow.map_or(end, |(_, from)| from));
+        [live].into_iter().chain(self.shadow.map(|(rule, from)| (Some(rule), from..end)))
     }
 
     /// The rule that has the limit at `index`.
@@ -58,26 +58,26 @@ impl<'r> Matched<'r> {
     }
 }
 
-/// One limit, as it bore on one descriptor.
+/// One limit as it was applied to one descriptor.
 pub struct Applied<'r> {
     pub limit: InForce<'r>,
     /// The operator's override that is part of `limit`.
     pub(super) overridden: Option<Numbers>,
     /// The part of the limit that grants have added.
     pub(super) granted: u64,
-    /// The limit's calendar, from the anchor that the caller gave.
+    /// The limit's calendar, anchored at the billing date that the caller gave.
     pub anchored: Option<Box<Calendar>>,
     pub headers: HeaderFamilies,
-    /// Its figures are money, which no header is to show.
+    /// The limit's figures are money, so headers must not show them.
     pub is_private: bool,
     pub cost: u64,
     pub refund: bool,
-    /// Whether it joins the call's reservation, if its limit has `hold`.
+    /// Whether the charge joins the call's reservation, provided that the limit has `hold`.
     pub reserves: bool,
-    /// Its cost is charged, or owed to a store that gave no verdict.
+    /// The cost has been charged, or will be sent to a store that gave no verdict.
     pub(super) pays: bool,
     pub reading: Reading,
-    /// What the reading's times count from, if a header is to give them as moments.
+    /// The time of the reading. Set only if a header must show absolute times.
     pub read_at: Option<Micros>,
     /// False for a shadow.
     pub enforced: bool,
@@ -86,9 +86,9 @@ pub struct Applied<'r> {
 }
 
 impl Applied<'_> {
-    /// Whether every call on the target's budget has this limit, overrides on descriptors aside.
+    /// Whether every call on the target's budget has this same limit, ignoring per-descriptor overrides.
     pub(super) fn holds_for_all(&self, target: &Target) -> bool {
-        !target.has_other_limits || self.overridden.is_some_and(|own| own.limit.is_some())
+        !target.has_other_limits || self.overridden.is_some_and(|numbers| numbers.limit.is_some())
     }
 
     pub fn denies(&self) -> bool {
@@ -100,7 +100,7 @@ impl Applied<'_> {
         !self.degraded
     }
 
-    /// Greatest for the limit that denies longest, else for the one with least left.
+    /// A sort key that is greatest for the limit that denies longest, or else for the one with least left.
     pub fn tightness(&self) -> impl Ord + use<> {
         let Reading { fits, retry, remaining, reset, .. } = self.reading;
         (self.enforced, (!fits).then_some(retry), Reverse(remaining), reset)
@@ -114,16 +114,18 @@ impl<'r> Decision<'r> {
 
     /// The position of the descriptor that has the limit at `index`.
     pub fn descriptor_of(&self, index: usize) -> usize {
-        self.descriptors.partition_point(|own| own.limits.end <= index)
+        self.descriptors.partition_point(|matched| matched.limits.end <= index)
     }
 
-    /// The limit that speaks for a descriptor.
+    /// The limit whose figures are reported for a descriptor.
     pub fn tightest_of(&self, descriptor: &Matched) -> Option<&Applied<'r>> {
-        let rank = |own: &&Applied| (own.enforced, own.denies(), !own.is_private, own.tightness());
+        let rank = |limit: &&Applied| {
+            (limit.enforced, limit.denies(), !limit.is_private, limit.tightness())
+        };
         self.limits_of(descriptor).iter().rev().max_by_key(rank)
     }
 
-    /// The limit that denies longest.
+    /// The denying limit with the longest retry time.
     pub fn denying_limit(&self) -> Option<&Applied<'r>> {
         let denying = self.limits.iter().filter(|applied| applied.denies() && !self.allowed);
         denying.rev().max_by_key(|applied| applied.tightness())
@@ -148,8 +150,8 @@ impl<'r> Decision<'r> {
                 applied.limit.set_number(limit.get());
             }
             applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
-            applied.pays =
-                reading.charged || outcome.degraded().is_some_and(|own| own.store_charge.is_some());
+            applied.pays = reading.charged
+                || outcome.degraded().is_some_and(|degraded| degraded.store_charge.is_some());
             applied.degraded = outcome.degraded().is_some();
             if verdict.allowed && applied.enforced && reading.charged && applied.cost > 0 {
                 self.delay = self.delay.max(reading.delay);
@@ -157,9 +159,10 @@ impl<'r> Decision<'r> {
         }
     }
 
-    /// The failure that an enforced limit wants the caller told of.
+    /// The store failure to return to the caller, if an enforced limit has `on_store_failure: error`.
     pub(super) fn error(&self, verdict: &Verdict) -> Option<Failure> {
-        let enforced = self.limits.iter().zip(&verdict.outcomes).filter(|(own, _)| own.enforced);
+        let enforced =
+            self.limits.iter().zip(&verdict.outcomes).filter(|(limit, _)| limit.enforced);
         let mut degraded = enforced.filter_map(|(_, outcome)| outcome.degraded());
         degraded.find(|degraded| degraded.is_error).map(|degraded| degraded.failure)
     }

@@ -1,4 +1,4 @@
-//! A budget's owner and a charge's entries, as a ledger names them.
+//! Formats a budget's owner and a charge's entries as the text that a ledger stores.
 
 use crate::{
     policy::{Entry, Limit, Owners, PolicySet, Secrets, Target, digest, is_digest},
@@ -9,7 +9,7 @@ const MAX_PART_BYTES: usize = 256;
 const KEY_SEPARATORS: &[u8] = b",\\=";
 const VALUE_SEPARATORS: &[u8] = b",\\";
 
-/// `k=v,k=v`, as the command line takes it. Different owners get different names.
+/// Names an owner as `k=v,k=v`, the form that the command line takes. Different owners get different names.
 pub fn name(owners: &Owners, limit: &Limit, secrets: &Secrets) -> String {
     let mut text = String::new();
     owners.describe(limit, |key, value| {
@@ -24,8 +24,8 @@ pub fn name(owners: &Owners, limit: &Limit, secrets: &Secrets) -> String {
     text
 }
 
-/// The name of an owner that an operator gives, with its entries in any order and in any spelling. Keys
-/// that no limit has are taken as they are, since the policy may have changed. None if it has no such form.
+/// Converts an owner typed by an operator, with entries in any order and spelling, to its stored name. Keys
+/// that no limit has are kept, since the policy may have changed. None if the text cannot be parsed.
 pub fn as_stored(
     policy: &PolicySet,
     domain: &str,
@@ -44,12 +44,12 @@ pub fn as_stored(
     Some(rewritten(in_order, |key| policy.secrets_of(domain).covers(key)))
 }
 
-/// For a name that may have been stored before one of its keys was secret.
+/// Replaces secret values with digests, in a name that may have been stored before a key became secret.
 pub fn without_secrets(name: String, is_secret: impl Fn(&[u8]) -> bool) -> String {
     parse_entries(&name).map_or(name, |entries| rewritten(&entries, is_secret))
 }
 
-/// Its values may be digests already, or have been cut.
+/// Formats entries whose values may already be digests, or truncated.
 fn rewritten(entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) -> String {
     let part = |entry @ Entry { key, value, .. }: &Entry| {
         let mut text = String::new();
@@ -65,7 +65,7 @@ fn rewritten(entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) -> String {
     entries.iter().map(part).collect::<Vec<_>>().join(",")
 }
 
-/// A stored value may be a digest already, or have been cut and end in one.
+/// Returns the digest of a stored value, which may already be a digest, or be truncated and end in one.
 pub fn digest_of_stored(value: &[u8]) -> String {
     let text = String::from_utf8_lossy(value);
     match text.rsplit('…').next() {
@@ -74,7 +74,7 @@ pub fn digest_of_stored(value: &[u8]) -> String {
     }
 }
 
-/// As a charge lists them.
+/// Formats entries as the JSON that is stored with a charge.
 pub fn entries_as_json(entries: &[Entry], secrets: &Secrets) -> String {
     let text = |part: &[u8]| {
         let mut text = String::new();
@@ -88,7 +88,7 @@ pub fn entries_as_json(entries: &[Entry], secrets: &Secrets) -> String {
     entries.iter().map(object).collect::<serde_json::Value>().to_string()
 }
 
-/// A part that is too long is cut, and ends in its digest.
+/// Appends a key or value. One that is too long is truncated, and its digest is added.
 fn add_cut(text: &mut String, part: &[u8], separators: &[u8]) {
     add(text, &part[..part.len().min(MAX_PART_BYTES)], separators);
     if part.len() > MAX_PART_BYTES {
@@ -96,7 +96,7 @@ fn add_cut(text: &mut String, part: &[u8], separators: &[u8]) {
     }
 }
 
-/// As text that any database can hold.
+/// Appends a key or value, escaped so that any database can store it as text.
 fn add(text: &mut String, part: &[u8], separators: &[u8]) {
     for chunk in part.utf8_chunks() {
         let mut valid = String::new();

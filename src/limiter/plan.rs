@@ -1,4 +1,4 @@
-//! From a request to the items that the store must decide. It counts and charges nothing.
+//! Turns a request into the items that the stores must decide. It counts and charges nothing.
 
 mod callers_rate;
 mod item;
@@ -24,7 +24,7 @@ use crate::{
     store::{BudgetId, Call, Item, Label, StoreId},
 };
 
-/// A decision that so far allows the call, and an item for each of its limits.
+/// Returns a provisional decision that allows the request, and a call with an item for each limit.
 pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Decision<'r>, Call) {
     let domain = rules.policy.domain(&request.domain);
     let matched = |descriptor: &Descriptor| {
@@ -40,7 +40,7 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
     let mut planner = Planner::new(limiter, rules, request, domain);
 
     for (asked, matched) in request.descriptors.iter().zip(&descriptors) {
-        // A rule that a caller's limit has displaced replaces nothing.
+        // A rule's `replaces` is ignored when a caller's limit has taken the place of its first limit.
         if let Some(rule) = matched.rule.filter(|rule| !rule.replaces.is_empty())
             && !matches!(planner.callers_rate(Some(rule), asked), Some(CallersRate::Bare(_)))
         {
@@ -69,14 +69,14 @@ pub fn plan<'r>(limiter: &Limiter, rules: &'r Rules, request: &Request) -> (Deci
 struct Planner<'r, 'l> {
     limiter: &'l Limiter,
     rules: &'r Rules,
-    /// The names that are switched off, each with whether that is only for shadows.
+    /// The limit names that `replaces` switches off, each with whether that applies only to shadows.
     replaced: HashMap<&'r str, bool>,
     request: &'l Request,
     refunds: bool,
-    /// Gathered once a limit prices them.
+    /// Collected when the first limit with a price list needs them.
     amounts: Option<Amounts>,
     ticket: Ticket,
-    /// What the call so far asks of each budget.
+    /// The total cost that the items so far ask of each budget.
     asked: HashMap<BudgetId, u64>,
     repeats_possible: bool,
     /// The stores whose overrides this replica has not read yet.
@@ -107,7 +107,8 @@ struct Found<'r> {
 
 impl<'r> Found<'r> {
     fn new(key: BudgetKey, limit: &'r Limit, overridden: Option<Numbers>) -> Self {
-        let changed = |own: Numbers| InForce::changed(limit.with_numbers(own.limit, own.burst));
+        let changed =
+            |numbers: Numbers| InForce::changed(limit.with_numbers(numbers.limit, numbers.burst));
         Self { key, limit: overridden.map_or(InForce::AsWritten(limit), changed), overridden }
     }
 
@@ -124,7 +125,7 @@ impl<'r, 'l> Planner<'r, 'l> {
         request: &'l Request,
         domain: Option<&Domain>,
     ) -> Self {
-        // Before any is looked up, since they may arrive meanwhile.
+        // Check this before looking up any override, since a store's overrides may arrive in between.
         let unread = limiter.overrides.unread_stores();
         Self {
             limiter,
@@ -194,7 +195,8 @@ impl<'r, 'l> Planner<'r, 'l> {
         Some(CallersRate::on(first, rate, self.is_reported(first)))
     }
 
-    /// A limit with its operator's override. `digests` keeps what the descriptor's limits share.
+    /// Finds a limit's budget, and applies any operator's override. `digests` caches hashes across the
+    /// descriptor's limits.
     fn find(
         &self,
         rule: &Rule,
@@ -222,13 +224,13 @@ impl<'r, 'l> Planner<'r, 'l> {
         index: usize,
     ) {
         let headers = rule.map_or(Shown { headers: domain.headers, with_prices: false }, Shown::by);
-        let owners = |path| Owners::new(&domain.name, &descriptor.entries, path);
-        // The period of a caller's limit may be that of another of the rule's limits.
+        let owners_for = |path| Owners::new(&domain.name, &descriptor.entries, path);
+        // A caller's limit may have the same period, and so the same budget, as another of the rule's limits.
         self.repeats_possible |= rate.is_some();
         let is_displaced = matches!(rate, Some(CallersRate::Bare(_)));
         if let Some(CallersRate::Bare(rate)) = rate {
             self.add(
-                Found::changed(Limit::bare(rate), &mut owners(&[])),
+                Found::changed(Limit::bare(rate), &mut owners_for(&[])),
                 headers,
                 descriptor,
                 None,
@@ -239,25 +241,26 @@ impl<'r, 'l> Planner<'r, 'l> {
         let in_quota = rule.quota_mode && !descriptor.refund;
         let quota = NonZeroU16::new(index as u16 + 1).filter(|_| in_quota);
         let is_patterned = rule.shares_threshold || rule.has_groups;
-        let (mut own, mut digests) = (owners(if is_patterned { &rule.path } else { &[] }), None);
+        let (mut owners, mut digests) =
+            (owners_for(if is_patterned { &rule.path } else { &[] }), None);
         for (place, limit) in rule.limits.iter().enumerate().skip(is_displaced.into()) {
             if self.is_replaced(limit) {
                 continue;
             }
-            // A quota that passes waives the others, which is not a shadow's to do.
+            // A quota that passes excuses the other quotas, and a shadow must not have that effect.
             let quota = quota.filter(|_| !limit.is_added_shadow());
             let rate = rate.filter(|_| place == 0);
             let found = match rate {
                 Some(CallersRate::Instead(rate)) => {
-                    Found::changed(limit.with_rate(rate.limit, rate.period), &mut own)
+                    Found::changed(limit.with_rate(rate.limit, rate.period), &mut owners)
                 }
-                _ => self.find(rule, limit, descriptor, &mut own, &mut digests),
+                _ => self.find(rule, limit, descriptor, &mut owners, &mut digests),
             };
-            self.add(found, headers, descriptor, quota, Some((rule, &own)));
-            self.label_last(rule, &own, false);
+            self.add(found, headers, descriptor, quota, Some((rule, &owners)));
+            self.label_last(rule, &owners, false);
 
             if let Some(CallersRate::Beside(rate)) = rate {
-                let extra = Found::changed(callers_rate::beside(limit, rate), &mut own);
+                let extra = Found::changed(callers_rate::beside(limit, rate), &mut owners);
                 self.add(extra, headers, descriptor, quota, None);
             }
         }
@@ -269,8 +272,8 @@ impl<'r, 'l> Planner<'r, 'l> {
             && !limit.shadow
     }
 
-    /// Puts the limit that was added last in the usage reports, if its store has them. `is_dated`
-    /// keeps its number out of them.
+    /// Labels the last item for usage reports, if its store keeps them. `is_dated` says that its limit may
+    /// not be the one in force, so that the report keeps the limit that it has.
     fn label_last(&mut self, rule: &Rule, owners: &Owners, is_dated: bool) {
         let applied = self.limits.last().filter(|applied| self.is_reported(&applied.limit));
         if let Some((item, applied)) = self.items.last_mut().zip(applied) {

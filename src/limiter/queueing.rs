@@ -1,4 +1,4 @@
-//! Holds calls until their turn in a leaky bucket, up to a number of them.
+//! Delays calls until their turn in a leaky bucket, and bounds how many can wait.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,13 +14,14 @@ pub struct Queueing {
     released: CancellationToken,
 }
 
-/// Taken before the store is asked, so that a call which cannot be held takes no turn either.
+/// Permission to wait. It is taken before the store is asked, so that a call which cannot wait does not use
+/// up a turn.
 pub enum Ticket {
     Unneeded,
     Taken {
         _permit: OwnedSemaphorePermit,
     },
-    /// The call passes only if it need not wait.
+    /// Too many calls are waiting, so this one passes only if it need not wait.
     Refused,
 }
 
@@ -43,14 +44,14 @@ impl Queueing {
     pub async fn wait_for_turn(&self, request: &Request, decision: &mut Decision<'_>) {
         if !request.no_wait && decision.delay > 0 {
             let (delay, deadline) = (std::mem::take(&mut decision.delay), request.deadline);
-            // The delay was judged to fit before the trip to the store, which has used some of it.
+            // The delay fitted the deadline before the round trip to the store, but may overrun it by now.
             let turn = time::now() + Duration::from_micros(delay);
             let turn = tokio::time::sleep_until(deadline.map_or(turn, |at| at.min(turn)));
             Box::pin(self.released.run_until_cancelled(turn)).await;
         }
     }
 
-    /// Lets every held call go now, and holds no more.
+    /// Releases every waiting call at once, and holds no more.
     pub fn release(&self) {
         self.released.cancel();
     }

@@ -1,4 +1,4 @@
-//! A call, in terms that belong to no wire format.
+//! A request to the limiter, independent of any wire format.
 
 use std::borrow::Cow;
 
@@ -15,22 +15,22 @@ pub struct Request {
     pub domain: Bytes,
     pub descriptors: Vec<Descriptor>,
     pub amounts: Amounts,
-    /// Makes a repeat of the call free.
+    /// A repeat of the call with the same id is not charged again.
     pub request_id: Option<String>,
-    /// When the answer must be on its way.
+    /// The time by which the answer must be sent.
     pub deadline: Option<Instant>,
-    /// The caller waits for its turn in a leaky bucket itself.
+    /// The caller does its own waiting for a leaky bucket, so the server must not hold the call.
     pub no_wait: bool,
 }
 
 impl Request {
-    /// From a caller with no deadline, who does its own waiting.
+    /// Makes a request from a caller that has no deadline and does its own waiting.
     pub fn new(domain: Bytes, descriptors: Vec<Descriptor>) -> Self {
         let amounts = Amounts::new();
         Self { domain, descriptors, amounts, request_id: None, deadline: None, no_wait: true }
     }
 
-    /// With its values as the domain's `keys` spell them.
+    /// Returns the request with its values normalized as the domain's `keys` specify.
     pub fn normalized(&self, policy: &PolicySet) -> Cow<'_, Self> {
         let mut request = Cow::Borrowed(self);
         let Some(keys) = policy.keys_of(&self.domain) else { return request };
@@ -60,17 +60,17 @@ impl Descriptor {
         Self { entries, cost, has_own_cost: true, refund: false, rate: None }
     }
 
-    /// The reservation that it settles, if that is what it is for.
+    /// The reservation id, if this is a `penstock.settle` descriptor.
     pub fn settles(&self) -> Option<&[u8]> {
         self.only_value_of("penstock.settle").map(|id| &id[..])
     }
 
-    /// The amount that its cost stands for, if that is what it is for.
+    /// The name of the amount that the cost gives, if this is a `penstock.amount` descriptor.
     pub fn amount_name(&self) -> Option<&Bytes> {
         self.only_value_of("penstock.amount")
     }
 
-    /// Whether its cost is the status of a response.
+    /// Whether this is a `penstock.status` descriptor, whose cost is a response's HTTP status.
     pub(super) fn gives_status(&self) -> bool {
         self.only_value_of("penstock.status").is_some()
     }
@@ -79,7 +79,7 @@ impl Descriptor {
         self.gives_status() && self.has_own_cost && [429, 503, 504].contains(&self.cost)
     }
 
-    /// Whether it is for Penstock itself, and not to be matched.
+    /// Whether this descriptor is an instruction to Penstock, rather than something to match against rules.
     pub fn is_instruction(&self) -> bool {
         self.settles().is_some() || self.amount_name().is_some() || self.gives_status()
     }

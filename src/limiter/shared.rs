@@ -1,4 +1,4 @@
-//! What every thread's limiter has in common.
+//! The state that all threads' limiters share.
 
 use std::{io, sync::Arc};
 
@@ -15,15 +15,15 @@ use crate::{
     time::{self, Clock, Instant},
 };
 
-/// The hook through which drop-in mode decides otherwise.
+/// Hooks through which drop-in mode imitates envoyproxy/ratelimit.
 pub trait Quirks: Send + Sync {
     fn policy_loaded(&self, policy: &PolicySet) -> Box<dyn RuleCounters>;
     fn policy_refused(&self);
-    /// Keys like those that the policy's classic limits will use, with their stores.
+    /// Returns samples of the keys that the policy's classic limits will use, with their stores.
     fn sample_keys(&self, policy: &PolicySet) -> Vec<(StoreId, ClassicKey)>;
-    /// Has the last word on a planned call.
+    /// May change a call after it has been planned.
     fn plan(&self, request: &Request, decision: &Decision, call: &mut Call);
-    /// May restate the figures of a decided call.
+    /// May change the figures of a decision.
     fn conclude(&self, call: &Call, decision: &mut Decision);
 }
 
@@ -34,23 +34,23 @@ pub trait RuleCounters: Send + Sync {
 
 #[derive(Clone, Copy)]
 pub struct Settings {
-    /// For limits that name none. Without it, that depends on their store.
+    /// The default for limits that set none. If this is None too, the default depends on the store.
     pub on_store_failure: Option<FailureAnswer>,
     /// Decide and count as usual, but deny and delay nothing.
     pub shadow: bool,
-    /// Lines a second for each rule.
+    /// The most denials that are logged per second for each rule.
     pub denial_log_rate: u64,
     pub memory: MemoryBounds,
-    /// Calls waiting in leaky buckets.
+    /// The most calls that can wait in leaky buckets.
     pub max_held: usize,
-    /// Calls in the denial cache; 0 turns it off.
+    /// The most calls in the denial cache; 0 turns it off.
     pub denial_cache_size: usize,
-    /// Callers that each thread tracks in each of its lists, each minute; 0 turns that off.
+    /// How many callers each thread tracks per list and per minute; 0 turns tracking off.
     pub top_size: usize,
 }
 
 impl Settings {
-    /// With no bounds and no extras.
+    /// Settings for offline tools: no bounds, and no denial cache, denial log or caller tracking.
     pub const OFFLINE: Self = Self {
         on_store_failure: None,
         shadow: false,
@@ -62,8 +62,8 @@ impl Settings {
     };
 }
 
-/// A policy and its counts. A decision sees one of these from start to finish.
-// Aligned, so that the policy shares no cache line with its count of owners, which every call changes.
+/// A policy and its counters. A decision uses the same one from start to finish.
+// Aligned so that the policy shares no cache line with the `Arc`'s reference count, which every call changes.
 #[repr(align(128))]
 pub struct Rules {
     pub policy: PolicySet,
@@ -71,7 +71,7 @@ pub struct Rules {
     /// None until the first policy arrives.
     pub loaded_at: Option<Instant>,
     pub drop_in_counters: Option<Box<dyn RuleCounters>>,
-    /// For each of the policy's `stores`.
+    /// The id of each of the policy's `stores`.
     store_ids: Vec<StoreId>,
 }
 
@@ -87,7 +87,7 @@ pub struct Shared {
     pub clock: Clock,
     pub metrics: Metrics,
     pub top: Top,
-    /// Why the policy as last given is not in force.
+    /// Why the latest policy was refused, if it was.
     pub reload_error: Mutex<Option<String>>,
     pub tracer: Option<Tracer>,
     pub quirks: Option<Arc<dyn Quirks>>,
@@ -97,15 +97,15 @@ pub struct Shared {
     pub unpriced_log_cap: LogCap,
     pub anchor_log_cap: LogCap,
     pub gate_log_cap: LogCap,
-    // Each is its module's own, which hands it to every thread's limiter.
+    // Each of the tables below is used only by its own module, on every thread.
     pub(super) chain: chain::Tables,
-    /// In the catalog's order.
+    /// One table for each store, in the catalog's order.
     pub overrides: Vec<overrides::Table>,
     pub reservations: Arc<reservations::Retries>,
 }
 
 impl Shared {
-    /// With no policy yet.
+    /// Starts with an empty policy.
     pub fn new(settings: Settings, catalog: Catalog, clock: Clock, metrics: Metrics) -> Self {
         let policy = PolicySet::default();
         let stats = PolicyStats::new(&policy, None);
@@ -137,15 +137,15 @@ impl Shared {
         self.rules.load_full()
     }
 
-    /// What a limit answers when its store does not. A bill must not go short unless someone has chosen that.
+    /// What a limit answers when its store fails. Ledgers default to `closed`, so no usage goes unbilled.
     pub fn failure_answer(&self, limit: &Limit, store: StoreId) -> FailureAnswer {
         let is_billed = self.catalog.get(store).has_ledger;
         let usual = if is_billed { FailureAnswer::Closed } else { FailureAnswer::Open };
         limit.on_store_failure.or(self.settings.on_store_failure).unwrap_or(usual)
     }
 
-    /// Gives the rules that it replaces. Budgets are untouched, since they are named by what they
-    /// are and not by their rule.
+    /// Installs a policy, and returns the previous rules. Budgets keep their state, since their keys do not
+    /// depend on which rule uses them.
     pub fn replace_policy(&self, policy: PolicySet) -> Result<Arc<Rules>, Problem> {
         let find = |StoreName { name, origin }: &StoreName| {
             self.catalog.id_of(name).ok_or_else(|| {

@@ -1,4 +1,4 @@
-//! A limiter on each store, under one policy and one clock.
+//! Test helpers: a limiter on memory and one on Redis, with the same policy and clock.
 
 use std::sync::Arc;
 
@@ -41,7 +41,7 @@ pub async fn replica(
 pub struct Rig {
     pub clock: Clock,
     pub server: Redis,
-    /// On memory, then on Redis.
+    /// The limiter on memory, and then the one on Redis.
     pub limiters: [Arc<Limiter>; 2],
 }
 
@@ -65,18 +65,18 @@ impl Rig {
         Self { clock, server, limiters }
     }
 
-    /// Another on the same Redis.
+    /// Starts another replica on the same Redis.
     pub async fn replica(&self, rules: &str) -> Arc<Limiter> {
         on_redis(rules, SETTINGS, &self.clock, &self.server).await
     }
 
-    /// Ends Redis, and waits until the limiter on it has noticed.
+    /// Kills Redis, and waits until the limiter on it has noticed.
     pub async fn stop_redis(&mut self) {
         self.server.process.kill();
         self.limiters[1].finish().await;
     }
 
-    /// Moves the clock to this long after a midnight.
+    /// Sets the clock to this long after its start, which is a midnight.
     pub fn at(&self, time: &str) {
         self.clock.set(Clock::MANUAL_START + parse_span(time).unwrap());
     }
@@ -98,7 +98,7 @@ impl Rig {
         self.clock.set(self.clock.now() + span);
     }
 
-    /// Makes so many calls, and gives each store's reservations.
+    /// Makes the call `times` times on each store, and returns each store's reservation ids.
     pub async fn reserve_all(&self, call: &Request, times: usize) -> [Vec<String>; 2] {
         let mut all = [Vec::new(), Vec::new()];
         for (limiter, ids) in self.limiters.iter().zip(&mut all) {
@@ -134,7 +134,7 @@ impl Limiter {
         async { Ok(settling.await?.state) }
     }
 
-    /// What the upkeep does four times a second.
+    /// Retries unconfirmed reservation writes, as maintenance does four times a second.
     pub async fn retry_writes(&self) {
         for store in self.reservations.store_ids() {
             self.reservations.clone().retry(store).await;

@@ -1,4 +1,4 @@
-//! Timelines, each run on both stores.
+//! Tests of the limiter, most of them timelines that run on both memory and Redis.
 
 mod formats;
 pub mod ledger;
@@ -21,7 +21,7 @@ pub async fn one_limit(limit: &str) -> Rig {
     Rig::start(&format!("- {{ key: k, rate_limit: {{ {limit} }} }}")).await
 }
 
-/// `ok LEFT`, perhaps `after DELAY`; `retry SPAN`; `never`; or `error`.
+/// Decides a request, and describes it as `ok [LEFT [after DELAY]]`, `retry SPAN`, `never` or `error`.
 pub async fn outcome(limiter: &Arc<Limiter>, request: &Request) -> String {
     let rules = limiter.shared.rules();
     let Ok(decision) = limiter.decide(&rules, request).await else { return "error".into() };

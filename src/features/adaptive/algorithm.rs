@@ -1,9 +1,9 @@
-//! Moves a concurrency limit to where calls take as long as they should.
+//! Adjusts a concurrency limit until calls take the target latency.
 //!
-//! In a service that is saturated, latency grows with the calls in flight (Little's law). So a window
-//! of calls that were admitted under one limit, and took twice the target, asks for half that limit.
-//! Each call brings the limit that admitted it, so that slow answers to an old limit cannot lower a
-//! new one twice. `redis.lua` does the same in Redis.
+//! In a saturated service, latency grows with the calls in flight (Little's law). So if a window of calls
+//! took twice the target, the limit should be half of the one that admitted them. Each sample carries the
+//! limit that admitted its call, so that slow calls from an old limit do not lower the new one again.
+//! `redis.lua` does the same in Redis.
 
 use crate::time::{DAY, HOUR, Micros};
 
@@ -11,16 +11,16 @@ use crate::time::{DAY, HOUR, Micros};
 pub const PERMIT_RETENTION: Micros = HOUR;
 const SMALLEST_WINDOW: f64 = 8.0;
 const LARGEST_WINDOW: f64 = 128.0;
-/// One very slow call counts for no more than this many targets.
+/// Caps a sample's latency at this multiple of the target, so that one very slow call cannot dominate.
 const SLOWEST: f64 = 8.0;
-/// After trouble, the limit stays down for so many windows.
+/// After an overload or an expired permit, the limit does not rise for this many windows.
 const WINDOWS_OF_REST: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Adaptive {
     pub min: u64,
     pub latency: Micros,
-    /// What [`AdaptiveState`] is a fraction of. Rules that share a budget keep the ratio of their limits.
+    /// The limit that [`AdaptiveState`] holds a fraction of. Rules that share a budget share the fraction.
     pub limit: u64,
 }
 
@@ -30,7 +30,7 @@ pub enum Sample {
     Overloaded,
     Served {
         latency: Micros,
-        /// The limit when it was admitted.
+        /// The limit when the call was admitted.
         slots: u64,
         /// Whether that limit was the bottleneck.
         was_crowded: bool,
@@ -43,17 +43,17 @@ impl Sample {
     }
 }
 
-/// Where one budget's limit stands.
+/// The current state of one budget's adaptive limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct AdaptiveState {
-    /// 0 if it has never moved, and so stands at the ceiling.
+    /// The current limit as a fraction of [`Adaptive::limit`]. 0 means that it is still at the ceiling.
     fraction: f64,
     changed_at: Micros,
     windows_of_rest: f64,
     window: Window,
 }
 
-/// Sums over the calls served since the limit was last looked at.
+/// Sums over the calls that have been served since the last window closed.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Window {
     calls: f64,
@@ -63,12 +63,12 @@ struct Window {
 }
 
 impl AdaptiveState {
-    /// When it is forgotten.
+    /// When the state expires, and the limit returns to its ceiling.
     pub fn expires_at(&self) -> Micros {
         self.changed_at + DAY
     }
 
-    /// Takes in the permits that have run out and a call's end, and gives the limit.
+    /// Updates the state with the number of `expired` permits and a finished call, and returns the limit.
     pub fn adapt(
         &mut self,
         adaptive: &Adaptive,
@@ -84,7 +84,7 @@ impl AdaptiveState {
         let mut slots =
             if self.fraction > 0.0 { (self.fraction * limit).min(ceiling) } else { ceiling };
         if expired > 0 || sample.is_some() {
-            // Another rule, with a lower `min`, may have taken it below this one's.
+            // Another rule with a lower `min` may already have taken the limit below this rule's.
             let least = min.min(slots);
             let troubles = (expired + u64::from(sample == Some(Sample::Overloaded))) as f64;
             if troubles > 0.0 {
@@ -106,7 +106,7 @@ impl AdaptiveState {
         (slots + 0.5).floor().max(min).min(ceiling) as u64
     }
 
-    /// It falls by at most a half, and rises by at most a tenth and one.
+    /// Ends the window, and returns the new limit. It falls by at most half, and rises by at most 10% plus 1.
     fn close_window(&mut self, adaptive: &Adaptive, slots: f64) -> f64 {
         let Window { calls, latency, fraction, crowded } = std::mem::take(&mut self.window);
         let (target, may_rise) = (adaptive.latency as f64, self.windows_of_rest == 0.0);

@@ -1,4 +1,4 @@
-//! Plans an adaptive item, and remembers the limits that the stores have given this replica.
+//! Plans an adaptive item, and remembers the current limits that the stores have reported to this replica.
 
 use std::io::{self, Write};
 
@@ -19,10 +19,11 @@ use crate::{
 
 const MAX_KNOWN: usize = 4_096;
 const EVICTION_SAMPLE: usize = 8;
-/// A limit that no call has asked about for so long is not shown, since it may have moved.
+/// A limit that no call has used for this long is not shown, since it may have changed.
 const SHOWN_FOR: Micros = 5 * MINUTE;
 
-/// By budget and [`Adaptive::limit`], which differs among the rules that share one.
+/// The last known limits, keyed by budget and by the policy's `limit`, which can differ among the rules that
+/// share a budget.
 pub struct KnownLimits {
     known: Mutex<IndexMap<(BudgetId, u64), AdaptiveLimit, RandomState>>,
     clock: Clock,
@@ -35,7 +36,7 @@ pub struct AdaptiveLimit {
     pub rule: String,
     pub name: String,
     pub owner: String,
-    /// None until the store has told it.
+    /// None until the store has reported it.
     pub limit: Option<u64>,
     pub used: u64,
     pub ceiling: u64,
@@ -56,7 +57,7 @@ impl KnownLimits {
         owners: &Owners,
     ) -> Option<AdaptiveCheck> {
         let mut settings = limit.features.adaptive.filter(|_| limit.rate.limit > 0)?;
-        // An override is one descriptor's, and must not cap a budget for the others that share it.
+        // An override applies to one descriptor, so it must not cap a shared budget for the others.
         if !limit.has_plain_budget() {
             settings.limit = limit.rate.limit;
         }
@@ -83,39 +84,40 @@ impl KnownLimits {
             let stalest = sample.min_by_key(|&index| known[index].asked_at)?;
             known.swap_remove_index(stalest);
         }
-        let own = known.entry(key).or_insert_with(new);
-        (own.asked_at, own.ceiling) = (self.clock.now(), ceiling);
-        own.limit.map(|limit| limit.min(ceiling))
+        let entry = known.entry(key).or_insert_with(new);
+        (entry.asked_at, entry.ceiling) = (self.clock.now(), ceiling);
+        entry.limit.map(|limit| limit.min(ceiling))
     }
 
     pub fn learn(&self, item: &Item, reading: &Reading) {
         if let Some((adaptive, limit)) = item.features.adaptive().zip(reading.adapted_limit)
-            && let Some(own) = self.known.lock().get_mut(&(item.budget(), adaptive.settings.limit))
+            && let Some(entry) =
+                self.known.lock().get_mut(&(item.budget(), adaptive.settings.limit))
         {
-            (own.limit, own.used) = (Some(limit.get().into()), reading.used);
+            (entry.limit, entry.used) = (Some(limit.get().into()), reading.used);
         }
     }
 
-    /// Those in use.
+    /// Returns the limits that calls have used recently.
     pub fn current(&self) -> Vec<AdaptiveLimit> {
         let since = self.clock.now().saturating_sub(SHOWN_FOR);
-        let is_current = |own: &&AdaptiveLimit| own.asked_at >= since && own.limit.is_some();
+        let is_current = |entry: &&AdaptiveLimit| entry.asked_at >= since && entry.limit.is_some();
         let all = self.known.lock().values().filter(is_current).cloned().collect();
         AdaptiveLimit::latest_of(all)
     }
 
     pub fn write_metrics(&self, page: &mut dyn Write) -> io::Result<()> {
-        let series = self.current().into_iter().filter_map(|own| {
-            let names = ["domain", "rule", "name", "owner"].into_iter().zip(own.names());
+        let series = self.current().into_iter().filter_map(|entry| {
+            let names = ["domain", "rule", "name", "owner"].into_iter().zip(entry.names());
             let labels: Vec<_> = names.map(|(name, value)| label(name, value)).collect();
-            Some((labels.join(","), own.limit?))
+            Some((labels.join(","), entry.limit?))
         });
         Page(page).add("penstock_adaptive_limit", "Where an adaptive limit stands.", series)
     }
 }
 
 impl AdaptiveLimit {
-    /// In order of name. Of two that go by the same names, as after a reload, the later.
+    /// Sorts limits by name. Where several have the same names, as after a reload, keeps the last one used.
     pub fn latest_of(mut all: Vec<Self>) -> Vec<Self> {
         all.sort_by(|a, b| a.names().cmp(&b.names()).then(b.asked_at.cmp(&a.asked_at)));
         all.dedup_by(|a, b| a.names() == b.names());

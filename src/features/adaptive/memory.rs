@@ -20,8 +20,8 @@ impl AdaptiveStates {
         Self { by_budget: IndexMap::default(), capacity }
     }
 
-    /// Gives the item's limit, or None if it is not adaptive. `has_adapted` says whether an earlier item of
-    /// the call has counted the budget's expired permits.
+    /// Updates and returns the item's limit, or None if it is not adaptive. `has_adapted` says whether an
+    /// earlier item of the call has already counted the budget's expired permits.
     pub fn adapt(&mut self, item: &Item, meter: &Meter, has_adapted: &mut bool) -> Option<u64> {
         let (check, all) = (item.features.adaptive()?, &mut self.by_budget);
         let expired = if mem::replace(has_adapted, true) { 0 } else { meter.expired_permits() };

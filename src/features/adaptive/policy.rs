@@ -39,7 +39,7 @@ pub fn read(record: &Record, rate: &Rate) -> Result<Option<Adaptive>, Problem> {
     Ok(Some(Adaptive { min, latency: target, limit: rate.limit }))
 }
 
-/// A service that needs an adaptive limit needs it most when everything else is failing too.
+/// Adaptive limits default to `local`, since the service most needs protecting when other things fail too.
 pub fn on_store_failure(record: &Record) -> Option<FailureAnswer> {
     record.get("adaptive").map(|_| FailureAnswer::Local)
 }
@@ -48,13 +48,13 @@ pub fn in_words(Adaptive { min, latency, .. }: &Adaptive) -> String {
     format!("adapts down to {min}, for calls of {}", format_span(*latency))
 }
 
-/// For each named budget of permits, the target latency of its first limit and where that is written.
+/// For each named concurrency budget, the target latency of its first limit and where that limit is written.
 #[derive(Default)]
 pub struct SharedLatencies<'r>(HashMap<&'r str, (Option<Micros>, &'r Origin)>);
 
 impl<'r> SharedLatencies<'r> {
-    /// The limits on one budget must adapt alike. A fixed limit beside one that falls would end up with
-    /// the higher priority.
+    /// Checks that all limits on one budget adapt to the same latency. Otherwise a fixed limit would crowd
+    /// out an adaptive one as that fell.
     pub fn check(
         &mut self,
         budget: &'r str,
@@ -77,7 +77,7 @@ impl<'r> SharedLatencies<'r> {
 }
 
 impl PolicySet {
-    /// The same policy with every adaptive limit fixed at its ceiling.
+    /// Returns the policy with every adaptive limit fixed at its ceiling.
     pub fn without_adapting(mut self) -> Self {
         for limit in self.rules.iter_mut().flat_map(|rule| Arc::make_mut(&mut rule.limits)) {
             limit.features.adaptive = None;

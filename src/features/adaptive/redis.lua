@@ -1,5 +1,4 @@
--- Adaptive limits in Redis's general script. It does what algorithm.rs does, and redis.rs describes its
--- arguments.
+-- The Lua version of algorithm.rs, included in Redis's general script. redis.rs describes its arguments.
 
 local STATE, STATE_SIZE, DAY, HOUR = '<ddddddd', 56, 86400 * 1e6, 3600 * 1e6
 -- See `SampleKind` in redis.rs.
@@ -15,11 +14,11 @@ local OVERLOADED, SERVED, CROWDED = 1, 2, 3
 ---@field crowded number
 ---@field counted_to number  Permits that ran out by then have been counted.
 
---- By key, as the script has left them so far.
+--- The states that this run of the script has loaded or changed, by key number.
 ---@type table<integer, AdaptiveState>
 local states = {}
 
---- What cannot be read stands for an untouched state, and the next change replaces it.
+--- Reads a state. An unreadable value counts as a new state, and the next change overwrites it.
 ---@param key integer
 ---@return AdaptiveState
 local function read_state(key)
@@ -60,7 +59,7 @@ local function close_window(state, slots, target, limit)
   return slots
 end
 
---- Gives the limit of the budget that is open. Its settings and a sample come next in the steps.
+--- Updates and returns the limit of the open budget. Its settings and a sample are read from `steps`.
 ---@param params Params
 ---@return number
 local function adapt(params)
@@ -93,7 +92,7 @@ local function adapt(params)
   return min(max(floor(slots + 0.5), lowest), ceiling)
 end
 
---- Sets the check's capacity to the limit, and gives that limit.
+--- Sets the check's capacity to the adaptive limit, and returns that limit for the reply.
 ---@param checks Check[]
 ---@param number integer
 ---@return string
@@ -103,7 +102,7 @@ local function prepare(checks, number)
     position = position + 2 + 6 * 8
     return ''
   end
-  -- Other checks may have the same parameters, so this one changes a copy.
+  -- Other checks may share these parameters, so change a copy.
   check.params = setmetatable({}, { __index = check.params })
   check.params.capacity = adapt(check.params)
   return pack('<d', check.params.capacity)

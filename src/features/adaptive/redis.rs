@@ -8,7 +8,7 @@ use super::{
 };
 use crate::store::Item;
 
-/// The script has constants with the same numbers.
+/// These numbers must match the constants in `redis.lua`.
 enum SampleKind {
     None = 0,
     Overloaded = 1,
@@ -16,7 +16,7 @@ enum SampleKind {
     Crowded = 3,
 }
 
-/// The number of the state's key (`u16`), and then six doubles: `min`, `latency` and `limit`, and the
+/// Writes the number of the state's key (`u16`), and then six doubles: `min`, `latency` and `limit`, and the
 /// sample's kind, latency and slots.
 pub fn write_arguments(check: &AdaptiveCheck, key: u16, packed: &mut Vec<u8>) {
     let Adaptive { min, latency: target, limit } = check.settings;
@@ -34,7 +34,7 @@ pub fn write_arguments(check: &AdaptiveCheck, key: u16, packed: &mut Vec<u8>) {
     }
 }
 
-/// The limit, if the item is adaptive.
+/// Reads the current limit, if the item is adaptive.
 pub fn read_reply(item: &Item, reply: &mut &[u8]) -> Result<Option<u64>, TryGetError> {
     item.features.adaptive().map(|_| Ok(reply.try_get_f64_le()? as u64)).transpose()
 }

@@ -1,4 +1,4 @@
-//! Applies the limits that a store has worked out to the checks of a call.
+//! Applies the adaptive limits that a store has worked out to the checks of a call.
 
 use std::num::NonZeroU32;
 
@@ -15,7 +15,7 @@ pub struct AdaptiveCheck {
     pub settings: Adaptive,
     /// How a call went, if the item is the settle that frees its permit.
     pub sample: Option<Sample>,
-    /// The limit as this replica last heard of it, for deciding without the store.
+    /// The last limit that the store reported to this replica, for deciding without the store.
     pub last_limit: Option<u64>,
 }
 
@@ -24,11 +24,11 @@ pub fn key_of(budget: BudgetKey) -> BudgetKey {
     budget.tagged(b"a budget's level")
 }
 
-/// The same item, which also tells its adaptive limit how a call went.
+/// Attaches a sample to the item, if it is adaptive.
 pub fn with_sample(item: Item, sample: Option<Sample>) -> Item {
     let features = item
         .features
-        .edited(|checks| checks.adaptive.iter_mut().for_each(|own| own.sample = sample));
+        .edited(|checks| checks.adaptive.iter_mut().for_each(|check| check.sample = sample));
     Item { features, ..item }
 }
 

@@ -1,4 +1,4 @@
-//! Adaptive limits, on both stores.
+//! Tests of adaptive limits, on memory and Redis.
 
 use crate::{
     features::reservations::Actual,
@@ -13,7 +13,7 @@ pub const ADAPTIVE: &str =
     "algorithm: concurrency, limit: 40, hold: 1m, adaptive: { min: 5, latency: 1s }";
 const LIMIT_SERIES: &str = r#"penstock_adaptive_limit{domain="test",rule="k",name="k",owner="k="}"#;
 impl Rig {
-    /// So many calls at once, which take so long. Gives how many were admitted.
+    /// Makes `calls` concurrent calls that each take `latency`. Returns how many were admitted.
     async fn round(&self, call: &str, calls: usize, latency: u64) -> usize {
         let all = self.reserve_all(&request(call), calls).await;
         let admitted = all[0].len();

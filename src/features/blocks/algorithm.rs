@@ -6,9 +6,9 @@ use crate::time::Micros;
 
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Schedule {
-    /// For the first offence, the second and so on. The last repeats.
+    /// How long the first offence blocks for, then the second and so on. The last span repeats.
     pub spans: Box<[Micros]>,
-    /// After this long with no offence, the next is the first again.
+    /// After this long with no offence, the schedule starts again.
     pub forgive: Micros,
 }
 
@@ -20,7 +20,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// From the form that Redis stores.
+    /// Parses the form that Redis stores.
     pub fn read(stored: &mut &[u8]) -> Result<Self, TryGetError> {
         Ok(Self {
             until: stored.try_get_uint_le(7)?,
@@ -34,7 +34,7 @@ impl Block {
         Self { until, ..Self::default() }
     }
 
-    /// When it can be forgotten.
+    /// When the block has ended and been forgiven, so that it can be removed.
     pub fn expires_at(&self) -> Micros {
         self.until.max(self.forgiven_at)
     }
@@ -50,7 +50,7 @@ impl Block {
     pub(super) fn offend(&mut self, Schedule { spans, forgive }: &Schedule, now: Micros) {
         let earlier = if now < self.forgiven_at { self.offences.into() } else { 0 };
         let step = usize::min(earlier, spans.len() - 1);
-        // Under a single span there is nothing to remember.
+        // With only one span, there is no need to remember the offence after the block ends.
         let forgiven_at = if spans.len() > 1 { now + forgive } else { now };
         *self = Self { until: now + spans[step], forgiven_at, offences: step as u8 + 1 };
     }

@@ -11,7 +11,7 @@ use crate::{
 pub fn plan(limit: &Limit, params: &Params, max_wait: Micros) -> Option<BlockCheck> {
     let schedule =
         limit.features.block.as_ref().filter(|_| params.action != Action::Refund)?.clone();
-    // A queue that is not full still denies a caller who cannot wait, and that is no offence.
+    // A caller with a short deadline can be denied by a queue that is not full. That is not an offence.
     let is_hurried = limit.rate.algorithm.max_delay().is_some_and(|longest| max_wait < longest);
     Some(BlockCheck { schedule, can_offend: params.is_affordable() && !is_hurried })
 }

@@ -18,7 +18,7 @@ impl Blocks {
         Self { by_budget: IndexMap::default(), capacity }
     }
 
-    /// A block that is not in force, if the item is subject to none.
+    /// Returns the item's block, or an empty one if it has none.
     pub fn get(&self, item: &Item) -> Block {
         item.features
             .block()
@@ -26,7 +26,7 @@ impl Blocks {
             .unwrap_or_default()
     }
 
-    /// True if another block that had not expired was evicted to make room.
+    /// Returns true if an unexpired block was evicted to make room.
     pub fn insert(&mut self, budget: BudgetKey, block: Block, now: Micros) -> bool {
         let (all, mut evicted) = (&mut self.by_budget, None);
         if all.len() >= self.capacity && !all.contains_key(&budget) {

@@ -1,5 +1,4 @@
--- Blocks in Redis's general script. It does what algorithm.rs and store.rs do, and redis.rs describes its
--- arguments.
+-- The Lua version of algorithm.rs and store.rs, included in Redis's general script. redis.rs describes its arguments.
 
 local NO_BLOCK = string.rep('\0', 15)
 
@@ -7,7 +6,7 @@ local NO_BLOCK = string.rep('\0', 15)
 ---@type table<Check, integer>, table<Check, string>
 local key_of, schedule_of = {}, {}
 
---- What cannot be read stands for no block, and the next offence replaces it.
+--- Returns a stored block. An unreadable value counts as no block, and the next offence overwrites it.
 ---@param key integer
 ---@return string
 local function stored_block(key)
@@ -37,7 +36,7 @@ local function offend(check)
   call('SET', keys[key], found[key], 'EXAT', expiry(max(ends, forgiven_at)))
 end
 
---- Bars the check if its block is in force, and gives that block.
+--- Bars the check if its block is in force, and returns the stored block for the reply.
 ---@param checks Check[]
 ---@param number integer
 ---@return string

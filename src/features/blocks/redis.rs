@@ -7,7 +7,7 @@ use crate::store::Item;
 
 const SPAN_BYTES: usize = 7;
 
-/// The number of the block's key (`u16`), and then the schedule with its length (`u16`) in front. The
+/// Writes the number of the block's key (`u16`), and then the schedule with its length (`u16`) in front. The
 /// schedule is `forgive` and each span, or is empty if the check cannot offend.
 pub fn write_arguments(check: &BlockCheck, key: u16, packed: &mut Vec<u8>) {
     packed.put_u16_le(key);
@@ -19,7 +19,7 @@ pub fn write_arguments(check: &BlockCheck, key: u16, packed: &mut Vec<u8>) {
     check.schedule.spans.iter().for_each(|&span| packed.put_uint_le(span, SPAN_BYTES));
 }
 
-/// The block as the item's call found it.
+/// Reads the item's block as it was before the call.
 pub fn read_reply(item: &Item, reply: &mut &[u8]) -> Result<Block, TryGetError> {
     item.features.block().map_or(Ok(Block::default()), |_| Block::read(reply))
 }

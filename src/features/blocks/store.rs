@@ -32,7 +32,7 @@ pub fn conclude(
     allowed: bool,
     blocks: &mut [Block],
     readings: &mut [Reading],
-    moments: &[Micros],
+    times: &[Micros],
 ) {
     let checks = || {
         call.items
@@ -43,17 +43,17 @@ pub fn conclude(
     // Several items may name one budget, and only the first of them offends.
     let mut begun = None::<HashMap<BudgetKey, Block>>;
     for (at, budget, check) in checks() {
-        if !readings[at].fits && check.can_offend && !blocks[at].is_in_force(moments[at]) {
+        if !readings[at].fits && check.can_offend && !blocks[at].is_in_force(times[at]) {
             begun.get_or_insert_default().entry(budget).or_insert_with(|| {
                 readings[at].offends = true;
-                blocks[at].offend(&check.schedule, moments[at]);
+                blocks[at].offend(&check.schedule, times[at]);
                 blocks[at]
             });
         }
     }
     for (at, budget, _) in checks() {
         let block = begun.as_ref().and_then(|begun| begun.get(&budget)).unwrap_or(&blocks[at]);
-        let (reading, left) = (&mut readings[at], block.time_left(moments[at]));
+        let (reading, left) = (&mut readings[at], block.time_left(times[at]));
         if left > 0 && !(allowed && reading.fits) {
             reading.blocked_for = left;
             reading.remaining = 0;
@@ -63,7 +63,7 @@ pub fn conclude(
     }
 }
 
-/// As much of an item's block as its outcome shows.
+/// Reconstructs the end of an item's block from its outcome.
 pub fn shown_by(outcome: &Outcome) -> Block {
     Block::ending_at(
         outcome.meter().map_or(0, |meter| meter.moment() + outcome.reading.blocked_for),

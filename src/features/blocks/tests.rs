@@ -1,4 +1,4 @@
-//! Blocks, on both stores.
+//! Tests of blocks, on memory and Redis.
 
 use crate::{
     algorithm::Algorithm,
@@ -44,7 +44,7 @@ async fn the_retry_time_is_the_later_of_the_block_and_the_budget() {
     rig.expect(&[
         ("0s", "k", "ok 0"),
         ("0s", "k", "retry 1h"),
-        // The first denial is still in the cache, which must not take the offence on itself.
+        // The first denial is still cached, but a new offence must go to the store.
         ("500ms", "k", "retry 2h"),
         ("1h500ms", "k", "retry 1h"),
         ("2h500ms", "k", "ok 0"),
@@ -124,7 +124,7 @@ async fn a_known_block_holds_while_redis_is_away() {
     assert_eq!(outcome(&rig.limiters[1], &request("k")).await, "ok");
 }
 
-/// What a release stored must open in every later one.
+/// Every release must be able to read what earlier ones stored.
 #[tokio::test]
 async fn a_block_keeps_its_name_and_form_and_expires_once_forgiven() {
     let rig = one_limit(&format!("{ONE_A_SECOND}, block: [1m, 1h]")).await;

@@ -13,7 +13,7 @@ use crate::{
     time::{DAY, HOUR, Micros, SECOND, YEAR},
 };
 
-/// A Monday that is the first of a year, so every plain calendar repeats from it.
+/// A Monday that is also 1 January, so it can anchor calendar days, weeks, months and years alike.
 const PLAIN_ANCHOR: DateTime = date(2024, 1, 1).at(0, 0, 0, 0);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,15 +46,15 @@ pub struct Calendar {
 }
 
 impl Calendar {
-    /// One that repeats from the start of a year.
+    /// Makes a calendar with the usual boundaries: midnight, Monday, the first of the month or 1 January.
     pub(super) fn plain(unit: Unit, zone: TimeZone) -> Self {
         Self { unit, zone, anchor: PLAIN_ANCHOR }
     }
 
-    /// From a date, a local or RFC 3339 time, or Unix seconds.
+    /// Returns a copy with a new anchor, parsed from a date, a local or RFC 3339 time, or Unix seconds.
     pub fn anchored_at(&self, text: &[u8]) -> Option<Self> {
         let text = str::from_utf8(text).ok()?.trim();
-        // Fewer digits are more likely a day, a year or a date than a second of the early 1970s.
+        // A smaller number is more likely a day, a year or a date than a time in the early 1970s.
         let seconds = text.parse().ok().filter(|&seconds| seconds == 0 || seconds >= 100_000_000);
         let anchor = match seconds.map_or_else(|| text.parse(), Timestamp::from_second) {
             Ok(moment) => self.zone.to_datetime(moment),
@@ -63,19 +63,19 @@ impl Calendar {
         (1970..2200).contains(&anchor.year()).then(|| Self { anchor, ..self.clone() })
     }
 
-    /// As [`Self::anchored_at`] reads it back. None for the plain calendar.
+    /// The anchor, in a form that [`Self::anchored_at`] can parse. None for a plain calendar.
     pub fn anchor(&self) -> Option<String> {
         (self.anchor != PLAIN_ANCHOR).then(|| self.anchor.to_string())
     }
 
-    /// Reads the form that it is displayed in, such as `month in UTC`.
+    /// Parses the `Display` form, such as `month in UTC`.
     pub fn parse(text: &str) -> Option<Self> {
         let (unit, zone) = text.split_once(" in ")?;
         let unit = Unit::ALL.into_iter().find(|known| known.name() == unit)?;
         Some(Self::plain(unit, TimeZone::get(zone).ok()?))
     }
 
-    /// The usual length, for headers and metrics.
+    /// The nominal length of a window, for headers and metrics.
     pub fn period(&self) -> Micros {
         match self.unit {
             Unit::Day => DAY,
@@ -85,25 +85,24 @@ impl Calendar {
         }
     }
 
-    /// No window is longer, even one in which the clocks go back.
+    /// An upper bound on a window's length, allowing for long months, leap years and daylight saving.
     pub fn longest_window(&self) -> Micros {
         let leap = if matches!(self.unit, Unit::Month | Unit::Year) { DAY } else { 0 };
         self.period() + leap + 2 * HOUR
     }
 
-    /// The length that this window would have had, if a change of anchor has cut it short.
+    /// The length that this window would have had, if a change of anchor has shortened it.
     pub fn whole_length_of(&self, window: Range<Micros>) -> Option<Micros> {
-        let own = self.window(window.end - 1);
-        if own.end == window.end {
-            return (own.start < window.start).then_some(own.end - own.start);
+        let whole = self.window(window.end - 1);
+        if whole.end == window.end {
+            return (whole.start < window.start).then_some(whole.end - whole.start);
         }
-        // The anchor has changed again. No whole window is a tenth shorter than the usual one.
+        // The anchor has changed again, so go by length: a full window is at least 90% of the nominal one.
         (window.end - window.start < self.period() / 10 * 9).then(|| self.period())
     }
 
-    /// The window boundary nearest to `around`, and the one after it. The store's clock may differ
-    /// from this replica's, so the store is given both, and ends the window at the first that is
-    /// still ahead.
+    /// Returns the window boundary nearest to `around`, and the one after it. The store's clock may differ
+    /// from this replica's, so the store is given both, and ends the window at the first that is still ahead.
     pub fn boundaries(&self, around: Micros) -> Boundaries {
         match self.window(around) {
             Range { start, end } if around < start.midpoint(end) => {
@@ -129,7 +128,7 @@ impl Calendar {
                 .as_secs()
                 .div_euclid((self.period() / SECOND) as i64),
         };
-        // That is out by one before the anchor's day, or near a change of the zone's offset.
+        // The estimate is off by one before the anchor's day, or near a change of the zone's offset.
         let (mut start, mut end) = (self.boundary(number)?, self.boundary(number + 1)?);
         while around < start {
             number -= 1;
@@ -142,7 +141,7 @@ impl Calendar {
         Ok(start.max(0) as Micros..end as Micros)
     }
 
-    /// Always counted from the anchor, so that the 31st returns after a shorter month.
+    /// Returns boundary `number`, counted from the anchor so that the 31st comes back after a short month.
     fn boundary(&self, number: i64) -> Result<i64, jiff::Error> {
         let span = match self.unit {
             Unit::Day => Span::new().try_days(number),
@@ -154,14 +153,14 @@ impl Calendar {
     }
 }
 
-/// Part of a budget's identity, which the anchor is not.
+/// This text is part of a budget's identity, so it leaves out the anchor.
 impl fmt::Display for Calendar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} in {}", self.unit.name(), self.zone.iana_name().unwrap_or("UTC"))
     }
 }
 
-/// The policy's hash is made from this, so it shows nothing of how the zone was loaded.
+/// The policy's hash is made from this text, so it must not depend on how the zone was loaded.
 impl fmt::Debug for Calendar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{self} from {}", self.anchor)

@@ -7,8 +7,8 @@ use crate::{
     telemetry::{Caller, shown, shown_entries},
 };
 
-/// The limit's calendar, from the billing date in the descriptor. None if it takes no date from there, or
-/// if the date cannot be read.
+/// Returns the limit's calendar, anchored at the descriptor's billing date. None if the limit takes no date
+/// from the descriptor, or if the date cannot be read.
 pub fn anchored(limit: &Limit, descriptor: &Descriptor) -> Option<Box<Calendar>> {
     let given = &descriptor.entries[usize::from(limit.features.anchor_entry?)].value;
     limit.features.calendar.as_ref()?.anchored_at(given).map(Box::new)

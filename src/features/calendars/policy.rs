@@ -54,7 +54,7 @@ pub fn anchor_entry(record: &Record, path: &[Arc<Step>]) -> Result<Option<u8>, P
     Ok(Some(position as u8))
 }
 
-/// As in "100 each calendar month in UTC". None if the limit has no calendar.
+/// Describes the limit, as in "100 each calendar month in UTC". None if it has no calendar.
 pub fn in_words(limit: &Limit) -> Option<String> {
     let (calendar, number) = (limit.features.calendar.as_ref()?, limit.rate.limit);
     Some(match (calendar.anchor(), limit.features.anchor_entry) {
@@ -65,7 +65,7 @@ pub fn in_words(limit: &Limit) -> Option<String> {
 }
 
 impl Target<'_> {
-    /// Whether the limit's windows follow a billing date that the owner does not give.
+    /// Whether the target is an owner whose entries leave out the billing date that its windows follow.
     pub fn lacks_anchor(&self) -> bool {
         let is_given = |anchor: u8| {
             owner_keys(self.rule, self.limit).iter().any(|(at, _)| *at == usize::from(anchor))

@@ -1,4 +1,4 @@
-//! Calendars that repeat from a customer's own date, on both stores.
+//! Tests of calendar windows and billing dates, on memory and Redis.
 
 use fastrand::Rng;
 use jiff::{Timestamp, civil::date};
@@ -31,7 +31,7 @@ fn moment(text: &str) -> Micros {
 }
 
 impl Rig {
-    /// Spends the budget at `start`, and finds it spent until `end`.
+    /// Spends the budget at `start`, and asserts that it stays spent until `end`.
     async fn expect_window(&self, call: &str, start: Micros, end: Micros) {
         self.clock.set(start);
         assert_eq!(self.ask(&request(call)).await, "ok 0", "{call} at {start}");
@@ -61,7 +61,7 @@ async fn a_changed_anchor_waits_for_the_open_window_and_an_unreadable_one_is_cou
     rig.clock.set(day("03-21"));
     assert_eq!(rig.ask(&request("k,since=2026-01-20")).await, "retry 20d");
     rig.expect_window("k,since=2026-01-20", day("04-10"), day("04-20")).await;
-    // A year alone, and milliseconds.
+    // Neither a bare year nor Unix milliseconds is a valid anchor.
     rig.expect_window("k,since=2026", day("04-20"), day("05-01")).await;
     rig.expect_window("k,since=1769785200000", day("05-01"), day("06-01")).await;
     assert_eq!(rig.metric(r#"penstock_unreadable_anchors_total{domain="test"}"#), Some(4.0));
@@ -93,7 +93,8 @@ async fn over_ten_years_windows_meet_exactly_and_both_stores_keep_to_them() {
             let anchor = anchor.saturating_add(jiff::Span::new().days(rng.i8(0..3))).to_string();
             let calendar = Calendar::parse(&format!("{unit} in {zone}")).unwrap();
             let calendar = calendar.anchored_at(anchor.as_bytes()).unwrap();
-            // The first ten years hold a day that Samoa skipped. Redis would expire their keys.
+            // The first decade includes a day that Samoa skipped. It is not run on the stores, since Redis
+            // would expire its keys.
             for first in [35 * YEAR, Clock::MANUAL_START] {
                 let start = calendar.window(first).end;
                 let mut at = start;

@@ -1,3 +1,5 @@
+//! Checks the compatibility tables against the docs and the list of algorithms.
+
 use super::*;
 
 fn ticks(stores: u8) -> String {
@@ -18,7 +20,7 @@ fn algorithm_table() -> String {
     let mut table = heading("Algorithm", features.chain(STORES.map(|(name, ..)| name.to_owned())));
     for (name, stores) in ALGORITHMS {
         let features: String =
-            FEATURES.iter().map(|own| tick(own.algorithms.contains(&name))).collect();
+            FEATURES.iter().map(|feature| tick(feature.algorithms.contains(&name))).collect();
         let shown = if name == CLASSIC { name.to_owned() } else { format!("`{name}`") };
         table += &format!("| {shown} |{features}{}\n", ticks(stores));
     }
@@ -29,10 +31,12 @@ fn feature_table() -> String {
     let stores = STORES.map(|(name, ..)| name.to_owned());
     let mut table = heading("Feature", ["Not with".to_owned()].into_iter().chain(stores));
     let excludes = |a: &Feature, b: &Feature| a.conflicts.iter().any(|(name, _)| *name == b.name);
-    for own in &FEATURES {
-        let others = FEATURES.iter().filter(|other| excludes(own, other) || excludes(other, own));
+    for feature in &FEATURES {
+        let others =
+            FEATURES.iter().filter(|other| excludes(feature, other) || excludes(other, feature));
         let others: Vec<_> = others.map(|other| other.name).collect();
-        table += &format!("| {} | {} |{}\n", own.name, others.join(", "), ticks(own.stores));
+        table +=
+            &format!("| {} | {} |{}\n", feature.name, others.join(", "), ticks(feature.stores));
     }
     table.replace("|  |", "| |")
 }
@@ -48,8 +52,10 @@ fn the_docs_show_these_tables() {
 #[test]
 fn the_tables_name_every_algorithm_and_nothing_that_does_not_exist() {
     let listed = ALGORITHMS.map(|(name, _)| name);
-    let known: Vec<_> =
-        [CLASSIC].into_iter().chain(Algorithm::ALL.iter().map(|own| own.name())).collect();
+    let known: Vec<_> = [CLASSIC]
+        .into_iter()
+        .chain(Algorithm::ALL.iter().map(|algorithm| algorithm.name()))
+        .collect();
     assert_eq!(listed[..], known);
     for feature in &FEATURES {
         assert!(feature.algorithms.iter().all(|name| listed.contains(name)), "{}", feature.name);

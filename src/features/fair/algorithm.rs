@@ -1,15 +1,15 @@
-//! Shares one budget, the pool, among tenants. Each tenant has a meter of its own, whose parameters follow
-//! from how much of the pool is in use. `redis.lua` does the same sums in the same order, so
-//! that the doubles agree to the bit.
+//! Shares one budget, the pool, among tenants. Each tenant has its own meter, whose parameters depend on how
+//! much of the pool is in use. `redis.lua` does the same floating-point operations in the same order, so that
+//! the results are identical.
 //!
-//! **A bucket.** While at least half of it is left, a call is free. Below that, its tenant owes time
-//! for it: the call's cost at the pool's rate, times a price, divided by the tenant's weight. The price
-//! doubles with each step that the pool sinks, so the pool comes to rest where what the tenants can
-//! afford adds up to its rate. All pay the same price, so the greedy ones get rates in the ratio of their
-//! weights, and a modest one never owes enough to be denied.
+//! **A bucket.** While at least half of the pool is left, calls are free. Below that, each call adds to its
+//! tenant's debt of time: the call's cost at the pool's rate, times a price, divided by the tenant's weight.
+//! The price rises exponentially as the pool drains, so the pool levels off where what the tenants can afford
+//! adds up to its rate. All pay the same price, so greedy tenants get rates in the ratio of their weights,
+//! and a modest one never owes enough to be denied.
 //!
-//! **Permits.** A tenant may hold the fewer, the fewer are free. This is Choudhury and Hahne's dynamic
-//! threshold, made steep so that only the last few permits are kept back.
+//! **Permits.** The fewer permits are free, the fewer a tenant may hold. This is Choudhury and Hahne's
+//! dynamic threshold, made steep so that only the last few permits are kept back.
 
 #[cfg(test)]
 mod tests;
@@ -25,10 +25,11 @@ use crate::{
 
 /// The price at which a tenant of weight 1 can afford the pool's whole rate.
 const PAR: f64 = 256.0;
-/// From a quarter of par at a half-empty pool to 131,072 times par at an empty one.
+/// How often the price doubles: from `PAR / 4` when the pool is half empty to `131,072 * PAR` when empty.
 const DOUBLINGS: f64 = 19.0;
 
-/// What a tenant's meter is opened with. A bucket's counts microseconds, and drains one in each.
+/// The parameters for opening a tenant's meter. For a bucket, it counts microseconds of debt, and drains in
+/// real time.
 pub fn blank_params(pool: &Params) -> Params {
     match pool.kind {
         kind if kind.has_permits() => *pool,
@@ -36,7 +37,7 @@ pub fn blank_params(pool: &Params) -> Params {
     }
 }
 
-/// What a check on a pool of which `used` is in use asks of a tenant that has `held` in use.
+/// The parameters of the tenant's check, when the pool has `used` in use and the tenant has `held`.
 fn tenant_params(pool: &Params, used: u64, held: u64, weight: u16) -> Params {
     if pool.kind.has_permits() {
         let capacity = if may_take(pool.capacity, used, held, weight) { MAX_USED } else { 0 };
@@ -62,7 +63,7 @@ fn tenant_params(pool: &Params, used: u64, held: u64, weight: u16) -> Params {
     }
 }
 
-/// 0 while at least half of a bucket is left.
+/// The current price of a call. It is 0 while at least half of the bucket is left.
 fn price(pool: &Params, used: u64) -> u64 {
     if 2 * used <= pool.capacity || pool.capacity == 0 {
         return 0;
@@ -72,13 +73,13 @@ fn price(pool: &Params, used: u64) -> u64 {
     (PAR / 4.0 * (1.0 + depth - doublings) * f64::from(1 << doublings as u32)).floor() as u64
 }
 
-/// The cost in each period that a bucket now lets a tenant go on spending. None while calls are free.
+/// The cost per period that a tenant can sustain at the bucket's current price. None while calls are free.
 pub fn share_of(pool: &Params, used: u64, weight: u16) -> Option<u64> {
     let price = Some(price(pool, used)).filter(|&price| price > 0 && !pool.kind.has_permits())?;
     Some(((pool.rate as f64 * f64::from(weight) * PAR / price as f64) as u64).min(pool.rate))
 }
 
-/// Until calls on a bucket are free again, whatever a tenant owes.
+/// How long until the bucket is half full, when calls are free whatever a tenant's debt.
 fn until_free(pool: &Params, meter: &Meter) -> Wait {
     meter.retry(&Params { need: pool.capacity.div_ceil(2), ..*pool })
 }
@@ -87,10 +88,10 @@ fn may_take(capacity: u64, used: u64, held: u64, weight: u16) -> bool {
     let (capacity, free) = (capacity as f64, capacity.saturating_sub(used) as f64);
     let is_alone = held == used;
     if free == 0.0 || is_alone && free * 34.0 > capacity {
-        // With none free, it is the pool that is short.
+        // If no permit is free, the pool's check denies the call, so the tenant is not blamed.
         return true;
     }
-    // The threshold needs some steps to tell tenants apart, which a small pool pays for in idle permits.
+    // The threshold needs several permits to tell tenants apart, so a small pool reserves a larger part.
     let reserve = (capacity / 25.0).max((capacity / 4.0).min(24.0));
     let ease = free / reserve;
     held as f64 <= f64::from(weight) * capacity * ease * ease * ease
@@ -101,7 +102,7 @@ pub struct FairCheck {
     pub pool: Check,
     pub tenant: Check,
     price: u64,
-    /// False if one of the two does not fit, so that neither may be charged.
+    /// False if one of the two checks does not fit, so that neither may be charged.
     is_due: bool,
 }
 
@@ -109,7 +110,7 @@ impl FairCheck {
     pub fn new(mut check: Check, pool: &Meter, tenant: &Meter, weight: u16) -> Self {
         let mut params = tenant_params(&check.params, pool.used(), tenant.used(), weight);
         let price = if params.kind.has_permits() { 0 } else { price(&check.params, pool.used()) };
-        // A shadow's call, or a quota's, is admitted even if only one of them fits.
+        // A shadow or quota check may not deny the call, so make sure that both are charged or neither is.
         let is_due = params.action != Action::ChargeAdmitted
             || pool.would_fit(&check.params) && tenant.would_fit(&params);
         if !is_due {
@@ -118,7 +119,7 @@ impl FairCheck {
         Self { pool: check, tenant: Check { params, ..check }, price, is_due }
     }
 
-    /// One reading for the two checks. `meter` is the pool's.
+    /// Combines the readings of the two checks into one. `meter` is the pool's.
     pub fn merge(&self, pool: Reading, tenant: Reading, meter: &Meter) -> Reading {
         let mut reading = Reading { charged: pool.charged && self.is_due, ..pool };
         let priced = (self.price > 0).then_some(ChargePosition::Price(self.price));

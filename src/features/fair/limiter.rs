@@ -1,4 +1,4 @@
-//! Finds a call's tenant, and says what a denial was short of.
+//! Finds a call's tenant, and says whether a denial was due to the pool or to the tenant's share.
 
 use super::store::Tenant;
 use crate::{
@@ -12,7 +12,7 @@ pub fn plan(limit: &Limit, owners: &Owners, pool: BudgetKey) -> Option<Tenant> {
 }
 
 impl Applied<'_> {
-    /// What is short, if the limit has `fair` and the store says that the call does not fit.
+    /// What ran out, "share" or "pool", if the limit has `fair` and the store says the call does not fit.
     pub fn shortage(&self) -> Option<&'static str> {
         let is_short = self.limit.features.fair.is_some() && !self.reading.fits && !self.degraded;
         if self.reading.is_over_share { Some("share") } else { is_short.then_some("pool") }

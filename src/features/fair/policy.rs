@@ -36,7 +36,8 @@ pub fn read(record: &Record, path: &[Arc<Step>]) -> Result<Option<Arc<Fair>>, Pr
     if positions.is_empty() {
         return refuse("`fair` needs the keys that tell tenants apart, as in `fair: [tenant]`");
     }
-    let is_owner = |key: &str| record.get("by").is_some_and(|by| by.texts().any(|own| own == key));
+    let is_owner =
+        |key: &str| record.get("by").is_some_and(|by| by.texts().any(|listed| listed == key));
     if field.texts().all(is_owner) {
         return refuse(
             "`by` has every key of `fair`, so each tenant has a pool to itself: take them out of `by`",
@@ -58,7 +59,7 @@ pub fn in_words(Fair { keys, weight, .. }: &Fair) -> String {
 
 /// Whether the limit's `fair` names this key. By default such a key does not divide the budget.
 pub fn is_tenant_key(record: &Record, key: &str) -> bool {
-    record.get("fair").is_some_and(|fair| fair.texts().any(|own| own == key))
+    record.get("fair").is_some_and(|fair| fair.texts().any(|listed| listed == key))
 }
 
 /// A digest of the keys of `fair`, or 0 if there are none. It is part of the identity of a pool that has
@@ -82,13 +83,14 @@ impl Owners<'_> {
         BudgetKey { digest: identity.digest().0, ..pool }
     }
 
-    /// Gives `add` each key and value that tells a pool's tenant from the others.
+    /// Calls `add` with each key and value that identifies the tenant within its pool.
     pub fn describe_tenant(&self, fair: &Fair, mut add: impl FnMut(&[u8], &[u8])) {
         self.for_each_part(Some(&fair.positions), |key, value, _| add(key, value));
     }
 }
 
-/// Warns of a likely mistake: a rule that gives one tenant its `weight`, but leaves out the `budget`, gives it a second pool.
+/// Warns of a likely mistake: a rule that sets one tenant's `weight` but leaves out the `budget` name, and so
+/// gives that tenant a separate pool.
 pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     let pools = policy.rules.iter().flat_map(|rule| {
         rule.limits.iter().filter_map(move |limit| {
@@ -100,8 +102,8 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
     });
     let named: HashMap<_, _> =
         pools.clone().filter_map(|(likeness, name, _)| Some((likeness, name?))).collect();
-    let warnings = pools.filter_map(|(likeness, own, rule)| {
-        let name = *named.get(&likeness).filter(|_| own.is_none())?;
+    let warnings = pools.filter_map(|(likeness, budget, rule)| {
+        let name = *named.get(&likeness).filter(|_| budget.is_none())?;
         let is_apart = rule.limits.iter().all(|limit| limit.budget_name() != Some(name));
         Some(rule.path.last().filter(|_| is_apart)?.origin.problem(format!(
             "this rule's `fair` limit has a pool of its own: to share that of its like, add `budget: {name}`"

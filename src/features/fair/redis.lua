@@ -1,9 +1,8 @@
--- Fair shares in Redis's general script. It does what algorithm.rs does, and redis.rs describes its
--- arguments.
+-- The Lua version of algorithm.rs, included in Redis's general script. redis.rs describes its arguments.
 
 local PAR, DOUBLINGS, YEAR, BOUNDLESS = 256, 19, 365 * 86400 * 1e6, 1e15
 
---- 0 while at least half of a bucket is left.
+--- The current price of a call. It is 0 while at least half of the bucket is left.
 ---@param capacity number
 ---@param used number
 ---@return number
@@ -17,7 +16,7 @@ local function price_at(capacity, used)
   return price - price % 1
 end
 
---- A call's cost as time at the pool's rate; what a tenant may owe and be admitted; and what at most.
+--- Returns a call's cost as time at the pool's rate, the debt at which a tenant is denied, and the cap on debt.
 ---@param pool Params
 ---@return number time, number tolerance, number ceiling
 local function tariff_of(pool)
@@ -26,7 +25,8 @@ local function tariff_of(pool)
   return pool.cost * unit, floor(refill / 2) + 1, floor(refill * 4) + 1
 end
 
---- A full Redis takes no new budget. It takes a pool's new tenant, or the pool would go unlimited.
+--- Lets a new tenant's key be created even in a full Redis, which refuses new budgets. Otherwise the pool would stop
+--- limiting.
 ---@param key integer
 local function admit_key(key)
   if found[key] == '?' then
@@ -83,7 +83,7 @@ local function prepare(checks, number)
   admit_key(tenant.budget)
   local used, held = look_at(pool), look_at(tenant)
   if used and held then
-    -- Other checks may have the same parameters, so these two change copies.
+    -- Other checks may share these parameters, so change copies.
     pool.params = setmetatable({}, { __index = pool.params })
     tenant.params = setmetatable({}, { __index = tenant.params })
     set_tenant_params(pool.params, tenant.params, used, held, weight)
@@ -94,7 +94,8 @@ end
 ---@type table<string, any>
 local tenant_params = { period = 1, rate = 1, capacity = 0, slack = 0 }
 
---- A fast path for `count` plain calls on one bucket. FIGURE_FAIR Their tenants and weights come next in the steps.
+--- A fast path for `count` plain calls on one bucket. FIGURE_FAIR
+--- Their tenants and weights are read from `steps`.
 ---@param budget integer
 ---@param params Params
 ---@param count integer

@@ -8,13 +8,13 @@ use crate::{
     store::{Call, Item},
 };
 
-/// The tenant's weight (`u16`). Its meter is the call's next check.
+/// Writes the tenant's weight (`u16`). The tenant's meter is the call's next check.
 pub fn write_arguments(tenant: Tenant, packed: &mut Vec<u8>) {
     packed.put_u16_le(tenant.weight);
 }
 
-/// The pool's item, the tenant's and its weight, if an expanded call is one that `redis.lua` can decide
-/// together with others: a plain check on one fair bucket.
+/// If an expanded call is a plain check on one fair bucket, returns the pool's item, the tenant's item and
+/// the weight. `redis.lua` has a fast path for runs of such calls.
 pub fn as_bucket_call(call: &Call) -> Option<(&Item, &Item, u16)> {
     let [pool, tenant] = &call.items[..] else { return None };
     let (params, weight) = (pool.params(), pool.features.tenant()?.weight);

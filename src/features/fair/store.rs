@@ -16,7 +16,7 @@ pub struct Tenant {
     pub weight: u16,
 }
 
-/// The call with an item for each tenant, just after its pool's. None if it has no tenants.
+/// Returns the call with a tenant's item inserted after each pool's item. None if it has no tenants.
 #[inline]
 pub fn with_tenant_items(call: &Call) -> Option<Box<Call>> {
     call.items.iter().any(|item| item.features.tenant().is_some()).then(|| add_tenant_items(call))
@@ -40,7 +40,7 @@ pub fn is_tenant_item(expanded: &Call, position: usize) -> bool {
     position > 0 && expanded.items[position - 1].features.tenant().is_some()
 }
 
-/// Each with the position of its pool's item.
+/// A call's fair checks, each with the position of its pool's item.
 type FairChecks = SmallVec<[(usize, FairCheck); 1]>;
 
 /// Sets the checks of each pool and tenant from how full the pool is now.
@@ -54,22 +54,22 @@ pub fn prepare(
     for (at, item) in call.items.iter().enumerate() {
         if let Some(tenant) = item.features.tenant() {
             let (pool_meter, tenant_meter) = (&meters[budgets[at]], &meters[budgets[at + 1]]);
-            let own = FairCheck::new(checks[at], pool_meter, tenant_meter, tenant.weight);
-            (checks[at], checks[at + 1]) = (own.pool, own.tenant);
-            all.push((at, own));
+            let check = FairCheck::new(checks[at], pool_meter, tenant_meter, tenant.weight);
+            (checks[at], checks[at + 1]) = (check.pool, check.tenant);
+            all.push((at, check));
         }
     }
     all
 }
 
-/// Makes each pool's reading speak for its tenant too.
+/// Merges each tenant's reading into its pool's.
 pub fn conclude(
     all: &[(usize, FairCheck)],
     budgets: &[usize],
     meters: &[Meter],
     readings: &mut [Reading],
 ) {
-    for &(at, ref own) in all {
-        readings[at] = own.merge(readings[at], readings[at + 1], &meters[budgets[at]]);
+    for &(at, ref check) in all {
+        readings[at] = check.merge(readings[at], readings[at + 1], &meters[budgets[at]]);
     }
 }

@@ -1,4 +1,4 @@
-//! Fair shares, on both stores.
+//! Tests of fair shares, on memory and Redis.
 
 use crate::{
     features::{pricing::Amounts, reservations::Actual},
@@ -30,7 +30,7 @@ async fn one_tenant_gets_a_whole_pool_and_three_get_a_third_each() {
         one_limit("algorithm: token_bucket, limit: 1000000, per: 1m, by: [], fair: [k]").await;
     for tenants in [&["a"][..], &["a", "b", "c"]] {
         let mut admitted = vec![0; tenants.len()];
-        // Each asks for twice the pool, and always in the same order.
+        // Each tenant asks for twice the pool's rate, and always in the same order.
         for tick in 0..8 * 200 {
             rig.pass(MINUTE / 200);
             for (tenant, sum) in tenants.iter().zip(&mut admitted) {
@@ -39,7 +39,7 @@ async fn one_tenant_gets_a_whole_pool_and_three_get_a_third_each() {
             }
         }
         let share = 1_000_000 / tenants.len();
-        assert!(admitted.iter().all(|own| own.abs_diff(share) < share * 3 / 100), "{admitted:?}");
+        assert!(admitted.iter().all(|got| got.abs_diff(share) < share * 3 / 100), "{admitted:?}");
     }
 }
 
@@ -68,14 +68,14 @@ async fn a_denial_says_what_is_short_and_its_retry_time_holds() {
     assert_eq!(rig.shortage("k=a").await, Some("share"));
     assert_eq!(rig.shortage("k=b*281").await, Some("pool"));
     assert_eq!(rig.shortage("k=b*0").await, None);
-    // The pool is half full again before the tenant has paid its time.
+    // The pool is half full again before the tenant's debt has drained.
     rig.expect(&[
         ("0s", "k=a", "retry 22s"),
         ("21.9s", "k=a", "retry 100ms"),
         ("22s", "k=a", "ok 499"),
     ])
     .await;
-    // Others keep the pool short, so it is the tenant's own time that counts.
+    // Another tenant keeps the pool low, so the retry time comes from this tenant's debt.
     rig.expect(&[("22s", "k=b*400", "ok 99"), ("22s", "k=a", "retry 30398.438ms")]).await;
     rig.expect(&[("52398.437ms", "k=a", "retry 0.001ms"), ("52398.438ms", "k=a", "ok 401")]).await;
 }

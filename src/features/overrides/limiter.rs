@@ -1,8 +1,7 @@
-//! Operators' overrides and grants. Each is kept in the store of the budget that it changes, and
-//! every replica follows every store's.
+//! Looks up operators' overrides and grants. Each is kept in the store of the budget that it changes, and
+//! every replica keeps a copy of every store's.
 //!
-//! Where a store has no record under a key, the default store's applies, until [`migration`] has
-//! copied it.
+//! If a store has no record under a key, the default store's record applies until [`migration`] copies it.
 
 mod changes;
 mod details;
@@ -34,12 +33,12 @@ use crate::{
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(250);
 const EXPIRY_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The numbers that an override puts in the place of the policy's.
+/// The numbers with which an override replaces the policy's.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Numbers {
     pub limit: Option<u64>,
     pub burst: Option<u64>,
-    /// It is the owner's override, and not the descriptor's.
+    /// The override is set on the budget's owner, rather than on the descriptor.
     pub is_owners: bool,
 }
 
@@ -57,7 +56,7 @@ impl Overrides {
         Follower { id, table: self.table(id), stores: &self.stores }
     }
 
-    /// The default store comes last.
+    /// Returns the id of every store, with the default store last.
     pub fn store_ids(&self) -> impl Iterator<Item = StoreId> + use<> {
         (0..self.shared.overrides.len()).rev().map(StoreId::at)
     }
@@ -66,7 +65,7 @@ impl Overrides {
         &self.shared.overrides[id.position()]
     }
 
-    /// The tables that hold a store's overrides, of which the first that has a key decides.
+    /// The tables to search for a store's overrides, in order of precedence.
     fn tables(&self, store: StoreId) -> impl Iterator<Item = &Table> {
         let default = (store != StoreId::DEFAULT).then_some(StoreId::DEFAULT);
         std::iter::once(store).chain(default).map(|id| self.table(id))
@@ -76,8 +75,8 @@ impl Overrides {
         self.tables(store).find_map(|table| table.record(key))
     }
 
-    /// Whether this replica may give a verdict on the store's budgets. A store in this process starts
-    /// with no overrides.
+    /// Whether the store's overrides have been read, so that its budgets can be decided. A store in this
+    /// process starts with none.
     fn are_read(&self, store: StoreId) -> bool {
         self.table(store).is_read() || self.stores.get(store).timeout().is_none()
     }
@@ -86,7 +85,7 @@ impl Overrides {
         self.store_ids().filter(|&id| !self.are_read(id)).collect()
     }
 
-    /// Tries to read those that a call is missing. It takes at most half of the call's time, so that
+    /// Tries to read the overrides that a call is missing. It takes at most half of the call's time, so that
     /// the call's other stores can still be asked.
     pub async fn read_for(&self, call: &Call, deadline: Option<Instant>) {
         let missing = call.items.iter().filter(|item| item.handling.lacks_overrides);
@@ -109,15 +108,16 @@ impl Overrides {
     }
 
     pub fn of_owner(&self, store: StoreId, keys: OverrideKeys) -> Option<Numbers> {
-        self.get(store, keys.owner).map(|own| Numbers { is_owners: true, ..own })
+        self.get(store, keys.owner).map(|numbers| Numbers { is_owners: true, ..numbers })
     }
 
     fn of_descriptor(&self, store: StoreId, keys: OverrideKeys) -> Option<Numbers> {
-        let own = self.record(store, keys.descriptor);
-        // 0.2.0 may have kept an override for each billing date, and only one of them has been copied.
-        let is_operators = own.is_some_and(|own| own.details.original.is_none());
+        let record = self.record(store, keys.descriptor);
+        // Release 0.2.0 may have kept an override for each billing date, of which only one was copied. So the
+        // dated key wins, unless an operator has set the undated one.
+        let is_operators = record.is_some_and(|record| record.details.original.is_none());
         let dated = keys.dated.filter(|_| !is_operators).and_then(|key| self.get(store, key));
-        dated.or_else(|| self.numbers(store, own?))
+        dated.or_else(|| self.numbers(store, record?))
     }
 
     /// The override under one key, if it is in force.
@@ -133,12 +133,12 @@ impl Overrides {
         })
     }
 
-    /// Whether it is in force or not.
+    /// The grant under a key, whether or not it is still in force.
     pub fn grant(&self, store: StoreId, key: u128) -> Option<Grant> {
-        self.record(store, key).map(|own| Grant::stored_as(own.allowance, &own.details))
+        self.record(store, key).map(|record| Grant::stored_as(record.allowance, &record.details))
     }
 
-    /// With those that are only remembered.
+    /// A budget's grants, including those that have ended but are still remembered.
     pub fn grants_to(&self, store: StoreId, budget: BudgetKey) -> Vec<Grant> {
         let mut found = Vec::new();
         for table in self.tables(store).filter(|table| table.has_grants()) {
@@ -149,10 +149,13 @@ impl Overrides {
         // The sort is stable, so the budget's own store wins.
         found.sort_by_key(|(key, _)| *key);
         found.dedup_by_key(|(key, _)| *key);
-        found.iter().map(|(_, own)| Grant::stored_as(own.allowance, &own.details)).collect()
+        found
+            .iter()
+            .map(|(_, record)| Grant::stored_as(record.allowance, &record.details))
+            .collect()
     }
 
-    /// The sum of a budget's grants that are in force. `calendar` follows the caller's billing date, if it gave one.
+    /// The sum of a budget's grants that are in force. `calendar` is set if the caller gave a billing date.
     pub fn granted(&self, store: StoreId, budget: BudgetKey, calendar: Option<&Calendar>) -> u64 {
         if !self.tables(store).any(Table::has_grants) {
             return 0;
@@ -162,8 +165,8 @@ impl Overrides {
         in_force.map(|grant| grant.amount).fold(0, u64::saturating_add)
     }
 
-    /// Each store's records as this replica has them, each with that store's time, less those that
-    /// [`Self::is_replaced`]. It locks a table for one record at a time, since decisions wait for it.
+    /// Lists this replica's copy of every record, with its store's time, skipping any that
+    /// [`Self::is_replaced`]. It locks a table for one record at a time, since decisions wait for that lock.
     pub fn copies(&self) -> impl Iterator<Item = (StoredOverride, Micros)> {
         let mut seen = std::collections::BTreeSet::new();
         let of_store = move |id| {
@@ -177,18 +180,16 @@ impl Overrides {
     pub async fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {
         join_all(self.store_ids().map(|id| self.read_at_start(id))).await;
         for id in self.store_ids() {
-            maintenance.every(FOLLOW_INTERVAL, self, move |own| async move {
-                own.of(id).catch_up().await
+            maintenance.every(FOLLOW_INTERVAL, self, move |overrides| async move {
+                overrides.of(id).catch_up().await
             });
-            maintenance.every(
-                EXPIRY_INTERVAL,
-                self,
-                move |own| async move { own.expire(id).await },
-            );
+            maintenance.every(EXPIRY_INTERVAL, self, move |overrides| async move {
+                overrides.expire(id).await
+            });
             let migrated = Arc::new(tokio::sync::Mutex::new((Weak::new(), [0; 2])));
-            maintenance.every(FOLLOW_INTERVAL, self, move |own| {
+            maintenance.every(FOLLOW_INTERVAL, self, move |overrides| {
                 let migrated = migrated.clone();
-                async move { own.migrate_changes(id, &mut *migrated.lock().await).await }
+                async move { overrides.migrate_changes(id, &mut *migrated.lock().await).await }
             });
         }
     }

@@ -44,7 +44,7 @@ impl OverrideStore for MemoryOverrides {
         Ok(Page { overrides, next: rest.next().map(|stored| stored.key) })
     }
 
-    /// This store is lost only with its replica.
+    /// There is nothing to restore, since this store is lost only with its replica.
     async fn restore(&self, _: Position, _: &[StoredOverride], _: bool) -> Result<bool, Failure> {
         Ok(false)
     }
@@ -58,7 +58,8 @@ impl OverrideStore for MemoryOverrides {
 fn is_expected(expected: Expected, stored: Option<&StoredOverride>) -> bool {
     match expected {
         Expected::Nothing => stored.is_none(),
-        Expected::Override(allowance, start) => stored
-            .is_some_and(|own| own.allowance == allowance && own.description.starts_with(start)),
+        Expected::Override(allowance, start) => stored.is_some_and(|stored| {
+            stored.allowance == allowance && stored.description.starts_with(start)
+        }),
     }
 }

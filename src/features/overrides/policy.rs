@@ -10,11 +10,11 @@ use crate::{
 /// Where the overrides of one limit for one descriptor are found.
 #[derive(Clone, Copy, Debug)]
 pub struct OverrideKeys {
-    /// Of the whole descriptor, without the value of any `anchor` key.
+    /// The key for the whole descriptor, leaving out the billing date in any `anchor` entry.
     pub descriptor: u128,
-    /// The same with that value, which is how 0.2.0 stored it. None if the rule has no such key.
+    /// The key with the billing date included, as release 0.2.0 stored it. None if there is no such date.
     pub dated: Option<u128>,
-    /// Of the budget's owner.
+    /// The key for the budget's owner.
     pub owner: u128,
 }
 
@@ -26,7 +26,7 @@ pub struct DescriptorDigests {
 }
 
 impl DescriptorDigests {
-    /// `owners` is of the same entries.
+    /// `owners` must have been made from the same entries.
     pub fn new(rule: &Rule, entries: &[Entry], owners: &mut Owners) -> Self {
         let whole = owners.descriptor_digest();
         let mut anchors =
@@ -49,7 +49,7 @@ impl DescriptorDigests {
 }
 
 impl Target<'_> {
-    /// Only `owner` has a meaning if the target is an owner.
+    /// If the target is an owner, only the `owner` key is meaningful.
     pub fn override_keys(&self) -> OverrideKeys {
         let entries = self.descriptor();
         let mut owners = Owners::new(&self.rule.domain, &entries, &[]);
@@ -64,23 +64,23 @@ impl Target<'_> {
 }
 
 impl Limit {
-    /// This limit with an operator's numbers. An algorithm that has no burst ignores one.
+    /// Returns this limit with an operator's numbers. An algorithm without a burst ignores `burst`.
     pub fn with_numbers(&self, limit: Option<u64>, burst: Option<u64>) -> Self {
-        let own = self.rate.algorithm;
-        let algorithm = burst.and_then(|burst| own.with_burst(burst)).unwrap_or(own);
+        let written = self.rate.algorithm;
+        let algorithm = burst.and_then(|burst| written.with_burst(burst)).unwrap_or(written);
         let rate = Rate { algorithm, limit: limit.unwrap_or(self.rate.limit), ..self.rate };
         Self { rate, ..self.clone() }
     }
 }
 
 impl BudgetKey {
-    /// The key of an override on its owner.
+    /// The key of an override on this budget's owner.
     pub fn of_override(&self) -> u128 {
         u128::from_le_bytes(self.tagged(b"a budget's limit").digest)
     }
 }
 
-/// A limit is known to an override by its name or, with none, by its place in the rule.
+/// Identifies a limit in override keys: by its name or, if it has none, by its position in the rule.
 pub fn limit_tag(name: Option<&str>, place: usize) -> u128 {
     let mut identity = Identity::new(b'v');
     identity.text(name.unwrap_or_default().as_bytes());

@@ -1,4 +1,4 @@
-//! Overrides, in a table whose rows carry the number of the change that last touched them.
+//! Overrides in PostgreSQL. Each row has the version of the change that last touched it.
 
 use std::sync::Arc;
 
@@ -18,15 +18,15 @@ use crate::store::{
     },
 };
 
-/// A removed override's row stays for this many changes. A replica further behind reads them all.
+/// A removed override's row stays for this many changes. A replica further behind reloads everything.
 pub const CHANGES_KEPT: i64 = 1_000;
 const PAGE: usize = 500;
 
-/// Held until the commit, so that changes become visible in the order of their numbers.
+/// This lock is held until the commit, so that changes become visible in order of version.
 const LOCK: &str = "SELECT FROM override_log FOR UPDATE";
 
-/// With `$6`, only if nothing has been set or removed under the key. With `$7`, only if the key holds
-/// the override that `$8` to `$10` describe or, where `$8` is null, none.
+/// Sets an override. If `$6` is true, it does so only if nothing has been set or removed under the key. If
+/// `$7` is true, the key must hold the override that `$8` to `$10` describe, or none if `$8` is null.
 const SET: &str = "\
     WITH old AS (
         SELECT count(*) > 0 AS is_known, coalesce(bool_or(is_set), false) AS was_there,
@@ -82,8 +82,8 @@ impl PostgresOverrides {
             .with(MAX_OVERRIDES as i64)
             .with(only_unknown)
             .with(expected.is_some())
-            .with(old.map(|own| signed(own.limit)))
-            .with(old.map(|own| signed(own.expires)))
+            .with(old.map(|old| signed(old.limit)))
+            .with(old.map(|old| signed(old.expires)))
             .with(start.to_vec());
         let read = |rows: Vec<Row>| {
             let row = rows.first().context("an edit gave no row")?;
@@ -113,8 +113,8 @@ impl OverrideStore for PostgresOverrides {
         };
         let remove = Statement::new(REMOVE)
             .with(key.to_be_bytes().to_vec())
-            .with(only.map(|own| signed(own.limit)))
-            .with(only.map(|own| signed(own.expires)));
+            .with(only.map(|only| signed(only.limit)))
+            .with(only.map(|only| signed(only.expires)));
         let read =
             |rows: Vec<Row>| Ok(if rows.is_empty() { Edited::WasAbsent } else { Edited::WasThere });
         self.0.run(vec![Statement::new(LOCK), remove], read).await
@@ -137,8 +137,8 @@ impl OverrideStore for PostgresOverrides {
         some: &[StoredOverride],
         _: bool,
     ) -> Result<bool, Failure> {
-        for own in some {
-            self.set(own.key, own.allowance, &own.description, true, None).await?;
+        for stored in some {
+            self.set(stored.key, stored.allowance, &stored.description, true, None).await?;
         }
         Ok(true)
     }
@@ -164,7 +164,7 @@ fn read_changes(rows: &[Row], since: Position, connection: u64) -> Result<Change
     };
     Ok(match version.checked_sub(since.version).filter(|_| since.epoch == epoch) {
         None if since.epoch.is_some() => ChangeFeed::Lost(reached),
-        // After a new connection, the database may be an older copy that has caught up in number.
+        // After a reconnect, an equal version proves nothing: an older backup may have caught up to it.
         Some(0) if since.connection == connection => ChangeFeed::Nothing,
         Some(behind) if since.connection == connection && signed(behind) <= CHANGES_KEPT => {
             ChangeFeed::Changes(rows.iter().map(change).collect::<Result<_>>()?, reached)

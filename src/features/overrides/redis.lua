@@ -1,11 +1,9 @@
--- Changes overrides, and notes each change for replicas to follow.
--- redis.rs describes the hash.
+-- Changes overrides, and logs each change for replicas to follow. redis.rs describes the hash.
 
 local key, verb = KEYS[1], ARGV[1]
 local capacity, log_size, new_epoch = ARGV[2] + 0, ARGV[3] + 0, ARGV[4]
 
---- Sets an override or, with an empty value, removes it. Gives whether it was there, or -1 if
---- there is no room.
+--- Sets an override, or removes it if `value` is empty. Returns 1 if it existed, 0 if not, or -1 if there is no room.
 ---@param field string
 ---@param value string
 ---@param was_there boolean
@@ -28,7 +26,7 @@ local function put(field, value, was_there)
   return was_there and 1 or 0
 end
 
--- A write that takes no memory, after which a full Redis allows the others.
+-- A full Redis checks only a script's first write, so start with one that needs no memory.
 redis.call('HDEL', key, '')
 
 if verb == 'edit' then
@@ -40,8 +38,8 @@ if verb == 'edit' then
   return put(field, value, before ~= false)
 end
 
--- Sets an override if the stored one starts with `expected` or, where that is empty, if there is
--- none. Gives 2 otherwise.
+-- Sets an override only if the stored one starts with `expected` or, if that is empty, if there is none. Returns 2
+-- otherwise.
 if verb == 'set if' then
   local field, value, expected = ARGV[5], ARGV[6], ARGV[7]
   local before = redis.call('HGET', key, field)
@@ -51,8 +49,8 @@ if verb == 'set if' then
   return put(field, value, before ~= false)
 end
 
--- Restores. Once one replica has put all of an epoch back, others would only undo later removals,
--- unless they had followed it further.
+-- The remaining verb is 'restore'. Once one replica has restored a lost epoch, another would only undo later removals,
+-- unless it had seen a later version of that epoch.
 local done, version, is_last = ARGV[5], ARGV[6], ARGV[7] == '1'
 if (tonumber(redis.call('HGET', key, done)) or -1) >= version + 0 then
   return 0

@@ -1,9 +1,9 @@
 //! Overrides in Redis, and how a replica follows them.
 //!
-//! One hash holds them all, each under its 16-byte key. Beside them `version` counts the changes,
-//! the field `version % LOG_SIZE` names the override that each one touched, and `epoch` tells this
-//! hash from one that was lost. A replica reads only what has changed, unless it is too far behind.
-//! A field `restored:EPOCH` says as of which version the overrides of that lost hash have been put back.
+//! One hash holds them all, each under its 16-byte key. The field `version` counts the changes, the field
+//! `version % LOG_SIZE` names the override that each change touched, and `epoch` distinguishes this hash from
+//! one that was lost. A replica reads only what has changed, unless it is too far behind. A field
+//! `restored:EPOCH` holds the version up to which that lost hash's overrides have been restored.
 
 use async_trait::async_trait;
 use bytes::Buf;
@@ -40,7 +40,7 @@ impl RedisStore {
 #[async_trait]
 impl OverrideStore for RedisStore {
     async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
-        // An empty value removes. The stored one must start with `expected`.
+        // An empty value removes the override. The stored value must start with `expected`.
         let (verb, value, expected) = match edit {
             Edit::Set(allowance, description) => {
                 ("edit", write(allowance, description), Vec::new())

@@ -1,4 +1,4 @@
-//! Where operators' overrides are kept, and how a replica hears of changes to them.
+//! The interface through which a store keeps overrides, and through which replicas follow changes to them.
 
 use async_trait::async_trait;
 
@@ -18,25 +18,25 @@ pub struct Allowance {
 pub struct StoredOverride {
     pub key: u128,
     pub allowance: Allowance,
-    /// Only listings read it.
+    /// The encoded `Details` and `Override` message. It is opaque to the store.
     pub description: Vec<u8>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Edit<'a> {
-    /// With its description.
+    /// Sets the override, with its description.
     Set(Allowance, &'a [u8]),
-    /// The same, but only if the store holds what is expected.
+    /// Like `Set`, but only if the store holds what is expected.
     SetIf(Expected<'a>, Allowance, &'a [u8]),
     Remove,
-    /// Removes it unless it has been set anew.
+    /// Removes the override only if it still has this allowance.
     Expire(Allowance),
 }
 
 #[derive(Clone, Copy)]
 pub enum Expected<'a> {
     Nothing,
-    /// With the start of its description.
+    /// An override with this allowance, whose description starts with these bytes.
     Override(Allowance, &'a [u8]),
 }
 
@@ -45,7 +45,7 @@ pub enum Edited {
     WasThere,
     WasAbsent,
     NoRoom,
-    /// The store holds something else than was expected, and is unchanged.
+    /// The store did not hold what was expected, and is unchanged.
     Unexpected,
 }
 
@@ -58,13 +58,13 @@ pub struct Page {
 /// How far a replica has followed the changes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Position {
-    /// Tells the store's overrides from any that it had before and lost. None until one is set.
+    /// A random id that changes if the store loses its overrides. None until the first override is set.
     pub epoch: Option<u64>,
     /// How many changes there have been.
     pub version: u64,
-    /// What the latest of them touched. It tells an older copy that has caught up in `version`.
+    /// The key of the latest change. It exposes an older backup that has caught up to the same `version`.
     pub last_key: Option<u128>,
-    /// Changes when the replica reconnects, and may have missed a restart.
+    /// Changes when the replica reconnects, since it may then have missed a restart.
     pub connection: u64,
 }
 
@@ -76,9 +76,9 @@ pub enum Change {
 pub enum ChangeFeed {
     Nothing,
     Changes(Vec<Change>, Position),
-    /// The changes cannot be told one by one: read every page, and then go on from here.
+    /// The changes cannot be listed one by one. Read every page, and then continue from this position.
     TooMany(Position),
-    /// As `TooMany`, because the store has come back empty or older.
+    /// Like `TooMany`, but the cause is that the store has come back empty or older.
     Lost(Position),
 }
 
@@ -86,11 +86,11 @@ pub enum ChangeFeed {
 pub trait OverrideStore: Send + Sync {
     async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure>;
 
-    /// From cursor 0, the pages show each override that stands throughout at least once.
+    /// Reads one page. A scan from cursor 0 returns, at least once, each override that exists throughout it.
     async fn page(&self, cursor: u128) -> Result<Page, Failure>;
 
-    /// Puts back `some` of those known at `lost`, where none has been set since. False if a replica
-    /// that had followed as far has already put back the last of them.
+    /// Restores `some` of the overrides that were known at `lost`, skipping keys that have been set since.
+    /// Returns false if a replica that was at least as up to date has already finished restoring.
     async fn restore(
         &self,
         lost: Position,
@@ -98,6 +98,6 @@ pub trait OverrideStore: Send + Sync {
         is_last: bool,
     ) -> Result<bool, Failure>;
 
-    /// What other replicas have changed.
+    /// Returns what has changed in the store after `since`.
     async fn changes_since(&self, since: Position) -> Result<ChangeFeed, Failure>;
 }

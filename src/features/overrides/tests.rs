@@ -1,5 +1,5 @@
-//! Overrides, grants, callers' limits and billing dates, with Redis as the default store and a ledger in
-//! PostgreSQL, on a clock that the test moves.
+//! Tests of overrides, grants, callers' limits and billing dates, with Redis as the default store and a
+//! ledger in PostgreSQL, on a manual clock.
 
 mod replicas;
 
@@ -106,7 +106,8 @@ impl Stage {
             self.with_target(descriptor, "", |target| target.limit.public_name.to_string()),
         );
         let entries = entries(descriptor).into_iter();
-        let entries = entries.map(|own| v1::Entry { key: own.key, value: own.value }).collect();
+        let entries =
+            entries.map(|entry| v1::Entry { key: entry.key, value: entry.value }).collect();
         let description =
             v1::Override { domain: "test".into(), entries, name, ..Default::default() }
                 .encode_to_vec();
@@ -121,7 +122,7 @@ impl Stage {
         self.limiter.overrides.set(address, grant.allowance(), details, b"").await.unwrap();
     }
 
-    async fn run_upkeep(&self) {
+    async fn run_maintenance(&self) {
         let overrides = &self.limiter.overrides;
         overrides.refresh(ledger()).await.unwrap();
         overrides.expire(ledger()).await.unwrap();
@@ -136,7 +137,7 @@ async fn the_short_window_after_a_new_billing_date_has_its_share_of_the_limit() 
         .expect(&[
             ("04-11", "org=a,since=2026-01-10*100", "ok 2900"),
             ("04-21", "org=a,since=2026-01-20*100", "ok 2800"),
-            // Ten of the thirty days from 20 April to 20 May.
+            // The short window has 10 of the 30 days from 20 April to 20 May, and so a third of the limit.
             ("05-12", "org=a,since=2026-01-20*1001", "retry 8d"),
             ("05-12", "org=a,since=2026-01-20*1000", "ok 0"),
             ("05-12", "org=a,since=2026-01-20", "retry 8d"),
@@ -224,7 +225,7 @@ async fn an_original_does_not_come_back_when_the_override_that_replaced_it_ends(
             let calls =
                 [(day, "classic=a*0", &*classic), (day, "org=a,since=2026-01-10*0", &anchored)];
             stage.expect(&calls).await;
-            stage.run_upkeep().await;
+            stage.run_maintenance().await;
         }
     }
     assert!(stage.limiter.shared.overrides.iter().map(Table::len).eq([0, 0]));
@@ -237,12 +238,12 @@ async fn originals_for_two_billing_dates_each_keep_their_number_until_one_remova
     let reads = calls.map(|call| format!("{call}*0"));
     stage.set_as_0_2_0_did(calls[0], 1).await;
     stage.set_as_0_2_0_did(calls[1], 2).await;
-    stage.run_upkeep().await;
+    stage.run_maintenance().await;
     stage.expect(&[("03-11", &reads[0], "ok 1"), ("03-11", &reads[1], "ok 2")]).await;
     assert_eq!(stage.limiter.overrides.copies().count(), 2);
 
     assert_eq!(stage.limiter.overrides.remove(stage.address(calls[0])).await, Ok(true));
-    stage.run_upkeep().await;
+    stage.run_maintenance().await;
     stage.expect(&[("03-11", &reads[0], "ok 3000"), ("03-11", &reads[1], "ok 3000")]).await;
     assert_eq!(stage.limiter.shared.overrides[0].len(), 0);
 }
@@ -253,13 +254,13 @@ async fn a_copy_stays_when_the_default_store_comes_back_older() {
     stage.set_override("cached=a", forever(1)).await;
     stage.redis.run::<()>("SAVE");
     stage.set_as_0_2_0_did("classic=a", 77).await;
-    stage.run_upkeep().await;
+    stage.run_maintenance().await;
     stage.redis.restart();
     while stage.limiter.overrides.of(StoreId::DEFAULT).catch_up().await.is_err() {
         tokio::task::yield_now().await;
     }
     for descriptor in ["cached=b", "cached=c", "cached=d"] {
-        stage.run_upkeep().await;
+        stage.run_maintenance().await;
         stage.set_override(descriptor, forever(1)).await;
     }
     stage.expect(&[("03-11", "classic=a*0", "ok 77")]).await;

@@ -9,10 +9,11 @@ use crate::{
 
 impl Request {
     pub fn has_amounts(&self) -> bool {
-        !self.amounts.is_empty() || self.descriptors.iter().any(|own| own.amount_name().is_some())
+        !self.amounts.is_empty()
+            || self.descriptors.iter().any(|descriptor| descriptor.amount_name().is_some())
     }
 
-    /// With those that descriptors give.
+    /// The request's amounts, plus those that its `penstock.amount` descriptors give.
     pub fn all_amounts(&self) -> Amounts {
         let mut amounts = self.amounts.clone();
         for descriptor in &self.descriptors {
@@ -36,26 +37,29 @@ fn amounts_in_place_of_cost<'l>(limits: impl Iterator<Item = &'l Limit>) -> Opti
     (!names.is_empty()).then_some(names)
 }
 
-/// Why a call must be refused, if it gives a cost and no amounts to limits that charge only for amounts.
-/// It would be admitted for nothing.
+/// Returns an error message if a call gives a cost and no amounts to limits that charge only for amounts.
+/// Such a call must be refused, or it would be admitted for free.
 pub fn why_cost_is_unpriced(policy: &PolicySet, request: &Request) -> Option<String> {
     if !policy.has_prices
-        || request.descriptors.iter().all(|own| own.cost <= 1)
+        || request.descriptors.iter().all(|descriptor| descriptor.cost <= 1)
         || request.has_amounts()
     {
         return None;
     }
     let (domain, request) = (policy.domain(&request.domain)?, request.normalized(policy));
-    let costly = request.descriptors.iter().filter(|own| own.cost > 1 && !own.is_instruction());
-    let rules = costly.filter_map(|own| policy.find(domain, &own.entries));
+    let costly = request
+        .descriptors
+        .iter()
+        .filter(|descriptor| descriptor.cost > 1 && !descriptor.is_instruction());
+    let rules = costly.filter_map(|descriptor| policy.find(domain, &descriptor.entries));
     let names = amounts_in_place_of_cost(rules.flat_map(|rule| &*rule.limits))?.join(", ");
     Some(format!(
         "this call's limits charge for amounts, so a `cost` would charge nothing: give `amounts` of {names}"
     ))
 }
 
-/// For one such descriptor of a call that is not refused. Envoy would take a refusal for a failure, and
-/// let the request pass.
+/// Counts a descriptor that gives a cost to limits that charge only for amounts. Envoy's calls are counted
+/// rather than refused, because Envoy would treat the error as a failure and let the request pass.
 pub fn count_unpriced_cost(
     shared: &Shared,
     request: &Request,
@@ -63,13 +67,13 @@ pub fn count_unpriced_cost(
     limits: &[Applied],
 ) {
     if !request.has_amounts()
-        && amounts_in_place_of_cost(limits.iter().map(|own| &*own.limit)).is_some()
+        && amounts_in_place_of_cost(limits.iter().map(|applied| &*applied.limit)).is_some()
     {
         warn_of_unpriced(shared, 1, "cost", asked.cost);
     }
 }
 
-/// In a call that also settles, the amounts are the settle's to count.
+/// Counts the amounts that no limit prices. If the call also settles, the settle counts them instead.
 pub fn count_unpriced_of_check(shared: &Shared, request: &Request, decision: &Decision) {
     if request.descriptors.iter().all(|descriptor| descriptor.settles().is_none()) {
         let lists =

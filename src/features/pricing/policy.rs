@@ -25,7 +25,7 @@ pub type Amounts = BTreeMap<Bytes, u64>;
 #[derive(Debug, PartialEq)]
 pub struct Prices(pub Box<[(Box<str>, u64)]>);
 
-/// The cost of so many pairs of weight and amount, rounded up once.
+/// Sums the products of weight and amount, and rounds the total up.
 pub fn total_price(priced: impl Iterator<Item = (u64, u64)>) -> u64 {
     let products = priced.map(|(weight, amount)| u128::from(weight) * u128::from(amount));
     products.fold(0, u128::saturating_add).div_ceil(SCALE.into()).try_into().unwrap_or(u64::MAX)
@@ -59,7 +59,7 @@ impl Prices {
         Ok(Self(prices.into()))
     }
 
-    /// Each name and weight with its amount, which is 0 if left out.
+    /// Returns each name and weight with its amount, which is 0 if left out.
     pub fn with<'a>(&'a self, amounts: &'a Amounts) -> impl Iterator<Item = (&'a str, u64, u64)> {
         let amount = |name: &str| amounts.get(name.as_bytes()).copied().unwrap_or(0);
         self.0.iter().map(move |(name, weight)| (&**name, *weight, amount(name)))
@@ -69,7 +69,7 @@ impl Prices {
         total_price(self.with(amounts).map(|(_, weight, amount)| (weight, amount)))
     }
 
-    /// So much of the dearest amount as costs about this.
+    /// Returns a quantity of the most expensive amount that costs about `cost`.
     pub fn amounts_costing(&self, cost: u64) -> Amounts {
         let dearest =
             self.0.iter().max_by_key(|(_, weight)| *weight).filter(|(_, weight)| *weight > 0);
@@ -88,7 +88,7 @@ impl Prices {
     }
 }
 
-/// From the digits as typed, since no binary fraction is 0.15.
+/// Parses a decimal weight into millionths. It avoids floats, which cannot represent 0.15 exactly.
 fn read_weight(text: &str) -> Option<u64> {
     let text = text.trim().replace('_', "");
     let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
@@ -98,7 +98,7 @@ fn read_weight(text: &str) -> Option<u64> {
     digits.parse().ok().filter(|&weight| is_sound && weight <= MAX_LIMIT * SCALE)
 }
 
-/// As in "0.15 x input_tokens + 2.5 x output_tokens".
+/// Formats the list as in "0.15 x input_tokens + 2.5 x output_tokens".
 impl fmt::Display for Prices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let term = |(name, weight): &(Box<str>, u64)| {

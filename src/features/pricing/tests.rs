@@ -1,4 +1,4 @@
-//! Amounts and price lists, and what the metrics make of settles, on both stores.
+//! Tests of amounts, price lists and the metrics of settles, on memory and Redis.
 
 use std::sync::Arc;
 
@@ -24,7 +24,7 @@ pub async fn reserve(limiter: &Arc<Limiter>, call: &str) -> String {
     limiter.decide(&rules, &request(call)).await.unwrap().reservation.unwrap()
 }
 
-/// For each limit.
+/// Returns the usage of each of the descriptor's limits.
 pub async fn used(limiter: &Arc<Limiter>, descriptor: &str) -> Vec<u64> {
     let rules = limiter.shared.rules();
     let decision = limiter.decide(&rules, &request(&format!("{descriptor}*0"))).await.unwrap();

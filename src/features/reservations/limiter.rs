@@ -37,13 +37,13 @@ use crate::{
 
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
-/// One thread's.
+/// One thread's handle for opening, settling and renewing reservations.
 pub struct Reservations {
     shared: Arc<Shared>,
     chain: Arc<Chain>,
     retries: Arc<Retries>,
     background: Background,
-    /// In the catalog's order.
+    /// The tag of each store, in the catalog's order.
     store_tags: Vec<u32>,
     log_cap: LogCap,
 }

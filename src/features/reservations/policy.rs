@@ -16,12 +16,12 @@ pub fn read_hold(record: &Record) -> Result<Option<Micros>, Problem> {
     record.get("hold").map(|field| field.span(MIN_PERIOD, MAX_HOLD)).transpose()
 }
 
-/// None for a limit on permits, whose own description has its `hold`.
+/// Describes the hold. None for a concurrency limit, whose own description includes it.
 pub fn in_words(hold: Micros, rate: &Rate) -> Option<String> {
     (!rate.algorithm.has_permits()).then(|| format!("reserved for {}", format_span(hold)))
 }
 
-/// Names a rule in a reservation, which may outlive the policy. None if no limit of the rule has `hold`.
+/// Identifies a rule in a reservation, which may outlive the policy. None if none of its limits has `hold`.
 pub fn rule_tag(domain: &str, path: &[Arc<Step>], limits: &[Limit]) -> Option<u64> {
     limits.iter().find(|limit| limit.features.hold.is_some())?;
     let steps: Vec<_> = path.iter().map(|step| step.spelt_out()).collect();

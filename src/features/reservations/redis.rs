@@ -21,7 +21,7 @@ impl LegacyReservations for RedisStore {
     async fn find(&self, key: [u8; 16]) -> Result<Option<LegacyReservation>, Failure> {
         let hash = self.legacy_hash(key);
         let stored: Option<Vec<u8>> = self.command(&hash, Cmd::hget(&hash, &key[..])).await?;
-        // Its value is the moment (7 bytes), the longest hold (7) and the contents.
+        // The value is the time of the last renewal (7 bytes), the longest hold (7) and the contents.
         let read = |stored: Vec<u8>| {
             let (mut header, contents) = stored.split_at_checked(14)?;
             let (renewed_at, hold) = (header.get_uint_le(7), header.get_uint_le(7));

@@ -11,7 +11,7 @@ pub struct LegacyReservation {
     pub contents: Vec<u8>,
 }
 
-/// A key is the digest of a reservation's id.
+/// A store's reservations from release 0.2, each keyed by the digest of its id.
 #[async_trait]
 pub trait LegacyReservations: Send + Sync {
     async fn find(&self, key: [u8; 16]) -> Result<Option<LegacyReservation>, Failure>;

@@ -1,4 +1,4 @@
-//! Reservations and permits, each on both stores.
+//! Tests of reservations and permits, on memory and Redis.
 
 mod late_settles;
 
@@ -134,7 +134,7 @@ async fn random_reservations_give_the_same_answers_in_rust_and_lua() {
 }
 
 #[tokio::test]
-async fn a_refund_never_lands_in_a_later_window_but_a_further_charge_does() {
+async fn a_refund_never_lands_in_a_later_window_but_an_extra_charge_does() {
     for (meter, after_refund, after_charge) in
         [("fixed_window", "ok 900", "ok 700"), ("sliding_counter", "ok 605", "ok 405")]
     {
@@ -233,7 +233,7 @@ async fn local_slots_are_settled_while_redis_is_gone() {
 }
 
 #[tokio::test]
-async fn a_local_charge_is_settled_on_the_terms_of_its_share() {
+async fn a_local_charge_is_settled_with_the_parameters_of_its_share() {
     let limit = "algorithm: token_bucket, limit: 400, per: 10s, hold: 1m, on_store_failure: local";
     let mut rig = one_limit(limit).await;
     rig.stop_redis().await;

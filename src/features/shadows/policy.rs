@@ -22,7 +22,7 @@ impl Rule {
 }
 
 impl Domain {
-    /// The tree in which live rules are found.
+    /// The rule tree without the shadows that apply beside live limits.
     pub fn live_root(&self) -> &Level {
         self.live_root.as_ref().unwrap_or(&self.root)
     }
@@ -33,7 +33,7 @@ pub fn live_root(root: &Level, rules: &[Rule]) -> Option<Level> {
 }
 
 impl PolicySet {
-    /// As [`Self::find`]. The second is a shadow rule that matches more closely, and applies as well.
+    /// Like [`Self::find`], but also returns any shadow rule that matches more closely and applies as well.
     pub fn find_with_shadow(
         &self,
         domain: &Domain,
@@ -50,7 +50,7 @@ impl PolicySet {
     }
 }
 
-/// Points out each classic shadow that takes the place of a live limit.
+/// Warns of each classic shadow that takes the place of a live limit.
 pub fn lint(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
     let is_shadow = |rule: &Rule| rule.has_only(|limit| limit.shadow);
     let is_classic = |rule: &&Rule| is_shadow(rule) && !rule.has_only(Limit::is_added_shadow);
@@ -72,8 +72,8 @@ pub fn lint(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
         let entries: Option<Vec<_>> = rule.path.iter().map(entry).collect();
         let hidden = entries.and_then(|entries| live_root.find(&entries));
         let hidden = hidden.map(|id| &policy.rules[id]).filter(|live| !live.limits.is_empty());
-        let replaced = rule.replaces.iter().find(|own| live_names.contains(&*own.name));
-        let live = hidden.map(|live| &*live.label).or(replaced.map(|own| &*own.name))?;
+        let replaced = rule.replaces.iter().find(|replaced| live_names.contains(&*replaced.name));
+        let live = hidden.map(|live| &*live.label).or(replaced.map(|replaced| &*replaced.name))?;
         Some(rule.path.last()?.origin.problem(format!(
             "this shadow is classic, so it switches the live limit `{live}` off for its callers: \
              give it an `algorithm`, and both will apply"
@@ -128,7 +128,9 @@ mod tests {
         ] {
             let warnings = rules(&format!("- {{ key: user, {LIVE} }}\n- {{ {rule} }}")).warnings;
             assert_eq!(warnings.len(), warning.iter().len(), "{rule}");
-            assert!(warnings.iter().zip(warning).all(|(own, words)| own.cause.contains(words)));
+            assert!(
+                warnings.iter().zip(warning).all(|(problem, words)| problem.cause.contains(words))
+            );
         }
     }
 }

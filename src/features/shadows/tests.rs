@@ -1,4 +1,4 @@
-//! Shadow limits and `--shadow`, on both stores.
+//! Tests of shadow limits and `--shadow`, on memory and Redis.
 
 use crate::limiter::{
     Settings,

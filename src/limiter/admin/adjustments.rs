@@ -1,7 +1,7 @@
-//! Corrects what one window of a ledger has used, once for each id.
+//! Lets an operator adjust the usage of one window in a ledger, at most once for each adjustment id.
 //!
-//! An adjustment is a call of one item. Its record, whose key follows from its id, is written in the
-//! same transaction, so a repeat meets a conflict and changes nothing.
+//! An adjustment is a call with one item. A record whose key is derived from the id is written in the same
+//! transaction, so a repeat gets a conflict and changes nothing.
 
 #[cfg(test)]
 mod tests;
@@ -21,22 +21,23 @@ use crate::{
     time::Micros,
 };
 
-/// Of `--store-timeout`. A store that is finding out what became of a write may take any time.
+/// The longest wait, as a multiple of `--store-timeout`. A store can take indefinitely long to find out
+/// whether a write took effect.
 const TIMEOUTS_TO_WAIT: u32 = 4;
 
 #[derive(Clone, Copy)]
 pub struct Adjustment<'a> {
     pub id: &'a str,
-    /// Below zero to take some of the usage off.
+    /// Added to the window's usage. A negative amount reduces it.
     pub amount: i64,
-    /// A moment in the window. None for the open one.
+    /// Any time in the window to adjust. None means the open window.
     pub at: Option<Micros>,
     pub reason: &'a str,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Adjusted {
-    /// False if the id had been used for the same adjustment before.
+    /// False if this repeats an earlier adjustment with the same id.
     pub is_new: bool,
     pub window_end: Micros,
     pub used: u64,
@@ -81,7 +82,7 @@ impl Limiter {
         let digest = adjustment.digest(item.key);
         let look = || RecordWrite { expected: [(key, ABSENT)].into(), ..RecordWrite::default() };
 
-        // A repeat is answered first, since its window may have ended or changed meanwhile.
+        // Check for a repeat first, since its window may have ended or changed after the original.
         let mut verdict = self.send(Item::placeholder(item.place.store, key), look()).await?;
         if verdict.conflict.is_none() {
             let now = store.now();
@@ -119,7 +120,8 @@ impl Limiter {
     }
 }
 
-/// Gives the end of the window. A stored one comes first, since a billing date may have changed.
+/// Returns the end of the window to adjust. A stored window takes precedence over the policy's calendar,
+/// since the billing date may have changed.
 async fn find_window(
     ledger: &dyn Ledger,
     item: &Item,
@@ -128,14 +130,14 @@ async fn find_window(
     now: Micros,
 ) -> Result<Micros, AdjustError> {
     let at = adjustment.at.unwrap_or(now);
-    // A moment later today still names the open window.
-    let moment = at.min(now);
-    let stored = ledger.first_window_ending_after(item.key.digest, moment).await?;
-    let is_stored = stored.as_ref().is_some_and(|row| row.starts <= moment);
+    // A future time is accepted if it falls in the open window.
+    let time = at.min(now);
+    let stored = ledger.first_window_ending_after(item.key.digest, time).await?;
+    let is_stored = stored.as_ref().is_some_and(|row| row.starts <= time);
     let calendar = item.place.label.as_ref().and_then(|label| label.calendar.as_ref());
     let by_policy = match calendar {
-        Some(calendar) => calendar.window(moment).end,
-        None => item.params().cycle().window_end(moment),
+        Some(calendar) => calendar.window(time).end,
+        None => item.params().cycle().window_end(time),
     };
     let end = match stored {
         Some(row) if is_stored => row.ends,
@@ -153,7 +155,7 @@ async fn find_window(
 }
 
 impl Adjustment<'_> {
-    /// Of its record. This is stored, so it must not change.
+    /// The key of the adjustment's record. It is stored, so its derivation must not change.
     fn key(&self, domain: &str, partition: u8) -> BudgetKey {
         let mut hasher = blake3::Hasher::new_derive_key("penstock adjustment id");
         hasher.update(&(domain.len() as u64).to_le_bytes()).update(domain.as_bytes());
@@ -161,7 +163,7 @@ impl Adjustment<'_> {
         BudgetKey::new(std::array::from_fn(|index| hash.as_bytes()[index]), partition)
     }
 
-    /// Of all that a repeat must have in common with it. This is stored too.
+    /// A digest of all that a repeat must match. It is stored, so its derivation must not change.
     fn digest(&self, budget: BudgetKey) -> [u8; 32] {
         let mut hasher = blake3::Hasher::new();
         hasher.update(&budget.digest).update(&self.amount.to_le_bytes());
@@ -169,7 +171,7 @@ impl Adjustment<'_> {
         hasher.update(self.reason.as_bytes()).finalize().into()
     }
 
-    /// A shadow never denies, so it is made however full the budget is.
+    /// The item that applies the adjustment. It is a shadow, so that a spent budget cannot deny it.
     fn item(&self, budget: &Item, window_end: Micros) -> Item {
         let params = Params {
             shadow: true,

@@ -17,23 +17,23 @@ use crate::{
 
 const RESET_AT_ONCE: usize = 128;
 
-/// One limit whose budget a reset has made full again.
+/// A limit whose budget has been reset.
 pub struct Emptied {
     pub descriptor: usize,
     pub name: Arc<str>,
-    /// Just before. None if that could not be read.
+    /// The usage just before the reset. None if it could not be read.
     pub used: Option<u64>,
 }
 
 pub struct OpenWindow {
-    /// None if it follows a billing date that no call has given yet.
+    /// None if the window depends on a billing date that no call has given yet.
     pub ends: Option<Micros>,
-    /// With overrides and grants. None if it depends on more of the descriptor than its owner.
+    /// Includes overrides and grants. None if the limit depends on descriptor entries beyond the owner's.
     pub limit: Option<u64>,
 }
 
 impl Limiter {
-    /// What a call of no cost would ask of the target's budget, and whether every call has that limit.
+    /// Returns a zero-cost item for the target's budget, and whether all calls on it have the same limit.
     pub fn item_for(&self, rules: &Rules, target: &Target) -> (Item, bool) {
         let descriptor = Descriptor::costing(target.entries.clone(), 0);
         let request = Request::new(target.rule.domain.to_string().into(), vec![descriptor]);
@@ -42,7 +42,7 @@ impl Limiter {
         (call.items.swap_remove(0), decision.limits[0].holds_for_all(target))
     }
 
-    /// For a fixed window. Reading it also brings its usage report up to date.
+    /// Reads the open window of a fixed-window budget. This also brings its usage report up to date.
     pub async fn open_window(
         &self,
         rules: &Rules,
@@ -58,7 +58,7 @@ impl Limiter {
         })
     }
 
-    /// Makes the budgets of a call full again.
+    /// Resets every budget that the request would use.
     pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<Emptied>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
         let empty = async |index: usize| {
@@ -73,7 +73,7 @@ impl Limiter {
         stream::iter(0..call.items.len()).map(empty).buffered(RESET_AT_ONCE).try_collect().await
     }
 
-    /// Makes the budget full again. Gives what it had used, if that could be read.
+    /// Resets one budget. Returns its usage before the reset, if that could be read.
     pub async fn reset_budget(
         &self,
         rules: &Rules,
@@ -82,7 +82,7 @@ impl Limiter {
         let (mut item, _) = self.item_for(rules, target);
         let before = self.chain.read(&item.with_params(*item.params())).await;
         if target.lacks_anchor() {
-            // Only the stored window knows the billing date, so it must keep its end.
+            // Only the stored window reflects the billing date, so the reset must keep that window's end.
             let before = before?;
             if before.used == 0 && item.features.is_empty() {
                 return Ok(Some(0));

@@ -1,4 +1,4 @@
-//! What a call would meet, and why. It charges nothing.
+//! Explains which rules and limits a call would match, and whether it would pass. Nothing is charged.
 
 use std::time::Duration;
 
@@ -20,13 +20,13 @@ use crate::{
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Explanation {
-    /// None unless the budgets that decide it could be read.
+    /// None if the budgets that decide the call could not be read.
     pub allowed: Option<bool>,
-    /// As in a check's answer, so None also if the cost can never fit.
+    /// The retry time that a real check would return. It is also None if the cost can never fit.
     pub retry_after: Option<String>,
-    /// The limit that denies longest.
+    /// The denying limit with the longest retry time.
     pub denied_by: Option<String>,
-    /// Only `--shadow` lets the call pass.
+    /// The call passes only because of `--shadow`.
     pub waived: bool,
     pub descriptors: Vec<Explained>,
 }
@@ -41,7 +41,7 @@ pub struct Explained {
     pub limits: Vec<ExplainedLimit>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub advice: Vec<String>,
-    /// Why this is likely not the caller that was meant.
+    /// Why an entry probably does not name the intended caller, as when it is a secret's digest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub inexact: Option<String>,
 }
@@ -60,10 +60,10 @@ pub struct ExplainedLimit {
     pub algorithm: String,
     pub words: String,
     pub overridden: bool,
-    /// Whether that override is the owner's, and so covers every call on the budget.
+    /// Whether the override is set on the owner, and so covers every call on the budget.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub overridden_for_owner: bool,
-    /// What this call would pay.
+    /// What this call would be charged.
     #[serde(default)]
     pub cost: u64,
     #[serde(default)]
@@ -71,7 +71,7 @@ pub struct ExplainedLimit {
     /// The part of the limit that grants have added.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub granted: Option<u64>,
-    /// The rest is known only to a running server.
+    /// This and the fields below are set only by a running server.
     pub state: Option<BudgetState>,
     pub store_error: Option<String>,
     pub redis_key: Option<String>,
@@ -94,19 +94,19 @@ pub struct BudgetState {
     /// Under `adaptive`, the most that `limit` can rise to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ceiling: Option<u64>,
-    /// Under `fair`, the cost in each period that the tenant is held to. Left out while it is not.
+    /// Under `fair`, the most that the tenant can spend per period. Left out while it is not restricted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub share: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub over_share: bool,
-    /// In a window that a change of billing date has cut short, the limit of a whole one.
+    /// The limit of a full window, if a change of billing date has shortened this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prorated_from: Option<u64>,
 }
 
 impl Limiter {
-    /// `with_state` also reads each budget. `targets` is empty, or has for each descriptor the one
-    /// limit to explain.
+    /// Explains a request, and reads its budgets if `with_state` is set. `targets` is either empty or names
+    /// the one limit to explain for each descriptor.
     pub async fn explain(
         &self,
         rules: &Rules,
@@ -137,7 +137,7 @@ impl Limiter {
                 let mut limit = describe(applied);
                 if with_state {
                     let reading = self.read_state(item, applied, &mut limit).await;
-                    explained.advice.extend(reading.and_then(|own| caveat(item, &own)));
+                    explained.advice.extend(reading.and_then(|reading| caveat(item, &reading)));
                     readings.push(reading);
                 }
                 explained.limits.push(limit);
@@ -160,7 +160,7 @@ impl Limiter {
         Explanation { descriptors, ..verdict.unwrap_or_default() }
     }
 
-    /// A denial stands even if another of the call's budgets could not be read.
+    /// Works out the overall verdict. A denial stands even if another budget could not be read.
     fn verdict(
         &self,
         call: &Call,
@@ -171,17 +171,18 @@ impl Limiter {
         let judged = || call.items.iter().map(|item| &item.check).zip(known());
         let fits = algorithm::admits(judged());
         let is_unsure =
-            limits.iter().zip(readings).any(|(own, read)| own.enforced && read.is_none());
+            limits.iter().zip(readings).any(|(applied, read)| applied.enforced && read.is_none());
         if fits && is_unsure && !self.shared.settings.shadow {
             return Explanation::default();
         }
         let allowed = fits || self.shared.settings.shadow;
-        let denying = limits.iter().zip(known()).filter(|(own, read)| own.enforced && !read.fits);
+        let denying =
+            limits.iter().zip(known()).filter(|(applied, read)| applied.enforced && !read.fits);
         let longest = denying.rev().max_by_key(|(_, reading)| reading.retry).filter(|_| !fits);
         Explanation {
             allowed: Some(allowed),
             retry_after: wait(if allowed { Wait::NONE } else { algorithm::retry_time(judged()) }),
-            denied_by: longest.map(|(own, _)| own.limit.public_name.to_string()),
+            denied_by: longest.map(|(applied, _)| applied.limit.public_name.to_string()),
             waived: allowed && !fits,
             descriptors: Vec::new(),
         }
@@ -216,7 +217,7 @@ impl Limiter {
             share: item
                 .features
                 .tenant()
-                .and_then(|own| fair::share_of(item.params(), used, own.weight)),
+                .and_then(|tenant| fair::share_of(item.params(), used, tenant.weight)),
             over_share: reading.is_over_share,
             used,
             remaining,
@@ -229,13 +230,13 @@ impl Limiter {
     }
 }
 
-/// A duration as proto3's JSON has it.
+/// Formats a wait as a proto3 JSON duration.
 fn wait(wait: Wait) -> Option<String> {
     let Wait::For(span) = wait else { return None };
-    prost_types::Duration::try_from(Duration::from_micros(span)).ok().map(|own| own.to_string())
+    prost_types::Duration::try_from(Duration::from_micros(span)).ok().map(|span| span.to_string())
 }
 
-/// How a real call that does not fit could fare otherwise than a look at its budget says.
+/// For an item that does not fit, describes how a real call could differ from this read-only result.
 fn caveat(item: &Item, reading: &Reading) -> Option<String> {
     let offends = item.features.block().is_some_and(|block| block.can_offend);
     let text = match item.params() {
@@ -288,7 +289,7 @@ fn trace(
     Explained { descriptor, levels, rule, reason, limits: Vec::new(), advice, inexact: None }
 }
 
-/// An owner has no verdict if its limit depends on the rest of a descriptor.
+/// False if a target is an owner whose limit depends on the rest of the descriptor, and so has no verdict.
 fn has_known_limits(targets: &[Target], decision: &Decision) -> bool {
     targets.iter().zip(&decision.limits).all(|(target, applied)| applied.holds_for_all(target))
 }

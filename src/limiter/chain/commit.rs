@@ -1,8 +1,8 @@
-//! Makes a call all or nothing when its budgets lie in several partitions or stores, or are too
-//! many for a store to decide at once.
+//! Makes a call all or nothing when its budgets lie in several partitions or stores, or are too many for a
+//! store to decide at once.
 //!
-//! It looks at every budget, then charges, and gives back if it loses a race. So it never admits too
-//! many, and a call that is denied on sight takes nothing from anyone.
+//! It first looks at every budget without charging it, then charges, and refunds if another call took the
+//! room in between. So it never admits too many, and a call denied at the first look uses up no room.
 
 use std::{hash::Hash, sync::Arc};
 
@@ -20,10 +20,11 @@ use crate::{
     time::{self, Instant},
 };
 
-/// How much of a large call is with the stores at any time. Other calls get their turns in between.
+/// The most weight of a large call that is sent at once, so that other calls get their turns in between.
 const WAVE_WEIGHT: usize = 128;
 
-/// A budget with room for this many calls can lend one to a race that it may lose.
+/// A budget with room for this many calls can be charged early, since a charge that is later refunded is
+/// unlikely to deny anyone else.
 const ROOMY: u64 = 4096;
 
 /// Items that one store operation can decide, by their positions in the call.
@@ -31,10 +32,11 @@ type Part = Vec<usize>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    /// Applies blocks, and the refunds and `charge: always` of items that have no record.
+    /// Checks that the items fit. It also applies blocks and, for items without a record, refunds and
+    /// `charge: always`.
     Look,
     Charge,
-    /// Applies those of the items that have one, in a call that is denied.
+    /// In a denied call, applies the refunds and `charge: always` of the items that have a record.
     Deny,
 }
 
@@ -62,8 +64,8 @@ impl Commit {
         }
         let outcomes = call.items.iter().map(|_| Outcome::PENDING).collect();
         let verdict = Verdict { allowed: false, conflict: None, outcomes };
-        let is_unpaid = call.items.iter().map(|item| item.record.is_some()).collect();
-        Box::pin(Transaction { commit: self, call, deadline, verdict, is_unpaid }.run()).await
+        let is_unsent = call.items.iter().map(|item| item.record.is_some()).collect();
+        Box::pin(Transaction { commit: self, call, deadline, verdict, is_unsent }.run()).await
     }
 
     fn weight(&self, item: &Item) -> usize {
@@ -81,8 +83,8 @@ struct Transaction<'a> {
     deadline: Option<Instant>,
     /// The latest outcome of each item.
     verdict: Verdict,
-    /// For each item, whether it has a record and its store has yet to see its cost.
-    is_unpaid: Vec<bool>,
+    /// For each item, whether it has a record and its cost has not been sent to the store yet.
+    is_unsent: Vec<bool>,
 }
 
 impl Transaction<'_> {
@@ -93,7 +95,7 @@ impl Transaction<'_> {
         }
         if !self.verdict.allowed && self.verdict.conflict.is_none() {
             let is_due = self.by_record(|index| {
-                self.is_unpaid[index] && self.call.items[index].params().is_unconditional()
+                self.is_unsent[index] && self.call.items[index].params().is_unconditional()
             });
             self.ask(Phase::Deny, self.parts(|index| is_due[index]), self.deadline).await;
         }
@@ -105,12 +107,12 @@ impl Transaction<'_> {
         self.verdict
     }
 
-    /// One part that hangs must leave the others time to be charged.
+    /// A deadline halfway to the caller's, so that a part that hangs leaves time to charge the others.
     fn halfway(&self) -> Option<Instant> {
         self.deadline.map(|end| end - (end - time::now()) / 2)
     }
 
-    /// For each item, whether `test` holds for it or for another that has its record.
+    /// For each item, whether `test` holds for it or for another item that shares its record.
     fn by_record(&self, test: impl Fn(usize) -> bool) -> Vec<bool> {
         let mut results: Vec<_> = (0..self.call.items.len()).map(test).collect();
         for (_, positions) in self.call.records() {
@@ -124,9 +126,11 @@ impl Transaction<'_> {
         self.verdict.conflict.is_none() && self.verdict.admits(self.call)
     }
 
-    /// The tightest part goes first, with only the roomy ones: a crowd that saw the same last unit is
-    /// then thinned out before it touches others that are nearly spent. Those that gave no verdict
-    /// go next, and last the record that shows the call to be admitted.
+    /// Charges the parts in stages, and returns whether the call is admitted.
+    ///
+    /// The part with the least room goes first, along with the roomy ones, so that calls racing for its last
+    /// unit lose before they touch other nearly spent budgets. Then come the other parts that answered, the
+    /// parts whose stores failed, and last the record that shows that the call was admitted.
     async fn charge(&mut self) -> bool {
         let seen = self.verdict.outcomes.clone();
         let failure = |index: usize| seen[index].degraded().map(|degraded| degraded.failure);
@@ -144,21 +148,25 @@ impl Transaction<'_> {
         let is_due = |index: usize| is_wanted(index) && !goes_last(index);
         let last = self.parts(|index| is_wanted(index) && goes_last(index));
         let has_failed = self.by_record(|index| failure(index).is_some());
-        let mut sound = self.parts(|index| is_due(index) && !has_failed[index]);
+        let mut healthy = self.parts(|index| is_due(index) && !has_failed[index]);
         let failing = self.parts(|index| is_due(index) && has_failed[index]);
         let calls_left = |&index: &usize| match self.call.items[index].params() {
             params if params.shadow => u64::MAX,
             params => seen[index].reading.remaining / params.need.max(1),
         };
         let room = |part: &Part| part.iter().map(calls_left).min();
-        sound.sort_by_cached_key(room);
+        healthy.sort_by_cached_key(room);
         let rest =
-            sound.extract_if(sound.len().min(1).., |part| room(part) < Some(ROOMY)).collect();
-        // A store that has been silent for one timeout does not get a second.
+            healthy.extract_if(healthy.len().min(1).., |part| room(part) < Some(ROOMY)).collect();
+        // Do not wait a second time for a store that has already left a request unanswered.
         let was_silent = |parts: &[Part]| {
-            parts.iter().flatten().filter_map(|&index| failure(index)).any(|own| own.in_doubt)
+            parts
+                .iter()
+                .flatten()
+                .filter_map(|&index| failure(index))
+                .any(|failure| failure.in_doubt)
         };
-        let stages = [sound, rest, failing, last].map(|parts| (was_silent(&parts), parts));
+        let stages = [healthy, rest, failing, last].map(|parts| (was_silent(&parts), parts));
         let is_last_apart = !stages[3].1.is_empty();
         for (number, (was_silent, parts)) in stages.into_iter().enumerate() {
             let is_before_last = is_last_apart && number < 3;
@@ -170,36 +178,40 @@ impl Transaction<'_> {
             };
             self.ask(Phase::Charge, parts, deadline).await;
             if !self.admits() {
-                self.give_back(&seen).await;
+                self.refund_charges(&seen).await;
                 return false;
             }
         }
         true
     }
 
-    /// Undoes the charges, and leaves each such item with the outcome that it had when `seen`. Those that
-    /// a store has recorded are given back through their records.
-    async fn give_back(&mut self, seen: &[Outcome]) {
+    /// Refunds the charges made so far, and restores those items' outcomes from `seen`. Charges that a store
+    /// has written to a record are refunded through that record instead.
+    async fn refund_charges(&mut self, seen: &[Outcome]) {
         let mut refunds = Vec::new();
         for (index, item) in self.call.items.iter().enumerate() {
             let is_conditional = self.is_conditional(index);
             let outcome = &mut self.verdict.outcomes[index];
             if is_conditional && outcome.reading.fits {
-                let is_own =
+                let needs_direct_refund =
                     |charge: &Item| item.record.is_none() || charge.place.store == StoreId::LOCAL;
-                refunds
-                    .extend(outcome.charges(item).filter(is_own).map(|charge| charge.to_refund()));
+                refunds.extend(
+                    outcome
+                        .charges(item)
+                        .filter(needs_direct_refund)
+                        .map(|charge| charge.to_refund()),
+                );
                 *outcome = seen[index].clone();
             }
-            // The budgets are no longer as any one look found them, so the denial is not cached.
+            // The meters are not a consistent snapshot, so drop them to keep the denial out of the cache.
             if let Basis::Store(meter) = &mut outcome.basis {
                 *meter = None;
             }
         }
-        let as_refund = self.commit.pending_writes.send_all(refunds);
+        let refunding = self.commit.pending_writes.send_all(refunds);
         match self.deadline {
-            Some(deadline) => drop(timeout_at(deadline, as_refund).await),
-            None => drop(as_refund.await),
+            Some(deadline) => drop(timeout_at(deadline, refunding).await),
+            None => drop(refunding.await),
         }
     }
 
@@ -250,7 +262,7 @@ impl Transaction<'_> {
                 self.ask_together(phase, wave, deadline).await;
                 continue;
             }
-            // Sent now, all the waves that are left would stand in the queue ahead of other calls.
+            // The deadline has passed. Sending the remaining waves now would only delay other calls.
             for part in wave {
                 let call = self.call_for(phase, &part);
                 let verdict = self.commit.next.answer_failed(&call, Cause::Overloaded.not_run());
@@ -292,8 +304,9 @@ impl Transaction<'_> {
         for (index, mut outcome) in part.into_iter().zip(verdict.outcomes) {
             let record = self.call.items[index].record.as_ref();
             if let Some(record) = record.filter(|_| phase == Phase::Charge) {
-                // A record that is admitted without its store is written only if the whole call is.
-                self.is_unpaid[index] =
+                // If a part was admitted without its store, its record is written only if the whole call is
+                // admitted.
+                self.is_unsent[index] =
                     verdict.allowed && record.progress.get() == Progress::NotWritten;
             }
             if was_free || phase == Phase::Look && record.is_some() {
@@ -303,7 +316,7 @@ impl Transaction<'_> {
         }
     }
 
-    /// Such a part is looked at by a call that costs nothing, which a store decides most cheaply.
+    /// Whether the part can be looked at with a zero-cost call, which is the cheapest for a store to decide.
     fn is_plain(&self, part: &[usize]) -> bool {
         let is_plain = |item: &Item| {
             item.params().action == Action::ChargeAdmitted && !item.features.writes_when_free()
@@ -316,7 +329,7 @@ impl Transaction<'_> {
         let asked = |&index: &usize| {
             let item = &self.call.items[index];
             let mut params = *item.params();
-            // Only the whole call shows whether a quota denies it, so each is charged if it fits.
+            // Only the whole call shows whether a quota denies it, so a quota item must not deny its part.
             params.shadow |= item.check.quota.is_some();
             let mut record = item.record.clone();
             if is_free || phase == Phase::Look && record.is_some() {

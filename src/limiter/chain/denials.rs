@@ -1,7 +1,7 @@
-//! Denies again, without asking the store, a call that it has just denied.
+//! The denial cache: denies a call that the store has just denied, without asking the store again.
 //!
-//! It keeps the budgets as the denial left them and runs the real arithmetic on those copies, so
-//! its figures are the ones that the store would give.
+//! It keeps copies of the budgets as the denial left them and runs the real algorithms on those, so its
+//! figures are the ones that the store would give.
 
 #[cfg(test)]
 mod tests;
@@ -25,7 +25,7 @@ use crate::{
 };
 
 const MAX_ITEMS: usize = 16;
-/// So that another replica's refund shows within this time.
+/// The longest that a denial is cached, and so the longest that another replica's refund goes unnoticed.
 const FRESH: Micros = SECOND;
 
 pub struct Table {
@@ -44,22 +44,22 @@ impl Table {
     }
 }
 
-/// Equal whatever ids its permits would have had.
+/// The cache key: a call, compared without its random permit ids.
 struct SameCall(Arc<Call>);
 
 impl Eq for SameCall {}
 
 impl PartialEq for SameCall {
     fn eq(&self, other: &Self) -> bool {
-        let essence = |item: &Item| {
+        let identity = |item: &Item| {
             (
                 item.budget(),
                 Check { params: Params { charge_position: None, ..*item.params() }, ..item.check },
             )
         };
-        let (own, other) = (&self.0.items, &other.0.items);
-        own.iter().map(essence).eq(other.iter().map(essence))
-            && own.iter().zip(other).all(|(own, other)| own.features == other.features)
+        let (ours, theirs) = (&self.0.items, &other.0.items);
+        ours.iter().map(identity).eq(theirs.iter().map(identity))
+            && ours.iter().zip(theirs).all(|(a, b)| a.features == b.features)
     }
 }
 
@@ -74,7 +74,7 @@ impl Hash for SameCall {
 struct Denial {
     /// In the order of the call's items.
     budgets: Vec<BudgetCopy>,
-    /// The moment of the copies.
+    /// The time up to which the copies have been advanced.
     at: Micros,
     features: FeatureState,
     fresh_until: Micros,
@@ -119,9 +119,9 @@ impl KnownDenials {
     }
 
     pub async fn decide(&self, call: &Arc<Call>, deadline: Option<Instant>) -> Verdict {
-        // Taken before the store is asked, so that a refund which overtakes the answer voids it.
+        // Taken before the store is asked, so that a refund made meanwhile invalidates the cached denial.
         let stamp = self.pending_writes.stores.refund_stamp(call);
-        // The repeat of an admitted call must get to its record, however spent the budget is.
+        // A repeat of an admitted call must reach its record in the store, even if the budget is spent.
         let may_repeat = |item: &Item| item.record.as_ref().is_some_and(|record| record.may_exist);
         if call.items.iter().any(may_repeat) {
             return self.next.decide(call, deadline).await;
@@ -131,7 +131,7 @@ impl KnownDenials {
             return verdict;
         }
         let verdict = self.next.decide(call, deadline).await;
-        if !verdict.allowed && self.can_hold(call) {
+        if !verdict.allowed && self.can_cache(call) {
             self.remember(call, &verdict, stamp);
         }
         verdict
@@ -177,18 +177,19 @@ impl KnownDenials {
         let (mut budgets, mut fresh) = (Vec::with_capacity(call.items.len()), FRESH);
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { return };
-            // A caller who has just settled, on whichever replica, counts on what that gave back.
+            // A caller who has just settled, on any replica, expects the freed room at once.
             if !outcome.reading.fits
                 && (item.handling.estimated || item.params().kind.has_permits())
             {
                 return;
             }
             fresh = fresh.min(meter.valid_for(item.params()));
-            // A classic key is one window's own, and its end is the replica's guess.
+            // A classic key already names one window, and its window end is only this replica's estimate.
             let charge_position =
                 outcome.reading.charge_position.filter(|_| item.place.classic_key.is_none());
 
-            // A large budget's report says that the check did not fit, but not that this was why.
+            // A large budget's report shows that the check did not fit, but not that a block was the reason.
+            // So the entry must expire with the block.
             if outcome.reading.blocked_for > 0 {
                 fresh = fresh.min(outcome.reading.blocked_for);
             }
@@ -205,8 +206,9 @@ impl KnownDenials {
         });
     }
 
-    /// Each item has its own copy of its budget, so none may be charged through another.
-    fn can_hold(&self, call: &Call) -> bool {
+    /// Whether the call can be cached. Each item gets a separate copy of its budget, so a call that is
+    /// charged even when denied must not name a budget twice.
+    fn can_cache(&self, call: &Call) -> bool {
         let items = &call.items;
         let repeats =
             |index: usize| items[..index].iter().any(|other| other.key == items[index].key);

@@ -1,7 +1,7 @@
-//! Answers for a partition that gives no verdict in time, and afterwards makes the store agree with
-//! the answer: what was admitted is charged, and what was denied is not.
+//! Answers for a partition that gives no verdict in time, and afterwards makes the store agree with the
+//! answer: what was admitted is charged, and what was denied is not.
 //!
-//! A budget known to be spent or blocked denies. For the rest, each limit's `on_store_failure` decides.
+//! A budget that is known to be spent or blocked denies the call. Otherwise `on_store_failure` decides.
 
 use std::sync::Arc;
 
@@ -17,25 +17,25 @@ use crate::{
     time::{self, Instant, Micros},
 };
 
-/// Nothing was charged, and the groups of [`Call::split`] must be asked about one at a time.
+/// Tells the caller that nothing was charged, and to send each group of [`Call::split`] separately.
 pub struct MustSplit;
 
 /// How one item is decided without its store.
 #[derive(Clone, Copy, PartialEq)]
 enum Fallback {
     Admit,
-    /// Admit, and have the caller told of the failure.
+    /// Return the store's failure to the caller, unless another limit denies the call.
     Error,
     Deny(Wait),
     Blocked {
         retry: Wait,
         blocked_for: Micros,
     },
-    /// On this replica's share of the limit.
+    /// Decide in memory, against this replica's share of the limit.
     Local,
 }
 
-/// Where a call stands when it is answered without a verdict.
+/// What has become of a call in the store, at the time when it is answered without a verdict.
 #[derive(Clone, Copy, PartialEq)]
 enum StoreState {
     Failed,
@@ -57,7 +57,7 @@ impl FailureAnswers {
         &self.next.stores
     }
 
-    /// For a call of one partition.
+    /// Decides a call whose items are all in one partition.
     pub async fn decide(
         self: &Arc<Self>,
         call: &Arc<Call>,
@@ -73,8 +73,8 @@ impl FailureAnswers {
         let store = self.stores().of(first);
         let mut pending = self.next.decide(call);
         let answer = match store.timeout().map(|timeout| asked_at + timeout) {
-            Some(own) => {
-                timeout_at(deadline.map_or(own, |at| at.min(own)), &mut pending).await.ok()
+            Some(end) => {
+                timeout_at(deadline.map_or(end, |at| at.min(end)), &mut pending).await.ok()
             }
             None => Some((&mut pending).await),
         };
@@ -99,15 +99,15 @@ impl FailureAnswers {
         }
     }
 
-    /// Also for a call that has not been sent.
+    /// Answers a call that has failed in the store, or that was never sent.
     pub fn answer_failed(&self, call: &Call, failure: Failure) -> Verdict {
         let given = self.answer(call, failure, StoreState::Failed);
         self.reconcile(call, &given, &Err(failure));
         given
     }
 
-    /// The store hears only of what is admitted: a charge that would be given back a round trip
-    /// later would meanwhile keep a lease from taking that unit.
+    /// Answers without waiting for a store that is too slow for the caller. The call is sent only if it has
+    /// something to charge: a charge that is refunded a round trip later could keep a lease from those units.
     fn answer_at_once(self: &Arc<Self>, call: &Arc<Call>) -> Verdict {
         let given = self.answer(call, Cause::TimedOut.in_doubt(), StoreState::Late);
         if store_charges(&given).next().is_some() {
@@ -126,31 +126,33 @@ impl FailureAnswers {
             call.abandon();
         }
         store_charges(&given).for_each(|charge| self.stores().spent().in_flight(charge));
-        let own = self.clone();
+        let this = self.clone();
         self.background.spawn(async move {
             let answer = pending.await;
-            store_charges(&given).for_each(|charge| own.stores().spent().landed(charge));
-            own.reconcile(&call, &given, &answer);
+            store_charges(&given).for_each(|charge| this.stores().spent().landed(charge));
+            this.reconcile(&call, &given, &answer);
         });
     }
 
     fn answer(&self, call: &Call, failure: Failure, store_state: StoreState) -> Verdict {
-        let fallbacks: Vec<_> = call.items.iter().map(|item| self.rule(item, failure)).collect();
+        let fallbacks: Vec<_> =
+            call.items.iter().map(|item| self.fallback_for(item, failure)).collect();
         // One call in memory decides them all, so that `local` limits too are all or nothing.
-        let stand_ins = call.items.iter().zip(&fallbacks);
-        let mut local = Call::of(stand_ins.map(|(item, &fallback)| self.stand_in(item, fallback)));
+        let pairs = call.items.iter().zip(&fallbacks);
+        let mut local =
+            Call::of(pairs.map(|(item, &fallback)| self.item_in_memory(item, fallback)));
         local.vetoed = call.vetoed || call.is_abandoned();
         let judged = self.stores().catalog.memory.decide_now(&local);
 
         let outcomes = call.items.iter().zip(fallbacks).zip(judged.with_items(&local));
-        let outcomes = outcomes.map(|((item, fallback), (stand_in, in_memory))| {
+        let outcomes = outcomes.map(|((item, fallback), (local_item, in_memory))| {
             let reading = match fallback {
                 Fallback::Admit | Fallback::Error => Reading::FITS,
                 Fallback::Deny(retry) => Reading { fits: false, retry, ..Reading::FITS },
                 Fallback::Blocked { retry, blocked_for } => {
                     Reading { fits: false, retry, blocked_for, ..Reading::FITS }
                 }
-                // A share's retry time says nothing of the whole budget's.
+                // The retry time of this replica's share says nothing about the whole budget's.
                 Fallback::Local if in_memory.reading.retry != Wait::NONE => {
                     Reading { retry: Wait::UNKNOWN, ..in_memory.reading }
                 }
@@ -165,10 +167,10 @@ impl FailureAnswers {
             let degraded = Degraded {
                 failure,
                 is_error: fallback == Fallback::Error,
-                local_charge: in_memory.charges(stand_in).next().or_else(|| {
-                    // An estimate of 0 too must be settled on this replica's share.
+                local_charge: in_memory.charges(local_item).next().or_else(|| {
+                    // A zero estimate is noted too, so that its settle is charged to this replica's share.
                     let is_free = item.handling.estimated && item.params().cost == 0;
-                    (is_free && fallback == Fallback::Local).then(|| stand_in.clone())
+                    (is_free && fallback == Fallback::Local).then(|| local_item.clone())
                 }),
                 store_charge: (is_due && will_be_charged(item, failure, store_state))
                     .then(|| self.stores().in_current_window(item)),
@@ -178,7 +180,7 @@ impl FailureAnswers {
         Verdict { allowed: judged.allowed, conflict: None, outcomes: outcomes.collect() }
     }
 
-    fn rule(&self, item: &Item, failure: Failure) -> Fallback {
+    fn fallback_for(&self, item: &Item, failure: Failure) -> Fallback {
         let is_refund = item.params().action == Action::Refund;
         let spent = self.stores().spent();
         let wait = if is_refund { None } else { spent.denies(item) };
@@ -192,11 +194,11 @@ impl FailureAnswers {
         }
         match item.handling.on_failure {
             FailureAnswer::Local => Fallback::Local,
-            // Overload is not failure: a flood must not switch a limit off.
+            // A flood of calls must not be able to switch a limit off.
             FailureAnswer::Open if failure.cause == Cause::Overloaded => Fallback::Local,
-            // Nor must a Cluster slot that is moving.
+            // A Cluster slot that is migrating must not switch a limit off either.
             FailureAnswer::Open if failure.cause == Cause::Scattered => Fallback::Local,
-            // A budget that a full store lacks is known to be untouched there.
+            // A full store refuses only new budgets, so this one is known to be unused there.
             FailureAnswer::Open | FailureAnswer::Error if failure.cause == Cause::Full => {
                 Fallback::Local
             }
@@ -207,14 +209,14 @@ impl FailureAnswers {
         }
     }
 
-    /// The item in memory that gives a ruling's verdict.
-    fn stand_in(&self, item: &Item, fallback: Fallback) -> Item {
+    /// The item that is decided in memory instead of `item`, to get the fallback's result.
+    fn item_in_memory(&self, item: &Item, fallback: Fallback) -> Item {
         let (key, params) = if fallback == Fallback::Local {
             let replicas = self.stores().catalog.get(item.place.store).replicas();
             let capacity = item.features.last_capacity().unwrap_or(item.params().capacity);
             (item.key, Params { capacity, ..*item.params() }.shared_by(replicas))
         } else {
-            // A key that no budget has, since these parameters may be of another kind than the item's.
+            // Use a key that no budget has, since these parameters may be for another algorithm.
             let unused = BudgetKey::new(item.key.digest.map(|byte| !byte), 0);
             (
                 unused,
@@ -234,11 +236,12 @@ impl FailureAnswers {
         }
     }
 
-    /// Makes the store agree with the answer `given`, now that its own is known.
+    /// Makes the store agree with the answer that was `given`, once the `actual` result is known.
     fn reconcile(&self, call: &Call, given: &Verdict, actual: &Result<Verdict, Failure>) {
         let admits = given.admits(call);
         for (index, (item, outcome)) in given.with_items(call).enumerate() {
-            // Its record sees to that. A denied call has none, but its refunds stand.
+            // An item with a record is reconciled through it. A denied call leaves no record, but its refunds
+            // must still be made.
             if item.record.is_some() && (given.allowed || item.params().action != Action::Refund) {
                 continue;
             }
@@ -281,15 +284,15 @@ impl FailureAnswers {
     }
 }
 
-/// A call that is denied without its store pays nothing to a limit that may be billed from, even under
-/// `charge: always`. Its caller is expected to try again.
+/// Whether the item's charge is waived. A call that is denied without its store is not charged to a limit
+/// that may be billed, even under `charge: always`, because the caller is expected to retry.
 fn is_excused(item: &Item, is_allowed: bool) -> bool {
     let may_be_billed = item.record.is_some() || item.place.label.is_some();
     !is_allowed && may_be_billed && item.params().action != Action::Refund
 }
 
-/// Whether the store is to hear of what an item is due. A bucket or a log that heard of a whole
-/// outage at its end would take it for one burst, so only windows and estimates are owed.
+/// Whether the item's cost will reach the store. After a failure, only windows and estimates are charged
+/// later, because a bucket or a log would take the cost of the whole outage as one burst.
 fn will_be_charged(item: &Item, failure: Failure, store_state: StoreState) -> bool {
     match item.params().kind {
         _ if store_state == StoreState::Late => true,

@@ -1,7 +1,7 @@
-//! Units that this replica has taken from shared budgets ahead of need, to spend with no round trip.
+//! Leases: units that this replica takes from a shared budget in advance, to spend with no round trip.
 //!
-//! A unit is charged in the store before it is spent here, so the mesh never spends more than it
-//! took. What a lease cannot cover goes on down the chain like any other item.
+//! A unit is charged in the store before it is spent here, so the replicas never spend more than they took.
+//! An item that its lease cannot cover goes down the chain like any other.
 
 mod lease;
 
@@ -56,10 +56,10 @@ impl Table {
 struct Demand<'a> {
     first: &'a Item,
     cost: u64,
-    /// Every item is a plain admission, under the same numbers.
+    /// Every item is an ordinary enforced check, with the same rate and capacity.
     is_leasable: bool,
     is_too_far: bool,
-    /// As the lease gave it.
+    /// Set once the lease has covered the cost.
     reading: Option<Reading>,
 }
 
@@ -147,7 +147,7 @@ impl Leases {
     ) -> Verdict {
         let has_others = call.items.iter().any(|item| !demands.contains_key(&item.budget()));
         for demand in demands.values_mut().filter(|demand| demand.reading.is_none()) {
-            // The store would count the units of a top-up that is on its way as spent.
+            // Wait for a top-up that is in flight, since the store would count its units as spent.
             if let Some(top_up) = self.table.with(demand.first, |lease| lease.top_up.clone())
                 && let Some(end) = self.stores().deadline(demand.first.place.store, deadline)
             {
@@ -160,7 +160,7 @@ impl Leases {
             demand.is_too_far =
                 demand.is_leasable && self.table.with(demand.first, is_too_far) == Some(true);
             if demand.reading.is_none() && !demand.is_too_far {
-                self.surrender(demand.first);
+                self.refund_unspent(demand.first);
             }
         }
         let rest =
@@ -181,7 +181,7 @@ impl Leases {
         verdict
     }
 
-    /// Puts the leased items' outcomes among those of the rest.
+    /// Merges the outcomes of the leased items into the verdict for the other items.
     fn merge(
         self: &Arc<Self>,
         call: &Call,
@@ -209,9 +209,9 @@ impl Leases {
         }
     }
 
-    /// Gives back what is too little for a call, ahead of it in the queue, so that the store judges
-    /// it by all that this replica has not spent.
-    fn surrender(&self, item: &Item) {
+    /// Refunds a lease that cannot cover a call. The refund is queued ahead of the call, so that the store
+    /// counts those units as available.
+    fn refund_unspent(&self, item: &Item) {
         let unspent = self.table.shard(item).edit_if_any(|leases| {
             let lease = leases.get_mut(&item.budget())?;
             let unspent = lease.take_unspent();
@@ -225,7 +225,7 @@ impl Leases {
         }
     }
 
-    /// Starts a lease after the store has admitted an item, or has been too slow for its caller.
+    /// Starts a lease after the store has admitted an item, or has answered too slowly for the caller.
     fn begin(self: &Arc<Self>, item: &Item, outcome: &Outcome) {
         let left_in_store = match outcome.degraded() {
             Some(degraded) if degraded.failure.in_doubt => None,
@@ -279,14 +279,14 @@ impl Leases {
 
     pub async fn give_back_idle(&self) {
         let now = self.table.clock.now();
-        self.give_back(|lease| lease.is_idle(now)).await;
+        self.refund_where(|lease| lease.is_idle(now)).await;
     }
 
     pub async fn give_back_all(&self) {
-        self.give_back(|_| true).await;
+        self.refund_where(|_| true).await;
     }
 
-    async fn give_back(&self, is_due: impl Fn(&Lease) -> bool) {
+    async fn refund_where(&self, is_due: impl Fn(&Lease) -> bool) {
         let mut refunds = Vec::new();
         self.table.leases.retain(|lease| {
             let is_due = is_due(lease);

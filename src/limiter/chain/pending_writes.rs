@@ -1,5 +1,5 @@
-//! What this replica owes the stores: costs that it has let pass without them, and amendments that
-//! they could not take. A debt is paid ahead of the next call on its budget, or within a second.
+//! Writes that the stores have not received yet: costs that this replica charged without them, and
+//! corrections that failed. Each is sent ahead of the next call on its budget, or within a second.
 //!
 //! Every charge or refund that is not part of a call goes through here, and ends in one of three
 //! ways: the store confirms it, it is kept for another try, or it is counted as lost.
@@ -21,13 +21,13 @@ use crate::{
 };
 
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
-/// A full store would otherwise be offered every debt twice a second.
+/// Without this pause, a full store would be sent every pending write twice a second.
 const PAUSE_IF_FULL: Micros = 5 * SECOND;
 const BUDGETS: usize = 131_072;
 const WRITES_PER_BUDGET: usize = 64;
-/// Few enough not to hold up the calls that queue behind them.
+/// Small enough not to delay the calls that queue behind these writes.
 const WRITES_AT_ONCE: usize = 128;
-/// So that even a debt to a very short window gets its turn.
+/// Ensures that even a write to a very short window lives until the next flush.
 const SHORTEST_LIFE: Micros = 2 * SECOND;
 
 const LOSSES_LOGGED_A_SECOND: u64 = 1_000;
@@ -40,11 +40,11 @@ pub struct Table(Sharded<BudgetId, BudgetWrites>);
 struct PendingWrite {
     /// An unconditional charge, or a refund.
     item: Item,
-    /// How many have been summed into it.
+    /// How many writes have been merged into this one.
     count: u64,
-    /// On the store's clock. After this it would land among charges that it has nothing to do with.
+    /// When the write is dropped, on the store's clock. Any later, it would count against unrelated calls.
     expires: Micros,
-    /// Until then only a call on its budget brings it up again.
+    /// Flushes skip the write until this time, though a call on its budget still sends it.
     not_before: Micros,
 }
 
@@ -53,10 +53,10 @@ impl PendingWrite {
         self.item.params().action == Action::Refund
     }
 
-    fn is_like(&self, other: &Self) -> bool {
-        let essence =
+    fn can_merge_with(&self, other: &Self) -> bool {
+        let identity =
             |params: &Params| (params.action, params.charge_position, params.rate, params.ceiling);
-        essence(self.item.params()) == essence(other.item.params())
+        identity(self.item.params()) == identity(other.item.params())
     }
 }
 
@@ -72,7 +72,8 @@ impl PendingWrites {
         Arc::new(Self { table, stores, background, log_cap: LogCap::default() })
     }
 
-    /// For a call of one partition, which is on its way when this returns.
+    /// Sends the pending writes of the call's budgets, and then the call, whose items must all be in one
+    /// partition. Everything is queued before this returns.
     pub fn decide(
         self: &Arc<Self>,
         call: &Arc<Call>,
@@ -85,15 +86,15 @@ impl PendingWrites {
         self.stores.decide(call)
     }
 
-    /// Notes an unconditional charge or a refund, to be paid later.
+    /// Keeps an unconditional charge or a refund to send later. If there is no room, sends it at once.
     pub(super) fn defer(self: &Arc<Self>, item: Item) {
         if let Err(write) = self.keep(self.pending_write_for(item)) {
             self.background.spawn(self.send_write(*write));
         }
     }
 
-    /// Sends what an item's budget is owed and then, unless its cost is 0, the item: an
-    /// unconditional charge or a refund. Succeeds if the store confirms all of it.
+    /// Sends the pending writes of an item's budget and then, unless its cost is 0, the item itself, which is
+    /// an unconditional charge or a refund. Succeeds if the store confirms all of them.
     fn send(self: &Arc<Self>, item: Item) -> impl Future<Output = Result<(), Failure>> + use<> {
         let (mut writes, mut outcome) = match self.take_sendable(&item) {
             Ok(writes) => (writes, Ok(())),
@@ -109,7 +110,7 @@ impl PendingWrites {
         })
     }
 
-    /// Amends a few at a time, of which the first are on their way when this returns.
+    /// Sends corrections a batch at a time. The first batch is queued before this returns.
     pub fn send_all(
         self: &Arc<Self>,
         items: Vec<Item>,
@@ -143,7 +144,7 @@ impl PendingWrites {
         });
     }
 
-    /// Pays the stores that can be reached, and gives up the debts that have expired.
+    /// Sends the pending writes to the stores that can be reached, and drops those that have expired.
     pub async fn flush(self: &Arc<Self>) {
         let mut due = Vec::new();
         self.table.0.retain(|writes| {
@@ -167,7 +168,7 @@ impl PendingWrites {
         sending.await;
     }
 
-    /// Pays what it can, and counts the rest as lost.
+    /// Sends what it can at shutdown, and counts the rest as lost.
     pub(super) async fn close(self: &Arc<Self>) {
         self.flush().await;
         let mut lost = 0;
@@ -183,7 +184,7 @@ impl PendingWrites {
         }
     }
 
-    /// The debt is on its way when this returns. The future must be run to its end.
+    /// The write is queued before this returns. The future must be run to completion, to handle a failure.
     fn send_write(
         self: &Arc<Self>,
         mut write: PendingWrite,
@@ -204,7 +205,7 @@ impl PendingWrites {
         }
     }
 
-    /// Says whose it was if it was to be billed, so that the bill can be mended.
+    /// Counts a write as lost. If it was billable, logs its owner so that the bill can be fixed.
     fn give_up(&self, write: &PendingWrite) {
         self.stores.count_lost(write.item.place.store, write.count);
         if let Some(label) = &write.item.place.label
@@ -234,9 +235,9 @@ impl PendingWrites {
         PendingWrite { expires: expires.max(now + SHORTEST_LIFE), not_before: 0, count: 1, item }
     }
 
-    /// Gives the debt back if there is no room for it.
+    /// Adds a write to the table, or returns it if there is no room.
     fn keep(&self, mut write: PendingWrite) -> Result<(), Box<PendingWrite>> {
-        // A bucket is owed one sum for all its tenants, who could be any number.
+        // Merge a bucket's writes across its tenants, since there could be any number of them.
         if write.item.params().kind.drains() {
             (write.item.features, write.item.check.params.charge_position) =
                 (ItemFeatures::NONE, None);
@@ -247,11 +248,11 @@ impl PendingWrites {
                 return Err(write.into());
             }
             let writes = map.entry(budget).or_default();
-            if let Some(like) = writes.iter_mut().find(|other| other.is_like(&write)) {
-                like.item.check.params.add_cost(write.item.params().cost);
-                like.count += write.count;
+            if let Some(existing) = writes.iter_mut().find(|other| other.can_merge_with(&write)) {
+                existing.item.check.params.add_cost(write.item.params().cost);
+                existing.count += write.count;
             } else if writes.len() < WRITES_PER_BUDGET {
-                // A refund takes back only what is there, so the charges go first.
+                // A refund cannot take usage below zero, so the charges must go first.
                 writes.insert(if write.is_refund() { writes.len() } else { 0 }, write);
             } else {
                 return Err(write.into());
@@ -260,7 +261,7 @@ impl PendingWrites {
         })
     }
 
-    /// Fails if the item's budget is owed something and cannot be reached.
+    /// Takes the pending writes of the item's budget. Fails if there are some and the store is unreachable.
     fn take_sendable(&self, item: &Item) -> Result<BudgetWrites, Failure> {
         let taken = self.shard(item).edit_if_any(|map| {
             let index = map.get_index_of(&item.budget())?;

@@ -1,7 +1,7 @@
-//! What the stores last said of the budgets that are spent, for when they cannot be asked.
+//! Remembers which budgets the stores said were spent, so that they still deny when a store cannot be asked.
 //!
-//! A slow store's verdicts come after the calls have been answered. For its budgets this also counts
-//! what has been admitted and is still on its way there, so that the last unit is not given twice.
+//! A slow store's verdicts arrive after the calls have been answered. So this also counts the admitted cost
+//! that is still in flight, to avoid giving out the last unit twice.
 
 use crate::{
     algorithm::{Meter, Reading, Wait},
@@ -23,12 +23,12 @@ struct Known {
     /// None until a verdict comes.
     meter: Option<Meter>,
     learned_at: Micros,
-    /// After this it can deny nothing.
+    /// After this time the entry cannot deny anything, and is removed.
     expires_at: Micros,
     blocked_until: Micros,
-    /// Admitted without a verdict, and on its way to the store.
+    /// The cost that was admitted without a verdict, and that the store has not answered yet.
     in_flight: u64,
-    /// Those that deny most are the last to be evicted.
+    /// How often the budget has denied. Entries that deny most are evicted last.
     denials: u8,
 }
 
@@ -44,7 +44,8 @@ impl SpentBudgets {
             self.learn_of_tenant(item, reading);
             let is_spent = !reading.fits || reading.remaining == 0;
             let update = |known: &mut Known| {
-                // Another thread's verdict may be newer. A larger step back is a change of clock.
+                // Another thread may have stored a newer verdict. A gap of a second or more is treated as the
+                // clock being set back.
                 let is_older = |last: &Meter| {
                     (meter.moment() + 1..meter.moment() + SECOND).contains(&last.moment())
                 };
@@ -64,28 +65,28 @@ impl SpentBudgets {
             };
             let shard = self.shard(budget);
             if is_spent {
-                shard.edit(|map| enter(map, budget, !reading.fits).map(update));
+                shard.edit(|map| entry_for(map, budget, !reading.fits).map(update));
             } else {
                 shard.edit_if_any(|map| map.get_mut(&budget).map(update));
             }
         }
     }
 
-    /// A tenant that has had its share is remembered as if it were blocked until its retry time.
+    /// Remembers a tenant that is over its share as if it were blocked until its retry time.
     fn learn_of_tenant(&self, item: &Item, reading: &Reading) {
         let Some(tenant) = tenant_of(item) else { return };
         let (Wait::For(wait), true) = (reading.retry, reading.is_over_share) else {
             return self.reset(tenant);
         };
         self.shard(tenant).edit(|map| {
-            let (known, until) = (enter(map, tenant, true)?, self.clock.now() + wait);
+            let (known, until) = (entry_for(map, tenant, true)?, self.clock.now() + wait);
             (known.blocked_until, known.expires_at) = (until, until);
             known.denials = known.denials.saturating_add(1);
             Some(())
         });
     }
 
-    /// How long an item must wait, if that is known.
+    /// Returns how long an item must wait, if it is known not to fit.
     pub fn denies(&self, item: &Item) -> Option<Wait> {
         let for_share = tenant_of(item).map(|tenant| self.time_shut_out(tenant));
         self.denies_budget(item).max(for_share.filter(|&wait| wait > 0).map(Wait::For))
@@ -112,10 +113,10 @@ impl SpentBudgets {
         until.map_or(0, |until| until.saturating_sub(self.clock.now()))
     }
 
-    /// Counts a charge as made until [`Self::landed`].
+    /// Counts a charge as spent until [`Self::landed`] is called for it.
     pub fn in_flight(&self, charge: &Item) {
         self.shard(charge.budget()).edit(|map| {
-            let known = enter(map, charge.budget(), false)?;
+            let known = entry_for(map, charge.budget(), false)?;
             known.in_flight = known.in_flight.saturating_add(charge.params().cost);
             Some(())
         });
@@ -147,9 +148,9 @@ fn tenant_of(item: &Item) -> Option<BudgetId> {
     Some(BudgetId { key: item.features.tenant()?.key, store: item.place.store })
 }
 
-/// In a full shard, a budget takes the place of one that has denied no more than it has. So a flood
-/// of new keys pushes out its own kind, and only wears down those that have stopped calling.
-fn enter(map: &mut Map<BudgetId, Known>, budget: BudgetId, denies: bool) -> Option<&mut Known> {
+/// Finds or adds a budget's entry. In a full shard, a new budget evicts only one that has denied no more
+/// often. So a flood of new keys evicts other new keys, and only slowly displaces budgets that used to deny.
+fn entry_for(map: &mut Map<BudgetId, Known>, budget: BudgetId, denies: bool) -> Option<&mut Known> {
     if map.len() >= BUDGETS / SHARDS && !map.contains_key(&budget) {
         let sample = (0..EVICTION_SAMPLE).map(|_| fastrand::usize(..map.len()));
         let weakest = sample.min_by_key(|&index| map[index].denials)?;
@@ -172,7 +173,7 @@ mod tests {
         time::HOUR,
     };
 
-    /// Learns of so many calls on a budget of one an hour.
+    /// Makes `calls` calls on a budget of one per hour, and passes each verdict to `spent`.
     fn spend(spent: &SpentBudgets, owner: u128, calls: usize) -> Item {
         let params = Params { cost: 1, ..Params::of_past_charge(Kind::FixedWindow, HOUR, 1, 10) };
         let item = Item::new(StoreId::DEFAULT, BudgetKey::new(owner.to_le_bytes(), 0), params);
@@ -191,7 +192,7 @@ mod tests {
     fn a_flood_of_new_keys_does_not_push_out_a_budget_that_is_being_denied() {
         let spent = SpentBudgets::new(Clock::manual());
         let denied: Vec<_> = (0..200).map(|owner| spend(&spent, owner, 2)).collect();
-        // Each takes its only unit, and so is spent too.
+        // Each of these uses its only unit, and so is spent too.
         let flood: Vec<_> = (200..200_000).map(|owner| spend(&spent, owner, 1)).collect();
         assert!(denied.iter().all(|item| spent.denies(item) == Some(Wait::For(HOUR))));
         let remembered = flood.iter().filter_map(|item| spent.denies(item)).count();

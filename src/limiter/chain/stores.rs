@@ -1,5 +1,5 @@
-//! The last step: this thread's handles on the stores. Every call and amendment passes here or is
-//! reported here, so this is where the replica learns what the stores say.
+//! The last step of the chain: this thread's store handles. Every call and correction passes through here, so
+//! this is where the replica learns from the stores' verdicts.
 
 mod heartbeats;
 
@@ -19,12 +19,12 @@ use crate::{
     time::{self, Clock, Instant},
 };
 
-/// Signs of a loss that come within this time are taken for one.
+/// Budgets share these counters by hash. A collision only invalidates a cached denial early.
 const REFUND_COUNTERS: usize = 4096;
 
 pub struct Table {
     spent: SpentBudgets,
-    /// This replica's refunds and resets, by a hash of the budget.
+    /// Counts this replica's refunds and resets, indexed by a hash of the budget.
     refunds: Box<[AtomicU32]>,
     heartbeats: Heartbeats,
 }
@@ -44,9 +44,9 @@ impl Table {
     }
 
     fn count_refunds(&self, call: &Call) {
-        let gives_back =
+        let is_refund =
             |item: &&Item| item.params().action == Action::Refund && item.params().cost > 0;
-        for refund in call.items.iter().filter(gives_back) {
+        for refund in call.items.iter().filter(is_refund) {
             self.refunds_of(refund).fetch_add(1, Relaxed);
         }
     }
@@ -83,20 +83,20 @@ impl Stores {
 
     /// The sooner of a caller's deadline and the end of the store's timeout.
     pub fn deadline(&self, id: StoreId, caller: Option<Instant>) -> Option<Instant> {
-        let own = time::now() + self.get(id).timeout()?;
-        Some(caller.map_or(own, |caller| caller.min(own)))
+        let end = time::now() + self.get(id).timeout()?;
+        Some(caller.map_or(end, |caller| caller.min(end)))
     }
 
-    /// For a call of one partition, which is on its way when this returns.
+    /// Sends a call whose items are all in one partition. It is queued before this returns.
     pub fn decide(
         self: &Arc<Self>,
         call: &Arc<Call>,
     ) -> impl Future<Output = Result<Verdict, Failure>> + Unpin + use<> {
-        // Counted both before and after, for a denial that the refund overtakes or that overtakes it.
+        // Count refunds both before and after, to invalidate a denial that races with one in either order.
         self.table.count_refunds(call);
         note_progress(call, Progress::InDoubt);
         let answer = self.of(&call.items[0]).decide(call);
-        // Not the table itself, whose count of owners every thread would then write to.
+        // Clone this thread's `Arc`, because all threads would contend on the table's reference count.
         let (stores, call) = (self.clone(), call.clone());
         answer.inspect(move |answer| {
             stores.table.count_refunds(&call);
@@ -114,10 +114,10 @@ impl Stores {
         })
     }
 
-    /// Ties an item to the current window, so that it lands in no later one.
+    /// Pins an item to the current window, so that a delayed charge cannot go to a later one.
     pub fn in_current_window(&self, item: &Item) -> Item {
         let params = item.params();
-        // A classic key is one window's own.
+        // A classic key already names one window.
         if !params.kind.has_windows() || item.place.classic_key.is_some() {
             return item.with_params(*params);
         }

@@ -1,4 +1,4 @@
-//! Each step of a check, a reservation and a settle goes wrong in turn, on scripted stores.
+//! Injects a fault into each step of a check, a reservation and a settle in turn, on scripted stores.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,7 +18,7 @@ use crate::{
     time::{self, Clock},
 };
 
-const MOMENT: Duration = Duration::from_millis(1);
+const TICK: Duration = Duration::from_millis(1);
 
 /// Two replicas on the scripted stores `default` and `other`.
 struct Stage {
@@ -39,7 +39,7 @@ impl Stage {
         Self { replicas: [start().await, start().await], script, stores }
     }
 
-    /// Decides a call of one limit in its store itself, and gives what is then used there.
+    /// Decides a one-limit call directly in its store, and returns the usage afterwards.
     fn in_store(&self, call: &str) -> u64 {
         let limiter = &self.replicas[0];
         let (_, call) = plan::plan(limiter, &limiter.shared.rules(), &request(call));
@@ -55,7 +55,7 @@ impl Stage {
         self.check_on(&self.replicas[0], request).await
     }
 
-    /// The reservation of an allowed call, or "" if it has none.
+    /// Returns the reservation id of an allowed call, or "" if it has none. None if it is not allowed.
     async fn check_on(&self, limiter: &Arc<Limiter>, request: &Request) -> Option<String> {
         let rules = limiter.shared.rules();
         let decision = limiter.decide(&rules, request).await.ok()?;
@@ -68,7 +68,7 @@ impl Stage {
         }
     }
 
-    /// Lets the stores work again and the background end, and gives the losses counted.
+    /// Clears the faults and lets background work finish. Returns the number of lost charges.
     async fn recover(&self) -> u64 {
         self.script.lock().usual_fault = None;
         for _ in 0..8 {
@@ -87,7 +87,7 @@ impl Stage {
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Trouble {
     Store(Fault),
-    /// The caller goes away while the step is under way.
+    /// The caller disconnects during the step.
     Cancel,
 }
 
@@ -99,9 +99,9 @@ const TROUBLES: [Trouble; 5] = [
     Trouble::Cancel,
 ];
 
-/// One check and its settle, with trouble at some of their steps. Gives how many steps they took.
+/// Runs one check and its settle, with faults at some steps. Returns how many steps they took.
 ///
-/// A caller with a request id asks again, on the other replica, until it has an answer that a store gave.
+/// A caller with a request id retries on the other replica, until it gets an answer from a store.
 async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Trouble)]) -> usize {
     let rng = &mut Rng::with_seed(seed);
     let answer = ["open", "local", "closed", "error"][seed as usize % 4];
@@ -124,8 +124,8 @@ async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Tro
         let fault = match trouble {
             Trouble::Store(fault) => fault,
             Trouble::Cancel => {
-                longest_wait = MOMENT;
-                Fault::Delay(2 * MOMENT)
+                longest_wait = TICK;
+                Fault::Delay(2 * TICK)
             }
         };
         stage.script.lock().faults.insert(step, fault);
@@ -151,7 +151,7 @@ async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Tro
         let settle =
             |replica: usize| stage.replicas[replica].settle(id.as_bytes(), Some(actual).into());
         let first = timeout(longest_wait, settle(rng.usize(..2))).await;
-        // Envoy would not ask again, and another caller may.
+        // Envoy would not retry a settle, but other callers may.
         if !matches!(first, Ok(Ok(_))) && rng.bool() {
             settle(rng.usize(..2)).await.ok();
         }
@@ -172,7 +172,7 @@ async fn run_with_trouble(seed: u64, second_store: &str, troubles: &[(usize, Tro
 async fn an_admitted_call_costs_what_it_is_settled_at_and_any_other_nothing() {
     for (seed, second_store) in (0..24).flat_map(|seed| [(seed, "default"), (seed, "other")]) {
         let steps = run_with_trouble(seed, second_store, &[]).await;
-        // A charge, a read and a correction; across stores, each twice and two looks.
+        // One store takes a charge, a read and a correction. Two stores take each twice, plus two looks.
         assert_eq!(steps, if second_store == "default" { 3 } else { 8 });
         for (step, trouble) in (0..steps).flat_map(|step| TROUBLES.map(|trouble| (step, trouble))) {
             run_with_trouble(seed, second_store, &[(step, trouble)]).await;
@@ -191,15 +191,15 @@ async fn the_same_holds_when_the_repeats_go_wrong_too() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lost_race_is_given_back_though_its_caller_has_gone() {
+async fn a_lost_race_is_refunded_though_its_caller_has_gone() {
     let stage = Stage::start(
         "- { key: tight, rate_limit: { algorithm: sliding_log, limit: 1, per: 1h } }\n\
          - { key: shared, rate_limit: { algorithm: sliding_log, limit: 5, per: 1h, store: other } }",
     )
     .await;
-    // After the two looks.
-    stage.script.lock().faults.insert(2, Fault::Delay(2 * MOMENT));
-    assert!(timeout(MOMENT, stage.check(&request("tight shared"))).await.is_err());
+    // Steps 0 and 1 are the two looks, so this delays the first charge.
+    stage.script.lock().faults.insert(2, Fault::Delay(2 * TICK));
+    assert!(timeout(TICK, stage.check(&request("tight shared"))).await.is_err());
     assert_eq!((stage.used("tight"), stage.in_store("shared*5")), (1, 5));
     assert_eq!((stage.recover().await, stage.used("tight"), stage.used("shared")), (0, 0, 5));
 }
@@ -208,12 +208,12 @@ async fn a_lost_race_is_given_back_though_its_caller_has_gone() {
 async fn a_distant_store_is_spent_to_the_last_unit_through_a_lease() {
     let limit = "algorithm: fixed_window, limit: 100, per: 1d, lease: 20, on_store_failure: closed";
     let stage = Stage::start(&format!("- {{ key: k, rate_limit: {{ {limit} }} }}")).await;
-    stage.script.lock().usual_fault = Some(Fault::Delay(40 * MOMENT));
+    stage.script.lock().usual_fault = Some(Fault::Delay(40 * TICK));
     let mut answers = Vec::new();
     for _ in 0..200 {
-        let hurried = Request { deadline: Some(time::now() + 15 * MOMENT), ..request("k") };
+        let hurried = Request { deadline: Some(time::now() + 15 * TICK), ..request("k") };
         answers.push(stage.check(&hurried).await.is_some());
-        tokio::time::sleep(10 * MOMENT).await;
+        tokio::time::sleep(10 * TICK).await;
     }
     let warm = answers.iter().position(|&allowed| allowed).unwrap();
     assert!(warm < 6 && answers[warm..warm + 80].iter().all(|&allowed| allowed), "{answers:?}");

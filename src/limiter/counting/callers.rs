@@ -1,4 +1,4 @@
-//! Enters a decided descriptor in the lists of callers.
+//! Adds a decided descriptor to the lists of top callers.
 
 use crate::{
     features::fair,
@@ -9,14 +9,14 @@ use crate::{
     time::Clock,
 };
 
-/// One descriptor that had limits, and how it fared.
+/// A descriptor that had limits, and its result.
 pub struct Visit<'a> {
     pub caller: Caller<'a>,
     pub limits: &'a [Applied<'a>],
     /// One for each of `limits`.
     pub items: &'a [Item],
     pub is_over: bool,
-    /// Its caller was told no, and one of these limits was a reason.
+    /// The call was denied, and one of these limits was a reason.
     pub is_refused: bool,
 }
 
@@ -38,7 +38,7 @@ pub fn track(tracker: &Tracker, clock: &Clock, visit: &Visit, is_secret: impl Fn
     }
     let mut pairs = visit.items.iter().zip(visit.limits);
     if let Some((item, tenant, applied)) =
-        pairs.find_map(|(item, own)| Some((item, item.features.tenant()?, own)))
+        pairs.find_map(|(item, applied)| Some((item, item.features.tenant()?, applied)))
     {
         let share = fair::share_of(item.params(), applied.reading.used, tenant.weight);
         let standing = Standing { at: clock.now(), blocked_until: 0, share };

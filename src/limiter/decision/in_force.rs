@@ -1,13 +1,13 @@
-//! A limit as it holds for one call.
+//! A limit with the numbers that apply to one call.
 
 use std::ops::Deref;
 
 use crate::policy::Limit;
 
-/// Like a `Cow`, but two words long: every call moves one for each of its limits, and few are changed.
+/// Like a `Cow`, but only two words long. Every call moves one for each of its limits, and few are changed.
 pub enum InForce<'r> {
     AsWritten(&'r Limit),
-    /// By an override, a grant or adapting.
+    /// Changed by an override, a grant, an adaptive limit or a shortened window.
     Changed(Box<Limit>),
 }
 
@@ -18,8 +18,10 @@ impl InForce<'_> {
 
     pub fn set_number(&mut self, number: u64) {
         match self {
-            Self::AsWritten(own) => *self = Self::changed(own.with_rate(number, own.rate.period)),
-            Self::Changed(own) => own.rate.limit = number,
+            Self::AsWritten(limit) => {
+                *self = Self::changed(limit.with_rate(number, limit.rate.period))
+            }
+            Self::Changed(limit) => limit.rate.limit = number,
         }
     }
 }

@@ -8,11 +8,11 @@ use crate::{
 
 #[derive(Clone, Copy)]
 pub enum CallersRate {
-    /// A classic limit of its own takes that limit's place, as in envoyproxy/ratelimit.
+    /// The caller's limit is a separate classic limit that replaces the first, as in envoyproxy/ratelimit.
     Bare(Rate),
-    /// It gives that limit new numbers.
+    /// The first limit takes the caller's number and period.
     Instead(Rate),
-    /// That limit keeps its windows and its number, and the caller's applies as well.
+    /// The first limit is unchanged, and the caller's applies as well.
     Beside(Rate),
 }
 
@@ -34,9 +34,9 @@ pub fn valid(descriptor: &Descriptor) -> Option<Rate> {
     (!descriptor.is_instruction()).then_some(rate)
 }
 
-/// The caller's own limit, which counts the same owners and costs as the one that it stands beside.
+/// Makes the limit for [`CallersRate::Beside`], which has the same owners and costs as `first`.
 pub fn beside(first: &Limit, rate: Rate) -> Limit {
-    let mut own = first.with_rate(rate.limit, rate.period);
-    (own.name, own.public_name) = (None, "override".into());
-    own
+    let mut limit = first.with_rate(rate.limit, rate.period);
+    (limit.name, limit.public_name) = (None, "override".into());
+    limit
 }

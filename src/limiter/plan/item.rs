@@ -1,4 +1,4 @@
-//! Works out what one limit asks of its budget.
+//! Builds the item for one limit.
 
 use std::num::NonZeroU16;
 
@@ -29,7 +29,7 @@ impl<'r> Planner<'r, '_> {
             limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
         }
         let cost = self.cost_for(&limit, descriptor);
-        // A refund of nothing reads the budget, and passes however much is spent.
+        // A free limit is sent as a zero refund, which reads the budget and passes even if it is spent.
         let action =
             if descriptor.refund || limit.is_free() { Action::Refund } else { limit.charge };
         let mut ahead = 0;
@@ -74,7 +74,7 @@ impl<'r> Planner<'r, '_> {
             is_private: limit.features.prices.is_some() && !with_prices,
             cost,
             refund: descriptor.refund,
-            // With a price list, all of the cost may come with the settle.
+            // With a price list even a zero estimate reserves, since all the cost may come with the settle.
             reserves: !descriptor.refund
                 && (cost > 0 || limit.features.prices.is_some() && descriptor.cost > 0),
             pays: false,
@@ -109,7 +109,7 @@ impl<'r> Planner<'r, '_> {
         }
         match (&self.ticket, self.request.deadline) {
             (Ticket::Refused, _) => 0,
-            // Whole milliseconds, so that calls with the same timeout have the same parameters and batch well.
+            // Whole milliseconds, so that calls with equal timeouts have equal parameters and batch well.
             (_, Some(deadline)) => time::micros(deadline - time::now()) / MILLISECOND * MILLISECOND,
             (_, None) => Micros::MAX,
         }

@@ -7,7 +7,7 @@ use crate::{
     store::Call,
 };
 
-/// As [`super::plan`], but for just one limit of each descriptor. `targets` has one for each.
+/// Like [`super::plan`], but plans only one limit for each descriptor: the one in `targets`.
 pub fn plan_targets<'r>(
     limiter: &Limiter,
     rules: &'r Rules,
@@ -50,7 +50,7 @@ impl<'r> Planner<'r, '_> {
         );
         self.label_last(rule, &owners, target.has_other_limits && numbers.is_none());
 
-        // A pool's owner names none of its tenants.
+        // An owner identifies a fair pool, but not a tenant in it.
         if let Some(item) = self.items.last_mut().filter(|_| target.is_owner) {
             item.features = item.features.edited(|checks| checks.tenant = None);
         }

@@ -1,4 +1,4 @@
-//! What a release stored in Redis must open in every later one.
+//! Pins the formats in Redis, so that every release can read what earlier ones stored.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +23,7 @@ const VERSION_1: &str = include_str!("../../../tests/format-1.txt");
 /// An open reservation's id, and its record's key and value.
 const RECORD: &str = include_str!("../../../tests/format-1-record.txt");
 
-/// What release 0.2 may have put ahead of a reservation's contents, in hex.
+/// A field that release 0.2 may have written ahead of a reservation's contents, in hex.
 const LEGACY_RESERVATION: &str = include_str!("../../../tests/format-1-legacy-reservation.txt");
 
 const RULES: &str = "\
@@ -42,7 +42,7 @@ async fn format_version_1_is_what_is_written() {
     let (limiter, server) = (&rig.limiters[1], &rig.server);
     let rules = limiter.shared.rules();
     limiter.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
-    // For the slot's mark.
+    // Makes the permit's random id repeatable.
     fastrand::seed(1);
     rig.at("90s");
     limiter.decide(&rules, &request("k=v*7")).await.unwrap();
@@ -68,7 +68,7 @@ async fn format_version_1_is_what_is_written() {
             lines.push(format!("{key} {} {}\n", hex(field), hex(value)));
         }
     }
-    // The record's key comes from a random id, and its contents have a test of their own.
+    // Skip the record: its key comes from a random id, and another test covers its contents.
     let record = lines.iter().position(|line| !VERSION_1.contains(line.split(' ').next().unwrap()));
     lines.remove(record.unwrap());
     lines.sort();
@@ -81,12 +81,12 @@ fn unhex(text: &str) -> Vec<u8> {
     (0..text.len()).step_by(2).map(byte).collect()
 }
 
-/// The budgets of [`VERSION_1`], with what the store holds of their reservation replaced by `command`.
+/// Sets up the budgets of [`VERSION_1`], writes their reservation with `command`, and renews and settles it.
 async fn settle_stored(id: &str, command: &redis::Cmd) {
     let rig = Rig::start(RULES).await;
     let limiter = &rig.limiters[1];
     limiter.overrides.of(StoreId::DEFAULT).catch_up().await.unwrap();
-    // For the slot's mark.
+    // Makes the permit's random id repeatable.
     fastrand::seed(1);
     rig.at("90s");
     reserve(limiter, "k=v*7").await;
@@ -113,10 +113,10 @@ async fn a_reservation_of_release_0_2_is_renewed_and_settled_once() {
     let id = "0123456789abcdefghijkl";
     let (header, contents) =
         VERSION_1.lines().next().unwrap().rsplit(' ').next().unwrap().split_at(28);
-    for shortcut in ["", LEGACY_RESERVATION.trim()] {
+    for prefix in ["", LEGACY_RESERVATION.trim()] {
         let field = &blake3::hash(id.as_bytes()).as_bytes()[..16].to_vec();
         let hash = hash_of_partition(usize::from(field[0]) % PARTITIONS);
-        let value = unhex(&[header, shortcut, contents].concat());
+        let value = unhex(&[header, prefix, contents].concat());
         settle_stored(id, &redis::Cmd::hset(hash, field, value)).await;
     }
 }
@@ -128,7 +128,7 @@ async fn a_record_is_renewed_and_settled_once() {
 }
 
 #[tokio::test]
-async fn a_tenant_and_a_level_keep_their_names_and_forms() {
+async fn a_tenant_and_an_adaptive_state_keep_their_names_and_forms() {
     let rig = Rig::start(&format!(
         "- {{ key: k, rate_limit: {{ {POOL} }} }}\n- {{ key: j, rate_limit: {{ {ADAPTIVE} }} }}"
     ))

@@ -1,4 +1,4 @@
-//! What PostgreSQL keeps of windows, reservations and overrides, on a clock that the test moves.
+//! Tests of windows, reservations and overrides in PostgreSQL, on a manual clock.
 
 use std::sync::Arc;
 
@@ -74,7 +74,7 @@ impl Stage {
         self.ledger().usage(query).await
     }
 
-    /// Each row's owner, start, end and what it has used.
+    /// Returns the owner, start, end and usage of each window that is open at `at`.
     pub async fn report(&self, at: Micros) -> Vec<(String, Micros, Micros, u64)> {
         let rows = self.usage(at).await.unwrap();
         rows.into_iter().map(|row| (row.owner, row.starts, row.ends, row.used)).collect()
@@ -118,7 +118,7 @@ async fn a_month_that_has_ended_holds_the_sum_of_its_settled_costs() {
     stage.clock.set(end + MINUTE);
     let month = |used| [("org=a".to_owned(), start, end, used)];
     assert_eq!(stage.report(start).await, month(settled + 1_500));
-    // The first finds the month still in its budget's row, and the second finds it moved.
+    // The first settle finds the month still in its budget's row, and the second finds it moved out.
     for (id, cost) in late.iter().zip([30, 7, 600]) {
         assert_eq!(
             stage.replicas[1].settle_state(id.as_bytes(), Some(cost).into()).await,
@@ -228,14 +228,14 @@ async fn only_enforced_windows_are_reported_and_a_settle_alone_can_name_its_owne
     assert_eq!(stage.report(start).await, [(format!("priced={digest}"), start, start + DAY, 15)]);
     stage.clock.set(start + 2 * DAY);
     stage.remove_expired().await;
-    // The other is the probe's, which the sweeping replica has just charged.
+    // The second budget is the probe's, which the store started by `remove_expired` has just charged.
     assert_eq!([stage.count("budgets"), stage.count("usage")], ["2", "1"]);
 }
 
 #[tokio::test]
 async fn only_so_many_reports_wait_and_one_that_is_given_up_leaves_the_queue() {
     let (stage, mut waiting) = (Stage::set().await, Vec::new());
-    // The sweep and the indexes' build may each hold a place too.
+    // Expiry and index building may each hold a place in the queue too.
     while waiting.len() < 62 {
         let mut report = Box::pin(stage.usage(0));
         match (&mut report).now_or_never() {
@@ -261,7 +261,7 @@ async fn reservations_are_renewed_settled_once_and_kept_as_long_as_their_charges
     assert_eq!(second.renew(ended.as_bytes()).await, Ok(false));
     let settle = |limiter: &Arc<Limiter>| limiter.settle_state(renewed.as_bytes(), None.into());
     let settled = futures_util::future::join_all([first, second, first].map(settle)).await;
-    let count = |state| settled.iter().filter(|own| **own == Ok(state)).count();
+    let count = |state| settled.iter().filter(|result| **result == Ok(state)).count();
     assert_eq!([count(Settled), count(AlreadySettled)], [1, 2]);
 
     for (days, state, kept) in [(44, AlreadySettled, "2"), (46, Unknown, "0")] {
@@ -275,7 +275,8 @@ async fn reservations_are_renewed_settled_once_and_kept_as_long_as_their_charges
 #[tokio::test]
 async fn replicas_follow_each_others_overrides_and_put_back_those_that_are_lost() {
     let stage = Stage::set().await;
-    let [first, second] = stage.replicas.each_ref().map(|own| own.overrides.of(StoreId::DEFAULT));
+    let [first, second] =
+        stage.replicas.each_ref().map(|replica| replica.overrides.of(StoreId::DEFAULT));
     let limit =
         |replica: usize, key| stage.replicas[replica].overrides.get(StoreId::DEFAULT, key)?.limit;
     let allowance = |limit| Allowance { limit, expires: Micros::MAX };
@@ -304,7 +305,7 @@ async fn replicas_follow_each_others_overrides_and_put_back_those_that_are_lost(
     assert_eq!(total(&stage.replicas[1], "penstock_store_losses_total"), 1);
 }
 
-/// What a release stored must open in every later one.
+/// Every release must be able to read what earlier ones stored.
 #[tokio::test]
 async fn a_row_keeps_its_form() {
     let stage = Stage::set().await;

@@ -1,4 +1,4 @@
-//! Seeded tenants on one pool, against their weighted max-min shares.
+//! Simulates seeded tenants on one pool, and compares what they get with their weighted max-min shares.
 
 use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
@@ -14,14 +14,14 @@ use crate::{
 };
 
 const PERIOD: Micros = MINUTE;
-/// Figures are taken from this period on, once a full bucket has been spent.
+/// Measuring starts at this period, by when the bucket's initial burst has been spent.
 const SETTLED: u64 = 3;
 
 #[derive(Clone)]
 struct Tenant {
     weight: u16,
     cost: u64,
-    /// Cost in a period. For permits, a call lasts a period on average.
+    /// The cost offered per period. For permits, a call lasts one period on average.
     demand: f64,
     rate: Rate,
     periods: Range<u64>,
@@ -63,47 +63,47 @@ fn sum(by_period: &[u64]) -> f64 {
     by_period[SETTLED as usize..].iter().sum::<u64>() as f64
 }
 
-/// Also holds the pool to its limit, and some denials to their retry times.
+/// Runs the simulation. It also asserts that the pool stays within its limit, and spot-checks retry times.
 fn run(tenants: &[Tenant], periods: u64) -> Tally {
     let (rng, kind) = (&mut Rng::with_seed(tenants.len() as u64), tenants[0].rate.algorithm.kind());
     let blank = AnyState::untouched(kind);
     let mut pool = Pool { pool: blank.clone(), tenants: vec![blank; tenants.len()] };
     let zeros = vec![vec![0; periods as usize]; tenants.len()];
     let mut tally = Tally { offered: zeros.clone(), admitted: zeros };
-    let gap = |rng: &mut Rng, own: &Tenant| {
-        (-(1.0 - rng.f64()).ln() * (PERIOD * own.cost) as f64 / own.demand) as Micros
+    let gap = |rng: &mut Rng, tenant: &Tenant| {
+        (-(1.0 - rng.f64()).ln() * (PERIOD * tenant.cost) as f64 / tenant.demand) as Micros
     };
-    let first = |(index, own): (usize, &Tenant)| {
-        Reverse((own.periods.start * PERIOD + gap(rng, own), index, 0))
+    let first = |(index, tenant): (usize, &Tenant)| {
+        Reverse((tenant.periods.start * PERIOD + gap(rng, tenant), index, 0))
     };
-    // A moment, a tenant and the permit that it frees then, or 0 for a call.
+    // Each event is a time, a tenant, and the permit to free or 0 for a new call.
     let mut events: BinaryHeap<_> = tenants.iter().enumerate().map(first).collect();
     let (limit, mut total, mut calls) = (tenants[0].rate.limit, 0, 0);
     while let Some(Reverse((at, index, permit))) = events.pop() {
-        let (own, now) = (&tenants[index], Clock::MANUAL_START + at);
-        let params = Params::new(&own.rate, demand(Action::ChargeAdmitted, own.cost));
+        let (tenant, now) = (&tenants[index], Clock::MANUAL_START + at);
+        let params = Params::new(&tenant.rate, demand(Action::ChargeAdmitted, tenant.cost));
         if permit > 0 {
             pool.call(
                 now,
                 index,
-                own.weight,
+                tenant.weight,
                 params.at_position(Some(ChargePosition::Permit(permit))).as_refund(1),
             );
             continue;
-        } else if at >= own.periods.end.min(periods) * PERIOD {
+        } else if at >= tenant.periods.end.min(periods) * PERIOD {
             continue;
         }
         calls += 1;
         let reading = pool.call(
             now,
             index,
-            own.weight,
+            tenant.weight,
             params.at_position(kind.has_permits().then_some(ChargePosition::Permit(calls))),
         );
-        tally.offered[index][(at / PERIOD) as usize] += own.cost;
+        tally.offered[index][(at / PERIOD) as usize] += tenant.cost;
         if reading.fits {
-            tally.admitted[index][(at / PERIOD) as usize] += own.cost;
-            total += own.cost;
+            tally.admitted[index][(at / PERIOD) as usize] += tenant.cost;
+            total += tenant.cost;
             events.extend(
                 kind.has_permits()
                     .then(|| Reverse((at + rng.u64(PERIOD / 2..PERIOD * 3 / 2), index, calls))),
@@ -114,10 +114,11 @@ fn run(tenants: &[Tenant], periods: u64) -> Tally {
             );
         } else if let (Wait::For(wait), 0, false) = (reading.retry, calls % 997, kind.has_permits())
         {
-            let fits_after = |wait| pool.clone().call(now + wait, index, own.weight, params).fits;
+            let fits_after =
+                |wait| pool.clone().call(now + wait, index, tenant.weight, params).fits;
             assert!(fits_after(wait) && !fits_after(wait - 1), "{reading:?}");
         }
-        events.push(Reverse((at + gap(rng, own), index, 0)));
+        events.push(Reverse((at + gap(rng, tenant), index, 0)));
     }
     tally
 }
@@ -134,12 +135,12 @@ fn greedy(rate: Rate) -> Tenant {
     Tenant { weight: 1, cost: 1, demand: 3.0 * rate.limit as f64, rate, periods: 0..u64::MAX }
 }
 
-/// How a crowd at three times overload fared.
+/// The result of a crowd that offers about three times the pool's capacity.
 #[derive(Debug)]
 struct Fared {
-    /// The furthest that a greedy tenant was from its share, as a part of it.
+    /// The largest relative difference between what a greedy tenant got and its share.
     worst_miss: f64,
-    /// Of the modest tenants' cost.
+    /// The fraction of the modest tenants' cost that was admitted.
     modest_admitted: f64,
     pool_used: f64,
 }
@@ -154,7 +155,7 @@ impl Fared {
     }
 }
 
-/// Every third tenant asks for 45% of its share. The others ask for more than theirs, and not in its ratio.
+/// Every third tenant asks for 45% of its share. The others ask for a random multiple of theirs.
 fn crowd(count: usize, rate: Rate, periods: u64) -> Fared {
     let (rng, limit) = (&mut Rng::with_seed(1), rate.limit as f64);
     let is_modest = |index: usize| index % 3 == 2;
@@ -175,7 +176,7 @@ fn crowd(count: usize, rate: Rate, periods: u64) -> Fared {
         ..greedy(rate)
     };
     let tenants: Vec<_> = (0..count).map(tenant).collect();
-    assert!(tenants.iter().map(|own| own.demand).sum::<f64>() > 2.5 * limit);
+    assert!(tenants.iter().map(|tenant| tenant.demand).sum::<f64>() > 2.5 * limit);
     let (tally, span) = (run(&tenants, periods), (periods - SETTLED) as f64);
     let misses = (0..count)
         .filter(|&index| !is_modest(index))
@@ -190,7 +191,7 @@ fn crowd(count: usize, rate: Rate, periods: u64) -> Fared {
     let fared = Fared {
         worst_miss: misses.fold(0.0, f64::max),
         modest_admitted: of_modest(&tally.admitted) / of_modest(&tally.offered),
-        pool_used: tally.admitted.iter().map(|own| sum(own)).sum::<f64>() / span / limit,
+        pool_used: tally.admitted.iter().map(|costs| sum(costs)).sum::<f64>() / span / limit,
     };
     eprintln!("{count} tenants on {rate:?}: {fared:?}");
     fared
@@ -223,7 +224,7 @@ fn tenants_of_many_permits_get_their_weighted_shares() {
     }
 }
 
-/// One permit is then a coarse step, both in a tenant's share and in what is kept free.
+/// In a smaller pool one permit is a coarse step, both in a tenant's share and in what is kept free.
 #[test]
 fn tenants_of_fewer_permits_get_about_their_weighted_shares() {
     for (count, limit) in [(2, 1_000), (10, 1_000), (100, 2_000)] {
@@ -259,6 +260,6 @@ fn interactive_calls_lose_nothing_to_a_flood_of_batch_calls() {
     tenants.extend(vec![Tenant { demand: 1_000.0, ..greedy(smaller) }; 50]);
     let tally = run(&tenants, 6);
     assert_eq!(tally.admitted[..2], tally.offered[..2]);
-    let used = tally.admitted.iter().map(|own| sum(own)).sum::<f64>() / 3.0;
+    let used = tally.admitted.iter().map(|costs| sum(costs)).sum::<f64>() / 3.0;
     assert!(used > 0.97 * 5_000.0, "the batch calls take the rest: {used}");
 }

@@ -1,4 +1,4 @@
-//! Sets, removes and expires overrides, so that none which has been replaced comes back.
+//! Sets, removes and expires overrides, without letting a replaced original (see `migration`) apply again.
 
 use futures_util::future::join_all;
 
@@ -9,8 +9,8 @@ use crate::{
     time::{DAY, Micros},
 };
 
-/// How long a record that may hide an original is kept after its end. In that time the replicas of
-/// every region remove the original from their own default store.
+/// How long a record that may hide an original is kept after it expires. This gives the replicas of every
+/// region time to remove the original from their own default store.
 const ENDED_KEPT_FOR: Micros = 35 * DAY;
 
 /// Where an override is kept.
@@ -18,13 +18,13 @@ const ENDED_KEPT_FOR: Micros = 35 * DAY;
 pub struct Address {
     pub store: StoreId,
     pub key: u128,
-    /// The key that 0.2.0 gave the same descriptor, if that is another.
+    /// The key that release 0.2.0 gave the same descriptor, if that is different.
     pub dated: Option<u128>,
 }
 
 impl Overrides {
-    /// Reads what other replicas have changed just now, before an operator's change. The default store
-    /// is asked only if it is up, and need not answer.
+    /// Catches up with other replicas' changes, ahead of an operator's change. For another store, the default
+    /// store is read too if it is up, and its failure is ignored.
     pub async fn refresh(&self, store: StoreId) -> Result<(), Failure> {
         if store != StoreId::DEFAULT && self.stores.catalog.get(StoreId::DEFAULT).metrics.is_up() {
             self.of(StoreId::DEFAULT).catch_up().await.ok();
@@ -44,7 +44,7 @@ impl Overrides {
         self.of(at.store).edit(at.key, Edit::Set(allowance, &details.before(message))).await
     }
 
-    /// Gives whether there was one.
+    /// Removes an override, and returns whether there was one.
     pub async fn remove(&self, at: Address) -> Result<bool, Failure> {
         if at.store != StoreId::DEFAULT || at.dated.is_some() {
             self.refresh(at.store).await?;
@@ -60,7 +60,7 @@ impl Overrides {
         }
         let details = Details { hides_original: true, ..Details::default() }.before(&[]);
         for key in keys().filter(|key| *key == at.key || in_force.contains(key)) {
-            // A full store has no room for a new record, and removing the original must then do.
+            // A full store has no room for a record that hides the original, so remove the original instead.
             if store.edit(key, Edit::Set(ended(store.now()), &details)).await? == Edited::NoRoom {
                 self.remove_original(at.store, key).await?;
             }
@@ -68,7 +68,7 @@ impl Overrides {
         Ok(true)
     }
 
-    /// Where the override with this key is. It fails only if the override may be in a store that is away.
+    /// Finds the store that has the override with this key. Fails only if it may be in an unreachable store.
     pub async fn address_of(&self, key: u128) -> Result<Address, Failure> {
         let find = || self.store_ids().find(|&id| self.table(id).record(key).is_some());
         if find().is_none() {
@@ -85,10 +85,10 @@ impl Overrides {
             && (!self.are_read(StoreId::DEFAULT) || default.record(key).is_some());
         is_elsewhere
             || dated.is_some_and(|key| self.record(store, key).is_some())
-            || self.table(store).record(key).is_some_and(|own| own.details.has_history())
+            || self.table(store).record(key).is_some_and(|record| record.details.has_history())
     }
 
-    /// Removes the default store's record under a key that `store` has one of its own for.
+    /// Removes the default store's record under a key for which `store` has its own.
     pub(super) async fn remove_original(&self, store: StoreId, key: u128) -> Result<(), Failure> {
         let default = self.of(StoreId::DEFAULT);
         match default.table.record(key).filter(|_| store != StoreId::DEFAULT) {
@@ -97,7 +97,7 @@ impl Overrides {
         }
     }
 
-    /// Removes a store's overrides whose time is up. They already count for nothing.
+    /// Deletes a store's expired overrides, which decisions already ignore.
     pub async fn expire(&self, id: StoreId) -> Result<(), Failure> {
         let (store, now) = (self.of(id), self.of(id).now());
         let knows_originals = self.are_read(StoreId::DEFAULT);
@@ -116,7 +116,7 @@ impl Overrides {
     }
 }
 
-/// Of a record that only hides an original. It ended long enough ago for every clock to agree.
+/// The allowance of a record that exists only to hide an original. It expired a day ago, so all clocks agree.
 pub(super) fn ended(now: Micros) -> Allowance {
     Allowance { limit: 0, expires: now.saturating_sub(DAY) }
 }

@@ -1,7 +1,7 @@
-//! What a replica needs of a stored override besides its limit and its end.
+//! What a replica needs from a stored override, besides its limit and its expiry.
 //!
-//! A description is these fields and then an `Override` message. Their numbers do not clash, so each
-//! reader skips the other's fields.
+//! An override's description is these fields followed by an `Override` message. Their protobuf field numbers
+//! do not overlap, so each decoder skips the other's fields.
 
 use prost::Message;
 
@@ -15,10 +15,10 @@ pub struct Details {
     /// When a grant was made, if the end of its window was not known then.
     #[prost(uint64, optional, tag = "102")]
     pub granted_at: Option<u64>,
-    /// Set on what the migration has written.
+    /// Set on records that the migration has written.
     #[prost(message, optional, tag = "103")]
     pub original: Option<Original>,
-    /// An operator has written this, and the default store may have an older override that it hides.
+    /// An operator wrote this record, and it may hide an older override in the default store.
     #[prost(bool, tag = "104")]
     pub hides_original: bool,
 }
@@ -30,7 +30,7 @@ pub struct Original {
     key_high: u64,
     #[prost(fixed64, tag = "2")]
     key_low: u64,
-    /// With `version`, how far the replica that made the copy had followed the default store.
+    /// `epoch` and `version` say how far the replica that made the copy had followed the default store.
     #[prost(fixed64, tag = "3")]
     pub epoch: u64,
     #[prost(uint64, tag = "4")]
@@ -42,12 +42,12 @@ impl Details {
         Self::decode(description).unwrap_or_default()
     }
 
-    /// A whole description, given the encoded `Override` message.
+    /// Builds a description from these fields and an encoded `Override` message.
     pub(super) fn before(&self, message: &[u8]) -> Vec<u8> {
         [&self.encode_to_vec(), message].concat()
     }
 
-    /// Whether the record must outlast its end, so that no original takes its place.
+    /// Whether the record must be kept after it expires, so that no original takes its place.
     pub(super) fn has_history(&self) -> bool {
         self.original.is_some() || self.hides_original
     }

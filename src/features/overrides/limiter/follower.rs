@@ -1,5 +1,5 @@
-//! Keeps a table in step with its store. While the store is away, the overrides last seen stay in
-//! force, and if it comes back empty they are put back.
+//! Keeps a table in sync with its store. While the store is unreachable, the overrides last seen stay in
+//! force, and if it comes back empty they are restored.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -26,12 +26,12 @@ impl Follower<'_> {
         self.stores.get(self.id).overrides()
     }
 
-    /// The time by which they expire.
+    /// The store's time, against which overrides expire.
     pub fn now(&self) -> Micros {
         self.stores.get(self.id).now()
     }
 
-    /// In force here at once, and elsewhere when each replica next looks.
+    /// Changes an override. It takes effect on this replica at once, and on the others when they next poll.
     pub async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
         let edited = self.store().edit(key, edit).await?;
         self.table.edit(|all| match (edit, &edited) {
@@ -44,7 +44,7 @@ impl Follower<'_> {
         if edited != Edited::Unexpected {
             self.table.unfollowed_edits.fetch_add(1, Relaxed);
         }
-        // The first override makes the epoch, which this replica must know to see it lost.
+        // The first override creates the epoch, which this replica must know in order to detect a loss.
         if self.table.position.try_lock().is_ok_and(|position| position.epoch.is_none()) {
             self.catch_up().await.ok();
         }
@@ -55,12 +55,12 @@ impl Follower<'_> {
         self.store().page(cursor).await
     }
 
-    /// Gives how many times it had to read them all.
+    /// Reads the store's changes. Returns how many times it had to reload all the overrides.
     pub async fn catch_up(&self) -> Result<usize, Failure> {
         self.follow(&mut *self.table.position.lock().await).await
     }
 
-    /// Catches up unless another caller has done so for the first time meanwhile.
+    /// Catches up, unless the table has already been read once.
     pub(super) async fn read_once(&self) -> Result<(), Failure> {
         let mut position = self.table.position.lock().await;
         if !self.table.is_read() {
@@ -74,7 +74,7 @@ impl Follower<'_> {
         let (own_edits, mut rereads) = (self.table.unfollowed_edits.load(Relaxed), 0);
         loop {
             let changes_since = self.store().changes_since(*position).await;
-            // Behind a proxy, a failure is the only sign of a restart.
+            // Behind a proxy, a failure is the only sign of a restart, so treat it as a new connection.
             *position = match changes_since.inspect_err(|_| position.connection = u64::MAX)? {
                 ChangeFeed::Nothing => {
                     self.table.unfollowed_edits.fetch_sub(own_edits, Relaxed);
@@ -107,7 +107,7 @@ impl Follower<'_> {
             page.overrides.into_iter().for_each(|stored| read.apply(Change::Set(stored)));
             cursor = page.next;
         }
-        // Dropped outside the lock, which decisions wait for.
+        // Drop the old records outside the lock, which decisions wait for.
         drop(self.table.edit(|all| std::mem::replace(all, read)));
         self.table.mark_read();
         Ok(())
@@ -115,7 +115,7 @@ impl Follower<'_> {
 
     async fn restore(&self, lost: Position) -> Result<(), Failure> {
         let keys = self.table.keys();
-        // Having none is said too, so that a replica which is behind brings none back.
+        // Restore even an empty set, so that a replica which is behind cannot bring back removed overrides.
         for start in (0..keys.len().max(1)).step_by(RESTORED_AT_ONCE) {
             let end = keys.len().min(start + RESTORED_AT_ONCE);
             let some: Vec<_> =

@@ -1,7 +1,7 @@
-//! Grants: more allowance for one budget, until its window ends.
+//! Grants: extra allowance for one budget, until its window ends.
 //!
-//! Each is stored as an override, under a key made from its budget and its id. So every store can keep
-//! one, replicas hear of it as they do of overrides, and the same id can never count twice.
+//! Each is stored as an override, under a key made from its budget and its id. So every store can keep one,
+//! replicas follow them as they do overrides, and the same id can never count twice.
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -15,7 +15,7 @@ use crate::{
 
 /// How long a grant is kept after its window, so that its id is still known.
 const REMEMBERED_FOR: Micros = 35 * DAY;
-/// A key is this in its first 16 bits, then 72 of its budget's digest and 40 of its id's.
+/// A grant's key is this 16-bit tag, 72 bits of its budget's digest, and 40 bits of its id's digest.
 const TAG: u128 = 0x6772;
 const TAG_SHIFT: u32 = 112;
 const ID_BITS: u32 = 40;
@@ -23,10 +23,10 @@ const ID_BITS: u32 = 40;
 #[derive(Clone, Copy)]
 pub struct Grant {
     pub amount: u64,
-    /// With `made_at`, the latest that it can end.
+    /// When the grant ends. If `made_at` is set, this is only an upper bound.
     pub ends: Micros,
-    /// Set if no billing date was known when it was made. It then lasts for the window that holds
-    /// this moment, by the date that callers give.
+    /// Set if no billing date was known when the grant was made. It then lasts for the window that contains
+    /// this time, according to the billing date that callers give.
     pub made_at: Option<Micros>,
 }
 
@@ -37,7 +37,7 @@ impl Grant {
         prefix_of(budget) << ID_BITS | of_id >> (u128::BITS - ID_BITS)
     }
 
-    /// True of every grant's key, and of one override's in 65,536.
+    /// Whether the key may be a grant's. This is also true of one override key in 65,536.
     pub fn may_have(key: u128) -> bool {
         key >> TAG_SHIFT == TAG
     }
@@ -47,7 +47,7 @@ impl Grant {
         Self { amount: limit, ends, made_at: details.granted_at }
     }
 
-    /// `calendar` follows the caller's billing date, if it gave one.
+    /// When the grant ends. `calendar` is set if the caller gave a billing date.
     pub(super) fn end_under(&self, calendar: Option<&Calendar>) -> Micros {
         self.made_at.zip(calendar).map_or(self.ends, |(at, calendar)| calendar.window(at).end)
     }
@@ -61,7 +61,7 @@ fn prefix_of(budget: BudgetKey) -> u128 {
     (TAG << TAG_SHIFT | u128::from_le_bytes(budget.digest) >> (u128::BITS - TAG_SHIFT)) >> ID_BITS
 }
 
-/// The keys of grants, by budget. An override whose key looks like one belongs to no real budget.
+/// The keys of grants, by budget. An override whose key looks like a grant's matches no real budget.
 #[derive(Default)]
 pub(super) struct Index(HashMap<u128, SmallVec<[u128; 1]>>);
 
@@ -74,7 +74,7 @@ impl Index {
 
     pub fn remove(&mut self, key: u128) {
         if let Some(keys) = self.0.get_mut(&(key >> ID_BITS)) {
-            keys.retain(|own| *own != key);
+            keys.retain(|other| *other != key);
             if keys.is_empty() {
                 self.0.remove(&(key >> ID_BITS));
             }

@@ -1,11 +1,11 @@
-//! Copies an override or a grant from the default store to where it belongs.
+//! Copies overrides and grants from the default store to the store and key where they belong.
 //!
-//! 0.2.0 kept them all in the default store, and made a billing date part of an override's key. Such
-//! an *original* stays, so that replicas of that release go on seeing it. Its copy follows it until an
-//! operator changes the copy, and once the copy has ended the original is removed.
+//! Release 0.2.0 kept them all in the default store, and made the billing date part of an override's key.
+//! Such an *original* is left in place for replicas of that release. Its copy tracks changes to it until an
+//! operator changes the copy, and once the copy has expired the original is removed.
 //!
-//! A copy is written only if its key still holds what this replica last saw there. So any number of
-//! replicas can do this at once and again, and none undoes an operator's later change.
+//! A copy is written only if its key still holds what this replica last saw there. So any number of replicas
+//! can migrate concurrently and repeatedly, without undoing an operator's later change.
 
 use std::{
     collections::BTreeSet,
@@ -31,7 +31,7 @@ use crate::{
     time,
 };
 
-/// Each batch is planned from a fresh look at the default store.
+/// How many overrides are migrated after each fresh read of the default store.
 const BATCH: usize = 200;
 const LONGEST_REST: Duration = Duration::from_secs(5);
 
@@ -59,7 +59,7 @@ impl Step {
 }
 
 impl Overrides {
-    /// Migrates unless the policy and both stores' tables are as they were after the `last` time.
+    /// Migrates, unless the policy and both stores' tables are unchanged since the `last` run.
     pub(super) async fn migrate_changes(
         &self,
         store: StoreId,
@@ -72,18 +72,19 @@ impl Overrides {
             let started = time::now();
             self.migrate(&rules, store).await?;
             *last = (Arc::downgrade(&rules), changes);
-            // It looks at every override, and must leave the thread to other work if they keep changing.
+            // A run scans every override, so pause to leave time for other work if they keep changing.
             tokio::time::sleep(((time::now() - started) * 10).min(LONGEST_REST)).await;
         }
         Ok(())
     }
 
     pub async fn migrate(&self, rules: &Rules, store: StoreId) -> Result<(), Failure> {
-        let (own, default) = (self.of(store), self.of(StoreId::DEFAULT));
+        let (destination, default) = (self.of(store), self.of(StoreId::DEFAULT));
         let mut copied = 0;
         for batch in self.pairs_with_work(rules, store).await.chunks(BATCH) {
-            // In this order, an original that was removed along with its copy is seen to be gone.
-            let found: Vec<_> = batch.iter().map(|pair| own.table.record(pair.to)).collect();
+            // Read the copies first, so that an original removed along with its copy is seen to be gone.
+            let found: Vec<_> =
+                batch.iter().map(|pair| destination.table.record(pair.to)).collect();
             let steps: Vec<_> = {
                 let mut position = default.table.position.lock().await;
                 default.follow(&mut position).await?;
@@ -93,13 +94,15 @@ impl Overrides {
             for ((pair, found), step) in batch.iter().zip(found).zip(steps) {
                 match step {
                     Some(Step::Write(allowance, description)) => {
-                        let details = found.map(|own| own.details.encode_to_vec());
+                        let details = found.map(|record| record.details.encode_to_vec());
                         let expected = match found.zip(details.as_deref()) {
                             Some((found, details)) => Expected::Override(found.allowance, details),
                             None => Expected::Nothing,
                         };
                         let edit = Edit::SetIf(expected, allowance, &description);
-                        copied += usize::from(own.edit(pair.to, edit).await? == Edited::WasAbsent);
+                        copied += usize::from(
+                            destination.edit(pair.to, edit).await? == Edited::WasAbsent,
+                        );
                     }
                     Some(Step::RemoveOriginal(allowance)) => {
                         default.edit(pair.from, Edit::Expire(allowance)).await?;
@@ -120,10 +123,10 @@ impl Overrides {
     }
 
     async fn pairs_with_work(&self, rules: &Rules, store: StoreId) -> Vec<Pair> {
-        let (own, default) = (self.table(store), self.table(StoreId::DEFAULT));
+        let (destination, default) = (self.table(store), self.table(StoreId::DEFAULT));
         let mut pairs = BTreeSet::new();
-        for to in own.keys_where(|record| record.details.original.is_some()) {
-            let original = own.record(to).and_then(|record| record.details.original);
+        for to in destination.keys_where(|record| record.details.original.is_some()) {
+            let original = destination.record(to).and_then(|record| record.details.original);
             pairs.extend(original.map(|original| Pair { from: original.key(), to }));
         }
         let mut limits = rules.policy.rules.iter().flat_map(|rule| &*rule.limits);
@@ -143,7 +146,7 @@ impl Overrides {
         }
         let position = *default.position.lock().await;
         let has_work =
-            |pair: &Pair| self.step(store, *pair, own.record(pair.to), position).is_some();
+            |pair: &Pair| self.step(store, *pair, destination.record(pair.to), position).is_some();
         pairs.into_iter().filter(has_work).collect()
     }
 
@@ -157,25 +160,27 @@ impl Overrides {
         position: Position,
     ) -> Option<Step> {
         let (default, now) = (self.table(StoreId::DEFAULT), self.of(store).now());
-        let original = default.record(pair.from).filter(|own| now < own.allowance.expires);
+        let original = default.record(pair.from).filter(|record| now < record.allowance.expires);
         let here = Original::new(pair.from, position.epoch.unwrap_or(0), position.version);
         let copy = || Some(Step::write(default.stored(pair.from)?, here));
         let Some(found) = found else { return original.and_then(|_| copy()) };
         let has_ended = found.allowance.expires <= now;
         let Some(copied) = found.details.original else {
-            return original.filter(|_| has_ended).map(|own| Step::RemoveOriginal(own.allowance));
+            return original
+                .filter(|_| has_ended)
+                .map(|record| Step::RemoveOriginal(record.allowance));
         };
-        // Another epoch is another region's default store, or one that has lost its data.
+        // A different epoch means another region's default store, or one that has lost its data.
         let is_same = (copied.key(), copied.epoch) == (pair.from, here.epoch);
         let is_behind = is_same && copied.version < here.version;
         if is_same && here.version < copied.version {
-            // The default store has come back older, so the copy must not follow it.
+            // The default store was restored to an older state, so the copy must stop tracking it.
             let stored = self.table(store).stored(pair.to)?;
             return Some(Step::write(stored, Original::new(pair.from, 0, 0)));
         }
         match original {
-            Some(own) if is_behind && own.allowance != found.allowance => copy(),
-            // Of several originals for one descriptor, the next takes over from one that has ended.
+            Some(record) if is_behind && record.allowance != found.allowance => copy(),
+            // If a descriptor has several originals, the next one replaces a copy that has expired.
             Some(_) if has_ended && copied.key() != pair.from => copy(),
             None if is_behind && !has_ended => {
                 let details = Details { original: Some(here), ..Details::default() };
@@ -185,7 +190,7 @@ impl Overrides {
         }
     }
 
-    /// Whether a record is an original whose place another under a key without its date has taken.
+    /// Whether the record is an original that a record under the undated key has superseded.
     pub fn is_replaced(&self, stored: &StoredOverride) -> bool {
         let rules = self.shared.rules();
         if !rules.policy.has_anchor_keys {
@@ -193,20 +198,21 @@ impl Overrides {
         }
         let is_taken = |(store, key): (StoreId, u128)| {
             key != stored.key
-                && self.table(store).record(key).is_some_and(|own| {
-                    own.details.original.is_none_or(|original| original.key() == stored.key)
+                && self.table(store).record(key).is_some_and(|record| {
+                    record.details.original.is_none_or(|original| original.key() == stored.key)
                 })
         };
         destinations(&rules, stored).into_iter().any(is_taken)
     }
 }
 
-/// The store and key under which a record belongs. Digests in its description may hide which rule it
-/// is for, and then it belongs in the store of every limit that it could be for.
+/// The store and key under which a record belongs. If digests in its description hide which rule it is for,
+/// it belongs in the store of every limit that it could be for.
 fn destinations(rules: &Rules, stored: &StoredOverride) -> Vec<(StoreId, u128)> {
     let Ok(message) = v1::Override::decode(&stored.description[..]) else { return Vec::new() };
     let v1::Override { domain, entries, name, owner, .. } = message;
-    let entries: Vec<_> = entries.into_iter().map(|own| Entry::new(own.key, own.value)).collect();
+    let entries: Vec<_> =
+        entries.into_iter().map(|entry| Entry::new(entry.key, entry.value)).collect();
     let is_owner = owner == Some(true);
     let naming = if is_owner { Naming::Owner } else { Naming::Either };
     let is_exact = entries.iter().all(|entry| why_inexact(entry, true).is_none());
@@ -217,6 +223,7 @@ fn destinations(rules: &Rules, stored: &StoredOverride) -> Vec<(StoreId, u128)> 
         return vec![(rules.store_of(target.limit), key)];
     }
     let targets = Target::all_with_keys(&rules.policy, &domain, &entries, &name, is_owner);
-    let stores: indexmap::IndexSet<_> = targets.map(|own| rules.store_of(own.limit)).collect();
+    let stores: indexmap::IndexSet<_> =
+        targets.map(|target| rules.store_of(target.limit)).collect();
     stores.into_iter().map(|store| (store, stored.key)).collect()
 }

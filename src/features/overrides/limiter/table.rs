@@ -1,4 +1,4 @@
-//! This replica's copy of one store's overrides, so that a decision needs no trip to read one.
+//! This replica's copy of one store's overrides, so that a decision needs no round trip to read one.
 
 use std::sync::atomic::{
     AtomicBool, AtomicU64,
@@ -12,21 +12,21 @@ use prost::Message;
 use super::{details::Details, grants};
 use crate::features::overrides::store::{Allowance, Change, Position, StoredOverride};
 
-/// Past this an override is kept, and put back, with only the [`Details`] of its description.
+/// Once descriptions total this much, further overrides are kept and restored with only their [`Details`].
 const DESCRIPTION_BYTES: usize = 32 << 20;
 
 #[derive(Default)]
 pub struct Table {
     records: RwLock<Records>,
-    /// Spares a store without overrides the lock.
+    /// Whether there are any records, so that lookups in an empty table can skip the lock.
     any: AtomicBool,
     any_grants: AtomicBool,
     is_read: AtomicBool,
     /// Counts the changes to `records`.
     changes: AtomicU64,
-    /// Held while catching up.
+    /// How far the table has followed its store. The lock is held while catching up.
     pub(super) position: tokio::sync::Mutex<Position>,
-    /// This replica's own edits, by which its copy is ahead of `position`.
+    /// The number of this replica's own edits that are in `records` but that `position` has not reached.
     pub(super) unfollowed_edits: AtomicU64,
 }
 
@@ -39,7 +39,7 @@ pub(super) struct Records {
 
 pub(super) struct Kept {
     allowance: Allowance,
-    /// Most have none.
+    /// Boxed, because most overrides have none.
     details: Option<Box<Details>>,
     description: Box<[u8]>,
 }
@@ -97,7 +97,7 @@ impl Table {
         self.any_grants.load(Relaxed)
     }
 
-    /// Whether it has ever held all that the store has.
+    /// Whether the table has been read in full from its store at least once.
     pub(super) fn is_read(&self) -> bool {
         self.is_read.load(Acquire)
     }
@@ -112,7 +112,8 @@ impl Table {
         self.changes.load(Relaxed)
     }
 
-    /// None if it is empty. Decisions wait for a writer, and a writer for this, so hold it briefly.
+    /// Locks the records, or returns None if there are none. Hold the lock briefly: a waiting writer blocks
+    /// decisions.
     pub(super) fn read(&self) -> Option<RwLockReadGuard<'_, Records>> {
         (!self.is_empty()).then(|| self.records.read())
     }

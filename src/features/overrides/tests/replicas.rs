@@ -1,4 +1,4 @@
-//! Overrides on memory and on Redis, and how replicas follow them.
+//! Tests of overrides on memory and Redis, and of how replicas follow them.
 
 use crate::{
     features::overrides::store::{Allowance, Edit},

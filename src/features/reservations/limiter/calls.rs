@@ -1,4 +1,4 @@
-//! The limiter's calls for settling and renewing.
+//! The limiter's methods for settling and renewing.
 
 use std::sync::Arc;
 
@@ -13,14 +13,14 @@ use crate::{
 };
 
 impl Limiter {
-    /// Settles the reservations that a check names in `penstock.settle` descriptors, as Envoy's do.
+    /// Settles the reservations that a check names in `penstock.settle` descriptors, as Envoy's checks do.
     pub async fn settle_named_in(self: &Arc<Self>, request: &Request) {
         if request.descriptors.iter().any(|descriptor| descriptor.settles().is_some()) {
             Box::pin(self.settle_descriptors(request)).await;
         }
     }
 
-    /// Of two descriptors for one reservation, the one with a cost wins.
+    /// If two descriptors name the same reservation, the one with a cost wins.
     async fn settle_descriptors(self: &Arc<Self>, request: &Request) {
         let mut costs = indexmap::IndexMap::<&[u8], Option<u64>>::new();
         for descriptor in &request.descriptors {
@@ -40,7 +40,7 @@ impl Limiter {
         }
     }
 
-    /// It is carried through even if the future is dropped.
+    /// Settles a reservation. The work runs to completion even if the future is dropped.
     pub fn settle(
         self: &Arc<Self>,
         id: &[u8],
@@ -49,7 +49,7 @@ impl Limiter {
         let (limiter, id) = (self.clone(), id.to_vec());
         self.background.uncancellable(async move {
             let settled = limiter.reservations.settle(&id, actual).await;
-            limiter.shared.metrics.settled(match settled.as_ref().map(|own| own.state) {
+            limiter.shared.metrics.settled(match settled.as_ref().map(|done| done.state) {
                 Ok(SettleState::Settled) => SettleResult::Settled,
                 Ok(SettleState::AlreadySettled | SettleState::Unknown) => SettleResult::NotOpen,
                 Err(SettleError::UnknownAmounts { .. }) => SettleResult::Refused,
@@ -59,7 +59,7 @@ impl Limiter {
         })
     }
 
-    /// False if the reservation is not open.
+    /// Restarts a reservation's hold. Returns false if it is not open.
     pub async fn renew(&self, id: &[u8]) -> Result<bool, Failure> {
         self.reservations.renew(id).await
     }

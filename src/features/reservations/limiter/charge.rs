@@ -1,4 +1,4 @@
-//! What a record keeps of each charge, and the item that amends it.
+//! What a record keeps of each charge, and how to build the item that corrects it.
 
 use std::sync::Arc;
 
@@ -12,16 +12,16 @@ use crate::{
     time::Micros,
 };
 
-/// What is to become of a charge.
+/// How a charge is to be corrected.
 #[derive(Clone, Copy)]
 pub enum Correction {
-    /// A permit is freed whatever this is.
+    /// Replaces the estimate with this cost. A permit is freed whatever the cost is.
     Cost(u64),
     Renewal,
 }
 
 impl StoredSettle {
-    /// Whatever it leaves out keeps its estimate.
+    /// The actual cost of a charge. Any figure that the settle leaves out keeps its estimate.
     pub fn cost_of(&self, charge: &StoredCharge) -> u64 {
         if charge.prices.is_empty() {
             return self.cost.unwrap_or(charge.estimate);
@@ -33,7 +33,7 @@ impl StoredSettle {
 }
 
 impl StoredCharge {
-    /// For the item of the decision's limit at `index`, before its store has seen it.
+    /// Describes the charge for the decision's limit at `index`, before its item has been sent.
     pub(super) fn of(decision: &Decision, index: usize, item: &Item) -> Self {
         let (applied, params) = (&decision.limits[index], item.params());
         let limit = &*applied.limit;
@@ -60,7 +60,7 @@ impl StoredCharge {
         .made_as(item)
     }
 
-    /// The same charge, made on an item's budget and parameters.
+    /// Fills in the charge's budget and parameters from `item`.
     pub(super) fn made_as(self, item: &Item) -> Self {
         let params = item.params();
         Self {
@@ -83,9 +83,9 @@ impl StoredCharge {
         }
     }
 
-    /// Adds what its store said when it made the charge `at` that moment.
+    /// Adds the details that the store reported when it made the charge, at time `at`.
     pub(super) fn add_receipt(&mut self, receipt: &Receipt, at: Micros) {
-        // An estimate of nothing has a window, but no entry in a log.
+        // A zero estimate belongs to a window, but creates no entry in a log.
         let has_windows = Kind::numbered(self.kind).is_some_and(Kind::has_windows);
         if self.charge_position == 0 && (self.estimate > 0 || has_windows) {
             self.charge_position = receipt.charge_position;
@@ -100,7 +100,8 @@ impl StoredCharge {
         Kind::numbered(self.kind).is_some_and(Kind::has_permits)
     }
 
-    /// Its cost is 0 if there is nothing to change. None if the charge makes no sense.
+    /// Returns the item that makes the correction, with cost 0 if nothing changes. None if the charge is
+    /// corrupt.
     pub(super) fn corrected(
         &self,
         correction: Correction,
@@ -125,7 +126,7 @@ impl StoredCharge {
             Correction::Renewal => made.as_extra_charge(kind.has_permits().into()),
             Correction::Cost(_) if kind.has_permits() => made.as_refund(1),
             Correction::Cost(cost) if cost < estimate => made.as_refund(estimate - cost),
-            // Only a ledger keeps a window that has ended. Elsewhere the cost must not escape with it.
+            // Only a ledger keeps ended windows. Elsewhere, charge the open one so the cost is not lost.
             Correction::Cost(cost) if kind.has_windows() && self.label.is_none() => {
                 made.at_position(None).as_extra_charge(cost - estimate)
             }

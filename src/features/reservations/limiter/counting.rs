@@ -1,4 +1,4 @@
-//! Counts what a settle charges and refunds, and the figures in it that no limit takes.
+//! Counts what a settle charges and refunds, and any of its figures that no limit uses.
 
 use crate::{
     algorithm::MAX_LIMIT,
@@ -17,7 +17,7 @@ pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &StoredSe
         let (stats, mut estimated, mut settled) = (rules.stats.of(rule), 0, 0);
         for charge in charges {
             let [estimate, cost] =
-                [charge.estimate, actual.cost_of(charge)].map(|own| own.min(MAX_LIMIT));
+                [charge.estimate, actual.cost_of(charge)].map(|cost| cost.min(MAX_LIMIT));
             if let Some(limit) = rule.limits.iter().find(|limit| *limit.public_name == charge.name)
             {
                 stats.count_priced(&limit.public_name, Flow::between(estimate, cost));
@@ -34,8 +34,8 @@ fn estimates(charges: &[StoredCharge]) -> impl Iterator<Item = &StoredCharge> {
     charges.iter().filter(|charge| !charge.is_fixed && !charge.is_permit())
 }
 
-/// Names the figures of a settle that nothing took: `cost`, or amounts. `priced` are the amounts that the
-/// call's limits price, and `charges` are all of the call's, if those are known.
+/// Counts and returns the names of a settle's figures that no limit used: `cost`, or amounts. `priced` names
+/// the amounts that the call's limits price, and `charges` is all of the call's charges, if known.
 pub fn count_unpriced_of_settle(
     shared: &Shared,
     actual: &StoredSettle,
@@ -44,7 +44,7 @@ pub fn count_unpriced_of_settle(
 ) -> Vec<String> {
     let amounts = actual.amounts.iter().map(|(name, amount)| (&**name, *amount));
     let mut unpriced: Vec<_> =
-        amounts.filter(|(name, _)| priced.iter().all(|own| own != name)).collect();
+        amounts.filter(|(name, _)| priced.iter().all(|known| known != name)).collect();
     unpriced.sort_unstable();
     let takes_a_figure =
         |charge: &StoredCharge| charge.prices.is_empty() || !actual.amounts.is_empty();

@@ -1,8 +1,8 @@
-//! A reservation's id, which is all that a replica needs to find its records.
+//! A reservation's id, which holds all that a replica needs to find its records.
 //!
-//! It is base64url of the address (16 bytes), the secret (16), the second of admission (5, or 0 if no
-//! record is late), each record's store (4), partition (1, with the top bit set if it is late) and
-//! number (2), and a checksum (4).
+//! It is base64url of the address (16 bytes), the secret (16), the second of admission (5, or 0 if no record
+//! is late), each record's store (4), partition (1, with the top bit set if it is late) and number (2), and a
+//! checksum (4).
 
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use bytes::{Buf, BufMut};
@@ -15,13 +15,13 @@ use crate::{
 };
 
 const LATE: u8 = PARTITIONS as u8;
-/// Enough for a record for each limit of the largest call.
+/// The longest id that is parsed. It has room for a record for each limit of the largest call.
 const LONGEST_TEXT: usize = 256 << 10;
 
-/// Tells one sending of a check from another, and lets its caller settle.
+/// A random value that identifies one attempt at a check, and authorizes its caller to settle.
 pub type Secret = [u8; 16];
 
-/// The keys of a call's records follow from it. No store is given it.
+/// The value from which the keys of a call's records are derived. It is never sent to a store.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub [u8; 16]);
 
@@ -30,9 +30,9 @@ pub struct RecordPlace {
     /// See [`store_tag`].
     pub store: u32,
     pub partition: u8,
-    /// A call with very many limits has several records in one partition.
+    /// Distinguishes the records in one partition, since a call with very many limits has several.
     pub number: u16,
-    /// The call may have been admitted without this store, so that the record is not there yet.
+    /// The call may have been admitted without this store, so the record may not exist yet.
     pub is_late: bool,
 }
 
@@ -40,12 +40,12 @@ pub struct RecordPlace {
 pub struct Id {
     pub address: Address,
     pub secret: Secret,
-    /// Only if a record is late.
+    /// Used only if a record is late.
     pub admitted_at: Micros,
     pub places: SmallVec<[RecordPlace; 2]>,
 }
 
-/// Stands for a store's name, which is the same on every replica.
+/// A hash of a store's name, which identifies the store on every replica.
 pub fn store_tag(name: &str) -> u32 {
     u32::from_le_bytes(first_of(blake3::hash(name.as_bytes())))
 }
@@ -55,7 +55,7 @@ pub fn first_of<const N: usize>(hash: blake3::Hash) -> [u8; N] {
 }
 
 impl Address {
-    /// The same for every repeat of a check.
+    /// Derives an address that is the same for every repeat of a check.
     fn of_request(request: &Request, request_id: &str) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("penstock request id 1");
         let mut add = |part: &[u8]| {
@@ -87,7 +87,7 @@ impl Address {
 }
 
 impl Id {
-    /// With no places yet. None if the system has no random numbers to give.
+    /// Makes an id with no places yet. None if the system cannot supply random numbers.
     pub fn new(request: &Request) -> Option<Self> {
         let mut random = [[0; 16]; 2];
         getrandom::fill(random.as_flattened_mut()).ok()?;
@@ -112,7 +112,7 @@ impl Id {
         Self::with_rest(Address(*address), rest).filter(|_| is_whole)
     }
 
-    /// All but the address.
+    /// Encodes everything but the address and the checksum.
     pub fn rest(&self) -> Vec<u8> {
         let mut rest = Vec::with_capacity(21 + 7 * self.places.len());
         rest.put_slice(&self.secret);

@@ -1,4 +1,4 @@
-//! The records of a call that was admitted while a store gave no verdict.
+//! Prepares the late records of a call: those for stores that gave no verdict before it was admitted.
 
 use super::{
     opening::Attempt,
@@ -13,8 +13,8 @@ use crate::{
 };
 
 impl Attempt {
-    /// Marks those parts in the id, and readies their records. A repeat does the same for each part that
-    /// it has not joined, whose first attempt may since have left.
+    /// Flags the uncharged parts as late in the id, and prepares their records. A repeat does this for each
+    /// part that it has not joined, since the first attempt may have been abandoned before writing it.
     pub(super) async fn note_late_parts(&mut self, call: &Call, verdict: &Verdict) {
         let late: Vec<_> =
             (0..self.parts.len()).filter(|&at| !self.parts[at].is_charged()).collect();
@@ -48,12 +48,12 @@ impl Attempt {
         for (&position, (charge, row)) in part.positions.iter().zip(charges) {
             let (asked, outcome) = (&call.items[position], &verdict.outcomes[position]);
             let item = stores.in_current_window(asked);
-            let is_owed = self.is_repeat()
-                || outcome.degraded().is_some_and(|own| own.store_charge.is_some());
+            let is_pending = self.is_repeat()
+                || outcome.degraded().is_some_and(|degraded| degraded.store_charge.is_some());
             let is_due =
-                is_owed || asked.params().cost == 0 || asked.params().action == Action::Refund;
+                is_pending || asked.params().cost == 0 || asked.params().action == Action::Refund;
             let params = match *item.params() {
-                // A permit can be taken only while its budget has room, so none is owed.
+                // A permit can be taken only while its budget has room, so it is never charged late.
                 params if !is_due || params.kind.has_permits() => params.as_extra_charge(0),
                 params if params.action == Action::Refund => params,
                 params => params.as_extra_charge(params.cost),
@@ -69,7 +69,7 @@ impl Attempt {
         LateRecord { record, items, is_in_doubt: self.is_repeat() || part.may_be_charged() }
     }
 
-    /// Gives the charges that a part has made on this replica's share a record there, under the same key.
+    /// Writes a record in memory, under the part's key, for the charges made to this replica's local share.
     async fn record_local_charges(&mut self, position: usize, verdict: &Verdict) {
         let (part, now) = (&self.parts[position], self.reservations.shared.clock.now());
         let mut record = StoredRecord {
@@ -80,7 +80,10 @@ impl Attempt {
             ..part.record.clone()
         };
         for (&at, charge) in part.positions.iter().zip(&part.record.charges) {
-            match verdict.outcomes[at].degraded().and_then(|own| own.local_charge.as_ref()) {
+            match verdict.outcomes[at]
+                .degraded()
+                .and_then(|degraded| degraded.local_charge.as_ref())
+            {
                 Some(local) => {
                     let mut charge = charge.clone().made_as(local);
                     charge.row = 0;
@@ -95,9 +98,10 @@ impl Attempt {
         let local = |kind| Update { store: StoreId::LOCAL, ..self.update(part, kind) };
         let joining = local(Kind::Join);
         if matches!(self.reservations.apply(&joining).await, Ok(UpdateResult::Joined { .. })) {
-            // An earlier attempt has made the same charges.
+            // An earlier attempt has already made these charges, so refund the duplicates.
             let outcomes = part.positions.iter().filter_map(|&at| verdict.outcomes[at].degraded());
-            let repeated = outcomes.filter_map(|own| Some(own.local_charge.as_ref()?.to_refund()));
+            let repeated =
+                outcomes.filter_map(|degraded| Some(degraded.local_charge.as_ref()?.to_refund()));
             self.reservations.chain.pending_writes.send_all(repeated.collect()).await;
         } else {
             let record = LateRecord { record, items: Vec::new(), is_in_doubt: false };

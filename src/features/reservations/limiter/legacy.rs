@@ -1,8 +1,8 @@
-//! Moves a reservation that release 0.2 opened into records beside its budgets, when it is first used.
+//! Migrates a reservation that release 0.2 opened into records beside its budgets, when it is first used.
 //!
-//! That release kept each one whole in the default store, under a digest of its id. Its charges become
-//! records, then a further record in the default store lists them, and only then is it removed. So a
-//! move that is cut short can be made again, by any replica.
+//! That release kept each reservation as one value in the default store, under a digest of its id. The
+//! charges are written as records, then another record in the default store lists those, and only then is the
+//! old value removed. So any replica can redo a migration that was interrupted.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -22,10 +22,10 @@ use crate::{
 };
 
 const ID_LENGTH: usize = 22;
-/// How long the list of a moved reservation's records outlives its hold, for a stream that is renewed.
+/// Extra time for which a migrated reservation's records are kept, for a stream that keeps renewing it.
 const LIST_LIFE: Micros = DAY;
 
-/// The digest of an id, if it can be one of that release's.
+/// Returns the key of a release 0.2 reservation, if the id has that release's length.
 pub fn key_of(text: &[u8]) -> Option<[u8; 16]> {
     (text.len() == ID_LENGTH).then(|| first_of(blake3::hash(text)))
 }
@@ -36,7 +36,7 @@ impl Reservations {
         store.record_partition(BudgetKey::new(key, key[0] % PARTITIONS as u8))
     }
 
-    /// None if there is no such reservation.
+    /// Migrates the reservation if necessary, and returns its new id. None if there is no such reservation.
     pub(super) async fn migrate_legacy(&self, key: [u8; 16]) -> Result<Option<Id>, Failure> {
         let remote = self.chain.stores.get(StoreId::DEFAULT).remote();
         let Some(store) = remote.and_then(Remote::legacy_reservations) else { return Ok(None) };
@@ -50,7 +50,7 @@ impl Reservations {
             kept_for: 0,
             kind,
         };
-        // No store has the tag 0.
+        // The record that lists the others uses the store tag 0, which no store has.
         let list = RecordPlace {
             store: 0,
             partition: self.legacy_partition(key),
@@ -82,7 +82,7 @@ impl Reservations {
         Ok(Some(id))
     }
 
-    /// A record with no charges, and the charges by store and partition.
+    /// Returns a template record with no charges, and the charges grouped by store and partition.
     fn read_legacy(&self, legacy: &LegacyReservation) -> Option<(StoredRecord, ChargesByPlace)> {
         let v1::LegacyReservation { charges, priced_charges } =
             Message::decode(&legacy.contents[..]).ok()?;
@@ -111,14 +111,14 @@ impl Reservations {
         }
         blank.priced_names.sort_unstable();
         blank.priced_names.dedup();
-        // One with nothing to correct still has to be closed.
+        // A reservation with no charges still needs a record, so that it can be closed.
         if by_place.is_empty() {
             by_place.insert((StoreId::DEFAULT.position(), 0), Vec::new());
         }
         Some((blank, by_place))
     }
 
-    /// For a settle that is tried again. Once the reservation has been moved, its parts are on their own.
+    /// Retries a settle. Once the reservation has been migrated, each of its records is retried separately.
     pub(super) async fn settle_legacy(
         &self,
         key: [u8; 16],
@@ -131,5 +131,5 @@ impl Reservations {
     }
 }
 
-/// By the position of their store, and by partition.
+/// Charges, keyed by the position of their store and by partition.
 type ChargesByPlace = BTreeMap<(usize, u8), Vec<StoredCharge>>;

@@ -1,7 +1,8 @@
-//! Decides a call that has records, and sees that they end up agreeing with its answer.
+//! Decides a call that has records, and makes sure that they end up agreeing with its answer.
 //!
-//! Each sending of a check is an attempt. The first to reach a store makes the charges there, and later
-//! ones with the same request id join its record. The charges are given back once all have left.
+//! Each sending of a check is an *attempt*. The first to reach a store makes the charges there, and later
+//! ones with the same request id *join* its record. An attempt *leaves* if it is denied or its caller
+//! disconnects. The charges are refunded once every attempt has left.
 
 use std::sync::Arc;
 
@@ -24,26 +25,26 @@ use crate::{
     time::Instant,
 };
 
-/// A further pass is needed only when another attempt has got a step ahead of this one.
+/// The most times that a call is sent. It is resent only after a conflict with another attempt.
 const MOST_PASSES: usize = 8;
 
-/// Dropping it gives its charges back, unless it has been [kept](Self::keep).
+/// One sending of a check. Dropping it refunds its charges, unless it has been [kept](Self::keep).
 pub struct Attempt {
     pub(super) reservations: Arc<Reservations>,
     pub(super) id: Id,
     pub(super) parts: Vec<Part>,
     /// The records of the parts that were admitted without their stores.
     pub(super) late: Vec<Update>,
-    /// Those with charges on this replica's share, by their positions in `parts`.
+    /// The positions in `parts` of those that were charged to this replica's local share.
     pub(super) local: Vec<usize>,
-    /// As the attempt that was admitted first gave it out.
+    /// If this is a repeat, the id that the first admitted attempt returned.
     first_id: Option<Id>,
-    /// A repeat would make again the charges that cannot be given back, so the records must stay.
+    /// Some charges cannot be refunded, so the records must stay, or a repeat would make those charges again.
     never_leaves: bool,
 }
 
 impl Reservations {
-    /// Answers by `deadline`, and is carried through even if the future is dropped.
+    /// Decides a call by `deadline`. The work runs to completion even if the future is dropped.
     pub async fn decide(
         self: &Arc<Self>,
         Parts { id, all: parts, has_request_id }: Parts,
@@ -60,17 +61,19 @@ impl Reservations {
             first_id,
             never_leaves: false,
         };
-        let own_call = call.clone();
+        let task_call = call.clone();
         let deciding = self.background.uncancellable(async move {
-            let verdict = attempt.decide(&own_call, has_request_id, deadline).await?;
+            let verdict = attempt.decide(&task_call, has_request_id, deadline).await?;
             if verdict.allowed {
                 let is_final =
                     |item: &Item| item.params().is_unconditional() || item.record.is_none();
-                attempt.never_leaves = has_request_id && own_call.items.iter().any(is_final);
-                attempt.note_late_parts(&own_call, &verdict).await;
+                attempt.never_leaves = has_request_id && task_call.items.iter().any(is_final);
+                attempt.note_late_parts(&task_call, &verdict).await;
             } else {
-                let is_unjudged = |own: &Outcome| !own.reading.fits && own.degraded().is_some();
-                until(deadline, attempt.leave(verdict.outcomes.iter().any(is_unjudged))).await;
+                let is_denied_by_failure =
+                    |outcome: &Outcome| !outcome.reading.fits && outcome.degraded().is_some();
+                until(deadline, attempt.leave(verdict.outcomes.iter().any(is_denied_by_failure)))
+                    .await;
             }
             Ok((verdict, attempt))
         });
@@ -79,13 +82,13 @@ impl Reservations {
 }
 
 impl Attempt {
-    /// None if no limit has `hold`.
+    /// The reservation id for the caller. None if no limit has `hold`.
     pub fn reservation(&self) -> Option<String> {
         let id = self.first_id.as_ref().unwrap_or(&self.id);
         (!id.places.is_empty()).then(|| id.text())
     }
 
-    /// Says that the caller is getting its answer.
+    /// Keeps the charges, because the caller is getting its answer, and queues any late records.
     pub fn keep(&mut self) {
         self.late.drain(..).for_each(|update| self.reservations.retry_later(Work::Update(update)));
         self.parts.clear();
@@ -103,7 +106,7 @@ impl Attempt {
         deadline: Option<Instant>,
     ) -> Result<Verdict, Failure> {
         let (mut call, mut looks) = (planned.clone(), Vec::new());
-        // An item with no record of its own would be charged before a repeat showed.
+        // Check for a repeat first, or an item with no record would be charged again before any conflict.
         if has_request_id && planned.items.iter().any(|item| item.record.is_none()) {
             self.join(vec![0], deadline).await;
             (call, looks) = self.rest_of(planned);
@@ -133,7 +136,7 @@ impl Attempt {
         Err(Cause::Overloaded.not_run())
     }
 
-    /// Gives the positions of the parts that another attempt has charged.
+    /// Updates the parts from a conflict. Returns the positions of those that another attempt has charged.
     fn learn(&mut self, conflict: &Conflict) -> Result<Vec<usize>, Failure> {
         let mut admitted = Vec::new();
         for (position, part) in
@@ -180,7 +183,7 @@ impl Attempt {
         }
     }
 
-    /// The call in which the items that have been charged only look at their budgets, and their positions.
+    /// Rebuilds the call so that items already charged only read their budgets. Also returns their positions.
     fn rest_of(&self, planned: &Call) -> (Arc<Call>, Vec<usize>) {
         let mut items = planned.items.clone();
         let mut looks: Vec<_> = (0..items.len()).filter(|_| self.is_repeat()).collect();
@@ -210,8 +213,8 @@ impl Attempt {
         }
     }
 
-    /// The future ends when the stores that are known to have this attempt's charges have been told. It
-    /// goes on by itself if it is dropped.
+    /// Withdraws this attempt from its records. The future ends when the stores that are known to have its
+    /// charges have been told, and the work continues if it is dropped.
     fn leave(&mut self, is_excused: bool) -> impl Future<Output = ()> + use<> {
         let (reservations, mut updates) = (self.reservations.clone(), Vec::new());
         for &position in &self.local {

@@ -1,4 +1,4 @@
-//! Groups the items of a planned call by the record that is to describe their charges.
+//! Groups the items of a planned call into parts, each of which has one record for its charges.
 
 use std::sync::Arc;
 
@@ -19,10 +19,10 @@ use crate::{
     time::{MINUTE, Micros},
 };
 
-/// The ten minutes that are promised, and time for a call that is held in a queue.
+/// How long a request id is remembered: the ten minutes promised, plus time for a call to wait in a queue.
 const REQUEST_ID_LIFE: Micros = 15 * MINUTE;
 
-/// Of one record's items, unless they are all of one budget, so that no script holds Redis for long.
+/// The most weight in one record, unless it is all for one budget, so that no script blocks Redis for long.
 const MOST_WEIGHT: usize = 64;
 
 /// The items that share a record, by their positions in the call.
@@ -35,7 +35,7 @@ struct Group {
 /// A call's records, before any is written.
 pub struct Parts {
     pub id: Id,
-    /// The first is charged last, so a call stands admitted if that record is there.
+    /// The first part is charged last, so the call has been admitted if that record exists.
     pub all: Vec<Part>,
     pub has_request_id: bool,
 }
@@ -43,14 +43,14 @@ pub struct Parts {
 pub struct Part {
     pub store: StoreId,
     pub place: RecordPlace,
-    /// Of its items in the call, in the order of the record's charges.
+    /// The positions of the part's items in the call, in the order of the record's charges.
     pub positions: SmallVec<[usize; 4]>,
     pub record: StoredRecord,
-    /// The one that its items carry.
+    /// The write that the part's items carry to the store.
     pub write: Arc<RecordWrite>,
-    /// An earlier attempt has made its charges.
+    /// An earlier attempt has already made this part's charges.
     pub is_joined: bool,
-    /// Something other than `write` may have entered this attempt in the record.
+    /// An earlier write or join, whose result is unknown, may have added this attempt to the record.
     pub is_in_doubt: bool,
 }
 
@@ -67,7 +67,7 @@ impl Part {
         self.is_in_doubt || self.write.progress.get() == Progress::InDoubt
     }
 
-    /// Makes a new write, for a record that now has this version.
+    /// Replaces `write` with one that expects the record to have this version.
     pub fn expect(&mut self, version: Version, now: Micros) {
         self.is_in_doubt = self.may_be_charged();
         self.write = Arc::new(RecordWrite {
@@ -81,11 +81,11 @@ impl Part {
 }
 
 impl Reservations {
-    /// Gives the call's items their records. None if it needs none.
+    /// Attaches records to the call's items. Returns None if the call needs no records.
     pub fn plan(&self, request: &Request, decision: &Decision, call: &mut Call) -> Option<Parts> {
         let hold = decision.limits.iter().filter_map(Applied::hold).max();
         let has_request_id = request.request_id.is_some();
-        // Every charge on such a budget is listed, so its rows add up only if a refund is listed too.
+        // A ledger lists every charge on such a budget, so its rows add up only if refunds are listed too.
         let is_listed_refund = |item: &Item| {
             item.place.label.is_some()
                 && item.handling.estimated
@@ -100,7 +100,7 @@ impl Reservations {
         let mut id = Id::new(request)?;
         let mut groups = self.group(decision, call, has_request_id);
         if groups.is_empty() {
-            // A classic key can have no record beside it.
+            // Items with classic keys cannot carry a record, so add one with no charges.
             groups.push(self.new_group(call.items[0].place.store, 0));
         }
         let last = groups.iter().position(|group| self.is_ledger(group.store));
@@ -110,7 +110,8 @@ impl Reservations {
         let held = groups.iter().filter(|group| group.positions.iter().any(is_held));
         id.places = held.map(|group| group.place).collect();
         if has_request_id {
-            // The first record gives the id out again, and cannot know which of the others are late.
+            // A repeat gets its id from the first record, which cannot know which others are late. So assume
+            // all are.
             id.places.iter_mut().for_each(|place| place.is_late = *place != groups[0].place);
             id.admitted_at = self.shared.clock.now();
         }
@@ -147,7 +148,7 @@ impl Reservations {
         Group { store, place, positions: SmallVec::new() }
     }
 
-    /// Of the items that are to be recorded.
+    /// Groups the items that need a record by store and partition, and splits groups that are too heavy.
     fn group(&self, decision: &Decision, call: &Call, has_request_id: bool) -> Vec<Group> {
         let mut groups = Vec::<Group>::new();
         for (position, (item, applied)) in call.items.iter().zip(&decision.limits).enumerate() {
@@ -158,8 +159,9 @@ impl Reservations {
             }
             let store = item.place.store;
             let partition = self.chain.stores.get(store).record_partition(item.key);
-            let is_own = |group: &Group| (group.store, group.place.partition) == (store, partition);
-            let index = groups.iter().rposition(is_own).unwrap_or(groups.len());
+            let is_same_place =
+                |group: &Group| (group.store, group.place.partition) == (store, partition);
+            let index = groups.iter().rposition(is_same_place).unwrap_or(groups.len());
             groups.extend((index == groups.len()).then(|| self.new_group(store, partition)));
             groups[index].positions.push(position);
         }
@@ -223,7 +225,7 @@ fn cut_to_size(Group { store, place, positions }: Group, call: &Call) -> Vec<Gro
     groups
 }
 
-/// Gives what a ledger is to list for each.
+/// Adds the charges of the items at `positions` to the record. Returns each one's ledger row, if any.
 fn add_charges(
     record: &mut StoredRecord,
     request: &Request,

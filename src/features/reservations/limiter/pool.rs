@@ -1,4 +1,4 @@
-//! What a reservation keeps of a charge's pool, and what a settle then tells the pool.
+//! What a record keeps for a fair or adaptive charge, and how a settle turns that back into features.
 
 use crate::{
     features::{
@@ -13,7 +13,7 @@ use crate::{
 };
 
 impl StoredPool {
-    /// None if the charge is neither fair nor adaptive. Its receipt adds how the pool stood.
+    /// None if the charge is neither fair nor adaptive. The pool's state is added later, from the receipt.
     pub(super) fn of(charge: &Item) -> Option<Self> {
         let tenant = charge.features.tenant();
         let adaptive = charge.features.adaptive().map(|check| check.settings);
@@ -21,8 +21,8 @@ impl StoredPool {
             adaptive.unwrap_or(Adaptive { min: 0, latency: 0, limit: 0 });
         (tenant.is_some() || adaptive.is_some()).then(|| Self {
             capacity: charge.params().capacity,
-            tenant: tenant.map(|own| own.key.digest.to_vec().into()).unwrap_or_default(),
-            weight: tenant.map_or(0, |own| own.weight.into()),
+            tenant: tenant.map(|tenant| tenant.key.digest.to_vec().into()).unwrap_or_default(),
+            weight: tenant.map_or(0, |tenant| tenant.weight.into()),
             min,
             latency,
             limit,
@@ -30,7 +30,7 @@ impl StoredPool {
         })
     }
 
-    /// How a call went that is settled `now`. One that its store never judged shows only trouble.
+    /// The sample for a call settled `now`. A call admitted without its store can report only overload.
     pub(super) fn sample(&self, overloaded: bool, now: Micros) -> Option<Sample> {
         let latency = now.saturating_sub(self.admitted_at);
         let served = Sample::Served { latency, slots: self.slots, was_crowded: self.crowded };

@@ -1,4 +1,4 @@
-//! A record's contents: how they are read, how long they are kept, and who has a part in them.
+//! A record's contents: how they are read, how long they are kept, and which attempts they list.
 
 use bytes::Bytes;
 use prost::Message;
@@ -10,14 +10,14 @@ use crate::{
     time::{MINUTE, Micros},
 };
 
-/// However short its hold, so that a replica which lost the reply can still find out that it was written.
+/// An open record lives at least this long, so that a replica which lost the reply can still find it.
 pub const SHORTEST_LIFE: Micros = MINUTE;
 
-/// Past this many, a check's repeats are not told apart, and its charges are never given back.
+/// Beyond this many, a check's attempts are not tracked, and its charges are never refunded.
 const MOST_ATTEMPTS: usize = 16;
 
 impl StoredRecord {
-    /// With what its store has added to it. None if it makes no sense.
+    /// Decodes a record, and merges in the store's receipts and write time. None if it is corrupt.
     pub(super) fn read(stored: &Record) -> Option<Self> {
         let mut record = Self::decode(stored.contents.clone()).ok()?;
         if record.charged_at == 0 && record.state() == State::Open {
@@ -28,15 +28,15 @@ impl StoredRecord {
                 receipt.is_charged || charge.estimate == 0
             });
         }
-        for moment in [&mut record.admitted_at, &mut record.charged_at, &mut record.renewed_at] {
-            if *moment == 0 {
-                *moment = stored.written_at;
+        for time in [&mut record.admitted_at, &mut record.charged_at, &mut record.renewed_at] {
+            if *time == 0 {
+                *time = stored.written_at;
             }
         }
         Some(record)
     }
 
-    /// What stores it, or deletes it if nobody needs it any more.
+    /// Returns the edit that stores this record, or that deletes it if it is not needed any more.
     pub(super) fn edit(&self, now: Micros) -> RecordEdit {
         let is_open = self.state() == State::Open;
         let renewed_at = if self.renewed_at == 0 { now } else { self.renewed_at };
@@ -53,18 +53,18 @@ impl StoredRecord {
         }
     }
 
-    /// Whether its call stands admitted.
+    /// Whether the record's call counts as admitted.
     pub(super) fn is_admitted(&self) -> bool {
         matches!(self.state(), State::Open | State::Settled)
     }
 
-    /// Whether an id with this secret can settle it. Only an address that follows from a request id can
-    /// be worked out, so only the record that gives such an id out asks for more.
+    /// Whether an id with this secret may settle the record. An address derived from a request id can be
+    /// guessed, so the record that holds such an id (`id_rest`) also requires a known secret.
     pub(super) fn accepts(&self, secret: &[u8]) -> bool {
         self.id_rest.is_empty() || self.attempts.iter().any(|attempt| attempt.secret == secret)
     }
 
-    /// Enters an attempt, or changes its entry.
+    /// Adds an attempt to the record, or updates its entry.
     pub(super) fn note_attempt(&mut self, secret: &Secret, has_left: bool) {
         let is_full = self.attempts.len() >= MOST_ATTEMPTS;
         match self.attempts.iter_mut().find(|attempt| attempt.secret == secret[..]) {
@@ -81,7 +81,7 @@ impl StoredRecord {
         self.attempts.len() < MOST_ATTEMPTS && self.attempts.iter().all(|attempt| attempt.has_left)
     }
 
-    /// Keeps only what a repeat needs.
+    /// Closes the record, keeping only what a repeat of the call needs.
     pub(super) fn close(&mut self, state: State) {
         self.set_state(state);
         (self.charges, self.priced_names, self.amounts) = Default::default();

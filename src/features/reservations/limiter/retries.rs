@@ -1,4 +1,4 @@
-//! The writes that a store has not confirmed. They wait here, by partition, until it does.
+//! Queues of reservation writes that a store has not confirmed, one for each store and partition.
 
 use std::{collections::VecDeque, hash::BuildHasher, sync::Arc};
 
@@ -10,7 +10,7 @@ use crate::{proto::v1::StoredSettle, store::StoreId, time::Micros};
 
 pub enum Work {
     Update(Update),
-    /// Of a reservation that release 0.2 opened, which could not be read.
+    /// A settle of a release 0.2 reservation that could not be migrated yet.
     LegacySettle {
         key: [u8; 16],
         partition: u8,
@@ -20,11 +20,11 @@ pub enum Work {
 
 pub struct Retry {
     pub work: Work,
-    /// On its store's clock. It is then given up.
+    /// When to give up, on the store's clock.
     pub until: Micros,
 }
 
-/// Shared by all threads.
+/// The retry queues, which all threads share.
 pub struct Retries {
     table: Mutex<Table>,
     capacity: usize,
@@ -33,7 +33,7 @@ pub struct Retries {
 #[derive(Default)]
 struct Table {
     queues: HashMap<(StoreId, u8), VecDeque<(u64, Retry)>>,
-    /// A digest of each, so that a caller's own repeats of a settle take no more room.
+    /// A digest of each queued write, so that a caller's repeats of a settle take no more room.
     digests: HashSet<u64>,
     hasher: RandomState,
 }
@@ -48,7 +48,8 @@ impl Work {
 
     fn digest(&self, hasher: &RandomState) -> u64 {
         let of_settle = |settle: &StoredSettle| {
-            let amounts = settle.amounts.iter().fold(0, |all, own| all ^ hasher.hash_one(own));
+            let amounts =
+                settle.amounts.iter().fold(0, |all, amount| all ^ hasher.hash_one(amount));
             hasher.hash_one((settle.cost, amounts))
         };
         match self {
@@ -72,7 +73,7 @@ impl Retries {
         self.table.lock().digests.len()
     }
 
-    /// Gives it back if there is no room for it.
+    /// Queues a retry, or returns it if there is no room.
     pub(super) fn push(&self, retry: Retry) -> Result<(), Retry> {
         let table = &mut *self.table.lock();
         let digest = retry.work.digest(&table.hasher);
@@ -90,7 +91,7 @@ impl Retries {
         table
             .queues
             .keys()
-            .filter(|(own, _)| *own == store)
+            .filter(|(id, _)| *id == store)
             .map(|(_, partition)| *partition)
             .collect()
     }
@@ -99,7 +100,7 @@ impl Retries {
         self.table.lock().queues.get(&(store, partition)).map_or(0, VecDeque::len)
     }
 
-    /// The first few.
+    /// Takes up to `most` retries from the front of a queue.
     pub(super) fn take(&self, store: StoreId, partition: u8, most: usize) -> Vec<Retry> {
         self.take_while((store, partition), |count, _| count < most)
     }
@@ -121,7 +122,8 @@ impl Retries {
     ) -> Vec<Retry> {
         let (table, mut taken) = (&mut *self.table.lock(), Vec::new());
         let Some(queue) = table.queues.get_mut(&place) else { return taken };
-        while let Some((digest, retry)) = queue.pop_front_if(|(_, own)| is_wanted(taken.len(), own))
+        while let Some((digest, retry)) =
+            queue.pop_front_if(|(_, retry)| is_wanted(taken.len(), retry))
         {
             table.digests.remove(&digest);
             taken.push(retry);

@@ -1,4 +1,4 @@
-//! What a ledger is told to list for each charge of a record.
+//! Builds the row that a ledger lists for each charge of a record.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -40,7 +40,7 @@ pub fn new_row(
     })
 }
 
-/// What a listed charge's row is to become. `amounts` replace those of the check.
+/// The new contents of a charge's row, if it has one. `amounts` replace those that the check gave.
 pub fn changed_row(
     record: &StoredRecord,
     charge: &StoredCharge,

@@ -27,7 +27,7 @@ const RECORDS_AT_ONCE: usize = 128;
 pub struct Actual {
     pub cost: Option<u64>,
     pub amounts: Amounts,
-    /// The service turned the call away, or timed out.
+    /// The upstream service refused the call as overloaded, or timed out.
     pub overloaded: bool,
 }
 
@@ -37,7 +37,7 @@ impl From<Option<u64>> for Actual {
     }
 }
 
-/// Of several records' states, the greatest is the reservation's.
+/// The order matters: a reservation's state is the greatest of its records' states.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum SettleState {
     Unknown,
@@ -57,13 +57,13 @@ impl SettleState {
 
 pub struct Settlement {
     pub state: SettleState,
-    /// The names of the figures that no limit took: `cost`, or amounts.
+    /// The names of the figures that no limit used: `cost`, or amounts.
     pub unpriced: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum SettleError {
-    /// This replica goes on trying, and the caller may too.
+    /// A store failed. This replica keeps retrying the settle, and the caller may retry too.
     #[error(transparent)]
     Store(#[from] Failure),
     #[error(
@@ -75,7 +75,7 @@ pub enum SettleError {
 }
 
 impl Reservations {
-    /// It must be run to its end.
+    /// Settles the reservation with the id `text`. The future must be run to completion.
     pub async fn settle(&self, text: &[u8], actual: Actual) -> Result<Settlement, SettleError> {
         let Actual { cost, amounts, overloaded } = actual;
         let amounts =
@@ -95,7 +95,7 @@ impl Reservations {
         }
     }
 
-    /// False if the reservation is not open.
+    /// Restarts a reservation's hold. Returns false if it is not open.
     pub async fn renew(&self, text: &[u8]) -> Result<bool, Failure> {
         let Some(id) = self.find(text).await? else { return Ok(false) };
         let renew = async |place| {
@@ -105,13 +105,13 @@ impl Reservations {
                 result => matches!(result, UpdateResult::Renewed),
             };
             let local = self.apply_locally(&update, place, |_| Kind::Renew).await;
-            // Not tried again: a late renewal would hold a permit for longer than was asked.
+            // A failure is not retried, because a late renewal would hold a permit for longer than was asked.
             let renewed = self.apply(&update).await.map(is_open);
             if local.is_some_and(is_open) { Ok(true) } else { renewed }
         };
         let all = stream::iter(id.places.clone()).map(renew).buffered(RECORDS_AT_ONCE);
         let all: Vec<_> = all.collect().await;
-        all.into_iter().try_fold(false, |any, own| Ok(any | own?))
+        all.into_iter().try_fold(false, |any, renewed| Ok(any | renewed?))
     }
 
     async fn find(&self, text: &[u8]) -> Result<Option<Id>, Failure> {
@@ -131,7 +131,7 @@ impl Reservations {
             stream::iter(id.places.clone()).map(|place| self.settle_record(id, place, &settle));
         let results: Vec<_> = all.buffered(RECORDS_AT_ONCE).collect().await;
 
-        // Of two settles at once, each may close some of the records. Only one closes the first.
+        // Two concurrent settles may each close some records. The one that closes the first record wins.
         let is_second = matches!(results.first(), Some(Ok(UpdateResult::AlreadySettled)));
         let closes_all =
             results.iter().all(|result| matches!(result, Ok(UpdateResult::Settled(_))));
@@ -140,7 +140,7 @@ impl Reservations {
         let (mut charges, mut priced, mut is_refused) = (Vec::new(), None, false);
         for (position, result) in results.into_iter().enumerate() {
             match result {
-                // Only the first record is marked late just when it is.
+                // Only the first record's late flag is exact. The others may be flagged just as a precaution.
                 Ok(UpdateResult::Awaited) if position == 0 => state = SettleState::Settled,
                 Ok(UpdateResult::Settled(record)) => {
                     state = SettleState::Settled;
@@ -150,7 +150,7 @@ impl Reservations {
                 Ok(UpdateResult::AlreadySettled) => state = state.max(SettleState::AlreadySettled),
                 Ok(UpdateResult::Refused(names)) => (priced, is_refused) = (Some(names), true),
                 Ok(_) => {}
-                Err(own) => failure = Some(own),
+                Err(error) => failure = Some(error),
             }
         }
         counting::count_settle(&self.shared, &charges, &settle);
@@ -181,8 +181,8 @@ impl Reservations {
         let update = self.update(id, place, asking)?;
         match self.apply_locally(&update, place, asking).await {
             Some(refusal @ UpdateResult::Refused(_)) => Ok(refusal),
-            // Limits that were decided on this replica's share have been corrected there, and their
-            // store can wait.
+            // The limits were decided on this replica's local share and have been corrected there, so a
+            // failure of the store is not reported.
             Some(UpdateResult::Settled(record)) if record.stands_in => {
                 self.apply_or_retry(update).await.or(Ok(UpdateResult::Awaited))
             }
@@ -190,7 +190,7 @@ impl Reservations {
         }
     }
 
-    /// Fails if this replica has no such store.
+    /// Builds the update for one of the id's records. Fails if this replica has no such store.
     fn update(
         &self,
         id: &Id,
@@ -199,7 +199,7 @@ impl Reservations {
     ) -> Result<Update, Failure> {
         let store = self.store_ids().find(|&store| self.tag_of(store) == place.store);
         let store = store.ok_or(Cause::Unavailable.not_run())?;
-        // No id can ask a store to wait for longer than it would for a call admitted now.
+        // Cap the time, so that an id from the future cannot make a store keep a record for longer.
         let admitted_at = id.admitted_at.min(self.shared.clock.now());
         let late_until = place.is_late.then(|| admitted_at + self.retry_span(store));
         Ok(Update {
@@ -207,13 +207,13 @@ impl Reservations {
             key: id.address.key(place),
             secret: id.secret,
             late_until,
-            // So that a settle which is repeated at once is told so by the record that speaks for all.
+            // Keep the first record briefly, so that an immediate repeat of the settle is recognized.
             kept_for: if id.places.len() > 1 && place == id.places[0] { SHORTEST_LIFE } else { 0 },
             kind: kind(store),
         })
     }
 
-    /// The same update for the charges that this replica may have made on its share.
+    /// Applies the update to the record of any charges made to this replica's local share.
     async fn apply_locally(
         &self,
         update: &Update,

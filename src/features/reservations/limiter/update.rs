@@ -1,7 +1,7 @@
 //! Everything that can happen to a record after its call has been decided.
 //!
-//! An update is worked out from the record as it was last seen, and is written only if that is still so.
-//! Each kind of update changes nothing when it is repeated.
+//! An update is worked out from the record as it was last seen, and is written only if the record has not
+//! changed since. Every kind of update is idempotent.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -17,7 +17,7 @@ use crate::{
     time::{MINUTE, Micros},
 };
 
-/// The clocks of replicas and stores are taken to differ by less than this.
+/// The clocks of replicas and stores are assumed to differ by less than this.
 const CLOCK_MARGIN: Micros = 5 * MINUTE;
 const MOST_EARLY_SETTLES: usize = 4;
 
@@ -25,7 +25,7 @@ pub struct Update {
     pub store: StoreId,
     pub key: BudgetKey,
     pub secret: Secret,
-    /// Until then, this attempt's charges may still arrive.
+    /// Until this time, the attempt's charges may still arrive at the store.
     pub late_until: Option<Micros>,
     /// The record is kept for at least this long, even if the update closes it.
     pub kept_for: Micros,
@@ -35,10 +35,10 @@ pub struct Update {
 pub enum Kind {
     /// Records a call that was admitted without its store.
     Record(Box<LateRecord>),
-    /// Makes the attempt one of those of a call that stands admitted.
+    /// Adds the attempt to the record of a call that has already been admitted.
     Join,
-    /// Says that the attempt's caller has no answer to act on. One that was denied for want of a store is
-    /// excused even from what it would always pay.
+    /// Withdraws an attempt that was denied or abandoned. `is_excused` means that it was denied because a
+    /// store failed, so even its unconditional charges are refunded.
     Leave {
         is_excused: bool,
     },
@@ -48,9 +48,9 @@ pub enum Kind {
 
 pub struct LateRecord {
     pub record: StoredRecord,
-    /// Unconditional, and in the order of the record's charges.
+    /// The unconditional items and their ledger rows, in the order of the record's charges.
     pub items: Vec<(Item, Option<Charge>)>,
-    /// The call itself may have reached the store.
+    /// The original call may have reached the store.
     pub is_in_doubt: bool,
 }
 
@@ -63,17 +63,17 @@ pub enum UpdateResult {
         due: Vec<StoredSettle>,
     },
     Left,
-    /// With the record as it was while open.
+    /// Holds the record as it was before it was closed.
     Settled(Box<StoredRecord>),
     AlreadySettled,
-    /// The charges have yet to arrive. A settle will then be applied, and the hold will start.
+    /// The charges have not arrived yet. When they do, the hold starts and any early settle is applied.
     Awaited,
-    /// None of the settle's amounts is among these, which the call's limits price.
+    /// The settle gave none of the amounts that the call's limits price, which are listed here.
     Refused(Vec<String>),
     Renewed,
     /// There is no such record, or none that is open.
     Unknown,
-    /// A record that would show whether the charges were made may have expired.
+    /// The record that would show whether the charges were made may have expired, so they are not sent again.
     TooLate,
 }
 
@@ -84,12 +84,12 @@ pub struct Seen {
     pub resets: foldhash::HashMap<BudgetKey, Record>,
 }
 
-/// What to send to the store, and what it means if the store takes it.
+/// What to send to the store, and the update's result if the store accepts it.
 pub struct Step {
     /// None to leave the record as it is.
     pub record: Option<StoredRecord>,
     pub items: Vec<(Item, Option<Charge>)>,
-    /// The records of resets on which it depends.
+    /// The keys of the reset records that must be unchanged for the step to apply.
     pub resets: HashSet<BudgetKey>,
     pub result: UpdateResult,
 }
@@ -101,7 +101,7 @@ impl From<UpdateResult> for Step {
 }
 
 impl Update {
-    /// None if the record makes no sense.
+    /// Works out the next write from what was last `seen`. None if the record is corrupt.
     pub fn step(&self, seen: &Seen, is_ledger: bool, now: Micros) -> Option<Step> {
         let record = seen.record.clone();
         let mut step = match &self.kind {
@@ -114,7 +114,7 @@ impl Update {
             Kind::Settle(settle) => self.settle(settle, record, is_ledger, now)?,
             Kind::Renew => self.renew(record, now)?,
         };
-        // A record that has no other reason to be kept must be there when the charges arrive.
+        // Keep a record that would otherwise be dropped, so that late charges still find it.
         if let Some((record, late_until)) = step.record.as_mut().zip(self.late_until)
             && (record.kept_until == 0 || !record.is_admitted())
         {
@@ -145,7 +145,7 @@ impl Update {
         }
         let mut items = late.items.clone();
         for ((item, _), charge) in items.iter_mut().zip(&mut record.charges) {
-            // Only the store knows where the open window ends, since a billing date may have changed.
+            // Let the store choose the open window, since a change of billing date may have moved its end.
             if matches!(item.params().charge_position, Some(ChargePosition::Window(end)) if now < end)
             {
                 (item.check.params.charge_position, charge.charge_position) = (None, 0);
@@ -162,7 +162,7 @@ impl Update {
         Step { record: Some(record), ..result.into() }
     }
 
-    /// It writes even if it finds nothing, so that charges which are still on their way meet a conflict.
+    /// If charges may still be in flight, this writes even with no record, so that they get a conflict.
     fn leave(&self, found: Option<StoredRecord>, is_excused: bool, now: Micros) -> Option<Step> {
         let mut record = match found {
             Some(record) => record,
@@ -194,12 +194,13 @@ impl Update {
         is_ledger: bool,
         now: Micros,
     ) -> Option<Step> {
-        let is_own = |record: &StoredRecord| record.is_admitted() && record.accepts(&self.secret);
+        let is_accepted =
+            |record: &StoredRecord| record.is_admitted() && record.accepts(&self.secret);
         let record = match found {
             Some(record) if record.state() == State::Settled => {
                 return Some(UpdateResult::AlreadySettled.into());
             }
-            Some(record) if is_own(&record) => record,
+            Some(record) if is_accepted(&record) => record,
             found if self.is_late(now) => return Some(settle_early(settle, found)),
             _ => return Some(UpdateResult::Unknown.into()),
         };
@@ -215,7 +216,7 @@ impl Update {
             return Some(UpdateResult::Refused(record.priced_names).into());
         }
         let mut items = Vec::new();
-        // A permit whose hold has ended is free already, and its pool has counted that.
+        // A permit whose hold has ended is already free, and an adaptive limit has counted its expiry.
         let is_due =
             |charge: &&StoredCharge| !(charge.is_fixed || charge.is_permit() && age >= charge.hold);
         for charge in record.charges.iter().filter(is_due) {
@@ -234,14 +235,14 @@ impl Update {
     }
 
     fn renew(&self, found: Option<StoredRecord>, now: Micros) -> Option<Step> {
-        let is_own =
+        let is_accepted =
             |record: &StoredRecord| record.state() == State::Open && record.accepts(&self.secret);
         let is_settled = |record: &StoredRecord| {
             record.state() == State::Settled || !record.early_settles.is_empty()
         };
         let mut record = match found {
             Some(record) if is_settled(&record) => return Some(UpdateResult::Unknown.into()),
-            Some(record) if is_own(&record) => record,
+            Some(record) if is_accepted(&record) => record,
             _ if self.is_late(now) => return Some(UpdateResult::Awaited.into()),
             _ => return Some(UpdateResult::Unknown.into()),
         };
@@ -264,8 +265,8 @@ impl Update {
     }
 }
 
-/// Leaves a settle for charges that have yet to arrive. Nobody can tell yet whether it will be refused, so
-/// a different one that follows it is kept too.
+/// Stores a settle for charges that have not arrived yet. It may turn out to be refused, so a different
+/// settle that follows it is kept too.
 fn settle_early(settle: &StoredSettle, found: Option<StoredRecord>) -> Step {
     let awaited = || StoredRecord { state: State::Awaited.into(), ..StoredRecord::default() };
     let mut record = found.unwrap_or_else(awaited);
@@ -285,7 +286,7 @@ fn settle_early(settle: &StoredSettle, found: Option<StoredRecord>) -> Step {
 }
 
 impl Step {
-    /// A reset has already taken back what was charged before it.
+    /// Cancels the refunds of charges made before a reset, since the reset has already removed them.
     fn drop_refunds_from_before_resets(&mut self, seen: &Seen) {
         let Some(record) = seen.record.as_ref().filter(|record| record.is_admitted()) else {
             return;

@@ -1,4 +1,4 @@
-//! Takes an update to its store, and goes on trying if the store does not confirm it.
+//! Writes an update to its store, and keeps retrying until the store confirms it.
 
 use std::{sync::Arc, time::Duration};
 
@@ -18,16 +18,17 @@ use crate::{
     time::{DAY, HOUR, Micros},
 };
 
-/// Each conflict means that someone else has got a step further with the same record.
+/// Each conflict means that another writer has made progress on the same record, so few are expected.
 const MOST_CONFLICTS: usize = 32;
-/// Of `--store-timeout`. A store that is finding out what became of a write may take any time.
+/// The longest wait, as a multiple of `--store-timeout`. A store can take indefinitely long to find out
+/// whether a write took effect.
 const TIMEOUTS_TO_WAIT: u32 = 4;
-/// Few enough not to hold up the calls that queue behind them.
+/// Small enough not to delay the calls that queue behind these retries.
 const RETRIES_AT_ONCE: usize = 128;
 const LOSSES_LOGGED_A_SECOND: u64 = 1_000;
 
 impl Reservations {
-    /// How long a replica goes on trying to write to a store.
+    /// How long a replica keeps retrying a write to this store.
     pub(super) fn retry_span(&self, store: StoreId) -> Micros {
         if self.is_ledger(store) { 7 * DAY } else { HOUR }
     }
@@ -69,7 +70,7 @@ impl Reservations {
             .unwrap_or(Err(Cause::TimedOut.in_doubt()))
     }
 
-    /// After a failure the update is tried again later.
+    /// Applies an update, and queues it for a retry if that fails.
     pub(super) async fn apply_or_retry(&self, update: Update) -> Result<UpdateResult, Failure> {
         let applied = self.apply(&update).await;
         if let Err(failure) = applied {
@@ -98,12 +99,12 @@ impl Reservations {
         }
     }
 
-    /// Tries again all that waits for the parts of a store that can be reached.
+    /// Retries the queued writes for each partition of the store that can be reached.
     pub async fn retry(self: Arc<Self>, store: StoreId) {
-        let own = self.clone();
+        let this = self.clone();
         let retrying = async move {
-            for partition in own.retries.partitions(store) {
-                own.retry_partition(store, partition).await;
+            for partition in this.retries.partitions(store) {
+                this.retry_partition(store, partition).await;
             }
         };
         self.background.uncancellable(retrying).await;
@@ -118,7 +119,7 @@ impl Reservations {
         while left > 0 && handle.can_reach(&Item::placeholder(store, any_key)) {
             let some = self.retries.take(store, partition, left.min(RETRIES_AT_ONCE));
             let finished = join_all(some.into_iter().map(|retry| self.finish_or_keep(retry))).await;
-            // If none has gone through, the rest would fare no better.
+            // If none succeeded, the rest would fail too, so stop until the next run.
             left = if finished.contains(&true) { left - finished.len() } else { 0 };
         }
     }
@@ -160,7 +161,7 @@ impl Reservations {
         Ok(())
     }
 
-    /// Tries everything once more, and counts the rest as lost.
+    /// At shutdown, retries everything once more, and counts the rest as lost.
     pub async fn close(self: &Arc<Self>) {
         join_all(self.store_ids().map(|store| self.clone().retry(store))).await;
         let rest = self.retries.take_all();
@@ -178,7 +179,7 @@ impl Reservations {
             return self.chain.stores.count_lost(StoreId::DEFAULT, 1);
         };
         match &update.kind {
-            // Its estimates can still be owed as plain costs, which no settle corrects.
+            // Its estimates can still be sent as plain charges, though no settle will correct them.
             Kind::Record(late) if !late.is_in_doubt => {
                 self.chain.stores.count_lost(update.store, 1);
                 let items = late.items.iter().map(|(item, _)| item.clone());
@@ -188,7 +189,7 @@ impl Reservations {
         }
     }
 
-    /// Says whose call it was if that is known and it was to be billed, so that the bill can be mended.
+    /// Counts an update as lost. For a billable late record, logs its owner so that the bill can be fixed.
     fn count_lost(&self, update: &Update) {
         self.chain.stores.count_lost(update.store, 1);
         let Kind::Record(late) = &update.kind else { return };
@@ -236,7 +237,7 @@ fn call_for(
         items.push(Item::placeholder(update.store, update.key));
     }
     for item in &mut items {
-        // A shadow never denies, so the record is written however full the budget is.
+        // A shadow never denies, so the record is written even if the budget is spent.
         (item.check.params.shadow, item.record) = (true, Some(write.clone()));
     }
     (Call::of(items), result)

@@ -1,4 +1,4 @@
-//! Settles that come late or after a reset, on a clock that the test moves.
+//! Tests of settles that come late or after a reset, on a manual clock.
 
 use std::sync::Arc;
 
@@ -77,7 +77,7 @@ async fn in_postgres_a_calls_whole_cost_is_on_the_bill_of_its_check() {
     assert_eq!(bills, format!("400|{}", (Clock::MANUAL_START + DAY) / SECOND));
 }
 
-/// An estimate from before a reset is gone, and one from after it is corrected as usual.
+/// Asserts that an estimate from before a reset is not refunded, and that a later one is corrected as usual.
 async fn settle_across_a_reset(limiter: &Arc<Limiter>, clock: &Clock) {
     let [cheaper, dearer] = [reserve(limiter, "k*300").await, reserve(limiter, "k*100").await];
     pass(clock, 1);
@@ -162,7 +162,7 @@ async fn reservations_that_open_in_one_script_keep_their_own_records() {
     }
     assert_eq!(used(limiter, "k=denied").await, [0; 2]);
 
-    // Its record names its window, so the refund stays out of the next.
+    // The record names its window, so the refund does not go to the next one.
     pass(&rig.clock, 61 * MINUTE);
     reserve(limiter, "k=c*20").await;
     let id = ids[4].as_ref().unwrap();

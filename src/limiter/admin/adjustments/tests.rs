@@ -1,4 +1,4 @@
-//! Adjustments, and the sum of a window's charges.
+//! Tests of adjustments, and that a window's listed charges add up to its usage.
 
 use std::collections::BTreeMap;
 
@@ -80,14 +80,14 @@ async fn an_owner_adjusts_an_ended_window_and_leaves_the_billing_date_alone() {
     reserve(&stage.replicas[0], &format!("{WHOLE}*900")).await;
     stage.clock.set(moment("04-12"));
     let on = |day, amount, id| Adjustment { at: Some(moment(day)), ..by(amount, id) };
-    // The first finds the month still in its budget's row.
+    // The first adjustment finds the ended month still in its budget's row.
     for (amount, id, used) in [(50, "a", 950), (-150, "b", 800)] {
         assert_eq!(stage.adjust("org=a", on("04-01", amount, id)).await.unwrap().used, used);
         assert_eq!(stage.report(moment("04-01")).await, month("03-10", "04-10", used));
     }
     reserve(&stage.replicas[0], &format!("{WHOLE}*7")).await;
     assert_eq!(stage.report(moment("04-01")).await, month("03-10", "04-10", 800));
-    // Past the limit, and by a moment that is still to come.
+    // This one exceeds the limit, and names a future time in the open window.
     stage.adjust("org=a", on("05-09", 2_000_000, "c")).await.unwrap();
     assert_eq!(stage.report(moment("04-12")).await, month("04-10", "05-10", 2_000_007));
     stage.adjust(WHOLE, on("01-20", 5, "d")).await.unwrap();
@@ -103,7 +103,7 @@ async fn an_adjustment_that_is_refused_changes_nothing_and_leaves_its_id_free() 
     }
     let everything = || {
         let tables =
-            ["usage", "charges", "records"].map(|own| format!(r#"TABLE "a ""test""".{own};"#));
+            ["usage", "charges", "records"].map(|table| format!(r#"TABLE "a ""test""".{table};"#));
         tables.map(|sql| stage.server.run(&sql))
     };
     let (before, now) = (everything(), moment("04-15"));
@@ -170,7 +170,7 @@ async fn the_charges_and_adjustments_of_each_window_add_up_to_what_it_has_used()
     }
     for reason in ["reset", "a test", "the budget had been reset"] {
         assert!(
-            has(&|charge| charge.reason.as_ref().is_some_and(|own| own.starts_with(reason))),
+            has(&|charge| charge.reason.as_ref().is_some_and(|given| given.starts_with(reason))),
             "{reason}"
         );
     }
@@ -181,7 +181,7 @@ async fn the_charges_and_adjustments_of_each_window_add_up_to_what_it_has_used()
     );
 }
 
-/// Gives the reservation that it has opened, or that it has left open.
+/// Takes one random action. Returns the reservation that it opened or left open, if any.
 async fn act(
     stage: &Stage,
     mut rng: Rng,
@@ -205,7 +205,7 @@ async fn act(
             limiter.decide(&rules, &refund).await.unwrap();
         }
         3 => {
-            // Its caller leaves as soon as the call is on its way, or as soon as it is charged.
+            // The caller disconnects as soon as the call has been sent, or as soon as it is charged.
             let call = costing(rng.i64(1..500));
             let mut deciding = Box::pin(limiter.decide(&rules, &call));
             if let Some(decided) = futures_util::FutureExt::now_or_never(&mut deciding) {

@@ -1,4 +1,4 @@
-//! The denial cache, and the costs that it skips.
+//! Tests of the denial cache, and of the charges that it defers.
 
 use crate::limiter::testing::{Rig, metrics_page, request};
 
@@ -22,7 +22,7 @@ async fn the_denial_cache_answers_as_the_store_would() {
         for _ in 0..100 {
             let before = now;
             now += if rng.u8(..20) == 0 { rng.u64(..1_500) } else { rng.u64(..20) };
-            // As the server does, twice a second.
+            // Flush twice a second, as the server does.
             if now / 500 > before / 500 {
                 rig.at(&format!("{}ms", (before / 500 + 1) * 500));
                 rig.limiters[1].chain.pending_writes.flush().await;

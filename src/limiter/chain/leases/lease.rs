@@ -1,4 +1,4 @@
-//! One budget's lease: the arithmetic of spending it and of topping it up.
+//! One budget's lease, and the arithmetic of spending it and topping it up.
 
 use std::time::Duration;
 
@@ -10,27 +10,27 @@ use crate::{
     time::{self, Instant, Micros, SECOND},
 };
 
-/// A lease that goes unused for this long is given back.
+/// A lease that goes unused for this long is refunded.
 const IDLE: Micros = SECOND;
-/// Longer, because the calls that find no lease are answered without the store.
+/// A distant store's lease is kept longer, because calls that find none are answered without the store.
 const IDLE_IF_DISTANT: Micros = 30 * SECOND;
 
 pub struct Lease {
-    /// What it was taken under. A call on other numbers does not use it.
+    /// The item that started the lease. A call with another rate or capacity does not use it.
     item: Item,
     pub units: u64,
     charge_position: Option<ChargePosition>,
-    /// A window's lease ends with the window.
+    /// When the units expire. A fixed window's lease ends with the window.
     ends: Micros,
-    /// The shared budget as last seen. None if it must be read.
+    /// What the shared budget had left when last seen. None if it must be read again.
     left_in_store: Option<u64>,
     full_at: Micros,
     used_at: Micros,
-    /// The store has answered later than a caller could wait.
+    /// Whether the store has ever answered later than a caller could wait.
     is_distant: bool,
     /// How long the latest top-up took.
     round_trip: Duration,
-    /// While a top-up is on its way. It is cancelled when that has landed.
+    /// Set while a top-up is in flight. The token is cancelled when the top-up ends.
     pub top_up: Option<CancellationToken>,
 }
 
@@ -83,7 +83,7 @@ impl Lease {
         (self.charge_position == spent.charge_position).then(|| self.units += cost)
     }
 
-    /// Empties it, and gives the refund that returns its units to the store.
+    /// Empties the lease, and returns the refund for its unspent units.
     pub fn take_unspent(&mut self) -> Option<Item> {
         let units = Some(std::mem::take(&mut self.units)).filter(|&units| units > 0)?;
         Some(
@@ -92,15 +92,15 @@ impl Lease {
         )
     }
 
-    /// Notes a call that went to the store, and what that had left if it answered in time.
+    /// Notes that a call went to the store instead. `left_in_store` is None if the answer came too late.
     pub fn bypassed(&mut self, left_in_store: Option<u64>, now: Micros) {
         self.is_distant |= left_in_store.is_none();
         self.left_in_store = left_in_store;
         self.used_at = now;
     }
 
-    /// What to ask of the store, if it is time for a top-up: a block of units, or first a read.
-    /// Blocks shrink as the budget runs out, so that other replicas find some left.
+    /// Returns the item to send if a top-up is due: a charge for more units, or a read if the budget's state
+    /// is unknown. Top-ups shrink as the budget runs out, so that other replicas find some left.
     pub fn next_top_up(&mut self, latest: &Item, replicas: u64, now: Micros) -> Option<Item> {
         if now >= self.ends {
             self.units = 0;
@@ -112,14 +112,14 @@ impl Lease {
             Some(left) => left,
             None => return Some(asking(0)),
         };
-        // From afar, even the last units can be had only through a lease.
+        // A distant store's units can be spent only through a lease, so lease even the last few.
         let least = if self.is_distant { latest.params().cost.min(left) } else { 0 };
         let room = latest.handling.lease?.saturating_sub(self.units);
-        let block = room.min((left / (2 * replicas)).max(least));
-        (block > 0 && self.units <= block.max(latest.params().cost)).then(|| asking(block))
+        let units = room.min((left / (2 * replicas)).max(least));
+        (units > 0 && self.units <= units.max(latest.params().cost)).then(|| asking(units))
     }
 
-    /// `reading` is None if the store failed.
+    /// Applies the result of a top-up. `reading` is None if the store failed.
     pub fn topped_up(
         &mut self,
         asked: &Params,
@@ -138,7 +138,7 @@ impl Lease {
         self.units =
             asked.cost + if charge_position == self.charge_position { self.units } else { 0 };
         self.charge_position = charge_position;
-        // Counted from the asking, so that it ends no later than the window does.
+        // Count from when the request was sent, so that the lease ends no later than the window.
         self.full_at = asked_at + reset;
         self.ends = if asked.kind.has_windows() { self.full_at } else { Micros::MAX };
     }

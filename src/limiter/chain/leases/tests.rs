@@ -1,4 +1,4 @@
-//! Leases, on replicas that share one Redis.
+//! Tests of leases, on replicas that share one Redis.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ use crate::limiter::{
 
 const STRICT: &str = "- { key: strict, rate_limit: { algorithm: sliding_log, limit: 3, per: 1d } }";
 
-async fn mesh(limit: &str) -> (Rig, [Arc<Limiter>; 2]) {
+async fn two_replicas(limit: &str) -> (Rig, [Arc<Limiter>; 2]) {
     let text = format!("- {{ key: k, rate_limit: {{ {limit} }} }}\n{STRICT}");
     let rig = Rig::start(&text).await;
     let replicas = [rig.replica(&text).await, rig.replica(&text).await];
@@ -20,7 +20,7 @@ async fn mesh(limit: &str) -> (Rig, [Arc<Limiter>; 2]) {
     (rig, replicas)
 }
 
-/// Lets each top-up land before the next call.
+/// Returns how many of the calls are admitted. Each top-up finishes before the next call.
 async fn admitted(replica: &Arc<Limiter>, call: &str, times: usize) -> u64 {
     let mut admitted = 0;
     for _ in 0..times {
@@ -31,28 +31,28 @@ async fn admitted(replica: &Arc<Limiter>, call: &str, times: usize) -> u64 {
 }
 
 #[tokio::test]
-async fn a_lease_is_spent_with_no_round_trip_and_what_is_idle_goes_back() {
-    let (mut rig, [own, other]) =
-        mesh("algorithm: fixed_window, limit: 1000, per: 1d, lease: 100").await;
-    assert_eq!(admitted(&own, "k", 11).await, 11);
+async fn a_lease_is_spent_with_no_round_trip_and_refunded_when_idle() {
+    let (mut rig, [replica, other]) =
+        two_replicas("algorithm: fixed_window, limit: 1000, per: 1d, lease: 100").await;
+    assert_eq!(admitted(&replica, "k", 11).await, 11);
     assert_eq!(outcome(&other, &request("k*0")).await, "ok 899");
     rig.at("999ms");
-    own.chain.leases.give_back_idle().await;
-    assert_eq!(outcome(&own, &request("k")).await, "ok 988");
+    replica.chain.leases.give_back_idle().await;
+    assert_eq!(outcome(&replica, &request("k")).await, "ok 988");
     rig.at("2s");
-    own.chain.leases.give_back_idle().await;
+    replica.chain.leases.give_back_idle().await;
     assert_eq!(outcome(&other, &request("k*0")).await, "ok 988");
 
-    admitted(&own, "k", 1).await;
+    admitted(&replica, "k", 1).await;
     rig.stop_redis().await;
-    assert_eq!(outcome(&own, &request("k*40")).await, "ok 947");
+    assert_eq!(outcome(&replica, &request("k*40")).await, "ok 947");
 }
 
 #[tokio::test]
-async fn the_mesh_never_spends_more_than_the_limit_and_at_last_spends_all() {
+async fn replicas_never_spend_more_than_the_limit_and_in_the_end_spend_all() {
     for algorithm in ["fixed_window", "token_bucket"] {
         let (_rig, replicas) =
-            mesh(&format!("algorithm: {algorithm}, limit: 300, per: 1d, lease: 40")).await;
+            two_replicas(&format!("algorithm: {algorithm}, limit: 300, per: 1d, lease: 40")).await;
         for seed in 0..8 {
             let (rng, mut spent) = (&mut Rng::with_seed(seed), 0);
             for _ in 0..150 {
@@ -82,34 +82,40 @@ async fn the_mesh_never_spends_more_than_the_limit_and_at_last_spends_all() {
 
 #[tokio::test]
 async fn a_windows_lease_ends_with_the_window() {
-    let (rig, [own, other]) = mesh("algorithm: fixed_window, limit: 100, per: 1m, lease: 20").await;
+    let (rig, [replica, other]) =
+        two_replicas("algorithm: fixed_window, limit: 100, per: 1m, lease: 20").await;
     rig.at("59.9s");
-    admitted(&own, "k", 1).await;
+    admitted(&replica, "k", 1).await;
     rig.at("60s");
     assert_eq!(admitted(&other, "k*100", 1).await, 1);
-    assert_eq!(admitted(&own, "k", 1).await, 0);
-    own.chain.leases.give_back_all().await;
-    assert_eq!(admitted(&own, "k", 1).await, 0, "nothing goes back to a later window");
+    assert_eq!(admitted(&replica, "k", 1).await, 0);
+    replica.chain.leases.give_back_all().await;
+    assert_eq!(admitted(&replica, "k", 1).await, 0, "nothing goes back to a later window");
 }
 
 #[tokio::test]
 async fn a_lease_keeps_calls_all_or_nothing_and_yields_to_other_numbers() {
-    let (_rig, [own, _]) = mesh("algorithm: token_bucket, limit: 100, per: 1d, lease: 20").await;
-    assert_eq!(admitted(&own, "k strict", 10).await, 3);
-    assert_eq!(admitted(&own, "k@3/1d", 1).await, 0);
-    own.chain.leases.give_back_all().await;
-    assert_eq!(outcome(&own, &request("k*0")).await, "ok 97");
+    let (_rig, [replica, _]) =
+        two_replicas("algorithm: token_bucket, limit: 100, per: 1d, lease: 20").await;
+    assert_eq!(admitted(&replica, "k strict", 10).await, 3);
+    assert_eq!(admitted(&replica, "k@3/1d", 1).await, 0);
+    replica.chain.leases.give_back_all().await;
+    assert_eq!(outcome(&replica, &request("k*0")).await, "ok 97");
 }
 
 #[tokio::test]
 async fn a_replicas_own_lease_never_denies_a_call_that_fits() {
     for algorithm in ["fixed_window", "token_bucket"] {
-        let (_rig, [own, _]) =
-            mesh(&format!("algorithm: {algorithm}, limit: 20, per: 1h, lease: 5")).await;
+        let (_rig, [replica, _]) =
+            two_replicas(&format!("algorithm: {algorithm}, limit: 20, per: 1h, lease: 5")).await;
         for (call, left) in [("k", 19), ("k", 18), ("k*8", 10), ("k*9", 1), ("k*-3", 4), ("k*4", 0)]
         {
-            assert_eq!(outcome(&own, &request(call)).await, format!("ok {left}"), "{algorithm}");
-            own.finish().await;
+            assert_eq!(
+                outcome(&replica, &request(call)).await,
+                format!("ok {left}"),
+                "{algorithm}"
+            );
+            replica.finish().await;
         }
     }
 }
@@ -117,15 +123,15 @@ async fn a_replicas_own_lease_never_denies_a_call_that_fits() {
 #[tokio::test]
 async fn a_budget_that_a_call_names_twice_is_leased_whole_or_not_at_all() {
     for algorithm in ["fixed_window", "token_bucket"] {
-        let (rig, _) = mesh("unlimited: true").await;
+        let (rig, _) = two_replicas("unlimited: true").await;
         let rule = format!(
             "- {{ key: k, rate_limit: {{ algorithm: {algorithm}, limit: 20, per: 1d, lease: 4 }} }}"
         );
-        let own = rig.replica(&rule).await;
+        let replica = rig.replica(&rule).await;
         for spent in 0..=20 {
             let call = format!("k={spent}");
-            assert_eq!(admitted(&own, &call, spent).await, spent as u64);
-            let pairs = admitted(&own, &format!("{call} {call}"), 11).await;
+            assert_eq!(admitted(&replica, &call, spent).await, spent as u64);
+            let pairs = admitted(&replica, &format!("{call} {call}"), 11).await;
             assert_eq!(pairs, (20 - spent as u64) / 2, "{algorithm} after {spent}");
         }
     }

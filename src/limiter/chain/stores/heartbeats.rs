@@ -14,12 +14,12 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_secs(1);
-/// Signs of a loss that come within this time of each other are taken for one loss.
+/// Signs of data loss that come within this time of each other are counted as one loss.
 const SAME_LOSS: Duration = Duration::from_secs(5);
 
 pub struct Heartbeats {
-    /// For each store, its latest counts of replicas. The first replica back after an outage finds itself
-    /// alone, so the largest count is used. The lock is held for a whole heartbeat.
+    /// For each store, its latest replica counts. The first replica back after an outage finds itself alone,
+    /// so the largest count is used. The lock is held for a whole heartbeat.
     recent_counts: Box<[tokio::sync::Mutex<[u64; 3]>]>,
     last_loss: Mutex<Option<Instant>>,
 }
@@ -58,7 +58,7 @@ impl Stores {
         }
     }
 
-    /// Counts a loss of data that has shown in some other way, unless a heartbeat counts it.
+    /// Counts a data loss that was noticed elsewhere, unless a heartbeat has just counted it.
     pub async fn saw_loss(&self, id: StoreId) {
         self.heartbeat(id).await;
         let last_loss = *self.table.heartbeats.last_loss.lock();
