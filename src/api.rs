@@ -1,4 +1,4 @@
-//! Turns wire messages into the limiter's types, and its decisions back.
+//! The gRPC and HTTP APIs. They turn wire messages into the limiter's requests, and decisions into replies.
 
 mod admin;
 mod bounded_body;

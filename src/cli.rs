@@ -76,7 +76,7 @@ fn read_command() -> Command {
     if arguments.next().is_some_and(|name| Path::new(&name).ends_with("ratelimit")) {
         return Command::Ratelimit { ignored: arguments.collect() };
     }
-    // Before the flags are read: with `PENSTOCK_XDS_ADDR`, the image's `--config` would be an error.
+    // Check this before parsing flags: with `PENSTOCK_XDS_ADDR` set, the image's `--config` is an error.
     let is_auto = std::env::args_os().nth(1).is_some_and(|word| word == "auto");
     if is_auto && !Environment::of_process().telltales().is_empty() {
         return Command::Ratelimit { ignored: Vec::new() };
@@ -117,7 +117,7 @@ fn execute(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Through a buffer, since `generate` panics if its reader has gone.
+/// Writes to a buffer first, since `generate` panics on a closed pipe.
 fn print_completions(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Command::command(), "penstock", &mut script);

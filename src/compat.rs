@@ -32,7 +32,7 @@ use crate::{
     server::{BackgroundTask, Lifetime, PageListener, Settings},
 };
 
-/// The server that the Go service's variables describe. A native flag that is set wins over them.
+/// Builds the server's settings from the Go service's variables. A native flag that is set wins over them.
 ///
 /// `base` is what `serve` makes of the native flags. It supplies all that the Go service has no
 /// variable for, such as the number of threads.

@@ -38,14 +38,14 @@ pub struct Fleet {
     history: Mutex<History>,
     /// Empty if every store is in memory.
     exchange: OnceLock<Exchange>,
-    /// 0 until it has.
+    /// When this replica last published its summary, or 0 if it never has.
     published_at: AtomicU64,
 }
 
-/// What one replica knows of them all.
+/// What one replica knows about all the replicas.
 #[derive(Serialize, Deserialize)]
 pub struct FleetReport {
-    /// Its own comes first.
+    /// The reporting replica's own summary comes first.
     pub summaries: Vec<Summary>,
     /// How many replicas have heartbeats in the store, with a summary or without.
     pub sharing: u64,
@@ -71,7 +71,7 @@ impl Fleet {
         })
     }
 
-    /// `limiter` must be one that takes no calls, which would wait behind the summaries.
+    /// Starts sampling and publishing. `limiter` must serve no calls, or they would queue behind summaries.
     pub fn start_maintenance(
         self: &Arc<Self>,
         limiter: &Limiter,
@@ -82,13 +82,13 @@ impl Fleet {
             self.exchange.get_or_init(|| exchange);
         }
         maintenance.every(SAMPLE_INTERVAL, self, move |fleet| async move {
-            let own = fleet.clone();
+            let task_fleet = fleet.clone();
             let due = spawn_blocking(move || {
-                own.history.lock().sample(&own.shared.rules());
-                publishes.then(|| own.due_summary()).flatten()
+                task_fleet.history.lock().sample(&task_fleet.shared.rules());
+                publishes.then(|| task_fleet.due_summary()).flatten()
             });
             if let (Ok(Some(contents)), Some(exchange)) = (due.await, fleet.exchange.get()) {
-                // The store's own health tells of a failure.
+                // A failure is ignored here, since it shows in the store's own health.
                 exchange.publish(contents).await.ok();
             }
         });
@@ -104,7 +104,7 @@ impl Fleet {
         Some(self.summary().encode(exchange.most_bytes()))
     }
 
-    /// Takes its summary back, so that a replica which has stopped is not listed as silent.
+    /// Withdraws this replica's summary, so that it is not listed as silent after it stops.
     pub async fn leave(&self) {
         if let Some(exchange) = self.exchange.get().filter(|_| self.published_at.load(Relaxed) > 0)
         {
@@ -113,8 +113,8 @@ impl Fleet {
     }
 
     pub async fn report(self: &Arc<Self>) -> FleetReport {
-        let own = self.clone();
-        let mut summaries = Vec::from_iter(spawn_blocking(move || own.summary()).await);
+        let fleet = self.clone();
+        let mut summaries = Vec::from_iter(spawn_blocking(move || fleet.summary()).await);
         let Some(exchange) = self.exchange.get() else {
             return FleetReport { summaries, sharing: 1, error: None };
         };
@@ -124,7 +124,7 @@ impl Fleet {
         FleetReport { summaries, sharing: exchange.store().replicas(), error }
     }
 
-    /// With all that this replica knows.
+    /// Returns this replica's summary, with no list truncated.
     fn summary(&self) -> Summary {
         let (shared, exchange) = (&self.shared, self.exchange.get());
         let (rules, callers) = (shared.rules(), shared.top.report());

@@ -56,7 +56,7 @@ pub fn run(mut settings: Settings) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let ended = runtime.block_on(async {
         let mut stop = StopSignals::new()?;
-        // Handled, so that it ends nothing even when there are no files to reload.
+        // Always handle SIGHUP, so that it does not end the process when there are no files to reload.
         let _hangups = signal(SignalKind::hangup())?;
         let server = Server::start(&mut settings).await?;
         let delay = if stop.next().await == SignalKind::terminate() {
@@ -70,7 +70,7 @@ pub fn run(mut settings: Settings) -> Result<()> {
         }
         Ok(())
     });
-    // A name lookup or a file read may be stuck.
+    // Do not wait for blocking tasks, since a name lookup or a file read may be stuck.
     runtime.shutdown_background();
     ended
 }
@@ -100,7 +100,7 @@ struct Server {
     context: WorkerContext,
     workers: Arc<Workers>,
     accepting_grpc: JoinHandle<()>,
-    /// The limiter that does the upkeep for all threads.
+    /// The limiter that runs the maintenance tasks for all threads.
     limiter: Arc<Limiter>,
     maintenance: Maintenance,
     background_tasks: JoinSet<()>,
@@ -161,7 +161,7 @@ impl Server {
         })
     }
 
-    /// Unready, then `GOAWAY`, then held calls are let go, then the end.
+    /// Shuts down in order: reports unready, sends `GOAWAY`, releases held calls, and sends pending writes.
     async fn drain(self, delay: Duration, drain_timeout: Duration) {
         self.context.readiness.begin_draining(&self.context.shared).await;
         tracing::info!("draining");

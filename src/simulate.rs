@@ -46,14 +46,14 @@ use crate::{
 
 const CALLERS_TRACKED: usize = 16_384;
 const CALLERS_SHOWN: usize = 10;
-/// The fewest calls between sweeps of expired budgets. With more budgets live than this, sweeps
-/// are that many calls apart, so that their cost for each call stays constant.
+/// The fewest calls between removals of expired budgets. If more budgets than this are live, removals are
+/// that many calls apart, so that their cost for each call stays constant.
 const EXPIRY_EVERY: usize = 1 << 16;
 
 /// A call, and when it is made.
 pub struct Arrival {
     pub at: Micros,
-    /// Until it is settled.
+    /// The time from the call's admission until it is settled.
     pub duration: Option<Micros>,
     pub request: Request,
 }
@@ -92,7 +92,7 @@ pub struct Report {
 pub struct Change {
     pub newly_admitted: u64,
     pub newly_denied: u64,
-    /// By the calls that each gains or loses on balance.
+    /// The callers ranked by their net gain, and below by their net loss, in admitted calls.
     pub gainers: Vec<CallerCalls>,
     pub losers: Vec<CallerCalls>,
 }
@@ -150,7 +150,7 @@ impl Simulation {
     }
 }
 
-/// Where the second policy decides otherwise than the first.
+/// The calls that the second policy decides differently from the first.
 struct Comparison {
     total: Shift,
     by_caller: HeavyHitters<Shift>,

@@ -1,4 +1,4 @@
-//! The operators' routes.
+//! The admin API, which operators use to inspect and change a running server.
 
 mod adjustments;
 mod audit;
@@ -76,7 +76,7 @@ impl AdminApi {
         Self { limiter, fleet, routes }
     }
 
-    /// The token is checked before the route, so a stranger gets the same answer from every path.
+    /// Checks the token before routing, so a caller without one cannot find out which paths exist.
     pub async fn call(&self, auth: &AdminAuth, mut request: Request<Incoming>) -> Reply {
         let only_reads = request.method() == Method::GET || request.uri().path() == EXPLAIN_PATH;
         let needs = if only_reads { Role::Read } else { Role::Write };
@@ -89,12 +89,12 @@ impl AdminApi {
         if only_reads {
             return dispatch(&self.routes, Head::Refused, request).await;
         }
-        // If it ended when its caller hung up, a change could be made and never logged.
+        // The change runs on if its caller hangs up. Otherwise it could be made but never logged.
         self.limiter.background.uncancellable(change(self.routes.clone(), actor, request)).await
     }
 }
 
-/// Logs a change that failed because a store was away.
+/// Runs a request that changes something, and logs it if it fails because a store is unavailable.
 async fn change(routes: Router, actor: String, request: Request<Incoming>) -> Reply {
     let route = format!("{} {}", request.method(), request.uri().path());
     let reply = dispatch(&routes, Head::Refused, request).await;

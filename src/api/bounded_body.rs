@@ -20,19 +20,19 @@ use crate::{
 };
 
 const RECEIVE_TIMEOUT: Duration = Duration::from_secs(10);
-/// Before a gRPC message: a byte that says whether it is compressed, and four for its length.
+/// A gRPC message's prefix: one byte that says whether it is compressed, and four for its length.
 const GRPC_PREFIX_BYTES: usize = 5;
 
-/// A body that holds one message. It keeps its share of the pool until it is dropped.
+/// A request body that holds one message. A large one holds a share of the memory pool until it is dropped.
 pub struct BoundedBody<B> {
     body: B,
-    /// This thread's, so that counting its owners is no work shared between cores.
+    /// This thread's limiter, whose reference count is not shared between cores.
     limiter: Arc<Limiter>,
     received: usize,
-    /// As much of it as has arrived. None if the body is JSON.
+    /// As much of the gRPC prefix as has arrived. None if the body is JSON.
     grpc_prefix: Option<[u8; GRPC_PREFIX_BYTES]>,
     pool_share: Option<PoolShare>,
-    /// Made only if the message has to be waited for, which is rare.
+    /// The receive timeout. It is created only if the message has to be waited for, which is rare.
     timer: Option<Pin<Box<Sleep>>>,
 }
 

@@ -1,4 +1,4 @@
-//! When a gRPC caller stops waiting.
+//! Turns a gRPC caller's `grpc-timeout` header into a deadline.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use crate::time::{self, Instant};
 
 const MAX_MARGIN: Duration = Duration::from_millis(25);
 
-/// The caller's deadline, less a margin for the way here and back: 5 ms of Envoy's default 20.
+/// Returns the caller's deadline, less a margin for the network: 5 ms of Envoy's default 20 ms.
 pub fn answer_by(grpc_timeout: &str) -> Option<Instant> {
     let timeout = parse_timeout(grpc_timeout)?;
     time::now().checked_add(timeout - (timeout / 4).min(MAX_MARGIN))

@@ -1,4 +1,4 @@
-//! What a denied caller is told: an RFC 9457 problem or the policy's own body, and the limit that denied it.
+//! The body of a denial: an RFC 9457 problem, or the policy's own template.
 
 use serde::Serialize;
 
@@ -24,7 +24,7 @@ struct Problem<'a> {
     shortage: Option<&'static str>,
 }
 
-/// The content type and the body, as the rule of the denying limit wants them.
+/// Returns the content type and body that the denying limit's rule asks for, if it asks for any.
 pub fn body<'r>(decision: &Decision<'r>, denying_limit: &Applied) -> Option<(&'r str, Vec<u8>)> {
     let has_it = |applied: &Applied| std::ptr::addr_eq(applied, denying_limit);
     let matched =
@@ -39,7 +39,7 @@ pub fn body<'r>(decision: &Decision<'r>, denying_limit: &Applied) -> Option<(&'r
     }
 }
 
-/// A public name has no quote, backslash or control character, so JSON needs no escapes.
+/// Fills in a template. A public name has no quote, backslash or control character to escape for JSON.
 fn fill(template: &Template, name: &str, retry: Wait) -> String {
     let is = |format| template.content_type.to_lowercase().contains(format);
     let name = match is("html") || is("xml") {

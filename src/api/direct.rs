@@ -1,4 +1,4 @@
-//! `penstock.v1.Limiter`.
+//! The `penstock.v1.Limiter` service, which applications call directly to check, settle and renew.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -79,7 +79,7 @@ pub async fn check(
     if for_http {
         headers::write(&decision, |name, value| drop(response.headers.insert(name.into(), value)));
         if let Some((content_type, body)) =
-            decision.denying_limit().and_then(|own| denial::body(&decision, own))
+            decision.denying_limit().and_then(|limit| denial::body(&decision, limit))
         {
             response.denial_content_type = content_type.to_owned();
             response.denial_body = String::from_utf8_lossy(&body).into_owned();
@@ -135,7 +135,7 @@ pub fn read_request(message: v1::CheckRequest, deadline: Option<Instant>) -> Req
     Request { amounts, deadline, no_wait, ..Request::new(message.domain, descriptors) }
 }
 
-/// Takes the header `Idempotency-Key` for the message's request id.
+/// Uses the `Idempotency-Key` header as the message's request id.
 pub fn add_idempotency_key(
     message: &mut v1::CheckRequest,
     headers: &HeaderMap,
@@ -205,7 +205,7 @@ fn write_response(request: &Request, decision: &Decision) -> v1::CheckResponse {
 
 fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
     let measured = |figure| if applied.is_measured() { figure } else { 0 };
-    // Under `--shadow` a live limit shows what the caller was told.
+    // Under `--shadow` nothing is denied, so a live limit is shown as allowing the call too.
     let is_waived = !applied.enforced && !applied.limit.shadow;
     v1::LimitStatus {
         descriptor,

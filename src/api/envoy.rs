@@ -35,9 +35,9 @@ const UNITS: [(Unit, Micros); 7] = [
     (Unit::Second, SECOND),
 ];
 
-/// Words the response in place of the native code. Drop-in mode has one.
+/// Builds the response in place of the code in this module. Drop-in mode has one.
 pub trait ResponseHook: Send + Sync {
-    /// Dynamic metadata that describes the request. Asked for first, as deciding consumes `message`.
+    /// Returns dynamic metadata that describes the request. Called first, as deciding consumes `message`.
     fn request_metadata(&self, message: &RateLimitRequest) -> Option<Map<String, Json>>;
 
     /// Also called when the decision is an error. The caller then gets that error, not this response.
@@ -61,10 +61,10 @@ pub struct EnvoyService {
     pub response_hook: Option<Arc<dyn ResponseHook>>,
 }
 
-/// What `async_trait` would make of an `async fn` keeps room for the whole request while it waits.
+/// Written without `async_trait`, whose future would keep room for the whole request while it waits.
 impl RateLimitService for EnvoyService {
-    fn should_rate_limit<'own: 'call, 'call>(
-        &'own self,
+    fn should_rate_limit<'service: 'call, 'call>(
+        &'service self,
         call: tonic::Request<RateLimitRequest>,
     ) -> BoxFuture<'call, Result<tonic::Response<RateLimitResponse>, Status>> {
         const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
@@ -124,7 +124,7 @@ fn read_request(message: RateLimitRequest, deadline: Option<Instant>) -> Request
     Request { deadline, no_wait: false, ..Request::new(message.domain, descriptors) }
 }
 
-/// The codes and the statuses.
+/// Returns a response with only the overall code and each descriptor's status.
 pub fn verdict(decision: &Decision) -> RateLimitResponse {
     RateLimitResponse {
         overall_code: code(!decision.allowed),
@@ -133,7 +133,7 @@ pub fn verdict(decision: &Decision) -> RateLimitResponse {
     }
 }
 
-/// Adds the headers, and why a call is denied.
+/// Adds the rate-limit headers, the body of a denial, and the metadata of the decision and its rules.
 pub fn explain(
     decision: &Decision,
     response: &mut RateLimitResponse,
@@ -191,7 +191,7 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
         limit_remaining: if matched.unlimited { u32::MAX } else { 0 },
         ..DescriptorStatus::default()
     };
-    // Envoy would make headers from the figures of a limit that was never checked.
+    // An unchecked limit has no real figures. Leave them out, or Envoy would make headers from them.
     if let Some(applied) = applied.filter(|applied| applied.is_measured() || applied.denies()) {
         let retry = if decision.allowed { applied.reading.retry } else { decision.retry };
         let seconds = headers::seconds_to_reset(applied, retry);
@@ -205,13 +205,13 @@ fn status(decision: &Decision, matched: &Matched) -> DescriptorStatus {
 }
 
 pub fn current_limit(limit: &Limit) -> RateLimit {
-    // Envoy prints the name in a header without escaping it.
+    // This is the public name, because Envoy prints it in a header without escaping it.
     let name = limit.name.as_ref().map_or_else(String::new, |_| limit.public_name.to_string());
     if limit.rate.algorithm.has_permits() {
         let requests_per_unit = limit.rate.limit.try_into().unwrap_or(u32::MAX);
         return RateLimit { requests_per_unit, name, ..RateLimit::default() };
     }
-    // The shortest unit is a second, so 5 in 100 ms is told as 50 in a second.
+    // Envoy's shortest unit is a second, so 5 in 100 ms is reported as 50 in a second.
     let scale = SECOND / num_integer::gcd(limit.rate.period, SECOND);
     let period = u128::from(limit.rate.period) * u128::from(scale);
     let fitting = UNITS.into_iter().find(|(_, size)| period.is_multiple_of((*size).into()));
@@ -225,7 +225,7 @@ pub fn current_limit(limit: &Limit) -> RateLimit {
     }
 }
 
-/// The first descriptor to give a value keeps it, as in envoyproxy/ratelimit.
+/// Merges rule metadata. The first descriptor to set a key wins, as in envoyproxy/ratelimit.
 fn merge(into: &mut Json, from: &Map<String, Json>) {
     let Json::Object(into) = into else { return };
     for (key, value) in from {

@@ -66,7 +66,7 @@ async fn decide(
         return Ok((GateResult::NoDescriptors, empty_reply()));
     }
     let request = Request { no_wait: false, ..Request::new(name.into_owned().into(), descriptors) };
-    // Headers come from the proxy's client, who must not be able to hurry the store out of its verdict.
+    // The headers come from the proxy's client, who could use a short `grpc-timeout` to skip the store.
     let context =
         CallContext { deadline: None, ..CallContext::new(limiter, PREFIX, &asked.headers) };
     let decision = context.decide(limiter, &rules, &request).await.map_err(failed)?;
@@ -74,7 +74,7 @@ async fn decide(
     Ok((result, verdict(&decision, denial_status)))
 }
 
-/// Only a status that every proxy takes for a denial.
+/// Reads the `deny` parameter. It must be 4xx or 5xx, which every proxy treats as a denial.
 fn denial_status(query: &str) -> Result<StatusCode, Status> {
     let Some(given) = query.split('&').find_map(|pair| pair.strip_prefix("deny=")) else {
         return Ok(StatusCode::TOO_MANY_REQUESTS);
@@ -82,7 +82,7 @@ fn denial_status(query: &str) -> Result<StatusCode, Status> {
     let status = given
         .parse::<StatusCode>()
         .ok()
-        .filter(|own| own.is_client_error() || own.is_server_error());
+        .filter(|status| status.is_client_error() || status.is_server_error());
     status.ok_or_else(|| Status::invalid_argument("`deny` must be a status from 400 to 599"))
 }
 
@@ -97,7 +97,7 @@ fn refuse(limiter: &Limiter, domain: &str, Missing(header): Missing) -> Status {
     Status::invalid_argument(format!("the policy needs the header {header}: make the proxy set it"))
 }
 
-/// None if the request lacks an optional header.
+/// Builds one descriptor from the headers. None if the request lacks an optional header that it uses.
 fn descriptor(
     wanted: &RequestDescriptor,
     headers: &HeaderMap,
@@ -118,7 +118,7 @@ fn value(source: &ValueSource, headers: &HeaderMap) -> Result<Option<Bytes>, Mis
         let value = headers.get(&name).filter(|value| !value.is_empty());
         value.map(HeaderValue::as_bytes).ok_or(Missing(name))
     };
-    // Of several, the first, as in Envoy. The listener has dropped any that it could not read.
+    // A repeated header gives its first value, as in Envoy. The listener has dropped invalid headers.
     let first = |name| headers.get(name).map(|value| Bytes::copy_from_slice(value.as_bytes()));
     Ok(Some(match source {
         ValueSource::Text(text) => text.clone(),
@@ -141,7 +141,7 @@ fn value(source: &ValueSource, headers: &HeaderMap) -> Result<Option<Bytes>, Mis
     }))
 }
 
-/// Without its port, capitals or final dot, any of which a client can add and still reach the same site.
+/// Drops a host's port, capitals and final dot, which a client can vary and still reach the same site.
 fn host(given: &[u8]) -> Bytes {
     let is_port = |&colon: &usize| !given[colon..].contains(&b']');
     let name = &given[..memchr::memrchr(b':', given).filter(is_port).unwrap_or(given.len())];

@@ -22,7 +22,7 @@ type Answer = futures_util::future::BoxFuture<'static, Result<Response<Body>, In
 
 type Reflection = BoxCloneSyncService<Request<Incoming>, Response<Body>, Infallible>;
 
-/// A request for reflection holds one name, and its stream takes nothing from the pool.
+/// A reflection request holds only one name. The limit is low because the memory pool does not cover it.
 const MAX_REFLECTION_BYTES: usize = 16 << 10;
 
 pub struct GrpcApi {
@@ -78,7 +78,7 @@ impl GrpcApi {
         ) {
             self.limiter.shared.metrics.invalid_calls.increment(1);
         }
-        // tonic's code for a message that is too large; other gRPC servers use this one.
+        // tonic uses `OUT_OF_RANGE` for an oversized message, where other servers use `RESOURCE_EXHAUSTED`.
         if code == Code::OutOfRange {
             *response = Status::resource_exhausted(proto::MESSAGE_TOO_LARGE).into_http();
         }

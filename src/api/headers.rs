@@ -12,7 +12,7 @@ use crate::{
 /// A call with more limits than this lists only its tightest.
 const MAX_ITEMS: usize = 16;
 
-/// The largest integer of a structured field.
+/// The largest integer that an HTTP structured field can hold.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
 
 /// Whether a limit's rule has turned a family of headers on.
@@ -24,7 +24,7 @@ struct Triple {
     limit: &'static str,
     remaining: &'static str,
     reset: &'static str,
-    /// What the reset is counted from.
+    /// What is added to the time until the reset: zero, or the time of the reading for a Unix timestamp.
     start: fn(&Applied) -> Micros,
 }
 
@@ -53,13 +53,13 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
         decision.limits.iter().filter(|applied| applied.enforced).filter(visible)
     };
     for Triple { family, limit, remaining, reset, start } in TRIPLES {
-        // One limit speaks for the call, so it must agree with the verdict.
+        // These headers describe only one limit, so it must be one that agrees with the call's verdict.
         let agreeing = shown(family).filter(|applied| applied.reading.fits == decision.allowed);
         if let Some(applied) = agreeing.rev().max_by_key(|applied| applied.tightness()) {
             add(limit, applied.limit.rate.quota().to_string());
             add(remaining, remaining_shown(applied).to_string());
-            let moment = start(applied) + time_to_reset(applied, decision.retry);
-            add(reset, whole_seconds(moment).to_string());
+            let reset_time = start(applied) + time_to_reset(applied, decision.retry);
+            add(reset, whole_seconds(reset_time).to_string());
         }
     }
 
@@ -94,7 +94,7 @@ pub fn write(decision: &Decision, mut add: impl FnMut(&'static str, String)) {
     }
 }
 
-/// Zero on a denial, even if a smaller cost would have fitted.
+/// Returns the remainder to show. It is zero on a denial, even if a smaller cost would have fitted.
 pub fn remaining_shown(applied: &Applied) -> u64 {
     if applied.reading.fits { applied.reading.remaining } else { 0 }
 }
@@ -103,7 +103,7 @@ pub fn seconds_to_reset(applied: &Applied, retry: Wait) -> u64 {
     whole_seconds(time_to_reset(applied, retry))
 }
 
-/// For a limit that denies, until `retry`; otherwise until its budget is full again.
+/// Returns `retry` for a limit that denies, and otherwise the time until its budget is full again.
 fn time_to_reset(applied: &Applied, retry: Wait) -> Micros {
     match retry {
         Wait::For(wait) if applied.denies() => wait,
@@ -113,7 +113,7 @@ fn time_to_reset(applied: &Applied, retry: Wait) -> Micros {
 
 type Items<'d, 'r> = SmallVec<[&'d Applied<'r>; 4]>;
 
-/// The tightest limit of each name, in the call's order.
+/// Returns the tightest limit of each name, in the call's order.
 pub fn distinct<'d, 'r>(limits: Items<'d, 'r>) -> Items<'d, 'r> {
     if limits.len() < 2 {
         return limits;

@@ -28,10 +28,10 @@ use crate::{limiter::Shared, proto::rls::rate_limit_response};
 /// Writes the metrics page.
 pub type Scrape = Arc<dyn Fn(&mut dyn Write) -> io::Result<()> + Send + Sync>;
 
-/// Writes a read-only page, which may take in the metrics page.
+/// Writes a read-only page, which may include the metrics page.
 pub type Page = Arc<dyn Fn(&mut dyn Write, &Shared, &Scrape) -> io::Result<()> + Send + Sync>;
 
-/// By path.
+/// Read-only pages by URL path.
 pub type Pages = Arc<BTreeMap<String, Page>>;
 
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
@@ -84,7 +84,7 @@ impl HttpApi {
         dispatch(&self.all_routes, Head::Served, request).await
     }
 
-    /// The routes that charge no budget.
+    /// Serves only the routes that charge no budget.
     pub async fn serve_probe_or_metrics(&self, request: http::Request<Incoming>) -> Reply {
         dispatch(&self.probe_routes, Head::Served, request).await
     }
@@ -102,7 +102,7 @@ impl HttpApi {
     }
 }
 
-/// A POST route that refuses web pages, and counts the calls that are invalid.
+/// Makes a POST route that refuses requests from other sites' pages, and counts invalid calls.
 fn post_to_limiter<F>(handler: fn(Arc<Services>, Request) -> F) -> MethodRouter<Arc<Services>>
 where
     F: Future<Output = Result<Reply, Status>> + Send + 'static,

@@ -34,7 +34,7 @@ fn invalid(cause: impl Display) -> Status {
     Status::invalid_argument(format!("invalid JSON: {:.512}", cause.to_string()))
 }
 
-/// Penstock's own messages show default values too; Envoy's do not, as in envoyproxy/ratelimit.
+/// Encodes a message. Fields at their default are left out only in Envoy's, as in envoyproxy/ratelimit.
 pub fn encode<M: Name>(message: &M) -> Result<Vec<u8>, Status> {
     let mut json = write(
         message,
@@ -44,7 +44,7 @@ pub fn encode<M: Name>(message: &M) -> Result<Vec<u8>, Status> {
     Ok(json.into())
 }
 
-/// With the field names of the proto file.
+/// Encodes a message with the proto file's field names instead of camel case.
 pub fn as_written(message: &impl Name) -> Result<String, Status> {
     write(message, SerializeOptions::new().use_proto_field_name(true))
 }

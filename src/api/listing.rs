@@ -1,5 +1,5 @@
-//! Replies that can be long. Each is written a chunk at a time, no faster than it is read, and only
-//! so many are written at once.
+//! Streams replies that can be long. Each is written in chunks, no faster than it is read, and the number
+//! being written at once is bounded.
 
 use std::{
     io,
@@ -26,14 +26,14 @@ use crate::{
     time::{self, Instant},
 };
 
-// Each kind has turns of its own, so that scrapers cannot shut an operator out.
+// Each kind of reply has its own semaphore, so that scrapers cannot lock an operator out.
 pub static SCRAPES: Semaphore = Semaphore::const_new(16);
 pub static STATUS_LISTINGS: Semaphore = Semaphore::const_new(4);
 pub static OVERRIDE_LISTINGS: Semaphore = Semaphore::const_new(4);
 
 const CHUNK_BYTES: usize = 32 << 10;
 const TURN_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a reply may wait for its reader in all, so that a trickle cannot keep a turn for ever.
+/// The total time that a reply may wait for its reader, so that a slow one cannot hold a permit for ever.
 const READER_TIMEOUT: Duration = Duration::from_secs(60);
 
 enum Chunk {
@@ -66,7 +66,7 @@ fn broken_off() -> Status {
     Status::internal("the reply was broken off")
 }
 
-/// Waits for one of `turns`, and replies with what is sent by the task that `start` spawns. A failure
+/// Waits for a permit from `turns`, and replies with what the task that `start` spawns sends. A failure
 /// before the first chunk is an ordinary error, and a reply of one chunk has a `Content-Length`.
 pub async fn stream(
     shared: &Arc<Shared>,
@@ -97,17 +97,17 @@ pub async fn stream(
     }
 }
 
-/// As [`stream`], with `write` on a thread of its own, where no call waits behind it.
+/// Like [`stream`], but runs `write` on a blocking thread, so that it delays no calls.
 pub async fn write(
     shared: &Arc<Shared>,
     turns: &'static Semaphore,
     content_type: &'static str,
     write: impl FnOnce(&mut dyn io::Write, &Shared) -> io::Result<()> + Send + 'static,
 ) -> Result<Reply, Status> {
-    let own = shared.clone();
+    let task_shared = shared.clone();
     let work = move |sender| {
         let mut writer = Writer { sender, buffer: Vec::new() };
-        if write(&mut writer, &own).is_ok() {
+        if write(&mut writer, &task_shared).is_ok() {
             writer.sender.chunks.blocking_send(Chunk::Last(writer.buffer.into())).ok();
         }
     };
@@ -136,10 +136,10 @@ impl io::Write for Writer {
     }
 }
 
-/// On an error hyper closes the connection without the final chunk, so no client takes it for whole.
+/// A chunked body. On an error hyper closes the connection early, so no client takes the body as complete.
 struct Streamed {
     first: Option<Bytes>,
-    /// None after the last.
+    /// None after the last chunk.
     chunks: Option<mpsc::Receiver<Chunk>>,
     /// When hyper took the latest chunk. It asks for the next once it has room.
     handed_over: Option<Instant>,

@@ -6,7 +6,7 @@ use http::{HeaderMap, Method, StatusCode, uri::Authority};
 
 use super::reply::{Reply, problem};
 
-/// A page can point its own name at loopback, and would then count as the same origin.
+/// Stops DNS rebinding: a page that points its own host name at loopback would count as the same origin.
 pub fn refuse_other_host(headers: &HeaderMap) -> Option<Reply> {
     (!names_loopback(text(headers, "host").unwrap_or_default()))
         .then(|| problem(StatusCode::FORBIDDEN, "`Host` must be localhost or a loopback address"))
@@ -22,8 +22,8 @@ pub fn refuse_other_origin(method: &Method, headers: &HeaderMap) -> Option<Reply
         .then(|| problem(StatusCode::FORBIDDEN, "requests from other origins are refused"))
 }
 
-/// For routes that take only POST and serve no page. A browser always names the origin of a POST, and
-/// other callers may reach loopback under any name, as through a sidecar.
+/// Refuses other sites' pages on a POST-only route. `Host` is checked only if there is an `Origin`, which a
+/// browser always sends with a POST: other callers may reach loopback under any name, as through a sidecar.
 pub fn refuse_page(headers: &HeaderMap, on_loopback: bool) -> Option<Reply> {
     refuse_other_origin(&Method::POST, headers).or_else(|| {
         (on_loopback && headers.contains_key("origin")).then(|| refuse_other_host(headers))?

@@ -1,4 +1,4 @@
-//! Whether this replica wants calls, as `/readyz` and gRPC health tell it.
+//! Whether this replica is ready for calls, as `/readyz` and gRPC health report it.
 
 use std::sync::{
     Arc,
@@ -15,7 +15,7 @@ use crate::{
 /// The names that health checks may ask about; the empty one stands for the whole server.
 const SERVICES: [&str; 3] = ["", envoy::SERVICE_NAME, direct::SERVICE_NAME];
 
-/// What being ready takes, beside not draining.
+/// The conditions for being ready. A replica that is draining is never ready.
 #[derive(Clone, Copy)]
 pub struct HealthRules {
     pub needs_policy: bool,

@@ -16,7 +16,7 @@ use crate::{limiter::Limiter, proto, telemetry::Shed};
 
 pub type Reply = Response<Either<Full<Bytes>, Body>>;
 
-/// Turns at decoding a large body, which takes up to fifteen times its size for a moment.
+/// Limits how many large bodies are decoded at once. Each briefly takes up to fifteen times its size.
 static DECODING_TURNS: Semaphore = Semaphore::const_new(2);
 
 pub async fn read<M: Name + Default + 'static>(
@@ -34,7 +34,7 @@ pub async fn read<M: Name + Default + 'static>(
 }
 
 async fn receive<M: Name + Default + 'static>(mut body: BoundedBody<Body>) -> Result<M, Status> {
-    // The frames are copied and not kept, since each may hold a single byte.
+    // Copy each frame instead of keeping it, since a frame may hold as little as one byte.
     let mut text = Vec::new();
     while let Some(frame) = body.frame().await {
         text.extend_from_slice(frame?.data_ref().map_or(&[], |data| data));
@@ -46,7 +46,7 @@ async fn receive<M: Name + Default + 'static>(mut body: BoundedBody<Body>) -> Re
         return json::decode(&text);
     }
     let turn = DECODING_TURNS.acquire().await;
-    // The work goes on if the caller hangs up, so it owns the turn and the body's share of the pool.
+    // Decoding goes on if the caller hangs up, so the closure holds the permit and the body's pool share.
     run_blocking(move || {
         let _held = (turn, body);
         json::decode(&text)
@@ -63,7 +63,7 @@ pub fn json(value: &impl serde::Serialize) -> Result<Reply, Status> {
     Ok(reply(StatusCode::OK, "application/json", text + "\n"))
 }
 
-/// 200 or 429, with the rate-limit headers.
+/// Replies with 200 or 429, and the rate-limit headers.
 pub fn verdict(
     answer: &impl Name,
     allowed: bool,
@@ -76,7 +76,7 @@ pub fn verdict(
     for (name, value) in headers {
         if let (Ok(name), Ok(value)) = (name.as_ref().parse::<HeaderName>(), value.as_ref().parse())
         {
-            // A content type among them is that of `rawBody`, not of this reply.
+            // Keep this reply's own `Content-Type`: one among `headers` describes `rawBody`.
             reply.headers_mut().entry(name).or_insert(value);
         }
     }
@@ -120,7 +120,7 @@ pub fn reply(status: StatusCode, content_type: &'static str, body: impl Into<Byt
     reply
 }
 
-/// Runs slow work off this thread, where calls would wait behind it.
+/// Runs slow work on a blocking thread, so that it does not delay the calls on this one.
 pub async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, Status> {

@@ -1,4 +1,4 @@
-//! What every service does around a decision.
+//! The steps that every service takes around a decision: validation, the deadline and the trace span.
 
 use std::sync::Arc;
 
@@ -16,11 +16,11 @@ use crate::{
     time::Instant,
 };
 
-/// What a call takes for each of its limits while it waits for a store.
+/// The memory that a call takes for each of its limits while it waits for a store.
 const LIMIT_BYTES: usize = 2 << 10;
 const UNPOOLED_LIMITS: usize = 2048;
 const MAX_AMOUNTS: usize = 64;
-/// A name given as text would be checked anew for each call.
+/// Parsed once, since a header name given as a string is validated on every lookup.
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// The deadline and the trace span that a call's headers ask for.
@@ -62,7 +62,7 @@ impl CallContext {
     }
 }
 
-/// A call with thousands of limits takes far more memory than its message, so that counts as large too.
+/// Takes a share of the memory pool for a call with thousands of limits, which far outgrows its message.
 fn make_room(
     limiter: &Limiter,
     rules: &Rules,
@@ -73,8 +73,10 @@ fn make_room(
     }
     let (policy, request) = (&rules.policy, request.normalized(&rules.policy));
     let Some(domain) = policy.domain(&request.domain) else { return Ok(None) };
-    let matched =
-        request.descriptors.iter().map(|own| policy.find_with_shadow(domain, &own.entries));
+    let matched = request
+        .descriptors
+        .iter()
+        .map(|descriptor| policy.find_with_shadow(domain, &descriptor.entries));
     let limits: usize =
         matched.flat_map(<[_; 2]>::from).flatten().map(|rule| rule.limits.len()).sum();
     let share = (limits > UNPOOLED_LIMITS).then(|| proto::take_from_pool(limits * LIMIT_BYTES));
@@ -120,7 +122,7 @@ pub fn check_amounts(amounts: &Amounts) -> Result<(), Status> {
     }
 }
 
-/// Marked, so that a client can tell it from the same code of a replica that is away.
+/// Returns `UNAVAILABLE` with metadata that lets a client tell a failed store from an unreachable replica.
 pub fn unavailable(failure: Failure) -> Status {
     let mut status = Status::unavailable(failure.to_string());
     status.metadata_mut().insert("penstock-store-failed", MetadataValue::from_static("true"));

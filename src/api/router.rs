@@ -1,4 +1,4 @@
-//! Runs a request through an axum router, and words its refusals as the rest of the API does.
+//! Runs a request through an axum router, and formats its errors as the rest of the API does.
 
 use axum::{
     Router,
@@ -40,7 +40,7 @@ pub enum Head {
 }
 
 pub async fn dispatch(router: &Router, head: Head, mut request: Request<Incoming>) -> Reply {
-    // axum always gives HEAD to the handler of GET, so it is shown a method that no route takes.
+    // axum always routes HEAD to the GET handler. To refuse it, change it to a method that no route takes.
     if head == Head::Refused && request.method() == Method::HEAD {
         *request.method_mut() = Method::TRACE;
     }

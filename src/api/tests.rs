@@ -1,4 +1,4 @@
-//! What Envoy is told, on both stores.
+//! Tests of the responses to Envoy, each run on both the memory store and Redis.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use crate::{
     time::{Clock, SECOND},
 };
 
-/// The answer to a request's descriptors, as JSON, with its headers by name and its body decoded.
+/// Returns the response to these descriptors as JSON, with its headers by name and its body decoded.
 async fn ask(rig: &Rig, descriptors: Json) -> Json {
     let request = json!({ "domain": "test", "descriptors": descriptors }).to_string();
     let mut answers = Vec::new();

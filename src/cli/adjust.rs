@@ -1,4 +1,4 @@
-//! `penstock adjust`
+//! `penstock adjust`, which corrects what a fixed window has used.
 
 use anyhow::Result;
 

@@ -47,7 +47,7 @@ pub struct AdminClient {
 }
 
 impl AdminClient {
-    /// The body of a successful reply.
+    /// Sends a request, and returns the body of a successful reply.
     pub fn call(&self, address: &str, method: &str, path: &str, body: Vec<u8>) -> Result<Bytes> {
         let (status, body) = self.exchange(address, method, path, body)?;
         self.accept(address, status, body)

@@ -1,4 +1,4 @@
-//! `penstock charges`
+//! `penstock charges`, which lists the charges and adjustments in a ledger.
 
 use anyhow::Result;
 
@@ -64,7 +64,7 @@ fn cells(charge: Charge) -> [String; 10] {
     ]
 }
 
-/// `k=v,k=v`, as the command line takes it.
+/// Formats pairs as `k=v,k=v`, escaped as the command line takes them.
 fn pairs(all: impl Iterator<Item = (String, String)>) -> String {
     let escaped = |part: String| part.replace('\\', r"\\").replace(',', r"\,");
     let pair = |(key, value)| format!("{}={}", escaped(key).replace('=', r"\="), escaped(value));

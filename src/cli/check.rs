@@ -1,4 +1,4 @@
-//! `penstock check`
+//! `penstock check`, which makes one call to a running server.
 
 use std::{path::PathBuf, process::ExitCode};
 

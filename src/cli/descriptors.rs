@@ -66,7 +66,7 @@ pub struct BudgetArguments {
 }
 
 impl BudgetArguments {
-    /// With the limit's name, which is empty if none was given.
+    /// Returns the call and the limit's name, which is empty if none was given.
     pub fn into_call(self) -> (CallArguments, String) {
         let Self { domain, mut descriptors, name } = self;
         // The owner of a limit with `by: []` has no entries.

@@ -1,4 +1,4 @@
-//! `penstock explain`
+//! `penstock explain`, which says which rules and limits a call meets.
 
 use std::path::PathBuf;
 
@@ -88,7 +88,7 @@ pub fn run(flags: Flags) -> Result<()> {
 }
 
 fn verdict_line(explanation: &Explanation) -> Option<String> {
-    let is_exact = explanation.descriptors.iter().all(|own| own.inexact.is_none());
+    let is_exact = explanation.descriptors.iter().all(|descriptor| descriptor.inexact.is_none());
     let allowed = explanation.allowed.filter(|_| is_exact)?;
     let retry = explanation.retry_after.as_ref().and_then(|text| text.parse().ok());
     Some(match (&explanation.denied_by, retry) {

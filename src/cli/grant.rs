@@ -1,4 +1,4 @@
-//! `penstock grant`
+//! `penstock grant`, which raises one budget's limit until its window ends.
 
 use anyhow::Result;
 

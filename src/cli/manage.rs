@@ -1,4 +1,4 @@
-//! `penstock reset` and `penstock override`
+//! `penstock reset` and `penstock override`, which change a caller's budgets and limits.
 
 mod import;
 
@@ -165,7 +165,7 @@ pub fn call_and_print<M: Name + Default>(
     if admin.client.json { print(reply) } else { print(describe(json::decode(&reply)?)?) }
 }
 
-/// They are decoded one at a time, since the whole list may be past the bounds on a message.
+/// Fetches all overrides. Each is decoded separately, since the list may exceed the limits on a message.
 fn list(admin: &AdminFlags) -> Result<Vec<v1::Override>> {
     #[derive(serde::Deserialize)]
     struct List<'a> {

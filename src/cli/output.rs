@@ -18,14 +18,14 @@ pub fn print_json(value: &impl serde::Serialize) -> Result<()> {
     print(serde_json::to_string(value)? + "\n")
 }
 
-/// Callers' text, with nothing left that a terminal would act on.
+/// Escapes the characters in callers' text that a terminal would act on.
 pub fn escape_controls(text: &str) -> String {
     let escape =
         |c: char| if "\"'\\".contains(c) { c.to_string() } else { c.escape_debug().to_string() };
     text.chars().map(escape).collect()
 }
 
-/// Columns under a heading. Those whose indexes are in `figures` align right.
+/// Formats rows as columns under a heading. The columns in `figures` are aligned right.
 pub fn table<const N: usize>(
     heading: [&str; N],
     figures: std::ops::Range<usize>,
@@ -51,7 +51,7 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// To the millisecond, rounded up.
+/// Formats a duration as seconds, rounded up to the millisecond.
 pub fn seconds(duration: prost_types::Duration) -> String {
     format!("{}s", duration.seconds as f64 + (f64::from(duration.nanos) / 1e6).ceil() / 1e3)
 }

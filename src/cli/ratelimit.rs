@@ -1,4 +1,4 @@
-//! `penstock ratelimit`, and the binary under the name `ratelimit`.
+//! Starts drop-in mode, for `penstock ratelimit` or the binary under the name `ratelimit`.
 
 #[cfg(test)]
 mod tests;
@@ -14,7 +14,7 @@ use crate::{
     server,
 };
 
-/// A Go variable may supply what these flags require, so `compat` checks that in place of clap.
+/// The Go service's variables may supply what these flags require, so `compat` checks that instead of clap.
 const COMPLETED_BY_GO_VARIABLES: [&str; 7] = [
     "config",
     "tls_cert_file",
@@ -47,7 +47,7 @@ fn command() -> clap::Command {
 
 fn parse(command: clap::Command, arguments: &[&str]) -> Result<(serve::Flags, NativeFlags)> {
     let matches = command.try_get_matches_from(arguments).map_err(|error| {
-        // The paragraphs after the first are about a command line, which this mode does not take.
+        // Keep only the first paragraph. The rest is about the command line, which this mode does not take.
         let text = error.to_string();
         let cause = text.split("\n\n").next().unwrap_or_default();
         anyhow!("{}", cause.trim_start_matches("error: "))

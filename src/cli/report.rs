@@ -34,7 +34,7 @@ pub struct Report<Row, const N: usize> {
     /// The columns that hold numbers.
     pub figures: Range<usize>,
     pub cells: fn(Row) -> [String; N],
-    /// Stands in for a table with no rows.
+    /// Printed instead of a table with no rows.
     pub if_empty: &'static str,
 }
 
@@ -89,9 +89,9 @@ fn as_json_lines(rows: &[impl Serialize]) -> serde_json::Result<String> {
     rows.iter().map(|row| serde_json::to_string(row).map(|line| line + "\n")).collect()
 }
 
-/// All text is quoted, so that a spreadsheet which splits at semicolons starts no cell inside it. A
-/// spreadsheet would also run a cell that starts like a formula.
+/// Quotes a cell, so that a spreadsheet which splits at semicolons does not split it. A cell that starts like
+/// a formula also gets a leading `'`, or a spreadsheet would run it.
 fn csv_text(cell: &str) -> String {
-    let guard = if cell.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
-    format!("\"{guard}{}\"", crate::telemetry::escape_hidden(cell).replace('"', "\"\""))
+    let prefix = if cell.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" };
+    format!("\"{prefix}{}\"", crate::telemetry::escape_hidden(cell).replace('"', "\"\""))
 }

@@ -1,4 +1,4 @@
-//! `penstock serve`
+//! `penstock serve`: its flags, and the server settings that they make.
 
 mod peers;
 mod stores;
@@ -192,7 +192,7 @@ impl Flags {
         LogSettings { format: self.log.log_format, level: self.log.log_level }
     }
 
-    /// `default_redis` stands in for a `--redis` that is not given.
+    /// `default_redis` is used if `--redis` is not given.
     pub fn into_settings(self, default_redis: Option<RedisUrl>) -> Result<server::Settings> {
         let Self { listeners, bounds, store, .. } = self;
         let identity = Identity::from_files(listeners.tls_cert_file, listeners.tls_key_file);
@@ -256,7 +256,7 @@ fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?).filter(|span| !span.is_zero()).ok_or("must be more than zero".to_owned())
 }
 
-/// For a file that is read for each request, where a pipe would stop the thread and all its calls.
+/// Checks a file that is read for each request. Reading a pipe would block the thread and all its calls.
 fn regular_file(path: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(path);
     match path.is_file() || !path.exists() {

@@ -1,4 +1,4 @@
-//! `penstock simulate`
+//! `penstock simulate`, which replays a trace or a made-up scenario under a policy.
 
 mod pools;
 
@@ -132,7 +132,7 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     Ok(u8::from(bad_rows.unreadable > 0).into())
 }
 
-/// Gives `offer` the trace's calls, in order of time.
+/// Reads the trace and passes its calls to `offer`, in order of time.
 fn read(
     flags: &Flags,
     policy: &PolicySet,
@@ -190,7 +190,7 @@ struct Trace {
     progress: ProgressBar,
 }
 
-/// With no path, standard input.
+/// Opens the trace at `path`, or standard input if there is no path.
 fn open(path: Option<&Path>) -> Result<Trace> {
     let styled = |bar: ProgressBar, template| {
         let style = ProgressStyle::with_template(template)?;
@@ -218,7 +218,7 @@ fn describe(report: &Report, bad_rows: &BadRows) -> String {
     {
         text.extend((count > 0).then(|| format!("; {} {what}", counted(count, "row"))));
     }
-    // Under --compare every run has the same rules, so the first speaks for all.
+    // Under --compare every run has the same rules, so only the first is reported.
     let distinct_policies = if report.change.is_some() { 2 } else { 1 };
     for outcome in &report.outcomes[..distinct_policies] {
         text.extend(outcome.first_unmatched.as_ref().map(|first| {

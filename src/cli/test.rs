@@ -1,4 +1,4 @@
-//! `penstock test`
+//! `penstock test`, which runs files of tests against a policy.
 
 mod file;
 mod timeline;

@@ -1,4 +1,4 @@
-//! `penstock top`
+//! `penstock top`, which shows the replicas, the busiest rules and the top callers.
 
 use anyhow::{Result, ensure};
 use indexmap::IndexSet;
@@ -45,7 +45,7 @@ struct Output {
     rules: Vec<RuleRates>,
 }
 
-/// A replica that does not answer is named and left out, unless none does.
+/// A replica that does not answer is left out with a warning. It is an error only if none answers.
 pub fn run(flags: Flags) -> Result<()> {
     let (mut summaries, mut sharing) = (Vec::new(), 0);
     for address in flags.admin_addr.iter().collect::<IndexSet<_>>() {

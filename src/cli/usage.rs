@@ -1,4 +1,4 @@
-//! `penstock usage`
+//! `penstock usage`, which reports what each owner has used of the fixed windows in a ledger.
 
 use anyhow::Result;
 

@@ -1,4 +1,4 @@
-//! `penstock validate`
+//! `penstock validate`, which checks a policy without serving it.
 
 mod manifest;
 
@@ -56,7 +56,7 @@ fn load(path: &Path) -> Result<PolicySet> {
     Ok(PolicySet::compile(&read_policies(path)?)?)
 }
 
-/// From files, manifests or, for `-`, standard input.
+/// Reads policies from files or Kubernetes manifests, or from standard input if `path` is `-`.
 pub fn read_policies(path: &Path) -> Result<Vec<Source>> {
     let files = match path == "-" {
         true => vec![read_source("stdin".into(), io::stdin())?],

@@ -4,7 +4,7 @@ use std::{collections::HashMap, str::FromStr, time::Duration};
 
 use anyhow::{Context, Result, bail};
 
-/// Tuning for machinery that Penstock does not have. None changes what is enforced or secured.
+/// Variables that tune machinery which Penstock does not have. None changes what is enforced or secured.
 const IGNORED_PREFIXES: [&str; 22] = [
     "CONFIG_GRPC_XDS_SERVER_CONNECT_RETRY_INTERVAL",
     "EXPIRATION_JITTER_MAX_SECONDS",
@@ -30,7 +30,7 @@ const IGNORED_PREFIXES: [&str; 22] = [
     "GOMEMLIMIT",
 ];
 
-/// The Go service finds no policy or no Redis without some of these, and nothing else sets them.
+/// Variables that identify a deployment of the Go service: it needs some of them, and nothing else sets them.
 /// `REDIS_URL` is not among them, since many platforms set it for every program.
 const TELLTALES: [&str; 8] = [
     "CONFIG_GRPC_XDS_SERVER_URL",
@@ -115,7 +115,7 @@ impl Environment {
         let host = self.get(&format!("{prefix}HOST")).unwrap_or(default_host.into());
         let port = self.parse(&format!("{prefix}PORT"), default_port)?;
         Ok(match host.trim_matches(['[', ']']) {
-            // To Go, this means IPv6 too.
+            // In Go, this address listens on IPv6 too.
             "0.0.0.0" => format!(":{port}"),
             host if host.contains(':') => format!("[{host}]:{port}"),
             host => format!("{host}:{port}"),

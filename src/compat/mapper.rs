@@ -1,4 +1,4 @@
-//! From a statistic's dotted name to a series, by rules in statsd_exporter's format.
+//! Maps a statistic's dotted name to a metric name and labels, by rules in statsd_exporter's format.
 
 use std::collections::BTreeMap;
 
@@ -63,7 +63,7 @@ pub struct Series {
     pub name: String,
     pub labels: Vec<(String, String)>,
     pub scale: f64,
-    /// For a timer that is a histogram.
+    /// The bucket bounds, if a timer is exported as a histogram.
     pub buckets: Option<Vec<f64>>,
 }
 
@@ -81,7 +81,7 @@ impl Mapper {
             ));
         };
         let read = || Self::new(read_plain_yaml(&files::read_text(path.as_ref(), MAPPER_FILE)?)?);
-        // Envoy Gateway mounts it as optional, and no limit depends on it.
+        // Fall back to the defaults: Envoy Gateway mounts this file as optional, and no limit depends on it.
         read().or_else(|error| {
             tracing::warn!(
                 path,
@@ -118,7 +118,7 @@ impl Mapper {
                 .is_some_and(|kind| kind == "regex")
         };
         mappings.sort_by_key(is_regex);
-        // `$1_total` would be read as a group of that name.
+        // Rewrite `$1` as `${1}`, or `$1_total` would be read as a group called `1_total`.
         let reference = Regex::new(r"\$([0-9]+)")?;
         let compile = |mut rule: Mapping| {
             let glob = || format!("^{}$", regex::escape(&rule.r#match).replace(r"\*", "([^.]*)"));
@@ -131,7 +131,7 @@ impl Mapper {
         Ok(Self { rules: mappings.into_iter().map(compile).collect::<Result<_>>()?, defaults })
     }
 
-    /// None if a rule drops it. A name that no rule matches is kept.
+    /// Returns a statistic's series, or None if a rule drops it. A name that no rule matches is kept.
     pub fn map(&self, name: &str, is_timer: bool) -> Option<Series> {
         let kinds: &[&str] = if is_timer { &["observer", "timer"] } else { &["counter"] };
         let mut rules = self.rules.iter().filter(|(_, rule)| {
@@ -163,7 +163,7 @@ impl Mapper {
     }
 }
 
-/// Gives the series that the Go service has when no file is named.
+/// Returns the mappings that the Go service uses when no file is named.
 fn default_mappings(in_milliseconds: bool) -> MapperFile {
     let method = [("grpc_method", "$1")];
     let of_rules = r"^ratelimit\.service\.rate_limit\.([^.]*)\.([^.]*)";

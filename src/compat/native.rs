@@ -10,7 +10,7 @@ impl NativeFlags {
         Self(matches)
     }
 
-    /// A flag that only has its default is not set.
+    /// Whether the flag was given, as opposed to having its default value.
     pub(super) fn is_set(&self, flag: &str) -> bool {
         self.0.value_source(flag).is_some_and(|source| source != ValueSource::DefaultValue)
     }

@@ -57,7 +57,7 @@ fn write_policy(page: &mut dyn Write, shared: &Shared) -> io::Result<()> {
     Ok(())
 }
 
-/// Penstock's own metrics follow the Go service's.
+/// The Prometheus listener. Its page has the Go service's metrics, followed by Penstock's own.
 pub fn prometheus(env: &Environment, stats: Arc<Stats>, mapper: Mapper) -> PageListener {
     let address = env.text("PROMETHEUS_ADDR", ":9090");
     let metrics_path = env.text("PROMETHEUS_PATH", "/metrics");
@@ -74,13 +74,13 @@ fn labels_of(series: &Series) -> Vec<String> {
     series.labels.iter().map(|(key, value)| label(&sanitize_label_key(key), value)).collect()
 }
 
-/// None if the mapping drops it.
+/// Returns a counter's Prometheus series, or None if the mapping drops it.
 fn exposed<'c>(counter: &'c Counter, mapper: &Mapper) -> Option<&'c Exposed> {
     let expose = || {
         let series = mapper.map(&counter.name, false)?;
         let name = sanitize_metric_name(&series.name);
         let labels = labels_of(&series).join(",");
-        // Always with braces, so that the series of one metric sort together.
+        // Keep the braces even with no labels, so that the series of one metric sort together.
         let text = format!("{name}{{{labels}}}").as_str().into();
         Some(Box::new(Exposed { text, scale: series.scale }))
     };

@@ -11,7 +11,7 @@ use crate::{
     tls::{ClientTls, Identity},
 };
 
-/// `base` is the source that the native flags name, and is kept if they do name one.
+/// Returns the policy's source. `base` comes from the native flags, and wins if they name a source.
 pub fn settings(
     env: &Environment,
     native: &NativeFlags,
@@ -34,7 +34,7 @@ pub fn settings(
         "GRPC_XDS_SOTW" => PolicySource::Xds(control_plane(env, native)?.into()),
         other => bail!("CONFIG_TYPE must be FILE or GRPC_XDS_SOTW, not {other:?}"),
     };
-    // No flag says these, so they apply to a control plane that the native flags name too.
+    // These have no native flag, so they also apply to a control plane that the native flags name.
     if let PolicySource::Xds(xds) = &mut source {
         xds.node_metadata = node_metadata(env);
         xds.headers = headers(env)?;
@@ -76,7 +76,7 @@ fn tls(env: &Environment, native: &NativeFlags) -> Result<Option<ClientTls>> {
     if !native.get("xds_tls").unwrap_or(enabled) && !tls.is_given() {
         return Ok(None);
     }
-    // A file that cannot be read stops the start, rather than each attempt to connect.
+    // Load the files now, so that an unreadable one fails at startup and not on each attempt to connect.
     tls.load()?;
     Ok(Some(tls))
 }

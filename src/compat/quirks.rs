@@ -1,4 +1,4 @@
-//! Where the Go service decides otherwise: its keys, its months and its switches.
+//! Makes the limiter decide as the Go service does: with its Redis keys, calendar months and other options.
 
 use std::{num::NonZeroU16, ops::Range, sync::Arc};
 
@@ -16,7 +16,7 @@ use crate::{
     time::{Clock, Micros, SECOND},
 };
 
-/// One is tried for each domain, up to this many.
+/// The most keys that Redis is probed with. There is one for each domain and store.
 const MAX_SAMPLE_KEYS: usize = 64;
 
 pub struct GoQuirks {
@@ -32,7 +32,7 @@ pub struct GoQuirks {
 
 impl GoQuirks {
     pub fn new(env: &Environment, stats: Arc<Stats>, stores: &[StoreSettings]) -> Result<Self> {
-        // Under `--shadow` it must not count with the Go service. `SHADOW_MODE` does, as it does there.
+        // `--shadow` must not charge the Go service's counters. `SHADOW_MODE` does charge them, as in Go.
         let has_redis = matches!(&stores[0].location, Location::Redis(redis) if !redis.is_shadow);
         let classic_keys = env.flag_or("PENSTOCK_CLASSIC_KEYS", true)? && has_redis;
         let calendar_month = env.flag("USE_CALENDAR_MONTH_RATE_LIMIT")?;
@@ -50,7 +50,7 @@ impl GoQuirks {
         })
     }
 
-    /// Gives the item's window.
+    /// Applies the Go service's options to the item of a classic limit, and returns the item's window.
     fn plan_classic(&self, item: &mut Item) -> Range<Micros> {
         let (params, now) = (&mut item.check.params, self.clock.now());
         let mut window = now - now % params.period..now - now % params.period + params.period;
@@ -137,7 +137,7 @@ impl Quirks for GoQuirks {
         }
     }
 
-    /// A descriptor that a call repeats shows the count after its own hits, not after the whole call.
+    /// Makes a descriptor that a call repeats show the count after its own hits, not after the whole call.
     fn conclude(&self, call: &Call, decision: &mut Decision) {
         if call.items.len() == 1 {
             return;
@@ -158,14 +158,14 @@ impl Quirks for GoQuirks {
     }
 }
 
-/// The Go service's keys tell neither limits nor named budgets apart, and have no place for a block.
-/// It loads no such rule.
+/// Whether a limit can use the Go service's Redis key. That key cannot tell a rule's several limits or named
+/// budgets apart, and has no room for a block. The Go service loads no such rule anyway.
 fn is_shared_with_go(limit: &Limit, matched: &Matched) -> bool {
-    let is_alone = matched.parts().next().is_some_and(|(_, own)| own.len() == 1);
+    let is_alone = matched.parts().next().is_some_and(|(_, limits)| limits.len() == 1);
     is_alone && limit.has_plain_budget() && limit.features.block.is_none()
 }
 
-/// A pattern with `share_threshold` stands in for the value that it matched.
+/// Returns the parts of the Go service's key. Under `share_threshold`, the pattern replaces the value.
 fn keys_and_values<'a>(
     entries: &'a [Entry],
     rule: Option<&'a Rule>,

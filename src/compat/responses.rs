@@ -1,4 +1,4 @@
-//! Envoy's answer as the Go service words it.
+//! Builds the response to Envoy as the Go service does.
 
 use std::sync::Arc;
 
@@ -118,7 +118,7 @@ impl ResponseHook for GoResponses {
     }
 }
 
-/// The statuses that tell of a limit, each with its rule unless an override stands in its place.
+/// Returns the statuses that have a limit, each with its rule, or None if the caller's override replaced it.
 fn limited<'a>(
     request: &'a Request,
     decision: &'a Decision,

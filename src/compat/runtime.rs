@@ -20,7 +20,7 @@ pub struct RuntimeDirectory {
 }
 
 impl RuntimeDirectory {
-    /// Penstock's watch notices the changes of either reload style.
+    /// `RUNTIME_WATCH_ROOT` affects only which files are read. Penstock's watcher handles both reload styles.
     pub fn new(env: &Environment) -> Result<Self> {
         let below = |name, default| env.text(name, default).trim_start_matches('/').to_owned();
         let root = PathBuf::from(env.text("RUNTIME_ROOT", "/srv/runtime_data/current"));
@@ -37,7 +37,7 @@ impl RuntimeDirectory {
             .context("the directory of RUNTIME_ROOT, RUNTIME_SUBDIRECTORY and RUNTIME_APPDIRECTORY")
     }
 
-    /// Files of any name, at any depth. One that a ConfigMap shows under two names counts once.
+    /// Lists files of any name, at any depth. A file that a ConfigMap shows under two names counts once.
     fn walk(&self) -> Result<Vec<PathBuf>> {
         let is_wanted = |entry: &DirEntry| {
             let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
@@ -58,8 +58,8 @@ impl RuntimeDirectory {
         Ok(files)
     }
 
-    /// Watching the root, the Go service turns a path's slashes into dots and takes what starts with
-    /// `config.`. So `config.yaml` counts as much as `config/limits.yaml`.
+    /// Returns the paths to walk. When it watches the root, the Go service turns a path's slashes into dots
+    /// and loads whatever starts with `config.`, so it reads `config.yaml` as well as `config/limits.yaml`.
     fn starts(&self) -> Result<Vec<PathBuf>> {
         let mut starts = Vec::new();
         if self.watches_root && !self.app_directory.is_empty() {

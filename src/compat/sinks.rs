@@ -23,7 +23,7 @@ const MAX_DATAGRAM: usize = 1400;
 pub struct StatsdSink {
     address: String,
     over_udp: bool,
-    /// Only for DogStatsD: the rules that move parts of a name into tags, under the Go service's word.
+    /// Only for DogStatsD: rules that move parts of a name into tags. "Mogrifier" is the Go service's word.
     mogrifiers: Option<Mapper>,
 }
 
@@ -85,7 +85,7 @@ impl StatsdSink {
         }
     }
 
-    /// The counts as they stand, and a line for each that has grown since `sent`.
+    /// Returns the current counts, and a StatsD line for each that has grown since `sent`.
     fn lines_since(&self, stats: &Stats, sent: &Counts) -> (Counts, Vec<String>) {
         let mut counts = Counts::default();
         stats.each(|counter, count| {
@@ -100,7 +100,7 @@ impl StatsdSink {
                 count.checked_sub(sent.get(key).copied().unwrap_or(0)).filter(|&new| new > 0)?;
             Some(match key {
                 Statistic::Counter { name } => self.line(name, &format!("{new}|c")),
-                // One line stands for all the calls that took this long.
+                // The sample rate makes one line count for all the calls that took this long.
                 Statistic::Timer { name, milliseconds } => {
                     self.line(name, &format!("{milliseconds}|ms|@{}", 1.0 / new as f64))
                 }

@@ -1,4 +1,4 @@
-//! The Go service's statistics: its names, and its arithmetic.
+//! Keeps the Go service's statistics, under its names and counted as it counts them.
 
 use std::{
     sync::{
@@ -19,7 +19,7 @@ use crate::{
     telemetry::shown,
 };
 
-/// Names made from callers' values. Later ones count under their rule, or under `other`.
+/// The most names made from callers' values. Further ones are counted under their rule, or under `other`.
 const MAX_NAMED_BY_CALLERS: usize = 10_000;
 const MAX_MILLISECONDS: usize = 10_000;
 
@@ -67,7 +67,7 @@ impl ServiceCounters {
 pub struct Counter {
     pub name: String,
     pub count: AtomicU64,
-    /// What the Prometheus mapping makes of it, worked out once.
+    /// The counter's Prometheus series, computed on first use. None inside if the mapping drops it.
     pub series: OnceLock<Option<Box<Exposed>>>,
 }
 
@@ -95,7 +95,7 @@ impl Counter {
 /// Counters whose names differ only in their endings: [`OF_RULES`] or [`OF_DOMAINS`].
 type Family = Arc<[Counter]>;
 
-/// The counters that have counted. It holds no lock, so a slow reader keeps no call waiting.
+/// The counters that are above zero. It holds no lock, so a slow reader delays no call.
 pub struct Counted<'s> {
     families: Vec<Family>,
     service: &'s ServiceCounters,
@@ -141,7 +141,7 @@ impl RuleCounters for PolicyCounters {
 
 pub struct Stats {
     near_limit_ratio: f32,
-    /// `EXTRA_TAGS`, as they end each name.
+    /// `EXTRA_TAGS`, formatted as the suffix of every name.
     tags: String,
     service: ServiceCounters,
     families: RwLock<HashMap<String, Family>>,
@@ -171,12 +171,12 @@ impl Stats {
         format!("ratelimit_server.ShouldRateLimit.response_time{}", self.tags)
     }
 
-    /// Rules that remain keep their counts, and so do the names that callers made under them.
+    /// Returns a new policy's counters. Surviving rules, and names from callers' values, keep their counts.
     pub fn of_policy(self: &Arc<Self>, policy: &PolicySet) -> PolicyCounters {
         self.service.policy_loaded.add(1);
         let keys: Vec<_> = policy.rules.iter().map(|rule| sanitize(&key_of(rule, None))).collect();
         let mut families = self.families.write();
-        // Forgets the counters that no policy in use holds, unless they have counted something.
+        // Drop the counters that no policy in use holds, unless they have counted something.
         families
             .retain(|_, all| Arc::strong_count(all) > 1 || all.iter().any(Counter::has_counted));
         let by_rule = keys.into_iter().map(|key| self.get_or_create(&mut families, key, OF_RULES));
@@ -187,7 +187,7 @@ impl Stats {
         self.service.policy_refused.add(1);
     }
 
-    /// Shows each of [`Self::counted`] with its count.
+    /// Calls `show` with each counter that is above zero, and its count.
     pub fn each(&self, mut show: impl FnMut(&Counter, u64)) {
         self.counted().iter().for_each(|counter| show(counter, counter.count.load(Relaxed)));
     }
@@ -243,7 +243,7 @@ impl Stats {
         let hits = applied.cost.min(1 << 40);
         let reading = &applied.reading;
         let near_threshold = (limit as f32 * self.near_limit_ratio).floor() as u64;
-        // The Go service's counter also takes the hits that it denies.
+        // The Go service's count includes denied hits, so add any that were not charged here.
         let after = reading.used + if reading.charged || reading.fits { 0 } else { hits };
         let before = after.saturating_sub(hits);
         let within_limit = if reading.fits { hits } else { 0 };
@@ -280,7 +280,7 @@ impl Stats {
     }
 }
 
-/// `domain.key_value.key`, with a caller's values where the rule asks for them.
+/// Returns a rule's name in statistics, `domain.key_value.key`, with a caller's values if it asks.
 pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
     let mut key = rule.domain.to_string();
     for (position, step) in rule.path.iter().enumerate() {
@@ -305,7 +305,7 @@ pub fn key_of(rule: &Rule, entries: Option<&[Entry]>) -> String {
     key
 }
 
-/// A key that only its name makes secret keeps the Go service's statistics.
+/// Whether the policy declares the key secret. One that is secret only by its name is shown, as in Go.
 fn is_declared(rule: &Rule, key: &[u8]) -> bool {
     rule.secrets.declaration(key) == Some(true)
 }

@@ -9,10 +9,10 @@ use crate::{
     tls::{ClientTls, Identity},
 };
 
-/// The name of the store that takes the classic limits of a second.
+/// The name of the store for classic limits whose period is one second.
 pub const PER_SECOND: &str = "per_second";
 
-/// The main Redis, unless `PENSTOCK_REDIS` names another or none.
+/// Returns the main Redis's URL from the Go service's variables, or None if `PENSTOCK_REDIS` is set.
 pub fn default_redis_url(env: &Environment, native: &NativeFlags) -> Result<Option<RedisUrl>> {
     if !["", "redis"].contains(&&*env.text("BACKEND_TYPE", "")) {
         bail!("BACKEND_TYPE must be redis: Penstock keeps budgets nowhere else");
@@ -20,7 +20,7 @@ pub fn default_redis_url(env: &Environment, native: &NativeFlags) -> Result<Opti
     (!native.is_set("redis")).then(|| url(env, "REDIS")).transpose()
 }
 
-/// `stores` is what the native flags make of [`default_redis_url`].
+/// Applies the Go service's variables to `stores`, built from the native flags and [`default_redis_url`].
 pub fn settings(
     env: &Environment,
     native: &NativeFlags,
@@ -45,7 +45,7 @@ pub fn settings(
     Ok(stores)
 }
 
-/// `family` starts the variables' names: `REDIS` or `REDIS_PERSECOND`.
+/// Builds a URL from the variables whose names start with `family`: `REDIS` or `REDIS_PERSECOND`.
 fn url(env: &Environment, family: &str) -> Result<RedisUrl> {
     let variable = |ending: &str| format!("{family}_{ending}");
     let socket = if family == "REDIS" { "ratelimit" } else { "ratelimitpersecond" };

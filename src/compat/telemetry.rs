@@ -19,7 +19,7 @@ pub fn log_settings(env: &Environment, native: &NativeFlags) -> Result<LogSettin
     })
 }
 
-/// The Go service logs no caller's values short of `debug`, so denials are not logged either.
+/// The Go service logs callers' values only at `debug`, so by default denials are logged only there too.
 pub fn denial_log_rate(env: &Environment, native: &NativeFlags, base: u64) -> Result<u64> {
     let logs_denials = log_level(env)? == LevelFilter::DEBUG || native.is_set("denial_log_rate");
     Ok(if logs_denials { base } else { 0 })

@@ -1,5 +1,5 @@
-//! Publishes this replica's summary in a store, and reads the others'. However large the fleet, the
-//! store takes about two summaries a second, and gives about a megabyte for one look.
+//! Publishes this replica's summary in a store, and reads the others'. However large the fleet is, the store
+//! receives about two summaries a second, and reading them all returns about a megabyte.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,9 +15,9 @@ use crate::{
 const INTERVAL_PER_REPLICA: Micros = SECOND / 2;
 const FLEET_BYTES: usize = 1 << 20;
 const SUMMARY_BYTES: std::ops::RangeInclusive<usize> = 4 << 10..=32 << 10;
-/// Any number of pages share one read for so long.
+/// A read of the summaries is cached for this long, however many status pages are open.
 const READ_INTERVAL: Duration = Duration::from_millis(1_500);
-/// The page must answer even when the store hangs.
+/// The status page must answer even when the store hangs.
 const STORE_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct Exchange {
@@ -31,13 +31,13 @@ pub struct Exchange {
 #[derive(Default)]
 struct Read {
     at: Option<Instant>,
-    /// Kept through a failure.
+    /// The result of the last successful read.
     summaries: Vec<Summary>,
     failure: Option<Failure>,
 }
 
 impl Exchange {
-    /// In the first store that replicas can share.
+    /// Sets up an exchange in the first store that replicas can share, if there is one.
     pub fn find(limiter: &Limiter, own_id: u64) -> Option<Self> {
         let position = limiter.stores().iter().position(|store| store.summaries().is_some())?;
         let (handle, catalog) =
@@ -57,7 +57,7 @@ impl Exchange {
         (self.store().replicas() * INTERVAL_PER_REPLICA).max(time::micros(SAMPLE_INTERVAL))
     }
 
-    /// A lone replica has no reader, and a full store needs its room for budgets.
+    /// Whether to publish. A lone replica has no reader, and a full store needs its room for budgets.
     pub fn is_wanted(&self) -> bool {
         self.store().replicas() > 1 && self.store().metrics.why_full().is_none()
     }
@@ -76,7 +76,7 @@ impl Exchange {
         self.ask(|store| store.withdraw(self.own_id)).await
     }
 
-    /// With the failure, if these are from an earlier read.
+    /// Returns the others' summaries. If the last read failed, returns the earlier ones with the failure.
     pub async fn others(&self) -> (Vec<Summary>, Option<Failure>) {
         let mut last = self.last_read.lock().await;
         if last.at.is_none_or(|at| at + READ_INTERVAL <= time::now()) {
@@ -86,7 +86,7 @@ impl Exchange {
                 let own_id = self.own_id.to_string();
                 let decode = move || {
                     let readable = all.iter().filter_map(|text| serde_json::from_slice(text).ok());
-                    readable.filter(|own: &Summary| own.replica.id != own_id).collect()
+                    readable.filter(|summary: &Summary| summary.replica.id != own_id).collect()
                 };
                 last.summaries = tokio::task::spawn_blocking(decode).await.unwrap_or_default();
             }
@@ -109,7 +109,7 @@ impl Exchange {
     }
 }
 
-/// A replica that has died is listed, as silent, for this long.
+/// Returns how long a summary is kept, and so how long a dead replica stays listed.
 fn lifetime(interval: Micros) -> Micros {
     interval.saturating_mul(6).max(MINUTE)
 }

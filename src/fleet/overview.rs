@@ -18,11 +18,12 @@ pub struct Overview {
 }
 
 impl Overview {
-    /// Of several summaries of one replica, the freshest counts.
+    /// Adds up the summaries. If one replica has several, only the newest counts.
     pub fn of(mut summaries: Vec<Summary>) -> Self {
-        let order =
-            |own: &Replica| (own.name.clone(), own.id.clone(), std::cmp::Reverse(own.written_at));
-        summaries.sort_by_cached_key(|own| order(&own.replica));
+        let order = |replica: &Replica| {
+            (replica.name.clone(), replica.id.clone(), std::cmp::Reverse(replica.written_at))
+        };
+        summaries.sort_by_cached_key(|summary| order(&summary.replica));
         summaries.dedup_by(|a, b| a.replica.id == b.replica.id);
         let mut rates = HashMap::<_, Rates>::default();
         let (mut replicas, mut callers, mut adaptive) = (Vec::new(), Vec::new(), Vec::new());

@@ -17,7 +17,7 @@ const SAMPLES_PER_POINT: u32 = 3;
 const POINTS: usize = 30;
 const MAX_RULES: usize = 10_000;
 
-/// The same on every replica that has the rule.
+/// Identifies a rule in a way that is the same on every replica that has it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct RuleName {
@@ -34,7 +34,7 @@ impl RuleName {
     }
 }
 
-/// Each figure is for a second.
+/// A rule's rates, in calls a second.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rates {
@@ -47,20 +47,20 @@ pub struct Rates {
 impl Rates {
     pub fn add(&mut self, other: &Self) {
         let mut now = other.now;
-        self.now.figures().into_iter().zip(now.figures()).for_each(|(sum, own)| *sum += *own);
+        self.now.figures().into_iter().zip(now.figures()).for_each(|(sum, rate)| *sum += *rate);
         for (sums, points) in [(&mut self.calls, &other.calls), (&mut self.refused, &other.refused)]
         {
             sums.iter_mut().zip(points).for_each(|(sum, point)| *sum += point);
         }
     }
 
-    /// Greatest for the busiest now, and among idle rules for the one that was busiest.
+    /// Returns a sort key: the current rate, and then the recent history, which orders the idle rules.
     pub fn rank(&self) -> (u64, u64) {
         let hundredths = |rate: f32| (rate * 100.0) as u64;
         (hundredths(self.now.total()), hundredths(self.calls.iter().sum()))
     }
 
-    /// `phase` is how many samples the newest point has had.
+    /// Adds a sample. `phase` is how many samples the newest point already has; at 0 a new point starts.
     fn advance(&mut self, now: Answers, phase: u32) {
         self.now = now;
         for (points, rate) in [(&mut self.calls, now.total()), (&mut self.refused, now.refused())] {
@@ -73,7 +73,7 @@ impl Rates {
     }
 }
 
-/// So that it is short as text.
+/// Rounds a rate so that it is short in JSON.
 fn rounded(rate: f32) -> f32 {
     if rate < 100.0 { (rate * 100.0).round() / 100.0 } else { rate.round() }
 }
@@ -88,14 +88,14 @@ pub struct RuleRates {
 pub fn ranked(all: impl IntoIterator<Item = (RuleName, Rates)>) -> Vec<RuleRates> {
     let mut all: Vec<_> = all.into_iter().map(|(name, rates)| RuleRates { name, rates }).collect();
     all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
-    all.sort_by_cached_key(|own| std::cmp::Reverse(own.rates.rank()));
+    all.sort_by_cached_key(|rule| std::cmp::Reverse(rule.rates.rank()));
     all
 }
 
 pub struct History {
     /// The rules that have had calls, busiest first.
     pub rules: Vec<RuleRates>,
-    /// Of all rules, even if some have had to be left out.
+    /// The rate summed over all rules, including any that are left out of `rules`.
     pub total_rate: f32,
     pub is_trimmed: bool,
     sampled_at: Instant,
@@ -124,13 +124,13 @@ impl History {
     fn add<R>(&mut self, mut busy: Vec<(R, Answers)>, name: impl Fn(R) -> RuleName, at: Instant) {
         let seconds = (at - std::mem::replace(&mut self.sampled_at, at)).as_secs_f32().max(0.001);
         // `sum` of nothing is -0.0, which would be shown with its sign.
-        let total = busy.iter().fold(0.0, |sum, (_, own)| sum + own.total());
+        let total = busy.iter().fold(0.0, |sum, (_, answers)| sum + answers.total());
         self.total_rate = rounded(total / seconds);
-        // A history is large, so none is made for a rule that could not be kept.
+        // A rule's history is large, so drop the rules past `MAX_RULES` before making one for each.
         let is_crowded = busy.len() > MAX_RULES;
         busy.sort_by(|(_, a), (_, b)| b.total().total_cmp(&a.total()));
         let kept = busy.into_iter().take(MAX_RULES);
-        let mut counts: HashMap<_, _> = kept.map(|(rule, own)| (name(rule), own)).collect();
+        let mut counts: HashMap<_, _> = kept.map(|(rule, answers)| (name(rule), answers)).collect();
         let known = self.rules.drain(..).map(|RuleRates { name, rates }| {
             let answers = counts.remove(&name).unwrap_or_default();
             (name, rates, answers)
@@ -172,7 +172,7 @@ mod tests {
     }
 
     #[test]
-    fn the_rule_that_is_busy_now_comes_first_and_an_idle_one_is_forgotten() {
+    fn the_rule_that_is_busy_now_comes_first_and_an_idle_one_is_dropped() {
         let mut history = History::new();
         let mut sample = |counts: &[(&str, f32)]| {
             let busy = counts

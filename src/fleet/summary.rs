@@ -1,11 +1,11 @@
-//! What a replica tells the others of itself. It is stored as JSON, which later releases may add to.
+//! What a replica tells the others about itself. It is stored as JSON, and later releases may add fields.
 
 use serde::{Deserialize, Serialize};
 
 use super::rates::RuleRates;
 use crate::{features::adaptive::AdaptiveLimit, telemetry::TopReport, time::Micros};
 
-/// The most rows in each list of one that is published.
+/// The most rows in each list of a published summary.
 const MAX_ROWS: usize = 128;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -21,27 +21,27 @@ pub struct Summary {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Replica {
-    /// Drawn when the process starts.
+    /// Chosen at random when the process starts.
     pub id: String,
     /// Its host and gRPC port.
     pub name: String,
     pub version: String,
     pub policy_hash: Option<String>,
-    /// In words. Empty if it is healthy.
+    /// Descriptions of what is wrong with the replica. Empty if it is healthy.
     pub troubles: Vec<String>,
     pub shadow: bool,
     pub tracks_callers: bool,
     /// Decisions a second.
     pub rate: f32,
-    /// Some rule that has had calls is left out.
+    /// Whether some rule that has had calls is missing from the summary.
     pub omits_rules: bool,
-    /// By the store's clock.
+    /// When the summary was written, by the store's clock.
     pub written_at: Micros,
-    /// Until its next summary.
+    /// The time until its next summary.
     pub interval: Micros,
-    /// The reader works out the rest.
+    /// This field and the next are filled in by the replica that reads the summary.
     pub age_seconds: u64,
-    /// Its next summary is overdue, so its rates are not counted.
+    /// Whether its next summary is overdue, in which case its rates are not counted.
     pub is_silent: bool,
 }
 
@@ -53,7 +53,7 @@ impl Summary {
         Self { callers: self.callers.truncated(rows), ..self }
     }
 
-    /// With as many rows as fit.
+    /// Encodes the summary as JSON, dropping rows until it fits in `most_bytes`.
     pub fn encode(mut self, most_bytes: usize) -> Vec<u8> {
         let mut rows = MAX_ROWS;
         loop {

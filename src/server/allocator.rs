@@ -1,7 +1,7 @@
 //! Hands freed memory back to the system.
 //!
-//! mimalloc does so only in the course of allocating, so a thread that falls idle after a flood
-//! would keep all that the flood took.
+//! mimalloc does that only while allocating, so a thread that goes idle after a burst of traffic would keep
+//! all the memory that the burst took.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tokio::{task::spawn_blocking, time::sleep};
 
 const INTERVAL: Duration = Duration::from_secs(3);
 
-/// Gives up the calling thread's empty pages, which no other thread can do for it.
+/// Periodically releases the calling thread's empty pages, which no other thread can do for it.
 pub async fn release_own_pages() {
     loop {
         sleep(INTERVAL).await;
@@ -17,7 +17,7 @@ pub async fn release_own_pages() {
     }
 }
 
-/// Returns the pages that threads have given up. The system calls stay off the threads that decide.
+/// Periodically returns released pages to the system, on a blocking thread so that no call waits for it.
 pub async fn purge() {
     loop {
         sleep(INTERVAL).await;

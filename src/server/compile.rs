@@ -4,7 +4,7 @@ use anyhow::Result;
 
 use crate::policy::{PolicySet, Source};
 
-/// Drop-in mode has its own.
+/// A function that compiles a policy. Drop-in mode supplies its own.
 pub type Compile = fn(Vec<Source>) -> Result<PolicySet>;
 
 pub fn compile(sources: Vec<Source>) -> Result<PolicySet> {

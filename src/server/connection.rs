@@ -40,12 +40,12 @@ use crate::{
 
 const MAX_STREAMS: u32 = 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
-/// For a connection's first call, and for each HTTP request's headers.
+/// How long to wait for a connection's first call, and for each HTTP request's headers.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// After `GOAWAY`, how long a caller has to notice before an idle connection is closed.
 pub const LINGER: Duration = Duration::from_secs(1);
-/// Left alone, the kernel would hold megabytes for each HTTP reader that stalls.
+/// Without this limit, the kernel would buffer megabytes for each HTTP reader that stalls.
 const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
@@ -54,7 +54,7 @@ pub enum Protocol {
     Http {
         on_loopback: bool,
     },
-    /// HTTP, less the routes that charge budgets.
+    /// Only the HTTP routes that charge no budget: metrics and probes.
     Metrics,
     Admin(AdminAuth),
     Pages(Pages),
@@ -66,7 +66,7 @@ impl Protocol {
     }
 }
 
-/// Not yet tied to a runtime.
+/// An accepted socket that is not yet registered with a worker's runtime.
 pub enum Socket {
     Tcp(net::TcpStream),
     Unix(os::unix::net::UnixStream),
@@ -74,7 +74,7 @@ pub enum Socket {
 
 #[derive(Clone, Copy)]
 pub struct Lifetime {
-    /// Give or take a tenth, so that a mesh does not reconnect all at once.
+    /// A connection is closed at this age, give or take a tenth so that callers do not all reconnect at once.
     pub max_age: Duration,
     /// A silent connection is pinged after this.
     pub keepalive: Duration,
@@ -156,7 +156,7 @@ impl ConnectionHandler {
             .keep_alive_interval(self.lifetime.keepalive)
             .keep_alive_timeout(KEEPALIVE_TIMEOUT.min(self.lifetime.keepalive))
             .max_concurrent_streams(MAX_STREAMS)
-            // Envoy resets every call that times out, which is no reason to drop the others.
+            // Envoy resets every call that times out, so allow many resets before dropping the connection.
             .max_pending_accept_reset_streams(16 * MAX_STREAMS as usize)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(Unvectored(stream)), service);
@@ -184,7 +184,7 @@ impl ConnectionHandler {
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
             .max_buf_size(64 << 10)
-            // nginx passes control bytes on to the gate. Such a header counts as left out.
+            // nginx passes control bytes on to the gate. A header that has one is treated as missing.
             .ignore_invalid_headers(matches!(protocol, Protocol::Http { .. }))
             .serve_connection(TokioIo::new(stream), service);
         self.run_until_closed(connection, http1::Connection::graceful_shutdown, activity).await
@@ -221,7 +221,7 @@ impl ConnectionHandler {
     }
 }
 
-/// Has the body hold the guard, so that a drain waits for a listing to be written.
+/// Moves the guard into the reply's body, so that a drain waits until a streamed reply is written.
 fn keep_in_flight(reply: Reply, in_flight: CallGuard) -> http::Response<tonic::body::Body> {
     let hold = move |error| {
         let _ = &in_flight;

@@ -1,4 +1,4 @@
-//! The open connections, up to a number. At that number the idlest gives way to a new one.
+//! A bounded table of the open connections. When it is full, a new connection evicts the idlest one.
 
 use std::{
     sync::{
@@ -41,12 +41,12 @@ impl Activity {
         CallGuard(self.clone())
     }
 
-    /// It has never carried a call.
+    /// Whether the connection has never carried a call.
     pub fn is_unused(&self) -> bool {
         self.last_answer().is_none() && self.calls.load(Relaxed) == 0
     }
 
-    /// It has no call in flight, and has answered none lately.
+    /// Whether the connection has no call in flight, and has answered none recently.
     pub fn is_idle(&self) -> bool {
         self.calls.load(Relaxed) == 0 && !self.is_busy()
     }
@@ -88,7 +88,7 @@ impl Drop for Registration {
 }
 
 impl ConnectionTable {
-    /// Holds fewer than `wanted` if the process may not open that many files.
+    /// Raises the limit on open files as far as it may. If that is too low, the capacity is below `wanted`.
     pub fn new(wanted: usize) -> Arc<Self> {
         let files = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).ok();
@@ -104,11 +104,11 @@ impl ConnectionTable {
         self.open.lock().len()
     }
 
-    /// None if the table is full of busy connections.
+    /// Adds a connection, evicting another if necessary. None if the table is full of busy connections.
     pub fn register(self: &Arc<Self>, metrics: &Metrics) -> Option<Registration> {
         let mut open = self.open.lock();
         if open.len() >= self.capacity {
-            // Those that never had an answer go first, oldest first, so idlers push each other out.
+            // Never-answered connections go first, oldest first, so a flood of idle ones evicts only itself.
             let eviction_order = |activity: &Activity| (activity.last_answer(), activity.opened);
             let idlest = open
                 .iter()

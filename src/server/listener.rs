@@ -16,9 +16,9 @@ use super::{
     worker::Workers,
 };
 
-/// Accepting fails when descriptors run out, and would fail again at once.
+/// `accept` fails when file descriptors run out, and an immediate retry would fail again.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
-/// After a rollout a whole mesh connects at once.
+/// Large, because a whole service mesh connects at once after a rollout.
 const BACKLOG: u32 = 4096;
 
 enum Bound {
@@ -28,7 +28,7 @@ enum Bound {
 
 pub struct Listener {
     bound: Bound,
-    /// As bound, with the real port if 0 was asked for.
+    /// The bound address, with the real port if 0 was asked for.
     pub address: String,
 }
 
@@ -77,7 +77,7 @@ impl Listener {
 
 async fn bind_tcp(address: &str) -> io::Result<TcpListener> {
     let mut outcome = Err(io::ErrorKind::AddrNotAvailable.into());
-    // With no host, every interface: IPv6 and IPv4 together where there is both.
+    // With no host, listen on every interface: on IPv6 and IPv4 together if possible, or else on IPv4.
     let addresses: Vec<SocketAddr> =
         match address.strip_prefix(':').and_then(|port| port.parse().ok()) {
             Some(port) => {
@@ -99,7 +99,7 @@ async fn bind_tcp(address: &str) -> io::Result<TcpListener> {
     outcome
 }
 
-/// Replaces a socket that an ended process left behind, but nothing else.
+/// Binds a Unix socket. It replaces a stale socket that a dead process left behind, but no other file.
 fn bind_unix(path: &str) -> io::Result<UnixListener> {
     let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
     let refused = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;

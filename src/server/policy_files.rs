@@ -42,7 +42,7 @@ impl PolicyFiles {
         Ok(sources)
     }
 
-    /// For `list`, which is to stop as soon as it has found too many.
+    /// Fails if there are too many files. A `list` function calls this as it goes, so that it stops early.
     pub fn check_count(files: usize) -> Result<()> {
         ensure!(files <= MAX_FILES, "a directory has at most {MAX_FILES} YAML files");
         Ok(())
@@ -53,7 +53,7 @@ impl PolicyFiles {
     }
 }
 
-/// The file itself, or a directory's YAML files in name order.
+/// Returns the file itself, or a directory's YAML files in name order.
 fn list(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);

@@ -1,4 +1,4 @@
-//! Puts a changed policy or certificate into service. A bad one leaves the last good one there.
+//! Reloads the policy and the certificates when they change. If one is invalid, the last good one stays.
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -29,7 +29,7 @@ fn log_warnings(warnings: &[Problem]) {
     }
 }
 
-/// Fails if the files do not load now.
+/// Loads the policy, and reloads it whenever its files change. Fails if the first load fails.
 pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) -> Result<()> {
     let list = files.list.clone();
     let mut watch = FileWatcher::new(move || list().unwrap_or_default())?;
@@ -45,20 +45,20 @@ pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) 
     Ok(())
 }
 
-/// Gives why the policy is not in force, if it is not.
+/// Puts a policy in force and records the result. Returns the error's text if the policy is refused.
 pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) -> Option<String> {
-    let own = shared.clone();
+    let task_shared = shared.clone();
     let swap = tokio::task::spawn_blocking(move || {
         let policy = policy?;
         log_warnings(&policy.warnings);
-        let earlier = own.replace_policy(policy)?;
-        log_warnings(&fresh_budgets(&earlier.policy, &own.rules().policy));
+        let earlier = task_shared.replace_policy(policy)?;
+        log_warnings(&fresh_budgets(&earlier.policy, &task_shared.rules().policy));
         anyhow::Ok(earlier)
     });
     let error = match swap.await.unwrap_or_else(|panic| Err(panic.into())) {
         Ok(earlier) => {
             tracing::info!(rules = shared.rules().policy.rules.len(), "the policy is reloaded");
-            // Kept a while, so that freeing a large one does not fall to the last call that uses it.
+            // Hold the old policy briefly, so that the last call to use it does not have to free it.
             tokio::spawn(async move {
                 tokio::time::sleep(Duration::from_secs(1)).await;
                 tokio::task::spawn_blocking(move || drop(earlier));
@@ -80,7 +80,7 @@ pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) -> Op
     error
 }
 
-/// The gRPC listener's TLS, as its files last gave it.
+/// The gRPC listener's TLS configuration, as last loaded from its files.
 pub struct Certificates {
     pub settings: ServerTls,
     pub config: ArcSwap<ServerConfig>,
@@ -88,8 +88,8 @@ pub struct Certificates {
 }
 
 impl Certificates {
-    /// Envoy lets its requests through when it cannot connect, so the cause must show. Any stranger
-    /// can bring one about, so it does not make the replica unready.
+    /// Logs a refused client certificate, since Envoy lets requests through when it cannot connect. Anyone
+    /// can cause a refusal, so it does not make the replica unready.
     pub fn warn_of_refusal(&self, error: &io::Error) {
         const PAUSE: Duration = Duration::from_secs(10);
         let cause = error.get_ref().and_then(|cause| cause.downcast_ref());

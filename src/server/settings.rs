@@ -27,16 +27,16 @@ pub struct Settings {
     pub threads: NonZeroUsize,
     pub max_connections: usize,
     pub lifetime: Lifetime,
-    /// How long it serves on, unready, so that load balancers can notice.
+    /// How long the server keeps serving after it turns unready, so that load balancers can notice.
     pub drain_delay: Duration,
-    /// How long calls then have to finish.
+    /// How long calls have to finish after that delay.
     pub drain_timeout: Duration,
-    /// The default comes first.
+    /// The default store comes first.
     pub stores: Vec<StoreSettings>,
     pub limiter: limiter::Settings,
     pub otlp: Option<OtlpSettings>,
     pub health: HealthRules,
-    /// For the other replicas' status pages.
+    /// Whether to publish this replica's summary for the other replicas' status pages.
     pub publishes_summaries: bool,
 
     // The hooks through which drop-in mode differs from `serve`.
@@ -51,9 +51,9 @@ pub enum PolicySource {
     Xds(Box<XdsSettings>),
 }
 
-/// A further listener, of read-only pages.
+/// An extra listener that serves read-only pages.
 pub struct PageListener {
-    /// What to name if the address cannot be had.
+    /// The setting to name in the error if the address cannot be bound.
     pub setting: &'static str,
     pub address: String,
     pub pages: Pages,

@@ -1,7 +1,7 @@
 //! Hides a stream's vectored writes from h2.
 //!
-//! With them, h2 makes a system call for each message over 256 bytes, which every denial is. Without
-//! them it gathers messages of up to 1 KiB into one write.
+//! With vectored writes, h2 makes a system call for each message over 256 bytes, and every denial is that
+//! large. Without them it gathers messages of up to 1 KiB into one write.
 
 use std::{
     io,

@@ -1,6 +1,6 @@
 //! Notices when files change, however they are replaced: in place, by rename or behind a symlink.
 //!
-//! It polls, since a symlink swapped further up, or a network mount, gives the file no event.
+//! It polls, since a file gets no event when a symlink above it is swapped, or on a network mount.
 
 use std::{fs, os::unix::fs::MetadataExt, path::PathBuf, sync::Arc, time::Duration};
 
@@ -11,7 +11,7 @@ use tokio::{
     time::timeout,
 };
 
-/// A change is taken once it has stood this long, so that a file being written is left alone.
+/// The polling interval. A change is loaded once it has been stable this long, to skip half-written files.
 const INTERVAL: Duration = Duration::from_millis(400);
 
 type Lister = Arc<dyn Fn() -> Vec<PathBuf> + Send + Sync>;
@@ -33,13 +33,13 @@ pub struct FileWatcher {
 }
 
 impl FileWatcher {
-    /// To be made before the files are first read.
+    /// Call this before the files are first read, so that no change is missed.
     pub fn new(list: impl Fn() -> Vec<PathBuf> + Send + Sync + 'static) -> Result<Self> {
         let list: Lister = Arc::new(list);
         Ok(Self { loaded: fingerprint(&list), hangups: signal(SignalKind::hangup())?, list })
     }
 
-    /// What `load` makes of the files after their next change, or SIGHUP.
+    /// Waits for the files to change or for SIGHUP, and returns the result of `load`.
     pub async fn next<T: Send + 'static>(
         &mut self,
         load: impl Fn() -> Result<T> + Clone + Send + 'static,

@@ -28,7 +28,7 @@ struct Accepted {
     registration: Registration,
 }
 
-/// A worker's connections. Those of gRPC carry the load, so they are balanced on their own.
+/// A worker's connections. gRPC connections carry the load, so they are balanced separately from HTTP.
 #[derive(Clone, Default)]
 struct ConnectionTasks {
     grpc: TaskTracker,
@@ -74,7 +74,7 @@ struct Worker {
 }
 
 impl Workers {
-    /// Returns when all of them can decide.
+    /// Starts the worker threads, and returns when all of them are ready for calls.
     pub async fn start(count: NonZeroUsize, context: WorkerContext) -> Result<Self> {
         let closing = CancellationToken::new();
         let running = TaskTracker::new();
@@ -156,7 +156,7 @@ async fn work(
         };
         let handler = handler.clone();
         connections.of(&protocol).spawn(async move {
-            // Moves all of it into the task, so that the entry lasts as long as the connection.
+            // Move the whole registration into the task, so its entry lasts as long as the connection.
             let registration = registration;
             tokio::select! {
                 served = handler.serve(socket, protocol, &registration.activity) => {

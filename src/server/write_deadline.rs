@@ -1,7 +1,7 @@
 //! Notices a caller that has stopped reading, with no timer or clock reading for each response.
 //!
-//! Whatever waits to be written holds a ticket, counted under the current period. A connection's one
-//! timer ends each period, and finds the caller stalled if a ticket from the period before is still out.
+//! Data that waits to be written holds a ticket, which is counted under the current period. One timer per
+//! connection ends each period. If a ticket from the previous period is still held, the caller has stalled.
 
 use std::{
     io::{self, IoSlice},
@@ -22,13 +22,13 @@ use tokio::{
 
 use crate::net::Stream;
 
-/// A write may wait for one whole period, and never for two.
+/// A write may always wait for one period, and never for more than two.
 const PERIOD: Duration = Duration::from_secs(10);
 
 /// What one connection has yet to write.
 #[derive(Default)]
 pub struct Backlog {
-    /// 0 and 1 in turn.
+    /// The current period's index into `tickets`, which alternates between 0 and 1.
     period: AtomicUsize,
     tickets: [AtomicUsize; 2],
 }
@@ -92,7 +92,7 @@ impl Buf for Unsent {
     }
 }
 
-/// A socket that holds a ticket for as long as it takes no bytes.
+/// A socket that holds a ticket for as long as writes to it are blocked.
 struct Watched<S> {
     stream: S,
     backlog: Arc<Backlog>,

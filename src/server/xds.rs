@@ -40,7 +40,7 @@ pub struct XdsSettings {
 }
 
 impl XdsSettings {
-    /// The last good policy serves for as long as the control plane is away.
+    /// Follows the control plane, reconnecting with backoff. The last good policy stays in force meanwhile.
     pub(super) async fn follow(self, compile: Compile, shared: Arc<Shared>) {
         let mut backoff = FIRST_BACKOFF;
         loop {
@@ -63,8 +63,8 @@ impl XdsSettings {
     ) -> Result<std::convert::Infallible> {
         let fields =
             self.node_metadata.iter().map(|(key, value)| (key.clone(), value.as_str().into()));
-        // With no version, even after a break: versions restart with the control plane, which would
-        // take an old one for its own and send nothing.
+        // Send no version, even on a reconnect. A restarted control plane numbers its versions afresh, so it
+        // could mistake an old version for its current one and send nothing.
         let mut request = DiscoveryRequest {
             node: Some(Node {
                 id: self.node_id.clone(),
@@ -84,7 +84,7 @@ impl XdsSettings {
         let mut refused_version = None;
         while let Some(response) = responses.message().await? {
             on_response();
-            // Some control planes answer a refusal by sending the same again.
+            // Some control planes answer a refusal by resending it at once, so pause to avoid a busy loop.
             if refused_version.as_ref() == Some(&response.version_info) {
                 sleep(Duration::from_secs(1)).await;
             }
@@ -106,7 +106,7 @@ impl XdsSettings {
     }
 }
 
-/// By way of JSON, which is YAML, so that a resource is judged exactly as a file is.
+/// Compiles resources by converting them to JSON, which is valid YAML, so they are checked just as files are.
 fn translate(resources: &[Any], compile: Compile) -> Result<PolicySet> {
     let config_type = proto::descriptor::<RateLimitConfig>()?;
     let count = |resource: &Any| proto::count_fields(&resource.value, &config_type);

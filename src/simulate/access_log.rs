@@ -1,4 +1,4 @@
-//! Reads a line of a proxy's default text log, as the columns of its JSON twin.
+//! Reads a line of a proxy's default text log into the columns that a JSON log would have.
 
 use std::borrow::Cow;
 
@@ -20,8 +20,8 @@ pub enum LogFormat {
     Alb,
 }
 
-/// A line's fields in order, with the brackets or quotes around them. `_` is one that gives no column;
-/// `request`, `client` and `seconds` are taken apart or summed.
+/// A line's fields in order, with the brackets or quotes around them. `_` is skipped. `request` is split into
+/// several columns, `client` loses its port, and the `seconds` fields are summed as `duration`.
 const ENVOY: &str = r#"[start_time] "request" response_code response_flags bytes_received bytes_sent
     duration upstream_service_time "x_forwarded_for" "user_agent" "request_id" "authority" "upstream_host""#;
 const ISTIO: &str = r#"[start_time] "request" response_code response_flags response_code_details
@@ -34,7 +34,7 @@ const COMBINED: &str = r#"remote_address _ remote_user [start_time] "request" re
 const ALB: &str = r#"_ _ _ client upstream_host seconds seconds seconds response_code _ bytes_received
     bytes_sent "request" "user_agent" _ _ _ "request_id" "requested_server_name" "_" _ start_time"#;
 
-/// The common log is the combined one cut short.
+/// The common log format has only this many of the combined format's fields.
 const COMMON_FIELDS: usize = 7;
 const GZIP: &[u8] = b"\x1f\x8b";
 
@@ -63,19 +63,19 @@ pub struct LogReader {
 }
 
 impl LogFormat {
-    /// Only for messages: nothing is read by a guess.
+    /// Guesses a line's format. The guess is only for error messages, and is never used to read a trace.
     pub fn of(line: &[u8]) -> Option<Self> {
         Self::value_variants()
             .iter()
             .copied()
-            .find(|&own| LogReader::new(own).try_read(line).is_ok())
+            .find(|&format| LogReader::new(format).try_read(line).is_ok())
     }
 
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }
 
-    /// Whether it escapes quotes, and may have more fields at its end. Envoy's logs do neither.
+    /// Whether the format escapes quotes, and allows extra fields at the end. Envoy's logs do neither.
     fn escapes(self) -> bool {
         matches!(self, Self::Combined | Self::Alb)
     }
@@ -107,7 +107,7 @@ impl LogReader {
         columns.collect::<IndexSet<_>>().into_iter().map(str::to_owned).collect()
     }
 
-    /// Makes cells only of the fields that hold a wanted column, which is much quicker.
+    /// Returns a reader that skips the fields with no wanted column, which is much quicker.
     pub fn only(&self, is_wanted: impl Fn(&str) -> bool) -> Self {
         let field = |&(wrap, purpose): &(Wrap, Use)| {
             (
@@ -178,7 +178,7 @@ impl LogReader {
         Ok(cells)
     }
 
-    /// A field's text, and what follows it.
+    /// Splits the next field off `line`. Returns its text and the rest of the line.
     fn take<'a>(&self, wrap: Wrap, line: &'a [u8]) -> Option<(&'a [u8], &'a [u8])> {
         if line.is_empty() || wrap_of(line) == Wrap::Quotes && wrap == Wrap::Bare {
             return None;
@@ -191,7 +191,7 @@ impl LogReader {
         Some((text, after.trim_ascii_start()))
     }
 
-    /// Up to the first `close` that a space or the end of the line follows.
+    /// Splits `text` at the first unescaped `close` that is followed by a space or the end of the line.
     fn enclosed<'a>(&self, text: &'a [u8], close: u8) -> Option<(&'a [u8], &'a [u8])> {
         let is_escaped = |at: usize| {
             let backslashes = text[..at].iter().rev().take_while(|&&byte| byte == b'\\');
@@ -203,7 +203,7 @@ impl LogReader {
         Some((&text[..end], &text[end + 1..]))
     }
 
-    /// `METHOD TARGET PROTOCOL`. Of anything else, such as a stray TLS handshake, all three are empty.
+    /// Splits `METHOD TARGET PROTOCOL`. Anything else, such as a TLS handshake, gives three empty cells.
     fn add_request<'a>(&self, text: &'a [u8], cells: &mut Cells<'a>) {
         let parts = memchr::memchr(b' ', text).zip(memchr::memrchr(b' ', text));
         let [method, mut path, protocol] = match parts.filter(|(first, last)| first < last) {

@@ -1,4 +1,4 @@
-//! The most that any one budget lets through in a span of its period.
+//! Measures each rule's worst burst: the most cost that one budget admits in any span of one period.
 
 use std::collections::VecDeque;
 
@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use super::EXPIRY_EVERY;
 use crate::{policy::BudgetKey, time::Micros};
 
-/// A budget's admissions are kept one by one up to this many. Past that, those within a period
-/// divided by this number share an entry.
+/// A budget's admissions are kept separately up to this many. Beyond that, admissions that are within `period
+/// / BURST_ENTRIES` of each other share an entry.
 const BURST_ENTRIES: usize = 128;
 
 pub struct Admission {
@@ -32,7 +32,7 @@ impl Bursts {
         Self { worst: vec![0; rules], live: HashMap::default(), until_expiry: EXPIRY_EVERY }
     }
 
-    /// In order of time.
+    /// Admissions must be added in order of time.
     pub fn add(&mut self, &Admission { rule, budget, period, at, delay, cost }: &Admission) {
         let sum = self.live.entry(budget).or_default().add(at + delay, period, cost);
         self.worst[rule] = self.worst[rule].max(sum);
@@ -58,8 +58,8 @@ struct Entry {
 }
 
 impl Burst {
-    /// Returns the sum with this cost. Sharing an entry can only make a cost leave early, so the sum
-    /// is never too high.
+    /// Adds a cost, and returns the trailing period's sum. Sharing an entry can only make a cost expire
+    /// early, so the sum is never too high.
     fn add(&mut self, at: Micros, period: Micros, cost: u64) -> u64 {
         while let Some(old) = self.entries.pop_front_if(|entry| entry.end <= at) {
             self.sum = self.sum.saturating_sub(old.cost);

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-/// A row's time is in the first of these that it has. Envoy and log shippers use the later ones.
+/// A row's time is in the first of these columns that it has. Envoy and log shippers use the later names.
 pub const TIME_COLUMNS: [&str; 4] = ["time", "start_time", "timestamp", "@timestamp"];
 
 pub struct Cell<'a> {

@@ -22,7 +22,7 @@ pub struct Chart {
     pub panels: Vec<Panel>,
 }
 
-/// A series is a figure for each bin, and a colour.
+/// One panel of a chart. Each series of bars or lines is a value for each bin, and a colour.
 pub struct Panel {
     pub title: String,
     pub summary: String,
@@ -100,7 +100,7 @@ impl Scale {
         svg
     }
 
-    /// Anything at all is drawn high enough to see.
+    /// Draws one series of bars. Any value above zero is drawn tall enough to see.
     fn bars(&self, figures: &[u64], colour: &str) -> String {
         let (width, base) = (0.88 * (x_of(1.0, self.bins) - LEFT), self.base);
         let bar = |(bin, &figure): (usize, &u64)| {

@@ -1,4 +1,4 @@
-//! From a trace's row to a call.
+//! Turns a row of a trace into a call.
 
 use std::str::FromStr;
 
@@ -59,15 +59,15 @@ impl FromStr for DescriptorSpec {
 pub struct Columns {
     domain: Option<Bytes>,
     specs: Vec<DescriptorSpec>,
-    /// The policy's keys, by their lower case, which is how a column finds its key.
+    /// The policy's keys, indexed by their lower-case form, so that a column's name matches in any case.
     keys: HashMap<String, Bytes>,
     /// The names that the policy prices. A column of such a name is that amount.
     amounts: IndexSet<String>,
     /// The key that each column's name stands for, kept so that it is not looked up for every row.
     cached_keys: Vec<(String, Bytes)>,
-    /// The columns that `--descriptor` names and no row has had yet. JSON Lines has no header to check them by.
+    /// The `--descriptor` columns that no row has had yet. JSON Lines has no header to check them against.
     unseen: Vec<String>,
-    /// Those of them that have been empty in every row.
+    /// The `--descriptor` columns that have been empty in every row so far.
     unfilled: Vec<String>,
     /// Whether `duration` matters to any limit.
     settles: bool,
@@ -114,7 +114,7 @@ impl Columns {
         })
     }
 
-    /// After the last row. Fails if nothing was sent, and gives a warning if some descriptor never was.
+    /// Call after the last row. Fails if nothing was sent, and returns a warning if a descriptor never was.
     pub fn finish(&self) -> Result<Option<String>> {
         if let Some(name) = self.unseen.first() {
             bail!("--descriptor names the column {name:?}, which no row has");
@@ -131,13 +131,13 @@ impl Columns {
         }
     }
 
-    /// The columns that it reads under `--descriptor`, of those that a text log may have.
+    /// Returns the columns that are needed from a text log: the time, duration, amounts and `--descriptor`'s.
     pub fn wanted(&self) -> Vec<String> {
-        let own = TIME_COLUMNS.into_iter().chain(self.settles.then_some("duration"));
-        own.map(str::to_owned).chain(self.unseen.clone()).chain(self.amounts.clone()).collect()
+        let timing = TIME_COLUMNS.into_iter().chain(self.settles.then_some("duration"));
+        timing.map(str::to_owned).chain(self.unseen.clone()).chain(self.amounts.clone()).collect()
     }
 
-    /// Refuses a header that no row could satisfy.
+    /// Returns a check that refuses a header under which no row could be read.
     pub fn header_check(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
         let picked = self.unseen.clone();
         let needs_domain = self.domain.is_none();
@@ -163,7 +163,7 @@ impl Columns {
         }
     }
 
-    /// As in Envoy, a descriptor that lacks one of its columns is not sent.
+    /// Makes a call of one row. As in Envoy, a descriptor that lacks one of its columns is not sent.
     pub fn read(&mut self, cells: &[Cell]) -> Result<Arrival, String> {
         let find =
             |wanted: &str| cells.iter().position(|cell| cell.column.eq_ignore_ascii_case(wanted));

@@ -1,4 +1,4 @@
-//! One policy in a simulation, and what it has done.
+//! Runs one policy in a simulation, and collects its results.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -35,7 +35,7 @@ pub struct PolicyRun {
     denied_callers: HeavyHitters<u64>,
     tenants: Tenants,
     until_expiry: usize,
-    /// What frees the permits in use, by when it is due and then by the number of its call.
+    /// The pending calls that free permits, keyed by when each is due and then by order of admission.
     settles: BTreeMap<(Micros, u64), Call>,
 }
 
@@ -101,7 +101,7 @@ impl PolicyRun {
         })
     }
 
-    /// Whether it matters when calls end.
+    /// Whether any limit counts permits, so that the durations of calls matter.
     pub fn has_permits(&self) -> bool {
         let mut limits = self.rules.policy.rules.iter().flat_map(|rule| &*rule.limits);
         limits.any(|limit| limit.rate.algorithm.kind().has_permits())
@@ -111,7 +111,7 @@ impl PolicyRun {
         self.rules.policy.is_secret(domain, key)
     }
 
-    /// The call's delay, if it is admitted. Its tenants are plotted on `timeline`.
+    /// Decides a call, and returns its delay if it is admitted. Its tenants are plotted on `timeline`.
     pub(super) fn decide(
         &mut self,
         arrival: &Arrival,
@@ -134,7 +134,8 @@ impl PolicyRun {
             self.settles.insert((at + span, self.admitted), settle);
         }
         let matches = request.descriptors.iter().zip(&decision.descriptors);
-        let parts = matches.flat_map(|(own, matched)| matched.parts().map(move |part| (own, part)));
+        let parts = matches
+            .flat_map(|(descriptor, matched)| matched.parts().map(move |part| (descriptor, part)));
         for (descriptor, (rule, range)) in parts {
             let Some(rule) = rule else {
                 self.unmatched += 1;
@@ -156,8 +157,9 @@ impl PolicyRun {
             for (item, applied) in call.items[range.clone()].iter().zip(limits) {
                 if let Some(tenant) = item.features.tenant().filter(|_| !applied.refund) {
                     let is_admitted = decision.allowed;
-                    let own = TenantCall { at, tenant, rule, descriptor, applied, is_admitted };
-                    self.tenants.add(&own, timeline.as_deref_mut());
+                    let tenant_call =
+                        TenantCall { at, tenant, rule, descriptor, applied, is_admitted };
+                    self.tenants.add(&tenant_call, timeline.as_deref_mut());
                 }
             }
             outcome.shadow_denied +=
@@ -241,7 +243,7 @@ impl PolicyRun {
     }
 }
 
-/// None if the call has no permit left after `span`.
+/// Returns the store call that frees this call's permits after `span`. None if it holds none by then.
 fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Call> {
     let held = call.items.iter().zip(&decision.limits).filter(|(item, applied)| {
         item.params().kind.has_permits() && applied.reading.charged && Some(span) < applied.hold()

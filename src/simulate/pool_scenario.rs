@@ -8,13 +8,13 @@ use fastrand::Rng;
 use super::{Arrival, sample};
 use crate::policy::PolicySet;
 
-/// Into so many calls a bucket's rate is cut.
+/// The cost of a call is chosen so that about this many calls use up the limit.
 const CALLS_PER_PERIOD: u64 = 1_000;
 const MOST_PERMITS: u64 = 10_000;
-/// A call on permits lasts this share of its `hold`, on average.
+/// Under a concurrency limit, the average call lasts `hold` divided by this.
 const CALLS_PER_HOLD: u64 = 10;
 
-/// Each one's name, its demand as a multiple of the pool, and the periods in which it calls.
+/// Each tenant's name, its demand as a multiple of the pool's limit, and the periods in which it calls.
 const TENANTS: [(&str, f64, Range<u64>); 3] =
     [("greedy", 2.0, 0..12), ("modest", 0.1, 0..12), ("late", 1.5, 4..8)];
 
@@ -22,7 +22,7 @@ pub fn traffic(policy: &PolicySet, only: Option<&str>) -> Result<Vec<Arrival>> {
     let (rng, mut arrivals) = (&mut Rng::with_seed(1), Vec::new());
     for rule in sample::rules(policy, only, "`fair`", |limit| limit.features.fair.is_some())? {
         let Some((limit, fair)) =
-            rule.limits.iter().find_map(|own| Some((own, own.features.fair.as_ref()?)))
+            rule.limits.iter().find_map(|limit| Some((limit, limit.features.fair.as_ref()?)))
         else {
             continue;
         };
@@ -35,10 +35,11 @@ pub fn traffic(policy: &PolicySet, only: Option<&str>) -> Result<Vec<Arrival>> {
         let calls = (limit.rate.limit / cost).clamp(1, MOST_PERMITS) as f64;
         let mut named = Vec::new();
         for (name, demand, periods) in TENANTS {
-            let name_of = |key: &str| fair.keys.iter().any(|own| **own == *key).then_some(name);
-            // A rule for one value has one tenant, which is the greedy one.
+            let name_of =
+                |key: &str| fair.keys.iter().any(|fair_key| **fair_key == *key).then_some(name);
+            // A rule that matches a single value can have only one tenant, so it gets the greedy one.
             let Some(entries) =
-                sample::caller(policy, rule, name_of).filter(|own| !named.contains(own))
+                sample::caller(policy, rule, name_of).filter(|entries| !named.contains(entries))
             else {
                 break;
             };

@@ -1,4 +1,4 @@
-//! Puts arrivals in order. An access log is written as requests end, so its start times wander.
+//! Sorts arrivals by time. An access log is written as requests end, so its start times are out of order.
 
 use std::collections::VecDeque;
 
@@ -17,7 +17,7 @@ pub struct Reorder {
 }
 
 impl Reorder {
-    /// False if it comes too late to take its place, and so is replayed at the present time.
+    /// Adds an arrival. Returns false if it is too late to be sorted in, and so will be replayed late.
     pub fn push(&mut self, mut arrival: Arrival) -> bool {
         let in_time = arrival.at >= self.released;
         arrival.at = arrival.at.max(self.released);
@@ -34,7 +34,7 @@ impl Reorder {
 
     /// The earliest arrival, once no earlier one is expected.
     pub fn pop(&mut self) -> Option<Arrival> {
-        // Against the middle one, so that one stray time far ahead does not rush the others out.
+        // Compare with the median, so that one stray time far in the future does not flush all the others.
         let middle = self.waiting.get(self.waiting.len() / 2)?.at;
         let is_full = self.waiting.len() > MAX_WAITING || self.waiting_bytes > MAX_WAITING_BYTES;
         let first =

@@ -19,17 +19,16 @@ use super::{
 };
 use crate::files::{SizeLimit, decoded, for_each_line, read_line};
 
-/// A container's log may open with this many lines of other things.
+/// A container's log may start with up to this many lines that are not part of the trace.
 pub const MAX_PREAMBLE_LINES: usize = 1_000;
 const MAX_PREAMBLE_BYTES: usize = 4 << 20;
 const LINE: SizeLimit = SizeLimit { what: "a line", bytes: 4 << 20 };
-/// As many as a spreadsheet can have, and may save even if they are empty.
+/// As many columns as a spreadsheet can have. It may save them all, even if they are empty.
 const MAX_COLUMNS: usize = 16_384;
 const CSV_BUFFER_BYTES: usize = 8 << 10;
 
-/// Gives `on_row` each line's number with its cells, or with why it has none. The names of the
-/// columns, if they are known ahead, are shown to `check_header` first. Columns that are not
-/// `wanted` may be left out.
+/// Calls `on_row` with each line's number, and its cells or an error. If the columns' names are known in
+/// advance, `check_header` gets them first. Columns that are not `wanted` may be left out.
 pub fn read_rows(
     input: impl Read,
     format: Option<LogFormat>,
@@ -42,7 +41,7 @@ pub fn read_rows(
         let reader = LogReader::new(format);
         check_header(&reader.columns())?;
         let reader =
-            reader.only(|column| wanted.iter().any(|own| own.eq_ignore_ascii_case(column)));
+            reader.only(|column| wanted.iter().any(|name| name.eq_ignore_ascii_case(column)));
         return for_each_line(input, LINE, |number, line| {
             on_row(number, reader.read(line).as_deref().map_err(Clone::clone))
         });
@@ -78,7 +77,7 @@ fn names_a_time(line: &[u8], delimiter: u8) -> bool {
     })
 }
 
-/// Adds lines to `head` until one starts a JSON object. Fails on what is plainly something else.
+/// Appends lines to `head`, and returns whether one starts a JSON object. Fails on a JSON array or text log.
 fn find_json(input: &mut impl BufRead, head: &mut Vec<u8>) -> Result<bool> {
     let after_bracket = head.trim_ascii().strip_prefix(b"[").map(<[u8]>::trim_ascii);
     if let Some([] | [b'{' | b']', ..]) = after_bracket {
@@ -121,7 +120,7 @@ fn read_csv(
     let names: Vec<_> = names.collect();
     check_header(&names)?;
     while read_record(&mut reader, &mut record, lines_before)? {
-        // Where the reader has got to: its own start position is from before any blank lines.
+        // Number the row from the reader's position, since the record's own is from before any blank lines.
         let start = record.position().map_or(0, csv::Position::line);
         let end = reader.position().line();
         let number = end.saturating_sub(1).max(start);
@@ -149,7 +148,7 @@ fn read_csv(
     Ok(())
 }
 
-/// False at the end. By itself the CSV reader would take a row of any length.
+/// Reads one record, or returns false at the end. It bounds the row's length, which the CSV reader does not.
 fn read_record(
     reader: &mut csv::Reader<Take<impl Read>>,
     record: &mut csv::ByteRecord,

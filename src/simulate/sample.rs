@@ -1,4 +1,4 @@
-//! Makes up callers for a scenario, and the moments of their calls.
+//! Makes up callers for a scenario, and the times of their calls.
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
@@ -11,8 +11,8 @@ use crate::{
 
 const MAX_RULES: usize = 100;
 
-/// The rules with a limit that a scenario wants, or the one of them that has this label. `what` says
-/// what it wants, as in "a limit".
+/// Returns the rules with a limit that passes `is_wanted`, or just the one of them labelled `only`. `what`
+/// describes such a limit for the error message, as in "a limit".
 pub fn rules<'p>(
     policy: &'p PolicySet,
     only: Option<&str>,
@@ -32,8 +32,8 @@ pub fn rules<'p>(
     Ok(rules)
 }
 
-/// A descriptor that reaches the rule, where `name` gives each key's value as far as the rule leaves it
-/// open. None, with a warning, if that does not reach it.
+/// Makes up a descriptor that matches the rule. `name` supplies a key's value where the rule leaves it open.
+/// Warns and returns None if the descriptor does not reach that rule.
 pub fn caller<'n>(
     policy: &PolicySet,
     rule: &Rule,
@@ -53,7 +53,7 @@ pub fn request(rule: &Rule, entries: &[Entry], cost: u64) -> Request {
     Request::new(rule.domain.to_string().into(), vec![Descriptor::costing(entries.to_vec(), cost)])
 }
 
-/// The time to the next of some calls that come at random, `mean` apart on average.
+/// Returns a random gap between calls that arrive as a Poisson process, `mean` apart on average.
 pub fn gap(rng: &mut Rng, mean: f64) -> Micros {
     (-mean * (1.0 - rng.f64()).ln()).round() as Micros
 }

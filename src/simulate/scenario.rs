@@ -23,7 +23,7 @@ pub enum Scenario {
 }
 
 impl Scenario {
-    /// For one caller of each rule, or of the rule with this label.
+    /// Returns the scenario's calls in order of time, for every rule or just the one labelled `only`.
     pub fn traffic(self, policy: &PolicySet, only: Option<&str>) -> Result<Vec<Arrival>> {
         let mut arrivals = match self {
             Self::Tenants => pool_scenario::traffic(policy, only)?,
@@ -47,13 +47,13 @@ impl Scenario {
             let arrival =
                 |at| Arrival { at, duration: None, request: sample::request(rule, &entries, cost) };
             let calls = (rate.limit / cost).clamp(1, 10 * MAX_CALLS_PER_LIMIT);
-            arrivals.extend(self.moments(calls, rate.period).into_iter().map(arrival));
+            arrivals.extend(self.call_times(calls, rate.period).into_iter().map(arrival));
         }
         Ok(arrivals)
     }
 
-    /// When each call is made, for a limit that `calls` calls use up.
-    fn moments(self, calls: u64, period: Micros) -> Vec<Micros> {
+    /// Returns the time of each call, for a limit that allows `calls` calls in each `period`.
+    fn call_times(self, calls: u64, period: Micros) -> Vec<Micros> {
         let evenly = |count: u64| {
             (0..count).map(move |number| {
                 (u128::from(5 * period) * u128::from(number) / u128::from(count)) as Micros

@@ -1,5 +1,5 @@
-//! A stage of a simulation on a thread of its own. Each stage mostly waits for memory, so they
-//! gain by waiting at the same time.
+//! Runs one stage of a simulation on its own thread. Each stage mostly waits for memory, so running them in
+//! parallel overlaps those waits.
 
 use std::{
     mem, panic,
@@ -33,7 +33,7 @@ impl<State: Send + 'static, Item: Send + 'static> Stage<State, Item> {
         self.push_sized(item, 0);
     }
 
-    /// For an item that owns `bytes` of memory, so that few large ones wait at a time.
+    /// Pushes an item that owns `bytes` of memory. The size bounds how many large items are queued at once.
     pub fn push_sized(&mut self, item: Item, bytes: usize) {
         self.chunk.push(item);
         self.chunk_bytes += bytes;
@@ -44,7 +44,7 @@ impl<State: Send + 'static, Item: Send + 'static> Stage<State, Item> {
         }
     }
 
-    /// The state, once every item has been processed.
+    /// Waits until every item has been processed, and returns the state.
     pub fn finish(self) -> State {
         self.chunks.send(self.chunk).ok();
         drop(self.chunks);

@@ -13,19 +13,19 @@ use crate::{
     time::{Micros, SECOND},
 };
 
-/// Later ones are summed in one row.
+/// Tenants beyond this many are summed in one row.
 const MOST_TENANTS: usize = 100_000;
 const MOST_PLOTTED: usize = 256;
 
 #[derive(Default)]
 pub struct Tenants(IndexMap<Option<BudgetKey>, TenantOutcome, RandomState>);
 
-/// Its figures are costs.
+/// One tenant's results. `offered` and `admitted` are sums of cost, not counts of calls.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TenantOutcome {
     pub domain: String,
-    /// Of the limit that it first met.
+    /// The name of the first limit that the tenant called.
     pub name: String,
     pub tenant: String,
     pub weight: u16,
@@ -34,7 +34,7 @@ pub struct TenantOutcome {
     /// Over the whole simulation.
     pub offered_per_second: f64,
     pub admitted_per_second: f64,
-    /// The positions in the timeline of what it offered and of what was admitted.
+    /// The indexes of the tenant's offered and admitted series in the timeline.
     #[serde(skip)]
     pub series: Option<[usize; 2]>,
 }
@@ -53,7 +53,7 @@ impl Tenants {
     pub fn add(&mut self, call: &TenantCall, mut timeline: Option<&mut Timeline>) {
         let (count, key) = (self.0.len(), Some(call.tenant.key));
         let key = key.filter(|_| count < MOST_TENANTS || self.0.contains_key(&key));
-        let own = self.0.entry(key).or_insert_with(|| match key {
+        let outcome = self.0.entry(key).or_insert_with(|| match key {
             None => TenantOutcome { tenant: "(all others)".to_owned(), ..TenantOutcome::default() },
             Some(_) => TenantOutcome {
                 domain: call.rule.domain.to_string(),
@@ -67,24 +67,24 @@ impl Tenants {
         });
         let (offered, admitted) =
             (call.applied.cost, if call.is_admitted { call.applied.cost } else { 0 });
-        own.offered = own.offered.saturating_add(offered);
-        own.admitted = own.admitted.saturating_add(admitted);
-        if let Some((timeline, series)) = timeline.zip(own.series) {
+        outcome.offered = outcome.offered.saturating_add(offered);
+        outcome.admitted = outcome.admitted.saturating_add(admitted);
+        if let Some((timeline, series)) = timeline.zip(outcome.series) {
             timeline.add(series[0], call.at, offered);
             timeline.add(series[1], call.at, admitted);
         }
     }
 
-    /// Those that offered most come first.
+    /// Returns the tenants' results, with those that offered most first.
     pub fn finish(self, span: Micros) -> Vec<TenantOutcome> {
         let per_second = |cost: u64| cost as f64 * SECOND as f64 / span.max(SECOND) as f64;
-        let with_rates = |own: TenantOutcome| TenantOutcome {
-            offered_per_second: per_second(own.offered),
-            admitted_per_second: per_second(own.admitted),
-            ..own
+        let with_rates = |outcome: TenantOutcome| TenantOutcome {
+            offered_per_second: per_second(outcome.offered),
+            admitted_per_second: per_second(outcome.admitted),
+            ..outcome
         };
         let mut all: Vec<_> = self.0.into_values().map(with_rates).collect();
-        all.sort_by_key(|own| std::cmp::Reverse(own.offered));
+        all.sort_by_key(|outcome| std::cmp::Reverse(outcome.offered));
         all
     }
 }

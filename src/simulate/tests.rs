@@ -1,4 +1,4 @@
-//! The readers of traces, on each format's sample and on seeded damage to it.
+//! Tests of the trace readers, on a sample of each format and on randomly damaged copies.
 
 use std::io::{self, Read};
 
@@ -61,7 +61,7 @@ impl Read for Trickle<'_> {
     }
 }
 
-/// Each row's line, and its time and duration or else its fault.
+/// Returns each row's line number, with its time and duration or its error.
 fn rows(input: impl Read, format: Option<LogFormat>, columns: &mut Columns) -> Vec<String> {
     let mut rows = Vec::new();
     let outcome = read_rows(

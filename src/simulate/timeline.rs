@@ -13,9 +13,9 @@ pub struct Timeline {
     pub bin_width: Micros,
     widenings: usize,
     latest: Micros,
-    /// The cost in each bin.
+    /// The cost offered in each bin.
     pub offered: Vec<u64>,
-    /// The same for what each policy run admits, and then any that have been added.
+    /// The cost that each policy run admits in each bin, followed by the series from `add_series`.
     pub series: Vec<Vec<u64>>,
 }
 
@@ -37,7 +37,7 @@ impl Timeline {
         add(&mut self.offered, bin, cost);
     }
 
-    /// Gives its position.
+    /// Adds an empty series, and returns its index.
     pub fn add_series(&mut self) -> usize {
         self.series.push(Vec::new());
         self.series.len() - 1
@@ -56,7 +56,7 @@ impl Timeline {
         self.series.iter().chain([&self.offered])
     }
 
-    /// Widens the bins until this moment falls in one.
+    /// Returns the bin for a time, first widening the bins if the time is past the last one.
     fn bin_of(&mut self, at: Micros) -> usize {
         let since = at - *self.start.get_or_insert(at);
         while since / self.bin_width >= MAX_BINS as u64 {

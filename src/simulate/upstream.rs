@@ -1,8 +1,8 @@
-//! Puts an adaptive limit, and then the same limit fixed, before a modelled service that is offered three
-//! times what it can serve. The service's capacity halves, and later returns.
+//! Compares an adaptive limit with a fixed one of the same size, in front of a modelled service that is
+//! offered three times what it can serve. The service's capacity halves, and later recovers.
 //!
-//! Everything is sized to the limit. The service has a sixteenth as many workers as the limit has slots,
-//! a call takes one of them a quarter of the target latency, and the rest queue.
+//! Everything is sized to the limit. The service has a sixteenth as many workers as the limit has permits. A
+//! call occupies a worker for a quarter of the target latency, and queues if none is free.
 
 mod model;
 mod plot;
@@ -23,13 +23,13 @@ use crate::{
     time::{Clock, Micros, SECOND},
 };
 
-/// A bin is this many target latencies. An answer that takes longer is no longer any good.
+/// A bin lasts this many target latencies. An answer slower than one bin does not count as goodput.
 const TARGETS_PER_BIN: u64 = 4;
 const BINS_PER_PHASE: usize = 20;
-/// Each with what the number of workers is divided by.
+/// Each phase's name, and the number that divides the service's workers during it.
 const PHASES: [(&str, u64); 3] = [("full", 1), ("halved", 2), ("restored", 1)];
 const OVERLOAD: f64 = 3.0;
-/// What the rule with the highest limit offers, if others share its budget: it fits the halved service.
+/// The load on the highest limit's rule if others share its budget, as a share of capacity. It fits in half.
 const FIRST_PRIORITY: f64 = 0.3;
 const LARGEST_LIMIT: u64 = 10_000;
 
@@ -50,7 +50,7 @@ pub struct Run {
     bins: Vec<Bin>,
 }
 
-/// Its figures are those of its second half.
+/// One phase's results, measured over its second half.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Phase {
@@ -58,7 +58,7 @@ pub struct Phase {
     pub capacity_per_second: f64,
     pub goodput_per_second: f64,
     pub median_latency_seconds: f64,
-    /// At its end.
+    /// The limit at the end of the phase.
     pub limit: u64,
     /// Highest priority first.
     pub rules: Vec<RuleCalls>,
@@ -74,7 +74,7 @@ pub struct RuleCalls {
 #[derive(Clone, Default)]
 struct Bin {
     capacity: u64,
-    /// Of the calls that were answered in it.
+    /// The latencies of the calls that were answered in this bin.
     latencies: Vec<Micros>,
     limit: u64,
     /// By rule.
@@ -89,7 +89,7 @@ struct Setting {
     target: Micros,
 }
 
-/// `load` gives the policy. The budget is that of its first adaptive rule, or of the one with this label.
+/// Runs the scenario on the first adaptive rule, or on the one labelled `only`. `load` loads the policy.
 pub async fn simulate(load: impl Fn() -> Result<PolicySet>, only: Option<&str>) -> Result<Report> {
     let policy = load()?;
     let setting = Setting::of(&policy, only)?;
@@ -104,15 +104,17 @@ impl Setting {
     fn of(policy: &PolicySet, only: Option<&str>) -> Result<Self> {
         let adapts = |limit: &Limit| limit.features.adaptive.is_some();
         let first = sample::rules(policy, only, "`adaptive`", adapts)?[0];
-        let own = first.limits.iter().find(|limit| adapts(limit)).context("it has one")?;
+        let adaptive_limit =
+            first.limits.iter().find(|limit| adapts(limit)).context("it has one")?;
         let shares = |limit: &&Limit| {
-            std::ptr::eq(*limit, own)
+            std::ptr::eq(*limit, adaptive_limit)
                 || adapts(limit)
-                    && own.budget_name().is_some()
-                    && limit.budget_name() == own.budget_name()
+                    && adaptive_limit.budget_name().is_some()
+                    && limit.budget_name() == adaptive_limit.budget_name()
         };
         let of_domain = policy.rules.iter().filter(|rule| {
-            rule.id == first.id || rule.domain == first.domain && own.budget_name().is_some()
+            rule.id == first.id
+                || rule.domain == first.domain && adaptive_limit.budget_name().is_some()
         });
         let mut rules: Vec<_> = of_domain
             .filter_map(|rule| Some((rule, rule.limits.iter().find(shares)?.features.adaptive?)))
@@ -167,8 +169,10 @@ impl Setting {
             let decision = limiter.decide(&rules, &self.callers[caller].1).await?;
             bin.capacity = service.workers * self.bin_width() / service_time;
             bin.offered[caller] += 1;
-            let on_permits =
-                decision.limits.iter().find(|own| own.limit.rate.algorithm.kind().has_permits());
+            let on_permits = decision
+                .limits
+                .iter()
+                .find(|applied| applied.limit.rate.algorithm.kind().has_permits());
             if let Some(applied) = on_permits.filter(|_| caller == 0) {
                 bin.limit = applied.limit.rate.limit;
             }

@@ -7,7 +7,7 @@ use crate::time::{MILLISECOND, Micros, SECOND, YEAR, parse_span};
 /// About the year 2200. A larger time is probably in milliseconds, and is refused.
 const MAX_SECONDS: f64 = 7.3e9;
 
-/// A spreadsheet that separates by semicolons writes a comma for the point.
+/// Also accepts a decimal comma, as written by spreadsheets that separate cells with semicolons.
 fn read_number(text: &str) -> Option<f64> {
     text.parse()
         .or_else(|_| text.replacen(',', ".", 1).parse())
@@ -17,11 +17,11 @@ fn read_number(text: &str) -> Option<f64> {
 
 pub fn read_time(text: &str) -> Result<Micros, String> {
     let in_utc = || text.parse::<DateTime>().and_then(|civil| TimeZone::UTC.to_timestamp(civil));
-    let of_moment = |moment: Result<Timestamp, _>| moment.ok().map(|at| at.as_microsecond() as f64);
+    let to_micros = |parsed: Result<Timestamp, _>| parsed.ok().map(|at| at.as_microsecond() as f64);
     let micros = if text.contains('/') {
-        of_moment(Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", text.trim_matches(['[', ']'])))
+        to_micros(Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", text.trim_matches(['[', ']'])))
     } else if text.contains(':') {
-        of_moment(text.parse().or_else(|_| in_utc()))
+        to_micros(text.parse().or_else(|_| in_utc()))
     } else {
         read_number(text).map(|seconds| (seconds * SECOND as f64).round())
     };

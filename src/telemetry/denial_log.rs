@@ -1,4 +1,4 @@
-//! A line for each denial, up to a cap for each rule.
+//! Logs a line for each denial, at a capped rate for each rule.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -17,7 +17,7 @@ pub struct LogCap {
 }
 
 impl LogCap {
-    /// If a line may be written now, how many were left out since the last.
+    /// Returns None if this line must be dropped, and otherwise how many were dropped since the last one.
     pub fn admit(&self, per_second: u64, now: Micros) -> Option<u64> {
         if self.second.fetch_max(now / SECOND, Relaxed) < now / SECOND {
             self.lines.store(0, Relaxed);
@@ -75,7 +75,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_cap_renews_each_second_and_owns_up_to_what_it_dropped() {
+    fn the_cap_renews_each_second_and_reports_what_it_dropped() {
         let cap = LogCap::default();
         let flood: Vec<_> = (0..5).map(|_| cap.admit(2, SECOND)).collect();
         assert_eq!(flood, [Some(0), Some(0), None, None, None]);

@@ -1,4 +1,4 @@
-//! Makes visible the characters that would steer a terminal, or reorder the text around them.
+//! Escapes the characters that would control a terminal, or reorder the text around them.
 
 use std::{borrow::Cow, fmt::Write};
 
@@ -10,7 +10,7 @@ fn is_hidden(character: char) -> bool {
     character.is_control() || steers_text
 }
 
-/// With `\xNN` for each byte of such a character.
+/// Replaces each byte of a control or text-direction character with `\xNN`.
 pub fn escape_hidden(text: &str) -> Cow<'_, str> {
     if !text.contains(is_hidden) {
         return text.into();
@@ -31,7 +31,7 @@ pub fn write_bytes(text: &mut String, bytes: &[u8]) {
     }
 }
 
-/// With `\uNNNN` for each such character that a JSON encoder leaves as it is. JSON keeps its meaning.
+/// Writes `\uNNNN` for the control and text-direction characters that JSON encoders leave. JSON stays valid.
 pub fn escape_as_in_json(output: &[u8]) -> Cow<'_, [u8]> {
     const DELETE: u8 = 0x7f;
     if output.iter().all(|&byte| byte < DELETE) {

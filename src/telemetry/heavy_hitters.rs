@@ -1,4 +1,4 @@
-//! The heaviest of any number of callers, in fixed memory.
+//! Finds the most frequent of any number of callers, in fixed memory.
 //!
 //! A caller hashes to a set of a few entries. If other callers hold them all, it lowers the weakest
 //! one's strength by one, and takes that entry once its strength is zero. So heavy callers stay, light
@@ -64,7 +64,7 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
         }
     }
 
-    /// `is_secret` is asked only when the caller gets an entry.
+    /// Adds `counts` for a caller. `is_secret` is called only when the caller first gets an entry.
     pub fn add(&mut self, caller: Caller, counts: C, is_secret: impl Fn(&[u8]) -> bool) {
         let mut hasher = self.hasher.build_hasher();
         caller.domain.hash(&mut hasher);
@@ -97,7 +97,7 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
     }
 }
 
-/// Sums the counts of callers that are shown alike, and gives the `most` greatest by `weight`.
+/// Sums the counts of callers that are displayed the same, and returns the top `most` by `weight`.
 pub fn heaviest<C: Copy + Default + AddAssign>(
     all: impl IntoIterator<Item = Counted<C>>,
     most: usize,

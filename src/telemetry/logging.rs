@@ -41,7 +41,7 @@ impl LogSettings {
     }
 }
 
-/// It is given whole lines, on the log's own thread.
+/// Escapes control characters in the log. It receives whole lines, on the log's own thread.
 struct Escaping(io::Stderr);
 
 impl io::Write for Escaping {

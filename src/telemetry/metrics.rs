@@ -8,7 +8,7 @@ use metrics_exporter_prometheus::{BuildError, Matcher, PrometheusBuilder, Promet
 
 use super::store_metrics::StoreMetrics;
 
-/// Close together around Envoy's default deadline of 20 ms.
+/// The latency buckets, which are dense around Envoy's default deadline of 20 ms.
 const SECONDS: [f64; 13] =
     [0.0001, 0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.015, 0.02, 0.05, 0.1, 0.25, 1.0];
 const CALLS: [f64; 10] = [1.0, 2.0, 4.0, 8.0, 16.0, 32.0, 64.0, 128.0, 256.0, 512.0];
@@ -40,7 +40,7 @@ impl SettleResult {
 pub enum GateResult {
     Allowed,
     Denied,
-    /// The request lacks an optional header of every descriptor, and so is allowed.
+    /// Each descriptor uses an optional header that the request lacks, so the request is allowed.
     NoDescriptors,
     UnknownDomain,
     NoRequests,
@@ -82,7 +82,7 @@ impl Metrics {
             .set_buckets(&SECONDS)?
             .set_buckets_for_metric(Matcher::Suffix("batch_size".into()), &CALLS)?
             .build_recorder();
-        let aimed = metrics::set_default_local_recorder(&recorder);
+        let recorder_guard = metrics::set_default_local_recorder(&recorder);
         describe();
         gauge!("penstock_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
         for result in ["success", "failure"] {
@@ -98,7 +98,7 @@ impl Metrics {
             .map(|result| counter!("penstock_gate_requests_total", "result" => result));
         let settles = SettleResult::NAMES
             .map(|result| counter!("penstock_settles_total", "result" => result));
-        drop(aimed);
+        drop(recorder_guard);
         Ok(Self {
             recorder,
             call_duration,
@@ -115,7 +115,7 @@ impl Metrics {
         self.settles[result as usize].increment(1);
     }
 
-    /// The series of one store, which carry its name only if there are `several`.
+    /// Registers one store's metrics. They have a `store` label only if there are `several` stores.
     pub fn of_store(&self, name: &str, several: bool) -> StoreMetrics {
         self.with(|| StoreMetrics::register(several.then_some(name)))
     }
@@ -128,7 +128,7 @@ impl Metrics {
         self.shed[what as usize].increment(1);
     }
 
-    /// Runs `record` with the `metrics` macros aimed at this registry. Not for the request path.
+    /// Runs `record` with the `metrics` macros writing to this registry. Not for the request path.
     pub fn with<T>(&self, record: impl FnOnce() -> T) -> T {
         with_local_recorder(&self.recorder, record)
     }
@@ -138,7 +138,7 @@ impl Metrics {
         self.recorder.handle().run_upkeep();
     }
 
-    /// `current` records into a registry that lasts for this page only.
+    /// Renders the metrics page. `current` records gauges into a registry that lasts for this page only.
     pub fn render(&self, current: impl FnOnce()) -> String {
         let page = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&page, || {

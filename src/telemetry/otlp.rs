@@ -1,8 +1,8 @@
 //! Sends spans to an OpenTelemetry collector.
 //!
-//! `opentelemetry-otlp` cannot keep the promises of docs/metrics.md. It cuts a wait that the collector
-//! asks for to 30 s, drops a batch when a broken gRPC connection shows as `UNKNOWN`, and cannot be told
-//! of a drain. Its errors are only text, so these retries cannot be put around it either.
+//! `opentelemetry-otlp` is not used, as it cannot do what docs/metrics.md promises. It caps a collector's
+//! requested wait at 30 s, drops a batch when a broken gRPC connection shows as `UNKNOWN`, and cannot be told
+//! of a drain. Its errors are only text, so these retries cannot be wrapped around it either.
 
 mod client;
 mod failure;
@@ -78,7 +78,7 @@ impl OtlpSettings {
             if !std::mem::replace(&mut is_dropping, true) {
                 tracing::warn!(error = format!("{:#}", failure.cause), "traces are being dropped");
             }
-            // A collector that is away or overloaded would not take the other batches either.
+            // When stopping, give up: a collector that is down or overloaded would refuse the rest too.
             if stop.is_cancelled() && failure.retry != Retry::Never {
                 return;
             }

@@ -5,7 +5,7 @@ use std::{
     io::{self, Write},
 };
 
-/// `name="value"`
+/// Formats a label as `name="value"`, with the value escaped.
 pub fn label(name: &str, value: &str) -> String {
     let lines = value.split('\n').map(super::escape_hidden);
     let lines: Vec<_> = lines.map(|line| line.replace('\\', r"\\").replace('"', "\\\"")).collect();
@@ -15,7 +15,7 @@ pub fn label(name: &str, value: &str) -> String {
 pub struct Page<'a>(pub &'a mut dyn Write);
 
 impl Page<'_> {
-    /// One metric, with a line for each pair of labels and value.
+    /// Writes one metric, with a line for each pair of labels and value.
     pub fn add(
         &mut self,
         name: &str,

@@ -19,7 +19,7 @@ pub use self::answers::Answers;
 use super::{LogCap, shown};
 use crate::policy::{Domain, Entry, PolicySet, Rule};
 
-/// Label sets made from callers' values, for one rule and for all. Later values count under the rule.
+/// The most label sets made from callers' values, per rule and in all. Further values count under the rule.
 const MAX_DETAILS_PER_RULE: usize = 1_000;
 const MAX_DETAILS: usize = 10_000;
 
@@ -48,7 +48,7 @@ impl Decisions {
         self.allowed + self.denied + self.shadow_denied + self.degraded
     }
 
-    /// Each with its `result` label.
+    /// Returns each count with its `result` label.
     fn labelled(&self) -> [(&'static str, u64); 4] {
         [
             ("allowed", self.allowed),
@@ -116,7 +116,7 @@ impl Totals {
     }
 }
 
-/// Cost that has gone into budgets, and come back out.
+/// Cost that was charged to budgets, and cost that was refunded.
 #[derive(Clone, Copy, Default)]
 pub struct Flow {
     pub charged: u64,
@@ -137,10 +137,10 @@ impl Flow {
 #[derive(Default)]
 pub struct RuleStats {
     counts: Counts,
-    /// By a label that holds callers' values, if the rule asks for such labels.
+    /// Counts by a label that holds callers' values, if the rule asks for such labels.
     details: RwLock<HashMap<String, Counts>>,
     returned: AtomicU64,
-    /// By the name of a limit that has a price list.
+    /// The cost charged and refunded, by the name of each limit that has a price list.
     priced: Mutex<HashMap<Arc<str>, Flow>>,
     blocks: AtomicU64,
     blocked: AtomicU64,
@@ -153,7 +153,7 @@ impl RuleStats {
         self.answers.add(outcome, is_refused);
     }
 
-    /// For a settle or a refund.
+    /// Counts the cost that a settle or a refund has charged or returned.
     pub fn count_correction(&self, flow: Flow) {
         self.counts.cost.fetch_add(flow.charged, Relaxed);
         self.returned.fetch_add(flow.returned, Relaxed);
@@ -163,7 +163,7 @@ impl RuleStats {
         self.priced.lock().entry(limit.clone()).or_default().add(flow);
     }
 
-    /// For a descriptor that has begun a block, or met one.
+    /// Counts a descriptor that has started a block, or arrived during one.
     pub fn count_block(&self, is_new: bool) {
         if is_new { &self.blocks } else { &self.blocked }.fetch_add(1, Relaxed);
     }
@@ -187,7 +187,7 @@ pub struct PolicyStats {
     unknown_domain: Arc<DomainStats>,
     /// How many `details` all rules have together.
     details: AtomicUsize,
-    /// The ids of the rules that have the same label as an earlier one, with how many those are.
+    /// By rule id, how many earlier rules of its domain have the same label. Zeros are left out.
     repeated_labels: BTreeMap<usize, u32>,
 }
 
@@ -232,12 +232,12 @@ impl PolicyStats {
         }
     }
 
-    /// How many earlier rules of its domain have its label.
+    /// Returns how many earlier rules in the same domain have this rule's label.
     pub fn namesakes(&self, rule: &Rule) -> u32 {
         self.repeated_labels.get(&rule.id).copied().unwrap_or(0)
     }
 
-    /// Those since this was last asked, which only one sampler may do.
+    /// Returns the rule's answers since the last call, and resets them. Only one sampler may call this.
     pub fn take_answers(&self, rule: &Rule) -> Answers {
         self.rules[rule.id].answers.take(self.decisions(rule).allowed)
     }
@@ -262,7 +262,7 @@ impl PolicyStats {
         &self.rules[rule.id]
     }
 
-    /// A rule's counts and label; with no rule, those of the domain's descriptors that bring their own limit.
+    /// Returns a rule's counts and label. With no rule, those for descriptors that bring their own limit.
     pub fn of_rule<'a>(
         &'a self,
         domain: &Domain,

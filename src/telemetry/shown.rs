@@ -1,4 +1,4 @@
-//! Callers' descriptors as short text, `k=v,k=v`, and that text read back.
+//! Formats callers' descriptors as short text, `k=v,k=v`, and parses that text.
 
 use std::borrow::Cow;
 
@@ -7,7 +7,7 @@ use crate::policy::{Entry, digest, is_digest};
 const SHOWN_BYTES: usize = 96;
 const SHOWN_ENTRIES: usize = 8;
 
-/// A digest for a secret. Whoever prints it escapes it for the terminal, the log or the page.
+/// Returns a value shortened for display, or its digest if it is secret. The result is not escaped.
 pub fn shown(value: &[u8], is_secret: bool) -> Cow<'_, str> {
     if is_secret {
         return digest(value).into();
@@ -18,7 +18,7 @@ pub fn shown(value: &[u8], is_secret: bool) -> Cow<'_, str> {
     }
 }
 
-/// As the command line takes it, with each part as [`shown`] gives it. `is_secret` is asked of each key.
+/// Formats entries as the command line takes them, with each part passed through [`shown`].
 pub fn shown_entries(entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) -> String {
     let mut text = String::new();
     write_entries(&mut text, entries, is_secret);
@@ -48,7 +48,7 @@ pub fn write_part(text: &mut String, part: &str, separators: &[u8]) {
     text.push_str(&part[start..]);
 }
 
-/// `\,`, `\=` and `\\` stand for those characters, `\xNN` for a byte and `\u{N}` for a character.
+/// Parses `k=v,k=v`. `\,`, `\=` and `\\` are those characters, `\xNN` is a byte and `\u{N}` a character.
 pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
     let (mut entries, mut key, mut word) = (Vec::new(), None::<Vec<u8>>, Vec::new());
     let text = format!("{text},");
@@ -95,16 +95,16 @@ pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
     key.is_none().then_some(entries).ok_or("a descriptor cannot end in a lone \\".to_owned())
 }
 
-/// Reads what follows `\u{`, and gives what is after the closing brace too.
+/// Parses what follows `\u{`. Returns the character and the text after the closing brace.
 fn read_character(text: &[u8]) -> Option<(char, &[u8])> {
     let end = text.iter().take(7).position(|&byte| byte == b'}')?;
     let number = u32::from_str_radix(str::from_utf8(&text[..end]).ok()?, 16).ok()?;
     Some((char::from_u32(number)?, &text[end + 1..]))
 }
 
-/// Why an entry that was copied from a list or a log is not the caller's own, if it looks so.
+/// If an entry looks like a digest or a shortened or lossy copy of the caller's real value, says which.
 pub fn why_inexact(entry: &Entry, is_secret: bool) -> Option<String> {
-    // An owner in a usage report is cut later, and then ends in its digest.
+    // A usage report cuts an owner at a greater length, and appends its digest.
     let is_cut = |text: &str| {
         text.rsplit_once('…').is_some_and(|(start, end)| {
             start.len() >= SHOWN_BYTES && (end.is_empty() || is_digest(end.as_bytes()))

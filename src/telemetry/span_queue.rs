@@ -31,7 +31,7 @@ pub struct Batch {
 }
 
 impl SpanQueue {
-    /// With a tracer that queues every span that it starts.
+    /// Returns a tracer that samples every span, and the queue that its finished spans go to.
     pub fn new() -> (SdkTracer, Self) {
         let (sender, batches) = mpsc::channel(1);
         let config = BatchConfigBuilder::default()
@@ -39,7 +39,7 @@ impl SpanQueue {
             .with_max_export_batch_size(MAX_BATCH_SPANS)
             .with_scheduled_delay(EXPORT_INTERVAL)
             .build();
-        // The SDK would take any setting that is not given here from an `OTEL_*` variable.
+        // Set everything explicitly, since the SDK takes any missing setting from an `OTEL_*` variable.
         let provider = SdkTracerProvider::builder()
             .with_span_processor(BatchSpanProcessor::new(Handover(sender), config))
             .with_sampler(Sampler::AlwaysOn)
@@ -48,12 +48,12 @@ impl SpanQueue {
         (provider.tracer(env!("CARGO_PKG_NAME")), Self { batches, provider })
     }
 
-    /// After `stop` it gives the spans that are left without delay, and then None.
+    /// Returns the next batch. After `stop` it returns the remaining spans without delay, and then None.
     pub async fn next(&mut self, stop: &CancellationToken) -> Option<Batch> {
         if let Some(batch) = stop.run_until_cancelled(self.batches.recv()).await {
             return batch;
         }
-        // With no time to wait, this only tells the SDK's thread to flush the queue and end.
+        // With a zero timeout, this only tells the SDK's thread to flush the queue and end.
         self.provider.shutdown_with_timeout(Duration::ZERO).ok();
         self.batches.recv().await
     }

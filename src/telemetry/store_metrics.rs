@@ -46,7 +46,7 @@ pub struct Trouble {
     pub since: Instant,
 }
 
-/// Oldest first.
+/// Weak references to a store's conditions, oldest first.
 #[derive(Clone, Default)]
 struct Troubles(Arc<Mutex<Vec<Weak<Trouble>>>>);
 
@@ -54,7 +54,7 @@ impl Troubles {
     fn begin(&self, cause: String, remedy: Option<&'static str>) -> Condition {
         let (condition, mut all) =
             (Arc::new(Trouble { cause, remedy, since: time::now() }), self.0.lock());
-        all.retain(|own| own.strong_count() > 0);
+        all.retain(|trouble| trouble.strong_count() > 0);
         all.push(Arc::downgrade(&condition));
         condition
     }
@@ -65,7 +65,7 @@ impl Troubles {
 }
 
 impl StoreMetrics {
-    /// In the current recorder.
+    /// Registers the metrics in the current recorder.
     pub(super) fn register(name: Option<&str>) -> Self {
         let labels: Vec<_> =
             name.iter().map(|&name| Label::new("store", name.to_owned())).collect();
@@ -126,7 +126,7 @@ impl StoreMetrics {
         self.why_down().is_none()
     }
 
-    /// Records, in the current recorder, how the store stands now.
+    /// Records the store's current state in the current recorder.
     pub fn record_gauges(&self, replicas: u64) {
         gauge!("penstock_store_up", self.labels.clone()).set(u8::from(self.is_up()));
         let is_full = self.why_full().is_some();

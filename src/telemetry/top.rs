@@ -1,4 +1,4 @@
-//! Who has called most, been denied most and matched nothing, in the last minutes.
+//! Tracks the top callers of the last few minutes, such as the busiest and the most denied.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,10 +9,10 @@ use super::{
     top_report::{CallerCounts, LISTS, List, TopReport},
 };
 
-/// Each covers one [`Top::ROTATION`].
+/// How many generations of counts are kept. Each covers one [`Top::ROTATION`].
 const GENERATIONS: usize = 5;
 
-/// By [`List`]. A list takes memory only once it has a caller.
+/// One rotation's counts, indexed by [`List`]. A list takes memory only once it has a caller.
 type Generation = [Option<HeavyHitters<CallerCounts>>; LISTS];
 
 /// One thread's counts.
@@ -56,19 +56,19 @@ impl Top {
             let mut generations = tracker.generations.lock();
             generations.rotate_right(1);
             let oldest = std::mem::take(&mut generations[0]);
-            // The thread's calls need not wait while that is freed.
+            // Unlock before freeing the oldest generation, so that the thread's calls do not wait for that.
             drop((generations, oldest));
         }
     }
 
-    /// Of every caller that is tracked.
+    /// Returns a report of every tracked caller, summed over the threads and generations.
     pub fn report(&self) -> TopReport {
         let window_seconds = GENERATIONS as u64 * Self::ROTATION.as_secs();
         let mut report = TopReport { replicas: 1, window_seconds, ..TopReport::default() };
         let trackers = self.0.lock().clone();
         for (index, list) in report.lists().into_iter().enumerate() {
             for (tracker, age) in
-                trackers.iter().flat_map(|own| (0..GENERATIONS).map(move |age| (own, age)))
+                trackers.iter().flat_map(|tracker| (0..GENERATIONS).map(move |age| (tracker, age)))
             {
                 // Locked for one list at a time, so that the thread's calls wait only briefly.
                 let generations = tracker.generations.lock();
@@ -100,7 +100,7 @@ mod tests {
             tracker.add(List::Busiest, caller, counts, |_| false);
         }
         for _ in 0..GENERATIONS {
-            let counts: Vec<_> = top.report().denied.iter().map(|own| own.counts).collect();
+            let counts: Vec<_> = top.report().denied.iter().map(|caller| caller.counts).collect();
             assert_eq!(counts, [CallerCounts { calls: 4, denied: 3, standing: standing(3) }]);
             top.rotate();
         }

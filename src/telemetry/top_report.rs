@@ -1,4 +1,4 @@
-//! The lists of callers, of one replica or of many.
+//! The ranked lists of top callers, for one replica or merged from several.
 
 use std::ops::AddAssign;
 
@@ -19,13 +19,13 @@ pub struct CallerCounts {
     pub standing: Option<Standing>,
 }
 
-/// How a caller stood at its latest call.
+/// A caller's block and fair share, as of its latest call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Standing {
     pub at: Micros,
     pub blocked_until: Micros,
-    /// The cost in each period that a fair bucket held it to, if it did.
+    /// The cost per period that a fair bucket limited the caller to, if it did.
     pub share: Option<u64>,
 }
 
@@ -43,7 +43,7 @@ impl AddAssign for CallerCounts {
 pub enum List {
     /// Over a limit, and refused.
     Denied,
-    /// Over a limit that refused nothing: a shadow, or one quota of several.
+    /// Over a limit but allowed anyway: the limit is a shadow, or one quota of several.
     Waived,
     Busiest,
     Unmatched,
@@ -58,7 +58,7 @@ pub const LISTS: usize = 6;
 #[serde(rename_all = "camelCase", default)]
 pub struct TopReport {
     pub replicas: usize,
-    /// At most; the oldest minute is dropped each minute.
+    /// The longest time that the counts cover. The oldest minute is dropped each minute.
     pub window_seconds: u64,
     pub denied: Vec<TopCaller>,
     pub waived: Vec<TopCaller>,
@@ -69,7 +69,7 @@ pub struct TopReport {
 }
 
 impl TopReport {
-    /// In the order of [`List`].
+    /// Returns the lists in the order of [`List`].
     pub fn lists(&mut self) -> [&mut Vec<TopCaller>; LISTS] {
         let Self { denied, waived, busiest, unmatched, blocked, tenants, .. } = self;
         [denied, waived, busiest, unmatched, blocked, tenants]
@@ -86,20 +86,22 @@ impl TopReport {
         for mut report in reports {
             all.replicas += report.replicas;
             all.window_seconds = all.window_seconds.max(report.window_seconds);
-            all.lists().into_iter().zip(report.lists()).for_each(|(sum, own)| sum.append(own));
+            all.lists().into_iter().zip(report.lists()).for_each(|(sum, list)| sum.append(list));
         }
         all.ranked()
     }
 
-    /// With each caller once in a list, and the heaviest first.
+    /// Merges each list's rows for the same caller, and sorts the heaviest first.
     pub(super) fn ranked(self) -> Self {
-        let by_calls = |list| heaviest(list, usize::MAX, |own: CallerCounts| own.calls);
+        let by_calls = |list| heaviest(list, usize::MAX, |counts: CallerCounts| counts.calls);
         let busiest = by_calls(self.busiest);
-        let calls: HashMap<_, _> =
-            busiest.iter().map(|own| ((&own.domain, &own.descriptor), own.counts.calls)).collect();
-        // These lists count only denials, so a caller's calls come from the busiest, if it is there.
+        let calls: HashMap<_, _> = busiest
+            .iter()
+            .map(|caller| ((&caller.domain, &caller.descriptor), caller.counts.calls))
+            .collect();
+        // These two lists count only denials, so a caller's total calls come from `busiest`, if it is there.
         let by_denials = |list| {
-            let mut ranked = heaviest(list, usize::MAX, |own: CallerCounts| own.denied);
+            let mut ranked = heaviest(list, usize::MAX, |counts: CallerCounts| counts.denied);
             for Counted { domain, descriptor, counts } in &mut ranked {
                 let all_calls = calls.get(&(&*domain, &*descriptor)).copied();
                 counts.calls = counts.calls.max(all_calls.unwrap_or(0));

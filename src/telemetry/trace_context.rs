@@ -1,6 +1,6 @@
 //! What a call's headers say of its trace, in W3C's format or Zipkin's B3.
 //!
-//! B3 is read here because `opentelemetry-zipkin` ignores a choice that comes without ids, as in `b3: 0`.
+//! B3 is parsed here because `opentelemetry-zipkin` ignores a sampling decision without ids, as in `b3: 0`.
 
 use http::HeaderMap;
 use opentelemetry::{
@@ -13,7 +13,7 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 #[derive(Debug, Default, PartialEq)]
 pub struct TraceContext {
     pub parent: Option<Parent>,
-    /// None if the caller leaves the choice open.
+    /// The caller's sampling decision, if it made one.
     pub sampled: Option<bool>,
 }
 
@@ -50,7 +50,7 @@ impl TraceContext {
         Some(Self { parent: Some(parent), sampled: Some(caller.is_sampled()) })
     }
 
-    /// `TRACE-SPAN[-CHOICE[-PARENT]]`, or the choice alone.
+    /// Parses `TRACE-SPAN[-SAMPLED[-PARENT]]`, or the sampling decision alone.
     fn from_b3(text: &str) -> Self {
         let mut fields = text.split('-');
         let parent = Parent::parse(fields.next(), fields.next());

@@ -14,12 +14,12 @@ use super::{
 
 pub struct Tracer {
     sdk: SdkTracer,
-    /// For calls whose headers make no choice.
+    /// The share of calls to sample among those whose headers have no sampling decision.
     sample_ratio: f64,
 }
 
-/// Sent when it is dropped, so that a call whose caller gave up shows too. It is boxed so that
-/// calls without a span do not carry room for one.
+/// A span in progress. It is sent even if it is dropped, so a call whose caller gave up is traced too. It is
+/// boxed so that calls without a span do not carry room for one.
 pub struct OpenSpan(Box<Span>);
 
 impl Tracer {
@@ -30,7 +30,7 @@ impl Tracer {
 
     pub fn start(&self, name: &str, headers: &HeaderMap) -> Option<OpenSpan> {
         let TraceContext { parent, sampled } = TraceContext::read(headers);
-        // B3 can give a parent without a choice, or the reverse, which the SDK's samplers cannot see.
+        // The SDK's samplers cannot see a B3 parent without a decision, or the reverse, so sample here.
         if !sampled.unwrap_or_else(|| fastrand::f64() < self.sample_ratio) {
             return None;
         }

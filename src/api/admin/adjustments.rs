@@ -1,11 +1,11 @@
-//! `/v1/adjustments`
+//! `/v1/adjustments`: lets an operator add to or subtract from a fixed window's usage.
 
 use tonic::Status;
 
 use super::{
     audit::{Author, Change},
     overrides::timestamp,
-    report::{TIME_FORM, invalid, read_moment, shown_time},
+    report::{TIME_FORM, invalid, read_timestamp, shown_time},
     target,
 };
 use crate::{
@@ -51,7 +51,7 @@ fn read(message: &v1::Adjustment) -> Result<Adjustment<'_>, Status> {
         return Err(invalid("amount", &rule));
     }
     let at = (!message.at.is_empty())
-        .then(|| read_moment(&message.at).ok_or_else(|| invalid("at", TIME_FORM)));
+        .then(|| read_timestamp(&message.at).ok_or_else(|| invalid("at", TIME_FORM)));
     Ok(Adjustment {
         id: read_text("id", &message.id, MAX_ID_BYTES)?,
         amount: message.amount,

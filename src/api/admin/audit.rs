@@ -18,12 +18,12 @@ pub struct Change<'a> {
     pub owner: Option<bool>,
     pub old: Option<u64>,
     pub new: Option<u64>,
-    /// These four are an override's.
+    /// This field and the next three are set only for an override.
     pub burst: Option<u64>,
     pub expires: Option<String>,
     pub limit: Option<u64>,
     pub ttl: Option<&'a str>,
-    /// An adjustment's.
+    /// Set only for an adjustment.
     pub window_end: Option<String>,
 }
 
@@ -51,7 +51,7 @@ impl Author<'_> {
     }
 }
 
-/// A store that gives no answer may have made the change all the same.
+/// Logs a failed change. A store that gave no answer may still have made it.
 pub fn log_failure(actor: &str, route: &str, error: &str) {
     tracing::warn!(actor, route, error, "a change has failed, but may have been made");
 }

@@ -1,4 +1,4 @@
-//! Who may use the admin listener: not a web page, and off loopback only a token's holder.
+//! Access control for the admin listener. It refuses other sites' pages, and needs a token off loopback.
 
 use std::path::PathBuf;
 
@@ -42,7 +42,7 @@ impl AdminAuth {
         Ok(Self { token_file, users_file, on_loopback })
     }
 
-    /// The name of whoever asks, or else the reply.
+    /// Returns the caller's user name, or the reply that refuses the request.
     pub(super) fn admit(
         &self,
         method: &Method,
@@ -66,8 +66,8 @@ impl AdminAuth {
             None => {
                 let mut reply =
                     problem(StatusCode::UNAUTHORIZED, "send `Authorization: Bearer TOKEN`");
-                // A browser holds a script's request until its login prompt is answered, so the page
-                // could not tell a refused token from a server that hangs.
+                // A `Basic` challenge makes a browser hold a script's request until its login prompt is
+                // answered. The status page could then not tell a refused token from a server that hangs.
                 let challenge =
                     HeaderValue::from_static(match headers.contains_key("x-requested-with") {
                         true => "Bearer realm=\"penstock\"",
@@ -95,7 +95,7 @@ impl AdminAuth {
     }
 }
 
-/// A bearer token, or the password of a basic login, which is how a browser sends it.
+/// Returns the bearer token, or the password of a basic login, which is how a browser sends the token.
 fn presented_token(authorization: &str) -> Option<String> {
     match authorization.split_once(' ')? {
         (scheme, token) if scheme.eq_ignore_ascii_case("bearer") => Some(token.to_owned()),

@@ -1,4 +1,4 @@
-//! `/v1/charges`
+//! `/v1/charges`: lists the charges and adjustments in a ledger, a page at a time.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +24,7 @@ pub struct Charge {
     pub amounts: BTreeMap<String, u64>,
     pub cost: i64,
     pub state: String,
-    /// The `end` of the usage row that it is part of.
+    /// The `end` of the usage row that this charge counts towards.
     pub window_end: String,
     /// Only an adjustment has one.
     pub reason: Option<String>,
@@ -70,7 +70,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     .await?
 }
 
-/// A key may have become secret since the row was written.
+/// Converts a stored row for display. It hides keys that became secret after it was stored.
 fn shown(row: ListedCharge, is_secret: impl Fn(&[u8]) -> bool) -> serde_json::Result<Charge> {
     let mut entries: Vec<ChargeEntry> = serde_json::from_str(&row.entries)?;
     for entry in entries.iter_mut().filter(|entry| is_secret(entry.key.as_bytes())) {

@@ -1,4 +1,4 @@
-//! `/v1/explain`
+//! `/v1/explain`: says which rules and limits a call would meet, without charging it.
 
 use tonic::Status;
 
@@ -10,7 +10,7 @@ use crate::{
     proto::v1,
 };
 
-/// `with_state` also reads each budget.
+/// With `with_state`, the explanation also has each budget's current state, read from its store.
 pub async fn explain(
     limiter: &Limiter,
     message: v1::ExplainRequest,
@@ -26,8 +26,8 @@ pub async fn explain(
     };
     let (asked, rules) = (direct::read_request(check, None), limiter.shared.rules());
     request::check(&asked)?;
-    let find = |own: &Descriptor| {
-        let found = rules.policy.target(&domain, own.entries.clone(), &name, Naming::Either);
+    let find = |descriptor: &Descriptor| {
+        let found = rules.policy.target(&domain, descriptor.entries.clone(), &name, Naming::Either);
         found.map_err(|cause| target::of_descriptors(&cause))
     };
     let named = asked.descriptors.iter().filter(|_| !name.is_empty());

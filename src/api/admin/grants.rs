@@ -1,4 +1,4 @@
-//! `/v1/grants`
+//! `/v1/grants`: raises one budget's limit until its window ends, or takes such a grant back.
 
 use prost::Message;
 use tonic::Status;
@@ -23,7 +23,7 @@ use crate::{
 };
 
 const MAX_ID_BYTES: usize = 128;
-/// A decision sums them.
+/// Bounded because each decision sums its budget's grants.
 const MAX_GRANTS_PER_BUDGET: usize = 1_000;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,7 +49,7 @@ pub async fn grant(
     let window = async || limiter.open_window(&rules, &target).await.map_err(unavailable);
     let (store, budget) = (rules.store_of(limit), target.budget());
     let key = Grant::key(budget, &id);
-    // Another replica may have had this id a moment ago.
+    // Another replica may have just stored a grant with this id.
     overrides.refresh(store).await.map_err(unavailable)?;
     let (before, earlier) = (window().await?, overrides.grant(store, key));
 
@@ -80,7 +80,7 @@ pub async fn grant(
             return Err(Status::failed_precondition(cause));
         }
         _ => {
-            // One that is taken back stays as a grant of nothing, so that its id is still known.
+            // A grant that is taken back is kept with the amount 0, so that its id is still known.
             let amount = if action == Action::Give { grant.amount } else { 0 };
             let description =
                 v1::Override { grant: Some(id.clone()), ..target::description(&target)? };
@@ -92,7 +92,7 @@ pub async fn grant(
             check_room(edited.map_err(unavailable)?)?;
         }
     }
-    // The grant stands even if its budget's store has just failed, so that is no error.
+    // The grant is already stored, so failing to read the new limit is not an error.
     let limit = window().await.ok().and_then(|window| window.limit);
     if changed {
         let (old, new) = (before.limit, limit);

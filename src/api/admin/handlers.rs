@@ -31,7 +31,7 @@ const MAX_EXPLAINED_KEY_BYTES: usize = 256;
 pub struct Context {
     pub limiter: Arc<Limiter>,
     pub fleet: Arc<Fleet>,
-    /// The name of whoever asks.
+    /// The caller's user name, for the audit log.
     pub actor: String,
 }
 
@@ -80,7 +80,7 @@ pub async fn explain(context: Extension<Context>, request: Request) -> Answer {
     Ok(reply::json(&super::explain(&context.limiter, message, true).await?)?)
 }
 
-/// An explanation quotes a key that no rule has, and escapes can make it seven times as long.
+/// Bounds keys, since an explanation quotes an unmatched one and escapes can make it seven times as long.
 fn check_explained_keys(message: &v1::ExplainRequest) -> Result<(), Status> {
     let mut entries = message.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
     if entries.any(|entry| entry.key.len() > MAX_EXPLAINED_KEY_BYTES) {
@@ -114,7 +114,7 @@ pub async fn fleet(context: Extension<Context>) -> Answer {
     let mut report = context.fleet.report().await;
     write_listing(&context, move |out, _| {
         let summaries = report.summaries.into_iter();
-        report.summaries = summaries.map(|own| own.truncated(FLEET_ROWS)).collect();
+        report.summaries = summaries.map(|summary| summary.truncated(FLEET_ROWS)).collect();
         serde_json::to_writer(&mut *out, &report)?;
         writeln!(out)
     })
@@ -134,7 +134,7 @@ async fn write_listing(
     Ok(listing::write(&context.limiter.shared, &STATUS_LISTINGS, JSON_TYPE, write).await?)
 }
 
-/// Takes every request that matches no route.
+/// Serves the status page's files. It is the fallback for every request that matches no route.
 pub async fn page_asset(method: Method, uri: Uri) -> Reply {
     page::asset(uri.path()).filter(|_| method == Method::GET).unwrap_or_else(reply::no_such_route)
 }

@@ -1,4 +1,4 @@
-//! `/v1/overrides/import`
+//! `/v1/overrides/import`: checks a batch of overrides, and then sets those that have not expired.
 
 use std::{
     collections::HashSet,
@@ -31,10 +31,11 @@ pub async fn import(
         let all = read(limiter, &rules, given).map_err(|status| {
             Status::invalid_argument(format!("overrides[{index}]: {}", status.message()))
         })?;
-        let is_live =
-            |own: &Checked| limiter.overrides.of(own.address.store).now() < own.allowance.expires;
+        let is_live = |checked: &Checked| {
+            limiter.overrides.of(checked.address.store).now() < checked.allowance.expires
+        };
         live.extend(all.iter().all(is_live).then_some(all));
-        // Checking one can take a search of all the rules, and calls share this thread.
+        // Checking an override can search all the rules, so let the calls that share this thread run.
         tokio::task::yield_now().await;
     }
     let why = v1::Override { reason: message.reason, ..v1::Override::default() };
@@ -45,7 +46,7 @@ pub async fn import(
     reply::message(&v1::ImportResponse { imported: live.len() as u32, expired })
 }
 
-/// One for each store that it is to be set in.
+/// Checks an imported override. Returns a copy for each store that it is to be set in.
 fn read<'p>(
     limiter: &Limiter,
     rules: &'p Rules,
@@ -63,13 +64,14 @@ fn read<'p>(
     if let Some(expires) = given.expires {
         let since_epoch =
             SystemTime::try_from(expires).ok().and_then(|at| at.duration_since(UNIX_EPOCH).ok());
-        all.iter_mut().for_each(|own| own.allowance.expires = since_epoch.map_or(0, time::micros));
+        all.iter_mut()
+            .for_each(|checked| checked.allowance.expires = since_epoch.map_or(0, time::micros));
     }
     Ok(all)
 }
 
-/// A listing has only digests of secrets. No rule matches those, so the id must serve, and the override
-/// goes to the store of each limit that it could be for.
+/// Returns the targets of an exported override that has digests in place of secrets. No rule matches a
+/// digest, so it is stored under its exported id, in the store of every limit that it could be for.
 fn of_digests<'p>(rules: &'p Rules, given: &v1::Override) -> Vec<Target<'p>> {
     let is_hidden = |entry: &v1::Entry| {
         let is_secret = rules.policy.is_secret(given.domain.as_bytes(), &entry.key);
@@ -82,5 +84,5 @@ fn of_digests<'p>(rules: &'p Rules, given: &v1::Override) -> Vec<Target<'p>> {
     let all =
         Target::all_with_keys(&rules.policy, &given.domain, &entries, &given.name, given.owner());
     let mut stores = HashSet::new();
-    all.filter(|own| stores.insert(rules.store_of(own.limit))).collect()
+    all.filter(|target| stores.insert(rules.store_of(target.limit))).collect()
 }

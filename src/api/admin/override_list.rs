@@ -1,4 +1,4 @@
-//! `GET /v1/overrides`
+//! `GET /v1/overrides`: streams the overrides of every store.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -21,25 +21,25 @@ use crate::{
     telemetry::shown_entries,
 };
 
-/// A listing is sorted and sent in batches of about this many, so a short one is sorted as a whole.
+/// A listing is sorted and sent in batches of about this many rows, so only a short one is fully sorted.
 const BATCH: usize = 1_000;
 
-/// A `v1::OverrideList`.
+/// Replies with a `v1::OverrideList` as JSON.
 pub async fn list(limiter: &Arc<Limiter>) -> Result<Reply, Status> {
-    let own = limiter.clone();
+    let task_limiter = limiter.clone();
     let start = |sender: Sender| {
         tokio::spawn(async move {
-            let last = send_batches(&own, &sender).await;
+            let last = send_batches(&task_limiter, &sender).await;
             sender.finish(last).await;
         });
     };
     listing::stream(&limiter.shared, &OVERRIDE_LISTINGS, JSON_TYPE, start).await
 }
 
-/// Gives the end of the list, which it has not sent.
+/// Sends all but the last chunk of the list, and returns that chunk.
 async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Status> {
-    // A scan may repeat a key, and the default store may hold the original of a copy in another.
-    // Unlike a hash table, a tree does not double as it grows.
+    // A scan may repeat a key, and an override that was migrated may still be in the default store too. The
+    // set is a tree because a hash table would double in size as it grows.
     let mut seen = BTreeSet::new();
     let (mut batch, mut is_first) = (Vec::new(), true);
     let mut text = br#"{"overrides":["#.to_vec();
@@ -89,7 +89,7 @@ fn encode_batch(
     Ok(text)
 }
 
-/// By domain and descriptor.
+/// Sorts by domain, then descriptor, then id.
 pub fn sort_overrides(overrides: &mut [v1::Override]) {
     overrides.sort_by_cached_key(|listed| {
         let descriptor = shown_entries(&read_entries(listed.entries.clone()), |_| false);
@@ -99,5 +99,6 @@ pub fn sort_overrides(overrides: &mut [v1::Override]) {
 
 fn is_grant(stored: &StoredOverride) -> bool {
     Grant::may_have(stored.key)
-        && v1::Override::decode(&stored.description[..]).is_ok_and(|own| own.grant.is_some())
+        && v1::Override::decode(&stored.description[..])
+            .is_ok_and(|message| message.grant.is_some())
 }

@@ -1,4 +1,4 @@
-//! `POST` and `DELETE /v1/overrides`
+//! `POST` and `DELETE /v1/overrides`: sets or removes one override.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -70,7 +70,7 @@ impl<'p> Checked<'p> {
         Ok(Self { description: target::description(&target)?, target, address, allowance, details })
     }
 
-    /// Sets it and logs it, with the `ttl` and `reason` of `message`.
+    /// Stores the override, and logs the change with the `ttl` and `reason` of `message`.
     pub async fn store(
         &self,
         limiter: &Limiter,
@@ -83,7 +83,8 @@ impl<'p> Checked<'p> {
         let encoded = description.encode_to_vec();
         let edited = overrides.set(*address, *allowance, *details, &encoded).await;
         check_room(edited.map_err(unavailable)?)?;
-        // The migration cannot tell from digests that this one replaces the one with a date in its key.
+        // This override replaces any older one whose key includes the billing date. The migration cannot work
+        // that out when the entries are stored as digests, so the older one is removed here.
         if let Some(key) = address.dated.filter(|_| target.has_secrets()) {
             overrides
                 .remove(Address { key, dated: None, ..*address })
@@ -155,7 +156,7 @@ pub async fn remove(
     message: v1::Override,
 ) -> Result<Reply, Status> {
     let (rules, overrides) = (limiter.shared.rules(), &limiter.overrides);
-    // Unlike `set`, it takes entries that no caller can have, since such an override may be stored.
+    // Unlike `set`, this accepts entries that no caller can send, since such an override may be stored.
     let find = || {
         let entries = read_entries(message.entries.clone());
         rules.policy.target(&message.domain, entries, &message.name, naming(&message))
@@ -172,7 +173,7 @@ pub async fn remove(
         let change = Change {
             id: Some(&id),
             old,
-            new: target.as_ref().map(|own| own.limit.rate.limit),
+            new: target.as_ref().map(|target| target.limit.rate.limit),
             ..target.as_ref().map(target::change).unwrap_or_default()
         };
         Author { actor, reason: message.reason.as_deref() }.log("override removed", change);
@@ -180,7 +181,7 @@ pub async fn remove(
     reply::message(&v1::RemoveOverrideResponse { removed })
 }
 
-/// An override as answers show it.
+/// Returns an override in the form that API responses show.
 pub fn listed(
     description: v1::Override,
     key: u128,
@@ -197,6 +198,6 @@ pub fn listed(
     }
 }
 
-pub fn timestamp(moment: Micros) -> prost_types::Timestamp {
-    (UNIX_EPOCH + Duration::from_micros(moment)).into()
+pub fn timestamp(at: Micros) -> prost_types::Timestamp {
+    (UNIX_EPOCH + Duration::from_micros(at)).into()
 }

@@ -1,4 +1,4 @@
-//! What the reports from a ledger have in common: their parameters, their times and their pages.
+//! The query parameters, time formats and pagination that `/v1/usage` and `/v1/charges` share.
 
 use std::collections::HashMap;
 
@@ -29,12 +29,12 @@ pub struct ReportPage<Row> {
     pub warning: Option<String>,
 }
 
-/// Where a report goes on.
+/// The position at which the next page of a report starts.
 #[derive(Clone, Copy)]
 pub struct Cursor {
-    /// The position among the stores that have a ledger.
+    /// An index into the stores that have a ledger.
     ledger: usize,
-    /// When the first page was read. A report that is begun before a window's end stays in that window.
+    /// When the first page was read. Later pages use it as the current time, so all show the same windows.
     began: Micros,
     /// The time and the key of the last row.
     after: Option<(Micros, u128)>,
@@ -45,9 +45,9 @@ impl Cursor {
         let [ledger, began, time, key] = text.split('-').collect::<Vec<_>>()[..] else {
             return None;
         };
-        let moment = |text| u64::from_str_radix(text, 16).ok().filter(|&at| at < 1 << 60);
-        let after = Some((moment(time)?, u128::from_str_radix(key, 16).ok()?));
-        Some(Self { ledger: ledger.parse().ok()?, began: moment(began)?, after })
+        let parse_time = |text| u64::from_str_radix(text, 16).ok().filter(|&at| at < 1 << 60);
+        let after = Some((parse_time(time)?, u128::from_str_radix(key, 16).ok()?));
+        Some(Self { ledger: ledger.parse().ok()?, began: parse_time(began)?, after })
     }
 }
 
@@ -60,13 +60,14 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// `own` names those that this report takes, besides the ones that all do.
-    pub fn read(limiter: &Limiter, text: &str, own: &[&str]) -> Result<Self, Status> {
+    /// Parses a query string. `extra` names the parameters that this report takes besides the common ones.
+    pub fn read(limiter: &Limiter, text: &str, extra: &[&str]) -> Result<Self, Status> {
         let (mut others, catalog) = (HashMap::new(), &limiter.shared.catalog);
         for (key, value) in url::form_urlencoded::parse(text.as_bytes()) {
-            if !["domain", "name", "most", "cursor"].iter().chain(own).any(|known| *known == key) {
-                let own = own.join(", ");
-                let rule = format!("is not one of domain, name, {own}, most and cursor");
+            if !["domain", "name", "most", "cursor"].iter().chain(extra).any(|known| *known == key)
+            {
+                let extra = extra.join(", ");
+                let rule = format!("is not one of domain, name, {extra}, most and cursor");
                 return Err(invalid(&key, &rule));
             }
             if value.contains('\0') {
@@ -91,7 +92,7 @@ impl Parameters {
         Ok(all)
     }
 
-    /// `rule` says what is wrong with a value that cannot be read.
+    /// Parses an optional parameter with `read`. `rule` is the error's text if the value is invalid.
     pub fn get<T>(
         &self,
         key: &str,
@@ -101,7 +102,7 @@ impl Parameters {
         self.others.get(key).map(|text| read(text).ok_or_else(|| invalid(key, rule))).transpose()
     }
 
-    /// `from` and `to`.
+    /// Returns the parameters `from` and `to`.
     pub fn range(&self) -> Result<[Option<Micros>; 2], Status> {
         match [self.get("from", TIME_FORM, read_bound)?, self.get("to", TIME_FORM, read_bound)?] {
             [Some(from), Some(to)] if from >= to => Err(invalid("from", "must be before `to`")),
@@ -109,13 +110,13 @@ impl Parameters {
         }
     }
 
-    /// The same for every page of a report.
+    /// Returns the report's current time, which is the same for all its pages.
     pub fn now(&self) -> Micros {
         self.cursor.began
     }
 
-    /// Fills a page from each ledger in turn. `list` is given the place of the row to go on after, as
-    /// `place_of` gave it, and the most rows that are wanted.
+    /// Fills a page from each ledger in turn. `list` takes a ledger, the position to continue after (as
+    /// `place_of` returns it for a row) and the most rows to return.
     pub async fn fill<'l, Row, Listing: Future<Output = Result<Vec<Row>, Failure>>>(
         &self,
         catalog: &'l Catalog,
@@ -123,7 +124,7 @@ impl Parameters {
         place_of: fn(&Row) -> (Micros, u128),
     ) -> Result<ReportPage<Row>, Status> {
         let ledgers: Vec<_> =
-            catalog.stores.iter().filter_map(|own| own.backend.ledger()).collect();
+            catalog.stores.iter().filter_map(|store| store.backend.ledger()).collect();
         let (Cursor { ledger: first, began, mut after }, mut rows) = (self.cursor, Vec::new());
         for (position, ledger) in ledgers.into_iter().enumerate().skip(first) {
             let wanted = self.most - rows.len();
@@ -141,27 +142,27 @@ pub fn invalid(key: &str, rule: &str) -> Status {
     Status::invalid_argument(format!("`{key:.64}` {rule}"))
 }
 
-/// A date is its noon in UTC, which falls on that date in nearly every zone.
-pub fn read_moment(text: &str) -> Option<Micros> {
+/// Parses a time. A bare date means its noon in UTC, which falls on that date in nearly every zone.
+pub fn read_timestamp(text: &str) -> Option<Micros> {
     read_time(text, 12)
 }
 
-/// A date is its start in UTC.
+/// Parses one end of a range. A bare date means its start in UTC.
 fn read_bound(text: &str) -> Option<Micros> {
     read_time(text, 0)
 }
 
 fn read_time(text: &str, hour: i8) -> Option<Micros> {
     let on_date = || TimeZone::UTC.to_timestamp(text.parse::<Date>().ok()?.at(hour, 0, 0, 0)).ok();
-    let moment = if text.contains(':') { text.parse().ok() } else { on_date() };
-    moment?.as_microsecond().try_into().ok()
+    let timestamp = if text.contains(':') { text.parse().ok() } else { on_date() };
+    timestamp?.as_microsecond().try_into().ok()
 }
 
 pub fn shown_time(at: Micros) -> String {
     Timestamp::from_microsecond(at as i64).unwrap_or_default().to_string()
 }
 
-/// Those that have something to report.
+/// Returns the domains that have an enforced fixed window in a store with a ledger.
 pub fn domains<'r>(rules: &'r Rules, catalog: &Catalog) -> Vec<&'r str> {
     let is_kept = |limit: &Limit| is_window(limit) && catalog.get(rules.store_of(limit)).has_ledger;
     let keeping = rules.policy.rules.iter().filter(|rule| rule.limits.iter().any(is_kept));
@@ -172,7 +173,7 @@ fn is_window(limit: &Limit) -> bool {
     limit.rate.algorithm.kind().has_window_totals() && !limit.shadow
 }
 
-/// An empty report must mean that nothing was used.
+/// Refuses a query about limits that no ledger records, so that an empty report always means no usage.
 fn check_reportable(rules: &Rules, catalog: &Catalog, query: &Parameters) -> Result<(), Status> {
     if rules.policy.domain(query.domain.as_bytes()).is_none() {
         return Err(Status::invalid_argument("`domain` is not in the policy"));

@@ -1,4 +1,4 @@
-//! `/v1/reset`
+//! `/v1/reset`: clears what a caller's budgets have used.
 
 use tonic::Status;
 
@@ -56,7 +56,7 @@ async fn reset_one_limit(
     Ok(targets.iter().map(|target| target.limit.public_name.to_string()).collect())
 }
 
-/// `targets` has each descriptor's first limit.
+/// Resets every limit that `request` matches. `targets` has each descriptor's first limit, for the log.
 async fn reset_every_limit(
     limiter: &Limiter,
     rules: &Rules,
@@ -75,5 +75,5 @@ async fn reset_every_limit(
         };
         author.log("budgets reset", change);
     }
-    Ok(emptied.iter().map(|own| own.name.to_string()).collect())
+    Ok(emptied.iter().map(|limit| limit.name.to_string()).collect())
 }

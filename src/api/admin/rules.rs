@@ -1,4 +1,4 @@
-//! `/v1/rules`
+//! `/v1/rules`: lists the policy's rules, with this replica's decision counts.
 
 use std::{
     cmp::Reverse,
@@ -15,7 +15,7 @@ use crate::{
     time::{self, SECOND},
 };
 
-/// With more rules than `most`, the busiest of them.
+/// Writes the rules as JSON. If there are more than `most`, it writes only the busiest.
 pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Result<()> {
     let rules = shared.rules();
     let policy = describe_policy(shared, &rules);

@@ -31,9 +31,10 @@ pub async fn status(
     fleet: &Arc<Fleet>,
     query: &str,
 ) -> Result<Reply, Status> {
-    let (search, report, own) = (Search::text_in(query)?, fleet.report().await, limiter.clone());
+    let (search, report, task_limiter) =
+        (Search::text_in(query)?, fleet.report().await, limiter.clone());
     let write = move |out: &mut dyn io::Write, _: &Shared| {
-        writeln!(out, "{}", describe(&own, report, &search))
+        writeln!(out, "{}", describe(&task_limiter, report, &search))
     };
     listing::write(&limiter.shared, &STATUS_LISTINGS, JSON_TYPE, write).await
 }
@@ -42,11 +43,12 @@ fn describe(limiter: &Limiter, report: FleetReport, search: &str) -> Json {
     let (shared, rules) = (&*limiter.shared, limiter.shared.rules());
     let search = &Search::new(search, &rules.policy);
     let FleetReport { summaries, sharing, error } = report;
-    let own_id = summaries.first().map(|own| own.replica.id.clone());
+    let own_id = summaries.first().map(|summary| summary.replica.id.clone());
     let Overview { replicas, rules: busy, callers, adaptive } = Overview::of(summaries);
     let [overrides, grants] = allowances::list(limiter, &rules.policy, search);
-    let is_wanted =
-        |own: &AdaptiveLimit| search.matches([&*own.domain, &own.rule, &own.name, &own.owner]);
+    let is_wanted = |limit: &AdaptiveLimit| {
+        search.matches([&*limit.domain, &limit.rule, &limit.name, &limit.owner])
+    };
     let stores =
         (0..shared.catalog.stores.len()).map(|at| describe_store(shared, &rules, StoreId::at(at)));
     json!({
@@ -66,9 +68,13 @@ fn describe(limiter: &Limiter, report: FleetReport, search: &str) -> Json {
 fn describe_callers(callers: TopReport, shared: &Shared, search: &Search) -> Json {
     let TopReport { denied, waived, busiest, unmatched, mut blocked, tenants, .. } = callers;
     let now = shared.clock.now();
-    blocked.retain(|own| own.counts.standing.is_some_and(|standing| now < standing.blocked_until));
+    blocked.retain(|caller| {
+        caller.counts.standing.is_some_and(|standing| now < standing.blocked_until)
+    });
     let listed = |all: Vec<TopCaller>| {
-        Listed::of(all.into_iter().filter(|own| search.matches([&*own.domain, &own.descriptor])))
+        Listed::of(
+            all.into_iter().filter(|caller| search.matches([&*caller.domain, &caller.descriptor])),
+        )
     };
     json!({
         "denied": listed(denied), "waived": listed(waived), "busiest": listed(busiest),

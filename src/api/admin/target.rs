@@ -14,8 +14,8 @@ use crate::{
 
 const MAX_DESCRIPTION_BYTES: usize = 4096;
 
-/// The budget of a whole descriptor or of an owner. It refuses entries that no caller can have, since
-/// a change to their budget would do nothing. An empty `name` stands for the rule's first limit.
+/// Finds the budget of a whole descriptor or of an owner. It refuses entries that no caller can send, since a
+/// change to their budget would do nothing. An empty `name` means the rule's first limit.
 pub fn find<'p>(
     policy: &'p PolicySet,
     domain: &str,
@@ -32,7 +32,7 @@ pub fn find<'p>(
     }
 }
 
-/// As [`find`], for a change to one window. A mistyped billing date would put it in another.
+/// Like [`find`], but also refuses an unreadable billing date, which would select the wrong window.
 pub fn find_window<'p>(
     policy: &'p PolicySet,
     domain: &str,
@@ -55,7 +55,7 @@ pub fn find_window<'p>(
     }
 }
 
-/// The same refusal, for a message that holds its entries in `descriptors`.
+/// Rewords an error about `entries` for a message whose field is called `descriptors`.
 pub fn of_descriptors(cause: &str) -> Status {
     match cause.strip_prefix("`entries`") {
         Some(rest) => Status::invalid_argument(format!("`descriptors`{rest}")),
@@ -63,7 +63,7 @@ pub fn of_descriptors(cause: &str) -> Status {
     }
 }
 
-/// Refuses what was copied from a list that shows a digest, or only the start of a value.
+/// Refuses entries that were copied from a list which shows a digest, or only the start of a value.
 fn check_exact(policy: &PolicySet, domain: &str, entries: &[Entry]) -> Result<(), Status> {
     let cause = entries
         .iter()
@@ -73,7 +73,7 @@ fn check_exact(policy: &PolicySet, domain: &str, entries: &[Entry]) -> Result<()
     })
 }
 
-/// Kept in the store, so it holds no secret.
+/// Returns the description that is stored with an override or grant. Secrets are replaced by digests.
 pub fn description(target: &Target) -> Result<v1::Override, Status> {
     let entry = |Entry { key, value, .. }: &Entry| v1::Entry {
         key: key.clone(),
@@ -88,10 +88,12 @@ pub fn description(target: &Target) -> Result<v1::Override, Status> {
     };
     let too_long =
         || Status::invalid_argument(format!("`entries` may take {MAX_DESCRIPTION_BYTES} bytes"));
-    Some(description).filter(|own| own.encoded_len() <= MAX_DESCRIPTION_BYTES).ok_or_else(too_long)
+    Some(description)
+        .filter(|description| description.encoded_len() <= MAX_DESCRIPTION_BYTES)
+        .ok_or_else(too_long)
 }
 
-/// A stored description. It may be from before one of its keys was secret.
+/// Decodes a stored description. It hides keys that became secret after it was stored.
 pub fn read_description(policy: &PolicySet, stored: &[u8]) -> v1::Override {
     let mut description = v1::Override::decode(stored).unwrap_or_default();
     for v1::Entry { key, value } in &mut description.entries {
@@ -104,7 +106,7 @@ fn without_secret(value: &Bytes, is_secret: bool) -> Bytes {
     if is_secret && !is_digest(value) { digest(value).into() } else { value.clone() }
 }
 
-/// An imported target holds digests already.
+/// Formats entries with their secrets hidden. An imported target's digests are left as they are.
 fn shown_of(target: &Target, entries: &[Entry]) -> String {
     let hide = |Entry { key, value, .. }: &Entry| {
         Entry::new(key.clone(), without_secret(value, target.rule.secrets.covers(key)))
@@ -112,7 +114,7 @@ fn shown_of(target: &Target, entries: &[Entry]) -> String {
     shown_entries(&entries.iter().map(hide).collect::<Vec<_>>(), |_| false)
 }
 
-/// With no figures yet.
+/// Starts an audit log entry for the target. The caller fills in the figures.
 pub fn change<'t>(target: &'t Target) -> Change<'t> {
     Change {
         domain: Some(&target.rule.domain),

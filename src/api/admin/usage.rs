@@ -1,9 +1,9 @@
-//! `/v1/usage`
+//! `/v1/usage`: reports what each owner has used of the fixed windows in a ledger, a page at a time.
 
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
-use super::report::{Parameters, ReportPage, TIME_FORM, invalid, read_moment, shown_time};
+use super::report::{Parameters, ReportPage, TIME_FORM, invalid, read_timestamp, shown_time};
 use crate::{
     api::reply::{self, Reply},
     limiter::{Limiter, owner},
@@ -58,10 +58,10 @@ fn shown(UsageRow { name, owner, starts, ends, used, limit, reserved, .. }: Usag
     Usage { name, owner, start: shown_time(starts), end: shown_time(ends), used, limit, reserved }
 }
 
-/// With a warning if the range reaches past now, since the next export would then miss windows.
+/// Returns the windows asked for, with a warning if `to` is in the future: the next export would miss some.
 fn read_windows(asked: &Parameters) -> Result<(Windows, Option<String>), Status> {
     let now = asked.now();
-    match (asked.get("at", TIME_FORM, read_moment)?, asked.range()?) {
+    match (asked.get("at", TIME_FORM, read_timestamp)?, asked.range()?) {
         (at, [None, None]) => Ok((Windows::OpenAt(at.unwrap_or(now)), None)),
         (Some(_), _) => Err(invalid("at", "cannot be given with `from` or `to`")),
         (None, [from, to]) => {
@@ -75,7 +75,7 @@ fn read_windows(asked: &Parameters) -> Result<(Windows, Option<String>), Status>
     }
 }
 
-/// Without its sign, 0.8 might mean 80%.
+/// Parses a percentage. A fraction needs its `%` sign, since a bare 0.8 might be meant as 80%.
 fn read_percent(text: &str) -> Option<f64> {
     let percent: f64 = text.trim_end_matches('%').parse().ok()?;
     let is_clear = text.ends_with('%') || percent.fract() == 0.0;

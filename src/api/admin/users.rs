@@ -15,7 +15,7 @@ pub enum Role {
 pub struct User {
     pub name: String,
     pub role: Role,
-    /// Hashes compare in constant time, whatever the tokens' lengths.
+    /// The token's hash. Hashes compare in constant time, whatever the tokens' lengths.
     pub token: blake3::Hash,
 }
 

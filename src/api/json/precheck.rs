@@ -1,4 +1,4 @@
-//! Reads a JSON message once, keeping nothing, to refuse it before it takes many times its size.
+//! Checks a large JSON message's limits before it is decoded, which would take many times its size.
 
 use std::{borrow::Cow, cell::Cell, fmt};
 
@@ -10,7 +10,7 @@ use tonic::Status;
 
 use crate::proto::{self, ListLimit};
 
-/// Fails on bad syntax, a list that is too long, or a domain that is.
+/// Fails on bad syntax, or on a list or domain that is too long.
 pub fn precheck(json: &[u8]) -> Result<(), Status> {
     let refusal = Cell::new(None);
     let mut text = serde_json::Deserializer::from_slice(json);
@@ -23,7 +23,7 @@ pub fn precheck(json: &[u8]) -> Result<(), Status> {
 struct Checker<'a> {
     /// The name of the field whose value this is. Empty for an item of a list or a map.
     field: &'a str,
-    /// Our own error, which serde would turn into a syntax error.
+    /// Carries our own error out, since serde would turn it into a syntax error.
     refusal: &'a Cell<Option<Status>>,
 }
 

@@ -1,4 +1,4 @@
-//! `penstock override import`
+//! `penstock override import`, which sets the overrides in a file of JSON Lines.
 
 use std::{
     io::{self, Read},
@@ -19,17 +19,17 @@ use crate::{
     proto::v1,
 };
 
-/// Above the longest line of an export, whose 4 KiB of entries can take six times that as JSON.
+/// More than the longest line of an export, whose 4 KiB of entries can take six times that as JSON.
 const LINE: SizeLimit = SizeLimit { what: "a line", bytes: 32 << 10 };
 /// A KiB for each override that a store can hold.
 const FILE: SizeLimit = SizeLimit { what: "an import", bytes: 256 << 20 };
-/// Few enough for the longest lines to fit in one message.
+/// The overrides sent in one request: few enough that the longest lines fit in one message.
 const AT_ONCE: usize = 100;
 
 /// A line's number and its override, kept as text because that takes least memory.
 type Line = (u64, Box<RawValue>);
 
-/// A `v1::ImportRequest`.
+/// The JSON form of a `v1::ImportRequest`.
 #[derive(serde::Serialize)]
 struct Request<'a> {
     overrides: Vec<&'a RawValue>,
@@ -42,21 +42,22 @@ pub fn import(admin: &AdminFlags, file: &Path, reason: Option<String>) -> Result
     let name = file.display();
     let lines = read(file)?;
     let send = |lines: &[Line], dry_run| {
-        let overrides = lines.iter().map(|(_, own)| &**own).collect();
+        let overrides = lines.iter().map(|(_, json)| &**json).collect();
         let message =
             serde_json::to_vec(&Request { overrides, dry_run, reason: reason.as_deref() })?;
         let reply =
             admin.client.call(&admin.admin_addr, "POST", "/v1/overrides/import", message)?;
         anyhow::Ok(json::decode::<v1::ImportResponse>(&reply)?)
     };
-    // So that a server which is away, or a token which may only read, is not blamed on a line.
+    // Send an empty request first, so that a server or token problem is not blamed on a line.
     let mut all = send(&[], true)?;
     for some in lines.chunks(AT_ONCE) {
         if send(some, true).is_err() {
             for line in some.chunks(1) {
                 send(line, true).map_err(|error| {
                     let cause = error.to_string();
-                    let cause = cause.split_once("overrides[0]: ").map_or(&*cause, |(_, own)| own);
+                    let cause =
+                        cause.split_once("overrides[0]: ").map_or(&*cause, |(_, rest)| rest);
                     anyhow!("{name}:{}: {cause}. Nothing was imported", line[0].0)
                 })?;
             }
@@ -100,7 +101,7 @@ fn read(file: &Path) -> Result<Vec<Line>> {
         }
         Ok(())
     });
-    // First, since the limit may have cut the last line short.
+    // Check the size first, since hitting that limit may have cut the last line short and made it invalid.
     ensure!(input.limit() > 0, "{name}: {FILE}");
     outcome.with_context(|| match bad_line {
         Some(number) => format!("{name}:{number}"),

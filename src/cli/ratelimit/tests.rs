@@ -1,4 +1,4 @@
-//! Which setting wins in drop-in mode. Flags stand in for their `PENSTOCK_*` variables.
+//! Tests of which setting wins in drop-in mode. They pass flags instead of setting `PENSTOCK_*` variables.
 
 use std::{path::Path, time::Duration};
 

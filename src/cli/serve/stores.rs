@@ -96,7 +96,7 @@ enum StoreUrl {
     Postgres(PostgresUrl),
 }
 
-/// None for memory.
+/// Parses a store's URL. Returns None for `memory`.
 fn read_url(text: &str) -> Result<Option<StoreUrl>, String> {
     Ok(Some(match text {
         _ if text.eq_ignore_ascii_case("memory") => return Ok(None),
@@ -108,7 +108,7 @@ fn read_url(text: &str) -> Result<Option<StoreUrl>, String> {
 /// What the flags say of one store.
 #[derive(Default)]
 struct Given {
-    /// What to call it in an error.
+    /// The flag that configured this store, for error messages.
     flag: String,
     /// None for memory.
     url: Option<StoreUrl>,
@@ -120,7 +120,7 @@ struct Given {
 }
 
 impl StoreFlags {
-    /// The default comes first. `default_url` stands in for a `--redis` that is not given.
+    /// Returns the stores, with the default one first. `default_url` is used if `--redis` is not given.
     pub fn into_settings(
         self,
         default_url: Option<RedisUrl>,
@@ -233,7 +233,7 @@ fn split_name<'a>(flag: &str, pair: &'a str) -> Result<(String, &'a str)> {
     Ok((name, value.trim()))
 }
 
-/// Gives the value of each of a flag's `NAME=VALUE` pairs to one `field` of the store so named.
+/// For each `NAME=VALUE` pair of a flag, sets `field` of the store called NAME to VALUE.
 fn assign<T: for<'a> From<&'a str>>(
     stores: &mut IndexMap<String, Given>,
     flag: &str,

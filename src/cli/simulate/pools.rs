@@ -13,19 +13,19 @@ use crate::{
 
 const TENANTS_SHOWN: usize = 20;
 
-/// Empty if there are none.
+/// Formats the table of tenants. Returns an empty string if there are none.
 pub fn describe_tenants(outcome: &Outcome) -> String {
     if outcome.tenants.is_empty() {
         return String::new();
     }
-    let row = |own: &TenantOutcome| {
+    let row = |tenant: &TenantOutcome| {
         [
-            own.domain.clone(),
-            own.name.clone(),
-            own.tenant.clone(),
-            own.weight.to_string(),
-            format!("{:.2}", own.offered_per_second),
-            format!("{:.2}", own.admitted_per_second),
+            tenant.domain.clone(),
+            tenant.name.clone(),
+            tenant.tenant.clone(),
+            tenant.weight.to_string(),
+            format!("{:.2}", tenant.offered_per_second),
+            format!("{:.2}", tenant.admitted_per_second),
         ]
     };
     let heading = ["domain", "limit", "tenant", "weight", "offered/s", "admitted/s"];
@@ -60,10 +60,9 @@ fn describe_upstream(report: &upstream::Report) -> String {
     let phases =
         report.runs.iter().flat_map(|run| run.phases.iter().map(|phase| (run.name, phase)));
     let rows = phases.map(|(run, phase)| {
-        let admitted = phase
-            .rules
-            .iter()
-            .map(|own| format!("{}% of {}", 100 * own.admitted / own.offered.max(1), own.rule));
+        let admitted = phase.rules.iter().map(|calls| {
+            format!("{}% of {}", 100 * calls.admitted / calls.offered.max(1), calls.rule)
+        });
         [
             run.to_owned(),
             phase.name.to_owned(),

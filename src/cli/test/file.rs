@@ -13,7 +13,7 @@ use crate::{
 };
 
 const MAX_TIMES: u64 = 1_000_000;
-/// The first of January 2024, a Monday, so that every calendar starts with the test.
+/// 1 January 2024, a Monday, so that a day, a week, a month and a year all start with the test.
 const USUAL_START: Micros = 1_704_067_200 * SECOND;
 const LATEST_START: Micros = 230 * YEAR;
 
@@ -76,7 +76,7 @@ pub struct Calls {
     pub unmatched: bool,
     pub allowed: Option<u64>,
     pub shadow_denied: Option<u64>,
-    // These are of the last call.
+    // The expectations below apply only to the last of the repeated calls.
     pub denied_by: Option<String>,
     pub shortage: Option<&'static str>,
     pub retry_after: Option<Wait>,
@@ -87,7 +87,7 @@ pub struct Calls {
 pub fn read(source: &Source) -> Result<Vec<Test>, Problem> {
     let mut warnings = Vec::new();
     let documents = read_records(source, &FILE, &mut warnings)?;
-    // A key that is given twice is an expectation that nothing would check.
+    // A warning is an error here: of a key that is given twice, one expectation would go unchecked.
     warnings.into_iter().next().map_or(Ok(()), Err)?;
     let tests = documents.iter().flat_map(|document| document.records("tests")).map(read_test);
     let tests: Vec<_> = tests.collect::<Result<_, _>>()?;
@@ -117,14 +117,14 @@ fn read_test(record: &Record) -> Result<Test, Problem> {
 }
 
 fn read_start(field: &Field) -> Result<Micros, Problem> {
-    let moment = field.text().parse::<Timestamp>().ok();
-    let moment = moment.and_then(|moment| Micros::try_from(moment.as_microsecond()).ok());
-    (moment.filter(|&moment| moment < LATEST_START)).ok_or_else(|| {
+    let start = field.text().parse::<Timestamp>().ok();
+    let start = start.and_then(|start| Micros::try_from(start.as_microsecond()).ok());
+    (start.filter(|&start| start < LATEST_START)).ok_or_else(|| {
         field.invalid("must be a time from 1970 to 2199, as in 2027-01-31T23:59:00Z")
     })
 }
 
-/// `is_earlier` tells whether a call before this step has an id.
+/// `is_earlier` returns whether an earlier call has the given id.
 fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step, Problem> {
     if let Some(blank) = record.fields.iter().find(|field| record.get(&field.key).is_none()) {
         return Err(blank.origin.problem(format!("`{}` has no value", blank.key)));
@@ -191,7 +191,7 @@ fn read_calls(record: &Record, call: &Field) -> Result<Calls, Problem> {
     })
 }
 
-/// One text is split at spaces. A list is for values that have some.
+/// A `call` that is one string is split at spaces. The list form is for values that contain spaces.
 fn read_request(record: &Record, call: &Field) -> Result<Request, Problem> {
     let words: Vec<_> = match call.texts().count() {
         1 => call.text().split_whitespace().collect(),

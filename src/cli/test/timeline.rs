@@ -17,16 +17,16 @@ use crate::{
 };
 
 /// About the year 2300.
-const LAST_MOMENT: Micros = 330 * YEAR;
+const LATEST_TIME: Micros = 330 * YEAR;
 
 pub struct Timeline<'a> {
     limiter: Arc<Limiter>,
     clock: Clock,
-    /// By the id of the step that opened them.
+    /// The open reservations, by the id of the step that opened them.
     reservations: HashMap<String, Vec<String>>,
-    /// The amounts that the limits of such a step price.
+    /// The names of the amounts that a step's limits price, by the step's id.
     priced: HashMap<String, Vec<String>>,
-    /// By rule.
+    /// Whether any test has matched each rule, by rule id.
     reached: &'a mut [bool],
 }
 
@@ -44,7 +44,7 @@ impl<'a> Timeline<'a> {
         })
     }
 
-    /// Stops at the first step that goes otherwise, since the later ones count on it.
+    /// Runs the steps. It stops at the first that fails, since the later ones depend on it.
     pub async fn follow(&mut self, steps: &[(Origin, Step)]) -> Result<(), Problem> {
         for (origin, step) in steps {
             let outcome = match step {
@@ -58,7 +58,7 @@ impl<'a> Timeline<'a> {
     }
 
     fn wait(&self, span: Micros) -> Result<(), String> {
-        let later = Some(self.clock.now() + span).filter(|&later| later < LAST_MOMENT);
+        let later = Some(self.clock.now() + span).filter(|&later| later < LATEST_TIME);
         later.map(|later| self.clock.set(later)).ok_or("the clock stops in the year 2299".into())
     }
 
@@ -132,7 +132,8 @@ impl<'a> Timeline<'a> {
 }
 
 fn check_priced(amounts: &Amounts, priced: &[String]) -> Result<(), String> {
-    let unpriced = amounts.keys().find(|name| priced.iter().all(|own| own.as_bytes() != &name[..]));
+    let unpriced =
+        amounts.keys().find(|name| priced.iter().all(|known| known.as_bytes() != &name[..]));
     unpriced.map_or(Ok(()), |name| {
         Err(format!("no limit of the call prices {:?}", String::from_utf8_lossy(name)))
     })
@@ -172,7 +173,7 @@ fn misses_of_last(calls: &Calls, decision: &Decision) -> Vec<String> {
     misses.into_iter().flatten().collect()
 }
 
-/// Up to whole seconds, as `Retry-After` is, unless the test is more exact than that.
+/// Rounds up to whole seconds, as `Retry-After` does, or to milliseconds if `like` is not whole seconds.
 fn rounded_like(span: Micros, like: Micros) -> Micros {
     span.next_multiple_of(if like.is_multiple_of(SECOND) { SECOND } else { MILLISECOND })
 }
@@ -187,5 +188,5 @@ fn wait_text(wait: Wait) -> String {
 fn miss<T: PartialEq + Display>(key: &str, expected: Option<T>, got: T) -> Option<String> {
     expected
         .filter(|expected| *expected != got)
-        .map(|own| format!("expected {key}: {own}, got {got}"))
+        .map(|expected| format!("expected {key}: {expected}, got {got}"))
 }

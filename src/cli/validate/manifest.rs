@@ -9,22 +9,22 @@ use serde_json::Value as Json;
 
 use crate::policy::{Source, read_yaml_documents};
 
-/// Giving a policy the manifest's line numbers costs as much as the text before it. Once that adds up
-/// to this much, each further policy is numbered by itself.
+/// Finding a policy's line in the manifest scans all the text before it. Once this many bytes have been
+/// scanned in all, further policies number their lines from 1 instead.
 const MAX_PASSED_BYTES: usize = 64 << 20;
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Object<'a> {
     kind: String,
-    /// A key is borrowed from the manifest, so its address tells its line.
+    /// Each key is borrowed from the manifest's text, so its address gives its position there.
     #[serde(borrow)]
     data: Option<BTreeMap<&'a str, Json>>,
-    /// Of a `List`.
+    /// The objects inside a `List`.
     items: Option<Vec<Object<'a>>>,
 }
 
-/// The file itself, unless it is a manifest.
+/// Returns the policies in a manifest's ConfigMaps, or the file itself if it is not a manifest.
 pub fn policies_in(file: Source) -> Result<Vec<Source>> {
     if !Regex::new(r"(?m)^apiVersion:")?.is_match(&file.text) {
         return Ok(vec![file]);
@@ -43,8 +43,8 @@ pub fn policies_in(file: Source) -> Result<Vec<Source>> {
     Ok(policies.map(|(key, text)| in_place(&file, key, text, &mut passed_bytes)).collect())
 }
 
-/// A `|` block keeps its lines, so blank ones before it give the manifest's numbers. Any other style
-/// is numbered by itself.
+/// Makes a source of one ConfigMap value. A `|` block keeps its lines, so it is padded with blank lines to
+/// make errors show the manifest's line numbers. Any other style numbers its lines from 1.
 fn in_place(manifest: &Source, key: &str, text: &str, passed_bytes: &mut usize) -> Source {
     let (before, rest) =
         manifest.text.split_at(key.as_ptr().addr() - manifest.text.as_ptr().addr());

@@ -10,11 +10,11 @@ use fastrand::Rng;
 use crate::time::Micros;
 
 pub struct Service {
-    /// If it falls, those who are at work finish their calls.
+    /// If this is lowered, calls that are already being served still finish.
     pub workers: u64,
-    /// The mean. A call takes from half to one and a half times this.
+    /// The mean time to serve a call. Each takes from half to one and a half times this.
     service_time: Micros,
-    /// When each came, and its reservation.
+    /// The arrival time and reservation of each queued call.
     waiting: VecDeque<(Micros, String)>,
     at_work: BinaryHeap<Reverse<Answer>>,
     rng: Rng,
@@ -43,7 +43,7 @@ impl Service {
         self.start_work(at);
     }
 
-    /// The earliest that is due by then.
+    /// Returns the earliest answer that is due by the time `by`, and starts work on the next call.
     pub fn next_answer(&mut self, by: Micros) -> Option<Answer> {
         self.at_work.peek().filter(|Reverse(first)| first.at <= by)?;
         let Reverse(answer) = self.at_work.pop()?;

@@ -36,7 +36,7 @@ enum Connection {
     Grpc(TraceServiceClient<Channel>),
 }
 
-/// What a collector said of a batch.
+/// The collector's response to a batch.
 type Answer = Result<(), Failure>;
 
 impl Client {
@@ -81,7 +81,7 @@ impl Client {
         })
     }
 
-    /// An error means that the connection broke. Otherwise it is kept, whatever the answer.
+    /// Returns an error if the connection broke. Otherwise it keeps the connection, whatever the answer.
     async fn exchange(
         &mut self,
         mut connection: Connection,
@@ -105,7 +105,7 @@ impl Client {
         let mut request = request.body(batch.encode_to_vec().into())?;
         request.headers_mut().extend(self.headers.clone());
         let (head, body) = connection.send(request).await?.into_parts();
-        // Read only to free the connection. If that fails, the next batch opens another.
+        // The body is read only to free the connection. If that fails, the next batch opens another.
         Limited::new(body, MAX_HTTP_RESPONSE_BYTES).collect().await.ok();
         if head.status.is_success() {
             return Ok(Ok(()));

@@ -46,7 +46,7 @@ impl Failure {
             | Code::OutOfRange
             | Code::Unavailable
             | Code::DataLoss => asked.unwrap_or(Retry::WithBackoff),
-            // With no delay it may mean that the batch is too large, which no retry mends.
+            // With no retry delay, this may mean that the batch is too large, which a retry cannot fix.
             Code::ResourceExhausted => asked.unwrap_or(Retry::Never),
             _ => Retry::Never,
         };

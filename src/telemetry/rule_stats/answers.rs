@@ -12,7 +12,7 @@ use super::Outcome;
 pub struct Answers {
     pub allowed: f32,
     pub denied: f32,
-    /// Over a limit that refused nothing.
+    /// Over a limit but allowed anyway, as under a shadow limit.
     pub waived: f32,
     pub degraded_allowed: f32,
     pub degraded_denied: f32,
@@ -33,10 +33,10 @@ impl Answers {
     }
 }
 
-/// An allowed call costs nothing here, since the metrics count it already.
+/// Counts answers between samples. Allowed calls are not counted again: they are taken from the metrics.
 #[derive(Default)]
 pub(super) struct AnswerCounts {
-    /// The metrics' count at the last sample.
+    /// The metrics' count of allowed calls at the last sample.
     allowed_before: AtomicU64,
     denied: AtomicU64,
     waived: AtomicU64,

@@ -1,4 +1,4 @@
-//! Names the counts of rules and domains, for a scrape.
+//! Writes the counts of rules and domains as Prometheus series.
 
 use std::{
     io::{self, Write},
@@ -23,7 +23,7 @@ use crate::{
 const MAX_IDLE_RULES: usize = 1_000;
 
 impl PolicyStats {
-    /// Every series, as Prometheus reads them. Those of the rules are written straight from their
+    /// Writes every series in Prometheus's format. The rules' series are written straight from their
     /// counters, so a large policy takes no more memory than a small one.
     pub fn write(&self, out: &mut dyn Write, policy: &PolicySet) -> io::Result<()> {
         let names = policy.domains().iter().map(|domain| &*domain.name);
@@ -65,7 +65,7 @@ impl PolicyStats {
         page.add_domains(&domains)
     }
 
-    /// A count that most rules never have: only where it is `expected`, or is not 0.
+    /// Returns the series of a counter that few rules use: only where it is `expected`, or is above zero.
     fn of_some_rules(
         &self,
         policy: &PolicySet,
@@ -74,10 +74,10 @@ impl PolicyStats {
     ) -> impl Iterator<Item = (String, u64)> {
         let mut by_name = IndexMap::<SeriesName, u64>::new();
         for rule in self.shown(policy) {
-            let own = count(self.of(rule)).load(Relaxed);
-            if own > 0 || expected(rule) {
+            let value = count(self.of(rule)).load(Relaxed);
+            if value > 0 || expected(rule) {
                 let sum = by_name.entry(name_of(rule)).or_default();
-                *sum = sum.wrapping_add(own);
+                *sum = sum.wrapping_add(value);
             }
         }
         by_name.into_iter().map(|((domain, rule), count)| (rule_labels(&domain, &rule), count))
@@ -87,11 +87,11 @@ impl PolicyStats {
         let mut by_labels = IndexMap::<String, Flow>::new();
         for rule in self.shown(policy) {
             for limit in rule.limits.iter().filter(|limit| limit.features.prices.is_some()) {
-                let own = self.of(rule).priced.lock().get(&limit.public_name).copied();
+                let flow = self.of(rule).priced.lock().get(&limit.public_name).copied();
                 by_labels
                     .entry(limit_labels(rule, limit))
                     .or_default()
-                    .add(own.unwrap_or_default());
+                    .add(flow.unwrap_or_default());
             }
         }
         by_labels
@@ -107,7 +107,7 @@ impl PolicyStats {
         })
     }
 
-    /// Totals for the labels that more than one rule or value may come to.
+    /// Sums the counts for the labels that several rules or callers' values may share.
     fn sum_shared_labels(
         &self,
         policy: &PolicySet,

@@ -1,4 +1,4 @@
-// The limits that are not the policy's own numbers: overrides, grants and adaptive limits.
+// The cards for limits that differ from the policy's numbers: overrides, grants and adaptive limits.
 
 import { callerCell, nothing, showCard } from './card.js';
 import { code, note } from './dom.js';
@@ -14,11 +14,11 @@ export function showAllowances({ overrides, grants, adaptive, now }) {
   const card = {
     id: 'adaptive',
     title: 'Adaptive limits',
-    key: (own) => [own.domain, own.rule, own.name, own.owner],
+    key: (row) => [row.domain, row.rule, row.name, row.owner],
     columns: [
-      ['Pool', '', (own) => [code(own.owner || own.rule), note(`${own.domain} · ${own.name} · ${lastCall(own, now)}`)]],
-      ['In use', 'figure', (own) => number(own.used)],
-      ['Limit', 'figure', (own) => [number(own.limit), note(`of ${number(own.ceiling)}`)]],
+      ['Pool', '', (row) => [code(row.owner || row.rule), note(`${row.domain} · ${row.name} · ${lastCall(row, now)}`)]],
+      ['In use', 'figure', (row) => number(row.used)],
+      ['Limit', 'figure', (row) => [number(row.limit), note(`of ${number(row.ceiling)}`)]],
     ],
   };
   showCard(card, adaptive);
@@ -42,12 +42,12 @@ function allowanceCard(id, title, label, sign) {
   return {
     id,
     title,
-    key: (own) => [own.id],
+    key: (row) => [row.id],
     caller: ({ domain, descriptor, name, owner }) => ({ domain, descriptor, limit: owner ? name : '' }),
     columns: [
-      ['Caller', '', (own) => callerCell(own.descriptor || (own.owner ? 'everyone' : own.id), `${own.domain} · ${own.name}${own.owner ? ' · whole budget' : ''}`)],
-      [label, 'figure long', (own) => [sign + number(own.figure), own.burst !== null && note(`burst: ${number(own.burst)}`), note(`policy: ${ofPolicy(own)}`)]],
-      ['Ends in', 'figure', (own) => (own.secondsLeft === null ? 'never' : span(own.secondsLeft))],
+      ['Caller', '', (row) => callerCell(row.descriptor || (row.owner ? 'everyone' : row.id), `${row.domain} · ${row.name}${row.owner ? ' · whole budget' : ''}`)],
+      [label, 'figure long', (row) => [sign + number(row.figure), row.burst !== null && note(`burst: ${number(row.burst)}`), note(`policy: ${ofPolicy(row)}`)]],
+      ['Ends in', 'figure', (row) => (row.secondsLeft === null ? 'never' : span(row.secondsLeft))],
     ],
   };
 }

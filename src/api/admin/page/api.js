@@ -1,20 +1,20 @@
-// Asks the admin listener. A failure is an error whose message says what is wrong.
+// Calls the admin API. A failure throws an error whose message can be shown to the user.
 
-const PATIENCE_MS = 4000;
+const TIMEOUT_MS = 4000;
 
 /**
  * @param {string} path
- * @param {{ body?: object, patienceMs?: number }} [options]
+ * @param {{ body?: object, timeoutMs?: number }} [options]
  */
-export async function ask(path, { body, patienceMs = PATIENCE_MS } = {}) {
-  // Not relative to the document's own address, which `fetch` refuses if it holds a login.
+export async function ask(path, { body, timeoutMs = TIMEOUT_MS } = {}) {
+  // Drops any login from the document's address, since `fetch` refuses a URL that has one.
   const url = new URL(path, location.origin + location.pathname);
   const sent = fetch(url, {
     method: body ? 'POST' : 'GET',
     body: body && JSON.stringify(body),
     headers: { 'x-requested-with': 'fetch' },
     cache: 'no-store',
-    signal: AbortSignal.timeout(patienceMs),
+    signal: AbortSignal.timeout(timeoutMs),
   });
   const reply = await sent.catch(() => null);
   if (!reply) throw new Error('This replica does not answer.');

@@ -28,7 +28,7 @@ export function showCallers({ callers, fleet, now }) {
    */
   const show = (id, title, figures, more) => {
     const key = (/** @type {Caller} */ caller) => [caller.domain, caller.descriptor];
-    showCard({ id, title, remark, key, caller: (own) => own, columns: [WHO, ...figures], ...more }, callers[id]);
+    showCard({ id, title, remark, key, caller: (caller) => caller, columns: [WHO, ...figures], ...more }, callers[id]);
   };
   show('denied', 'Most denied', [CALLS, DENIED], { empty: none('Nobody has been denied.') });
   show('busiest', 'Busiest', [CALLS, DENIED], { empty: none('No calls.') });

@@ -1,4 +1,4 @@
-// A section that holds one list.
+// A card: a section of the page that shows one list as a table.
 
 import { byId, code, make, note, update } from './dom.js';
 import { number } from './format.js';
@@ -61,7 +61,7 @@ function makeRow({ columns, key, caller }, row) {
 }
 
 /**
- * The first cell of a row that a click explains.
+ * Makes the first cell of a row that can be clicked to explain its caller.
  * @param {string} descriptor
  * @param {string} detail
  */

@@ -18,7 +18,7 @@ export function make(tag, attributes, ...children) {
 }
 
 /**
- * With `\xNN` for each byte of a character that cannot be seen, or that would reorder the text around it.
+ * Writes `\xNN` for each byte of a character that is invisible or would reorder the text around it.
  * @param {string} text
  */
 function visible(text) {
@@ -33,8 +33,8 @@ export const code = (text) => make('code', '', text);
 export const note = (...children) => make('div', 'faint', ...children);
 
 /**
- * Makes an element hold `children`, touching only what differs. It is left alone, and says so, while
- * text in it is selected.
+ * Makes `children` the element's content, changing only what differs. While text in the element is selected,
+ * it is labelled as paused instead.
  * @param {Element} element
  * @param {Child[]} children
  */
@@ -55,27 +55,27 @@ const keyOf = (node) => (node instanceof Element ? node.getAttribute('data-key')
 function patchChildren(shown, wanted) {
   const keyed = new Map([...shown.childNodes].map((node) => [keyOf(node), node]));
   const nodes = [...wanted.childNodes];
-  if (shown.tagName === 'TBODY' && isAimedAt(shown)) {
+  if (shown.tagName === 'TBODY' && isHoveredOrFocused(shown)) {
     const places = new Map([...keyed.keys()].map((key, place) => [key, place]));
     const placeOf = (/** @type {Node} */ node) => places.get(keyOf(node)) ?? places.size;
     nodes.sort((a, b) => placeOf(a) - placeOf(b));
   }
   for (const [place, node] of nodes.entries()) {
     const there = shown.childNodes[place] ?? null;
-    const twin = keyOf(node) ? keyed.get(keyOf(node)) : there;
+    const existing = keyOf(node) ? keyed.get(keyOf(node)) : there;
     keyed.delete(keyOf(node));
-    const isReused = twin?.nodeName === node.nodeName && keyOf(twin) === keyOf(node);
-    const kept = twin && isReused ? patch(twin, node) : node;
+    const isReused = existing?.nodeName === node.nodeName && keyOf(existing) === keyOf(node);
+    const kept = existing && isReused ? patch(existing, node) : node;
     if (kept !== there) shown.insertBefore(kept, there);
   }
   while (shown.childNodes.length > nodes.length) shown.lastChild?.remove();
 }
 
 /**
- * Rows keep their order under the pointer, or a click would land on another caller.
+ * Whether the pointer or focus is on these rows. They then keep their order, or a click could miss.
  * @param {Element} rows
  */
-function isAimedAt(rows) {
+function isHoveredOrFocused(rows) {
   const isHovered = matchMedia('(hover: hover)').matches && rows.matches(':hover');
   return isHovered || rows.querySelector(':focus-visible') !== null;
 }

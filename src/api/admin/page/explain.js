@@ -3,7 +3,7 @@
 import { ask, causeOf } from './api.js';
 import { readAmounts, readEntries } from './descriptors.js';
 import { byId, code, make, note, update } from './dom.js';
-import { moment, number, separated, span } from './format.js';
+import { dateTime, number, separated, span } from './format.js';
 
 const REFRESH_MS = 2000;
 
@@ -48,27 +48,27 @@ const verdict = (level, text) => make('p', `verdict ${level}`, text);
 
 /** @param {Explanation} explanation */
 function describe(explanation) {
-  const inexact = explanation.descriptors.find((own) => own.inexact)?.inexact;
+  const inexact = explanation.descriptors.find((descriptor) => descriptor.inexact)?.inexact;
   if (inexact) return [verdict('warn', `This caller cannot be looked up: ${inexact}.`), note('Type the real value in its place.')];
   return [...headline(explanation), ...explanation.descriptors.map(descriptorBlock)];
 }
 
 /** @param {Explanation} explanation */
 function headline({ allowed, retryAfter, deniedBy, waived, descriptors }) {
-  const asOf = `As of ${moment(Date.now())}.`;
+  const asOf = `As of ${dateTime(Date.now())}.`;
   if (allowed === null) {
-    if (descriptors.length > 0 && descriptors.every((own) => own.limits.length > 0 && own.limits.every((limit) => limit.state))) {
+    if (descriptors.length > 0 && descriptors.every((descriptor) => descriptor.limits.length > 0 && descriptor.limits.every((limit) => limit.state))) {
       return [verdict('warn', 'The limit depends on the rest of the descriptor'), note(asOf)];
     }
-    const hasLimits = descriptors.some((own) => own.limits.length > 0);
+    const hasLimits = descriptors.some((descriptor) => descriptor.limits.length > 0);
     return [verdict('warn', hasLimits ? 'Unknown: a budget cannot be read' : 'No policy has arrived'), note(asOf)];
   }
   if (waived) return [verdict('warn', `Allowed under --shadow, though ${deniedBy} would deny it`), note(asOf)];
-  if (descriptors.every((own) => own.rule === null)) return [verdict('warn', 'No rule matches, so nothing limits this call'), note(asOf)];
+  if (descriptors.every((descriptor) => descriptor.rule === null)) return [verdict('warn', 'No rule matches, so nothing limits this call'), note(asOf)];
   if (allowed) return [verdict('good', 'Allowed'), note(asOf)];
   if (retryAfter === null) return [verdict('bad', `Denied by ${deniedBy}: this cost never fits`), note(asOf)];
   const seconds = Number.parseFloat(retryAfter);
-  const when = `That is at ${moment(Date.now() + seconds * 1000)}, or Retry-After: ${Math.ceil(seconds)}.`;
+  const when = `That is at ${dateTime(Date.now() + seconds * 1000)}, or Retry-After: ${Math.ceil(seconds)}.`;
   return [verdict('bad', `Denied by ${deniedBy}: retry in ${span(seconds)}`), note(`${when} ${asOf}`)];
 }
 
@@ -133,7 +133,7 @@ function explainRow({ target }) {
 }
 
 /**
- * Fills in the busiest rule's, unless the field has been used.
+ * Defaults the domain field to the busiest rule's domain, unless the user has typed in it.
  * @param {Status} status
  */
 export function suggestDomain({ rules }) {

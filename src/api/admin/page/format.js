@@ -16,7 +16,7 @@ export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ?
 const UNITS = [['d', 86400], ['h', 3600], ['min', 60], ['s', 1]];
 
 /**
- * In two units at most, and rounded up: whoever waits this long is never early.
+ * Formats a duration in at most two units. It rounds up, so whoever waits this long is never early.
  * @param {number} seconds
  */
 export function span(seconds) {
@@ -32,10 +32,10 @@ export function span(seconds) {
 }
 
 /**
- * In the reader's zone, and with the date unless it is today.
+ * Formats a time in the browser's zone, with the date unless it is today.
  * @param {number} milliseconds since the epoch
  */
-export function moment(milliseconds) {
+export function dateTime(milliseconds) {
   const date = new Date(Math.ceil(milliseconds / 1000) * 1000);
   const time = date.toLocaleTimeString('en-GB', { timeZoneName: 'short' });
   const isToday = date.toDateString() === new Date().toDateString();
@@ -43,7 +43,7 @@ export function moment(milliseconds) {
 }
 
 /**
- * The rules' words come with plain digits.
+ * Adds thousands separators to the numbers in a limit's description.
  * @param {string} words
  */
 export const separated = (words) =>

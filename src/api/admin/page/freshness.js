@@ -1,11 +1,11 @@
-// Says, wherever the page is scrolled to, when its figures are old.
+// Shows a sticky banner when the page's figures are out of date.
 
 import { byId } from './dom.js';
 import { span } from './format.js';
 
 const OLD_MS = 5000;
 
-// By the wall clock, which goes on while a laptop sleeps.
+// This uses the wall clock, which keeps running while a laptop sleeps.
 let freshAt = Date.now();
 let hasFigures = false;
 let cause = '';

@@ -125,11 +125,11 @@ function showReplicas({ fleet, policy }) {
     remark: fleet.sharing > 1 ? `${number(fleet.sharing)} are in touch with the store` : undefined,
     key: (replica) => [replica.id],
     columns: [
-      ['Replica', '', (own) => [code(own.name), own.id === fleet.ownId && make('span', 'tag faint', 'this one')]],
+      ['Replica', '', (replica) => [code(replica.name), replica.id === fleet.ownId && make('span', 'tag faint', 'this one')]],
       ['Health', '', health],
-      ['Policy', '', (own) => make('code', own.policyHash === policy.hash ? '' : 'warn', own.policyHash ?? 'none')],
-      ['Version', 'figure', (own) => own.version],
-      ['Decisions/s', 'figure', (own) => (own.isSilent ? 'unknown' : rate(own.rate))],
+      ['Policy', '', (replica) => make('code', replica.policyHash === policy.hash ? '' : 'warn', replica.policyHash ?? 'none')],
+      ['Version', 'figure', (replica) => replica.version],
+      ['Decisions/s', 'figure', (replica) => (replica.isSilent ? 'unknown' : rate(replica.rate))],
     ],
   };
   showCard(card, { total: fleet.replicas.length, rows: fleet.replicas });

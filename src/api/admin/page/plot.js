@@ -4,7 +4,7 @@ import { make, note } from './dom.js';
 import { rate } from './format.js';
 
 /**
- * Each plot has a scale of its own, so it names its peak.
+ * Each plot has its own scale, so it is labelled with its peak.
  * @param {Rates} rates
  */
 export function plot({ now, calls, refused }) {

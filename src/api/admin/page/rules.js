@@ -48,7 +48,7 @@ function limitsCell({ limits }, stores) {
   if (!limits) return note('not in this replica’s policy');
   if (limits.length === 0) return 'unlimited';
   return limits.map(({ name, words, shadow, store, onFailure }) => {
-    const trouble = !shadow && stores.find((own) => own.name === store)?.trouble;
+    const trouble = !shadow && stores.find((candidate) => candidate.name === store)?.trouble;
     const [effect, level] = trouble ? EFFECTS[trouble.state][onFailure] : [];
     const mark = shadow && make('span', 'tag warn', 'shadow');
     return make('div', '', make('b', '', name), ` ${separated(words)}`, mark, level && make('div', level, `Now ${effect}`));

@@ -40,7 +40,7 @@ async function refresh(turn) {
 }
 
 byId('search').addEventListener('input', () => refreshIn(TYPING_PAUSE_MS));
-// A hidden tab's timers are slowed.
+// Browsers slow a hidden tab's timers, so refresh as soon as the tab is shown again.
 document.addEventListener('visibilitychange', () => refreshIn(0));
 listenForCalls();
 refreshIn(0);

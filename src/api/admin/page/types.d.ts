@@ -1,11 +1,11 @@
-// What the admin routes give, for the type checker. This file is not served.
+// The types of the admin API's responses, for the type checker. This file is not served.
 
 type Child = Node | string | null | undefined | false;
 type Listed<Row> = { total: number; rows: Row[] };
 type FailureAnswer = 'open' | 'closed' | 'local' | 'error';
 
 interface Status {
-  /** In microseconds since the epoch, as other moments are. */
+  /** In microseconds since the epoch, like the other timestamps. */
   now: number;
   policy: { ageSeconds: number | null; hash: string | null; reloadError: string | null; rules: number };
   stores: Store[];
@@ -52,7 +52,7 @@ interface Rule {
   rule: string;
   namesakes: number;
   rates: Rates;
-  /** The rest is missing if this replica's policy lacks the rule. */
+  /** This field and those below are missing if this replica's policy lacks the rule. */
   at?: string;
   quota?: boolean;
   limits?: Limit[];

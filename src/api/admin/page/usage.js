@@ -1,9 +1,9 @@
-// Who is near a quota. A report is work for PostgreSQL, so it is read only once a minute.
+// Lists the owners near their quota. The report is costly for PostgreSQL, so it is read only once a minute.
 
 import { ask, causeOf } from './api.js';
 import { callerCell, nothing, showCard } from './card.js';
 import { byId, make, note } from './dom.js';
-import { moment, number, span } from './format.js';
+import { dateTime, number, span } from './format.js';
 
 const REFRESH_MS = 60_000;
 const NEAR_PERCENT = 80;
@@ -37,7 +37,7 @@ async function read(domains) {
     for (const domain of domains) {
       const query = new URLSearchParams({ domain, above: `${NEAR_PERCENT}%`, most: String(MOST) });
       /** @type {{ rows: Usage[], next: string | null }} */
-      const page = await ask(`v1/usage?${query}`, { patienceMs: REFRESH_MS / 2 });
+      const page = await ask(`v1/usage?${query}`, { timeoutMs: REFRESH_MS / 2 });
       rows.push(...page.rows.map((row) => ({ ...row, domain })));
       isCut ||= page.next !== null;
     }
@@ -47,7 +47,7 @@ async function read(domains) {
   }
   rows.sort((a, b) => (b.used - b.reserved) * a.limit - (a.used - a.reserved) * b.limit);
   const cut = isCut ? `; there are more than these, which \`penstock usage\` lists` : '';
-  report = { rows, remark: `${NEAR_PERCENT}% or more, at ${moment(Date.now())}${cut}`, empty: 'Nobody is.' };
+  report = { rows, remark: `${NEAR_PERCENT}% or more, at ${dateTime(Date.now())}${cut}`, empty: 'Nobody is.' };
 }
 
 function draw() {

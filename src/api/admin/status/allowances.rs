@@ -1,4 +1,4 @@
-//! The overrides and grants in force here. They come from this replica's copy, so no store is asked.
+//! Lists the overrides and grants in force, from this replica's copy and without asking a store.
 
 use serde::Serialize;
 
@@ -25,7 +25,7 @@ pub struct Row {
     /// An override's limit, or what a grant adds.
     figure: u64,
     burst: Option<u64>,
-    /// None if no rule has this limit any more, or if several with other numbers may be meant.
+    /// The policy's own limit. None if no rule has it any more, or if the rules that could match disagree.
     policy_limit: Option<u64>,
     /// None if it never ends.
     seconds_left: Option<u64>,
@@ -33,7 +33,7 @@ pub struct Row {
     entries: Vec<Entry>,
 }
 
-/// Overrides, and then grants.
+/// Returns the list of overrides and the list of grants.
 pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<Row>; 2] {
     let mut lists = [Shortlist::default(), Shortlist::default()];
     for (StoredOverride { key, allowance, description }, now) in limiter.overrides.copies() {
@@ -72,7 +72,7 @@ pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<R
     })
 }
 
-/// The first rows in order, of more than are worth holding at once.
+/// Keeps the first rows in sort order and counts the rest, so that a long list takes little memory.
 #[derive(Default)]
 struct Shortlist {
     total: usize,
@@ -106,9 +106,10 @@ impl Row {
             let target = policy.target(domain, entries.clone(), name, naming).ok()?;
             return (!target.has_other_limits).then_some(target.limit.rate.limit);
         }
-        // The real value could match any rule with these keys, so they must all agree.
+        // A value is a digest or is cut short. The real one could match any rule with these keys, so all of
+        // those rules must agree.
         let targets = Target::all_with_keys(policy, domain, entries, name, *owner);
-        let mut numbers = targets.map(|own| own.limit.rate.limit);
+        let mut numbers = targets.map(|target| target.limit.rate.limit);
         numbers.next().filter(|&first| numbers.all(|other| other == first))
     }
 }

@@ -11,7 +11,7 @@ use crate::{
 };
 
 enum Row<'a> {
-    /// With no rule if only other replicas' policies have it.
+    /// The rule is None if only other replicas' policies have it.
     Busy(&'a RuleRates, Option<&'a Rule>),
     Idle(&'a Rule),
 }
@@ -23,7 +23,7 @@ pub fn list(shared: &Shared, rules: &Rules, busy: &[RuleRates], search: &Search)
         })
         .collect();
     let (mut ranked, mut idle): (Vec<_>, _) =
-        (busy.iter().map(|own| Row::Busy(own, None)).collect(), Vec::new());
+        (busy.iter().map(|rates| Row::Busy(rates, None)).collect(), Vec::new());
     for rule in &rules.policy.rules {
         match places.get(&(&*rule.domain, &*rule.label, rules.stats.namesakes(rule))) {
             Some(&place) => ranked[place] = Row::Busy(&busy[place], Some(rule)),
@@ -41,9 +41,9 @@ pub fn list(shared: &Shared, rules: &Rules, busy: &[RuleRates], search: &Search)
         }
     };
     Listed::of(ranked.into_iter().chain(idle).filter(is_wanted)).map(|row| match row {
-        Row::Busy(own, Some(rule)) => describe(shared, rules, rule, &own.rates),
+        Row::Busy(busy_rule, Some(rule)) => describe(shared, rules, rule, &busy_rule.rates),
         Row::Idle(rule) => describe(shared, rules, rule, &Rates::default()),
-        Row::Busy(own, None) => json!(own),
+        Row::Busy(busy_rule, None) => json!(busy_rule),
     })
 }
 
@@ -63,5 +63,5 @@ fn describe(shared: &Shared, rules: &Rules, rule: &Rule, rates: &Rates) -> Json 
 
 pub fn on_failure(shared: &Shared, rules: &Rules, limit: &Limit) -> &'static str {
     let answer = shared.failure_answer(limit, rules.store_of(limit));
-    FailureAnswer::NAMES.iter().find(|(_, own)| *own == answer).map_or("", |(name, _)| name)
+    FailureAnswer::NAMES.iter().find(|(_, named)| *named == answer).map_or("", |(name, _)| name)
 }

@@ -1,4 +1,4 @@
-//! Narrows a list to the rows that an operator looks for.
+//! The status page's search, which filters the rows of each list.
 
 use std::collections::BTreeSet;
 
@@ -11,14 +11,14 @@ const MAX_SEARCH_BYTES: usize = 1_024;
 const MAX_RESPELLING_DOMAINS: usize = 64;
 pub const ROWS: usize = 100;
 
-/// The first rows that match.
+/// The first `ROWS` rows of a list, and how many it has in all.
 #[derive(Serialize)]
 pub struct Listed<T> {
     pub total: usize,
     pub rows: Vec<T>,
 }
 
-/// Words that a row must all have, in any letter case: each as typed, or as a list would show it.
+/// The words of a search, each as a set of spellings. A row matches if it has some spelling of every word.
 pub struct Search(Vec<BTreeSet<String>>);
 
 impl Search {
@@ -46,12 +46,13 @@ impl Search {
     }
 }
 
-/// The word may be a value, or `key=value`, which `keys` respells or which is secret.
+/// Returns the ways that a list could show a value or `key=value`: as typed, normalized, or as a digest.
 fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
     let (mut all, after_key) = (BTreeSet::from([plain(word)]), word.find('=').map(|at| at + 1));
     for (key, value) in [0].into_iter().chain(after_key).map(|at| word.split_at(at)) {
         let typed = policy.domains().iter().filter(|domain| !domain.keys.is_empty());
-        let respelt = typed.take(MAX_RESPELLING_DOMAINS).flat_map(|own| own.keys.spellings(value));
+        let respelt =
+            typed.take(MAX_RESPELLING_DOMAINS).flat_map(|domain| domain.keys.spellings(value));
         for value in respelt.chain([value.to_owned().into()]) {
             all.extend(
                 [false, true].map(|is_secret| plain(&format!("{key}{}", shown(&value, is_secret)))),
@@ -61,7 +62,7 @@ fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
     all
 }
 
-/// A value is found with or without its escapes.
+/// Lowercases text and drops backslashes, so that a search ignores letter case and escapes.
 fn plain(text: &str) -> String {
     text.to_lowercase().replace('\\', "")
 }
