@@ -179,7 +179,7 @@ fn a_node_decides_a_call_across_its_slots_in_one_script() {
         node.run::<()>("CONFIG SET slowlog-log-slower-than 0");
         node.run::<()>("CONFIG SET slowlog-max-len 100000");
     }
-    // Until a lane's probe has ended, it sends a script for each slot.
+    // Until a node's probe has ended, the replica sends it a script for each slot.
     let call = eventually("a call takes few scripts", || {
         cluster.nodes.iter().for_each(|node| node.run::<()>("SLOWLOG RESET"));
         let round = fastrand::u64(..);

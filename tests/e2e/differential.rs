@@ -196,7 +196,8 @@ async fn compare(policy: &generate::Policy, variables: &str, mut rng: Rng) -> Co
             ));
         }
     }
-    // Penstock owes Redis the denials that it gave from memory. The Go service is only slow to stop.
+    // Penstock has pending writes for the denials that it gave from memory, so it must stop cleanly. The Go
+    // service is only slow to stop.
     let ours = own.finish(Signal::TERM).await;
     let is_too_slow = since_epoch().as_secs() - started > LONGEST_RUN_SECONDS;
     let theirs = go.finish(Signal::KILL).await;

@@ -33,7 +33,7 @@ fn await_overrides(servers: &[Penstock], expected: &[&str]) {
     }
 }
 
-/// Until each of so many replicas has left two more beats, and so has judged what it found at the first.
+/// Waits until each replica has written two more heartbeats, and so has judged what it found at the first.
 fn await_beats(redis: &Redis, replicas: usize) {
     let beats = || {
         let keys: Vec<String> = redis.run("KEYS *:beats");

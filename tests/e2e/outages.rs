@@ -68,7 +68,7 @@ async fn a_paused_redis_costs_callers_nothing_and_gets_no_flood_when_it_resumes(
     let resumed = now();
     assert!(!client.enforcing("open").await.is_allowed());
     assert_within("enforcing after a pause", resumed, 2);
-    // A read can overtake the sweep that is paying thousands of debts.
+    // A read can overtake the background task that is sending thousands of pending writes.
     in_time("what was admitted is charged", async {
         let left = 1_000_000 - answers.len() as u32;
         while client.enforcing("sum*0").await.statuses[0].limit_remaining > left {

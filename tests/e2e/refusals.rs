@@ -23,7 +23,7 @@ const RULES: &str = "\
 /// The Go service's keys, for the domain `test`.
 const CLASSIC_KEYS: &str = "~test_*";
 
-/// From its first moment: a rollout would go on after one good answer.
+/// The server must be unready from the start, since a rollout would go on after one good answer.
 #[track_caller]
 pub fn assert_refused(server: &Penstock, remedy: &str) {
     assert_eq!(server.get("/readyz").status, 503, "{remedy}");

@@ -18,8 +18,8 @@ use crate::support::{
 
 const ROUND_TRIP: Duration = Duration::from_millis(40);
 const ENVOYS_DEADLINE: Duration = Duration::from_millis(20);
-/// A lease that goes unused for this long is given back. A starved test can take that long between
-/// two calls, and then starts again.
+/// A lease that goes unused for this long is refunded. A starved test can take that long between two calls,
+/// and then starts again.
 const LEASE_IDLE: Duration = Duration::from_secs(1);
 
 const LIMIT: usize = 200;

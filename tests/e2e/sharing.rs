@@ -143,7 +143,7 @@ fn behind_envoy_the_limit_follows_a_slow_service_and_outlives_a_replica() {
         files.path().join("policy.yaml"),
         fs::read_to_string(project("config/sharing.yaml")).unwrap(),
     );
-    // The killed replica loses the settles that it has in hand, whose slots must come back soon.
+    // The killed replica loses the settles that it has not yet sent, whose slots must come back soon.
     fs::write(&config, policy.replace("250ms", "400ms").replace("hold: 1m", "hold: 5s")).unwrap();
     let [kept, mut killed] = [(); 2].map(|()| Penstock::serve(&config, &["--redis", &redis.url()]));
     let envoy = Envoy::from_file_with_endpoints(

@@ -89,7 +89,7 @@ async fn a_call_across_two_stores_is_all_or_nothing() {
     let stores = Stores::start();
     let servers = [(); 2].map(|()| stores.serve(RULES));
     let replicas = [servers[0].grpc().await, servers[1].grpc().await];
-    // A call that loses a race gives back what it took, perhaps after it is answered.
+    // A call that loses a race refunds what it took, perhaps after it is answered.
     let await_left = |descriptor: &str, left| {
         let what = format!("{descriptor} has {left} left");
         eventually(&what, || (servers[0].left(descriptor) == left).then_some(()));
@@ -131,7 +131,7 @@ fn a_store_that_is_down_degrades_only_its_limits() {
         assert_eq!(server.left("burst"), burst_left, "after {descriptors}");
     }
     assert!(!server.check("burst quota").allowed, "the store that is up still denies");
-    // Its cost is owed whatever the answer, and given up once its second has passed.
+    // Its cost becomes a pending write whatever the answer, and is dropped once its second has passed.
     assert!(server.check("brief").degraded);
     assert_eq!(server.metric(r#"penstock_store_up{store="default"}"#), 1.0);
     for name in ["penstock_store_failures_total", "penstock_lost_charges_total"] {

@@ -16,7 +16,7 @@ use crate::support::{
     redis::Redis,
 };
 
-/// Limits that give nothing back while a test runs, each lacking only its `limit`.
+/// Limits that do not refill while a test runs, each lacking only its `limit`.
 const METERS: [(&str, &str); 6] = [
     ("fixed_window", "algorithm: fixed_window, per: 365d"),
     ("calendar", "algorithm: fixed_window, calendar: month"),

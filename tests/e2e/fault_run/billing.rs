@@ -103,7 +103,7 @@ impl Run {
         let is_redis_exact = !faults.iter().any(|fault| fault.can_lose_redis_charges());
         self.ledger.enter(round, &calls);
         let started = now();
-        // The replicas may still be giving back what they charged to calls that were not admitted.
+        // The replicas may still be refunding what they charged to calls that were not admitted.
         loop {
             let mut errors = self.ledger.errors_in(&stage.postgres, Some(round));
             errors.extend(audit::errors_in_replicas(

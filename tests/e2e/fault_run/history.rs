@@ -90,7 +90,7 @@ impl History<'_> {
     fn check_spent_stays_spent(&self, calls: &[&Call], totals: &mut Totals) {
         let denials = || calls.iter().filter(|call| call.is_denied_by_redis());
         let Some(spent_at) = denials().map(|call| call.ended).min() else { return };
-        // Redis may have charged a call that was denied without it. Giving that back makes room.
+        // Redis may have charged a call that was denied without it. Refunding that makes room.
         if calls.iter().any(|call| call.degraded && !call.allowed && call.began < spent_at) {
             return;
         }
@@ -147,7 +147,7 @@ impl History<'_> {
             || self.may_be_forgotten(call) && [0, ESTIMATE].contains(&used)
     }
 
-    /// Through both replicas, since a read first pays what its replica owes.
+    /// Reads through both replicas, since a read first sends its replica's pending writes.
     fn read_used(&self, budgets: &[&str]) -> Vec<u64> {
         let read = |budgets: &[&str]| {
             let reads = budgets.join("*0 ") + "*0";

@@ -45,7 +45,7 @@ enum Store {
     Cluster(Cluster),
 }
 
-/// Redis has forgotten what it did between these moments.
+/// Redis has lost what it did between these times.
 #[derive(Clone, Copy, Debug)]
 pub struct Loss {
     pub from: Instant,
@@ -254,7 +254,7 @@ impl Stage {
     }
 }
 
-/// A replica sees a loss by missing a beat that Redis had confirmed. Of three new beats from two
+/// A replica sees a loss by missing a heartbeat that Redis had confirmed. Of three new heartbeats from two
 /// replicas, one has been followed by the next.
 fn await_confirmed_beat(redis: &Redis) {
     let key = redis.run::<Vec<String>>("KEYS *:beats").pop().unwrap();

@@ -178,7 +178,7 @@ fn a_trace_is_refused_for_too_many_columns_or_a_row_without_end() {
 #[test]
 fn wide_rows_do_not_pile_up_in_memory() {
     let folder = Folder::new();
-    // All at one moment, so that each is kept in case an earlier one follows.
+    // All at one time, so that each is kept in case an earlier one follows.
     let header = (0..1000).fold("time".to_owned(), |all, number| all + &format!(",c{number}"));
     folder.write("trace", header + &format!("\n1{}", ",a".repeat(1000)).repeat(2500));
     assert!(folder.output(200, "simulate --config p.yaml trace").starts_with("2500 calls"));

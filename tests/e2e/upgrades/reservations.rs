@@ -145,7 +145,7 @@ fn those_in_postgresql_are_settled_once() {
     each_is_settled_once(&two_rules("", ""), &["fixed_window", "token_bucket"], "", &[&store]);
 }
 
-/// The moment at which the last concurrency slot in Redis frees itself.
+/// The time at which the last concurrency slot in Redis frees itself.
 fn last_slot_ends(nodes: &[Redis]) -> f64 {
     let ends = nodes.iter().flat_map(|node| {
         let last_of = |key| {

@@ -23,7 +23,7 @@ const WINDOWS_THAT_DO_NOT_ADD_UP: &str = "\
 const BILLS: &str =
     "SELECT owner, sum(used) FROM penstock.usage WHERE owner LIKE 'OWNERS' GROUP BY owner";
 
-/// All but the rows of charges that were given back. An adjustment has no call.
+/// All but the rows of charges that were refunded. An adjustment has no call.
 const ROWS_BY_CALL: &str = "\
     SELECT concat(owner, ' of call ', entries->1->>'value'), string_agg(state || ' ' || cost, ', ')
     FROM penstock.charge_rows WHERE owner LIKE 'OWNERS' AND (state <> 'void' OR cost <> 0) GROUP BY 1";
