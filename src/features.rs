@@ -34,5 +34,5 @@ pub use self::{
     memory::{FeatureTables, Visited},
     policy::LimitFeatures,
     redis::{FeatureKeys, read_state, write_entries},
-    store::{FeatureChecks, FeatureState, ItemFeatures, decide, expand, original_items},
+    store::{FeatureState, ItemFeatures, decide, expand, original_items},
 };

@@ -40,7 +40,8 @@ pub enum Callers {
 #[derive(Clone)]
 pub struct Scenario {
     pub name: &'static str,
-    /// A descriptor for each. `denied` has a limit of 1, and `nothing` no rule.
+    /// A descriptor for each. `denied` has a limit of 1, `bucket` a token bucket, `all` one budget for all
+    /// callers, and `nothing` no rule.
     pub keys: &'static [&'static str],
     pub values: u32,
     pub spell_value: fn(u32) -> String,
@@ -138,6 +139,8 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { for_peers: true, ..hot("hot-key") },
         spread.clone(),
         Scenario { keys: THREE_KEYS, ..variation("3-descriptors") },
+        Scenario { keys: &["user", "bucket"], ..variation("2-algorithms") },
+        Scenario { keys: &["user", "all"], ..variation("shared-budget") },
         Scenario { limit: RESERVED, ..variation("reserve") },
         Scenario { limit: RESERVED, settles: true, ..variation("reserve-settle") },
         Scenario { store: Store::Cluster, ..variation("cluster") },
@@ -235,6 +238,8 @@ impl Scenario {
             text.insert_str(0, "requests: [{ user: $header.x-user }]\n");
         }
         text += "- { key: denied, rate_limit: { algorithm: fixed_window, limit: 1, per: 365d } }\n";
+        text += &format!("- {{ key: bucket, rate_limit: {{ {BUCKET} }} }}\n");
+        text += &format!("- {{ key: all, rate_limit: {{ {WINDOW}, by: [] }} }}\n");
         text.extend(
             THREE_KEYS
                 .iter()

@@ -44,7 +44,7 @@ pub struct Reading {
     /// The time until the budget's block ends.
     pub blocked_for: Micros,
     /// Whether this check started the block.
-    pub offends: bool,
+    pub started_block: bool,
     /// Whether the tenant of a `fair` pool has used up its share, regardless of what is left in the pool.
     pub is_over_share: bool,
     /// The current value of an `adaptive` limit.
@@ -64,7 +64,7 @@ impl Reading {
         delay: 0,
         charge_position: None,
         blocked_for: 0,
-        offends: false,
+        started_block: false,
         is_over_share: false,
         adapted_limit: None,
         prorated_limit: None,

@@ -47,13 +47,13 @@ impl State for FixedWindow {
     }
 
     fn charge(&mut self, amount: u64, params: &Params, _: Micros) {
-        if params.reaches_window(self.end) {
+        if params.applies_to_window(self.end) {
             self.used += amount;
         }
     }
 
     fn refund(&mut self, amount: u64, params: &Params) {
-        if params.reaches_window(self.end) {
+        if params.applies_to_window(self.end) {
             self.used = self.used.saturating_sub(amount);
         }
     }

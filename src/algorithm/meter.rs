@@ -46,7 +46,7 @@ impl Meter {
         later
     }
 
-    pub fn moment(&self) -> Micros {
+    pub fn time(&self) -> Micros {
         self.now
     }
 

@@ -159,7 +159,7 @@ impl Params {
 
     /// Whether the check applies to the window that ends at `end`. A check with no charge position applies to
     /// any window.
-    pub(super) fn reaches_window(&self, end: Micros) -> bool {
+    pub(super) fn applies_to_window(&self, end: Micros) -> bool {
         self.charge_position
             .is_none_or(|charge_position| charge_position == ChargePosition::Window(end))
     }

@@ -58,20 +58,20 @@ impl State for SlidingCounter {
     }
 
     fn charge(&mut self, amount: u64, params: &Params, _: Micros) {
-        if params.reaches_window(self.end) {
+        if params.applies_to_window(self.end) {
             self.current += amount;
-        } else if params.reaches_window(self.end - params.period) {
+        } else if params.applies_to_window(self.end - params.period) {
             self.previous = (self.previous + amount).min(params.ceiling - self.current);
         }
     }
 
     fn refund(&mut self, mut amount: u64, params: &Params) {
-        if params.reaches_window(self.end) {
+        if params.applies_to_window(self.end) {
             let from_current = amount.min(self.current);
             self.current -= from_current;
             amount -= from_current;
         }
-        if params.reaches_window(self.end - params.period) {
+        if params.applies_to_window(self.end - params.period) {
             self.previous = self.previous.saturating_sub(amount);
         }
     }

@@ -128,7 +128,7 @@ impl Quirks for GoQuirks {
                     let rule =
                         matched.rule.filter(|_| asked.rate.is_none() || matched.ignored_override);
                     let parts = keys_and_values(&asked.entries, rule);
-                    item.move_to(ClassicKey::new(prefix, &request.domain, parts, window));
+                    item.use_classic_key(ClassicKey::new(prefix, &request.domain, parts, window));
                 }
             }
         }

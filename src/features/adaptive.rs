@@ -16,7 +16,7 @@ pub mod tests;
 
 pub use self::{
     algorithm::{Adaptive, PERMIT_RETENTION, Sample},
-    limiter::AdaptiveLimit,
+    limiter::{AdaptiveLimit, KnownLimits},
     memory::AdaptiveStates,
     policy::{KEYS, SharedLatencies, in_words, on_store_failure, read},
     redis::{read_reply, write_arguments},

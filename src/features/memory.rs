@@ -43,7 +43,9 @@ impl FeatureTables {
         state: &FeatureState,
         now: Micros,
     ) -> u64 {
-        u64::from(reading.offends && self.blocks.insert(item.key, state.blocks[position], now))
+        u64::from(
+            reading.started_block && self.blocks.insert(item.key, state.blocks[position], now),
+        )
     }
 
     pub fn reset(&mut self, item: &Item) {

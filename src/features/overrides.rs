@@ -18,5 +18,5 @@ mod tests;
 pub use self::{
     limiter::{Address, Details, Grant, Table},
     policy::{DescriptorDigests, limit_tag},
-    store::{Allowance, Edit, Edited, MAX_OVERRIDES, OverrideStore, StoredOverride},
+    store::{Allowance, Edited, MAX_OVERRIDES, OverrideStore, StoredOverride},
 };

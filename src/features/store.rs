@@ -149,7 +149,7 @@ pub fn decide(
     let mut checks: SmallVec<[Check; 2]> = call.items.iter().map(|item| item.check).collect();
     adaptive::apply_limits(&state.adaptive_limits, &mut checks);
     let fair_checks = fair::prepare(call, budgets, meters, &mut checks);
-    let times: SmallVec<[_; 2]> = budgets.iter().map(|&at| meters[at].moment()).collect();
+    let times: SmallVec<[_; 2]> = budgets.iter().map(|&at| meters[at].time()).collect();
     let is_barred = |position: usize| state.blocks[position].is_in_force(times[position]);
 
     let checks = checks.iter().zip(budgets.iter().copied());

@@ -135,7 +135,7 @@ impl Chain {
 
     /// At shutdown, refunds the leases, sends the pending writes and removes this replica's heartbeats.
     pub async fn close(&self) {
-        self.leases.give_back_all().await;
+        self.leases.refund_all().await;
         self.pending_writes.close().await;
         self.stores.leave().await;
     }

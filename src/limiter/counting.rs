@@ -107,7 +107,7 @@ impl Decided<'_> {
         rules.stats.count(stats, rule.map(|rule| (rule, who.entries)), outcome, cost, near_limit);
         stats.count_answer(outcome, is_refused);
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
-            stats.count_block(limits.iter().any(|applied| applied.reading.offends));
+            stats.count_block(limits.iter().any(|applied| applied.reading.started_block));
         }
 
         let admit = || stats.log_cap.admit(shared.settings.denial_log_rate, shared.clock.now());
@@ -151,7 +151,7 @@ fn is_near_limit(applied: &Applied) -> bool {
 
 fn reason(applied: &Applied, crowded: bool) -> &'static str {
     match applied.limit.rate.algorithm.max_delay() {
-        _ if applied.reading.blocked_for > 0 && !applied.reading.offends => "blocked",
+        _ if applied.reading.blocked_for > 0 && !applied.reading.started_block => "blocked",
         _ if applied.reading.is_over_share => "over_share",
         _ if applied.degraded => "store_failure",
         _ if applied.reading.retry == Wait::Never => "never_fits",

@@ -149,7 +149,7 @@ impl<'r> Decision<'r> {
             if let Some(limit) = reading.prorated_limit {
                 applied.limit.set_number(limit.get());
             }
-            applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::moment));
+            applied.read_at = applied.read_at.map(|at| outcome.meter().map_or(at, Meter::time));
             applied.pays = reading.charged
                 || outcome.degraded().is_some_and(|degraded| degraded.store_charge.is_some());
             applied.degraded = outcome.degraded().is_some();

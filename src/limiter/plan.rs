@@ -272,9 +272,9 @@ impl<'r, 'l> Planner<'r, 'l> {
             && !limit.shadow
     }
 
-    /// Labels the last item for usage reports, if its store keeps them. `is_dated` says that its limit may
+    /// Labels the last item for usage reports, if its store keeps them. `may_be_stale` says that its limit may
     /// not be the one in force, so that the report keeps the limit that it has.
-    fn label_last(&mut self, rule: &Rule, owners: &Owners, is_dated: bool) {
+    fn label_last(&mut self, rule: &Rule, owners: &Owners, may_be_stale: bool) {
         let applied = self.limits.last().filter(|applied| self.is_reported(&applied.limit));
         if let Some((item, applied)) = self.items.last_mut().zip(applied) {
             item.place.label = Some(Arc::new(Label {
@@ -283,7 +283,7 @@ impl<'r, 'l> Planner<'r, 'l> {
                 owner: owner::name(owners, &applied.limit, &rule.secrets),
                 calendar: applied.calendar().cloned(),
                 granted: applied.granted,
-                is_dated,
+                may_be_stale,
             }));
         }
     }

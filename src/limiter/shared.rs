@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::{Decision, Request, chain, queueing::Queueing};
 use crate::{
-    features::{adaptive::limiter::KnownLimits, overrides, reservations},
+    features::{adaptive::KnownLimits, overrides, reservations},
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, PolicyNeeds, StoreId},
     telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer},

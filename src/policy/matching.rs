@@ -122,7 +122,7 @@ impl Level {
                 } else {
                     &mut by_key.patterns
                 };
-                let text = format!("{}:{}", step.key.len(), step.spelt_out());
+                let text = format!("{}:{}", step.key.len(), step.unredacted());
                 patterns.get_or_insert_default().in_order.entry(text).or_insert(new_index)
             }
         };

@@ -130,7 +130,7 @@ impl File<'_> {
         (offset < self.text.len()).then_some(offset)
     }
 
-    fn move_to(&self, key: &str) {
+    fn use_classic_key(&self, key: &str) {
         if let Some(offset) = self.offset_of(key) {
             self.line.set(self.line_of(offset));
         }
@@ -334,7 +334,7 @@ impl<'a> Visitor<'a> for Reader<'_, 'a> {
         let mut merged = Vec::new();
         while let Some(key) = map.next_key_seed(self.with_shape(&Shape::Text))? {
             let key = if let Value::Text(key) = key { key } else { Cow::Borrowed("null") };
-            self.file.move_to(&key);
+            self.file.use_classic_key(&key);
             let origin = self.file.here();
             start.get_or_insert_with(|| origin.clone());
             if key == "<<" {

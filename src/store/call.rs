@@ -57,7 +57,7 @@ pub struct Handling {
     /// The cost is an estimate, which any replica may settle at any time.
     pub estimated: bool,
     /// The store's latency is longer than the caller's deadline.
-    pub is_too_far: bool,
+    pub exceeds_deadline: bool,
     /// This replica has not read the store's overrides yet, so the parameters may be wrong.
     pub lacks_overrides: bool,
 }
@@ -74,7 +74,7 @@ impl Item {
                 on_failure: FailureAnswer::Open,
                 lease: None,
                 estimated: false,
-                is_too_far: false,
+                exceeds_deadline: false,
                 lacks_overrides: false,
             },
         }
@@ -138,7 +138,7 @@ impl Item {
         self.with_params(self.params().as_refund(self.params().cost))
     }
 
-    pub fn move_to(&mut self, classic_key: ClassicKey) {
+    pub fn use_classic_key(&mut self, classic_key: ClassicKey) {
         self.key = classic_key.budget_key();
         self.place.classic_key = Some(classic_key);
     }

@@ -22,7 +22,7 @@ pub struct Label {
     /// The part of the limit that grants have added.
     pub granted: u64,
     /// The item's limit may be out of date, as in a reservation, so it must not replace the reported one.
-    pub is_dated: bool,
+    pub may_be_stale: bool,
 }
 
 #[derive(Clone, Copy)]

@@ -49,7 +49,7 @@ const PING_LIFE: Duration = Duration::from_secs(86_400);
 pub struct PostgresStore {
     database: Arc<Database>,
     batcher: Batcher<Request>,
-    pub quick: Arc<AdminQueries>,
+    pub admin_queries: Arc<AdminQueries>,
     replicas: Replicas,
     overrides: PostgresOverrides,
     summaries: Summaries,
@@ -66,23 +66,25 @@ impl PostgresStore {
         let queries = |step_timeout| {
             AdminQueries::new(database.clone(), runtime.handle().clone(), step_timeout)
         };
-        let (quick, slow) = (queries(step_timeout), queries(step_timeout.max(REPORT_TIMEOUT)));
+        let (admin_queries, slow_queries) =
+            (queries(step_timeout), queries(step_timeout.max(REPORT_TIMEOUT)));
         let client = DatabaseClient::new(database.clone());
         let (batcher, connection_task) = Batcher::new(client, database.breaker.clone());
-        runtime.spawn(expiry::remove_expired_for_ever(slow.clone()));
-        runtime.spawn(indexes::build(slow.clone()));
+        runtime.spawn(expiry::remove_expired_for_ever(slow_queries.clone()));
+        runtime.spawn(indexes::build(slow_queries.clone()));
         thread::Builder::new()
             .name("postgres".into())
             .spawn(move || runtime.block_on(connection_task))?;
-        let (replicas, summaries) = (Replicas::new(quick.clone()), Summaries(quick.clone()));
+        let (replicas, summaries) =
+            (Replicas::new(admin_queries.clone()), Summaries(admin_queries.clone()));
         Ok(Arc::new(Self {
             database,
             batcher,
             replicas,
             summaries,
-            overrides: PostgresOverrides(quick.in_live_schema()),
-            quick,
-            reports: Reports(slow),
+            overrides: PostgresOverrides(admin_queries.in_live_schema()),
+            admin_queries,
+            reports: Reports(slow_queries),
         }))
     }
 

@@ -24,7 +24,7 @@ use crate::{
     tls::ClientTls,
 };
 
-pub struct Twins<Server = Redis> {
+pub struct StorePair<Server = Redis> {
     pub clock: Clock,
     pub memory: Arc<MemoryStore>,
     pub remote: Arc<dyn Store>,
@@ -71,7 +71,7 @@ pub fn postgres_backend(
     PostgresStore::new(settings, metrics).unwrap()
 }
 
-impl Twins<Postgres> {
+impl StorePair<Postgres> {
     pub async fn on_postgres() -> Self {
         let (clock, server) = (Clock::manual(), Postgres::start());
         server.set("fsync", "off");
@@ -81,7 +81,7 @@ impl Twins<Postgres> {
     }
 }
 
-impl Twins {
+impl StorePair {
     pub async fn start() -> Self {
         let (clock, server) = (Clock::manual(), Redis::start());
         let metrics = Metrics::new().unwrap().of_store("test", false);

@@ -9,7 +9,7 @@ use std::{num::NonZeroU16, sync::Arc};
 use fastrand::Rng;
 use futures_util::future::join_all;
 
-use super::{testing::Twins, *};
+use super::{testing::StorePair, *};
 use crate::{
     algorithm::{
         Action, Algorithm, Check, Demand, Kind, Params, Rate, Reading,
@@ -50,13 +50,13 @@ fn spend(number: u64, rate: &Rate, cost: u64) -> Arc<Call> {
 
 /// Sends the calls to the remote store as one batch and to memory one by one, and compares the answers.
 async fn decide_alike<Server>(
-    twins: &Twins<Server>,
+    stores: &StorePair<Server>,
     calls: &[Arc<Call>],
     case: &str,
 ) -> Vec<Verdict> {
-    let answers = join_all(calls.iter().map(|call| twins.remote.decide(call))).await;
+    let answers = join_all(calls.iter().map(|call| stores.remote.decide(call))).await;
     let compare = |(call, answer): (&Arc<Call>, Result<Verdict, _>)| {
-        let expected = twins.memory.decide_now(call);
+        let expected = stores.memory.decide_now(call);
         let answer = answer.map(|verdict| (verdict.allowed, readings(&verdict)));
         assert_eq!(answer, Ok((expected.allowed, readings(&expected))), "{case}: {call:#?}");
         expected
@@ -142,17 +142,17 @@ fn charges_of(calls: &[Arc<Call>], verdicts: &[Verdict]) -> Vec<(BudgetKey, Para
 
 #[tokio::test]
 async fn random_histories_give_the_same_answers_in_rust_and_lua() {
-    let blocked = run_histories(&Twins::start().await, true).await;
+    let blocked = run_histories(&StorePair::start().await, true).await;
     assert!(blocked > 1_000, "{blocked} blocked");
 }
 
 #[tokio::test]
 async fn random_histories_give_the_same_answers_in_postgres() {
-    run_histories(&Twins::on_postgres().await, false).await;
+    run_histories(&StorePair::on_postgres().await, false).await;
 }
 
 /// Sliding logs and blocks are used only if `everything` is set. Returns how many checks met a block.
-async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize {
+async fn run_histories<Server>(stores: &StorePair<Server>, everything: bool) -> usize {
     let (mut allowed, mut denied, mut blocked) = (0, 0, 0);
     let seeds = std::env::var("PARITY_SEEDS")
         .map_or(if everything { 150 } else { 50 }, |count| count.parse().unwrap());
@@ -171,7 +171,7 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
                 3..6 => now + rng.u64(..3),
                 _ => now + rng.u64(..period / 8),
             };
-            twins.clock.set(now);
+            stores.clock.set(now);
             let mut calls = Vec::new();
             for _ in 0..rng.usize(1..5) {
                 let mut call = random_call(rng, &budgets);
@@ -184,7 +184,7 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
                 calls.push(random_correction(rng, &charges[charges.len().saturating_sub(12)..]));
             }
             rng.shuffle(&mut calls);
-            let verdicts = decide_alike(twins, &calls, &format!("seed {seed}.{round}")).await;
+            let verdicts = decide_alike(stores, &calls, &format!("seed {seed}.{round}")).await;
             charges.extend(charges_of(&calls, &verdicts));
             for verdict in verdicts {
                 *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
@@ -199,33 +199,33 @@ async fn run_histories<Server>(twins: &Twins<Server>, everything: bool) -> usize
 
 #[tokio::test]
 async fn no_key_expires_before_its_budget_is_full() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     for seed in 0..40 {
         let rng = &mut Rng::with_seed(seed);
         let (rate, mut now) = (random_rate(rng), Clock::MANUAL_START);
-        twins.server.run::<()>("FLUSHALL");
+        stores.server.run::<()>("FLUSHALL");
         for _ in 0..40 {
             now += rng.u64(..rate.period / 4);
-            twins.clock.set(now);
+            stores.clock.set(now);
             let calls = [random_call(rng, &[(key(seed), rate)]), spend(seed, &rate, 0)];
-            let verdict = decide_alike(&twins, &calls[..1], "").await;
-            let read = decide_alike(&twins, &calls[1..], "").await[0].outcomes[0].reading;
-            let Some(name) = twins.server.run::<Option<String>>("RANDOMKEY") else { continue };
+            let verdict = decide_alike(&stores, &calls[..1], "").await;
+            let read = decide_alike(&stores, &calls[1..], "").await[0].outcomes[0].reading;
+            let Some(name) = stores.server.run::<Option<String>>("RANDOMKEY") else { continue };
             let full = (now + read.reset) / SECOND;
-            assert!(read.reset == 0 || twins.expiry(&name) >= full, "seed {seed}: {verdict:?}");
+            assert!(read.reset == 0 || stores.expiry(&name) >= full, "seed {seed}: {verdict:?}");
         }
     }
 }
 
 #[tokio::test]
 async fn a_log_of_many_pages_answers_alike() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     let rate = Rate { algorithm: Algorithm::SlidingLog, limit: 4_000, period: MINUTE };
     let (rng, mut now) = (&mut Rng::with_seed(1), Clock::MANUAL_START);
     let mut charges = Vec::new();
     for round in 0..12_000 {
         now += if rng.u16(..2_500) == 0 { rng.u64(..MINUTE) } else { rng.u64(..40_000) };
-        twins.clock.set(now);
+        stores.clock.set(now);
         let demand = match rng.u16(..400) {
             0 => demand(Action::Refund, rng.u64(..900)),
             1..20 => demand(Action::ChargeAdmitted, 3_000 + rng.u64(..1_000)),
@@ -236,71 +236,71 @@ async fn a_log_of_many_pages_answers_alike() {
         for _ in 0..if round % 3_000 == 1_000 { 2_000 } else { usize::from(round % 4 == 3) } {
             calls.push(random_correction(rng, &charges));
         }
-        let verdicts = decide_alike(&twins, &calls, &format!("round {round}")).await;
+        let verdicts = decide_alike(&stores, &calls, &format!("round {round}")).await;
         charges.extend(charges_of(&calls[..1], &verdicts));
     }
-    let name: String = twins.server.run("RANDOMKEY");
-    let fields: usize = twins.server.run(&format!("HLEN {name}"));
+    let name: String = stores.server.run("RANDOMKEY");
+    let fields: usize = stores.server.run(&format!("HLEN {name}"));
     assert!((5..40).contains(&fields), "expired pages must go: {fields} fields");
 }
 
 #[tokio::test]
 async fn the_widest_call_is_decided_whole() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     let mut call = Call::default();
     for number in 0..1024 * 16 {
         let rate = Rate { algorithm: ALGORITHMS[number % 4], limit: 1, period: HOUR };
         call.items.push(spend(number as u64, &rate, 1).items[0].clone());
     }
     let call = Arc::new(call);
-    let verdicts = decide_alike(&twins, &[call.clone(), call], "wide").await;
+    let verdicts = decide_alike(&stores, &[call.clone(), call], "wide").await;
     assert!(verdicts[0].allowed && !verdicts[1].allowed);
 }
 
 #[tokio::test]
 async fn a_key_expires_just_after_its_budget_is_full_and_is_small() {
-    let twins = Twins::start().await;
-    twins.clock.set(Clock::MANUAL_START + 20 * MINUTE);
+    let stores = StorePair::start().await;
+    stores.clock.set(Clock::MANUAL_START + 20 * MINUTE);
     for (number, algorithm) in (0..).zip(ALGORITHMS) {
         let call = spend(number, &Rate { algorithm, limit: 10, period: HOUR }, 5);
-        let reset = decide_alike(&twins, &[call], "first").await[0].outcomes[0].reading.reset;
-        let name: String = twins.server.run("RANDOMKEY");
-        let expires = twins.expiry(&name);
-        let full = (twins.clock.now() + reset) / SECOND;
+        let reset = decide_alike(&stores, &[call], "first").await[0].outcomes[0].reading.reset;
+        let name: String = stores.server.run("RANDOMKEY");
+        let expires = stores.expiry(&name);
+        let full = (stores.clock.now() + reset) / SECOND;
         let late = if algorithm.kind() == Kind::Bucket { HOUR / 4 / SECOND } else { 0 };
         assert!(
             (full - 1..full + late + 4).contains(&expires),
             "{algorithm:?}: {expires} for {full}"
         );
-        assert!(twins.server.run::<u64>(&format!("MEMORY USAGE {name}")) <= 200);
-        twins.server.run::<()>("FLUSHALL");
+        assert!(stores.server.run::<u64>(&format!("MEMORY USAGE {name}")) <= 200);
+        stores.server.run::<()>("FLUSHALL");
     }
 }
 
 #[tokio::test]
 async fn a_read_or_a_denial_stores_nothing() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     for (number, algorithm) in (0..).zip(ALGORITHMS) {
         let rate = Rate { algorithm, limit: 10, period: HOUR };
         let refund = single(number, &rate, demand(Action::Refund, 5));
-        decide_alike(&twins, &[spend(number, &rate, 0), spend(number, &rate, 11), refund], "")
+        decide_alike(&stores, &[spend(number, &rate, 0), spend(number, &rate, 11), refund], "")
             .await;
     }
-    assert_eq!((twins.server.run("DBSIZE"), twins.memory.keys()), (0, 0));
+    assert_eq!((stores.server.run("DBSIZE"), stores.memory.keys()), (0, 0));
 }
 
 #[tokio::test]
 async fn an_unreadable_key_fails_only_its_own_calls() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     for (number, algorithm) in (1..).zip(ALGORITHMS) {
         let rate = Rate { algorithm, limit: 10, period: HOUR };
-        twins.server.run::<()>("FLUSHALL");
-        twins.remote.decide(&spend(0, &rate, 1)).await.unwrap();
-        let name: String = twins.server.run("RANDOMKEY");
-        twins.server.run::<()>(&format!("SET {name} something-else"));
+        stores.server.run::<()>("FLUSHALL");
+        stores.remote.decide(&spend(0, &rate, 1)).await.unwrap();
+        let name: String = stores.server.run("RANDOMKEY");
+        stores.server.run::<()>(&format!("SET {name} something-else"));
 
         let calls = [spend(number, &rate, 1), spend(0, &rate, 1), spend(number, &rate, 1)];
-        let answers = join_all(calls.iter().map(|call| twins.remote.decide(call))).await;
+        let answers = join_all(calls.iter().map(|call| stores.remote.decide(call))).await;
         let left = answers.into_iter().map(|answer| Ok(answer?.outcomes[0].reading.remaining));
         assert_eq!(left.collect::<Vec<_>>(), [Ok(9), Err(Cause::Unreadable.not_run()), Ok(8)]);
     }

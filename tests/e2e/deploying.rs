@@ -310,7 +310,15 @@ fn prometheus_finds_every_series_that_the_alerts_and_the_dashboard_select() {
 #[test]
 fn the_schema_describes_every_key_of_the_format() {
     let schema: Json = serde_json::from_str(&read("deploy/policy.schema.json")).unwrap();
-    let source = read("src/policy/schema.rs");
+    let source = read("src/policy/yaml/schema.rs");
+    let features = fs::read_dir(project("src/features")).unwrap();
+    let features =
+        features.filter_map(|entry| fs::read_to_string(entry.ok()?.path().join("policy.rs")).ok());
+    let nested = Regex::new(r"fields: &\[.*\]").unwrap();
+    let feature_keys: Vec<_> = features
+        .flat_map(|source| captures(r#"\(\s*"(\w+)",\s+Shape"#, &nested.replace_all(&source, "")))
+        .collect();
+    assert!(feature_keys.iter().any(|key| key == "adaptive"), "{feature_keys:?}");
     for (name, pointer) in [
         ("DOCUMENT", "/properties"),
         ("DENIAL", "/$defs/template/properties"),
@@ -320,7 +328,8 @@ fn the_schema_describes_every_key_of_the_format() {
         ("REPLACED", "/$defs/replaced/properties"),
     ] {
         let (_, rest) = source.split_once(&format!("static {name}:")).unwrap();
-        let keys = captures(r#"\("(\w+)", Shape"#, rest.split_once("};").unwrap().0);
+        let mut keys = captures(r#"\("(\w+)", Shape"#, rest.split_once("};").unwrap().0);
+        keys.extend(feature_keys.iter().filter(|_| name == "LIMIT").cloned());
         assert!(!keys.is_empty());
         for key in keys {
             assert!(schema.pointer(pointer).unwrap()[&key]["description"].is_string(), "{key}");

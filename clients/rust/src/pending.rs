@@ -1,4 +1,4 @@
-//! A check whose caller has no decision yet. If the caller leaves, its estimate is given back.
+//! A check whose caller has no decision yet. If the caller leaves, its estimate is refunded.
 
 use std::{pin::Pin, sync::Arc};
 

@@ -27,7 +27,7 @@ impl AdaptiveStates {
         let expired = if mem::replace(has_adapted, true) { 0 } else { meter.expired_permits() };
         let mut state = all.get(&item.key).copied().unwrap_or_default();
         let ceiling = item.params().capacity;
-        let limit = state.adapt(&check.settings, ceiling, expired, check.sample, meter.moment());
+        let limit = state.adapt(&check.settings, ceiling, expired, check.sample, meter.time());
         if state != AdaptiveState::default() {
             if all.len() >= self.capacity && !all.contains_key(&item.key) {
                 let sample = (0..EVICTION_SAMPLE).map(|_| fastrand::usize(..all.len()));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::algorithm::Schedule;
 use crate::{
     algorithm::{MAX_PERIOD, MIN_PERIOD},
-    policy::{Problem, SchemaField, Shape, yaml::node::Record},
+    policy::{Problem, Record, SchemaField, Shape},
     time::{DAY, format_span},
 };
 

@@ -45,7 +45,7 @@ pub fn conclude(
     for (at, budget, check) in checks() {
         if !readings[at].fits && check.can_offend && !blocks[at].is_in_force(times[at]) {
             begun.get_or_insert_default().entry(budget).or_insert_with(|| {
-                readings[at].offends = true;
+                readings[at].started_block = true;
                 blocks[at].offend(&check.schedule, times[at]);
                 blocks[at]
             });
@@ -65,7 +65,5 @@ pub fn conclude(
 
 /// Reconstructs the end of an item's block from its outcome.
 pub fn shown_by(outcome: &Outcome) -> Block {
-    Block::ending_at(
-        outcome.meter().map_or(0, |meter| meter.moment() + outcome.reading.blocked_for),
-    )
+    Block::ending_at(outcome.meter().map_or(0, |meter| meter.time() + outcome.reading.blocked_for))
 }

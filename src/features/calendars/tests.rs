@@ -6,7 +6,7 @@ use jiff::{Timestamp, civil::date};
 use super::algorithm::Calendar;
 use crate::{
     features::{
-        overrides::{Edit, Grant},
+        overrides::{Grant, store::Edit},
         pricing::tests::{reserve, used},
     },
     limiter::{

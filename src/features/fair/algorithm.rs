@@ -15,11 +15,7 @@
 mod tests;
 
 use crate::{
-    algorithm::{
-        Check, Reading,
-        meter::{Meter, Wait},
-        params::{Action, ChargePosition, MAX_USED, Params},
-    },
+    algorithm::{Action, ChargePosition, Check, MAX_USED, Meter, Params, Reading, Wait},
     time::YEAR,
 };
 

@@ -54,7 +54,7 @@ end
 ---@param held number
 ---@param weight number
 local function set_tenant_params(pool, tenant, used, held, weight)
-  tenant.action, tenant.even_over, tenant.shadow = pool.action, pool.even_over, pool.shadow
+  tenant.action, tenant.charges_if_over, tenant.shadow = pool.action, pool.charges_if_over, pool.shadow
   tenant.need, tenant.capacity = 1, BOUNDLESS
   if pool.meter.count_expired then
     tenant.capacity = may_take(pool.capacity, used, held, weight) and BOUNDLESS or 0

@@ -2,7 +2,7 @@
 
 use async_trait::async_trait;
 
-use crate::{store::call::failure::Failure, time::Micros};
+use crate::{store::Failure, time::Micros};
 
 pub const MAX_OVERRIDES: usize = 250_000;
 

@@ -6,10 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     algorithm::MAX_LIMIT,
-    policy::{
-        Problem,
-        yaml::node::{Field, Record},
-    },
+    policy::{Field, Problem, Record},
 };
 
 /// Weights are in millionths, so that sums are exact.

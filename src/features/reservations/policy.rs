@@ -24,7 +24,7 @@ pub fn in_words(hold: Micros, rate: &Rate) -> Option<String> {
 /// Identifies a rule in a reservation, which may outlive the policy. None if none of its limits has `hold`.
 pub fn rule_tag(domain: &str, path: &[Arc<Step>], limits: &[Limit]) -> Option<u64> {
     limits.iter().find(|limit| limit.features.hold.is_some())?;
-    let steps: Vec<_> = path.iter().map(|step| step.spelt_out()).collect();
+    let steps: Vec<_> = path.iter().map(|step| step.unredacted()).collect();
     let mut identity = Identity::new(b'r');
     identity.text(domain.as_bytes());
     identity.text(steps.join(",").as_bytes());

@@ -25,13 +25,13 @@ impl LegacyReservations for PostgresStore {
                 contents: row.try_get("contents")?,
             })
         };
-        self.quick
+        self.admin_queries
             .run(vec![find.with(key.to_vec())], move |rows| rows.first().map(read).transpose())
             .await
     }
 
     async fn remove(&self, key: [u8; 16]) -> Result<(), Failure> {
         let delete = Statement::new("DELETE FROM reservations WHERE key = $1");
-        self.quick.run(vec![delete.with(key.to_vec())], |_| Ok(())).await
+        self.admin_queries.run(vec![delete.with(key.to_vec())], |_| Ok(())).await
     }
 }

@@ -18,7 +18,7 @@ use crate::{
 const RESET_AT_ONCE: usize = 128;
 
 /// A limit whose budget has been reset.
-pub struct Emptied {
+pub struct ResetBudget {
     pub descriptor: usize,
     pub name: Arc<str>,
     /// The usage just before the reset. None if it could not be read.
@@ -59,12 +59,16 @@ impl Limiter {
     }
 
     /// Resets every budget that the request would use.
-    pub async fn reset(&self, rules: &Rules, request: &Request) -> Result<Vec<Emptied>, Failure> {
+    pub async fn reset(
+        &self,
+        rules: &Rules,
+        request: &Request,
+    ) -> Result<Vec<ResetBudget>, Failure> {
         let (decision, call) = plan::plan(self, rules, request);
         let empty = async |index: usize| {
             let before = self.chain.read(&call.items[index]).await;
             self.chain.reset(&call.items[index]).await?;
-            Ok(Emptied {
+            Ok(ResetBudget {
                 descriptor: decision.descriptor_of(index),
                 name: decision.limits[index].limit.public_name.clone(),
                 used: before.ok().map(|reading| reading.used),

@@ -334,7 +334,8 @@ impl Transaction<'_> {
             let mut record = item.record.clone();
             if is_free || phase == Phase::Look && record.is_some() {
                 params.cost = 0;
-                record = record.filter(|record| record.may_exist).map(|record| record.as_look());
+                record =
+                    record.filter(|record| record.may_exist).map(|record| record.as_read_only());
             }
             Item { features: item.features.clone(), record, ..item.with_params(params) }
         };

@@ -155,7 +155,7 @@ impl KnownDenials {
             let used_before: SmallVec<[_; 2]> = meters.iter().map(Meter::used).collect();
             let (allowed, readings) = denial.decide(call, &mut meters);
             // Only the store can begin a block.
-            if allowed || readings.iter().any(|reading| reading.offends) {
+            if allowed || readings.iter().any(|reading| reading.started_block) {
                 return None;
             }
             for (index, meter) in meters.into_iter().enumerate() {
@@ -169,7 +169,7 @@ impl KnownDenials {
                 copy.meter = meter;
             }
             denial.at = now;
-            Some(Verdict::of(allowed, readings, Basis::Copy))
+            Some(Verdict::of(allowed, readings, Basis::Cached))
         })
     }
 

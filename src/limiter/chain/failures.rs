@@ -66,7 +66,7 @@ impl FailureAnswers {
         if call.items.iter().any(|item| item.handling.lacks_overrides) {
             return Ok(self.answer_failed(call, Cause::Unavailable.not_run()));
         }
-        if call.items.iter().all(|item| item.handling.is_too_far) {
+        if call.items.iter().all(|item| item.handling.exceeds_deadline) {
             return Ok(self.answer_at_once(call));
         }
         let (first, asked_at) = (&call.items[0], time::now());

@@ -58,7 +58,7 @@ struct Demand<'a> {
     cost: u64,
     /// Every item is an ordinary enforced check, with the same rate and capacity.
     is_leasable: bool,
-    is_too_far: bool,
+    exceeds_deadline: bool,
     /// Set once the lease has covered the cost.
     reading: Option<Reading>,
 }
@@ -96,7 +96,7 @@ impl Leases {
         demands.values_mut().for_each(|demand| self.spend(demand));
         let covered = call.items.iter().map(|item| demands.get(&item.budget())?.reading);
         match covered.collect::<Option<Readings>>() {
-            Some(readings) => Verdict::of(true, readings, Basis::Copy),
+            Some(readings) => Verdict::of(true, readings, Basis::Cached),
             None => Box::pin(self.decide_rest(call, demands, deadline)).await,
         }
     }
@@ -108,8 +108,13 @@ impl Leases {
     fn demands_of<'a>(&self, call: &'a Call) -> Map<BudgetId, Demand<'a>> {
         let mut demands = Map::default();
         for first in call.items.iter().filter(|item| self.is_leased(item)) {
-            let none =
-                Demand { first, cost: 0, is_leasable: true, is_too_far: false, reading: None };
+            let none = Demand {
+                first,
+                cost: 0,
+                is_leasable: true,
+                exceeds_deadline: false,
+                reading: None,
+            };
             demands.entry(first.budget()).or_insert(none);
         }
         for item in &call.items {
@@ -156,24 +161,24 @@ impl Leases {
                 deadline = Some(end);
                 self.spend(demand);
             }
-            let is_too_far = |lease: &mut Lease| Some(lease.is_too_far_for(deadline?));
-            demand.is_too_far =
-                demand.is_leasable && self.table.with(demand.first, is_too_far) == Some(true);
-            if demand.reading.is_none() && !demand.is_too_far {
+            let exceeds_deadline = |lease: &mut Lease| Some(lease.is_slower_than(deadline?));
+            demand.exceeds_deadline =
+                demand.is_leasable && self.table.with(demand.first, exceeds_deadline) == Some(true);
+            if demand.reading.is_none() && !demand.exceeds_deadline {
                 self.refund_unspent(demand.first);
             }
         }
         let rest =
             Call::of(call.items.iter().filter_map(|item| match demands.get(&item.budget()) {
                 Some(Demand { reading: Some(_), .. }) => None,
-                Some(&Demand { is_too_far, .. }) => Some(Item {
-                    handling: Handling { is_too_far, ..item.handling },
+                Some(&Demand { exceeds_deadline, .. }) => Some(Item {
+                    handling: Handling { exceeds_deadline, ..item.handling },
                     ..item.clone()
                 }),
                 None => Some(item.clone()),
             }));
         let mut verdict = match rest.items.is_empty() {
-            true => Verdict::of(true, [], Basis::Copy),
+            true => Verdict::of(true, [], Basis::Cached),
             false => self.next.decide(&Arc::new(rest), deadline).await,
         };
 
@@ -198,7 +203,7 @@ impl Leases {
                         (reading.charged, reading.remaining) =
                             (false, reading.remaining + demand.cost);
                     }
-                    Outcome { reading, basis: Basis::Copy }
+                    Outcome { reading, basis: Basis::Cached }
                 }
                 None => of_rest.next().unwrap_or(Outcome::PENDING),
             };
@@ -273,16 +278,16 @@ impl Leases {
         maintenance.every(
             RETURN_INTERVAL,
             self,
-            |leases| async move { leases.give_back_idle().await },
+            |leases| async move { leases.refund_idle().await },
         );
     }
 
-    pub async fn give_back_idle(&self) {
+    pub async fn refund_idle(&self) {
         let now = self.table.clock.now();
         self.refund_where(|lease| lease.is_idle(now)).await;
     }
 
-    pub async fn give_back_all(&self) {
+    pub async fn refund_all(&self) {
         self.refund_where(|_| true).await;
     }
 

@@ -46,9 +46,8 @@ impl SpentBudgets {
             let update = |known: &mut Known| {
                 // Another thread may have stored a newer verdict. A gap of a second or more is treated as the
                 // clock being set back.
-                let is_older = |last: &Meter| {
-                    (meter.moment() + 1..meter.moment() + SECOND).contains(&last.moment())
-                };
+                let is_older =
+                    |last: &Meter| (meter.time() + 1..meter.time() + SECOND).contains(&last.time());
                 if known.meter.as_ref().is_some_and(is_older) {
                     return;
                 }

@@ -62,7 +62,7 @@ impl<'r> Planner<'r, '_> {
                 on_failure: self.limiter.shared.failure_answer(&limit, store),
                 lease: limit.lease,
                 estimated: limit.features.hold.is_some(),
-                is_too_far: false,
+                exceeds_deadline: false,
                 lacks_overrides: false,
             },
         };

@@ -66,7 +66,7 @@ impl Step {
     }
 
     /// Like `Display`, but a secret pattern is not hidden, so the result must never be shown.
-    pub fn spelt_out(&self) -> String {
+    pub fn unredacted(&self) -> String {
         [&self.key, self.sign(), self.pattern_text()].concat()
     }
 

@@ -94,7 +94,7 @@ impl RecordWrite {
     }
 
     /// Returns a read-only copy, which compares the same records and writes nothing.
-    pub fn as_look(&self) -> Arc<Self> {
+    pub fn as_read_only(&self) -> Arc<Self> {
         Arc::new(Self { expected: self.expected.clone(), ..Self::default() })
     }
 

@@ -25,7 +25,7 @@ pub enum Basis {
     /// The item's store decided it. A remote store also returns the budget's state after the call.
     Store(Option<Meter>),
     /// This replica decided it from something that the store gave it earlier: a lease, or a recent denial.
-    Copy,
+    Cached,
     /// The store gave no verdict.
     Degraded(Box<Degraded>),
 }
@@ -77,19 +77,19 @@ impl Verdict {
 
 impl Outcome {
     /// A placeholder for the outcome of an item that has not been decided yet.
-    pub const PENDING: Self = Self { reading: Reading::FITS, basis: Basis::Copy };
+    pub const PENDING: Self = Self { reading: Reading::FITS, basis: Basis::Cached };
 
     pub fn meter(&self) -> Option<&Meter> {
         match &self.basis {
             Basis::Store(meter) => meter.as_ref(),
-            Basis::Copy | Basis::Degraded(_) => None,
+            Basis::Cached | Basis::Degraded(_) => None,
         }
     }
 
     pub fn degraded(&self) -> Option<&Degraded> {
         match &self.basis {
             Basis::Degraded(degraded) => Some(degraded),
-            Basis::Store(_) | Basis::Copy => None,
+            Basis::Store(_) | Basis::Cached => None,
         }
     }
 

@@ -4,9 +4,10 @@ use super::*;
 use crate::{
     algorithm::ChargePosition,
     features::{
-        FeatureChecks, ItemFeatures,
+        ItemFeatures,
         adaptive::{self, Adaptive, AdaptiveCheck, Sample},
         fair::Tenant,
+        store::FeatureChecks,
     },
     time::Micros,
 };
@@ -106,7 +107,7 @@ fn random_settle(rng: &mut Rng, charge: &Item, is_slow: bool) -> Item {
 
 #[tokio::test]
 async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     let (mut over_share, mut falls, mut rises) = ([0, 0], 0, 0);
     for seed in 0..std::env::var("PARITY_SEEDS").map_or(50, |count| count.parse().unwrap()) {
         let rng = &mut Rng::with_seed(seed);
@@ -116,7 +117,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
         for round in 0..120 {
             let period = pools[0].rate.period.min(HOUR);
             let longest = period / [1, 16, 400][rng.usize(..80).min(2)];
-            twins.clock.set(twins.clock.now() + rng.u64(..longest));
+            stores.clock.set(stores.clock.now() + rng.u64(..longest));
             let mut calls = Vec::new();
             for _ in 0..rng.usize(1..12) {
                 let mut call = Call::of([pools[rng.usize(..4) / 3].random_item(rng)]);
@@ -137,7 +138,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
                 calls.push(Call::single(random_settle(rng, &charge, round / 20 % 2 == 0)));
             }
             rng.shuffle(&mut calls);
-            let verdicts = decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await;
+            let verdicts = decide_alike(&stores, &calls, &format!("seed {seed}.{round}")).await;
             for (item, outcome) in
                 calls.iter().zip(&verdicts).flat_map(|(call, verdict)| verdict.with_items(call))
             {

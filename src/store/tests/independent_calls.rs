@@ -10,7 +10,7 @@ fn plain_check(rng: &mut Rng, rate: Rate) -> Check {
 
 #[tokio::test]
 async fn independent_calls_of_any_width_answer_alike_under_one_limit_or_several() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     let (mut allowed, mut denied) = (0, 0);
     for seed in 0..150 {
         let (rng, mut now) = (&mut Rng::with_seed(seed), Clock::MANUAL_START);
@@ -21,7 +21,7 @@ async fn independent_calls_of_any_width_answer_alike_under_one_limit_or_several(
             .collect();
         for round in 0..20 {
             now += rng.u64(..rates[0].period / 4);
-            twins.clock.set(now);
+            stores.clock.set(now);
             let checks: Vec<_> = rates.iter().map(|&rate| plain_check(rng, rate)).collect();
             let (first, width) = (rng.usize(..3), rng.usize(1..=3));
             let call = |caller: u64| {
@@ -33,7 +33,7 @@ async fn independent_calls_of_any_width_answer_alike_under_one_limit_or_several(
                 Arc::new(call)
             };
             let calls: Vec<_> = (0..rng.u64(1..6)).map(call).collect();
-            for verdict in decide_alike(&twins, &calls, &format!("seed {seed}.{round}")).await {
+            for verdict in decide_alike(&stores, &calls, &format!("seed {seed}.{round}")).await {
                 *if verdict.allowed { &mut allowed } else { &mut denied } += 1;
             }
         }
@@ -43,17 +43,17 @@ async fn independent_calls_of_any_width_answer_alike_under_one_limit_or_several(
 
 #[tokio::test]
 async fn an_unreadable_key_keeps_the_rest_of_its_call_from_being_charged() {
-    let twins = Twins::start().await;
+    let stores = StorePair::start().await;
     let rate = Rate { algorithm: Algorithm::FixedWindow, limit: 10, period: HOUR };
-    twins.remote.decide(&spend(0, &rate, 1)).await.unwrap();
-    let name: String = twins.server.run("RANDOMKEY");
-    twins.server.run::<()>(&format!("SET {name} something-else"));
+    stores.remote.decide(&spend(0, &rate, 1)).await.unwrap();
+    let name: String = stores.server.run("RANDOMKEY");
+    stores.server.run::<()>(&format!("SET {name} something-else"));
 
     for budgets in [[0, 1, 2], [1, 0, 2], [1, 2, 0]] {
         let mut call = Call::default();
         call.items.extend(budgets.map(|number| spend(number, &rate, 1).items[0].clone()));
-        let failure = twins.remote.decide(&Arc::new(call)).await.err();
+        let failure = stores.remote.decide(&Arc::new(call)).await.err();
         assert_eq!(failure, Some(Cause::Unreadable.not_run()));
-        assert_eq!(twins.server.run::<u64>("DBSIZE"), 1);
+        assert_eq!(stores.server.run::<u64>("DBSIZE"), 1);
     }
 }

@@ -44,7 +44,7 @@ impl PolicyStats {
         let returned = self.of_some_rules(policy, holds, |stats| &stats.returned);
         page.add(
             "penstock_cost_returned_total",
-            "Cost given back by settles and refunds.",
+            "Cost returned by settles and refunds.",
             returned,
         )?;
         let priced = self.of_priced_limits(policy);
@@ -55,7 +55,11 @@ impl PolicyStats {
             charged,
         )?;
         let returned = priced.iter().map(|(labels, flow)| (labels, flow.returned));
-        page.add("penstock_priced_cost_returned_total", "Cost given back to it.", returned)?;
+        page.add(
+            "penstock_priced_cost_returned_total",
+            "Cost returned to a limit with a price list.",
+            returned,
+        )?;
         let can_block =
             |rule: &Rule| rule.limits.iter().any(|limit| limit.features.block.is_some());
         let blocks = self.of_some_rules(policy, can_block, |stats| &stats.blocks);

@@ -85,7 +85,10 @@ impl Overrides {
             && (!self.are_read(StoreId::DEFAULT) || default.record(key).is_some());
         is_elsewhere
             || dated.is_some_and(|key| self.record(store, key).is_some())
-            || self.table(store).record(key).is_some_and(|record| record.details.has_history())
+            || self
+                .table(store)
+                .record(key)
+                .is_some_and(|record| record.details.must_outlive_expiry())
     }
 
     /// Removes the default store's record under a key for which `store` has its own.
@@ -101,7 +104,7 @@ impl Overrides {
     pub async fn expire(&self, id: StoreId) -> Result<(), Failure> {
         let (store, now) = (self.of(id), self.of(id).now());
         let knows_originals = self.are_read(StoreId::DEFAULT);
-        let is_due = |Record { allowance, details }| match details.has_history() {
+        let is_due = |Record { allowance, details }| match details.must_outlive_expiry() {
             true => knows_originals && allowance.expires.saturating_add(ENDED_KEPT_FOR) <= now,
             false => allowance.expires <= now,
         };

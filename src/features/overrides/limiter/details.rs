@@ -48,7 +48,7 @@ impl Details {
     }
 
     /// Whether the record must be kept after it expires, so that no original takes its place.
-    pub(super) fn has_history(&self) -> bool {
+    pub(super) fn must_outlive_expiry(&self) -> bool {
         self.original.is_some() || self.hides_original
     }
 }

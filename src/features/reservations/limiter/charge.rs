@@ -57,11 +57,11 @@ impl StoredCharge {
                 || limit.cost.is_some() && !params.kind.has_permits(),
             ..Self::default()
         }
-        .made_as(item)
+        .with_item(item)
     }
 
     /// Fills in the charge's budget and parameters from `item`.
-    pub(super) fn made_as(self, item: &Item) -> Self {
+    pub(super) fn with_item(self, item: &Item) -> Self {
         let params = item.params();
         Self {
             digest: item.key.digest.to_vec().into(),
@@ -138,7 +138,7 @@ impl StoredCharge {
             self.pool.as_ref().map(|pool| pool.features(key, sample)).unwrap_or_default();
         item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner }| {
             let (domain, name) = (domain.into(), name.into());
-            Arc::new(Label { domain, name, owner, calendar, granted: 0, is_dated: true })
+            Arc::new(Label { domain, name, owner, calendar, granted: 0, may_be_stale: true })
         });
         Some(item)
     }

@@ -76,7 +76,7 @@ impl Attempt {
             charges: Vec::new(),
             charged_at: now,
             kept_until: 0,
-            stands_in: true,
+            is_all_local: true,
             ..part.record.clone()
         };
         for (&at, charge) in part.positions.iter().zip(&part.record.charges) {
@@ -85,11 +85,11 @@ impl Attempt {
                 .and_then(|degraded| degraded.local_charge.as_ref())
             {
                 Some(local) => {
-                    let mut charge = charge.clone().made_as(local);
+                    let mut charge = charge.clone().with_item(local);
                     charge.row = 0;
                     record.charges.push(charge);
                 }
-                None => record.stands_in &= charge.is_fixed,
+                None => record.is_all_local &= charge.is_fixed,
             }
         }
         if record.charges.is_empty() {

@@ -183,7 +183,7 @@ impl Reservations {
             Some(refusal @ UpdateResult::Refused(_)) => Ok(refusal),
             // The limits were decided on this replica's local share and have been corrected there, so a
             // failure of the store is not reported.
-            Some(UpdateResult::Settled(record)) if record.stands_in => {
+            Some(UpdateResult::Settled(record)) if record.is_all_local => {
                 self.apply_or_retry(update).await.or(Ok(UpdateResult::Awaited))
             }
             _ => self.apply_or_retry(update).await,

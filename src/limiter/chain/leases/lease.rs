@@ -60,7 +60,7 @@ impl Lease {
         self.top_up.is_none() && self.used_at + idle_span <= now
     }
 
-    pub fn is_too_far_for(&self, deadline: Instant) -> bool {
+    pub fn is_slower_than(&self, deadline: Instant) -> bool {
         self.is_distant && time::now() + self.round_trip > deadline
     }
 

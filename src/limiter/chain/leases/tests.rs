@@ -37,10 +37,10 @@ async fn a_lease_is_spent_with_no_round_trip_and_refunded_when_idle() {
     assert_eq!(admitted(&replica, "k", 11).await, 11);
     assert_eq!(outcome(&other, &request("k*0")).await, "ok 899");
     rig.at("999ms");
-    replica.chain.leases.give_back_idle().await;
+    replica.chain.leases.refund_idle().await;
     assert_eq!(outcome(&replica, &request("k")).await, "ok 988");
     rig.at("2s");
-    replica.chain.leases.give_back_idle().await;
+    replica.chain.leases.refund_idle().await;
     assert_eq!(outcome(&other, &request("k*0")).await, "ok 988");
 
     admitted(&replica, "k", 1).await;
@@ -69,7 +69,7 @@ async fn replicas_never_spend_more_than_the_limit_and_in_the_end_spend_all() {
             }
             for replica in &replicas {
                 replica.finish().await;
-                replica.chain.leases.give_back_all().await;
+                replica.chain.leases.refund_all().await;
             }
             assert_eq!(
                 spent + admitted(&replicas[0], &format!("k={seed}"), 90).await,
@@ -89,7 +89,7 @@ async fn a_windows_lease_ends_with_the_window() {
     rig.at("60s");
     assert_eq!(admitted(&other, "k*100", 1).await, 1);
     assert_eq!(admitted(&replica, "k", 1).await, 0);
-    replica.chain.leases.give_back_all().await;
+    replica.chain.leases.refund_all().await;
     assert_eq!(admitted(&replica, "k", 1).await, 0, "nothing goes back to a later window");
 }
 
@@ -99,7 +99,7 @@ async fn a_lease_keeps_calls_all_or_nothing_and_yields_to_other_numbers() {
         two_replicas("algorithm: token_bucket, limit: 100, per: 1d, lease: 20").await;
     assert_eq!(admitted(&replica, "k strict", 10).await, 3);
     assert_eq!(admitted(&replica, "k@3/1d", 1).await, 0);
-    replica.chain.leases.give_back_all().await;
+    replica.chain.leases.refund_all().await;
     assert_eq!(outcome(&replica, &request("k*0")).await, "ok 97");
 }
 

@@ -42,7 +42,7 @@ impl Window {
     /// Updates the window from an item on its budget, and prorates the meter if the window was cut short.
     pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
         let latest_label =
-            item.place.label.as_ref().filter(|label| !label.is_dated || self.label == 0);
+            item.place.label.as_ref().filter(|label| !label.may_be_stale || self.label == 0);
         if let Some(label) = latest_label.filter(|label| digest(label) != self.label) {
             (self.label, self.new_label, self.is_changed) =
                 (digest(label), Some(label.clone()), true);

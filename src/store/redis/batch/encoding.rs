@@ -47,7 +47,7 @@ enum Field {
 const PARAMS: &[(&str, Field)] = &[
     ("kind_number", Field::Number(|params| params.kind as u64)),
     ("action", Field::Number(|params| params.action as u64)),
-    ("even_over", Field::Flag(|params| params.action.charges(false, false))),
+    ("charges_if_over", Field::Flag(|params| params.action.charges(false, false))),
     ("shadow", Field::Flag(|params| params.shadow)),
     ("period", Field::Number(|params| params.period)),
     ("rate", Field::Number(|params| params.rate)),

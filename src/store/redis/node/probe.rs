@@ -121,7 +121,7 @@ impl Probe<'_> {
         let mut samples: Vec<_> = kinds.iter().map(|&kind| sample(kind, home, 1)).collect();
         for key in &needs.classic_keys {
             let mut item = sample(Kind::SIMPLEST, home, 1);
-            item.move_to(key.clone());
+            item.use_classic_key(key.clone());
             samples.push(item);
         }
         if self.mode == Mode::Proxy {

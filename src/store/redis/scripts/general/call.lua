@@ -84,7 +84,7 @@ local function decide_call(checks, count, vetoed)
   for i = 1, count do
     local check = checks[i]
     local params = check.params
-    local due = params.even_over and not check.is_barred
+    local due = params.charges_if_over and not check.is_barred
     if check.fits then
       due = params.action == CHARGE_ALWAYS or (allowed and params.action ~= REFUND)
     end

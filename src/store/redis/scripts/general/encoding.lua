@@ -22,7 +22,7 @@ local function read_params(packed, position)
   local
     kind_number,
     action,
-    even_over,
+    charges_if_over,
     shadow,
     period,
     rate,
@@ -38,7 +38,7 @@ local function read_params(packed, position)
   return {
     kind_number = kind_number,
     action = action,
-    even_over = even_over == 1,
+    charges_if_over = charges_if_over == 1,
     shadow = shadow == 1,
     period = period,
     rate = rate,

@@ -30,7 +30,7 @@ local function decide_independent(first, width, count, written)
       elseif verdict ~= UNREADABLE then
         local due = verdict == ADMITTED or params.action == CHARGE_ALWAYS
         if params.need > room then
-          verdict, due = DENIED, params.even_over
+          verdict, due = DENIED, params.charges_if_over
         end
         local amount = used + params.cost <= params.ceiling and params.cost or params.ceiling - used
         if turn >= 0 and due and amount > 0 then

@@ -16,7 +16,7 @@ local function decide_identical(budget, params, count)
   elseif spare < cost * (count - 1) then
     admitted = floor(spare / cost) + 1
   end
-  if charge(params, used, cost * (params.even_over and count or admitted)) or changed then
+  if charge(params, used, cost * (params.charges_if_over and count or admitted)) or changed then
     keep(budget, params.meter)
   end
   return pack('<H', admitted)

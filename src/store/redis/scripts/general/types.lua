@@ -4,7 +4,7 @@
 ---@field kind_number integer
 ---@field meter? Meter
 ---@field action integer
----@field even_over boolean  Whether it is charged even if it does not fit.
+---@field charges_if_over boolean  Whether it is charged even if it does not fit.
 ---@field shadow boolean
 ---@field period number
 ---@field rate number
