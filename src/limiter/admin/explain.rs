@@ -238,10 +238,10 @@ fn wait(wait: Wait) -> Option<String> {
 
 /// For an item that does not fit, describes how a real call could differ from this read-only result.
 fn caveat(item: &Item, reading: &Reading) -> Option<String> {
-    let started_block = item.features.block().is_some_and(|block| block.can_offend);
+    let would_block = item.features.block().is_some_and(|block| block.can_offend);
     let text = match item.params() {
         _ if reading.fits || reading.blocked_for > 0 => return None,
-        _ if started_block => "sending it now would also begin a block",
+        _ if would_block => "sending it now would also begin a block",
         _ if item.handling.lease.is_some() => "a replica that has leased units may still admit it",
         params if params.action == Action::ChargeAlways && !params.kind.has_window_totals() => {
             "denied calls count too, so sending it now would lengthen the wait"
