@@ -28,6 +28,8 @@ pub mod reservations;
 pub mod shadows;
 mod store;
 
+#[cfg(test)]
+pub use self::store::FeatureChecks;
 pub use self::{
     compatibility::StoreKinds,
     limiter::{learn, plan},

@@ -41,7 +41,7 @@ const COLUMNS: [Column; 10] = [
 ];
 
 /// The titles of the columns that are also given as ratios.
-const COMPARED: [&str; 4] = ["Decisions/s", "Server µs", "Redis µs", "Script µs"];
+const COMPARED: [&str; 5] = ["Decisions/s", "p50 ms", "Server µs", "Redis µs", "Script µs"];
 
 struct Spread {
     lowest: f64,

@@ -29,26 +29,17 @@ mod pgbench;
 mod plain_script;
 mod scenarios;
 mod service;
+mod session;
 mod stage;
 mod through_envoy;
 mod wire;
 
 use std::{fs, num::NonZeroUsize, path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
-use self::{
-    figures::{Figures, Row},
-    gate::GateClient,
-    pgbench::Pgbench,
-    plain_script::ScriptClient,
-    scenarios::{Callers, Scenario},
-    service::{Contender, Replica},
-    stage::Stage,
-    through_envoy::EnvoyClient,
-    wire::{Client, Tally},
-};
+use self::{figures::Row, scenarios::Scenario, service::Contender, session::Session};
 
 #[derive(Parser)]
 struct Flags {
@@ -70,9 +61,11 @@ struct Flags {
     /// Its process, for CPU and memory
     #[arg(long, requires = "address")]
     pid: Option<u32>,
-    #[arg(long, default_value = "3")]
+    /// How many turns each contender takes
+    #[arg(long, default_value = "15")]
     rounds: NonZeroUsize,
-    #[arg(long, default_value = "3")]
+    /// The length of a turn
+    #[arg(long, default_value = "0.3")]
     seconds: f64,
     /// Calls a second in `busy-rate`
     #[arg(long, default_value = "30000")]
@@ -149,14 +142,12 @@ fn main() -> Result<()> {
         }
     }
 
-    // Round by round, so that a slow spell of the machine falls on every contender.
-    let time = Duration::from_secs_f64(flags.seconds);
-    for round in 1..=flags.rounds.get() {
-        eprintln!("round {round} of {}", flags.rounds);
-        for Run { scenario, contender, row } in &mut runs {
-            let figures = measure(contender, scenario, time)
-                .with_context(|| format!("{} in {}", row.service, row.scenario))?;
-            row.rounds.push(figures);
+    for (number, scenario) in scenarios.iter().enumerate() {
+        let family = scenario.family(&scenarios);
+        if scenarios[..number].iter().all(|earlier| earlier.family(&scenarios) != family) {
+            eprintln!("measuring {family}");
+            let compared = runs.iter_mut().filter(|run| run.scenario.family(&scenarios) == family);
+            take_turns(compared.collect(), &flags)?;
         }
     }
 
@@ -169,102 +160,19 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Loads a stage for so long.
-type Load<'a> = Box<dyn FnMut(Duration) -> Result<Tally> + 'a>;
-
-/// Every budget exists when this returns, so that what is measured is the steady state.
-fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> Result<Load<'a>> {
-    if matches!(contender, Contender::PlainScript) {
-        let mut client = ScriptClient::connect(stage.redis_url(), scenario.values)?;
-        return Ok(Box::new(move |time| client.run(scenario.pace, time)));
+/// All the runs stay up and take short turns, so that a slow spell of the machine falls on each of them.
+fn take_turns(mut runs: Vec<&mut Run>, flags: &Flags) -> Result<()> {
+    let name = |row: &Row| format!("{} in {}", row.service, row.scenario);
+    let mut sessions = Vec::new();
+    for run in &runs {
+        sessions.push(Session::start(run.contender, run.scenario).with_context(|| name(&run.row))?);
     }
-    if let (Contender::PlainUpdate, Some(postgres)) = (contender, stage.postgres()) {
-        let client = Pgbench::prepare(postgres, scenario)?;
-        return Ok(Box::new(move |time| client.run(time)));
-    }
-    let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
-    let messages = scenario.messages();
-    let first = [scenario.message(0, scenario.first_cost)];
-    Client::connect(&addresses, 1)?.fill(&first, 1, (scenario.first_cost > 0).into())?;
-    Client::connect(&addresses, 4)?.fill(&messages, 256, messages.len() as u64)?;
-    Client::connect(&addresses, 2)?.fill(&messages, 2, scenario.prefill)?;
-    Ok(match scenario.callers {
-        Callers::Direct(connections) => {
-            let mut client = Client::connect(&addresses, connections)?;
-            client.set_settling(scenario.settles);
-            Box::new(move |time| client.run(&messages, scenario.pace, time))
-        }
-        Callers::Gate(connections) => {
-            let address = stage.replicas[0].http_address().context("only Penstock has a gate")?;
-            let mut client = GateClient::connect(
-                address,
-                connections,
-                (0..scenario.values).map(scenario.spell_value),
-            )?;
-            Box::new(move |time| client.run(time))
-        }
-        Callers::Envoy => {
-            let mut client = EnvoyClient::start(&addresses[0], scenario.values)?;
-            Box::new(move |time| client.run(time))
-        }
-    })
-}
-
-/// A bucket's keys expire together at each quarter of its period, which can spoil one try but not two.
-fn measure(contender: &Contender, scenario: &Scenario, time: Duration) -> Result<Figures> {
-    for _ in 0..2 {
-        if let Some(figures) = try_to_measure(contender, scenario, time)? {
-            return Ok(figures);
+    for _ in 0..flags.rounds.get() {
+        for (run, session) in runs.iter_mut().zip(&mut sessions) {
+            let figures = session.take_turn(Duration::from_secs_f64(flags.seconds));
+            run.row.rounds.push(figures.with_context(|| name(&run.row))?);
         }
     }
-    bail!("budgets expired during the run")
-}
-
-/// None if budgets expired meanwhile.
-fn try_to_measure(
-    contender: &Contender,
-    scenario: &Scenario,
-    time: Duration,
-) -> Result<Option<Figures>> {
-    let stage = Stage::set(contender, scenario);
-    let mut load = connect(&stage, contender, scenario)?;
-    load(time / 2)?;
-
-    let before = stage.usage();
-    let started = support::process::now();
-    let mut tally = load(time)?;
-    let seconds = started.elapsed().as_secs_f64();
-    let after = stage.usage();
-    // Before the scrape, whose page is large in a large policy.
-    let server_megabytes = stage.replicas.first().and_then(Replica::peak_megabytes).unwrap_or(0.0);
-
-    let calls = tally.latencies.len();
-    let failures: f64 = stage.replicas.iter().map(Replica::store_failures).sum();
-    ensure!(tally.faulty == 0 && failures == 0.0, "some answers were degraded or missing");
-    let has_settled = |replica: &Replica| !scenario.settles || replica.has_settled_all();
-    ensure!(stage.replicas.iter().all(has_settled), "some settles closed no reservation");
-    let expected = if scenario.keys == ["denied"] { calls } else { 0 };
-    ensure!(tally.denied as usize == expected, "{} of {calls} calls were denied", tally.denied);
-    if stage.redis_total("expired_keys") > 0.0 {
-        return Ok(None);
-    }
-
-    // Through Envoy they are differences, already in the order of the requests' own latencies.
-    if scenario.callers != Callers::Envoy {
-        tally.latencies.sort_unstable();
-    }
-    let calls = calls as f64;
-    let millis_at = |share: f64| tally.latencies[(share * calls) as usize].as_secs_f64() * 1e3;
-    Ok(Some(Figures {
-        decisions_a_second: calls / seconds,
-        p50_millis: millis_at(0.5),
-        p99_millis: millis_at(0.99),
-        p999_millis: millis_at(0.999),
-        server_micros: (after.server_micros - before.server_micros) / calls,
-        redis_micros: (after.redis_micros - before.redis_micros) / calls,
-        script_micros: (after.script_micros - before.script_micros) / calls,
-        redis_commands: (after.redis_commands - before.redis_commands) / calls,
-        commits: (after.commits - before.commits) / calls,
-        server_megabytes,
-    }))
+    let mut ended = runs.iter().zip(sessions);
+    ended.try_for_each(|(run, session)| session.finish().with_context(|| name(&run.row)))
 }

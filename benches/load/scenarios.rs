@@ -224,6 +224,12 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
 }
 
 impl Scenario {
+    /// Names the scenario among `all` that this one is a variation of, directly or not, or else this one.
+    pub fn family(&self, all: &[Self]) -> &'static str {
+        let varied = all.iter().find(|other| self.against == Some(other.name));
+        varied.map_or(self.name, |varied| varied.family(all))
+    }
+
     pub fn threads_each(&self) -> String {
         self.threads.unwrap_or_else(|| thread::available_parallelism().unwrap().get()).to_string()
     }

@@ -15,6 +15,8 @@ mod store;
 #[cfg(test)]
 mod tests;
 
+#[cfg(test)]
+pub use self::store::Edit;
 pub use self::{
     limiter::{Address, Details, Grant, Table},
     policy::{DescriptorDigests, limit_tag},

@@ -6,7 +6,7 @@ use jiff::{Timestamp, civil::date};
 use super::algorithm::Calendar;
 use crate::{
     features::{
-        overrides::{Grant, store::Edit},
+        overrides::{Edit, Grant},
         pricing::tests::{reserve, used},
     },
     limiter::{

@@ -6,7 +6,7 @@ use crate::{
     features::{
         adaptive::tests::ADAPTIVE,
         fair::tests::POOL,
-        overrides::{Allowance, store::Edit},
+        overrides::{Allowance, Edit},
         pricing::tests::{reserve, used},
         reservations::{Actual, SettleState::Settled},
     },

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use super::outcome;
 use crate::{
     features::{
-        overrides::{Allowance, Edited, store::Edit},
+        overrides::{Allowance, Edit, Edited},
         pricing::tests::{reserve, used},
         reservations::SettleState::{AlreadySettled, Settled, Unknown},
     },

@@ -23,12 +23,6 @@ use crate::{
     store::{Call, ClassicKey, Item},
 };
 
-pub fn without(what: &str) -> bool {
-    static W: std::sync::LazyLock<String> =
-        std::sync::LazyLock::new(|| std::env::var("WITHOUT").unwrap_or_default());
-    W.contains(what)
-}
-
 #[derive(Default)]
 pub struct Batch {
     /// See `Mode::routing_key_of`.
@@ -119,10 +113,8 @@ impl Batch {
         let call = expanded.as_deref().unwrap_or(call);
         match (&*call.items, fair::as_bucket_call(call)) {
             _ if call.has_records() => self.push_call(call),
-            ([item], _) if !call.vetoed && is_plain(item) && !without("identical") => {
-                self.push_identical(item)
-            }
-            (_, Some((pool, tenant, weight))) if !without("fair") => {
+            ([item], _) if !call.vetoed && is_plain(item) => self.push_identical(item),
+            (_, Some((pool, tenant, weight))) => {
                 let (check, tenant) = (self.enter(pool), self.enter(tenant).budget);
                 self.budgets[check.budget].joinable_step = None;
                 self.add_step(Step::FairBucket { check, tenant, weight });

@@ -4,10 +4,9 @@ use super::*;
 use crate::{
     algorithm::ChargePosition,
     features::{
-        ItemFeatures,
+        FeatureChecks, ItemFeatures,
         adaptive::{self, Adaptive, AdaptiveCheck, Sample},
         fair::Tenant,
-        store::FeatureChecks,
     },
     time::Micros,
 };

@@ -8,8 +8,6 @@ use crate::algorithm::{ChargePosition, Params};
 /// The first of the four `u16` that begin a step. Each variant's comment lists the other three.
 #[derive(Clone, Copy, PartialEq)]
 pub enum StepKind {
-    /// First budget, checks per call, number of calls. Each check's parameter number follows.
-    Independent = 0,
     /// Budget, parameters, number of calls.
     Identical = 1,
     /// 1 if vetoed, number of feature entries, number of checks. Each check follows as budget, parameters and
@@ -22,7 +20,8 @@ pub enum StepKind {
     /// The placeholder's budget or 0, and the two halves of the length in bytes of the step that follows.
     /// That step is a call with records.
     Recorded = 5,
-    /// Like `Independent`, but each call also writes one new record.
+    /// First budget, checks per call, number of calls. Each check's parameter number follows. The calls are
+    /// independent, and each writes one new record.
     Opening = 6,
 }
 
@@ -79,7 +78,6 @@ mod tests {
         ("CHARGE_ADMITTED", Action::ChargeAdmitted as u8),
         ("CHARGE_ALWAYS", Action::ChargeAlways as u8),
         ("REFUND", Action::Refund as u8),
-        ("INDEPENDENT", StepKind::Independent as u8),
         ("IDENTICAL", StepKind::Identical as u8),
         ("PLAIN", StepKind::Plain as u8),
         ("FAIR_BUCKET", StepKind::FairBucket as u8),

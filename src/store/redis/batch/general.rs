@@ -48,24 +48,18 @@ impl Batch {
     /// Writes consecutive similar steps as one. That is done here because only the complete batch shows which
     /// steps are independent.
     fn write_steps(&self, packed: &mut Vec<u8>, may_be_full: bool) {
-        let independent = |step| self.as_independent_call(step, may_be_full);
-        let are_alike = |a: &_, b: &_| match (
-            self.as_independent_call(a, may_be_full),
-            self.as_independent_call(b, may_be_full),
-        ) {
-            (Some((a_kind, a)), Some((b_kind, b))) => a_kind == b_kind && have_same_params(a, b),
-            _ => {
-                matches!((a, b), (Step::FairBucket { check, .. }, Step::FairBucket { check: next, .. }) if check == next)
-            }
+        let opening = |step| self.as_opening(step, may_be_full);
+        let are_alike = |a: &Step, b: &Step| match (a, b) {
+            (Step::FairBucket { check: a, .. }, Step::FairBucket { check: b, .. }) => a == b,
+            _ => (self.as_opening(a, may_be_full).zip(self.as_opening(b, may_be_full)))
+                .is_some_and(|(a, b)| have_same_params(a, b)),
         };
         for group in self.steps.chunk_by(are_alike) {
             let count = group.len() as u16;
-            match (independent(&group[0]), &group[0]) {
-                (Some((kind, checks)), _) => {
-                    put(
-                        packed,
-                        &[kind as u16, number(checks[0].budget), checks.len() as u16, count],
-                    );
+            match (opening(&group[0]), &group[0]) {
+                (Some(checks), _) => {
+                    let first = number(checks[0].budget);
+                    put(packed, &[StepKind::Opening as u16, first, checks.len() as u16, count]);
                     checks.iter().for_each(|check| put(packed, &[number(check.params)]));
                 }
                 (None, Step::Identical { check, calls }) => {
@@ -105,11 +99,7 @@ impl Batch {
             put(packed, &[StepKind::Recorded as u16, recorded.placeholder.map_or(0, number), 0, 0]);
         }
         let start = packed.len();
-        let kind = if call.is_plain && !super::without("plain") {
-            StepKind::Plain
-        } else {
-            StepKind::Call
-        };
+        let kind = if call.is_plain { StepKind::Plain } else { StepKind::Call };
         put(
             packed,
             &[kind as u16, call.vetoed.into(), call.feature_count, call.checks.len() as u16],
@@ -124,29 +114,12 @@ impl Batch {
         }
     }
 
-    /// If the step is one independent call, with or without a new record, returns its kind and its checks.
-    fn as_independent_call<'a>(
-        &'a self,
-        step: &'a Step,
-        may_be_full: bool,
-    ) -> Option<(StepKind, &'a [Check])> {
-        let kind = match step {
-            Step::Identical { calls: 1, .. } | Step::Call(CallStep { recorded: None, .. })
-                if !super::without("independent") =>
-            {
-                StepKind::Independent
-            }
-            Step::Call(CallStep { recorded: Some(recorded), .. })
-                if recorded.only_opens
-                    && !may_be_full
-                    && self.records.is_named_by_one(recorded.call)
-                    && !super::without("opening") =>
-            {
-                StepKind::Opening
-            }
-            _ => return None,
-        };
-        Some((kind, self.independent_checks(step)?))
+    /// Returns the step's checks if it is an independent call that only writes one new record.
+    fn as_opening<'a>(&'a self, step: &'a Step, may_be_full: bool) -> Option<&'a [Check]> {
+        let Step::Call(CallStep { recorded: Some(recorded), .. }) = step else { return None };
+        let is_opening =
+            recorded.only_opens && !may_be_full && self.records.is_named_by_one(recorded.call);
+        self.independent_checks(step).filter(|_| is_opening)
     }
 }
 

@@ -51,7 +51,6 @@ do
   end
 end
 
---include general/independent_calls.lua
 --include general/budgets.lua
 --include general/call.lua
 
@@ -80,9 +79,7 @@ end
 while position <= #steps do
   local kind, first, second, count
   kind, first, second, count, position = unpack_from('<HHHH', steps, position)
-  if kind == INDEPENDENT then
-    decide_independent(first, second, count)
-  elseif kind == IDENTICAL then
+  if kind == IDENTICAL then
     verdicts[#verdicts + 1] = decide_identical(first, all_params[second], count)
   elseif kind == PLAIN and admit_plain(count) then
     verdicts[#verdicts + 1], position = ADMITTED, position + count * CHECK_SIZE

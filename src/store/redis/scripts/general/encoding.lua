@@ -3,7 +3,6 @@
 local CHARGE_ADMITTED = 0
 local CHARGE_ALWAYS = 1
 local REFUND = 2
-local INDEPENDENT = 0
 local IDENTICAL = 1
 local PLAIN = 3
 local FAIR_BUCKET = 4
