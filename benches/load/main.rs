@@ -48,6 +48,9 @@ struct Flags {
     /// Also measures this other Penstock binary
     #[arg(long, value_name = "PATH", conflicts_with = "address")]
     baseline: Option<PathBuf>,
+    /// Also measures this build with each of these numbers of threads
+    #[arg(long, value_name = "N,N", value_delimiter = ',', conflicts_with = "address")]
+    threads: Vec<String>,
     /// Also measures drop-in mode, in the scenarios that peers run
     #[arg(long, conflicts_with = "address")]
     drop_in: bool,
@@ -82,6 +85,8 @@ impl Flags {
         }
         let mut contenders =
             vec![Contender::Penstock, Contender::PlainScript, Contender::PlainUpdate];
+        contenders
+            .extend(self.threads.iter().cloned().map(|count| Contender::FixedThreads { count }));
         contenders.extend(self.drop_in.then_some(Contender::DropIn));
         if let Some(path) = &self.baseline {
             // A server runs in a directory of its own, where a relative path would be lost.
@@ -136,7 +141,7 @@ fn main() -> Result<()> {
     let mut runs = Vec::new();
     for scenario in &scenarios {
         for contender in contenders.iter().filter(|contender| contender.can_run(scenario)) {
-            let service = contender.name().to_owned();
+            let service = contender.name();
             let row = Row { scenario: scenario.name, service, rounds: Vec::new() };
             runs.push(Run { scenario, contender, row });
         }

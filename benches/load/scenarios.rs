@@ -1,6 +1,6 @@
 //! What is measured.
 
-use std::{net::Ipv4Addr, thread};
+use std::net::Ipv4Addr;
 
 use crate::{
     support::client::{RateLimitRequest, request},
@@ -19,8 +19,8 @@ const MANY: u32 = 100_000;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Store {
     Redis,
-    /// With 2 ms added to each round trip.
-    DistantRedis,
+    /// With so many milliseconds added to each round trip.
+    DistantRedis(u64),
     Cluster,
     Memory,
     Postgres,
@@ -53,8 +53,6 @@ pub struct Scenario {
     pub pace: Pace,
     pub callers: Callers,
     pub replicas: usize,
-    /// For each replica, a peer's too. None leaves it one for each core.
-    pub threads: Option<usize>,
     pub store: Store,
     pub headers: bool,
     /// Rules for single values, beside the general ones.
@@ -84,7 +82,6 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         pace: Pace::Closed(256),
         callers: Callers::Direct(4),
         replicas: 1,
-        threads: None,
         store: Store::Redis,
         headers: false,
         exact_rules: 0,
@@ -108,6 +105,13 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         pace: Pace::Closed(64),
         ..spread.clone()
     };
+    let distant = |name, millis| Scenario {
+        name,
+        store: Store::DistantRedis(millis),
+        pace: slow,
+        values: 10_000,
+        ..spread.clone()
+    };
     let addresses = Scenario {
         spell_value: |number| Ipv4Addr::from(0x0a00_0000 + number).to_string(),
         ..own("100k-addresses")
@@ -127,7 +131,16 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
     };
     vec![
         mesh.clone(),
-        Scenario { name: "mesh-1-thread", threads: Some(1), ..mesh },
+        Scenario {
+            name: "mesh-no-rule",
+            keys: &["nothing"],
+            for_peers: false,
+            against: Some(mesh.name),
+            ..mesh
+        },
+        distant("distant-2ms", 2),
+        distant("distant-5ms", 5),
+        Scenario { pace: Pace::Closed(256), ..distant("distant-busy", 2) },
         Scenario { callers: Callers::Envoy, values: 1_000, for_peers: true, ..own("envoy") },
         Scenario {
             limit: BUCKET,
@@ -191,7 +204,12 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
             ..own("concurrency")
         },
         Scenario { limit: LEASED, ..hot("lease") },
-        Scenario { limit: LEASED, store: Store::DistantRedis, pace: slow, ..hot("lease-distant") },
+        Scenario {
+            limit: LEASED,
+            store: Store::DistantRedis(2),
+            pace: slow,
+            ..hot("lease-distant")
+        },
         Scenario { store: Store::Memory, pace: slow, ..hot("memory") },
         Scenario { store: Store::Postgres, ..hot("postgres-hot") },
         Scenario { store: Store::Postgres, ..own("postgres-100k") },
@@ -228,10 +246,6 @@ impl Scenario {
     pub fn family(&self, all: &[Self]) -> &'static str {
         let varied = all.iter().find(|other| self.against == Some(other.name));
         varied.map_or(self.name, |varied| varied.family(all))
-    }
-
-    pub fn threads_each(&self) -> String {
-        self.threads.unwrap_or_else(|| thread::available_parallelism().unwrap().get()).to_string()
     }
 
     pub fn policy(&self) -> String {

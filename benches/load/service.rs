@@ -22,6 +22,8 @@ use crate::{
 pub enum Contender {
     /// This build.
     Penstock,
+    /// This build, with `--threads`.
+    FixedThreads { count: String },
     /// This build, in the place of envoyproxy/ratelimit.
     DropIn,
     /// Another build of Penstock.
@@ -37,8 +39,9 @@ pub enum Contender {
 }
 
 impl Contender {
-    pub fn name(&self) -> &str {
-        match self {
+    pub fn name(&self) -> String {
+        let name = match self {
+            Self::FixedThreads { count } => return format!("--threads {count}"),
             Self::Penstock => "Penstock",
             Self::DropIn => "drop-in",
             Self::Baseline { .. } => "baseline",
@@ -49,12 +52,13 @@ impl Contender {
             Self::Running { .. } => "service",
             Self::PlainScript => "plain script",
             Self::PlainUpdate => "pgbench",
-        }
+        };
+        name.to_owned()
     }
 
     pub fn can_run(&self, scenario: &Scenario) -> bool {
         match self {
-            Self::Penstock | Self::Baseline { .. } => true,
+            Self::Penstock | Self::FixedThreads { .. } | Self::Baseline { .. } => true,
             Self::PlainUpdate => scenario.store == Store::Postgres && scenario.replicas == 1,
             Self::DropIn | Self::Peer { .. } | Self::Running { .. } => scenario.for_peers,
             Self::PlainScript => scenario.for_plain_script,
@@ -64,12 +68,15 @@ impl Contender {
     pub fn start(&self, scenario: &Scenario, url: &str, nodes: &[Redis]) -> Vec<Replica> {
         let all = |start: &dyn Fn() -> Replica| (0..scenario.replicas).map(|_| start()).collect();
         match self {
-            Self::Penstock => all(&|| Replica::penstock(penstock::command(), scenario, url)),
-            Self::DropIn => all(&|| Replica::drop_in(scenario, &nodes[0])),
+            Self::Penstock => all(&|| Replica::penstock(penstock::command(), scenario, url, &[])),
+            Self::FixedThreads { count } => all(&|| {
+                Replica::penstock(penstock::command(), scenario, url, &["--threads", count])
+            }),
+            Self::DropIn => all(&|| Replica::drop_in(&nodes[0], url)),
             Self::Baseline { binary } => {
-                all(&|| Replica::penstock(penstock::command_for(binary), scenario, url))
+                all(&|| Replica::penstock(penstock::command_for(binary), scenario, url, &[]))
             }
-            Self::Peer { command } => all(&|| Replica::peer(command, scenario, &nodes[0])),
+            Self::Peer { command } => all(&|| Replica::peer(command, url)),
             Self::Running { address, pid } => {
                 vec![Replica { address: address.clone(), pid: *pid, ..Replica::default() }]
             }
@@ -89,17 +96,19 @@ pub struct Replica {
 }
 
 impl Replica {
-    fn penstock(command: Command, scenario: &Scenario, url: &str) -> Self {
+    fn penstock(mut command: Command, scenario: &Scenario, url: &str, flags: &[&str]) -> Self {
         let files = TempDir::new().unwrap();
         let config = files.path().join("policy.yaml");
         fs::write(&config, scenario.policy()).unwrap();
-        let threads = scenario.threads_each();
+        // The tests' own default.
+        command.env_remove("PENSTOCK_THREADS");
         let store = match scenario.store {
             Store::Postgres => format!("--store=default={url}"),
             _ => format!("--redis={url}"),
         };
-        let usual = [&store, "--threads", &threads, "--store-timeout", "250ms"];
-        let penstock = Penstock::serve_with(command, &config, &[&usual, scenario.flags].concat());
+        let usual = [&store, "--store-timeout", "250ms"];
+        let penstock =
+            Penstock::serve_with(command, &config, &[&usual, scenario.flags, flags].concat());
         Self {
             address: penstock.address("grpc").to_owned(),
             pid: Some(penstock.process.id()),
@@ -109,8 +118,8 @@ impl Replica {
         }
     }
 
-    fn drop_in(scenario: &Scenario, redis: &Redis) -> Self {
-        let launch = Launch::new(redis, &format!("PENSTOCK_THREADS={}", scenario.threads_each()));
+    fn drop_in(redis: &Redis, url: &str) -> Self {
+        let launch = Launch::new(redis, &format!("REDIS_URL={}", address_in(url)));
         launch.write("data/ratelimit/config/policy.yaml", &Scenario::classic_policy());
         let drop_in = launch.start();
         Self {
@@ -121,21 +130,18 @@ impl Replica {
         }
     }
 
-    fn peer(command: &str, scenario: &Scenario, redis: &Redis) -> Self {
+    fn peer(command: &str, url: &str) -> Self {
         let (files, port) = (TempDir::new().unwrap(), free_port());
         let address = format!("127.0.0.1:{port}");
         let mut command = command
             .replace("{port}", &port.to_string())
-            .replace("{redis}", &redis.url())
-            .replace("{redis_address}", &redis.address());
+            .replace("{redis}", url)
+            .replace("{redis_address}", address_in(url));
         while command.contains("{spare_port}") {
             command = command.replacen("{spare_port}", &free_port().to_string(), 1);
         }
         let mut shell = Command::new("sh");
         shell.args(["-c", &format!("exec {command}")]);
-        shell.envs(
-            ["GOMAXPROCS", "TOKIO_WORKER_THREADS"].map(|name| (name, scenario.threads_each())),
-        );
         let mut peer = Process::spawn(&mut shell, &files.path().join("log"));
         peer.wait_until(|_| TcpStream::connect(&address).ok());
         let pid = Some(peer.id());
@@ -164,4 +170,8 @@ impl Replica {
         let kibibytes: f64 = rest.split_whitespace().next()?.parse().ok()?;
         Some(kibibytes * 1024.0 / 1e6)
     }
+}
+
+fn address_in(redis_url: &str) -> &str {
+    redis_url.trim_start_matches("redis://")
 }

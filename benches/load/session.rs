@@ -27,7 +27,9 @@ pub struct Session<'a> {
 impl<'a> Session<'a> {
     pub fn start(contender: &'a Contender, scenario: &'a Scenario) -> Result<Self> {
         let stage = Stage::set(contender, scenario);
-        let load = connect(&stage, contender, scenario)?;
+        let mut load = connect(&stage, contender, scenario)?;
+        // A server closes a connection that stays unused while the other sessions start.
+        load(Duration::from_millis(50))?;
         Ok(Self { contender, scenario, load, stage })
     }
 

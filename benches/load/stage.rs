@@ -8,8 +8,6 @@ use crate::{
     support::{fleet::Cluster, postgres::Postgres, proxy::Proxy, redis::Redis},
 };
 
-const DISTANT_ROUND_TRIP: Duration = Duration::from_millis(2);
-
 pub struct Stage {
     pub replicas: Vec<Replica>,
     backend: Backend,
@@ -77,10 +75,10 @@ impl Backend {
                 let redis = Redis::start();
                 Self { url: redis.url(), nodes: vec![redis], ..Self::default() }
             }
-            Store::DistantRedis => {
+            Store::DistantRedis(millis) => {
                 let redis = Redis::start();
                 let proxy = Proxy::start(redis.port);
-                proxy.delay(DISTANT_ROUND_TRIP);
+                proxy.delay(Duration::from_millis(millis));
                 Self { url: proxy.url(), _proxy: Some(proxy), nodes: vec![redis], postgres: None }
             }
             Store::Cluster => {
