@@ -9,25 +9,24 @@ use crate::{
     policy::{Field, Problem, Record},
 };
 
-/// A set of kinds of store, with one bit for each entry of [`STORES`].
+/// The kinds of store that support a limit, with one bit for each entry of [`STORES`].
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct StoreKinds(u8);
+pub struct StoreKinds {
+    for_algorithm: u8,
+    /// The limit's features, with one bit for each entry of [`FEATURES`].
+    features: u16,
+}
 
 const MEMORY: u8 = 1 << 0;
 const REDIS: u8 = 1 << 1;
 const POSTGRES: u8 = 1 << 2;
 const EVERY_STORE: u8 = MEMORY | REDIS | POSTGRES;
 
-/// Each kind of store: its backend's name, its bit, and the error for a limit that it does not support.
+/// Each kind of store: its backend's name, its bit, and the error for an algorithm that it does not support.
 const STORES: [(&str, u8, &str); 3] = [
-    ("memory", MEMORY, "memory does not hold such a limit"),
-    ("redis", REDIS, "Redis does not hold such a limit"),
-    (
-        "postgres",
-        POSTGRES,
-        "PostgreSQL holds fixed windows, sliding counters and buckets, with no `block` and neither \
-         `fair` nor `adaptive`",
-    ),
+    ("memory", MEMORY, "memory does not hold this algorithm"),
+    ("redis", REDIS, "Redis does not hold this algorithm"),
+    ("postgres", POSTGRES, "PostgreSQL holds fixed windows, sliding counters and buckets"),
 ];
 
 /// The name that these tables use for a limit with no `algorithm`.
@@ -55,7 +54,8 @@ struct Feature {
     wrong_algorithm: &'static str,
     /// The features that it cannot be used with, each with the error.
     conflicts: &'static [(&'static str, &'static str)],
-    stores: u8,
+    /// The stores that do not support it, each with the error.
+    not_in: &'static [(u8, &'static str)],
 }
 
 const FEATURES: [Feature; 8] = [
@@ -65,7 +65,7 @@ const FEATURES: [Feature; 8] = [
         algorithms: &["fixed_window"],
         wrong_algorithm: "`calendar` does not fit {}: use fixed_window",
         conflicts: &[],
-        stores: EVERY_STORE,
+        not_in: &[],
     },
     Feature {
         name: "A price list",
@@ -80,7 +80,7 @@ const FEATURES: [Feature; 8] = [
         ],
         wrong_algorithm: "a price list needs `algorithm`, and one that limits a rate",
         conflicts: &[],
-        stores: EVERY_STORE,
+        not_in: &[],
     },
     Feature {
         name: "`hold`",
@@ -96,7 +96,7 @@ const FEATURES: [Feature; 8] = [
         ],
         wrong_algorithm: "`hold` does not fit {}: use token_bucket",
         conflicts: &[],
-        stores: EVERY_STORE,
+        not_in: &[],
     },
     Feature {
         name: "`charge: always`",
@@ -113,7 +113,7 @@ const FEATURES: [Feature; 8] = [
         ],
         wrong_algorithm: "`charge: always` does not fit {}, where a denied call takes no turn: use token_bucket",
         conflicts: &[],
-        stores: EVERY_STORE,
+        not_in: &[],
     },
     Feature {
         name: "`lease`",
@@ -124,7 +124,7 @@ const FEATURES: [Feature; 8] = [
             ("`hold`", "`lease` fits neither `hold` nor `charge: always`"),
             ("`charge: always`", "`lease` fits neither `hold` nor `charge: always`"),
         ],
-        stores: EVERY_STORE,
+        not_in: &[],
     },
     Feature {
         name: "`block`",
@@ -143,7 +143,7 @@ const FEATURES: [Feature; 8] = [
             "`lease`",
             "`block` does not fit `lease`, under which a replica admits without asking",
         )],
-        stores: MEMORY | REDIS,
+        not_in: &[(POSTGRES, "PostgreSQL holds no `block`")],
     },
     Feature {
         name: "`fair`",
@@ -161,7 +161,7 @@ const FEATURES: [Feature; 8] = [
                 "`fair` does not fit `charge: always`, under which a denied tenant drains the pool",
             ),
         ],
-        stores: MEMORY | REDIS,
+        not_in: &[(POSTGRES, "PostgreSQL holds neither `fair` nor `adaptive`")],
     },
     Feature {
         name: "`adaptive`",
@@ -169,7 +169,7 @@ const FEATURES: [Feature; 8] = [
         algorithms: &["concurrency"],
         wrong_algorithm: "`adaptive` needs `algorithm: concurrency`",
         conflicts: &[],
-        stores: MEMORY | REDIS,
+        not_in: &[(POSTGRES, "PostgreSQL holds neither `fair` nor `adaptive`")],
     },
 ];
 
@@ -181,7 +181,6 @@ pub fn check<'r>(limit: &'r Record<'r>, algorithm: Algorithm) -> Result<StoreKin
     };
     let used = || FEATURES.iter().filter_map(|feature| Some((feature, (feature.find)(limit)?)));
     let of_algorithm = ALGORITHMS.iter().find(|(listed, _)| *listed == name);
-    let mut stores = of_algorithm.map_or(0, |(_, stores)| *stores);
     for (feature, field) in used() {
         if !feature.algorithms.contains(&name) {
             return Err(field.origin.problem(feature.wrong_algorithm.replace("{}", shown)));
@@ -190,19 +189,29 @@ pub fn check<'r>(limit: &'r Record<'r>, algorithm: Algorithm) -> Result<StoreKin
         if let Some((_, cause)) = feature.conflicts.iter().find(|(other, _)| is_used(*other)) {
             return Err(field.origin.problem(*cause));
         }
-        stores &= feature.stores;
     }
-    Ok(StoreKinds(stores))
+    let bit_if_used =
+        |(at, feature): (usize, &Feature)| u16::from((feature.find)(limit).is_some()) << at;
+    Ok(StoreKinds {
+        for_algorithm: of_algorithm.map_or(0, |(_, stores)| *stores),
+        features: FEATURES.iter().enumerate().map(bit_if_used).sum(),
+    })
 }
 
 impl StoreKinds {
-    pub const ALL: Self = Self(EVERY_STORE);
+    pub const ALL: Self = Self { for_algorithm: EVERY_STORE, features: 0 };
 
     /// Why a store of this kind does not support the limit. None if it does.
     pub fn why_unsupported(self, kind: &str) -> Option<&'static str> {
-        match STORES.iter().find(|(name, ..)| *name == kind) {
-            Some(&(_, bit, cause)) => (self.0 & bit == 0).then_some(cause),
-            None => Some("its kind is not in the table of compatibility"),
+        let Some(&(_, store, cause)) = STORES.iter().find(|(name, ..)| *name == kind) else {
+            return Some("its kind is not in the table of compatibility");
+        };
+        if self.for_algorithm & store == 0 {
+            return Some(cause);
         }
+        let used = FEATURES.iter().enumerate().filter(|(at, _)| self.features >> at & 1 == 1);
+        used.flat_map(|(_, feature)| feature.not_in)
+            .find(|(bit, _)| *bit == store)
+            .map(|(_, cause)| *cause)
     }
 }

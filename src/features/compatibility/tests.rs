@@ -35,8 +35,8 @@ fn feature_table() -> String {
         let others =
             FEATURES.iter().filter(|other| excludes(feature, other) || excludes(other, feature));
         let others: Vec<_> = others.map(|other| other.name).collect();
-        table +=
-            &format!("| {} | {} |{}\n", feature.name, others.join(", "), ticks(feature.stores));
+        let stores = feature.not_in.iter().fold(EVERY_STORE, |stores, (bit, _)| stores & !bit);
+        table += &format!("| {} | {} |{}\n", feature.name, others.join(", "), ticks(stores));
     }
     table.replace("|  |", "| |")
 }

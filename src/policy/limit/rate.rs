@@ -61,6 +61,9 @@ pub fn read_algorithm(record: &Record) -> Result<Algorithm, Problem> {
     };
     let named = field.choice(&choices)?;
     let (name, queues) = (named.name(), named.max_delay().is_some());
+    if named.has_permits() {
+        refuse(record, &["charge", "cost"], name, "an admitted call takes one slot")?;
+    }
     if queues {
         refuse(record, &["burst"], name, "`max_delay` sets the length of its queue")?;
         let cause = format!("{name} needs `max_delay`, the longest that a call may be held");
@@ -86,7 +89,6 @@ fn implied_period(
     if algorithm.has_permits() {
         let name = algorithm.name();
         refuse(record, &periods, name, "it has `limit` slots, each open for at most `hold`")?;
-        refuse(record, &["charge", "cost"], name, "an admitted call takes one slot")?;
         let cause = format!("{name} needs `hold`, after which a slot frees itself");
         return features.hold.map(Some).ok_or_else(|| record.origin.problem(cause));
     }
