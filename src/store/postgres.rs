@@ -9,6 +9,7 @@ mod database;
 mod errors;
 mod expiry;
 mod ledger;
+mod prepared;
 pub mod queries;
 mod replicas;
 mod schema;

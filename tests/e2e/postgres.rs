@@ -65,6 +65,26 @@ async fn two_replicas_admit_exactly_the_limit_through_a_transaction_pooler() {
 }
 
 #[test]
+fn statements_are_prepared_only_on_a_direct_connection() {
+    for is_direct in [true, false] {
+        let postgres = Postgres::start();
+        let (_pooler, pooled) = postgres.behind_a_pooler();
+        let server = on(&if is_direct { postgres.url() } else { pooled }, &[]);
+        await_verdicts(&server);
+        // The trigger runs in the replica's session, which alone can see what it has prepared.
+        postgres.run(
+            "CREATE TABLE seen (prepared bigint);
+             CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+                 INSERT INTO public.seen SELECT count(*) FROM pg_prepared_statements; RETURN NULL; END $$;
+             CREATE TRIGGER note AFTER INSERT ON penstock.budgets EXECUTE FUNCTION note()",
+        );
+        assert_eq!(server.admitted("window", 60), 50);
+        let has_prepared = postgres.run("SELECT max(prepared) > 0 FROM seen");
+        assert_eq!(has_prepared, if is_direct { "t" } else { "f" });
+    }
+}
+
+#[test]
 fn every_admitted_call_is_reported_once_after_the_database_is_killed() {
     let mut postgres = Postgres::start();
     // Penstock must not trust such a default.

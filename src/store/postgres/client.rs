@@ -55,7 +55,7 @@ impl Client for DatabaseClient {
         let mut connection = Connection::open(settings, settings.step_timeout()).await?;
         schema::migrate(&connection, &settings.schema()).await.map_err(|fault| fault.error)?;
         self.transactions.resolve_doubt(&connection).await?;
-        connection.set_lock_timeout(settings.lock_timeout());
+        connection.use_for_decisions(settings.lock_timeout()).await?;
         let params = Params::of_past_charge(Kind::SIMPLEST, MINUTE, 1, u32::MAX.into());
         let key = BudgetKey::new(*b"penstock's probe", 0);
         let probe = Call::single(Item::new(StoreId::DEFAULT, key, params.as_extra_charge(1)));

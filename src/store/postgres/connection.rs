@@ -1,6 +1,6 @@
 //! One connection, and transactions on it. The statements of each step are pipelined in one round trip.
 
-use std::time::Duration;
+use std::{fmt::Display, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures_util::future::{join_all, join3};
@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     errors::{Fault, Refusal, Silence},
+    prepared::{self, Prepared},
     settings::{PostgresSettings, PostgresUrl},
     statement::Statement,
 };
@@ -25,6 +26,8 @@ use crate::{
 /// The protocol message that asks to switch to TLS.
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+
 /// The rows of each statement.
 pub type Results = Vec<Vec<Row>>;
 
@@ -32,7 +35,11 @@ pub type Results = Vec<Vec<Row>>;
 pub struct Connection {
     client: Client,
     _driver: AbortOnDropHandle<()>,
+    /// The settings for its transactions, each as `name = value`.
+    options: Vec<String>,
     begin: String,
+    /// None if each transaction may run in a different session.
+    prepared: Option<Prepared>,
     step_timeout: Duration,
 }
 
@@ -41,28 +48,45 @@ impl Connection {
     pub async fn open(settings: &PostgresSettings, step_timeout: Duration) -> Result<Self> {
         let (client, driver) =
             timeout(step_timeout, log_in(settings)).await.map_err(|_| Silence)??;
-        // A pooler may run each transaction in a different session, so each transaction sets its own options.
-        let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL search_path = {}; SET LOCAL jit = off; \
-             SET LOCAL statement_timeout = {}; SET LOCAL idle_in_transaction_session_timeout = {}",
-            quoted(&settings.schema()),
-            milliseconds(step_timeout),
-            milliseconds(settings.longest_silence()),
-        );
-        let mut connection = Self { client, _driver: driver, begin, step_timeout };
+        let (options, begin) = (Vec::new(), BEGIN.to_owned());
+        let mut connection =
+            Self { client, _driver: driver, options, begin, prepared: None, step_timeout };
+        connection.set("search_path", quoted(&settings.schema()));
+        connection.set("jit", "off");
+        connection.set("statement_timeout", milliseconds(step_timeout));
+        connection
+            .set("idle_in_transaction_session_timeout", milliseconds(settings.longest_silence()));
         let async_commit =
             Statement::new("SELECT WHERE current_setting('synchronous_commit') = 'off'");
         if !connection.execute(None, &[async_commit]).await.map_err(|fault| fault.error)?[0]
             .is_empty()
         {
-            connection.begin += "; SET LOCAL synchronous_commit = on";
+            connection.set("synchronous_commit", "on");
         }
         Ok(connection)
     }
 
-    /// In later transactions, a statement fails if it waits longer than this for a lock.
-    pub fn set_lock_timeout(&mut self, span: Duration) {
-        self.begin += &format!("; SET LOCAL lock_timeout = {}", milliseconds(span));
+    /// A pooler may run each transaction in a different session, so each transaction sets its own options.
+    fn set(&mut self, name: &str, value: impl Display) {
+        self.options.push(format!("{name} = {value}"));
+        self.begin += &format!("; SET LOCAL {name} = {value}");
+    }
+
+    /// Readies the connection for many short transactions that find their rows by key. A statement then fails
+    /// if it waits longer than `lock_timeout` for a lock.
+    pub async fn use_for_decisions(&mut self, lock_timeout: Duration) -> Result<()> {
+        self.set("lock_timeout", milliseconds(lock_timeout));
+        // A small table that changes often would otherwise be read in full, with all its dead rows.
+        self.set("enable_seqscan", "off");
+        let asking = timeout(self.step_timeout, prepared::has_own_session(&self.client));
+        if asking.await.map_err(|_| Silence)?? {
+            self.set("plan_cache_mode", "force_generic_plan");
+            let script: String =
+                self.options.iter().map(|option| format!("SET {option};")).collect();
+            self.execute(Some(&script), &[]).await.map_err(|fault| fault.error)?;
+            (self.begin, self.prepared) = (BEGIN.to_owned(), Some(Prepared::default()));
+        }
+        Ok(())
     }
 
     pub fn is_closed(&self) -> bool {
@@ -102,10 +126,17 @@ impl Connection {
         statements: &[Statement],
         commit: Option<&str>,
     ) -> Result<Results, Fault> {
-        let typed: Vec<_> =
-            statements.iter().map(|statement| (statement.sql, statement.parameters())).collect();
-        let queries =
-            typed.iter().map(|(sql, parameters)| self.client.query_typed(sql, parameters));
+        let prepared = self.prepare(statements).await?;
+        let queries = statements.iter().zip(&prepared).map(|(statement, prepared)| async move {
+            let typed = statement.parameters();
+            match prepared {
+                Some(prepared) => {
+                    let values: Vec<_> = typed.iter().map(|(value, _)| *value).collect();
+                    self.client.query(prepared, &values).await
+                }
+                None => self.client.query_typed(statement.sql, &typed).await,
+            }
+        });
         // The client sends each query when it is first polled, and these futures are polled in order.
         let all = join3(self.run_script(before), join_all(queries), self.run_script(commit));
         let Ok((began, results, committed)) = timeout(self.step_timeout, all).await else {
@@ -118,6 +149,22 @@ impl Connection {
             error: error.into(),
         })?;
         committed.map(|()| results).map_err(|error| Fault { error: error.into(), in_doubt: true })
+    }
+
+    /// Returns the prepared form of each statement that can have one. An error ends any open transaction.
+    async fn prepare(
+        &self,
+        statements: &[Statement],
+    ) -> Result<Vec<Option<tokio_postgres::Statement>>> {
+        let Some(prepared) = &self.prepared else { return Ok(vec![None; statements.len()]) };
+        let preparing = async {
+            let all = prepared.forms_of(&self.client, statements).await;
+            if all.is_err() {
+                self.client.batch_execute("ROLLBACK").await?;
+            }
+            all
+        };
+        Ok(timeout(self.step_timeout, preparing).await.map_err(|_| Silence)??)
     }
 
     async fn run_script(&self, script: Option<&str>) -> Result<(), tokio_postgres::Error> {

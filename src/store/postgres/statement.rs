@@ -1,4 +1,4 @@
-//! SQL with typed parameters. It uses no named prepared statements, which a transaction pooler would lose.
+//! SQL with typed parameters.
 
 use tokio_postgres::{
     Row,
@@ -7,6 +7,7 @@ use tokio_postgres::{
 
 pub struct Statement {
     pub sql: &'static str,
+    pub may_be_prepared: bool,
     parameters: Vec<(Box<dyn ToSql + Send + Sync>, Type)>,
 }
 
@@ -35,7 +36,13 @@ parameters! {
 
 impl Statement {
     pub fn new(sql: &'static str) -> Self {
-        Self { sql, parameters: Vec::new() }
+        Self { sql, may_be_prepared: false, parameters: Vec::new() }
+    }
+
+    /// A statement that a connection may plan once and keep. It must have no join, since a join that was
+    /// planned for a small table can be very slow once the table has grown.
+    pub fn prepared(sql: &'static str) -> Self {
+        Self { may_be_prepared: true, ..Self::new(sql) }
     }
 
     /// Adds the next of `$1`, `$2` and so on.

@@ -25,14 +25,14 @@ pub const BUDGETS: Table = table!("budgets", "state, starts, ends, used, allowan
 
 const NOT_TAKEN: &str = "the budget had been reset, or was empty or full, and did not take this";
 
+/// The rows exist and are locked. This is written as an insert because that needs no join.
 const UPDATE: &str = "\
-    UPDATE budgets AS old SET state = new.state, expires = new.expires, starts = new.starts,
-        ends = new.ends, used = new.used, allowance = new.allowance, label = new.label,
-        domain = coalesce(new.domain, old.domain), name = coalesce(new.name, old.name),
-        owner = coalesce(new.owner, old.owner)
-    FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-        AS new (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
-    WHERE old.key = new.key";
+    INSERT INTO budgets AS old (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
+    SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
+    ON CONFLICT (key) DO UPDATE SET state = excluded.state, expires = excluded.expires,
+        starts = excluded.starts, ends = excluded.ends, used = excluded.used, allowance = excluded.allowance,
+        label = excluded.label, domain = coalesce(excluded.domain, old.domain),
+        name = coalesce(excluded.name, old.name), owner = coalesce(excluded.owner, old.owner)";
 
 /// A missing row cannot be locked. If another replica inserts it first, this statement fails, and the
 /// transaction is tried again.
@@ -260,7 +260,7 @@ impl<'r> Budgets<'r> {
             0 => self.meters[*at].full_at().next_multiple_of(MINUTE),
             _ => window(at).ends,
         };
-        Statement::new(sql)
+        Statement::prepared(sql)
             .with_column(positions, |&at| self.keys[at].to_vec())
             .with_column(positions, |&at| self.meters[at].state.stored())
             .with_column(positions, |at| signed(expires(at)))

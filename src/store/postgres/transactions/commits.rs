@@ -48,6 +48,6 @@ impl Commits {
     }
 
     fn statement(&self, sql: &'static str, now: Micros) -> Statement {
-        Statement::new(sql).with(self.replica).with(self.latest).with(signed(now))
+        Statement::prepared(sql).with(self.replica).with(self.latest).with(signed(now))
     }
 }

@@ -73,7 +73,7 @@ pub async fn begin(
         EndedWindows::lock(work.iter().flat_map(|work| work.items()), database.now()),
         RECORDS.lock(&keys.written_records, on_lock),
         RECORDS.read(&keys.read_records),
-        Some(Statement::new(STATUS)),
+        Some(Statement::prepared(STATUS)),
     ];
     let present = reads.each_ref().map(Option::is_some);
     let reads: Vec<_> = reads.into_iter().flatten().collect();

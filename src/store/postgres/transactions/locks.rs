@@ -50,7 +50,7 @@ impl Table {
 
 fn with_keys(sql: &'static str, keys: &HashSet<Key>) -> Option<Statement> {
     let column = || keys.iter().map(Vec::from).collect::<Vec<_>>();
-    (!keys.is_empty()).then(|| Statement::new(sql).with(column()))
+    (!keys.is_empty()).then(|| Statement::prepared(sql).with(column()))
 }
 
 /// Returns the `wanted` keys that are among the rows `read` but not among those `locked`.

@@ -94,14 +94,14 @@ impl Records {
         }
         let write = |(sql, rows): (_, Vec<(Key, Record, Micros)>)| {
             (!rows.is_empty()).then(|| {
-                Statement::new(sql)
+                Statement::prepared(sql)
                     .with_column(&rows, |(key, ..)| key.to_vec())
                     .with_column(&rows, |(_, record, _)| record.stored())
                     // Rounded up, since a row is cheaper to update if its indexed columns do not change.
                     .with_column(&rows, |(.., expires)| signed(expires.next_multiple_of(MINUTE)))
             })
         };
-        let delete = (!deleted.is_empty()).then(|| Statement::new(DELETE).with(deleted));
+        let delete = (!deleted.is_empty()).then(|| Statement::prepared(DELETE).with(deleted));
         [(INSERT, new), (UPSERT, old)].into_iter().filter_map(write).chain(delete).collect()
     }
 }
