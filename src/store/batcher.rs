@@ -1,11 +1,13 @@
 //! The queue, the batching and the circuit breaker in front of one server, for any remote store.
 //!
-//! While one batch is in flight, the requests that arrive gather into the next. So a lone request waits
-//! for nothing, and many requests share one round trip. There is no timer.
+//! While the server is busy with one batch, the requests that arrive gather into the next. So a lone request
+//! waits for nothing, and many requests share one round trip. There is no timer. If the server is far away, a
+//! client can have several batches in flight: see [`Window`].
 
 mod breaker;
+mod window;
 
-use std::{ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{collections::VecDeque, future::ready, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::FutureExt;
@@ -17,7 +19,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::breaker::Breaker;
+pub use self::{breaker::Breaker, window::Window};
 use super::{Call, Cause, Failure};
 use crate::time::{self, Instant};
 
@@ -68,11 +70,17 @@ pub trait Client {
     /// Adds a request to the next batch, and returns its weight.
     fn add(&mut self, connection: &mut Self::Connection, request: Self::Request) -> usize;
 
-    /// Sends the batch, which may be empty, and answers its requests. An error opens the breaker.
+    /// Sends the batch, which may be empty. Its requests are answered either here or in [`Self::idle`]. An
+    /// error opens the breaker.
     async fn send(&mut self, connection: &mut Self::Connection) -> Result<()>;
 
-    /// Waits between batches for an event other than a request. It is cancelled when a request arrives.
+    /// Waits for an event other than a request. It is cancelled when a request arrives.
     async fn idle(&mut self, connection: &mut Self::Connection) -> Wakeup;
+
+    /// Whether a batch may be sent now. A client whose `send` waits for the answers is always idle here.
+    fn room(&self, _: &Self::Connection) -> Room {
+        Room::Idle
+    }
 
     /// Reports the error that has opened the breaker. Returns false if the server is gone for good.
     fn note_outage(&mut self, error: &anyhow::Error) -> bool;
@@ -82,10 +90,23 @@ pub trait Client {
 }
 
 pub enum Wakeup {
+    /// A batch in flight has been answered.
+    Answered,
     /// The client has work of its own for [`Client::send`].
     WorkIsDue,
     /// The server has hung up while nothing was in flight. The breaker stays closed.
     Closed,
+    /// The batches in flight will get no answer. The breaker opens.
+    Failed(anyhow::Error),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Room {
+    /// Nothing is in flight.
+    Idle,
+    /// A batch of at least this many requests may follow those in flight.
+    ForBatchOf(usize),
+    Full,
 }
 
 /// The sending end of a queue.
@@ -102,7 +123,8 @@ impl<R: Request> Batcher<R> {
         breaker: Arc<Breaker>,
     ) -> (Self, impl Future<Output = ()>) {
         let (sender, queue) = mpsc::channel(C::QUEUE_LENGTH);
-        let task = ConnectionTask { client, queue, breaker: breaker.clone() };
+        let task =
+            ConnectionTask { client, queue, waiting: VecDeque::new(), breaker: breaker.clone() };
         (Self { queue: sender, breaker }, task.run())
     }
 
@@ -130,6 +152,8 @@ impl<R: Request> Batcher<R> {
 struct ConnectionTask<C: Client> {
     client: C,
     queue: mpsc::Receiver<C::Request>,
+    /// Requests from the front of the queue, which are too few for a batch so far.
+    waiting: VecDeque<C::Request>,
     breaker: Arc<Breaker>,
 }
 
@@ -166,49 +190,73 @@ impl<C: Client> ConnectionTask<C> {
     async fn serve(&mut self, mut connection: C::Connection) -> Result<()> {
         self.breaker.close();
         self.client.note_connected();
-        let mut weight = 0;
+        let (mut weight, mut is_closed) = (0, false);
         loop {
-            let first = tokio::select! {
+            let wanted = match self.client.room(&connection) {
+                Room::Idle if is_closed && self.waiting.is_empty() => return Ok(()),
+                Room::Idle => Some(1),
+                Room::ForBatchOf(requests) if !is_closed => Some(requests),
+                Room::ForBatchOf(_) | Room::Full => None,
+            };
+            let has_enough = |waiting: &VecDeque<_>| wanted.is_some_and(|n| waiting.len() >= n);
+            tokio::select! {
                 biased;
                 wakeup = self.client.idle(&mut connection) => match wakeup {
-                    Wakeup::WorkIsDue => None,
+                    Wakeup::Answered => continue,
+                    Wakeup::WorkIsDue => {
+                        self.client.send(&mut connection).await?;
+                        continue;
+                    }
                     Wakeup::Closed => return Ok(()),
+                    Wakeup::Failed(error) => return Err(error),
                 },
-                request = self.queue.recv() => match request {
-                    Some(request) => Some(request),
-                    None => return Ok(()),
-                },
-            };
+                () = ready(()), if has_enough(&self.waiting) => {}
+                request = self.queue.recv(), if wanted.is_some() => {
+                    is_closed = request.is_none();
+                    self.waiting.extend(request);
+                    while !has_enough(&self.waiting) && let Ok(request) = self.queue.try_recv() {
+                        self.waiting.push_back(request);
+                    }
+                    // The room may have gone during the wait, if a batch in flight has become overdue.
+                    if !has_enough(&self.waiting) || self.client.room(&connection) == Room::Full {
+                        continue;
+                    }
+                }
+            }
             if (BUSY_WEIGHT..C::BATCH_WEIGHT).contains(&weight) {
                 // Let the thread read more calls first, since a round trip costs as much as ten calls.
                 tokio::task::yield_now().await;
             }
-            weight = self.fill_batch(&mut connection, first);
+            weight = self.fill_batch(&mut connection);
             self.client.send(&mut connection).await?;
         }
     }
 
-    /// Adds `first` and the queued requests to the next batch, and returns the batch's weight.
-    fn fill_batch(&mut self, connection: &mut C::Connection, first: Option<C::Request>) -> usize {
-        let (mut next, mut weight, now) = (first, 0, time::now());
-        while let Some(request) = next {
+    /// Adds the queued requests to the next batch, and returns the batch's weight.
+    fn fill_batch(&mut self, connection: &mut C::Connection) -> usize {
+        let (mut weight, now) = (0, time::now());
+        while weight < C::BATCH_WEIGHT
+            && let Some(request) = self.next_queued()
+        {
             if request.is_unwanted(now) {
                 request.fail(Cause::Overloaded.not_run());
             } else {
                 weight += self.client.add(connection, request);
             }
-            next = if weight < C::BATCH_WEIGHT { self.queue.try_recv().ok() } else { None };
         }
         weight
+    }
+
+    fn next_queued(&mut self) -> Option<C::Request> {
+        self.waiting.pop_front().or_else(|| self.queue.try_recv().ok())
     }
 
     /// Fails the requests that were queued before the breaker opened. It returns only if the queue is closed.
     async fn fail_queued(&mut self) {
         // `recv` alone would stop after a few, to let other tasks run.
-        let queue = &mut self.queue;
-        while let Some(request) = match queue.try_recv() {
-            Ok(request) => Some(request),
-            Err(_) => queue.recv().await,
+        while let Some(request) = match self.next_queued() {
+            None => self.queue.recv().await,
+            request => request,
         } {
             request.fail(Cause::Unavailable.not_run());
         }

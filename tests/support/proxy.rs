@@ -29,11 +29,18 @@ struct State {
     /// Where new connections go. With none, they are closed at once.
     target: Option<u16>,
     round_trip: Duration,
-    holding_back: bool,
+    /// The directions in which nothing is delivered.
+    holding_back: &'static [Direction],
     sockets: Vec<Weak<TcpStream>>,
     stopped: bool,
     /// Until a reply has been dropped.
     to_drop: Option<Exchange>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Direction {
+    Requests,
+    Replies,
 }
 
 /// A request and its reply, each known by some text that it holds.
@@ -79,11 +86,15 @@ impl Proxy {
 
     /// Delivers nothing more, in either direction, until [`Self::let_through`].
     pub fn hold_back(&self) {
-        self.state.lock().holding_back = true;
+        self.state.lock().holding_back = &[Direction::Requests, Direction::Replies];
+    }
+
+    pub fn hold_back_replies(&self) {
+        self.state.lock().holding_back = &[Direction::Replies];
     }
 
     pub fn let_through(&self) {
-        self.state.lock().holding_back = false;
+        self.state.lock().holding_back = &[];
     }
 
     /// Delivers such a request, and nothing more in answer on its connection, which stays open. Returns
@@ -125,13 +136,13 @@ fn connect(near: TcpStream, state: &Arc<Mutex<State>>) -> io::Result<()> {
     // Set once this connection's replies are being dropped.
     let dropped = Arc::new(OnceLock::new());
     let seen = dropped.clone();
-    relay(near.clone(), far.clone(), state.clone(), move |state, request| {
+    relay(Direction::Requests, near.clone(), far.clone(), state.clone(), move |state, request| {
         if let Some(exchange) = state.to_drop.filter(|own| holds(request, own.request)) {
             seen.get_or_init(|| exchange);
         }
         true
     });
-    relay(far, near, state.clone(), move |state, reply| {
+    relay(Direction::Replies, far, near, state.clone(), move |state, reply| {
         let Some(exchange) = dropped.get() else { return true };
         state.to_drop.take_if(|own| own.request == exchange.request && holds(reply, own.reply));
         false
@@ -145,6 +156,7 @@ fn holds(bytes: &[u8], text: &str) -> bool {
 
 /// One thread notes when each chunk arrives and another delivers it, so that delays do not add up.
 fn relay(
+    direction: Direction,
     from: Arc<TcpStream>,
     to: Arc<TcpStream>,
     state: Arc<Mutex<State>>,
@@ -167,7 +179,7 @@ fn relay(
     thread::spawn(move || {
         for Chunk { due, bytes } in chunks {
             thread::sleep(due.saturating_duration_since(now()));
-            while delivery_state.lock().holding_back {
+            while delivery_state.lock().holding_back.contains(&direction) {
                 thread::sleep(Duration::from_millis(1));
             }
             if (&*to).write_all(&bytes).is_err() {

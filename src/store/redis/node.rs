@@ -7,6 +7,7 @@ pub mod connection;
 pub mod pipeline;
 mod probe;
 pub mod request;
+mod session;
 
 use std::{
     ops::RangeInclusive,
@@ -26,6 +27,7 @@ use self::{
     pipeline::{Pipeline, Redirect},
     probe::Probe,
     request::Request,
+    session::{Answered, Session},
 };
 use super::{
     deployment::{
@@ -36,8 +38,8 @@ use super::{
 };
 use crate::{
     store::{
-        Cause, PolicyNeeds,
-        batcher::{Batcher, Breaker, Client, Wakeup},
+        PolicyNeeds,
+        batcher::{Batcher, Breaker, Client, Room, Wakeup},
         call::MAX_WEIGHT,
     },
     telemetry::Condition,
@@ -105,12 +107,6 @@ struct NodeClient {
     last_warning: Option<Instant>,
 }
 
-/// A connection, and the requests that are to be sent on it next.
-struct Session {
-    connection: Connection,
-    pipeline: Pipeline,
-}
-
 impl Client for NodeClient {
     type Request = Request;
     type Connection = Session;
@@ -131,39 +127,45 @@ impl Client for NodeClient {
         }
         self.probe(&mut connection, mode).await?;
         self.deployment.connected(mode);
-        Ok(Session {
-            connection,
-            pipeline: Pipeline::new(self.deployment.clone(), self.node.clone(), mode),
-        })
+        let next = Pipeline::new(self.deployment.clone(), self.node.clone(), mode);
+        Ok(Session::new(connection, next, self.breaker.clone(), self.deployment.settings.timeout))
     }
 
-    fn add(&mut self, Session { pipeline, .. }: &mut Session, request: Request) -> usize {
-        pipeline.is_multi_slot = self.allows_multi_slot.load(Relaxed);
-        pipeline.push(request)
+    fn add(&mut self, session: &mut Session, request: Request) -> usize {
+        session.next.is_multi_slot = self.allows_multi_slot.load(Relaxed);
+        session.next.push(request)
     }
 
-    async fn send(&mut self, Session { connection, pipeline }: &mut Session) -> Result<()> {
-        if pipeline.is_empty() {
-            if self.next_probe.is_some_and(|at| at <= time::now()) {
-                Box::pin(self.probe(connection, pipeline.mode)).await?;
-            }
-            return Ok(());
+    async fn send(&mut self, session: &mut Session) -> Result<()> {
+        if !session.next.is_empty() {
+            session.next.may_be_full = self.full.is_some();
+            session.send_next();
+        } else if self.is_probe_due() && session.room() == Room::Idle {
+            Box::pin(self.probe(&mut session.connection, session.next.mode)).await?;
         }
-        pipeline.may_be_full = self.full.is_some();
-        // Requests stay in the pipeline if Redis has refused them in a way that a second try can fix.
-        while !pipeline.is_empty() {
-            let sent = self.round_trip(connection, pipeline).await;
-            sent.inspect_err(|_| pipeline.fail(Cause::Unavailable.in_doubt()))?;
-        }
-        self.schedule_probe(pipeline);
         Ok(())
     }
 
     async fn idle(&mut self, session: &mut Session) -> Wakeup {
-        tokio::select! {
-            biased;
-            () = session.connection.closed() => Wakeup::Closed,
-            () = until(self.next_probe) => Wakeup::WorkIsDue,
+        match session.receive().await {
+            Some(Ok(answered)) => {
+                self.answer(session, answered);
+                Wakeup::Answered
+            }
+            Some(Err(error)) => Wakeup::Failed(error),
+            None => tokio::select! {
+                biased;
+                () = session.connection.closed() => Wakeup::Closed,
+                () = until(self.next_probe) => Wakeup::WorkIsDue,
+            },
+        }
+    }
+
+    fn room(&self, session: &Session) -> Room {
+        match session.room() {
+            // A probe needs the connection to itself.
+            Room::ForBatchOf(_) if self.is_probe_due() => Room::Full,
+            room => room,
         }
     }
 
@@ -249,13 +251,20 @@ impl NodeClient {
         Ok(())
     }
 
-    async fn round_trip(&self, connection: &mut Connection, pipeline: &mut Pipeline) -> Result<()> {
-        let (started, commands, calls) = (time::now(), pipeline.commands(), pipeline.calls());
-        let timeout = self.deployment.settings.timeout;
-        let replies = self.breaker.wait(timeout, connection.send(&commands)).await??;
+    fn answer(&mut self, session: &mut Session, answered: Answered) {
+        let Answered { mut pipeline, replies, round_trip } = answered;
+        let calls = pipeline.calls().count();
         pipeline.finish(replies, &self.reroute);
-        self.deployment.metrics.batch(calls - pipeline.calls(), time::now() - started);
-        Ok(())
+        self.deployment.metrics.batch(calls - pipeline.calls().count(), round_trip);
+        // Requests stay in the pipeline if Redis has refused them in a way that a second try can fix.
+        match pipeline.is_empty() {
+            true => self.schedule_probe(&mut pipeline),
+            false => session.resend(pipeline),
+        }
+    }
+
+    fn is_probe_due(&self) -> bool {
+        self.next_probe.is_some_and(|at| at <= time::now())
     }
 
     /// Schedules a probe if the replies showed a problem or the policy has changed.

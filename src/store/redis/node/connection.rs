@@ -1,6 +1,11 @@
 //! One logged-in connection to one node.
 
-use std::{future::poll_fn, pin::pin, task::Poll, time::Duration};
+use std::{
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::{Context, Poll, Waker},
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::{
@@ -12,13 +17,19 @@ use redis::{
     aio::MultiplexedConnection,
 };
 use socket2::{SockRef, TcpKeepalive};
-use tokio::net::{TcpStream, UnixStream};
+use tokio::{
+    net::{TcpStream, UnixStream},
+    task::coop::unconstrained,
+};
 
 use crate::{
     net::Stream,
-    store::redis::{
-        RedisSettings,
-        settings::url::{Address, Login},
+    store::{
+        batcher::Window,
+        redis::{
+            RedisSettings,
+            settings::url::{Address, Login},
+        },
     },
     tls::read_secret,
 };
@@ -65,22 +76,39 @@ impl Connection {
         if let Some(password) = &login.password {
             info = info.set_password(password);
         }
-        let config = AsyncConnectionConfig::new().set_response_timeout(None);
+        let config = AsyncConnectionConfig::new()
+            .set_response_timeout(None)
+            .set_pipeline_buffer_size(Window::MOST_BATCHES);
         let (redis, driver) = MultiplexedConnection::new_with_config(&info, stream, config).await?;
         Ok(Self { redis, driver: driver.boxed().fuse() })
     }
 
     /// Sends a pipeline, and returns one reply for each command. Redis's errors are among the replies.
     pub async fn send(&mut self, pipeline: &Pipeline) -> RedisResult<Vec<Value>> {
-        let mut replies = pin!(self.redis.send_packed_commands(pipeline, 0, pipeline.len()));
-        poll_fn(|context| {
-            if let Poll::Ready(replies) = replies.as_mut().poll(context) {
-                return Poll::Ready(replies);
-            }
-            let _ = self.driver.poll_unpin(context);
-            replies.as_mut().poll(context)
-        })
-        .await
+        let mut replies = pin!(self.start(pipeline.clone()));
+        poll_fn(|context| self.poll(replies.as_mut(), context)).await
+    }
+
+    /// Queues a pipeline behind those that were started before it. Wait for its replies with [`Self::poll`].
+    pub fn start(&mut self, pipeline: Pipeline) -> BoxFuture<'static, RedisResult<Vec<Value>>> {
+        let mut redis = self.redis.clone();
+        let sending = async move { redis.send_packed_commands(&pipeline, 0, pipeline.len()).await };
+        let mut replies = unconstrained(sending).boxed();
+        // The first poll puts the pipeline in the client's queue, which has room for every batch in flight.
+        match replies.poll_unpin(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(replies) => std::future::ready(replies).boxed(),
+            Poll::Pending => replies,
+        }
+    }
+
+    /// Does the connection's I/O, and then polls a future that waits for replies.
+    pub fn poll<F: Future + ?Sized>(
+        &mut self,
+        replies: Pin<&mut F>,
+        context: &mut Context,
+    ) -> Poll<F::Output> {
+        let _ = self.driver.poll_unpin(context);
+        replies.poll(context)
     }
 
     pub async fn query<T: redis::FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {

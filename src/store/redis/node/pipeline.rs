@@ -7,7 +7,7 @@ use redis::{ServerError, Value};
 
 use super::request::{Request, Work};
 use crate::store::{
-    Cause, Failure,
+    Call, Cause, Failure,
     batcher::Request as _,
     redis::{
         batch::{Batch, encoding::REFUSED},
@@ -39,7 +39,6 @@ pub struct Pipeline {
     pub mode: Mode,
     groups: Vec<Group>,
     by_partition: HashMap<u64, usize>,
-
     /// Redis does not have the script cached, so the next try sends its text.
     with_source: bool,
     /// Redis was recently out of memory.
@@ -58,7 +57,6 @@ impl Pipeline {
             mode,
             groups: Vec::new(),
             by_partition: HashMap::default(),
-
             with_source: false,
             may_be_full: false,
             is_multi_slot: false,
@@ -70,8 +68,17 @@ impl Pipeline {
         self.groups.is_empty()
     }
 
-    pub fn calls(&self) -> usize {
-        self.groups.iter().flat_map(|group| &group.requests).filter_map(Request::call).count()
+    pub fn requests(&self) -> impl Iterator<Item = &Request> {
+        self.groups.iter().flat_map(|group| &group.requests)
+    }
+
+    pub fn calls(&self) -> impl Iterator<Item = &Call> {
+        self.requests().filter_map(Request::call)
+    }
+
+    /// Returns this pipeline's requests, and leaves it empty.
+    pub fn take(&mut self) -> Self {
+        std::mem::replace(self, Self::new(self.deployment.clone(), self.node.clone(), self.mode))
     }
 
     /// Adds a request, and returns the weight that it adds.
@@ -170,13 +177,8 @@ impl Pipeline {
         }
     }
 
-    pub fn fail(&mut self, failure: Failure) {
-        self.take_groups().iter_mut().for_each(|group| group.fail(failure));
-    }
-
     fn take_groups(&mut self) -> Vec<Group> {
         self.by_partition.clear();
-
         self.with_source = false;
         std::mem::take(&mut self.groups)
     }
