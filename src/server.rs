@@ -7,7 +7,9 @@ mod connection_table;
 mod listener;
 mod policy_files;
 mod reload;
+mod scaling;
 mod settings;
+mod socket;
 mod unvectored;
 mod watch;
 mod worker;
@@ -37,6 +39,7 @@ use self::{
     connection_table::ConnectionTable,
     listener::Listener,
     reload::Certificates,
+    scaling::Scaling,
     worker::{WorkerContext, Workers},
 };
 use crate::{
@@ -46,7 +49,7 @@ use crate::{
     limiter::{Limiter, Shared},
     store::{Catalog, MemoryStore},
     telemetry::{Metrics, Top, Tracer},
-    time::Clock,
+    time::{self, Clock},
 };
 
 const READINESS_INTERVAL: Duration = Duration::from_millis(250);
@@ -114,7 +117,7 @@ impl Server {
         let http_listeners = bind_http_listeners(settings).await?;
         let context = build_context(settings, shared.clone(), &grpc.address).await?;
         let (workers, (limiter, maintenance)) = tokio::join!(
-            Workers::start(settings.threads, context.clone()),
+            Workers::start(context.clone()),
             start_maintenance(&context, settings.publishes_summaries)
         );
         let workers = Arc::new(workers?);
@@ -134,7 +137,7 @@ impl Server {
             store = settings.stores[0].location.to_string(),
             tls = settings.tls.is_some(),
             rules = shared.rules().policy.rules.len(),
-            threads = settings.threads,
+            threads = settings.threads.end(),
             shadow = settings.limiter.shadow,
             "serving"
         );
@@ -272,11 +275,14 @@ async fn build_context(
         settings.tls.clone().map(|tls| Certificates::follow(tls, shared.clone())).transpose()?;
     shared.catalog.start().await;
     let connections = ConnectionTable::new(settings.max_connections);
+    let scaling = Arc::new(Scaling::new(settings.threads.clone(), time::now()));
     let scrape = Arc::new({
-        let shared = shared.clone();
-        let connections = connections.clone();
+        let (shared, connections, scaling) = (shared.clone(), connections.clone(), scaling.clone());
         move |page: &mut dyn io::Write| {
-            let record = || gauge!("penstock_connections").set(connections.len() as f64);
+            let record = || {
+                gauge!("penstock_connections").set(connections.len() as f64);
+                gauge!("penstock_active_threads").set(scaling.active() as f64);
+            };
             shared.write_metrics(page, record)
         }
     });
@@ -291,5 +297,6 @@ async fn build_context(
         tls,
         lifetime: settings.lifetime,
         connections,
+        scaling,
     })
 }

@@ -5,6 +5,7 @@ use std::{
     net::TcpStream,
     path::{Path, PathBuf},
     process::Command,
+    thread,
 };
 
 use tempfile::TempDir;
@@ -22,7 +23,7 @@ use crate::{
 pub enum Contender {
     /// This build.
     Penstock,
-    /// This build, with `--threads`.
+    /// This build, with a number of threads that are always active.
     FixedThreads { count: String },
     /// This build, in the place of envoyproxy/ratelimit.
     DropIn,
@@ -70,7 +71,12 @@ impl Contender {
         match self {
             Self::Penstock => all(&|| Replica::penstock(penstock::command(), scenario, url, &[])),
             Self::FixedThreads { count } => all(&|| {
-                Replica::penstock(penstock::command(), scenario, url, &["--threads", count])
+                Replica::penstock(
+                    penstock::command(),
+                    scenario,
+                    url,
+                    &["--threads", count, "--min-threads", count],
+                )
             }),
             Self::DropIn => all(&|| Replica::drop_in(&nodes[0], url)),
             Self::Baseline { binary } => {
@@ -100,8 +106,9 @@ impl Replica {
         let files = TempDir::new().unwrap();
         let config = files.path().join("policy.yaml");
         fs::write(&config, scenario.policy()).unwrap();
-        // The tests' own default.
-        command.env_remove("PENSTOCK_THREADS");
+        // The server's defaults, in place of the tests'.
+        let cores = thread::available_parallelism().unwrap().to_string();
+        command.envs([("PENSTOCK_THREADS", &*cores), ("PENSTOCK_MIN_THREADS", "1")]);
         let store = match scenario.store {
             Store::Postgres => format!("--store=default={url}"),
             _ => format!("--redis={url}"),

@@ -119,9 +119,14 @@ struct ListenerFlags {
 
 #[derive(clap::Args)]
 struct BoundFlags {
-    /// Worker threads [default: the CPUs that the cgroup allows]
+    /// The most worker threads, which are used as the load needs them [default: the CPUs that the cgroup
+    /// allows]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
+
+    /// How many of them are used however light the load is
+    #[arg(long, value_name = "N", default_value = "1")]
+    min_threads: NonZeroUsize,
 
     /// The most budgets kept in memory
     #[arg(long, value_name = "N", default_value = "1000000")]
@@ -213,7 +218,10 @@ impl Flags {
                 client_ca_file: listeners.tls_client_ca_file,
                 client_names: listeners.tls_client_san,
             }),
-            threads: bounds.threads.map_or_else(thread::available_parallelism, Ok)?,
+            threads: {
+                let most = bounds.threads.map_or_else(thread::available_parallelism, Ok)?.get();
+                bounds.min_threads.get().min(most)..=most
+            },
             max_connections: bounds.max_connections.get(),
             lifetime: Lifetime {
                 max_age: listeners.max_connection_age,

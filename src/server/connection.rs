@@ -2,7 +2,6 @@
 
 use std::{
     convert::Infallible,
-    net, os,
     pin::{Pin, pin},
     sync::Arc,
     time::Duration,
@@ -10,7 +9,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use futures_util::TryFutureExt;
+use futures_util::{StreamExt, TryFutureExt, stream::FuturesUnordered};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use hyper::{
@@ -18,16 +17,14 @@ use hyper::{
     service::service_fn,
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
-use tokio::{
-    net::{TcpStream, UnixStream},
-    time::{sleep, timeout},
-};
+use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    connection_table::{Activity, CallGuard},
+    connection_table::{CallGuard, Registration},
     reload::Certificates,
+    socket::{MovableSocket, Socket},
     unvectored::Unvectored,
     write_deadline::Backlog,
 };
@@ -66,12 +63,6 @@ impl Protocol {
     }
 }
 
-/// An accepted socket that is not yet registered with a worker's runtime.
-pub enum Socket {
-    Tcp(net::TcpStream),
-    Unix(os::unix::net::UnixStream),
-}
-
 #[derive(Clone, Copy)]
 pub struct Lifetime {
     /// A connection is closed at this age, give or take a tenth so that callers do not all reconnect at once.
@@ -80,57 +71,66 @@ pub struct Lifetime {
     pub keepalive: Duration,
 }
 
-/// What a worker serves its connections with.
-pub struct ConnectionHandler {
+/// What one worker answers calls with.
+pub struct Apis {
     pub grpc: GrpcApi,
     pub http: HttpApi,
     pub admin: AdminApi,
+}
+
+tokio::task_local! {
+    /// Those of the worker that has the connection now.
+    pub static APIS: Arc<Apis>;
+}
+
+pub struct ConnectionHandler {
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub closing: CancellationToken,
     pub shared: Arc<Shared>,
+    pub registration: Registration,
 }
 
 impl ConnectionHandler {
-    pub async fn serve(
-        self: Arc<Self>,
+    pub async fn serve(self, socket: Socket, protocol: Protocol) {
+        let backlog = Arc::<Backlog>::default();
+        let cut_off = async {
+            tokio::select! {
+                () = self.registration.activity.evicted.notified() => Ok(()),
+                () = backlog.stalled() => {
+                    self.shared.metrics.shed(Shed::SlowReader);
+                    bail!("the caller has stopped reading")
+                }
+            }
+        };
+        let served = tokio::select! {
+            biased;
+            served = self.serve_socket(socket, protocol, &backlog) => served,
+            ended = polled_when_woken(cut_off) => ended,
+        };
+        served.unwrap_or_else(|error| tracing::debug!(%error, "a connection ended badly"));
+    }
+
+    async fn serve_socket(
+        &self,
         socket: Socket,
         protocol: Protocol,
-        activity: &Arc<Activity>,
+        backlog: &Arc<Backlog>,
     ) -> Result<()> {
-        let backlog = Arc::<Backlog>::default();
-        let stream = match socket {
-            Socket::Tcp(stream) => {
-                stream.set_nodelay(true)?;
-                if !protocol.is_grpc() {
-                    socket2::SockRef::from(&stream).set_send_buffer_size(HTTP_SEND_BUFFER_BYTES)?;
-                }
-                backlog.watch(TcpStream::from_std(stream)?)
+        if let Socket::Tcp(stream) = &socket {
+            stream.set_nodelay(true)?;
+            if !protocol.is_grpc() {
+                socket2::SockRef::from(stream).set_send_buffer_size(HTTP_SEND_BUFFER_BYTES)?;
             }
-            Socket::Unix(stream) => backlog.watch(UnixStream::from_std(stream)?),
-        };
-        let serving = async {
-            match protocol {
-                Protocol::Grpc => self.clone().serve_grpc(stream, activity, &backlog).await,
-                _ => self.serve_http(stream, protocol, activity).await,
-            }
-        };
-        tokio::select! {
-            biased;
-            served = serving => served,
-            () = backlog.stalled() => {
-                self.shared.metrics.shed(Shed::SlowReader);
-                bail!("the caller has stopped reading")
-            }
+        }
+        let stream = backlog.watch(MovableSocket::new(socket)?);
+        match protocol {
+            Protocol::Grpc => self.serve_grpc(stream, backlog).await,
+            _ => self.serve_http(stream, protocol).await,
         }
     }
 
-    async fn serve_grpc(
-        self: Arc<Self>,
-        mut stream: Box<dyn Stream>,
-        activity: &Arc<Activity>,
-        backlog: &Arc<Backlog>,
-    ) -> Result<()> {
+    async fn serve_grpc(&self, mut stream: Box<dyn Stream>, backlog: &Arc<Backlog>) -> Result<()> {
         if let Some(tls) = &self.tls {
             let handshake = TlsAcceptor::from(tls.config.load_full()).accept(stream);
             let handshake = self.closing.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, handshake));
@@ -141,11 +141,10 @@ impl ConnectionHandler {
             stream = Box::new(secured);
         }
         let service = service_fn(|request| {
-            let handler = self.clone();
-            let in_flight = activity.begin_call();
-            let backlog = backlog.clone();
-            self.grpc.call(request).map_ok(move |mut response| {
-                handler.grpc.finish_response(&mut response);
+            let (apis, backlog) = (APIS.get(), backlog.clone());
+            let in_flight = self.registration.activity.begin_call();
+            apis.grpc.call(request).map_ok(move |mut response| {
+                apis.grpc.finish_response(&mut response);
                 drop(in_flight);
                 let track = move |frame: Frame<Bytes>| frame.map_data(|data| backlog.track(data));
                 response.map(|body| body.map_frame(track))
@@ -160,23 +159,18 @@ impl ConnectionHandler {
             .max_pending_accept_reset_streams(16 * MAX_STREAMS as usize)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(Unvectored(stream)), service);
-        self.run_until_closed(connection, http2::Connection::graceful_shutdown, activity).await
+        self.run_until_closed(connection, http2::Connection::graceful_shutdown).await
     }
 
-    async fn serve_http(
-        &self,
-        stream: Box<dyn Stream>,
-        protocol: Protocol,
-        activity: &Arc<Activity>,
-    ) -> Result<()> {
+    async fn serve_http(&self, stream: Box<dyn Stream>, protocol: Protocol) -> Result<()> {
         let service = service_fn(|request| async {
-            let in_flight = activity.begin_call();
+            let (apis, in_flight) = (APIS.get(), self.registration.activity.begin_call());
             let reply = match &protocol {
-                Protocol::Metrics => self.http.serve_probe_or_metrics(request).await,
-                Protocol::Admin(auth) => self.admin.call(auth, request).await,
-                Protocol::Pages(pages) => self.http.serve_page(pages, request).await,
-                Protocol::Http { on_loopback } => self.http.call(request, *on_loopback).await,
-                Protocol::Grpc => self.http.call(request, false).await,
+                Protocol::Metrics => apis.http.serve_probe_or_metrics(request).await,
+                Protocol::Admin(auth) => apis.admin.call(auth, request).await,
+                Protocol::Pages(pages) => apis.http.serve_page(pages, request).await,
+                Protocol::Http { on_loopback } => apis.http.call(request, *on_loopback).await,
+                Protocol::Grpc => apis.http.call(request, false).await,
             };
             Ok::<_, Infallible>(keep_in_flight(reply, in_flight))
         });
@@ -187,7 +181,7 @@ impl ConnectionHandler {
             // nginx passes control bytes on to the gate. A header that has one is treated as missing.
             .ignore_invalid_headers(matches!(protocol, Protocol::Http { .. }))
             .serve_connection(TokioIo::new(stream), service);
-        self.run_until_closed(connection, http1::Connection::graceful_shutdown, activity).await
+        self.run_until_closed(connection, http1::Connection::graceful_shutdown).await
     }
 
     /// Runs a connection until it is due to close, and then until its calls are answered. A caller
@@ -196,9 +190,8 @@ impl ConnectionHandler {
         &self,
         connection: C,
         graceful_shutdown: fn(Pin<&mut C>),
-        activity: &Activity,
     ) -> Result<()> {
-        let mut connection = pin!(connection);
+        let (mut connection, activity) = (pin!(connection), &self.registration.activity);
         let age = self.lifetime.max_age.mul_f64(0.9 + 0.2 * fastrand::f64());
         let due = async {
             sleep(IDLE_TIMEOUT.min(age)).await;
@@ -209,7 +202,7 @@ impl ConnectionHandler {
         tokio::select! {
             biased;
             ended = &mut connection => return Ok(ended?),
-            _ = self.closing.run_until_cancelled(due) => graceful_shutdown(connection.as_mut()),
+            _ = polled_when_woken(self.closing.run_until_cancelled(due)) => graceful_shutdown(connection.as_mut()),
         }
         loop {
             match timeout(LINGER, &mut connection).await {
@@ -228,4 +221,10 @@ fn keep_in_flight(reply: Reply, in_flight: CallGuard) -> http::Response<tonic::b
         error
     };
     reply.map(|body| tonic::body::Body::new(body.map_err(hold)))
+}
+
+/// A connection's task is woken several times for each call. This keeps it from polling `future` each time,
+/// which would take a lock or check a timer.
+async fn polled_when_woken<F: Future>(future: F) -> F::Output {
+    FuturesUnordered::from_iter([future]).select_next_some().await
 }

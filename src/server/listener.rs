@@ -11,10 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use tokio::net::{TcpListener, TcpSocket, UnixListener, lookup_host};
 
-use super::{
-    connection::{Protocol, Socket},
-    worker::Workers,
-};
+use super::{connection::Protocol, socket::Socket, worker::Workers};
 
 /// `accept` fails when file descriptors run out, and an immediate retry would fail again.
 const PAUSE_AFTER_ERROR: Duration = Duration::from_millis(50);
@@ -58,7 +55,7 @@ impl Listener {
     pub async fn accept(self, protocol: Protocol, workers: Arc<Workers>) {
         loop {
             match self.next().await {
-                Ok(socket) => workers.assign(socket, protocol.clone()).await,
+                Ok(socket) => workers.assign(socket, protocol.clone()),
                 Err(error) => {
                     tracing::warn!(%error, address = self.address, "cannot accept a connection");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;

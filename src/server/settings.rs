@@ -1,6 +1,6 @@
 //! Everything that a server is started with.
 
-use std::{num::NonZeroUsize, path::PathBuf, sync::Arc, time::Duration};
+use std::{ops::RangeInclusive, path::PathBuf, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio_util::sync::CancellationToken;
@@ -24,7 +24,8 @@ pub struct Settings {
     pub admin_token_file: Option<PathBuf>,
     pub admin_users_file: Option<PathBuf>,
     pub tls: Option<ServerTls>,
-    pub threads: NonZeroUsize,
+    /// The least and the most worker threads that are active.
+    pub threads: RangeInclusive<usize>,
     pub max_connections: usize,
     pub lifetime: Lifetime,
     /// How long the server keeps serving after it turns unready, so that load balancers can notice.

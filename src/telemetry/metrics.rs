@@ -198,6 +198,7 @@ fn describe() {
         ("penstock_overrides", "Operators' overrides known to this replica."),
         ("penstock_leased_units", "Units taken under `lease` and not yet spent."),
         ("penstock_connections", "Callers' open connections."),
+        ("penstock_active_threads", "Worker threads that callers' connections are spread over."),
         ("penstock_held_calls", "Calls that have a place in a leaky bucket's queue."),
         ("penstock_config_last_reload_successful", "0 while the policy as given cannot be loaded."),
         ("penstock_policy_info", "Always 1, with a hash of the policy in force."),

@@ -100,6 +100,7 @@ impl Penstock {
             ("PENSTOCK_HTTP_ADDR", "127.0.0.1:0"),
             ("PENSTOCK_KEEPALIVE", &span_text(NEVER)),
             ("PENSTOCK_LOG_FORMAT", "json"),
+            ("PENSTOCK_MIN_THREADS", "2"),
             ("PENSTOCK_STORE_TIMEOUT", &span_text(NEVER)),
             ("PENSTOCK_THREADS", "2"),
         ];

@@ -70,7 +70,7 @@ logFormat: json
 extraArgs: [] # [--on-store-failure=local]
 extraEnv: []
 
-# With no CPU limit, which would stall calls, the thread count would be the node's.
+# The most threads that a replica uses. With no CPU limit, which would stall calls, it would be the node's count.
 threads: 2
 resources:
   requests: { cpu: 500m, memory: 128Mi }
