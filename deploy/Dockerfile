@@ -3,11 +3,18 @@ FROM rust:1.95-slim-trixie AS build
 WORKDIR /src
 # Cargo wants every target that Cargo.toml names, even those that it does not build.
 COPY . .
-RUN cargo build --profile dist --locked
+# With false, the build takes about a third of the time and skips profile-guided optimisation.
+ARG PGO=true
+RUN if [ "$PGO" = false ]; then \
+      cargo build --profile dist --locked && cp target/dist/penstock /; \
+    else \
+      apt-get update && apt-get install --yes --no-install-recommends redis-server \
+      && benches/build-pgo && cp target/pgo/penstock /; \
+    fi
 
 FROM debian:trixie-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /src/target/dist/penstock /usr/local/bin/
+COPY --from=build /penstock /usr/local/bin/
 COPY config/starter.yaml /etc/penstock/policy/
 # Under this name it stands in for envoyproxy/ratelimit.
 RUN ln -s /usr/local/bin/penstock /bin/ratelimit

@@ -15,7 +15,7 @@ use crate::{
     support::{
         drop_in::{DropIn, Launch},
         penstock::{self, Penstock},
-        process::{Process, free_port},
+        process::{Process, Signal, free_port},
         redis::Redis,
     },
 };
@@ -96,7 +96,7 @@ pub struct Replica {
     pub address: String,
     pub pid: Option<u32>,
     penstock: Option<Penstock>,
-    _drop_in: Option<DropIn>,
+    drop_in: Option<DropIn>,
     _peer: Option<Process>,
     _files: Option<TempDir>,
 }
@@ -132,7 +132,7 @@ impl Replica {
         Self {
             address: format!("127.0.0.1:{}", drop_in.launch.port("GRPC_PORT")),
             pid: Some(drop_in.process.id()),
-            _drop_in: Some(drop_in),
+            drop_in: Some(drop_in),
             ..Self::default()
         }
     }
@@ -153,6 +153,17 @@ impl Replica {
         peer.wait_until(|_| TcpStream::connect(&address).ok());
         let pid = Some(peer.id());
         Self { address, pid, _peer: Some(peer), _files: Some(files), ..Self::default() }
+    }
+
+    /// Lets Penstock exit by itself, which is when an instrumented build writes its profile.
+    pub fn stop(&mut self) {
+        if let Some(penstock) = &mut self.penstock {
+            penstock.stop();
+        }
+        if let Some(DropIn { process, .. }) = &mut self.drop_in {
+            process.signal(Signal::TERM);
+            process.wait();
+        }
     }
 
     pub fn http_address(&self) -> Option<&str> {

@@ -44,12 +44,14 @@ impl<'a> Session<'a> {
     }
 
     /// Checks what only the metrics show. That is left to the end, since a scrape can take much memory.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(mut self) -> Result<()> {
         let replicas = &self.stage.replicas;
         let failures: f64 = replicas.iter().map(Replica::store_failures).sum();
         ensure!(failures == 0.0, "some answers were degraded");
         let has_settled = |replica: &Replica| !self.scenario.settles || replica.has_settled_all();
         ensure!(replicas.iter().all(has_settled), "some settles closed no reservation");
+        drop(self.load);
+        self.stage.replicas.iter_mut().for_each(Replica::stop);
         Ok(())
     }
 

@@ -13,7 +13,7 @@ services:
     image: nginx:stable-alpine
 
   penstock:
-    build: { context: ../.., dockerfile: deploy/Dockerfile }
+    build: { context: ../.., dockerfile: deploy/Dockerfile, args: { PGO: "false" } }
     deploy: { replicas: 2 }
     environment:
       PENSTOCK_REDIS: redis://redis:6379
