@@ -81,6 +81,8 @@ fn two_calls_lose_their_replies() -> bool {
         assert!(answers.iter().all(|answer| answer.degraded && !answer.allowed), "{answers:?}");
         eventually("Redis is back", || (!server.check("k=warm*0").degraded).then_some(()));
         assert_eq!(["k=first", "k=second"].map(|call| server.left(call)), [9, 9]);
+        // Both were denied and both were charged, which must not go unnoticed.
+        assert_eq!(server.metric("penstock_lost_charges_total"), 2.0);
     }
     were_in_flight
 }

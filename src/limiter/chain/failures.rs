@@ -250,7 +250,7 @@ impl FailureAnswers {
             match actual {
                 Ok(verdict) => self.after_verdict(item, due, was_denied, &verdict.outcomes[index]),
                 Err(_) if outcome.reading.blocked_for > 0 || is_excused(item, given.allowed) => {}
-                Err(failure) => self.after_failure(item, due, *failure),
+                Err(failure) => self.after_failure(item, due, was_denied && !call.vetoed, *failure),
             }
         }
     }
@@ -267,11 +267,13 @@ impl FailureAnswers {
         }
     }
 
-    fn after_failure(&self, item: &Item, due: Option<&Item>, failure: Failure) {
+    fn after_failure(&self, item: &Item, due: Option<&Item>, was_denied: bool, failure: Failure) {
         let params = item.params();
+        // The store may have charged a call that was denied. Nobody knows, so it cannot be refunded.
+        let may_be_overcharged = was_denied && failure.in_doubt && params.cost > 0;
         match due {
             Some(due) if failure.can_retry() => self.defer(due),
-            None if !params.is_unconditional() => {}
+            None if !params.is_unconditional() && !may_be_overcharged => {}
             None if failure.can_retry() && params.action == Action::Refund => {
                 self.next.defer(self.stores().in_current_window(item));
             }
