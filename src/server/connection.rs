@@ -2,6 +2,7 @@
 
 use std::{
     convert::Infallible,
+    future::pending,
     pin::{Pin, pin},
     sync::Arc,
     time::Duration,
@@ -10,6 +11,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt, stream::FuturesUnordered};
+use http::{HeaderValue, header::CONNECTION};
 use http_body::Frame;
 use http_body_util::BodyExt;
 use hyper::{
@@ -33,6 +35,7 @@ use crate::{
     limiter::Shared,
     net::Stream,
     telemetry::Shed,
+    time,
 };
 
 const MAX_STREAMS: u32 = 1024;
@@ -41,7 +44,7 @@ const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(20);
 /// After `GOAWAY`, how long a caller has to notice before an idle connection is closed.
-pub const LINGER: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(1);
 /// Without this limit, the kernel would buffer megabytes for each HTTP reader that stalls.
 const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 
@@ -69,6 +72,12 @@ pub struct Lifetime {
     pub max_age: Duration,
     /// A silent connection is pinged after this.
     pub keepalive: Duration,
+}
+
+impl Lifetime {
+    fn random_age(self) -> Duration {
+        self.max_age.mul_f64(0.9 + 0.2 * fastrand::f64())
+    }
 }
 
 /// What one worker answers calls with.
@@ -159,19 +168,32 @@ impl ConnectionHandler {
             .max_pending_accept_reset_streams(16 * MAX_STREAMS as usize)
             .auto_date_header(false)
             .serve_connection(TokioIo::new(Unvectored(stream)), service);
-        self.run_until_closed(connection, http2::Connection::graceful_shutdown).await
+        let too_old = async {
+            let age = self.lifetime.random_age();
+            sleep(IDLE_TIMEOUT.min(age)).await;
+            if !self.registration.activity.is_unused() {
+                sleep(age.saturating_sub(IDLE_TIMEOUT)).await;
+            }
+        };
+        self.run_until_closed(connection, too_old, http2::Connection::graceful_shutdown).await
     }
 
+    /// HTTP/1.1 has no `GOAWAY`, and closing between two requests would drop the second. So a connection
+    /// that is in use ends with a reply that says `Connection: close`.
     async fn serve_http(&self, stream: Box<dyn Stream>, protocol: Protocol) -> Result<()> {
+        let too_old_at = time::now() + self.lifetime.random_age();
         let service = service_fn(|request| async {
             let (apis, in_flight) = (APIS.get(), self.registration.activity.begin_call());
-            let reply = match &protocol {
+            let mut reply = match &protocol {
                 Protocol::Metrics => apis.http.serve_probe_or_metrics(request).await,
                 Protocol::Admin(auth) => apis.admin.call(auth, request).await,
                 Protocol::Pages(pages) => apis.http.serve_page(pages, request).await,
                 Protocol::Http { on_loopback } => apis.http.call(request, *on_loopback).await,
                 Protocol::Grpc => apis.http.call(request, false).await,
             };
+            if self.closing.is_cancelled() || too_old_at <= time::now() {
+                reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
             Ok::<_, Infallible>(keep_in_flight(reply, in_flight))
         });
         let connection = http1::Builder::new()
@@ -181,7 +203,12 @@ impl ConnectionHandler {
             // nginx passes control bytes on to the gate. A header that has one is treated as missing.
             .ignore_invalid_headers(matches!(protocol, Protocol::Http { .. }))
             .serve_connection(TokioIo::new(stream), service);
-        self.run_until_closed(connection, http1::Connection::graceful_shutdown).await
+        self.run_until_closed(connection, pending(), |connection| {
+            if self.registration.activity.is_idle() {
+                connection.graceful_shutdown();
+            }
+        })
+        .await
     }
 
     /// Runs a connection until it is due to close, and then until its calls are answered. A caller
@@ -189,16 +216,10 @@ impl ConnectionHandler {
     async fn run_until_closed<C: Future<Output = hyper::Result<()>>>(
         &self,
         connection: C,
-        graceful_shutdown: fn(Pin<&mut C>),
+        due: impl Future<Output = ()>,
+        graceful_shutdown: impl FnOnce(Pin<&mut C>),
     ) -> Result<()> {
         let (mut connection, activity) = (pin!(connection), &self.registration.activity);
-        let age = self.lifetime.max_age.mul_f64(0.9 + 0.2 * fastrand::f64());
-        let due = async {
-            sleep(IDLE_TIMEOUT.min(age)).await;
-            if !activity.is_unused() {
-                sleep(age.saturating_sub(IDLE_TIMEOUT)).await;
-            }
-        };
         tokio::select! {
             biased;
             ended = &mut connection => return Ok(ended?),

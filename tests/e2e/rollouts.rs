@@ -203,6 +203,21 @@ fn an_old_connection_is_renewed_without_losing_a_call() {
 }
 
 #[test]
+fn an_old_http_connection_ends_with_a_reply_that_says_so() {
+    let server = Penstock::start(RULES, &["--max-connection-age", "200ms"]);
+    let mut stream = connect(server.address("http"));
+    eventually("a reply closes the connection", || {
+        stream.write_all(b"GET /healthcheck HTTP/1.1\r\nhost: localhost\r\n\r\n").unwrap();
+        let mut reply = [0; 1024];
+        let length = stream.read(&mut reply).unwrap();
+        let reply = String::from_utf8_lossy(&reply[..length]);
+        assert!(reply.starts_with("HTTP/1.1 200"), "{reply:?}");
+        reply.contains("connection: close").then_some(())
+    });
+    assert_eq!(stream.read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
 fn old_and_silent_connections_get_goaway_and_are_closed() {
     const GOAWAY: u8 = 7;
     const PING: u8 = 6;
