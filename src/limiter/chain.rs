@@ -23,7 +23,10 @@ mod tests;
 use std::sync::Arc;
 
 use self::{commit::Commit, denials::KnownDenials, failures::FailureAnswers, leases::Leases};
-pub use self::{pending_writes::PendingWrites, stores::Stores};
+pub use self::{
+    pending_writes::{PendingWrites, log_lost_charge},
+    stores::Stores,
+};
 use crate::{
     algorithm::{Action, Params, Reading},
     background::{Background, Maintenance},

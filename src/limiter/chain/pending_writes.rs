@@ -208,22 +208,7 @@ impl PendingWrites {
     /// Counts a write as lost. If it was billable, logs its owner so that the bill can be fixed.
     fn give_up(&self, write: &PendingWrite) {
         self.stores.count_lost(write.item.place.store, write.count);
-        if let Some(label) = &write.item.place.label
-            && let Some(suppressed) =
-                self.log_cap.admit(LOSSES_LOGGED_A_SECOND, self.stores.of(&write.item).now())
-        {
-            let (domain, name, owner) = (&*label.domain, &*label.name, &*label.owner);
-            let (cost, refund) = (write.item.params().cost, write.is_refund());
-            tracing::warn!(
-                domain,
-                name,
-                owner,
-                cost,
-                refund,
-                suppressed,
-                "a usage report may lack this"
-            );
-        }
+        log_lost_charge(&write.item, &self.log_cap, self.stores.of(&write.item).now());
     }
 
     fn pending_write_for(&self, item: Item) -> PendingWrite {
@@ -287,5 +272,24 @@ impl PendingWrites {
 
     fn shard(&self, item: &Item) -> &Shard<BudgetId, BudgetWrites> {
         self.table.0.shard(item.key.shard(SHARDS))
+    }
+}
+
+/// Logs a charge that has been given up, if it belongs in a usage report.
+pub fn log_lost_charge(item: &Item, log_cap: &LogCap, now: Micros) {
+    if let Some(label) = &item.place.label
+        && let Some(suppressed) = log_cap.admit(LOSSES_LOGGED_A_SECOND, now)
+    {
+        let (domain, name, owner) = (&*label.domain, &*label.name, &*label.owner);
+        let (cost, refund) = (item.params().cost, item.params().action == Action::Refund);
+        tracing::warn!(
+            domain,
+            name,
+            owner,
+            cost,
+            refund,
+            suppressed,
+            "a usage report may lack this"
+        );
     }
 }

@@ -11,7 +11,7 @@ use super::{
     update::{Kind, Seen, Step, Update, UpdateResult},
 };
 use crate::{
-    algorithm::Action,
+    limiter::chain::log_lost_charge,
     policy::BudgetKey,
     proto::v1::StoredRecord,
     store::{ABSENT, Call, Cause, Failure, Item, RecordWrite, StoreId, Verdict, Version},
@@ -25,7 +25,6 @@ const MOST_CONFLICTS: usize = 32;
 const TIMEOUTS_TO_WAIT: u32 = 4;
 /// Small enough not to delay the calls that queue behind these retries.
 const RETRIES_AT_ONCE: usize = 128;
-const LOSSES_LOGGED_A_SECOND: u64 = 1_000;
 
 impl Reservations {
     /// How long a replica keeps retrying a write to this store.
@@ -194,22 +193,7 @@ impl Reservations {
         self.chain.stores.count_lost(update.store, 1);
         let Kind::Record(late) = &update.kind else { return };
         for (item, _) in &late.items {
-            if let Some(label) = &item.place.label
-                && let Some(suppressed) =
-                    self.log_cap.admit(LOSSES_LOGGED_A_SECOND, self.shared.clock.now())
-            {
-                let (domain, name, owner) = (&*label.domain, &*label.name, &*label.owner);
-                let (cost, refund) = (item.params().cost, item.params().action == Action::Refund);
-                tracing::warn!(
-                    domain,
-                    name,
-                    owner,
-                    cost,
-                    refund,
-                    suppressed,
-                    "a usage report may lack this"
-                );
-            }
+            log_lost_charge(item, &self.log_cap, self.shared.clock.now());
         }
     }
 }
