@@ -23,3 +23,13 @@ descriptors:
       # Any lane counts as batch, so that a misspelt one does not go unlimited.
       - key: lane
         rate_limit: { <<: *capacity, limit: 120, adaptive: { min: 1, latency: 250ms } }
+
+  # A provider allows so many calls at once. Its 429s lower the limit, and their Retry-After pauses every caller.
+  - key: provider
+    rate_limit:
+      name: provider-calls
+      algorithm: concurrency
+      limit: 100
+      hold: 2m
+      adaptive: { latency: 20s, overloaded: [429, 503, 504] }
+      pausable: true

@@ -37,6 +37,8 @@ paths:
                 cost: &count { $ref: "#/components/schemas/Count" }
                 amounts: &amounts { type: object, additionalProperties: *count }
                 overloaded: &flag { type: boolean }
+                status: { type: integer, minimum: 0, description: The service's response code. }
+                pause: { type: string, description: "How long the call's pausable limits are to deny, as in 30s." }
             example: { reservation: ID, cost: 42, amounts: { output_tokens: 300 }, overloaded: false }
       responses:
         "200":
@@ -415,7 +417,7 @@ components:
         resetAfter: *duration
         retryAfter: *duration
         blocked: *flag
-        shortage: { enum: ["", share, pool] }
+        shortage: { enum: ["", share, pool, paused] }
     Override:
       type: object
       additionalProperties: false

@@ -30,7 +30,7 @@ mod tests;
 pub use self::{decision::decide_with, proration::Proration};
 
 pub use any_state::AnyState;
-pub use decision::{Check, Reading, Readings, admits, decide, retry_time};
+pub use decision::{Check, Reading, Readings, Shortage, admits, decide, retry_time};
 pub use demand::Demand;
 pub use kind::Kind;
 pub(crate) use list::with_every_meter;

@@ -21,19 +21,21 @@ pub mod fair;
 mod limiter;
 mod memory;
 pub mod overrides;
+pub mod pauses;
 mod policy;
 pub mod pricing;
 mod redis;
 pub mod reservations;
 pub mod shadows;
 mod store;
+mod table;
 
 #[cfg(test)]
 pub use self::store::FeatureChecks;
 pub use self::{
     compatibility::StoreKinds,
     limiter::{learn, plan},
-    memory::{FeatureTables, Visited},
+    memory::{FeatureTables, Loading, Visited},
     policy::LimitFeatures,
     redis::{FeatureKeys, read_state, write_entries},
     store::{FeatureState, ItemFeatures, decide, expand, original_items},

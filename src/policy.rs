@@ -51,6 +51,10 @@ pub use self::{
 };
 use crate::algorithm::{Action, Algorithm};
 
+/// A descriptor whose only key is one of these is an instruction to Penstock, and matches no rule.
+pub const INSTRUCTION_KEYS: [&str; 4] =
+    ["penstock.settle", "penstock.amount", "penstock.status", "penstock.pause"];
+
 pub const MAX_FILE_BYTES: u64 = 32 << 20;
 
 /// One key and value of a descriptor. They are bytes because Envoy forwards headers that may not be UTF-8.

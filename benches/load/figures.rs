@@ -12,6 +12,7 @@ pub struct Figures {
     pub redis_commands: f64,
     pub commits: f64,
     pub server_megabytes: f64,
+    pub redis_megabytes: f64,
 }
 
 /// One contender in one scenario.
@@ -27,7 +28,7 @@ struct Column {
     figure: fn(&Figures) -> f64,
 }
 
-const COLUMNS: [Column; 10] = [
+const COLUMNS: [Column; 11] = [
     Column { title: "Decisions/s", decimals: 0, figure: |round| round.decisions_a_second },
     Column { title: "p50 ms", decimals: 2, figure: |round| round.p50_millis },
     Column { title: "p99 ms", decimals: 2, figure: |round| round.p99_millis },
@@ -38,6 +39,7 @@ const COLUMNS: [Column; 10] = [
     Column { title: "Redis commands", decimals: 4, figure: |round| round.redis_commands },
     Column { title: "Commits", decimals: 3, figure: |round| round.commits },
     Column { title: "Server MB", decimals: 0, figure: |round| round.server_megabytes },
+    Column { title: "Redis MB", decimals: 0, figure: |round| round.redis_megabytes },
 ];
 
 /// The titles of the columns that are also given as ratios.

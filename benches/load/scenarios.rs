@@ -13,6 +13,15 @@ const RESERVED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, h
 const BLOCKING: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, block: 1h";
 const BUCKET: &str = "algorithm: token_bucket, limit: 1000000000, per: 1h";
 const FAIR: &str = "algorithm: token_bucket, limit: 1000000000, per: 365d, fair: user";
+const SLOTS: &str = "algorithm: concurrency, limit: 1000000000, hold: 1h";
+const POOL: &str = "algorithm: concurrency, limit: 1000000000, hold: 1h, by: []";
+const FAIR_POOL: &str = "algorithm: concurrency, limit: 1000000000, hold: 1h, fair: user";
+const ADAPTIVE: &str =
+    "algorithm: concurrency, limit: 1000000000, hold: 1h, adaptive: { latency: 1s }";
+const ADAPTIVE_POOL: &str =
+    "algorithm: concurrency, limit: 1000000000, hold: 1h, by: [], adaptive: { latency: 1s }";
+const FULL_POOL: &str = "algorithm: concurrency, limit: 100, hold: 1h, by: []";
+const FULL_FAIR_POOL: &str = "algorithm: concurrency, limit: 100, hold: 1h, fair: user";
 const THREE_KEYS: &[&str] = &["user", "tenant", "route"];
 const MANY: u32 = 100_000;
 
@@ -50,6 +59,8 @@ pub struct Scenario {
     pub limit: &'static str,
     /// Each call is settled as soon as it is answered, and counts once.
     pub settles: bool,
+    /// More calls are in flight than its limit admits, so any number may be denied.
+    pub is_contended: bool,
     pub pace: Pace,
     pub callers: Callers,
     pub replicas: usize,
@@ -59,7 +70,7 @@ pub struct Scenario {
     pub exact_rules: u32,
     /// Calls made beforehand, one to a batch, each a log's entry.
     pub prefill: u64,
-    /// The cost of one call made before all others. A fair pool does its sums only once it is half empty.
+    /// The cost of one early call. A fair bucket does its sums only once it is half empty.
     pub first_cost: u32,
     pub flags: &'static [&'static str],
     /// Whether another service can run it, on its own policy.
@@ -79,6 +90,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         key_types: "",
         limit: WINDOW,
         settles: false,
+        is_contended: false,
         pace: Pace::Closed(256),
         callers: Callers::Direct(4),
         replicas: 1,
@@ -129,6 +141,8 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         against: Some("token_bucket"),
         ..own(name)
     };
+    let settled = |name, limit, against| Scenario { limit, settles: true, against, ..own(name) };
+    let contended = |scenario| Scenario { values: 20, is_contended: true, ..scenario };
     vec![
         mesh.clone(),
         Scenario {
@@ -199,10 +213,14 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
             limit: "algorithm: sliding_log, limit: 1000000000, per: 1d",
             ..own("sliding_log")
         },
-        Scenario {
-            limit: "algorithm: concurrency, limit: 1000000000, hold: 1h",
-            ..own("concurrency")
-        },
+        Scenario { limit: SLOTS, ..own("concurrency") },
+        settled("slots", SLOTS, None),
+        settled("adaptive-slots", ADAPTIVE, Some("slots")),
+        settled("pool", POOL, None),
+        settled("fair-pool", FAIR_POOL, Some("pool")),
+        settled("adaptive-pool", ADAPTIVE_POOL, Some("pool")),
+        contended(settled("full-pool", FULL_POOL, None)),
+        contended(settled("full-fair-pool", FULL_FAIR_POOL, Some("full-pool"))),
         Scenario { limit: LEASED, ..hot("lease") },
         Scenario {
             limit: LEASED,
@@ -263,7 +281,10 @@ impl Scenario {
         text.extend(
             THREE_KEYS
                 .iter()
-                .filter(|key| self.limit != FAIR || **key == "user")
+                .filter(|key| {
+                    !self.limit.contains("fair: user") && !self.limit.contains("by: []")
+                        || **key == "user"
+                })
                 .map(|key| format!("- {{ key: {key}, policy: limit }}\n")),
         );
         text.extend(

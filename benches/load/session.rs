@@ -71,7 +71,11 @@ impl<'a> Session<'a> {
         let calls = tally.latencies.len();
         ensure!(tally.faulty == 0, "some answers were degraded or missing");
         let expected = if scenario.keys == ["denied"] { calls } else { 0 };
-        ensure!(tally.denied as usize == expected, "{} of {calls} calls were denied", tally.denied);
+        ensure!(
+            scenario.is_contended || tally.denied as usize == expected,
+            "{} of {calls} calls were denied",
+            tally.denied
+        );
         if stage.redis_total("expired_keys") > 0.0 {
             return Ok(None);
         }
@@ -93,6 +97,7 @@ impl<'a> Session<'a> {
             redis_commands: (after.redis_commands - before.redis_commands) / calls,
             commits: (after.commits - before.commits) / calls,
             server_megabytes,
+            redis_megabytes: stage.redis_total("used_memory") / 1e6,
         }))
     }
 }
@@ -112,8 +117,11 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
     }
     let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
     let messages = scenario.messages();
-    let first = [scenario.message(0, scenario.first_cost)];
-    Client::connect(&addresses, 1)?.fill(&first, 1, (scenario.first_cost > 0).into())?;
+    if scenario.first_cost > 0 {
+        // Another tenant calls first, since a fair bucket does no sums for one that is alone.
+        let first = [scenario.message(1, 0), scenario.message(0, scenario.first_cost)];
+        Client::connect(&addresses, 1)?.fill(&first, 1, 2)?;
+    }
     Client::connect(&addresses, 4)?.fill(&messages, 256, messages.len() as u64)?;
     Client::connect(&addresses, 2)?.fill(&messages, 2, scenario.prefill)?;
     Ok(match scenario.callers {

@@ -45,12 +45,22 @@ pub struct Reading {
     pub blocked_for: Micros,
     /// Whether this check started the block.
     pub started_block: bool,
-    /// Whether the tenant of a `fair` pool has used up its share, regardless of what is left in the pool.
-    pub is_over_share: bool,
+    /// Set if the check does not fit, regardless of what is left in its budget.
+    pub shortage: Option<Shortage>,
+    /// The price of the next call on a `fair` bucket. It is 0 while calls are free.
+    pub price: u32,
     /// The current value of an `adaptive` limit.
     pub adapted_limit: Option<NonZeroU32>,
     /// The limit of a window that a change of billing date has cut short.
     pub prorated_limit: Option<NonZeroU64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    /// The tenant of a `fair` pool has had its share.
+    Share,
+    /// A settle has paused the budget.
+    Paused,
 }
 
 impl Reading {
@@ -65,7 +75,8 @@ impl Reading {
         charge_position: None,
         blocked_for: 0,
         started_block: false,
-        is_over_share: false,
+        shortage: None,
+        price: 0,
         adapted_limit: None,
         prorated_limit: None,
     };

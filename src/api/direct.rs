@@ -13,13 +13,14 @@ use super::{
 use crate::{
     algorithm::Wait,
     features::{
+        pauses,
         pricing::{Amounts, why_cost_is_unpriced},
         reservations::{Actual, SettleError, SettleState, Settlement},
     },
     limiter::{Applied, Decision, Descriptor, Limiter, Request},
     policy::Entry,
     proto::v1::{self, limiter_server},
-    time::{Instant, Micros},
+    time::{self, Instant, Micros},
 };
 
 const MAX_REQUEST_ID_BYTES: usize = 256;
@@ -96,6 +97,8 @@ pub async fn settle(
         cost: message.cost,
         amounts: read_amounts(message.amounts),
         overloaded: message.overloaded,
+        status: message.status,
+        pause: message.pause.map_or(0, read_pause),
     };
     request::check_amounts(&actual.amounts)?;
     match limiter.settle(message.reservation.as_bytes(), actual).await {
@@ -166,6 +169,12 @@ fn read_request_id(given: &[u8]) -> Result<Option<String>, Status> {
     }
 }
 
+/// A pause that has already passed is none, since refusing the settle would lose its cost.
+fn read_pause(pause: prost_types::Duration) -> Micros {
+    let longest = Duration::from_micros(pauses::LONGEST);
+    time::micros(Duration::try_from(pause).unwrap_or_default().min(longest))
+}
+
 fn read_amounts(amounts: HashMap<String, u64>) -> Amounts {
     amounts.into_iter().map(|(name, amount)| (name.into(), amount)).collect()
 }
@@ -178,10 +187,7 @@ fn write_response(request: &Request, decision: &Decision) -> v1::CheckResponse {
     let places = (0..).zip(request.descriptors.iter().zip(&decision.descriptors));
     let unmatched =
         places.filter(|(_, (asked, matched))| matched.rule.is_none() && !asked.is_instruction());
-    let hold = decision
-        .reservation
-        .as_ref()
-        .and_then(|_| decision.limits.iter().filter_map(Applied::hold).min());
+    let hold = decision.reservation.as_ref().and_then(|_| decision.holds().min());
     let (mut limits, mut shadows) = (Vec::with_capacity(decision.limits.len()), Vec::new());
     for (index, matched) in (0..).zip(&decision.descriptors) {
         for applied in decision.limits_of(matched) {

@@ -111,6 +111,7 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
                 (true, _) => format!("allows{note}"),
                 (false, true) => format!("blocks{note}"),
                 (false, false) if limit.shortage.is_empty() => format!("denies{note}"),
+                (false, false) if limit.shortage == "paused" => format!("denies: paused{note}"),
                 (false, false) => format!("denies: the {} is short{note}", limit.shortage),
             },
         ]

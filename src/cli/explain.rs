@@ -117,6 +117,7 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
     let adapted = limit.state.as_ref().and_then(|state| Some((state.limit, state.ceiling?)));
     let share = limit.state.as_ref().and_then(|state| state.share);
     let over_share = limit.state.as_ref().filter(|state| state.over_share);
+    let paused = limit.state.as_ref().filter(|state| state.paused);
     let lines = [
         Some(format!("  limit {} ({}): {}{overridden}", limit.name, limit.algorithm, limit.words)),
         state.or(limit.store_error.as_ref().map(|cause| format!("    state unknown: {cause}"))),
@@ -137,6 +138,7 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
             format!("    the pool is short, and this tenant's share is {cost} a period")
         }),
         over_share.map(|_| "    this tenant has had its share for now".to_owned()),
+        paused.map(|_| "    a settle has paused it".to_owned()),
         limit.redis_key.as_ref().map(|key| format!("    Redis key {key}")),
     ];
     lines.into_iter().flatten()

@@ -117,7 +117,10 @@ impl Quirks for GoQuirks {
         for (asked, matched) in request.descriptors.iter().zip(&decision.descriptors) {
             for index in matched.limits.clone() {
                 let limit = &decision.limits[index].limit;
-                if !limit.is_classic() || limit.features.hold.is_some() {
+                if !limit.is_classic()
+                    || limit.features.hold.is_some()
+                    || limit.features.is_pausable
+                {
                     continue;
                 }
                 let item = &mut call.items[index];

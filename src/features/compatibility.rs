@@ -58,7 +58,7 @@ struct Feature {
     not_in: &'static [(u8, &'static str)],
 }
 
-const FEATURES: [Feature; 8] = [
+const FEATURES: [Feature; 9] = [
     Feature {
         name: "`calendar`",
         find: |limit| limit.get("calendar"),
@@ -170,6 +170,29 @@ const FEATURES: [Feature; 8] = [
         wrong_algorithm: "`adaptive` needs `algorithm: concurrency`",
         conflicts: &[],
         not_in: &[(POSTGRES, "PostgreSQL holds neither `fair` nor `adaptive`")],
+    },
+    Feature {
+        name: "`pausable`",
+        find: |limit| limit.get("pausable").filter(|field| field.flag().unwrap_or(true)),
+        algorithms: &[
+            CLASSIC,
+            "fixed_window",
+            "sliding_log",
+            "sliding_counter",
+            "token_bucket",
+            "gcra",
+            "leaky_bucket",
+            "concurrency",
+        ],
+        wrong_algorithm: "`pausable` does not fit {}",
+        conflicts: &[
+            (
+                "`lease`",
+                "`pausable` does not fit `lease`, under which a replica admits without asking",
+            ),
+            ("`block`", "`pausable` does not fit `block`, which would punish a call in a pause"),
+        ],
+        not_in: &[(POSTGRES, "PostgreSQL holds no pauses: put `pausable` on a limit in Redis")],
     },
 ];
 

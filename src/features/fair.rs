@@ -6,6 +6,7 @@
 
 pub mod algorithm;
 mod limiter;
+mod memory;
 pub mod policy;
 mod redis;
 pub mod store;
@@ -14,9 +15,10 @@ pub mod store;
 pub mod tests;
 
 pub use self::{
-    algorithm::share_of,
+    algorithm::bucket::share_of,
     limiter::plan,
+    memory::Pools,
     policy::{Fair, KEYS, in_words, is_tenant_key, lint, pool_tag, read},
-    redis::{as_bucket_call, write_arguments},
-    store::{Tenant, conclude, is_tenant_item, prepare, with_tenant_items},
+    redis::{as_bucket_call, read_reply, write_arguments},
+    store::{Tenant, conclude, is_tenant_item, key_of, prepare, with_tenant_items},
 };

@@ -3,6 +3,8 @@
 use super::{
     adaptive::{self, AdaptiveStates},
     blocks::Blocks,
+    fair::Pools,
+    pauses::{self, Pauses},
     store::FeatureState,
 };
 use crate::{
@@ -14,24 +16,46 @@ use crate::{
 pub struct FeatureTables {
     blocks: Blocks,
     adaptive: AdaptiveStates,
+    pauses: Pauses,
+    pools: Pools,
+}
+
+/// An item of an expanded call, with what its features need to know.
+pub struct Loading<'a> {
+    pub item: &'a Item,
+    pub meter: &'a Meter,
+    /// The meter of the next item, which is the tenant's if this one is a pool's.
+    pub next_meter: &'a Meter,
+    /// Shared by the call's items on one budget.
+    pub visited: &'a mut Visited,
 }
 
 impl FeatureTables {
     /// Each table holds up to `capacity` entries.
     pub fn new(capacity: usize) -> Self {
-        Self { blocks: Blocks::new(capacity), adaptive: AdaptiveStates::new(capacity) }
+        Self {
+            blocks: Blocks::new(capacity),
+            adaptive: AdaptiveStates::new(capacity),
+            pauses: Pauses::new(capacity),
+            pools: Pools::new(capacity),
+        }
     }
 
-    /// Appends the next item's entries to `state`. `visited` is shared by the call's items on one budget.
-    pub fn load(
-        &mut self,
-        item: &Item,
-        meter: &Meter,
-        visited: &mut Visited,
-        state: &mut FeatureState,
-    ) {
+    /// Appends the next item's entries to `state`.
+    pub fn load(&mut self, loading: Loading, state: &mut FeatureState) {
+        let Loading { item, meter, next_meter, visited } = loading;
+        let limit = self.adaptive.adapt(item, meter, &mut visited.has_adapted);
+        let pause_end = self.pauses.extend(item);
+        let is_paused = pauses::is_barred(item, pause_end, meter.time());
         state.blocks.push(self.blocks.get(item));
-        state.adaptive_limits.push(self.adaptive.adapt(item, meter, &mut visited.has_adapted));
+        state.adaptive_limits.push(limit);
+        state.pause_ends.push(pause_end);
+        state.fair_reserves.push(self.pools.reserve_for(
+            item,
+            [meter, next_meter],
+            limit,
+            is_paused,
+        ));
     }
 
     /// Saves what the decision changed for the item at `position`. Returns how many entries were evicted.
@@ -50,16 +74,20 @@ impl FeatureTables {
 
     pub fn reset(&mut self, item: &Item) {
         self.blocks.reset(item);
-        self.adaptive.reset(item);
+        self.adaptive.remove(item.key);
+        self.pauses.remove(item.key);
+        self.pools.remove(item.key);
     }
 
     pub fn remove_expired(&mut self, now: Micros) {
         self.blocks.remove_expired(now);
         self.adaptive.remove_expired(now);
+        self.pauses.remove_expired(now);
+        self.pools.remove_expired(now);
     }
 
     pub fn len(&self) -> usize {
-        self.blocks.len() + self.adaptive.len()
+        self.blocks.len() + self.adaptive.len() + self.pauses.len() + self.pools.len()
     }
 }
 

@@ -7,6 +7,7 @@ use super::{
     blocks::{self, Schedule},
     calendars::{self, Calendar},
     fair::{self, Fair},
+    pauses,
     pricing::{self, Prices},
     reservations,
 };
@@ -16,8 +17,8 @@ use crate::{
     time::Micros,
 };
 
-const KEYS: [&[SchemaField]; 5] =
-    [calendars::KEYS, reservations::KEYS, blocks::KEYS, fair::KEYS, adaptive::KEYS];
+const KEYS: [&[SchemaField]; 6] =
+    [calendars::KEYS, reservations::KEYS, blocks::KEYS, fair::KEYS, adaptive::KEYS, pauses::KEYS];
 
 #[derive(Clone, Debug, Default)]
 pub struct LimitFeatures {
@@ -30,6 +31,9 @@ pub struct LimitFeatures {
     pub block: Option<Arc<Schedule>>,
     pub fair: Option<Arc<Fair>>,
     pub adaptive: Option<Adaptive>,
+    /// The response codes that an adaptive limit takes for overload.
+    pub overload_statuses: Arc<[u32]>,
+    pub is_pausable: bool,
 }
 
 impl LimitFeatures {
@@ -45,6 +49,8 @@ impl LimitFeatures {
             prices: pricing::read(record)?,
             hold: reservations::read_hold(record)?,
             block: blocks::read(record, warnings)?,
+            overload_statuses: adaptive::read_statuses(record)?,
+            is_pausable: pauses::read(record)?,
             ..Self::default()
         })
     }
@@ -88,6 +94,7 @@ impl LimitFeatures {
             self.fair.as_deref().map(fair::in_words),
             self.adaptive.as_ref().map(adaptive::in_words),
             self.block.as_deref().map(blocks::in_words),
+            pauses::in_words(self.is_pausable),
         ];
         all.into_iter().flatten()
     }

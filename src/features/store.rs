@@ -9,11 +9,13 @@ use super::{
     adaptive::{self, AdaptiveCheck},
     blocks::{self, Block, BlockCheck},
     fair::{self, Tenant},
+    pauses::{self, PauseCheck},
 };
 use crate::{
     algorithm::{self, Check, Meter, Readings},
     policy::BudgetKey,
     store::{Call, Outcome},
+    time::Micros,
 };
 
 /// The features of one item. Most items have none, and then this is a null pointer.
@@ -25,6 +27,7 @@ pub struct FeatureChecks {
     pub block: Option<BlockCheck>,
     pub tenant: Option<Tenant>,
     pub adaptive: Option<AdaptiveCheck>,
+    pub pause: Option<PauseCheck>,
 }
 
 impl From<FeatureChecks> for ItemFeatures {
@@ -52,6 +55,15 @@ impl ItemFeatures {
         self.0.as_ref()?.adaptive.as_ref()
     }
 
+    pub fn pause(&self) -> Option<PauseCheck> {
+        self.0.as_ref()?.pause
+    }
+
+    pub fn is_only_fair(&self) -> bool {
+        let only = FeatureChecks { tenant: self.tenant(), ..FeatureChecks::default() };
+        self.0.as_deref() == Some(&only)
+    }
+
     /// Returns a copy with `edit` applied.
     pub fn edited(&self, edit: impl FnOnce(&mut FeatureChecks)) -> Self {
         let mut checks = self.0.as_deref().cloned().unwrap_or_default();
@@ -59,23 +71,27 @@ impl ItemFeatures {
         checks.into()
     }
 
-    /// The features for work that is not a caller's check, such as a refund. Blocks do not apply to it.
+    /// The features for work that is not a caller's check, such as a refund. Nothing bars it.
     pub fn for_correction(&self) -> Self {
-        match self.block() {
-            Some(_) => self.edited(|checks| checks.block = None),
-            None => self.clone(),
+        match self.block().is_some() || self.pause().is_some() {
+            true => self.edited(|checks| (checks.block, checks.pause) = (None, None)),
+            false => self.clone(),
         }
     }
 
-    /// The features for a check that only reads the budget, and so cannot begin a block.
+    /// The features for a check that only reads the budget, and so cannot begin a block or a claim.
     pub fn for_reading(&self) -> Self {
-        self.edited(|checks| checks.block.iter_mut().for_each(|block| block.can_offend = false))
+        self.edited(|checks| {
+            checks.block.iter_mut().for_each(|block| block.can_offend = false);
+            checks.tenant.iter_mut().for_each(|tenant| tenant.only_reads = true);
+        })
     }
 
     /// The features for a decision on this replica's share of the limit. One replica sees too few calls to
     /// begin a block or to adapt a limit.
     pub fn for_local_decision(&self) -> Self {
-        FeatureChecks { tenant: self.tenant(), ..FeatureChecks::default() }.into()
+        FeatureChecks { tenant: self.tenant(), pause: self.pause(), ..FeatureChecks::default() }
+            .into()
     }
 
     /// The capacity that the store last gave the budget, where that is not the policy's.
@@ -83,30 +99,34 @@ impl ItemFeatures {
         self.adaptive()?.last_limit
     }
 
-    /// Whether even a zero-cost check may write to the store.
+    /// Whether even a zero-cost check may begin a block.
     pub fn writes_when_free(&self) -> bool {
         self.block().is_some()
     }
 
     /// Whether the item's outcome has all that the denial cache needs: see [`FeatureState::of_outcomes`].
     pub fn is_cacheable(&self) -> bool {
-        self.tenant().is_none() && self.adaptive().is_none()
+        self.tenant().is_none() && self.adaptive().is_none() && self.pause().is_none()
     }
 
     /// The keys that a store keeps for these features, besides the budget's own.
     pub fn keys(&self, budget: BudgetKey) -> impl Iterator<Item = BudgetKey> + use<> {
-        let all = [
+        let single = [
             self.block().map(|_| blocks::key_of(budget)),
-            self.adaptive().map(|_| adaptive::key_of(budget)),
-            self.tenant().map(|tenant| tenant.key),
+            self.pause().map(|_| pauses::key_of(budget)),
         ];
-        all.into_iter().flatten()
+        let pairs = [
+            self.adaptive().map(|_| adaptive::keys_of(budget)),
+            self.tenant().map(|tenant| [tenant.key, fair::key_of(budget)]),
+        ];
+        single.into_iter().flatten().chain(pairs.into_iter().flatten().flatten())
     }
 
     /// The work that the features add for a store, given the weight of the budget itself.
     pub fn weight(&self, of_budget: usize) -> usize {
         let is_pool = self.tenant().is_some() || self.adaptive().is_some();
-        usize::from(self.block().is_some()) + if is_pool { of_budget } else { 0 }
+        let is_barrable = self.block().is_some() || self.pause().is_some();
+        usize::from(is_barrable) + if is_pool { of_budget } else { 0 }
     }
 }
 
@@ -115,6 +135,8 @@ impl ItemFeatures {
 pub struct FeatureState {
     pub blocks: SmallVec<[Block; 2]>,
     pub adaptive_limits: SmallVec<[Option<u64>; 2]>,
+    pub pause_ends: SmallVec<[Micros; 2]>,
+    pub fair_reserves: SmallVec<[f64; 2]>,
 }
 
 impl FeatureState {
@@ -123,6 +145,8 @@ impl FeatureState {
         Self {
             blocks: outcomes.iter().map(blocks::shown_by).collect(),
             adaptive_limits: smallvec::smallvec![None; outcomes.len()],
+            pause_ends: smallvec::smallvec![0; outcomes.len()],
+            fair_reserves: smallvec::smallvec![0.0; outcomes.len()],
         }
     }
 }
@@ -148,9 +172,13 @@ pub fn decide(
 ) -> (bool, Readings) {
     let mut checks: SmallVec<[Check; 2]> = call.items.iter().map(|item| item.check).collect();
     adaptive::apply_limits(&state.adaptive_limits, &mut checks);
-    let fair_checks = fair::prepare(call, budgets, meters, &mut checks);
     let times: SmallVec<[_; 2]> = budgets.iter().map(|&at| meters[at].time()).collect();
-    let is_barred = |position: usize| state.blocks[position].is_in_force(times[position]);
+    let is_barred = |at: usize| {
+        state.blocks[at].is_in_force(times[at])
+            || pauses::is_barred(&call.items[at], state.pause_ends[at], times[at])
+    };
+    let fair_checks =
+        fair::prepare(call, budgets, meters, &state.fair_reserves, is_barred, &mut checks);
 
     let checks = checks.iter().zip(budgets.iter().copied());
     let (allowed, mut readings) = algorithm::decide_with(checks, meters, call.vetoed, is_barred);
@@ -158,5 +186,6 @@ pub fn decide(
     blocks::conclude(call, allowed, &mut state.blocks, &mut readings, &times);
     adaptive::show_limits(&state.adaptive_limits, &mut readings);
     fair::conclude(&fair_checks, budgets, meters, &mut readings);
+    pauses::conclude(call, &state.pause_ends, &mut readings, &times);
     (allowed, readings)
 }

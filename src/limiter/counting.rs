@@ -6,7 +6,7 @@ mod costs;
 use self::callers::Visit;
 use super::{Applied, Decision, Limiter, Request, Rules, Shared, queueing::Ticket};
 use crate::{
-    algorithm::Wait,
+    algorithm::{Shortage, Wait},
     features::{calendars, pricing},
     policy::{Domain, Rule},
     store::{Call, Catalog, Item, Verdict},
@@ -152,7 +152,8 @@ fn is_near_limit(applied: &Applied) -> bool {
 fn reason(applied: &Applied, crowded: bool) -> &'static str {
     match applied.limit.rate.algorithm.max_delay() {
         _ if applied.reading.blocked_for > 0 && !applied.reading.started_block => "blocked",
-        _ if applied.reading.is_over_share => "over_share",
+        _ if applied.reading.shortage == Some(Shortage::Share) => "over_share",
+        _ if applied.reading.shortage == Some(Shortage::Paused) => "paused",
         _ if applied.degraded => "store_failure",
         _ if applied.reading.retry == Wait::Never => "never_fits",
         Some(longest) if applied.reading.delay > longest => "max_delay",

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::{
     features::pricing::Amounts,
-    policy::{Entry, PolicySet},
+    policy::{Entry, INSTRUCTION_KEYS, PolicySet},
     time::{Instant, Micros},
 };
 
@@ -70,18 +70,20 @@ impl Descriptor {
         self.only_value_of("penstock.amount")
     }
 
-    /// Whether this is a `penstock.status` descriptor, whose cost is a response's HTTP status.
-    pub(super) fn gives_status(&self) -> bool {
-        self.only_value_of("penstock.status").is_some()
+    /// A response's code, if this is a `penstock.status` descriptor with a cost of its own.
+    pub fn status(&self) -> Option<u32> {
+        self.only_value_of("penstock.status").filter(|_| self.has_own_cost)?;
+        self.cost.try_into().ok()
     }
 
-    pub fn says_overloaded(&self) -> bool {
-        self.gives_status() && self.has_own_cost && [429, 503, 504].contains(&self.cost)
+    /// The value, if this is a `penstock.pause` descriptor.
+    pub fn retry_after(&self) -> Option<&Bytes> {
+        self.only_value_of("penstock.pause")
     }
 
     /// Whether this descriptor is an instruction to Penstock, rather than something to match against rules.
     pub fn is_instruction(&self) -> bool {
-        self.settles().is_some() || self.amount_name().is_some() || self.gives_status()
+        matches!(&self.entries[..], [entry] if INSTRUCTION_KEYS.iter().any(|&key| entry.key == key))
     }
 
     fn only_value_of(&self, key: &str) -> Option<&Bytes> {

@@ -1,7 +1,10 @@
 //! Test helpers: a limiter on memory and one on Redis, with the same policy and clock.
 
+mod mesh;
+
 use std::sync::Arc;
 
+pub use self::mesh::{Mesh, gap};
 use super::{Descriptor, Limiter, RateOverride, Request, Settings, Shared};
 use crate::{
     features::reservations::{Actual, SettleError, SettleState},

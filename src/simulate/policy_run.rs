@@ -249,12 +249,9 @@ fn freeing_permits(decision: &Decision, call: &Call, span: Micros) -> Option<Cal
         item.params().kind.has_permits() && applied.reading.charged && Some(span) < applied.hold()
     });
     let settle = |(item, applied): (&Item, &Applied)| {
-        let slots = applied.limit.rate.limit;
-        let was_crowded = Sample::is_crowded(applied.reading.used, slots);
-        adaptive::with_sample(
-            item.to_refund(),
-            Some(Sample::Served { latency: span, slots, was_crowded }),
-        )
+        let (slots, used) = (applied.limit.rate.limit, applied.reading.used);
+        let sample = Sample { is_overloaded: false, latency: span, slots, used };
+        adaptive::with_sample(item.to_refund(), Some(sample))
     };
     Some(Call::of(held.map(settle))).filter(|call| !call.items.is_empty())
 }

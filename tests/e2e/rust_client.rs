@@ -28,6 +28,7 @@ const RULES: &str = "\
 - { key: many, rate_limit: { algorithm: sliding_log, limit: 1000, per: 1d } }
 - { key: stream, rate_limit: { algorithm: concurrency, limit: 1, hold: 2s } }
 - { key: slots, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, adaptive: { latency: 50m } } }
+- { key: provider, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, pausable: true } }
 - { key: tokens, rate_limit: { algorithm: sliding_log, limit: 1000, per: 1d, hold: 1h, cost: { output: 1 } } }";
 
 fn builder(addresses: &[&str], when_away: WhenAway) -> Builder {
@@ -164,15 +165,15 @@ async fn a_reservation_renews_itself_and_is_freed_when_its_work_is_cancelled() {
     };
     assert!(decision.reservation.settle().await.unwrap());
 
-    let mut decision = client.check(&call("slots")).await.unwrap();
-    decision.reservation.usage.overloaded = true;
+    let mut decision = client.check(&call("provider")).await.unwrap();
+    decision.reservation.usage.pause = Some(Duration::MAX);
     let work = tokio::spawn(async move {
         let _held = decision;
         std::future::pending::<()>().await;
     });
     work.abort();
     server.await_metric(r#"penstock_settles_total{result="settled"}"#, 2.0);
-    assert!(server.manage("explain test slots=v").unwrap().contains("8 of 8 left"));
+    assert!(server.manage("explain test provider=v").unwrap().contains("paused"));
 
     assert!(
         client.check(&call("slots")).now_or_never().is_none(),
@@ -203,6 +204,55 @@ async fn the_layer_passes_on_the_server_s_answer_and_holds_a_slot_until_the_body
     eventually("the slot is freed", || (server.left("slots=v") == 9).then_some(()));
     server.stop();
     assert_eq!([get("/?many").await.status(), get("/").await.status()], [503, 200]);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_provider_s_retry_after_pauses_every_replica() {
+    let redis = Redis::start();
+    let replicas = [(); 3].map(|()| Penstock::start(RULES, &["--redis", &redis.url()]));
+    let clients = replicas.each_ref().map(client_of);
+    let far_date = "Fri, 01 Jan 2100 00:00:00 GMT";
+    for (status, retry_after, seconds) in
+        [(301, "500", 0), (429, "soon", 0), (429, "500", 500), (503, far_date, 600)]
+    {
+        let response = http::Response::builder().status(status).header("retry-after", retry_after);
+        let response = response.body(()).unwrap();
+        let mut reservation = clients[0].check(&call("provider")).await.unwrap().reservation;
+        reservation.usage.record_response(response.status(), response.headers());
+        assert!(reservation.settle().await.unwrap());
+        for client in &clients {
+            let decision = client.check(&call("provider")).await.unwrap();
+            let wait = decision.retry_after.unwrap_or_default().as_secs();
+            assert_eq!(decision.allowed, seconds == 0, "{status}, {retry_after}");
+            assert!(wait <= seconds && seconds <= wait + 120, "{wait}");
+            decision.reservation.settle().await.unwrap();
+        }
+        replicas[0].manage("reset test provider=v").unwrap();
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn the_layer_reports_a_response_s_code_and_its_retry_after() {
+    let server = Penstock::start(RULES, &[]);
+    let layer = LimitLayer::new(client_of(&server), |request| request.uri.query().map(call));
+    let service = layer.layer(service_fn(async |request: http::Request<()>| {
+        let response = http::Response::builder().status(&request.uri().path()[1..]);
+        Ok::<_, Infallible>(
+            response.header("retry-after", "500").body(Full::<Bytes>::default()).unwrap(),
+        )
+    }));
+    let get = |path| service.clone().oneshot(http::Request::get(path).body(()).unwrap());
+    let mut settled = 0.0;
+    for (path, limit) in [("/429?slots", 9), ("/503?slots", 8)] {
+        for _ in 0..4 {
+            drop(join_all([path; 8].map(get)).await);
+            settled += 8.0;
+            server.await_metric(r#"penstock_settles_total{result="settled"}"#, settled);
+        }
+        assert_eq!(server.left("slots=v"), limit);
+    }
+    drop(get("/429?provider").await);
+    eventually("it is paused", || (server.left("provider=v") == 0).then_some(()));
 }
 
 #[tokio::test]

@@ -80,7 +80,7 @@ fn an_adaptive_limit_keeps_a_modelled_service_useful_and_a_fixed_one_does_not() 
 #[test]
 fn two_replicas_share_pools_on_every_kind_of_redis() {
     let rules = "- { key: t, rate_limit: { algorithm: token_bucket, limit: 1000, per: 365d, fair: t } }\n\
-        - { key: s, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, fair: s, adaptive: { latency: 50m } } }";
+        - { key: s, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, fair: s, adaptive: { latency: 50m }, pausable: true } }";
     let (redis, cluster) = (Redis::start(), Cluster::start());
     for (prefix, url) in [redis.url(), redis.url().replace("redis:", "redis+proxy:"), cluster.url()]
         .iter()
@@ -88,18 +88,31 @@ fn two_replicas_share_pools_on_every_kind_of_redis() {
     {
         let flags = ["--redis", url, "--key-prefix", &prefix.to_string()];
         let [one, other] = [(); 2].map(|()| Penstock::start(rules, &flags));
-        assert!(one.check("t=a*700").allowed && other.check("t=a*20").allowed);
+        assert!(one.check("t=c*50").allowed && other.check("t=c*50").allowed);
+        assert!(one.check("t=a*600").allowed && other.check("t=a*20").allowed);
         let denial = one.post("/v1/check", check_body("test", "s=a t=a")).json();
         assert_eq!(
             [&denial["limits"][0]["shortage"], &denial["limits"][1]["shortage"]],
             ["", "share"],
             "{url}"
         );
-        let reservation = other.reserve("t=b s=a");
-        let settle = json!({ "reservation": reservation, "overloaded": true });
-        assert_eq!(one.post("/v1/settle", settle).json()["settled"], true);
-        assert_eq!((other.left("s=a"), other.left("t=b")), (8, 279), "{url}");
+        for _ in 0..4 {
+            let all: Vec<_> = (0..8).map(|_| other.reserve("s=a")).collect();
+            for reservation in all {
+                let settle = json!({ "reservation": reservation, "status": 503 });
+                assert_eq!(one.post("/v1/settle", settle).json()["settled"], true);
+            }
+        }
         assert!(one.manage("explain test s=a").unwrap().contains("adapted to 8, of at most 9"));
+        let settle = json!({ "reservation": other.reserve("t=b s=a"), "pause": "600s" });
+        assert_eq!(one.post("/v1/settle", settle).json()["settled"], true);
+        let denial = other.post("/v1/check", check_body("test", "s=b")).json();
+        assert_eq!(
+            (&denial["limits"][0]["shortage"], other.left("t=b")),
+            (&json!("paused"), 279),
+            "{url}"
+        );
+        assert!(other.manage("explain test s=b").unwrap().contains("paused"));
     }
 }
 
@@ -114,6 +127,46 @@ fn a_full_redis_still_holds_new_tenants_to_the_pool() {
     let answers: Vec<_> = (0..20).map(|tenant| server.check(&format!("t={tenant}"))).collect();
     assert!(answers.iter().all(|answer| !answer.degraded), "{answers:?}");
     assert_eq!(answers.iter().filter(|answer| answer.allowed).count(), 8);
+}
+
+#[test]
+fn behind_envoy_a_provider_s_retry_after_pauses_every_replica() {
+    let (redis, upstream, config) =
+        (Redis::start(), Upstream::start(), project("config/sharing.yaml"));
+    let replicas = [(); 3].map(|()| Penstock::serve(&config, &["--redis", &redis.url()]));
+    let envoy = Envoy::start("envoy-provider.yaml", replicas[0].grpc_port(), &upstream);
+    let far_date = "Fri, 01 Jan 2100 00:00:00 GMT";
+    let cases = [
+        ("200", None),
+        ("202", Some("500")),
+        ("429", None),
+        ("429", Some("500")),
+        ("503", Some(far_date)),
+    ];
+    for (settled, (status, retry_after)) in (1..).zip(cases) {
+        let mut headers = vec![("x-status", status.as_bytes())];
+        headers.extend(retry_after.map(|text| ("x-retry-after", text.as_bytes())));
+        assert_eq!(envoy.get("/", &headers).status.to_string(), status);
+        replicas[0].await_metric(r#"penstock_settles_total{result="settled"}"#, settled.into());
+        let pauses = settled > 3;
+        for replica in &replicas {
+            let answer = replica.post("/v1/check", check_body("sharing", "provider=llm*0")).json();
+            assert_eq!(
+                answer["limits"][0]["shortage"] == "paused",
+                pauses,
+                "{headers:?}: {answer}"
+            );
+        }
+        if pauses {
+            let denial = envoy.get("/", &[]);
+            let wait: u64 = denial.header("retry-after").parse().unwrap();
+            let longest = if status == "429" { 500 } else { 600 };
+            assert!(denial.status == 429 && (longest - 120..=longest).contains(&wait), "{wait}");
+            assert_eq!(upstream.served(), settled as usize);
+            replicas[1].manage("reset sharing provider=llm").unwrap();
+        }
+    }
+    assert_eq!(replicas[0].metric("penstock_unmatched_total"), 0.0);
 }
 
 const WORKERS: usize = 4;
@@ -155,8 +208,17 @@ fn behind_envoy_the_limit_follows_a_slow_service_and_outlives_a_replica() {
         let answer = kept.post("/v1/check", check_body("sharing", "service=search*0")).json();
         answer["limits"][0]["limit"].as_str().unwrap().parse::<usize>().unwrap()
     };
-    assert_eq!(envoy.get("/overloaded", &[]).status, 503);
-    eventually("a 503 lowers the limit", || (limit() < 200).then_some(()));
+    let others: Vec<_> = (0..150)
+        .map(|_| kept.post("/v1/check", check_body("sharing", "service=search")).json())
+        .collect();
+    eventually("503s from a busy service lower the limit", || {
+        envoy.get("/", &[("x-status", b"503")]);
+        (limit() < 200).then_some(())
+    });
+    for answer in others {
+        kept.post("/v1/settle", json!({ "reservation": answer["reservation"] }));
+    }
+    kept.manage("reset sharing service=search").unwrap();
 
     upstream.add_workers(WORKERS);
     let (answers, stopped) = (Mutex::new(Vec::new()), AtomicBool::new(false));

@@ -79,8 +79,15 @@ impl Upstream {
             let _worker = self.workers.acquire().await.unwrap();
             tokio::time::sleep(WORK).await;
         }
-        Ok(Response::builder()
-            .status(if request.uri().path() == "/overloaded" { 503 } else { 200 })
+        // A caller can choose the response's code and its Retry-After.
+        let mut response = Response::builder();
+        if let Some(status) = request.headers().get("x-status") {
+            response = response.status(status.as_bytes());
+        }
+        if let Some(retry_after) = request.headers().get("x-retry-after") {
+            response = response.header("retry-after", retry_after);
+        }
+        Ok(response
             .header("content-type", "text/plain")
             .header("x-tokens", "42")
             .body("served".into())

@@ -28,6 +28,8 @@ descriptors:
 - { key: stream, rate_limit: { algorithm: concurrency, limit: 1, hold: 2s } }
 - key: slots
   rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, adaptive: { latency: 50m } }
+- key: provider
+  rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, pausable: true }
 - key: tokens
   rate_limit: { algorithm: sliding_log, limit: 1000, per: 1d, hold: 1h, cost: { output: 1 } }
 """
@@ -116,3 +118,9 @@ def connect(request):
     yield make
     for client in clients:
         client.close()
+
+
+@pytest.fixture
+def three_replicas(start_server):
+    redis = f"--redis=redis://127.0.0.1:{os.environ['REDIS_PORT']}"
+    return [start_server(redis, f"--store-timeout={NEVER}s") for _ in range(3)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from decimal import Decimal
 
 import pytest
@@ -44,12 +45,47 @@ def test_a_reservation_outlives_its_hold(server):
 def test_an_error_settles_with_what_was_used(server):
     with Client(server.address, when_away="closed", timeout=NEVER) as client:
         with pytest.raises(ZeroDivisionError), client.reserve(METERED) as usage:
-            usage.amounts["output"], usage.overloaded = 7, True
+            usage.amounts["output"] = 7
             usage.cost = 1 // 0
-        assert (server.status("slots"), server.status("tokens")) == ((0, 8), (7, 1000))
+        assert (server.status("slots"), server.status("tokens")) == ((0, 9), (7, 1000))
         with pytest.raises(Denied) as denial, client.reserve(Call("test", {"once": "v"}, cost=2)):
             pytest.fail("it was denied")
         assert denial.value.decision.limits[0].name == "once"
+
+
+@pytest.mark.parametrize(
+    ("usage", "limit"),
+    [(Usage(status=429), 9), (Usage(status=503), 8), (Usage(overloaded=True), 8)],
+)
+def test_overload_lowers_a_crowded_adaptive_limit(server, connect, usage, limit):
+    client = connect(server.address)
+    for _ in range(4):
+        for decision in [client.check(Call("test", {"slots": "v"})) for _ in range(8)]:
+            assert client.settle(decision, usage)
+    assert server.status("slots") == (0, limit)
+
+
+@pytest.mark.parametrize(
+    ("status", "retry_after", "seconds"),
+    [
+        (301, "500", 0),
+        (429, "soon", 0),
+        (429, "Thu, 01 Jan 1970 00:00:00 GMT", 0),
+        (429, "500", 500),
+        (503, "Fri, 01 Jan 2100 00:00:00 GMT", 600),
+    ],
+)
+def test_a_provider_s_retry_after_pauses_every_replica(
+    three_replicas, connect, status, retry_after, seconds
+):
+    clients = [connect(server.address) for server in three_replicas]
+    call = Call("test", {"provider": uuid.uuid4().hex})
+    with clients[0].reserve(call) as usage:
+        usage.record_response(status, {"Retry-After": retry_after})
+    for client in clients:
+        decision = client.check(call)
+        assert decision.allowed == (seconds == 0)
+        assert seconds - 120 <= (decision.retry_after or 0) <= seconds
 
 
 def test_usage_that_cannot_be_charged_is_logged_and_the_rest_is_settled(server, caplog):
@@ -124,11 +160,11 @@ def test_a_block_that_outlives_its_client_still_settles(server):
     assert (server.status("slots"), server.status("tokens")) == ((0, 9), (14, 1000))
 
 
-def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_overload(server):
+def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_the_response(server):
     async def app(scope, receive, send):
-        await send(
-            {"type": "http.response.start", "status": 503 if scope["path"] == "slots" else 200}
-        )
+        status = 503 if scope["path"] in ("slots", "provider") else 200
+        headers = [(b"Retry-After", b"500")]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
         if scope["path"] == "tokens":
             scope["penstock.usage"] = Usage(amounts={"output": 7})
         held = server.status("slots")[0] if scope["path"] == "slots" else 0
@@ -149,7 +185,10 @@ def test_the_middleware_passes_on_the_server_s_answer_and_tells_it_of_overload(s
         status, headers, body = await get("once")
         assert (status, headers[b"content-type"]) == (429, b"application/problem+json")
         assert int(headers[b"retry-after"]) > NEVER and body.endswith(b'["once"]}')
-        assert (await get("slots"))[2] == b"1" and server.status("slots") == (0, 8)
+        assert (await get("slots"))[2] == b"1" and server.status("slots") == (0, 9)
+        assert (await get("provider"))[0] == 503
+        status, headers, _ = await get("provider")
+        assert status == 429 and 380 < int(headers[b"retry-after"]) <= 500
         assert (await get("tokens"))[0] == 200 and server.status("tokens") == (7, 1000)
         server.kill()
         assert [(await get(path))[0] for path in ("many", "")] == [503, 200]

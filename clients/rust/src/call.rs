@@ -1,6 +1,11 @@
 //! What is asked of Penstock.
 
-use std::collections::HashMap;
+use std::{
+    collections::HashMap,
+    time::{Duration, SystemTime},
+};
+
+use http::{HeaderMap, StatusCode, header::RETRY_AFTER};
 
 use crate::wire::{CheckRequest, Descriptor, Entry};
 
@@ -62,12 +67,33 @@ pub struct Usage {
     pub cost: Option<u64>,
     /// For limits with a price list.
     pub amounts: HashMap<String, u64>,
-    /// The service turned the call away, or timed out. It lowers an adaptive limit.
+    /// The service turned the call away, or timed out. It counts against an adaptive limit.
     pub overloaded: bool,
+    /// The service's response code. The policy says which codes count as overload.
+    pub status: Option<u16>,
+    /// How long the call's `pausable` limits are to deny every caller, up to ten minutes.
+    pub pause: Option<Duration>,
 }
 
 impl Usage {
+    /// Takes `status` from the service's response, and `pause` from the `Retry-After` of a 429 or a 503.
+    pub fn record_response(&mut self, status: StatusCode, headers: &HeaderMap) {
+        self.status = Some(status.as_u16());
+        if [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE].contains(&status) {
+            self.pause = retry_after(headers).or(self.pause);
+        }
+    }
+
     pub(crate) fn has_cost(&self) -> bool {
         self.cost.iter().chain(self.amounts.values()).any(|&figure| figure > 0)
+    }
+}
+
+/// The header has a number of seconds or a date.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok(),
     }
 }

@@ -90,7 +90,7 @@ impl Check {
     /// Settling with it gives the whole estimate back.
     pub fn nothing_used(&self) -> Usage {
         let amounts = self.request.amounts.keys().map(|name| (name.clone(), 0)).collect();
-        Usage { cost: Some(0), amounts, overloaded: false }
+        Usage { cost: Some(0), amounts, ..Usage::default() }
     }
 
     /// Runs beside the work. If the check's reply was lost, it first finds the reservation.

@@ -41,7 +41,7 @@ pub struct LimitStatus {
     pub used: u64,
     /// Until the budget is full again.
     pub reset_after: Duration,
-    /// If a fair limit denies: "share" or "pool".
+    /// If a fair limit denies: "share" or "pool". If the limit is paused: "paused".
     pub shortage: Option<String>,
 }
 

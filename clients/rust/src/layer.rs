@@ -14,9 +14,6 @@ use tower::{Layer, Service};
 
 use crate::{Call, Client, wire::CheckResponse};
 
-const OVERLOADED: [StatusCode; 3] =
-    [StatusCode::TOO_MANY_REQUESTS, StatusCode::SERVICE_UNAVAILABLE, StatusCode::GATEWAY_TIMEOUT];
-
 /// Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock is away
 /// and the client is closed. A reservation lasts until the response's body has ended.
 #[derive(Clone)]
@@ -96,7 +93,9 @@ where
             let mut reservation = decision.reservation;
             let mut response = inner.call(request).await?;
             reservation.usage = response.extensions_mut().remove().unwrap_or_default();
-            reservation.usage.overloaded |= OVERLOADED.contains(&response.status());
+            if reservation.usage.status.is_none() {
+                reservation.usage.record_response(response.status(), response.headers());
+            }
             add_headers(response.headers_mut(), &answer);
             let holding = move |error| {
                 let _ = &reservation;

@@ -15,6 +15,8 @@ use crate::{
     wire::{SettleRequest, SettleResponse},
 };
 
+const LONGEST_PAUSE: Duration = Duration::from_secs(600);
+
 pub const NO_RESERVATION: &str = "usage was given for a call with no reservation, so it is not charged: \
     Penstock was away, the estimate was 0, or no limit has `hold`";
 /// While this many are under way, a further settle is not repeated.
@@ -164,8 +166,10 @@ impl Settle {
     }
 
     async fn send(&self, check: &Check, at: usize, id: String) -> Result<SettleResponse, Failure> {
-        let Usage { cost, amounts, overloaded } = self.usage.clone();
-        let request = SettleRequest { reservation: id, cost, amounts, overloaded };
+        let Usage { cost, amounts, overloaded, status, pause } = self.usage.clone();
+        let status = status.unwrap_or_default().into();
+        let pause = pause.and_then(|pause| pause.min(LONGEST_PAUSE).try_into().ok());
+        let request = SettleRequest { reservation: id, cost, amounts, overloaded, status, pause };
         let sending = check
             .replicas
             .send(at, request, |mut service, request| async move { service.settle(request).await });

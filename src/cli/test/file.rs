@@ -52,9 +52,14 @@ static STEP: Schema = Schema {
         ("delay", Shape::Text),
         ("unmatched", Shape::Text),
         ("overloaded", Shape::Text),
+        ("status", Shape::Text),
+        ("pause", Shape::Text),
         ("settled", Shape::Text),
     ],
 };
+
+/// The keys that only a `settle` step has.
+const SETTLE_KEYS: [&str; 4] = ["overloaded", "status", "pause", "settled"];
 
 pub struct Test {
     pub name: String,
@@ -137,7 +142,7 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
     };
     match ["call", "wait", "settle"].map(|key| record.get(key)) {
         [Some(call), None, None] => {
-            only("call", &|key| !["overloaded", "settled"].contains(&key))?;
+            only("call", &|key| !SETTLE_KEYS.contains(&key))?;
             if let Some(id) = record.get("id").filter(|id| is_earlier(id.text())) {
                 return Err(id.invalid("must be one that no earlier call has"));
             }
@@ -148,7 +153,9 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
             wait.span(0, YEAR).map(Step::Wait)
         }
         [None, None, Some(id)] => {
-            only("settle", &|key| ["cost", "amounts", "overloaded", "settled"].contains(&key))?;
+            only("settle", &|key| {
+                ["cost", "amounts"].contains(&key) || SETTLE_KEYS.contains(&key)
+            })?;
             if !is_earlier(id.text()) {
                 return Err(id.invalid("must be the `id` of an earlier call"));
             }
@@ -157,6 +164,8 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
                 cost: count(record, "cost", u64::MAX)?,
                 amounts: read_amounts(record)?,
                 overloaded: record.flag("overloaded")?,
+                status: record.get("status").map_or(Ok(0), |field| field.number(100, 599))? as u32,
+                pause: record.get("pause").map_or(Ok(0), |field| field.span(0, YEAR))?,
             };
             Ok(Step::Settle { id: id.text().into(), actual, is_open })
         }
@@ -172,8 +181,9 @@ fn read_calls(record: &Record, call: &Field) -> Result<Calls, Problem> {
         _ => span("retry_after")?.map(Wait::For),
     };
     let denied_by = record.text("denied_by").map(str::to_owned);
-    let shortage =
-        record.get("shortage").map(|field| field.choice(&[("pool", "pool"), ("share", "share")]));
+    let shortage = record
+        .get("shortage")
+        .map(|field| field.choice(&[("pool", "pool"), ("share", "share"), ("paused", "paused")]));
     let expects_a_denial = denied_by.is_some() || shortage.is_some() || retry_after.is_some();
     Ok(Calls {
         request: read_request(record, call)?,

@@ -1,6 +1,6 @@
 //! Reads a limit's `adaptive`.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use foldhash::HashMap;
 
@@ -11,11 +11,14 @@ use crate::{
     time::{MILLISECOND, Micros, format_span},
 };
 
+/// 429 is left out, since a service often says it to one caller, whatever its own load.
+const OVERLOADED: [u32; 2] = [503, 504];
+
 pub const KEYS: &[SchemaField] = &[(
     "adaptive",
     Shape::Record(&Schema {
         what: "`adaptive`",
-        fields: &[("min", Shape::Text), ("latency", Shape::Text)],
+        fields: &[("min", Shape::Text), ("latency", Shape::Text), ("overloaded", Shape::Texts)],
     }),
 )];
 
@@ -37,6 +40,18 @@ pub fn read(record: &Record, rate: &Rate) -> Result<Option<Adaptive>, Problem> {
         return Err(get("min").unwrap_or(field).origin.problem(cause));
     }
     Ok(Some(Adaptive { min, latency: target, limit: rate.limit }))
+}
+
+/// Reads the response codes that mean overload. There are none without `adaptive`.
+pub fn read_statuses(record: &Record) -> Result<Arc<[u32]>, Problem> {
+    let Some(settings) = record.records("adaptive").next() else { return Ok(Arc::default()) };
+    let Some(field) = settings.get("overloaded") else { return Ok(OVERLOADED.into()) };
+    let read = |text: &str| {
+        let status = text.parse().ok().filter(|status| (400..600).contains(status));
+        status.ok_or_else(|| field.invalid("must be codes from 400 to 599, as in `[429, 503]`"))
+    };
+    let statuses: BTreeSet<_> = field.texts().map(read).collect::<Result<_, _>>()?;
+    Ok(statuses.into_iter().collect())
 }
 
 /// Adaptive limits default to `local`, since the service most needs protecting when other things fail too.

@@ -2,10 +2,7 @@
 
 use bytes::{Buf, BufMut, TryGetError};
 
-use super::{
-    algorithm::{Adaptive, Sample},
-    store::AdaptiveCheck,
-};
+use super::{algorithm::Adaptive, store::AdaptiveCheck};
 use crate::store::Item;
 
 /// These numbers must match the constants in `redis.lua`.
@@ -13,23 +10,21 @@ enum SampleKind {
     None = 0,
     Overloaded = 1,
     Served = 2,
-    Crowded = 3,
 }
 
-/// Writes the number of the state's key (`u16`), and then six doubles: `min`, `latency` and `limit`, and the
-/// sample's kind, latency and slots.
-pub fn write_arguments(check: &AdaptiveCheck, key: u16, packed: &mut Vec<u8>) {
+/// Writes the numbers of the two keys (`u16`), and then seven doubles: `min`, `latency` and `limit`, and the
+/// sample's kind, latency, slots and permits in use.
+pub fn write_arguments(check: &AdaptiveCheck, keys: [u16; 2], packed: &mut Vec<u8>) {
     let Adaptive { min, latency: target, limit } = check.settings;
-    let (kind, latency, slots) = match check.sample {
-        None => (SampleKind::None, 0, 0),
-        Some(Sample::Overloaded) => (SampleKind::Overloaded, 0, 0),
-        Some(Sample::Served { latency, slots, was_crowded: true }) => {
-            (SampleKind::Crowded, latency, slots)
-        }
-        Some(Sample::Served { latency, slots, .. }) => (SampleKind::Served, latency, slots),
+    let kind = match check.sample {
+        None => SampleKind::None,
+        Some(sample) if sample.is_overloaded => SampleKind::Overloaded,
+        Some(_) => SampleKind::Served,
     };
-    packed.put_u16_le(key);
-    for number in [min, target, limit, kind as u64, latency, slots] {
+    let [latency, slots, used] =
+        check.sample.map_or([0; 3], |sample| [sample.latency, sample.slots, sample.used]);
+    keys.iter().for_each(|&key| packed.put_u16_le(key));
+    for number in [min, target, limit, kind as u64, latency, slots, used] {
         packed.put_f64_le(number as f64);
     }
 }

@@ -19,9 +19,9 @@ pub struct AdaptiveCheck {
     pub last_limit: Option<u64>,
 }
 
-/// The key of a budget's adaptive state. It is stored, so it must not change.
-pub fn key_of(budget: BudgetKey) -> BudgetKey {
-    budget.tagged(b"a budget's level")
+/// The keys of a budget's adaptive limit and of its count of errors. They are stored, so they must not change.
+pub fn keys_of(budget: BudgetKey) -> [BudgetKey; 2] {
+    [budget.tagged(b"a budget's level"), budget.tagged(b"a level's errors")]
 }
 
 /// Attaches a sample to the item, if it is adaptive.

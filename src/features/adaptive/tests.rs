@@ -1,5 +1,7 @@
 //! Tests of adaptive limits, on memory and Redis.
 
+mod traffic;
+
 use crate::{
     features::reservations::Actual,
     limiter::{
@@ -35,7 +37,7 @@ impl Rig {
 }
 
 #[tokio::test]
-async fn the_limit_follows_latency_and_rises_only_while_it_is_the_bottleneck() {
+async fn the_limit_follows_latency_and_rises_fast_only_while_it_is_the_bottleneck() {
     let rig = one_limit(ADAPTIVE).await;
     assert_eq!(rig.round("k", 50, 2 * SECOND).await, 40);
     assert_eq!(rig.limit_of("k").await, 20);
@@ -44,7 +46,7 @@ async fn the_limit_follows_latency_and_rises_only_while_it_is_the_bottleneck() {
         rig.round("k", 10, 100 * MILLISECOND).await;
     }
     let calm = rig.limit_of("k").await;
-    assert!(calm <= 20, "{calm}");
+    assert!(calm <= 22, "{calm}");
     for _ in 0..16 {
         rig.round("k", 50, 100 * MILLISECOND).await;
     }
@@ -56,29 +58,52 @@ async fn the_limit_follows_latency_and_rises_only_while_it_is_the_bottleneck() {
 }
 
 #[tokio::test]
-async fn an_overloaded_settle_and_a_hold_that_runs_out_each_lower_the_limit() {
-    let rig = one_limit(ADAPTIVE).await;
-    let three = rig.reserve_all(&request("k"), 3).await;
-    rig.settle_all(three, Actual { overloaded: true, ..Actual::default() }).await;
-    assert_eq!(rig.limit_of("k").await, 37);
-    for (status, limit) in [(200, 37), (500, 37), (429, 36), (503, 35), (504, 34)] {
-        for (limiter, ids) in rig.limiters.iter().zip(rig.reserve_all(&request("k"), 1).await) {
-            outcome(
-                limiter,
-                &request(&format!("penstock.status=s*{status} penstock.settle={}", ids[0])),
-            )
-            .await;
+async fn the_policy_says_which_response_codes_lower_a_crowded_limit() {
+    for (listed, lowering) in [
+        ("", &[503, 504][..]),
+        (", overloaded: [429, 500]", &[429, 500]),
+        (", overloaded: []", &[]),
+    ] {
+        let rig =
+            one_limit(&ADAPTIVE.replace("latency: 1s", &format!("latency: 1s{listed}"))).await;
+        for status in [200, 429, 500, 503, 504] {
+            for (limiter, ids) in rig.limiters.iter().zip(rig.reserve_all(&request("k"), 40).await)
+            {
+                for id in ids {
+                    let settle = format!("penstock.status=s*{status} penstock.settle={id}");
+                    outcome(limiter, &request(&settle)).await;
+                }
+            }
+            assert_eq!(
+                rig.limit_of("k").await < 40,
+                lowering.contains(&status),
+                "{status}{listed}"
+            );
+            rig.pass(20 * SECOND);
         }
-        assert_eq!(rig.limit_of("k").await, limit, "{status}");
+        assert_eq!(total(&rig.limiters[1], "penstock_unmatched_total"), 0);
     }
-    assert_eq!(total(&rig.limiters[1], "penstock_unmatched_total"), 0);
-    assert_eq!(rig.admitted("k", 10).await, 10);
-    rig.pass(HOUR / 2);
-    rig.limiters[0].shared.catalog.memory.remove_expired();
-    assert_eq!([rig.limit_of("k").await, rig.limit_of("k").await], [24, 24]);
+}
+
+#[tokio::test]
+async fn overloaded_settles_and_holds_that_run_out_each_lower_a_crowded_limit() {
+    let rig = one_limit(ADAPTIVE).await;
+    let overloaded = Actual { overloaded: true, ..Actual::default() };
+    for expected in [39, 31, 16] {
+        rig.settle_all(rig.reserve_all(&request("k"), 40).await, overloaded.clone()).await;
+        assert_eq!(rig.limit_of("k").await, expected);
+    }
     for limiter in &rig.limiters {
         limiter.reset(&limiter.shared.rules(), &request("k")).await.unwrap();
     }
+    assert_eq!(rig.admitted("k", 50).await, 40);
+    rig.pass(HOUR / 2);
+    rig.limiters[0].shared.catalog.memory.remove_expired();
+    assert_eq!([rig.limit_of("k").await, rig.limit_of("k").await], [27, 27]);
+    // A few callers that never settle are no sign of overload.
+    rig.pass(20 * SECOND);
+    assert_eq!(rig.admitted("k", 8).await, 8);
+    rig.pass(HOUR / 2);
     assert_eq!(rig.limit_of("k").await, 40);
 }
 

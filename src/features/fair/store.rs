@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::algorithm::{FairCheck, blank_params};
+use super::algorithm::{FairCheck, Standing, blank_params};
 use crate::{
     algorithm::{Check, Meter, Reading},
     policy::BudgetKey,
@@ -14,6 +14,20 @@ pub struct Tenant {
     /// The key of its own meter, which is in the pool's partition.
     pub key: BudgetKey,
     pub weight: u16,
+    /// The check is not a call of the tenant's, so the pool does not remember it.
+    pub only_reads: bool,
+}
+
+impl Tenant {
+    /// Tells it apart from the few others that a pool remembers.
+    pub fn id(&self) -> u32 {
+        u128::from_le_bytes(self.key.digest) as u32
+    }
+}
+
+/// The key under which a pool remembers its latest tenants. It is stored, so it must not change.
+pub fn key_of(pool: BudgetKey) -> BudgetKey {
+    pool.tagged(b"a pool's tenants")
 }
 
 /// Returns the call with a tenant's item inserted after each pool's item. None if it has no tenants.
@@ -48,13 +62,17 @@ pub fn prepare(
     call: &Call,
     budgets: &[usize],
     meters: &[Meter],
+    reserves: &[f64],
+    is_barred: impl Fn(usize) -> bool,
     checks: &mut [Check],
 ) -> FairChecks {
     let mut all = FairChecks::new();
     for (at, item) in call.items.iter().enumerate() {
         if let Some(tenant) = item.features.tenant() {
             let (pool_meter, tenant_meter) = (&meters[budgets[at]], &meters[budgets[at + 1]]);
-            let check = FairCheck::new(checks[at], pool_meter, tenant_meter, tenant.weight);
+            let standing =
+                Standing { reserve: reserves[at], weight: tenant.weight, is_barred: is_barred(at) };
+            let check = FairCheck::new(checks[at], pool_meter, tenant_meter, standing);
             (checks[at], checks[at + 1]) = (check.pool, check.tenant);
             all.push((at, check));
         }

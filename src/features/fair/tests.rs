@@ -1,9 +1,11 @@
 //! Tests of fair shares, on memory and Redis.
 
+mod permits;
+
 use crate::{
     features::{pricing::Amounts, reservations::Actual},
     limiter::{
-        testing::{Rig, request},
+        testing::{Mesh, Rig, request},
         tests::{one_limit, outcome},
         *,
     },
@@ -13,7 +15,14 @@ use crate::{
 pub const POOL: &str = "algorithm: token_bucket, limit: 1000, per: 100s, fair: k";
 
 impl Rig {
-    async fn shortage(&self, call: &str) -> Option<&'static str> {
+    /// Has two tenants ask for more than there is. That costs nothing, but nobody is then alone.
+    pub async fn add_company(&self) {
+        for tenant in ["k=company", "k=more"] {
+            self.ask(&request(&format!("{tenant}*1001"))).await;
+        }
+    }
+
+    pub async fn shortage(&self, call: &str) -> Option<&'static str> {
         let mut said = Vec::new();
         for limiter in &self.limiters {
             let rules = limiter.shared.rules();
@@ -44,6 +53,36 @@ async fn one_tenant_gets_a_whole_pool_and_three_get_a_third_each() {
 }
 
 #[tokio::test]
+async fn a_lone_tenant_gets_a_whole_burst_and_all_of_the_refill() {
+    for mesh in Mesh::both(&format!("- {{ key: k, rate_limit: {{ {POOL} }} }}")).await {
+        assert_eq!(mesh.take_all("k=a").await.len(), 1_000);
+        mesh.pass(10 * SECOND);
+        assert_eq!(mesh.take_all("k=a").await.len(), 100);
+        // Once the bucket is full again, nobody's earlier calls count.
+        assert_eq!(mesh.take_all("k=b").await.len(), 0);
+        mesh.pass(100 * SECOND);
+        assert_eq!(mesh.take_all("k=c*10").await.len(), 100);
+    }
+}
+
+#[tokio::test]
+async fn a_newcomer_to_a_bucket_that_another_tenant_has_emptied_gets_its_part_of_the_refill() {
+    for mesh in Mesh::both(&format!("- {{ key: k, rate_limit: {{ {POOL} }} }}")).await {
+        assert_eq!(mesh.take_all("k=old*10").await.len(), 100);
+        // A quarter of the refill goes to the reserve, for two periods. The incumbent always asks first.
+        for (seconds, least) in [(20, 20), (80, 250), (100, 350), (100, 450)] {
+            let mut admitted = [0, 0];
+            for _ in 0..seconds {
+                mesh.pass(SECOND);
+                admitted[0] += mesh.take_all("k=old").await.len();
+                admitted[1] += mesh.take_all("k=new").await.len();
+            }
+            assert!(admitted.iter().all(|&own| own >= least), "{admitted:?} in {seconds} s");
+        }
+    }
+}
+
+#[tokio::test]
 async fn pools_with_no_name_are_one_only_if_they_have_the_same_tenants() {
     let rig = Rig::start(&format!(
         "- {{ key: k, rate_limit: {{ {POOL} }} }}\n\
@@ -64,6 +103,7 @@ async fn pools_with_no_name_are_one_only_if_they_have_the_same_tenants() {
 #[tokio::test]
 async fn a_denial_says_what_is_short_and_its_retry_time_holds() {
     let rig = one_limit(POOL).await;
+    rig.add_company().await;
     rig.expect(&[("0s", "k=a*700", "ok 300"), ("0s", "k=a*20", "ok 280")]).await;
     assert_eq!(rig.shortage("k=a").await, Some("share"));
     assert_eq!(rig.shortage("k=b*281").await, Some("pool"));
@@ -85,6 +125,7 @@ async fn a_settle_gives_the_tenant_its_time_back_or_takes_more() {
     let rig = one_limit(&format!("{POOL}, hold: 1m, cost: {{ tokens: 1 }}")).await;
     let tokens = |count| Amounts::from([("tokens".into(), count)]);
     let call = |text, count| Request { amounts: tokens(count), ..request(text) };
+    rig.ask(&call("k=a", 0)).await;
     rig.ask(&call("k=other", 700)).await;
     let estimate = rig.reserve_all(&call("k=a", 100), 1).await;
     assert_eq!(rig.shortage("k=a").await, Some("share"));
@@ -101,10 +142,10 @@ async fn a_tenant_of_permits_leaves_room_and_gets_its_own_back() {
     let rig = one_limit("algorithm: concurrency, limit: 40, hold: 1m, fair: k").await;
     assert_eq!(rig.admitted("k=b", 1).await, 1);
     let held = rig.reserve_all(&request("k=a"), 40).await;
-    assert_eq!((held[0].len(), rig.shortage("k=a").await), (30, Some("share")));
-    assert_eq!(rig.admitted("k=b", 40).await, 5);
+    assert_eq!((held[0].len(), rig.shortage("k=a").await), (37, Some("share")));
+    assert_eq!(rig.admitted("k=b", 40).await, 2);
     rig.settle_all(held, Actual::default()).await;
-    assert_eq!(rig.admitted("k=a", 40).await, 26);
+    assert_eq!(rig.admitted("k=a", 40).await, 20);
 }
 
 #[tokio::test]
@@ -115,7 +156,7 @@ async fn a_flood_of_tenants_stays_within_the_pool_and_leaves_nothing_for_long() 
         admitted += rig.admitted(&format!("k={tenant}"), 1).await;
     }
     let names: Vec<String> = rig.server.run("KEYS test:1:*");
-    assert_eq!((admitted, names.len()), (1_000, 500));
+    assert_eq!((admitted, names.len()), (1_000, 501));
     let (now, _): (u64, u64) = rig.server.run("TIME");
     for name in names {
         let expires = now + rig.server.run::<u64>(&format!("TTL {name}"));
@@ -134,6 +175,7 @@ async fn a_tenant_that_has_had_its_share_stays_denied_without_redis_until_a_rese
         for limiter in &rig.limiters {
             limiter.reset(&limiter.shared.rules(), &request("k=a")).await.unwrap();
         }
+        rig.add_company().await;
         rig.expect(&[
             ("0s", "k=a*700", "ok 300"),
             ("0s", "k=a*20", "ok 280"),

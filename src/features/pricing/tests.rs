@@ -36,7 +36,7 @@ fn actual(cost: Option<u64>, amounts: &[(&'static str, u64)]) -> Actual {
     Actual {
         cost,
         amounts: amounts.iter().map(|&(name, amount)| (name.into(), amount)).collect(),
-        overloaded: false,
+        ..Actual::default()
     }
 }
 

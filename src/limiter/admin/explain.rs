@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    algorithm::{self, Action, Reading, Wait},
+    algorithm::{self, Action, Reading, Shortage, Wait},
     features::fair,
     limiter::{
         Applied, Decision, Descriptor, Limiter, Matched, Request, Rules,
@@ -99,6 +99,8 @@ pub struct BudgetState {
     pub share: Option<u64>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub over_share: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
     /// The limit of a full window, if a change of billing date has shortened this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub prorated_from: Option<u64>,
@@ -217,8 +219,9 @@ impl Limiter {
             share: item
                 .features
                 .tenant()
-                .and_then(|tenant| fair::share_of(item.params(), used, tenant.weight)),
-            over_share: reading.is_over_share,
+                .and_then(|tenant| fair::share_of(item.params(), reading.price, tenant.weight)),
+            over_share: reading.shortage == Some(Shortage::Share),
+            paused: reading.shortage == Some(Shortage::Paused),
             used,
             remaining,
             reset_seconds: seconds(reset),
@@ -240,7 +243,7 @@ fn wait(wait: Wait) -> Option<String> {
 fn caveat(item: &Item, reading: &Reading) -> Option<String> {
     let would_block = item.features.block().is_some_and(|block| block.can_offend);
     let text = match item.params() {
-        _ if reading.fits || reading.blocked_for > 0 => return None,
+        _ if reading.fits || reading.blocked_for > 0 || reading.shortage.is_some() => return None,
         _ if would_block => "sending it now would also begin a block",
         _ if item.handling.lease.is_some() => "a replica that has leased units may still admit it",
         params if params.action == Action::ChargeAlways && !params.kind.has_window_totals() => {
@@ -275,7 +278,8 @@ fn trace(
         _ if !matched.limits.is_empty() => None,
         _ if asked.settles().is_some() => Some("this descriptor settles a reservation".to_owned()),
         _ if asked.amount_name().is_some() => Some("this descriptor gives an amount".to_owned()),
-        _ if asked.gives_status() => Some("this descriptor gives a response's status".to_owned()),
+        _ if asked.retry_after().is_some() => Some("this descriptor gives a pause".to_owned()),
+        _ if asked.is_instruction() => Some("this descriptor gives a response's status".to_owned()),
         _ if matched.unlimited => Some("the rule is `unlimited`".to_owned()),
         miss => miss.or(Some("another descriptor's rule `replaces` its limits".to_owned())),
     };

@@ -4,7 +4,8 @@
 //! that is still in flight, to avoid giving out the last unit twice.
 
 use crate::{
-    algorithm::{Meter, Reading, Wait},
+    algorithm::{Meter, Reading, Shortage, Wait},
+    features::pauses,
     sharded::{Map, SHARDS, Shard, Sharded},
     store::{BudgetId, Call, Item, Verdict},
     time::{Clock, Micros, SECOND},
@@ -41,7 +42,7 @@ impl SpentBudgets {
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { continue };
             let (budget, reading) = (item.budget(), &outcome.reading);
-            self.learn_of_tenant(item, reading);
+            self.learn_of_shortages(item, reading);
             let is_spent = !reading.fits || reading.remaining == 0;
             let update = |known: &mut Known| {
                 // Another thread may have stored a newer verdict. A gap of a second or more is treated as the
@@ -71,24 +72,27 @@ impl SpentBudgets {
         }
     }
 
-    /// Remembers a tenant that is over its share as if it were blocked until its retry time.
-    fn learn_of_tenant(&self, item: &Item, reading: &Reading) {
-        let Some(tenant) = tenant_of(item) else { return };
-        let (Wait::For(wait), true) = (reading.retry, reading.is_over_share) else {
-            return self.reset(tenant);
-        };
-        self.shard(tenant).edit(|map| {
-            let (known, until) = (entry_for(map, tenant, true)?, self.clock.now() + wait);
-            (known.blocked_until, known.expires_at) = (until, until);
-            known.denials = known.denials.saturating_add(1);
-            Some(())
-        });
+    /// Remembers a pause, or a tenant that is over its share, as if it were a block until the retry time.
+    fn learn_of_shortages(&self, item: &Item, reading: &Reading) {
+        for (shortage, id) in shortages_of(item) {
+            let (Wait::For(wait), true) = (reading.retry, reading.shortage == Some(shortage))
+            else {
+                self.reset(id);
+                continue;
+            };
+            self.shard(id).edit(|map| {
+                let (known, until) = (entry_for(map, id, true)?, self.clock.now() + wait);
+                (known.blocked_until, known.expires_at) = (until, until);
+                known.denials = known.denials.saturating_add(1);
+                Some(())
+            });
+        }
     }
 
     /// Returns how long an item must wait, if it is known not to fit.
     pub fn denies(&self, item: &Item) -> Option<Wait> {
-        let for_share = tenant_of(item).map(|tenant| self.time_shut_out(tenant));
-        self.denies_budget(item).max(for_share.filter(|&wait| wait > 0).map(Wait::For))
+        let shut_out = shortages_of(item).map(|(_, id)| self.time_shut_out(id)).max();
+        self.denies_budget(item).max(shut_out.filter(|&wait| wait > 0).map(Wait::For))
     }
 
     fn denies_budget(&self, item: &Item) -> Option<Wait> {
@@ -143,8 +147,13 @@ impl SpentBudgets {
     }
 }
 
-fn tenant_of(item: &Item) -> Option<BudgetId> {
-    Some(BudgetId { key: item.features.tenant()?.key, store: item.place.store })
+/// The shortages that an item can meet, each with the id under which it is remembered.
+fn shortages_of(item: &Item) -> impl Iterator<Item = (Shortage, BudgetId)> {
+    let all = [
+        item.features.tenant().map(|tenant| (Shortage::Share, tenant.key)),
+        item.features.pause().map(|_| (Shortage::Paused, pauses::key_of(item.key))),
+    ];
+    all.into_iter().flatten().map(|(shortage, key)| (shortage, BudgetId { key, ..item.budget() }))
 }
 
 /// Finds or adds a budget's entry. In a full shard, a new budget evicts only one that has denied no more

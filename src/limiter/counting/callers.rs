@@ -40,7 +40,7 @@ pub fn track(tracker: &Tracker, clock: &Clock, visit: &Visit, is_secret: impl Fn
     if let Some((item, tenant, applied)) =
         pairs.find_map(|(item, applied)| Some((item, item.features.tenant()?, applied)))
     {
-        let share = fair::share_of(item.params(), applied.reading.used, tenant.weight);
+        let share = fair::share_of(item.params(), applied.reading.price, tenant.weight);
         let standing = Standing { at: clock.now(), blocked_until: 0, share };
         add(List::Tenants, visit.is_refused, applied.is_measured().then_some(standing));
     }

@@ -66,8 +66,14 @@ impl<'r> Planner<'r, '_> {
                 lacks_overrides: false,
             },
         };
-        item.features =
-            features::plan(&self.limiter.shared, &item, &limit, origin, demand.max_wait);
+        item.features = features::plan(
+            &self.limiter.shared,
+            &item,
+            &limit,
+            origin,
+            descriptor,
+            demand.max_wait,
+        );
         self.items.push(item);
         self.limits.push(Applied {
             headers,

@@ -10,10 +10,13 @@ use crate::{
         pricing::tests::{reserve, used},
         reservations::{Actual, SettleState::Settled},
     },
-    limiter::testing::{Rig, request},
+    limiter::{
+        testing::{Rig, request},
+        tests::outcome,
+    },
     policy::{Owners, PARTITIONS, testing::entries},
     store::{StoreId, testing::hash_of_partition},
-    time::Micros,
+    time::{Micros, SECOND},
 };
 
 /// Lines of `KEY FIELD VALUE`, the last two in hex. It is never regenerated: a change that breaks
@@ -127,24 +130,55 @@ async fn a_record_is_renewed_and_settled_once() {
     settle_stored(id, &redis::Cmd::set(key, unhex(value))).await;
 }
 
-#[tokio::test]
-async fn a_tenant_and_an_adaptive_state_keep_their_names_and_forms() {
-    let rig = Rig::start(&format!(
-        "- {{ key: k, rate_limit: {{ {POOL} }} }}\n- {{ key: j, rate_limit: {{ {ADAPTIVE} }} }}"
+/// Lines of `KEY VALUE`, the last in hex, as release 0.2 wrote a fair bucket, its tenant and an adaptive limit.
+const POOLS: &str = include_str!("../../../tests/format-1-pools.txt");
+
+/// The same for the keys that are kept beside those: a pool's tenants, a count of errors and a pause.
+const POOL_ADDITIONS: &str = include_str!("../../../tests/format-1-pool-additions.txt");
+
+async fn with_pools() -> Rig {
+    Rig::start(&format!(
+        "- {{ key: k, rate_limit: {{ {POOL} }} }}\n- {{ key: j, rate_limit: {{ {ADAPTIVE} }} }}\n\
+         - {{ key: s, rate_limit: {{ algorithm: concurrency, limit: 1, hold: 1m, fair: s, pausable: true }} }}"
     ))
-    .await;
+    .await
+}
+
+#[tokio::test]
+async fn a_tenant_s_debt_and_an_adaptive_limit_of_release_0_2_still_hold() {
+    let rig = with_pools().await;
+    rig.add_company().await;
+    for (key, value) in POOLS.lines().filter_map(|line| line.split_once(' ')) {
+        let mut redis = redis::Client::open(rig.server.url()).unwrap();
+        redis::Cmd::set(key, unhex(value)).exec(&mut redis).unwrap();
+    }
+    for (call, expected) in [("k=a", "retry 22s"), ("k=b", "ok 279"), ("j", "ok 38")] {
+        assert_eq!(outcome(&rig.limiters[1], &request(call)).await, expected);
+    }
+}
+
+#[tokio::test]
+async fn the_keys_of_pools_keep_their_names_and_forms() {
+    let rig = with_pools().await;
+    rig.add_company().await;
     rig.expect(&[("0s", "k=a*700", "ok 300"), ("0s", "k=a*20", "ok 280")]).await;
-    let one = rig.reserve_all(&request("j"), 1).await;
-    rig.settle_all(one, Actual { overloaded: true, ..Actual::default() }).await;
+    let all = rig.reserve_all(&request("j"), 40).await;
+    rig.settle_all(all, Actual { overloaded: true, ..Actual::default() }).await;
+    let one = rig.reserve_all(&request("s=a"), 2).await;
+    rig.settle_all(one, Actual { pause: SECOND, ..Actual::default() }).await;
     let mut names: Vec<String> = rig.server.run("KEYS test:1:*");
-    names.retain(|name| !name.ends_with("reservations"));
     names.sort();
     let line = |name: &String| {
         let stored: Vec<u8> = rig.server.run(&format!("GET {name}"));
         format!("{name} {}\n", stored.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
     };
-    assert_eq!(
-        names.iter().map(line).collect::<String>(),
-        include_str!("../../../tests/format-1-pools.txt")
-    );
+    let (bucket, adaptive) = POOLS.trim_end().rsplit_once('\n').unwrap();
+    let written: Vec<_> = names.iter().map(line).collect();
+    let (old, new): (Vec<_>, Vec<_>) =
+        written.iter().map(|line| line.trim_end()).partition(|line| bucket.contains(line));
+    assert_eq!(old.join("\n"), bucket);
+    // Release 0.2 reads an adaptive limit only if it has this name and this length.
+    let name = adaptive.split(' ').next().unwrap();
+    assert!(new.iter().any(|line| line.starts_with(name) && line.len() == adaptive.len()));
+    assert!(new.join("\n") == POOL_ADDITIONS.trim_end(), "written now:\n{}", new.join("\n"));
 }

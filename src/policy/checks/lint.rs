@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use crate::{
     features::{fair, shadows},
     policy::{
-        Domain, Pattern, PolicySet, Problem, Step, ValueSource,
+        Domain, INSTRUCTION_KEYS, Pattern, PolicySet, Problem, Step, ValueSource,
         keys::{KeyType, caseless, holds_ipv4_callers},
         matching::{Level, wildcard_matches},
         problem::suggest,
@@ -26,13 +26,11 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         warnings.extend(embedded_networks(policy, domain));
         warnings.extend(patterns_in_another_case(policy, domain));
         warnings.extend(shadows::lint(policy, domain));
-        let is_reserved = |step: &&Step| {
-            ["penstock.settle", "penstock.amount", "penstock.status"].contains(&&*step.key)
-        };
+        let is_reserved = |step: &&Step| INSTRUCTION_KEYS.contains(&&*step.key);
         let reserved = root.steps().filter(is_reserved);
         warnings.extend(reserved.map(|step| {
             step.origin
-                .problem("this rule can never match: its key settles reservations, or gives an amount or a status")
+                .problem("this rule can never match: its key settles reservations, or gives an amount, a status or a pause")
         }));
         find_unreachable(root, &mut warnings);
     }

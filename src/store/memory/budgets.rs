@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::{
     algorithm::{self, AnyState, Kind, Meter},
-    features::{self, FeatureState, FeatureTables, Visited},
+    features::{self, FeatureState, FeatureTables, Loading, Visited},
     policy::BudgetKey,
     store::{Basis, Call, Item, Verdict},
     time::{Clock, Micros},
@@ -96,9 +96,11 @@ impl MemoryBudgets {
         }
         let (allowed, mut readings) = if call.has_features() {
             let mut state = FeatureState::default();
-            for (item, at) in items() {
-                let tables = &mut shards[lock_of(&item.key)].features;
-                tables.load(item, &meters[at], &mut loaded[at].visited, &mut state);
+            for (index, (item, at)) in items().enumerate() {
+                let next_meter = &meters[*positions.get(index + 1).unwrap_or(&at)];
+                let visited = &mut loaded[at].visited;
+                let loading = Loading { item, meter: &meters[at], next_meter, visited };
+                shards[lock_of(&item.key)].features.load(loading, &mut state);
             }
             let (allowed, readings) = features::decide(call, &positions, &mut meters, &mut state);
             for (at, (item, reading)) in call.items.iter().zip(&readings).enumerate() {

@@ -70,11 +70,13 @@ enum Step {
         check: Check,
         calls: u16,
     },
-    /// One call on a fair bucket. `tenant` is the position of the tenant's budget.
+    /// One call on a fair bucket. `own` is the position of the tenant's budget, and `key` the number of
+    /// the pool's key for its tenants.
     FairBucket {
         check: Check,
-        tenant: usize,
-        weight: u16,
+        own: usize,
+        tenant: fair::Tenant,
+        key: u16,
     },
     Call(CallStep),
 }
@@ -114,10 +116,11 @@ impl Batch {
         match (&*call.items, fair::as_bucket_call(call)) {
             _ if call.has_records() => self.push_call(call),
             ([item], _) if !call.vetoed && is_plain(item) => self.push_identical(item),
-            (_, Some((pool, tenant, weight))) => {
-                let (check, tenant) = (self.enter(pool), self.enter(tenant).budget);
+            (_, Some((pool, own, tenant))) => {
+                let (check, own) = (self.enter(pool), self.enter(own).budget);
+                let key = self.feature_keys.number_of(fair::key_of(pool.key));
                 self.budgets[check.budget].joinable_step = None;
-                self.add_step(Step::FairBucket { check, tenant, weight });
+                self.add_step(Step::FairBucket { check, own, tenant, key });
             }
             _ => self.push_call(call),
         }

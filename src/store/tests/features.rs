@@ -1,12 +1,13 @@
-//! Tests that the Rust and Lua versions of fair and adaptive limits agree, on seeded random histories.
+//! Tests that the Rust and Lua versions of fair shares, adaptive limits and pauses agree.
 
 use super::*;
 use crate::{
-    algorithm::ChargePosition,
+    algorithm::{ChargePosition, Shortage},
     features::{
         FeatureChecks, ItemFeatures,
         adaptive::{self, Adaptive, AdaptiveCheck, Sample},
         fair::Tenant,
+        pauses::{self, PauseCheck},
     },
     time::Micros,
 };
@@ -16,6 +17,8 @@ struct Pool {
     key: BudgetKey,
     rate: Rate,
     is_fair: bool,
+    tenants: u8,
+    is_pausable: bool,
     adaptive: Option<Adaptive>,
 }
 
@@ -42,7 +45,14 @@ impl Pool {
             latency: SECOND,
             limit: rate.limit,
         });
-        Self { key: key(number), rate, is_fair: adaptive.is_none() || rng.bool(), adaptive }
+        Self {
+            key: key(number),
+            rate,
+            is_fair: adaptive.is_none() || rng.bool(),
+            tenants: [2, 4, 40][rng.usize(..3)],
+            is_pausable: rng.u8(..4) == 0,
+            adaptive,
+        }
     }
 
     fn random_item(&self, rng: &mut Rng) -> Item {
@@ -62,10 +72,11 @@ impl Pool {
         } else {
             Params::new(&rate, demand(Action::ChargeAdmitted, rate.quota() / 16 + 1)).into()
         };
-        let number = rng.u8(..4);
+        let number = rng.u8(..self.tenants);
         let tenant = Tenant {
             key: BudgetKey::new(self.key.digest.map(|byte| byte ^ (number + 1)), 0),
-            weight: [1, 1, 3, 1_000][usize::from(number)],
+            weight: [1, 1, 3, 1_000][usize::from(number % 4)],
+            only_reads: rng.u8(..12) == 0,
         };
         let checks = FeatureChecks {
             tenant: self.is_fair.then_some(tenant),
@@ -75,6 +86,7 @@ impl Pool {
                 last_limit: None,
             }),
             block: None,
+            pause: self.is_pausable.then_some(PauseCheck { until: 0 }),
         };
         // A rule without `fair` may draw on the same bucket.
         let is_outside = self.adaptive.is_none() && rng.u8(..12) == 0;
@@ -85,29 +97,37 @@ impl Pool {
     }
 }
 
-fn random_settle(rng: &mut Rng, charge: &Item, is_slow: bool) -> Item {
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Slow,
+    Failing,
+    Healthy,
+}
+
+fn random_settle(rng: &mut Rng, charge: &Item, phase: Phase) -> Item {
     let params = charge.params();
     let amount = if params.kind.has_permits() { 1 } else { rng.u64(..=params.cost) };
     if rng.u8(..6) == 0 && params.rate > 0 {
         return charge.with_params(params.as_extra_charge(amount));
     }
-    let latency: Micros = rng.u64(..if is_slow { 12 * SECOND } else { SECOND });
-    let sample = match rng.u8(..200) {
-        0 => Some(Sample::Overloaded),
-        1..9 => None,
-        _ => Some(Sample::Served {
-            latency,
-            slots: rng.u64(1..=params.capacity.max(1)),
-            was_crowded: rng.u8(..4) > 0,
-        }),
+    let latency: Micros = match phase {
+        Phase::Slow => rng.u64(..12 * SECOND),
+        _ => rng.u64(..SECOND) >> rng.u8(..3),
     };
+    let slots = rng.u64(params.capacity / 2..=params.capacity).max(1);
+    let sample = (rng.u8(..25) > 0).then(|| Sample {
+        is_overloaded: rng.u8(..20) < if phase == Phase::Failing { 16 } else { 1 },
+        latency,
+        slots,
+        used: rng.u64(slots.div_ceil(2)..=slots),
+    });
     adaptive::with_sample(charge.with_params(params.as_refund(amount)), sample)
 }
 
 #[tokio::test]
 async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
     let stores = StorePair::start().await;
-    let (mut over_share, mut falls, mut rises) = ([0, 0], 0, 0);
+    let (mut over_share, mut falls, mut rises, mut paused) = ([0, 0], 0, 0, 0);
     for seed in 0..std::env::var("PARITY_SEEDS").map_or(50, |count| count.parse().unwrap()) {
         let rng = &mut Rng::with_seed(seed);
         let pools = [Pool::random(rng, 3 * seed), Pool::random(rng, 3 * seed + 1)];
@@ -115,6 +135,8 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
         let (mut charges, mut last_limit) = (Vec::new(), None);
         for round in 0..120 {
             let period = pools[0].rate.period.min(HOUR);
+            // Claims and adaptive limits change within seconds, so half of the histories move slowly.
+            let period = if seed % 2 == 0 { period } else { period.min(MINUTE) };
             let longest = period / [1, 16, 400][rng.usize(..80).min(2)];
             stores.clock.set(stores.clock.now() + rng.u64(..longest));
             let mut calls = Vec::new();
@@ -134,7 +156,13 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
             }
             for _ in 0..rng.usize(..=charges.len().min(10)) {
                 let charge = charges.swap_remove(rng.usize(..charges.len()));
-                calls.push(Call::single(random_settle(rng, &charge, round / 20 % 2 == 0)));
+                let phase =
+                    [Phase::Slow, Phase::Healthy, Phase::Failing, Phase::Healthy][round / 15 % 4];
+                calls.push(Call::single(random_settle(rng, &charge, phase)));
+                if rng.u8(..60) == 0 {
+                    let pause = pauses::pausing(&charge, stores.clock.now(), rng.u64(..=longest));
+                    calls.push(Call::single(pause));
+                }
             }
             rng.shuffle(&mut calls);
             let verdicts = decide_alike(&stores, &calls, &format!("seed {seed}.{round}")).await;
@@ -142,7 +170,8 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
                 calls.iter().zip(&verdicts).flat_map(|(call, verdict)| verdict.with_items(call))
             {
                 over_share[usize::from(item.params().kind.has_permits())] +=
-                    u64::from(outcome.reading.is_over_share);
+                    u64::from(outcome.reading.shortage == Some(Shortage::Share));
+                paused += u64::from(outcome.reading.shortage == Some(Shortage::Paused));
                 if item.params().action == Action::ChargeAdmitted && item.key != plain[0].0 {
                     charges.extend(outcome.charges(item));
                 }
@@ -156,7 +185,7 @@ async fn random_histories_on_pools_give_the_same_answers_in_rust_and_lua() {
         }
     }
     assert!(
-        over_share.iter().all(|&count| count > 200) && falls > 25 && rises > 5,
-        "{over_share:?}, {falls}, {rises}"
+        over_share.iter().all(|&count| count > 200) && falls > 25 && rises > 5 && paused > 25,
+        "{over_share:?}, {falls}, {rises}, {paused}"
     );
 }

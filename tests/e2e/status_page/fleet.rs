@@ -49,6 +49,8 @@ fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
         "org=acme*1100000",
         "org=acme*900000",
         "org=small*5",
+        "tenant=small",
+        "tenant=small",
         "tenant=big*700",
         "tenant=big",
         "service=search",

@@ -14,8 +14,6 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
-OVERLOADED = (429, 503, 504)
-
 
 class LimitMiddleware:
     """Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock
@@ -53,8 +51,9 @@ class LimitMiddleware:
 
             async def send_with_headers(message: Message) -> None:
                 if message["type"] == "http.response.start":
-                    usage.overloaded |= message["status"] in OVERLOADED
                     own = list(message.get("headers", ()))
+                    if usage.status is None:
+                        usage.record_response(message["status"], decoded(own))
                     taken = {name.lower() for name, _ in own}
                     added = [
                         pair for pair in encoded(decision._answer.headers) if pair[0] not in taken
@@ -70,6 +69,7 @@ class LimitMiddleware:
                 given = scope.get("penstock.usage", usage)
                 usage.cost, usage.amounts = given.cost, given.amounts
                 usage.overloaded |= given.overloaded
+                usage.status, usage.pause = given.status or usage.status, given.pause or usage.pause
 
 
 async def refuse(decision: Decision, send: Send) -> None:
@@ -85,3 +85,7 @@ async def refuse(decision: Decision, send: Send) -> None:
 
 def encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:
     return [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+
+
+def decoded(headers: list[tuple[bytes, bytes]]) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}

@@ -18,7 +18,7 @@ class LimitStatus:
     remaining: int
     reset_after: float
     shortage: str | None
-    """If a fair limit denies: "share" or "pool"."""
+    """If a fair limit denies: "share" or "pool". If the limit is paused: "paused"."""
     used: int = 0
     """What is spent after the call. A settle can take it past `limit`."""
 

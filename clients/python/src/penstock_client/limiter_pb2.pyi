@@ -109,7 +109,7 @@ class LimitStatus(_message.Message):
     def __init__(self, descriptor: _Optional[int] = ..., name: _Optional[str] = ..., algorithm: _Optional[str] = ..., allowed: bool = ..., limit: _Optional[int] = ..., remaining: _Optional[int] = ..., reset_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., retry_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., blocked: bool = ..., used: _Optional[int] = ..., shortage: _Optional[str] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
-    __slots__ = ("reservation", "cost", "amounts", "overloaded")
+    __slots__ = ("reservation", "cost", "amounts", "overloaded", "status", "pause")
     class AmountsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -121,11 +121,15 @@ class SettleRequest(_message.Message):
     COST_FIELD_NUMBER: _ClassVar[int]
     AMOUNTS_FIELD_NUMBER: _ClassVar[int]
     OVERLOADED_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_FIELD_NUMBER: _ClassVar[int]
     reservation: str
     cost: int
     amounts: _containers.ScalarMap[str, int]
     overloaded: bool
-    def __init__(self, reservation: _Optional[str] = ..., cost: _Optional[int] = ..., amounts: _Optional[_Mapping[str, int]] = ..., overloaded: bool = ...) -> None: ...
+    status: int
+    pause: _duration_pb2.Duration
+    def __init__(self, reservation: _Optional[str] = ..., cost: _Optional[int] = ..., amounts: _Optional[_Mapping[str, int]] = ..., overloaded: bool = ..., status: _Optional[int] = ..., pause: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
 
 class SettleResponse(_message.Message):
     __slots__ = ("settled", "state", "warning")

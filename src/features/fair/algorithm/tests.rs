@@ -4,7 +4,11 @@ use std::{cmp::Reverse, collections::BinaryHeap, ops::Range};
 
 use fastrand::Rng;
 
-use super::{FairCheck, blank_params};
+use super::{
+    FairCheck, Standing, blank_params,
+    bucket::Callers,
+    permits::{Asker, Claims},
+};
 use crate::{
     algorithm::{
         Action, Algorithm, AnyState, ChargePosition, Meter, Params, Rate, Reading, Wait, decide,
@@ -31,6 +35,8 @@ struct Tenant {
 struct Pool {
     pool: AnyState,
     tenants: Vec<AnyState>,
+    callers: Callers,
+    claims: Claims,
 }
 
 impl Pool {
@@ -44,7 +50,14 @@ impl Pool {
         };
         let mut meters =
             [open(&mut self.pool, params), open(&mut self.tenants[index], blank_params(&params))];
-        let check = FairCheck::new(params.into(), &meters[0], &meters[1], weight);
+        let id = index as u32 + 1;
+        let asker = Asker { id, weight, priority: params.capacity, held: meters[1].used() };
+        let reserve = match params.kind.has_permits() {
+            true => self.claims.reserve_for(asker, &params, &meters[0], true) as f64,
+            false => self.callers.reserve_for(id, &params, &meters[0], true),
+        };
+        let standing = Standing { reserve, weight, is_barred: false };
+        let check = FairCheck::new(params.into(), &meters[0], &meters[1], standing);
         let (_, readings) =
             decide([(&check.pool, 0), (&check.tenant, 1)].into_iter(), &mut meters, false);
         let reading = check.merge(readings[0], readings[1], &meters[0]);
@@ -67,7 +80,9 @@ fn sum(by_period: &[u64]) -> f64 {
 fn run(tenants: &[Tenant], periods: u64) -> Tally {
     let (rng, kind) = (&mut Rng::with_seed(tenants.len() as u64), tenants[0].rate.algorithm.kind());
     let blank = AnyState::untouched(kind);
-    let mut pool = Pool { pool: blank.clone(), tenants: vec![blank; tenants.len()] };
+    let (callers, claims) = Default::default();
+    let mut pool =
+        Pool { pool: blank.clone(), tenants: vec![blank; tenants.len()], callers, claims };
     let zeros = vec![vec![0; periods as usize]; tenants.len()];
     let mut tally = Tally { offered: zeros.clone(), admitted: zeros };
     let gap = |rng: &mut Rng, tenant: &Tenant| {

@@ -6,7 +6,8 @@ use futures_util::future::join_all;
 
 use super::settling::{Actual, SettleError, SettleState, Settlement};
 use crate::{
-    limiter::{Applied, Descriptor, Limiter, Request},
+    features::pauses,
+    limiter::{Applied, Decision, Descriptor, Limiter, Request},
     store::Failure,
     telemetry::SettleResult,
     time::Micros,
@@ -30,9 +31,10 @@ impl Limiter {
             }
         }
         let amounts = request.all_amounts();
-        let overloaded = request.descriptors.iter().any(Descriptor::says_overloaded);
-        let settle =
-            |(id, cost)| self.settle(id, Actual { cost, amounts: amounts.clone(), overloaded });
+        let status = request.descriptors.iter().find_map(Descriptor::status);
+        let pause = pauses::asked_for(request, status, self.shared.clock.now());
+        let actual = Actual { amounts, status: status.unwrap_or(0), pause, ..Actual::default() };
+        let settle = |(id, cost)| self.settle(id, Actual { cost, ..actual.clone() });
         let settling = join_all(costs.into_iter().map(settle));
         match request.deadline {
             Some(deadline) => drop(tokio::time::timeout_at(deadline, settling).await),
@@ -69,5 +71,20 @@ impl Applied<'_> {
     /// How long the call reserves against this limit, if it does.
     pub fn hold(&self) -> Option<Micros> {
         self.limit.features.hold.filter(|_| self.reserves)
+    }
+
+    /// Whether a settle can do anything to this limit, so that the call's reservation must list it.
+    pub(super) fn is_reserved(&self) -> bool {
+        self.hold().is_some() || self.reserves && self.limit.features.is_pausable
+    }
+}
+
+impl Decision<'_> {
+    /// The holds of the call's reservation. There are none if it needs no reservation.
+    pub fn holds(&self) -> impl Iterator<Item = Micros> {
+        let own = self.limits.iter().filter_map(Applied::hold);
+        let is_only_pausable =
+            own.clone().next().is_none() && self.limits.iter().any(Applied::is_reserved);
+        own.chain(is_only_pausable.then_some(pauses::DEFAULT_HOLD))
     }
 }

@@ -45,7 +45,7 @@ impl StoredCharge {
             estimate,
         };
         let name = limit.features.prices.as_ref().map(|_| limit.public_name.to_string());
-        Self {
+        let mut charge = Self {
             hold: limit.features.hold.unwrap_or(0),
             calendar: limit.features.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
             anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
@@ -55,9 +55,14 @@ impl StoredCharge {
             name: name.unwrap_or_default(),
             is_fixed: applied.hold().is_none()
                 || limit.cost.is_some() && !params.kind.has_permits(),
+            is_pausable: limit.features.is_pausable,
             ..Self::default()
         }
-        .with_item(item)
+        .with_item(item);
+        if let Some(pool) = &mut charge.pool {
+            pool.overload_statuses = limit.features.overload_statuses.to_vec();
+        }
+        charge
     }
 
     /// Fills in the charge's budget and parameters from `item`.
@@ -92,7 +97,7 @@ impl StoredCharge {
         }
         if let Some(pool) = &mut self.pool {
             (pool.admitted_at, pool.slots) = (at, receipt.limit.into());
-            pool.crowded = Sample::is_crowded(receipt.used.into(), pool.slots);
+            pool.used = receipt.used.into();
         }
     }
 

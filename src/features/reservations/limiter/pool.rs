@@ -7,9 +7,8 @@ use crate::{
         store::ItemFeatures,
     },
     policy::BudgetKey,
-    proto::v1::StoredPool,
+    proto::v1::{StoredPool, StoredSettle},
     store::Item,
-    time::Micros,
 };
 
 impl StoredPool {
@@ -30,11 +29,14 @@ impl StoredPool {
         })
     }
 
-    /// The sample for a call settled `now`. A call admitted without its store can report only overload.
-    pub(super) fn sample(&self, overloaded: bool, now: Micros) -> Option<Sample> {
-        let latency = now.saturating_sub(self.admitted_at);
-        let served = Sample::Served { latency, slots: self.slots, was_crowded: self.crowded };
-        if overloaded { Some(Sample::Overloaded) } else { (self.slots > 0).then_some(served) }
+    /// What a settle tells an adaptive limit. None for a call that was admitted without its store.
+    pub(super) fn sample(&self, settle: &StoredSettle) -> Option<Sample> {
+        (self.slots > 0).then(|| Sample {
+            is_overloaded: settle.overloaded || self.overload_statuses.contains(&settle.status),
+            latency: settle.asked_at.saturating_sub(self.admitted_at),
+            slots: self.slots,
+            used: self.used,
+        })
     }
 
     /// The features of the item that corrects the charge.
@@ -44,7 +46,7 @@ impl StoredPool {
         let (settings, weight) =
             (Adaptive { min, latency, limit }, self.weight.clamp(1, u16::MAX.into()) as u16);
         ItemFeatures::NONE.edited(|checks| {
-            checks.tenant = key.map(|key| Tenant { key, weight });
+            checks.tenant = key.map(|key| Tenant { key, weight, only_reads: false });
             checks.adaptive =
                 (limit > 0).then_some(AdaptiveCheck { settings, sample, last_limit: None });
         })

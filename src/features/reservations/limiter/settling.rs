@@ -18,6 +18,7 @@ use crate::{
     proto::v1::StoredSettle,
     store::{Cause, Failure, StoreId},
     telemetry::shown,
+    time::Micros,
 };
 
 const RECORDS_AT_ONCE: usize = 128;
@@ -29,6 +30,10 @@ pub struct Actual {
     pub amounts: Amounts,
     /// The upstream service refused the call as overloaded, or timed out.
     pub overloaded: bool,
+    /// The upstream's response code, or 0.
+    pub status: u32,
+    /// How long the call's pausable limits are to deny.
+    pub pause: Micros,
 }
 
 impl From<Option<u64>> for Actual {
@@ -77,10 +82,11 @@ pub enum SettleError {
 impl Reservations {
     /// Settles the reservation with the id `text`. The future must be run to completion.
     pub async fn settle(&self, text: &[u8], actual: Actual) -> Result<Settlement, SettleError> {
-        let Actual { cost, amounts, overloaded } = actual;
+        let Actual { cost, amounts, overloaded, status, pause } = actual;
         let amounts =
             amounts.iter().map(|(name, amount)| (shown(name, false).into(), *amount)).collect();
-        let settle = StoredSettle { cost, amounts, overloaded, ..StoredSettle::default() };
+        let settle =
+            StoredSettle { cost, amounts, overloaded, status, pause, ..StoredSettle::default() };
         match (self.find(text).await, legacy::key_of(text)) {
             (Ok(Some(id)), _) => self.settle_records(&id, settle).await,
             (Ok(None), _) => Ok(Settlement { state: SettleState::Unknown, unpriced: Vec::new() }),

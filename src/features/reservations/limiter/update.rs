@@ -11,6 +11,7 @@ use foldhash::HashSet;
 use super::{charge::Correction, id::Secret, record::SHORTEST_LIFE, rows::changed_row};
 use crate::{
     algorithm::{Action, ChargePosition, Params},
+    features::pauses,
     policy::BudgetKey,
     proto::v1::{StoredCharge, StoredRecord, StoredSettle, stored_record::State},
     store::{Charge, ChargeState, Item, Record, StoreId},
@@ -221,13 +222,15 @@ impl Update {
             |charge: &&StoredCharge| !(charge.is_fixed || charge.is_permit() && age >= charge.hold);
         for charge in record.charges.iter().filter(is_due) {
             let cost = settle.cost_of(charge);
-            let sample = charge
-                .pool
-                .as_ref()
-                .and_then(|pool| pool.sample(settle.overloaded, settle.asked_at));
+            let sample = charge.pool.as_ref().and_then(|pool| pool.sample(settle));
             let item = charge.corrected(Correction::Cost(cost), sample, self.store, now)?;
             let row = changed_row(&record, charge, ChargeState::Settled, cost, &settle.amounts);
             items.push((item, row));
+        }
+        for charge in record.charges.iter().filter(|charge| charge.is_pausable && settle.pause > 0)
+        {
+            let item = charge.corrected(Correction::Cost(0), None, self.store, now)?;
+            items.push((pauses::pausing(&item, settle.asked_at, settle.pause), None));
         }
         let mut closed = StoredRecord { early_settles: Vec::new(), ..record.clone() };
         closed.close(State::Settled);

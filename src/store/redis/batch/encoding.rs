@@ -15,7 +15,8 @@ pub enum StepKind {
     Call = 2,
     /// Like `Call`, for a call whose checks are all plain.
     Plain = 3,
-    /// The pool's budget, parameters, number of calls. The tenant's budget and weight follow for each call.
+    /// The pool's budget, parameters, number of calls. For each call, the tenant's budget and the feature's arguments
+    /// follow.
     FairBucket = 4,
     /// The placeholder's budget or 0, and the two halves of the length in bytes of the step that follows.
     /// That step is a call with records.

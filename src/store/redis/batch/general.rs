@@ -15,6 +15,7 @@ use super::{
     encoding::{self, StepKind},
     have_same_params,
 };
+use crate::features::fair;
 
 pub const ARGUMENTS: u8 = 4;
 
@@ -84,8 +85,9 @@ impl Batch {
                         ],
                     );
                     for step in group {
-                        if let Step::FairBucket { tenant, weight, .. } = step {
-                            put(packed, &[number(*tenant), *weight]);
+                        if let Step::FairBucket { own, tenant, key, .. } = *step {
+                            put(packed, &[number(own)]);
+                            fair::write_arguments(tenant, key, packed);
                         }
                     }
                 }

@@ -61,9 +61,13 @@ local function make_feature(id)
   if id == 1 then
     --include ../../../features/adaptive/redis.lua
   elseif id == 2 then
-    --include ../../../features/fair/redis.lua
+    --include ../../../features/fair/bucket.lua
   elseif id == 3 then
     --include ../../../features/blocks/redis.lua
+  elseif id == 4 then
+    --include ../../../features/fair/permits.lua
+  elseif id == 5 then
+    --include ../../../features/pauses/redis.lua
   end
 end
 local FAIR = 2
@@ -96,6 +100,11 @@ end
 
 if finish_records then
   finish_records()
+end
+for _, made in pairs(features) do
+  if made.finish then
+    made.finish()
+  end
 end
 write_budgets()
 

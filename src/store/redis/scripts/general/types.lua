@@ -49,3 +49,4 @@
 --- Reads its arguments from the steps, and may change the check at `number`. Returns its part of the reply.
 ---@field prepare fun(checks: Check[], number: integer): string
 ---@field decide_bucket_calls? fun(budget: integer, params: Params, count: integer)
+---@field finish? fun()  Writes its keys, once the whole batch is decided.
