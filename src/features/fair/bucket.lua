@@ -133,6 +133,26 @@ end
 ---@type table<string, any>
 local tenant_params = { period = 1, rate = 1, capacity = 0, slack = 0 }
 
+--- Returns a tenant's debt, or nil if it is unreadable, and the time from which a further debt would drain. The usual
+--- state, which drains in real time, is read here because that is much cheaper than opening its meter.
+---@param tenant integer
+---@return number? owed, number at
+local function debt_of(tenant)
+  local stored = edited[tenant] or found[tenant]
+  if stored and #stored == 25 and not unreadable[tenant] then
+    local spent, credit, at, rate = unpack_from('<I7I6I7I5', stored)
+    if rate == 1 and credit == 0 and spent <= EXACT and at <= now then
+      return at + spent > now and at + spent - now or 0, now
+    end
+  end
+  -- A full Redis refuses new budgets: see `open_pair`.
+  if stored == '?' then
+    found[tenant] = false
+  end
+  local owed = open(tenant, tenant_params, false)
+  return owed, owed and select(3, unpack_from('<I7I6I7', (tenant_params.meter.close()))) or now
+end
+
 --- A fast path for `count` plain calls on one bucket. It saves half of Redis's CPU in the benchmark's `fair-100k`.
 --- For each call, `steps` has the tenant's budget and then the usual arguments.
 ---@param budget integer
@@ -148,10 +168,7 @@ local function decide_bucket_calls(budget, params, count)
   for i = 1, count do
     local tenant, weight, id
     tenant, weight, id, position = unpack_from('<HxxHI4x', steps, position)
-    if found[tenant] == '?' then
-      found[tenant] = false
-    end
-    local owed, verdict = open(tenant, tenant_params, false), UNREADABLE
+    local verdict, owed, at = UNREADABLE, debt_of(tenant)
     if used and owed then
       local own_reserve = reserve_for(callers, id, capacity, used + taken, unit, true)
       if own_reserve ~= reserve then
@@ -166,8 +183,8 @@ local function decide_bucket_calls(budget, params, count)
         more = more - more % 1
         more = owed + more < ceiling and more or ceiling - owed
         if more > 0 then
-          meter.charge(more, tenant_params)
-          keep(tenant, meter)
+          edited[tenant] = pack('<I7I6I7I5', owed + more, 0, at, 1)
+          edited_ends[tenant], found_ends[tenant] = at + owed + more + 1, 0
         end
         verdict, taken = admitted, taken + cost
       end

@@ -2,7 +2,7 @@
 
 --include tenant.lua
 
-local MEMORY, MOST_TENANTS, NEEDIEST, MOST_WITHOUT_CLAIM, SPARE_ONE_IN = 3e6, 16, 8, 2, 200
+local MEMORY, MOST_TENANTS, NEEDIEST, MOST_WITHOUT_CLAIM, SPARE_ONE_IN = 3e6, 16, 4, 2, 200
 local GOLDEN_RATIO, EPSILON = 0.618033988749895, 1e-6
 local KNOWN, KNOWN_SIZE = '<dddddddd', 64
 
@@ -50,45 +50,44 @@ local function read_claims(stored)
   return { turnovers = #tenants > 0 and unpack_from('<d', stored) or 0, tenants = tenants }
 end
 
---- Returns how many permits the tenant must leave free, and how many of the known tenants have no claim.
+--- Whether the `left` permits that the call would leave free are enough for the other tenants. It stops as soon as
+--- they are not, which spares most denials most of the work.
 ---@param claims Claims
 ---@param id number
 ---@param weight number
 ---@param priority number
 ---@param held number
 ---@param capacity number
----@return number reserve, integer without_claim
-local function kept_from(claims, id, weight, priority, held, capacity)
+---@param left number
+---@return boolean
+local function leaves_enough(claims, id, weight, priority, held, capacity, left)
   local rounding = (0.5 + (claims.turnovers - claims.turnovers % 1) * GOLDEN_RATIO) % 1
-  local level, behind, claimed, tenants = (held + rounding) / weight, 0, 0, claims.tenants
-  local without_claim, competes = 0, false
+  local level, behind, claimed, competes, tenants = (held + rounding) / weight, 0, 0, false, claims.tenants
   for i = 1, #tenants do
     local known = tenants[i]
-    local wanted = known.wanted
-    if wanted == 0 then
-      without_claim = without_claim + 1
-    end
     if known.id ~= id and known.priority >= priority then
-      local due, its_held = level * known.weight - rounding - EPSILON, known.held
+      local due, its_held, wanted = level * known.weight - rounding - EPSILON, known.held, known.wanted
       competes = competes or (wanted > 0 and due >= 0.75 * its_held)
       if due > its_held then
         due = due % 1 > 0 and due - due % 1 + 1 or due
         local claim = (known.is_greedy or due < wanted) and due or wanted
         behind, claimed = behind + due - its_held, claimed + (claim > its_held and claim - its_held or 0)
+        if claimed > left then
+          return false
+        end
       end
     end
   end
-  if behind > claimed then
-    behind = min(behind, claimed + floor(max(math.sqrt(capacity) / 3, 1)))
-  end
-  return behind + (competes and floor(capacity / SPARE_ONE_IN) or 0), without_claim
+  local headroom = capacity < 36 and 1 or floor(math.sqrt(capacity) / 3)
+  local spare = competes and min(floor(capacity / SPARE_ONE_IN), headroom) or 0
+  return (behind < claimed + headroom and behind or claimed + headroom) + spare <= left
 end
 
---- Returns the tenant's entry of this priority, if it has one.
+--- Updates what the tenant holds. Returns its entry of this priority, if it has one.
 ---@param tenants Known[]
 ---@param id number
 ---@param held number
----@param priority number?
+---@param priority number
 ---@return Known?
 local function set_held(tenants, id, held, priority)
   local own
@@ -102,15 +101,22 @@ local function set_held(tenants, id, held, priority)
 end
 
 ---@param tenants Known[]
+---@return boolean
+local function has_claims(tenants)
+  for i = 1, #tenants do
+    if tenants[i].wanted > 0 then
+      return true
+    end
+  end
+  return false
+end
+
+---@param tenants Known[]
 ---@param level number
 ---@param has_claim boolean
----@param without_claim integer
 ---@return integer?
-local function place_for(tenants, level, has_claim, without_claim)
-  if #tenants < MOST_TENANTS and (has_claim or without_claim < MOST_WITHOUT_CLAIM) then
-    return #tenants + 1
-  end
-  local least_needy, lacks_claim, stalest, earliest = nil, not has_claim, nil, math.huge
+local function place_for(tenants, level, has_claim)
+  local least_needy, lacks_claim, stalest, earliest, without_claim = nil, not has_claim, nil, math.huge, 0
   for i = 1, #tenants do
     local known = tenants[i]
     local lacks = known.wanted == 0
@@ -119,28 +125,29 @@ local function place_for(tenants, level, has_claim, without_claim)
       if (lacks and not lacks_claim) or (lacks == lacks_claim and its_level > level) then
         least_needy, lacks_claim, level = i, lacks, its_level
       end
+      without_claim = lacks and without_claim + 1 or without_claim
     end
     if has_claim and i > NEEDIEST and known.wanted_until < earliest then
       stalest, earliest = i, known.wanted_until
     end
   end
+  if #tenants < MOST_TENANTS and (has_claim or without_claim < MOST_WITHOUT_CLAIM) then
+    return #tenants + 1
+  end
   return least_needy or stalest
 end
 
 --- Notes how a call has fared. `held` counts its permit, if it fits.
----@param claims Claims
+---@param tenants Known[]
 ---@param id number
 ---@param weight number
 ---@param priority number
 ---@param held number
 ---@param fits boolean
----@param without_claim integer
-local function note(claims, id, weight, priority, held, fits, without_claim)
-  local own = set_held(claims.tenants, id, held, priority)
-  if own then
-    own.weight, own.remembered_until = weight, now + MEMORY
-  else
-    local place = place_for(claims.tenants, (held + 0.5) / weight, not fits, without_claim)
+local function note(tenants, id, weight, priority, held, fits)
+  local own = set_held(tenants, id, held, priority)
+  if not own then
+    local place = place_for(tenants, (held + 0.5) / weight, not fits)
     if not place then
       return
     end
@@ -149,17 +156,36 @@ local function note(claims, id, weight, priority, held, fits, without_claim)
       weight = weight,
       priority = priority,
       held = held,
-      remembered_until = now + MEMORY,
+      remembered_until = 0,
       wanted = 0,
       wanted_until = 0,
       is_greedy = false,
     }
-    claims.tenants[place] = own
+    tenants[place] = own
   end
-  own.is_greedy = not fits and (own.is_greedy or (own.wanted > 0 and own.wanted <= held))
+  local wanted = own.wanted
+  own.weight, own.remembered_until = weight, now + MEMORY
+  own.is_greedy = not fits and (own.is_greedy or (wanted > 0 and wanted <= held))
   if not fits then
-    own.wanted, own.wanted_until = min(max(own.wanted, held) + 1, priority), now + MEMORY
+    wanted = (wanted > held and wanted or held) + 1
+    own.wanted, own.wanted_until = wanted < priority and wanted or priority, now + MEMORY
   end
+end
+
+--- The parameters of each tenant's check, by its number in the call. The tables are reused for every call.
+---@type Params[]
+local all_tenant_params = {}
+
+--- Gives the tenant's check parameters of its own, under which it fits.
+---@param tenant Check
+---@param number integer
+---@return Params
+local function own_params(tenant, number)
+  local own, pool = all_tenant_params[number] or { need = 1, needs_no_figures = true }, tenant.params
+  own.meter, own.action, own.charges_if_over, own.shadow = pool.meter, pool.action, pool.charges_if_over, pool.shadow
+  own.period, own.cost, own.ceiling, own.capacity = pool.period, pool.cost, pool.ceiling, BOUNDLESS
+  own.charge_position, all_tenant_params[number], tenant.params = pool.charge_position, own, own
+  return own
 end
 
 --- Sets the parameters of the tenant's check, which follows the pool's.
@@ -176,23 +202,25 @@ local function prepare(checks, number)
   all_claims[key] = claims
   -- The tenant's parameters start as the pool's were before an adaptive limit lowered them.
   local pool, priority = check.params, tenant.params.capacity
-  local own = setmetatable({ need = 1, capacity = BOUNDLESS }, { __index = tenant.params })
-  tenant.params = own
+  local params = own_params(tenant, number)
   if pool.action == REFUND then
-    set_held(claims.tenants, id, max(held - min(pool.cost, 1), 0))
+    set_held(claims.tenants, id, max(held - min(pool.cost, 1), 0), priority)
     claims.is_changed = true
   elseif pool.action == CHARGE_ADMITTED or pool.cost == 0 then
-    local reserve, without_claim = kept_from(claims, id, weight, priority, held, pool.capacity)
-    local left = pool.capacity - used - pool.need
-    own.capacity = left >= 0 and left < reserve and 0 or BOUNDLESS
-    if pool.action == CHARGE_ADMITTED and (check.is_barred or left < reserve) then
+    local capacity, is_asking = pool.capacity, pool.action == CHARGE_ADMITTED
+    local left = capacity - used - pool.need
+    local fits = left >= 0 and leaves_enough(claims, id, weight, priority, held, capacity, left)
+    if left >= 0 and not fits then
+      params.capacity = 0
+    end
+    if is_asking and (check.is_barred or not fits) then
       charge_neither(check, tenant)
     end
-    if is_call and pool.action == CHARGE_ADMITTED and pool.need <= pool.capacity then
-      if left >= reserve and without_claim < #claims.tenants then
-        claims.turnovers = claims.turnovers + 1 / pool.capacity
+    if is_asking and is_call and pool.need <= capacity then
+      if fits and has_claims(claims.tenants) then
+        claims.turnovers = claims.turnovers + 1 / capacity
       end
-      note(claims, id, weight, priority, left >= reserve and held + 1 or held, left >= reserve, without_claim)
+      note(claims.tenants, id, weight, priority, fits and held + 1 or held, fits)
       claims.is_changed = true
     end
   end

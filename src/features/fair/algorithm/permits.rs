@@ -15,7 +15,7 @@ const MEMORY: Micros = 3 * SECOND;
 const MOST_TENANTS: usize = 16;
 /// So many of the places go to the lowest levels, so that nobody starves. The rest go to the latest denials,
 /// which show the level at which the greedy tenants stand.
-const NEEDIEST: usize = 8;
+const NEEDIEST: usize = 4;
 /// Tenants with no claim only show that some room is wanted, so two of them are enough.
 const MOST_WITHOUT_CLAIM: usize = 2;
 const SPARE_ONE_IN: u64 = 200;
@@ -125,7 +125,7 @@ impl Claims {
         let headroom = ((capacity as f64).sqrt() / 3.0).max(1.0) as u64;
         // In a large pool, a tenant that is near a claimant's level also leaves some for those that call too
         // seldom to be known.
-        let spare = if competes { capacity / SPARE_ONE_IN } else { 0 };
+        let spare = if competes { (capacity / SPARE_ONE_IN).min(headroom) } else { 0 };
         behind.min(claimed + headroom) + spare
     }
 

@@ -55,18 +55,18 @@ end
 --include general/call.lua
 
 --- Makes a feature, by its number in features/redis.rs.
----@param id integer
+---@param feature_number integer
 ---@return Feature?
-local function make_feature(id)
-  if id == 1 then
+local function make_feature(feature_number)
+  if feature_number == 1 then
     --include ../../../features/adaptive/redis.lua
-  elseif id == 2 then
+  elseif feature_number == 2 then
     --include ../../../features/fair/bucket.lua
-  elseif id == 3 then
+  elseif feature_number == 3 then
     --include ../../../features/blocks/redis.lua
-  elseif id == 4 then
+  elseif feature_number == 4 then
     --include ../../../features/fair/permits.lua
-  elseif id == 5 then
+  elseif feature_number == 5 then
     --include ../../../features/pauses/redis.lua
   end
 end

@@ -22,11 +22,18 @@ local function admits(checks, count)
   return quota == 0 or any_quota_fits or quota_fits
 end
 
+--- The reports on a check of which the replica needs only the verdict.
+local ONLY_FITS = '\1\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
+local ONLY_FAILS = '\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0'
+
 --- Encodes the report on a check with a large state (a log or permits), which is not sent back to the replica.
 ---@param check Check
 ---@return string
 local function report(check)
   local params = check.params
+  if params.needs_no_figures then
+    return check.fits and ONLY_FITS or ONLY_FAILS
+  end
   local used, falls_to = open(check.budget, params, false), assert(params.meter.falls_to)
   local level, fits_at = params.capacity - params.need, now
   if level >= 0 then

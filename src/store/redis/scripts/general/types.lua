@@ -19,6 +19,8 @@
 --- A feature may set the next two fields, for the check's receipt.
 ---@field price? number
 ---@field is_not_due? boolean
+--- A feature sets this if the replica needs only the verdict of a check with a large state.
+---@field needs_no_figures? boolean
 
 --- One algorithm. It holds one open budget at a time, in locals, because a table for each would double the cost.
 ---@class Meter

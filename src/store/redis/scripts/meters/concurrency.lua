@@ -8,6 +8,7 @@
 ---@field open integer  How many permits are open.
 ---@field ended integer  How many have ended but are still in the set.
 ---@field written integer  How many writes this batch has made.
+---@field is_extended boolean  Whether a permit has been taken or renewed, so that the set may need a later expiry.
 ---@field last_end? number  The latest expiry time of an open permit, if known.
 ---@field retention? number  How long the set is kept after `last_end`.
 
@@ -20,6 +21,18 @@ local permits
 -- A save deletes at most this many more ended permits than the batch wrote, so that it never blocks Redis for long.
 local DELETIONS_PER_SAVE = 64
 
+---@type table<number, string>
+local texts = {}
+
+--- Returns a whole number as a command's argument. Redis is slow to format one, and most recur in a batch.
+---@param number number
+---@return string
+local function text_of(number)
+  local text = texts[number] or string.format('%d', number)
+  texts[number] = text
+  return text
+end
+
 ---@param params Params
 ---@param key string
 ---@return number? used, number? room, boolean? changed
@@ -27,11 +40,11 @@ function concurrency.open(_, params, key)
   local has_ended = false
   permits = sets[key]
   if not permits then
-    local ended = redis.pcall('ZCOUNT', key, '-inf', now)
+    local ended = redis.pcall('ZCOUNT', key, '-inf', text_of(now))
     if type(ended) ~= 'number' then
       return nil
     end
-    permits = { key = key, open = call('ZCARD', key) - ended, ended = ended, written = 0 }
+    permits = { key = key, open = call('ZCARD', key) - ended, ended = ended, written = 0, is_extended = false }
     sets[key], has_ended = permits, ended > 0
   end
   return permits.open, params.capacity - permits.open, has_ended
@@ -40,7 +53,7 @@ end
 ---@param params Params
 ---@return boolean
 local function is_open(params)
-  return tonumber(call('ZSCORE', permits.key, params.charge_position) or 0) > now
+  return tonumber(call('ZSCORE', permits.key, text_of(params.charge_position)) or 0) > now
 end
 
 --- Changes the expiry time of a permit that is in the set.
@@ -48,7 +61,7 @@ end
 ---@param ends number
 ---@param opened integer  1 if this opens it, and -1 if this ends it.
 local function move(params, ends, opened)
-  call('ZADD', permits.key, ends, params.charge_position)
+  call('ZADD', permits.key, text_of(ends), text_of(params.charge_position))
   permits.open, permits.ended = permits.open + opened, permits.ended - opened
   permits.written, permits.last_end = permits.written + 1, nil
 end
@@ -57,7 +70,8 @@ end
 ---@param params Params
 function concurrency.charge(_, params)
   local ends, takes = now + params.period, params.action == CHARGE_ADMITTED
-  if takes and call('ZADD', permits.key, 'NX', ends, params.charge_position) == 1 then
+  permits.is_extended = true
+  if takes and call('ZADD', permits.key, 'NX', text_of(ends), text_of(params.charge_position)) == 1 then
     local last_end = permits.open == 0 and ends or permits.last_end
     permits.open, permits.written = permits.open + 1, permits.written + 1
     permits.last_end = last_end and max(last_end, ends)
@@ -80,7 +94,7 @@ function concurrency.falls_to()
   if permits.open == 0 then
     return now
   end
-  permits.last_end = permits.last_end or tonumber(call('ZRANGE', permits.key, -1, -1, 'WITHSCORES')[2])
+  permits.last_end = permits.last_end or tonumber(call('ZRANGE', permits.key, '-1', '-1', 'WITHSCORES')[2])
   return permits.last_end
 end
 
@@ -105,9 +119,11 @@ function concurrency.save(key)
     call('UNLINK', key)
     return
   end
-  call('EXPIREAT', key, expiry(concurrency.falls_to() + (permits.retention or 0)))
+  if permits.is_extended then
+    call('EXPIREAT', key, expiry(concurrency.falls_to() + (permits.retention or 0)))
+  end
   if permits.ended > 0 then
-    call('ZREMRANGEBYRANK', key, 0, min(permits.ended, permits.written + DELETIONS_PER_SAVE) - 1)
+    call('ZREMRANGEBYRANK', key, '0', text_of(min(permits.ended, permits.written + DELETIONS_PER_SAVE) - 1))
   end
 end
 
