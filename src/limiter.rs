@@ -155,6 +155,7 @@ impl Limiter {
         asked.error = self.conclude(decision, &asked.call, &verdict);
         if decision.allowed && asked.error.is_none() {
             decision.reservation = asked.attempt.as_ref().and_then(|attempt| attempt.reservation());
+            asked.attempt.iter().for_each(|attempt| attempt.note_delay(decision.delay));
         }
         Ok(asked)
     }

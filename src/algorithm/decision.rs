@@ -113,7 +113,7 @@ pub fn decide_with<'c>(
     let mut readings: Readings = parts()
         .enumerate()
         .map(|(position, (params, budget))| match params.action {
-            Action::Refund => Reading::FITS,
+            Action::Refund => Reading { fits: !is_barred(position), ..Reading::FITS },
             _ => {
                 let meter = &mut meters[budget];
                 let fits = meter.judge(params) && !is_barred(position);

@@ -187,7 +187,10 @@ fn write_response(request: &Request, decision: &Decision) -> v1::CheckResponse {
     let places = (0..).zip(request.descriptors.iter().zip(&decision.descriptors));
     let unmatched =
         places.filter(|(_, (asked, matched))| matched.rule.is_none() && !asked.is_instruction());
-    let hold = decision.reservation.as_ref().and_then(|_| decision.holds().min());
+    let hold = decision
+        .reservation
+        .as_ref()
+        .and_then(|_| decision.limits.iter().filter_map(Applied::reserved_for).min());
     let (mut limits, mut shadows) = (Vec::with_capacity(decision.limits.len()), Vec::new());
     for (index, matched) in (0..).zip(&decision.descriptors) {
         for applied in decision.limits_of(matched) {

@@ -27,7 +27,7 @@ pub fn plan(
             .and_then(|(_, owners)| fair::plan(limit, owners, item.key, descriptor.cost == 0)),
         adaptive: origin
             .and_then(|(rule, owners)| shared.adaptive_limits.plan(item, limit, rule, owners)),
-        pause: pauses::plan(limit, item.params()),
+        pause: pauses::plan(limit, descriptor),
     };
     checks.into()
 }

@@ -8,7 +8,7 @@ use super::algorithm::Adaptive;
 use crate::{
     algorithm::{MAX_LIMIT, Rate},
     policy::{FailureAnswer, Origin, PolicySet, Problem, Record, Schema, SchemaField, Shape},
-    time::{MILLISECOND, Micros, format_span},
+    time::{DAY, MILLISECOND, Micros, format_span},
 };
 
 /// 429 is left out, since a service often says it to one caller, whatever its own load.
@@ -29,7 +29,7 @@ pub fn read(record: &Record, rate: &Rate) -> Result<Option<Adaptive>, Problem> {
     let latency = get("latency").ok_or_else(|| {
         field.origin.problem("`adaptive` needs `latency`, the time that a call should take")
     })?;
-    let target = latency.span(MILLISECOND, u64::MAX)?;
+    let target = latency.span(MILLISECOND, 7 * DAY)?;
     if target >= rate.period {
         let cause = "`latency` must be shorter than `hold`, which no call outlasts";
         return Err(latency.origin.problem(cause));

@@ -145,3 +145,22 @@ async fn without_redis_a_replica_keeps_its_share_of_the_last_limit() {
     assert_eq!(admitted, 10);
     assert!(metrics_page(replica).contains(&format!("{LIMIT_SERIES} 20\n")));
 }
+
+#[tokio::test]
+async fn a_wait_in_a_leaky_bucket_is_not_the_service_s_latency() {
+    let queue = "algorithm: leaky_bucket, limit: 1, per: 1s, max_delay: 1m";
+    let rig =
+        Rig::start(&format!("- {{ key: k, rate_limits: [{{ {ADAPTIVE} }}, {{ {queue} }}] }}"))
+            .await;
+    let [on_memory, on_redis] = rig.reserve_all(&request("k"), 40).await;
+    for limiter in &rig.limiters {
+        limiter.finish().await;
+    }
+    // Each call starts a second after the one before, and takes half of the target.
+    rig.pass(SECOND / 2);
+    for (one, other) in on_memory.into_iter().zip(on_redis) {
+        rig.settle_all([vec![one], vec![other]], Actual::default()).await;
+        assert_eq!(rig.limit_of("k").await, 40);
+        rig.pass(SECOND);
+    }
+}

@@ -3,8 +3,8 @@
 --include tenant.lua
 
 local MEMORY, MOST_TENANTS, NEEDIEST, MOST_WITHOUT_CLAIM, SPARE_ONE_IN = 3e6, 16, 4, 2, 200
-local GOLDEN_RATIO, EPSILON = 0.618033988749895, 1e-6
-local KNOWN, KNOWN_SIZE = '<dddddddd', 64
+local LONG_WAIT, GOLDEN_RATIO, EPSILON = 1e6, 0.618033988749895, 1e-6
+local KNOWN, KNOWN_SIZE = '<ddddddddd', 72
 
 ---@class Known
 ---@field id number
@@ -15,6 +15,7 @@ local KNOWN, KNOWN_SIZE = '<dddddddd', 64
 ---@field wanted number
 ---@field wanted_until number
 ---@field is_greedy boolean
+---@field waiting_since number
 
 ---@class Claims
 ---@field turnovers number
@@ -33,7 +34,8 @@ local function read_claims(stored)
     return { turnovers = 0, tenants = tenants }
   end
   for at = 9, #stored, KNOWN_SIZE do
-    local id, weight, priority, held, remembered_until, wanted, wanted_until, greedy = unpack_from(KNOWN, stored, at)
+    local id, weight, priority, held, remembered_until, wanted, wanted_until, greedy, waiting_since =
+      unpack_from(KNOWN, stored, at)
     if now < remembered_until and remembered_until < EXACT then
       tenants[#tenants + 1] = {
         id = id,
@@ -44,10 +46,17 @@ local function read_claims(stored)
         wanted = now < wanted_until and wanted or 0,
         wanted_until = wanted_until,
         is_greedy = now < wanted_until and greedy == 1,
+        waiting_since = now < wanted_until and waiting_since or 0,
       }
     end
   end
   return { turnovers = #tenants > 0 and unpack_from('<d', stored) or 0, tenants = tenants }
+end
+
+---@param claims Claims
+---@return number
+local function rounding_of(claims)
+  return (0.5 + (claims.turnovers - claims.turnovers % 1) * GOLDEN_RATIO) % 1
 end
 
 --- Whether the `left` permits that the call would leave free are enough for the other tenants. It stops as soon as
@@ -61,7 +70,7 @@ end
 ---@param left number
 ---@return boolean
 local function leaves_enough(claims, id, weight, priority, held, capacity, left)
-  local rounding = (0.5 + (claims.turnovers - claims.turnovers % 1) * GOLDEN_RATIO) % 1
+  local rounding = rounding_of(claims)
   local level, behind, claimed, competes, tenants = (held + rounding) / weight, 0, 0, false, claims.tenants
   for i = 1, #tenants do
     local known = tenants[i]
@@ -81,6 +90,27 @@ local function leaves_enough(claims, id, weight, priority, held, capacity, left)
   local headroom = capacity < 36 and 1 or floor(math.sqrt(capacity) / 3)
   local spare = competes and min(floor(capacity / SPARE_ONE_IN), headroom) or 0
   return (behind < claimed + headroom and behind or claimed + headroom) + spare <= left
+end
+
+---@param claims Claims
+---@param id number
+---@param weight number
+---@param priority number
+---@param held number
+---@return boolean
+local function must_yield(claims, id, weight, priority, held)
+  local rounding, tenants = rounding_of(claims), claims.tenants
+  local level, own_since, earliest = (held + rounding) / weight, math.huge, math.huge
+  for i = 1, #tenants do
+    local known = tenants[i]
+    local since = known.waiting_since
+    if since > 0 and known.id == id then
+      own_since = min(since, own_since)
+    elseif since > 0 and since + LONG_WAIT <= now and known.priority >= priority then
+      earliest = (known.held + rounding) / known.weight <= level and min(since, earliest) or earliest
+    end
+  end
+  return earliest < own_since
 end
 
 --- Updates what the tenant holds. Returns its entry of this priority, if it has one.
@@ -160,12 +190,14 @@ local function note(tenants, id, weight, priority, held, fits)
       wanted = 0,
       wanted_until = 0,
       is_greedy = false,
+      waiting_since = 0,
     }
     tenants[place] = own
   end
   local wanted = own.wanted
   own.weight, own.remembered_until = weight, now + MEMORY
   own.is_greedy = not fits and (own.is_greedy or (wanted > 0 and wanted <= held))
+  own.waiting_since = fits and 0 or own.waiting_since > 0 and own.waiting_since or now
   if not fits then
     wanted = (wanted > held and wanted or held) + 1
     own.wanted, own.wanted_until = wanted < priority and wanted or priority, now + MEMORY
@@ -210,6 +242,7 @@ local function prepare(checks, number)
     local capacity, is_asking = pool.capacity, pool.action == CHARGE_ADMITTED
     local left = capacity - used - pool.need
     local fits = left >= 0 and leaves_enough(claims, id, weight, priority, held, capacity, left)
+      and not (left == 0 and must_yield(claims, id, weight, priority, held))
     if left >= 0 and not fits then
       params.capacity = 0
     end
@@ -233,7 +266,7 @@ local function finish()
       local parts = { pack('<d', claims.turnovers) }
       for i, known in ipairs(claims.tenants) do
         parts[i + 1] = pack(KNOWN, known.id, known.weight, known.priority, known.held, known.remembered_until,
-          known.wanted, known.wanted_until, known.is_greedy and 1 or 0)
+          known.wanted, known.wanted_until, known.is_greedy and 1 or 0, known.waiting_since)
       end
       call('SET', keys[key], table.concat(parts), 'EXAT', expiry(now + MEMORY))
     end

@@ -4,23 +4,22 @@ use std::time::UNIX_EPOCH;
 
 use super::{policy::LONGEST, store::PauseCheck};
 use crate::{
-    algorithm::{Action, Params},
     features::store::ItemFeatures,
-    limiter::Request,
+    limiter::{Descriptor, Request},
     policy::Limit,
     store::Item,
     time::{self, MINUTE, Micros, SECOND},
 };
 
-/// A pause needs a reservation to settle. This is its hold if none of the call's limits has one.
+/// A pause needs a reservation to settle. This is its hold, if the pausable limit has none.
 pub const DEFAULT_HOLD: Micros = MINUTE;
 
 /// On other responses, such as 202 or a redirect, `Retry-After` concerns only the one request.
 const PAUSING_STATUSES: [u32; 2] = [429, 503];
 
-pub fn plan(limit: &Limit, params: &Params) -> Option<PauseCheck> {
-    (limit.features.is_pausable && params.action != Action::Refund)
-        .then_some(PauseCheck { until: 0 })
+/// A refund is not subject to a pause. A call that is free still reaches the provider, so it is.
+pub fn plan(limit: &Limit, descriptor: &Descriptor) -> Option<PauseCheck> {
+    (limit.features.is_pausable && !descriptor.refund).then_some(PauseCheck { until: 0 })
 }
 
 /// Returns an item that pauses the budget of `charge`, and changes nothing else.

@@ -20,7 +20,7 @@ local function prepare(checks, number)
     found[key] = stored
     call('SET', keys[key], stored, 'EXAT', expiry(asked))
   end
-  checks[number].is_barred = checks[number].params.action ~= REFUND and now < unpack_from('<I7', stored)
+  checks[number].is_barred = asked == 0 and now < unpack_from('<I7', stored)
   return stored
 end
 

@@ -1,7 +1,7 @@
 //! Applies pauses to a decided call.
 
 use crate::{
-    algorithm::{Action, Reading, Shortage, Wait},
+    algorithm::{Reading, Shortage, Wait},
     policy::BudgetKey,
     store::{Call, Item},
     time::Micros,
@@ -21,7 +21,7 @@ pub fn key_of(budget: BudgetKey) -> BudgetKey {
 
 /// Whether a pause that ends at `end` denies the item.
 pub fn is_barred(item: &Item, end: Micros, now: Micros) -> bool {
-    now < end && item.params().action != Action::Refund
+    now < end && item.features.pause().is_some_and(|check| check.until == 0)
 }
 
 /// Shows the pauses in the readings. The slices have an entry for each item.

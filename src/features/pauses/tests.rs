@@ -117,14 +117,43 @@ async fn a_descriptor_pauses_for_its_cost_or_its_value_and_only_after_a_429_or_a
 }
 
 #[tokio::test]
-async fn a_replica_that_has_met_a_pause_keeps_to_it_without_redis() {
+async fn a_replica_that_has_passed_on_a_pause_keeps_to_it_without_redis() {
     let mut rig = one_limit(WINDOW).await;
     let all = rig.reserve_all(&request("k"), 1).await;
     rig.settle_all(all, pause(30 * SECOND)).await;
-    assert_eq!(rig.ask(&request("k")).await, "retry 30s");
     rig.stop_redis().await;
     for (time, expected) in [("10s", "retry 20s"), ("30s", "ok")] {
         rig.at(time);
         assert_eq!(outcome(&rig.limiters[1], &request("k")).await, expected);
     }
+}
+
+#[tokio::test]
+async fn a_free_call_can_pause_and_is_paused_but_a_refund_is_not() {
+    let limit = format!("{WINDOW}, budget: b, by: []");
+    let mut rig = Rig::start(&format!(
+        "- {{ key: paid, rate_limit: {{ {limit} }} }}\n- {{ key: free, rate_limit: {{ {limit}, cost: 0 }} }}"
+    ))
+    .await;
+    rig.expect(&[("0s", "paid*100", "ok 0"), ("0s", "free", "ok 0")]).await;
+    rig.settle_all(rig.reserve_all(&request("free"), 1).await, pause(30 * SECOND)).await;
+    rig.expect(&[
+        ("0s", "free", "retry 30s"),
+        ("0s", "paid*-5", "ok 5"),
+        ("0s", "paid", "retry 30s"),
+    ])
+    .await;
+    rig.stop_redis().await;
+    assert_eq!(outcome(&rig.limiters[1], &request("free")).await, "retry 30s");
+}
+
+#[tokio::test]
+async fn another_limit_s_short_hold_does_not_lose_a_pause() {
+    let slots = "algorithm: concurrency, limit: 5, hold: 1s";
+    let rig =
+        Rig::start(&format!("- {{ key: k, rate_limits: [{{ {WINDOW} }}, {{ {slots} }}] }}")).await;
+    let all = rig.reserve_all(&request("k"), 1).await;
+    rig.pass(50 * SECOND);
+    rig.settle_all(all, pause(30 * SECOND)).await;
+    assert_eq!(rig.ask(&request("k")).await, "retry 30s");
 }

@@ -205,7 +205,7 @@ impl Limiter {
         let mut reading =
             read.inspect_err(|cause| limit.store_error = Some(cause.to_string())).ok()?;
         self.shared.adaptive_limits.learn(item, &reading);
-        if item.params().action == Action::Refund {
+        if item.params().action == Action::Refund && reading.shortage != Some(Shortage::Paused) {
             (reading.fits, reading.retry) = (true, Wait::NONE);
         }
         let Reading { used, remaining, reset, blocked_for, adapted_limit, prorated_limit, .. } =

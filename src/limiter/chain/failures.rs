@@ -9,7 +9,7 @@ use tokio::time::timeout_at;
 
 use super::{pending_writes::PendingWrites, stores::Stores};
 use crate::{
-    algorithm::{Action, Check, Params, Reading, Wait},
+    algorithm::{Action, Check, Params, Reading, Shortage, Wait},
     background::Background,
     features::ItemFeatures,
     policy::{BudgetKey, FailureAnswer},
@@ -148,9 +148,16 @@ impl FailureAnswers {
         let outcomes = outcomes.map(|((item, fallback), (local_item, in_memory))| {
             let reading = match fallback {
                 Fallback::Admit | Fallback::Error => Reading::FITS,
-                Fallback::Deny(retry) => Reading { fits: false, retry, ..Reading::FITS },
+                Fallback::Deny(retry) => {
+                    let is_paused = self.stores().spent().paused_for(item) > 0;
+                    let shortage = is_paused.then_some(Shortage::Paused);
+                    Reading { fits: false, retry, shortage, ..Reading::FITS }
+                }
                 Fallback::Blocked { retry, blocked_for } => {
                     Reading { fits: false, retry, blocked_for, ..Reading::FITS }
+                }
+                Fallback::Local if in_memory.reading.shortage == Some(Shortage::Paused) => {
+                    in_memory.reading
                 }
                 // The retry time of this replica's share says nothing about the whole budget's.
                 Fallback::Local if in_memory.reading.retry != Wait::NONE => {
@@ -183,8 +190,7 @@ impl FailureAnswers {
     fn fallback_for(&self, item: &Item, failure: Failure) -> Fallback {
         let is_refund = item.params().action == Action::Refund;
         let spent = self.stores().spent();
-        let wait = if is_refund { None } else { spent.denies(item) };
-        match (wait, spent.blocked_for(item)) {
+        match (spent.denies(item), spent.blocked_for(item)) {
             (None, 0) => {}
             (Some(wait), 0) => return Fallback::Deny(wait),
             (wait, blocked_for) => {

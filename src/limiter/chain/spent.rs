@@ -4,7 +4,7 @@
 //! that is still in flight, to avoid giving out the last unit twice.
 
 use crate::{
-    algorithm::{Meter, Reading, Shortage, Wait},
+    algorithm::{Action, Meter, Reading, Shortage, Wait},
     features::pauses,
     sharded::{Map, SHARDS, Shard, Sharded},
     store::{BudgetId, Call, Item, Verdict},
@@ -42,7 +42,7 @@ impl SpentBudgets {
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { continue };
             let (budget, reading) = (item.budget(), &outcome.reading);
-            self.learn_of_shortages(item, reading);
+            self.learn_of_shortages(item, reading, meter.time());
             let is_spent = !reading.fits || reading.remaining == 0;
             let update = |known: &mut Known| {
                 // Another thread may have stored a newer verdict. A gap of a second or more is treated as the
@@ -73,12 +73,19 @@ impl SpentBudgets {
     }
 
     /// Remembers a pause, or a tenant that is over its share, as if it were a block until the retry time.
-    fn learn_of_shortages(&self, item: &Item, reading: &Reading) {
+    fn learn_of_shortages(&self, item: &Item, reading: &Reading, store_time: Micros) {
+        // The item of a settle that pauses a budget is not itself denied.
+        let pauses_until = item.features.pause().map_or(0, |pause| pause.until);
         for (shortage, id) in shortages_of(item) {
-            let (Wait::For(wait), true) = (reading.retry, reading.shortage == Some(shortage))
-            else {
-                self.reset(id);
-                continue;
+            let wait = match reading.retry {
+                _ if pauses_until > 0 => {
+                    pauses_until.saturating_sub(store_time).max(self.time_shut_out(id))
+                }
+                Wait::For(wait) if reading.shortage == Some(shortage) => wait,
+                _ => {
+                    self.reset(id);
+                    continue;
+                }
             };
             self.shard(id).edit(|map| {
                 let (known, until) = (entry_for(map, id, true)?, self.clock.now() + wait);
@@ -89,10 +96,19 @@ impl SpentBudgets {
         }
     }
 
-    /// Returns how long an item must wait, if it is known not to fit.
+    /// Returns how long an item must wait, if it is known not to fit. A refund needs no room.
     pub fn denies(&self, item: &Item) -> Option<Wait> {
+        if item.params().action == Action::Refund {
+            return Some(self.paused_for(item)).filter(|&wait| wait > 0).map(Wait::For);
+        }
         let shut_out = shortages_of(item).map(|(_, id)| self.time_shut_out(id)).max();
         self.denies_budget(item).max(shut_out.filter(|&wait| wait > 0).map(Wait::For))
+    }
+
+    /// How much longer an item's pause is known to last.
+    pub fn paused_for(&self, item: &Item) -> Micros {
+        let pause = shortages_of(item).find(|(shortage, _)| *shortage == Shortage::Paused);
+        pause.map_or(0, |(_, id)| self.time_shut_out(id))
     }
 
     fn denies_budget(&self, item: &Item) -> Option<Wait> {

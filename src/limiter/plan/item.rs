@@ -80,9 +80,11 @@ impl<'r> Planner<'r, '_> {
             is_private: limit.features.prices.is_some() && !with_prices,
             cost,
             refund: descriptor.refund,
-            // With a price list even a zero estimate reserves, since all the cost may come with the settle.
+            // Even a zero estimate reserves if all the cost, or a pause, may come with the settle.
             reserves: !descriptor.refund
-                && (cost > 0 || limit.features.prices.is_some() && descriptor.cost > 0),
+                && (cost > 0
+                    || (limit.features.prices.is_some() || limit.features.is_pausable)
+                        && descriptor.cost > 0),
             pays: false,
             reading: Reading::FITS,
             read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),

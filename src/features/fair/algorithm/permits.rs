@@ -18,6 +18,8 @@ const MOST_TENANTS: usize = 16;
 const NEEDIEST: usize = 4;
 /// Tenants with no claim only show that some room is wanted, so two of them are enough.
 const MOST_WITHOUT_CLAIM: usize = 2;
+/// After waiting this long, a tenant goes ahead of its equals. Before that, whoever asks first wins a tie.
+const LONG_WAIT: Micros = SECOND;
 const SPARE_ONE_IN: u64 = 200;
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 /// Keeps a rounding error from breaking a tie.
@@ -50,11 +52,13 @@ struct Known {
     wanted_until: Micros,
     /// It took all that it had claimed and was denied again, so it may want any number.
     is_greedy: bool,
+    /// When it was first denied since its last admitted call. 0 if it has not been.
+    waiting_since: Micros,
 }
 
 impl Asker {
-    fn level(&self) -> f64 {
-        (self.held as f64 + 0.5) / f64::from(self.weight)
+    fn level(&self, rounding: f64) -> f64 {
+        (self.held as f64 + rounding) / f64::from(self.weight)
     }
 }
 
@@ -84,7 +88,8 @@ impl Claims {
             self.set_held(asker.id, asker.held.saturating_sub(pool.cost.min(1)));
             return 0;
         }
-        let reserve = self.kept_from(&asker, pool.capacity);
+        let reserve =
+            self.kept_from(&asker, pool.capacity).max(self.must_yield(&asker, now).into());
         if is_call && pool.action == Action::ChargeAdmitted && pool.need <= pool.capacity {
             match meter.used() + pool.need + reserve <= pool.capacity {
                 true => self.admit(asker, pool.capacity, now),
@@ -98,18 +103,22 @@ impl Claims {
     fn advance(&mut self, now: Micros) {
         self.tenants.retain(|known| now < known.remembered_until);
         for known in self.tenants.iter_mut().filter(|known| now >= known.wanted_until) {
-            (known.wanted, known.is_greedy) = (0, false);
+            (known.wanted, known.is_greedy, known.waiting_since) = (0, false, 0);
         }
         if self.tenants.is_empty() {
             self.turnovers = 0.0;
         }
     }
 
+    /// Shares are rounded at a different point in each turnover, so that fractions of a permit even out.
+    fn rounding(&self) -> f64 {
+        (0.5 + self.turnovers.floor() * GOLDEN_RATIO).fract()
+    }
+
     /// How many permits the asker must leave free for others.
     fn kept_from(&self, asker: &Asker, capacity: u64) -> u64 {
-        // Shares are rounded at a different point in each turnover, so that fractions of a permit even out.
-        let rounding = (0.5 + self.turnovers.floor() * GOLDEN_RATIO).fract();
-        let level = (asker.held as f64 + rounding) / f64::from(asker.weight);
+        let rounding = self.rounding();
+        let level = asker.level(rounding);
         let (mut behind, mut claimed, mut competes) = (0, 0, false);
         for Known { tenant, wanted, is_greedy, .. } in &self.tenants {
             if tenant.id != asker.id && tenant.priority >= asker.priority {
@@ -129,12 +138,27 @@ impl Claims {
         behind.min(claimed + headroom) + spare
     }
 
+    /// Whether the last free permit is for a tenant that is no higher and has waited longer. Without this, a
+    /// pool with fewer permits than tenants would always serve those that ask most often.
+    fn must_yield(&self, asker: &Asker, now: Micros) -> bool {
+        let rounding = self.rounding();
+        let waiting = || self.tenants.iter().filter(|known| known.waiting_since > 0);
+        let own = waiting().filter(|known| known.tenant.id == asker.id);
+        let own_since = own.map(|known| known.waiting_since).min().unwrap_or(now);
+        waiting().any(|Known { tenant, waiting_since, .. }| {
+            *waiting_since < own_since
+                && waiting_since + LONG_WAIT <= now
+                && tenant.priority >= asker.priority
+                && tenant.level(rounding) <= asker.level(rounding)
+        })
+    }
+
     fn admit(&mut self, asker: Asker, capacity: u64, now: Micros) {
         if self.tenants.iter().any(|known| known.wanted > 0) {
             self.turnovers += 1.0 / capacity as f64;
         }
         if let Some(known) = self.entry(Asker { held: asker.held + 1, ..asker }, false, now) {
-            known.is_greedy = false;
+            (known.is_greedy, known.waiting_since) = (false, 0);
         }
     }
 
@@ -143,6 +167,9 @@ impl Claims {
             known.is_greedy |= (1..=asker.held).contains(&known.wanted);
             known.wanted = (known.wanted.max(asker.held) + 1).min(asker.priority);
             known.wanted_until = now + MEMORY;
+            if known.waiting_since == 0 {
+                known.waiting_since = now;
+            }
         }
     }
 
@@ -163,6 +190,7 @@ impl Claims {
             wanted: 0,
             wanted_until: 0,
             is_greedy: false,
+            waiting_since: 0,
         };
         if let Some(at) = self.tenants.iter().position(is_own) {
             let known = &mut self.tenants[at];
@@ -184,10 +212,10 @@ impl Claims {
         if count < MOST_TENANTS && (claims || without_claim < MOST_WITHOUT_CLAIM) {
             return Some(count);
         }
-        let (mut least_needy, mut least_need) = (None, (!claims, asker.level()));
+        let (mut least_needy, mut least_need) = (None, (!claims, asker.level(0.5)));
         let (mut stalest, mut earliest) = (None, Micros::MAX);
         for (at, known) in self.tenants.iter().enumerate() {
-            let need = (known.wanted == 0, known.tenant.level());
+            let need = (known.wanted == 0, known.tenant.level(0.5));
             if need > least_need && (at < NEEDIEST || known.wanted == 0) {
                 (least_needy, least_need) = (Some(at), need);
             }

@@ -222,3 +222,22 @@ async fn a_claim_under_a_smaller_limit_keeps_nothing_from_a_larger_one() {
         assert_eq!((first.len(), mesh.take_all("live,k=c").await.len()), (12, 8));
     }
 }
+
+#[tokio::test]
+async fn a_tenant_that_retries_each_second_gets_its_turn_at_a_single_slot() {
+    for mesh in pool(1, &[]).await {
+        let (calls, mut admitted) = ([request("k=eager"), request("k=patient")], [0, 0]);
+        let mut open = None::<(u64, String)>;
+        for tick in 0..1_200 {
+            mesh.pass(100 * MILLISECOND);
+            mesh.settle_all(open.take_if(|(end, _)| *end == tick).map(|(_, id)| id)).await;
+            for tenant in [0, 1].into_iter().filter(|&tenant| tenant == 0 || tick % 10 == 0) {
+                if let Some(id) = mesh.ask(&calls[tenant]).await {
+                    admitted[tenant] += 1;
+                    open = Some((tick + 14, id));
+                }
+            }
+        }
+        assert!(admitted.iter().all(|count| (35..=45).contains(count)), "{admitted:?}");
+    }
+}

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use super::settling::{Actual, SettleError, SettleState, Settlement};
 use crate::{
     features::pauses,
-    limiter::{Applied, Decision, Descriptor, Limiter, Request},
+    limiter::{Applied, Descriptor, Limiter, Request},
     store::Failure,
     telemetry::SettleResult,
     time::Micros,
@@ -73,18 +73,9 @@ impl Applied<'_> {
         self.limit.features.hold.filter(|_| self.reserves)
     }
 
-    /// Whether a settle can do anything to this limit, so that the call's reservation must list it.
-    pub(super) fn is_reserved(&self) -> bool {
-        self.hold().is_some() || self.reserves && self.limit.features.is_pausable
-    }
-}
-
-impl Decision<'_> {
-    /// The holds of the call's reservation. There are none if it needs no reservation.
-    pub fn holds(&self) -> impl Iterator<Item = Micros> {
-        let own = self.limits.iter().filter_map(Applied::hold);
-        let is_only_pausable =
-            own.clone().next().is_none() && self.limits.iter().any(Applied::is_reserved);
-        own.chain(is_only_pausable.then_some(pauses::DEFAULT_HOLD))
+    /// How long a settle can do anything to this limit. None if the call's reservation need not list it.
+    pub fn reserved_for(&self) -> Option<Micros> {
+        let can_pause = self.reserves && self.limit.features.is_pausable;
+        self.hold().or(can_pause.then_some(pauses::DEFAULT_HOLD))
     }
 }

@@ -20,9 +20,9 @@ use crate::{
     algorithm::{Action, Params, Reading, Wait},
     limiter::chain::Waiting,
     policy::FailureAnswer,
-    proto::v1::StoredRecord,
+    proto::v1::{StoredCharge, StoredRecord},
     store::{ABSENT, Call, Cause, Conflict, Failure, Item, Outcome, StoreId, Verdict},
-    time::Instant,
+    time::{Instant, Micros},
 };
 
 /// The most times that a call is sent. It is resent only after a conflict with another attempt.
@@ -86,6 +86,22 @@ impl Attempt {
     pub fn reservation(&self) -> Option<String> {
         let id = self.first_id.as_ref().unwrap_or(&self.id);
         (!id.places.is_empty()).then(|| id.text())
+    }
+
+    /// Keeps the call's wait in a queue out of the latency that its adaptive limits measure. If a store fails
+    /// here, that only makes one sample too slow.
+    pub fn note_delay(&self, delay: Micros) {
+        let is_adaptive =
+            |charge: &StoredCharge| charge.pool.as_ref().is_some_and(|pool| pool.limit > 0);
+        let is_due =
+            |part: &&Part| part.is_charged() && part.record.charges.iter().any(is_adaptive);
+        for part in self.parts.iter().filter(|_| delay > 0).filter(is_due) {
+            let (reservations, update) =
+                (self.reservations.clone(), self.update(part, Kind::Delay(delay)));
+            self.reservations
+                .background
+                .spawn(async move { drop(reservations.apply(&update).await) });
+        }
     }
 
     /// Keeps the charges, because the caller is getting its answer, and queues any late records.

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     algorithm::Action,
-    limiter::{Decision, Request},
+    limiter::{Applied, Decision, Request},
     policy::BudgetKey,
     proto::v1::{StoredCharge, StoredRecord},
     store::{ABSENT, Call, Charge, Item, Progress, RecordWrite, StoreId, Version},
@@ -83,7 +83,7 @@ impl Part {
 impl Reservations {
     /// Attaches records to the call's items. Returns None if the call needs no records.
     pub fn plan(&self, request: &Request, decision: &Decision, call: &mut Call) -> Option<Parts> {
-        let hold = decision.holds().max();
+        let hold = decision.limits.iter().filter_map(Applied::reserved_for).max();
         let has_request_id = request.request_id.is_some();
         // A ledger lists every charge on such a budget, so its rows add up only if refunds are listed too.
         let is_listed_refund = |item: &Item| {
@@ -106,7 +106,7 @@ impl Reservations {
         let last = groups.iter().position(|group| self.is_ledger(group.store));
         groups.swap(0, last.unwrap_or(0));
 
-        let is_held = |&at: &usize| decision.limits[at].is_reserved();
+        let is_held = |&at: &usize| decision.limits[at].reserved_for().is_some();
         let held = groups.iter().filter(|group| group.positions.iter().any(is_held));
         id.places = held.map(|group| group.place).collect();
         if has_request_id {
@@ -153,7 +153,7 @@ impl Reservations {
         let mut groups = Vec::<Group>::new();
         for (position, (item, applied)) in call.items.iter().zip(&decision.limits).enumerate() {
             let is_listed = item.place.label.is_some() && item.handling.lease.is_none();
-            let is_wanted = has_request_id || is_listed || applied.is_reserved();
+            let is_wanted = has_request_id || is_listed || applied.reserved_for().is_some();
             if !is_wanted || item.place.classic_key.is_some() {
                 continue;
             }

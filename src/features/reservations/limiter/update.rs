@@ -45,6 +45,8 @@ pub enum Kind {
     },
     Settle(Arc<StoredSettle>),
     Renew,
+    /// Notes that the call waits this long in a queue before it starts.
+    Delay(Micros),
 }
 
 pub struct LateRecord {
@@ -114,6 +116,7 @@ impl Update {
             Kind::Leave { is_excused } => self.leave(record, *is_excused, now)?,
             Kind::Settle(settle) => self.settle(settle, record, is_ledger, now)?,
             Kind::Renew => self.renew(record, now)?,
+            Kind::Delay(delay) => start_later(record, *delay),
         };
         // Keep a record that would otherwise be dropped, so that late charges still find it.
         if let Some((record, late_until)) = step.record.as_mut().zip(self.late_until)
@@ -266,6 +269,17 @@ impl Update {
         record.renewed_at = 0;
         Some(Step { record: Some(record), items, ..UpdateResult::Renewed.into() })
     }
+}
+
+/// Moves the time from which the call's adaptive limits measure its latency.
+fn start_later(found: Option<StoredRecord>, delay: Micros) -> Step {
+    let Some(mut record) = found.filter(|record| record.state() == State::Open) else {
+        return UpdateResult::Unknown.into();
+    };
+    for pool in record.charges.iter_mut().filter_map(|charge| charge.pool.as_mut()) {
+        pool.admitted_at = record.charged_at + delay;
+    }
+    Step { record: Some(record), ..UpdateResult::Renewed.into() }
 }
 
 /// Stores a settle for charges that have not arrived yet. It may turn out to be refused, so a different
