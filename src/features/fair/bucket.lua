@@ -153,7 +153,7 @@ local function debt_of(tenant)
   return owed, owed and select(3, unpack_from('<I7I6I7', (tenant_params.meter.close()))) or now
 end
 
---- A fast path for `count` plain calls on one bucket. It saves half of Redis's CPU in the benchmark's `fair-100k`.
+--- A fast path for `count` plain calls on one bucket. It saves over half of Redis's CPU in the benchmark's `fair-100k`.
 --- For each call, `steps` has the tenant's budget and then the usual arguments.
 ---@param budget integer
 ---@param params Params

@@ -20,24 +20,41 @@ local KNOWN, KNOWN_SIZE = '<ddddddddd', 72
 ---@class Claims
 ---@field turnovers number
 ---@field tenants Known[]
+---@field by_id table<number, Known>?  Spares a search. It is dropped if a tenant has entries of several priorities.
 ---@field is_changed? boolean
 
 ---@type table<integer, Claims>
 local all_claims = {}
 
+--- Puts an entry at a place, which may be another's.
+---@param claims Claims
+---@param place integer
+---@param known Known
+local function put(claims, place, known)
+  local by_id, displaced = claims.by_id, claims.tenants[place]
+  if by_id then
+    if displaced then
+      by_id[displaced.id] = nil
+    end
+    claims.by_id = not by_id[known.id] and by_id or nil
+    by_id[known.id] = known
+  end
+  claims.tenants[place] = known
+end
+
 --- Reads a pool's claims, without those that have lapsed. An unreadable value counts as none.
 ---@param stored string|false
 ---@return Claims
 local function read_claims(stored)
-  local tenants = {}
+  local claims = { turnovers = 0, tenants = {}, by_id = {} }
   if not stored or #stored % KNOWN_SIZE ~= 8 or #stored > 8 + MOST_TENANTS * KNOWN_SIZE then
-    return { turnovers = 0, tenants = tenants }
+    return claims
   end
   for at = 9, #stored, KNOWN_SIZE do
     local id, weight, priority, held, remembered_until, wanted, wanted_until, greedy, waiting_since =
       unpack_from(KNOWN, stored, at)
     if now < remembered_until and remembered_until < EXACT then
-      tenants[#tenants + 1] = {
+      put(claims, #claims.tenants + 1, {
         id = id,
         weight = weight,
         priority = priority,
@@ -47,10 +64,11 @@ local function read_claims(stored)
         wanted_until = wanted_until,
         is_greedy = now < wanted_until and greedy == 1,
         waiting_since = now < wanted_until and waiting_since or 0,
-      }
+      })
     end
   end
-  return { turnovers = #tenants > 0 and unpack_from('<d', stored) or 0, tenants = tenants }
+  claims.turnovers = #claims.tenants > 0 and unpack_from('<d', stored) or 0
+  return claims
 end
 
 ---@param claims Claims
@@ -114,15 +132,21 @@ local function must_yield(claims, id, weight, priority, held)
 end
 
 --- Updates what the tenant holds. Returns its entry of this priority, if it has one.
----@param tenants Known[]
+---@param claims Claims
 ---@param id number
 ---@param held number
 ---@param priority number
 ---@return Known?
-local function set_held(tenants, id, held, priority)
+local function set_held(claims, id, held, priority)
   local own
-  for i = 1, #tenants do
-    local known = tenants[i]
+  if claims.by_id then
+    own = claims.by_id[id]
+    if own then
+      own.held = held
+    end
+    return own and own.priority == priority and own or nil
+  end
+  for _, known in ipairs(claims.tenants) do
     if known.id == id then
       known.held, own = held, known.priority == priority and known or own
     end
@@ -168,16 +192,16 @@ local function place_for(tenants, level, has_claim)
 end
 
 --- Notes how a call has fared. `held` counts its permit, if it fits.
----@param tenants Known[]
+---@param claims Claims
 ---@param id number
 ---@param weight number
 ---@param priority number
 ---@param held number
 ---@param fits boolean
-local function note(tenants, id, weight, priority, held, fits)
-  local own = set_held(tenants, id, held, priority)
+local function note(claims, id, weight, priority, held, fits)
+  local own = set_held(claims, id, held, priority)
   if not own then
-    local place = place_for(tenants, (held + 0.5) / weight, not fits)
+    local place = place_for(claims.tenants, (held + 0.5) / weight, not fits)
     if not place then
       return
     end
@@ -192,7 +216,7 @@ local function note(tenants, id, weight, priority, held, fits)
       is_greedy = false,
       waiting_since = 0,
     }
-    tenants[place] = own
+    put(claims, place, own)
   end
   local wanted = own.wanted
   own.weight, own.remembered_until = weight, now + MEMORY
@@ -236,7 +260,7 @@ local function prepare(checks, number)
   local pool, priority = check.params, tenant.params.capacity
   local params = own_params(tenant, number)
   if pool.action == REFUND then
-    set_held(claims.tenants, id, max(held - min(pool.cost, 1), 0), priority)
+    set_held(claims, id, pool.cost > 0 and held > 0 and held - 1 or held, priority)
     claims.is_changed = true
   elseif pool.action == CHARGE_ADMITTED or pool.cost == 0 then
     local capacity, is_asking = pool.capacity, pool.action == CHARGE_ADMITTED
@@ -253,7 +277,7 @@ local function prepare(checks, number)
       if fits and has_claims(claims.tenants) then
         claims.turnovers = claims.turnovers + 1 / capacity
       end
-      note(claims.tenants, id, weight, priority, fits and held + 1 or held, fits)
+      note(claims, id, weight, priority, fits and held + 1 or held, fits)
       claims.is_changed = true
     end
   end
