@@ -255,3 +255,48 @@ fn a_policy_that_puts_anything_else_there_does_not_load() {
         assert!(!output.status.success() && !error.contains("sesame"));
     }
 }
+
+#[test]
+fn charges_wait_for_the_disk_even_if_synchronous_commit_is_turned_off_later() {
+    let postgres = Postgres::start();
+    let (_pooler, pooled) = postgres.behind_a_pooler();
+    let servers = [postgres.url(), pooled].map(|url| on(&url, &[]));
+    servers.iter().for_each(await_verdicts);
+    // A deferred trigger runs as its transaction commits.
+    postgres.run(
+        "CREATE TABLE public.seen (setting text);
+         CREATE FUNCTION public.note() RETURNS trigger LANGUAGE plpgsql AS
+         $$ BEGIN INSERT INTO public.seen VALUES (current_setting('synchronous_commit')); RETURN NULL; END $$;
+         CREATE CONSTRAINT TRIGGER note AFTER INSERT OR UPDATE ON penstock.budgets
+         INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION public.note()",
+    );
+    for (setting, expected) in [("off", "on"), ("remote_apply", "remote_apply")] {
+        postgres.set("synchronous_commit", setting);
+        eventually("the setting is in force", || {
+            (postgres.run("SHOW synchronous_commit") == setting).then_some(())
+        });
+        for server in &servers {
+            postgres.run("DELETE FROM public.seen");
+            assert!(server.check("closed=a").allowed);
+            assert_eq!(postgres.run("SELECT DISTINCT setting FROM public.seen"), expected);
+        }
+    }
+}
+
+#[test]
+fn a_database_that_publishes_all_its_tables_for_change_capture_still_limits() {
+    let postgres = Postgres::start();
+    postgres.run("CREATE PUBLICATION everything FOR ALL TABLES");
+    let server = on(&postgres.url(), &[]);
+    await_verdicts(&server);
+    server.manage("override set test counter=a --limit 2").unwrap();
+    let answers = [(); 3].map(|()| server.check("counter=a"));
+    assert_eq!(
+        answers.map(|own| (own.allowed, own.degraded)),
+        [(true, false), (true, false), (false, false)]
+    );
+    // PostgreSQL refuses to update or delete from a published table that has no key.
+    let without_a_key = "SELECT count(*) FROM pg_publication_tables WHERE NOT EXISTS (
+        SELECT FROM pg_index WHERE indisprimary AND indrelid = format('%I.%I', schemaname, tablename)::regclass)";
+    assert_eq!(postgres.run(without_a_key), "0");
+}

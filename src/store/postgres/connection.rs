@@ -26,7 +26,9 @@ use crate::{
 /// The protocol message that asks to switch to TLS.
 const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
-const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+/// The setting can be turned off on a running server, so each transaction pins it. Any other value is kept.
+const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
+    SELECT set_config('synchronous_commit', replace(current_setting('synchronous_commit'), 'off', 'on'), true)";
 
 /// The rows of each statement.
 pub type Results = Vec<Vec<Row>>;
@@ -56,13 +58,6 @@ impl Connection {
         connection.set("statement_timeout", milliseconds(step_timeout));
         connection
             .set("idle_in_transaction_session_timeout", milliseconds(settings.longest_silence()));
-        let async_commit =
-            Statement::new("SELECT WHERE current_setting('synchronous_commit') = 'off'");
-        if !connection.execute(None, &[async_commit]).await.map_err(|fault| fault.error)?[0]
-            .is_empty()
-        {
-            connection.set("synchronous_commit", "on");
-        }
         Ok(connection)
     }
 
