@@ -5,6 +5,7 @@
 //! with the call. So no store needs to know about time zones.
 
 mod algorithm;
+mod dates;
 mod limiter;
 mod policy;
 

@@ -8,6 +8,7 @@ use jiff::{
     tz::TimeZone,
 };
 
+use super::dates;
 use crate::{
     algorithm::Boundaries,
     time::{DAY, HOUR, Micros, SECOND, YEAR},
@@ -53,13 +54,7 @@ impl Calendar {
 
     /// Returns a copy with a new anchor, parsed from a date, a local or RFC 3339 time, or Unix seconds.
     pub fn anchored_at(&self, text: &[u8]) -> Option<Self> {
-        let text = str::from_utf8(text).ok()?.trim();
-        // A smaller number is more likely a day, a year or a date than a time in the early 1970s.
-        let seconds = text.parse().ok().filter(|&seconds| seconds == 0 || seconds >= 100_000_000);
-        let anchor = match seconds.map_or_else(|| text.parse(), Timestamp::from_second) {
-            Ok(moment) => self.zone.to_datetime(moment),
-            Err(_) => text.parse().ok()?,
-        };
+        let anchor = dates::read(str::from_utf8(text).ok()?, &self.zone)?;
         (1970..2200).contains(&anchor.year()).then(|| Self { anchor, ..self.clone() })
     }
 

@@ -54,6 +54,13 @@ async fn the_31st_falls_on_the_last_day_and_returns_however_it_is_spelt() {
 }
 
 #[tokio::test]
+async fn a_billing_date_may_be_in_unix_milliseconds() {
+    let rig = anchored("calendar: month").await;
+    let (start, end) = (moment("2072-03-11T00:00Z"), moment("2072-03-30T15:00Z"));
+    rig.expect_window("k,since=1769785200000", start, end).await;
+}
+
+#[tokio::test]
 async fn a_changed_anchor_waits_for_the_open_window_and_an_unreadable_one_is_counted() {
     let rig = anchored("calendar: month").await;
     let day = |day: &str| moment(&format!("2072-{day}T00:00Z"));
@@ -61,9 +68,9 @@ async fn a_changed_anchor_waits_for_the_open_window_and_an_unreadable_one_is_cou
     rig.clock.set(day("03-21"));
     assert_eq!(rig.ask(&request("k,since=2026-01-20")).await, "retry 20d");
     rig.expect_window("k,since=2026-01-20", day("04-10"), day("04-20")).await;
-    // Neither a bare year nor Unix milliseconds is a valid anchor.
+    // Neither a bare year nor an ambiguous date is a valid anchor.
     rig.expect_window("k,since=2026", day("04-20"), day("05-01")).await;
-    rig.expect_window("k,since=1769785200000", day("05-01"), day("06-01")).await;
+    rig.expect_window("k,since=01/02/2026", day("05-01"), day("06-01")).await;
     assert_eq!(rig.metric(r#"penstock_unreadable_anchors_total{domain="test"}"#), Some(4.0));
 }
 
