@@ -4,6 +4,7 @@ pub mod budget;
 mod checks;
 mod compile;
 mod denial;
+pub mod foreign;
 mod hash;
 mod keys;
 mod limit;

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::output::{counted, print};
 use crate::{
-    policy::{PolicySet, Source, fresh_budgets},
+    policy::{PolicySet, Source, foreign, fresh_budgets},
     server::{PolicyFiles, read_source},
 };
 
@@ -62,11 +62,13 @@ pub fn read_policies(path: &Path) -> Result<Vec<Source>> {
         true => vec![read_source("stdin".into(), io::stdin())?],
         false => PolicyFiles::at(path.to_owned()).read()?,
     };
-    let mut sources = Vec::new();
+    let (mut sources, mut advice) = (Vec::new(), None);
     for file in files {
+        advice = advice.or(foreign::advice(&file.text));
         sources.extend(manifest::policies_in(file)?);
     }
-    ensure!(!sources.is_empty(), "{}: no ConfigMap here holds a policy", path.display());
+    let cause = advice.unwrap_or("no ConfigMap here holds a policy");
+    ensure!(!sources.is_empty(), "{}: {cause}", path.display());
     Source::check_together(&sources)?;
     Ok(sources)
 }

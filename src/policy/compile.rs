@@ -35,7 +35,10 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
     let mut set = PolicySet::default();
     let mut documents = Vec::new();
     for source in sources {
-        let read = yaml::read_records(source, &POLICY, &mut set.warnings)?;
+        let read = yaml::read_records(source, &POLICY, &mut set.warnings).map_err(|problem| {
+            super::foreign::advice(&source.text)
+                .map_or(problem.clone(), |advice| problem.origin.problem(advice))
+        })?;
         if read.is_empty() {
             let start = Origin { file: source.name.clone(), line: 1 };
             return Err(start.problem("the file is empty: a policy starts with `domain: NAME`"));

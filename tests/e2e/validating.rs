@@ -68,3 +68,23 @@ fn a_renamed_budget_is_a_warning_that_strict_fails_on_and_a_reload_logs() {
     replace_file(&server.config, new);
     assert_eq!(server.logged("the budgets of").len(), 1);
 }
+
+#[test]
+fn another_product_s_limits_are_recognised_in_the_error() {
+    let limitador =
+        "- namespace: api\n  max_value: 10\n  seconds: 60\n  conditions: []\n  variables: [user]\n";
+    let gateway =
+        "apiVersion: gateway.envoyproxy.io/v1alpha1\nkind: BackendTrafficPolicy\nspec: {}\n";
+    let mistyped = "domain: api\ndescriptors:\n- key: k\n  rate_limit:\n    max_value: 10\n";
+    for (text, words) in [
+        (limitador, "this is a Limitador file"),
+        (gateway, "this is an Envoy Gateway BackendTrafficPolicy"),
+        (gateway.split_once('\n').unwrap().1, "this is an Envoy Gateway BackendTrafficPolicy"),
+        (mistyped, "new.yaml:5"),
+        ("domain: api\ndescriptors:\n\t- key: k\n", "this line has a tab"),
+    ] {
+        let (passes, said) = validate("new.yaml", text, "");
+        assert!(!passes && said.contains(words), "{said}");
+        assert_eq!(said.contains("Limitador"), text == limitador, "{said}");
+    }
+}
