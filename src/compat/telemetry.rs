@@ -59,9 +59,10 @@ fn exporter(env: &Environment, native: &NativeFlags) -> Result<OtlpSettings> {
         "grpc" => OtlpProtocol::Grpc,
         other => bail!("TRACING_EXPORTER_PROTOCOL must be http or grpc, not {other:?}"),
     };
+    let protocol = native.get("otlp_protocol").unwrap_or(protocol);
     let is_insecure = env.flag("OTEL_EXPORTER_OTLP_INSECURE")?;
     let endpoint = match native.get("otlp_endpoint") {
-        Some(url) => url,
+        Some(url) => OtlpSettings::traces_url(url, protocol),
         None => endpoint(env, protocol, is_insecure)?,
     };
 
@@ -83,7 +84,7 @@ fn exporter(env: &Environment, native: &NativeFlags) -> Result<OtlpSettings> {
     let service_name = native.get("trace_service_name").or(env.get("TRACING_SERVICE_NAME"));
     Ok(OtlpSettings {
         endpoint,
-        protocol: native.get("otlp_protocol").unwrap_or(protocol),
+        protocol,
         headers: headers.unwrap_or_default(),
         tls: ClientTls { ca_file: native.get("otlp_ca_file").or(ca_file), ..ClientTls::default() },
         resource: vec![("service.name".into(), service_name.unwrap_or("RateLimit".into()))],

@@ -143,16 +143,16 @@ impl Metrics {
         let page = PrometheusBuilder::new().build_recorder();
         with_local_recorder(&page, || {
             describe();
-            record_process();
             current();
         });
-        self.recorder.handle().render() + &page.handle().render()
+        self.recorder.handle().render() + &page.handle().render() + &process_figures()
     }
 }
 
-fn record_process() {
+/// These are written directly because the recorder's counters are whole numbers, and CPU seconds are not.
+fn process_figures() -> String {
     let process = metrics_process::collector::collect();
-    let gauges = [
+    let figures = [
         ("process_cpu_seconds_total", process.cpu_seconds_total),
         ("process_open_fds", process.open_fds.map(|count| count as f64)),
         ("process_max_fds", process.max_fds.map(|count| count as f64)),
@@ -160,10 +160,12 @@ fn record_process() {
         ("process_start_time_seconds", process.start_time_seconds.map(|time| time as f64)),
         ("process_threads", process.threads.map(|count| count as f64)),
     ];
-    for (name, value) in gauges.into_iter().filter_map(|(name, value)| Some((name, value?))) {
-        describe_gauge!(name, "As the operating system reports it.");
-        gauge!(name).set(value);
-    }
+    let lines = figures.into_iter().filter_map(|(name, value)| {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let help = "As the operating system reports it.";
+        Some(format!("# HELP {name} {help}\n# TYPE {name} {kind}\n{name} {}\n", value?))
+    });
+    lines.collect()
 }
 
 fn describe() {

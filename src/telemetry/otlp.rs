@@ -53,6 +53,15 @@ pub struct OtlpSettings {
 }
 
 impl OtlpSettings {
+    /// Over HTTP, spans go to `/v1/traces` under a base URL. A URL that already ends with that is kept.
+    pub fn traces_url(mut base: Url, protocol: OtlpProtocol) -> Url {
+        if matches!(protocol, OtlpProtocol::Http) {
+            let path = base.path().trim_end_matches('/').trim_end_matches("/v1/traces");
+            base.set_path(&format!("{path}/v1/traces"));
+        }
+        base
+    }
+
     /// Reads `NAME=VALUE,...` with percent-encoded values. The error does not quote them: they may be secrets.
     pub fn parse_headers(list: &str) -> Result<HeaderMap, &'static str> {
         let header = |pair: &str| {

@@ -68,6 +68,7 @@ async fn metrics_count_what_happened_and_are_all_documented() {
     }
     let manual = std::fs::read_to_string(project("docs/metrics.md")).unwrap();
     let page = server.get("/metrics").body;
+    assert!(page.contains("# TYPE process_cpu_seconds_total counter\n"));
     for name in page.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next()) {
         assert!(manual.contains(&format!("`{name}`")), "{name} is not documented");
     }

@@ -174,3 +174,18 @@ fn an_error_names_the_variable_and_shows_no_secret() {
         assert!(error.contains(named) && !error.contains("hunter2"), "{error}");
     }
 }
+
+#[test]
+fn the_otlp_endpoint_is_a_base_url() {
+    for (given, path) in [
+        ("", "/v1/traces"),
+        ("/otlp", "/otlp/v1/traces"),
+        ("/otlp/", "/otlp/v1/traces"),
+        ("/otlp/v1/traces", "/otlp/v1/traces"),
+    ] {
+        let flags = format!("--otlp-endpoint=http://own:6{given}");
+        for variables in [GO_VARIABLES, ""] {
+            assert_eq!(build(variables, &flags).unwrap().otlp.unwrap().endpoint.path(), path);
+        }
+    }
+}

@@ -106,7 +106,7 @@ impl TraceFlags {
         let headers = self.otlp_headers.as_deref().map(OtlpSettings::parse_headers);
         let headers = headers.transpose().map_err(|cause| anyhow!("--otlp-headers {cause}"))?;
         Ok(Some(OtlpSettings {
-            endpoint,
+            endpoint: OtlpSettings::traces_url(endpoint, self.otlp_protocol),
             protocol: self.otlp_protocol,
             headers: headers.unwrap_or_default(),
             tls: ClientTls { ca_file: self.otlp_ca_file, ..ClientTls::default() },
