@@ -47,6 +47,8 @@ pub struct Reading {
     pub started_block: bool,
     /// Set if the check does not fit, regardless of what is left in its budget.
     pub shortage: Option<Shortage>,
+    /// What is left of the budget's pause, in microseconds. `retry` may be longer.
+    pub paused_for: u32,
     /// The price of the next call on a `fair` bucket. It is 0 while calls are free.
     pub price: u32,
     /// The current value of an `adaptive` limit.
@@ -76,6 +78,7 @@ impl Reading {
         blocked_for: 0,
         started_block: false,
         shortage: None,
+        paused_for: 0,
         price: 0,
         adapted_limit: None,
         prorated_limit: None,

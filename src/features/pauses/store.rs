@@ -27,8 +27,9 @@ pub fn is_barred(item: &Item, end: Micros, now: Micros) -> bool {
 /// Shows the pauses in the readings. The slices have an entry for each item.
 pub fn conclude(call: &Call, ends: &[Micros], readings: &mut [Reading], times: &[Micros]) {
     for (at, (item, reading)) in call.items.iter().zip(readings).enumerate() {
+        let left = ends[at].saturating_sub(times[at]);
+        reading.paused_for = left.try_into().unwrap_or(u32::MAX);
         if is_barred(item, ends[at], times[at]) {
-            let left = ends[at] - times[at];
             (reading.shortage, reading.remaining) = (Some(Shortage::Paused), 0);
             reading.retry = reading.retry.max(Wait::For(left));
             reading.reset = reading.reset.max(left);

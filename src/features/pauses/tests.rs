@@ -157,3 +157,13 @@ async fn another_limit_s_short_hold_does_not_lose_a_pause() {
     rig.settle_all(all, pause(30 * SECOND)).await;
     assert_eq!(rig.ask(&request("k")).await, "retry 30s");
 }
+
+#[tokio::test]
+async fn a_costly_call_s_own_wait_does_not_lengthen_the_pause_that_a_replica_remembers() {
+    let mut rig = one_limit(WINDOW).await;
+    rig.settle_all(rig.reserve_all(&request("k"), 1).await, pause(30 * SECOND)).await;
+    assert_eq!(rig.ask(&request("k*100")).await, "retry 1d");
+    rig.stop_redis().await;
+    rig.at("30s");
+    assert_eq!(outcome(&rig.limiters[1], &request("k")).await, "ok");
+}

@@ -42,7 +42,7 @@ impl SpentBudgets {
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { continue };
             let (budget, reading) = (item.budget(), &outcome.reading);
-            self.learn_of_shortages(item, reading, meter.time());
+            self.learn_of_shortages(item, reading);
             let is_spent = !reading.fits || reading.remaining == 0;
             let update = |known: &mut Known| {
                 // Another thread may have stored a newer verdict. A gap of a second or more is treated as the
@@ -72,21 +72,18 @@ impl SpentBudgets {
         }
     }
 
-    /// Remembers a pause, or a tenant that is over its share, as if it were a block until the retry time.
-    fn learn_of_shortages(&self, item: &Item, reading: &Reading, store_time: Micros) {
-        // The item of a settle that pauses a budget is not itself denied.
-        let pauses_until = item.features.pause().map_or(0, |pause| pause.until);
+    /// Remembers a pause, or a tenant that is over its share, as if it were a block.
+    fn learn_of_shortages(&self, item: &Item, reading: &Reading) {
         for (shortage, id) in shortages_of(item) {
-            let wait = match reading.retry {
-                _ if pauses_until > 0 => {
-                    pauses_until.saturating_sub(store_time).max(self.time_shut_out(id))
-                }
-                Wait::For(wait) if reading.shortage == Some(shortage) => wait,
-                _ => {
-                    self.reset(id);
-                    continue;
-                }
+            let wait = match (shortage, reading.retry) {
+                (Shortage::Paused, _) => reading.paused_for.into(),
+                (_, Wait::For(wait)) if reading.shortage == Some(shortage) => wait,
+                _ => 0,
             };
+            if wait == 0 {
+                self.reset(id);
+                continue;
+            }
             self.shard(id).edit(|map| {
                 let (known, until) = (entry_for(map, id, true)?, self.clock.now() + wait);
                 (known.blocked_until, known.expires_at) = (until, until);
