@@ -3,7 +3,7 @@
 --include tenant.lua
 
 local MEMORY, MOST_TENANTS, NEEDIEST, MOST_WITHOUT_CLAIM, SPARE_ONE_IN = 3e6, 16, 4, 2, 200
-local LONG_WAIT, GOLDEN_RATIO, EPSILON = 1e6, 0.618033988749895, 1e-6
+local LONG_WAIT, EQUAL_TURNS, GOLDEN_RATIO, EPSILON = 1e6, 1 / 16, 0.618033988749895, 1e-6
 local KNOWN, KNOWN_SIZE = '<ddddddddd', 72
 
 ---@class Known
@@ -74,7 +74,8 @@ end
 ---@param claims Claims
 ---@return number
 local function rounding_of(claims)
-  return (0.5 + (claims.turnovers - claims.turnovers % 1) * GOLDEN_RATIO) % 1
+  local point = (0.5 + (claims.turnovers - claims.turnovers % 1) * GOLDEN_RATIO) % 1
+  return point < EQUAL_TURNS and 0 or point
 end
 
 --- Whether the `left` permits that the call would leave free are enough for the other tenants. It stops as soon as

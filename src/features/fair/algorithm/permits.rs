@@ -21,6 +21,8 @@ const MOST_WITHOUT_CLAIM: usize = 2;
 /// After waiting this long, a tenant goes ahead of its equals. Before that, whoever asks first wins a tie.
 const LONG_WAIT: Micros = SECOND;
 const SPARE_ONE_IN: u64 = 200;
+/// The share of turnovers in which weight does not decide who gets a first permit.
+const EQUAL_TURNS: f64 = 1.0 / 16.0;
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 /// Keeps a rounding error from breaking a tie.
 const EPSILON: f64 = 1e-6;
@@ -111,8 +113,10 @@ impl Claims {
     }
 
     /// Shares are rounded at a different point in each turnover, so that fractions of a permit even out.
+    /// Now and then the point is 0, where all who hold nothing are equal, so that the lightest gets a turn.
     fn rounding(&self) -> f64 {
-        (0.5 + self.turnovers.floor() * GOLDEN_RATIO).fract()
+        let point = (0.5 + self.turnovers.floor() * GOLDEN_RATIO).fract();
+        if point < EQUAL_TURNS { 0.0 } else { point }
     }
 
     /// How many permits the asker must leave free for others.

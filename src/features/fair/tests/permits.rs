@@ -241,3 +241,15 @@ async fn a_tenant_that_retries_each_second_gets_its_turn_at_a_single_slot() {
         assert!(admitted.iter().all(|count| (35..=45).contains(count)), "{admitted:?}");
     }
 }
+
+#[tokio::test]
+async fn a_light_tenant_gets_turns_though_heavier_ones_could_fill_the_pool() {
+    for mesh in pool(1, &[2, 2, 1]).await {
+        let (mut turns, mut served) = (Turns { mesh: &mesh, open: VecDeque::new() }, 0.0);
+        for round in 0..320 {
+            mesh.pass(CALL);
+            served += turns.round(round.min(1), 3).await[2];
+        }
+        assert!(served >= 15.0, "{served} of 320 on {}", mesh.store);
+    }
+}
