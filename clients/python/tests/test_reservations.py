@@ -71,6 +71,7 @@ def test_overload_lowers_a_crowded_adaptive_limit(server, connect, usage, limit)
         (301, "500", 0),
         (429, "soon", 0),
         (429, "Thu, 01 Jan 1970 00:00:00 GMT", 0),
+        (429, "Fri, 01 Jan 99999 00:00:00 GMT", 0),
         (429, "500", 500),
         (503, "Fri, 01 Jan 2100 00:00:00 GMT", 600),
     ],

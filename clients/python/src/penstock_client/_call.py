@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import MAXYEAR, timedelta
 from decimal import Decimal
 from email.utils import mktime_tz, parsedate_tz
 from numbers import Real
@@ -97,7 +97,7 @@ def read_retry_after(text: str) -> float | None:
         seconds = float(text)
     except ValueError:
         date = parsedate_tz(text)
-        seconds = mktime_tz(date) - time.time() if date else 0
+        seconds = mktime_tz(date) - time.time() if date and 1 <= date[0] <= MAXYEAR else 0
     return seconds if 0 < seconds < math.inf else None
 
 
