@@ -44,6 +44,15 @@ const ALGORITHMS: [(&str, u8); 8] = [
     ("concurrency", MEMORY | REDIS),
 ];
 
+const EVERY_ALGORITHM: [&str; ALGORITHMS.len()] = {
+    let (mut names, mut index) = ([""; ALGORITHMS.len()], 0);
+    while index < names.len() {
+        names[index] = ALGORITHMS[index].0;
+        index += 1;
+    }
+    names
+};
+
 struct Feature {
     /// The name used in the docs and in `conflicts`.
     name: &'static str,
@@ -174,16 +183,7 @@ const FEATURES: [Feature; 9] = [
     Feature {
         name: "`pausable`",
         find: |limit| limit.get("pausable").filter(|field| field.flag().unwrap_or(true)),
-        algorithms: &[
-            CLASSIC,
-            "fixed_window",
-            "sliding_log",
-            "sliding_counter",
-            "token_bucket",
-            "gcra",
-            "leaky_bucket",
-            "concurrency",
-        ],
+        algorithms: &EVERY_ALGORITHM,
         wrong_algorithm: "`pausable` does not fit {}",
         conflicts: &[
             (

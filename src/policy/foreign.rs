@@ -23,6 +23,8 @@ static PATTERNS: LazyLock<RegexSet> = LazyLock::new(|| {
 
 /// Says whose file this is, and what to do with it. None if it is not recognised, or is meant as a policy.
 pub fn advice(text: &str) -> Option<&'static str> {
-    let is_policy = text.lines().any(|line| line.starts_with("domain:"));
-    PATTERNS.matches(text).iter().next().filter(|_| !is_policy).map(|index| FORMATS[index].1)
+    if text.lines().any(|line| line.starts_with("domain:")) {
+        return None;
+    }
+    PATTERNS.matches(text).iter().next().map(|index| FORMATS[index].1)
 }

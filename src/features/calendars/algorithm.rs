@@ -52,7 +52,7 @@ impl Calendar {
         Self { unit, zone, anchor: PLAIN_ANCHOR }
     }
 
-    /// Returns a copy with a new anchor, parsed from a date, a local or RFC 3339 time, or Unix seconds.
+    /// Returns a copy with a new anchor, in any spelling that [`dates::read`] knows.
     pub fn anchored_at(&self, text: &[u8]) -> Option<Self> {
         let anchor = dates::read(str::from_utf8(text).ok()?, &self.zone)?;
         (1970..2200).contains(&anchor.year()).then(|| Self { anchor, ..self.clone() })
