@@ -86,15 +86,18 @@ paths:
     parameters:
       - { name: domain, in: path, required: true, schema: &text { type: string }, example: api }
       - { name: deny, in: query, description: The status of a denial, schema: { type: integer, minimum: 400, maximum: 599, default: 429 } }
+      - { name: timeout, in: query, description: "How long the proxy waits for the answer", schema: *text, example: 2s }
       - { name: X-Forwarded-For, in: header, schema: *text }
       - { name: X-Forwarded-Method, in: header, schema: *text }
       - { name: X-Forwarded-Host, in: header, schema: *text }
       - { name: X-Forwarded-Uri, in: header, description: "Like the two before it, required if the policy's `requests` use it", schema: *text }
+      - { name: X-Original-Method, in: header, schema: *text }
+      - { name: X-Original-URL, in: header, description: "With the one before it, what ingress-nginx sends in place of those three", schema: *text }
     get: &gate
       summary: Decides a request
       responses:
         "200": { description: "Allowed, with the rate-limit headers and no body" }
-        "429": { description: "Denied, with Retry-After and the policy's `denial` as the body" }
+        "429": { description: "Denied, with Retry-After and the body and headers of the policy's `denial`" }
         default: *problem
     post: *gate
     put: *gate

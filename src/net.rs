@@ -1,6 +1,6 @@
 //! Outgoing connections over TCP, TLS or Unix sockets, and the gRPC and HTTP clients built on them.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
@@ -26,6 +26,12 @@ const KEEPALIVE: Duration = Duration::from_secs(300);
 pub trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
+
+/// Whether the error says only that the peer is away, and not that it has refused or speaks another protocol.
+pub fn is_unreachable(error: &io::Error) -> bool {
+    use io::ErrorKind::{InvalidData, InvalidInput, PermissionDenied};
+    !matches!(error.kind(), InvalidData | InvalidInput | PermissionDenied)
+}
 
 /// Connects to `HOST:PORT` or `unix:PATH`.
 pub async fn dial(address: &str, tls: Option<&ClientTls>) -> Result<Box<dyn Stream>> {

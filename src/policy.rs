@@ -33,7 +33,7 @@ pub use self::{
     },
     checks::changes::fresh_budgets,
     compile::MAX_LIMITS_PER_RULE,
-    denial::{DenialBody, Template},
+    denial::{DenialBody, DenialHeaders, Template},
     keys::AddressType,
     limit::{
         FailureAnswer, Limit,
@@ -41,7 +41,7 @@ pub use self::{
     },
     matching::step::{Pattern, Step},
     problem::{Origin, Problem, suggest},
-    requests::{RequestDescriptor, ValueSource},
+    requests::{Input, RequestDescriptor, ValueSource},
     secrets::{Secrets, digest, is_digest},
     yaml::{
         dialect::Dialect,
@@ -193,6 +193,7 @@ pub struct Domain {
     pub name: Arc<str>,
     pub headers: HeaderFamilies,
     pub denial: DenialBody,
+    pub denial_headers: DenialHeaders,
     /// Whether callers may ask for refunds. Settling a reservation can refund either way.
     pub refunds: bool,
     pub keys: keys::Keys,
@@ -236,6 +237,7 @@ pub struct Rule {
     /// Whether this rule or one above it sets `headers`. Only then do headers show limits with a price list.
     pub asks_for_headers: bool,
     pub denial: DenialBody,
+    pub denial_headers: DenialHeaders,
     pub metadata: Option<serde_json::Map<String, serde_json::Value>>,
 }
 

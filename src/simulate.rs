@@ -5,6 +5,9 @@ mod bursts;
 mod cell;
 mod chart;
 mod columns;
+mod container;
+mod json;
+mod merge;
 mod plot;
 mod policy_run;
 mod pool_scenario;
@@ -15,6 +18,7 @@ mod scenario;
 mod stage;
 mod tenants;
 mod timeline;
+mod timing;
 pub mod upstream;
 mod values;
 
@@ -29,13 +33,15 @@ use self::timeline::Timeline;
 pub use self::{
     access_log::{LogFormat, LogReader},
     columns::{Columns, DescriptorSpec},
+    merge::{Line, TraceFile, merge},
     plot::draw,
     policy_run::{CallerCalls, Outcome, PolicyRun},
     reorder::Reorder,
-    rows::{MAX_PREAMBLE_LINES, read_rows},
     scenario::Scenario,
     stage::Stage,
     tenants::TenantOutcome,
+    timing::Units,
+    values::Unit,
 };
 use crate::{
     limiter::Request,

@@ -41,7 +41,7 @@ pub use self::{
         charges::{Charge, ChargeQuery, ChargeState, ListedCharge, ListedState, Origin},
     },
     memory::{MemoryBounds, MemoryStore},
-    postgres::{PostgresSettings, PostgresUrl},
+    postgres::{ConnectionString, PostgresSettings},
     redis::{RedisSettings, RedisUrl},
     summaries::{MAX_SUMMARIES, SummaryStore},
 };

@@ -1,25 +1,32 @@
 //! Credentials, read from files: TLS settings, passwords and tokens.
 
+mod any_server;
 mod verifier;
 
 use std::{
     path::{Path, PathBuf},
+    slice,
     sync::{Arc, LazyLock},
 };
 
 use anyhow::{Context, Result, ensure};
 use rustls::{
-    ClientConfig, RootCertStore, ServerConfig,
-    client::WebPkiServerVerifier,
+    ClientConfig, RootCertStore, ServerConfig, SupportedProtocolVersion,
+    client::{WebPkiServerVerifier, danger::ServerCertVerifier},
     crypto::{CryptoProvider, ring},
-    pki_types::{CertificateDer, PrivateKeyDer, ServerName, pem::PemObject},
+    pki_types::{
+        CertificateDer, CertificateRevocationListDer, PrivateKeyDer, ServerName, pem::PemObject,
+    },
     server::WebPkiClientVerifier,
     sign::{CertifiedKey, SingleCertAndKey},
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
-use self::verifier::{ClientVerifier, ServerVerifier};
+use self::{
+    any_server::AnyServer,
+    verifier::{ClientVerifier, ServerVerifier},
+};
 use crate::files::{self, SizeLimit};
 
 const SECRET_FILE: SizeLimit =
@@ -87,12 +94,33 @@ fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
     Ok(certificates)
 }
 
+fn revocation_lists(file: &Path) -> Result<Vec<CertificateRevocationListDer<'static>>> {
+    let pem = files::read_text_lossy(file, PEM_FILE)?;
+    let read: Result<Vec<_>, _> =
+        CertificateRevocationListDer::pem_slice_iter(pem.as_bytes()).collect();
+    let lists = read.with_context(|| file.display().to_string())?;
+    ensure!(!lists.is_empty(), "{}: no PEM revocation list", file.display());
+    Ok(lists)
+}
+
 fn roots(file: &Path) -> Result<Arc<RootCertStore>> {
     let mut roots = RootCertStore::empty();
     for certificate in certificates(file)? {
         roots.add(certificate).with_context(|| file.display().to_string())?;
     }
     Ok(Arc::new(roots))
+}
+
+/// What a client checks in the server's certificate.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Checks {
+    /// Its issuer, and that the server's name is one of its `subjectAltName`s.
+    #[default]
+    Name,
+    /// The same, but a certificate without a `subjectAltName` may have the name as its common name.
+    NameOrCommonName,
+    Issuer,
+    Nothing,
 }
 
 #[derive(Clone, Default)]
@@ -102,8 +130,11 @@ pub struct ClientTls {
     pub identity: Option<Identity>,
     /// The name to verify the server's certificate against, instead of the host that was dialled.
     pub server_name: Option<String>,
-    /// Accepts any certificate from the CA, whatever its name.
-    pub any_name: bool,
+    pub checks: Checks,
+    /// A PEM file of certificate revocation lists.
+    pub revocation_file: Option<PathBuf>,
+    /// If `None`, TLS 1.2 and 1.3 are both offered.
+    pub only_version: Option<&'static SupportedProtocolVersion>,
     pub http2: bool,
 }
 
@@ -113,17 +144,26 @@ impl ClientTls {
     }
 
     pub fn load(&self) -> Result<ClientConfig> {
-        let roots = self.ca_file.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
+        let versions = self.only_version.as_ref().map_or(rustls::DEFAULT_VERSIONS, slice::from_ref);
         let builder = ClientConfig::builder_with_provider(provider());
-        let builder = builder.with_safe_default_protocol_versions()?;
-        let usual = WebPkiServerVerifier::builder_with_provider(roots, provider()).build()?;
-        let trusted = self.ca_file.as_deref().map(certificates).transpose()?.unwrap_or_default();
-        let verifier = ServerVerifier { usual, trusted, any_name: self.any_name };
-        let builder = builder.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+        let builder = builder.with_protocol_versions(versions)?;
+        let builder = builder.dangerous().with_custom_certificate_verifier(self.verifier()?);
         Ok(match &self.identity {
             Some(identity) => builder.with_client_cert_resolver(identity.load()?),
             None => builder.with_no_client_auth(),
         })
+    }
+
+    fn verifier(&self) -> Result<Arc<dyn ServerCertVerifier>> {
+        if self.checks == Checks::Nothing {
+            return Ok(Arc::new(AnyServer(provider().signature_verification_algorithms)));
+        }
+        let roots = self.ca_file.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
+        let revoked = self.revocation_file.as_deref().map(revocation_lists).transpose()?;
+        let usual = WebPkiServerVerifier::builder_with_provider(roots, provider());
+        let usual = usual.with_crls(revoked.unwrap_or_default()).build()?;
+        let trusted = self.ca_file.as_deref().map(certificates).transpose()?.unwrap_or_default();
+        Ok(Arc::new(ServerVerifier { usual, trusted, checks: self.checks }))
     }
 
     /// Reads the files again for each connection, so that rotated certificates take effect.

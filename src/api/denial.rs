@@ -1,4 +1,4 @@
-//! The body of a denial: an RFC 9457 problem, or the policy's own template.
+//! The body of a denial, which is an RFC 9457 problem or the policy's own template, and the policy's own headers.
 
 use serde::Serialize;
 
@@ -6,7 +6,7 @@ use super::headers;
 use crate::{
     algorithm::Wait,
     limiter::{Applied, Decision},
-    policy::{DenialBody, Template},
+    policy::{DenialBody, Rule, Template},
     time::whole_seconds,
 };
 
@@ -24,12 +24,22 @@ struct Problem<'a> {
     shortage: Option<&'static str>,
 }
 
+fn rule_of<'r>(decision: &Decision<'r>, limit: &Applied) -> Option<&'r Rule> {
+    let is_it = |applied: &Applied| std::ptr::addr_eq(applied, limit);
+    decision.descriptors.iter().find(|one| decision.limits_of(one).iter().any(is_it))?.rule
+}
+
+/// Adds the headers that the denying limit's rule asks for, if the call is denied.
+pub fn write_headers(decision: &Decision, mut add: impl FnMut(&str, String)) {
+    let (Some(limit), Some(domain)) = (decision.denying_limit(), decision.domain) else { return };
+    let headers =
+        rule_of(decision, limit).map_or(&domain.denial_headers, |rule| &rule.denial_headers);
+    headers.0.iter().for_each(|(name, value)| add(name, value.clone()));
+}
+
 /// Returns the content type and body that the denying limit's rule asks for, if it asks for any.
 pub fn body<'r>(decision: &Decision<'r>, denying_limit: &Applied) -> Option<(&'r str, Vec<u8>)> {
-    let has_it = |applied: &Applied| std::ptr::addr_eq(applied, denying_limit);
-    let matched =
-        decision.descriptors.iter().find(|one| decision.limits_of(one).iter().any(has_it))?;
-    match matched.rule.map_or(&decision.domain?.denial, |rule| &rule.denial) {
+    match rule_of(decision, denying_limit).map_or(&decision.domain?.denial, |rule| &rule.denial) {
         DenialBody::Problem => Some((CONTENT_TYPE, problem(decision, denying_limit))),
         DenialBody::None => None,
         DenialBody::Own(template) => {

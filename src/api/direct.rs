@@ -78,7 +78,9 @@ pub async fn check(
     }
     let mut response = write_response(&request, &decision);
     if for_http {
-        headers::write(&decision, |name, value| drop(response.headers.insert(name.into(), value)));
+        let mut add = |name: &str, value| drop(response.headers.insert(name.into(), value));
+        headers::write(&decision, &mut add);
+        denial::write_headers(&decision, &mut add);
         if let Some((content_type, body)) =
             decision.denying_limit().and_then(|limit| denial::body(&decision, limit))
         {

@@ -143,6 +143,7 @@ pub fn explain(
         response.response_headers_to_add.push(HeaderValue { key: key.to_owned(), value });
     };
     headers::write(decision, &mut add_header);
+    denial::write_headers(decision, &mut add_header);
     if let Some(denying_limit) = decision.denying_limit() {
         if let Some((content_type, body)) = denial::body(decision, denying_limit) {
             add_header("Content-Type", content_type.to_owned());

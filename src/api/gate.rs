@@ -1,30 +1,27 @@
 //! `/v1/gate/DOMAIN`, which answers a proxy's forward-auth request.
 
-use std::{borrow::Cow, sync::Arc};
+mod forwarded;
 
-use bytes::Bytes;
-use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode, header, request::Parts};
+use std::{borrow::Cow, sync::Arc, time::Duration};
+
+use http::{HeaderName, Response, StatusCode, header, request::Parts};
 use http_body_util::{Either, Full};
 use percent_encoding::percent_decode_str;
 use tonic::Status;
 
+use self::forwarded::Unusable;
 use super::{
     denial, headers,
     reply::{self, Reply},
     request::{self, CallContext},
 };
 use crate::{
-    limiter::{Decision, Descriptor, Limiter, Request},
-    policy::{Entry, RequestDescriptor, ValueSource},
+    limiter::{Decision, Limiter, Request},
     telemetry::{GateResult, shown},
+    time::{self, Instant},
 };
 
 pub const PREFIX: &str = "/v1/gate/";
-
-const FORWARDED_FOR: HeaderName = HeaderName::from_static("x-forwarded-for");
-const FORWARDED_HOST: HeaderName = HeaderName::from_static("x-forwarded-host");
-const FORWARDED_METHOD: HeaderName = HeaderName::from_static("x-forwarded-method");
-const FORWARDED_URI: HeaderName = HeaderName::from_static("x-forwarded-uri");
 
 pub async fn answer(limiter: &Arc<Limiter>, asked: &Parts) -> Reply {
     let (result, reply) = match decide(limiter, asked).await {
@@ -40,7 +37,8 @@ async fn decide(
     asked: &Parts,
 ) -> Result<(GateResult, Reply), (GateResult, Status)> {
     let failed = |status| (GateResult::Failed, status);
-    let denial_status = denial_status(asked.uri.query().unwrap_or_default()).map_err(failed)?;
+    let Options { denial_status, deadline } =
+        Options::read(asked.uri.query().unwrap_or_default()).map_err(failed)?;
     let name: Cow<[u8]> = percent_decode_str(&asked.uri.path()[PREFIX.len()..]).into();
     let rules = limiter.shared.rules();
     request::check_loaded(&rules).map_err(failed)?;
@@ -59,93 +57,67 @@ async fn decide(
     }
     let mut descriptors = Vec::with_capacity(domain.requests.len());
     for wanted in &domain.requests {
-        let made = descriptor(wanted, &asked.headers);
-        descriptors.extend(made.map_err(|lack| failed(refuse(limiter, &domain.name, lack)))?);
+        let made = forwarded::descriptor(wanted, &asked.headers);
+        descriptors.extend(made.map_err(|cause| failed(refuse(limiter, &domain.name, cause)))?);
     }
     if descriptors.is_empty() {
         return Ok((GateResult::NoDescriptors, empty_reply()));
     }
-    let request = Request { no_wait: false, ..Request::new(name.into_owned().into(), descriptors) };
+    let request =
+        Request { deadline, no_wait: false, ..Request::new(name.into_owned().into(), descriptors) };
     // The headers come from the proxy's client, who could use a short `grpc-timeout` to skip the store.
-    let context =
-        CallContext { deadline: None, ..CallContext::new(limiter, PREFIX, &asked.headers) };
+    let context = CallContext { deadline, ..CallContext::new(limiter, PREFIX, &asked.headers) };
     let decision = context.decide(limiter, &rules, &request).await.map_err(failed)?;
     let result = if decision.allowed { GateResult::Allowed } else { GateResult::Denied };
     Ok((result, verdict(&decision, denial_status)))
 }
 
-/// Reads the `deny` parameter. It must be 4xx or 5xx, which every proxy treats as a denial.
-fn denial_status(query: &str) -> Result<StatusCode, Status> {
-    let Some(given) = query.split('&').find_map(|pair| pair.strip_prefix("deny=")) else {
-        return Ok(StatusCode::TOO_MANY_REQUESTS);
-    };
-    let status = given
-        .parse::<StatusCode>()
-        .ok()
-        .filter(|status| status.is_client_error() || status.is_server_error());
-    status.ok_or_else(|| Status::invalid_argument("`deny` must be a status from 400 to 599"))
+/// The parameters of the gate's own URL, which the proxy's configuration sets.
+struct Options {
+    denial_status: StatusCode,
+    /// When to answer, so that the proxy is still waiting.
+    deadline: Option<Instant>,
 }
 
-/// A header that the policy needs, and that the proxy should have set.
-struct Missing(HeaderName);
+impl Options {
+    fn read(query: &str) -> Result<Self, Status> {
+        let given = |start| query.split('&').find_map(|pair| pair.strip_prefix(start));
+        // Every proxy treats a 4xx or a 5xx as a denial.
+        let status = |text: &str| {
+            let status = text.parse::<StatusCode>().ok();
+            let status =
+                status.filter(|status| status.is_client_error() || status.is_server_error());
+            status
+                .ok_or_else(|| Status::invalid_argument("`deny` must be a status from 400 to 599"))
+        };
+        let timeout = |text| {
+            let span = time::parse_span(text).ok().filter(|&span| span > 0);
+            span.map(Duration::from_micros)
+                .ok_or_else(|| Status::invalid_argument("`timeout` must be a duration, such as 2s"))
+        };
+        Ok(Self {
+            denial_status: given("deny=").map_or(Ok(StatusCode::TOO_MANY_REQUESTS), status)?,
+            // The proxy's timer started before the request came, and nginx allows a request that is late.
+            deadline: (given("timeout=").map(timeout).transpose()?)
+                .and_then(|timeout| time::now().checked_add(timeout * 3 / 4)),
+        })
+    }
+}
 
-fn refuse(limiter: &Limiter, domain: &str, Missing(header): Missing) -> Status {
-    let (shared, header) = (&limiter.shared, header.as_str());
+fn refuse(limiter: &Limiter, domain: &str, unusable: Unusable) -> Status {
+    let shared = &limiter.shared;
     if let Some(suppressed) = shared.gate_log_cap.admit(1, shared.clock.now()) {
-        tracing::warn!(domain, header, suppressed, "a request at the gate lacks a header");
+        match &unusable {
+            Unusable::Missing(header) => {
+                let header = header.as_str();
+                tracing::warn!(domain, header, suppressed, "a request at the gate lacks a header");
+            }
+            error => {
+                tracing::warn!(domain, %error, suppressed, "a request at the gate is ambiguous")
+            }
+        }
     }
-    Status::invalid_argument(format!("the policy needs the header {header}: make the proxy set it"))
-}
-
-/// Builds one descriptor from the headers. None if the request lacks an optional header that it uses.
-fn descriptor(
-    wanted: &RequestDescriptor,
-    headers: &HeaderMap,
-) -> Result<Option<Descriptor>, Missing> {
-    let mut entries = Vec::with_capacity(wanted.entries.len());
-    for (key, source) in &wanted.entries {
-        entries.extend(value(source, headers)?.map(|value| Entry::new(key.clone(), value)));
-    }
-    Ok((entries.len() == wanted.entries.len()).then(|| Descriptor::costing(entries, 1)))
-}
-
-fn value(source: &ValueSource, headers: &HeaderMap) -> Result<Option<Bytes>, Missing> {
-    let addresses = || {
-        let lines = headers.get_all(FORWARDED_FOR).into_iter().map(HeaderValue::as_bytes);
-        lines.collect::<Vec<_>>().join(&b',')
-    };
-    let forwarded = |name: HeaderName| {
-        let value = headers.get(&name).filter(|value| !value.is_empty());
-        value.map(HeaderValue::as_bytes).ok_or(Missing(name))
-    };
-    // A repeated header gives its first value, as in Envoy. The listener has dropped invalid headers.
-    let first = |name| headers.get(name).map(|value| Bytes::copy_from_slice(value.as_bytes()));
-    Ok(Some(match source {
-        ValueSource::Text(text) => text.clone(),
-        ValueSource::Addresses => addresses().into(),
-        ValueSource::Address => {
-            let list = addresses();
-            let last = list.rsplit(|&byte| byte == b',').next().unwrap_or_default();
-            Bytes::copy_from_slice(last.trim_ascii())
-        }
-        ValueSource::Method => Bytes::copy_from_slice(forwarded(FORWARDED_METHOD)?),
-        ValueSource::Host => host(forwarded(FORWARDED_HOST)?),
-        ValueSource::Path => {
-            let path = forwarded(FORWARDED_URI)?.split(|&byte| byte == b'?').next();
-            Bytes::copy_from_slice(path.unwrap_or_default())
-        }
-        ValueSource::Header { name, fallback, is_address } => {
-            first(name).unwrap_or_else(|| fallback.caller(&addresses(), !is_address).into())
-        }
-        ValueSource::OptionalHeader(name) => return Ok(first(name)),
-    }))
-}
-
-/// Drops a host's port, capitals and final dot, which a client can vary and still reach the same site.
-fn host(given: &[u8]) -> Bytes {
-    let is_port = |&colon: &usize| !given[colon..].contains(&b']');
-    let name = &given[..memchr::memrchr(b':', given).filter(is_port).unwrap_or(given.len())];
-    name.strip_suffix(b".").unwrap_or(name).to_ascii_lowercase().into()
+    Status::invalid_argument(unusable.to_string())
 }
 
 fn empty_reply() -> Reply {
@@ -161,6 +133,7 @@ fn verdict(decision: &Decision, denial_status: StatusCode) -> Reply {
         }
     };
     headers::write(decision, &mut add);
+    denial::write_headers(decision, &mut add);
     if let Some((content_type, body)) = body {
         add(header::CONTENT_TYPE.as_str(), content_type.to_owned());
         *reply.body_mut() = Either::Left(body.into());

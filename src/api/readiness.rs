@@ -64,6 +64,7 @@ impl Readiness {
         let lacking = (rules.needs_policy && loaded.loaded_at.is_none())
             || (rules.needs_domain && loaded.policy.domains().is_empty())
             || shared.catalog.any_is_misconfigured()
+            || shared.overrides.iter().any(|table| table.is_refused())
             || (rules.needs_store && !shared.catalog.all_are_up());
         let ready = !lacking && !self.draining.load(Relaxed);
         if self.ready.swap(ready, Relaxed) != ready {

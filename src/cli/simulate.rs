@@ -1,37 +1,33 @@
 //! `penstock simulate`, which replays a trace or a made-up scenario under a policy.
 
 mod pools;
+mod trace;
 
 use std::{
     fs,
-    io::{self, Read},
     path::{Path, PathBuf},
     process::ExitCode,
 };
 
 use anyhow::{Context, Result, bail};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use self::trace::BadRows;
 use super::output::{counted, escape_controls, print, print_json, table};
 use crate::{
     algorithm::Algorithm,
-    files,
-    policy::PolicySet,
     server::PolicyFiles,
     simulate::{
-        Arrival, CallerCalls, Columns, DescriptorSpec, LogFormat, LogReader, MAX_PREAMBLE_LINES,
-        Outcome, PolicyRun, Reorder, Report, Scenario, Simulation, Stage, draw, read_rows,
+        Arrival, CallerCalls, DescriptorSpec, LogFormat, LogReader, Outcome, PolicyRun, Report,
+        Scenario, Simulation, Stage, Unit, draw,
     },
 };
 
-/// Past this many bad rows they are only counted.
-const MAX_LISTED_ROWS: u64 = 100;
-
 #[derive(clap::Args)]
 pub struct Flags {
-    /// CSV or JSON Lines, with a `time` column and perhaps `cost`; - or none for standard input
+    /// CSV or JSON Lines, with a `time` column and perhaps `cost`, or a proxy's JSON log. Each
+    /// may be gzipped, and several are merged by time; - or none for standard input
     #[arg(conflicts_with = "scenario")]
-    trace: Option<PathBuf>,
+    trace: Vec<PathBuf>,
 
     /// A policy file, or a directory of them
     #[arg(long, value_name = "PATH")]
@@ -40,6 +36,15 @@ pub struct Flags {
     /// Reads a proxy's default text log instead
     #[arg(long, ignore_case = true, conflicts_with = "scenario")]
     format: Option<LogFormat>,
+
+    /// What a time counts if it is a plain number [default: s]
+    #[arg(long, value_name = "UNIT", ignore_case = true, conflicts_with = "scenario")]
+    time_unit: Option<Unit>,
+
+    /// What a duration counts if it is a plain number [default: s for Caddy, ns for Traefik, and
+    /// otherwise ms]
+    #[arg(long, value_name = "UNIT", ignore_case = true, conflicts_with = "scenario")]
+    duration_unit: Option<Unit>,
 
     /// The domain of rows that name none [default: the policy's only one]
     #[arg(long)]
@@ -72,12 +77,6 @@ pub struct Flags {
     /// Print JSON
     #[arg(long)]
     json: bool,
-}
-
-#[derive(Default)]
-struct BadRows {
-    unreadable: u64,
-    late: u64,
 }
 
 pub fn run(flags: Flags) -> Result<ExitCode> {
@@ -115,13 +114,14 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
         Some(scenario) => {
             scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
         }
-        None => read(&flags, &policy, settles, &mut bad_rows, offer)?,
+        None => trace::read(&flags, &policy, settles, &mut bad_rows, offer)?,
     }
     let report = simulation.finish().report();
     if flags.json {
         let mut json = serde_json::to_value(&report)?;
         json["unreadableRows"] = bad_rows.unreadable.into();
         json["lateRows"] = bad_rows.late.into();
+        json["skippedMessages"] = bad_rows.messages.into();
         print_json(&json)?;
     } else {
         print(describe(&report, &bad_rows))?;
@@ -132,91 +132,15 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     Ok(u8::from(bad_rows.unreadable > 0).into())
 }
 
-/// Reads the trace and passes its calls to `offer`, in order of time.
-fn read(
-    flags: &Flags,
-    policy: &PolicySet,
-    settles: bool,
-    bad_rows: &mut BadRows,
-    mut offer: impl FnMut(Arrival),
-) -> Result<()> {
-    let Trace { name, input, progress } = open(flags.trace.as_deref().filter(|path| *path != "-"))?;
-    let mut columns =
-        Columns::new(policy, flags.domain.clone(), flags.descriptor.clone(), settles)?;
-    let mut reorder = Reorder::default();
-    let mut any_read = false;
-    let report_row = |count: &mut u64, line, cause: &str| {
-        *count += 1;
-        if *count <= MAX_LISTED_ROWS {
-            progress.suspend(|| eprintln!("{name}:{line}: {}", escape_controls(cause)));
-        }
-    };
-    read_rows(
-        progress.wrap_read(input),
-        flags.format,
-        &columns.wanted(),
-        columns.header_check(),
-        |line, cells| {
-            match cells.and_then(|cells| columns.read(cells)).map(|arrival| reorder.push(arrival)) {
-                Ok(true) => any_read = true,
-                Ok(false) => report_row(
-                    &mut bad_rows.late,
-                    line,
-                    "too far out of order, so replayed late: sort the trace",
-                ),
-                Err(_) if !any_read && bad_rows.unreadable == MAX_PREAMBLE_LINES as u64 => {
-                    bail!("none of its first rows can be read")
-                }
-                Err(cause) => report_row(&mut bad_rows.unreadable, line, &cause),
-            }
-            std::iter::from_fn(|| reorder.pop()).for_each(&mut offer);
-            Ok(())
-        },
-    )
-    .with_context(|| name.clone())?;
-    match (any_read, bad_rows.unreadable) {
-        (true, _) => columns.finish()?.iter().for_each(|warning| eprintln!("warning: {warning}")),
-        (false, 0) => bail!("nothing was sent: {name} has no rows"),
-        (false, _) => bail!("nothing was sent: no row of {name} can be read"),
-    }
-    reorder.into_rest().for_each(offer);
-    Ok(())
-}
-
-struct Trace {
-    name: String,
-    input: Box<dyn Read>,
-    /// Shows only on a terminal.
-    progress: ProgressBar,
-}
-
-/// Opens the trace at `path`, or standard input if there is no path.
-fn open(path: Option<&Path>) -> Result<Trace> {
-    let styled = |bar: ProgressBar, template| {
-        let style = ProgressStyle::with_template(template)?;
-        anyhow::Ok(bar.with_style(style).with_finish(ProgressFinish::AndClear))
-    };
-    match path {
-        Some(path) => {
-            let file = files::open(path)?;
-            let bar = ProgressBar::new(file.metadata()?.len());
-            let progress = styled(bar, "{wide_bar} {percent}%, {eta} left")?;
-            Ok(Trace { name: path.display().to_string(), input: Box::new(file), progress })
-        }
-        None if io::IsTerminal::is_terminal(&io::stdin()) => bail!("give a trace, or --scenario"),
-        None => {
-            let progress = styled(ProgressBar::new_spinner(), "{spinner} {bytes} read")?;
-            Ok(Trace { name: "stdin".to_owned(), input: Box::new(io::stdin()), progress })
-        }
-    }
-}
-
 fn describe(report: &Report, bad_rows: &BadRows) -> String {
     let mut text = format!("{} in {} s", counted(report.calls, "call"), report.seconds);
     for (count, what) in
         [(bad_rows.unreadable, "could not be read"), (bad_rows.late, "replayed late")]
     {
         text.extend((count > 0).then(|| format!("; {} {what}", counted(count, "row"))));
+    }
+    if bad_rows.messages > 0 {
+        text += &format!("; {} of the proxy's own skipped", counted(bad_rows.messages, "message"));
     }
     // Under --compare every run has the same rules, so only the first is reported.
     let distinct_policies = if report.change.is_some() { 2 } else { 1 };

@@ -6,7 +6,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use super::{Environment, NativeFlags};
 use crate::{
     store::{Location, RedisSettings, RedisUrl, StoreSettings},
-    tls::{ClientTls, Identity},
+    tls::{Checks, ClientTls, Identity},
 };
 
 /// The name of the store for classic limits whose period is one second.
@@ -94,7 +94,10 @@ fn tls(env: &Environment, native: ClientTls) -> Result<ClientTls> {
     Ok(ClientTls {
         ca_file: native.ca_file.or(file("REDIS_TLS_CACERT")),
         identity: native.identity.or(identity),
-        any_name: env.flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION")?,
+        checks: match env.flag("REDIS_TLS_SKIP_HOSTNAME_VERIFICATION")? {
+            true => Checks::Issuer,
+            false => Checks::Name,
+        },
         ..native
     })
 }

@@ -10,8 +10,8 @@ use serde_json::{Map, Value as Json};
 
 pub use self::limits::MAX_LIMITS_PER_RULE;
 use super::{
-    DenialBody, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem, Replaced, Rule,
-    Secrets, Source, Step,
+    DenialBody, DenialHeaders, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem,
+    Replaced, Rule, Secrets, Source, Step,
     budget::scope::groups,
     checks::{lint::lint, named_budgets::NamedBudgets, sharing},
     keys::Keys,
@@ -83,7 +83,11 @@ fn compile_domain(
     default_headers: HeaderFamilies,
 ) -> Result<Domain, Problem> {
     let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(default_headers);
-    let denial = domain_wide(documents, "denial", DenialBody::read)?.unwrap_or(DenialBody::Problem);
+    let denial = domain_wide(documents, "denial", DenialBody::read)?
+        .flatten()
+        .unwrap_or(DenialBody::Problem);
+    let denial_headers =
+        domain_wide(documents, "denial", DenialHeaders::read)?.flatten().unwrap_or_default();
     let refunds = domain_wide(documents, "refunds", |field| field.flag())?.unwrap_or(true);
     let mut policies = HashMap::<&str, LimitSpec>::default();
     for document in documents {
@@ -111,7 +115,12 @@ fn compile_domain(
         named_budgets: NamedBudgets::default(),
     };
     let mut root = Level::default();
-    let inherited = Inherited { headers, asks_for_headers: false, denial: denial.clone() };
+    let inherited = Inherited {
+        headers,
+        asks_for_headers: false,
+        denial: denial.clone(),
+        denial_headers: denial_headers.clone(),
+    };
     for record in documents.iter().flat_map(|document| document.records("descriptors")) {
         compiler.add_branch(&mut root, record, &inherited)?;
     }
@@ -124,6 +133,7 @@ fn compile_domain(
         name,
         headers,
         denial,
+        denial_headers,
         refunds,
         keys,
         secrets,
@@ -158,6 +168,7 @@ struct Inherited {
     headers: HeaderFamilies,
     asks_for_headers: bool,
     denial: DenialBody,
+    denial_headers: DenialHeaders,
 }
 
 /// Everything that a rule's limits depend on, if they all come from named `policies`.
@@ -197,7 +208,10 @@ impl<'r> Compiler<'_, 'r> {
         let inherited = &Inherited {
             headers: record.get("headers").map_or(Ok(above.headers), read_headers)?,
             asks_for_headers: above.asks_for_headers || record.get("headers").is_some(),
-            denial: record.get("denial").map_or(Ok(above.denial.clone()), DenialBody::read)?,
+            denial: (record.get("denial").map_or(Ok(None), DenialBody::read)?)
+                .unwrap_or_else(|| above.denial.clone()),
+            denial_headers: (record.get("denial").map_or(Ok(None), DenialHeaders::read)?)
+                .unwrap_or_else(|| above.denial_headers.clone()),
         };
         let step = Arc::new(read_step(record, &self.keys, &self.secrets)?);
         self.path.push(step.clone());
@@ -262,6 +276,7 @@ impl<'r> Compiler<'_, 'r> {
             headers: inherited.headers,
             asks_for_headers: inherited.asks_for_headers,
             denial: inherited.denial.clone(),
+            denial_headers: inherited.denial_headers.clone(),
             metadata: metadata.filter(|metadata| !metadata.is_empty()),
         };
         self.set.rules.push(rule);

@@ -20,6 +20,7 @@ pub fn hash(policy: &PolicySet) -> String {
             name,
             headers,
             denial,
+            denial_headers,
             refunds,
             keys,
             secrets,
@@ -32,7 +33,8 @@ pub fn hash(policy: &PolicySet) -> String {
         let plain = digest((name, headers, denial, refunds, keys, of_level(policy, root)));
         let requests = requests.iter().map(|item| digest((name, &item.entries)));
         let secrets = secrets.declarations().map(|declaration| digest((name, declaration)));
-        plain.wrapping_add(unordered(requests.chain(secrets)))
+        let own_headers = denial_headers.0.iter().map(|header| digest((name, header)));
+        plain.wrapping_add(unordered(requests.chain(secrets).chain(own_headers)))
     };
     format!("{:016x}", unordered(policy.domains().iter().map(of_domain)))
 }
@@ -99,6 +101,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
         headers,
         asks_for_headers,
         denial,
+        denial_headers,
         metadata,
         path,
         // These follow from the rule's place in the tree.
@@ -118,6 +121,7 @@ fn of_rule(policy: &PolicySet, rule: &Rule) -> u64 {
     let redact = path.iter().any(|step| secrets.declaration(step.key.as_bytes()) == Some(true));
     digest((limits, replaces, quota_mode, detailed_metric, redact, headers, denial, metadata))
         .wrapping_add(shows_prices.into())
+        .wrapping_add(unordered(denial_headers.0.iter().map(digest)))
 }
 
 fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {

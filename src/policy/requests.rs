@@ -13,31 +13,36 @@ use super::{
 
 const MAX_DESCRIPTORS: usize = 64;
 const MAX_ENTRIES: usize = 32;
-const VARIABLES: &str = "$address, $method, $host, $path, $header.NAME and $header.NAME?";
+const VARIABLES: &str = "$address, $method, $host, $path, $header.NAME and $query.NAME";
 
 /// Where an entry's value comes from.
 #[derive(Clone, Debug, PartialEq)]
 pub enum ValueSource {
     Text(Bytes),
-    /// A header's value. If the header is missing, the caller's address is used, normalized by `fallback`.
-    Header {
-        name: HeaderName,
+    /// If the input is missing, the caller's address is used, normalized by `fallback`.
+    OrAddress {
+        input: Input,
         fallback: AddressType,
         /// Whether the entry's key has `type: address`, which itself reduces an address to its network.
         is_address: bool,
     },
-    /// A header's value. If the header is missing, the descriptor is left out.
-    OptionalHeader(HeaderName),
+    /// If the input is missing, the descriptor is left out.
+    Optional(Input),
     /// The last address in `X-Forwarded-For`.
     Address,
     /// The whole `X-Forwarded-For` list, for a key with `type: address`, which picks one by `hops`.
     Addresses,
-    /// `X-Forwarded-Method`.
     Method,
-    /// `X-Forwarded-Host`, normalized.
     Host,
-    /// `X-Forwarded-Uri`, without its query.
     Path,
+}
+
+/// Something that a client may send or leave out.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Input {
+    Header(HeaderName),
+    /// A query parameter, whose name keeps its letter case.
+    Query(String),
 }
 
 /// One item of `requests`.
@@ -134,12 +139,10 @@ fn read_source(
 ) -> Result<ValueSource, Problem> {
     let (text, variable) = (field.text(), variable(field));
     let is_address = keys.address_type_of(field.key.as_bytes()).is_some();
-    if let Some(name) = variable.strip_prefix("$header.") {
-        let parse =
-            |name: &str| name.parse().map_err(|_| field.invalid("must name an HTTP header"));
-        return Ok(match name.strip_suffix('?') {
-            Some(name) => ValueSource::OptionalHeader(parse(name)?),
-            None => ValueSource::Header { name: parse(name)?, fallback, is_address },
+    if let Some(input) = read_input(field)? {
+        return Ok(match variable.ends_with('?') {
+            true => ValueSource::Optional(input),
+            false => ValueSource::OrAddress { input, fallback, is_address },
         });
     }
     Ok(match &*variable {
@@ -162,6 +165,22 @@ fn read_source(
             ValueSource::Text(text.to_owned().into())
         }
     })
+}
+
+/// Reads `$header.NAME` or `$query.NAME`, which may end in a question mark.
+fn read_input(field: &Field) -> Result<Option<Input>, Problem> {
+    let text = field.text().trim();
+    let (kind, name) = text.strip_suffix('?').unwrap_or(text).split_once('.').unwrap_or_default();
+    Ok(Some(match &*kind.to_ascii_lowercase() {
+        "$header" => {
+            Input::Header(name.parse().map_err(|_| field.invalid("must name an HTTP header"))?)
+        }
+        "$query" if name.is_empty() || name.contains(['?', '=', '&']) => {
+            return Err(field.invalid("must name a query parameter"));
+        }
+        "$query" => Input::Query(name.to_owned()),
+        _ => return Ok(None),
+    }))
 }
 
 /// Fails if an item of `requests` can reach a limit that the gate can never charge. Warns about items that

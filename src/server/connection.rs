@@ -38,6 +38,8 @@ use crate::{
     time,
 };
 
+/// The most that an HTTP/1.1 request line and its headers may take together.
+const MOST_HEAD_BYTES: usize = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for a connection's first call, and for each HTTP request's headers.
@@ -199,7 +201,8 @@ impl ConnectionHandler {
         let connection = http1::Builder::new()
             .timer(TokioTimer::new())
             .header_read_timeout(IDLE_TIMEOUT)
-            .max_buf_size(64 << 10)
+            .max_header_size(MOST_HEAD_BYTES)
+            .max_buf_size(2 * MOST_HEAD_BYTES)
             // nginx passes control bytes on to the gate. A header that has one is treated as missing.
             .ignore_invalid_headers(matches!(protocol, Protocol::Http { .. }))
             .serve_connection(TokioIo::new(stream), service);

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use clap::ValueEnum;
 use indexmap::IndexSet;
+use jiff::{SignedDuration, Timestamp};
 use smallvec::SmallVec;
 
 use super::cell::Cell;
@@ -21,7 +22,8 @@ pub enum LogFormat {
 }
 
 /// A line's fields in order, with the brackets or quotes around them. `_` is skipped. `request` is split into
-/// several columns, `client` loses its port, and the `seconds` fields are summed as `duration`.
+/// several columns, `client` loses its port, and the `seconds` fields are summed as `duration`. A line that
+/// stops before its `start_time` gets one from those and from `end`.
 const ENVOY: &str = r#"[start_time] "request" response_code response_flags bytes_received bytes_sent
     duration upstream_service_time "x_forwarded_for" "user_agent" "request_id" "authority" "upstream_host""#;
 const ISTIO: &str = r#"[start_time] "request" response_code response_flags response_code_details
@@ -31,12 +33,13 @@ const ISTIO: &str = r#"[start_time] "request" response_code response_flags respo
     requested_server_name route_name"#;
 const COMBINED: &str = r#"remote_address _ remote_user [start_time] "request" response_code bytes_sent
     "referer" "user_agent""#;
-const ALB: &str = r#"_ _ _ client upstream_host seconds seconds seconds response_code _ bytes_received
+const ALB: &str = r#"_ end _ client upstream_host seconds seconds seconds response_code _ bytes_received
     bytes_sent "request" "user_agent" _ _ _ "request_id" "requested_server_name" "_" _ start_time"#;
 
 /// The common log format has only this many of the combined format's fields.
 const COMMON_FIELDS: usize = 7;
-const GZIP: &[u8] = b"\x1f\x8b";
+/// A load balancer's line may stop after this many fields, since the rest were added over the years.
+const LEAST_ALB_FIELDS: usize = 14;
 
 pub type Cells<'a> = SmallVec<[Cell<'a>; 6]>;
 
@@ -55,6 +58,7 @@ enum Use {
     Request,
     Client,
     Seconds,
+    End,
 }
 
 pub struct LogReader {
@@ -95,6 +99,7 @@ impl LogReader {
                 "request" => Use::Request,
                 "client" => Use::Client,
                 "seconds" => Use::Seconds,
+                "end" => Use::End,
                 name => Use::Column(name),
             };
             (wrap_of(word.as_bytes()), purpose)
@@ -131,7 +136,8 @@ impl LogReader {
             }
             Use::Request => vec!["method", "path", "protocol"],
             Use::Client => vec!["remote_address"],
-            Use::Seconds => vec!["duration"],
+            Use::Seconds => vec!["duration", "start_time"],
+            Use::End => vec!["start_time"],
         }
     }
 
@@ -139,7 +145,6 @@ impl LogReader {
         self.try_read(line).map_err(|field| match LogFormat::of(line) {
             Some(other) => format!("this looks like --format {}", other.name()),
             None if line.starts_with(b"{") => "this is JSON, which needs no --format".to_owned(),
-            None if line.starts_with(GZIP) => "this is gzip: pipe it through zcat".to_owned(),
             None => format!(
                 "not a line of the format {}, from its field {field} on",
                 self.format.name()
@@ -150,15 +155,25 @@ impl LogReader {
     /// Fails with the number of the first field that does not fit.
     fn try_read<'a>(&self, line: &'a [u8]) -> Result<Cells<'a>, usize> {
         let (mut cells, mut rest, mut seconds) = (Cells::new(), line, Some(0.0));
+        let mut end = &[][..];
         for (number, &(wrap, purpose)) in (1_usize..).zip(&self.fields) {
             if rest.is_empty() && self.format == LogFormat::Combined && number == COMMON_FIELDS + 1
             {
                 return Ok(cells);
             }
+            if rest.is_empty() && self.format == LogFormat::Alb && number > LEAST_ALB_FIELDS {
+                let text = start_before(end, seconds.unwrap_or(0.0)).ok_or(2_usize)?;
+                cells.push(Cell {
+                    column: "start_time".into(),
+                    text: Some(text.into_bytes().into()),
+                });
+                break;
+            }
             let text;
             (text, rest) = self.take(wrap, rest).ok_or(number)?;
             match purpose {
                 Use::None => {}
+                Use::End => end = text,
                 Use::Request => self.add_request(text, &mut cells),
                 Use::Client => cells.push(cell("remote_address", without_port(text))),
                 Use::Seconds => {
@@ -237,6 +252,11 @@ fn cell<'a>(column: &'static str, text: &'a [u8]) -> Cell<'a> {
 fn without_port(client: &[u8]) -> &[u8] {
     let host = memchr::memrchr(b':', client).map_or(client, |at| &client[..at]);
     host.strip_prefix(b"[").and_then(|host| host.strip_suffix(b"]")).unwrap_or(host)
+}
+
+fn start_before(end: &[u8], seconds: f64) -> Option<String> {
+    let end: Timestamp = str::from_utf8(end).ok()?.parse().ok()?;
+    Some(end.checked_sub(SignedDuration::try_from_secs_f64(seconds).ok()?).ok()?.to_string())
 }
 
 /// A load balancer writes -1 for a stage that never ended.

@@ -2,11 +2,21 @@
 
 use std::borrow::Cow;
 
-/// A row's time is in the first of these columns that it has. Envoy and log shippers use the later names.
-pub const TIME_COLUMNS: [&str; 4] = ["time", "start_time", "timestamp", "@timestamp"];
+/// As many columns as a spreadsheet can have. It may save them all, even if they are empty.
+pub const MAX_COLUMNS: usize = 16_384;
 
 pub struct Cell<'a> {
     pub column: Cow<'a, str>,
     /// None if it is empty.
     pub text: Option<Cow<'a, [u8]>>,
+}
+
+impl Cell<'_> {
+    pub fn is(&self, column: &str) -> bool {
+        self.column.eq_ignore_ascii_case(column)
+    }
+}
+
+pub fn too_many_columns() -> String {
+    format!("a trace has at most {MAX_COLUMNS} columns")
 }

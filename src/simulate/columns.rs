@@ -9,8 +9,9 @@ use indexmap::IndexSet;
 
 use super::{
     Arrival,
-    cell::{Cell, TIME_COLUMNS},
-    values::{Cost, read_amount, read_cost, read_duration, read_time},
+    cell::Cell,
+    timing::{self, Proxy, TIME_COLUMNS, Timing, Units},
+    values::{Cost, read_amount, read_cost},
 };
 use crate::{
     features::pricing::Amounts,
@@ -56,7 +57,9 @@ impl FromStr for DescriptorSpec {
     }
 }
 
+#[derive(Clone)]
 pub struct Columns {
+    units: Units,
     domain: Option<Bytes>,
     specs: Vec<DescriptorSpec>,
     /// The policy's keys, indexed by their lower-case form, so that a column's name matches in any case.
@@ -80,6 +83,7 @@ impl Columns {
         policy: &PolicySet,
         domain: Option<String>,
         specs: Vec<DescriptorSpec>,
+        units: Units,
         settles: bool,
     ) -> Result<Self> {
         if let Some(name) = domain.as_ref().filter(|name| policy.domain(name.as_bytes()).is_none())
@@ -102,6 +106,7 @@ impl Columns {
             })
             .collect();
         Ok(Self {
+            units,
             domain: domain.or(only).map(Into::into),
             specs,
             keys,
@@ -112,6 +117,26 @@ impl Columns {
             settles,
             has_sent: false,
         })
+    }
+
+    /// Adds what a copy has seen in another file.
+    pub fn merge(&mut self, other: Self) {
+        self.unseen.retain(|name| other.unseen.contains(name));
+        self.unfilled.retain(|name| other.unfilled.contains(name));
+        self.has_sent |= other.has_sent;
+    }
+
+    /// Fails if the row is from a proxy's log, and no `--descriptor` says which of its many columns count.
+    pub fn check_picked(&self, cells: &[Cell]) -> Result<()> {
+        match self.specs.is_empty().then(|| Proxy::of(cells)).flatten() {
+            Some(Proxy::Caddy) => {
+                bail!("Caddy's log needs --descriptor, as in remote_address=request.remote_ip")
+            }
+            Some(Proxy::Traefik) => {
+                bail!("Traefik's log needs --descriptor, as in remote_address=ClientHost")
+            }
+            None => Ok(()),
+        }
     }
 
     /// Call after the last row. Fails if nothing was sent, and returns a warning if a descriptor never was.
@@ -147,7 +172,9 @@ impl Columns {
             };
             let header = format!("{:.600}", format!("{names:?}"));
             if TIME_COLUMNS.iter().all(|name| count(name) == 0) {
-                bail!("the first line must name the columns, `time` among them: it has {header}");
+                bail!(
+                    "a line at the top must name the columns, `time` among them: the first has {header}"
+                );
             }
             let mut seen = HashSet::default();
             let is_repeated =
@@ -165,24 +192,19 @@ impl Columns {
 
     /// Makes a call of one row. As in Envoy, a descriptor that lacks one of its columns is not sent.
     pub fn read(&mut self, cells: &[Cell]) -> Result<Arrival, String> {
-        let find =
-            |wanted: &str| cells.iter().position(|cell| cell.column.eq_ignore_ascii_case(wanted));
+        let find = |wanted: &str| cells.iter().position(|cell| cell.is(wanted));
         self.unseen.retain(|name| find(name).is_none());
         let text = |index: Option<usize>| cells[index?].text.as_deref();
         let filled = |index| text(index).filter(|value| *value != b"-");
         self.unfilled.retain(|name| filled(find(name)).is_none());
-        let time = TIME_COLUMNS.into_iter().find_map(find);
         let cost = find("cost");
         let domain = find("domain");
-        let at = read_time(&String::from_utf8_lossy(text(time).ok_or("`time` is missing")?))?;
+        let Timing { start: at, duration, time_column } =
+            timing::read(cells, self.units, self.settles)?;
         let Cost { amount, refund } = text(cost)
             .map_or(Ok(Cost { amount: 1, refund: false }), |cost| {
                 read_cost(&String::from_utf8_lossy(cost))
             })?;
-        let duration_column = find("duration");
-        let duration = filled(duration_column.filter(|_| self.settles));
-        let duration =
-            duration.map(|text| read_duration(&String::from_utf8_lossy(text))).transpose()?;
         let (mut amounts, mut amount_columns) = (Amounts::new(), Vec::new());
         for name in &self.amounts {
             let column = find(name);
@@ -197,11 +219,13 @@ impl Columns {
         let descriptor = |entries| Descriptor { refund, ..Descriptor::costing(entries, amount) };
 
         let descriptors = if self.specs.is_empty() {
-            let duration = duration_column.filter(|_| !self.keys.contains_key("duration"));
+            let duration = find("duration").filter(|_| !self.keys.contains_key("duration"));
             let others = cells
                 .iter()
                 .enumerate()
-                .filter(|(index, _)| ![time, cost, domain, duration].contains(&Some(*index)))
+                .filter(|(index, _)| {
+                    ![Some(time_column), cost, domain, duration].contains(&Some(*index))
+                })
                 .filter(|(index, _)| !amount_columns.contains(index));
             let others = others.filter_map(|(_, cell)| {
                 let value = Bytes::copy_from_slice(cell.text.as_ref()?);

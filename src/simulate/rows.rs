@@ -1,74 +1,130 @@
 //! Reads a trace's rows, from CSV, JSON Lines or a text log.
 
-use std::{
-    borrow::Cow,
-    fmt,
-    io::{BufRead, Cursor, Read, Take},
-};
+use std::io::{BufRead, Cursor, Read, Take};
 
 use anyhow::{Result, bail, ensure};
-use serde::{
-    Deserialize, Deserializer,
-    de::{MapAccess, Visitor},
-};
-use serde_json::value::RawValue;
 
 use super::{
     access_log::{LogFormat, LogReader},
-    cell::{Cell, TIME_COLUMNS},
+    cell::{Cell, MAX_COLUMNS, too_many_columns},
+    container, json,
+    timing::{Proxy, TIME_COLUMNS},
 };
 use crate::files::{SizeLimit, decoded, for_each_line, read_line};
 
-/// A container's log may start with up to this many lines that are not part of the trace.
+/// A trace may start with up to this many lines that are not part of it, such as a title or a container's start-up.
 pub const MAX_PREAMBLE_LINES: usize = 1_000;
 const MAX_PREAMBLE_BYTES: usize = 4 << 20;
-const LINE: SizeLimit = SizeLimit { what: "a line", bytes: 4 << 20 };
-/// As many columns as a spreadsheet can have. It may save them all, even if they are empty.
-const MAX_COLUMNS: usize = 16_384;
+pub const LINE: SizeLimit = SizeLimit { what: "a line", bytes: 4 << 20 };
 const CSV_BUFFER_BYTES: usize = 8 << 10;
 
-/// Calls `on_row` with each line's number, and its cells or an error. If the columns' names are known in
-/// advance, `check_header` gets them first. Columns that are not `wanted` may be left out.
+pub enum Row<'a> {
+    Cells(&'a [Cell<'a>]),
+    /// One of a proxy's own messages, between the lines of its access log.
+    Message,
+    Unreadable(String),
+}
+
+/// Calls `on_row` with each line's number and row. If the columns' names are known in advance, `check_header`
+/// gets them first. Columns that are not `wanted` may be left out.
 pub fn read_rows(
     input: impl Read,
     format: Option<LogFormat>,
     wanted: &[String],
     check_header: impl FnOnce(&[String]) -> Result<()>,
-    mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
+    mut on_row: impl FnMut(u64, Row) -> Result<()>,
 ) -> Result<()> {
-    let mut input = decoded(input);
+    let mut input = container::unwrapped(decoded(input))?;
     if let Some(format) = format {
         let reader = LogReader::new(format);
         check_header(&reader.columns())?;
         let reader =
             reader.only(|column| wanted.iter().any(|name| name.eq_ignore_ascii_case(column)));
-        return for_each_line(input, LINE, |number, line| {
-            on_row(number, reader.read(line).as_deref().map_err(Clone::clone))
+        return for_each_line(input, LINE, |number, line| match reader.read(line) {
+            Ok(cells) => on_row(number, Row::Cells(&cells)),
+            Err(cause) => on_row(number, Row::Unreadable(cause)),
         });
     }
-    let (mut head, mut blank_lines) = (Vec::new(), 0);
-    loop {
-        ensure!(read_line(&mut input, &mut head, LINE)?, "the trace is empty");
-        // A spreadsheet saves a blank row as its delimiters.
-        if !head.iter().all(|byte| byte.is_ascii_whitespace() || b",;\"".contains(byte)) {
+    let head = read_head(&mut input)?;
+    let lines: Vec<_> = head.split_inclusive(|&byte| byte == b'\n').collect();
+    match find_layout(&lines)? {
+        Layout::Empty => Ok(()),
+        Layout::Csv { header, delimiter } => {
+            let input = Cursor::new(lines[header..].concat()).chain(input);
+            let before = header as u64;
+            read_csv(input, delimiter, before, check_header, |number, row| {
+                on_row(before + number, row)
+            })
+        }
+        Layout::Json => {
+            let is_of_proxy = lines
+                .iter()
+                .any(|line| json::read(line, &[]).is_ok_and(|row| Proxy::of(&row).is_some()));
+            read_json(head.chain(input), is_of_proxy, wanted, on_row)
+        }
+    }
+}
+
+/// Reads the lines among which the trace's first one must be.
+fn read_head(input: &mut impl BufRead) -> Result<Vec<u8>> {
+    let (mut head, mut lines) = (Vec::new(), 0);
+    while lines < MAX_PREAMBLE_LINES && head.len() <= MAX_PREAMBLE_BYTES {
+        let start = head.len();
+        if !read_line(input, &mut head, LINE)? {
             break;
         }
-        (head, blank_lines) = (Vec::new(), blank_lines + 1);
+        lines += usize::from(!is_blank(&head[start..]));
     }
-    let count = |delimiter: &u8| head.iter().filter(|byte| *byte == delimiter).count();
-    let delimiter = [b'\t', b';', b','].into_iter().max_by_key(count).unwrap_or(b',');
-    let is_json = !names_a_time(&head, delimiter) && find_json(&mut input, &mut head)?;
-    let input = Cursor::new(head).chain(input);
-    let mut on_row = |number, row: Result<&[Cell], String>| on_row(blank_lines + number, row);
-    if !is_json {
-        return read_csv(input, delimiter, blank_lines, check_header, on_row);
+    Ok(head)
+}
+
+/// A spreadsheet saves a blank row as its delimiters.
+fn is_blank(line: &[u8]) -> bool {
+    line.iter().all(|byte| byte.is_ascii_whitespace() || b",;\"".contains(byte))
+}
+
+enum Layout {
+    Empty,
+    Json,
+    /// `header` is the position of the line that names the columns.
+    Csv {
+        header: usize,
+        delimiter: u8,
+    },
+}
+
+/// Fails on a JSON array or a text log.
+fn find_layout(lines: &[&[u8]]) -> Result<Layout> {
+    let Some(first) = lines.iter().position(|line| !is_blank(line)) else {
+        return Ok(Layout::Empty);
+    };
+    // Excel's way to name the delimiter.
+    let declared = match lines[first].trim_ascii() {
+        [b's' | b'S', b'e' | b'E', b'p' | b'P', b'=', delimiter] => Some(*delimiter),
+        _ => None,
+    };
+    let delimiter_of = |line: &[u8]| {
+        let count = |delimiter: &u8| line.iter().filter(|byte| *byte == delimiter).count();
+        declared.or([b'\t', b';', b','].into_iter().max_by_key(count)).unwrap_or(b',')
+    };
+    let csv = |header: usize| Layout::Csv { header, delimiter: delimiter_of(lines[header]) };
+    let is_header = |line: &&[u8]| names_a_time(line, delimiter_of(line));
+    if is_header(&lines[first]) {
+        return Ok(csv(first));
     }
-    for_each_line(input, LINE, |number, line| match serde_json::from_slice::<JsonRow>(line) {
-        Ok(row) => on_row(number, Ok(&row.0)),
-        Err(error) => {
-            on_row(number, Err(format!("not a JSON object: {error}").replace(" at line 1", ",")))
+    let after_bracket = lines[first].trim_ascii().strip_prefix(b"[").map(<[u8]>::trim_ascii);
+    if let Some([] | [b'{' | b']', ..]) = after_bracket {
+        bail!("this is a JSON array: a trace has one object on each line");
+    }
+    for line in lines.iter().map(|line| line.trim_ascii()) {
+        if line.starts_with(b"{") {
+            return Ok(Layout::Json);
         }
-    })
+        if let Some(format) = LogFormat::of(line) {
+            bail!("this looks like an access log in text: give --format {}", format.name());
+        }
+    }
+    Ok(csv(lines.iter().position(is_header).unwrap_or(first)))
 }
 
 fn names_a_time(line: &[u8], delimiter: u8) -> bool {
@@ -77,27 +133,20 @@ fn names_a_time(line: &[u8], delimiter: u8) -> bool {
     })
 }
 
-/// Appends lines to `head`, and returns whether one starts a JSON object. Fails on a JSON array or text log.
-fn find_json(input: &mut impl BufRead, head: &mut Vec<u8>) -> Result<bool> {
-    let after_bracket = head.trim_ascii().strip_prefix(b"[").map(<[u8]>::trim_ascii);
-    if let Some([] | [b'{' | b']', ..]) = after_bracket {
-        bail!("this is a JSON array: a trace has one object on each line");
-    }
-    let mut start = 0;
-    for _ in 0..MAX_PREAMBLE_LINES {
-        let line = head[start..].trim_ascii();
-        if line.starts_with(b"{") {
-            return Ok(true);
-        }
-        if let Some(format) = LogFormat::of(line) {
-            bail!("this looks like an access log in text: give --format {}", format.name());
-        }
-        start = head.len();
-        if start > MAX_PREAMBLE_BYTES || !read_line(input, head, LINE)? {
-            break;
-        }
-    }
-    Ok(false)
+/// In a log that `is_of_proxy`, a line that describes no request is one of the proxy's own messages.
+fn read_json(
+    input: impl BufRead,
+    is_of_proxy: bool,
+    wanted: &[String],
+    mut on_row: impl FnMut(u64, Row) -> Result<()>,
+) -> Result<()> {
+    let nested: Vec<_> = wanted.iter().filter(|name| name.contains('.')).cloned().collect();
+    for_each_line(input, LINE, |number, line| match json::read(line, &nested) {
+        Ok(cells) if is_of_proxy && Proxy::of(&cells).is_none() => on_row(number, Row::Message),
+        Ok(cells) => on_row(number, Row::Cells(&cells)),
+        Err(_) if is_of_proxy && !line.starts_with(b"{") => on_row(number, Row::Message),
+        Err(cause) => on_row(number, Row::Unreadable(cause)),
+    })
 }
 
 fn read_csv(
@@ -105,7 +154,7 @@ fn read_csv(
     delimiter: u8,
     lines_before: u64,
     check_header: impl FnOnce(&[String]) -> Result<()>,
-    mut on_row: impl FnMut(u64, Result<&[Cell], String>) -> Result<()>,
+    mut on_row: impl FnMut(u64, Row) -> Result<()>,
 ) -> Result<()> {
     let mut reader = csv::ReaderBuilder::new()
         .delimiter(delimiter)
@@ -129,20 +178,24 @@ fn read_csv(
             continue;
         }
         if record.as_slice().contains(&b'\n') {
-            on_row(start, Err("a quoted cell runs on over several lines".to_owned()))?;
+            on_row(start, Row::Unreadable("a quoted cell runs on over several lines".to_owned()))?;
         } else if record.len() < names.len()
             || texts().skip(names.len()).any(|text| !text.is_empty())
         {
             on_row(
                 number,
-                Err(format!("{} cells, where the header has {}", record.len(), names.len())),
+                Row::Unreadable(format!(
+                    "{} cells, where the header has {}",
+                    record.len(),
+                    names.len()
+                )),
             )?;
         } else {
             let cells = names.iter().zip(texts()).map(|(name, text)| Cell {
                 column: name.into(),
                 text: (!text.is_empty()).then(|| text.into()),
             });
-            on_row(number, Ok(&cells.collect::<smallvec::SmallVec<[Cell; 8]>>()))?;
+            on_row(number, Row::Cells(&cells.collect::<smallvec::SmallVec<[Cell; 8]>>()))?;
         }
     }
     Ok(())
@@ -159,48 +212,4 @@ fn read_record(
     let is_read = reader.read_byte_record(record)?;
     ensure!(reader.get_ref().limit() > 0, "line {line}: {LINE}, or a quote is never closed");
     Ok(is_read)
-}
-
-fn too_many_columns() -> String {
-    format!("a trace has at most {MAX_COLUMNS} columns")
-}
-
-/// An object's members in their order, borrowed where they can be.
-struct JsonRow<'a>(Vec<Cell<'a>>);
-
-#[derive(Deserialize)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
-impl<'a> Deserialize<'a> for JsonRow<'a> {
-    fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(Vec::with_capacity(8)))
-    }
-}
-
-impl<'a> Visitor<'a> for JsonRow<'a> {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((Text(name), raw)) = map.next_entry::<Text, &RawValue>()? {
-            if self.0.len() == MAX_COLUMNS {
-                return Err(serde::de::Error::custom(too_many_columns()));
-            }
-            let text = match raw.get() {
-                "null" | "\"\"" => None,
-                quoted if quoted.starts_with('"') => {
-                    match serde_json::from_str(quoted).map_err(serde::de::Error::custom)? {
-                        Text(Cow::Borrowed(text)) => Some(text.as_bytes().into()),
-                        Text(Cow::Owned(text)) => Some(text.into_bytes().into()),
-                    }
-                }
-                other => Some(other.as_bytes().into()),
-            };
-            self.0.push(Cell { column: name, text });
-        }
-        Ok(self)
-    }
 }

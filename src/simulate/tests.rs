@@ -4,10 +4,13 @@ use std::io::{self, Read};
 
 use fastrand::Rng;
 
-use super::{Columns, LogFormat, LogReader, read_rows};
+use super::{
+    Columns, LogFormat, LogReader, Units,
+    rows::{Row, read_rows},
+};
 use crate::policy::testing::{damaged, fuzz, rules};
 
-const SAMPLES: [(Option<LogFormat>, &str); 6] = [
+const SAMPLES: [(Option<LogFormat>, &str); 8] = [
     (Some(LogFormat::Envoy), include_str!("../../tests/logs/envoy.log")),
     (Some(LogFormat::Istio), include_str!("../../tests/logs/istio.log")),
     (Some(LogFormat::Combined), include_str!("../../tests/logs/combined.log")),
@@ -19,6 +22,11 @@ const SAMPLES: [(Option<LogFormat>, &str); 6] = [
     (
         None,
         "up\n{\"start_time\": \"2026-03-01T12:00:00Z\", \"path\": \"\\u00e9\", \"duration\": 3}\n",
+    ),
+    (None, include_str!("../../tests/logs/caddy.log")),
+    (
+        None,
+        "2026-03-01T12:00:00Z stdout P {\"time\": 1, \n2026-03-01T12:00:00Z stdout F \"path\": 2}\n",
     ),
 ];
 
@@ -67,10 +75,14 @@ fn rows(input: impl Read, format: Option<LogFormat>, columns: &mut Columns) -> V
     let outcome = read_rows(
         input,
         format,
-        &[columns.wanted(), vec!["path".into()]].concat(),
+        &[columns.wanted(), vec!["path".into(), "request.headers.x-api-key".into()]].concat(),
         columns.header_check(),
-        |line, cells| {
-            let arrival = cells.and_then(|cells| columns.read(cells));
+        |line, row| {
+            let arrival = match row {
+                Row::Cells(cells) => columns.read(cells),
+                Row::Message => Err("a message".into()),
+                Row::Unreadable(cause) => Err(cause),
+            };
             rows.push(format!("{line} {:?}", arrival.map(|one| (one.at, one.duration))));
             Ok(())
         },
@@ -82,7 +94,7 @@ fn rows(input: impl Read, format: Option<LogFormat>, columns: &mut Columns) -> V
 #[test]
 fn a_damaged_trace_reads_the_same_in_any_pieces() {
     let policy = rules("- { key: path, rate_limit: { unlimited: true } }");
-    let columns = || Columns::new(&policy, None, Vec::new(), true).unwrap();
+    let columns = || Columns::new(&policy, None, Vec::new(), Units::default(), true).unwrap();
     fuzz(|rng| {
         let (format, sample) = SAMPLES[rng.usize(..SAMPLES.len())];
         let trace = damaged(rng, sample.repeat(2).as_bytes());

@@ -94,7 +94,7 @@ pub enum Wakeup {
     Answered,
     /// The client has work of its own for [`Client::send`].
     WorkIsDue,
-    /// The server has hung up while nothing was in flight. The breaker stays closed.
+    /// The connection must be replaced, and nothing is in flight. The breaker stays closed.
     Closed,
     /// The batches in flight will get no answer. The breaker opens.
     Failed(anyhow::Error),

@@ -9,6 +9,7 @@ mod database;
 mod errors;
 mod expiry;
 mod ledger;
+mod login;
 mod prepared;
 pub mod queries;
 mod replicas;
@@ -21,7 +22,7 @@ use std::{sync::Arc, thread, time::Duration};
 
 use async_trait::async_trait;
 
-pub use self::settings::{PostgresSettings, PostgresUrl};
+pub use self::settings::{ConnectionString, PostgresSettings};
 use self::{
     client::DatabaseClient,
     database::Database,

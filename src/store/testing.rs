@@ -58,9 +58,8 @@ pub fn postgres_backend(
     metrics: StoreMetrics,
 ) -> Arc<PostgresStore> {
     let settings = PostgresSettings {
-        url: server.url().parse().unwrap(),
+        url: super::ConnectionString::read(&server.url(), ClientTls::default(), &|_| None).unwrap(),
         password_file: None,
-        tls: ClientTls::default(),
         key_prefix: "a \"test\"".into(),
         is_shadow: false,
         timeout: Duration::from_secs(60),

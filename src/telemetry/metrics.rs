@@ -117,7 +117,7 @@ impl Metrics {
 
     /// Registers one store's metrics. They have a `store` label only if there are `several` stores.
     pub fn of_store(&self, name: &str, several: bool) -> StoreMetrics {
-        self.with(|| StoreMetrics::register(several.then_some(name)))
+        self.with(|| StoreMetrics::register(name, several))
     }
 
     pub fn gate_answered(&self, result: GateResult) {

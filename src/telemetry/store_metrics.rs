@@ -26,6 +26,8 @@ impl FailureLabel {
 
 #[derive(Clone)]
 pub struct StoreMetrics {
+    /// The store's name, for errors and the log. A store lasts as long as the process.
+    pub name: &'static str,
     labels: Vec<Label>,
     duration: Histogram,
     batch_size: Histogram,
@@ -66,14 +68,15 @@ impl Troubles {
 
 impl StoreMetrics {
     /// Registers the metrics in the current recorder.
-    pub(super) fn register(name: Option<&str>) -> Self {
-        let labels: Vec<_> =
-            name.iter().map(|&name| Label::new("store", name.to_owned())).collect();
+    pub(super) fn register(name: &str, is_labelled: bool) -> Self {
+        let name = &*name.to_owned().leak();
+        let labels = Vec::from_iter(is_labelled.then(|| Label::new("store", name)));
         let failures = |cause| {
             let labels = [labels.clone(), vec![Label::new("cause", cause)]].concat();
             counter!("penstock_store_failures_total", labels)
         };
         Self {
+            name,
             duration: histogram!("penstock_store_duration_seconds", labels.clone()),
             batch_size: histogram!("penstock_store_batch_size", labels.clone()),
             failures: FailureLabel::NAMES.map(failures),

@@ -1,6 +1,6 @@
 //! Verifies a peer's certificate as rustls does, with two exceptions. A self-signed certificate that is
-//! itself in the CA file is accepted, as in OpenSSL and Go. With `any_name`, the server's name is not
-//! checked.
+//! itself in the CA file is accepted, as in OpenSSL and Go. And [`Checks`] can relax the check of the
+//! server's name.
 
 use std::sync::Arc;
 
@@ -14,13 +14,22 @@ use rustls::{
     pki_types::{CertificateDer, ServerName, UnixTime},
     server::danger::{ClientCertVerified, ClientCertVerifier},
 };
+use x509_cert::{
+    Certificate,
+    der::{
+        Decode,
+        oid::db::{rfc4519::COMMON_NAME, rfc5280::ID_CE_SUBJECT_ALT_NAME},
+    },
+};
+
+use super::Checks;
 
 #[derive(Debug)]
 pub struct ServerVerifier {
     pub usual: Arc<WebPkiServerVerifier>,
     /// The certificates in the CA file.
     pub trusted: Vec<CertificateDer<'static>>,
-    pub any_name: bool,
+    pub checks: Checks,
 }
 
 #[derive(Debug)]
@@ -65,6 +74,36 @@ macro_rules! usual_signature_checks {
     };
 }
 
+impl ServerVerifier {
+    fn accepts_other_name(&self, leaf: &CertificateDer, name: &ServerName) -> bool {
+        match self.checks {
+            Checks::Name => false,
+            Checks::NameOrCommonName => has_only_common_name(leaf, &name.to_str()),
+            Checks::Issuer | Checks::Nothing => true,
+        }
+    }
+}
+
+/// Whether the certificate has no `subjectAltName`, and a common name that matches the host.
+fn has_only_common_name(leaf: &CertificateDer, host: &str) -> bool {
+    let Ok(Certificate { tbs_certificate: leaf, .. }) = Certificate::from_der(leaf) else {
+        return false;
+    };
+    let has_alt_name =
+        leaf.extensions.iter().flatten().any(|it| it.extn_id == ID_CE_SUBJECT_ALT_NAME);
+    let mut attributes = leaf.subject.0.iter().flat_map(|part| part.0.iter());
+    let wildcard = host.split_once('.').map(|(_, domain)| format!("*.{domain}"));
+    let matches = |common: &[u8]| {
+        wildcard
+            .as_deref()
+            .into_iter()
+            .chain([host])
+            .any(|name| name.as_bytes().eq_ignore_ascii_case(common))
+    };
+    !has_alt_name
+        && attributes.find(|it| it.oid == COMMON_NAME).is_some_and(|it| matches(it.value.value()))
+}
+
 impl ServerCertVerifier for ServerVerifier {
     fn verify_server_cert(
         &self,
@@ -85,7 +124,7 @@ impl ServerCertVerifier for ServerVerifier {
             // The name is checked last, so a certificate that fails on it has a valid chain.
             Err(Error::InvalidCertificate(
                 CertificateError::NotValidForName | CertificateError::NotValidForNameContext { .. },
-            )) if self.any_name => Ok(ServerCertVerified::assertion()),
+            )) if self.accepts_other_name(leaf, name) => Ok(ServerCertVerified::assertion()),
             verdict => verdict,
         }
     }

@@ -202,9 +202,12 @@ fn the_binary_its_metric_the_chart_and_the_docs_name_one_version() {
     assert_eq!(server.metric(&format!(r#"penstock_build_info{{version="{version}"}}"#)), 1.0);
     let chart = &documents(&read(&format!("{CHART}/Chart.yaml")))[0];
     assert_eq!([&chart["version"], &chart["appVersion"]], [version; 2]);
-    for file in
-        ["deploy/Dockerfile", "deploy/kubernetes/envoy-gateway-values.yaml", "docs/deploying.md"]
-    {
+    for file in [
+        "deploy/Dockerfile",
+        "deploy/ai-gateways/envoy-ai-gateway.yaml",
+        "deploy/kubernetes/envoy-gateway-values.yaml",
+        "docs/deploying.md",
+    ] {
         assert_eq!(
             captures(r"penstock:(\d+\.[\d.]+)", &read(file)),
             [version.to_owned()].into(),

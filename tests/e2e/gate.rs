@@ -124,6 +124,7 @@ fn validate_finds_what_is_wrong_with_requests() {
         ("{ j: $address }", true, "can match no rule"),
         ("{ k: $adress }", true, "is taken as plain text"),
         ("{ k: $header.a b }", false, "must name an HTTP header"),
+        ("{ k: $query. }", false, "must name a query parameter"),
         ("{ k: }", false, "needs some text"),
         ("{}", false, "1 to 32 entries"),
         ("{ k: a }, { k: a }", false, "would pay twice"),

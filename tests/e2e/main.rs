@@ -5,6 +5,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod ai_gateways;
 mod auditing;
 mod billing;
 mod blocks;
@@ -13,6 +14,7 @@ mod callers;
 mod certificates;
 mod cluster;
 mod commands;
+mod connection_strings;
 mod control_planes;
 mod denial_bodies;
 mod deploying;
@@ -23,6 +25,7 @@ mod fault_run;
 mod full_store;
 mod gate;
 mod gate_defaults;
+mod gate_setups;
 mod granting;
 mod importing;
 mod input;

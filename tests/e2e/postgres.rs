@@ -1,13 +1,15 @@
 //! PostgreSQL as a store: exact, durable, and clear about what is wrong with it.
 
-use std::{collections::HashMap, fs, thread};
+mod failovers;
+
+use std::{fs, thread};
 
 use tempfile::NamedTempFile;
 
 use crate::support::{
     certificates::Authority,
     client::admitted_across,
-    load::{Load, Record},
+    load::Load,
     penstock::{Penstock, command, policy},
     postgres::Postgres,
     process::{Signal, assert_within, eventually, now, output_of},
@@ -82,48 +84,6 @@ fn statements_are_prepared_only_on_a_direct_connection() {
         let has_prepared = postgres.run("SELECT max(prepared) > 0 FROM seen");
         assert_eq!(has_prepared, if is_direct { "t" } else { "f" });
     }
-}
-
-#[test]
-fn every_admitted_call_is_reported_once_after_the_database_is_killed() {
-    let mut postgres = Postgres::start();
-    // Penstock must not trust such a default.
-    postgres.set("synchronous_commit", "off");
-    let servers = [(); 2].map(|()| on(&postgres.url(), &[]));
-    let owners: [fn(u64) -> String; 2] =
-        [|own| format!("closed=a{own} closed=all"), |own| format!("closed=b{own} closed=all")];
-    let loads =
-        [0, 1].map(|at| Load::start_within(16, servers[at].address("grpc"), None, owners[at]));
-    let await_all = |what, count, is: fn(&Record) -> bool| {
-        loads.iter().for_each(|load| {
-            load.await_answers(what, |all| all.iter().filter(|own| is(own)).count() >= count)
-        });
-    };
-    for _ in 0..3 {
-        await_all("calls are admitted", 50, Record::is_allowed);
-        postgres.kill();
-        await_all("calls are refused", 5, |own| !own.is_allowed());
-        postgres.restart();
-    }
-    await_all("calls are admitted", 50, Record::is_allowed);
-    let records = loads.map(Load::finish);
-
-    let mut expected = HashMap::new();
-    for (side, records) in ["a", "b"].iter().zip(&records) {
-        let admitted = records.iter().filter(|own| own.is_allowed());
-        expected.extend(admitted.map(|record| (format!("closed={side}{}", record.number), 1)));
-    }
-    expected.insert("closed=all".to_owned(), expected.len() as u64);
-    let read_row = |line: &str| {
-        let row: serde_json::Value = serde_json::from_str(line).unwrap();
-        (row["owner"].as_str().unwrap().to_owned(), row["used"].as_u64().unwrap())
-    };
-    // A call that was refused while its commit was in doubt is taken back after its answer.
-    eventually("the report has the admitted calls and no others", || {
-        let report = servers[0].manage("usage test --json").unwrap();
-        (report.lines().map(read_row).collect::<HashMap<_, _>>() == expected).then_some(())
-    });
-    assert_eq!(servers[0].metric("penstock_store_losses_total"), 0.0);
 }
 
 #[test]
@@ -299,4 +259,63 @@ fn a_database_that_publishes_all_its_tables_for_change_capture_still_limits() {
     let without_a_key = "SELECT count(*) FROM pg_publication_tables WHERE NOT EXISTS (
         SELECT FROM pg_index WHERE indisprimary AND indrelid = format('%I.%I', schemaname, tablename)::regclass)";
     assert_eq!(postgres.run(without_a_key), "0");
+}
+
+#[tokio::test]
+async fn text_that_the_databases_encoding_lacks_fails_only_its_own_calls() {
+    let postgres = Postgres::start();
+    postgres.run("CREATE DATABASE latin ENCODING 'LATIN1' TEMPLATE template0");
+    let server = on(&format!("{}?dbname=latin", postgres.url()), &[]);
+    let client = server.grpc().await;
+    let calls: Vec<_> =
+        (0..200).map(|n| if n % 4 == 0 { "window=日本" } else { "window=é" }).collect();
+    let answers = futures_util::future::join_all(calls.iter().map(|call| client.ask(call))).await;
+    assert_eq!(answers.iter().filter(|answer| answer.is_allowed()).count(), 50);
+    for (call, answer) in calls.iter().zip(&answers) {
+        assert_eq!(answer.is_degraded(), call.contains('日'), "{call}");
+    }
+    assert!(!server.process.log().contains("PostgreSQL is unavailable"));
+    assert!(server.logged("has failed a statement")[0]["error"].to_string().contains("LATIN1"));
+}
+
+#[test]
+fn a_user_who_cannot_read_the_overrides_is_unready_until_it_can() {
+    let postgres = Postgres::start();
+    on(&postgres.url(), &[]).stop();
+    postgres.run(
+        "CREATE USER meter PASSWORD 'p'; GRANT USAGE ON SCHEMA penstock TO meter;
+         GRANT ALL ON ALL TABLES IN SCHEMA penstock TO meter; REVOKE ALL ON penstock.override_log FROM meter",
+    );
+    let server = on(&postgres.url().replace("postgres@", "meter:p@"), &[]);
+    assert_eq!((server.get("/readyz").status, server.metric("penstock_store_up")), (503, 0.0));
+    postgres.run("GRANT ALL ON penstock.override_log TO meter");
+    eventually("it is ready", || (server.get("/readyz").status == 200).then_some(()));
+    assert_eq!((server.admitted("window", 51), server.metric("penstock_store_up")), (50, 1.0));
+}
+
+#[test]
+fn an_error_names_its_store() {
+    let mut postgres = Postgres::start();
+    let limit = "algorithm: fixed_window, limit: 9, per: 365d, hold: 1h, on_store_failure: error";
+    let rules = format!("- {{ key: k, rate_limit: {{ {limit}, store: ledger }} }}");
+    let stores = format!("own=memory ledger=host=127.0.0.1 port={} user=postgres", postgres.port);
+    let server = Penstock::start(&rules, &["--store", &stores]);
+    let settle = serde_json::json!({ "reservation": server.reserve("k") });
+    postgres.kill();
+    assert_eq!(server.logged("PostgreSQL is unavailable")[0]["store"], "ledger");
+    let check = crate::support::client::check_body("test", "k");
+    let mut errors =
+        vec![server.post("/v1/check", check).body, server.post("/v1/settle", settle).body];
+    let commands = [
+        "usage test",
+        "charges test",
+        "reset test k=",
+        "override set test k= --limit 1",
+        "grant test k= --amount 1",
+        "adjust test k= --amount 1 --id a --reason b",
+    ];
+    errors.extend(commands.map(|command| server.manage(command).unwrap_err()));
+    for error in errors {
+        assert!(error.contains("(store: ledger)"), "{error}");
+    }
 }

@@ -131,6 +131,59 @@ fn a_certificate_that_is_not_trusted_is_unready_until_it_is() {
 }
 
 #[test]
+fn a_url_that_is_wrong_about_tls_or_about_the_protocol_is_unready() {
+    let (authority, port) = (Authority::new(), free_port());
+    let issued = authority.issue("redis.test");
+    let tls = format!(
+        "tls-port {port}\ntls-cert-file {}\ntls-key-file {}\ntls-auth-clients no",
+        issued.cert, issued.key
+    );
+    let (redis, web) = (Redis::start_on(free_port(), &[&tls]), Penstock::start(RULES, &[]));
+    for (url, remedy) in [
+        (format!("redis://127.0.0.1:{port}"), "scheme"),
+        (format!("redis+cluster://127.0.0.1:{port}"), "scheme"),
+        (format!("rediss://{}", redis.address()), ""),
+        (format!("redis://{}", web.address("http")), "leads to Redis"),
+    ] {
+        assert_refused(&Mode::Serve.start(&url, RULES), remedy);
+    }
+}
+
+#[test]
+fn a_cluster_that_announces_addresses_under_tls_is_told_of_the_server_name() {
+    let (authority, port) = (Authority::new(), free_port());
+    let (issued, root) = (authority.issue("localhost"), authority.cert());
+    let config = format!(
+        "cluster-enabled yes\ncluster-port {}\ncluster-announce-ip 127.0.0.1\ntls-cluster yes\ntls-port {port}\n\
+         tls-cert-file {}\ntls-key-file {}\ntls-ca-cert-file {root}\ntls-auth-clients no",
+        free_port(),
+        issued.cert,
+        issued.key
+    );
+    let node = Redis::start_on(free_port(), &[&config]);
+    node.run::<()>("CLUSTER ADDSLOTSRANGE 0 16383");
+    eventually("it is up", || {
+        node.run::<String>("CLUSTER INFO").contains("state:ok").then_some(())
+    });
+    let flags =
+        ["--redis", &format!("rediss+cluster://localhost:{port}"), "--redis-ca-file", &root];
+    assert_refused(&Penstock::start(RULES, &flags), "--redis-server-name");
+    assert_mended(&Penstock::start(
+        RULES,
+        &[&flags[..], &["--redis-server-name", "localhost"]].concat(),
+    ));
+}
+
+#[test]
+fn a_user_who_cannot_read_the_overrides_is_unready_until_it_can() {
+    let redis = Redis::start();
+    let server = Mode::Serve.start(&redis.add_documented_user("-hscan"), RULES);
+    assert_eq!((server.get("/readyz").status, server.metric("penstock_store_up")), (503, 0.0));
+    redis.add_documented_user("");
+    assert_mended(&server);
+}
+
+#[test]
 fn a_store_that_has_worked_or_is_only_away_leaves_readiness_alone() {
     for mode in MODES {
         let away = mode.start(&format!("redis://127.0.0.1:{}", free_port()), RULES);

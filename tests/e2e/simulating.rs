@@ -1,5 +1,7 @@
 //! `penstock simulate`
 
+mod logs;
+
 use std::fs;
 
 use regex::Regex;
@@ -93,6 +95,8 @@ fn a_trace_means_the_same_however_it_is_saved() {
     for trace in [
         "\u{feff}\r\nTime; USER; Cost\r\n1,5;a;2\r\n\r\n2;\"a\";2.0\r\n;;\r\n3;b;\r\n12;a;\"3\"",
         "time,user,cost\r1.5,a,2\r01/Jan/1970:01:00:02 +0100,a,2\r3,b,\r12,a,3",
+        "Calls in March, by user;;\n\nexported today\ntime;user;cost\n1.5;a;2\n2;a;2\n3;b;\n12;a;3",
+        "sep=|\ntime|user|cost\n1.5|a|2\n1970/01/01 00:00:02|a|2\n3|b|\n12|a|3",
         "cost\tuser\ttime\n2\ta\t2\n3\ta\t12\n2\ta\t1.5\n1\tb\t3\n",
         r#"{"time": "1970-01-01T01:00:01.5+01:00", "user": "\u0061", "cost": 2}
 

@@ -18,9 +18,26 @@ pub struct GateProxy {
     _files: TempDir,
 }
 
+/// Changes a configuration, before its ports and timeouts are replaced.
+pub type Edit<'a> = &'a dyn Fn(String) -> String;
+
+const UNCHANGED: Edit = &|config| config;
+
 impl GateProxy {
     pub fn nginx(server: &Penstock, upstream: &Upstream) -> Self {
-        Self::start("nginx.conf", server, upstream, |file, _| {
+        Self::nginx_edited(server, upstream, UNCHANGED)
+    }
+
+    pub fn caddy(server: &Penstock, upstream: &Upstream) -> Self {
+        Self::caddy_edited(server, upstream, UNCHANGED)
+    }
+
+    pub fn traefik(server: &Penstock, upstream: &Upstream) -> Self {
+        Self::traefik_edited(server, upstream, UNCHANGED, &[])
+    }
+
+    pub fn nginx_edited(server: &Penstock, upstream: &Upstream, edit: Edit) -> Self {
+        Self::start("nginx.conf", server, upstream, edit, |file, _| {
             let mut command = Command::new("nginx");
             // In one process, so that killing it leaves no worker behind.
             command.args(["-p", ".", "-e", "stderr", "-g", "master_process off;", "-c", file]);
@@ -28,8 +45,8 @@ impl GateProxy {
         })
     }
 
-    pub fn caddy(server: &Penstock, upstream: &Upstream) -> Self {
-        Self::start("Caddyfile", server, upstream, |file, _| {
+    pub fn caddy_edited(server: &Penstock, upstream: &Upstream, edit: Edit) -> Self {
+        Self::start("Caddyfile", server, upstream, edit, |file, _| {
             let mut command = Command::new("caddy");
             command
                 .args(["run", "--config", file])
@@ -38,10 +55,15 @@ impl GateProxy {
         })
     }
 
-    pub fn traefik(server: &Penstock, upstream: &Upstream) -> Self {
-        let proxy = Self::start("traefik.yaml", server, upstream, |file, address| {
+    pub fn traefik_edited(
+        server: &Penstock,
+        upstream: &Upstream,
+        edit: Edit,
+        flags: &[&str],
+    ) -> Self {
+        let proxy = Self::start("traefik.yaml", server, upstream, edit, |file, address| {
             let mut command = Command::new("traefik");
-            command.arg("--global.checkNewVersion=false");
+            command.arg("--global.checkNewVersion=false").args(flags);
             command.args([
                 format!("--entryPoints.web.address={address}"),
                 format!("--providers.file.filename={file}"),
@@ -59,16 +81,17 @@ impl GateProxy {
         name: &str,
         server: &Penstock,
         upstream: &Upstream,
-        command: fn(&str, &str) -> Command,
+        edit: Edit,
+        command: impl Fn(&str, &str) -> Command,
     ) -> Self {
         let (files, port) = (TempDir::new().unwrap(), free_port());
-        let usual = regex::Regex::new(r":(8080|9000|1000\d)\b|timeout \ds").unwrap();
-        let config = fs::read_to_string(project("deploy/gate").join(name)).unwrap();
+        let usual = regex::Regex::new(r":(8080|9000|1000\d)\b|(timeout[ =])\ds").unwrap();
+        let config = edit(fs::read_to_string(project("deploy/gate").join(name)).unwrap());
         let config = usual.replace_all(&config, |found: &regex::Captures| match &found[0] {
             ":8080" => format!(":{}", server.address("http").rsplit(':').next().unwrap()),
             ":9000" => format!(":{}", upstream.port),
             text if text.starts_with(':') => format!(":{port}"),
-            _ => format!("timeout {}s", NEVER.as_secs()),
+            _ => format!("{}{}s", &found[2], NEVER.as_secs()),
         });
         // Traefik would take a file of its own name in its directory for its static configuration.
         let (file, address) = (files.path().join("config").join(name), format!("127.0.0.1:{port}"));

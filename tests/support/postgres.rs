@@ -16,6 +16,9 @@ use super::process::{Process, Signal, eventually, free_port, output_of};
 /// Neither program runs as root.
 const NOBODY: u32 = 65_534;
 
+const USUAL_LOGINS: &str = "local all all trust\nlocal replication all trust\n\
+    host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n";
+
 pub struct Postgres {
     pub port: u16,
     process: Option<Process>,
@@ -72,12 +75,39 @@ impl Postgres {
             "data",
         ]));
         assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        let logins =
-            "host all postgres 127.0.0.1/32 trust\nhost all all 127.0.0.1/32 scram-sha-256\n";
-        fs::write(files.path().join("data/pg_hba.conf"), logins).unwrap();
+        fs::write(files.path().join("data/pg_hba.conf"), USUAL_LOGINS).unwrap();
         let mut postgres = Self { port: free_port(), process: None, files };
         postgres.restart();
         postgres
+    }
+
+    /// Starts a standby, for which this server's commits then wait.
+    pub fn synchronous_standby(&self) -> Self {
+        let files = TempDir::new().unwrap();
+        give_away(files.path());
+        let mut copy = unprivileged(program("pg_basebackup"), files.path());
+        copy.args(["--no-sync", "-R", "-c", "fast", "-D", "data", "-U", "postgres", "-h"]);
+        let output = output_of(copy.arg(self.sockets()).args(["-p", &self.port.to_string()]));
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        let mut standby = Self { port: free_port(), process: None, files };
+        standby.restart();
+        self.set("synchronous_standby_names", "*");
+        let state = || self.run("SELECT sync_state FROM pg_stat_replication");
+        eventually("the standby is synchronous", || (state() == "sync").then_some(()));
+        standby
+    }
+
+    /// The directory of its Unix socket.
+    pub fn sockets(&self) -> &str {
+        self.files.path().to_str().unwrap()
+    }
+
+    /// Puts these lines first in pg_hba.conf, and restarts.
+    pub fn add_logins(&mut self, lines: &str) {
+        fs::write(self.files.path().join("data/pg_hba.conf"), format!("{lines}\n{USUAL_LOGINS}"))
+            .unwrap();
+        self.stop();
+        self.restart();
     }
 
     pub fn url(&self) -> String {
@@ -111,7 +141,7 @@ impl Postgres {
                     "-h",
                     "127.0.0.1",
                     "-k",
-                    "",
+                    self.sockets(),
                     "-p",
                     &self.port.to_string(),
                 ]);
@@ -141,21 +171,30 @@ impl Postgres {
     }
 
     pub fn serve_tls(&self, cert: &str, key: &str) {
-        for (file, name) in [(cert, "server.crt"), (key, "server.key")] {
-            let copy = self.files.path().join("data").join(name);
-            fs::copy(file, &copy).unwrap();
-            give_away(&copy);
-        }
+        self.install(cert, "server.crt");
+        self.install(key, "server.key");
         self.set("ssl", "on");
+    }
+
+    /// Copies a file into the directory `data`.
+    pub fn install(&self, file: &str, name: &str) {
+        let copy = self.files.path().join("data").join(name);
+        fs::copy(file, &copy).unwrap();
+        give_away(&copy);
     }
 
     /// In transaction mode, with fewer sessions than its clients have connections. Gives its URL too.
     pub fn behind_a_pooler(&self) -> (Process, String) {
+        self.behind_a_pooler_with("")
+    }
+
+    /// `more` is further lines for the section `[pgbouncer]`.
+    pub fn behind_a_pooler_with(&self, more: &str) -> (Process, String) {
         let (port, files) = (free_port(), self.files.path());
         let settings = format!(
             "[databases]\npostgres = host=127.0.0.1 port={} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n\
              listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n\
-             server_round_robin = 1\n",
+             server_round_robin = 1\n{more}\n",
             self.port
         );
         fs::write(files.join("pgbouncer.ini"), settings).unwrap();

@@ -123,12 +123,19 @@ impl Parameters {
         list: impl Fn(&'l dyn Ledger, Option<(Micros, u128)>, usize) -> Listing,
         place_of: fn(&Row) -> (Micros, u128),
     ) -> Result<ReportPage<Row>, Status> {
-        let ledgers: Vec<_> =
-            catalog.stores.iter().filter_map(|store| store.backend.ledger()).collect();
+        let ledgers: Vec<_> = catalog
+            .stores
+            .iter()
+            .filter_map(|store| Some((store.metrics.name, store.backend.ledger()?)))
+            .collect();
         let (Cursor { ledger: first, began, mut after }, mut rows) = (self.cursor, Vec::new());
-        for (position, ledger) in ledgers.into_iter().enumerate().skip(first) {
+        for (position, (store, ledger)) in ledgers.into_iter().enumerate().skip(first) {
             let wanted = self.most - rows.len();
-            rows.extend(list(ledger, after.take(), wanted).await.map_err(unavailable)?);
+            rows.extend(
+                list(ledger, after.take(), wanted)
+                    .await
+                    .map_err(|failure| unavailable(failure.of(store)))?,
+            );
             if let Some((time, key)) = rows.get(self.most - 1).map(place_of) {
                 let next = Some(format!("{position}-{began:x}-{time:x}-{key:x}"));
                 return Ok(ReportPage { rows, next, warning: None });

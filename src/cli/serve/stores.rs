@@ -1,6 +1,6 @@
 //! The flags of `serve` that say where budgets are kept.
 
-use std::{path::PathBuf, time::Duration};
+use std::{env, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use super::positive_duration;
 use crate::{
     policy::{DEFAULT_STORE, FailureAnswer, read_store_name},
-    store::{Location, PostgresSettings, PostgresUrl, RedisSettings, RedisUrl, StoreSettings},
+    store::{ConnectionString, Location, PostgresSettings, RedisSettings, RedisUrl, StoreSettings},
     time::{self, Micros},
     tls::{ClientTls, Identity},
 };
@@ -44,7 +44,8 @@ pub struct StoreFlags {
     redis_server_name: Option<String>,
 
     /// A further store, which limits pick with `store: NAME`: any URL that --redis takes,
-    /// postgres://USER@HOST:PORT/DATABASE or `memory`. Repeat it, or separate several with spaces
+    /// `memory`, or a PostgreSQL connection string as psql takes it, such as
+    /// postgres://USER@HOST:PORT/DATABASE. Repeat it, or separate several with spaces
     #[arg(long, value_name = "NAME=URL", hide_env_values = true)]
     store: Vec<String>,
 
@@ -93,14 +94,15 @@ pub struct StoreFlags {
 
 enum StoreUrl {
     Redis(RedisUrl),
-    Postgres(PostgresUrl),
+    /// It is read once its TLS flags are known.
+    Postgres(String),
 }
 
 /// Parses a store's URL. Returns None for `memory`.
 fn read_url(text: &str) -> Result<Option<StoreUrl>, String> {
     Ok(Some(match text {
         _ if text.eq_ignore_ascii_case("memory") => return Ok(None),
-        _ if PostgresUrl::is_meant_by(text) => StoreUrl::Postgres(text.parse()?),
+        _ if ConnectionString::is_meant_by(text) => StoreUrl::Postgres(text.to_owned()),
         _ => StoreUrl::Redis(text.parse::<RedisUrl>().map_err(|cause| cause.to_string())?),
     }))
 }
@@ -144,7 +146,7 @@ impl StoreFlags {
         let url = match self.redis.as_deref() {
             None => default_url,
             Some("") => None,
-            Some(url) if PostgresUrl::is_meant_by(url) => {
+            Some(url) if ConnectionString::is_meant_by(url) => {
                 bail!("--redis: for PostgreSQL, give --store default=URL")
             }
             Some(url) => Some(url.parse().map_err(|cause| anyhow!("--redis: {cause}"))?),
@@ -159,8 +161,8 @@ impl StoreFlags {
             server_name: self.redis_server_name.clone(),
         };
         let mut stores = IndexMap::from([(DEFAULT_STORE.to_owned(), default)]);
-        for pair in self.store.iter().flat_map(|list| list.split_whitespace()) {
-            let (name, url) = split_name("--store", pair)?;
+        for pair in self.store.iter().flat_map(|list| split_stores(list)) {
+            let (name, url) = split_name("--store", &pair)?;
             let flag = format!("--store {name}");
             let has_redis_flag = self.redis.as_ref().is_some_and(|url| !url.is_empty());
             ensure!(name != DEFAULT_STORE || !has_redis_flag, "give --redis or {flag}, not both");
@@ -187,14 +189,11 @@ impl StoreFlags {
         let url = match given.url {
             Some(StoreUrl::Redis(url)) => url,
             Some(StoreUrl::Postgres(url)) => {
-                ensure!(
-                    url.tls || !tls.is_given(),
-                    "{flag}: TLS flags are given, so the URL must end in ?sslmode=require"
-                );
+                let url = ConnectionString::read(&url, tls, &|name| env::var(name).ok());
+                let url = url.map_err(|cause| anyhow!("{flag}: {cause:#}"))?;
                 return Ok(Location::Postgres(Box::new(PostgresSettings {
                     url,
                     password_file: given.password_file,
-                    tls,
                     key_prefix: self.key_prefix.clone(),
                     is_shadow,
                     timeout: self.store_timeout,
@@ -223,6 +222,26 @@ impl StoreFlags {
             clock: None,
         })))
     }
+}
+
+/// Splits a list of stores at its spaces, except those inside a store such as `NAME=host=db user=u`.
+fn split_stores(list: &str) -> Vec<String> {
+    let (mut stores, mut is_in_pairs) = (Vec::<String>::new(), false);
+    for word in list.split_inclusive(char::is_whitespace) {
+        let (name, value) = word.trim_end().split_once('=').unwrap_or_default();
+        let is_url = value.contains("://") && name != "password";
+        let is_other = value.eq_ignore_ascii_case("memory") || ConnectionString::is_pairs(value);
+        let starts_store = is_url || (is_other && !ConnectionString::has_parameter(name));
+        match stores.last_mut() {
+            Some(last) if is_in_pairs && !starts_store => *last += word,
+            _ if word.trim().is_empty() => {}
+            _ => {
+                is_in_pairs = ConnectionString::is_pairs(value);
+                stores.push(word.to_owned());
+            }
+        }
+    }
+    stores
 }
 
 /// Reads `NAME=VALUE`. No error quotes it: a URL typed without its name may hold a password.
@@ -261,5 +280,21 @@ fn key_prefix(text: &str) -> Result<String, &'static str> {
     match text.contains(['{', '}']) {
         true => Err("braces would change which Redis Cluster slot a key falls in"),
         false => Ok(text.to_owned()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_list_of_stores_is_split_only_between_stores() {
+        let stores = [
+            "a=host=db password=YQ== dbname=memory options='-c  a=b'",
+            "b=host=db password=a://b",
+            "user=redis://cache",
+            "c=postgres://db?sslmode=disable",
+            "d=memory",
+        ];
+        let split = super::split_stores(&format!(" {}", stores.join("  ")));
+        assert_eq!(split.iter().map(|store| store.trim()).collect::<Vec<_>>(), stores);
     }
 }

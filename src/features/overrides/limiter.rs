@@ -181,7 +181,7 @@ impl Overrides {
         join_all(self.store_ids().map(|id| self.read_at_start(id))).await;
         for id in self.store_ids() {
             maintenance.every(FOLLOW_INTERVAL, self, move |overrides| async move {
-                overrides.of(id).catch_up().await
+                overrides.of(id).keep_up().await
             });
             maintenance.every(EXPIRY_INTERVAL, self, move |overrides| async move {
                 overrides.expire(id).await
@@ -195,7 +195,7 @@ impl Overrides {
     }
 
     async fn read_at_start(&self, id: StoreId) {
-        if let Err(error) = self.of(id).catch_up().await {
+        if let Err(error) = self.of(id).keep_up().await {
             tracing::warn!(
                 store = self.stores.catalog.get(id).name,
                 %error,

@@ -78,6 +78,7 @@ impl Limiter {
             return Err(AdjustError::NotInLedger(target.limit.public_name.clone()));
         };
         let store = self.chain.stores.of(&item);
+        let named = self.chain.stores.naming(item.place.store);
         let key = adjustment.key(&target.rule.domain, store.record_partition(item.key));
         let digest = adjustment.digest(item.key);
         let look = || RecordWrite { expected: [(key, ABSENT)].into(), ..RecordWrite::default() };
@@ -86,7 +87,10 @@ impl Limiter {
         let mut verdict = self.send(Item::placeholder(item.place.store, key), look()).await?;
         if verdict.conflict.is_none() {
             let now = store.now();
-            let window_end = find_window(ledger, &item, target, adjustment, now).await?;
+            let window_end = match find_window(ledger, &item, target, adjustment, now).await {
+                Err(AdjustError::Store(failure)) => return Err(named(failure).into()),
+                found => found?,
+            };
             let edit = RecordEdit::Put {
                 version: new_version(),
                 contents: [&digest[..], &window_end.to_le_bytes()].concat(),
@@ -106,7 +110,10 @@ impl Limiter {
         let rest = earlier.as_ref().and_then(|record| record.contents.strip_prefix(&digest));
         let window_end = rest.and_then(|rest| rest.try_into().ok()).ok_or(AdjustError::IdIsUsed)?;
         let window_end = Micros::from_le_bytes(window_end);
-        let window = ledger.first_window_ending_after(item.key.digest, window_end - 1).await?;
+        let window = ledger
+            .first_window_ending_after(item.key.digest, window_end - 1)
+            .await
+            .map_err(named)?;
         let used = window.filter(|row| row.ends == window_end).map_or(0, |row| row.used);
         Ok(Adjusted { is_new: false, window_end, used })
     }
@@ -114,9 +121,10 @@ impl Limiter {
     async fn send(&self, item: Item, write: RecordWrite) -> Result<Verdict, Failure> {
         let longest_wait =
             TIMEOUTS_TO_WAIT * self.chain.stores.of(&item).timeout().unwrap_or_default();
+        let timed_out = self.chain.stores.naming(item.place.store)(Cause::TimedOut.in_doubt());
         let call = Call::single(Item { record: Some(Arc::new(write)), ..item });
         let answer = timeout(longest_wait, self.chain.pending_writes.decide(&call)).await;
-        answer.unwrap_or(Err(Cause::TimedOut.in_doubt()))
+        answer.unwrap_or(Err(timed_out))
     }
 }
 

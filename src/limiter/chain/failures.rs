@@ -172,7 +172,7 @@ impl FailureAnswers {
                 && !is_excused(item, judged.allowed)
                 && item.params().action.charges(passes, reading.fits);
             let degraded = Degraded {
-                failure,
+                failure: self.stores().naming(item.place.store)(failure),
                 is_error: fallback == Fallback::Error,
                 local_charge: in_memory.charges(local_item).next().or_else(|| {
                     // A zero estimate is noted too, so that its settle is charged to this replica's share.

@@ -4,7 +4,7 @@
 //! Every charge or refund that is not part of a call goes through here, and ends in one of three
 //! ways: the store confirms it, it is kept for another try, or it is counted as lost.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use smallvec::SmallVec;
@@ -171,16 +171,18 @@ impl PendingWrites {
     /// Sends what it can at shutdown, and counts the rest as lost.
     pub(super) async fn close(self: &Arc<Self>) {
         self.flush().await;
-        let mut lost = 0;
+        let mut lost = BTreeMap::<_, u64>::new();
         self.table.0.retain(|writes| {
             for write in writes {
                 self.give_up(write);
-                lost += write.count;
+                *lost
+                    .entry(self.stores.catalog.get(write.item.place.store).metrics.name)
+                    .or_default() += write.count;
             }
             false
         });
-        if lost > 0 {
-            tracing::warn!(charges = lost, "stopping with charges that the store has not taken");
+        for (store, charges) in lost {
+            tracing::warn!(store, charges, "stopping with charges that the store has not taken");
         }
     }
 

@@ -73,6 +73,12 @@ impl Stores {
         }
     }
 
+    /// Adds the store's name to a failure.
+    pub fn naming(&self, id: StoreId) -> impl Fn(Failure) -> Failure + Copy + use<> {
+        let name = self.catalog.get(id).metrics.name;
+        move |failure| failure.of(name)
+    }
+
     fn remotes(&self) -> impl Iterator<Item = &dyn Remote> {
         self.handles.iter().filter_map(|store| store.remote())
     }
@@ -98,19 +104,20 @@ impl Stores {
         let answer = self.of(&call.items[0]).decide(call);
         // Clone this thread's `Arc`, because all threads would contend on the table's reference count.
         let (stores, call) = (self.clone(), call.clone());
-        answer.inspect(move |answer| {
+        answer.map(move |answer| {
             stores.table.count_refunds(&call);
             note_progress(
                 &call,
-                match answer {
+                match &answer {
                     Ok(verdict) if verdict.allowed => Progress::Written,
                     Err(failure) if failure.in_doubt => Progress::InDoubt,
                     Ok(_) | Err(_) => Progress::NotWritten,
                 },
             );
-            if let Ok(verdict) = answer {
+            if let Ok(verdict) = &answer {
                 stores.table.spent.learn(&call, verdict);
             }
+            answer.map_err(|failure| stores.naming(call.items[0].place.store)(failure))
         })
     }
 
@@ -139,7 +146,7 @@ impl Stores {
     }
 
     pub(super) async fn reset(&self, item: &Item) -> Result<(), Failure> {
-        self.of(item).reset(item).await?;
+        self.of(item).reset(item).await.map_err(self.naming(item.place.store))?;
         self.get(StoreId::LOCAL).reset(item).await?;
         item.keys().for_each(|key| self.table.spent.reset(BudgetId { key, ..item.budget() }));
         self.table.refunds_of(item).fetch_add(1, Relaxed);

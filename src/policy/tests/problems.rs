@@ -9,6 +9,20 @@ fn assert_refused(text: &str, line: usize, cause: &str) {
 }
 
 #[test]
+fn a_denials_header_is_refused_unless_it_is_plain_text_and_the_operators_to_set() {
+    for (headers, cause) in [
+        ("'a b': c", "not the name of a header"),
+        ("Content-Length: 1", "set by Penstock"),
+        ("X-RateLimit-Limit: 1", "set by Penstock"),
+        (r#"a: "b\r\nset-cookie: c""#, "one line"),
+        ("a: b, A: c", "twice"),
+        (&format!("a: {}", "b".repeat(2048)), "2 KiB"),
+    ] {
+        assert_refused(&format!("domain: d\ndenial: {{ headers: {{ {headers} }} }}"), 2, cause);
+    }
+}
+
+#[test]
 fn a_bad_limit_is_refused_with_its_line_and_cause() {
     for (limit, cause) in [
         ("algorithm: gcra, limit: 0.5, per: 1s", "`limit: 30, per: 1m`"),

@@ -41,8 +41,14 @@ pub static DOCUMENT: Schema = Schema {
     ],
 };
 
-static DENIAL: Schema =
-    Schema { what: "a denial", fields: &[("body", Shape::Text), ("content_type", Shape::Text)] };
+static DENIAL: Schema = Schema {
+    what: "a denial",
+    fields: &[
+        ("body", Shape::Text),
+        ("content_type", Shape::Text),
+        ("headers", Shape::Named(&Shape::Text)),
+    ],
+};
 
 static KEY: Schema = Schema {
     what: "an item of `keys`",

@@ -3,7 +3,8 @@
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
+use futures_util::FutureExt;
 use tokio::time::sleep;
 
 use super::{
@@ -32,11 +33,19 @@ pub struct DatabaseClient {
     database: Arc<Database>,
     transactions: Transactions,
     batch: Vec<Request>,
+    /// The host after the one last used. That one has failed if a new connection is needed, and if it has been
+    /// replaced it may still take logins, so it is tried last.
+    first_host: usize,
 }
 
 impl DatabaseClient {
     pub fn new(database: Arc<Database>) -> Self {
-        Self { transactions: Transactions::new(database.clone()), database, batch: Vec::new() }
+        Self {
+            transactions: Transactions::new(database.clone()),
+            database,
+            batch: Vec::new(),
+            first_host: 0,
+        }
     }
 }
 
@@ -52,15 +61,24 @@ impl Client for DatabaseClient {
     /// Probes with a real charge, which reveals a missing permission or a full disk.
     async fn connect(&mut self) -> Result<Connection> {
         let settings = &self.database.settings;
-        let mut connection = Connection::open(settings, settings.step_timeout()).await?;
+        let mut connection =
+            Connection::open(settings, self.first_host, settings.step_timeout()).await?;
+        self.first_host = connection.host() + 1;
+        self.database.set_host(connection.host());
+        // A request to reconnect that was made before now is about the last connection.
+        self.database.reconnect.notified().now_or_never();
         schema::migrate(&connection, &settings.schema()).await.map_err(|fault| fault.error)?;
         self.transactions.resolve_doubt(&connection).await?;
         connection.use_for_decisions(settings.lock_timeout()).await?;
         let params = Params::of_past_charge(Kind::SIMPLEST, MINUTE, 1, u32::MAX.into());
         let key = BudgetKey::new(*b"penstock's probe", 0);
         let probe = Call::single(Item::new(StoreId::DEFAULT, key, params.as_extra_charge(1)));
-        let request = Request::new(Work::Decide(probe, reply_channel().0), settings.timeout);
+        let (reply, answer) = reply_channel();
+        let request = Request::new(Work::Decide(probe, reply), settings.timeout);
         self.transactions.run(&connection, vec![request]).await?;
+        let failure = answer.now_or_never().and_then(Result::err);
+        let is_refused = failure.is_some_and(|failure| failure.cause == Cause::Unreadable);
+        ensure!(!is_refused, "the database has refused a trial charge");
         Ok(connection)
     }
 
@@ -88,11 +106,10 @@ impl Client for DatabaseClient {
     }
 
     async fn idle(&mut self, _: &mut Connection) -> Wakeup {
-        if self.transactions.locked_out.is_empty() {
-            return std::future::pending().await;
+        tokio::select! {
+            () = self.database.reconnect.notified() => Wakeup::Closed,
+            () = sleep(LOCKED_PAUSE), if !self.transactions.locked_out.is_empty() => Wakeup::WorkIsDue,
         }
-        sleep(LOCKED_PAUSE).await;
-        Wakeup::WorkIsDue
     }
 
     fn note_outage(&mut self, error: &anyhow::Error) -> bool {

@@ -2,29 +2,18 @@
 
 use std::{fmt::Display, time::Duration};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use futures_util::future::{join_all, join3};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpStream, UnixStream},
-    time::timeout,
-};
-use tokio_postgres::{Client, Config, NoTls, Row, config::SslMode};
-use tokio_util::task::AbortOnDropHandle;
+use tokio::time::timeout;
+use tokio_postgres::Row;
 
 use super::{
-    errors::{Fault, Refusal, Silence},
+    errors::{Fault, Silence},
+    login::{Session, log_in},
     prepared::{self, Prepared},
-    settings::{PostgresSettings, PostgresUrl},
+    settings::PostgresSettings,
     statement::Statement,
 };
-use crate::{
-    net::Stream,
-    tls::{ClientTls, read_secret},
-};
-
-/// The protocol message that asks to switch to TLS.
-const SSL_REQUEST: [u8; 8] = [0, 0, 0, 8, 4, 210, 22, 47];
 
 /// The setting can be turned off on a running server, so each transaction pins it. Any other value is kept.
 const BEGIN: &str = "BEGIN ISOLATION LEVEL READ COMMITTED; \
@@ -35,8 +24,7 @@ pub type Results = Vec<Vec<Row>>;
 
 /// Dropping a connection closes it, which rolls back any open transaction.
 pub struct Connection {
-    client: Client,
-    _driver: AbortOnDropHandle<()>,
+    session: Session,
     /// The settings for its transactions, each as `name = value`.
     options: Vec<String>,
     begin: String,
@@ -47,12 +35,14 @@ pub struct Connection {
 
 impl Connection {
     /// `step_timeout` applies to connecting, and then to each round trip.
-    pub async fn open(settings: &PostgresSettings, step_timeout: Duration) -> Result<Self> {
-        let (client, driver) =
-            timeout(step_timeout, log_in(settings)).await.map_err(|_| Silence)??;
+    pub async fn open(
+        settings: &PostgresSettings,
+        first_host: usize,
+        step_timeout: Duration,
+    ) -> Result<Self> {
+        let session = log_in(settings, first_host, step_timeout).await?;
         let (options, begin) = (Vec::new(), BEGIN.to_owned());
-        let mut connection =
-            Self { client, _driver: driver, options, begin, prepared: None, step_timeout };
+        let mut connection = Self { session, options, begin, prepared: None, step_timeout };
         connection.set("search_path", quoted(&settings.schema()));
         connection.set("jit", "off");
         connection.set("statement_timeout", milliseconds(step_timeout));
@@ -73,7 +63,7 @@ impl Connection {
         self.set("lock_timeout", milliseconds(lock_timeout));
         // A small table that changes often would otherwise be read in full, with all its dead rows.
         self.set("enable_seqscan", "off");
-        let asking = timeout(self.step_timeout, prepared::has_own_session(&self.client));
+        let asking = timeout(self.step_timeout, prepared::has_own_session(&self.session.client));
         if asking.await.map_err(|_| Silence)?? {
             self.set("plan_cache_mode", "force_generic_plan");
             let script: String =
@@ -84,8 +74,13 @@ impl Connection {
         Ok(())
     }
 
+    /// The position of its host in the connection string.
+    pub fn host(&self) -> usize {
+        self.session.host
+    }
+
     pub fn is_closed(&self) -> bool {
-        self.client.is_closed()
+        self.session.client.is_closed()
     }
 
     /// Runs a whole transaction in one round trip.
@@ -127,9 +122,9 @@ impl Connection {
             match prepared {
                 Some(prepared) => {
                     let values: Vec<_> = typed.iter().map(|(value, _)| *value).collect();
-                    self.client.query(prepared, &values).await
+                    self.session.client.query(prepared, &values).await
                 }
-                None => self.client.query_typed(statement.sql, &typed).await,
+                None => self.session.client.query_typed(statement.sql, &typed).await,
             }
         });
         // The client sends each query when it is first polled, and these futures are polled in order.
@@ -153,9 +148,9 @@ impl Connection {
     ) -> Result<Vec<Option<tokio_postgres::Statement>>> {
         let Some(prepared) = &self.prepared else { return Ok(vec![None; statements.len()]) };
         let preparing = async {
-            let all = prepared.forms_of(&self.client, statements).await;
+            let all = prepared.forms_of(&self.session.client, statements).await;
             if all.is_err() {
-                self.client.batch_execute("ROLLBACK").await?;
+                self.session.client.batch_execute("ROLLBACK").await?;
             }
             all
         };
@@ -164,7 +159,7 @@ impl Connection {
 
     async fn run_script(&self, script: Option<&str>) -> Result<(), tokio_postgres::Error> {
         match script {
-            Some(script) => self.client.batch_execute(script).await,
+            Some(script) => self.session.client.batch_execute(script).await,
             None => Ok(()),
         }
     }
@@ -176,44 +171,4 @@ fn milliseconds(span: Duration) -> u128 {
 
 pub fn quoted(identifier: &str) -> String {
     format!("\"{}\"", identifier.replace('"', "\"\""))
-}
-
-async fn log_in(settings: &PostgresSettings) -> Result<(Client, AbortOnDropHandle<()>)> {
-    let (url, mut config) = (&settings.url, Config::new());
-    // TLS, if any, is already in the stream.
-    config
-        .user(&url.user)
-        .dbname(&url.database)
-        .application_name("penstock")
-        .ssl_mode(SslMode::Disable);
-    let from_file = settings.password_file.as_deref().map(read_secret).transpose()?;
-    if let Some(password) = from_file.as_ref().or(url.password.as_ref()) {
-        config.password(password);
-    }
-    let (client, driver) = config.connect_raw(dial(url, &settings.tls).await?, NoTls).await?;
-    Ok((client, AbortOnDropHandle::new(tokio::spawn(async { drop(driver.await) }))))
-}
-
-async fn dial(url: &PostgresUrl, tls: &ClientTls) -> Result<Box<dyn Stream>> {
-    if url.host.starts_with('/') {
-        return Ok(Box::new(
-            UnixStream::connect(format!("{}/.s.PGSQL.{}", url.host, url.port)).await?,
-        ));
-    }
-    let mut stream = TcpStream::connect((&*url.host, url.port)).await?;
-    stream.set_nodelay(true)?;
-    if !url.tls {
-        return Ok(Box::new(stream));
-    }
-    stream.write_all(&SSL_REQUEST).await?;
-    ensure!(
-        stream.read_u8().await? == b'S',
-        Refusal(
-            "the server has no TLS".into(),
-            "turn `ssl` on there, or drop sslmode from the URL"
-        )
-    );
-    Ok(Box::new(
-        ClientTls { any_name: url.any_name, ..tls.clone() }.connect(&url.host, stream).await?,
-    ))
 }

@@ -2,14 +2,51 @@
 
 use std::io;
 
+use anyhow::{Result, ensure};
 use tokio_postgres::error::{DbError, SqlState};
 
-use crate::store::{Cause, Failure};
+use crate::{
+    net,
+    store::{Cause, Failure},
+    tls,
+};
 
-/// An error that a retry cannot fix, with advice for the operator.
+pub const PRIMARY: &str = "point the URL at the primary, or list all the hosts";
+const LOGIN: &str = "check the user, the password, and whether pg_hba.conf asks for TLS";
+const CERTIFICATE: &str = "give the server's CA in sslrootcert or --store-ca-file, and if its \
+    certificate has another name, that name in --store-server-name. Or set sslmode=no-verify, which \
+    encrypts without checking";
+const OTHER: &str = "correct what the error names, in the URL or in the database";
+
+/// Classes and codes of errors that pass by themselves: a broken connection, a rollback, too many connections,
+/// a lock, a statement that was cancelled, and a server that is starting or stopping.
+const TEMPORARY_CODES: [&str; 5] = ["08", "40", "53300", "55P03", "57"];
+/// PgBouncer gives every error the code of a protocol violation, so its temporary ones are known by their text.
+const TEMPORARY_AT_POOLER: [&str; 9] = [
+    "timeout",
+    "cannot connect to server",
+    "connect failed",
+    "conn crashed",
+    "no more connections",
+    "shutting down",
+    "starting up",
+    "no working server",
+    "try again later",
+];
+
+/// An error whose remedy is already known. It has none if a retry may fix it.
 #[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Refusal(pub String, pub &'static str);
+#[error("{cause}")]
+pub struct Diagnosis {
+    pub cause: String,
+    pub remedy: Option<&'static str>,
+}
+
+pub fn check_writable(is_read_only: bool) -> Result<()> {
+    let cause = || "the database is read-only".into();
+    ensure!(!is_read_only, Diagnosis { cause: cause(), remedy: Some(PRIMARY) });
+    Ok(())
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("no answer in time")]
@@ -31,7 +68,7 @@ impl From<anyhow::Error> for Fault {
 impl Fault {
     pub fn failure(&self) -> Failure {
         let cause = if self.error.is::<Silence>() { Cause::TimedOut } else { Cause::Unavailable };
-        Failure { cause, in_doubt: self.in_doubt }
+        Failure { in_doubt: self.in_doubt, ..cause.not_run() }
     }
 
     /// Whether the transaction lost a race with another one, so that a retry can succeed.
@@ -39,6 +76,12 @@ impl Fault {
         let conflicts = [SqlState::UNIQUE_VIOLATION, SqlState::T_R_DEADLOCK_DETECTED];
         !self.in_doubt
             && of_database(&self.error).is_some_and(|error| conflicts.contains(error.code()))
+    }
+
+    /// Whether the database has refused a value in one of the calls, such as text that its encoding lacks.
+    pub fn is_bad_value(&self) -> bool {
+        let code = of_database(&self.error).map(|error| error.code().code());
+        !self.in_doubt && code.is_some_and(|code| code.starts_with("22") || code.starts_with("54"))
     }
 
     /// Whether the transaction failed because it waited too long for a lock.
@@ -57,29 +100,51 @@ pub fn describe(error: &anyhow::Error) -> String {
     of_database(error).map_or_else(|| format!("{error:#}"), |error| error.message().to_owned())
 }
 
-/// Returns advice for the operator, or `None` if the error may be temporary.
+/// Returns advice for the operator, unless the error is of a kind that passes by itself.
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
-    const LOGIN: &str = "check the user, the password, and whether pg_hba.conf asks for TLS";
-    if let Some(Refusal(_, remedy)) = error.downcast_ref() {
-        return Some(remedy);
+    match error.downcast_ref::<Diagnosis>() {
+        Some(diagnosis) => diagnosis.remedy,
+        None => (!is_temporary(error)).then(|| advice(error)),
     }
-    let is_of_tls =
-        |error: &io::Error| error.get_ref().is_some_and(|error| error.is::<rustls::Error>());
-    if error.chain().filter_map(|cause| cause.downcast_ref()).any(is_of_tls) {
-        return Some("check --store-ca-file, --store-server-name and the client certificate");
-    }
-    let Some(db_error) = of_database(error) else {
-        return format!("{error:#}").contains("password missing").then_some(LOGIN);
-    };
-    // PgBouncer reports every error as a protocol violation (class 08), so the message is checked too.
-    let says = |words| db_error.message().contains(words);
-    match &db_error.code().code()[..2] {
-        "28" => Some(LOGIN),
-        "08" if says("authentication") || says("no such") => Some(LOGIN),
-        "3D" => Some("create the database"),
-        "42" | "3F" => {
-            Some("give the user CREATE on the database, or make it the owner of the schema")
+}
+
+fn is_temporary(error: &anyhow::Error) -> bool {
+    match of_database(error) {
+        Some(error) if *error.code() == SqlState::PROTOCOL_VIOLATION => {
+            TEMPORARY_AT_POOLER.iter().any(|words| error.message().contains(words))
         }
-        _ => None,
+        Some(error) => {
+            *error.code() == SqlState::UNIQUE_VIOLATION
+                || TEMPORARY_CODES.iter().any(|start| error.code().code().starts_with(start))
+        }
+        None => {
+            error.is::<Silence>()
+                || error.downcast_ref().is_some_and(tokio_postgres::Error::is_closed)
+                || error.chain().filter_map(|cause| cause.downcast_ref()).any(net::is_unreachable)
+        }
+    }
+}
+
+fn advice(error: &anyhow::Error) -> &'static str {
+    let text = describe(error);
+    let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
+    let mut of_io = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref());
+    match (
+        of_io.find_map(|cause| cause.downcast_ref()),
+        of_database(error).map(|error| &error.code().code()[..2]),
+    ) {
+        _ if says(&[tls::VERSION_1.0]) => tls::VERSION_1.1,
+        (Some(rustls::Error::InvalidCertificate(_)), _) => CERTIFICATE,
+        (Some(_), _) => "check the client certificate, and that the server has TLS 1.2 or later",
+        (_, Some("28")) => LOGIN,
+        (_, Some("3D")) => "create the database",
+        (_, Some("42" | "3F")) => {
+            "give the user CREATE on the database, or make it the owner of the schema"
+        }
+        _ if says(&["does not support TLS"]) => {
+            "turn `ssl` on in the server, or drop sslmode from the URL"
+        }
+        _ if says(&["password", "authentication", "no such", "SSL required"]) => LOGIN,
+        _ => OTHER,
     }
 }

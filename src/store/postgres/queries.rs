@@ -10,17 +10,10 @@ use tokio::{
 use tokio_postgres::Row;
 
 use super::{
-    connection::Connection,
-    database::Database,
-    errors::{self, Fault},
-    schema,
-    settings::PostgresSettings,
+    connection::Connection, database::Database, errors::Fault, schema, settings::PostgresSettings,
     statement::Statement,
 };
-use crate::{
-    store::{Cause, Failure},
-    telemetry::LogCap,
-};
+use crate::store::{Cause, Failure};
 
 const MOST_WAITING: usize = 64;
 
@@ -34,7 +27,6 @@ pub struct AdminQueries {
     /// The open connection, with the value of [`Database::connections`] when it was opened.
     connection: Arc<Mutex<Option<(Connection, u64)>>>,
     queue_slots: Semaphore,
-    log_cap: LogCap,
 }
 
 impl AdminQueries {
@@ -64,7 +56,6 @@ impl AdminQueries {
             step_timeout,
             connection: Arc::default(),
             queue_slots: Semaphore::new(MOST_WAITING),
-            log_cap: LogCap::default(),
         }
     }
 
@@ -84,7 +75,8 @@ impl AdminQueries {
             let rows = queries.transact(&mut connection, &statements).await;
             let read =
                 rows.and_then(|rows| read(rows).map_err(|error| Fault { error, in_doubt: true }));
-            read.inspect_err(|fault| queries.warn(&fault.error)).map_err(|fault| fault.failure())
+            read.inspect_err(|fault| queries.database.warn(&fault.error))
+                .map_err(|fault| fault.failure())
         });
         running.await.unwrap_or(Err(Cause::Unavailable.in_doubt()))
     }
@@ -108,17 +100,11 @@ impl AdminQueries {
 
     async fn connect(&self) -> Result<Connection, Fault> {
         let settings = self.live_settings.as_ref().unwrap_or(&self.database.settings);
-        let connection = Connection::open(settings, self.step_timeout).await?;
+        let connection =
+            Connection::open(settings, self.database.host(), self.step_timeout).await?;
         if self.live_settings.is_some() {
             schema::migrate(&connection, &settings.schema()).await?;
         }
         Ok(connection)
-    }
-
-    fn warn(&self, error: &anyhow::Error) {
-        if let Some(suppressed) = self.log_cap.admit(1, self.database.now()) {
-            let (postgres, error) = (&self.database.settings.url, errors::describe(error));
-            tracing::warn!(%postgres, error, suppressed, "PostgreSQL has failed a statement");
-        }
     }
 }

@@ -12,7 +12,7 @@ use super::{
     statement::{Statement, signed, unsigned},
 };
 use crate::{
-    store::{Failure, Heartbeat},
+    store::{Cause, Failure, Heartbeat},
     time::{Micros, SECOND},
 };
 
@@ -50,7 +50,11 @@ impl Replicas {
             let row = rows.first().context("no heartbeat was written")?;
             Ok((unsigned(row, "beat")?, unsigned(row, "found")?, unsigned(row, "alive")?))
         });
-        let (written, found, alive) = answer.await?;
+        let answer = answer.await;
+        if answer.is_err_and(|failure| failure.cause == Cause::TimedOut) {
+            self.queries.database.reconnect.notify_one();
+        }
+        let (written, found, alive) = answer?;
         *self.confirmed.lock() = written;
         Ok(Heartbeat { replicas: Some(alive), has_lost_data: found < confirmed })
     }

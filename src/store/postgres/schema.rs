@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     connection::{Connection, quoted},
-    errors::{Fault, Refusal},
+    errors::{Diagnosis, Fault},
     statement::{Statement, unsigned},
 };
 
@@ -20,15 +20,7 @@ pub fn check_version(version: u64) -> Result<()> {
     let known = MIGRATIONS.len() as u64;
     let cause =
         || format!("the schema has version {version}, and this release knows up to {known}");
-    ensure!(version <= known, Refusal(cause(), "upgrade Penstock"));
-    Ok(())
-}
-
-pub fn check_writable(is_read_only: bool) -> Result<()> {
-    ensure!(
-        !is_read_only,
-        Refusal("the database is read-only".into(), "point the URL at the primary")
-    );
+    ensure!(version <= known, Diagnosis { cause: cause(), remedy: Some("upgrade Penstock") });
     Ok(())
 }
 
@@ -39,13 +31,11 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
     let look = Statement::new(
         "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = $1) AS has_schema,
             EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_version') AS has_tables,
-            EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_additions') AS has_additions,
-            current_setting('transaction_read_only')::boolean AS is_read_only",
+            EXISTS (SELECT FROM pg_tables WHERE schemaname = $1 AND tablename = 'schema_additions') AS has_additions",
     );
     let found =
         connection.begin(&[lock.with(schema.to_owned()), look.with(schema.to_owned())]).await?;
     let flag = |name: &str| found[1].first().is_some_and(|row| row.get(name));
-    check_writable(flag("is_read_only"))?;
     let count = async |is_there: bool, sql| {
         if !is_there {
             return Ok::<_, Fault>(0);

@@ -84,6 +84,12 @@ impl Transactions {
             if fault.is_conflict() && conflicts < MOST_CONFLICTS {
                 conflicts += 1;
                 batches.push(requests);
+            } else if fault.is_bad_value() && requests.len() > 1 {
+                // Halve the batch to find the request that has the value.
+                batches.extend([requests.split_off(requests.len() / 2), requests]);
+            } else if fault.is_bad_value() {
+                self.database.warn(&fault.error);
+                requests.into_iter().for_each(|request| request.fail(Cause::Unreadable.not_run()));
             } else if !fault.is_lock_timeout() {
                 let unsent = batches.into_iter().flatten().chain(self.locked_out.drain(..));
                 requests
@@ -126,7 +132,9 @@ impl Transactions {
         let work: Vec<_> = requests.iter().map(|request| &request.work).collect();
         let Decided { outcomes, mut writes } =
             match decide::begin(connection, &self.database, &work, on_lock).await {
-                Err(fault) if fault.is_conflict() || fault.is_lock_timeout() => {
+                Err(fault)
+                    if fault.is_conflict() || fault.is_lock_timeout() || fault.is_bad_value() =>
+                {
                     return connection.roll_back().await.and(Err(fault));
                 }
                 decided => decided?,

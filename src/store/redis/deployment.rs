@@ -1,6 +1,7 @@
 //! The state of one Redis deployment that all threads share: its topology, its clock and its health.
 
 pub mod mode;
+mod scheme;
 pub mod topology;
 
 use std::{
@@ -123,6 +124,7 @@ impl Deployment {
         let was_single = self.is_single.swap(mode == Mode::Single, Relaxed);
         if was_single && mode == Mode::Proxy && self.settings.url.layout == Layout::Single {
             tracing::warn!(
+                store = self.metrics.name,
                 "{} does not show itself to be a single server, so it is used as redis+proxy:// is, \
                  which batches less. If it is one, allow INFO",
                 self.settings.url
@@ -157,6 +159,14 @@ impl Deployment {
         errors::remedy(error).inspect(|_| self.has_refused.store(true, Relaxed))
     }
 
+    /// Returns a better error if the URL is wrong about TLS or names no Redis, which otherwise looks like an outage.
+    pub(super) async fn diagnose(&self, node: &Address, error: anyhow::Error) -> anyhow::Error {
+        if self.has_worked.load(Relaxed) || errors::remedy(&error).is_some() {
+            return error;
+        }
+        scheme::mismatch(node, self.settings.url.tls).await.map_or(error, anyhow::Error::msg)
+    }
+
     pub(super) fn is_misconfigured(&self) -> bool {
         self.has_refused.load(Relaxed) && !self.has_worked.load(Relaxed)
     }
@@ -168,6 +178,7 @@ impl Deployment {
     pub(super) fn use_own_clock(&self) {
         if !self.uses_own_clock.swap(true, Relaxed) {
             tracing::warn!(
+                store = self.metrics.name,
                 "{} does not let scripts call TIME, so each replica's own clock is used: keep them \
                  within a second of each other and of Redis's",
                 self.settings.url
@@ -201,7 +212,7 @@ impl Deployment {
         if warned.is_none_or(|at| at + FULL_WARNING_PAUSE <= time::now()) {
             *warned = Some(time::now());
             let remedy = "raise maxmemory, or add shards";
-            tracing::warn!(redis = %node, remedy, "Redis is full: new budgets are decided locally");
+            tracing::warn!(store = self.metrics.name, redis = %node, remedy, "Redis is full: new budgets are decided locally");
         }
     }
 
@@ -213,7 +224,7 @@ impl Deployment {
         if let Some(policy) = policy.filter(|_| !warned.contains(node)) {
             warned.push(node.clone());
             let cause = "at maxmemory this eviction policy silently resets budgets: use noeviction";
-            tracing::warn!(redis = %node, policy, "{cause}");
+            tracing::warn!(store = self.metrics.name, redis = %node, policy, "{cause}");
         }
     }
 }
@@ -231,15 +242,25 @@ impl Refresher {
         match self.discovery.look_up(&known, after_error).await {
             Ok(found) if found != known => {
                 let nodes: Vec<_> = found.nodes().into_iter().map(Address::to_string).collect();
-                tracing::info!(primaries = nodes.join(","), "Redis has a new layout");
+                tracing::info!(
+                    store = deployment.metrics.name,
+                    primaries = nodes.join(","),
+                    "Redis has a new layout"
+                );
                 deployment.topology.send_replace(found);
                 self.outage = None;
             }
             Err(error) if known.ranges.is_empty() => {
+                let error = deployment.diagnose(&deployment.settings.url.seeds[0], error).await;
                 let was_misconfigured = deployment.is_misconfigured();
                 let remedy = deployment.note_error(&error);
                 if self.outage.is_none() || was_misconfigured != deployment.is_misconfigured() {
-                    tracing::warn!(error = format!("{error:#}"), remedy, "Redis is unavailable");
+                    tracing::warn!(
+                        store = deployment.metrics.name,
+                        error = format!("{error:#}"),
+                        remedy,
+                        "Redis is unavailable"
+                    );
                     self.outage = Some(deployment.metrics.outage(format!("{error:#}"), remedy));
                 }
             }

@@ -1,18 +1,41 @@
 //! Classifies Redis's errors. They are recognised by their text, since scripts and proxies wrap them.
 
+use std::{error::Error, sync::Arc};
+
 use redis::ServerError;
 
 use crate::{
+    net,
     store::{Cause, Failure},
     tls,
 };
 
 pub const CLUSTER_NODE: &str = "this is a Cluster node: use redis+cluster://";
 pub const SENTINEL: &str = "this is a sentinel: use redis+sentinel://";
+pub const HAS_TLS: &str = "this server speaks TLS: use rediss";
+pub const HAS_NO_TLS: &str = "this server does not speak TLS: use redis, not rediss";
 
 /// Errors from a node that temporarily cannot take any work.
 const TRANSIENT: [&str; 7] =
     ["LOADING", "BUSY", "MASTERDOWN", "CLUSTERDOWN", "MISCONF", "NOREPLICAS", "no upstream host"];
+
+/// Other errors that pass by themselves: from Penstock, from a Redis that is busy, and from a proxy or a
+/// sentinel whose servers are away.
+const PASSING: [&str; 13] = [
+    "no answer",
+    "connection was closed",
+    "no slots assigned",
+    "max number of clients",
+    "TRYAGAIN",
+    "upstream failure",
+    "connection refused",
+    "connection reset",
+    "connection aborted",
+    "connection timed out",
+    "broken pipe",
+    "no route to host",
+    "unreachable",
+];
 
 /// Errors that Redis returns before a command or a script has changed anything.
 const BEFORE_ANY_WRITE: [&str; 7] =
@@ -23,8 +46,10 @@ const ACL: &str = "give the user the ACL in docs/operations.md, with a pattern f
 const SCRIPTS: &str = "Penstock needs a Redis that allows EVAL and EVALSHA";
 const CERTIFICATE: &str = "check the CA, the server name and the client certificate";
 
-/// Errors that a retry cannot fix, each with advice for the operator.
-const REFUSALS: [(&str, &str); 19] = [
+const OTHER: &str = "correct what the error names, and check that the URL leads to Redis";
+
+/// Advice that is more exact than [`OTHER`], and the text of the error that it is for.
+const ADVICE: [(&str, &str); 21] = [
     ("NOAUTH", PASSWORD),
     ("WRONGPASS", PASSWORD),
     ("authentication failed", PASSWORD),
@@ -37,7 +62,8 @@ const REFUSALS: [(&str, &str); 19] = [
     tls::VERSION_1,
     (
         "not valid for name",
-        "check the server name: the certificate must have it as a subjectAltName",
+        "the certificate must have the server name as a subjectAltName. If a Cluster or a sentinel \
+         announces addresses, give the certificate's name in --redis-server-name or --store-server-name",
     ),
     ("invalid peer certificate", CERTIFICATE),
     ("received fatal alert", CERTIFICATE),
@@ -47,13 +73,25 @@ const REFUSALS: [(&str, &str); 19] = [
     ("No such master", "check the name at the end of the Sentinel URL"),
     (CLUSTER_NODE, "change the URL's scheme"),
     (SENTINEL, "change the URL's scheme"),
+    (HAS_TLS, "change the URL's scheme"),
+    (HAS_NO_TLS, "change the URL's scheme"),
 ];
 
-/// Returns the advice for the operator, if the error is one that a retry cannot fix.
+/// Returns advice for the operator, unless the error is of a kind that passes by itself.
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
     // The client shows the codes that it knows in its own spelling, such as `NoPerm`.
     let text = format!("{error:#}").to_lowercase();
-    REFUSALS.iter().find(|(sign, _)| text.contains(&sign.to_lowercase())).map(|(_, remedy)| *remedy)
+    let says = |sign: &str| text.contains(&sign.to_lowercase());
+    if error.chain().any(is_unreachable) || TRANSIENT.into_iter().chain(PASSING).any(says) {
+        return None;
+    }
+    Some(ADVICE.iter().find(|(sign, _)| says(sign)).map_or(OTHER, |(_, advice)| advice))
+}
+
+fn is_unreachable(cause: &(dyn Error + 'static)) -> bool {
+    // The client keeps an I/O error in an `Arc`.
+    let shared = cause.downcast_ref::<Arc<dyn Error + Send + Sync>>();
+    shared.map_or(cause, |shared| &**shared).downcast_ref().is_some_and(net::is_unreachable)
 }
 
 fn says(error: &ServerError, sign: &str) -> bool {

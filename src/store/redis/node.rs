@@ -118,17 +118,10 @@ impl Client for NodeClient {
         Duration::from_millis(200)..=Duration::from_millis(200);
 
     async fn connect(&mut self) -> Result<Session> {
-        let (mut connection, mode) = self.open_connection().await?;
-        if self.breaker.is_open() {
-            // A node that is slower than the timeout would only open the breaker again.
-            let mut ping = redis::pipe();
-            ping.exists(self.deployment.keys.routing_key(0));
-            self.breaker.wait(self.deployment.settings.timeout, connection.send(&ping)).await??;
+        match self.start_session().await {
+            Err(error) => Err(self.deployment.diagnose(&self.node, error).await),
+            session => session,
         }
-        self.probe(&mut connection, mode).await?;
-        self.deployment.connected(mode);
-        let next = Pipeline::new(self.deployment.clone(), self.node.clone(), mode);
-        Ok(Session::new(connection, next, self.breaker.clone(), self.deployment.settings.timeout))
     }
 
     fn add(&mut self, session: &mut Session, request: Request) -> usize {
@@ -182,6 +175,20 @@ impl Client for NodeClient {
 }
 
 impl NodeClient {
+    async fn start_session(&mut self) -> Result<Session> {
+        let (mut connection, mode) = self.open_connection().await?;
+        if self.breaker.is_open() {
+            // A node that is slower than the timeout would only open the breaker again.
+            let mut ping = redis::pipe();
+            ping.exists(self.deployment.keys.routing_key(0));
+            self.breaker.wait(self.deployment.settings.timeout, connection.send(&ping)).await??;
+        }
+        self.probe(&mut connection, mode).await?;
+        self.deployment.connected(mode);
+        let next = Pipeline::new(self.deployment.clone(), self.node.clone(), mode);
+        Ok(Session::new(connection, next, self.breaker.clone(), self.deployment.settings.timeout))
+    }
+
     async fn open_connection(&self) -> Result<(Connection, Mode)> {
         let (deployment, breaker) = (&*self.deployment, &self.breaker);
         let open =
@@ -235,7 +242,7 @@ impl NodeClient {
             None => {
                 self.deployment.works_for(&needs);
                 if self.outage.take().is_some() {
-                    tracing::info!(redis = %self.node, "Redis is back");
+                    tracing::info!(store = self.deployment.metrics.name, redis = %self.node, "Redis is back");
                 }
             }
         }
@@ -282,7 +289,7 @@ impl NodeClient {
         if self.last_warning.is_none_or(|at| at + WARNING_PAUSE <= time::now()) {
             self.last_warning = Some(time::now());
             // Only the code is logged. The rest may name a key, and a classic key holds a caller's values.
-            tracing::warn!(redis = %self.node, code, "Redis answered with an error");
+            tracing::warn!(store = self.deployment.metrics.name, redis = %self.node, code, "Redis answered with an error");
         }
     }
 
@@ -310,7 +317,7 @@ impl NodeClient {
             self.outage =
                 Some(self.deployment.metrics.outage(format!("{}: {error:#}", self.node), remedy));
             self.logged_remedy = remedy;
-            tracing::warn!(redis = %self.node, error = format!("{error:#}"), remedy, "{message}");
+            tracing::warn!(store = self.deployment.metrics.name, redis = %self.node, error = format!("{error:#}"), remedy, "{message}");
         }
     }
 }

@@ -7,7 +7,7 @@ use super::table::{Records, Table};
 use crate::{
     features::overrides::store::{Change, ChangeFeed, Edit, Edited, OverrideStore, Page, Position},
     limiter::chain::Stores,
-    store::{Failure, StoreId},
+    store::{Cause, Failure, StoreId},
     time::Micros,
 };
 
@@ -33,7 +33,7 @@ impl Follower<'_> {
 
     /// Changes an override. It takes effect on this replica at once, and on the others when they next poll.
     pub async fn edit(&self, key: u128, edit: Edit<'_>) -> Result<Edited, Failure> {
-        let edited = self.store().edit(key, edit).await?;
+        let edited = self.store().edit(key, edit).await.map_err(self.stores.naming(self.id))?;
         self.table.edit(|all| match (edit, &edited) {
             (_, Edited::NoRoom | Edited::Unexpected) | (Edit::Expire(_), Edited::WasAbsent) => {}
             (Edit::Set(allowance, description) | Edit::SetIf(_, allowance, description), _) => {
@@ -52,12 +52,36 @@ impl Follower<'_> {
     }
 
     pub async fn page(&self, cursor: u128) -> Result<Page, Failure> {
-        self.store().page(cursor).await
+        self.store().page(cursor).await.map_err(self.stores.naming(self.id))
     }
 
     /// Reads the store's changes. Returns how many times it had to reload all the overrides.
     pub async fn catch_up(&self) -> Result<usize, Failure> {
         self.follow(&mut *self.table.position.lock().await).await
+    }
+
+    /// Catches up. A store that works but has never given its overrides decides nothing, so it counts as refusing.
+    pub(super) async fn keep_up(&self) -> Result<(), Failure> {
+        const CAUSE: &str = "it answers, but does not give its overrides";
+        const REMEDY: &str =
+            "give its user the permissions in the manual, and room for all its connections";
+        let metrics = &self.stores.catalog.get(self.id).metrics;
+        let was_up = metrics.is_up();
+        let caught_up = self.catch_up().await;
+        let is_refused =
+            |failure: Failure| matches!(failure.cause, Cause::Unavailable | Cause::Unreadable);
+        if self.table.is_read() {
+            *self.table.refusal.lock() = None;
+        } else if caught_up.is_err_and(is_refused) && was_up && metrics.is_up() {
+            tracing::warn!(
+                store = metrics.name,
+                error = CAUSE,
+                remedy = REMEDY,
+                "the store is unavailable"
+            );
+            *self.table.refusal.lock() = Some(metrics.outage(CAUSE.into(), Some(REMEDY)));
+        }
+        caught_up.map(drop)
     }
 
     /// Catches up, unless the table has already been read once.
@@ -73,7 +97,8 @@ impl Follower<'_> {
     pub(super) async fn follow(&self, position: &mut Position) -> Result<usize, Failure> {
         let (own_edits, mut rereads) = (self.table.unfollowed_edits.load(Relaxed), 0);
         loop {
-            let changes_since = self.store().changes_since(*position).await;
+            let changes_since =
+                self.store().changes_since(*position).await.map_err(self.stores.naming(self.id));
             // Behind a proxy, a failure is the only sign of a restart, so treat it as a new connection.
             *position = match changes_since.inspect_err(|_| position.connection = u64::MAX)? {
                 ChangeFeed::Nothing => {
@@ -121,7 +146,12 @@ impl Follower<'_> {
             let some: Vec<_> =
                 keys[start..end].iter().filter_map(|&key| self.table.stored(key)).collect();
             let is_last = end == keys.len();
-            if !self.store().restore(lost, &some, is_last).await? {
+            if !self
+                .store()
+                .restore(lost, &some, is_last)
+                .await
+                .map_err(self.stores.naming(self.id))?
+            {
                 break;
             }
             if is_last && !keys.is_empty() {

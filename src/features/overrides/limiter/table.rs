@@ -10,7 +10,10 @@ use parking_lot::{RwLock, RwLockReadGuard};
 use prost::Message;
 
 use super::{details::Details, grants};
-use crate::features::overrides::store::{Allowance, Change, Position, StoredOverride};
+use crate::{
+    features::overrides::store::{Allowance, Change, Position, StoredOverride},
+    telemetry::Condition,
+};
 
 /// Once descriptions total this much, further overrides are kept and restored with only their [`Details`].
 const DESCRIPTION_BYTES: usize = 32 << 20;
@@ -22,6 +25,8 @@ pub struct Table {
     any: AtomicBool,
     any_grants: AtomicBool,
     is_read: AtomicBool,
+    /// Held while the store works, and yet this table could never be read from it.
+    pub(super) refusal: parking_lot::Mutex<Option<Condition>>,
     /// Counts the changes to `records`.
     changes: AtomicU64,
     /// How far the table has followed its store. The lock is held while catching up.
@@ -85,6 +90,10 @@ impl Records {
 }
 
 impl Table {
+    pub fn is_refused(&self) -> bool {
+        self.refusal.lock().is_some()
+    }
+
     pub fn len(&self) -> usize {
         self.records.read().by_key.len()
     }

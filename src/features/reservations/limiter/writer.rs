@@ -1,6 +1,6 @@
 //! Writes an update to its store, and keeps retrying until the store confirms it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::timeout;
@@ -33,8 +33,9 @@ impl Reservations {
     }
 
     pub(super) async fn apply(&self, update: &Update) -> Result<UpdateResult, Failure> {
-        let (store, unreadable) =
-            (self.chain.stores.get(update.store), Cause::Unreadable.not_run());
+        let (store, named) =
+            (self.chain.stores.get(update.store), self.chain.stores.naming(update.store));
+        let unreadable = named(Cause::Unreadable.not_run());
         let (mut seen, mut version, mut has_looked) = (Seen::default(), ABSENT, false);
         for _ in 0..MOST_CONFLICTS {
             let now = store.now();
@@ -43,7 +44,8 @@ impl Reservations {
                 return Ok(step.result);
             }
             let (call, result) = call_for(update, step, version, &seen, now);
-            let Some(conflict) = self.send(call, store.timeout()).await?.conflict else {
+            let Some(conflict) = self.send(call, store.timeout()).await.map_err(named)?.conflict
+            else {
                 return Ok(result);
             };
             for (key, found) in conflict.found {
@@ -58,7 +60,7 @@ impl Reservations {
             }
             has_looked = true;
         }
-        Err(Cause::Overloaded.not_run())
+        Err(named(Cause::Overloaded.not_run()))
     }
 
     async fn send(&self, call: Call, store_timeout: Option<Duration>) -> Result<Verdict, Failure> {
@@ -166,7 +168,9 @@ impl Reservations {
         let rest = self.retries.take_all();
         rest.iter().for_each(|retry| self.give_up(&retry.work));
         if !rest.is_empty() {
+            let name = |retry: &Retry| self.shared.catalog.get(retry.work.place().0).metrics.name;
             tracing::warn!(
+                store = Vec::from_iter(rest.iter().map(name).collect::<BTreeSet<_>>()).join(","),
                 writes = rest.len(),
                 "stopping with writes that the store has not taken"
             );

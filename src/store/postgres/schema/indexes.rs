@@ -13,9 +13,9 @@ use crate::store::{
     Failure,
     postgres::{
         connection::{Connection, quoted},
+        database::Database,
         errors::{self, Silence},
         queries::AdminQueries,
-        settings::PostgresSettings,
         statement::Statement,
     },
 };
@@ -72,9 +72,9 @@ pub async fn build(queries: Arc<AdminQueries>) {
             match look(&queries, index).await {
                 Ok(Progress::Ready) => break,
                 Ok(Progress::Missing) => {
-                    if let Err(error) = build_one(&database.settings, index).await {
+                    if let Err(error) = build_one(database, index).await {
                         let (postgres, error) = (&database.settings.url, errors::describe(&error));
-                        tracing::warn!(%postgres, error, "cannot build an index for usage reports yet");
+                        tracing::warn!(store = database.metrics.name, %postgres, error, "cannot build an index for usage reports yet");
                     }
                 }
                 Ok(Progress::BeingBuilt) | Err(_) => {}
@@ -103,8 +103,10 @@ async fn look(queries: &Arc<AdminQueries>, index: &Index) -> Result<Progress, Fa
     queries.run(vec![look], read).await
 }
 
-async fn build_one(settings: &PostgresSettings, index: &Index) -> Result<()> {
-    let opening = timeout(settings.step_timeout(), Connection::open(settings, LONGEST_WAIT));
+async fn build_one(database: &Database, index: &Index) -> Result<()> {
+    let settings = &database.settings;
+    let opening =
+        timeout(settings.step_timeout(), Connection::open(settings, database.host(), LONGEST_WAIT));
     let connection = opening.await.map_err(|_| Silence)??;
     tracing::info!(postgres = %settings.url, index = index.name, "building an index for usage reports");
     // Each statement runs outside a transaction. An interrupted build leaves an invalid index to drop.

@@ -15,7 +15,7 @@ use crate::store::{
     postgres::{
         connection::Connection,
         database::Database,
-        errors::Fault,
+        errors::{Fault, check_writable},
         schema,
         statement::{Statement, unsigned},
     },
@@ -83,7 +83,7 @@ pub async fn begin(
 
     let status = status.first().context("the table schema_version is empty")?;
     schema::check_version(unsigned(status, "version")?)?;
-    schema::check_writable(status.get("is_read_only"))?;
+    check_writable(status.get("is_read_only"))?;
     let now = database.answered_at(unsigned(status, "now")?);
     let mut skipped = locks::skipped(&keys.budgets, &locked_budgets, &read_budgets)?;
     skipped.extend(locks::skipped(&keys.written_records, &locked_records, &read_records)?);

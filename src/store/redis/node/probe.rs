@@ -97,7 +97,7 @@ impl Probe<'_> {
             [Value::Int(now)] => self.deployment.set_clock(now as u64),
             // Stop here, since before login Redis answers a longer command by hanging up.
             [Value::ServerError(ref error)] if error.code() == "NOAUTH" => bail!(error.clone()),
-            [Value::ServerError(ref error)] if errors::remedy(&error.clone().into()).is_some() => {
+            [Value::ServerError(ref error)] if is_refusal(error) => {
                 return Ok(Some(error.clone()));
             }
             // The samples will show what is wrong.
@@ -176,4 +176,10 @@ impl Probe<'_> {
         let reset = scripts::unlink(routing_key, &self.deployment.keys.name(item));
         vec![decide(with_source), decide(false), reset]
     }
+}
+
+fn is_refusal(error: &ServerError) -> bool {
+    !errors::is_redirection(error)
+        && !errors::is_out_of_memory(error)
+        && errors::remedy(&error.clone().into()).is_some()
 }
