@@ -11,6 +11,7 @@ mod merge;
 mod plot;
 mod policy_run;
 mod pool_scenario;
+mod proxy;
 mod reorder;
 mod rows;
 mod sample;

@@ -161,7 +161,13 @@ impl ClientTls {
         let roots = self.ca_file.as_deref().map_or_else(|| Ok(SYSTEM_ROOTS.clone()), roots)?;
         let revoked = self.revocation_file.as_deref().map(revocation_lists).transpose()?;
         let usual = WebPkiServerVerifier::builder_with_provider(roots, provider());
-        let usual = usual.with_crls(revoked.unwrap_or_default()).build()?;
+        let usual = usual.with_crls(revoked.unwrap_or_default()).build();
+        let usual = match &self.revocation_file {
+            Some(file) => {
+                usual.with_context(|| format!("{}: expected a version 2 CRL", file.display()))?
+            }
+            None => usual?,
+        };
         let trusted = self.ca_file.as_deref().map(certificates).transpose()?.unwrap_or_default();
         Ok(Arc::new(ServerVerifier { usual, trusted, checks: self.checks }))
     }

@@ -92,8 +92,9 @@ impl Options {
         };
         let timeout = |text| {
             let span = time::parse_span(text).ok().filter(|&span| span > 0);
-            span.map(Duration::from_micros)
-                .ok_or_else(|| Status::invalid_argument("`timeout` must be a duration, such as 2s"))
+            span.map(Duration::from_micros).ok_or_else(|| {
+                Status::invalid_argument("`timeout` must be a duration of 1ms or more, such as 2s")
+            })
         };
         Ok(Self {
             denial_status: given("deny=").map_or(Ok(StatusCode::TOO_MANY_REQUESTS), status)?,

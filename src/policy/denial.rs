@@ -8,7 +8,7 @@ use super::{Problem, yaml::node::Field};
 
 const MAX_BODY_BYTES: usize = 16 << 10;
 const MAX_HEADERS: usize = 16;
-/// nginx has room for 4 KiB of a response's headers, unless it is set up otherwise.
+/// Small, because a proxy has little room for a response's headers.
 const MAX_HEADER_BYTES: usize = 2 << 10;
 
 /// Headers that frame the response, or that Penstock writes itself, as it does those with `ratelimit` in the name.

@@ -10,7 +10,8 @@ use indexmap::IndexSet;
 use super::{
     Arrival,
     cell::Cell,
-    timing::{self, Proxy, TIME_COLUMNS, Timing, Units},
+    proxy::Proxy,
+    timing::{self, TIME_COLUMNS, Timing, Units},
     values::{Cost, read_amount, read_cost},
 };
 use crate::{

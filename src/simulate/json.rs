@@ -22,7 +22,7 @@ pub fn read<'a>(line: &'a [u8], nested: &'a [String]) -> Result<Vec<Cell<'a>>, S
 }
 
 /// Follows a dotted name into the members that are objects. A list, as of a header's values, gives its first item.
-fn find_below<'a>(members: &[Cell<'a>], name: &str) -> Option<Option<Cow<'a, [u8]>>> {
+pub fn find_below<'a>(members: &[Cell<'a>], name: &str) -> Option<Option<Cow<'a, [u8]>>> {
     members.iter().find_map(|Cell { column, text }| {
         let (start, rest) = name.split_at_checked(column.len())?;
         let rest = rest.strip_prefix('.').filter(|_| start.eq_ignore_ascii_case(column))?;

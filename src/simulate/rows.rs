@@ -8,7 +8,9 @@ use super::{
     access_log::{LogFormat, LogReader},
     cell::{Cell, MAX_COLUMNS, too_many_columns},
     container, json,
-    timing::{Proxy, TIME_COLUMNS},
+    proxy::{self, FORWARDED_FOR, Proxy},
+    timing::TIME_COLUMNS,
+    values::{Unit, read_time},
 };
 use crate::files::{SizeLimit, decoded, for_each_line, read_line};
 
@@ -59,7 +61,7 @@ pub fn read_rows(
         Layout::Json => {
             let is_of_proxy = lines
                 .iter()
-                .any(|line| json::read(line, &[]).is_ok_and(|row| Proxy::of(&row).is_some()));
+                .any(|line| json::read(line, &[]).is_ok_and(|row| proxy::has_written(&row)));
             read_json(head.chain(input), is_of_proxy, wanted, on_row)
         }
     }
@@ -124,13 +126,31 @@ fn find_layout(lines: &[&[u8]]) -> Result<Layout> {
             bail!("this looks like an access log in text: give --format {}", format.name());
         }
     }
-    Ok(csv(lines.iter().position(is_header).unwrap_or(first)))
+    let header = lines.iter().position(is_header).unwrap_or(first);
+    let delimiter = delimiter_of(lines[header]);
+    let is_time = |cell: &str| read_time(cell, Unit::S).is_ok();
+    let is_row = |line: &&[u8]| {
+        let cells = cells_of(lines[header], delimiter).into_iter().zip(cells_of(line, delimiter));
+        cells.into_iter().any(|(name, cell)| is_time_column(&name) && is_time(&cell))
+    };
+    if let Some(at) = lines[..header].iter().position(is_row) {
+        bail!("line {} is a row, but the header is below it, on line {}", at + 1, header + 1);
+    }
+    Ok(csv(header))
 }
 
 fn names_a_time(line: &[u8], delimiter: u8) -> bool {
-    String::from_utf8_lossy(line).split(char::from(delimiter)).any(|name| {
-        TIME_COLUMNS.iter().any(|time| name.trim().trim_matches('"').eq_ignore_ascii_case(time))
-    })
+    cells_of(line, delimiter).iter().any(|name| is_time_column(name))
+}
+
+fn is_time_column(name: &str) -> bool {
+    TIME_COLUMNS.iter().any(|time| name.eq_ignore_ascii_case(time))
+}
+
+/// Splits a line roughly, with no regard for a delimiter inside quotes.
+fn cells_of(line: &[u8], delimiter: u8) -> Vec<String> {
+    let line = String::from_utf8_lossy(line);
+    line.split(char::from(delimiter)).map(|cell| cell.trim().trim_matches('"').to_owned()).collect()
 }
 
 /// In a log that `is_of_proxy`, a line that describes no request is one of the proxy's own messages.
@@ -141,8 +161,13 @@ fn read_json(
     mut on_row: impl FnMut(u64, Row) -> Result<()>,
 ) -> Result<()> {
     let nested: Vec<_> = wanted.iter().filter(|name| name.contains('.')).cloned().collect();
+    let wants_addresses = wanted.iter().any(|name| name.eq_ignore_ascii_case(FORWARDED_FOR));
     for_each_line(input, LINE, |number, line| match json::read(line, &nested) {
-        Ok(cells) if is_of_proxy && Proxy::of(&cells).is_none() => on_row(number, Row::Message),
+        Ok(mut cells) if is_of_proxy => {
+            let Some(proxy) = Proxy::of(&cells) else { return on_row(number, Row::Message) };
+            cells.extend(wants_addresses.then(|| proxy.forwarded_for(&cells)));
+            on_row(number, Row::Cells(&cells))
+        }
         Ok(cells) => on_row(number, Row::Cells(&cells)),
         Err(_) if is_of_proxy && !line.starts_with(b"{") => on_row(number, Row::Message),
         Err(cause) => on_row(number, Row::Unreadable(cause)),

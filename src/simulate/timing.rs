@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use super::{
     cell::Cell,
+    proxy::Proxy,
     values::{Unit, read_duration, read_time},
 };
 use crate::time::Micros;
@@ -11,31 +12,6 @@ use crate::time::Micros;
 /// A row's time is in the first of these columns that it has. Traefik's `time` is only to the second.
 pub const TIME_COLUMNS: [&str; 7] =
     ["StartUTC", "StartLocal", "time", "start_time", "timestamp", "@timestamp", "ts"];
-
-/// Fields that only Traefik's access log has. Its settings may drop any of them.
-const OF_TRAEFIK: [&str; 4] = ["StartUTC", "StartLocal", "DownstreamStatus", "entryPointName"];
-/// Other logs have these too, but not beside the `msg` that Traefik always writes.
-const OF_TRAEFIK_AND_OTHERS: [&str; 3] = ["ClientAddr", "ClientHost", "RequestPath"];
-
-/// A proxy whose JSON access log has a meaning of its own for `duration`. Envoy's is the usual one.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Proxy {
-    Caddy,
-    Traefik,
-}
-
-impl Proxy {
-    /// Returns the proxy whose access log the row is from. Caddy's error log has the same fields, and is not one.
-    pub fn of(cells: &[Cell]) -> Option<Self> {
-        cells.iter().find_map(|Cell { column, text }| match &**column {
-            "logger" if text.as_ref()?.starts_with(b"http.log.access") => Some(Self::Caddy),
-            name if OF_TRAEFIK_AND_OTHERS.contains(&name) => {
-                cells.iter().any(|cell| cell.column == "msg").then_some(Self::Traefik)
-            }
-            name => OF_TRAEFIK.contains(&name).then_some(Self::Traefik),
-        })
-    }
-}
 
 /// The units of plain numbers, where the user has given them.
 #[derive(Clone, Copy, Default)]

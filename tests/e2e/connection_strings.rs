@@ -103,6 +103,8 @@ fn by_penstock(
         return Err(format!("{}: {}", line["error"], line["remedy"].as_str().unwrap()));
     }
     assert!(!server.check("k").degraded, "{text}: {}", server.process.log());
+    let has_fallen_back = text.contains("notls:") || text.contains("?sslrootcert=");
+    assert_eq!(server.process.log().contains("used without it"), has_fallen_back, "{text}");
     let sessions = format!("{SESSIONS} WHERE application_name = '{name}'");
     Ok(servers.iter().map(|postgres| postgres.run(&sessions)).collect())
 }

@@ -80,6 +80,10 @@ fn assert_each_client_has_its_own_budget(address: &str, upstream: &Upstream, den
         assert_ne!(send_from(2, address, head), 200, "{head}");
     }
     assert_eq!(upstream.served(), 4);
+    let to_host = |host| {
+        send_from(2, address, &format!("GET /login HTTP/1.1\r\nhost: [2001:db8::{host}]:80"))
+    };
+    assert_eq!([1, 1, 1, 2].map(to_host), [200, 200, denied, 200]);
     // Nobody has been charged for a forged request.
     assert_eq!(send_from(2, address, "GET /other HTTP/1.1\r\nhost: site"), 200);
     assert_eq!(
@@ -277,6 +281,21 @@ descriptors:
 }
 
 #[test]
+fn nginx_has_room_for_the_largest_denial() {
+    let limit = |n| {
+        format!("{{ name: {n:064}, budget: b{n}, algorithm: sliding_log, limit: 0, per: 365d }}")
+    };
+    let limits: Vec<_> = (0..16).map(limit).collect();
+    let (server, upstream, _file) = serve(&format!(
+        "requests: [{{ k: all }}]\ndenial: {{ headers: {{ a: {} }} }}\n\
+         descriptors: [{{ key: k, rate_limits: [{}] }}]",
+        "b".repeat(2047),
+        limits.join(",")
+    ));
+    assert_eq!(GateProxy::nginx(&server, &upstream).get("/", &[]).status, 429);
+}
+
+#[test]
 fn a_query_parameter_has_one_budget_however_it_is_spelt() {
     let (server, upstream, _file) = serve(
         "requests: [{ user: $Query.userId }, { tag: '$query.tag?' }]
@@ -288,6 +307,7 @@ descriptors: [{ key: user, policy: once }, { key: tag, policy: once }]",
         ("/?userId=a+b", 200),
         ("/x?other=1&user%49d=%61%20b", 429),
         ("/?userId=a+b&userId=a%20b", 429),
+        ("/?other=1;userId=a+b", 429),
         ("/?userId=new&userId=a+b", 400),
         // Without the parameter, the caller's address stands in.
         ("/?userid=a+b", 200),

@@ -294,6 +294,24 @@ fn a_user_who_cannot_read_the_overrides_is_unready_until_it_can() {
 }
 
 #[test]
+fn a_user_who_lacks_a_privilege_that_only_some_calls_need_is_unready() {
+    let postgres = Postgres::start();
+    on(&postgres.url(), &[]).stop();
+    postgres.run("CREATE USER meter PASSWORD 'p'; GRANT USAGE ON SCHEMA penstock TO meter");
+    for (revoked, lacking) in [
+        ("INSERT ON penstock.ended_windows FROM meter", "INSERT on the table ended_windows"),
+        ("ALL ON penstock.records FROM meter", "on the table records"),
+        ("EXECUTE ON ALL FUNCTIONS IN SCHEMA penstock FROM public", "EXECUTE on the function"),
+    ] {
+        postgres
+            .run(&format!("GRANT ALL ON ALL TABLES IN SCHEMA penstock TO meter; REVOKE {revoked}"));
+        let server = on(&postgres.url().replace("postgres@", "meter:p@"), &[]);
+        assert_eq!(server.get("/readyz").status, 503, "{revoked}");
+        assert!(server.logged("is unavailable")[0]["error"].to_string().contains(lacking));
+    }
+}
+
+#[test]
 fn an_error_names_its_store() {
     let mut postgres = Postgres::start();
     let limit = "algorithm: fixed_window, limit: 9, per: 365d, hold: 1h, on_store_failure: error";

@@ -142,10 +142,28 @@ fn a_url_that_is_wrong_about_tls_or_about_the_protocol_is_unready() {
     for (url, remedy) in [
         (format!("redis://127.0.0.1:{port}"), "scheme"),
         (format!("redis+cluster://127.0.0.1:{port}"), "scheme"),
-        (format!("rediss://{}", redis.address()), ""),
+        (format!("rediss://{}", redis.address()), "scheme"),
+        (format!("redis+sentinel://{}/name", redis.address()), "name the sentinels"),
         (format!("redis://{}", web.address("http")), "leads to Redis"),
     ] {
         assert_refused(&Mode::Serve.start(&url, RULES), remedy);
+    }
+}
+
+#[test]
+fn a_client_certificate_that_redis_refuses_is_unready() {
+    let (authority, port, stranger) = (Authority::new(), free_port(), Authority::new());
+    let (issued, root, wrong) =
+        (authority.issue("127.0.0.1"), authority.cert(), stranger.issue("client"));
+    let tls = format!(
+        "tls-port {port}\ntls-cert-file {}\ntls-key-file {}\ntls-ca-cert-file {root}",
+        issued.cert, issued.key
+    );
+    let (_redis, url) =
+        (Redis::start_on(free_port(), &[&tls]), format!("rediss://127.0.0.1:{port}"));
+    for identity in [&[][..], &["--redis-cert-file", &wrong.cert, "--redis-key-file", &wrong.key]] {
+        let flags = [&["--redis", &url, "--redis-ca-file", &root], identity].concat();
+        assert_refused(&Penstock::start(RULES, &flags), "client certificate");
     }
 }
 

@@ -229,6 +229,7 @@ fn a_bad_row_is_reported_with_its_line_and_the_rest_is_replayed() {
         ),
         ("--format envoy", "", "x_forwarded_for"),
         ("--format envoy --descriptor path", "{\"time\": 1}", "stdin:1: this is JSON"),
+        ("", "1,a\ntime,user\n2,a", "line 1 is a row"),
         ("", "[{}]", "JSON array"),
         ("--descriptor user=who", "{\"time\": 1}", "which no row has"),
         ("", "1,a\n", "`time` among them"),

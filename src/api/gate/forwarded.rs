@@ -135,10 +135,13 @@ fn query(uri: &[u8]) -> Bytes {
     Bytes::copy_from_slice(memchr::memchr(b'?', uri).map_or(&[], |at| &uri[at + 1..]))
 }
 
-/// Returns a parameter's value, decoded as a form's is.
+/// Returns a parameter's value, decoded as a form's is. A semicolon separates too, as it does in some frameworks.
 fn parameter(query: &[u8], name: &str) -> Result<Option<Bytes>, Unusable> {
-    let mut values =
-        form_urlencoded::parse(query).filter(|(key, _)| key == name).map(|(_, value)| value);
+    let mut values = query
+        .split(|&byte| byte == b';')
+        .flat_map(form_urlencoded::parse)
+        .filter(|(key, _)| key == name)
+        .map(|(_, value)| value);
     let first = values.next();
     match values.all(|other| Some(other) == first) {
         true => Ok(first.map(|value| value.into_owned().into())),

@@ -236,7 +236,9 @@ fn split_stores(list: &str) -> Vec<String> {
             Some(last) if is_in_pairs && !starts_store => *last += word,
             _ if word.trim().is_empty() => {}
             _ => {
-                is_in_pairs = ConnectionString::is_pairs(value);
+                // There may be a space before the first parameter's equals sign.
+                is_in_pairs =
+                    ConnectionString::is_pairs(value) || ConnectionString::has_parameter(value);
                 stores.push(word.to_owned());
             }
         }

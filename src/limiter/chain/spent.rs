@@ -38,18 +38,22 @@ impl SpentBudgets {
         Self { budgets: Sharded::default(), clock }
     }
 
-    pub fn learn(&self, call: &Call, verdict: &Verdict) {
+    pub fn now(&self) -> Micros {
+        self.clock.now()
+    }
+
+    /// `asked_at` is what [`Self::now`] gave before the call was sent.
+    pub fn learn(&self, call: &Call, verdict: &Verdict, asked_at: Micros) {
         for (item, outcome) in verdict.with_items(call) {
             let Some(meter) = outcome.meter() else { continue };
             let (budget, reading) = (item.budget(), &outcome.reading);
             self.learn_of_shortages(item, reading);
             let is_spent = !reading.fits || reading.remaining == 0;
             let update = |known: &mut Known| {
-                // Another thread may have stored a newer verdict. A gap of a second or more is treated as the
-                // clock being set back.
-                let is_older =
-                    |last: &Meter| (meter.time() + 1..meter.time() + SECOND).contains(&last.time());
-                if known.meter.as_ref().is_some_and(is_older) {
+                // Another thread may have stored a newer verdict while this one was on its way. If the call was
+                // sent after that, this verdict is the newer one, even if the store's clock has been set back.
+                let is_older = |last: &Meter| meter.time() < last.time();
+                if asked_at <= known.learned_at && known.meter.as_ref().is_some_and(is_older) {
                     return;
                 }
                 (known.meter, known.learned_at) = (Some(meter.clone()), self.clock.now());
@@ -204,9 +208,26 @@ mod tests {
             let checks = [(&item.check, 0)].into_iter();
             let (allowed, readings) = algorithm::decide(checks, &mut meters, false);
             let verdict = Verdict::of(allowed, readings, Basis::Store(Some(meters[0].clone())));
-            spent.learn(&Call::of([item.clone()]), &verdict);
+            spent.learn(&Call::of([item.clone()]), &verdict, spent.now());
         }
         item
+    }
+
+    #[test]
+    fn a_late_verdict_does_not_reopen_a_budget_and_one_after_the_stores_clock_is_set_back_does() {
+        let clock = Clock::manual();
+        let (spent, start) = (SpentBudgets::new(clock.clone()), 10 * HOUR);
+        clock.set(start + 5 * SECOND);
+        let item = spend(&spent, 1, 1);
+        let unused =
+            Meter::open(AnyState::untouched(Kind::FixedWindow), item.params().cycle(), start);
+        let reading = Reading { remaining: 1, ..Reading::FITS };
+        let verdict = Verdict::of(true, [reading], Basis::Store(Some(unused)));
+        spent.learn(&Call::of([item.clone()]), &verdict, start);
+        assert!(spent.denies(&item).is_some());
+        clock.set(start + 6 * SECOND);
+        spent.learn(&Call::of([item.clone()]), &verdict, spent.now());
+        assert_eq!(spent.denies(&item), None);
     }
 
     #[test]

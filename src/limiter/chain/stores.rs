@@ -101,6 +101,7 @@ impl Stores {
         // Count refunds both before and after, to invalidate a denial that races with one in either order.
         self.table.count_refunds(call);
         note_progress(call, Progress::InDoubt);
+        let asked_at = self.table.spent.now();
         let answer = self.of(&call.items[0]).decide(call);
         // Clone this thread's `Arc`, because all threads would contend on the table's reference count.
         let (stores, call) = (self.clone(), call.clone());
@@ -115,7 +116,7 @@ impl Stores {
                 },
             );
             if let Ok(verdict) = &answer {
-                stores.table.spent.learn(&call, verdict);
+                stores.table.spent.learn(&call, verdict, asked_at);
             }
             answer.map_err(|failure| stores.naming(call.items[0].place.store)(failure))
         })

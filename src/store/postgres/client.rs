@@ -10,7 +10,7 @@ use tokio::time::sleep;
 use super::{
     connection::Connection,
     database::Database,
-    schema,
+    errors, schema,
     transactions::{
         Transactions,
         work::{Request, Work},
@@ -63,11 +63,20 @@ impl Client for DatabaseClient {
         let settings = &self.database.settings;
         let mut connection =
             Connection::open(settings, self.first_host, settings.step_timeout()).await?;
-        self.first_host = connection.host() + 1;
-        self.database.set_host(connection.host());
+        self.first_host = connection.session.host + 1;
+        self.database.set_host(connection.session.host);
+        if let Some(error) = connection.session.why_no_tls.as_ref().map(errors::describe) {
+            let store = self.database.metrics.name;
+            tracing::warn!(
+                store,
+                error,
+                "TLS has failed, so PostgreSQL is used without it, as sslmode=prefer allows"
+            );
+        }
         // A request to reconnect that was made before now is about the last connection.
         self.database.reconnect.notified().now_or_never();
         schema::migrate(&connection, &settings.schema()).await.map_err(|fault| fault.error)?;
+        schema::check_privileges(&connection).await?;
         self.transactions.resolve_doubt(&connection).await?;
         connection.use_for_decisions(settings.lock_timeout()).await?;
         let params = Params::of_past_charge(Kind::SIMPLEST, MINUTE, 1, u32::MAX.into());

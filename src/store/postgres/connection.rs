@@ -24,7 +24,7 @@ pub type Results = Vec<Vec<Row>>;
 
 /// Dropping a connection closes it, which rolls back any open transaction.
 pub struct Connection {
-    session: Session,
+    pub session: Session,
     /// The settings for its transactions, each as `name = value`.
     options: Vec<String>,
     begin: String,
@@ -72,11 +72,6 @@ impl Connection {
             (self.begin, self.prepared) = (BEGIN.to_owned(), Some(Prepared::default()));
         }
         Ok(())
-    }
-
-    /// The position of its host in the connection string.
-    pub fn host(&self) -> usize {
-        self.session.host
     }
 
     pub fn is_closed(&self) -> bool {

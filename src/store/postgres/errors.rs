@@ -3,6 +3,7 @@
 use std::io;
 
 use anyhow::{Result, ensure};
+use rustls::CertificateError::{Expired, ExpiredContext, Revoked};
 use tokio_postgres::error::{DbError, SqlState};
 
 use crate::{
@@ -134,11 +135,24 @@ fn advice(error: &anyhow::Error) -> &'static str {
         of_database(error).map(|error| &error.code().code()[..2]),
     ) {
         _ if says(&[tls::VERSION_1.0]) => tls::VERSION_1.1,
+        (Some(rustls::Error::InvalidCertificate(Revoked | Expired | ExpiredContext { .. })), _) => {
+            "give the server a new certificate"
+        }
         (Some(rustls::Error::InvalidCertificate(_)), _) => CERTIFICATE,
-        (Some(_), _) => "check the client certificate, and that the server has TLS 1.2 or later",
+        (Some(_), _) => {
+            "check the client certificate. The server needs TLS 1.2 or later, and a key other than P-521"
+        }
         (_, Some("28")) => LOGIN,
         (_, Some("3D")) => "create the database",
-        (_, Some("42" | "3F")) => {
+        _ if says(&["no such database"]) => "create the database, or add it to the pooler",
+        (_, Some("42" | "3F"))
+            if says(&[
+                "permission denied",
+                "must be owner",
+                "schema has been selected",
+                "does not exist",
+            ]) =>
+        {
             "give the user CREATE on the database, or make it the owner of the schema"
         }
         _ if says(&["does not support TLS"]) => {

@@ -4,7 +4,11 @@ use std::{net::IpAddr, time::Duration};
 
 use anyhow::{Result, anyhow};
 use indexmap::IndexSet;
-use tokio::{net::lookup_host, task::spawn_blocking, time::timeout};
+use tokio::{
+    net::lookup_host,
+    task::spawn_blocking,
+    time::{sleep, timeout},
+};
 use tokio_postgres::{Client, Config, NoTls, SimpleQueryMessage, config::SslMode};
 use tokio_postgres_rustls::MakeRustlsConnect;
 use tokio_util::task::AbortOnDropHandle;
@@ -15,10 +19,24 @@ use super::{
 };
 use crate::tls::read_secret;
 
+const PROMOTION_POLL: Duration = Duration::from_millis(500);
+
+/// One way to reach a server.
+#[derive(Clone, Copy)]
+struct Way {
+    /// The position of its host in the connection string.
+    host: usize,
+    /// `None` stands for a Unix socket.
+    address: Option<IpAddr>,
+    mode: SslMode,
+}
+
 pub struct Session {
     pub client: Client,
     /// The position of its host in the connection string.
     pub host: usize,
+    /// The error that made `sslmode=prefer` go on without TLS.
+    pub why_no_tls: Option<anyhow::Error>,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -31,32 +49,62 @@ pub async fn log_in(
 ) -> Result<Session> {
     let hosts = &settings.url.hosts;
     let limit = settings.url.config.get_connect_timeout().copied().unwrap_or(usual_timeout);
-    let mut failures = Vec::new();
+    let (mut failures, mut standbys) = (Vec::new(), Vec::new());
     for host in (0..hosts.len()).map(|turn| (first_host + turn) % hosts.len()) {
         let addresses = within(limit, addresses_of(&hosts[host])).await.unwrap_or_else(|error| {
             failures.push((host, error));
             Vec::new()
         });
         for address in addresses {
-            let attempts = match address {
-                Some(_) => settings.url.encryption.attempts,
-                None => &[SslMode::Disable],
+            let modes = if address.is_some() {
+                settings.url.encryption.attempts
+            } else {
+                &[SslMode::Disable]
             };
-            for &mode in attempts {
-                let error = match within(limit, attempt(settings, host, address, mode)).await {
+            for (earlier_tries, &mode) in modes.iter().enumerate() {
+                let way = Way { host, address, mode };
+                let outcome = tokio::select! {
+                    outcome = within(limit, attempt(settings, way)) => outcome,
+                    promoted = await_promotion(settings, &standbys, usual_timeout) => return Ok(promoted),
+                };
+                let error = match outcome {
+                    Ok(session) if earlier_tries > 0 && mode == SslMode::Disable => {
+                        return Ok(Session {
+                            why_no_tls: failures.pop().map(|(_, error)| error),
+                            ..session
+                        });
+                    }
                     Ok(session) => return Ok(session),
                     Err(error) => error,
                 };
-                let may_depend_on_tls =
-                    errors::remedy(&error).is_some_and(|remedy| remedy != errors::PRIMARY);
+                let remedy = errors::remedy(&error);
                 failures.push((host, error));
-                if !may_depend_on_tls {
-                    break;
+                match remedy {
+                    Some(errors::PRIMARY) => standbys.push(way),
+                    // The server may take the other mode.
+                    Some(_) => continue,
+                    None => {}
                 }
+                break;
             }
         }
     }
     Err(summarize(hosts, failures))
+}
+
+/// Goes on trying the standbys, so that a long `connect_timeout` at a dead primary does not delay a failover.
+async fn await_promotion(
+    settings: &PostgresSettings,
+    standbys: &[Way],
+    limit: Duration,
+) -> Session {
+    for &standby in standbys.iter().cycle() {
+        sleep(PROMOTION_POLL).await;
+        if let Ok(session) = within(limit, attempt(settings, standby)).await {
+            return session;
+        }
+    }
+    std::future::pending().await
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -71,14 +119,9 @@ async fn addresses_of(host: &Host) -> Result<Vec<Option<IpAddr>>> {
     Ok(lookup_host((&*host.name, host.port)).await?.map(|found| Some(found.ip())).collect())
 }
 
-async fn attempt(
-    settings: &PostgresSettings,
-    host: usize,
-    address: Option<IpAddr>,
-    mode: SslMode,
-) -> Result<Session> {
+async fn attempt(settings: &PostgresSettings, way: Way) -> Result<Session> {
     let own = settings.clone();
-    let (config, tls) = spawn_blocking(move || configure(&own, host, address, mode)).await??;
+    let (config, tls) = spawn_blocking(move || configure(&own, way)).await??;
     let (client, driver) = match tls {
         Some(tls) => spawn_driver(config.connect(tls).await?),
         None => spawn_driver(config.connect(NoTls).await?),
@@ -87,15 +130,13 @@ async fn attempt(
     let says_on =
         |message: &_| matches!(message, SimpleQueryMessage::Row(row) if row.get(0) == Some("on"));
     errors::check_writable(answer.iter().any(says_on))?;
-    Ok(Session { client, host, _driver: driver })
+    Ok(Session { client, host: way.host, why_no_tls: None, _driver: driver })
 }
 
 /// Reads the files again for each attempt, so that a rotated password or certificate takes effect.
 fn configure(
     settings: &PostgresSettings,
-    host: usize,
-    address: Option<IpAddr>,
-    mode: SslMode,
+    Way { host, address, mode }: Way,
 ) -> Result<(Config, Option<MakeRustlsConnect>)> {
     let (url, encryption) = (&settings.url, &settings.url.encryption);
     let (host, mut config) = (&url.hosts[host], url.config.clone());

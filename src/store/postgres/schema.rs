@@ -64,6 +64,24 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
     connection.commit(&[]).await.map(drop)
 }
 
+/// Fails if the user lacks a privilege that some call needs. A trial charge would use only a few of them.
+pub async fn check_privileges(connection: &Connection) -> Result<()> {
+    const LACKING: &str = "\
+        SELECT privilege || ' on the table ' || name AS lacking
+        FROM unnest('{budgets,ended_windows,records,charge_rows,resets,commits}'::text[]) AS name,
+            unnest('{SELECT,INSERT,UPDATE}'::text[]) AS privilege
+        WHERE NOT has_table_privilege(name, privilege)
+        UNION ALL SELECT 'EXECUTE on the function ' || proname FROM pg_proc
+        WHERE pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'budgets'::regclass)
+            AND prorettype <> 'trigger'::regtype AND NOT has_function_privilege(oid, 'EXECUTE')";
+    let rows =
+        connection.transact(&[Statement::new(LACKING)]).await.map_err(|fault| fault.error)?;
+    let Some(row) = rows[0].first() else { return Ok(()) };
+    let cause = format!("the user lacks {}", row.try_get::<_, &str>("lacking")?);
+    Err(Diagnosis { cause, remedy: Some("grant it, or make the user the owner of the schema") }
+        .into())
+}
+
 #[cfg(test)]
 mod tests {
     /// Every later release must be able to open the database that an earlier one made.

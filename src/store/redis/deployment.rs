@@ -164,7 +164,7 @@ impl Deployment {
         if self.has_worked.load(Relaxed) || errors::remedy(&error).is_some() {
             return error;
         }
-        scheme::mismatch(node, self.settings.url.tls).await.map_or(error, anyhow::Error::msg)
+        scheme::mismatch(node, &self.settings).await.unwrap_or(error)
     }
 
     pub(super) fn is_misconfigured(&self) -> bool {

@@ -49,13 +49,14 @@ const CERTIFICATE: &str = "check the CA, the server name and the client certific
 const OTHER: &str = "correct what the error names, and check that the URL leads to Redis";
 
 /// Advice that is more exact than [`OTHER`], and the text of the error that it is for.
-const ADVICE: [(&str, &str); 21] = [
+const ADVICE: [(&str, &str); 22] = [
     ("NOAUTH", PASSWORD),
     ("WRONGPASS", PASSWORD),
     ("authentication failed", PASSWORD),
     ("NOPERM", ACL),
     ("user executing the script", ACL),
     ("ACL failure", ACL),
+    ("unknown command 'SENTINEL", "name the sentinels, or use redis:// for a single server"),
     ("unknown command", SCRIPTS),
     ("unsupported command", SCRIPTS),
     ("Unknown Redis command", "a command that the scripts need is disabled"),

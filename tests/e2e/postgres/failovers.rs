@@ -69,10 +69,13 @@ fn every_admitted_call_is_reported_once_after_the_database_is_killed() {
 
 #[test]
 fn a_promoted_standby_is_followed_and_the_bill_is_exact() {
-    for fate in ["is killed", "is cut off", "runs on"] {
+    for fate in ["is killed", "is cut off", "was cut off earlier", "runs on"] {
         let mut primary = Postgres::start();
         let (standby, link) = (primary.synchronous_standby(), Proxy::start(primary.port));
-        let url = format!("postgres://postgres@127.0.0.1:{},127.0.0.1:{}", link.port, standby.port);
+        let url = format!(
+            "postgres://postgres@127.0.0.1:{},127.0.0.1:{}?connect_timeout=600",
+            link.port, standby.port
+        );
         let servers = [(); 2].map(|()| on(&url, &["--store-timeout", "250ms"]));
         let reserve = || servers[0].check("window=held*10").reservation;
         let id = eventually("a call is admitted", || Some(reserve()).filter(|id| !id.is_empty()));
@@ -81,6 +84,10 @@ fn a_promoted_standby_is_followed_and_the_bill_is_exact() {
         match fate {
             "is killed" => primary.kill(),
             "is cut off" => link.hold_back(),
+            "was cut off earlier" => {
+                link.hold_back();
+                servers.iter().for_each(|server| server.await_metric("penstock_store_up", 0.0));
+            }
             _ => {}
         }
         let promoted_at = now();

@@ -161,6 +161,36 @@ fn caddys_own_messages_and_error_log_are_not_requests() {
     let bench = Bench::new(ONE_SLOT);
     let report = bench.report("--descriptor user:=all", include_str!("../../logs/caddy.log"));
     assert_eq!((&report["calls"], &report["skippedMessages"]), (&json!(1), &json!(2)));
+    bench.write("errors.log", include_str!("../../logs/caddy.log").lines().nth(1).unwrap());
+    let report = bench.report("--descriptor user:=all errors.log -", &caddy_log()[0]);
+    assert_eq!((&report["calls"], &report["skippedMessages"]), (&json!(1), &json!(1)));
+
+    let traefik = r#"{"level":"warn","entryPointName":"web","time":"2026-03-01T12:00:00Z","msg":"up"}
+        {"ClientHost":"a","time":"2026-03-01T12:00:00Z","msg":""}"#;
+    assert_eq!(bench.report("--descriptor user:=all", traefik)["calls"], 1);
+}
+
+#[test]
+fn behind_a_balancer_a_replay_finds_the_client_that_the_gate_does() {
+    let bench = Bench::new("algorithm: gcra, limit: 1, per: 1h");
+    let policy = fs::read_to_string(bench.0.path().join("p.yaml")).unwrap();
+    bench.write("p.yaml", policy + "keys: { user: { type: address, hops: 2 } }");
+    let lines: [fn(String) -> Json; 2] = [
+        |list| json!({ "StartUTC": date(0), "ClientHost": list, "ClientAddr": "10.0.0.1:4000" }),
+        |list| {
+            let request =
+                json!({ "remote_ip": "10.0.0.1", "headers": { "X-Forwarded-For": [list] } });
+            json!({ "ts": 1, "logger": "http.log.access", "request": request })
+        },
+    ];
+    for line in lines {
+        let lists = ["6.6.6.1, 192.0.2.1", "6.6.6.2, 192.0.2.1", "192.0.2.2"];
+        let log = lists.map(|list| format!("{}\n", line(list.into()))).concat();
+        assert_eq!(
+            each(&bench.report("--descriptor user=x_forwarded_for", log), "denied"),
+            json!([1])
+        );
+    }
 }
 
 /// `start` gets the file to log to.

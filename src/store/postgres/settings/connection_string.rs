@@ -174,7 +174,8 @@ mod tests {
     fn a_string_is_shown_without_its_password() {
         for (text, shown, password) in [
             ("PostgreSQL://u:p%40ss@db:1/bills?sslmode=Require", "u@db:1/bills", "p@ss"),
-            ("postgres://u:p@s?s#@db/bills", "u@db:7000/bills", "p@s?s#"),
+            ("postgres://u:p?s#s@db/bills", "u@db:7000/bills", "p?s#s"),
+            ("postgres://u:p@ss@db/bills", "u@db:7000/bills", "p@ss"),
             ("postgres://u@%2Frun%2Fpostgresql:6432", "u@/run/postgresql:6432/u", ""),
             ("postgres://[::1]?password=a+b%26", "ann@[::1]:7000/ann", "a+b&"),
             ("postgres://a,[::1]:2/d?user=u@corp", "u@corp@a:5432,[::1]:2/d", ""),
@@ -193,6 +194,7 @@ mod tests {
             ("postgres://u:12/sesame@db/bills", "percent-encoded"),
             ("postgres://db?password=open&sesame", "percent-encoded"),
             ("host=db password=open sesame", "single quotes"),
+            ("host=db password=open sesame=1", "after the password"),
             ("host=db password='open sesame", "single quotes"),
             ("postgres://db?sslmode=sesame", "sslmode is"),
             ("postgres://db?pgbouncer=true", "`pgbouncer`"),

@@ -81,7 +81,11 @@ pub fn is_known(name: &str) -> bool {
 }
 
 #[derive(Default)]
-pub struct Parameters(BTreeMap<String, String>);
+pub struct Parameters {
+    values: BTreeMap<String, String>,
+    /// The string's keys, in its order.
+    keys: Vec<String>,
+}
 
 impl Parameters {
     /// The string wins over its service, which wins over the environment.
@@ -95,22 +99,24 @@ impl Parameters {
             }
             None => all.read_pairs(text)?,
         }
-        if let Some(service) = all.0.get("service").cloned().or_else(|| environment("PGSERVICE")) {
+        if let Some(service) =
+            all.values.get("service").cloned().or_else(|| environment("PGSERVICE"))
+        {
             all.add_service(&service, environment)?;
         }
         for (key, variable) in VARIABLES {
             environment(variable).into_iter().for_each(|value| all.add_default(key, value));
         }
-        all.0.retain(|key, value| !value.is_empty() && key != "service");
+        all.values.retain(|key, value| !value.is_empty() && key != "service");
         Ok(all)
     }
 
     pub fn take(&mut self, key: &str) -> Option<String> {
-        self.0.remove(key)
+        self.values.remove(key)
     }
 
     pub fn add_default(&mut self, key: &str, value: String) {
-        self.0.entry(key.to_owned()).or_insert(value);
+        self.values.entry(key.to_owned()).or_insert(value);
     }
 
     /// Has the driver read the parameters that have not been taken.
@@ -118,17 +124,27 @@ impl Parameters {
         let pair = |(key, value): (&String, &String)| {
             format!("{key}='{}' ", value.replace('\\', r"\\").replace('\'', r"\'"))
         };
-        self.0.iter().map(pair).collect::<String>().parse().map_err(
-            |error: tokio_postgres::Error| {
-                // This names the parameter, and never its value.
-                let cause = error.into_source().map(|cause| cause.to_string()).unwrap_or_default();
-                anyhow!("{cause}: docs/postgres.md lists what Penstock takes")
-            },
-        )
+        let text: String = self.values.iter().map(pair).collect();
+        text.parse().map_err(|error| self.explain(error))
+    }
+
+    /// The driver's error names a parameter, and never its value. But what follows a password may be part of it.
+    fn explain(&self, error: tokio_postgres::Error) -> anyhow::Error {
+        let cause = error.into_source().map(|cause| cause.to_string()).unwrap_or_default();
+        let follows_password = |keys: &[String]| {
+            keys[0] == "password" && cause == format!("unknown option `{}`", keys[1])
+        };
+        match self.keys.windows(2).any(follows_password) {
+            true => {
+                anyhow!("the option after the password is unknown: quote or encode the password")
+            }
+            false => anyhow!("{cause}: see \"Connecting\" in docs/postgres.md"),
+        }
     }
 
     fn set(&mut self, key: &str, value: impl Into<String>) {
-        self.0.insert(key.to_ascii_lowercase(), value.into());
+        self.keys.push(key.to_ascii_lowercase());
+        self.values.insert(key.to_ascii_lowercase(), value.into());
     }
 
     /// `rest` is the hosts and the path.

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use anyhow::anyhow;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -9,7 +10,9 @@ use tokio::{
 };
 
 use crate::{
+    net,
     store::redis::{
+        RedisSettings,
         errors::{HAS_NO_TLS, HAS_TLS},
         settings::url::Address,
     },
@@ -21,23 +24,29 @@ const TIMEOUT: Duration = Duration::from_millis(500);
 /// The first byte of a TLS alert.
 const ALERT: u8 = 21;
 
-/// Returns the error to report, if the node answers in another way than the URL says.
-pub async fn mismatch(node: &Address, uses_tls: bool) -> Option<&'static str> {
-    let Address::Tcp { host, port } = node else { return None };
+/// Returns the error to report, if the node answers in another way than the settings expect.
+pub async fn mismatch(node: &Address, settings: &RedisSettings) -> Option<anyhow::Error> {
+    let (Address::Tcp { host, port }, uses_tls) = (node, settings.url.tls) else { return None };
     let connect = async || TcpStream::connect((host.as_str(), *port)).await.ok();
-    let ping = async {
+    let in_plain_text = async {
         let mut stream = connect().await?;
         stream.write_all(b"*1\r\n$4\r\nPING\r\n").await.ok()?;
-        stream.read_u8().await.ok()
+        match stream.read_u8().await.ok()? {
+            b'+' | b'-' => uses_tls.then(|| anyhow!(HAS_NO_TLS)),
+            ALERT => None,
+            _ => Some(anyhow!("this server speaks another protocol")),
+        }
     };
-    let handshake = async {
-        let tls = ClientTls { checks: Checks::Nothing, ..ClientTls::default() };
-        if uses_tls { None } else { tls.connect(host, connect().await?).await.ok() }
+    let over_tls = async {
+        if !uses_tls {
+            let tls = ClientTls { checks: Checks::Nothing, ..ClientTls::default() };
+            return tls.connect(host, connect().await?).await.ok().map(|_| anyhow!(HAS_TLS));
+        }
+        // TLS 1.3 refuses a client's certificate after the handshake, and the Redis client hides that error.
+        let mut stream = settings.tls.connect(host, connect().await?).await.ok()?;
+        stream.read_u8().await.err().filter(|error| !net::is_unreachable(error)).map(Into::into)
     };
-    match tokio::join!(timeout(TIMEOUT, ping), timeout(TIMEOUT, handshake)) {
-        (_, Ok(Some(_))) => Some(HAS_TLS),
-        (Ok(Some(b'+' | b'-')), _) => uses_tls.then_some(HAS_NO_TLS),
-        (Ok(Some(first)), _) if first != ALERT => Some("this server speaks another protocol"),
-        _ => None,
-    }
+    let (over_tls, in_plain_text) =
+        tokio::join!(timeout(TIMEOUT, over_tls), timeout(TIMEOUT, in_plain_text));
+    over_tls.ok().flatten().or(in_plain_text.ok().flatten())
 }
