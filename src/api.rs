@@ -13,6 +13,7 @@ mod http;
 pub mod json;
 mod listing;
 mod origin;
+mod permission;
 mod readiness;
 mod reply;
 mod request;

@@ -4,6 +4,7 @@ mod adjust;
 mod admin_client;
 mod charges;
 mod check;
+mod credentials;
 mod descriptors;
 mod explain;
 mod grant;
@@ -90,7 +91,12 @@ pub fn run() -> ExitCode {
     let command = read_command();
     let on_error = if matches!(command, Command::Check(_)) { 2 } else { 1 };
     execute(command).unwrap_or_else(|error| {
-        eprintln!("error: {error:#}");
+        match error.downcast_ref() {
+            Some(crate::policy::Problems(all)) => {
+                all.iter().for_each(|problem| eprintln!("error: {problem}"))
+            }
+            None => eprintln!("error: {error:#}"),
+        }
         ExitCode::from(on_error)
     })
 }

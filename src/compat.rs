@@ -45,7 +45,7 @@ pub fn settings(env: &Environment, native: &NativeFlags, base: Settings) -> Resu
         native.get("max_connection_age").map_or_else(|| listeners::max_connection_age(env), Ok)?;
     let settings = Settings {
         policy: policy_source::settings(env, native, base.policy)?,
-        compile: if merges_domains { runtime::compile_merging } else { runtime::compile },
+        compile: Some(if merges_domains { runtime::compile_merging } else { runtime::compile }),
         grpc_addr: native.get("grpc_addr").unwrap_or(listeners::grpc_addr(env)?),
         http_addr: native.get("http_addr").unwrap_or(listeners::http_addr(env)?),
         admin_addr: base.admin_addr.filter(|_| native.is_set("admin_addr")),

@@ -25,6 +25,7 @@ pub use self::{
     summary::{Replica, Summary},
 };
 use crate::{
+    access::Domains,
     background::Maintenance,
     limiter::{Limiter, Shared},
     time,
@@ -112,7 +113,18 @@ impl Fleet {
         }
     }
 
-    pub async fn report(self: &Arc<Self>) -> FleetReport {
+    /// Reports on the replicas, and on their rules and callers in `domains`.
+    pub async fn report(self: &Arc<Self>, domains: &Domains) -> FleetReport {
+        let mut report = self.whole_report().await;
+        for Summary { replica: _, rules, callers, adaptive } in &mut report.summaries {
+            rules.retain(|rule| domains.has(&*rule.name.domain));
+            callers.keep_domains(|domain| domains.has(domain));
+            adaptive.retain(|limit| domains.has(&limit.domain));
+        }
+        report
+    }
+
+    async fn whole_report(self: &Arc<Self>) -> FleetReport {
         let fleet = self.clone();
         let mut summaries = Vec::from_iter(spawn_blocking(move || fleet.summary()).await);
         let Some(exchange) = self.exchange.get() else {
@@ -156,7 +168,8 @@ impl Fleet {
         let of_process = [
             (!(self.is_ready)(), "not ready"),
             (shared.rules().loaded_at.is_none(), "no policy yet"),
-            (shared.reload_error.lock().is_some(), "its last reload failed"),
+            (!shared.reload_errors.lock().is_empty(), "its last reload failed"),
+            (shared.callers_error.lock().is_some(), "its callers file is refused"),
         ];
         let of_process =
             of_process.into_iter().filter(|(is_so, _)| *is_so).map(|(_, words)| words.to_owned());

@@ -27,7 +27,7 @@ pub use self::{
     },
     decision::{Applied, Decision, Matched},
     request::{Descriptor, RateOverride, Request},
-    shared::{Quirks, RuleCounters, Rules, Settings, Shared},
+    shared::{Quirks, ReloadError, RuleCounters, Rules, Settings, Shared},
 };
 use crate::{
     background::{Background, Maintenance},

@@ -1,6 +1,7 @@
 //! Penstock, a global rate-limit service. `docs/architecture.md` says what each module does, and which may
 //! import which.
 
+mod access;
 mod algorithm;
 mod api;
 mod background;
@@ -20,6 +21,7 @@ mod store;
 mod telemetry;
 mod time;
 mod tls;
+mod wildcard;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -96,9 +96,10 @@ impl HttpConnection {
 /// Sends one HTTP request on a new connection, and reads the whole response.
 pub async fn http_exchange(
     address: &str,
+    tls: Option<&ClientTls>,
     request: Request<Vec<u8>>,
 ) -> Result<(StatusCode, Bytes)> {
-    let mut connection = HttpConnection::open(address, None).await?;
+    let mut connection = HttpConnection::open(address, tls).await?;
     let reply = connection.send(request.map(Bytes::from)).await?;
     Ok((reply.status(), reply.into_body().collect().await?.to_bytes()))
 }

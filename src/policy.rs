@@ -10,6 +10,7 @@ mod keys;
 mod limit;
 pub mod matching;
 pub mod problem;
+pub mod reloading;
 mod requests;
 mod secrets;
 pub mod yaml;
@@ -40,7 +41,7 @@ pub use self::{
         stores::{DEFAULT_STORE, StoreName, read_store_name},
     },
     matching::step::{Pattern, Step},
-    problem::{Origin, Problem, suggest},
+    problem::{Origin, Problem, Problems, suggest},
     requests::{Input, RequestDescriptor, ValueSource},
     secrets::{Secrets, digest, is_digest},
     yaml::{
@@ -116,6 +117,8 @@ pub struct PolicySet {
     pub rules: Vec<Rule>,
     /// Maps each [`Rule::tag`] to its rule's id.
     tagged_rules: HashMap<u64, usize>,
+    /// Maps each domain's tag, which its reservations' ids carry, to the domains that have it.
+    tagged_domains: HashMap<[u8; 4], Vec<usize>>,
     /// The stores that limits name, other than the default store.
     pub stores: Vec<StoreName>,
     pub warnings: Vec<Problem>,
@@ -169,6 +172,10 @@ impl PolicySet {
             }
         }
         self
+    }
+
+    pub fn domains_tagged(&self, tag: [u8; 4]) -> impl Iterator<Item = &Domain> {
+        self.tagged_domains.get(&tag).into_iter().flatten().map(|&id| &self.all_domains[id])
     }
 
     pub fn rule_tagged(&self, tag: u64) -> Option<&Rule> {

@@ -1,6 +1,8 @@
 //! The running service: listeners, worker threads, reloads and the drain.
 
 mod allocator;
+mod callers;
+mod certificates;
 mod compile;
 pub mod connection;
 mod connection_table;
@@ -18,7 +20,7 @@ mod xds;
 
 use std::{io, sync::Arc, time::Duration};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use metrics::gauge;
 use tokio::{
     signal::unix::{Signal, SignalKind, signal},
@@ -27,22 +29,24 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub use self::{
-    compile::{Compile, compile},
-    connection::Lifetime,
-    policy_files::{PolicyFiles, read_source},
-    settings::{BackgroundTask, PageListener, PolicySource, Settings},
-    xds::XdsSettings,
-};
 use self::{
+    certificates::Certificates,
+    compile::compile,
     connection::Protocol,
     connection_table::ConnectionTable,
     listener::Listener,
-    reload::Certificates,
     scaling::Scaling,
     worker::{WorkerContext, Workers},
 };
+pub use self::{
+    compile::Compile,
+    connection::Lifetime,
+    policy_files::{PolicyFiles, read_source},
+    settings::{BackgroundTask, PageListener, PolicySource, Settings, TlsListeners},
+    xds::XdsSettings,
+};
 use crate::{
+    access::Access,
     api::{AdminAuth, Readiness},
     background::Maintenance,
     fleet::Fleet,
@@ -114,7 +118,11 @@ impl Server {
     async fn start(settings: &mut Settings) -> Result<Self> {
         let shared = build_shared(settings)?;
         let grpc = Listener::bind("--grpc-addr", &settings.grpc_addr).await?;
-        let http_listeners = bind_http_listeners(settings).await?;
+        let access = match settings.callers_file.clone() {
+            Some(file) => callers::follow(file, settings.checks_clients(), shared.clone())?,
+            None => Access::Everyone,
+        };
+        let http_listeners = bind_http_listeners(settings, &access).await?;
         let context = build_context(settings, shared.clone(), &grpc.address).await?;
         let (workers, (limiter, maintenance)) = tokio::join!(
             Workers::start(context.clone()),
@@ -141,10 +149,11 @@ impl Server {
             shadow = settings.limiter.shadow,
             "serving"
         );
-        for HttpListener { listener, protocol, .. } in http_listeners {
-            tokio::spawn(listener.accept(protocol, workers.clone()));
+        for HttpListener { listener, protocol, uses_tls, .. } in http_listeners {
+            tokio::spawn(listener.accept(protocol, uses_tls, workers.clone()));
         }
-        let accepting_grpc = tokio::spawn(grpc.accept(Protocol::Grpc, workers.clone()));
+        let accepting_grpc =
+            tokio::spawn(grpc.accept(Protocol::Grpc(access), true, workers.clone()));
         tokio::spawn(allocator::release_own_pages());
         tokio::spawn(allocator::purge());
         let stop_background_tasks = CancellationToken::new();
@@ -211,9 +220,9 @@ fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
         PolicySource::Files(files) => {
             reload::follow_policy(files.clone(), settings.compile, shared.clone())?
         }
-        PolicySource::Xds(xds) => {
-            drop(tokio::spawn(xds.clone().follow(settings.compile, shared.clone())))
-        }
+        PolicySource::Xds(xds) => drop(tokio::spawn(
+            xds.clone().follow(settings.compile.unwrap_or(compile), shared.clone()),
+        )),
     }
     Ok(shared)
 }
@@ -239,15 +248,33 @@ struct HttpListener {
     name: &'static str,
     listener: Listener,
     protocol: Protocol,
+    uses_tls: bool,
 }
 
-async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
-    let listener = Listener::bind("--http-addr", &settings.http_addr).await?;
-    let protocol = Protocol::Http { on_loopback: listener.is_on_loopback() };
-    let mut all = vec![HttpListener { name: "http", listener, protocol }];
+async fn bind_http_listeners(settings: &Settings, access: &Access) -> Result<Vec<HttpListener>> {
+    let (TlsListeners { http, metrics, admin }, mut all) = (settings.tls_listeners, Vec::new());
+    ensure!(
+        settings.tls.is_some() || !(http || metrics || admin),
+        "--http-tls, --metrics-tls and --admin-tls need --tls-cert-file and --tls-key-file"
+    );
+    if !settings.http_addr.is_empty() {
+        let listener = Listener::bind("--http-addr", &settings.http_addr).await?;
+        let access = match access {
+            // Otherwise this listener would be a way round the certificates that the others ask for.
+            Access::Everyone if settings.checks_clients() && !http => Access::Nobody,
+            access => access.clone(),
+        };
+        let protocol = Protocol::Http { on_loopback: listener.is_on_loopback(), access };
+        all.push(HttpListener { name: "http", listener, protocol, uses_tls: http });
+    }
     if let Some(address) = &settings.metrics_addr {
         let listener = Listener::bind("--metrics-addr", address).await?;
-        all.push(HttpListener { name: "metrics", listener, protocol: Protocol::Metrics });
+        all.push(HttpListener {
+            name: "metrics",
+            listener,
+            protocol: Protocol::Metrics,
+            uses_tls: metrics,
+        });
     }
     if let Some(address) = &settings.admin_addr {
         let listener = Listener::bind("--admin-addr", address).await?;
@@ -256,12 +283,17 @@ async fn bind_http_listeners(settings: &Settings) -> Result<Vec<HttpListener>> {
             settings.admin_users_file.clone(),
             listener.is_on_loopback(),
         )?;
-        all.push(HttpListener { name: "admin", listener, protocol: Protocol::Admin(auth) });
+        all.push(HttpListener {
+            name: "admin",
+            listener,
+            protocol: Protocol::Admin(auth),
+            uses_tls: admin,
+        });
     }
     for PageListener { setting, address, pages } in &settings.pages {
         let listener = Listener::bind(setting, address).await?;
         let protocol = Protocol::Pages(pages.clone());
-        all.push(HttpListener { name: setting, listener, protocol });
+        all.push(HttpListener { name: setting, listener, protocol, uses_tls: false });
     }
     Ok(all)
 }

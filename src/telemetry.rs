@@ -21,7 +21,7 @@ pub use self::{
     escaping::{escape_as_in_json, escape_hidden, write_bytes},
     heavy_hitters::{Caller, HeavyHitters, heaviest},
     logging::{LogFormat, LogSettings},
-    metrics::{GateResult, Metrics, SettleResult, Shed},
+    metrics::{GateResult, Metrics, Refused, SettleResult, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
     page::{Page, label},
     rule_stats::{Answers, Decisions, Flow, Outcome, PolicyStats, RuleStats},

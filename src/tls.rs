@@ -1,6 +1,7 @@
 //! Credentials, read from files: TLS settings, passwords and tokens.
 
 mod any_server;
+mod names;
 mod verifier;
 
 use std::{
@@ -23,6 +24,7 @@ use rustls::{
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsConnector, client::TlsStream};
 
+pub use self::names::PeerNames;
 use self::{
     any_server::AnyServer,
     verifier::{ClientVerifier, ServerVerifier},
@@ -187,7 +189,7 @@ pub struct ServerTls {
     pub identity: Identity,
     /// If set, clients must present a certificate signed by this CA.
     pub client_ca_file: Option<PathBuf>,
-    /// If not empty, the client's certificate must carry one of these names.
+    /// If not empty, the client's certificate must have a name that matches one of these.
     pub client_names: Vec<String>,
 }
 
@@ -197,33 +199,22 @@ impl ServerTls {
         identity.into_iter().chain(self.client_ca_file.clone()).collect()
     }
 
-    pub fn load(&self) -> Result<Arc<ServerConfig>> {
+    /// The configuration names no application protocol.
+    pub fn load(&self) -> Result<ServerConfig> {
         let verifier = match &self.client_ca_file {
             Some(file) => {
                 let usual = WebPkiClientVerifier::builder_with_provider(roots(file)?, provider());
-                Arc::new(ClientVerifier { usual: usual.build()?, trusted: certificates(file)? })
+                Arc::new(ClientVerifier {
+                    usual: usual.build()?,
+                    trusted: certificates(file)?,
+                    names: self.client_names.clone(),
+                })
             }
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let builder = ServerConfig::builder_with_provider(provider());
         let builder =
             builder.with_safe_default_protocol_versions()?.with_client_cert_verifier(verifier);
-        let mut config = builder.with_cert_resolver(self.identity.load()?);
-        config.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Arc::new(config))
-    }
-
-    /// Whether a verified chain's subject is one of `client_names`: a DNS name, an address or a URI.
-    pub fn admits(&self, chain: Option<&[CertificateDer]>) -> bool {
-        if self.client_names.is_empty() {
-            return true;
-        }
-        let leaf = chain.and_then(|chain| webpki::EndEntityCert::try_from(chain.first()?).ok());
-        leaf.is_some_and(|leaf| {
-            self.client_names.iter().any(|name| match ServerName::try_from(name.as_str()) {
-                Ok(name) => leaf.verify_is_valid_for_subject_name(&name).is_ok(),
-                Err(_) => leaf.valid_uri_names().any(|uri| uri == name),
-            })
-        })
+        Ok(builder.with_cert_resolver(self.identity.load()?))
     }
 }

@@ -3,6 +3,7 @@
 mod adjustments;
 mod audit;
 mod auth;
+mod bounds;
 mod charges;
 mod explain;
 mod grants;
@@ -80,12 +81,12 @@ impl AdminApi {
     pub async fn call(&self, auth: &AdminAuth, mut request: Request<Incoming>) -> Reply {
         let only_reads = request.method() == Method::GET || request.uri().path() == EXPLAIN_PATH;
         let needs = if only_reads { Role::Read } else { Role::Write };
-        let actor = match auth.admit(request.method(), request.headers(), needs) {
-            Ok(actor) => actor,
+        let (actor, domains) = match auth.admit(request.method(), request.headers(), needs) {
+            Ok(user) => user,
             Err(refusal) => return *refusal,
         };
         let (limiter, fleet) = (self.limiter.clone(), self.fleet.clone());
-        request.extensions_mut().insert(Context { limiter, fleet, actor: actor.clone() });
+        request.extensions_mut().insert(Context { limiter, fleet, actor: actor.clone(), domains });
         if only_reads {
             return dispatch(&self.routes, Head::Refused, request).await;
         }

@@ -8,6 +8,7 @@ use tonic::{Response, Status};
 
 use super::{
     denial, headers,
+    permission::Permission,
     request::{self, CallContext},
 };
 use crate::{
@@ -31,29 +32,28 @@ pub struct DirectService(pub Arc<Limiter>);
 impl limiter_server::Limiter for DirectService {
     async fn check(
         &self,
-        call: tonic::Request<v1::CheckRequest>,
+        mut call: tonic::Request<v1::CheckRequest>,
     ) -> Result<Response<v1::CheckResponse>, Status> {
-        let context =
-            CallContext::new(&self.0, "penstock.v1.Limiter/Check", call.metadata().as_ref());
+        let context = CallContext::of_grpc(&self.0, "penstock.v1.Limiter/Check", &mut call);
         check(&self.0, call.into_inner(), context, None).await.map(Response::new)
     }
 
     async fn settle(
         &self,
-        call: tonic::Request<v1::SettleRequest>,
+        mut call: tonic::Request<v1::SettleRequest>,
     ) -> Result<Response<v1::SettleResponse>, Status> {
-        let context =
-            CallContext::new(&self.0, "penstock.v1.Limiter/Settle", call.metadata().as_ref());
-        context.end(settle(&self.0, call.into_inner()).await).map(Response::new)
+        let context = CallContext::of_grpc(&self.0, "penstock.v1.Limiter/Settle", &mut call);
+        let answer = settle(&self.0, &context.permission, call.into_inner()).await;
+        context.end(answer).map(Response::new)
     }
 
     async fn renew(
         &self,
-        call: tonic::Request<v1::RenewRequest>,
+        mut call: tonic::Request<v1::RenewRequest>,
     ) -> Result<Response<v1::RenewResponse>, Status> {
-        let context =
-            CallContext::new(&self.0, "penstock.v1.Limiter/Renew", call.metadata().as_ref());
-        context.end(renew(&self.0, call.into_inner()).await).map(Response::new)
+        let context = CallContext::of_grpc(&self.0, "penstock.v1.Limiter/Renew", &mut call);
+        let answer = renew(&self.0, &context.permission, call.into_inner()).await;
+        context.end(answer).map(Response::new)
     }
 }
 
@@ -70,7 +70,8 @@ pub async fn check(
     if let Some(cause) =
         why_cost_is_unpriced(&rules.policy, &request).filter(|_| !limiter.shared.settings.shadow)
     {
-        return context.end(Err(Status::invalid_argument(cause)));
+        let permitted = context.permission.check_request(&limiter.shared, &request);
+        return context.end(permitted.and(Err(Status::invalid_argument(cause))));
     }
     let decision = context.decide(limiter, &rules, &request).await?;
     if let Some(list) = http_headers {
@@ -93,8 +94,10 @@ pub async fn check(
 
 pub async fn settle(
     limiter: &Arc<Limiter>,
+    permission: &Permission,
     message: v1::SettleRequest,
 ) -> Result<v1::SettleResponse, Status> {
+    permission.check_settle(&limiter.shared, message.reservation.as_bytes())?;
     let actual = Actual {
         cost: message.cost,
         amounts: read_amounts(message.amounts),
@@ -121,8 +124,10 @@ pub async fn settle(
 
 pub async fn renew(
     limiter: &Limiter,
+    permission: &Permission,
     message: v1::RenewRequest,
 ) -> Result<v1::RenewResponse, Status> {
+    permission.check_settle(&limiter.shared, message.reservation.as_bytes())?;
     let renewed = limiter.renew(message.reservation.as_bytes()).await;
     Ok(v1::RenewResponse { renewed: renewed.map_err(request::unavailable)? })
 }

@@ -65,10 +65,10 @@ pub struct EnvoyService {
 impl RateLimitService for EnvoyService {
     fn should_rate_limit<'service: 'call, 'call>(
         &'service self,
-        call: tonic::Request<RateLimitRequest>,
+        mut call: tonic::Request<RateLimitRequest>,
     ) -> BoxFuture<'call, Result<tonic::Response<RateLimitResponse>, Status>> {
         const METHOD: &str = "envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
-        let context = CallContext::new(&self.limiter, METHOD, call.metadata().as_ref());
+        let context = CallContext::of_grpc(&self.limiter, METHOD, &mut call);
         Box::pin(self.answer(call.into_inner(), context).map_ok(tonic::Response::new))
     }
 }

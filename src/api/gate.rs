@@ -12,10 +12,12 @@ use tonic::Status;
 use self::forwarded::Unusable;
 use super::{
     denial, headers,
+    permission::Permission,
     reply::{self, Reply},
     request::{self, CallContext},
 };
 use crate::{
+    access::Right,
     limiter::{Decision, Limiter, Request},
     telemetry::{GateResult, shown},
     time::{self, Instant},
@@ -23,8 +25,9 @@ use crate::{
 
 pub const PREFIX: &str = "/v1/gate/";
 
-pub async fn answer(limiter: &Arc<Limiter>, asked: &Parts) -> Reply {
-    let (result, reply) = match decide(limiter, asked).await {
+pub async fn answer(limiter: &Arc<Limiter>, mut asked: Parts) -> Reply {
+    let permission = Permission::take_from(&mut asked.extensions);
+    let (result, reply) = match decide(limiter, &asked, permission).await {
         Ok(answer) => answer,
         Err((result, status)) => (result, reply::refusal(&status)),
     };
@@ -35,11 +38,13 @@ pub async fn answer(limiter: &Arc<Limiter>, asked: &Parts) -> Reply {
 async fn decide(
     limiter: &Arc<Limiter>,
     asked: &Parts,
+    permission: Permission,
 ) -> Result<(GateResult, Reply), (GateResult, Status)> {
     let failed = |status| (GateResult::Failed, status);
     let Options { denial_status, deadline } =
         Options::read(asked.uri.query().unwrap_or_default()).map_err(failed)?;
     let name: Cow<[u8]> = percent_decode_str(&asked.uri.path()[PREFIX.len()..]).into();
+    permission.check(&limiter.shared, Right::Check, &name).map_err(failed)?;
     let rules = limiter.shared.rules();
     request::check_loaded(&rules).map_err(failed)?;
     let not_found = |result, cause| {
@@ -66,7 +71,8 @@ async fn decide(
     let request =
         Request { deadline, no_wait: false, ..Request::new(name.into_owned().into(), descriptors) };
     // The headers come from the proxy's client, who could use a short `grpc-timeout` to skip the store.
-    let context = CallContext { deadline, ..CallContext::new(limiter, PREFIX, &asked.headers) };
+    let context =
+        CallContext { deadline, ..CallContext::new(limiter, PREFIX, &asked.headers, permission) };
     let decision = context.decide(limiter, &rules, &request).await.map_err(failed)?;
     let result = if decision.allowed { GateResult::Allowed } else { GateResult::Denied };
     Ok((result, verdict(&decision, denial_status)))

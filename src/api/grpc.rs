@@ -11,7 +11,10 @@ use tonic::{Code, Status, body::Body, codec::CompressionEncoding::Gzip, codegen:
 use tonic_health::{pb::health_server::HealthServer, server::HealthService};
 use tower::util::BoxCloneSyncService;
 
-use super::{Readiness, bounded_body::BoundedBody, direct::DirectService, envoy::EnvoyService};
+use super::{
+    Readiness, bounded_body::BoundedBody, direct::DirectService, envoy::EnvoyService,
+    permission::Permission,
+};
 use crate::{
     limiter::Limiter,
     proto::{self, rls::rate_limit_service_server as envoy, v1::limiter_server as direct},
@@ -54,14 +57,20 @@ impl GrpcApi {
     pub fn call(&self, request: Request<Incoming>) -> Answer {
         let bound =
             |request: Request<_>| request.map(|body| BoundedBody::grpc(body, self.limiter.clone()));
-        if is_for(&request, envoy::SERVICE_NAME) {
+        if is_for(&request, "grpc.health.v1.Health") {
+            self.health.clone().call(bound(request))
+        } else if request.uri().path().starts_with("/grpc.reflection.") {
+            Box::pin(reflect(request))
+        } else if let Err(status) =
+            Permission::check_any(&self.limiter.shared, request.extensions())
+        {
+            Box::pin(std::future::ready(Ok(status.into_http())))
+        } else if is_for(&request, envoy::SERVICE_NAME) {
             self.envoy.clone().call(bound(request))
         } else if is_for(&request, direct::SERVICE_NAME) {
             self.direct.clone().call(bound(request))
-        } else if is_for(&request, "grpc.health.v1.Health") {
-            self.health.clone().call(bound(request))
         } else {
-            Box::pin(reflect(request))
+            Box::pin(std::future::ready(Ok(no_such_service())))
         }
     }
 
@@ -85,6 +94,10 @@ impl GrpcApi {
     }
 }
 
+fn no_such_service() -> Response<Body> {
+    Status::unimplemented("no such service").into_http()
+}
+
 fn is_for(request: &Request<Incoming>, service: &str) -> bool {
     let rest = request.uri().path().strip_prefix('/').and_then(|path| path.strip_prefix(service));
     rest.is_some_and(|method| method.starts_with('/'))
@@ -106,7 +119,7 @@ async fn reflect(request: Request<Incoming>) -> Result<Response<Body>, Infallibl
     } else if is_for(&request, "grpc.reflection.v1alpha.ServerReflection") {
         SERVICES[1].clone()
     } else {
-        return Ok(Status::unimplemented("no such service").into_http());
+        return Ok(no_such_service());
     };
     service.call(request).await
 }

@@ -19,6 +19,7 @@ use super::{
     Readiness, direct,
     envoy::EnvoyService,
     gate, listing, origin,
+    permission::Permission,
     reply::{self, Reply, read, reply},
     request::CallContext,
     router::{Head, dispatch},
@@ -34,6 +35,8 @@ pub type Page = Arc<dyn Fn(&mut dyn Write, &Shared, &Scrape) -> io::Result<()> +
 /// Read-only pages by URL path.
 pub type Pages = Arc<BTreeMap<String, Page>>;
 
+/// The only routes that take no right.
+const OPEN_TO_ALL: [&str; 3] = ["/metrics", "/healthcheck", "/readyz"];
 const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 pub struct HttpApi {
@@ -75,10 +78,16 @@ impl HttpApi {
     }
 
     pub async fn call(&self, mut request: http::Request<Incoming>, on_loopback: bool) -> Reply {
+        let limiter = &self.services.envoy.limiter;
+        if !OPEN_TO_ALL.contains(&request.uri().path())
+            && let Err(status) = Permission::check_any(&limiter.shared, request.extensions())
+        {
+            return reply::refusal(&status);
+        }
         // The gate is answered ahead of the router, which would add 15 allocations to a request that
         // takes about 5 µs of CPU in all.
         if request.uri().path().starts_with(gate::PREFIX) {
-            return gate::answer(&self.services.envoy.limiter, &request.into_parts().0).await;
+            return gate::answer(limiter, request.into_parts().0).await;
         }
         request.extensions_mut().insert(OnLoopback(on_loopback));
         dispatch(&self.all_routes, Head::Served, request).await
@@ -115,7 +124,7 @@ where
             return refusal;
         }
         handler(services.0.clone(), request).await.unwrap_or_else(|status| {
-            if status.code() != Code::Unavailable {
+            if !matches!(status.code(), Code::Unavailable | Code::PermissionDenied) {
                 invalid_calls.increment(1);
             }
             reply::refusal(&status)
@@ -123,17 +132,17 @@ where
     })
 }
 
-async fn should_rate_limit(services: Arc<Services>, request: Request) -> Result<Reply, Status> {
+async fn should_rate_limit(services: Arc<Services>, mut request: Request) -> Result<Reply, Status> {
     let limiter = &services.envoy.limiter;
-    let context = CallContext::new(limiter, request.uri().path(), request.headers());
+    let context = CallContext::of_http(limiter, &mut request);
     let answer = services.envoy.answer(read(request, limiter).await?, context).await?;
     let headers = answer.response_headers_to_add.iter().map(|header| (&header.key, &header.value));
     reply::verdict(&answer, answer.overall_code() == rate_limit_response::Code::Ok, headers)
 }
 
-async fn check(services: Arc<Services>, request: Request) -> Result<Reply, Status> {
+async fn check(services: Arc<Services>, mut request: Request) -> Result<Reply, Status> {
     let limiter = &services.envoy.limiter;
-    let context = CallContext::new(limiter, request.uri().path(), request.headers());
+    let context = CallContext::of_http(limiter, &mut request);
     let given = request.headers().clone();
     let mut message = read(request, limiter).await?;
     direct::add_idempotency_key(&mut message, &given)?;
@@ -142,18 +151,20 @@ async fn check(services: Arc<Services>, request: Request) -> Result<Reply, Statu
     reply::verdict(&answer, answer.allowed, headers)
 }
 
-async fn settle(services: Arc<Services>, request: Request) -> Result<Reply, Status> {
+async fn settle(services: Arc<Services>, mut request: Request) -> Result<Reply, Status> {
     let limiter = &services.envoy.limiter;
-    let context = CallContext::new(limiter, request.uri().path(), request.headers());
+    let context = CallContext::of_http(limiter, &mut request);
     let message = read(request, limiter).await?;
-    reply::message(&context.end(direct::settle(limiter, message).await)?)
+    let answer = direct::settle(limiter, &context.permission, message).await;
+    reply::message(&context.end(answer)?)
 }
 
-async fn renew(services: Arc<Services>, request: Request) -> Result<Reply, Status> {
+async fn renew(services: Arc<Services>, mut request: Request) -> Result<Reply, Status> {
     let limiter = &services.envoy.limiter;
-    let context = CallContext::new(limiter, request.uri().path(), request.headers());
+    let context = CallContext::of_http(limiter, &mut request);
     let message = read(request, limiter).await?;
-    reply::message(&context.end(direct::renew(limiter, message).await)?)
+    let answer = direct::renew(limiter, &context.permission, message).await;
+    reply::message(&context.end(answer)?)
 }
 
 async fn metrics(State(services): State<Arc<Services>>) -> Reply {

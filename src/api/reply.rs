@@ -85,6 +85,7 @@ pub fn verdict(
 
 pub fn refusal(status: &Status) -> Reply {
     let code = match status.code() {
+        Code::PermissionDenied => StatusCode::FORBIDDEN,
         Code::NotFound => StatusCode::NOT_FOUND,
         Code::FailedPrecondition => StatusCode::CONFLICT,
         Code::ResourceExhausted => StatusCode::PAYLOAD_TOO_LARGE,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName};
 use tonic::{Status, metadata::MetadataValue};
 
-use super::deadline;
+use super::{deadline, permission::Permission};
 use crate::{
     features::pricing::Amounts,
     limiter::{Decision, Limiter, Request, Rules},
@@ -23,18 +23,34 @@ const MAX_AMOUNTS: usize = 64;
 /// Parsed once, since a header name given as a string is validated on every lookup.
 static GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
-/// The deadline and the trace span that a call's headers ask for.
+/// The caller's rights, and the deadline and the trace span that its headers ask for.
 #[derive(Default)]
 pub struct CallContext {
+    pub permission: Permission,
     pub deadline: Option<Instant>,
     pub span: Option<OpenSpan>,
 }
 
 impl CallContext {
-    pub fn new(limiter: &Limiter, method: &str, headers: &HeaderMap) -> Self {
+    pub fn new(
+        limiter: &Limiter,
+        method: &str,
+        headers: &HeaderMap,
+        permission: Permission,
+    ) -> Self {
         let timeout = headers.get(&GRPC_TIMEOUT).and_then(|value| value.to_str().ok());
         let span = limiter.shared.tracer.as_ref().and_then(|tracer| tracer.start(method, headers));
-        Self { deadline: timeout.and_then(deadline::answer_by), span }
+        Self { permission, deadline: timeout.and_then(deadline::answer_by), span }
+    }
+
+    pub fn of_grpc<T>(limiter: &Limiter, method: &str, call: &mut tonic::Request<T>) -> Self {
+        let permission = Permission::take_from(call.extensions_mut());
+        Self::new(limiter, method, call.metadata().as_ref(), permission)
+    }
+
+    pub fn of_http<B>(limiter: &Limiter, request: &mut http::Request<B>) -> Self {
+        let permission = Permission::take_from(request.extensions_mut());
+        Self::new(limiter, request.uri().path(), request.headers(), permission)
     }
 
     pub fn end<T>(self, outcome: Result<T, Status>) -> Result<T, Status> {
@@ -50,7 +66,8 @@ impl CallContext {
         rules: &'r Rules,
         request: &Request,
     ) -> Result<Decision<'r>, Status> {
-        let checked = check(request).and_then(|()| check_loaded(rules));
+        let permitted = self.permission.check_request(&limiter.shared, request);
+        let checked = permitted.and_then(|()| check(request)).and_then(|()| check_loaded(rules));
         let decision = match checked.and_then(|()| make_room(limiter, rules, request)) {
             Ok(_room) => limiter.decide(rules, request).await.map_err(unavailable),
             Err(status) => Err(status),

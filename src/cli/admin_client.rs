@@ -2,9 +2,10 @@
 
 use std::{path::PathBuf, time::Duration};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use bytes::Bytes;
 
+use super::credentials::{TlsFlags, why_refused};
 use crate::{net, tls::read_secret};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -41,6 +42,9 @@ pub struct AdminClient {
     #[arg(long, global = true, env = "PENSTOCK_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
 
+    #[command(flatten)]
+    tls: TlsFlags,
+
     /// Print JSON
     #[arg(long, global = true)]
     pub json: bool,
@@ -66,10 +70,18 @@ impl AdminClient {
             request =
                 request.header("authorization", format!("Bearer {}", read_secret(file)?.trim()));
         }
-        let exchange = net::http_exchange(address, request.body(body)?);
+        let (address, tls) = self.tls.for_address(address);
+        let exchange = net::http_exchange(address, tls.as_ref(), request.body(body)?);
         let exchanged =
             tokio::time::timeout(TIMEOUT, exchange).await.ok().context("no answer").flatten();
-        exchanged.context("--admin-addr")
+        let explain = |error: anyhow::Error| match why_refused(&error) {
+            Some(cause) => anyhow!("{address}: {cause}"),
+            None if tls.is_none() && error.is::<hyper::Error>() => {
+                anyhow!("--admin-addr: {error:#}. If it uses TLS, give --ca-file")
+            }
+            None => error.context("--admin-addr"),
+        };
+        exchanged.map_err(explain)
     }
 
     fn accept(&self, address: &str, status: http::StatusCode, body: Bytes) -> Result<Bytes> {

@@ -1,10 +1,12 @@
 //! `penstock check`, which makes one call to a running server.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, bail};
+use tokio::{io::AsyncReadExt, time::timeout};
 
 use super::{
+    credentials::{TlsFlags, why_refused},
     descriptors::{CallArguments, CostFlags},
     output::{print, seconds, table},
 };
@@ -12,7 +14,7 @@ use crate::{
     api::json,
     net,
     proto::v1::{self, limiter_client::LimiterClient},
-    tls::{ClientTls, Identity},
+    tls::{ClientTls, read_secret},
 };
 
 #[derive(clap::Args)]
@@ -35,41 +37,47 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
 
-    /// Use TLS, trusting this CA
+    /// Holds a token of the server's callers file
     #[arg(long, value_name = "FILE")]
-    ca_file: Option<PathBuf>,
+    token_file: Option<PathBuf>,
 
-    /// The certificate to show, for mutual TLS
-    #[arg(long, value_name = "FILE", requires_all = ["key_file", "ca_file"])]
-    cert_file: Option<PathBuf>,
-
-    /// That certificate's key
-    #[arg(long, value_name = "FILE", requires = "cert_file")]
-    key_file: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsFlags,
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(flags: Flags) -> Result<ExitCode> {
-    let identity = Identity::from_files(flags.cert_file, flags.key_file);
-    let tls = flags.ca_file.map(|file| ClientTls {
-        ca_file: Some(file),
-        identity,
-        ..ClientTls::default()
-    });
-    let mut client = LimiterClient::new(net::grpc_channel(&flags.grpc_addr, tls).await?);
-    let request = v1::CheckRequest { no_wait: flags.no_wait, ..flags.cost.request(&flags.call)? };
-    let answer = client.check(request).await;
-    let answer = answer
-        .map_err(|status| match std::error::Error::source(&status) {
-            Some(_) => anyhow!(
-                "{} does not answer as a gRPC listener: check the port, and --ca-file",
-                flags.grpc_addr
-            ),
-            None => anyhow!("{}: {}", flags.grpc_addr, status.message()),
-        })?
-        .into_inner();
+    let (address, tls) = flags.tls.for_address(&flags.grpc_addr);
+    let message = v1::CheckRequest { no_wait: flags.no_wait, ..flags.cost.request(&flags.call)? };
+    let mut request = tonic::Request::new(message);
+    if let Some(file) = &flags.token_file {
+        let text = read_secret(file)?;
+        let header = format!("Bearer {}", text.trim().lines().next().unwrap_or_default()).parse();
+        request.metadata_mut().insert("authorization", header.context("--token-file")?);
+    }
+    let answer = match LimiterClient::new(net::grpc_channel(address, tls.clone()).await?)
+        .check(request)
+        .await
+    {
+        Ok(answer) => answer.into_inner(),
+        Err(status) if std::error::Error::source(&status).is_some() => {
+            bail!("{address}: {}", why_no_answer(address, tls).await)
+        }
+        Err(status) => bail!("{address}: {}", status.message()),
+    };
     print(if flags.json { json::encode(&answer)? } else { describe(&answer, &flags.call).into() })?;
     Ok(u8::from(!answer.allowed).into())
+}
+
+/// TLS 1.3 refuses a certificate after the handshake, and the gRPC client hides that error. So this connects again.
+async fn why_no_answer(address: &str, tls: Option<ClientTls>) -> String {
+    let reading = async {
+        anyhow::Ok(net::dial(address, Some(&tls.context("no TLS")?)).await?.read_u8().await?)
+    };
+    let error = timeout(Duration::from_secs(2), reading).await.ok().and_then(Result::err);
+    let usual =
+        || "it does not answer as a gRPC listener: check the port, and --ca-file".to_owned();
+    error.as_ref().and_then(why_refused).unwrap_or_else(usual)
 }
 
 fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {

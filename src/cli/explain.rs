@@ -30,6 +30,10 @@ pub struct Flags {
     #[arg(long, value_name = "PATH", required_unless_present = "admin_addr")]
     config: Option<PathBuf>,
 
+    /// Read the directory's subdirectories too
+    #[arg(long)]
+    recursive: bool,
+
     /// Asks this running server instead, which adds the verdict and each budget's state
     #[arg(long, value_name = "ADDR")]
     admin_addr: Option<String>,
@@ -56,7 +60,8 @@ pub fn run(flags: Flags) -> Result<()> {
             json::encode(&message)?,
         )?)?,
         None => {
-            let policy = PolicyFiles::at(flags.config.unwrap_or_default()).load()?;
+            let policy =
+                PolicyFiles::at(flags.config.unwrap_or_default(), flags.recursive).load()?;
             let limiter = Limiter::offline(policy, Clock::anchored())?;
             let explained = explain(&limiter, message, false).now_or_never();
             explained

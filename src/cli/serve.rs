@@ -17,7 +17,7 @@ use crate::{
     api::HealthRules,
     compat::Environment,
     limiter,
-    server::{self, Lifetime, PolicyFiles, PolicySource},
+    server::{self, Lifetime, PolicyFiles, PolicySource, TlsListeners},
     store::{MemoryBounds, RedisUrl},
     telemetry::{LogFormat, LogSettings},
     time,
@@ -34,6 +34,10 @@ pub struct Flags {
         conflicts_with = "xds_addr"
     )]
     config: Option<PathBuf>,
+
+    /// Read the directory's subdirectories too. Each domain then belongs to one of them
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    recursive: bool,
 
     /// Decide and count as usual, but deny nothing. Budgets are kept apart from those of live replicas
     #[arg(long, value_parser = BoolishValueParser::new())]
@@ -64,7 +68,7 @@ struct ListenerFlags {
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081")]
     grpc_addr: String,
 
-    /// The JSON routes, /metrics, /healthcheck and /readyz
+    /// The JSON routes, /metrics, /healthcheck and /readyz; empty for none
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     http_addr: String,
 
@@ -80,9 +84,13 @@ struct ListenerFlags {
     #[arg(long, value_name = "FILE", value_parser = regular_file)]
     admin_token_file: Option<PathBuf>,
 
-    /// Holds named tokens for it, a line each: NAME read|write TOKEN
+    /// Holds named tokens for it, a line each: NAME read|write TOKEN [domains=A,B]
     #[arg(long, value_name = "FILE", value_parser = regular_file)]
     admin_users_file: Option<PathBuf>,
+
+    /// Says who may check, settle, refund and set limits in which domains; reloaded when it changes
+    #[arg(long, value_name = "FILE")]
+    callers_file: Option<PathBuf>,
 
     /// Serves gRPC over TLS with this certificate; reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key_file")]
@@ -92,13 +100,25 @@ struct ListenerFlags {
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_key_file: Option<PathBuf>,
 
-    /// gRPC callers must show a certificate from this CA
+    /// Clients of a listener that uses TLS must show a certificate from this CA
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_client_ca_file: Option<PathBuf>,
 
-    /// And it must carry one of these DNS names, addresses or URIs
+    /// And it must carry one of these DNS names, addresses or URIs, in which * is any text
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', requires = "tls_client_ca_file")]
     tls_client_san: Vec<String>,
+
+    /// Serves --http-addr with the --tls-* files too
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    http_tls: bool,
+
+    /// The same for --metrics-addr
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    metrics_tls: bool,
+
+    /// The same for --admin-addr
+    #[arg(long, value_parser = BoolishValueParser::new())]
+    admin_tls: bool,
 
     /// A silent gRPC connection is pinged after this, and closed if it does not answer
     #[arg(long, value_name = "DURATION", default_value = "1m", value_parser = positive_duration)]
@@ -204,15 +224,24 @@ impl Flags {
         Ok(server::Settings {
             policy: match self.xds.into_settings()? {
                 Some(xds) => PolicySource::Xds(xds.into()),
-                None => PolicySource::Files(PolicyFiles::at(self.config.unwrap_or_default())),
+                None => PolicySource::Files(PolicyFiles::at(
+                    self.config.unwrap_or_default(),
+                    self.recursive,
+                )),
             },
-            compile: server::compile,
+            compile: None,
             grpc_addr: listeners.grpc_addr,
             http_addr: listeners.http_addr,
             metrics_addr: listeners.metrics_addr,
             admin_addr: Some(listeners.admin_addr).filter(|address| !address.is_empty()),
             admin_token_file: listeners.admin_token_file,
             admin_users_file: listeners.admin_users_file,
+            callers_file: listeners.callers_file,
+            tls_listeners: TlsListeners {
+                http: listeners.http_tls,
+                metrics: listeners.metrics_tls,
+                admin: listeners.admin_tls,
+            },
             tls: identity.map(|identity| ServerTls {
                 identity,
                 client_ca_file: listeners.tls_client_ca_file,

@@ -33,6 +33,10 @@ pub struct Flags {
     #[arg(long, value_name = "PATH")]
     config: PathBuf,
 
+    /// Read the directory's subdirectories too
+    #[arg(long)]
+    recursive: bool,
+
     /// Reads a proxy's default text log instead
     #[arg(long, ignore_case = true, conflicts_with = "scenario")]
     format: Option<LogFormat>,
@@ -80,7 +84,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<ExitCode> {
-    let load = |path: &Path| PolicyFiles::at(path.to_owned()).load();
+    let load = |path: &Path| PolicyFiles::at(path.to_owned(), flags.recursive).load();
     if flags.scenario == Some(Scenario::Upstream) {
         return pools::run_upstream(&flags);
     }

@@ -22,6 +22,10 @@ pub struct Flags {
     #[arg(long, value_name = "PATH")]
     config: PathBuf,
 
+    /// Read the directory's subdirectories too
+    #[arg(long)]
+    recursive: bool,
+
     /// Files of tests, or directories of them
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
@@ -29,11 +33,11 @@ pub struct Flags {
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(flags: Flags) -> Result<ExitCode> {
-    let sources = read_policies(&flags.config)?;
-    let policy = PolicySet::compile(&sources)?;
+    let (files, sources) = read_policies(&flags.config, flags.recursive)?;
+    let policy = files.compile_whole(&sources)?;
     let mut tests = Vec::new();
     for path in flags.files {
-        for source in PolicyFiles::at(path).read()? {
+        for source in PolicyFiles::at(path, false).read()? {
             tests.extend(file::read(&source)?);
         }
     }
@@ -42,7 +46,7 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
     let mut failed = 0;
     for test in &tests {
         let mut timeline =
-            Timeline::start(PolicySet::compile(&sources)?, test.start, &mut reached)?;
+            Timeline::start(files.compile_whole(&sources)?, test.start, &mut reached)?;
         if let Err(problem) = timeline.follow(&test.steps).await {
             lines.push(format!("{}: {:?}: {}", problem.origin, test.name, problem.cause));
             failed += 1;

@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::output::{counted, print};
 use crate::{
-    policy::{PolicySet, Source, foreign, fresh_budgets},
+    policy::{PolicySet, foreign, fresh_budgets, reloading::File},
     server::{PolicyFiles, read_source},
 };
 
@@ -19,6 +19,10 @@ use crate::{
 pub struct Flags {
     /// A policy file, a Kubernetes manifest, a directory of them, or - for standard input
     path: PathBuf,
+
+    /// Read the directory's subdirectories too
+    #[arg(long)]
+    recursive: bool,
 
     /// Fail on a warning too
     #[arg(long)]
@@ -29,14 +33,14 @@ pub struct Flags {
     against: Option<PathBuf>,
 }
 
-pub fn run(Flags { path, strict, against }: Flags) -> Result<()> {
+pub fn run(Flags { path, recursive, strict, against }: Flags) -> Result<()> {
     ensure!(
         path != *"-" || against.as_ref() != Some(&path),
         "standard input can give only one policy"
     );
-    let mut policy = load(&path)?;
+    let mut policy = load(&path, recursive)?;
     if let Some(old) = against {
-        policy.warnings.extend(fresh_budgets(&load(&old)?, &policy));
+        policy.warnings.extend(fresh_budgets(&load(&old, recursive)?, &policy));
     }
     for warning in &policy.warnings {
         eprintln!("warning: {warning}");
@@ -52,23 +56,27 @@ pub fn run(Flags { path, strict, against }: Flags) -> Result<()> {
     print(format!("ok: {}, {warnings}\n", counts.join(", ")))
 }
 
-fn load(path: &Path) -> Result<PolicySet> {
-    Ok(PolicySet::compile(&read_policies(path)?)?)
+fn load(path: &Path, is_recursive: bool) -> Result<PolicySet> {
+    let (files, sources) = read_policies(path, is_recursive)?;
+    files.compile_whole(&sources)
 }
 
 /// Reads policies from files or Kubernetes manifests, or from standard input if `path` is `-`.
-pub fn read_policies(path: &Path) -> Result<Vec<Source>> {
-    let files = match path == "-" {
-        true => vec![read_source("stdin".into(), io::stdin())?],
-        false => PolicyFiles::at(path.to_owned()).read()?,
+pub fn read_policies(path: &Path, is_recursive: bool) -> Result<(PolicyFiles, Vec<File>)> {
+    let files = PolicyFiles::at(path.to_owned(), is_recursive);
+    let read = match path == "-" {
+        true => vec![Ok(read_source("stdin".into(), io::stdin())?)],
+        false => files.read_each()?,
     };
     let (mut sources, mut advice) = (Vec::new(), None);
-    for file in files {
-        advice = advice.or(foreign::advice(&file.text));
-        sources.extend(manifest::policies_in(file)?);
+    for file in read {
+        advice = advice.or(file.as_ref().ok().and_then(|file| foreign::advice(&file.text)));
+        match file.and_then(manifest::policies_in) {
+            Ok(policies) => sources.extend(policies.into_iter().map(|policy| Ok(policy.into()))),
+            Err(problem) => sources.push(Err(problem)),
+        }
     }
     let cause = advice.unwrap_or("no ConfigMap here holds a policy");
     ensure!(!sources.is_empty(), "{}: {cause}", path.display());
-    Source::check_together(&sources)?;
-    Ok(sources)
+    Ok((files, sources))
 }

@@ -1,6 +1,6 @@
 //! Where the Go service takes its policy from: a directory, or a control plane.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use http::{HeaderMap, HeaderName};
@@ -29,7 +29,7 @@ pub fn settings(
         _ if is_native => base,
         "FILE" => {
             let directory = RuntimeDirectory::new(env)?;
-            PolicySource::Files(PolicyFiles { list: Arc::new(move || directory.list()) })
+            PolicySource::Files(PolicyFiles::listed_by(move || directory.list()))
         }
         "GRPC_XDS_SOTW" => PolicySource::Xds(control_plane(env, native)?.into()),
         other => bail!("CONFIG_TYPE must be FILE or GRPC_XDS_SOTW, not {other:?}"),

@@ -14,7 +14,7 @@ pub mod store;
 mod tests;
 
 pub use self::{
-    limiter::{Actual, Attempt, Retries, SettleError, SettleState, Settlement},
-    policy::{KEYS, in_words, read_hold, rule_tag},
+    limiter::{Actual, Attempt, Retries, SettleError, SettleState, Settlement, domain_tag_of},
+    policy::{KEYS, domain_tag, in_words, read_hold, rule_tag},
     store::LegacyReservations,
 };

@@ -11,7 +11,7 @@ use crate::{
     features::{adaptive::KnownLimits, overrides, reservations},
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, PolicyNeeds, StoreId},
-    telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer},
+    telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer, shown},
     time::{self, Clock, Instant},
 };
 
@@ -81,14 +81,24 @@ impl Rules {
     }
 }
 
+#[derive(Clone)]
+pub struct ReloadError {
+    pub text: String,
+    pub file: Option<Arc<str>>,
+    /// The domains that keep their last good limits. `None` if all do.
+    pub domains: Option<Vec<String>>,
+}
+
 pub struct Shared {
     rules: ArcSwap<Rules>,
     pub settings: Settings,
     pub clock: Clock,
     pub metrics: Metrics,
     pub top: Top,
-    /// Why the latest policy was refused, if it was.
-    pub reload_error: Mutex<Option<String>>,
+    /// What the latest reload refused.
+    pub reload_errors: Mutex<Vec<ReloadError>>,
+    /// Why the latest callers file was refused, if it was.
+    pub callers_error: Mutex<Option<String>>,
     pub tracer: Option<Tracer>,
     pub quirks: Option<Arc<dyn Quirks>>,
     pub catalog: Arc<Catalog>,
@@ -97,6 +107,7 @@ pub struct Shared {
     pub unpriced_log_cap: LogCap,
     pub anchor_log_cap: LogCap,
     pub gate_log_cap: LogCap,
+    pub refusal_log_cap: LogCap,
     // Each of the tables below is used only by its own module, on every thread.
     pub(super) chain: chain::Tables,
     /// One table for each store, in the catalog's order.
@@ -114,7 +125,8 @@ impl Shared {
         Self {
             rules: ArcSwap::from_pointee(rules),
             top: Top::default(),
-            reload_error: Mutex::default(),
+            reload_errors: Mutex::default(),
+            callers_error: Mutex::default(),
             tracer: None,
             quirks: None,
             overrides: catalog.stores.iter().map(|_| overrides::Table::default()).collect(),
@@ -125,6 +137,7 @@ impl Shared {
             unpriced_log_cap: LogCap::default(),
             anchor_log_cap: LogCap::default(),
             gate_log_cap: LogCap::default(),
+            refusal_log_cap: LogCap::default(),
 
             reservations: Arc::new(reservations::Retries::new(settings.memory.reservations)),
             settings,
@@ -147,13 +160,7 @@ impl Shared {
     /// Installs a policy, and returns the previous rules. Budgets keep their state, since their keys do not
     /// depend on which rule uses them.
     pub fn replace_policy(&self, policy: PolicySet) -> Result<Arc<Rules>, Problem> {
-        let find = |StoreName { name, origin }: &StoreName| {
-            self.catalog.id_of(name).ok_or_else(|| {
-                origin.problem(format!("this server has no store {name:?}: add --store {name}=URL"))
-            })
-        };
-        let store_ids: Vec<_> = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
-        self.check_stores(&policy, &store_ids)?;
+        let store_ids = self.stores_of(&policy)?;
         self.announce_needs(&policy, &store_ids);
         let earlier = self.rules();
         Ok(self.rules.swap(Arc::new(Rules {
@@ -163,6 +170,18 @@ impl Shared {
             store_ids,
             policy,
         })))
+    }
+
+    /// Returns the id of each of the policy's stores. Fails if this server lacks one, or one cannot keep its limits.
+    pub fn stores_of(&self, policy: &PolicySet) -> Result<Vec<StoreId>, Problem> {
+        let find = |StoreName { name, origin }: &StoreName| {
+            self.catalog.id_of(name).ok_or_else(|| {
+                origin.problem(format!("this server has no store {name:?}: add --store {name}=URL"))
+            })
+        };
+        let store_ids: Vec<_> = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
+        self.check_stores(policy, &store_ids)?;
+        Ok(store_ids)
     }
 
     fn check_stores(&self, policy: &PolicySet, store_ids: &[StoreId]) -> Result<(), Problem> {
@@ -208,6 +227,9 @@ impl Shared {
             if rules.loaded_at.is_some() {
                 gauge!("penstock_policy_info", "hash" => rules.policy.hash.clone()).set(1);
             }
+            for file in self.reload_errors.lock().iter().filter_map(|error| error.file.as_deref()) {
+                gauge!("penstock_config_broken_file", "file" => label_value(file)).set(1);
+            }
             for store in &self.catalog.stores {
                 store.metrics.record_gauges(store.replicas());
             }
@@ -222,4 +244,9 @@ impl Shared {
         });
         page.write_all(of_process.as_bytes())
     }
+}
+
+/// The exporter does not escape a backslash that comes before a quote or another backslash.
+fn label_value(text: &str) -> String {
+    shown(text.as_bytes(), false).replace('\\', "\\\\")
 }

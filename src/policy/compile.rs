@@ -1,6 +1,7 @@
 //! Compiles parsed YAML into a [`PolicySet`].
 
 mod limits;
+mod parents;
 
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ use indexmap::IndexMap;
 use serde_json::{Map, Value as Json};
 
 pub use self::limits::MAX_LIMITS_PER_RULE;
+use self::parents::Node;
 use super::{
     DenialBody, DenialHeaders, Dialect, Domain, HeaderFamilies, Limit, Origin, PolicySet, Problem,
     Replaced, Rule, Secrets, Source, Step,
@@ -31,23 +33,40 @@ use crate::{
 
 const MAX_DEPTH: usize = 32;
 
+/// No more errors than this are looked for.
+pub const MAX_ERRORS: usize = 100;
+
+/// An error, and the domain that it keeps from compiling.
+pub struct DomainError {
+    pub problem: Problem,
+    pub domain: String,
+}
+
 pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Problem> {
-    let mut set = PolicySet::default();
-    let mut documents = Vec::new();
+    let (mut documents, mut warnings) = (Vec::new(), Vec::new());
     for source in sources {
-        let read = yaml::read_records(source, &POLICY, &mut set.warnings).map_err(|problem| {
-            super::foreign::advice(&source.text)
-                .map_or(problem.clone(), |advice| problem.origin.problem(advice))
-        })?;
-        if read.is_empty() {
-            let start = Origin { file: source.name.clone(), line: 1 };
-            return Err(start.problem("the file is empty: a policy starts with `domain: NAME`"));
-        }
-        documents.extend(read);
+        documents.extend(parse(source, dialect, &mut warnings)?);
     }
-    documents.iter_mut().for_each(|document| dialect.drop_ignored(document, &mut set.warnings));
-    let mut domains = IndexMap::<&str, Vec<&Record>>::new();
-    for document in &documents {
+    let compiled = compile_documents(documents.iter(), warnings, dialect, |_| false);
+    compiled.map_err(|mut errors| errors.swap_remove(0).problem)
+}
+
+/// Returns a file's documents, each of which names a domain.
+pub fn parse<'s>(
+    source: &'s Source,
+    dialect: Dialect,
+    warnings: &mut Vec<Problem>,
+) -> Result<Vec<Record<'s>>, Problem> {
+    let mut documents = yaml::read_records(source, &POLICY, warnings).map_err(|problem| {
+        super::foreign::advice(&source.text)
+            .map_or(problem.clone(), |advice| problem.origin.problem(advice))
+    })?;
+    if documents.is_empty() {
+        let start = Origin { file: source.name.clone(), line: 1 };
+        return Err(start.problem("the file is empty: a policy starts with `domain: NAME`"));
+    }
+    for document in &mut documents {
+        dialect.drop_ignored(document, warnings);
         let name = document.text("domain");
         let name = name.ok_or_else(|| document.origin.problem("`domain` is missing or empty"))?;
         if name.len() > MAX_DOMAIN_BYTES {
@@ -55,19 +74,42 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
                 format!("`domain` has at most {MAX_DOMAIN_BYTES} bytes, as it has in a call");
             return Err(document.origin.problem(cause));
         }
-        domains.entry(name).or_default().push(document);
     }
-    for (name, documents) in domains {
-        let first_rule = set.rules.len();
-        let mut domain = compile_domain(&mut set, name.into(), &documents, dialect.headers())?;
-        domain.live_root = shadows::live_root(&domain.root, &set.rules);
-        domain.keys.note_limited_paths(&set.rules[first_rule..]);
-        set.warnings.extend(sharing::check(&set, &domain, &set.rules[first_rule..])?);
-        set.warnings.extend(requests::check(&set, &domain)?);
-        set.domains.insert(name.as_bytes().into(), domain.id);
-        set.has_keys |= !domain.keys.is_empty();
-        set.all_secrets.extend(&domain.secrets);
-        set.all_domains.push(domain);
+    Ok(documents)
+}
+
+pub fn domain_of<'r>(document: &'r Record) -> &'r str {
+    document.text("domain").unwrap_or_default()
+}
+
+/// Fails with the first error of each broken file. If a domain `lacks_a_file` that could not be parsed, the
+/// named policies that it misses are not reported, so the list may be empty.
+pub fn compile_documents<'r>(
+    documents: impl Iterator<Item = &'r Record<'r>>,
+    warnings: Vec<Problem>,
+    dialect: Dialect,
+    lacks_a_file: impl Fn(&str) -> bool,
+) -> Result<PolicySet, Vec<DomainError>> {
+    let mut set = PolicySet { warnings, ..PolicySet::default() };
+    let mut domains = IndexMap::<&str, Vec<&Record>>::new();
+    documents.for_each(|document| domains.entry(domain_of(document)).or_default().push(document));
+    let (mut errors, mut failures) = (Vec::new(), 0);
+    for (name, mut documents) in domains {
+        let mut is_partial = lacks_a_file(name);
+        // After an error, the domain's other files are tried without the broken one.
+        while failures < MAX_ERRORS
+            && let Err(problem) = add_domain(&mut set, name, &documents, dialect)
+        {
+            failures += 1;
+            documents.retain(|document| document.origin.file != problem.origin.file);
+            if !(is_partial && problem.cause.starts_with(limits::NO_POLICY)) {
+                errors.push(DomainError { problem, domain: name.to_owned() });
+            }
+            is_partial = true;
+        }
+    }
+    if failures > 0 {
+        return Err(errors);
     }
     set.warnings.extend(lint(&set));
     set.warnings.sort_by_key(|warning| (warning.origin.file.clone(), warning.origin.line));
@@ -76,13 +118,37 @@ pub fn compile(sources: &[Source], dialect: Dialect) -> Result<PolicySet, Proble
     Ok(set)
 }
 
+/// After an error, `set` is good only for finding more errors.
+fn add_domain(
+    set: &mut PolicySet,
+    name: &str,
+    documents: &[&Record],
+    dialect: Dialect,
+) -> Result<(), Problem> {
+    let first_rule = set.rules.len();
+    let mut domain = compile_domain(set, name.into(), documents, dialect)?;
+    domain.live_root = shadows::live_root(&domain.root, &set.rules);
+    domain.keys.note_limited_paths(&set.rules[first_rule..]);
+    set.warnings.extend(sharing::check(set, &domain, &set.rules[first_rule..])?);
+    set.warnings.extend(requests::check(set, &domain)?);
+    set.domains.insert(name.as_bytes().into(), domain.id);
+    set.tagged_domains
+        .entry(reservations::domain_tag(name.as_bytes()))
+        .or_default()
+        .push(domain.id);
+    set.has_keys |= !domain.keys.is_empty();
+    set.all_secrets.extend(&domain.secrets);
+    set.all_domains.push(domain);
+    Ok(())
+}
+
 fn compile_domain(
     set: &mut PolicySet,
     name: Arc<str>,
     documents: &[&Record],
-    default_headers: HeaderFamilies,
+    dialect: Dialect,
 ) -> Result<Domain, Problem> {
-    let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(default_headers);
+    let headers = domain_wide(documents, "headers", read_headers)?.unwrap_or(dialect.headers());
     let denial = domain_wide(documents, "denial", DenialBody::read)?
         .flatten()
         .unwrap_or(DenialBody::Problem);
@@ -111,6 +177,7 @@ fn compile_domain(
         secrets: Secrets::read(documents)?.into(),
         policies,
         path: Vec::new(),
+        joins_parents: matches!(dialect, Dialect::Native),
         shared_limits: HashMap::default(),
         named_budgets: NamedBudgets::default(),
     };
@@ -121,8 +188,8 @@ fn compile_domain(
         denial: denial.clone(),
         denial_headers: denial_headers.clone(),
     };
-    for record in documents.iter().flat_map(|document| document.records("descriptors")) {
-        compiler.add_branch(&mut root, record, &inherited)?;
+    for node in parents::children_of(documents, compiler.joins_parents) {
+        compiler.add_branch(&mut root, node, &inherited)?;
     }
     root.index_patterns();
     let Compiler { keys, secrets, .. } = compiler;
@@ -187,6 +254,8 @@ struct Compiler<'s, 'r> {
     secrets: Arc<Secrets>,
     policies: HashMap<&'r str, LimitSpec<'r>>,
     path: Vec<Arc<Step>>,
+    /// Whether several files may add children under one rule. envoyproxy/ratelimit refuses that.
+    joins_parents: bool,
     /// Rules with the same keys and named policies share one copy of their limits, which stays in the CPU's
     /// cache.
     shared_limits: HashMap<LimitsKey<'r>, Arc<[Limit]>>,
@@ -197,7 +266,7 @@ impl<'r> Compiler<'_, 'r> {
     fn add_branch(
         &mut self,
         level: &mut Level,
-        record: &'r Record<'r>,
+        Node { record, parts }: Node<'r>,
         above: &Inherited,
     ) -> Result<(), Problem> {
         if self.path.len() == MAX_DEPTH {
@@ -217,7 +286,7 @@ impl<'r> Compiler<'_, 'r> {
         self.path.push(step.clone());
         let rule = self.add_rule(record, inherited)?;
         let mut below = None::<Box<Level>>;
-        for nested in record.records("descriptors") {
+        for nested in parents::children_of(&parts, self.joins_parents) {
             self.add_branch(below.get_or_insert_default(), nested, inherited)?;
         }
         level.insert(Branch { step: step.clone(), rule, below }).map_err(|earlier| {

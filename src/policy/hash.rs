@@ -129,6 +129,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
         name,
         rate,
         lease,
+        overdraft,
         features,
         charge,
         cost,
@@ -143,6 +144,7 @@ fn of_limit(policy: &PolicySet, limit: &Limit) -> u64 {
     } = limit;
     let store = store.map(|position| &policy.stores[position].name);
     digest((name, rate, lease, features, charge, cost, shadow, on_store_failure, store, scope))
+        .wrapping_add((*overdraft).into())
 }
 
 fn of_object(object: &serde_json::Map<String, Json>) -> u64 {

@@ -42,6 +42,8 @@ pub struct Limit {
 
     /// The most units that a replica may take from the budget in advance.
     pub lease: Option<u64>,
+    /// 0 if it has none.
+    pub overdraft: u32,
     pub features: LimitFeatures,
     /// The kinds of store that support this limit.
     pub supported_stores: StoreKinds,
@@ -107,6 +109,7 @@ impl Limit {
             rate,
 
             lease: None,
+            overdraft: 0,
             features: LimitFeatures::default(),
             supported_stores: StoreKinds::ALL,
             override_tag: 0,

@@ -16,19 +16,10 @@ use smallvec::SmallVec;
 use self::{pattern_set::PatternSet, step::joined};
 use super::{Entry, Pattern, Step, keys::read_network};
 
+pub(super) use crate::wildcard::wildcard_matches;
+
 /// Up to this many patterns are tried one by one, which is faster than a [`PatternSet`] and needs no memory.
 const MAX_WITHOUT_SET: usize = 8;
-
-pub(super) fn wildcard_matches(pattern: &str, value: &[u8]) -> bool {
-    let mut parts = pattern.split('*').map(str::as_bytes);
-    let first = parts.next().unwrap_or_default();
-    let last = parts.next_back().unwrap_or_default();
-    let middle = value.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
-    let after = |rest, part: &[u8]| memchr::memmem::find(rest, part).map(|at| at + part.len());
-    middle
-        .and_then(|middle| parts.try_fold(middle, |rest, part| Some(&rest[after(rest, part)?..])))
-        .is_some()
-}
 
 #[derive(Debug)]
 pub struct Branch {

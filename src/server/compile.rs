@@ -1,4 +1,4 @@
-//! How sources become a policy, whether they come from files or over xDS.
+//! How sources become a policy when one error must refuse them all: over xDS, and in drop-in mode.
 
 use anyhow::Result;
 

@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use futures_util::{StreamExt, TryFutureExt, stream::FuturesUnordered};
 use http::{HeaderValue, header::CONNECTION};
@@ -20,22 +20,23 @@ use hyper::{
 };
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use tokio::time::{sleep, timeout};
-use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    certificates::Certificates,
     connection_table::{CallGuard, Registration},
-    reload::Certificates,
     socket::{MovableSocket, Socket},
     unvectored::Unvectored,
     write_deadline::Backlog,
 };
 use crate::{
+    access::{Access, ConnectionAccess},
     api::{AdminApi, AdminAuth, GrpcApi, HttpApi, Pages, Reply},
     limiter::Shared,
     net::Stream,
     telemetry::Shed,
     time,
+    tls::PeerNames,
 };
 
 /// The most that an HTTP/1.1 request line and its headers may take together.
@@ -52,9 +53,10 @@ const HTTP_SEND_BUFFER_BYTES: usize = 128 << 10;
 
 #[derive(Clone)]
 pub enum Protocol {
-    Grpc,
+    Grpc(Access),
     Http {
         on_loopback: bool,
+        access: Access,
     },
     /// Only the HTTP routes that charge no budget: metrics and probes.
     Metrics,
@@ -64,7 +66,7 @@ pub enum Protocol {
 
 impl Protocol {
     pub fn is_grpc(&self) -> bool {
-        matches!(self, Self::Grpc)
+        matches!(self, Self::Grpc(_))
     }
 }
 
@@ -95,6 +97,7 @@ tokio::task_local! {
 }
 
 pub struct ConnectionHandler {
+    /// Set if its listener uses TLS.
     pub tls: Option<Arc<Certificates>>,
     pub lifetime: Lifetime,
     pub closing: CancellationToken,
@@ -135,23 +138,38 @@ impl ConnectionHandler {
             }
         }
         let stream = backlog.watch(MovableSocket::new(socket)?);
+        let (stream, names) = match &self.tls {
+            Some(tls) => {
+                let handshake = timeout(HANDSHAKE_TIMEOUT, tls.accept(stream, protocol.is_grpc()));
+                Box::pin(self.closing.run_until_cancelled(handshake))
+                    .await
+                    .context("closing")???
+            }
+            None => (stream, PeerNames::default()),
+        };
         match protocol {
-            Protocol::Grpc => self.serve_grpc(stream, backlog).await,
-            _ => self.serve_http(stream, protocol).await,
+            Protocol::Grpc(access) => {
+                self.serve_grpc(stream, ConnectionAccess::new(access, names), backlog).await
+            }
+            Protocol::Http { ref access, .. } => {
+                let access = ConnectionAccess::new(access.clone(), names);
+                self.serve_http(stream, access, protocol).await
+            }
+            _ => {
+                self.serve_http(stream, ConnectionAccess::new(Access::Everyone, names), protocol)
+                    .await
+            }
         }
     }
 
-    async fn serve_grpc(&self, mut stream: Box<dyn Stream>, backlog: &Arc<Backlog>) -> Result<()> {
-        if let Some(tls) = &self.tls {
-            let handshake = TlsAcceptor::from(tls.config.load_full()).accept(stream);
-            let handshake = self.closing.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, handshake));
-            let secured = handshake.await.context("closing")??;
-            let secured = secured.inspect_err(|error| tls.warn_of_refusal(error))?;
-            let chain = secured.get_ref().1.peer_certificates();
-            ensure!(tls.settings.admits(chain), "the caller's certificate has none of the names");
-            stream = Box::new(secured);
-        }
-        let service = service_fn(|request| {
+    async fn serve_grpc(
+        &self,
+        stream: Box<dyn Stream>,
+        access: ConnectionAccess,
+        backlog: &Arc<Backlog>,
+    ) -> Result<()> {
+        let service = service_fn(|mut request| {
+            access.add_rights(&mut request);
             let (apis, backlog) = (APIS.get(), backlog.clone());
             let in_flight = self.registration.activity.begin_call();
             apis.grpc.call(request).map_ok(move |mut response| {
@@ -182,16 +200,22 @@ impl ConnectionHandler {
 
     /// HTTP/1.1 has no `GOAWAY`, and closing between two requests would drop the second. So a connection
     /// that is in use ends with a reply that says `Connection: close`.
-    async fn serve_http(&self, stream: Box<dyn Stream>, protocol: Protocol) -> Result<()> {
+    async fn serve_http(
+        &self,
+        stream: Box<dyn Stream>,
+        access: ConnectionAccess,
+        protocol: Protocol,
+    ) -> Result<()> {
         let too_old_at = time::now() + self.lifetime.random_age();
-        let service = service_fn(|request| async {
+        let service = service_fn(|mut request| async {
+            access.add_rights(&mut request);
             let (apis, in_flight) = (APIS.get(), self.registration.activity.begin_call());
             let mut reply = match &protocol {
                 Protocol::Metrics => apis.http.serve_probe_or_metrics(request).await,
                 Protocol::Admin(auth) => apis.admin.call(auth, request).await,
                 Protocol::Pages(pages) => apis.http.serve_page(pages, request).await,
-                Protocol::Http { on_loopback } => apis.http.call(request, *on_loopback).await,
-                Protocol::Grpc => apis.http.call(request, false).await,
+                Protocol::Http { on_loopback, .. } => apis.http.call(request, *on_loopback).await,
+                Protocol::Grpc(_) => apis.http.call(request, false).await,
             };
             if self.closing.is_cancelled() || too_old_at <= time::now() {
                 reply.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));

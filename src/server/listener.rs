@@ -52,10 +52,10 @@ impl Listener {
         }
     }
 
-    pub async fn accept(self, protocol: Protocol, workers: Arc<Workers>) {
+    pub async fn accept(self, protocol: Protocol, uses_tls: bool, workers: Arc<Workers>) {
         loop {
             match self.next().await {
-                Ok(socket) => workers.assign(socket, protocol.clone()),
+                Ok(socket) => workers.assign(socket, protocol.clone(), uses_tls),
                 Err(error) => {
                     tracing::warn!(%error, address = self.address, "cannot accept a connection");
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;

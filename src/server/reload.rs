@@ -1,22 +1,22 @@
-//! Reloads the policy and the certificates when they change. If one is invalid, the last good one stays.
+//! Reloads the policy when it changes. What is invalid stays as it was.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
-use rustls::{
-    Error::{InvalidCertificate, NoCertificatesPresented},
-    ServerConfig,
-};
 
-use super::{Compile, policy_files::PolicyFiles, watch::FileWatcher};
+use super::{
+    Compile,
+    policy_files::{self, PolicyFiles},
+    watch::FileWatcher,
+};
 use crate::{
-    limiter::Shared,
-    policy::{PolicySet, Problem, fresh_budgets},
-    time::{self, Instant},
-    tls::{self, ServerTls},
+    limiter::{ReloadError, Shared},
+    policy::{
+        PolicySet, Problem, fresh_budgets,
+        reloading::{BrokenFile, LastGood, Loaded},
+    },
 };
 
 fn log_warnings(warnings: &[Problem]) {
@@ -29,17 +29,55 @@ fn log_warnings(warnings: &[Problem]) {
     }
 }
 
-/// Loads the policy, and reloads it whenever its files change. Fails if the first load fails.
-pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) -> Result<()> {
+/// Loads the policy, and reloads it whenever its files change. Fails if any file is broken at first. With
+/// `compile_whole`, a broken file holds back every domain, and not only its own.
+pub fn follow_policy(
+    files: PolicyFiles,
+    compile_whole: Option<Compile>,
+    shared: Arc<Shared>,
+) -> Result<()> {
     let list = files.list.clone();
     let mut watch = FileWatcher::new(move || list().unwrap_or_default())?;
-    let load = move || compile(files.read()?);
-    let policy = load()?;
+    let last_good = Arc::new(Mutex::new(LastGood::default()));
+    let load = {
+        let (shared, last_good) = (shared.clone(), last_good.clone());
+        move || match compile_whole {
+            Some(compile) => Ok(Loaded {
+                policy: Some((compile(files.read()?)?, LastGood::default())),
+                broken: Vec::new(),
+            }),
+            None => {
+                let check = |policy: &PolicySet| shared.stores_of(policy).map(drop);
+                Ok(files.compile(
+                    &policy_files::shared(files.read_each()?),
+                    &last_good.lock(),
+                    &check,
+                ))
+            }
+        }
+    };
+    let (policy, first) = policy_files::whole(load()?)?;
     log_warnings(&policy.warnings);
     shared.replace_policy(policy)?;
+    *last_good.lock() = first;
     tokio::spawn(async move {
         loop {
-            apply_policy(&shared, watch.next(load.clone()).await).await;
+            let errors = match watch.next(load.clone()).await {
+                Err(error) => vec![refusal(&error)],
+                Ok(Loaded { policy: None, broken }) => {
+                    broken.iter().map(|file| refusal(&file.problem.clone().into())).collect()
+                }
+                Ok(Loaded { policy: Some((policy, files)), broken }) => {
+                    match install(&shared, policy).await {
+                        Err(error) => vec![refusal(&error)],
+                        Ok(()) => {
+                            *last_good.lock() = files;
+                            broken.into_iter().map(held_back).collect()
+                        }
+                    }
+                }
+            };
+            record(&shared, errors);
         }
     });
     Ok(())
@@ -47,91 +85,60 @@ pub fn follow_policy(files: PolicyFiles, compile: Compile, shared: Arc<Shared>) 
 
 /// Puts a policy in force and records the result. Returns the error's text if the policy is refused.
 pub async fn apply_policy(shared: &Arc<Shared>, policy: Result<PolicySet>) -> Option<String> {
+    let error = async { install(shared, policy?).await }.await.err().map(|error| refusal(&error));
+    record(shared, Vec::from_iter(error.clone()));
+    error.map(|error| error.text)
+}
+
+async fn install(shared: &Arc<Shared>, policy: PolicySet) -> Result<()> {
     let task_shared = shared.clone();
     let swap = tokio::task::spawn_blocking(move || {
-        let policy = policy?;
         log_warnings(&policy.warnings);
         let earlier = task_shared.replace_policy(policy)?;
         log_warnings(&fresh_budgets(&earlier.policy, &task_shared.rules().policy));
         anyhow::Ok(earlier)
     });
-    let error = match swap.await.unwrap_or_else(|panic| Err(panic.into())) {
-        Ok(earlier) => {
-            tracing::info!(rules = shared.rules().policy.rules.len(), "the policy is reloaded");
-            // Hold the old policy briefly, so that the last call to use it does not have to free it.
-            tokio::spawn(async move {
-                tokio::time::sleep(Duration::from_secs(1)).await;
-                tokio::task::spawn_blocking(move || drop(earlier));
-            });
-            None
-        }
-        Err(error) => {
-            tracing::error!(error = format!("{error:#}"), "the policy is not reloaded");
-            shared.quirks.as_ref().inspect(|quirks| quirks.policy_refused());
-            Some(format!("{error:#}"))
-        }
-    };
-    let succeeded = error.is_none();
-    shared.reload_error.lock().clone_from(&error);
+    let earlier = swap.await??;
+    // Hold the old policy briefly, so that the last call to use it does not have to free it.
+    tokio::spawn(async move {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        tokio::task::spawn_blocking(move || drop(earlier));
+    });
+    Ok(())
+}
+
+/// An error that has kept the whole policy from changing.
+fn refusal(error: &anyhow::Error) -> ReloadError {
+    let file = error.downcast_ref::<Problem>().map(|problem| problem.origin.file.clone());
+    ReloadError { text: format!("{error:#}"), file, domains: None }
+}
+
+fn held_back(BrokenFile { problem, domains }: BrokenFile) -> ReloadError {
+    ReloadError {
+        text: problem.to_string(),
+        file: Some(problem.origin.file),
+        domains: Some(domains.into_iter().collect()),
+    }
+}
+
+fn record(shared: &Shared, errors: Vec<ReloadError>) {
+    for ReloadError { text, domains, .. } in &errors {
+        let held_back = domains.as_ref().map_or("all".to_owned(), |domains| domains.join(","));
+        tracing::error!(error = text, held_back, "the policy is not reloaded");
+    }
+    let succeeded = errors.is_empty();
+    if succeeded {
+        tracing::info!(rules = shared.rules().policy.rules.len(), "the policy is reloaded");
+    } else if let Some(quirks) = &shared.quirks {
+        quirks.policy_refused();
+    }
+    *shared.reload_errors.lock() = errors;
     shared.metrics.with(|| {
         counter!("penstock_config_reloads_total", "result" => result(succeeded)).increment(1);
         gauge!("penstock_config_last_reload_successful").set(u8::from(succeeded));
     });
-    error
 }
 
-/// The gRPC listener's TLS configuration, as last loaded from its files.
-pub struct Certificates {
-    pub settings: ServerTls,
-    pub config: ArcSwap<ServerConfig>,
-    last_warning: Mutex<Option<Instant>>,
-}
-
-impl Certificates {
-    /// Logs a refused client certificate, since Envoy lets requests through when it cannot connect. Anyone
-    /// can cause a refusal, so it does not make the replica unready.
-    pub fn warn_of_refusal(&self, error: &io::Error) {
-        const PAUSE: Duration = Duration::from_secs(10);
-        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-        let Some(cause @ (InvalidCertificate(_) | NoCertificatesPresented)) = cause else { return };
-        let mut last_warning = self.last_warning.lock();
-        if last_warning.is_none_or(|at| at + PAUSE <= time::now()) {
-            *last_warning = Some(time::now());
-            let (sign, remedy) = tls::VERSION_1;
-            let remedy = cause.to_string().contains(sign).then_some(remedy);
-            tracing::warn!(%error, remedy, "a caller's certificate is refused");
-        }
-    }
-
-    pub fn follow(settings: ServerTls, shared: Arc<Shared>) -> Result<Arc<Self>> {
-        let files = settings.files();
-        let mut watch = FileWatcher::new(move || files.clone())?;
-        let config = settings.load()?.into();
-        let certificates = Arc::new(Self { config, settings, last_warning: Mutex::default() });
-        let current = certificates.clone();
-        tokio::spawn(async move {
-            loop {
-                let settings = current.settings.clone();
-                let loaded =
-                    watch.next(move || settings.load()).await.map(|new| current.config.store(new));
-                match &loaded {
-                    Ok(()) => tracing::info!("the certificates are reloaded"),
-                    Err(error) => {
-                        tracing::error!(
-                            error = format!("{error:#}"),
-                            "the certificates are not reloaded"
-                        );
-                    }
-                }
-                let count =
-                    || counter!("penstock_tls_reloads_total", "result" => result(loaded.is_ok()));
-                shared.metrics.with(count).increment(1);
-            }
-        });
-        Ok(certificates)
-    }
-}
-
-fn result(succeeded: bool) -> &'static str {
+pub(super) fn result(succeeded: bool) -> &'static str {
     if succeeded { "success" } else { "failure" }
 }

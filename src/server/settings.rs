@@ -16,14 +16,19 @@ use crate::{
 
 pub struct Settings {
     pub policy: PolicySource,
-    pub compile: Compile,
+    /// Set if the policy is compiled in another way, and as a whole.
+    pub compile: Option<Compile>,
     pub grpc_addr: String,
+    /// Empty if that listener is off.
     pub http_addr: String,
     pub metrics_addr: Option<String>,
     pub admin_addr: Option<String>,
     pub admin_token_file: Option<PathBuf>,
     pub admin_users_file: Option<PathBuf>,
+    pub callers_file: Option<PathBuf>,
+    /// If set, the gRPC listener uses it.
     pub tls: Option<ServerTls>,
+    pub tls_listeners: TlsListeners,
     /// The least and the most worker threads that are active.
     pub threads: RangeInclusive<usize>,
     pub max_connections: usize,
@@ -45,6 +50,21 @@ pub struct Settings {
     pub response_hook: Option<Arc<dyn ResponseHook>>,
     pub pages: Vec<PageListener>,
     pub background_tasks: Vec<BackgroundTask>,
+}
+
+impl Settings {
+    /// Whether the listeners that use TLS ask for a client's certificate.
+    pub fn checks_clients(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.client_ca_file.is_some())
+    }
+}
+
+/// Which other listeners use TLS.
+#[derive(Clone, Copy)]
+pub struct TlsListeners {
+    pub http: bool,
+    pub metrics: bool,
+    pub admin: bool,
 }
 
 pub enum PolicySource {

@@ -13,9 +13,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     allocator,
+    certificates::Certificates,
     connection::{APIS, Apis, ConnectionHandler, Lifetime, Protocol},
     connection_table::ConnectionTable,
-    reload::Certificates,
     scaling::{REPORT_INTERVAL, Scaling},
     socket::Socket,
 };
@@ -73,12 +73,12 @@ impl Workers {
         Ok(Self { all, context, closing: CancellationToken::new(), open: TaskTracker::new() })
     }
 
-    pub fn assign(self: &Arc<Self>, socket: Socket, protocol: Protocol) {
+    pub fn assign(self: &Arc<Self>, socket: Socket, protocol: Protocol, uses_tls: bool) {
         let WorkerContext { shared, tls, lifetime, connections, scaling, .. } = &self.context;
         let Some(registration) = connections.register(&shared.metrics) else { return };
         let is_grpc = protocol.is_grpc();
         let (deal, worker) = match protocol {
-            Protocol::Grpc | Protocol::Http { .. } => {
+            Protocol::Grpc(_) | Protocol::Http { .. } => {
                 (Some(scaling.deal()), scaling.next_worker(is_grpc))
             }
             // Reports and scrapes go to the worker that is least likely to be deciding calls.
@@ -87,7 +87,7 @@ impl Workers {
             }
         };
         let handler = ConnectionHandler {
-            tls: tls.clone(),
+            tls: tls.clone().filter(|_| uses_tls),
             lifetime: *lifetime,
             closing: self.closing.child_token(),
             shared: shared.clone(),

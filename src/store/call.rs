@@ -54,6 +54,8 @@ pub struct Handling {
     pub on_failure: FailureAnswer,
     /// The largest number of units that a replica may lease ahead of need.
     pub lease: Option<u64>,
+    /// The most units that a replica may admit while its lease is on its way from a distant store.
+    pub overdraft: u32,
     /// The cost is an estimate, which any replica may settle at any time.
     pub estimated: bool,
     /// The store's latency is longer than the caller's deadline.
@@ -73,6 +75,7 @@ impl Item {
             handling: Handling {
                 on_failure: FailureAnswer::Open,
                 lease: None,
+                overdraft: 0,
                 estimated: false,
                 exceeds_deadline: false,
                 lacks_overrides: false,

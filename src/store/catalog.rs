@@ -1,8 +1,11 @@
 //! The server's stores, by name.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
@@ -18,7 +21,7 @@ use super::{
 use crate::{
     policy::DEFAULT_STORE,
     telemetry::{Metrics, StoreMetrics},
-    time::Clock,
+    time::{self, Clock},
 };
 
 const MAX_STORES: usize = 64;
@@ -53,17 +56,35 @@ pub struct NamedStore {
     /// Whether the backend has a ledger.
     pub has_ledger: bool,
     replicas: AtomicU64,
+    /// In microseconds. 0 unless the latest heartbeat was answered.
+    round_trip: AtomicU64,
 }
 
 impl NamedStore {
     pub fn new(name: &str, backend: Arc<dyn Backend>, metrics: StoreMetrics) -> Self {
         let has_ledger = backend.ledger().is_some();
-        Self { name: name.to_owned(), backend, metrics, has_ledger, replicas: AtomicU64::new(1) }
+        Self {
+            name: name.to_owned(),
+            backend,
+            metrics,
+            has_ledger,
+            replicas: AtomicU64::new(1),
+            round_trip: AtomicU64::new(0),
+        }
     }
 
     /// How many replicas were last known to share this store.
     pub fn replicas(&self) -> u64 {
         self.replicas.load(Relaxed)
+    }
+
+    /// How long the store takes to answer. `None` if it has not answered its latest heartbeat.
+    pub fn round_trip(&self) -> Option<Duration> {
+        Some(Duration::from_micros(self.round_trip.load(Relaxed))).filter(|span| !span.is_zero())
+    }
+
+    pub fn set_round_trip(&self, span: Option<Duration>) {
+        self.round_trip.store(span.map_or(0, |span| time::micros(span).max(1)), Relaxed);
     }
 
     pub fn set_replicas(&self, count: u64) {

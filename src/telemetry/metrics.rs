@@ -22,6 +22,7 @@ pub struct Metrics {
     settles: [Counter; SettleResult::NAMES.len()],
     gate: [Counter; GateResult::NAMES.len()],
     shed: [Counter; Shed::CAUSES.len()],
+    refused: [Counter; 2],
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +51,13 @@ pub enum GateResult {
 impl GateResult {
     const NAMES: [&str; 6] =
         ["allowed", "denied", "no_descriptors", "unknown_domain", "no_requests", "failed"];
+}
+
+/// What a caller was refused for.
+#[derive(Clone, Copy)]
+pub enum Refused {
+    Certificate,
+    Permission,
 }
 
 /// What was turned away to keep within a bound.
@@ -98,6 +106,8 @@ impl Metrics {
             .map(|result| counter!("penstock_gate_requests_total", "result" => result));
         let settles = SettleResult::NAMES
             .map(|result| counter!("penstock_settles_total", "result" => result));
+        let refused = ["certificate", "permission"]
+            .map(|cause| counter!("penstock_refused_total", "cause" => cause));
         drop(recorder_guard);
         Ok(Self {
             recorder,
@@ -108,6 +118,7 @@ impl Metrics {
             settles,
             gate,
             shed,
+            refused,
         })
     }
 
@@ -122,6 +133,10 @@ impl Metrics {
 
     pub fn gate_answered(&self, result: GateResult) {
         self.gate[result as usize].increment(1);
+    }
+
+    pub fn refused(&self, cause: Refused) {
+        self.refused[cause as usize].increment(1);
     }
 
     pub fn shed(&self, what: Shed) {
@@ -173,7 +188,8 @@ fn describe() {
         ("penstock_invalid_calls_total", "Calls refused as malformed or too large."),
         ("penstock_store_failures_total", "Calls that got no verdict from the store."),
         ("penstock_config_reloads_total", "Attempts to reload the policy."),
-        ("penstock_tls_reloads_total", "Attempts to reload the gRPC listener's certificates."),
+        ("penstock_tls_reloads_total", "Attempts to reload the listeners' certificates."),
+        ("penstock_refused_total", "Calls refused for want of a right, and certificates refused."),
         (
             "penstock_lost_charges_total",
             "Charges, refunds and settles that the store never confirmed.",
@@ -203,6 +219,8 @@ fn describe() {
         ("penstock_active_threads", "Worker threads that callers' connections are spread over."),
         ("penstock_held_calls", "Calls that have a place in a leaky bucket's queue."),
         ("penstock_config_last_reload_successful", "0 while the policy as given cannot be loaded."),
+        ("penstock_config_broken_file", "Always 1, for each file that the latest reload refused."),
+        ("penstock_callers_last_reload_successful", "0 while the callers file cannot be loaded."),
         ("penstock_policy_info", "Always 1, with a hash of the policy in force."),
         ("penstock_build_info", "Always 1."),
     ] {

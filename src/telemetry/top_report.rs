@@ -75,6 +75,10 @@ impl TopReport {
         [denied, waived, busiest, unmatched, blocked, tenants]
     }
 
+    pub fn keep_domains(&mut self, is_kept: impl Fn(&str) -> bool) {
+        self.lists().into_iter().for_each(|list| list.retain(|caller| is_kept(&caller.domain)));
+    }
+
     pub fn truncated(mut self, most: usize) -> Self {
         self.lists().into_iter().for_each(|list| list.truncate(most));
         self

@@ -22,7 +22,7 @@ use x509_cert::{
     },
 };
 
-use super::Checks;
+use super::{Checks, PeerNames};
 
 #[derive(Debug)]
 pub struct ServerVerifier {
@@ -37,6 +37,8 @@ pub struct ClientVerifier {
     pub usual: Arc<dyn ClientCertVerifier>,
     /// The certificates in the CA file.
     pub trusted: Vec<CertificateDer<'static>>,
+    /// If not empty, a name in the certificate must match one of these.
+    pub names: Vec<String>,
 }
 
 /// Whether rustls refused the peer's certificate for being a CA, and that same certificate is in the CA file.
@@ -143,11 +145,17 @@ impl ClientCertVerifier for ClientVerifier {
         chain: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        match self.usual.verify_client_cert(leaf, chain, now) {
+        let verified = match self.usual.verify_client_cert(leaf, chain, now) {
             Err(error) if is_trusted_itself(&error, leaf, &self.trusted) => {
-                Ok(ClientCertVerified::assertion())
+                ClientCertVerified::assertion()
             }
-            verdict => verdict,
+            verdict => verdict?,
+        };
+        let names = PeerNames::of(leaf);
+        match self.names.is_empty() || self.names.iter().any(|pattern| names.matches(pattern)) {
+            true => Ok(verified),
+            // The client gets the alert `access_denied`.
+            false => Err(CertificateError::ApplicationVerificationFailure.into()),
         }
     }
 

@@ -8,6 +8,7 @@ use http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 
 use super::users::{Role, User, digest, read_users};
 use crate::{
+    access::Domains,
     api::{
         origin,
         reply::{Reply, problem},
@@ -42,26 +43,28 @@ impl AdminAuth {
         Ok(Self { token_file, users_file, on_loopback })
     }
 
-    /// Returns the caller's user name, or the reply that refuses the request.
+    /// Returns the caller's user name and its domains, or the reply that refuses the request.
     pub(super) fn admit(
         &self,
         method: &Method,
         headers: &HeaderMap,
         needs: Role,
-    ) -> Result<String, Box<Reply>> {
+    ) -> Result<(String, Domains), Box<Reply>> {
         let other_host = self.on_loopback.then(|| origin::refuse_other_host(headers)).flatten();
         if let Some(refusal) = other_host.or_else(|| origin::refuse_other_origin(method, headers)) {
             return Err(refusal.into());
         }
         if self.token_file.is_none() && self.users_file.is_none() {
-            return Ok("anonymous".to_owned());
+            return Ok(("anonymous".to_owned(), Domains::all()));
         }
         let given = headers
             .get(header::AUTHORIZATION)
             .and_then(|value| presented_token(value.to_str().ok()?));
         let given = given.map(|token| digest(&token));
         match self.users().find(|user| Some(user.token) == given) {
-            Some(user) if user.role == Role::Write || needs == Role::Read => Ok(user.name),
+            Some(user) if user.role == Role::Write || needs == Role::Read => {
+                Ok((user.name, user.domains))
+            }
             Some(_) => Err(problem(StatusCode::FORBIDDEN, "this token may only read").into()),
             None => {
                 let mut reply =
@@ -84,6 +87,7 @@ impl AdminAuth {
         let admin = token.filter(|token| !token.trim().is_empty()).map(|token| User {
             name: "admin".to_owned(),
             role: Role::Write,
+            domains: Domains::all(),
             token: digest(&token),
         });
         let warn = |error: &anyhow::Error| {

@@ -7,14 +7,17 @@ use http::{Method, Uri};
 use tonic::Status;
 
 use super::{
-    JSON_TYPE, adjustments, charges,
+    JSON_TYPE, adjustments,
+    bounds::{self, Bounded},
+    charges,
     grants::{self, Action},
     import, override_list, overrides, page, reset, rules, status, usage,
 };
 use crate::{
+    access::Domains,
     api::{
         listing::{self, STATUS_LISTINGS},
-        reply::{self, Reply, read},
+        reply::{self, Reply},
         router::Answer,
     },
     fleet::Fleet,
@@ -33,49 +36,70 @@ pub struct Context {
     pub fleet: Arc<Fleet>,
     /// The caller's user name, for the audit log.
     pub actor: String,
+    pub domains: Domains,
+}
+
+/// Reads a message, and refuses it if it is about a domain that is not the user's.
+async fn read<M: Bounded + prost::Name + Default + Send + 'static>(
+    request: Request,
+    context: &Context,
+) -> Result<M, Status> {
+    let message: M = reply::read(request, &context.limiter).await?;
+    message.check(context).map(|()| message)
+}
+
+/// Returns a report's query, unless it names a domain that is not the user's.
+fn report_query<'u>(context: &Context, uri: &'u Uri) -> Result<&'u str, Status> {
+    let query = uri.query().unwrap_or_default();
+    let given = url::form_urlencoded::parse(query.as_bytes()).filter(|(key, _)| key == "domain");
+    bounds::check_domain(context, &given.last().unwrap_or_default().1).map(|()| query)
 }
 
 pub async fn adjust(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     Ok(adjustments::adjust(&context.limiter, &context.actor, message).await?)
 }
 
 pub async fn give_grant(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     Ok(grants::grant(&context.limiter, &context.actor, Action::Give, message).await?)
 }
 
 pub async fn take_back_grant(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     Ok(grants::grant(&context.limiter, &context.actor, Action::TakeBack, message).await?)
 }
 
 pub async fn list_overrides(context: Extension<Context>) -> Answer {
-    Ok(override_list::list(&context.limiter).await?)
+    Ok(override_list::list(&context.limiter, context.domains.clone()).await?)
 }
 
 pub async fn set_override(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     Ok(overrides::set(&context.limiter, &context.actor, message).await?)
 }
 
 pub async fn remove_override(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message: v1::Override = reply::read(request, &context.limiter).await?;
+    match &*message.id {
+        "" => message.check(&context)?,
+        id => bounds::check_override_id(&context, id).await?,
+    }
     Ok(overrides::remove(&context.limiter, &context.actor, message).await?)
 }
 
 pub async fn import_overrides(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     Ok(import::import(&context.limiter, &context.actor, message).await?)
 }
 
 pub async fn reset(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     Ok(reset::reset(&context.limiter, &context.actor, message).await?)
 }
 
 pub async fn explain(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context.limiter).await?;
+    let message = read(request, &context).await?;
     check_explained_keys(&message)?;
     Ok(reply::json(&super::explain(&context.limiter, message, true).await?)?)
 }
@@ -91,27 +115,36 @@ fn check_explained_keys(message: &v1::ExplainRequest) -> Result<(), Status> {
 }
 
 pub async fn charges(context: Extension<Context>, uri: Uri) -> Answer {
-    Ok(charges::page(&context.limiter, uri.query().unwrap_or_default()).await?)
+    Ok(charges::page(&context.limiter, report_query(&context, &uri)?).await?)
 }
 
 pub async fn usage(context: Extension<Context>, uri: Uri) -> Answer {
-    Ok(usage::page(&context.limiter, uri.query().unwrap_or_default()).await?)
+    Ok(usage::page(&context.limiter, report_query(&context, &uri)?).await?)
 }
 
 pub async fn status(context: Extension<Context>, uri: Uri) -> Answer {
-    Ok(status::status(&context.limiter, &context.fleet, uri.query().unwrap_or_default()).await?)
+    Ok(status::status(
+        &context.limiter,
+        &context.fleet,
+        context.domains.clone(),
+        uri.query().unwrap_or_default(),
+    )
+    .await?)
 }
 
 pub async fn top(context: Extension<Context>) -> Answer {
-    write_listing(&context, |out, shared| {
-        serde_json::to_writer(&mut *out, &shared.top.report().truncated(TOP_CALLERS))?;
+    let domains = context.domains.clone();
+    write_listing(&context, move |out, shared| {
+        let mut report = shared.top.report();
+        report.keep_domains(|domain| domains.has(domain));
+        serde_json::to_writer(&mut *out, &report.truncated(TOP_CALLERS))?;
         writeln!(out)
     })
     .await
 }
 
 pub async fn fleet(context: Extension<Context>) -> Answer {
-    let mut report = context.fleet.report().await;
+    let mut report = context.fleet.report(&context.domains).await;
     write_listing(&context, move |out, _| {
         let summaries = report.summaries.into_iter();
         report.summaries = summaries.map(|summary| summary.truncated(FLEET_ROWS)).collect();
@@ -124,7 +157,9 @@ pub async fn fleet(context: Extension<Context>) -> Answer {
 pub async fn rules(context: Extension<Context>, uri: Uri) -> Answer {
     let most = uri.query().and_then(|query| query.strip_prefix("most=")?.parse().ok());
     let most = most.unwrap_or(usize::MAX);
-    write_listing(&context, move |out, shared| rules::write_rules(out, shared, most)).await
+    let domains = context.domains.clone();
+    write_listing(&context, move |out, shared| rules::write_rules(out, shared, &domains, most))
+        .await
 }
 
 async fn write_listing(

@@ -5,8 +5,9 @@ use std::{collections::BTreeSet, sync::Arc};
 use prost::Message;
 use tonic::Status;
 
-use super::{JSON_TYPE, overrides::listed, target::read_description};
+use super::{JSON_TYPE, bounds::has_described, overrides::listed, target::read_description};
 use crate::{
+    access::Domains,
     api::{
         direct::read_entries,
         json,
@@ -25,11 +26,11 @@ use crate::{
 const BATCH: usize = 1_000;
 
 /// Replies with a `v1::OverrideList` as JSON.
-pub async fn list(limiter: &Arc<Limiter>) -> Result<Reply, Status> {
+pub async fn list(limiter: &Arc<Limiter>, domains: Domains) -> Result<Reply, Status> {
     let task_limiter = limiter.clone();
     let start = |sender: Sender| {
         tokio::spawn(async move {
-            let last = send_batches(&task_limiter, &sender).await;
+            let last = send_batches(&task_limiter, &domains, &sender).await;
             sender.finish(last).await;
         });
     };
@@ -37,7 +38,11 @@ pub async fn list(limiter: &Arc<Limiter>) -> Result<Reply, Status> {
 }
 
 /// Sends all but the last chunk of the list, and returns that chunk.
-async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Status> {
+async fn send_batches(
+    limiter: &Limiter,
+    domains: &Domains,
+    sender: &Sender,
+) -> Result<Vec<u8>, Status> {
     // A scan may repeat a key, and an override that was migrated may still be in the default store too. The
     // set is a tree because a hash table would double in size as it grows.
     let mut seen = BTreeSet::new();
@@ -47,7 +52,10 @@ async fn send_batches(limiter: &Limiter, sender: &Sender) -> Result<Vec<u8>, Sta
         let (store, mut cursor) = (limiter.overrides.of(id), Some(0));
         let now = store.now();
         let is_listed = |one: &StoredOverride| {
-            now < one.allowance.expires && !is_grant(one) && !limiter.overrides.is_replaced(one)
+            now < one.allowance.expires
+                && !is_grant(one)
+                && !limiter.overrides.is_replaced(one)
+                && has_described(domains, &one.description)
         };
         while let Some(at) = cursor {
             let page = store.page(at).await.map_err(unavailable)?;

@@ -7,7 +7,9 @@ use std::{
 
 use serde_json::{Value as Json, json};
 
+use super::bounds;
 use crate::{
+    access::Domains,
     limiter::{Rules, Shared},
     policy::Rule,
     store::{NamedStore, StoreId},
@@ -16,18 +18,21 @@ use crate::{
 };
 
 /// Writes the rules as JSON. If there are more than `most`, it writes only the busiest.
-pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Result<()> {
+pub fn write_rules(
+    out: &mut dyn Write,
+    shared: &Shared,
+    domains: &Domains,
+    most: usize,
+) -> io::Result<()> {
     let rules = shared.rules();
-    let policy = describe_policy(shared, &rules);
+    let policy = describe_policy(shared, &rules, domains);
     write!(out, r#"{{"policy":{policy},"rules":["#)?;
-    let all = &rules.policy.rules;
-    let busiest = (all.len() > most).then(|| {
-        let mut ranked: Vec<_> = all.iter().collect();
-        ranked.sort_by_cached_key(|rule| Reverse(rules.stats.decisions(rule).total()));
-        ranked[..most].to_vec()
-    });
-    for place in 0..all.len().min(most) {
-        let rule = busiest.as_ref().map_or(&all[place], |busiest| busiest[place]);
+    let mut all: Vec<_> =
+        rules.policy.rules.iter().filter(|rule| domains.has(&*rule.domain)).collect();
+    if all.len() > most {
+        all.sort_by_cached_key(|rule| Reverse(rules.stats.decisions(rule).total()));
+    }
+    for (place, rule) in all.into_iter().take(most).enumerate() {
         let comma = if place == 0 { "" } else { "," };
         write!(out, "{comma}{}", describe_rule(rule, rules.stats.decisions(rule)))?;
     }
@@ -37,12 +42,13 @@ pub fn write_rules(out: &mut dyn Write, shared: &Shared, most: usize) -> io::Res
     writeln!(out, r#"],"store":{store},"stores":{stores},"version":{version}}}"#)
 }
 
-pub fn describe_policy(shared: &Shared, rules: &Rules) -> Json {
+pub fn describe_policy(shared: &Shared, rules: &Rules, domains: &Domains) -> Json {
     json!({
         "ageSeconds": rules.loaded_at.map(|at| time::micros(time::now() - at) / SECOND),
         "hash": rules.loaded_at.map(|_| &rules.policy.hash),
-        "reloadError": *shared.reload_error.lock(),
-        "rules": rules.policy.rules.len(),
+        "reloadError": bounds::reload_errors(shared, domains),
+        "callersError": shared.callers_error.lock().as_ref().filter(|_| domains.is_all()),
+        "rules": rules.policy.rules.iter().filter(|rule| domains.has(&*rule.domain)).count(),
     })
 }
 

@@ -12,6 +12,7 @@ use tonic::Status;
 use self::search::{Listed, Search};
 use super::{JSON_TYPE, report, rules::describe_policy};
 use crate::{
+    access::Domains,
     api::{
         listing::{self, STATUS_LISTINGS},
         reply::Reply,
@@ -29,23 +30,24 @@ const LOSS_SHOWN_FOR: Duration = Duration::from_mins(15);
 pub async fn status(
     limiter: &Arc<Limiter>,
     fleet: &Arc<Fleet>,
+    domains: Domains,
     query: &str,
 ) -> Result<Reply, Status> {
     let (search, report, task_limiter) =
-        (Search::text_in(query)?, fleet.report().await, limiter.clone());
+        (Search::text_in(query)?, fleet.report(&domains).await, limiter.clone());
     let write = move |out: &mut dyn io::Write, _: &Shared| {
-        writeln!(out, "{}", describe(&task_limiter, report, &search))
+        writeln!(out, "{}", describe(&task_limiter, report, &domains, &search))
     };
     listing::write(&limiter.shared, &STATUS_LISTINGS, JSON_TYPE, write).await
 }
 
-fn describe(limiter: &Limiter, report: FleetReport, search: &str) -> Json {
+fn describe(limiter: &Limiter, report: FleetReport, domains: &Domains, search: &str) -> Json {
     let (shared, rules) = (&*limiter.shared, limiter.shared.rules());
     let search = &Search::new(search, &rules.policy);
     let FleetReport { summaries, sharing, error } = report;
     let own_id = summaries.first().map(|summary| summary.replica.id.clone());
     let Overview { replicas, rules: busy, callers, adaptive } = Overview::of(summaries);
-    let [overrides, grants] = allowances::list(limiter, &rules.policy, search);
+    let [overrides, grants] = allowances::list(limiter, &rules.policy, domains, search);
     let is_wanted = |limit: &AdaptiveLimit| {
         search.matches([&*limit.domain, &limit.rule, &limit.name, &limit.owner])
     };
@@ -53,15 +55,15 @@ fn describe(limiter: &Limiter, report: FleetReport, search: &str) -> Json {
         (0..shared.catalog.stores.len()).map(|at| describe_store(shared, &rules, StoreId::at(at)));
     json!({
         "now": shared.clock.now(),
-        "policy": describe_policy(shared, &rules),
+        "policy": describe_policy(shared, &rules, domains),
         "stores": stores.collect::<Json>(),
         "fleet": { "ownId": own_id, "replicas": replicas, "sharing": sharing, "error": error },
-        "rules": rules::list(shared, &rules, &busy, search),
+        "rules": rules::list(shared, &rules, &busy, domains, search),
         "callers": describe_callers(callers, shared, search),
         "overrides": overrides,
         "grants": grants,
         "adaptive": Listed::of(adaptive.into_iter().filter(is_wanted)),
-        "usageDomains": report::domains(&rules, &shared.catalog),
+        "usageDomains": report::domains(&rules, &shared.catalog).into_iter().filter(|domain| domains.has(domain)).collect::<Json>(),
     })
 }
 

@@ -1,10 +1,12 @@
-//! `--admin-users-file`: a line for each token, as `NAME read|write TOKEN`.
+//! `--admin-users-file`: a line for each token, as `NAME read|write TOKEN`, and perhaps `domains=A,B`.
 
 use std::{collections::HashSet, path::Path};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
-use crate::tls::read_secret;
+use crate::{access::Domains, tls::read_secret};
+
+const BOUND: &str = "domains=";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -15,6 +17,8 @@ pub enum Role {
 pub struct User {
     pub name: String,
     pub role: Role,
+    /// What it may read and change.
+    pub domains: Domains,
     /// The token's hash. Hashes compare in constant time, whatever the tokens' lengths.
     pub token: blake3::Hash,
 }
@@ -28,16 +32,28 @@ pub fn read_users(file: &Path) -> Result<Vec<User>> {
     let (mut users, mut tokens) = (Vec::new(), HashSet::new());
     for (number, line) in (1..).zip(read_secret(file)?.lines()) {
         let at = || format!("{}:{number}", file.display());
-        let (name, role, token) = match line.split_whitespace().collect::<Vec<_>>()[..] {
-            [] => continue,
+        let mut words: Vec<_> = line.split_whitespace().collect();
+        let is_bound = |word: &mut &str| {
+            word.get(..BOUND.len()).is_some_and(|start| start.eq_ignore_ascii_case(BOUND))
+        };
+        let bound = words.pop_if(is_bound).map(|word| &word[BOUND.len()..]);
+        let (name, role, token) = match words[..] {
+            [] if bound.is_none() => continue,
             [first, ..] if first.starts_with('#') => continue,
             [name, role, token] if role.eq_ignore_ascii_case("read") => (name, Role::Read, token),
             [name, role, token] if role.eq_ignore_ascii_case("write") => (name, Role::Write, token),
-            _ => bail!("{}: expected a name, then read or write, then a token", at()),
+            _ => bail!(
+                "{}: expected a name, then read or write, then a token, and perhaps domains=A,B",
+                at()
+            ),
         };
+        let domains = bound.map_or(Some(Domains::all()), |list| {
+            Domains::of(list.split(',').map(Into::into).collect())
+        });
+        let domains = domains.with_context(|| format!("{}: a name in domains= is empty", at()))?;
         let token = digest(token);
         ensure!(tokens.insert(token), "{}: this token is there twice", at());
-        users.push(User { name: name.to_owned(), role, token });
+        users.push(User { name: name.to_owned(), role, domains, token });
     }
     Ok(users)
 }

@@ -43,7 +43,7 @@ pub async fn run_upstream(flags: &Flags) -> Result<ExitCode> {
         !flags.compare && flags.against.is_none(),
         "--scenario upstream compares a limit with itself fixed, so it takes neither --compare nor --against"
     );
-    let load = || PolicyFiles::at(flags.config.clone()).load();
+    let load = || PolicyFiles::at(flags.config.clone(), flags.recursive).load();
     let report = upstream::simulate(load, flags.rule.as_deref()).await?;
     if flags.json {
         print_json(&report)?;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use regex::Regex;
 use serde::Deserialize;
 use serde_json::Value as Json;
 
-use crate::policy::{Source, read_yaml_documents};
+use crate::policy::{Origin, Problem, Source, read_yaml_documents};
 
 /// Finding a policy's line in the manifest scans all the text before it. Once this many bytes have been
 /// scanned in all, further policies number their lines from 1 instead.
@@ -25,13 +25,17 @@ struct Object<'a> {
 }
 
 /// Returns the policies in a manifest's ConfigMaps, or the file itself if it is not a manifest.
-pub fn policies_in(file: Source) -> Result<Vec<Source>> {
+pub fn policies_in(file: Source) -> Result<Vec<Source>, Problem> {
+    let whole_file = Origin { file: file.name.clone(), line: 0 };
+    unpack(file).map_err(|error| whole_file.problem(format!("{error:#}")))
+}
+
+fn unpack(file: Source) -> Result<Vec<Source>> {
     if !Regex::new(r"(?m)^apiVersion:")?.is_match(&file.text) {
         return Ok(vec![file]);
     }
     let policy_key = Regex::new(r#"(?m)^(\s*\{\s*)?"?(domain|descriptors)"?\s*:"#)?;
-    let documents: Vec<Option<Object>> =
-        read_yaml_documents(&file.text).context(file.name.clone())?;
+    let documents: Vec<Option<Object>> = read_yaml_documents(&file.text)?;
     let objects =
         documents.iter().flatten().flat_map(|object| object.items.iter().flatten().chain([object]));
     let values = objects

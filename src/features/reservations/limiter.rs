@@ -24,6 +24,7 @@ mod writer;
 use std::{sync::Arc, time::Duration};
 
 pub use self::{
+    id::domain_tag_of,
     opening::Attempt,
     retries::Retries,
     settling::{Actual, SettleError, SettleState, Settlement},

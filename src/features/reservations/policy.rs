@@ -30,3 +30,9 @@ pub fn rule_tag(domain: &str, path: &[Arc<Step>], limits: &[Limit]) -> Option<u6
     identity.text(steps.join(",").as_bytes());
     Some(u128::from_le_bytes(identity.digest().0) as u64)
 }
+
+/// The first bytes of the ids of a domain's reservations. They say whose right it takes to settle one.
+pub fn domain_tag(domain: &[u8]) -> [u8; 4] {
+    let hash = blake3::hash(domain);
+    std::array::from_fn(|index| hash.as_bytes()[index])
+}

@@ -1,9 +1,10 @@
 //! Leases: units that this replica takes from a shared budget in advance, to spend with no round trip.
 //!
-//! A unit is charged in the store before it is spent here, so the replicas never spend more than they took.
-//! An item that its lease cannot cover goes down the chain like any other.
+//! A unit is charged in the store before it is spent here, so the replicas never spend more than they took,
+//! unless the limit has an [`overdraft`]. An item that its lease cannot cover goes down the chain like any other.
 
 mod lease;
+mod overdraft;
 
 #[cfg(test)]
 mod tests;
@@ -13,7 +14,10 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::timeout_at;
 use tokio_util::sync::CancellationToken;
 
-use self::lease::Lease;
+use self::{
+    lease::Lease,
+    overdraft::{Distant, Overdrawn},
+};
 use super::{denials::KnownDenials, pending_writes::PendingWrites, stores::Stores};
 use crate::{
     algorithm::{Action, Params, Reading, Readings},
@@ -28,12 +32,13 @@ const RETURN_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Table {
     leases: Sharded<BudgetId, Lease>,
+    overdrawn: Overdrawn,
     clock: Clock,
 }
 
 impl Table {
     pub fn new(clock: Clock) -> Self {
-        Self { leases: Sharded::default(), clock }
+        Self { leases: Sharded::default(), overdrawn: Overdrawn::default(), clock }
     }
 
     pub fn units(&self) -> u64 {
@@ -59,6 +64,8 @@ struct Demand<'a> {
     /// Every item is an ordinary enforced check, with the same rate and capacity.
     is_leasable: bool,
     exceeds_deadline: bool,
+    /// What was done about a store that is distant but healthy.
+    distant: Option<Distant>,
     /// Set once the lease has covered the cost.
     reading: Option<Reading>,
 }
@@ -113,6 +120,7 @@ impl Leases {
                 cost: 0,
                 is_leasable: true,
                 exceeds_deadline: false,
+                distant: None,
                 reading: None,
             };
             demands.entry(first.budget()).or_insert(none);
@@ -152,6 +160,10 @@ impl Leases {
     ) -> Verdict {
         let has_others = call.items.iter().any(|item| !demands.contains_key(&item.budget()));
         for demand in demands.values_mut().filter(|demand| demand.reading.is_none()) {
+            self.decide_if_distant(demand, deadline);
+            if demand.distant.is_some() {
+                continue;
+            }
             // Wait for a top-up that is in flight, since the store would count its units as spent.
             if let Some(top_up) = self.table.with(demand.first, |lease| lease.top_up.clone())
                 && let Some(end) = self.stores().deadline(demand.first.place.store, deadline)
@@ -171,6 +183,9 @@ impl Leases {
         let rest =
             Call::of(call.items.iter().filter_map(|item| match demands.get(&item.budget()) {
                 Some(Demand { reading: Some(_), .. }) => None,
+                Some(Demand { distant: Some(Distant::Denied), .. }) => {
+                    Some(overdraft::to_deny(item))
+                }
                 Some(&Demand { exceeds_deadline, .. }) => Some(Item {
                     handling: Handling { exceeds_deadline, ..item.handling },
                     ..item.clone()
@@ -196,10 +211,14 @@ impl Leases {
         let mut of_rest = std::mem::take(&mut verdict.outcomes).into_iter();
         for item in &call.items {
             let demand = demands.get(&item.budget());
-            let outcome = match demand.and_then(|demand| Some((demand, demand.reading?))) {
+            let mut outcome = match demand.and_then(|demand| Some((demand, demand.reading?))) {
                 Some((demand, mut reading)) => {
-                    if !verdict.allowed {
+                    if demand.distant == Some(Distant::Overdrew) {
+                        self.confirm_overdraft(item, &reading, verdict.allowed);
+                    } else if !verdict.allowed {
                         self.table.with(item, |lease| lease.unspend(item.params().cost, &reading));
+                    }
+                    if !verdict.allowed {
                         (reading.charged, reading.remaining) =
                             (false, reading.remaining + demand.cost);
                     }
@@ -209,6 +228,9 @@ impl Leases {
             };
             if demand.is_some_and(|demand| demand.is_leasable && demand.reading.is_none()) {
                 self.begin(item, &outcome);
+            }
+            if demand.is_some_and(|demand| demand.distant == Some(Distant::Denied)) {
+                overdraft::make_ordinary(item, &mut outcome);
             }
             verdict.outcomes.push(outcome);
         }
@@ -255,6 +277,10 @@ impl Leases {
         let Some(asked) = lease.next_top_up(latest, replicas, asked_at) else { return };
         let landed = lease.top_up.insert(CancellationToken::new()).clone().drop_guard();
         let (asked, latest, leases) = (Call::single(asked), latest.clone(), self.clone());
+        // The overdraft goes first, so that the answer counts it.
+        if let Some(charges) = lease.overdraft.take_unsent() {
+            self.pending_writes.send_in_background(charges);
+        }
         let (answer, sent) = (self.pending_writes.decide(&asked), time::now());
         self.background.spawn(async move {
             let (answer, params) = (answer.await, asked.items[0].params());
@@ -262,15 +288,18 @@ impl Leases {
                 leases.stores().count_lost(latest.place.store, 1);
             }
             let reading = answer.ok().map(|verdict| verdict.outcomes[0].reading);
+            reading.inspect(|reading| leases.table.overdrawn.learn(&latest, reading, asked_at));
             leases.table.with(&latest, |lease| {
                 lease.topped_up(params, asked_at, time::now() - sent, reading);
-                (params.cost == 0).then(|| leases.top_up(lease, &latest))
+                (params.cost == 0 || lease.overdraft.has_unsent())
+                    .then(|| leases.top_up(lease, &latest))
             });
             drop(landed);
         });
     }
 
     pub(super) fn reset(&self, item: &Item) {
+        self.table.overdrawn.forget(item);
         self.table.shard(item).edit_if_any(|leases| leases.swap_remove(&item.budget()));
     }
 
@@ -284,6 +313,7 @@ impl Leases {
 
     pub async fn refund_idle(&self) {
         let now = self.table.clock.now();
+        self.table.overdrawn.remove_expired(now);
         self.refund_where(|lease| lease.is_idle(now)).await;
     }
 
@@ -295,7 +325,10 @@ impl Leases {
         let mut refunds = Vec::new();
         self.table.leases.retain(|lease| {
             let is_due = is_due(lease);
-            refunds.extend(is_due.then(|| lease.take_unspent()).flatten());
+            if is_due {
+                refunds.extend(lease.take_unspent());
+                refunds.extend(lease.overdraft.take_unsent().into_iter().flatten());
+            }
             !is_due
         });
         self.pending_writes.send_all(refunds).await;

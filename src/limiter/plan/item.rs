@@ -61,6 +61,7 @@ impl<'r> Planner<'r, '_> {
             handling: Handling {
                 on_failure: self.limiter.shared.failure_answer(&limit, store),
                 lease: limit.lease,
+                overdraft: limit.overdraft,
                 estimated: limit.features.hold.is_some(),
                 exceeds_deadline: false,
                 lacks_overrides: false,

@@ -17,6 +17,8 @@ use crate::{
 
 pub const MAX_LIMITS_PER_RULE: usize = 16;
 
+pub const NO_POLICY: &str = "this domain has no policy";
+
 impl<'r> Compiler<'_, 'r> {
     /// Returns the limits written in the rule, followed by those that it names from `policies`.
     pub(super) fn specs(&mut self, record: &'r Record<'r>) -> Result<Vec<LimitSpec<'r>>, Problem> {
@@ -37,7 +39,7 @@ impl<'r> Compiler<'_, 'r> {
             for name in field.texts() {
                 specs.push(self.policies.get(name).cloned().ok_or_else(|| {
                     let hint = suggest(name, self.policies.keys().copied());
-                    field.origin.problem(format!("this domain has no policy {name:?}: {hint}"))
+                    field.origin.problem(format!("{NO_POLICY} {name:?}: {hint}"))
                 })?);
             }
         }
@@ -95,6 +97,7 @@ impl<'r> Compiler<'_, 'r> {
                 rate,
 
                 lease: spec.lease,
+                overdraft: spec.overdraft,
                 features,
                 supported_stores: spec.supported_stores,
                 override_tag: overrides::limit_tag(spec.name.as_deref(), limits.len()),

@@ -22,6 +22,7 @@ pub struct LimitSpec<'r> {
     pub features: LimitFeatures,
     pub supported_stores: StoreKinds,
     pub lease: Option<u64>,
+    pub overdraft: u32,
     pub charge: Action,
     pub cost: Option<u64>,
     pub shadow: bool,
@@ -55,6 +56,7 @@ impl<'r> LimitSpec<'r> {
             rate,
             supported_stores,
             lease: record.get("lease").map(|field| field.number(1, MAX_LEASE)).transpose()?,
+            overdraft: read_overdraft(record)?,
             charge: charge.unwrap_or(Action::ChargeAdmitted),
             cost: rate.map_or(Ok(None), |rate| read_fixed_cost(record, &rate, warnings))?,
             shadow: record.flag("shadow_mode")?,
@@ -64,6 +66,16 @@ impl<'r> LimitSpec<'r> {
             replaces: read_replaces(record, name)?,
             features,
         })
+    }
+}
+
+fn read_overdraft(record: &Record) -> Result<u32, Problem> {
+    match record.get("overdraft") {
+        Some(field) if record.get("lease").is_none() => {
+            Err(field.origin.problem("`overdraft` needs `lease`"))
+        }
+        Some(field) => Ok(field.number(0, MAX_LEASE)? as u32),
+        None => Ok(0),
     }
 }
 
@@ -95,6 +107,7 @@ fn refuse_beside_unlimited(record: &Record) -> Result<(), Problem> {
         "by",
         "store",
         "lease",
+        "overdraft",
     ];
     let mut keys = limit_keys.into_iter().chain(LimitFeatures::keys().map(|(key, _)| *key));
     let unit = record.get("unit").filter(|field| rate::names_a_unit(field));

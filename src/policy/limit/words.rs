@@ -17,6 +17,10 @@ impl Limit {
         parts
             .extend((self.charge == Action::ChargeAlways).then(|| "denied calls count too".into()));
         parts.extend(features.admission_in_words());
+        parts.extend(
+            (self.overdraft > 0)
+                .then(|| format!("each distant replica may overdraw it by {}", self.overdraft)),
+        );
         parts.extend(self.shadow.then(|| "a shadow, which denies nothing".into()));
         parts.join("; ")
     }

@@ -99,6 +99,7 @@ static LIMIT: Schema = Schema {
         ("burst", Shape::Text),
         ("max_delay", Shape::Text),
         ("lease", Shape::Text),
+        ("overdraft", Shape::Text),
         ("charge", Shape::Text),
         ("cost", Shape::TextOrNamed(&Shape::Text)),
         ("budget", Shape::Text),

@@ -22,9 +22,10 @@ impl Source {
 
     /// Applies the size limits for one file to the total of several files.
     pub fn check_together(sources: &[Self]) -> Result<(), Problem> {
-        if sources.len() < 2 {
-            return Ok(());
-        }
+        if sources.len() < 2 { Ok(()) } else { Self::check_sizes(sources) }
+    }
+
+    pub fn check_sizes<'s>(sources: impl IntoIterator<Item = &'s Self>) -> Result<(), Problem> {
         let (mut items, expanded) = (0, ExpandedSize::default());
         for Self { name, text } in sources {
             let at = |line| Origin { file: name.clone(), line };

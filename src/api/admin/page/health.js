@@ -46,7 +46,8 @@ export function showHealth(status) {
     ...stores.map((store) => store.trouble && storeAlarm(storeName(store), store.trouble)),
     ...stores.map((store) => store.secondsSinceLoss !== null && lossAlarm(storeName(store), store.secondsSinceLoss)),
     !policy.hash && alarm('bad', 'No policy has arrived.', 'Until one does, this replica answers every call with an error.'),
-    policy.reloadError && alarm('bad', 'The last reload failed.', policy.reloadError),
+    ...(policy.reloadError?.split('\n') ?? []).map((line) => alarm('bad', 'The last reload failed.', line)),
+    policy.callersError && alarm('bad', 'The callers file is refused.', policy.callersError),
     ...fleetAlarms(fleet),
   );
   showReplicas(status);

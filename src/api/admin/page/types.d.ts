@@ -7,7 +7,7 @@ type FailureAnswer = 'open' | 'closed' | 'local' | 'error';
 interface Status {
   /** In microseconds since the epoch, like the other timestamps. */
   now: number;
-  policy: { ageSeconds: number | null; hash: string | null; reloadError: string | null; rules: number };
+  policy: { ageSeconds: number | null; hash: string | null; reloadError: string | null; callersError: string | null; rules: number };
   stores: Store[];
   fleet: { ownId: string; replicas: Replica[]; sharing: number; error: string | null };
   rules: Listed<Rule>;

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::search::{Listed, ROWS, Search};
 use crate::{
+    access::Domains,
     api::{admin::target::read_description, direct::read_entries},
     features::overrides::{Details, Grant, StoredOverride},
     limiter::Limiter,
@@ -34,7 +35,12 @@ pub struct Row {
 }
 
 /// Returns the list of overrides and the list of grants.
-pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<Row>; 2] {
+pub fn list(
+    limiter: &Limiter,
+    policy: &PolicySet,
+    domains: &Domains,
+    search: &Search,
+) -> [Listed<Row>; 2] {
     let mut lists = [Shortlist::default(), Shortlist::default()];
     for (StoredOverride { key, allowance, description }, now) in limiter.overrides.copies() {
         let v1::Override { domain, entries, name, grant, owner, .. } =
@@ -47,7 +53,11 @@ pub fn list(limiter: &Limiter, policy: &PolicySet, search: &Search) -> [Listed<R
         let is_taken_back = grant.is_some() && allowance.limit == 0;
         let entries = read_entries(entries);
         let descriptor = shown_entries(&entries, |_| false);
-        if now < ends && !is_taken_back && search.matches([&*domain, &*descriptor, &*name]) {
+        if now < ends
+            && !is_taken_back
+            && domains.has(&domain)
+            && search.matches([&*domain, &*descriptor, &*name])
+        {
             let seconds_left = (ends != Micros::MAX).then(|| (ends - now).div_ceil(SECOND));
             let (id, figure) = (format!("{key:032x}"), allowance.limit);
             let row = Row {

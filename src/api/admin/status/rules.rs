@@ -5,6 +5,7 @@ use serde_json::{Value as Json, json};
 
 use super::search::{Listed, Search};
 use crate::{
+    access::Domains,
     fleet::{Rates, RuleRates},
     limiter::{Rules, Shared},
     policy::{FailureAnswer, Limit, Rule},
@@ -16,7 +17,13 @@ enum Row<'a> {
     Idle(&'a Rule),
 }
 
-pub fn list(shared: &Shared, rules: &Rules, busy: &[RuleRates], search: &Search) -> Listed<Json> {
+pub fn list(
+    shared: &Shared,
+    rules: &Rules,
+    busy: &[RuleRates],
+    domains: &Domains,
+    search: &Search,
+) -> Listed<Json> {
     let places: HashMap<_, _> = (busy.iter().enumerate())
         .map(|(place, RuleRates { name, .. })| {
             ((&*name.domain, &*name.rule, name.namesakes), place)
@@ -24,7 +31,7 @@ pub fn list(shared: &Shared, rules: &Rules, busy: &[RuleRates], search: &Search)
         .collect();
     let (mut ranked, mut idle): (Vec<_>, _) =
         (busy.iter().map(|rates| Row::Busy(rates, None)).collect(), Vec::new());
-    for rule in &rules.policy.rules {
+    for rule in rules.policy.rules.iter().filter(|rule| domains.has(&*rule.domain)) {
         match places.get(&(&*rule.domain, &*rule.label, rules.stats.namesakes(rule))) {
             Some(&place) => ranked[place] = Row::Busy(&busy[place], Some(rule)),
             None => idle.push(Row::Idle(rule)),

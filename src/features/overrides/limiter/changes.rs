@@ -79,6 +79,10 @@ impl Overrides {
         Ok(Address { store: find().unwrap_or_default(), key, dated: None })
     }
 
+    pub fn description(&self, at: Address) -> Option<Vec<u8>> {
+        Some(self.table(at.store).stored(at.key)?.description)
+    }
+
     fn may_have_original(&self, Address { store, key, dated }: Address) -> bool {
         let default = self.table(StoreId::DEFAULT);
         let is_elsewhere = store != StoreId::DEFAULT

@@ -9,6 +9,7 @@ use bytes::{Buf, BufMut};
 use smallvec::SmallVec;
 
 use crate::{
+    features::reservations::domain_tag,
     limiter::Request,
     policy::{BudgetKey, PARTITIONS},
     time::{Micros, SECOND},
@@ -21,7 +22,8 @@ const LONGEST_TEXT: usize = 256 << 10;
 /// A random value that identifies one attempt at a check, and authorizes its caller to settle.
 pub type Secret = [u8; 16];
 
-/// The value from which the keys of a call's records are derived. It is never sent to a store.
+/// The value from which the keys of a call's records are derived. It is never sent to a store. It starts
+/// with its domain's tag, so an id whose tag is changed finds no record.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Address(pub [u8; 16]);
 
@@ -52,6 +54,11 @@ pub fn store_tag(name: &str) -> u32 {
 
 pub fn first_of<const N: usize>(hash: blake3::Hash) -> [u8; N] {
     std::array::from_fn(|index| hash.as_bytes()[index])
+}
+
+/// Returns `None` if the text is no id, or is one of release 0.2's, which have no tag.
+pub fn domain_tag_of(text: &[u8]) -> Option<[u8; 4]> {
+    Id::parse(text)?.address.0.first_chunk().copied()
 }
 
 impl Address {
@@ -91,10 +98,11 @@ impl Id {
     pub fn new(request: &Request) -> Option<Self> {
         let mut random = [[0; 16]; 2];
         getrandom::fill(random.as_flattened_mut()).ok()?;
-        let address = match &request.request_id {
+        let mut address = match &request.request_id {
             Some(request_id) => Address::of_request(request, request_id),
             None => Address(random[0]),
         };
+        address.0[..4].copy_from_slice(&domain_tag(&request.domain));
         Some(Self { address, secret: random[1], admitted_at: 0, places: SmallVec::new() })
     }
 

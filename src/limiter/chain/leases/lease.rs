@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::overdraft::Overdraft;
 use crate::{
     algorithm::{ChargePosition, Params, Reading},
     store::Item,
@@ -24,6 +25,9 @@ pub struct Lease {
     ends: Micros,
     /// What the shared budget had left when last seen. None if it must be read again.
     left_in_store: Option<u64>,
+    /// Until when that figure can only fall, unless something is refunded.
+    left_until: Micros,
+    pub overdraft: Overdraft,
     full_at: Micros,
     used_at: Micros,
     /// Whether the store has ever answered later than a caller could wait.
@@ -42,6 +46,8 @@ impl Lease {
             charge_position: None,
             ends: 0,
             left_in_store: None,
+            left_until: 0,
+            overdraft: Overdraft::default(),
             full_at: 0,
             used_at: 0,
             is_distant: false,
@@ -76,6 +82,15 @@ impl Lease {
             charge_position: self.charge_position,
             ..Reading::FITS
         })
+    }
+
+    /// Admits a cost ahead of the lease, if the overdraft has room. Returns what is then thought to be left.
+    pub fn overdraw(&mut self, cost: u64, most: u64, now: Micros) -> Option<u64> {
+        let known = self.left_in_store.filter(|_| now < self.left_until);
+        let left = known.map_or(self.item.params().capacity, |left| left + self.units);
+        let drawn = self.overdraft.draw(cost, most.min(left))?;
+        (self.is_distant, self.used_at) = (true, now);
+        Some(left - drawn)
     }
 
     /// Puts back what was spent, unless its window has ended.
@@ -116,7 +131,8 @@ impl Lease {
         let least = if self.is_distant { latest.params().cost.min(left) } else { 0 };
         let room = latest.handling.lease?.saturating_sub(self.units);
         let units = room.min((left / (2 * replicas)).max(least));
-        (units > 0 && self.units <= units.max(latest.params().cost)).then(|| asking(units))
+        let is_due = units > 0 && self.units <= units.max(latest.params().cost);
+        is_due.then_some(units).or(self.overdraft.has_unsent().then_some(0)).map(asking)
     }
 
     /// Applies the result of a top-up. `reading` is None if the store failed.
@@ -130,6 +146,12 @@ impl Lease {
         self.round_trip = took;
         self.top_up = None;
         self.left_in_store = Some(reading.map_or(0, |reading| reading.remaining));
+        self.left_until = reading
+            .filter(|_| asked.kind.has_windows())
+            .map_or(0, |reading| asked_at + reading.reset);
+        if reading.is_some() {
+            self.overdraft.confirm_sent();
+        }
         let Some(Reading { charged: true, charge_position, reset, .. }) =
             reading.filter(|_| asked.cost > 0)
         else {

@@ -1,5 +1,5 @@
 //! Sends each remote store a heartbeat every second. The answer says how many replicas share the store,
-//! and whether it has lost data.
+//! whether it has lost data, and how far away it is.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,17 +17,22 @@ const INTERVAL: Duration = Duration::from_secs(1);
 /// Signs of data loss that come within this time of each other are counted as one loss.
 const SAME_LOSS: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Copy)]
+struct Answered {
+    replicas: u64,
+    took: Duration,
+}
+
 pub struct Heartbeats {
-    /// For each store, its latest replica counts. The first replica back after an outage finds itself alone,
-    /// so the largest count is used. The lock is held for a whole heartbeat.
-    recent_counts: Box<[tokio::sync::Mutex<[u64; 3]>]>,
+    /// For each store, its latest answered heartbeats. The lock is held for a whole heartbeat.
+    recent: Box<[tokio::sync::Mutex<[Option<Answered>; 3]>]>,
     last_loss: Mutex<Option<Instant>>,
 }
 
 impl Heartbeats {
     pub fn new(store_count: usize) -> Self {
-        let recent_counts = (0..store_count).map(|_| Default::default()).collect();
-        Self { recent_counts, last_loss: Mutex::default() }
+        let recent = (0..store_count).map(|_| Default::default()).collect();
+        Self { recent, last_loss: Mutex::default() }
     }
 }
 
@@ -46,13 +51,18 @@ impl Stores {
 
     async fn heartbeat(&self, id: StoreId) {
         let Some(remote) = self.get(id).remote() else { return };
-        let mut recent = self.table.heartbeats.recent_counts[id.position()].lock().await;
+        let mut recent = self.table.heartbeats.recent[id.position()].lock().await;
+        let (store, sent) = (self.catalog.get(id), time::now());
         let heartbeat = remote.heartbeat().await;
-        if let Some(count) = heartbeat.replicas {
+        if let Some(replicas) = heartbeat.replicas {
             recent.rotate_right(1);
-            recent[0] = count;
-            self.catalog.get(id).set_replicas(recent.iter().copied().fold(1, u64::max));
+            recent[0] = Some(Answered { replicas, took: time::now() - sent });
+            // The first replica back after an outage finds itself alone, so the largest count is used.
+            store.set_replicas(recent.iter().flatten().map(|one| one.replicas).fold(1, u64::max));
         }
+        store.set_round_trip(
+            heartbeat.replicas.and(recent.iter().flatten().map(|one| one.took).min()),
+        );
         if heartbeat.has_lost_data {
             self.count_loss(id);
         }
