@@ -146,3 +146,17 @@ def test_it_speaks_mutual_tls_and_warns_once_of_a_call_that_matches_no_rule(
     [_, warning] = caplog.messages
     assert "match no rule of the domain 'tset'" in warning and "secret" not in warning
     assert connect(server.address).check(call("many")).away
+
+
+def test_it_sends_a_token_and_does_not_take_a_refusal_for_an_outage(
+    start_server, connect, tmp_path
+):
+    (tmp_path / "token").write_text("secret\n")
+    (tmp_path / "callers").write_text("- { token_file: token, domains: [test], may: [check] }")
+    server = start_server(f"--callers-file={tmp_path / 'callers'}")
+    decision = connect(server.address, token="secret\n").check(call("many"))
+    assert decision and not decision.away
+    with pytest.raises(Refused, match="an unknown token"):
+        connect(server.address, token="guess").check(call("many"))
+    with pytest.raises(ValueError, match="one line"):
+        Client(server.address, when_away="open", token="one\ntwo")

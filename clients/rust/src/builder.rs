@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use tonic::transport::{ClientTlsConfig, Endpoint};
+use tonic::{
+    metadata::AsciiMetadataValue,
+    transport::{ClientTlsConfig, Endpoint},
+};
 
 use crate::{
     Client, Error, RetryBudget, replicas::Replicas, retry_budget::Retries, settles::Settles,
@@ -28,6 +31,8 @@ pub struct Builder {
     timeout: Duration,
     settle_timeout: Duration,
     tls: Option<ClientTlsConfig>,
+    /// `Some(None)` if the token cannot be sent in a header.
+    authorization: Option<Option<AsciiMetadataValue>>,
     retry_budget: RetryBudget,
 }
 
@@ -43,6 +48,7 @@ impl Client {
             timeout: Duration::from_millis(500),
             settle_timeout: Duration::from_secs(30),
             tls: None,
+            authorization: None,
             retry_budget: RetryBudget::default(),
         }
     }
@@ -64,6 +70,15 @@ impl Builder {
         Self { tls: Some(tls), ..self }
     }
 
+    /// A token of the server's callers file, which is sent with every call.
+    pub fn token(self, token: impl AsRef<str>) -> Self {
+        let header = format!("Bearer {}", token.as_ref().trim());
+        let mut header = header.parse::<AsciiMetadataValue>().ok();
+        // This also keeps it out of `Debug`.
+        header.iter_mut().for_each(|header| header.set_sensitive(true));
+        Self { authorization: Some(header), ..self }
+    }
+
     /// One budget serves the client and all its clones.
     pub fn retry_budget(self, retry_budget: RetryBudget) -> Self {
         Self { retry_budget, ..self }
@@ -77,11 +92,18 @@ impl Builder {
         if self.timeout.is_zero() || self.settle_timeout.is_zero() {
             return Err(Error::Settings("a timeout must be above 0".to_owned()));
         }
+        let unusable = || Error::Settings("a token must be one line of text".to_owned());
+        let authorization = self.authorization.clone().map(|own| own.ok_or_else(unusable));
         let connect =
             |address: &String| Ok((address.clone(), self.endpoint(address)?.connect_lazy()));
         let channels = self.addresses.iter().map(connect).collect::<Result<_, Error>>()?;
         Ok(Client::new(
-            Replicas::new(channels, self.timeout, Retries::new(self.retry_budget)),
+            Replicas::new(
+                channels,
+                self.timeout,
+                authorization.transpose()?,
+                Retries::new(self.retry_budget),
+            ),
             Settles::new(self.settle_timeout),
             self.when_away,
         ))

@@ -4,10 +4,10 @@
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// An address, a timeout, the TLS settings or the system's random numbers cannot be used.
+    /// An address, a timeout, the TLS settings, the token or the system's random numbers cannot be used.
     #[error("{0}")]
     Settings(String),
-    /// Penstock has refused the call as malformed or too large, or a settle for its amounts.
+    /// Penstock has refused the call as malformed, too large or not permitted, or a settle for its amounts.
     #[error("Penstock refused the call: {0}")]
     Refused(String),
     /// No attempt at a settle was confirmed. The estimate may stay, and the slots wait for `hold`.

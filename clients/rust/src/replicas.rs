@@ -11,7 +11,9 @@ use std::{
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, timeout};
-use tonic::{Code, ConnectError, Request, Response, Status, transport::Channel};
+use tonic::{
+    Code, ConnectError, Request, Response, Status, metadata::AsciiMetadataValue, transport::Channel,
+};
 
 use crate::{retry_budget::Retries, warnings::Warnings, wire::limiter_client::LimiterClient};
 
@@ -24,6 +26,7 @@ pub struct Replicas {
     all: Vec<Replica>,
     turn: AtomicUsize,
     timeout: Duration,
+    authorization: Option<AsciiMetadataValue>,
     pub retries: Retries,
     pub warnings: Arc<Warnings>,
 }
@@ -61,7 +64,12 @@ impl Failure {
 }
 
 impl Replicas {
-    pub fn new(channels: Vec<(String, Channel)>, timeout: Duration, retries: Retries) -> Self {
+    pub fn new(
+        channels: Vec<(String, Channel)>,
+        timeout: Duration,
+        authorization: Option<AsciiMetadataValue>,
+        retries: Retries,
+    ) -> Self {
         let replica = |(address, channel)| Replica {
             address,
             service: LimiterClient::new(channel),
@@ -71,6 +79,7 @@ impl Replicas {
             all: channels.into_iter().map(replica).collect(),
             turn: fastrand::usize(..).into(),
             timeout,
+            authorization,
             retries,
             warnings: Warnings::new().into(),
         }
@@ -113,6 +122,9 @@ impl Replicas {
         let (replica, mut request) = (&self.all[at], Request::new(message));
         // The server hears of it, and answers in time even if its store does not.
         request.set_timeout(self.timeout);
+        if let Some(header) = &self.authorization {
+            request.metadata_mut().insert("authorization", header.clone());
+        }
         let answer = timeout(self.timeout, call(replica.service.clone(), request)).await;
         let outcome = match answer {
             Ok(Err(status)) if status.metadata().contains_key(STORE_FAILED) => {
@@ -155,7 +167,9 @@ fn failure_of(status: Status) -> Failure {
     let cause = causes().last().map_or_else(|| status.message().to_owned(), ToString::to_string);
     match status.code() {
         _ if causes().any(|cause| cause.is::<ConnectError>()) => Failure::NotSent(cause),
-        Code::InvalidArgument | Code::ResourceExhausted if status.source().is_none() => {
+        Code::InvalidArgument | Code::PermissionDenied | Code::ResourceExhausted
+            if status.source().is_none() =>
+        {
             Failure::Refused(cause)
         }
         _ => Failure::InDoubt(cause),

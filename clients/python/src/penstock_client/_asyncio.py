@@ -15,7 +15,7 @@ from ._decision import Decision, Denied, PenstockError, seconds
 from ._plans import Plans, WhenAway
 from ._replicas import Replicas
 from ._reservation import Reservation, check_and_usage
-from ._settings import RetryBudget, Tls, channel_options, check_seconds
+from ._settings import RetryBudget, Tls, call_metadata, channel_options, check_seconds
 from ._settles import Settles
 from ._warnings import log
 
@@ -33,6 +33,7 @@ class AsyncClient:
         timeout: float = 0.5,
         settle_timeout: float = 30,
         tls: Tls | None = None,
+        token: str | None = None,
         retry_budget: RetryBudget | None = None,
     ) -> None:
         check_seconds("timeout", timeout)
@@ -42,6 +43,7 @@ class AsyncClient:
         self._timeout = timeout
         self._credentials = tls._credentials() if tls else None
         self._options = channel_options(tls)
+        self._metadata = call_metadata(token)
         self._unfinished: set[asyncio.Task[Any]] = set()
 
     async def check(self, call: Call) -> Decision:
@@ -188,7 +190,8 @@ class AsyncClient:
     async def _send(self, attempt: Attempt) -> Outcome:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         method = self._channels[attempt.replica].unary_unary(attempt.path)
+        message = attempt.message.SerializeToString()
         try:
-            return await method(attempt.message.SerializeToString(), timeout=self._timeout)
+            return await method(message, timeout=self._timeout, metadata=self._metadata)
         except grpc.RpcError as error:
             return failure_of(error)

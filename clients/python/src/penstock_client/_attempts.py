@@ -16,6 +16,11 @@ from google.protobuf.message import Message
 SHORTEST_WAIT = 0.05
 LONGEST_JITTER = 2.0
 STORE_FAILED = "penstock-store-failed"
+REFUSALS = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+)
 # gRPC has no code for a call that never left. One that it words otherwise counts as in doubt.
 NOT_SENT = ("failed to connect to all addresses", "DNS resolution failed", "errors resolving")
 
@@ -39,7 +44,7 @@ class Kind(Enum):
     STORE_FAILED = auto()
     """The replica gives back what a check has charged, and goes on trying a settle."""
     REFUSED = auto()
-    """It is malformed or too large."""
+    """It is malformed, too large or not permitted."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ Plan: TypeAlias = Generator[Attempt | float, Any, T]
 
 def failure_of(error: grpc.RpcError) -> Failure:
     code, cause = error.code(), error.details() or ""
-    if code in (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED):
+    if code in REFUSALS:
         return Failure(Kind.REFUSED, cause)
     trailers: Iterable[Any] = error.trailing_metadata() or ()
     if any(key == STORE_FAILED for key, _ in trailers):

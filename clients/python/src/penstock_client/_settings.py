@@ -40,6 +40,15 @@ def check_seconds(name: str, seconds: float) -> None:
         raise ValueError(f"{name} must be some seconds above 0, not {seconds!r}")
 
 
+def call_metadata(token: str | None) -> tuple[tuple[str, str], ...]:
+    if token is None:
+        return ()
+    token = token.strip()
+    if not (token.isascii() and token.isprintable()):
+        raise ValueError("a token must be one line of ASCII text")
+    return (("authorization", f"Bearer {token}"),)
+
+
 def channel_options(tls: Tls | None) -> list[tuple[str, str | int]]:
     options: list[tuple[str, str | int]] = [
         # A service config could make gRPC send a check twice.

@@ -17,7 +17,7 @@ from ._decision import Decision, Denied, seconds
 from ._plans import Plans, WhenAway
 from ._replicas import Replicas
 from ._reservation import Reservation, check_and_usage
-from ._settings import RetryBudget, Tls, channel_options, check_seconds
+from ._settings import RetryBudget, Tls, call_metadata, channel_options, check_seconds
 from ._settles import Settles
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Client:
 
     Each address is the HOST:PORT of a replica's gRPC listener, or of a balancer. `when_away` is the
     answer when Penstock gives none, and `timeout` the deadline of each attempt, in seconds. A
-    settle is repeated for up to `settle_timeout`.
+    settle is repeated for up to `settle_timeout`. `token` is one of the server's callers file.
     """
 
     def __init__(
@@ -39,6 +39,7 @@ class Client:
         timeout: float = 0.5,
         settle_timeout: float = 30,
         tls: Tls | None = None,
+        token: str | None = None,
         retry_budget: RetryBudget | None = None,
     ) -> None:
         check_seconds("timeout", timeout)
@@ -48,6 +49,7 @@ class Client:
         self._timeout = timeout
         self._credentials = tls._credentials() if tls else None
         self._options = channel_options(tls)
+        self._metadata = call_metadata(token)
         self._background = Background(self._advance)
 
     def check(self, call: Call) -> Decision:
@@ -178,7 +180,8 @@ class Client:
     def _send(self, attempt: Attempt) -> Outcome:
         method: grpc.UnaryUnaryMultiCallable[bytes, bytes]
         method = self._channels[attempt.replica].unary_unary(attempt.path, None, None)
+        message = attempt.message.SerializeToString()
         try:
-            return method(attempt.message.SerializeToString(), timeout=self._timeout)
+            return method(message, timeout=self._timeout, metadata=self._metadata)
         except grpc.RpcError as error:
             return failure_of(error)
