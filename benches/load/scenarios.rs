@@ -24,6 +24,7 @@ const FULL_POOL: &str = "algorithm: concurrency, limit: 100, hold: 1h, by: []";
 const FULL_FAIR_POOL: &str = "algorithm: concurrency, limit: 100, hold: 1h, fair: user";
 const THREE_KEYS: &[&str] = &["user", "tenant", "route"];
 const MANY: u32 = 100_000;
+pub const TOKEN: &str = "9f2c41d07be35a68c1d4e07f3b92a6c5";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Store {
@@ -73,6 +74,8 @@ pub struct Scenario {
     /// The cost of one early call. A fair bucket does its sums only once it is half empty.
     pub first_cost: u32,
     pub flags: &'static [&'static str],
+    /// The server has a callers file, and each call sends [`TOKEN`].
+    pub authorises: bool,
     /// Whether another service can run it, on its own policy.
     pub for_peers: bool,
     /// Whether the plain script runs it too.
@@ -100,6 +103,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         prefill: 0,
         first_cost: 0,
         flags: &[],
+        authorises: false,
         for_peers: true,
         for_plain_script: false,
         against: None,
@@ -166,6 +170,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         Scenario { for_peers: true, ..hot("hot-key") },
         spread.clone(),
         Scenario { keys: THREE_KEYS, ..variation("3-descriptors") },
+        Scenario { authorises: true, ..variation("callers") },
         Scenario { keys: &["user", "bucket"], ..variation("2-algorithms") },
         Scenario { keys: &["user", "all"], ..variation("shared-budget") },
         Scenario { limit: RESERVED, ..variation("reserve") },
@@ -292,6 +297,14 @@ impl Scenario {
                 .map(|value| format!("- {{ key: user, value: v{value}, policy: limit }}\n")),
         );
         text
+    }
+
+    /// Twenty teams, and then the caller, whose token is in the file `token`.
+    pub fn callers() -> String {
+        let team =
+            |number| format!("- {{ anyone: true, domains: [team-{number}], may: [check] }}\n");
+        (0..20).map(team).collect::<String>()
+            + "- { token_file: token, domains: [bench], may: [check] }"
     }
 
     /// The nearest that envoyproxy/ratelimit's format has, for drop-in mode.

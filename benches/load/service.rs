@@ -11,7 +11,7 @@ use std::{
 use tempfile::TempDir;
 
 use crate::{
-    scenarios::{Scenario, Store},
+    scenarios::{Scenario, Store, TOKEN},
     support::{
         drop_in::{DropIn, Launch},
         penstock::{self, Penstock},
@@ -106,6 +106,11 @@ impl Replica {
         let files = TempDir::new().unwrap();
         let config = files.path().join("policy.yaml");
         fs::write(&config, scenario.policy()).unwrap();
+        if scenario.authorises {
+            fs::write(files.path().join("token"), TOKEN).unwrap();
+            fs::write(files.path().join("callers"), Scenario::callers()).unwrap();
+            command.env("PENSTOCK_CALLERS_FILE", files.path().join("callers"));
+        }
         // The server's defaults, in place of the tests'.
         let cores = thread::available_parallelism().unwrap().to_string();
         command.envs([("PENSTOCK_THREADS", &*cores), ("PENSTOCK_MIN_THREADS", "1")]);

@@ -9,7 +9,7 @@ use crate::{
     gate::GateClient,
     pgbench::Pgbench,
     plain_script::ScriptClient,
-    scenarios::{Callers, Scenario},
+    scenarios::{Callers, Scenario, TOKEN},
     service::{Contender, Replica},
     stage::Stage,
     support,
@@ -116,17 +116,17 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
         return Ok(Box::new(move |time| client.run(time)));
     }
     let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
-    let messages = scenario.messages();
+    let (messages, token) = (scenario.messages(), scenario.authorises.then_some(TOKEN));
     if scenario.first_cost > 0 {
         // Another tenant calls first, since a fair bucket does no sums for one that is alone.
         let first = [scenario.message(1, 0), scenario.message(0, scenario.first_cost)];
-        Client::connect(&addresses, 1)?.fill(&first, 1, 2)?;
+        Client::connect(&addresses, 1, token)?.fill(&first, 1, 2)?;
     }
-    Client::connect(&addresses, 4)?.fill(&messages, 256, messages.len() as u64)?;
-    Client::connect(&addresses, 2)?.fill(&messages, 2, scenario.prefill)?;
+    Client::connect(&addresses, 4, token)?.fill(&messages, 256, messages.len() as u64)?;
+    Client::connect(&addresses, 2, token)?.fill(&messages, 2, scenario.prefill)?;
     Ok(match scenario.callers {
         Callers::Direct(connections) => {
-            let mut client = Client::connect(&addresses, connections)?;
+            let mut client = Client::connect(&addresses, connections, token)?;
             client.set_settling(scenario.settles);
             Box::new(move |time| client.run(&messages, scenario.pace, time))
         }

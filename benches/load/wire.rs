@@ -51,17 +51,18 @@ struct Connection {
     open: HashMap<u32, Instant>,
     /// A call that is given a reservation is not over until that has been settled.
     settles: bool,
+    token: Option<&'static str>,
     inbox: Vec<u8>,
     outbox: Vec<u8>,
 }
 
 impl Connection {
-    fn open(address: &str) -> Result<Self> {
+    fn open(address: &str, token: Option<&'static str>) -> Result<Self> {
         let socket = TcpStream::connect(address)?;
         socket.set_nodelay(true)?;
         let outbox = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
         let (open, inbox) = Default::default();
-        let mut own = Self { socket, next_stream: 1, open, settles: false, inbox, outbox };
+        let mut own = Self { socket, next_stream: 1, open, settles: false, token, inbox, outbox };
         frame(&mut own.outbox, SETTINGS, 0, 0, &[]);
         // More than any run receives.
         frame(&mut own.outbox, WINDOW_UPDATE, 0, 0, &0x7fff_0000_u32.to_be_bytes());
@@ -74,15 +75,23 @@ impl Connection {
             &b"\x83\x86\x44\x3c/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit"[..],
             b"\x41\x05bench\x5f\x10application/grpc\x40\x02te\x08trailers",
         ];
-        match self.next_stream {
-            1 => frame(&mut self.outbox, HEADERS, END_HEADERS, 1, &first.concat()),
-            stream => frame(
-                &mut self.outbox,
-                HEADERS,
-                END_HEADERS,
-                stream,
-                &[0x83, 0x86, 0xc1, 0xc0, 0xbf, 0xbe],
-            ),
+        match (self.next_stream, self.token) {
+            (1, token) => {
+                // A fifth field, whose name is the static table's `authorization`.
+                let field = |token| {
+                    let value = format!("Bearer {token}");
+                    [&[0x57, value.len() as u8], value.as_bytes()].concat()
+                };
+                let fields = [first.concat(), token.map(field).unwrap_or_default()].concat();
+                frame(&mut self.outbox, HEADERS, END_HEADERS, 1, &fields);
+            }
+            (stream, token) => {
+                let fields: &[u8] = match token {
+                    Some(_) => &[0x83, 0x86, 0xc2, 0xc1, 0xc0, 0xbf, 0xbe],
+                    None => &[0x83, 0x86, 0xc1, 0xc0, 0xbf, 0xbe],
+                };
+                frame(&mut self.outbox, HEADERS, END_HEADERS, stream, fields);
+            }
         }
         frame(&mut self.outbox, DATA, END_OR_ACK, self.next_stream, message);
         self.open.insert(self.next_stream, due);
@@ -186,9 +195,14 @@ enum Order {
 
 impl Client {
     /// Deals the connections out among the addresses.
-    pub fn connect(addresses: &[String], connections: usize) -> Result<Self> {
+    pub fn connect(
+        addresses: &[String],
+        connections: usize,
+        token: Option<&'static str>,
+    ) -> Result<Self> {
         let addresses = addresses.iter().cycle().take(connections);
-        let connections = addresses.map(|one| Connection::open(one)).collect::<Result<_>>()?;
+        let connections =
+            addresses.map(|one| Connection::open(one, token)).collect::<Result<_>>()?;
         Ok(Self { connections, rng: fastrand::Rng::with_seed(1) })
     }
 

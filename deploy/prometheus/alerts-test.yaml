@@ -16,6 +16,8 @@ tests:
       - { series: penstock_config_last_reload_successful, values: 1x9 0 0 1x18 }
       - { series: 'penstock_tls_reloads_total{result="success"}', values: 0+1x30 }
       - { series: 'penstock_tls_reloads_total{result="failure"}', values: 1x30 }
+      - { series: penstock_callers_last_reload_successful, values: 1x9 0 0 1x18 }
+      - { series: penstock_refused_total, values: 0x30 }
       - { series: penstock_shed_total, values: 0x9 1x20 }
       - { series: penstock_store_full, values: 0x9 1 0x19 }
       - { series: penstock_store_losses_total, values: 0x30 }
@@ -47,6 +49,8 @@ tests:
       - { series: 'penstock_call_duration_seconds_bucket{le="+Inf"}', values: 0+1000x30 }
       - { series: penstock_config_last_reload_successful, values: 0x30 }
       - { series: 'penstock_tls_reloads_total{result="failure"}', values: 0x9 1x20 }
+      - { series: penstock_callers_last_reload_successful, values: 0x30 }
+      - { series: penstock_refused_total, values: 0+1x30 }
       - { series: penstock_shed_total, values: 0+1x30 }
       - { series: penstock_lost_charges_total, values: 0+1x30 }
       - { series: penstock_memory_evictions_total, values: 0+1x30 }
@@ -65,6 +69,8 @@ tests:
           - { labels: '{alertname="PenstockNearDeadline"}', value: 1 }
           - { labels: '{alertname="PenstockPolicyNotLoaded"}', value: 1 }
           - { labels: '{alertname="PenstockCertificateNotLoaded"}', value: 1 }
+          - { labels: '{alertname="PenstockCallersNotLoaded"}', value: 1 }
+          - { labels: '{alertname="PenstockRefusingCallers"}', value: 1 }
           - { labels: '{alertname="PenstockShedding"}', value: 1 }
           - { labels: '{alertname="PenstockLosingCharges"}', value: 1 }
           - { labels: '{alertname="PenstockForgettingBudgets"}', value: 1 }
@@ -128,3 +134,18 @@ tests:
       - expr: count(ALERTS{alertname="PenstockDown", alertstate="firing"})
         eval_time: 3m
         exp_samples: [{ labels: "{}", value: 1 }]
+
+  - name: a policy that does not load names its file, if it has one
+    interval: 1m
+    input_series:
+      - { series: 'penstock_config_last_reload_successful{instance="a"}', values: 0x10 }
+      - { series: 'penstock_config_broken_file{instance="a", file="orders/limits.yaml"}', values: 1x10 }
+      - { series: 'penstock_config_last_reload_successful{instance="b"}', values: 0x10 }
+    alert_rule_test:
+      - alertname: PenstockPolicyNotLoaded
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: a, file: orders/limits.yaml }
+            exp_annotations: { summary: "a cannot load orders/limits.yaml, and would not survive a restart." }
+          - exp_labels: { severity: warning, instance: b }
+            exp_annotations: { summary: "b cannot load its policy, and would not survive a restart." }

@@ -64,11 +64,29 @@ groups:
           summary: Over 1% of calls take more than half of Envoy's default deadline of 20 ms.
 
       - alert: PenstockPolicyNotLoaded
-        expr: penstock_config_last_reload_successful == 0
+        expr: |
+          penstock_config_broken_file == 1
+            or ignoring (file) penstock_config_last_reload_successful == 0
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} serves its last good policy, and would not survive a restart."
+          summary: "{{ $labels.instance }} cannot load {{ or $labels.file `its policy` }}, and would not survive a restart."
+
+      - alert: PenstockCallersNotLoaded
+        expr: penstock_callers_last_reload_successful == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot load its callers file, and would not survive a restart."
+
+      - alert: PenstockRefusingCallers
+        expr: |
+          sum by (namespace, job, cause) (
+            increase(penstock_refused_total[5m]) > 0
+              or (penstock_refused_total > 0 unless penstock_refused_total offset 5m))
+        labels: { severity: warning }
+        annotations:
+          summary: "Callers are refused ({{ $labels.cause }}), and by default Envoy then allows their requests."
 
       - alert: PenstockPoliciesDiffer
         # `service` keeps two installations in one namespace apart.

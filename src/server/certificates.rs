@@ -7,7 +7,7 @@ use arc_swap::ArcSwap;
 use metrics::counter;
 use rustls::{
     CertificateError::ApplicationVerificationFailure,
-    Error::{InvalidCertificate, NoCertificatesPresented},
+    Error::{AlertReceived, InvalidCertificate, InvalidMessage, NoCertificatesPresented},
     ServerConfig,
 };
 use tokio::{
@@ -106,14 +106,19 @@ impl Certificates {
         Err(error)
     }
 
-    /// Counts and logs a refused certificate, since Envoy lets requests through when it cannot connect. Anyone can
-    /// cause a refusal, so it does not make the replica unready. Returns false for any other error.
+    /// Counts and logs a failed handshake, since Envoy lets requests through when it cannot connect. Anyone can
+    /// cause one, so it does not make the replica unready. Returns false if the client has only gone away.
     fn count_refusal(&self, error: &io::Error) -> bool {
-        let cause = error.get_ref().and_then(|cause| cause.downcast_ref());
-        let Some(cause @ (InvalidCertificate(_) | NoCertificatesPresented)) = cause else {
+        let Some(cause) = error.get_ref().and_then(|cause| cause.downcast_ref()) else {
             return false;
         };
-        self.shared.metrics.refused(Refused::Certificate);
+        let (refused, message) = match cause {
+            InvalidCertificate(_) | NoCertificatesPresented => {
+                (Refused::Certificate, "a caller's certificate is refused")
+            }
+            _ => (Refused::Handshake, "a caller's TLS handshake has failed"),
+        };
+        self.shared.metrics.refused(refused);
         if let Some(suppressed) = self.log_cap.admit(1, self.shared.clock.now()) {
             let error = match cause {
                 InvalidCertificate(ApplicationVerificationFailure) => {
@@ -121,8 +126,12 @@ impl Certificates {
                 }
                 cause => cause.to_string(),
             };
-            let remedy = error.contains(tls::VERSION_1.0).then_some(tls::VERSION_1.1);
-            tracing::warn!(error, remedy, suppressed, "a caller's certificate is refused");
+            let remedy = match cause {
+                AlertReceived(_) => Some("the caller does not accept this server's certificate"),
+                InvalidMessage(_) => Some("the caller must use TLS"),
+                _ => error.contains(tls::VERSION_1.0).then_some(tls::VERSION_1.1),
+            };
+            tracing::warn!(error, remedy, suppressed, "{message}");
         }
         true
     }

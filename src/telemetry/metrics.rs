@@ -22,7 +22,7 @@ pub struct Metrics {
     settles: [Counter; SettleResult::NAMES.len()],
     gate: [Counter; GateResult::NAMES.len()],
     shed: [Counter; Shed::CAUSES.len()],
-    refused: [Counter; 2],
+    refused: [Counter; 3],
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +57,8 @@ impl GateResult {
 #[derive(Clone, Copy)]
 pub enum Refused {
     Certificate,
+    /// TLS has failed for another reason, such as the caller's refusing this server's certificate.
+    Handshake,
     Permission,
 }
 
@@ -106,7 +108,7 @@ impl Metrics {
             .map(|result| counter!("penstock_gate_requests_total", "result" => result));
         let settles = SettleResult::NAMES
             .map(|result| counter!("penstock_settles_total", "result" => result));
-        let refused = ["certificate", "permission"]
+        let refused = ["certificate", "handshake", "permission"]
             .map(|cause| counter!("penstock_refused_total", "cause" => cause));
         drop(recorder_guard);
         Ok(Self {
@@ -189,7 +191,7 @@ fn describe() {
         ("penstock_store_failures_total", "Calls that got no verdict from the store."),
         ("penstock_config_reloads_total", "Attempts to reload the policy."),
         ("penstock_tls_reloads_total", "Attempts to reload the listeners' certificates."),
-        ("penstock_refused_total", "Calls refused for want of a right, and certificates refused."),
+        ("penstock_refused_total", "Calls refused for want of a right, and failed TLS handshakes."),
         (
             "penstock_lost_charges_total",
             "Charges, refunds and settles that the store never confirmed.",

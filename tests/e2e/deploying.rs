@@ -9,7 +9,10 @@ use serde_json::{Value as Json, json};
 use tempfile::TempDir;
 
 use crate::support::{
-    client, envoy,
+    certificates::Authority,
+    client,
+    credentials::Credentials,
+    envoy,
     penstock::{Penstock, command, policy},
     process::{Process, eventually, free_port, output_of},
     project,
@@ -26,6 +29,9 @@ const EVERYTHING: &str = "\
     tls.clientSans={one,two},extraArgs={--shadow},bindAddress=[::],priorityClassName=high,\
     stores.ledger.urlSecret=g,stores.ledger.passwordSecret=h,stores.ledger.caSecret=i,\
     stores.ledger.clientSecret=j,stores.near.url=redis://near,admin.usersSecret=k,\
+    teams.orders=l,http.tls=true,admin.tls=true,callers[0].tokenSecret=m,callers[0].domains={*},\
+    callers[0].may={check},networkPolicy.enabled=true,networkPolicy.grpc[0].ipBlock.cidr=10.0.0.0/8,\
+    networkPolicy.metrics[0].podSelector.matchLabels.app=prometheus,\
     extraEnv[0].name=PENSTOCK_LOG_LEVEL,extraEnv[0].value=warn";
 
 /// Standard output, or everything printed if it fails.
@@ -90,7 +96,7 @@ fn pod(objects: &[Json]) -> &Json {
 #[test]
 #[ignore = "needs helm: .ci/run runs it"]
 fn the_chart_lints_and_mounts_every_file_that_its_flags_name() {
-    for (values, files) in [("", 1), (EVERYTHING, 14)] {
+    for (values, files) in [("", 1), (EVERYTHING, 15)] {
         succeed(helm("lint", values).arg("--strict"));
         let objects = render(values);
         let (pod, container) = (pod(&objects), &pod(&objects)["containers"][0]);
@@ -100,7 +106,10 @@ fn the_chart_lints_and_mounts_every_file_that_its_flags_name() {
         let paths: Vec<_> = paths.map(|(_, path)| Path::new("/").join(path)).collect();
         assert_eq!(paths.len(), files);
         for path in paths {
-            let holds = |mount: &&Json| path.starts_with(text(&mount["mountPath"]));
+            let holds = |mount: &&Json| {
+                let mounted = Path::new(text(&mount["mountPath"]));
+                path.starts_with(mounted) || (path.ends_with("teams") && mounted.starts_with(&path))
+            };
             let mount = items(&container["volumeMounts"]).find(holds).unwrap();
             assert!(items(&pod["volumes"]).any(|volume| volume["name"] == mount["name"]));
         }
@@ -165,6 +174,68 @@ fn the_charts_container_serves_its_policy_and_passes_its_probes() {
 
 #[test]
 #[ignore = "needs helm: .ci/run runs it"]
+fn the_charts_container_serves_teams_to_its_callers_over_tls() {
+    let (files, authority) = (TempDir::new().unwrap(), Authority::new());
+    let objects = render(
+        "teams.orders=orders-limits,tls.secret=tls,http.tls=true,admin.tls=true,metrics.tls=true,\
+         callers[0].tokenSecret=shop,callers[0].domains={test},callers[0].may={check},logFormat=json,\
+         bindAddress=127.0.0.1,ports.metrics=0,ports.grpc=0,ports.http=0,ports.admin=0",
+    );
+    let here = |text: &str| text.replace("/etc/penstock", files.path().to_str().unwrap());
+    let own = authority.issue("127.0.0.1");
+    let mut data = json!({
+        "orders-limits": { "limits.yaml": policy(crate::outages::THREE) },
+        "shop": { "token": "shop-token" },
+        "tls": { "tls.crt": read(&own.cert), "tls.key": read(&own.key) },
+    });
+    for map in objects.iter().filter(|object| object["kind"] == "ConfigMap") {
+        data[text(&map["metadata"]["name"])] = map["data"].clone();
+    }
+    let container = &pod(&objects)["containers"][0];
+    for mount in items(&container["volumeMounts"]) {
+        let volume =
+            items(&pod(&objects)["volumes"]).find(|own| own["name"] == mount["name"]).unwrap();
+        let source =
+            volume["configMap"]["name"].as_str().or(volume["secret"]["secretName"].as_str());
+        let folder = here(text(&mount["mountPath"]));
+        fs::create_dir_all(&folder).unwrap();
+        for (name, content) in data[source.unwrap()].as_object().unwrap() {
+            fs::write(Path::new(&folder).join(name), here(text(content))).unwrap();
+        }
+    }
+    let flags: Vec<_> = items(&container["args"]).map(|flag| here(text(flag))).collect();
+    let server = Penstock::unconfigured(&flags.iter().map(String::as_str).collect::<Vec<_>>());
+
+    let caller =
+        Credentials { ca: Some(&authority.cert()), certificate: None, token: Some("shop-token") };
+    let check = |domain| {
+        let body = client::check_body(domain, "k=1").to_string();
+        caller.send(server.address("http"), "POST /v1/check", &body).unwrap().0
+    };
+    assert_eq!(["test", "test", "test", "test", "api"].map(check), [200, 200, 200, 429, 403]);
+    let (_, rules) = caller.send(server.address("admin"), "GET /v1/rules", "").unwrap();
+    assert!(rules.contains("per-address"), "the chart's own policy is served too: {rules}");
+    assert_eq!(container["readinessProbe"]["httpGet"]["scheme"], "HTTPS");
+    assert_eq!(caller.send(server.address("metrics"), "GET /readyz", "").unwrap().0, 200);
+}
+
+#[test]
+#[ignore = "needs helm: .ci/run runs it"]
+fn the_network_policy_opens_only_the_ports_that_have_peers() {
+    let objects = render(EVERYTHING);
+    let policy = &kind(&objects, "NetworkPolicy")["spec"];
+    assert_eq!(policy["podSelector"], kind(&objects, "Deployment")["spec"]["selector"]);
+    let rule =
+        |peer, port| json!({ "from": [peer], "ports": [{ "protocol": "TCP", "port": port }] });
+    let expected = [
+        rule(json!({ "ipBlock": { "cidr": "10.0.0.0/8" } }), 8081),
+        rule(json!({ "podSelector": { "matchLabels": { "app": "prometheus" } } }), 9090),
+    ];
+    assert_eq!(policy["ingress"], json!(expected));
+}
+
+#[test]
+#[ignore = "needs helm: .ci/run runs it"]
 fn a_new_policy_changes_the_config_map_and_restarts_no_pod() {
     let mut with_file = helm("template", "");
     let changed = documents(&succeed(with_file.arg("--set-file=policy=config/plans.yaml")));
@@ -187,6 +258,13 @@ fn the_chart_refuses_values_that_would_mislead() {
         ("stores.ledger.caSecret=a", "needs one of url and urlSecret"),
         ("tls.clientCaSecret=a", "needs tls.secret"),
         ("tls.secret=a,tls.clientSans={b}", "needs tls.clientCaSecret"),
+        ("admin.tls=true", "need tls.secret"),
+        ("tls.secret=a,tls.clientCaSecret=b,metrics.tls=true", "probes show no certificate"),
+        ("tls.secret=a,tls.clientCaSecret=b,http.expose=true", "needs http.tls or callers"),
+        ("http.enabled=false,http.expose=true", "needs http.enabled"),
+        ("callers[0].san=a", "needs tls.clientCaSecret"),
+        ("teams.Orders=a", "small letters"),
+        ("networkPolicy.enabled=true", "no caller could connect"),
         ("policy=", "set policy or policyConfigMap"),
     ] {
         let refusal = attempt(&mut helm("template", values)).unwrap_err();
@@ -267,10 +345,15 @@ fn the_alerts_fire_when_they_should() {
 fn prometheus_finds_every_series_that_the_alerts_and_the_dashboard_select() {
     let redis = Redis::start();
     let rules = "- { key: a, rate_limit: { algorithm: concurrency, limit: 1, hold: 1h, adaptive: { latency: 1s } } }";
-    let server = Penstock::start(rules, &["--redis", &redis.url(), "--metrics-addr=127.0.0.1:0"]);
-    assert_eq!(server.post("/v1/check", client::check_body("test", "a=1")).status, 200);
-
     let (files, address) = (TempDir::new().unwrap(), format!("127.0.0.1:{}", free_port()));
+    let callers = files.path().join("callers.yaml");
+    fs::write(&callers, "- { anyone: true, domains: [test], may: [check] }").unwrap();
+    let callers = format!("--callers-file={}", callers.display());
+    let server =
+        Penstock::start(rules, &["--redis", &redis.url(), "--metrics-addr=127.0.0.1:0", &callers]);
+    assert_eq!(server.post("/v1/check", client::check_body("test", "a=1")).status, 200);
+    server.rewrite("- broken");
+
     let targets = json!([{ "targets": [server.address("metrics")] }]);
     let job = json!({ "job_name": "penstock", "scrape_interval": "1s", "static_configs": targets });
     let config = json!({ "scrape_configs": [job] });

@@ -8,9 +8,9 @@ use tempfile::TempDir;
 
 use crate::support::{client, penstock::Penstock, postgres::Postgres, process::output_of, project};
 
-const METHODS: [&str; 5] = ["post", "get", "put", "patch", "delete"];
+pub const METHODS: [&str; 5] = ["post", "get", "put", "patch", "delete"];
 
-fn description() -> Json {
+pub fn description() -> Json {
     let mut yaml: serde_yaml::Value =
         serde_yaml::from_slice(&fs::read(project("docs/openapi.yaml")).unwrap()).unwrap();
     yaml.apply_merge().unwrap();

@@ -1,6 +1,8 @@
 //! Two replicas stand for two regions. Each has its own `default` Redis, and both name the store
 //! `world`, which is 40 ms away from one of them.
 
+mod overdraft;
+
 use std::{fs, time::Duration};
 
 use futures_util::future::join_all;

@@ -3,13 +3,14 @@
 use std::fs;
 
 use tempfile::TempDir;
-use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Identity};
+use tonic::{Code, transport::Endpoint};
 
 use crate::{
     outages::THREE,
     support::{
         certificates::{Authority, Issued},
         client::{Grpc, request},
+        credentials::Credentials,
         penstock::Penstock,
         process::{free_port, in_time, replace_file},
         redis::Redis,
@@ -17,15 +18,9 @@ use crate::{
 };
 
 pub async fn is_served(server: &Penstock, trusting: &Authority, showing: Option<&Issued>) -> bool {
-    let read = |path: &str| fs::read(path).unwrap();
-    let mut tls =
-        ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read(&trusting.cert())));
-    if let Some(own) = showing {
-        tls = tls.identity(Identity::from_pem(read(&own.cert), read(&own.key)));
-    }
-    let endpoint = Channel::from_shared(format!("https://{}", server.address("grpc"))).unwrap();
-    let channel = endpoint.tls_config(tls).unwrap().connect_lazy();
-    Grpc { channel, timeout: None }.send(request("k")).await.is_ok()
+    let caller = Credentials { ca: Some(&trusting.cert()), certificate: showing, token: None };
+    let rpc = "/envoy.service.ratelimit.v3.RateLimitService/ShouldRateLimit";
+    caller.call(server.address("grpc"), rpc, request("k")).await == Code::Ok
 }
 
 #[tokio::test]

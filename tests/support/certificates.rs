@@ -35,7 +35,8 @@ impl Authority {
         if name.contains("://") {
             params.subject_alt_names = vec![SanType::URI(name.try_into().unwrap())];
         }
-        let key = KeyPair::generate().unwrap();
+        // Envoy refuses a server with the default kind of key, P-384.
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let cert = params.signed_by(&key, &self.issuer).unwrap();
         Issued { cert: self.save(cert.pem()), key: self.save(key.serialize_pem()) }
     }

@@ -4,6 +4,7 @@ pub mod admin;
 pub mod browser;
 pub mod certificates;
 pub mod client;
+pub mod credentials;
 pub mod direct;
 pub mod drop_in;
 pub mod envoy;

@@ -18,6 +18,14 @@ policy: |
       rate_limit: { name: per-address, algorithm: token_bucket, limit: 10, per: 1s, burst: 100 }
 # A ConfigMap of your own, whose *.yaml keys are served in place of `policy`.
 policyConfigMap: ""
+# Each team's ConfigMap, by the team's name. Each is served as a directory of its own, as with --recursive.
+# Set `policy` to "" to serve only these.
+teams: {} # { orders: orders-limits }
+
+# The items of --callers-file. With none, every caller may do everything. A change is reloaded with no restart.
+callers: []
+#  - { san: "spiffe://mesh/ns/orders/*", domains: [orders], may: [check, settle] }
+#  - { tokenSecret: gateway, tokenKey: token, domains: ["*"], may: [check] } # in place of token_file
 
 redis:
   # As for --redis, and without the password, since it shows in the pod. Empty: budgets in memory.
@@ -41,7 +49,7 @@ stores: {}
 #    clientSecret: ""
 #    serverName: ""
 
-# For the gRPC listener.
+# For the gRPC listener, and for each other listener whose `tls` is true.
 tls:
   secret: "" # tls.crt and tls.key
   clientCaSecret: "" # ca.crt: callers must show a certificate from it
@@ -53,10 +61,25 @@ admin:
   tokenKey: token
   usersSecret: "" # as for --admin-users-file
   usersKey: users
+  tls: false
 
 http:
-  # The JSON routes spend and refund, and have no TLS. While false they stay on loopback.
+  enabled: true
+  # The JSON routes spend and refund. While this is false they stay on loopback.
   expose: false
+  tls: false
+
+metrics:
+  # Not with tls.clientCaSecret, since the kubelet's probes show no certificate.
+  tls: false
+
+# Each list holds a NetworkPolicy's peers. Only they reach that port, so an empty list closes it.
+networkPolicy:
+  enabled: false
+  grpc: [] # [{ namespaceSelector: { matchLabels: { kubernetes.io/metadata.name: gateway } } }]
+  http: []
+  admin: []
+  metrics: []
 
 bindAddress: 0.0.0.0 # "[::]" for IPv6
 ports: { grpc: 8081, http: 8080, metrics: 9090, admin: 6070 }
@@ -91,6 +114,7 @@ podDisruptionBudget:
 serviceMonitor:
   enabled: false
   interval: 15s
+  tlsConfig: {} # for metrics.tls
   labels: {}
 prometheusRule:
   enabled: false

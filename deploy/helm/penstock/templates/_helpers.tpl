@@ -18,6 +18,11 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ ternary .Values.autoscaling.maxReplicas .Values.replicas .Values.autoscaling.enabled }}
 {{- end }}
 
+{{/* The volume of a caller's token. It is named for the secret, so that reordering `callers` moves no token. */}}
+{{- define "penstock.tokenVolume" -}}
+caller-{{ sha256sum . | trunc 12 }}
+{{- end }}
+
 {{/* Refuses values that would run, but not do what they seem to. */}}
 {{- define "penstock.check" -}}
 {{- $redis := .Values.redis }}
@@ -40,5 +45,36 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 {{- if and .Values.tls.clientSans (not .Values.tls.clientCaSecret) }}
 {{- fail "tls.clientSans needs tls.clientCaSecret" }}
+{{- end }}
+{{- $v := .Values }}
+{{- if and (or $v.http.tls $v.admin.tls $v.metrics.tls) (not $v.tls.secret) }}
+{{- fail "http.tls, admin.tls and metrics.tls need tls.secret" }}
+{{- end }}
+{{- if and $v.metrics.tls $v.tls.clientCaSecret }}
+{{- fail "metrics.tls cannot go with tls.clientCaSecret: the kubelet's probes show no certificate" }}
+{{- end }}
+{{- if and $v.http.expose (not $v.http.enabled) }}
+{{- fail "http.expose needs http.enabled" }}
+{{- end }}
+{{- if and $v.http.expose $v.tls.clientCaSecret (not $v.http.tls) (not $v.callers) }}
+{{- fail "with tls.clientCaSecret, http.expose needs http.tls or callers: plain HTTP would refuse every call" }}
+{{- end }}
+{{- range $v.callers }}
+{{- if and .san (not $v.tls.clientCaSecret) }}
+{{- fail "a caller with `san` needs tls.clientCaSecret" }}
+{{- end }}
+{{- end }}
+{{- range $team, $configMap := $v.teams }}
+{{- if or (not $configMap) (not (regexMatch "^[a-z0-9]([a-z0-9-]{0,56}[a-z0-9])?$" $team)) }}
+{{- fail (printf "teams.%s must name a ConfigMap, and a team's name has up to 58 small letters, digits and dashes" $team) }}
+{{- end }}
+{{- end }}
+{{- if $v.networkPolicy.enabled }}
+{{- if not (or $v.networkPolicy.grpc (and $v.networkPolicy.http $v.http.expose)) }}
+{{- fail "networkPolicy.grpc is empty: no caller could connect, and Envoy would stop limiting" }}
+{{- end }}
+{{- if and $v.serviceMonitor.enabled (not $v.networkPolicy.metrics) }}
+{{- fail "serviceMonitor needs networkPolicy.metrics, or Prometheus could not connect" }}
+{{- end }}
 {{- end }}
 {{- end }}

@@ -1,4 +1,4 @@
-{{- if not .Values.policyConfigMap }}
+{{- if and (not .Values.policyConfigMap) (or .Values.policy (not .Values.teams)) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

@@ -8,6 +8,25 @@
   "redis-client" $v.redis.tls.clientSecret
   "redis-password" $v.redis.passwordSecret
   "tls" $v.tls.secret }}
+{{- range $v.callers }}
+{{- with .tokenSecret }}
+{{- $_ := set $secrets (include "penstock.tokenVolume" .) . }}
+{{- end }}
+{{- end }}
+{{- /* With teams, each ConfigMap is a subdirectory, away from the image's own policy. */}}
+{{- $root := ternary "/etc/penstock/policy" "/etc/penstock/teams" (empty $v.teams) }}
+{{- $configMaps := list }}
+{{- if or $v.policy $v.policyConfigMap }}
+{{- $path := ternary $root (printf "%s/policy" $root) (empty $v.teams) }}
+{{- $configMaps = append $configMaps (dict "volume" "policy" "name" ($v.policyConfigMap | default (include "penstock.name" .)) "path" $path) }}
+{{- end }}
+{{- range $team, $name := $v.teams }}
+{{- $configMaps = append $configMaps (dict "volume" (printf "team-%s" $team) "name" $name "path" (printf "%s/team-%s" $root $team)) }}
+{{- end }}
+{{- if $v.callers }}
+{{- $configMaps = append $configMaps (dict "volume" "callers" "name" (printf "%s-callers" (include "penstock.name" .)) "path" "/etc/penstock/callers") }}
+{{- end }}
+{{- $probeScheme := ternary "HTTPS" "HTTP" $v.metrics.tls }}
 {{- $opensAdmin := or $v.admin.tokenSecret $v.admin.usersSecret }}
 {{- /* The stores' URLs go in a variable, since a password among the arguments would show in `ps`. */}}
 {{- $env := list }}
@@ -93,10 +112,16 @@ spec:
           imagePullPolicy: {{ $v.image.pullPolicy }}
           command: [penstock, serve]
           args:
-            - --config=/etc/penstock/policy
+            - --config={{ $root }}
+            {{- if $v.teams }}
+            - --recursive
+            {{- end }}
+            {{- if $v.callers }}
+            - --callers-file=/etc/penstock/callers/callers.yaml
+            {{- end }}
             - --grpc-addr={{ $v.bindAddress }}:{{ $v.ports.grpc }}
             - --metrics-addr={{ $v.bindAddress }}:{{ $v.ports.metrics }}
-            - --http-addr={{ ternary $v.bindAddress "127.0.0.1" $v.http.expose }}:{{ $v.ports.http }}
+            - --http-addr={{ if $v.http.enabled }}{{ ternary $v.bindAddress "127.0.0.1" $v.http.expose }}:{{ $v.ports.http }}{{ end }}
             - --admin-addr={{ ternary "127.0.0.1" $v.bindAddress (empty $opensAdmin) }}:{{ $v.ports.admin }}
             {{- if $v.admin.tokenSecret }}
             - --admin-token-file=/etc/penstock/admin/{{ $v.admin.tokenKey }}
@@ -136,6 +161,11 @@ spec:
             {{- with $v.tls.clientSans }}
             - {{ join "," . | printf "--tls-client-san=%s" | quote }}
             {{- end }}
+            {{- range list "http" "admin" "metrics" }}
+            {{- if (get $v .).tls }}
+            - --{{ . }}-tls
+            {{- end }}
+            {{- end }}
             {{- range concat $storeArgs $v.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -150,29 +180,33 @@ spec:
             - { name: admin, containerPort: {{ $v.ports.admin }} }
             {{- end }}
           startupProbe:
-            httpGet: { path: /healthcheck, port: metrics }
+            httpGet: { path: /healthcheck, port: metrics, scheme: {{ $probeScheme }} }
             periodSeconds: 1
             failureThreshold: 60
           livenessProbe:
-            httpGet: { path: /healthcheck, port: metrics }
+            httpGet: { path: /healthcheck, port: metrics, scheme: {{ $probeScheme }} }
             timeoutSeconds: 5
           readinessProbe:
-            httpGet: { path: /readyz, port: metrics }
+            httpGet: { path: /readyz, port: metrics, scheme: {{ $probeScheme }} }
             periodSeconds: 2
             timeoutSeconds: 2
           resources: {{ toJson $v.resources }}
           securityContext: {{ toJson $v.securityContext }}
           # Whole directories, since a file mounted alone never sees an update.
           volumeMounts:
-            - { name: policy, mountPath: /etc/penstock/policy, readOnly: true }
+            {{- range $configMaps }}
+            - { name: {{ .volume }}, mountPath: {{ .path }}, readOnly: true }
+            {{- end }}
             {{- range $name, $secret := $secrets }}
             {{- if $secret }}
             - { name: {{ $name }}, mountPath: /etc/penstock/{{ $name }}, readOnly: true }
             {{- end }}
             {{- end }}
       volumes:
-        - name: policy
-          configMap: { name: {{ $v.policyConfigMap | default (include "penstock.name" .) | quote }} }
+        {{- range $configMaps }}
+        - name: {{ .volume }}
+          configMap: { name: {{ quote .name }} }
+        {{- end }}
         {{- range $name, $secret := $secrets }}
         {{- if $secret }}
         - name: {{ $name }}

@@ -17,7 +17,12 @@ spec:
     matchLabels:
       {{- include "penstock.selector" . | nindent 6 }}
   endpoints:
-    - { port: http-metrics, interval: {{ .Values.serviceMonitor.interval }} }
+    - port: http-metrics
+      interval: {{ .Values.serviceMonitor.interval }}
+      {{- if .Values.metrics.tls }}
+      scheme: https
+      tlsConfig: {{ toJson .Values.serviceMonitor.tlsConfig }}
+      {{- end }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
 ---

@@ -15,10 +15,10 @@ spec:
       targetPort: grpc
       appProtocol: {{ if .Values.tls.secret }}tls{{ else }}grpc{{ end }}
     {{- if .Values.http.expose }}
-    - { name: http, port: {{ .Values.ports.http }}, targetPort: http }
+    - { name: http, port: {{ .Values.ports.http }}, targetPort: http, appProtocol: {{ ternary "tls" "http" .Values.http.tls }} }
     {{- end }}
     {{- if or .Values.admin.tokenSecret .Values.admin.usersSecret }}
-    - { name: http-admin, port: {{ .Values.ports.admin }}, targetPort: admin }
+    - { name: http-admin, port: {{ .Values.ports.admin }}, targetPort: admin, appProtocol: {{ ternary "tls" "http" .Values.admin.tls }} }
     {{- end }}
 ---
 # Resolves to every replica. Through one address, a gRPC connection would use only one.
@@ -38,4 +38,4 @@ spec:
       port: {{ .Values.ports.grpc }}
       targetPort: grpc
       appProtocol: {{ if .Values.tls.secret }}tls{{ else }}grpc{{ end }}
-    - { name: http-metrics, port: {{ .Values.ports.metrics }}, targetPort: metrics }
+    - { name: http-metrics, port: {{ .Values.ports.metrics }}, targetPort: metrics, appProtocol: {{ ternary "tls" "http" .Values.metrics.tls }} }
