@@ -11,6 +11,7 @@ paths:
   /v1/check:
     post:
       summary: Decides a call, and charges for it
+      security: &caller [{ caller: [] }, {}]
       parameters:
         - { name: Idempotency-Key, in: header, description: "The same as requestId", schema: &request_id { type: string, maxLength: 256 }, example: order-1042 }
       requestBody: &check
@@ -26,6 +27,7 @@ paths:
   /v1/settle:
     post:
       summary: Closes a reservation, and replaces its estimates
+      security: *caller
       requestBody:
         required: true
         content:
@@ -53,6 +55,7 @@ paths:
   /v1/renew:
     post:
       summary: Restarts a reservation's hold
+      security: *caller
       requestBody:
         required: true
         content:
@@ -67,6 +70,7 @@ paths:
   /json:
     post:
       summary: Envoy's ShouldRateLimit
+      security: *caller
       requestBody:
         required: true
         content:
@@ -95,6 +99,7 @@ paths:
       - { name: X-Original-URL, in: header, description: "With the one before it, what ingress-nginx sends in place of those three", schema: *text }
     get: &gate
       summary: Decides a request
+      security: *caller
       responses:
         "200": { description: "Allowed, with the rate-limit headers and no body" }
         "429": { description: "Denied, with Retry-After and the body and headers of the policy's `denial`" }
@@ -363,6 +368,7 @@ paths:
 
 components:
   securitySchemes:
+    caller: { type: http, scheme: bearer, description: "A token of --callers-file. A caller that lacks the right gets 403." }
     token: { type: http, scheme: bearer, description: From --admin-token-file or --admin-users-file. On loopback none is needed unless those are set. }
   responses:
     Problem:
