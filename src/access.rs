@@ -7,7 +7,7 @@ mod domains;
 use std::sync::Arc;
 
 pub use self::{
-    callers::Callers,
+    callers::{Callers, read_tokens},
     connection::{Access, ConnectionAccess},
     domains::Domains,
 };

@@ -198,6 +198,12 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
             ..own("256-connections")
         },
         Scenario { keys: &["nothing"], ..hot("no-rule") },
+        Scenario {
+            keys: &["nothing"],
+            authorises: true,
+            against: Some("no-rule"),
+            ..hot("callers-no-rule")
+        },
         Scenario { flags: &["--top-size", "0"], ..own("100k-keys-no-top") },
         Scenario { limit: BUCKET, for_peers: true, ..own("token_bucket") },
         Scenario { values: 10, ..fair("fair-10") },

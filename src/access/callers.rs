@@ -56,8 +56,8 @@ impl Callers {
     }
 
     fn add(&mut self, item: Item, sees_certificates: bool) -> Result<()> {
-        let domains =
-            Domains::of(item.domains).context("`domains` must name a domain, or \"*\"")?;
+        let domains = Domains::of(item.domains)
+            .context("`domains` must list names or \"*\", with no comma or quote in any")?;
         let may = item.may.iter().map(|word| read_right(word)).collect::<Result<Vec<_>>>()?;
         ensure!(!may.is_empty(), "`may` is empty");
         let grant = Arc::new(Grant { domains, may });
@@ -70,9 +70,7 @@ impl Callers {
             (None, Some(file), None) => {
                 let name = file.display().to_string();
                 ensure!(file.is_file() || !file.exists(), "{name}: not a regular file");
-                let text = read_secret(&file)?;
-                ensure!(!text.trim().is_empty(), "{name} is empty");
-                for token in text.lines().map(str::trim).filter(|line| !line.is_empty()) {
+                for token in read_tokens(&file)? {
                     let known = self.by_token.entry(blake3::hash(token.as_bytes()));
                     known.or_insert_with(|| (name.clone(), Vec::new())).1.push(grant.clone());
                 }
@@ -111,6 +109,21 @@ impl Callers {
         };
         Rights { caller, grants }
     }
+}
+
+/// Reads a token from each line. A word that starts with `#` begins a comment.
+pub fn read_tokens(file: &Path) -> Result<Vec<String>> {
+    let mut tokens = Vec::new();
+    for (number, line) in (1..).zip(read_secret(file)?.lines()) {
+        let mut words = line.split_whitespace().take_while(|word| !word.starts_with('#'));
+        tokens.extend(words.next().map(str::to_owned));
+        ensure!(
+            words.next().is_none(),
+            "{}:{number}: a line holds one token, with no spaces",
+            file.display()
+        );
+    }
+    Ok(tokens)
 }
 
 /// A token file's path is taken from the callers file's directory.

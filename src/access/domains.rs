@@ -10,10 +10,11 @@ impl Domains {
         Self(vec!["*".into()])
     }
 
-    /// Returns `None` if there are none, or one is blank.
+    /// Returns `None` if there are none, or one is blank. A comma or a quote in one is a list written wrongly.
     pub fn of(patterns: Vec<String>) -> Option<Self> {
-        let is_valid =
-            !patterns.is_empty() && patterns.iter().all(|pattern| !pattern.trim().is_empty());
+        let is_name =
+            |pattern: &String| !pattern.trim().is_empty() && !pattern.contains([',', '"', '\'']);
+        let is_valid = !patterns.is_empty() && patterns.iter().all(is_name);
         is_valid.then_some(Self(patterns))
     }
 

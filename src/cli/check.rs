@@ -11,10 +11,11 @@ use super::{
     output::{print, seconds, table},
 };
 use crate::{
+    access::read_tokens,
     api::json,
     net,
     proto::v1::{self, limiter_client::LimiterClient},
-    tls::{ClientTls, read_secret},
+    tls::ClientTls,
 };
 
 #[derive(clap::Args)]
@@ -51,8 +52,8 @@ pub async fn run(flags: Flags) -> Result<ExitCode> {
     let message = v1::CheckRequest { no_wait: flags.no_wait, ..flags.cost.request(&flags.call)? };
     let mut request = tonic::Request::new(message);
     if let Some(file) = &flags.token_file {
-        let text = read_secret(file)?;
-        let header = format!("Bearer {}", text.trim().lines().next().unwrap_or_default()).parse();
+        let token = read_tokens(file)?.pop().context("--token-file holds no token")?;
+        let header = format!("Bearer {token}").parse();
         request.metadata_mut().insert("authorization", header.context("--token-file")?);
     }
     let answer = match LimiterClient::new(net::grpc_channel(address, tls.clone()).await?)

@@ -87,6 +87,8 @@ pub struct ReloadError {
     pub file: Option<Arc<str>>,
     /// The domains that keep their last good limits. `None` if all do.
     pub domains: Option<Vec<String>>,
+    /// The domains of the team that owns the file.
+    pub team_domains: Vec<String>,
 }
 
 pub struct Shared {

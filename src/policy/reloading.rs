@@ -20,7 +20,7 @@ use super::{
 
 /// Finds the domains of a file that cannot be parsed.
 static DOMAIN_LINE: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r#"(?m)^[\s{]*["']?domain["']?\s*:[ \t]*["']?([^\s"',#}]+)"#)
+    Regex::new(r#"(?m)^[\s{]*["']?domain["']?\s*:[ \t]*["']?([^\s"',#{}\[]+)"#)
         .expect("the pattern is a constant")
 });
 
@@ -36,6 +36,8 @@ pub struct BrokenFile {
     pub problem: Problem,
     /// The domains that it holds back.
     pub domains: BTreeSet<String>,
+    /// All the domains of the team whose file it is.
+    pub team_domains: Vec<String>,
 }
 
 pub struct Loaded {
@@ -73,6 +75,10 @@ impl<'a> Parsed<'a> {
 
 /// A document, with the file that it is from.
 type Part<'p> = (&'p Parsed<'p>, &'p Record<'p>);
+
+fn have_one_name(one: &str, other: &str) -> bool {
+    Path::new(one).file_name() == Path::new(other).file_name()
+}
 
 impl Directory<'_> {
     pub fn load(&self) -> Loaded {
@@ -120,7 +126,11 @@ impl Directory<'_> {
         if self.files.len() > 1 && Source::check_sizes(sources()).is_err() {
             let fits = |source: &&Source| Source::check_sizes([*source]).is_ok();
             if let Err(problem) = Source::check_sizes(sources().filter(fits)) {
-                broken.push(BrokenFile { problem, domains: BTreeSet::new() });
+                broken.push(BrokenFile {
+                    problem,
+                    domains: BTreeSet::new(),
+                    team_domains: Vec::new(),
+                });
                 return None;
             }
         }
@@ -151,10 +161,31 @@ impl Directory<'_> {
         Some(self.team_of(&self.last_good.0.get(domain)?.first()?.name))
     }
 
-    /// A broken file holds back the domains that it had, and those of `named` that are not another team's.
+    fn names(&self) -> HashSet<&str> {
+        let files = self.files.iter();
+        files.map(|file| file.as_ref().map_or_else(|it| &*it.origin.file, |it| &*it.name)).collect()
+    }
+
+    /// Whether the file `name`, of another team, may be where some of a domain's last good rules have been moved to.
+    fn may_have_moved(&self, domain: &str, name: &str) -> bool {
+        let Some(files) = self.last_good.0.get(domain) else { return false };
+        let (present, team) = (self.names(), self.last_team_of(domain));
+        let known: HashSet<_> =
+            self.last_good.0.values().flatten().map(|file| &*file.name).collect();
+        let owner_has_new_file =
+            present.difference(&known).any(|new| Some(self.team_of(new)) == team);
+        let has_gone = |file: &Arc<Source>| !present.contains(&*file.name);
+        let mut namesakes = files.iter().filter(|file| have_one_name(&file.name, name));
+        !owner_has_new_file && (namesakes.any(has_gone) || files.iter().all(has_gone))
+    }
+
+    /// A broken file holds back the domains that it had, and those of `named` that another team does not still have.
     fn broken_file(&self, problem: Problem, named: Vec<&str>) -> BrokenFile {
         let (name, team) = (&*problem.origin.file, self.team_of(&problem.origin.file));
-        let is_own = |domain: &&str| self.last_team_of(domain).is_none_or(|owner| owner == team);
+        let is_own = |domain: &&str| {
+            self.last_team_of(domain).is_none_or(|owner| owner == team)
+                || self.may_have_moved(domain, name)
+        };
         let mut domains: BTreeSet<_> =
             named.into_iter().filter(is_own).map(str::to_owned).collect();
         let with_file = |is_it: &dyn Fn(&str) -> bool| -> Vec<String> {
@@ -166,27 +197,29 @@ impl Directory<'_> {
         // The name is a directory's if that could not be listed.
         domains.extend(with_file(&|file| Path::new(file).starts_with(name)));
         if domains.is_empty() {
-            // It may be the new name of a file that has gone.
-            let names = self
-                .files
-                .iter()
-                .map(|file| file.as_ref().map_or_else(|it| &*it.origin.file, |it| &*it.name));
-            let present: HashSet<_> = names.collect();
-            domains
-                .extend(with_file(&|file| self.team_of(file) == team && !present.contains(file)));
+            // It may be the new name, or the new place, of a file that has gone.
+            let present = self.names();
+            let is_like = |file: &str| self.team_of(file) == team || have_one_name(file, name);
+            domains.extend(with_file(&|file| is_like(file) && !present.contains(file)));
         }
-        BrokenFile { problem, domains }
+        let team_domains = with_file(&|file| !team.is_empty() && self.team_of(file) == team);
+        BrokenFile { problem, domains, team_domains }
     }
 
     /// Refuses each file that names another team's domain. A domain stays with its team while that has a file for
     /// it, and otherwise goes to the first team that names it.
     fn drop_trespassers(&self, parsed: &mut Vec<Parsed>, broken: &mut Vec<BrokenFile>) {
         let mut owners = HashMap::<String, Origin>::default();
-        for domain in broken.iter().flat_map(|file| &file.domains) {
-            let file = self.last_good.0.get(domain).and_then(|files| files.first());
-            owners.extend(
-                file.map(|file| (domain.clone(), Origin { file: file.name.clone(), line: 0 })),
-            );
+        for file in broken.iter() {
+            let team = Some(self.team_of(&file.problem.origin.file));
+            for domain in &file.domains {
+                let last = self.last_good.0.get(domain).and_then(|files| files.first());
+                // A broken "file" at the top may be the team's whole directory.
+                let last = last.filter(|_| self.last_team_of(domain) == team || team == Some(""));
+                owners.extend(
+                    last.map(|it| (domain.clone(), Origin { file: it.name.clone(), line: 0 })),
+                );
+            }
         }
         let documents = || parsed.iter().flat_map(|file| &file.documents);
         let is_at_home = |document: &&Record| {
@@ -203,8 +236,11 @@ impl Directory<'_> {
             let (domain, owner) = (domain_of(foreign), &owners[domain_of(foreign)]);
             let cause =
                 format!("the domain {domain:?} belongs to another directory: it is at {owner}");
-            let own = file.documents.iter().filter(|document| !is_foreign(document)).map(domain_of);
-            broken.push(self.broken_file(foreign.origin.problem(cause), own.collect()));
+            let is_held = |document: &&Record| {
+                !is_foreign(document) || self.may_have_moved(domain_of(document), &file.source.name)
+            };
+            let held = file.documents.iter().filter(is_held).map(domain_of);
+            broken.push(self.broken_file(foreign.origin.problem(cause), held.collect()));
             false
         });
     }

@@ -175,6 +175,11 @@ fn walk(
     entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path()))
 }
 
+/// A link whose target has gone may have been a team's directory.
+fn may_be_directory(path: &Path) -> bool {
+    path.is_dir() || path.extension().is_none()
+}
+
 fn is_hidden(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
@@ -193,7 +198,7 @@ fn list(path: &Path, is_recursive: bool) -> Result<Vec<PathBuf>> {
             Err(error) if error.depth() == 0 => return Err(error.into()),
             Err(error) => match error.path() {
                 Some(found) if is_hidden(found) => continue,
-                Some(found) if is_yaml(found) || (is_recursive && found.is_dir()) => {
+                Some(found) if is_yaml(found) || (is_recursive && may_be_directory(found)) => {
                     found.to_owned()
                 }
                 _ => continue,

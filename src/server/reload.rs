@@ -1,6 +1,6 @@
 //! Reloads the policy when it changes. What is invalid stays as it was.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use metrics::{counter, gauge};
@@ -26,6 +26,18 @@ fn log_warnings(warnings: &[Problem]) {
     }
     if warnings.len() > SHOWN {
         tracing::warn!("`penstock validate` lists {} more warnings", warnings.len() - SHOWN);
+    }
+}
+
+/// A file that is deleted or cut short is no error, but may not be meant.
+fn log_unlimited_domains(old: &PolicySet, new: &PolicySet) {
+    let limited = |policy: &PolicySet| -> BTreeSet<_> {
+        let rules = policy.rules.iter().filter(|rule| !rule.limits.is_empty());
+        rules.map(|rule| rule.domain.clone()).collect()
+    };
+    let lost: Vec<_> = limited(old).difference(&limited(new)).take(100).cloned().collect();
+    if !lost.is_empty() {
+        tracing::warn!(domains = lost.join(","), "these domains no longer have any limit");
     }
 }
 
@@ -96,6 +108,7 @@ async fn install(shared: &Arc<Shared>, policy: PolicySet) -> Result<()> {
         log_warnings(&policy.warnings);
         let earlier = task_shared.replace_policy(policy)?;
         log_warnings(&fresh_budgets(&earlier.policy, &task_shared.rules().policy));
+        log_unlimited_domains(&earlier.policy, &task_shared.rules().policy);
         anyhow::Ok(earlier)
     });
     let earlier = swap.await??;
@@ -110,21 +123,28 @@ async fn install(shared: &Arc<Shared>, policy: PolicySet) -> Result<()> {
 /// An error that has kept the whole policy from changing.
 fn refusal(error: &anyhow::Error) -> ReloadError {
     let file = error.downcast_ref::<Problem>().map(|problem| problem.origin.file.clone());
-    ReloadError { text: format!("{error:#}"), file, domains: None }
+    ReloadError { text: format!("{error:#}"), file, domains: None, team_domains: Vec::new() }
 }
 
-fn held_back(BrokenFile { problem, domains }: BrokenFile) -> ReloadError {
+fn held_back(BrokenFile { problem, domains, team_domains }: BrokenFile) -> ReloadError {
     ReloadError {
         text: problem.to_string(),
         file: Some(problem.origin.file),
         domains: Some(domains.into_iter().collect()),
+        team_domains,
     }
 }
 
 fn record(shared: &Shared, errors: Vec<ReloadError>) {
     for ReloadError { text, domains, .. } in &errors {
-        let held_back = domains.as_ref().map_or("all".to_owned(), |domains| domains.join(","));
-        tracing::error!(error = text, held_back, "the policy is not reloaded");
+        match domains.as_ref().map(|domains| domains.join(",")) {
+            None => tracing::error!(error = text, "the policy is not reloaded"),
+            Some(held_back) => tracing::error!(
+                error = text,
+                held_back,
+                "the policy is not reloaded from this file, but is from any that are not broken"
+            ),
+        }
     }
     let succeeded = errors.is_empty();
     if succeeded {

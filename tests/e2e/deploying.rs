@@ -261,6 +261,7 @@ fn the_chart_refuses_values_that_would_mislead() {
         ("admin.tls=true", "need tls.secret"),
         ("tls.secret=a,tls.clientCaSecret=b,metrics.tls=true", "probes show no certificate"),
         ("tls.secret=a,tls.clientCaSecret=b,http.expose=true", "needs http.tls or callers"),
+        ("tls.secret=a,tls.clientCaSecret=b,http.expose=true,callers[0].san=c", "needs http.tls"),
         ("http.enabled=false,http.expose=true", "needs http.enabled"),
         ("callers[0].san=a", "needs tls.clientCaSecret"),
         ("teams.Orders=a", "small letters"),

@@ -120,6 +120,37 @@ fn a_team_cannot_change_or_freeze_anothers_domain() {
 }
 
 #[test]
+fn a_team_whose_directory_goes_is_not_unlimited_in_silence() {
+    let teams = Teams::new();
+    let server = teams.serve();
+    let linked = teams.0.path().join("team-1");
+    fs::rename(&linked, teams.0.path().join(".away")).unwrap();
+    symlink("gone", &linked).unwrap();
+    server.await_metric(&format!("{BROKEN}{{file={linked:?}}}"), 1.0);
+    assert_eq!(spend(&server, 1, 0)[0], 3);
+    fs::remove_dir_all(teams.0.path().join("team-2")).unwrap();
+    assert_eq!(server.logged("no longer have any limit")[0]["domains"], "team-2");
+}
+
+#[test]
+fn a_teams_user_sees_the_errors_in_its_own_directory() {
+    let teams = Teams::new();
+    let users = teams.write("users", "one read t1 domains=team-1\ntwo read t2 domains=team-2");
+    let server = Penstock::serve(
+        teams.0.path(),
+        &["--recursive", "--admin-users-file", users.to_str().unwrap()],
+    );
+    teams.write("team-1/new.yaml", "domian: team-1");
+    server.await_metric(LOADED, 0.0);
+    let sees = |header: &[u8]| {
+        client::get(server.address("admin"), "/v1/status", &[("authorization", header)])
+            .body
+            .contains("new.yaml")
+    };
+    assert!(sees(b"Bearer t1") && !sees(b"Bearer t2"));
+}
+
+#[test]
 fn every_broken_file_is_reported_and_stops_a_start() {
     let teams = Teams::new();
     let (is_valid, summary) = teams.run("validate --recursive --strict");

@@ -87,7 +87,11 @@ pub fn reload_errors(shared: &Shared, domains: &Domains) -> Option<String> {
     let errors = shared.reload_errors.lock();
     let lines = errors.iter().filter_map(|error| match &error.domains {
         _ if domains.is_all() => Some(&*error.text),
-        Some(held) => held.iter().any(|domain| domains.has(domain)).then_some(&*error.text),
+        Some(held) => held
+            .iter()
+            .chain(&error.team_domains)
+            .any(|domain| domains.has(domain))
+            .then_some(&*error.text),
         None => Some("the whole policy is refused"),
     });
     Some(lines.collect::<Vec<_>>().join("\n")).filter(|text| !text.is_empty())

@@ -33,6 +33,9 @@ pub fn read_users(file: &Path) -> Result<Vec<User>> {
     for (number, line) in (1..).zip(read_secret(file)?.lines()) {
         let at = || format!("{}:{number}", file.display());
         let mut words: Vec<_> = line.split_whitespace().collect();
+        // The third word is the token, which may start with `#`.
+        let comment = words.iter().skip(3).position(|word| word.starts_with('#'));
+        words.truncate(comment.map_or(words.len(), |at| at + 3));
         let is_bound = |word: &mut &str| {
             word.get(..BOUND.len()).is_some_and(|start| start.eq_ignore_ascii_case(BOUND))
         };
@@ -50,7 +53,8 @@ pub fn read_users(file: &Path) -> Result<Vec<User>> {
         let domains = bound.map_or(Some(Domains::all()), |list| {
             Domains::of(list.split(',').map(Into::into).collect())
         });
-        let domains = domains.with_context(|| format!("{}: a name in domains= is empty", at()))?;
+        let domains =
+            domains.with_context(|| format!("{}: a name in domains= is empty or quoted", at()))?;
         let token = digest(token);
         ensure!(tokens.insert(token), "{}: this token is there twice", at());
         users.push(User { name: name.to_owned(), role, domains, token });

@@ -143,7 +143,9 @@ impl Leases {
 
     fn spend(self: &Arc<Self>, demand: &mut Demand) {
         demand.reading = self.table.with(demand.first, |lease| {
-            if !demand.is_leasable || !lease.is_for(demand.first) {
+            // A bucket's lease can hold more than its burst, but such a cost never fits.
+            let can_fit = demand.cost <= demand.first.params().capacity;
+            if !demand.is_leasable || !can_fit || !lease.is_for(demand.first) {
                 return None;
             }
             let reading = lease.spend(demand.cost, self.table.clock.now())?;
@@ -183,7 +185,7 @@ impl Leases {
         let rest =
             Call::of(call.items.iter().filter_map(|item| match demands.get(&item.budget()) {
                 Some(Demand { reading: Some(_), .. }) => None,
-                Some(Demand { distant: Some(Distant::Denied), .. }) => {
+                Some(Demand { distant: Some(Distant::Denied(_)), .. }) => {
                     Some(overdraft::to_deny(item))
                 }
                 Some(&Demand { exceeds_deadline, .. }) => Some(Item {
@@ -229,8 +231,8 @@ impl Leases {
             if demand.is_some_and(|demand| demand.is_leasable && demand.reading.is_none()) {
                 self.begin(item, &outcome);
             }
-            if demand.is_some_and(|demand| demand.distant == Some(Distant::Denied)) {
-                overdraft::make_ordinary(item, &mut outcome);
+            if let Some(Distant::Denied(wait)) = demand.and_then(|demand| demand.distant) {
+                overdraft::make_ordinary(item, wait, &mut outcome);
             }
             verdict.outcomes.push(outcome);
         }

@@ -106,6 +106,13 @@ impl SpentBudgets {
         self.denies_budget(item).max(shut_out.filter(|&wait| wait > 0).map(Wait::For))
     }
 
+    /// Whether what is known of an item's budget is no older than `span`.
+    pub fn has_heard_within(&self, item: &Item, span: Micros) -> bool {
+        let budget = item.budget();
+        let learned_at = self.shard(budget).edit_if_any(|map| Some(map.get(&budget)?.learned_at));
+        learned_at.is_some_and(|at| self.clock.now() <= at + span)
+    }
+
     /// How much longer an item's pause is known to last.
     pub fn paused_for(&self, item: &Item) -> Micros {
         let pause = shortages_of(item).find(|(shortage, _)| *shortage == Shortage::Paused);

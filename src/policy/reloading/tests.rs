@@ -136,3 +136,25 @@ fn files_add_different_children_under_one_parent() {
     let rules = PolicySet::compile(&sources).unwrap().rules;
     assert!(rules.iter().all(|rule| rule.denial == crate::policy::DenialBody::None));
 }
+
+#[test]
+fn a_move_to_another_team_that_goes_wrong_loses_no_limit() {
+    let (one, two) = (file("a", "j", 1), file("a", "k", 1));
+    let (typo, lower) = (one.replace("unit", "unti"), file("a", "j", 0));
+    let cases: [(&[(&str, &str)], &str); 5] = [
+        (&[("b/1.yaml", &typo), ("b/2.yaml", &two)], "b/1.yaml"),
+        (&[("b/other.yaml", &typo)], "b/other.yaml"),
+        (&[("b/1.yaml", "domian: a"), ("b/2.yaml", &two)], "b/1.yaml"),
+        (&[("a/2.yaml", &two), ("b/1.yaml", &one)], "b/1.yaml"),
+        // The owner is renamed while another team's file names its domain.
+        (&[("b/3.yaml", &lower), ("c/1.yaml", &(one.clone() + "---\n" + &two))], "c/1.yaml"),
+    ];
+    for (files, broken) in cases {
+        let mut server = Server::default();
+        server.load(&[("a/1.yaml", &one), ("a/2.yaml", &two)]);
+        for _ in 0..2 {
+            assert_eq!(server.load(files), format!("a:j=1 a:k=1 !{broken}"), "{files:?}");
+        }
+        assert_eq!(server.load(&[("b/1.yaml", &file("a", "j", 5))]), "a:j=5");
+    }
+}

@@ -22,7 +22,7 @@ const USERS: &str = "\
 root write all-write
 support read all-read
 ann write orders-write domains=orders,other
-bob read orders-read domains=ord*
+bob read orders-read domains=ord* # on call
 ";
 
 struct Stage {

@@ -15,11 +15,13 @@ use crate::support::{
 const LOADED: &str = "penstock_callers_last_reload_successful";
 
 /// Each with what its error must say.
-const BAD_FILES: [(&str, &str); 9] = [
+const BAD_FILES: [(&str, &str); 11] = [
     ("", "the file is empty"),
     ("- { anyone: true, domains: [a], may: [chek] }", "did you mean `check`"),
     ("- { anyone: true, domain: a, may: [check] }", "domain"),
     ("- { anyone: true, domains: [], may: [check] }", "`domains`"),
+    ("- { anyone: true, domains: ['a, b'], may: [check] }", "no comma"),
+    ("- { token_file: policy, domains: [a], may: [check] }", "policy:1: a line holds one token"),
     ("- { anyone: false, domains: [a], may: [check] }", "exactly one of"),
     ("- { anyone: true, token_file: gateway, domains: [a], may: [check] }", "exactly one of"),
     ("- { token_file: missing, domains: [a], may: [check] }", "missing"),
@@ -64,9 +66,12 @@ fn a_bad_file_keeps_the_last_good_one_and_a_token_rotates() {
         format!("\u{feff}{}", BY_TOKEN.replace('\n', "\r\n").replace("check", "Check"));
     replace_file(path("callers.yaml"), as_windows_saves_it);
     stage.server.await_metric(LOADED, 1.0);
-    replace_file(path("gateway"), "next-token");
+    replace_file(path("gateway"), "#gateway-token\nnext-token  # from today\n");
     eventually("the new token works", || may_check(&stage, "next-token").then_some(()));
-    assert!(!may_check(&stage, "gateway-token"));
+    assert!(!may_check(&stage, "gateway-token") && !may_check(&stage, "#gateway-token"));
+    replace_file(path("gateway"), "");
+    eventually("an empty file revokes", || (!may_check(&stage, "next-token")).then_some(()));
+    assert_eq!(stage.server.metric(LOADED), 1.0);
 }
 
 #[tokio::test]

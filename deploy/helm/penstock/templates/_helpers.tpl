@@ -56,8 +56,12 @@ caller-{{ sha256sum . | trunc 12 }}
 {{- if and $v.http.expose (not $v.http.enabled) }}
 {{- fail "http.expose needs http.enabled" }}
 {{- end }}
-{{- if and $v.http.expose $v.tls.clientCaSecret (not $v.http.tls) (not $v.callers) }}
-{{- fail "with tls.clientCaSecret, http.expose needs http.tls or callers: plain HTTP would refuse every call" }}
+{{- $needsCertificate := true }}
+{{- range $v.callers }}
+{{- $needsCertificate = and $needsCertificate .san }}
+{{- end }}
+{{- if and $v.http.expose $v.tls.clientCaSecret $needsCertificate (not $v.http.tls) }}
+{{- fail "with tls.clientCaSecret, http.expose needs http.tls or callers with tokens: plain HTTP would refuse every call" }}
 {{- end }}
 {{- range $v.callers }}
 {{- if and .san (not $v.tls.clientCaSecret) }}

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-use super::overdraft::Overdraft;
+use super::overdraft::{FRESH, Overdraft};
 use crate::{
     algorithm::{ChargePosition, Params, Reading},
     store::Item,
@@ -25,7 +25,7 @@ pub struct Lease {
     ends: Micros,
     /// What the shared budget had left when last seen. None if it must be read again.
     left_in_store: Option<u64>,
-    /// Until when that figure can only fall, unless something is refunded.
+    /// Until when that figure is taken to be the most that is left.
     left_until: Micros,
     pub overdraft: Overdraft,
     full_at: Micros,
@@ -111,7 +111,10 @@ impl Lease {
     pub fn bypassed(&mut self, left_in_store: Option<u64>, now: Micros) {
         self.is_distant |= left_in_store.is_none();
         self.left_in_store = left_in_store;
-        self.used_at = now;
+        // Calls that are too large for the units must not keep them from other replicas.
+        if self.units == 0 || left_in_store.is_some() {
+            self.used_at = now;
+        }
     }
 
     /// Returns the item to send if a top-up is due: a charge for more units, or a read if the budget's state
@@ -120,17 +123,25 @@ impl Lease {
         if now >= self.ends {
             self.units = 0;
         }
-        let asking =
-            |cost: u64| latest.with_params(Params { need: cost.max(1), cost, ..*latest.params() });
+        // What the lease lacks for another such call.
+        let lacking = latest.params().cost.saturating_sub(self.units);
+        let asking = |cost: u64| {
+            let need = if cost == 0 && self.is_distant { lacking } else { cost };
+            latest.with_params(Params { need: need.max(1), cost, ..*latest.params() })
+        };
         let left = match self.left_in_store {
             _ if self.top_up.is_some() => return None,
             Some(left) => left,
             None => return Some(asking(0)),
         };
-        // A distant store's units can be spent only through a lease, so lease even the last few.
-        let least = if self.is_distant { latest.params().cost.min(left) } else { 0 };
         let room = latest.handling.lease?.saturating_sub(self.units);
-        let units = room.min((left / (2 * replicas)).max(least));
+        let share = left / (2 * replicas);
+        // A distant store's units can be spent only through a lease, so lease the last few, or a large call's.
+        let units = match self.is_distant {
+            true if lacking > left => 0,
+            true => room.min(share.max(latest.params().cost.min(left))).max(lacking),
+            false => room.min(share),
+        };
         let is_due = units > 0 && self.units <= units.max(latest.params().cost);
         is_due.then_some(units).or(self.overdraft.has_unsent().then_some(0)).map(asking)
     }
@@ -148,7 +159,7 @@ impl Lease {
         self.left_in_store = Some(reading.map_or(0, |reading| reading.remaining));
         self.left_until = reading
             .filter(|_| asked.kind.has_windows())
-            .map_or(0, |reading| asked_at + reading.reset);
+            .map_or(0, |reading| asked_at + reading.reset.min(FRESH));
         if reading.is_some() {
             self.overdraft.confirm_sent();
         }
@@ -160,6 +171,7 @@ impl Lease {
         self.units =
             asked.cost + if charge_position == self.charge_position { self.units } else { 0 };
         self.charge_position = charge_position;
+        self.used_at = self.used_at.max(asked_at);
         // Count from when the request was sent, so that the lease ends no later than the window.
         self.full_at = asked_at + reset;
         self.ends = if asked.kind.has_windows() { self.full_at } else { Micros::MAX };

@@ -18,19 +18,22 @@ use crate::{
     policy::FailureAnswer,
     sharded::SHARDS,
     store::{Basis, BudgetId, Cause, Handling, Item, Outcome},
-    time::{self, Instant, Micros},
+    time::{self, Instant, Micros, SECOND},
 };
 
 /// A nearer store is simply asked, if the caller has the time.
 const DISTANT: Duration = Duration::from_millis(5);
 /// A call may have to wait for a read, a top-up and its own answer.
 const ROUND_TRIPS_TO_WAIT: u32 = 3;
+/// What the store said longer ago than this may have been undone by a refund, a reset or a returned lease.
+pub const FRESH: Micros = 2 * SECOND;
 const MOST_OVERDRAWN: usize = 65_536;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Distant {
     Overdrew,
-    Denied,
+    /// With the retry time, if it is known.
+    Denied(Option<Wait>),
 }
 
 /// One budget's overdraft on this replica.
@@ -85,7 +88,14 @@ impl Overdrawn {
             return;
         }
         if reading.used > capacity {
-            self.0.lock().insert(item.budget(), (reading.used, asked_at + reading.reset));
+            // A window is past its limit until it ends, and a bucket until it has refilled by the excess.
+            let excess = if item.params().kind.has_windows() {
+                reading.used
+            } else {
+                reading.used - capacity
+            };
+            let span = u128::from(reading.reset) * u128::from(excess) / u128::from(reading.used);
+            self.0.lock().insert(item.budget(), (reading.used, asked_at + span as Micros));
         } else if reading.used < capacity {
             self.forget(item);
         }
@@ -124,12 +134,17 @@ impl Leases {
         if can_wait && round_trip < DISTANT {
             return;
         }
-        let (is_spent, has_overdraft) =
-            (stores.spent().denies(item).is_some(), item.handling.overdraft > 0);
-        demand.reading = (has_overdraft && !is_spent).then(|| self.overdraw(demand)).flatten();
+        let (spent, has_overdraft) = (stores.spent(), item.handling.overdraft > 0);
+        let last_known = spent.denies(item);
+        let wait = match demand.cost > item.params().capacity {
+            true => Some(Wait::Never),
+            false => last_known.filter(|_| spent.has_heard_within(item, FRESH)),
+        };
+        demand.reading = (has_overdraft && wait.is_none()).then(|| self.overdraw(demand)).flatten();
+        let is_ordinary = has_overdraft || wait.or(last_known).is_some();
         demand.distant = match demand.reading {
             Some(_) => Some(Distant::Overdrew),
-            None => (!can_wait && (is_spent || has_overdraft)).then_some(Distant::Denied),
+            None => (!can_wait && is_ordinary).then_some(Distant::Denied(wait)),
         };
     }
 
@@ -200,10 +215,12 @@ pub fn to_deny(item: &Item) -> Item {
 }
 
 /// Turns the answer to [`to_deny`] from a failure answer into an ordinary denial.
-pub fn make_ordinary(item: &Item, outcome: &mut Outcome) {
+pub fn make_ordinary(item: &Item, wait: Option<Wait>, outcome: &mut Outcome) {
     if outcome.degraded().is_some_and(|degraded| degraded.failure.cause == Cause::TimedOut) {
-        let reset = if let Wait::For(wait) = outcome.reading.retry { wait } else { 0 };
-        let reading = Reading { used: item.params().capacity, reset, ..outcome.reading };
+        // By the time that this names, the replica has asked the store again.
+        let retry = wait.unwrap_or(Wait::UNKNOWN);
+        let reset = if let Wait::For(wait) = retry { wait } else { 0 };
+        let reading = Reading { used: item.params().capacity, reset, retry, ..outcome.reading };
         *outcome = Outcome { reading, basis: Basis::Cached };
     }
 }

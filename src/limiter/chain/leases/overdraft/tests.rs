@@ -5,12 +5,13 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 
 use crate::{
+    algorithm::Wait,
     limiter::{
         Limiter, Request,
         testing::{Rig, request},
         tests::outcome,
     },
-    time,
+    time::{self, DAY, SECOND},
 };
 
 const FAR: Duration = Duration::from_secs(600);
@@ -35,6 +36,18 @@ async fn hurried(replica: &Arc<Limiter>, call: &str) -> (bool, bool) {
         (replica.shared.rules(), Request { deadline: Some(time::now() + FAR), ..request(call) });
     let decision = replica.decide(&rules, &call).await.unwrap();
     (decision.allowed, decision.is_degraded())
+}
+
+/// Returns the retry time of a call that is denied, once the replica has heard from the store again.
+async fn wait_of(replica: &Arc<Limiter>, call: &str) -> Option<Wait> {
+    let (rules, call) =
+        (replica.shared.rules(), Request { deadline: Some(time::now() + FAR), ..request(call) });
+    let decision = replica.decide(&rules, &call).await.unwrap();
+    assert!(!decision.is_degraded());
+    // A read, and then perhaps a top-up.
+    replica.finish().await;
+    replica.finish().await;
+    (!decision.allowed).then(|| decision.limits[0].reading.retry)
 }
 
 async fn used(replica: &Arc<Limiter>, call: &str) -> u64 {
@@ -112,4 +125,55 @@ async fn without_an_overdraft_a_spent_budgets_denial_is_not_degraded() {
     assert!(outcome(&replica, &request("k*10")).await.starts_with("ok"));
     rig.at("1h");
     assert_eq!(hurried(&replica, "k").await, (false, false));
+}
+
+#[tokio::test]
+async fn what_a_replica_heard_long_ago_does_not_send_a_caller_away_for_the_day() {
+    let (rig, [near, far]) =
+        distant("algorithm: fixed_window, limit: 10, per: 1d, lease: 5, overdraft: 4").await;
+    // The budget `b` is overdrawn, so its next call cannot be admitted unasked.
+    assert!(outcome(&near, &request("k=b*10")).await.starts_with("ok"));
+    assert!(outcome(&far, &request("k=a*10")).await.starts_with("ok"));
+    assert_eq!(wait_of(&far, "k=b").await, None);
+    for call in ["k=a", "k=b"] {
+        assert_eq!(wait_of(&far, call).await, Some(Wait::For(DAY)));
+        outcome(&near, &request(&format!("{call}*-5"))).await;
+    }
+    rig.at("5s");
+    assert_eq!(wait_of(&far, "k=a").await, None);
+    assert_eq!(wait_of(&far, "k=b").await, Some(Wait::UNKNOWN));
+    rig.at("6s");
+    assert_eq!(wait_of(&far, "k=b").await, None);
+}
+
+#[tokio::test]
+async fn a_caller_who_waits_for_an_overdrawn_bucket_is_admitted() {
+    let (rig, [near, far]) =
+        distant("algorithm: token_bucket, limit: 10, per: 10s, lease: 4, overdraft: 5").await;
+    assert!(outcome(&near, &request("k*10")).await.starts_with("ok"));
+    assert_eq!(wait_of(&far, "k").await, None);
+    assert_eq!(wait_of(&far, "k").await, Some(Wait::For(2 * SECOND)));
+    rig.at("2s");
+    assert_eq!(wait_of(&far, "k").await, None);
+}
+
+#[tokio::test]
+async fn a_large_call_is_admitted_on_its_retry_or_told_the_truth() {
+    let (rig, replicas) =
+        distant::<1>("algorithm: fixed_window, limit: 100, per: 1d, lease: 40, overdraft: 20")
+            .await;
+    let far = &replicas[0];
+    assert_eq!(wait_of(far, "k*101").await, Some(Wait::Never));
+    assert_eq!(wait_of(far, "k*60").await, Some(Wait::UNKNOWN));
+    assert_eq!(wait_of(far, "k*60").await, None);
+    wait_of(far, "k*60").await;
+    assert_eq!(wait_of(far, "k*60").await, Some(Wait::For(DAY)));
+    // Calls that cannot fit keep nothing from other replicas.
+    for at in ["20s", "40s"] {
+        rig.at(at);
+        wait_of(far, "k*60").await;
+        far.chain.leases.refund_idle().await;
+    }
+    assert_eq!(far.shared.chain.leases.units(), 0);
+    assert_eq!(used(far, "k").await, 60);
 }
