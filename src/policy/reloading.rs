@@ -199,8 +199,12 @@ impl Directory<'_> {
         if domains.is_empty() {
             // It may be the new name, or the new place, of a file that has gone.
             let present = self.names();
-            let is_like = |file: &str| self.team_of(file) == team || have_one_name(file, name);
-            domains.extend(with_file(&|file| is_like(file) && !present.contains(file)));
+            let gone = |is_like: &dyn Fn(&str) -> bool| {
+                with_file(&|file| is_like(file) && !present.contains(file))
+            };
+            domains.extend(gone(&|file| self.team_of(file) == team));
+            let namesakes = gone(&|file| have_one_name(file, name)).into_iter();
+            domains.extend(namesakes.filter(|domain| self.may_have_moved(domain, name)));
         }
         let team_domains = with_file(&|file| !team.is_empty() && self.team_of(file) == team);
         BrokenFile { problem, domains, team_domains }
