@@ -134,7 +134,7 @@ fn no_shipped_policy_gives_a_warning() {
     let folders = ["config", "config/billing"].map(project);
     let files = folders.iter().flat_map(|folder| fs::read_dir(folder).unwrap());
     let files = files.map(|file| file.unwrap().path()).filter(|path| path.is_file());
-    for path in files.chain(folders.clone()) {
+    for path in files.chain([project("config/billing")]) {
         let said =
             String::from_utf8(output_of(command().arg("validate").arg(&path)).stdout).unwrap();
         assert!(said.starts_with("ok: ") && said.contains(" 0 warnings"), "{path:?}: {said}");

@@ -21,13 +21,14 @@ const TRANSIENT: [&str; 7] =
 
 /// Other errors that pass by themselves: from Penstock, from a Redis that is busy, and from a proxy or a
 /// sentinel whose servers are away.
-const PASSING: [&str; 13] = [
+const PASSING: [&str; 14] = [
     "no answer",
     "connection was closed",
     "no slots assigned",
     "max number of clients",
     "TRYAGAIN",
     "upstream failure",
+    "finished with",
     "connection refused",
     "connection reset",
     "connection aborted",
@@ -80,9 +81,10 @@ const ADVICE: [(&str, &str); 22] = [
 
 /// Returns advice for the operator, unless the error is of a kind that passes by itself.
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
-    // The client shows the codes that it knows in its own spelling, such as `NoPerm`.
-    let text = format!("{error:#}").to_lowercase();
-    let says = |sign: &str| text.contains(&sign.to_lowercase());
+    // The client takes an error's first word for a code, and shows it as `NoPerm` or as `"upstream": failure`.
+    let plain = |text: &str| text.to_lowercase().replace(['"', ':'], "");
+    let text = plain(&format!("{error:#}"));
+    let says = |sign: &str| text.contains(&plain(sign));
     if error.chain().any(is_unreachable) || TRANSIENT.into_iter().chain(PASSING).any(says) {
         return None;
     }
