@@ -204,6 +204,7 @@ paths:
         - { name: from, in: query, description: The windows that ended after this date or time, schema: *text }
         - { name: to, in: query, description: The windows that had ended by this date or time, schema: *text }
         - { name: above, in: query, description: "The share of the limit that is settled, as in 80%", schema: *text }
+        - { name: by, in: query, description: "Splits each window by this key. A row then has a `value` in place of `limit`", schema: *text }
         - &most { name: most, in: query, schema: { type: integer, minimum: 1, maximum: 5000, default: 1000 } }
         - &cursor { name: cursor, in: query, description: The last page's `next`, schema: *text }
       responses:
@@ -215,7 +216,7 @@ paths:
                 type: object
                 required: [rows, next]
                 properties:
-                  rows: { type: array, items: { type: object, required: [name, owner, start, end, used, limit, reserved] } }
+                  rows: { type: array, items: { type: object, required: [name, owner, start, end, used, reserved] } }
                   next: &text_or_null { type: [string, "null"] }
                   warning: { type: string, description: Says that `to` is in the future }
         default: *problem
@@ -426,7 +427,7 @@ components:
         resetAfter: *duration
         retryAfter: *duration
         blocked: *flag
-        shortage: { enum: ["", share, pool, paused] }
+        shortage: { enum: ["", share, pool, paused, no_price] }
     Override:
       type: object
       additionalProperties: false

@@ -24,7 +24,8 @@ mod tests;
 
 pub use self::{
     admin::{
-        AdminApi, AdminAuth, Charge, LARGEST_PAGE, ReportPage, Usage, explain, sort_overrides,
+        AdminApi, AdminAuth, Charge, LARGEST_PAGE, ReportPage, Usage, UsageOfValue, explain,
+        sort_overrides,
     },
     direct::read_entries,
     envoy::{DecidedCall, ResponseHook},

@@ -10,6 +10,7 @@ mod explain;
 mod grant;
 mod manage;
 mod output;
+mod prices;
 mod ratelimit;
 mod report;
 mod serve;
@@ -60,6 +61,9 @@ enum Command {
     Adjust(adjust::Flags),
     /// Add to one budget's limit until its window ends
     Grant(grant::Flags),
+    /// Make a price table
+    #[command(subcommand)]
+    Prices(prices::Command),
     /// Print the script that completes commands and flags in a shell
     Completions {
         #[arg(ignore_case = true)]
@@ -117,6 +121,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Charges(flags) => charges::run(flags)?,
         Command::Adjust(flags) => adjust::run(flags)?,
         Command::Grant(flags) => grant::run(flags)?,
+        Command::Prices(command) => prices::run(command)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,
     }

@@ -35,7 +35,7 @@ pub use self::{
     checks::changes::fresh_budgets,
     compile::MAX_LIMITS_PER_RULE,
     denial::{DenialBody, DenialHeaders, Template},
-    keys::AddressType,
+    keys::{AddressType, Keys},
     limit::{
         FailureAnswer, Limit,
         stores::{DEFAULT_STORE, StoreName, read_store_name},

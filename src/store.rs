@@ -37,7 +37,7 @@ pub use self::{
     },
     catalog::{Catalog, Location, NamedStore, StoreSettings},
     ledger::{
-        Label, Ledger, UsageQuery, UsageRow, Windows,
+        Label, Ledger, UsagePart, UsageQuery, UsageRow, Windows,
         charges::{Charge, ChargeQuery, ChargeState, ListedCharge, ListedState, Origin},
     },
     memory::{MemoryBounds, MemoryStore},

@@ -36,7 +36,7 @@ pub use self::{
     explain::explain,
     override_list::sort_overrides,
     report::{LARGEST_PAGE, ReportPage},
-    usage::Usage,
+    usage::{Usage, UsageOfValue},
 };
 use self::{handlers::Context, users::Role};
 use super::{

@@ -70,7 +70,10 @@ fn fill(template: &Template, name: &str, retry: Wait) -> String {
 fn problem(decision: &Decision, denying_limit: &Applied) -> Vec<u8> {
     let name = &denying_limit.limit.public_name;
     let rate = &denying_limit.limit.rate;
+    let table =
+        denying_limit.limit.features.price_table.as_ref().filter(|_| denying_limit.has_no_price);
     let detail = match decision.retry {
+        _ if let Some(used) = table => format!("{name} has no price for this {}.", used.table.key),
         _ if !denying_limit.is_measured() => {
             "The limit cannot be checked just now. Retry shortly.".to_owned()
         }

@@ -100,7 +100,7 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
         text += &format!("reservation {}\n", answer.reservation);
     }
     let row = |limit: &v1::LimitStatus, note: &str| {
-        let is_blank = answer.degraded
+        let is_blank = (answer.degraded || limit.shortage == "no_price")
             && limit.remaining == 0
             && limit.reset_after == Some(Default::default());
         let argument = call.descriptors.get(limit.descriptor as usize);
@@ -120,6 +120,7 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
                 (true, _) => format!("allows{note}"),
                 (false, true) => format!("blocks{note}"),
                 (false, false) if limit.shortage.is_empty() => format!("denies{note}"),
+                (false, false) if limit.shortage == "no_price" => format!("denies: no price{note}"),
                 (false, false) if limit.shortage == "paused" => format!("denies: paused{note}"),
                 (false, false) => format!("denies: the {} is short{note}", limit.shortage),
             },

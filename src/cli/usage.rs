@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use super::report::{Report, ReportFlags};
-use crate::api::Usage;
+use crate::api::{Usage, UsageOfValue};
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -25,17 +25,29 @@ pub struct Flags {
     /// Only owners who have used at least this much of their limit, estimates aside, as in 80%
     #[arg(long, value_name = "PERCENT")]
     above: Option<String>,
+
+    /// Split each window by the values of this key, such as model
+    #[arg(long, value_name = "KEY")]
+    by: Option<String>,
 }
 
-pub fn run(Flags { report, at, from, to, above }: Flags) -> Result<()> {
-    let usage = Report {
-        route: "/v1/usage",
-        heading: ["name", "owner", "start", "end", "used", "limit", "reserved"],
-        figures: 4..7,
-        cells,
-        if_empty: if above.is_some() { "nobody has used that much" } else { "nothing was used" },
-    };
-    usage.print(&report, &[("at", &at), ("from", &from), ("to", &to), ("above", &above)])
+pub fn run(Flags { report, at, from, to, above, by }: Flags) -> Result<()> {
+    let filters = [("at", &at), ("from", &from), ("to", &to), ("above", &above), ("by", &by)];
+    let route = "/v1/usage";
+    let if_empty = if above.is_some() { "nobody has used that much" } else { "nothing was used" };
+    if by.is_some() {
+        let heading = ["name", "owner", "start", "end", "value", "used", "reserved"];
+        return Report { route, heading, figures: 5..7, cells: cells_of_value, if_empty }
+            .print(&report, &filters);
+    }
+    let heading = ["name", "owner", "start", "end", "used", "limit", "reserved"];
+    Report { route, heading, figures: 4..7, cells, if_empty }.print(&report, &filters)
+}
+
+fn cells_of_value(
+    UsageOfValue { name, owner, start, end, value, used, reserved }: UsageOfValue,
+) -> [String; 7] {
+    [name, owner, start, end, value.unwrap_or_default(), used.to_string(), reserved.to_string()]
 }
 
 fn cells(Usage { name, owner, start, end, used, limit, reserved }: Usage) -> [String; 7] {

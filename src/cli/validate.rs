@@ -9,8 +9,9 @@ use std::{
 
 use anyhow::{Result, ensure};
 
-use super::output::{counted, print};
+use super::output::{counted, escape_controls, print};
 use crate::{
+    features::pricing::changed_prices,
     policy::{PolicySet, foreign, fresh_budgets, reloading::File},
     server::{PolicyFiles, read_source},
 };
@@ -28,7 +29,7 @@ pub struct Flags {
     #[arg(long)]
     strict: bool,
 
-    /// Warn of every budget that a change from this policy would start afresh
+    /// Warn of every budget that a change from this policy would start afresh, and list the changed prices
     #[arg(long, value_name = "OLD")]
     against: Option<PathBuf>,
 }
@@ -40,7 +41,11 @@ pub fn run(Flags { path, recursive, strict, against }: Flags) -> Result<()> {
     );
     let mut policy = load(&path, recursive)?;
     if let Some(old) = against {
-        policy.warnings.extend(fresh_budgets(&load(&old, recursive)?, &policy));
+        let old = load(&old, recursive)?;
+        policy.warnings.extend(fresh_budgets(&old, &policy));
+        let lines =
+            changed_prices(&old, &policy).into_iter().map(|line| escape_controls(&line) + "\n");
+        print(lines.collect::<String>())?;
     }
     for warning in &policy.warnings {
         eprintln!("warning: {warning}");

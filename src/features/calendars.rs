@@ -14,6 +14,7 @@ mod tests;
 
 pub use self::{
     algorithm::Calendar,
+    dates::read as read_date,
     limiter::{anchored, warn_of_anchor},
     policy::{KEYS, anchor_entry, in_words, read},
 };

@@ -78,7 +78,9 @@ const FEATURES: [Feature; 9] = [
     },
     Feature {
         name: "A price list",
-        find: |limit| limit.get("cost").filter(|cost| cost.records().next().is_some()),
+        find: |limit| {
+            limit.get("cost").filter(|cost| cost.records().next().is_some()).or(limit.get("prices"))
+        },
         algorithms: &[
             "fixed_window",
             "sliding_log",

@@ -39,10 +39,11 @@ pub fn learn(shared: &Shared, call: &Call, verdict: &Verdict) {
 }
 
 impl Applied<'_> {
-    /// What stops a call that does not fit, if the limit is paused or has `fair`.
+    /// What stops a call that does not fit, if the limit is paused, has `fair` or has no price for it.
     pub fn shortage(&self) -> Option<&'static str> {
         let is_short = self.limit.features.fair.is_some() && !self.reading.fits && !self.degraded;
         match self.reading.shortage {
+            _ if self.has_no_price => Some("no_price"),
             Some(Shortage::Paused) => Some("paused"),
             Some(Shortage::Share) => Some("share"),
             None => is_short.then_some("pool"),

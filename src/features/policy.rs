@@ -8,7 +8,7 @@ use super::{
     calendars::{self, Calendar},
     fair::{self, Fair},
     pauses,
-    pricing::{self, Prices},
+    pricing::{self, Prices, TableUse, Tables},
     reservations,
 };
 use crate::{
@@ -17,15 +17,25 @@ use crate::{
     time::Micros,
 };
 
-const KEYS: [&[SchemaField]; 6] =
-    [calendars::KEYS, reservations::KEYS, blocks::KEYS, fair::KEYS, adaptive::KEYS, pauses::KEYS];
+const KEYS: [&[SchemaField]; 7] = [
+    calendars::KEYS,
+    pricing::KEYS,
+    reservations::KEYS,
+    blocks::KEYS,
+    fair::KEYS,
+    adaptive::KEYS,
+    pauses::KEYS,
+];
 
 #[derive(Clone, Debug, Default)]
 pub struct LimitFeatures {
     pub calendar: Option<Calendar>,
     /// The position of the descriptor's entry that gives the calendar's billing date.
     pub anchor_entry: Option<u8>,
+    /// While there is a `price_table`, its highest weights.
     pub prices: Option<Arc<Prices>>,
+    /// Planning a call replaces this with the `prices` that it gives, if it gives any.
+    pub price_table: Option<TableUse>,
     /// How long a reservation against the limit stays open.
     pub hold: Option<Micros>,
     pub block: Option<Arc<Schedule>>,
@@ -61,8 +71,13 @@ impl LimitFeatures {
         record: &Record,
         path: &[Arc<Step>],
         rate: &Rate,
+        tables: &Tables,
     ) -> Result<Self, Problem> {
+        let price_table = pricing::read_table_use(record, path, tables)?;
+        let highest = price_table.as_ref().map(|used| used.table.highest.clone());
         Ok(Self {
+            prices: highest.or_else(|| self.prices.clone()),
+            price_table,
             anchor_entry: calendars::anchor_entry(record, path)?,
             fair: fair::read(record, path)?,
             adaptive: adaptive::read(record, rate)?,
@@ -82,7 +97,8 @@ impl LimitFeatures {
 
     /// Describes the features that decide what a call is charged.
     pub fn charging_in_words(&self, rate: &Rate) -> impl Iterator<Item = String> {
-        let prices = self.prices.as_deref().map(pricing::in_words);
+        let prices =
+            self.prices.as_deref().map(|list| pricing::in_words(list, self.price_table.as_ref()));
         [prices, self.hold.and_then(|hold| reservations::in_words(hold, rate))]
             .into_iter()
             .flatten()

@@ -151,6 +151,7 @@ fn is_near_limit(applied: &Applied) -> bool {
 
 fn reason(applied: &Applied, crowded: bool) -> &'static str {
     match applied.limit.rate.algorithm.max_delay() {
+        _ if applied.has_no_price => "no_price",
         _ if applied.reading.blocked_for > 0 && !applied.reading.started_block => "blocked",
         _ if applied.reading.shortage == Some(Shortage::Share) => "over_share",
         _ if applied.reading.shortage == Some(Shortage::Paused) => "paused",

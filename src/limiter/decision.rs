@@ -74,6 +74,8 @@ pub struct Applied<'r> {
     pub refund: bool,
     /// Whether the charge joins the call's reservation, provided that the limit has `hold`.
     pub reserves: bool,
+    /// The limit's price table has no row for the descriptor, so the call does not fit and the budget is not read.
+    pub has_no_price: bool,
     /// The cost has been charged, or will be sent to a store that gave no verdict.
     pub(super) pays: bool,
     pub reading: Reading,
@@ -95,9 +97,9 @@ impl Applied<'_> {
         self.enforced && !self.reading.fits
     }
 
-    /// Whether the reading's figures come from a budget, rather than from a failure answer.
+    /// Whether the reading's figures come from a budget, rather than from a failure answer or a missing price.
     pub fn is_measured(&self) -> bool {
-        !self.degraded
+        !self.degraded && !self.has_no_price
     }
 
     /// A sort key that is greatest for the limit that denies longest, or else for the one with least left.

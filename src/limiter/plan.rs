@@ -275,7 +275,10 @@ impl<'r, 'l> Planner<'r, 'l> {
     /// Labels the last item for usage reports, if its store keeps them. `may_be_stale` says that its limit may
     /// not be the one in force, so that the report keeps the limit that it has.
     fn label_last(&mut self, rule: &Rule, owners: &Owners, may_be_stale: bool) {
-        let applied = self.limits.last().filter(|applied| self.is_reported(&applied.limit));
+        let applied = self
+            .limits
+            .last()
+            .filter(|applied| self.is_reported(&applied.limit) && !applied.has_no_price);
         if let Some((item, applied)) = self.items.last_mut().zip(applied) {
             item.place.label = Some(Arc::new(Label {
                 domain: rule.domain.clone(),

@@ -27,7 +27,7 @@ use super::{
     },
 };
 use crate::{
-    features::{reservations, shadows},
+    features::{pricing::Tables, reservations, shadows},
     proto::MAX_DOMAIN_BYTES,
 };
 
@@ -83,7 +83,7 @@ pub fn domain_of<'r>(document: &'r Record) -> &'r str {
 }
 
 /// Fails with the first error of each broken file. If a domain `lacks_a_file` that could not be parsed, the
-/// named policies that it misses are not reported, so the list may be empty.
+/// named policies and price tables that it misses are not reported, so the list may be empty.
 pub fn compile_documents<'r>(
     documents: impl Iterator<Item = &'r Record<'r>>,
     warnings: Vec<Problem>,
@@ -102,7 +102,7 @@ pub fn compile_documents<'r>(
         {
             failures += 1;
             documents.retain(|document| document.origin.file != problem.origin.file);
-            if !(is_partial && problem.cause.starts_with(limits::NO_POLICY)) {
+            if !(is_partial && problem.cause.starts_with(limits::NOT_IN_DOMAIN)) {
                 errors.push(DomainError { problem, domain: name.to_owned() });
             }
             is_partial = true;
@@ -170,10 +170,12 @@ fn compile_domain(
         }
     }
 
+    let keys = Keys::read(documents)?;
     let mut compiler = Compiler {
         set,
         domain: name.clone(),
-        keys: Keys::read(documents)?,
+        price_tables: Tables::read(documents, &keys)?,
+        keys,
         secrets: Secrets::read(documents)?.into(),
         policies,
         path: Vec::new(),
@@ -253,6 +255,7 @@ struct Compiler<'s, 'r> {
     keys: Keys,
     secrets: Arc<Secrets>,
     policies: HashMap<&'r str, LimitSpec<'r>>,
+    price_tables: Tables,
     path: Vec<Arc<Step>>,
     /// Whether several files may add children under one rule. envoyproxy/ratelimit refuses that.
     joins_parents: bool,

@@ -45,6 +45,8 @@ pub struct UsageQuery {
     /// The window end and the key of the previous page's last row.
     pub after: Option<(Micros, [u8; 16])>,
     pub most: usize,
+    /// The key by whose values each window is split.
+    pub by: Option<String>,
 }
 
 pub struct UsageRow {
@@ -57,6 +59,15 @@ pub struct UsageRow {
     pub limit: u64,
     /// The part of `used` that is still an estimate.
     pub reserved: u64,
+    /// What the charges of the query's `by` values add up to, largest first.
+    pub parts: Vec<UsagePart>,
+}
+
+#[derive(serde::Deserialize)]
+pub struct UsagePart {
+    pub value: String,
+    pub used: i64,
+    pub reserved: i64,
 }
 
 #[async_trait]

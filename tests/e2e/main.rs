@@ -47,6 +47,7 @@ mod packages;
 mod pipelining;
 mod policy_tests;
 mod postgres;
+mod prices;
 mod proxies;
 mod refusals;
 mod regions;

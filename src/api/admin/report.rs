@@ -54,7 +54,7 @@ impl Cursor {
 pub struct Parameters {
     pub domain: String,
     pub name: Option<String>,
-    most: usize,
+    pub most: usize,
     cursor: Cursor,
     others: HashMap<String, String>,
 }

@@ -1,5 +1,6 @@
 //! `/v1/usage`: reports what each owner has used of the fixed windows in a ledger, a page at a time.
 
+use indexmap::IndexSet;
 use serde::{Deserialize, Serialize};
 use tonic::Status;
 
@@ -7,11 +8,15 @@ use super::report::{Parameters, ReportPage, TIME_FORM, invalid, read_timestamp, 
 use crate::{
     api::reply::{self, Reply},
     limiter::{Limiter, owner},
-    store::{UsageQuery, UsageRow, Windows},
+    policy::{PolicySet, suggest},
+    store::{UsagePart, UsageQuery, UsageRow, Windows},
     time::Micros,
 };
 
-#[derive(Serialize, Deserialize)]
+/// Each window of such a page has all its charges read.
+const WINDOWS_IN_PARTS: usize = 100;
+
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Usage {
     pub name: String,
     pub owner: String,
@@ -22,8 +27,25 @@ pub struct Usage {
     pub reserved: u64,
 }
 
+/// What one value of the key `by` has used of a window.
+#[derive(Serialize, Deserialize)]
+pub struct UsageOfValue {
+    pub name: String,
+    pub owner: String,
+    pub start: String,
+    pub end: String,
+    /// None for the rest of the window.
+    pub value: Option<String>,
+    pub used: i64,
+    pub reserved: i64,
+}
+
 pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> {
-    let asked = Parameters::read(limiter, parameters, &["at", "from", "to", "above"])?;
+    let mut asked = Parameters::read(limiter, parameters, &["at", "from", "to", "above", "by"])?;
+    let by = read_by(&asked, &limiter.shared.rules().policy)?;
+    if by.is_some() {
+        asked.most = asked.most.min(WINDOWS_IN_PARTS);
+    }
     let above = asked.get("above", "must be as in 80%", read_percent)?.unwrap_or_default();
     let (windows, warning) = read_windows(&asked)?;
     let query = |after: Option<(Micros, u128)>, most| UsageQuery {
@@ -33,6 +55,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
         above,
         after: after.map(|(ends, key)| (ends, key.to_be_bytes())),
         most,
+        by: by.clone(),
     };
     let filling = asked.fill(
         &limiter.shared.catalog,
@@ -45,13 +68,45 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
         let is_secret = |key: &[u8]| rules.policy.secrets_of(&domain).covers(key);
         let hide =
             |row: UsageRow| UsageRow { owner: owner::without_secrets(row.owner, is_secret), ..row };
-        reply::json(&ReportPage {
-            rows: rows.into_iter().map(hide).map(shown).collect(),
-            next,
-            warning,
-        })
+        let rows = rows.into_iter().map(hide);
+        let Some(by) = by else {
+            return reply::json(&ReportPage { rows: rows.map(shown).collect(), next, warning });
+        };
+        let rows = rows.flat_map(|row| in_parts(row, is_secret(by.as_bytes()))).collect();
+        reply::json(&ReportPage { rows, next, warning })
     })
     .await?
+}
+
+/// A key that no rule has would put everything in the row for the rest.
+fn read_by(asked: &Parameters, policy: &PolicySet) -> Result<Option<String>, Status> {
+    let rules = policy.rules.iter().filter(|rule| *rule.domain == asked.domain);
+    let keys: IndexSet<_> = rules.flat_map(|rule| &*rule.path).map(|step| &*step.key).collect();
+    match asked.get("by", "", |key| Some(key.to_owned()))? {
+        Some(key) if !keys.contains(&*key) => Err(invalid(
+            "by",
+            &format!("must be a key of this domain: {}", suggest(&key, keys.iter().copied())),
+        )),
+        by => Ok(by),
+    }
+}
+
+/// Returns rows that add up to the window.
+fn in_parts(mut row: UsageRow, is_secret: bool) -> Vec<UsageOfValue> {
+    let (parts, window) = (std::mem::take(&mut row.parts), shown(row));
+    let part_of = |value, used, reserved| {
+        let Usage { name, owner, start, end, .. } = window.clone();
+        UsageOfValue { name, owner, start, end, value, used, reserved }
+    };
+    let (mut rows, mut rest) =
+        (Vec::new(), part_of(None, window.used as i64, window.reserved as i64));
+    for UsagePart { value, used, reserved } in parts {
+        (rest.used, rest.reserved) = (rest.used - used, rest.reserved - reserved);
+        let value = if is_secret { owner::digest_of_stored(value.as_bytes()) } else { value };
+        rows.push(part_of(Some(value), used, reserved));
+    }
+    rows.extend((rest.used != 0 || rest.reserved != 0).then_some(rest));
+    rows
 }
 
 fn shown(UsageRow { name, owner, starts, ends, used, limit, reserved, .. }: UsageRow) -> Usage {

@@ -181,9 +181,9 @@ fn read_calls(record: &Record, call: &Field) -> Result<Calls, Problem> {
         _ => span("retry_after")?.map(Wait::For),
     };
     let denied_by = record.text("denied_by").map(str::to_owned);
-    let shortage = record
-        .get("shortage")
-        .map(|field| field.choice(&[("pool", "pool"), ("share", "share"), ("paused", "paused")]));
+    let shortage = record.get("shortage").map(|field| {
+        field.choice(&["pool", "share", "paused", "no_price"].map(|word| (word, word)))
+    });
     let expects_a_denial = denied_by.is_some() || shortage.is_some() || retry_after.is_some();
     Ok(Calls {
         request: read_request(record, call)?,

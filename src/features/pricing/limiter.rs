@@ -1,10 +1,13 @@
-//! Gathers a call's amounts, and refuses or counts those that no limit prices.
+//! Gathers a call's amounts and chooses their prices, and refuses or counts those that no limit prices.
 
-use super::policy::Amounts;
+use super::list::Amounts;
 use crate::{
+    algorithm::{Check, Params},
     limiter::{Applied, Decision, Descriptor, Request, Shared},
-    policy::{Limit, PolicySet},
+    policy::{BudgetKey, FailureAnswer, Limit, PolicySet},
+    store::Item,
     telemetry::shown,
+    time::{HOUR, Micros},
 };
 
 impl Request {
@@ -24,6 +27,31 @@ impl Request {
         }
         amounts
     }
+}
+
+/// Returns the limit with the prices that its table gives this descriptor. None if it has no table, or no such row.
+pub fn choose_prices(
+    limit: &Limit,
+    descriptor: &Descriptor,
+    now: impl FnOnce() -> Micros,
+) -> Option<Limit> {
+    let used = limit.features.price_table.as_ref()?;
+    let prices = used.table.find(&descriptor.entries[usize::from(used.entry)].value, now())?;
+    let mut priced = limit.clone();
+    (priced.features.prices, priced.features.price_table) = (Some(prices.clone()), None);
+    Some(priced)
+}
+
+/// Returns an item that never fits, with or without its store, and that leaves the real budget alone.
+pub fn deny_for_no_price(item: &Item) -> Item {
+    let params = Params { period: HOUR, ..*item.params() }.with_fixed_result(false);
+    let unused = BudgetKey::new([0; 16], item.key.partition);
+    let mut denial = Item {
+        check: Check { params, ..item.check },
+        ..Item::new(item.place.store, unused, params)
+    };
+    denial.handling.on_failure = FailureAnswer::Closed;
+    denial
 }
 
 /// The amounts that these limits would charge for, if none of them takes a descriptor's own cost.

@@ -1,107 +1,98 @@
-//! A `cost` that is a price list: a weight for each named amount of a call.
+//! Reads a limit's price list, or the name of its price table.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+pub mod changes;
+mod tables;
 
-use bytes::Bytes;
+use std::sync::Arc;
 
+pub use self::tables::{TABLE, Tables};
+use super::{
+    list::{Prices, Weights},
+    table::Table,
+    weight::{PLACES, Weight},
+};
 use crate::{
     algorithm::MAX_LIMIT,
-    policy::{Field, Problem, Record},
+    policy::{Field, Problem, Record, SchemaField, Shape, Step, suggest},
 };
 
-/// Weights are in millionths, so that sums are exact.
-const SCALE: u64 = 1_000_000;
-const PLACES: usize = 6;
+pub const KEYS: &[SchemaField] = &[("prices", Shape::Text)];
+
 const MAX_PRICES: usize = 16;
 const MAX_NAME_BYTES: usize = 64;
 
-/// What a call has used, or expects to, by name.
-pub type Amounts = BTreeMap<Bytes, u64>;
-
-/// Names and weights, in order of name.
-#[derive(Debug, PartialEq)]
-pub struct Prices(pub Box<[(Box<str>, u64)]>);
-
-/// Sums the products of weight and amount, and rounds the total up.
-pub fn total_price(priced: impl Iterator<Item = (u64, u64)>) -> u64 {
-    let products = priced.map(|(weight, amount)| u128::from(weight) * u128::from(amount));
-    products.fold(0, u128::saturating_add).div_ceil(SCALE.into()).try_into().unwrap_or(u64::MAX)
+/// A limit's price table, and the position of the entry that picks its rows.
+#[derive(Clone, Debug)]
+pub struct TableUse {
+    pub table: Arc<Table>,
+    pub entry: u8,
 }
 
 /// None unless the limit's `cost` is a price list.
 pub fn read(limit: &Record) -> Result<Option<Arc<Prices>>, Problem> {
-    limit.records("cost").next().map(|list| Prices::read(list).map(Arc::new)).transpose()
+    if let (Some(_), Some(table)) = (limit.get("cost"), limit.get("prices")) {
+        return Err(table.origin.problem("give `cost` or `prices`, not both"));
+    }
+    let Some(list) = limit.records("cost").next() else { return Ok(None) };
+    if list.fields.is_empty() {
+        return Err(wrong_size(list));
+    }
+    Ok(Some(Arc::new(Prices::flat(&read_weights(list)?))))
 }
 
-pub fn in_words(prices: &Prices) -> String {
-    format!("each call costs {prices}")
+pub fn read_table_use(
+    limit: &Record,
+    path: &[Arc<Step>],
+    tables: &Tables,
+) -> Result<Option<TableUse>, Problem> {
+    let Some(field) = limit.get("prices") else { return Ok(None) };
+    let table = tables.named_by(field)?;
+    let entry = path.iter().position(|step| step.key == table.key).ok_or_else(|| {
+        let hint = suggest(&table.key, path.iter().map(|step| &*step.key));
+        let (key, rule) = (&table.key, &path[path.len() - 1].origin);
+        field.origin.problem(format!(
+            "this price table goes by {key:?}, which is not a key of the rule at {rule}: {hint}"
+        ))
+    })?;
+    Ok(Some(TableUse { table, entry: entry as u8 }))
 }
 
-impl Prices {
-    fn read(list: &Record) -> Result<Self, Problem> {
-        if !(1..=MAX_PRICES).contains(&list.fields.len()) {
-            return Err(list.origin.problem(format!("a price list has 1 to {MAX_PRICES} amounts")));
+pub fn in_words(prices: &Prices, table: Option<&TableUse>) -> String {
+    match table.map(|used| &used.table) {
+        Some(table) => {
+            format!("each call is priced by its {} in the table {}", table.key, table.name)
         }
-        let read = |field: &Field| {
-            if !(1..=MAX_NAME_BYTES).contains(&field.key.len()) {
-                let cause = format!("an amount's name has 1 to {MAX_NAME_BYTES} bytes");
-                return Err(field.origin.problem(cause));
-            }
-            let rule = format!("must be from 0 to {MAX_LIMIT}, with up to {PLACES} decimal places");
-            let weight = read_weight(field.text()).ok_or_else(|| field.invalid(&rule))?;
-            Ok(((*field.key).into(), weight))
-        };
-        let mut prices: Vec<_> = list.fields.iter().map(read).collect::<Result<_, _>>()?;
-        prices.sort();
-        Ok(Self(prices.into()))
-    }
-
-    /// Returns each name and weight with its amount, which is 0 if left out.
-    pub fn with<'a>(&'a self, amounts: &'a Amounts) -> impl Iterator<Item = (&'a str, u64, u64)> {
-        let amount = |name: &str| amounts.get(name.as_bytes()).copied().unwrap_or(0);
-        self.0.iter().map(move |(name, weight)| (&**name, *weight, amount(name)))
-    }
-
-    pub fn cost_of(&self, amounts: &Amounts) -> u64 {
-        total_price(self.with(amounts).map(|(_, weight, amount)| (weight, amount)))
-    }
-
-    /// Returns a quantity of the most expensive amount that costs about `cost`.
-    pub fn amounts_costing(&self, cost: u64) -> Amounts {
-        let dearest =
-            self.0.iter().max_by_key(|(_, weight)| *weight).filter(|(_, weight)| *weight > 0);
-        let amount = |(name, weight): &(Box<str>, u64)| {
-            (name.to_string().into(), (cost * SCALE / weight).max(1))
-        };
-        dearest.map(amount).into_iter().collect()
-    }
-
-    pub fn are_all_zero(&self) -> bool {
-        self.0.iter().all(|(_, weight)| *weight == 0)
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(name, _)| &**name)
+        None => format!("each call costs {prices}"),
     }
 }
 
-/// Parses a decimal weight into millionths. It avoids floats, which cannot represent 0.15 exactly.
-fn read_weight(text: &str) -> Option<u64> {
-    let text = text.trim().replace('_', "");
-    let (whole, fraction) = text.split_once('.').unwrap_or((&text, ""));
-    let fraction = fraction.trim_end_matches('0');
-    let digits = format!("{whole}{fraction:0<PLACES$}");
-    let is_sound = fraction.len() <= PLACES && text.contains(|c: char| c.is_ascii_digit());
-    digits.parse().ok().filter(|&weight| is_sound && weight <= MAX_LIMIT * SCALE)
+fn wrong_size(list: &Record) -> Problem {
+    list.origin.problem(format!("a price list has 1 to {MAX_PRICES} amounts"))
 }
 
-/// Formats the list as in "0.15 x input_tokens + 2.5 x output_tokens".
-impl fmt::Display for Prices {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let term = |(name, weight): &(Box<str>, u64)| {
-            let number = format!("{}.{:0PLACES$}", weight / SCALE, weight % SCALE);
-            format!("{} x {name}", number.trim_end_matches('0').trim_end_matches('.'))
-        };
-        f.write_str(&self.0.iter().map(term).collect::<Vec<_>>().join(" + "))
+fn read_name<'f>(field: &'f Field) -> Result<&'f str, Problem> {
+    let cause =
+        || field.origin.problem(format!("an amount's name has 1 to {MAX_NAME_BYTES} bytes"));
+    Some(&*field.key).filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len())).ok_or_else(cause)
+}
+
+fn read_weights(list: &Record) -> Result<Weights, Problem> {
+    if list.fields.len() > MAX_PRICES {
+        return Err(wrong_size(list));
     }
+    let read = |field: &Field| {
+        let invalid = || {
+            field.invalid(&format!(
+                "must be a number from -{MAX_LIMIT} to {MAX_LIMIT}, with up to {PLACES} decimal places"
+            ))
+        };
+        Ok((read_name(field)?.into(), Weight::parse(field.text()).ok_or_else(invalid)?))
+    };
+    let weights: Weights = list.fields.iter().map(read).collect::<Result<_, Problem>>()?;
+    let has = |sign| weights.values().any(|weight| weight.cmp(&Weight::ZERO) == sign);
+    if has(std::cmp::Ordering::Less) && !has(std::cmp::Ordering::Greater) {
+        let cause = "a negative weight is a discount, so it needs a positive one beside it";
+        return Err(list.origin.problem(cause));
+    }
+    Ok(weights)
 }

@@ -1,5 +1,7 @@
 //! Tests of amounts, price lists and the metrics of settles, on memory and Redis.
 
+mod tables;
+
 use std::sync::Arc;
 
 use crate::{

@@ -64,7 +64,10 @@ impl Limiter {
         rules: &Rules,
         request: &Request,
     ) -> Result<Vec<ResetBudget>, Failure> {
-        let (decision, call) = plan::plan(self, rules, request);
+        // Planned as a read, which reaches its budgets even if it has no price.
+        let mut read = request.clone();
+        read.descriptors.iter_mut().for_each(|descriptor| descriptor.cost = 0);
+        let (decision, call) = plan::plan(self, rules, &read);
         let empty = async |index: usize| {
             let before = self.chain.read(&call.items[index]).await;
             self.chain.reset(&call.items[index]).await?;

@@ -144,6 +144,11 @@ impl Limiter {
                 }
                 explained.limits.push(limit);
             }
+            let unpriced =
+                decision.limits_of(matched).iter().filter(|applied| applied.has_no_price);
+            explained.advice.extend(unpriced.map(|applied| {
+                format!("{} has no price for this call, and denies it", applied.limit.public_name)
+            }));
             explained.advice.extend(matched.shadow.map(|(rule, _)| {
                 format!("the shadow rule `{}` matches too, and applies beside this one", rule.label)
             }));
@@ -212,7 +217,7 @@ impl Limiter {
             reading;
         let quota = applied.limit.rate.quota();
         let seconds = |span: Micros| span as f64 / SECOND as f64;
-        limit.state = Some(BudgetState {
+        limit.state = (!applied.has_no_price).then(|| BudgetState {
             limit: adapted_limit.map(Into::into).or(prorated_limit).map_or(quota, u64::from),
             prorated_from: prorated_limit.map(|_| quota),
             ceiling: adapted_limit.map(|_| quota),

@@ -5,8 +5,8 @@ use std::num::NonZeroU16;
 use super::{Found, Planner, Shown};
 use crate::{
     algorithm::{Action, ChargePosition, Check, Demand, MAX_LIMIT, Params, Reading},
-    features::{self, ItemFeatures, calendars},
-    limiter::{Applied, Descriptor, queueing::Ticket},
+    features::{self, ItemFeatures, calendars, pricing},
+    limiter::{Applied, Descriptor, decision::in_force::InForce, queueing::Ticket},
     policy::{Limit, Owners, Rule},
     store::{BudgetId, Handling, Item, Place},
     time::{self, MILLISECOND, Micros},
@@ -28,7 +28,13 @@ impl<'r> Planner<'r, '_> {
         if granted > 0 {
             limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
         }
-        let cost = self.cost_for(&limit, descriptor);
+        let now = || self.limiter.chain.stores.get(store).now();
+        if let Some(priced) = pricing::choose_prices(&limit, descriptor, now) {
+            limit = InForce::changed(priced);
+        }
+        // A read needs no price.
+        let has_no_price = limit.features.price_table.is_some() && descriptor.cost > 0;
+        let cost = if has_no_price { 0 } else { self.cost_for(&limit, descriptor) };
         // A free limit is sent as a zero refund, which reads the budget and passes even if it is spent.
         let action =
             if descriptor.refund || limit.is_free() { Action::Refund } else { limit.charge };
@@ -75,7 +81,7 @@ impl<'r> Planner<'r, '_> {
             descriptor,
             demand.max_wait,
         );
-        self.items.push(item);
+        self.items.push(if has_no_price { pricing::deny_for_no_price(&item) } else { item });
         self.limits.push(Applied {
             headers,
             is_private: limit.features.prices.is_some() && !with_prices,
@@ -83,9 +89,11 @@ impl<'r> Planner<'r, '_> {
             refund: descriptor.refund,
             // Even a zero estimate reserves if all the cost, or a pause, may come with the settle.
             reserves: !descriptor.refund
+                && !has_no_price
                 && (cost > 0
                     || (limit.features.prices.is_some() || limit.features.is_pausable)
                         && descriptor.cost > 0),
+            has_no_price,
             pays: false,
             reading: Reading::FITS,
             read_at: headers.x_ratelimit_epoch.then(|| self.limiter.chain.stores.get(store).now()),

@@ -68,6 +68,7 @@ impl Stage {
             name: None,
             windows: Windows::OpenAt(at),
             above: 0.0,
+            by: None,
             after: None,
             most: 100,
         };
@@ -157,6 +158,7 @@ async fn consecutive_ranges_hold_each_window_once_though_windows_move_between_pa
             name: None,
             windows,
             above: 0.0,
+            by: None,
             after: None,
             most: 1,
         };

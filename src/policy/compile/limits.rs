@@ -17,7 +17,7 @@ use crate::{
 
 pub const MAX_LIMITS_PER_RULE: usize = 16;
 
-pub const NO_POLICY: &str = "this domain has no policy";
+pub const NOT_IN_DOMAIN: &str = "this domain has no";
 
 impl<'r> Compiler<'_, 'r> {
     /// Returns the limits written in the rule, followed by those that it names from `policies`.
@@ -39,7 +39,7 @@ impl<'r> Compiler<'_, 'r> {
             for name in field.texts() {
                 specs.push(self.policies.get(name).cloned().ok_or_else(|| {
                     let hint = suggest(name, self.policies.keys().copied());
-                    field.origin.problem(format!("{NO_POLICY} {name:?}: {hint}"))
+                    field.origin.problem(format!("{NOT_IN_DOMAIN} policy {name:?}: {hint}"))
                 })?);
             }
         }
@@ -77,7 +77,8 @@ impl<'r> Compiler<'_, 'r> {
                     specs[duplicate].record.origin, spec.record.origin
                 )));
             }
-            let features = spec.features.for_rule(spec.record, &self.path, &rate)?;
+            let features =
+                spec.features.for_rule(spec.record, &self.path, &rate, &self.price_tables)?;
             let store = stores::enter(&mut self.set.stores, spec.record)?;
             self.named_budgets.check(spec.record, &rate, store, &features)?;
             let default_name = || {

@@ -1,6 +1,9 @@
 //! Which keys a policy file may hold, and where.
 
-use crate::{features::LimitFeatures, policy::problem::suggest};
+use crate::{
+    features::{LimitFeatures, pricing},
+    policy::problem::suggest,
+};
 
 pub enum Shape {
     /// A scalar, exactly as typed.
@@ -36,6 +39,7 @@ pub static DOCUMENT: Schema = Schema {
         ("refunds", Shape::Text),
         ("keys", Shape::Named(&Shape::Record(&KEY))),
         ("requests", Shape::List(&Shape::Named(&Shape::Text))),
+        ("prices", Shape::Named(&Shape::Record(&pricing::TABLE))),
         ("policies", Shape::Named(&Shape::Record(&LIMIT))),
         ("descriptors", Shape::List(&Shape::Record(&RULE))),
     ],

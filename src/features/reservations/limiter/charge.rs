@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use crate::{
     algorithm::{ChargePosition, Kind, Params},
-    features::{adaptive::Sample, calendars::Calendar, pricing::total_price},
+    features::{adaptive::Sample, calendars::Calendar},
     limiter::Decision,
     policy::BudgetKey,
-    proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredPrice, StoredSettle},
+    proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredSettle},
     store::{Item, Label, Receipt, StoreId},
     time::Micros,
 };
@@ -26,9 +26,7 @@ impl StoredSettle {
         if charge.prices.is_empty() {
             return self.cost.unwrap_or(charge.estimate);
         }
-        total_price(charge.prices.iter().map(|StoredPrice { name, weight, estimate }| {
-            (*weight, *self.amounts.get(name).unwrap_or(estimate))
-        }))
+        charge.price_of(|name| self.amounts.get(name).copied()).unwrap_or(charge.estimate)
     }
 }
 
@@ -38,18 +36,11 @@ impl StoredCharge {
         let (applied, params) = (&decision.limits[index], item.params());
         let limit = &*applied.limit;
         let descriptor = decision.descriptor_of(index);
-        let prices = limit.features.prices.iter().flat_map(|prices| prices.with(&decision.amounts));
-        let price = |(name, weight, estimate): (&str, _, _)| StoredPrice {
-            name: name.into(),
-            weight,
-            estimate,
-        };
         let name = limit.features.prices.as_ref().map(|_| limit.public_name.to_string());
         let mut charge = Self {
             hold: limit.features.hold.unwrap_or(0),
             calendar: limit.features.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
             anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
-            prices: prices.map(price).collect(),
             rule: decision.descriptors[descriptor].rule_of(index).map_or(0, |rule| rule.tag),
             descriptor: descriptor as u32,
             name: name.unwrap_or_default(),
@@ -59,6 +50,9 @@ impl StoredCharge {
             ..Self::default()
         }
         .with_item(item);
+        if let Some(prices) = &limit.features.prices {
+            charge = charge.with_prices(prices, &decision.amounts);
+        }
         if let Some(pool) = &mut charge.pool {
             pool.overload_statuses = limit.features.overload_statuses.to_vec();
         }

@@ -156,6 +156,7 @@ async fn the_charges_and_adjustments_of_each_window_add_up_to_what_it_has_used()
         name: None,
         windows,
         above: 0.0,
+        by: None,
         after: None,
         most: 5_000,
     };

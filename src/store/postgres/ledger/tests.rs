@@ -117,6 +117,7 @@ async fn a_page_of_usage_costs_the_same_after_any_history() {
         name: None,
         windows,
         above: 0.0,
+        by: None,
         after: None,
         most: PAGE,
     };

@@ -39,20 +39,48 @@ macro_rules! windows {
 }
 
 /// A window keeps its place in this order when it moves from `budgets` to `ended_windows`.
-const PAGE: &str = concat!(
-    "SELECT *, ",
-    reserved!(),
-    " AS reserved FROM (",
-    windows!("budgets", "label <> 0 AND hashtextextended(domain, 0) = hashtextextended($1, 0)"),
-    " UNION ALL ",
-    windows!("ended_windows", "hashtextextended(domain, 0) = hashtextextended($1, 0)"),
-    " ORDER BY ends, key LIMIT $8) AS windows ORDER BY ends, key"
+macro_rules! page {
+    ($parts:expr) => {
+        concat!(
+            "SELECT *, ",
+            reserved!(),
+            " AS reserved, ",
+            $parts,
+            " AS parts FROM (",
+            windows!(
+                "budgets",
+                "label <> 0 AND hashtextextended(domain, 0) = hashtextextended($1, 0)"
+            ),
+            " UNION ALL ",
+            windows!("ended_windows", "hashtextextended(domain, 0) = hashtextextended($1, 0)"),
+            " ORDER BY ends, key LIMIT $8) AS windows ORDER BY ends, key"
+        )
+    };
+}
+
+const PAGE: &str = page!("NULL::text");
+
+/// A window and its charges are read in one statement, so that they agree.
+const PAGE_IN_PARTS: &str = page!(
+    "(SELECT json_agg(part)::text FROM (
+        SELECT entry->>'value' AS value, sum(cost)::bigint AS used,
+            coalesce(sum(cost) FILTER (WHERE state = 'reserved' AND listed_at > coalesce(
+                (SELECT at FROM resets WHERE budget = windows.key AND window_end = windows.ends), 0
+            )), 0)::bigint AS reserved
+        FROM charge_rows AS charge, LATERAL (
+            SELECT entry FROM json_array_elements(entries) AS entry WHERE entry->>'key' = $9 LIMIT 1
+        ) AS found
+        WHERE hashtextextended(charge.owner, hashtextextended(charge.domain, 0))
+                = hashtextextended(windows.owner, hashtextextended($1, 0))
+            AND budget = windows.key AND window_end = windows.ends AND reason IS NULL
+        GROUP BY 1 HAVING sum(cost) <> 0 ORDER BY 2 DESC, 1 LIMIT 1000
+    ) AS part)"
 );
 
 const FIRST_ENDING_AFTER: &str = concat!(
     "SELECT *, ",
     reserved!(),
-    " AS reserved FROM (
+    " AS reserved, NULL::text AS parts FROM (
         SELECT key, name, owner, starts, ends, used, allowance FROM budgets
         WHERE key = $1 AND ends > $2 AND label <> 0
         UNION ALL
@@ -68,7 +96,7 @@ pub fn page(query: UsageQuery) -> Statement {
         Windows::Ended { after, by } => (after, Some(by), None),
     };
     let (ends, key) = query.after.unwrap_or_default().max((ends_after, [u8::MAX; 16]));
-    Statement::new(PAGE)
+    let page = Statement::new(if query.by.is_some() { PAGE_IN_PARTS } else { PAGE })
         .with(query.domain)
         .with(query.name)
         .with(signed(ends))
@@ -76,7 +104,8 @@ pub fn page(query: UsageQuery) -> Statement {
         .with(ends_by.map(signed))
         .with(open_at.map(signed))
         .with(query.above)
-        .with(query.most as i64)
+        .with(query.most as i64);
+    query.by.into_iter().fold(page, Statement::with)
 }
 
 pub fn first_ending_after(key: [u8; 16], time: u64) -> Statement {
@@ -93,5 +122,6 @@ pub fn read(row: &Row) -> Result<UsageRow> {
         used: unsigned(row, "used")?,
         limit: unsigned(row, "allowance")?,
         reserved: unsigned(row, "reserved")?,
+        parts: serde_json::from_str(row.try_get::<_, Option<&str>>("parts")?.unwrap_or("[]"))?,
     })
 }
