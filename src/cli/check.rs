@@ -93,6 +93,9 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
         }
         (true, ..) => "allowed".to_owned(),
         (false, Some(retry), _) => format!("denied: retry in {}", seconds(retry)),
+        (false, None, _) if answer.limits.iter().any(|limit| limit.shortage == "no_price") => {
+            "denied: this call has no price".to_owned()
+        }
         (false, None, _) => "denied: this cost never fits".to_owned(),
     };
     text += if answer.degraded { " (degraded: the store gave no verdict)\n" } else { "\n" };

@@ -91,5 +91,6 @@ fn row(model: &str, tier: &litellm::Tier) -> String {
     let weights: Vec<_> =
         tier.weights.iter().map(|(name, weight)| format!("{name}: {weight}")).collect();
     let (model, above, weights) = (json!(model), above.unwrap_or_default(), weights.join(", "));
-    format!("      - {{ value: {model}, {above}cost: {{ {weights} }} }}\n")
+    let from = tier.from.map(|from| format!("from: \"{from}\", ")).unwrap_or_default();
+    format!("      - {{ value: {model}, {from}{above}cost: {{ {weights} }} }}\n")
 }

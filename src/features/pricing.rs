@@ -23,7 +23,8 @@ pub use self::{
     },
     list::{Amounts, Prices},
     policy::{
-        KEYS, TABLE, TableUse, Tables, changes::changed_prices, in_words, read, read_table_use,
+        KEYS, MAX_THRESHOLDS, TABLE, TableUse, Tables, changes::changed_prices, in_words, read,
+        read_table_use,
     },
     weight::{PLACES, Weight},
 };

@@ -39,7 +39,13 @@ pub fn caller<'n>(
     rule: &Rule,
     name: impl Fn(&str) -> Option<&'n str>,
 ) -> Option<Vec<Entry>> {
-    let entries: Vec<_> = rule.path.iter().map(|step| entry(step, name(&step.key))).collect();
+    let tables = || rule.limits.iter().filter_map(|limit| limit.features.price_table.as_ref());
+    let priced = |key: &str| tables().find(|used| *used.table.key == *key)?.table.first_value();
+    let entries: Vec<_> = rule
+        .path
+        .iter()
+        .map(|step| entry(step, name(&step.key).or_else(|| priced(&step.key))))
+        .collect();
     let reached =
         policy.domain(rule.domain.as_bytes()).and_then(|domain| policy.find(domain, &entries));
     if reached.is_none_or(|found| found.id != rule.id) {

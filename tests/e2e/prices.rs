@@ -51,6 +51,15 @@ fn models() -> Json {
         "=small: \"1\"": { "input_cost_per_token": 1.0000000000000002e-07, "output_cost_per_token": 4e-07 },
         "local": { "input_cost_per_token": 0.0, "output_cost_per_token": 0.0 },
         "by-the-second": { "input_cost_per_token": 0.0, "input_cost_per_second": 0.0001 },
+        "pictures": { "input_cost_per_token": 5e-06, "output_cost_per_image_token": 4e-05 },
+        "was-free": {
+            "input_cost_per_token": 0.0, "output_cost_per_token": 0.0, "fedramp_uplift_multiplier": 1.1,
+            "scheduled_pricing": [
+                { "effective_at": "2199-01-01T00:00:00Z", "input_cost_per_token": 1.0 },
+                { "effective_at": "2026-02-01T08:00:00Z", "output_cost_per_token": 5e-07 },
+                { "effective_at": "2026-01-01T00:00:00Z", "input_cost_per_token": 1.5e-07 },
+            ],
+        },
         "in-ranges": { "tiered_pricing": [{ "range": [0, 1000], "input_cost_per_token": 1e-06 }] },
     })
 }
@@ -70,6 +79,8 @@ fn an_imported_table_bills_each_model_and_the_report_splits_by_it() {
     for expected in [
         "by the token: 1 model, such as by-the-second",
         "in-ranges",
+        "text tokens: 1 model, such as pictures",
+        "`fedramp_uplift_multiplier` is not charged",
         "`input_cost_per_token_batches` is not charged",
     ] {
         assert!(warnings.contains(expected), "{warnings}");
@@ -116,6 +127,10 @@ fn an_imported_table_bills_each_model_and_the_report_splits_by_it() {
     server
         .manage("adjust test org=acme --name spend --amount -40 --id 1 --reason goodwill")
         .unwrap();
+    let scheduled = server.manage("explain test org=acme,model=was-free").unwrap();
+    assert!(scheduled.contains("costs 0.15 x input_tokens + 0.5 x output_tokens"), "{scheduled}");
+    let of_owner = server.manage("explain test org=acme --name spend").unwrap();
+    assert!(of_owner.contains("allowed") && of_owner.contains("898704335"), "{of_owner}");
     let csv = server.manage("usage test --by model --csv").unwrap();
     let rows: Vec<_> =
         csv.lines().skip(1).map(|line| line.splitn(5, ',').last().unwrap()).collect();
@@ -126,6 +141,17 @@ fn an_imported_table_bills_each_model_and_the_report_splits_by_it() {
     );
     assert!(server.manage("usage test").unwrap().contains(" 1295665 "));
     assert!(server.manage("usage test --by modle").unwrap_err().contains("model"));
+
+    // A refund can take `used` below what is reserved.
+    let mut refund = check_body("test", "org=acme,model=big");
+    refund["descriptors"][0]["refund"] = true.into();
+    refund["amounts"] = json!({ "output_tokens": 84_000 });
+    assert_eq!(server.post("/v1/check", refund).status, 200);
+    let csv = server.manage("usage test --by model --csv").unwrap();
+    assert!(csv.contains("\"big\",35565,35565\n") && csv.ends_with("\"\",-40,0\n"), "{csv}");
+
+    let (_, report, _) = run(&files, "simulate --config . --scenario steady --json");
+    assert!(report.contains("\"denied\":0"), "{report}");
 }
 
 #[test]

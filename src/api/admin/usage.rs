@@ -105,7 +105,9 @@ fn in_parts(mut row: UsageRow, is_secret: bool) -> Vec<UsageOfValue> {
         let value = if is_secret { owner::digest_of_stored(value.as_bytes()) } else { value };
         rows.push(part_of(Some(value), used, reserved));
     }
-    rows.extend((rest.used != 0 || rest.reserved != 0).then_some(rest));
+    rows.extend((rest.used != 0).then_some(rest));
+    // As in a whole window, a refund may have taken back some of what is reserved.
+    rows.iter_mut().for_each(|row| row.reserved = row.reserved.min(row.used).max(0));
     rows
 }
 

@@ -5,7 +5,7 @@ mod tables;
 
 use std::sync::Arc;
 
-pub use self::tables::{TABLE, Tables};
+pub use self::tables::{MAX_THRESHOLDS, TABLE, Tables};
 use super::{
     list::{Prices, Weights},
     table::Table,

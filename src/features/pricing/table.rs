@@ -34,6 +34,11 @@ impl Table {
         Self { name: name.into(), key: key.into(), rows, highest, digest: hasher.finalize() }
     }
 
+    /// A value that has a row, for made-up traffic.
+    pub fn first_value(&self) -> Option<&str> {
+        str::from_utf8(self.rows.keys().find(|value| !value.is_empty())?).ok()
+    }
+
     /// A value whose own rows have not begun yet is treated as one with none.
     pub fn find(&self, value: &[u8], now: Micros) -> Option<&Arc<Prices>> {
         let in_force = |value: &[u8]| Some(self.rows.get(value)?.range(..=now).next_back()?.1);

@@ -39,7 +39,10 @@ impl<'r> Planner<'r, '_> {
             true => overrides.of_owner(store, keys),
             false => overrides.find(store, keys),
         };
-        let descriptor = Descriptor { entries: target.descriptor(), ..*asked };
+        // An owner need not say which row of a price table applies, so its budget is only read.
+        let lacks_price = target.is_owner && limit.features.price_table.is_some();
+        let cost = if lacks_price { 0 } else { asked.cost };
+        let descriptor = Descriptor { entries: target.descriptor(), cost, ..*asked };
         let owners = Owners::new(&rule.domain, &descriptor.entries, &rule.path);
         self.add(
             Found::new(target.budget(), limit, numbers),

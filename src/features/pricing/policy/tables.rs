@@ -21,7 +21,7 @@ use crate::{
 /// As many as a call can bring.
 const MAX_AMOUNTS: usize = 64;
 /// A reservation stores every tier of its prices.
-const MAX_THRESHOLDS: usize = 8;
+pub const MAX_THRESHOLDS: usize = 8;
 
 pub static TABLE: Schema = Schema {
     what: "a price table",
