@@ -161,7 +161,8 @@ fn a_cut_link_gives_the_failure_answer() {
         cut.link.point_at(Some(world.store.port));
         await_store(1.0);
         eventually("it overdraws again", || {
-            answer_in_time(cut, "new");
+            // Until the next heartbeat, a call waits for the store almost to its deadline.
+            cut.status("new");
             (cut.decisions("allowed") > 0).then_some(())
         });
     }
