@@ -76,6 +76,10 @@ impl<'a> Parsed<'a> {
 /// A document, with the file that it is from.
 type Part<'p> = (&'p Parsed<'p>, &'p Record<'p>);
 
+fn domains_held_by(broken: &[BrokenFile]) -> BTreeSet<String> {
+    broken.iter().flat_map(|file| file.domains.clone()).collect()
+}
+
 fn have_one_name(one: &str, other: &str) -> bool {
     Path::new(one).file_name() == Path::new(other).file_name()
 }
@@ -95,8 +99,7 @@ impl Directory<'_> {
         let mut held = BTreeSet::new();
         loop {
             let earlier = self.earlier_files(&held);
-            let lacks_a_file: BTreeSet<_> =
-                broken.iter().flat_map(|file| file.domains.clone()).collect();
+            let lacks_a_file = domains_held_by(broken);
             let errors = match self.compile_round(&parsed, &earlier, &held, &lacks_a_file) {
                 Ok(compiled) if held == lacks_a_file => return Some(compiled),
                 Ok(_) => Vec::new(),
@@ -110,8 +113,7 @@ impl Directory<'_> {
                     .filter(|name| !name.is_empty());
                 broken.push(self.broken_file(problem.clone(), named.collect()));
             }
-            let to_hold: BTreeSet<_> =
-                broken.iter().flat_map(|file| file.domains.clone()).collect();
+            let to_hold = domains_held_by(broken);
             if to_hold == held || broken.len() >= MAX_ERRORS {
                 return None;
             }

@@ -54,6 +54,20 @@ impl Table {
     fn with<T>(&self, item: &Item, edit: impl FnOnce(&mut Lease) -> Option<T>) -> Option<T> {
         self.shard(item).edit_if_any(|leases| edit(leases.get_mut(&item.budget())?))
     }
+
+    /// Like [`Self::with`], but starts a lease if there is none and the table has room.
+    fn with_started<T>(
+        &self,
+        item: &Item,
+        edit: impl FnOnce(&mut Lease) -> Option<T>,
+    ) -> Option<T> {
+        self.shard(item).edit(|leases| {
+            if leases.len() >= LEASES / SHARDS && !leases.contains_key(&item.budget()) {
+                return None;
+            }
+            edit(leases.entry(item.budget()).or_insert_with(|| Lease::new(item)))
+        })
+    }
 }
 
 /// All that a call asks of one leased budget. A lease covers the whole of it or none, since the
@@ -261,15 +275,11 @@ impl Leases {
             None if outcome.reading.charged => Some(outcome.reading.remaining),
             _ => return,
         };
-        self.table.shard(item).edit(|leases| {
-            if leases.len() >= LEASES / SHARDS && !leases.contains_key(&item.budget()) {
-                return;
-            }
-            let lease = leases.entry(item.budget()).or_insert_with(|| Lease::new(item));
-            if lease.is_for(item) {
+        self.table.with_started(item, |lease| {
+            lease.is_for(item).then(|| {
                 lease.bypassed(left_in_store, self.table.clock.now());
                 self.top_up(lease, item);
-            }
+            })
         });
     }
 

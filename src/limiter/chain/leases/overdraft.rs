@@ -12,11 +12,10 @@ use std::{sync::Arc, time::Duration};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
-use super::{Demand, LEASES, Lease, Leases};
+use super::{Demand, Lease, Leases};
 use crate::{
     algorithm::{ChargePosition, Reading, Wait},
     policy::FailureAnswer,
-    sharded::SHARDS,
     store::{Basis, BudgetId, Cause, Handling, Item, Outcome},
     time::{self, Instant, Micros, SECOND},
 };
@@ -151,11 +150,7 @@ impl Leases {
     fn overdraw(&self, demand: &Demand) -> Option<Reading> {
         let (item, now) = (demand.first, self.table.clock.now());
         self.table.overdrawn.allows(item, now).then_some(())?;
-        let remaining = self.table.shard(item).edit(|leases| {
-            if leases.len() >= LEASES / SHARDS && !leases.contains_key(&item.budget()) {
-                return None;
-            }
-            let lease = leases.entry(item.budget()).or_insert_with(|| Lease::new(item));
+        let remaining = self.table.with_started(item, |lease| {
             // The limit has changed. What the old lease holds goes back once it has nothing in flight.
             if !lease.is_for(item) {
                 lease.top_up.is_none().then_some(())?;
