@@ -251,3 +251,18 @@ fn a_pooler_that_requires_tls_gets_it_and_any_lasting_refusal_is_unready() {
         assert_eq!(state, (200, 0.0), "{}", server.process.log());
     }
 }
+
+#[test]
+fn a_server_key_that_only_psql_can_use_does_not_lead_to_plain_text() {
+    let (postgres, folder) = (Postgres::start(), TempDir::new().unwrap());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-521 -nodes \
+                   -subj /CN=localhost -keyout key -out cert";
+    let made = output_of(Command::new("openssl").args(request.split(' ')).current_dir(&folder));
+    assert!(made.status.success(), "{made:?}");
+    let file = |name: &str| folder.path().join(name).display().to_string();
+    postgres.serve_tls(&file("cert"), &file("key"));
+    let text = format!("postgres://postgres@localhost:{}", postgres.port);
+    assert_eq!(by_psql(&text, &[]), "postgres|postgres|t");
+    let refusal = by_penstock(&text, &[], &[&postgres]).unwrap_err();
+    assert!(refusal.contains("a key other than P-521"), "{refusal}");
+}

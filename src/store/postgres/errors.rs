@@ -96,6 +96,18 @@ fn of_database(error: &anyhow::Error) -> Option<&DbError> {
     error.downcast_ref::<tokio_postgres::Error>()?.as_db_error()
 }
 
+fn of_tls(error: &anyhow::Error) -> Option<&rustls::Error> {
+    error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref()?.downcast_ref())
+}
+
+/// Whether the server offers TLS, but has no algorithm in common with Penstock.
+pub fn is_algorithm_mismatch(error: &anyhow::Error) -> bool {
+    matches!(
+        of_tls(error),
+        Some(rustls::Error::AlertReceived(rustls::AlertDescription::HandshakeFailure))
+    )
+}
+
 /// Describes an error without the database's detail text, which may quote a row.
 pub fn describe(error: &anyhow::Error) -> String {
     of_database(error).map_or_else(|| format!("{error:#}"), |error| error.message().to_owned())
@@ -129,11 +141,7 @@ fn is_temporary(error: &anyhow::Error) -> bool {
 fn advice(error: &anyhow::Error) -> &'static str {
     let text = describe(error);
     let says = |words: &[&str]| words.iter().any(|words| text.contains(words));
-    let mut of_io = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>()?.get_ref());
-    match (
-        of_io.find_map(|cause| cause.downcast_ref()),
-        of_database(error).map(|error| &error.code().code()[..2]),
-    ) {
+    match (of_tls(error), of_database(error).map(|error| &error.code().code()[..2])) {
         _ if says(&[tls::VERSION_1.0]) => tls::VERSION_1.1,
         (Some(rustls::Error::InvalidCertificate(Revoked | Expired | ExpiredContext { .. })), _) => {
             "give the server a new certificate"

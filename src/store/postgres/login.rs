@@ -78,12 +78,14 @@ pub async fn log_in(
                     Err(error) => error,
                 };
                 let remedy = errors::remedy(&error);
+                // libpq has more algorithms, so going on without TLS would expose what it encrypts.
+                let needs_tls = errors::is_algorithm_mismatch(&error);
                 failures.push((host, error));
                 match remedy {
                     Some(errors::PRIMARY) => standbys.push(way),
                     // The server may take the other mode.
-                    Some(_) => continue,
-                    None => {}
+                    Some(_) if !needs_tls => continue,
+                    _ => {}
                 }
                 break;
             }
