@@ -216,7 +216,14 @@ paths:
                 type: object
                 required: [rows, next]
                 properties:
-                  rows: { type: array, items: { type: object, required: [name, owner, start, end, used, reserved] } }
+                  rows:
+                    type: array
+                    items:
+                      type: object
+                      required: [name, owner, start, end, used, reserved]
+                      properties:
+                        creditUsed: { type: integer, description: "The part of `used` that credit has paid for" }
+                        credit: { type: integer, description: The credit that the budget has left now }
                   next: &text_or_null { type: [string, "null"] }
                   warning: { type: string, description: Says that `to` is in the future }
         default: *problem
@@ -262,10 +269,49 @@ paths:
                         reason: *text_or_null
                   next: *text_or_null
         default: *problem
+  /v1/credits:
+    servers: *admin
+    get:
+      summary: A page of the grants of credit, oldest first
+      security: *token
+      parameters:
+        - { name: domain, in: query, required: true, schema: *text, example: billing }
+        - { name: name, in: query, description: Only this limit, schema: *text }
+        - { name: owner, in: query, description: As a usage row has it, schema: *text }
+        - *most
+        - *cursor
+      responses:
+        "200":
+          description: The page
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [rows, next]
+                properties:
+                  rows:
+                    type: array
+                    items:
+                      type: object
+                      additionalProperties: false
+                      required: [at, name, owner, id, amount, spent, expired, left, expires, takenBack]
+                      properties:
+                        at: *text
+                        name: *text
+                        owner: *text
+                        id: *text
+                        amount: { type: integer, description: "The sum of `spent`, `expired` and `left`" }
+                        spent: { type: integer }
+                        expired: { type: integer, description: Includes what was taken back }
+                        left: { type: integer }
+                        expires: *text_or_null
+                        takenBack: *flag
+                  next: *text_or_null
+        default: *problem
   /v1/grants:
     servers: *admin
     post: &grant
-      summary: Adds to one fixed window's allowance until it ends
+      summary: Adds to one fixed window's allowance until it ends, or gives its budget credit
       security: *token
       requestBody:
         required: true
@@ -274,7 +320,14 @@ paths:
             schema:
               type: object
               required: [domain]
-              properties: { domain: *text, entries: &entry_list { $ref: "#/components/schemas/Entries" }, name: *text, amount: *count, id: *text, reason: *text }
+              properties:
+                domain: *text
+                entries: &entry_list { $ref: "#/components/schemas/Entries" }
+                name: *text
+                amount: *count
+                id: *text
+                reason: *text
+                expires: { type: string, description: "Makes it credit: never, a date or an RFC 3339 time" }
             example: { domain: api, entries: *entries, name: daily, amount: 1000, id: order-1 }
       responses:
         "200":
@@ -284,7 +337,7 @@ paths:
               schema:
                 type: object
                 additionalProperties: false
-                properties: { id: *text, changed: *flag, amount: *count, expires: *text, limit: *count }
+                properties: { id: *text, changed: *flag, amount: *count, expires: *text, limit: *count, credit: *count }
         default: *problem
     delete: { <<: *grant, summary: Takes the grant with this id back }
   /v1/adjustments:
@@ -424,6 +477,7 @@ components:
         limit: *count
         used: *count
         remaining: *count
+        credit: *count
         resetAfter: *duration
         retryAfter: *duration
         blocked: *flag
@@ -473,9 +527,11 @@ components:
                   required: [name, algorithm, words, overridden, state, storeError]
                   properties:
                     overriddenForOwner: { type: boolean, description: The override covers every call on the budget }
+                    noPrice: { type: boolean, description: The limit's price table has no row for the call }
                     state:
                       type: [object, "null"]
                       properties:
+                        credit: { type: integer, description: The credit that the budget has left }
                         proratedFrom: { type: integer, description: "In the short window after a new billing date, the limit of a whole one" }
     Top:
       type: object

@@ -6,7 +6,8 @@
 
 mod any_state;
 mod capabilities;
-pub mod decision;
+pub mod credit_room;
+mod decision;
 mod demand;
 pub mod kind;
 mod list;
@@ -30,6 +31,7 @@ mod tests;
 pub use self::{decision::decide_with, proration::Proration};
 
 pub use any_state::AnyState;
+pub use credit_room::CreditRoom;
 pub use decision::{Check, Reading, Readings, Shortage, admits, decide, retry_time};
 pub use demand::Demand;
 pub use kind::Kind;

@@ -24,8 +24,8 @@ mod tests;
 
 pub use self::{
     admin::{
-        AdminApi, AdminAuth, Charge, LARGEST_PAGE, ReportPage, Usage, UsageOfValue, explain,
-        sort_overrides,
+        AdminApi, AdminAuth, Charge, Credit, LARGEST_PAGE, ReportPage, Usage, UsageOfValue,
+        explain, shown_time, sort_overrides,
     },
     direct::read_entries,
     envoy::{DecidedCall, ResponseHook},

@@ -5,6 +5,7 @@ mod admin_client;
 mod charges;
 mod check;
 mod credentials;
+mod credits;
 mod descriptors;
 mod explain;
 mod grant;
@@ -59,8 +60,10 @@ enum Command {
     Charges(charges::Flags),
     /// Correct what one of those windows has used
     Adjust(adjust::Flags),
-    /// Add to one budget's limit until its window ends
+    /// Add to one budget's limit until its window ends, or give it credit that lasts longer
     Grant(grant::Flags),
+    /// List the grants of credit, and what is spent, expired and left of each
+    Credits(credits::Flags),
     /// Make a price table
     #[command(subcommand)]
     Prices(prices::Command),
@@ -121,6 +124,7 @@ fn execute(command: Command) -> Result<ExitCode> {
         Command::Charges(flags) => charges::run(flags)?,
         Command::Adjust(flags) => adjust::run(flags)?,
         Command::Grant(flags) => grant::run(flags)?,
+        Command::Credits(flags) => credits::run(flags)?,
         Command::Prices(command) => prices::run(command)?,
         Command::Reset(flags) => manage::reset(flags)?,
         Command::Override(flags) => manage::manage_override(flags)?,

@@ -9,6 +9,7 @@
 //! | `policy` | Its YAML keys, and how they are read and checked. |
 //! | `store`, `memory`, `redis`, `postgres` | What a store does and keeps for it. |
 //! | `limiter` | Its part in planning, answering and counting a call. |
+//! | `server` | What it runs in the background. |
 //!
 //! The files directly under `features/` with those names combine all the features for one layer, so that the
 //! layer need not know each one. [`compatibility`] says which features, algorithms and stores go together.
@@ -17,9 +18,11 @@ pub mod adaptive;
 pub mod blocks;
 pub mod calendars;
 pub mod compatibility;
+pub mod credit;
 pub mod fair;
 mod limiter;
 mod memory;
+pub mod notify;
 pub mod overrides;
 pub mod pauses;
 mod policy;

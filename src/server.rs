@@ -49,6 +49,7 @@ use crate::{
     access::Access,
     api::{AdminAuth, Readiness},
     background::Maintenance,
+    features::notify,
     fleet::Fleet,
     limiter::{Limiter, Shared},
     store::{Catalog, MemoryStore},
@@ -216,6 +217,12 @@ fn build_shared(settings: &mut Settings) -> Result<Arc<Shared>> {
         settings.background_tasks.push(Box::new(|stop| Box::pin(otlp.export(finished, stop))));
     }
     let shared = Arc::new(shared);
+    if let Some(notify) = settings.notify.take() {
+        let shared = shared.clone();
+        settings
+            .background_tasks
+            .push(Box::new(|stop| Box::pin(notify::server::run(notify, shared, stop))));
+    }
     match &settings.policy {
         PolicySource::Files(files) => {
             reload::follow_policy(files.clone(), settings.compile, shared.clone())?

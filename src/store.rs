@@ -47,7 +47,10 @@ pub use self::{
 };
 use crate::{
     algorithm::Kind,
-    features::{overrides::OverrideStore, reservations::LegacyReservations},
+    features::{
+        credit::CreditStore, notify::EventQueue, overrides::OverrideStore,
+        reservations::LegacyReservations,
+    },
     policy::BudgetKey,
     time::{Instant, Micros},
 };
@@ -78,6 +81,15 @@ pub trait Backend: Send + Sync {
 
     /// Returns the ledger, if the store keeps ended windows and lists charges. Its items carry a [`Label`].
     fn ledger(&self) -> Option<&dyn Ledger> {
+        None
+    }
+
+    fn credit(&self) -> Option<&dyn CreditStore> {
+        None
+    }
+
+    /// Returns the queue of events, if the store records those that a [`Label`]'s `notify` asks for.
+    fn events(&self) -> Option<&dyn EventQueue> {
         None
     }
 

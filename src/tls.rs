@@ -156,6 +156,13 @@ impl ClientTls {
         })
     }
 
+    /// For a client that needs a configuration, but will make no TLS connection.
+    pub fn trusting_nobody() -> Result<ClientConfig> {
+        let builder = ClientConfig::builder_with_provider(provider());
+        let builder = builder.with_safe_default_protocol_versions()?;
+        Ok(builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth())
+    }
+
     fn verifier(&self) -> Result<Arc<dyn ServerCertVerifier>> {
         if self.checks == Checks::Nothing {
             return Ok(Arc::new(AnyServer(provider().signature_verification_algorithms)));

@@ -10,6 +10,10 @@ use crate::{
 const WINDOW: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d";
 const LEASED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, lease: 10000";
 const RESERVED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, hold: 1h";
+/// Every call but a budget's first draws on its credit.
+const TOPPED_UP: &str = "algorithm: fixed_window, limit: 1, per: 365d, notify: [80%, 100%]";
+const TOPPED_UP_RESERVED: &str =
+    "algorithm: fixed_window, limit: 1, per: 365d, notify: [80%, 100%], hold: 1h";
 const BLOCKING: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, block: 1h";
 const BUCKET: &str = "algorithm: token_bucket, limit: 1000000000, per: 1h";
 const FAIR: &str = "algorithm: token_bucket, limit: 1000000000, per: 365d, fair: user";
@@ -73,6 +77,8 @@ pub struct Scenario {
     pub prefill: u64,
     /// The cost of one early call. A fair bucket does its sums only once it is half empty.
     pub first_cost: u32,
+    /// Each budget is granted ample credit beforehand.
+    pub has_credit: bool,
     pub flags: &'static [&'static str],
     /// The server has a callers file, and each call sends [`TOKEN`].
     pub authorises: bool,
@@ -102,6 +108,7 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         exact_rules: 0,
         prefill: 0,
         first_cost: 0,
+        has_credit: false,
         flags: &[],
         authorises: false,
         for_peers: true,
@@ -113,6 +120,13 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
     let variation = |name| Scenario { against: Some(spread.name), ..own(name) };
     let billed =
         |name| Scenario { store: Store::Postgres, limit: RESERVED, settles: true, ..own(name) };
+    let on_credit = |name, limit, against| Scenario {
+        store: Store::Postgres,
+        limit,
+        has_credit: true,
+        against: Some(against),
+        ..own(name)
+    };
     let slow = Pace::Fixed(2_000.0);
     let mesh = Scenario {
         name: "mesh",
@@ -250,6 +264,12 @@ pub fn all(busy_rate: f64) -> Vec<Scenario> {
         },
         Scenario { values: 1, ..billed("postgres-settle-hot") },
         billed("postgres-settle-100k"),
+        Scenario { values: 1, ..on_credit("postgres-credit-hot", TOPPED_UP, "postgres-hot") },
+        on_credit("postgres-credit-100k", TOPPED_UP, "postgres-100k"),
+        Scenario {
+            settles: true,
+            ..on_credit("postgres-credit-settle-100k", TOPPED_UP_RESERVED, "postgres-settle-100k")
+        },
         Scenario {
             pace: Pace::Closed(1),
             callers: Callers::Direct(1),

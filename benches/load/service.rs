@@ -8,11 +8,13 @@ use std::{
     thread,
 };
 
+use serde_json::json;
 use tempfile::TempDir;
 
 use crate::{
     scenarios::{Scenario, Store, TOKEN},
     support::{
+        client,
         drop_in::{DropIn, Launch},
         penstock::{self, Penstock},
         process::{Process, Signal, free_port},
@@ -60,7 +62,9 @@ impl Contender {
     pub fn can_run(&self, scenario: &Scenario) -> bool {
         match self {
             Self::Penstock | Self::FixedThreads { .. } | Self::Baseline { .. } => true,
-            Self::PlainUpdate => scenario.store == Store::Postgres && scenario.replicas == 1,
+            Self::PlainUpdate => {
+                scenario.store == Store::Postgres && scenario.replicas == 1 && !scenario.has_credit
+            }
             Self::DropIn | Self::Peer { .. } | Self::Running { .. } => scenario.for_peers,
             Self::PlainScript => scenario.for_plain_script,
         }
@@ -173,6 +177,14 @@ impl Replica {
 
     pub fn http_address(&self) -> Option<&str> {
         self.penstock.as_ref().map(|own| own.address("http"))
+    }
+
+    pub fn grant_credit(&self, user: &str) {
+        let entries = [json!({ "key": "user", "value": user })];
+        let body = json!({ "domain": "bench", "entries": entries, "amount": 1_000_000_000, "expires": "never" });
+        let admin = self.penstock.as_ref().unwrap().address("admin");
+        let reply = client::send("POST", admin, "/v1/grants", &[], &body.to_string());
+        assert_eq!(reply.status, 200, "{reply:?}");
     }
 
     /// Only Penstock reports these.

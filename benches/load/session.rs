@@ -1,6 +1,6 @@
 //! One contender, set up for one scenario, and the measuring of its turns.
 
-use std::time::Duration;
+use std::{thread, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -117,6 +117,9 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
     }
     let addresses: Vec<_> = stage.replicas.iter().map(|replica| replica.address.clone()).collect();
     let (messages, token) = (scenario.messages(), scenario.authorises.then_some(TOKEN));
+    if scenario.has_credit {
+        grant_credit(&stage.replicas[0], scenario);
+    }
     if scenario.first_cost > 0 {
         // Another tenant calls first, since a fair bucket does no sums for one that is alone.
         let first = [scenario.message(1, 0), scenario.message(0, scenario.first_cost)];
@@ -144,4 +147,15 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
             Box::new(move |time| client.run(time))
         }
     })
+}
+
+fn grant_credit(replica: &Replica, scenario: &Scenario) {
+    const AT_ONCE: u32 = 16;
+    thread::scope(|scope| {
+        for first in 0..AT_ONCE {
+            let users =
+                (first..scenario.values).step_by(AT_ONCE as usize).map(scenario.spell_value);
+            scope.spawn(move || users.for_each(|user| replica.grant_credit(&user)));
+        }
+    });
 }

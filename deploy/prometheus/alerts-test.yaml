@@ -149,3 +149,20 @@ tests:
             exp_annotations: { summary: "a cannot load orders/limits.yaml, and would not survive a restart." }
           - exp_labels: { severity: warning, instance: b }
             exp_annotations: { summary: "b cannot load its policy, and would not survive a restart." }
+
+  - name: a webhook that is down raises one alert for all replicas, and another once events are dropped
+    interval: 1m
+    input_series:
+      - { series: 'penstock_webhook_backlog_age_seconds{instance="a"}', values: 0+60x30 }
+      - { series: 'penstock_webhook_backlog_age_seconds{instance="b"}', values: 0+60x30 }
+      - { series: 'penstock_webhook_events_total{instance="a", result="dropped"}', values: 0x19 5x10 }
+      - { series: 'penstock_webhook_events_total{instance="b", result="failed"}', values: 0+9x30 }
+    promql_expr_test:
+      - expr: &webhook count by (alertname) (ALERTS{alertname=~"Penstock(Webhook|Dropping).*", alertstate="firing"})
+        eval_time: 9m
+        exp_samples: []
+      - expr: *webhook
+        eval_time: 22m
+        exp_samples:
+          - { labels: '{alertname="PenstockWebhookBacklog"}', value: 1 }
+          - { labels: '{alertname="PenstockDroppingEvents"}', value: 1 }

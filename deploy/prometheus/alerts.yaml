@@ -117,6 +117,18 @@ groups:
         annotations:
           summary: "{{ or $labels.store `Redis` }} has not confirmed some refunds or costs from {{ $labels.instance }}."
 
+      - alert: PenstockWebhookBacklog
+        expr: max by (namespace, job, store) (penstock_webhook_backlog_age_seconds) > 600
+        labels: { severity: warning }
+        annotations:
+          summary: Budget alerts have waited for the webhook for more than ten minutes.
+
+      - alert: PenstockDroppingEvents
+        expr: increase(penstock_webhook_events_total{result="dropped"}[15m]) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has dropped budget alerts, because the backlog is at --max-webhook-backlog."
+
       - alert: PenstockUnpricedAmounts
         expr: sum by (namespace, job) (rate(penstock_unpriced_amounts_total[5m])) > 0
         for: 10m

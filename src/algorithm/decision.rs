@@ -31,7 +31,9 @@ pub struct Reading {
     pub fits: bool,
     pub charged: bool,
     pub used: u64,
+    /// Includes the credit that may be spent.
     pub remaining: u64,
+    pub credit: u64,
     /// The wait until this check would fit, counting the call's own charges. `Wait::NONE` if the check fitted
     /// and the call was allowed.
     pub retry: Wait,
@@ -71,6 +73,7 @@ impl Reading {
         charged: false,
         used: 0,
         remaining: 0,
+        credit: 0,
         retry: Wait::NONE,
         reset: 0,
         delay: 0,
@@ -137,6 +140,7 @@ pub fn decide_with<'c>(
         let meter = &meters[budget];
         reading.used = meter.used();
         reading.remaining = meter.remaining(params);
+        reading.credit = meter.credit_left();
         reading.prorated_limit = meter.prorated_limit(params).and_then(NonZeroU64::new);
         reading.reset = meter.reset(params);
         reading.charge_position =

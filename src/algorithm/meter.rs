@@ -2,6 +2,7 @@
 
 use super::{
     any_state::AnyState,
+    credit_room::CreditRoom,
     params::{ChargePosition, Cycle, Params},
     proration::Proration,
     state::{Charges, MAX_WAIT},
@@ -29,6 +30,8 @@ pub struct Meter {
     pub changed: bool,
     /// Set by the store if a change of billing date has shortened the current window.
     pub proration: Option<Box<Proration>>,
+    /// Set by the store if the budget has ever had credit.
+    pub credit: Option<Box<CreditRoom>>,
     cycle: Cycle,
     now: Micros,
 }
@@ -36,13 +39,16 @@ pub struct Meter {
 impl Meter {
     pub fn open(mut state: AnyState, cycle: Cycle, now: Micros) -> Self {
         let changed = state.with_mut(|state| state.advance(cycle, now));
-        Self { state, changed, proration: None, cycle, now }
+        Self { state, changed, proration: None, credit: None, cycle, now }
     }
 
     pub fn later(&self, elapsed: Micros) -> Self {
         let mut later = Self::open(self.state.clone(), self.cycle, self.now + elapsed);
-        later.proration =
-            self.proration.clone().filter(|_| later.window_end() == self.window_end());
+        if later.window_end() == self.window_end() {
+            (later.proration, later.credit) = (self.proration.clone(), self.credit.clone());
+        } else {
+            later.credit = self.credit.as_ref().map(|credit| credit.in_next_window().into());
+        }
         later
     }
 
@@ -148,12 +154,22 @@ impl Meter {
     }
 
     /// Returns how many calls of cost 1 would fit now.
-    pub(super) fn remaining(&self, params: &Params) -> u64 {
+    pub fn remaining(&self, params: &Params) -> u64 {
         (self.capacity(params) + u64::from(params.queues)).saturating_sub(self.used())
     }
 
+    pub fn credit_left(&self) -> u64 {
+        self.credit.as_ref().map_or(0, |credit| credit.left)
+    }
+
     pub fn retry(&self, params: &Params) -> Wait {
-        match params.level() {
+        let level = match &self.credit {
+            Some(credit) => {
+                credit.in_next_window().capacity(params.capacity).checked_sub(params.need)
+            }
+            None => params.level(),
+        };
+        match level {
             _ if self.has_room(params) => Wait::NONE,
             None => Wait::Never,
             // A permit can be released at any time.
@@ -183,8 +199,9 @@ impl Meter {
     }
 
     fn capacity(&self, params: &Params) -> u64 {
-        self.prorated_limit(params)
-            .unwrap_or_else(|| self.state.with(|state| state.capacity(params)))
+        let limit = self.prorated_limit(params);
+        let limit = limit.unwrap_or_else(|| self.state.with(|state| state.capacity(params)));
+        self.credit.as_ref().map_or(limit, |credit| credit.capacity(limit))
     }
 
     fn until(&self, time: Micros) -> Micros {

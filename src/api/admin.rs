@@ -5,6 +5,7 @@ mod audit;
 mod auth;
 mod bounds;
 mod charges;
+mod credits;
 mod explain;
 mod grants;
 mod handlers;
@@ -33,9 +34,10 @@ use tonic::{Code, Status};
 pub use self::{
     auth::AdminAuth,
     charges::Charge,
+    credits::Credit,
     explain::explain,
     override_list::sort_overrides,
-    report::{LARGEST_PAGE, ReportPage},
+    report::{LARGEST_PAGE, ReportPage, shown_time},
     usage::{Usage, UsageOfValue},
 };
 use self::{handlers::Context, users::Role};
@@ -63,6 +65,7 @@ impl AdminApi {
         let routes = Router::new()
             .route("/v1/adjustments", post(handlers::adjust))
             .route("/v1/charges", get(handlers::charges))
+            .route("/v1/credits", get(handlers::credits))
             .route(EXPLAIN_PATH, post(handlers::explain))
             .route("/v1/fleet", get(handlers::fleet))
             .route("/v1/grants", post(handlers::give_grant).delete(handlers::take_back_grant))

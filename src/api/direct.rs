@@ -231,6 +231,7 @@ fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
         limit: applied.limit.rate.quota(),
         used: measured(applied.reading.used),
         remaining: measured(applied.reading.remaining),
+        credit: measured(applied.reading.credit),
         reset_after: duration(measured(applied.reading.reset)),
         retry_after: wait(if is_waived { Wait::NONE } else { applied.reading.retry }),
         blocked: applied.reading.blocked_for > 0 && !is_waived,

@@ -113,7 +113,10 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
             limit.algorithm.clone(),
             if is_blank {
                 "unknown".to_owned()
-            } else if limit.used > limit.limit {
+            } else if limit.credit > 0 {
+                let own = limit.remaining.saturating_sub(limit.credit);
+                format!("{own} of {}, and {} of credit", limit.limit, limit.credit)
+            } else if limit.used > limit.limit && limit.remaining == 0 {
                 format!("0 of {} ({} used)", limit.limit, limit.used)
             } else {
                 format!("{} of {}", limit.remaining, limit.limit)

@@ -96,12 +96,16 @@ fn verdict_line(explanation: &Explanation) -> Option<String> {
     let is_exact = explanation.descriptors.iter().all(|descriptor| descriptor.inexact.is_none());
     let allowed = explanation.allowed.filter(|_| is_exact)?;
     let retry = explanation.retry_after.as_ref().and_then(|text| text.parse().ok());
+    let mut limits = explanation.descriptors.iter().flat_map(|descriptor| &descriptor.limits);
+    let has_no_price =
+        limits.any(|limit| limit.no_price && Some(&limit.name) == explanation.denied_by.as_ref());
     Some(match (&explanation.denied_by, retry) {
         (None, _) => "allowed".to_owned(),
         (Some(name), _) if allowed => {
             format!("allowed under --shadow, though {name} would deny it")
         }
         (Some(name), Some(retry)) => format!("denied by {name}: retry in {}", seconds(retry)),
+        (Some(name), None) if has_no_price => format!("denied by {name}: this call has no price"),
         (Some(name), None) => format!("denied by {name}: this cost never fits"),
     })
 }
@@ -113,10 +117,14 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
         (false, false) => "",
     };
     let prorated = limit.state.as_ref().and_then(|state| state.prorated_from);
-    let state = limit.state.as_ref().map(|state| match state.reset_seconds.ceil() {
-        0.0 => format!("    {} of {} left", state.remaining, state.limit),
-        seconds => format!("    {} of {} left, full in {seconds} s", state.remaining, state.limit),
+    let state = limit.state.as_ref().map(|state| {
+        let own = state.remaining.saturating_sub(state.credit);
+        match state.reset_seconds.ceil() {
+            0.0 => format!("    {own} of {} left", state.limit),
+            seconds => format!("    {own} of {} left, full in {seconds} s", state.limit),
+        }
     });
+    let credit = limit.state.as_ref().filter(|state| state.credit > 0);
     let overspent = limit.state.as_ref().filter(|state| state.used > state.limit);
     let blocked = limit.state.as_ref().and_then(|state| state.blocked_seconds);
     let adapted = limit.state.as_ref().and_then(|state| Some((state.limit, state.ceiling?)));
@@ -129,6 +137,13 @@ fn limit_lines(limit: &ExplainedLimit) -> impl Iterator<Item = String> {
         limit
             .granted
             .map(|amount| format!("    {amount} of the limit is granted, until the window ends")),
+        credit.map(|state| match state.remaining < state.credit {
+            true => format!(
+                "    {} of credit left, which the override of 0 keeps from being spent",
+                state.credit
+            ),
+            false => format!("    {} of credit left", state.credit),
+        }),
         prorated.map(|whole| {
             format!(
                 "    the billing date has changed, so this window is short: a whole one has {whole}"

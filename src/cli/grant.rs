@@ -1,4 +1,4 @@
-//! `penstock grant`, which raises one budget's limit until its window ends.
+//! `penstock grant`, which raises one budget's limit until its window ends, or gives it credit.
 
 use anyhow::Result;
 
@@ -27,6 +27,10 @@ pub struct Flags {
     #[arg(long)]
     id: Option<String>,
 
+    /// Makes it credit, which outlives the window: never, a date's start in UTC, or an RFC 3339 time
+    #[arg(long, value_name = "never|DATE", conflicts_with = "take_back")]
+    expires: Option<String>,
+
     /// Takes back the grant with this --id
     #[arg(long, requires = "id", conflicts_with = "amount")]
     take_back: bool,
@@ -43,18 +47,29 @@ pub fn run(flags: Flags) -> Result<()> {
         amount: flags.amount.unwrap_or_default(),
         id: flags.id.unwrap_or_default(),
         reason: flags.change.reason,
+        expires: flags.expires,
     };
     let describe = |answer: v1::GrantResponse| {
         let amount = answer.amount;
-        let until = answer.expires.map_or("the open window ends".to_owned(), |at| at.to_string());
+        let grant = match (answer.credit, answer.expires) {
+            (None, None) => format!("{amount} until the open window ends"),
+            (None, Some(at)) => format!("{amount} until {at}"),
+            (Some(_), None) => format!("{amount} of credit that never expires"),
+            (Some(_), Some(at)) => format!("{amount} of credit until {at}"),
+        };
         let what = match (flags.take_back, answer.changed) {
-            (false, true) => format!("granted {amount} until {until}"),
-            (false, false) => format!("already granted {amount} until {until}"),
+            (false, true) => format!("granted {grant}"),
+            (false, false) => format!("already granted {grant}"),
             (true, true) => format!("took back {amount}"),
             (true, false) => anyhow::bail!("there is no such grant"),
         };
-        let limit = answer.limit.map(|limit| format!(": the limit is {limit}")).unwrap_or_default();
-        Ok(format!("{what} (id {}){limit}\n", escape_controls(&answer.id)))
+        let limit = answer.limit.map(|limit| format!(": the limit is {limit}"));
+        let credit = answer.credit.map(|credit| format!(": the budget has {credit} of credit"));
+        Ok(format!(
+            "{what} (id {}){}\n",
+            escape_controls(&answer.id),
+            credit.or(limit).unwrap_or_default()
+        ))
     };
     let method = if flags.take_back { "DELETE" } else { "POST" };
     call_and_print(&flags.change.admin, method, "/v1/grants", json::encode(&message)?, describe)

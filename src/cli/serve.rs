@@ -10,7 +10,7 @@ use clap::builder::BoolishValueParser;
 use tracing::level_filters::LevelFilter;
 
 use self::{
-    peers::{TraceFlags, XdsFlags},
+    peers::{TraceFlags, WebhookFlags, XdsFlags},
     stores::StoreFlags,
 };
 use crate::{
@@ -54,6 +54,9 @@ pub struct Flags {
 
     #[command(flatten, next_help_heading = "Log")]
     log: LogFlags,
+
+    #[command(flatten, next_help_heading = "Budget alerts")]
+    webhook: WebhookFlags,
 
     #[command(flatten, next_help_heading = "Traces")]
     traces: TraceFlags,
@@ -272,6 +275,7 @@ impl Flags {
             },
             stores: store.into_settings(default_redis, self.shadow)?,
             otlp: self.traces.into_settings()?,
+            notify: Some(self.webhook.into_settings()?).filter(|_| !self.shadow),
             health: HealthRules::default(),
             publishes_summaries: !bounds.no_summaries,
             quirks: None,
@@ -298,6 +302,6 @@ fn regular_file(path: &str) -> Result<PathBuf, &'static str> {
     let path = PathBuf::from(path);
     match path.is_file() || !path.exists() {
         true => Ok(path),
-        false => Err("it is read for each request, so it must be a regular file"),
+        false => Err("it is read again for each use, so it must be a regular file"),
     }
 }

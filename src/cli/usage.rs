@@ -40,8 +40,9 @@ pub fn run(Flags { report, at, from, to, above, by }: Flags) -> Result<()> {
         return Report { route, heading, figures: 5..7, cells: cells_of_value, if_empty }
             .print(&report, &filters);
     }
-    let heading = ["name", "owner", "start", "end", "used", "limit", "reserved"];
-    Report { route, heading, figures: 4..7, cells, if_empty }.print(&report, &filters)
+    let heading =
+        ["name", "owner", "start", "end", "used", "limit", "reserved", "credit_used", "credit"];
+    Report { route, heading, figures: 4..9, cells, if_empty }.print(&report, &filters)
 }
 
 fn cells_of_value(
@@ -50,6 +51,9 @@ fn cells_of_value(
     [name, owner, start, end, value.unwrap_or_default(), used.to_string(), reserved.to_string()]
 }
 
-fn cells(Usage { name, owner, start, end, used, limit, reserved }: Usage) -> [String; 7] {
-    [name, owner, start, end, used.to_string(), limit.to_string(), reserved.to_string()]
+fn cells(row: Usage) -> [String; 9] {
+    let [used, limit, reserved, credit_used, credit] =
+        [row.used, row.limit, row.reserved, row.credit_used, row.credit]
+            .map(|figure| figure.to_string());
+    [row.name, row.owner, row.start, row.end, used, limit, reserved, credit_used, credit]
 }

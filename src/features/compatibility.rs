@@ -67,7 +67,7 @@ struct Feature {
     not_in: &'static [(u8, &'static str)],
 }
 
-const FEATURES: [Feature; 9] = [
+const FEATURES: [Feature; 10] = [
     Feature {
         name: "`calendar`",
         find: |limit| limit.get("calendar"),
@@ -195,6 +195,17 @@ const FEATURES: [Feature; 9] = [
             ("`block`", "`pausable` does not fit `block`, which would punish a call in a pause"),
         ],
         not_in: &[(POSTGRES, "PostgreSQL holds no pauses: put `pausable` on a limit in Redis")],
+    },
+    Feature {
+        name: "`notify`",
+        find: |limit| limit.get("notify").filter(|field| field.texts().next().is_some()),
+        algorithms: &[CLASSIC, "fixed_window"],
+        wrong_algorithm: "`notify` does not fit {}: use fixed_window",
+        conflicts: &[(
+            "`lease`",
+            "`notify` does not fit `lease`, under which units count before they are used",
+        )],
+        not_in: &[(MEMORY, "`notify` needs PostgreSQL"), (REDIS, "`notify` needs PostgreSQL")],
     },
 ];
 

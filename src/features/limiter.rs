@@ -1,7 +1,7 @@
 //! What the features add to an item while its call is planned, and what they learn from its verdict.
 
 use super::{
-    blocks, fair, pauses,
+    blocks, fair, notify, pauses,
     store::{FeatureChecks, ItemFeatures},
 };
 use crate::{
@@ -28,6 +28,7 @@ pub fn plan(
         adaptive: origin
             .and_then(|(rule, owners)| shared.adaptive_limits.plan(item, limit, rule, owners)),
         pause: pauses::plan(limit, descriptor),
+        alerts_on_denial: notify::alerts_on_denial(shared, limit, descriptor),
     };
     checks.into()
 }

@@ -7,6 +7,7 @@ use super::{
     blocks::{self, Schedule},
     calendars::{self, Calendar},
     fair::{self, Fair},
+    notify::{self, Shares},
     pauses,
     pricing::{self, Prices, TableUse, Tables},
     reservations,
@@ -17,7 +18,7 @@ use crate::{
     time::Micros,
 };
 
-const KEYS: [&[SchemaField]; 7] = [
+const KEYS: [&[SchemaField]; 8] = [
     calendars::KEYS,
     pricing::KEYS,
     reservations::KEYS,
@@ -25,6 +26,7 @@ const KEYS: [&[SchemaField]; 7] = [
     fair::KEYS,
     adaptive::KEYS,
     pauses::KEYS,
+    notify::KEYS,
 ];
 
 #[derive(Clone, Debug, Default)]
@@ -44,6 +46,7 @@ pub struct LimitFeatures {
     /// The response codes that an adaptive limit takes for overload.
     pub overload_statuses: Arc<[u32]>,
     pub is_pausable: bool,
+    pub notify: Option<Shares>,
 }
 
 impl LimitFeatures {
@@ -61,6 +64,7 @@ impl LimitFeatures {
             block: blocks::read(record, warnings)?,
             overload_statuses: adaptive::read_statuses(record)?,
             is_pausable: pauses::read(record)?,
+            notify: notify::read(record)?,
             ..Self::default()
         })
     }
@@ -92,16 +96,15 @@ impl LimitFeatures {
 
     /// Turns off the features that only some algorithms have, so that the limit can take any other.
     pub fn drop_algorithm_specific(&mut self) {
-        (self.calendar, self.fair, self.adaptive) = (None, None, None);
+        (self.calendar, self.fair, self.adaptive, self.notify) = (None, None, None, None);
     }
 
     /// Describes the features that decide what a call is charged.
     pub fn charging_in_words(&self, rate: &Rate) -> impl Iterator<Item = String> {
         let prices =
             self.prices.as_deref().map(|list| pricing::in_words(list, self.price_table.as_ref()));
-        [prices, self.hold.and_then(|hold| reservations::in_words(hold, rate))]
-            .into_iter()
-            .flatten()
+        let hold = self.hold.and_then(|hold| reservations::in_words(hold, rate));
+        [prices, hold, self.notify.as_ref().map(notify::in_words)].into_iter().flatten()
     }
 
     /// Describes the features that decide whether a call is admitted.

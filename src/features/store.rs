@@ -28,6 +28,8 @@ pub struct FeatureChecks {
     pub tenant: Option<Tenant>,
     pub adaptive: Option<AdaptiveCheck>,
     pub pause: Option<PauseCheck>,
+    /// The item is a caller's check under `notify`.
+    pub alerts_on_denial: bool,
 }
 
 impl From<FeatureChecks> for ItemFeatures {
@@ -59,6 +61,10 @@ impl ItemFeatures {
         self.0.as_ref()?.pause
     }
 
+    pub fn alerts_on_denial(&self) -> bool {
+        self.0.as_ref().is_some_and(|checks| checks.alerts_on_denial)
+    }
+
     pub fn is_only_fair(&self) -> bool {
         let only = FeatureChecks { tenant: self.tenant(), ..FeatureChecks::default() };
         self.0.as_deref() == Some(&only)
@@ -73,17 +79,20 @@ impl ItemFeatures {
 
     /// The features for work that is not a caller's check, such as a refund. Nothing bars it.
     pub fn for_correction(&self) -> Self {
-        match self.block().is_some() || self.pause().is_some() {
-            true => self.edited(|checks| (checks.block, checks.pause) = (None, None)),
+        match self.block().is_some() || self.pause().is_some() || self.alerts_on_denial() {
+            true => self.edited(|checks| {
+                (checks.block, checks.pause, checks.alerts_on_denial) = (None, None, false)
+            }),
             false => self.clone(),
         }
     }
 
-    /// The features for a check that only reads the budget, and so cannot begin a block or a claim.
+    /// The features for a check that only reads the budget, and so cannot begin a block, a claim or an alert.
     pub fn for_reading(&self) -> Self {
         self.edited(|checks| {
             checks.block.iter_mut().for_each(|block| block.can_offend = false);
             checks.tenant.iter_mut().for_each(|tenant| tenant.only_reads = true);
+            checks.alerts_on_denial = false;
         })
     }
 

@@ -17,6 +17,7 @@ use super::{
 use crate::{
     algorithm::Wait,
     features::{
+        notify,
         overrides::{DescriptorDigests, limiter::Numbers},
         pricing::Amounts,
     },
@@ -287,6 +288,8 @@ impl<'r, 'l> Planner<'r, 'l> {
                 calendar: applied.calendar().cloned(),
                 granted: applied.granted,
                 may_be_stale,
+                is_suspended: applied.overridden.is_some_and(|numbers| numbers.limit == Some(0)),
+                notify: notify::shares_of(&self.limiter.shared, &applied.limit).cloned(),
             }));
         }
     }

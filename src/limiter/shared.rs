@@ -182,7 +182,9 @@ impl Shared {
             })
         };
         let store_ids: Vec<_> = policy.stores.iter().map(find).collect::<Result<_, _>>()?;
-        self.check_stores(policy, &store_ids)?;
+        if !self.catalog.is_offline() {
+            self.check_stores(policy, &store_ids)?;
+        }
         Ok(store_ids)
     }
 

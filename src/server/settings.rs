@@ -8,6 +8,7 @@ use tokio_util::sync::CancellationToken;
 use super::{Compile, Lifetime, PolicyFiles, XdsSettings};
 use crate::{
     api::{HealthRules, Pages, ResponseHook},
+    features::notify,
     limiter::{self, Quirks},
     store::StoreSettings,
     telemetry::OtlpSettings,
@@ -41,6 +42,8 @@ pub struct Settings {
     pub stores: Vec<StoreSettings>,
     pub limiter: limiter::Settings,
     pub otlp: Option<OtlpSettings>,
+    /// None under `--shadow`, which records no events.
+    pub notify: Option<notify::server::Settings>,
     pub health: HealthRules,
     /// Whether to publish this replica's summary for the other replicas' status pages.
     pub publishes_summaries: bool,

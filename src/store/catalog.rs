@@ -151,6 +151,11 @@ impl Catalog {
         self.stores.get(id.position()).unwrap_or(&self.stores[0])
     }
 
+    /// Whether this is for the offline tools, whose memory stands in for every kind of store.
+    pub fn is_offline(&self) -> bool {
+        self.takes_any_name
+    }
+
     pub fn any_is_misconfigured(&self) -> bool {
         self.stores.iter().any(|store| store.backend.is_misconfigured())
     }

@@ -9,7 +9,10 @@ use async_trait::async_trait;
 
 use self::charges::{ChargeQuery, ListedCharge};
 use super::call::failure::Failure;
-use crate::{features::calendars::Calendar, time::Micros};
+use crate::{
+    features::{calendars::Calendar, notify::Shares},
+    time::Micros,
+};
 
 /// The human-readable names of a fixed window's budget, and other facts that the reports need.
 #[derive(Debug, PartialEq)]
@@ -23,6 +26,9 @@ pub struct Label {
     pub granted: u64,
     /// The item's limit may be out of date, as in a reservation, so it must not replace the reported one.
     pub may_be_stale: bool,
+    /// An override has set the limit to 0, so credit admits nothing.
+    pub is_suspended: bool,
+    pub notify: Option<Shares>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +46,8 @@ pub struct UsageQuery {
     pub domain: String,
     pub name: Option<String>,
     pub windows: Windows,
-    /// Only windows whose settled usage is at least this percentage of their limit are listed.
+    /// Only windows whose settled usage is at least this percentage of their limit are listed. A limit of 0
+    /// is replaced by the credit that the window has spent and that is left.
     pub above: f64,
     /// The window end and the key of the previous page's last row.
     pub after: Option<(Micros, [u8; 16])>,
@@ -59,6 +66,10 @@ pub struct UsageRow {
     pub limit: u64,
     /// The part of `used` that is still an estimate.
     pub reserved: u64,
+    /// The part of `used` that credit has paid for.
+    pub credit_used: u64,
+    /// The credit that the budget has left now.
+    pub credit: u64,
     /// What the charges of the query's `by` values add up to, largest first.
     pub parts: Vec<UsagePart>,
 }

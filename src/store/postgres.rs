@@ -22,7 +22,6 @@ use std::{sync::Arc, thread, time::Duration};
 
 use async_trait::async_trait;
 
-pub use self::settings::{ConnectionString, PostgresSettings};
 use self::{
     client::DatabaseClient,
     database::Database,
@@ -30,7 +29,12 @@ use self::{
     queries::AdminQueries,
     replicas::{Replicas, summaries::Summaries},
     schema::indexes,
-    transactions::work::{Request, Work},
+    transactions::work::Request,
+};
+pub use self::{
+    ledger::read_usage,
+    settings::{ConnectionString, PostgresSettings},
+    transactions::{Key, WindowChange, WindowId, work::Work},
 };
 use super::{
     Answer, Backend, Call, Failure, Heartbeat, Item, Ledger, Remote, Store, SummaryStore, Verdict,
@@ -38,6 +42,8 @@ use super::{
 };
 use crate::{
     features::{
+        credit::CreditStore,
+        notify::EventQueue,
         overrides::{OverrideStore, postgres::PostgresOverrides},
         reservations::LegacyReservations,
     },
@@ -55,7 +61,7 @@ pub struct PostgresStore {
     replicas: Replicas,
     overrides: PostgresOverrides,
     summaries: Summaries,
-    reports: Reports,
+    pub reports: Reports,
 }
 
 impl PostgresStore {
@@ -90,7 +96,7 @@ impl PostgresStore {
         }))
     }
 
-    fn ask<T: Send + 'static>(&self, work: impl FnOnce(Reply<T>) -> Work) -> Answer<T> {
+    pub fn ask<T: Send + 'static>(&self, work: impl FnOnce(Reply<T>) -> Work) -> Answer<T> {
         let (reply, answer) = reply_channel();
         let work = work(reply);
         // A ping must wait until every earlier request has been tried, so it gets a much longer deadline.
@@ -123,6 +129,14 @@ impl Backend for PostgresStore {
 
     fn ledger(&self) -> Option<&dyn Ledger> {
         Some(&self.reports)
+    }
+
+    fn credit(&self) -> Option<&dyn CreditStore> {
+        Some(self)
+    }
+
+    fn events(&self) -> Option<&dyn EventQueue> {
+        Some(self)
     }
 
     fn is_misconfigured(&self) -> bool {

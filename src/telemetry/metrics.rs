@@ -203,6 +203,7 @@ fn describe() {
         ("penstock_settles_total", "Attempts to settle a reservation."),
         ("penstock_shed_total", "Connections and calls turned away to keep within a bound."),
         ("penstock_memory_evictions_total", "Budgets forgotten early because of --max-keys."),
+        ("penstock_webhook_events_total", "Attempts to send an event, and events dropped unsent."),
     ] {
         describe_counter!(name, help);
     }
@@ -214,6 +215,8 @@ fn describe() {
             "penstock_waiting_writes",
             "Reservations and settles that wait for a store to confirm them.",
         ),
+        ("penstock_webhook_backlog", "Events that the webhook has not accepted yet."),
+        ("penstock_webhook_backlog_age_seconds", "The age of the oldest of those events."),
         ("penstock_replicas", "Replicas last known to share the store."),
         ("penstock_overrides", "Operators' overrides known to this replica."),
         ("penstock_leased_units", "Units taken under `lease` and not yet spent."),

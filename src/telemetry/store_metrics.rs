@@ -28,7 +28,7 @@ impl FailureLabel {
 pub struct StoreMetrics {
     /// The store's name, for errors and the log. A store lasts as long as the process.
     pub name: &'static str,
-    labels: Vec<Label>,
+    pub labels: Vec<Label>,
     duration: Histogram,
     batch_size: Histogram,
     failures: [Counter; FailureLabel::NAMES.len()],

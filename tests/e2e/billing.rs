@@ -12,6 +12,7 @@ use crate::support::{
     process::{is_strict, now, output_of},
     project,
     redis::Redis,
+    webhook::Receiver,
 };
 
 fn serve_examples(redis: &Redis, postgres: &Postgres) -> Penstock {
@@ -21,11 +22,12 @@ fn serve_examples(redis: &Redis, postgres: &Postgres) -> Penstock {
 
 /// Runs some of a page's shell blocks, and gives what they print.
 fn run_examples(server: &Penstock, page: &str, is_runnable: fn(&str) -> bool) -> String {
-    let page = fs::read_to_string(project(page)).unwrap();
     let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
     let script: String = blocks.filter(|block| is_runnable(block)).collect();
     let script = script.replace("localhost:8080", server.address("http"));
     let (files, mut shell) = (TempDir::new().unwrap(), Command::new("bash"));
+    std::os::unix::fs::symlink(project("config"), files.path().join("config")).unwrap();
+    fs::copy(project("config/llm/plans.yaml"), files.path().join("plans.yaml")).unwrap();
     shell.current_dir(&files).env("no_proxy", "*").env("BINARY", command().get_program());
     shell.envs(
         [("PENSTOCK_ADMIN_ADDR", "admin"), ("PENSTOCK_GRPC_ADDR", "grpc")]
@@ -37,19 +39,42 @@ fn run_examples(server: &Penstock, page: &str, is_runnable: fn(&str) -> bool) ->
     String::from_utf8(output.stdout).unwrap()
 }
 
+/// The walk-through, and the rest.
+fn billing_guide() -> [String; 2] {
+    let page = fs::read_to_string(project("docs/billing.md")).unwrap();
+    <[_; 2]>::from(page.split_once("## Quotas in requests").unwrap()).map(String::from)
+}
+
+#[test]
+fn the_month_of_billing_prints_what_the_guide_shows() {
+    let (postgres, receiver, [guide, _]) = (Postgres::start(), Receiver::new(), billing_guide());
+    receiver.listen();
+    let ([url, secret], ledger) = (receiver.flags(), format!("--store=ledger={}", postgres.url()));
+    let server = Penstock::serve(&project("config/llm/plans.yaml"), &[&url, &secret, &ledger]);
+    let times = regex::Regex::new(r"20[2-8]\d-[\d-]+T[\d:.]+Z|\s+").unwrap();
+    let plain = |text: &str| times.replace_all(text, "").into_owned();
+    let printed = run_examples(&server, &guide, |block| !block.contains(" serve "));
+    let outputs = guide.split("```").skip(1).step_by(2).filter(|block| block.starts_with('\n'));
+    assert_eq!(plain(&printed), plain(&outputs.collect::<String>()), "{printed}");
+    receiver.await_delivery(|one| one.event()["data"]["used"] == 40_584_000);
+}
+
 #[test]
 fn the_commands_of_both_pages_work() {
     let (redis, postgres) = (Redis::start(), Postgres::start());
     let server = serve_examples(&redis, &postgres);
-    let printed = run_examples(&server, "docs/billing.md", |block| !block.contains(" serve "));
+    let printed = run_examples(&server, &billing_guide()[1], |block| !block.contains(" serve "));
     for expected in [
-        r"(?m)^monthly +org=acme +\S+ +\S+ +900 +1000 +0$",
+        r"(?m)^monthly +org=acme +\S+ +\S+ +900 +1000 +0 +0 +0$",
         r"\(id order-1042\): the limit is 11000",
         r"\(id ticket-77\): .* has used 400",
     ] {
         assert!(regex::Regex::new(expected).unwrap().is_match(&printed), "{expected} in {printed}");
     }
-    let printed = run_examples(&server, "docs/metering.md", |block| block.contains("curl"));
+    let printed =
+        run_examples(&server, &fs::read_to_string(project("docs/metering.md")).unwrap(), |block| {
+            block.contains("curl")
+        });
     assert!(
         printed.contains(r#"{"settled":true,"state":"settled"}"#) && printed.contains(" 7500 "),
         "{printed}"
@@ -68,11 +93,14 @@ fn a_report_filters_keeps_formulas_as_text_and_says_what_it_cannot_give() {
     }
     let csv = server.manage("usage test --above 80% --csv").unwrap();
     let lines: Vec<_> = csv.lines().collect();
-    assert_eq!(lines[0], r#""name","owner","start","end","used","limit","reserved""#);
+    assert_eq!(
+        lines[0],
+        r#""name","owner","start","end","used","limit","reserved","credit_used","credit""#
+    );
     assert!(
         lines.len() == 2
             && lines[1].starts_with(r#""'=1+1","'@org=a;=""b""\x0a","#)
-            && lines[1].ends_with(",8,10,0"),
+            && lines[1].ends_with(",8,10,0,0,0"),
         "{csv}"
     );
     assert_eq!(server.manage("usage test --at 2020-01-01").unwrap(), "nothing was used\n");

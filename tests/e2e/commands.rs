@@ -40,8 +40,8 @@ fn the_example_serves_and_denies_a_fourth_login() {
 #[test]
 fn the_shipped_policies_warn_only_that_the_billing_examples_are_left_out() {
     let (code, text) = run(&["validate"], &project("config"));
-    assert!(code == 0 && text.starts_with("ok: ") && text.contains(" 2 warnings"), "{text}");
-    assert_eq!(text.matches("not loaded without --recursive").count(), 2, "{text}");
+    assert!(code == 0 && text.starts_with("ok: ") && text.contains(" 3 warnings"), "{text}");
+    assert_eq!(text.matches("not loaded without --recursive").count(), 3, "{text}");
 }
 
 #[test]

@@ -14,6 +14,7 @@ use crate::support::{
     credentials::Credentials,
     envoy,
     penstock::{Penstock, command, policy},
+    postgres::Postgres,
     process::{Process, eventually, free_port, output_of},
     project,
     redis::Redis,
@@ -350,8 +351,12 @@ fn prometheus_finds_every_series_that_the_alerts_and_the_dashboard_select() {
     let callers = files.path().join("callers.yaml");
     fs::write(&callers, "- { anyone: true, domains: [test], may: [check] }").unwrap();
     let callers = format!("--callers-file={}", callers.display());
-    let server =
-        Penstock::start(rules, &["--redis", &redis.url(), "--metrics-addr=127.0.0.1:0", &callers]);
+    let postgres = Postgres::start();
+    let ledger = format!("--store=ledger={}", postgres.url());
+    let server = Penstock::start(
+        rules,
+        &["--redis", &redis.url(), &ledger, "--metrics-addr=127.0.0.1:0", &callers],
+    );
     assert_eq!(server.post("/v1/check", client::check_body("test", "a=1")).status, 200);
     server.rewrite("- broken");
 
@@ -432,7 +437,8 @@ fn the_schema_accepts_the_shipped_policies_and_refuses_a_misspelt_key() {
         command.args(["-m", "check_jsonschema", "--schemafile", "deploy/policy.schema.json"]);
         command
     };
-    let shipped = ["config", "config/billing"].map(|path| fs::read_dir(project(path)).unwrap());
+    let shipped =
+        ["config", "config/billing", "config/llm"].map(|path| fs::read_dir(project(path)).unwrap());
     let shipped = shipped.into_iter().flatten().map(|entry| entry.unwrap().path());
     succeed(checker().args(shipped.filter(|path| path.is_file())));
 

@@ -45,7 +45,7 @@ fn the_json_routes_show_every_field() {
     let server = Penstock::start(rules, &[]);
     let allowed = check(&server, "test", "other k*20");
     let limit = json!({ "descriptor": 1, "name": "daily", "algorithm": "sliding_log", "allowed": true,
-        "blocked": false, "shortage": "", "limit": "30", "used": "20", "remaining": "10", "resetAfter": "86400s", "retryAfter": "0s" });
+        "blocked": false, "shortage": "", "limit": "30", "used": "20", "remaining": "10", "credit": "0", "resetAfter": "86400s", "retryAfter": "0s" });
     let expected = json!({ "allowed": true, "retryAfter": "0s", "delay": "0s", "reservation": "",
         "degraded": false, "shadows": [], "unmatched": [0], "headers": {}, "denialBody": "", "denialContentType": "",
         "limits": [limit] });

@@ -37,7 +37,7 @@ fn test_of(steps: &[&str]) -> String {
 
 #[test]
 fn the_shipped_tests_pass_and_reach_every_rule() {
-    for config in ["config", "config/billing"] {
+    for config in ["config", "config/billing", "config/llm"] {
         let (code, text) = run_in(&project(""), config, &format!("{config}/tests"));
         assert!(code == 0 && text.starts_with("ok: "), "{text}");
     }

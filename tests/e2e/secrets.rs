@@ -82,6 +82,7 @@ fn a_planted_secret_is_in_no_store_log_metric_trace_route_or_page() {
         "override set test api_key=hunter2-overridden --limit 7",
         "override set test org=acme,email=hunter2-overridden --limit 7",
         "grant test api_key=hunter2-granted --name quota --amount 5",
+        "grant test api_key=hunter2-credited --name quota --amount 5 --expires never",
         "adjust test api_key=hunter2-adjusted --name quota --amount 5 --id a --reason r",
         "reset test api_key=hunter2-reset",
         "explain test api_key=hunter2-spelt partner=hunter2-other cookie=sid=hunter2-group",
@@ -90,7 +91,11 @@ fn a_planted_secret_is_in_no_store_log_metric_trace_route_or_page() {
         found.push((command, server.manage(command).unwrap()));
     }
     let routes = ["/v1/top", "/v1/fleet", "/v1/rules", "/v1/status", "/v1/overrides"];
-    for route in routes.into_iter().chain(["/v1/usage?domain=test", "/v1/charges?domain=test"]) {
+    for route in routes.into_iter().chain([
+        "/v1/usage?domain=test",
+        "/v1/charges?domain=test",
+        "/v1/credits?domain=test",
+    ]) {
         let reply = client::get(server.address("admin"), route, &[]);
         assert_eq!(reply.status, 200, "{route}");
         found.push((route, reply.body));

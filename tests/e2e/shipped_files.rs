@@ -131,7 +131,7 @@ fn the_starter_limits_a_private_address_and_a_caller_without_a_key() {
 
 #[test]
 fn no_shipped_policy_gives_a_warning() {
-    let folders = ["config", "config/billing"].map(project);
+    let folders = ["config", "config/billing", "config/llm"].map(project);
     let files = folders.iter().flat_map(|folder| fs::read_dir(folder).unwrap());
     let files = files.map(|file| file.unwrap().path()).filter(|path| path.is_file());
     for path in files.chain([project("config/billing")]) {

@@ -20,6 +20,7 @@ pub mod proxy;
 pub mod redis;
 pub mod redis_proxy;
 pub mod upstream;
+pub mod webhook;
 pub mod windows;
 
 use std::path::{Path, PathBuf};

@@ -49,6 +49,11 @@ stores: {}
 #    clientSecret: ""
 #    serverName: ""
 
+# Where the events of limits with `notify` go.
+webhook:
+  secret: "" # holds `url`, which is read at start, and `secret`, which signs the events
+  caSecret: "" # ca.crt; by default the system's roots
+
 # For the gRPC listener, and for each other listener whose `tls` is true.
 tls:
   secret: "" # tls.crt and tls.key

@@ -18,9 +18,9 @@ pub struct Change<'a> {
     pub owner: Option<bool>,
     pub old: Option<u64>,
     pub new: Option<u64>,
-    /// This field and the next three are set only for an override.
-    pub burst: Option<u64>,
     pub expires: Option<String>,
+    /// This field and the next two are set only for an override.
+    pub burst: Option<u64>,
     pub limit: Option<u64>,
     pub ttl: Option<&'a str>,
     /// Set only for an adjustment.

@@ -39,10 +39,7 @@ pub struct ChargeEntry {
 pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> {
     let asked = Parameters::read(limiter, parameters, &["owner", "state", "from", "to"])?;
     let (rules, domain) = (limiter.shared.rules(), asked.domain.clone());
-    let as_stored =
-        |text: &str| owner::as_stored(&rules.policy, &domain, asked.name.as_deref(), text);
-    let owner =
-        asked.get("owner", "must be KEY=VALUE,... with the keys of a limit's `by`", as_stored)?;
+    let owner = asked.owner(&rules.policy)?;
     let is_secret = move |key: &[u8]| rules.policy.secrets_of(&domain).covers(key);
     let state =
         asked.get("state", "must be reserved, expired, settled or void", ListedState::named)?;
@@ -58,6 +55,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     };
     let filling = asked.fill(
         &limiter.shared.catalog,
+        |backend| backend.ledger(),
         |ledger, after, most| ledger.charges(query(after, most)),
         |row| (row.at, row.id as u128),
     );

@@ -1,4 +1,6 @@
-//! `/v1/grants`: raises one budget's limit until its window ends, or takes such a grant back.
+//! `/v1/grants`: raises one budget's limit until its window ends, gives it credit, or takes either back.
+
+mod credit;
 
 use prost::Message;
 use tonic::Status;
@@ -51,7 +53,17 @@ pub async fn grant(
     let key = Grant::key(budget, &id);
     // Another replica may have just stored a grant with this id.
     overrides.refresh(store).await.map_err(unavailable)?;
-    let (before, earlier) = (window().await?, overrides.grant(store, key));
+    let earlier = overrides.grant(store, key);
+    let asked =
+        credit::Asked { limiter, rules: &rules, target: &target, id: &id, message: &message };
+    if earlier.is_none() {
+        if let Some(answer) = asked.answer(actor, action).await? {
+            return reply::message(&answer);
+        }
+    } else if message.expires.is_some() && action == Action::Give {
+        return Err(Status::failed_precondition("this `id` has been granted without `expires`"));
+    }
+    let before = window().await?;
 
     let changed = match action {
         Action::Give => earlier.is_none(),
@@ -106,6 +118,7 @@ pub async fn grant(
         amount: grant.amount,
         expires: grant.made_at.is_none().then(|| timestamp(grant.ends)),
         limit,
+        credit: None,
     })
 }
 

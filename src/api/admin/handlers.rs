@@ -9,7 +9,7 @@ use tonic::Status;
 use super::{
     JSON_TYPE, adjustments,
     bounds::{self, Bounded},
-    charges,
+    charges, credits,
     grants::{self, Action},
     import, override_list, overrides, page, reset, rules, status, usage,
 };
@@ -116,6 +116,10 @@ fn check_explained_keys(message: &v1::ExplainRequest) -> Result<(), Status> {
 
 pub async fn charges(context: Extension<Context>, uri: Uri) -> Answer {
     Ok(charges::page(&context.limiter, report_query(&context, &uri)?).await?)
+}
+
+pub async fn credits(context: Extension<Context>, uri: Uri) -> Answer {
+    Ok(credits::page(&context.limiter, report_query(&context, &uri)?).await?)
 }
 
 pub async fn usage(context: Extension<Context>, uri: Uri) -> Answer {

@@ -1,4 +1,4 @@
-//! The query parameters, time formats and pagination that `/v1/usage` and `/v1/charges` share.
+//! The query parameters, time formats and pagination that `/v1/usage`, `/v1/charges` and `/v1/credits` share.
 
 use std::collections::HashMap;
 
@@ -9,9 +9,9 @@ use tonic::Status;
 
 use crate::{
     api::request::unavailable,
-    limiter::{Limiter, Rules},
-    policy::Limit,
-    store::{Catalog, Failure, Ledger},
+    limiter::{Limiter, Rules, owner},
+    policy::{Limit, PolicySet},
+    store::{Backend, Catalog, Failure},
     time::Micros,
 };
 
@@ -110,23 +110,36 @@ impl Parameters {
         }
     }
 
+    /// Returns the parameter `owner`, in the form in which a ledger keeps it.
+    pub fn owner(&self, policy: &PolicySet) -> Result<Option<String>, Status> {
+        let as_stored =
+            |text: &str| owner::as_stored(policy, &self.domain, self.name.as_deref(), text);
+        self.get("owner", "must be KEY=VALUE,... with the keys of a limit's `by`", as_stored)
+    }
+
     /// Returns the report's current time, which is the same for all its pages.
     pub fn now(&self) -> Micros {
         self.cursor.began
     }
 
-    /// Fills a page from each ledger in turn. `list` takes a ledger, the position to continue after (as
-    /// `place_of` returns it for a row) and the most rows to return.
-    pub async fn fill<'l, Row, Listing: Future<Output = Result<Vec<Row>, Failure>>>(
+    /// Fills a page from the ledger that `ledger_of` finds in each store. `list` takes a ledger, the position to
+    /// continue after (as `place_of` returns it for a row) and the most rows to return.
+    pub async fn fill<
+        'l,
+        Ledger: ?Sized + 'l,
+        Row,
+        Listing: Future<Output = Result<Vec<Row>, Failure>>,
+    >(
         &self,
         catalog: &'l Catalog,
-        list: impl Fn(&'l dyn Ledger, Option<(Micros, u128)>, usize) -> Listing,
+        ledger_of: fn(&'l (dyn Backend + 'static)) -> Option<&'l Ledger>,
+        list: impl Fn(&'l Ledger, Option<(Micros, u128)>, usize) -> Listing,
         place_of: fn(&Row) -> (Micros, u128),
     ) -> Result<ReportPage<Row>, Status> {
         let ledgers: Vec<_> = catalog
             .stores
             .iter()
-            .filter_map(|store| Some((store.metrics.name, store.backend.ledger()?)))
+            .filter_map(|store| Some((store.metrics.name, ledger_of(&*store.backend)?)))
             .collect();
         let (Cursor { ledger: first, began, mut after }, mut rows) = (self.cursor, Vec::new());
         for (position, (store, ledger)) in ledgers.into_iter().enumerate().skip(first) {
@@ -155,7 +168,7 @@ pub fn read_timestamp(text: &str) -> Option<Micros> {
 }
 
 /// Parses one end of a range. A bare date means its start in UTC.
-fn read_bound(text: &str) -> Option<Micros> {
+pub fn read_bound(text: &str) -> Option<Micros> {
     read_time(text, 0)
 }
 

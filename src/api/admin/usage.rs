@@ -17,6 +17,7 @@ use crate::{
 const WINDOWS_IN_PARTS: usize = 100;
 
 #[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Usage {
     pub name: String,
     pub owner: String,
@@ -25,6 +26,8 @@ pub struct Usage {
     pub used: u64,
     pub limit: u64,
     pub reserved: u64,
+    pub credit_used: u64,
+    pub credit: u64,
 }
 
 /// What one value of the key `by` has used of a window.
@@ -59,6 +62,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     };
     let filling = asked.fill(
         &limiter.shared.catalog,
+        |backend| backend.ledger(),
         |ledger, after, most| ledger.usage(query(after, most)),
         |row| (row.ends, u128::from_be_bytes(row.key)),
     );
@@ -70,7 +74,11 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
             |row: UsageRow| UsageRow { owner: owner::without_secrets(row.owner, is_secret), ..row };
         let rows = rows.into_iter().map(hide);
         let Some(by) = by else {
-            return reply::json(&ReportPage { rows: rows.map(shown).collect(), next, warning });
+            return reply::json(&ReportPage {
+                rows: rows.map(Usage::from).collect(),
+                next,
+                warning,
+            });
         };
         let rows = rows.flat_map(|row| in_parts(row, is_secret(by.as_bytes()))).collect();
         reply::json(&ReportPage { rows, next, warning })
@@ -93,7 +101,7 @@ fn read_by(asked: &Parameters, policy: &PolicySet) -> Result<Option<String>, Sta
 
 /// Returns rows that add up to the window.
 fn in_parts(mut row: UsageRow, is_secret: bool) -> Vec<UsageOfValue> {
-    let (parts, window) = (std::mem::take(&mut row.parts), shown(row));
+    let (parts, window) = (std::mem::take(&mut row.parts), Usage::from(row));
     let part_of = |value, used, reserved| {
         let Usage { name, owner, start, end, .. } = window.clone();
         UsageOfValue { name, owner, start, end, value, used, reserved }
@@ -111,8 +119,12 @@ fn in_parts(mut row: UsageRow, is_secret: bool) -> Vec<UsageOfValue> {
     rows
 }
 
-fn shown(UsageRow { name, owner, starts, ends, used, limit, reserved, .. }: UsageRow) -> Usage {
-    Usage { name, owner, start: shown_time(starts), end: shown_time(ends), used, limit, reserved }
+impl From<UsageRow> for Usage {
+    fn from(row: UsageRow) -> Self {
+        let UsageRow { name, owner, used, limit, reserved, credit_used, credit, .. } = row;
+        let (start, end) = (shown_time(row.starts), shown_time(row.ends));
+        Self { name, owner, start, end, used, limit, reserved, credit_used, credit }
+    }
 }
 
 /// Returns the windows asked for, with a warning if `to` is in the future: the next export would miss some.

@@ -1,12 +1,14 @@
-//! The flags of `serve` that name a control plane or a trace collector.
+//! The flags of `serve` that name a control plane, a trace collector or a webhook.
 
-use std::path::PathBuf;
+use std::{num::NonZeroUsize, path::PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 use http::HeaderMap;
 use url::Url;
 
+use super::regular_file;
 use crate::{
+    features::notify::{self, server::Webhook},
     server::XdsSettings,
     telemetry::{OtlpProtocol, OtlpSettings},
     tls::{ClientTls, Identity},
@@ -113,5 +115,36 @@ impl TraceFlags {
             resource: vec![("service.name".into(), self.trace_service_name)],
             sample_ratio: self.trace_sample_ratio,
         }))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct WebhookFlags {
+    /// Posts the events of limits with `notify` here
+    #[arg(long, value_name = "URL", requires = "webhook_secret_file", hide_env_values = true)]
+    webhook_url: Option<String>,
+
+    /// Holds the secret that signs them: whsec_ and then base64. Several lines give several signatures
+    #[arg(long, value_name = "FILE", requires = "webhook_url", value_parser = regular_file)]
+    webhook_secret_file: Option<PathBuf>,
+
+    /// The CA of an https webhook [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "webhook_url")]
+    webhook_ca_file: Option<PathBuf>,
+
+    /// The most events that wait for the webhook in each store; past it the oldest are dropped
+    #[arg(long, value_name = "N", default_value = "100000")]
+    max_webhook_backlog: NonZeroUsize,
+}
+
+impl WebhookFlags {
+    pub fn into_settings(self) -> Result<notify::server::Settings> {
+        let given = self.webhook_url.zip(self.webhook_secret_file);
+        let webhook =
+            given.map(|(url, secret_file)| Webhook::new(&url, secret_file, self.webhook_ca_file));
+        Ok(notify::server::Settings {
+            webhook: webhook.transpose()?,
+            max_backlog: self.max_webhook_backlog.get(),
+        })
     }
 }

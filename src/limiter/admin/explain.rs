@@ -75,6 +75,9 @@ pub struct ExplainedLimit {
     pub state: Option<BudgetState>,
     pub store_error: Option<String>,
     pub redis_key: Option<String>,
+    /// The limit's price table has no row for the call.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub no_price: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +86,10 @@ pub struct BudgetState {
     pub limit: u64,
     #[serde(default)]
     pub used: u64,
+    /// Includes `credit`, unless an override of 0 has suspended the budget.
     pub remaining: u64,
+    #[serde(default)]
+    pub credit: u64,
     pub reset_seconds: f64,
     /// Whether the call fits this limit.
     pub allowed: Option<bool>,
@@ -229,6 +235,7 @@ impl Limiter {
             paused: reading.shortage == Some(Shortage::Paused),
             used,
             remaining,
+            credit: reading.credit,
             reset_seconds: seconds(reset),
             allowed: Some(reading.fits),
             retry_after: wait(reading.retry),
@@ -336,5 +343,6 @@ fn describe(applied: &Applied) -> ExplainedLimit {
         state: None,
         store_error: None,
         redis_key: None,
+        no_price: applied.has_no_price,
     }
 }

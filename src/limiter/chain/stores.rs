@@ -149,9 +149,14 @@ impl Stores {
     pub(super) async fn reset(&self, item: &Item) -> Result<(), Failure> {
         self.of(item).reset(item).await.map_err(self.naming(item.place.store))?;
         self.get(StoreId::LOCAL).reset(item).await?;
+        self.forget_denials(item);
+        Ok(())
+    }
+
+    /// Call this after making room in an item's budget, so that this replica asks the store again.
+    pub fn forget_denials(&self, item: &Item) {
         item.keys().for_each(|key| self.table.spent.reset(BudgetId { key, ..item.budget() }));
         self.table.refunds_of(item).fetch_add(1, Relaxed);
-        Ok(())
     }
 
     pub(super) async fn start_maintenance(self: &Arc<Self>, maintenance: &mut Maintenance) {

@@ -48,9 +48,13 @@ pub fn moment(day: &str) -> Micros {
 
 impl Stage {
     pub async fn set() -> Self {
+        Self::with(RULES).await
+    }
+
+    pub async fn with(rules: &str) -> Self {
         let (clock, server) = (Clock::manual(), Postgres::start());
         let start = || {
-            replica(RULES, SETTINGS, &clock, &[DEFAULT_STORE], |_, _, metrics| {
+            replica(rules, SETTINGS, &clock, &[DEFAULT_STORE], |_, _, metrics| {
                 postgres_backend(&server, &clock, metrics) as Arc<dyn Backend>
             })
         };
@@ -313,7 +317,9 @@ async fn a_row_keeps_its_form() {
     let stage = Stage::set().await;
     stage.clock.set(moment("03-15"));
     outcome(&stage.replicas[0], &request("org=a\\\u{0}é,since=2026-01-10*7 pace*3")).await;
-    let rows =
-        stage.server.run(r#"SELECT * FROM "a ""test""".budgets WHERE used > 2 ORDER BY used"#);
+    let columns = "key, state, expires, starts, ends, used, allowance, label, domain, name, owner";
+    let rows = stage.server.run(&format!(
+        r#"SELECT {columns} FROM "a ""test""".budgets WHERE used > 2 ORDER BY used"#
+    ));
     assert_eq!(rows, include_str!("../../../tests/postgres-1.txt").trim());
 }

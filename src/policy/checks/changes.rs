@@ -104,8 +104,13 @@ pub fn fresh_budgets(old: &PolicySet, new: &PolicySet) -> Vec<Problem> {
             if let Some(changes) =
                 lost.map(|earlier| identity.changes_from(earlier)).min_by_key(Vec::len)
             {
+                // A policy does not say which stores are PostgreSQL, but it is seldom the default one.
+                let may_have_credit =
+                    identity.kind.has_window_totals() && was.iter().any(|old| old.store.is_some());
+                let credit =
+                    if may_have_credit { ", and without any credit that they have" } else { "" };
                 warnings.push(step.origin.problem(format!(
-                    "the budgets of {:?} under `{}` start afresh, for a change of {}",
+                    "the budgets of {:?} under `{}` start afresh, for a change of {}{credit}",
                     limit.public_name,
                     rule.label,
                     changes.join(" and ")

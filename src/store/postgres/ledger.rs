@@ -14,6 +14,7 @@ use async_trait::async_trait;
 use tokio_postgres::Row;
 
 use self::groups::by_index;
+pub use self::usage::read as read_usage;
 use super::{queries::AdminQueries, statement::Statement};
 use crate::{
     store::{ChargeQuery, Failure, Ledger, ListedCharge, UsageQuery, UsageRow},
@@ -23,7 +24,11 @@ use crate::{
 pub struct Reports(pub Arc<AdminQueries>);
 
 impl Reports {
-    async fn list<T: Send + 'static>(
+    pub fn now(&self) -> Micros {
+        self.0.database.now()
+    }
+
+    pub async fn list<T: Send + 'static>(
         &self,
         statement: Statement,
         read: fn(&Row) -> Result<T>,
@@ -43,7 +48,7 @@ impl Ledger for Reports {
     }
 
     async fn usage(&self, query: UsageQuery) -> Result<Vec<UsageRow>, Failure> {
-        self.list(usage::page(query), usage::read).await
+        self.list(usage::page(query, self.now()), usage::read).await
     }
 
     async fn first_window_ending_after(
@@ -51,10 +56,10 @@ impl Ledger for Reports {
         key: [u8; 16],
         time: Micros,
     ) -> Result<Option<UsageRow>, Failure> {
-        Ok(self.list(usage::first_ending_after(key, time), usage::read).await?.pop())
+        Ok(self.list(usage::first_ending_after(key, time, self.now()), usage::read).await?.pop())
     }
 
     async fn charges(&self, query: ChargeQuery) -> Result<Vec<ListedCharge>, Failure> {
-        self.list(charges::page(query, self.0.database.now()), charges::read).await
+        self.list(charges::page(query, self.now()), charges::read).await
     }
 }

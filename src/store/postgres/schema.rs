@@ -14,7 +14,7 @@ use super::{
 const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
 
 /// Changes that are compatible with earlier releases, and so do not raise the version.
-const ADDITIONS: [&str; 1] = [include_str!("addition-1.sql")];
+const ADDITIONS: [&str; 2] = [include_str!("addition-1.sql"), include_str!("addition-2.sql")];
 
 pub fn check_version(version: u64) -> Result<()> {
     let known = MIGRATIONS.len() as u64;
@@ -25,6 +25,13 @@ pub fn check_version(version: u64) -> Result<()> {
 }
 
 pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault> {
+    while !take_step(connection, schema).await? {}
+    Ok(())
+}
+
+/// Returns whether the schema is complete. Tables that may be in use get one addition in each transaction, since
+/// the locks of two together could deadlock with a decision.
+async fn take_step(connection: &Connection, schema: &str) -> Result<bool, Fault> {
     // Replicas that start together take turns. `look` is a separate statement so that it sees what the
     // previous holder of the lock committed.
     let lock = Statement::new("SELECT pg_advisory_xact_lock(hashtext('penstock ' || $1))");
@@ -51,7 +58,8 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
     let mut script = String::new();
     script.extend((!flag("has_schema")).then(|| format!("CREATE SCHEMA {};", quoted(schema))));
     script += &MIGRATIONS[version as usize..].concat();
-    for (number, sql) in (1..).zip(ADDITIONS).skip(added as usize) {
+    let at_once = if version == 0 { ADDITIONS.len() } else { 1 };
+    for (number, sql) in (1..).zip(ADDITIONS).skip(added as usize).take(at_once) {
         script += &format!("{sql} INSERT INTO schema_additions VALUES ({number});");
     }
     script.extend((version == 0).then(|| indexes::on_empty_tables(schema)));
@@ -61,14 +69,15 @@ pub async fn migrate(connection: &Connection, schema: &str) -> Result<(), Fault>
     if !script.is_empty() {
         connection.execute(Some(&script), &[]).await?;
     }
-    connection.commit(&[]).await.map(drop)
+    connection.commit(&[]).await?;
+    Ok(added as usize + at_once >= ADDITIONS.len())
 }
 
 /// Fails if the user lacks a privilege that some call needs. A trial charge would use only a few of them.
 pub async fn check_privileges(connection: &Connection) -> Result<()> {
     const LACKING: &str = "\
         SELECT privilege || ' on the table ' || name AS lacking
-        FROM unnest('{budgets,ended_windows,records,charge_rows,resets,commits}'::text[]) AS name,
+        FROM unnest('{budgets,ended_windows,records,charge_rows,resets,commits,credit_grants,events}'::text[]) AS name,
             unnest('{SELECT,INSERT,UPDATE}'::text[]) AS privilege
         WHERE NOT has_table_privilege(name, privilege)
         UNION ALL SELECT 'EXECUTE on the function ' || proname FROM pg_proc
@@ -92,6 +101,6 @@ mod tests {
         assert_eq!(digests, ["e3070403e5a87153"]);
         let digests =
             super::ADDITIONS.map(|sql| blake3::hash(sql.as_bytes()).to_hex()[..16].to_owned());
-        assert_eq!(digests, ["4c87af62b5728f1a"]);
+        assert_eq!(digests, ["4c87af62b5728f1a", "8d1581469dd4fdc7"]);
     }
 }

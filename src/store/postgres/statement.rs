@@ -30,6 +30,7 @@ parameters! {
     Option<String> => TEXT,
     Vec<u8> => BYTEA,
     Vec<i64> => INT8_ARRAY,
+    Vec<Option<i64>> => INT8_ARRAY,
     Vec<Option<String>> => TEXT_ARRAY,
     Vec<Vec<u8>> => BYTEA_ARRAY,
 }
@@ -78,4 +79,20 @@ pub fn unsigned(row: &Row, column: &str) -> anyhow::Result<u64> {
 
 pub fn key_of(row: &Row) -> anyhow::Result<[u8; 16]> {
     Ok(row.try_get::<_, &[u8]>("key")?.try_into()?)
+}
+
+/// Reads a `bigint[]` of counts and times. Returns `None` for a null.
+pub fn numbers(row: &Row, column: &str) -> anyhow::Result<Option<Vec<u64>>> {
+    let stored: Option<Vec<i64>> = row.try_get(column)?;
+    Ok(stored.map(|stored| stored.into_iter().map(|number| number.max(0) as u64).collect()))
+}
+
+/// Writes a `bigint[]` as text, since `unnest` would flatten an array of arrays.
+pub fn array_text(numbers: impl Iterator<Item = u64>) -> String {
+    let mut text = String::from("{");
+    for (position, number) in numbers.enumerate() {
+        text += if position > 0 { "," } else { "" };
+        text += itoa::Buffer::new().format(number);
+    }
+    text + "}"
 }

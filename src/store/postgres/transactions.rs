@@ -14,6 +14,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 
+pub use self::{budgets::WindowChange, ended_windows::WindowId, locks::Key};
 use self::{
     commits::Commits,
     decide::Decided,

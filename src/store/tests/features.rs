@@ -79,6 +79,7 @@ impl Pool {
             only_reads: rng.u8(..12) == 0,
         };
         let checks = FeatureChecks {
+            alerts_on_denial: false,
             tenant: self.is_fair.then_some(tenant),
             adaptive: self.adaptive.map(|settings| AdaptiveCheck {
                 settings,

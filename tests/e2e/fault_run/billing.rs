@@ -1,10 +1,11 @@
 //! The run on `closed` limits in PostgreSQL, alone and together with limits in Redis.
 //!
 //! The callers note what they were told and what they settled at. Whatever has failed meanwhile, the
-//! bill must equal their ledger to the unit.
+//! bill must equal their ledger to the unit, and the credit must equal the operator's.
 
 mod audit;
 mod callers;
+mod credit;
 mod plan;
 mod stage;
 mod wire;
@@ -16,6 +17,7 @@ use fastrand::Rng;
 use self::{
     audit::Ledger,
     callers::{Call, EVENTS, Event},
+    credit::{Granted, Operator},
     stage::{FAULTS, Fault, Stage},
 };
 use super::setting;
@@ -36,6 +38,7 @@ struct Run {
     /// Rounds in which Redis too had to be exact.
     rounds_without_loss: usize,
     ledger: Ledger,
+    granted: Granted,
 }
 
 #[test]
@@ -53,12 +56,18 @@ fn the_bill_equals_the_callers_ledger() {
         assert!(since.elapsed() < 2 * PATIENCE, "the run has had no {missing}");
         run.play_round(&mut stage, &deal(&mut deck, rng), rng);
     }
+    let [spent, expired, left] = credit::audit(&run.granted, &stage.replicas[0], &stage.postgres);
+    assert!(
+        spent > 0 && expired > 0,
+        "the run has spent {spent} of credit, and let {expired} expire"
+    );
     // With the replicas gone, nothing can arrive late and spoil a round that was right.
     stage.stop_replicas();
     let errors = run.ledger.errors_in(&stage.postgres, None);
     assert!(errors.is_empty(), "after the last round:\n{}", audit::listed(&errors));
 
-    let Run { rounds, calls, faults, events, rounds_without_loss, ledger } = run;
+    let Run { rounds, calls, faults, events, rounds_without_loss, ledger, .. } = run;
+    eprintln!("credit: {spent} spent, {expired} expired and {left} left");
     eprintln!("billing, seed {seed}, {:.0?}: {faults:?}\n{events:?}", started.elapsed());
     eprintln!(
         "{calls} calls, {} units in the bill and in the ledger, {rounds} rounds, \
@@ -85,6 +94,7 @@ impl Run {
 
     fn play_round(&mut self, stage: &mut Stage, faults: &[Fault], rng: &mut Rng) {
         let (round, victim) = (self.rounds, rng.usize(..2));
+        let operator = Operator::start(round, rng.fork(), stage.admin_addresses());
         let load = callers::start(round, rng.u64(..), stage.addresses(), 1 - victim);
         let await_admissions = || {
             load.await_answers("calls are admitted", |calls| {
@@ -99,6 +109,7 @@ impl Run {
         }
         await_admissions();
         let calls: Vec<Call> = load.finish();
+        self.granted.extend(operator.finish());
 
         let is_redis_exact = !faults.iter().any(|fault| fault.can_lose_redis_charges());
         self.ledger.enter(round, &calls);

@@ -7,7 +7,9 @@
   "redis-ca" $v.redis.tls.caSecret
   "redis-client" $v.redis.tls.clientSecret
   "redis-password" $v.redis.passwordSecret
-  "tls" $v.tls.secret }}
+  "tls" $v.tls.secret
+  "webhook" $v.webhook.secret
+  "webhook-ca" $v.webhook.caSecret }}
 {{- range $v.callers }}
 {{- with .tokenSecret }}
 {{- $_ := set $secrets (include "penstock.tokenVolume" .) . }}
@@ -61,6 +63,9 @@
 {{- end }}
 {{- if $urls }}
 {{- $env = append $env (dict "name" "PENSTOCK_STORE" "value" (join " " $urls)) }}
+{{- end }}
+{{- with $v.webhook.secret }}
+{{- $env = append $env (dict "name" "PENSTOCK_WEBHOOK_URL" "valueFrom" (dict "secretKeyRef" (dict "name" . "key" "url"))) }}
 {{- end }}
 apiVersion: apps/v1
 kind: Deployment
@@ -160,6 +165,12 @@ spec:
             {{- end }}
             {{- with $v.tls.clientSans }}
             - {{ join "," . | printf "--tls-client-san=%s" | quote }}
+            {{- end }}
+            {{- if $v.webhook.secret }}
+            - --webhook-secret-file=/etc/penstock/webhook/secret
+            {{- end }}
+            {{- if $v.webhook.caSecret }}
+            - --webhook-ca-file=/etc/penstock/webhook-ca/ca.crt
             {{- end }}
             {{- range list "http" "admin" "metrics" }}
             {{- if (get $v .).tls }}

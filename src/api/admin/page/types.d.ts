@@ -109,7 +109,7 @@ interface Usage {
   end: string;
   used: number;
   limit: number;
-  reserved: number;
+  reserved: number; creditUsed: number; credit: number;
 }
 
 interface Explanation {

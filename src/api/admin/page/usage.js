@@ -45,7 +45,7 @@ async function read(domains) {
     report = { rows: [], remark: '', empty: `Usage cannot be read. ${causeOf(error)}` };
     return;
   }
-  rows.sort((a, b) => (b.used - b.reserved) * a.limit - (a.used - a.reserved) * b.limit);
+  rows.sort((a, b) => (b.used - b.reserved) * whole(a) - (a.used - a.reserved) * whole(b));
   const cut = isCut ? `; there are more than these, which \`penstock usage\` lists` : '';
   report = { rows, remark: `${NEAR_PERCENT}% or more, at ${dateTime(Date.now())}${cut}`, empty: 'Nobody is.' };
 }
@@ -72,8 +72,16 @@ function draw() {
 }
 
 /** @param {Row} row */
-function usedCell({ used, limit, reserved }) {
+function whole({ limit, creditUsed, credit }) {
+  return limit || creditUsed + credit;
+}
+
+/** @param {Row} row */
+function usedCell(row) {
+  const { used, limit, reserved, credit } = row;
   const settled = used - reserved;
-  const rest = reserved > 0 ? `, and ${number(reserved)} reserved` : '';
-  return [make('b', settled >= limit ? 'bad' : 'warn', number(settled)), note(`of ${number(limit)}${rest}`)];
+  const parts = [`of ${number(whole(row))}${limit ? '' : ' prepaid'}`];
+  if (reserved > 0) parts.push(`${number(reserved)} reserved`);
+  if (limit > 0 && credit > 0) parts.push(`${number(credit)} of credit left`);
+  return [make('b', settled >= whole(row) && credit === 0 ? 'bad' : 'warn', number(settled)), note(parts.join(', and '))];
 }

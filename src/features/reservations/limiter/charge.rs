@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{
     algorithm::{ChargePosition, Kind, Params},
-    features::{adaptive::Sample, calendars::Calendar},
+    features::{adaptive::Sample, calendars::Calendar, notify::Share},
     limiter::Decision,
     policy::BudgetKey,
     proto::v1::{StoredCharge, StoredLabel, StoredPool, StoredSettle},
@@ -75,6 +75,12 @@ impl StoredCharge {
                 domain: label.domain.to_string(),
                 name: label.name.to_string(),
                 owner: label.owner.clone(),
+                notify: label
+                    .notify
+                    .iter()
+                    .flat_map(|shares| shares.iter())
+                    .map(|share| share.0)
+                    .collect(),
             }),
             pool: StoredPool::of(item),
             is_unconditional: params.is_unconditional(),
@@ -135,9 +141,20 @@ impl StoredCharge {
         let mut item = Item::new(store, key, params);
         item.features =
             self.pool.as_ref().map(|pool| pool.features(key, sample)).unwrap_or_default();
-        item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner }| {
+        item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner, notify }| {
             let (domain, name) = (domain.into(), name.into());
-            Arc::new(Label { domain, name, owner, calendar, granted: 0, may_be_stale: true })
+            let notify = (!notify.is_empty()).then(|| notify.into_iter().map(Share).collect());
+            let (granted, may_be_stale, is_suspended) = (0, true, false);
+            Arc::new(Label {
+                domain,
+                name,
+                owner,
+                calendar,
+                granted,
+                may_be_stale,
+                is_suspended,
+                notify,
+            })
         });
         Some(item)
     }

@@ -140,7 +140,7 @@ async fn a_page_of_usage_costs_the_same_after_any_history() {
     ];
     for _ in ["without statistics", "with them"] {
         for (what, query, rows) in cases.clone() {
-            fixture.check(what, usage::page(query), rows).await;
+            fixture.check(what, usage::page(query, 0), rows).await;
         }
         fixture.server.run("ANALYZE");
     }

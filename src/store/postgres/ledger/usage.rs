@@ -16,14 +16,28 @@ macro_rules! reserved {
     };
 }
 
+/// The credit that a budget has left at a time. It is null if the budget has never had any.
+macro_rules! credit {
+    ($windows:literal, $now:literal) => {
+        concat!(
+            "(SELECT credit_left(credit, ",
+            $now,
+            ") FROM budgets AS own WHERE own.key = ",
+            $windows,
+            ".key)"
+        )
+    };
+}
+
 /// Selects up to a page from each group of one table. Every window is shorter than its group's `class`.
 macro_rules! windows {
     ($table:literal, $scope:expr) => {
         concat!(
             "SELECT page.* FROM ",
             groups!($table, $scope, "span_class(ends - starts)"),
-            ", LATERAL (SELECT key, name, owner, starts, ends, used, allowance FROM ",
+            ", LATERAL (SELECT key, name, owner, starts, ends, used, allowance, draws FROM ",
             $table,
+            " AS listed",
             " WHERE ",
             $scope,
             " AND hashtextextended(name, 0) = name_hash AND span_class(ends - starts) = class
@@ -32,7 +46,10 @@ macro_rules! windows {
                 AND CASE WHEN $7 = 0 THEN true WHEN used * 100.0 < allowance * $7::numeric THEN false
                     ELSE (used - ",
             reserved!(),
-            ") * 100.0 >= allowance * $7::numeric END
+            ") * 100.0 >= $7::numeric * CASE WHEN allowance > 0 THEN allowance
+                        ELSE coalesce(credit_used(draws, ends), 0) + coalesce(",
+            credit!("listed", "$9"),
+            ", 0) END END
                 ORDER BY ends + 0, key LIMIT $8) AS page"
         )
     };
@@ -44,7 +61,9 @@ macro_rules! page {
         concat!(
             "SELECT *, ",
             reserved!(),
-            " AS reserved, ",
+            " AS reserved, credit_used(draws, ends), ",
+            credit!("windows", "$9"),
+            " AS credit, ",
             $parts,
             " AS parts FROM (",
             windows!(
@@ -68,7 +87,7 @@ const PAGE_IN_PARTS: &str = page!(
                 (SELECT at FROM resets WHERE budget = windows.key AND window_end = windows.ends), 0
             )), 0)::bigint AS reserved
         FROM charge_rows AS charge, LATERAL (
-            SELECT entry FROM json_array_elements(entries) AS entry WHERE entry->>'key' = $9 LIMIT 1
+            SELECT entry FROM json_array_elements(entries) AS entry WHERE entry->>'key' = $10 LIMIT 1
         ) AS found
         WHERE hashtextextended(charge.owner, hashtextextended(charge.domain, 0))
                 = hashtextextended(windows.owner, hashtextextended($1, 0))
@@ -80,17 +99,19 @@ const PAGE_IN_PARTS: &str = page!(
 const FIRST_ENDING_AFTER: &str = concat!(
     "SELECT *, ",
     reserved!(),
-    " AS reserved, NULL::text AS parts FROM (
-        SELECT key, name, owner, starts, ends, used, allowance FROM budgets
+    " AS reserved, credit_used(draws, ends), ",
+    credit!("windows", "$3"),
+    " AS credit, NULL::text AS parts FROM (
+        SELECT key, name, owner, starts, ends, used, allowance, draws FROM budgets
         WHERE key = $1 AND ends > $2 AND label <> 0
         UNION ALL
-        (SELECT key, name, owner, starts, ends, used, allowance FROM ended_windows
+        (SELECT key, name, owner, starts, ends, used, allowance, draws FROM ended_windows
          WHERE key = $1 AND ends > $2 ORDER BY ends LIMIT 1)
         ORDER BY ends, used DESC LIMIT 1
     ) AS windows"
 );
 
-pub fn page(query: UsageQuery) -> Statement {
+pub fn page(query: UsageQuery, now: u64) -> Statement {
     let (ends_after, ends_by, open_at) = match query.windows {
         Windows::OpenAt(at) => (at, None, Some(at)),
         Windows::Ended { after, by } => (after, Some(by), None),
@@ -104,15 +125,18 @@ pub fn page(query: UsageQuery) -> Statement {
         .with(ends_by.map(signed))
         .with(open_at.map(signed))
         .with(query.above)
-        .with(query.most as i64);
+        .with(query.most as i64)
+        .with(signed(now));
     query.by.into_iter().fold(page, Statement::with)
 }
 
-pub fn first_ending_after(key: [u8; 16], time: u64) -> Statement {
-    Statement::new(FIRST_ENDING_AFTER).with(key.to_vec()).with(signed(time))
+pub fn first_ending_after(key: [u8; 16], time: u64, now: u64) -> Statement {
+    Statement::new(FIRST_ENDING_AFTER).with(key.to_vec()).with(signed(time)).with(signed(now))
 }
 
 pub fn read(row: &Row) -> Result<UsageRow> {
+    let or_zero =
+        |column| anyhow::Ok(row.try_get::<_, Option<i64>>(column)?.unwrap_or(0).try_into()?);
     Ok(UsageRow {
         key: key_of(row)?,
         name: row.try_get("name")?,
@@ -122,6 +146,8 @@ pub fn read(row: &Row) -> Result<UsageRow> {
         used: unsigned(row, "used")?,
         limit: unsigned(row, "allowance")?,
         reserved: unsigned(row, "reserved")?,
+        credit_used: or_zero("credit_used")?,
+        credit: or_zero("credit")?,
         parts: serde_json::from_str(row.try_get::<_, Option<&str>>("parts")?.unwrap_or("[]"))?,
     })
 }

@@ -1,11 +1,14 @@
 //! The budgets of one transaction. Calls are decided in Rust, so the algorithms need no SQL version.
 
+mod window_changes;
+
 use anyhow::Result;
 use foldhash::{HashMap, fast::RandomState};
 use indexmap::{IndexMap, IndexSet};
 use smallvec::SmallVec;
 use tokio_postgres::Row;
 
+pub use self::window_changes::WindowChange;
 use super::{
     charge_rows::ChargeRows,
     ended_windows::{EndedWindows, target_window_end},
@@ -14,6 +17,10 @@ use super::{
 };
 use crate::{
     algorithm::{self, Action, AnyState, ChargePosition, Kind, MAX_USED, Meter, Reading},
+    features::{
+        credit::{NEVER, postgres::Credits},
+        notify::postgres::Alerts,
+    },
     store::{
         Basis, Call, Cause, ChargeState, Failure, Item, Label, Origin, Outcome, Verdict,
         postgres::statement::{Statement, key_of, signed, unsigned},
@@ -21,24 +28,35 @@ use crate::{
     time::{MINUTE, Micros},
 };
 
-pub const BUDGETS: Table = table!("budgets", "state, starts, ends, used, allowance, label");
+pub const BUDGETS: Table =
+    table!("budgets", "state, starts, ends, used, allowance, label, credit, draws, alerts");
 
 const NOT_TAKEN: &str = "the budget had been reset, or was empty or full, and did not take this";
 
+macro_rules! insert {
+    ($rest:literal) => {
+        concat!(
+            "INSERT INTO budgets AS old (key, state, expires, starts, ends, used, allowance, label, domain, name,
+                owner, credit, draws)
+            SELECT unnest($1), unnest($2), unnest($3), unnest($4), unnest($5), unnest($6), unnest($7), unnest($8),
+                unnest($9), unnest($10), unnest($11), unnest($12)::bigint[], unnest($13)::bigint[] ",
+            $rest
+        )
+    };
+}
+
 /// The rows exist and are locked. This is written as an insert because that needs no join.
-const UPDATE: &str = "\
-    INSERT INTO budgets AS old (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
-    SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)
-    ON CONFLICT (key) DO UPDATE SET state = excluded.state, expires = excluded.expires,
+const UPDATE: &str = insert!(
+    "ON CONFLICT (key) DO UPDATE SET state = excluded.state, expires = excluded.expires,
         starts = excluded.starts, ends = excluded.ends, used = excluded.used, allowance = excluded.allowance,
         label = excluded.label, domain = coalesce(excluded.domain, old.domain),
-        name = coalesce(excluded.name, old.name), owner = coalesce(excluded.owner, old.owner)";
+        name = coalesce(excluded.name, old.name), owner = coalesce(excluded.owner, old.owner),
+        credit = excluded.credit, draws = excluded.draws"
+);
 
 /// A missing row cannot be locked. If another replica inserts it first, this statement fails, and the
 /// transaction is tried again.
-const INSERT: &str = "\
-    INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, domain, name, owner)
-    SELECT * FROM unnest($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ORDER BY 1";
+const INSERT: &str = insert!("ORDER BY 1");
 
 pub struct Budgets<'r> {
     found: HashMap<Key, Found<'r>>,
@@ -48,6 +66,8 @@ pub struct Budgets<'r> {
     rows: Vec<Loaded>,
     ended: EndedWindows,
     charges: ChargeRows,
+    credits: Credits,
+    alerts: Alerts,
     now: Micros,
 }
 
@@ -81,6 +101,8 @@ impl<'r> Budgets<'r> {
             rows: Vec::new(),
             ended: EndedWindows::of(rows.iter().chain(ended_windows), now)?,
             charges: ChargeRows::new(now),
+            credits: Credits::of(rows, ended_windows, now)?,
+            alerts: Alerts::of(rows.iter().chain(ended_windows))?,
             now,
         })
     }
@@ -95,6 +117,10 @@ impl<'r> Budgets<'r> {
             return Ok(Verdict::of(false, [Reading { used, ..Reading::FITS }], Basis::Store(None)));
         }
         let before: SmallVec<[_; 4]> = positions.iter().map(|&at| self.meters[at].used()).collect();
+        let is_followed = self.is_followed(call);
+        if is_followed {
+            self.add_credit(call, &positions);
+        }
         let checks = call.items.iter().map(|item| &item.check).zip(positions.iter().copied());
         let (allowed, mut readings) = algorithm::decide(checks, &mut self.meters, call.vetoed);
         if let Some((_, Some(used))) = adjusted {
@@ -102,6 +128,9 @@ impl<'r> Budgets<'r> {
         }
         let correct = |(item, &at): (_, &usize)| self.ended.correct(item, &self.rows[at].window);
         let corrected: SmallVec<[_; 4]> = call.items.iter().zip(&positions).map(correct).collect();
+        if is_followed {
+            self.follow(call, &mut readings, &positions, &before, &corrected);
+        }
         let outcomes = readings.iter().zip(&positions).map(|(&reading, &position)| Outcome {
             reading,
             basis: Basis::Store(Some(self.meters[position].clone())),
@@ -182,6 +211,7 @@ impl<'r> Budgets<'r> {
     /// Resets a budget. Returns the end of the emptied window, if the budget is in the usage reports.
     pub fn reset(&mut self, item: &Item) -> Option<Micros> {
         let (position, params) = (self.open(item), item.params());
+        self.follow_reset(position);
         let meter = &mut self.meters[position];
         let (used, window_end) = (meter.used(), item.place.label.as_ref().and(meter.window_end()));
         window_end.inspect(|&end| self.charges.reset(item, end, used));
@@ -201,7 +231,8 @@ impl<'r> Budgets<'r> {
             let state = found.map_or(Some(AnyState::untouched(params.kind)), |found| {
                 read(params.kind, found.state)
             });
-            let (is_readable, window) = (state.is_some(), found.map(|found| found.window.clone()));
+            let is_readable = state.is_some() && self.credits.is_readable(&item.key.digest);
+            let window = found.map(|found| found.window.clone());
             let meter = Meter::open(
                 state.unwrap_or(AnyState::untouched(params.kind)),
                 params.cycle(),
@@ -233,7 +264,8 @@ impl<'r> Budgets<'r> {
             let (row, meter) = (&self.rows[position], &self.meters[position]);
             let is_open = !row.is_new && (!row.is_only_read || meter.used() > 0);
             let is_charged = meter.changed && !row.is_only_read;
-            row.is_readable && (is_charged || is_open && row.window.is_changed)
+            let has_drawn = self.credits.has_changed_draws((self.keys[position], row.window.ends));
+            row.is_readable && (is_charged || is_open && (row.window.is_changed || has_drawn))
         };
         let (new, old): (Vec<_>, Vec<_>) =
             (0..self.rows.len()).filter(is_due).partition(|&at| self.rows[at].is_new);
@@ -243,19 +275,26 @@ impl<'r> Budgets<'r> {
                 false => self.ended.archive_if_corrected(self.keys[position]),
             }
         }
-        let budget_writes =
-            [(UPDATE, old), (INSERT, new)].into_iter().filter(|(_, due)| !due.is_empty());
         // The ended windows are copied before their rows are overwritten.
-        let budget_writes = budget_writes.map(|(sql, due)| self.write(sql, &due));
-        self.ended.writes().into_iter().chain(budget_writes).chain(self.charges.writes()).collect()
+        let mut writes = self.ended.writes();
+        let events = self.alerts.write(&self.credits, self.now);
+        for (sql, due) in [(UPDATE, old), (INSERT, new)] {
+            writes.extend((!due.is_empty()).then(|| self.write(sql, &due)));
+        }
+        writes.extend(self.credits.writes(|key| !self.found.contains_key(key)));
+        writes.into_iter().chain(self.charges.writes()).chain(events).collect()
     }
 
-    fn write(&self, sql: &'static str, positions: &[usize]) -> Statement {
+    fn write(&mut self, sql: &'static str, positions: &[usize]) -> Statement {
+        let take =
+            |&at: &usize| self.credits.take_columns((self.keys[at], self.rows[at].window.ends));
+        let (credit, draws): (Vec<_>, Vec<_>) = positions.iter().map(take).unzip();
         let window = |&at: &usize| &self.rows[at].window;
         let text = |at: &usize, part: fn(&Label) -> &str| {
             window(at).new_label.as_deref().map(part).map(String::from)
         };
-        let expires = |at: &usize| match window(at).label {
+        let expires = |(at, credit): (&usize, &Option<_>)| match window(at).label {
+            _ if credit.is_some() => NEVER,
             // Rounded up, since a row is cheaper to update if its indexed columns do not change.
             0 => self.meters[*at].full_at().next_multiple_of(MINUTE),
             _ => window(at).ends,
@@ -263,7 +302,7 @@ impl<'r> Budgets<'r> {
         Statement::prepared(sql)
             .with_column(positions, |&at| self.keys[at].to_vec())
             .with_column(positions, |&at| self.meters[at].state.stored())
-            .with_column(positions, |at| signed(expires(at)))
+            .with(Vec::from_iter(positions.iter().zip(&credit).map(expires).map(signed)))
             .with_column(positions, |at| signed(window(at).starts))
             .with_column(positions, |at| signed(window(at).ends))
             .with_column(positions, |&at| signed(self.meters[at].used()))
@@ -272,6 +311,8 @@ impl<'r> Budgets<'r> {
             .with_column(positions, |at| text(at, |label| &label.domain))
             .with_column(positions, |at| text(at, |label| &label.name))
             .with_column(positions, |at| text(at, |label| &label.owner))
+            .with(credit)
+            .with(draws)
     }
 }
 

@@ -10,14 +10,17 @@ use super::{
     records::{RECORDS, Records},
     work::{Outcome, Work},
 };
-use crate::store::{
-    Call, Failure, Item, Record, RecordEdit, Verdict,
-    postgres::{
-        connection::Connection,
-        database::Database,
-        errors::{Fault, check_writable},
-        schema,
-        statement::{Statement, unsigned},
+use crate::{
+    features::credit::postgres::Grants,
+    store::{
+        Call, Failure, Item, Record, RecordEdit, Verdict,
+        postgres::{
+            connection::Connection,
+            database::Database,
+            errors::{Fault, check_writable},
+            schema,
+            statement::{Statement, unsigned},
+        },
     },
 };
 
@@ -73,12 +76,13 @@ pub async fn begin(
         EndedWindows::lock(work.iter().flat_map(|work| work.items()), database.now()),
         RECORDS.lock(&keys.written_records, on_lock),
         RECORDS.read(&keys.read_records),
+        Grants::read(work.iter().filter_map(|work| work.credit_change())),
         Some(Statement::prepared(STATUS)),
     ];
     let present = reads.each_ref().map(Option::is_some);
     let reads: Vec<_> = reads.into_iter().flatten().collect();
     let mut results = connection.begin(&reads).await?.into_iter();
-    let [locked_budgets, read_budgets, ended_windows, locked_records, read_records, status] =
+    let [locked_budgets, read_budgets, ended_windows, locked_records, read_records, grants, status] =
         present.map(|is_there| is_there.then(|| results.next()).flatten().unwrap_or_default());
 
     let status = status.first().context("the table schema_version is empty")?;
@@ -94,6 +98,7 @@ pub async fn begin(
 
     let mut records = Records::of(locked_records.iter().chain(&read_records), now)?;
     let mut budgets = Budgets::of(&locked_budgets, &ended_windows, now)?;
+    let mut grants = Grants::of(&grants, &database.settings, now)?;
     let run = |work: &&Work| match work {
         _ if work.items().iter().any(is_skipped) => Outcome::Locked,
         Work::Decide(call, _) => Outcome::Decided(decide(call, &mut budgets, &mut records)),
@@ -102,10 +107,12 @@ pub async fn begin(
             records.note_reset(item.key.of_reset(budgets.reset(item)), life);
             Outcome::Done
         }
+        Work::Credit(change, _) => Outcome::Credit(budgets.change_credit(change, &mut grants)),
         Work::Ping(_) => Outcome::Done,
     };
     let outcomes = work.iter().map(run).collect();
-    Ok(Decided { outcomes, writes: budgets.writes().into_iter().chain(records.writes()).collect() })
+    let writes = budgets.writes().into_iter().chain(records.writes()).chain(grants.writes);
+    Ok(Decided { outcomes, writes: writes.collect() })
 }
 
 fn decide(call: &Call, budgets: &mut Budgets, records: &mut Records) -> Result<Verdict, Failure> {

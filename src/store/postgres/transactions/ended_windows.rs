@@ -19,17 +19,18 @@ use crate::{
 };
 
 const LOCK: &str = "\
-    SELECT key, ends, used FROM ended_windows WHERE (key, ends) IN (SELECT * FROM unnest($1, $2))
-    ORDER BY key, ends FOR NO KEY UPDATE";
+    SELECT key, ends, used, allowance, draws, alerts FROM ended_windows
+    WHERE (key, ends) IN (SELECT * FROM unnest($1, $2)) ORDER BY key, ends FOR NO KEY UPDATE";
 
 const ARCHIVE: &str = "\
-    INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner)
-    SELECT key, starts, ends, used, allowance, domain, name, owner FROM budgets WHERE key = ANY($1)
-    ON CONFLICT (key, ends) DO UPDATE SET used = old.used + excluded.used";
+    INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner, draws, alerts)
+    SELECT key, starts, ends, used, allowance, domain, name, owner, draws, alerts FROM budgets WHERE key = ANY($1)
+    ON CONFLICT (key, ends) DO UPDATE SET used = old.used + excluded.used,
+        draws = coalesce(old.draws, excluded.draws), alerts = coalesce(old.alerts, excluded.alerts)";
 
 /// Sets a window's count to zero. The state keeps the window's end, which is its first seven bytes.
 const EMPTY: &str = "\
-    UPDATE budgets SET used = 0, state = substring(state FOR 7) || '\\x00000000000000'::bytea
+    UPDATE budgets SET used = 0, state = substring(state FOR 7) || '\\x00000000000000'::bytea, draws = NULL
     WHERE key = ANY($1)";
 
 /// `greatest` is needed because release 0.2 may have left a row with a negative `used`.
@@ -42,12 +43,13 @@ const CORRECT: &str = "\
 const MARGIN: Micros = HOUR;
 
 /// A budget, and the end of one of its windows.
-type WindowId = (Key, Micros);
+pub type WindowId = (Key, Micros);
 
 #[derive(Default)]
 pub struct EndedWindows {
     /// Each ended window's usage when the transaction began, from `budgets` and `ended_windows`.
     used: BTreeMap<WindowId, u64>,
+    allowances: BTreeMap<WindowId, u64>,
     archived: Vec<Vec<u8>>,
     emptied: Vec<Vec<u8>>,
     /// In the order in which their rows are locked.
@@ -82,20 +84,27 @@ impl EndedWindows {
 
     /// Takes the rows that [`Self::lock`] read, and those of the transaction's budgets.
     pub fn of<'r>(rows: impl Iterator<Item = &'r Row>, now: Micros) -> Result<Self> {
-        let mut used = BTreeMap::new();
+        let (mut used, mut allowances) = (BTreeMap::new(), BTreeMap::new());
         for row in rows {
             let ends = unsigned(row, "ends")?;
             if (1..=now).contains(&ends) {
                 *used.entry((key_of(row)?, ends)).or_default() += unsigned(row, "used")?;
+                allowances.insert((key_of(row)?, ends), unsigned(row, "allowance")?);
             }
         }
-        Ok(Self { used, ..Self::default() })
+        Ok(Self { used, allowances, ..Self::default() })
     }
 
     /// Returns a window's usage, including this transaction's changes so far.
     pub fn used(&self, window: WindowId) -> u64 {
         let change = self.corrected.get(&window).map_or(0, |correction| correction.change);
         self.used.get(&window).unwrap_or(&0).saturating_add_signed(change)
+    }
+
+    /// Returns a window's limit, or 0 if it has no row and has not been corrected.
+    pub fn allowance(&self, window: WindowId) -> u64 {
+        let of_new_row = || Some(self.corrected.get(&window)?.allowance);
+        self.allowances.get(&window).copied().or_else(of_new_row).unwrap_or(0)
     }
 
     /// Copies the window in a budget's row to `ended_windows`, before that row is overwritten.

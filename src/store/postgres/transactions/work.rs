@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use crate::{
+    features::credit::{CreditChange, CreditRefusal, CreditResult},
     store::{
         Call, Cause, Failure, Item, Verdict,
         batcher::{self, Reply},
@@ -32,7 +33,7 @@ impl batcher::Request for Request {
     fn call(&self) -> Option<&Call> {
         match &self.work {
             Work::Decide(call, _) => Some(call),
-            Work::Reset(..) | Work::Ping(_) => None,
+            Work::Reset(..) | Work::Credit(..) | Work::Ping(_) => None,
         }
     }
 
@@ -44,6 +45,7 @@ impl batcher::Request for Request {
 pub enum Work {
     Decide(Arc<Call>, Reply<Verdict>),
     Reset(Box<Item>, Reply<()>),
+    Credit(Box<CreditChange>, Reply<Result<CreditResult, CreditRefusal>>),
     /// Its answer shows that the database works, and that every earlier request has been tried.
     Ping(Reply<()>),
 }
@@ -51,6 +53,7 @@ pub enum Work {
 /// The result of one request in a transaction.
 pub enum Outcome {
     Decided(Result<Verdict, Failure>),
+    Credit(Result<Result<CreditResult, CreditRefusal>, Failure>),
     Done,
     /// The request needs a row that another transaction has locked, and has not been run.
     Locked,
@@ -61,7 +64,15 @@ impl Work {
         match self {
             Self::Decide(call, _) => &call.items,
             Self::Reset(item, _) => std::slice::from_ref(item),
+            Self::Credit(change, _) => std::slice::from_ref(&change.item),
             Self::Ping(_) => &[],
+        }
+    }
+
+    pub fn credit_change(&self) -> Option<&CreditChange> {
+        match self {
+            Self::Credit(change, _) => Some(change),
+            Self::Decide(..) | Self::Reset(..) | Self::Ping(_) => None,
         }
     }
 
@@ -69,6 +80,7 @@ impl Work {
         match (self, outcome) {
             (Self::Decide(_, reply), Outcome::Decided(verdict)) => drop(reply.send(verdict)),
             (Self::Reset(_, reply) | Self::Ping(reply), Outcome::Done) => drop(reply.send(Ok(()))),
+            (Self::Credit(_, reply), Outcome::Credit(result)) => drop(reply.send(result)),
             (work, _) => work.fail(Cause::TimedOut.not_run()),
         }
     }
@@ -76,6 +88,7 @@ impl Work {
     pub fn fail(self, failure: Failure) {
         match self {
             Self::Decide(_, reply) => drop(reply.send(Err(failure))),
+            Self::Credit(_, reply) => drop(reply.send(Err(failure))),
             Self::Reset(_, reply) | Self::Ping(reply) => drop(reply.send(Err(failure))),
         }
     }

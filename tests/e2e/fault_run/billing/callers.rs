@@ -96,7 +96,7 @@ impl Caller {
         let plan = self.call.plan.clone();
         let answer = match plan.habit {
             // A caller stops at a real denial, which another sending on a killed replica could outlive.
-            Habit::Retries if plan.keys[0] == "scarce" => {
+            Habit::Retries if plan.may_be_denied() => {
                 Some(self.check_until_decided(Some(self.replicas.survivor)).await)
             }
             Habit::Retries => Some(self.check_until_decided(None).await),
@@ -110,7 +110,7 @@ impl Caller {
             None => self.note(Event::LeftForGood),
             Some(answer) if answer.allowed => self.go_ahead(&plan, answer).await,
             Some(answer) if answer.degraded => self.note(Event::AcceptedRefusal),
-            Some(_) if plan.keys[0] == "scarce" => self.note(Event::DeniedBySpentBudget),
+            Some(_) if plan.may_be_denied() => self.note(Event::DeniedBySpentBudget),
             Some(answer) => self.call.wrong_answers.push(format!("denied with room: {answer:?}")),
         }
         self.call

@@ -10,8 +10,11 @@ pub const AMPLE: u64 = 1_000_000_000;
 /// Each round spends this much.
 const SCARCE: u64 = 100;
 
+/// What `topped` allows in each second, before it draws on credit.
+pub const OWN_LIMIT: u64 = 60;
+
 /// The keys of the limits in PostgreSQL.
-pub const BILLED: [&str; 5] = ["spend", "brief", "scarce", "counted", "plain"];
+pub const BILLED: [&str; 7] = ["spend", "brief", "scarce", "counted", "plain", "topped", "prepaid"];
 
 /// A descriptor is `KEY=ROUND.OWNER,call=ROUND.NUMBER`. Its second entry is no part of the budget, and
 /// shows whose charge a row is.
@@ -28,6 +31,12 @@ pub fn rules() -> String {
         // Its windows end between checks and their settles.
         ("brief", AMPLE, format!("algorithm: fixed_window, per: 1s, hold: 1h, {billed}")),
         ("scarce", SCARCE, format!("{window}, hold: 1h, {billed}")),
+        (
+            "topped",
+            OWN_LIMIT,
+            format!("algorithm: fixed_window, per: 1s, hold: 1h, notify: 100%, {billed}"),
+        ),
+        ("prepaid", 0, format!("{window}, hold: 1h, {billed}")),
         ("counted", AMPLE, format!("{window}, {billed}")),
         ("plain", AMPLE, format!("{window}, {billed}")),
         ("tokens", AMPLE, format!("{window}, hold: 1h, on_store_failure: closed")),
@@ -65,13 +74,16 @@ pub struct Plan {
 
 impl Plan {
     pub fn draw(round: usize, number: u64, rng: &mut Rng) -> Self {
-        const KEYS: [&[&str]; 10] = [
+        const KEYS: [&[&str]; 13] = [
             &["spend"],
             &["spend", "brief"],
             &["spend", "tokens", "slots"],
             &["brief", "tokens", "slots"],
             &["spend", "open_slots"],
             &["scarce", "slots"],
+            &["topped"],
+            &["topped", "tokens"],
+            &["prepaid", "topped"],
             &["counted"],
             &["counted", "requests"],
             &["plain"],
@@ -103,6 +115,10 @@ impl Plan {
 
     pub fn reserves(&self) -> bool {
         !matches!(self.keys[0], "counted" | "plain")
+    }
+
+    pub fn may_be_denied(&self) -> bool {
+        matches!(self.keys[0], "scarce" | "prepaid")
     }
 
     pub fn spans_stores(&self) -> bool {

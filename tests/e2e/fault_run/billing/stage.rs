@@ -85,6 +85,7 @@ enum Store {
 /// What stays of a replica when it is replaced: its addresses, and its own ways to the stores.
 struct Side {
     addresses: Addresses,
+    admin: String,
     to_postgres: Proxy,
     to_redis: Proxy,
 }
@@ -97,6 +98,7 @@ impl Side {
             format!("--store-timeout={}", span_text(STORE_TIMEOUT)),
             format!("--grpc-addr={}", self.addresses.grpc),
             format!("--http-addr={}", self.addresses.http),
+            format!("--admin-addr={}", self.admin),
             "--denial-log-rate=0".to_owned(),
         ];
         Penstock::start(&rules(), &flags.each_ref().map(String::as_str))
@@ -116,6 +118,7 @@ impl Stage {
         let address = || format!("127.0.0.1:{}", free_port());
         let sides = [(); 2].map(|()| Side {
             addresses: Addresses { grpc: address(), http: address() },
+            admin: address(),
             to_postgres: Proxy::start(postgres.port),
             to_redis: Proxy::start(redis.port),
         });
@@ -124,6 +127,10 @@ impl Stage {
 
     pub fn addresses(&self) -> [Addresses; 2] {
         self.sides.each_ref().map(|side| side.addresses.clone())
+    }
+
+    pub fn admin_addresses(&self) -> [String; 2] {
+        self.sides.each_ref().map(|side| side.admin.clone())
     }
 
     pub fn stop_replicas(&mut self) {

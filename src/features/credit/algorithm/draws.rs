@@ -1,0 +1,135 @@
+//! What has paid for one window's usage, so that a refund can go back to where it came from.
+//!
+//! A refund undoes the latest draws rather than its own call's. So the result is as if the call had cost less
+//! from the start, and a high estimate does not make the calls beside it spend credit for good. A refund does
+//! not reach past an expiry in that way, or it would turn credit that has expired into credit that has not.
+
+use std::ops::Range;
+
+use crate::time::Micros;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Source {
+    /// The window's own limit.
+    Limit,
+    /// Nothing has paid. A settle has gone past both the limit and the credit.
+    Overrun,
+    Grant {
+        grant: u64,
+        expires: Micros,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Draw {
+    source: Source,
+    amount: u64,
+    at: Micros,
+}
+
+/// Oldest first, with at most one draw on each source between two expiries. The window's own limit has paid
+/// for all the usage before the first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Draws(Vec<Draw>);
+
+impl Draws {
+    /// Reads the stored form, in which a draw is its grant, that grant's expiry, its amount and its time. The
+    /// grant 0 stands for the limit if its expiry is 0, and otherwise for an overrun.
+    pub fn read(stored: &[u64]) -> Option<Self> {
+        let (draws, []) = stored.as_chunks() else { return None };
+        let draw = |&[grant, expires, amount, at]: &[u64; 4]| {
+            let source = match (grant, expires) {
+                (0, 0) => Source::Limit,
+                (0, _) => Source::Overrun,
+                _ => Source::Grant { grant, expires },
+            };
+            Draw { source, amount, at }
+        };
+        Some(Self(draws.iter().map(draw).collect()))
+    }
+
+    pub fn stored(&self) -> impl Iterator<Item = u64> {
+        self.0.iter().flat_map(|&Draw { source, amount, at }| match source {
+            Source::Limit => [0, 0, amount, at],
+            Source::Overrun => [0, 1, amount, at],
+            Source::Grant { grant, expires } => [grant, expires, amount, at],
+        })
+    }
+
+    pub fn credit_used(&self) -> u64 {
+        self.sum(|source| matches!(source, Source::Grant { .. }))
+    }
+
+    /// The part of the window's usage that credit has not paid for.
+    pub fn own_part_of(&self, used: u64) -> u64 {
+        used.saturating_sub(self.credit_used())
+    }
+
+    pub(super) fn overrun(&self) -> u64 {
+        self.sum(|source| source == Source::Overrun)
+    }
+
+    pub(super) fn remove_overrun(&mut self) {
+        self.0.retain(|draw| draw.source != Source::Overrun);
+    }
+
+    /// Returns the span from the last expiry by `at` to the first one after it. `others` are the expiries of
+    /// the grants that may have no draw here.
+    pub(super) fn span_between_expiries(
+        &self,
+        others: impl Iterator<Item = Micros>,
+        at: Micros,
+    ) -> Range<Micros> {
+        let own = self.0.iter().filter_map(|draw| match draw.source {
+            Source::Grant { expires, .. } => Some(expires),
+            Source::Limit | Source::Overrun => None,
+        });
+        own.chain(others).fold(0..Micros::MAX, |span, expiry| match expiry <= at {
+            true => span.start.max(expiry)..span.end,
+            false => span.start..span.end.min(expiry),
+        })
+    }
+
+    /// Adds a draw as the latest of its `span`.
+    pub(super) fn add(
+        &mut self,
+        source: Source,
+        mut amount: u64,
+        at: Micros,
+        span: &Range<Micros>,
+    ) {
+        if amount == 0 || source == Source::Limit && self.count_before(span.end) == 0 {
+            return;
+        }
+        let is_alike = |draw: &Draw| draw.source == source && span.contains(&draw.at);
+        if let Some(position) = self.0.iter().rposition(is_alike) {
+            amount += self.0.remove(position).amount;
+        }
+        self.0.insert(self.count_before(span.end), Draw { source, amount, at });
+    }
+
+    /// Undoes up to `amount` for a call that was admitted before `next_expiry`. Returns what each source gets.
+    pub(super) fn take(&mut self, mut amount: u64, next_expiry: Micros) -> Vec<(Source, u64)> {
+        let end = self.count_before(next_expiry);
+        // Room in the limit lasts for the whole window, so it can take over any later draw.
+        let start = self.0[..end].iter().rposition(|draw| draw.source == Source::Limit);
+        let before_expiry = start.map_or(0, |position| position + 1)..end;
+        let mut taken = Vec::new();
+        for position in before_expiry.rev().chain((0..self.0.len()).rev()) {
+            let draw = &mut self.0[position];
+            let part = amount.min(draw.amount);
+            (amount, draw.amount) = (amount - part, draw.amount - part);
+            taken.extend((part > 0).then_some((draw.source, part)));
+        }
+        self.0.retain(|draw| draw.amount > 0);
+        taken
+    }
+
+    fn count_before(&self, time: Micros) -> usize {
+        self.0.iter().rposition(|draw| draw.at < time).map_or(0, |position| position + 1)
+    }
+
+    fn sum(&self, is_wanted: impl Fn(Source) -> bool) -> u64 {
+        self.0.iter().filter(|draw| is_wanted(draw.source)).map(|draw| draw.amount).sum()
+    }
+}

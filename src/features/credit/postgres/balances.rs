@@ -1,0 +1,184 @@
+//! The credit of one transaction's budgets.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+use foldhash::HashSet;
+use tokio_postgres::Row;
+
+use super::grants::Grants;
+use crate::{
+    algorithm::{AnyState, CreditRoom, Kind},
+    features::credit::{
+        algorithm::{Balances, Draws, NEVER, Usage},
+        store::{CreditChange, CreditRefusal, CreditResult},
+    },
+    store::postgres::{
+        Key, WindowChange, WindowId,
+        statement::{Statement, array_text, key_of, numbers, signed, unsigned},
+    },
+    time::Micros,
+};
+
+/// This opens no window, since the budget's billing date may not be known yet. A missing row cannot be locked.
+/// If another replica inserts it first, this statement fails, and the transaction is tried again.
+const INSERT: &str = "\
+    INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, credit)
+    VALUES ($1, $4, $2, 0, 0, 0, 0, 0, $3::bigint[])";
+
+const UPDATE: &str = "UPDATE budgets SET expires = $2, credit = $3::bigint[] WHERE key = $1";
+
+const UPDATE_ENDED: &str =
+    "UPDATE ended_windows SET draws = $3::bigint[] WHERE key = $1 AND ends = $2";
+
+/// A value that is written only if it differs from the one that was read.
+#[derive(Default)]
+struct Tracked<T> {
+    read: T,
+    value: T,
+}
+
+impl<T: Clone + PartialEq> Tracked<T> {
+    fn of(read: T) -> Self {
+        Self { value: read.clone(), read }
+    }
+
+    fn has_changed(&self) -> bool {
+        self.value != self.read
+    }
+}
+
+/// This holds nothing for a budget that has never had credit.
+#[derive(Default)]
+pub struct Credits {
+    balances: BTreeMap<Key, Tracked<Balances>>,
+    draws: BTreeMap<WindowId, Tracked<Draws>>,
+    unreadable: HashSet<Key>,
+    now: Micros,
+}
+
+impl Credits {
+    pub fn of(budgets: &[Row], ended_windows: &[Row], now: Micros) -> Result<Self> {
+        let mut credits = Self { now, ..Self::default() };
+        for row in budgets {
+            let Some(stored) = numbers(row, "credit")? else { continue };
+            match Balances::read(&stored) {
+                Some(balances) => {
+                    drop(credits.balances.insert(key_of(row)?, Tracked::of(balances)))
+                }
+                None => drop(credits.unreadable.insert(key_of(row)?)),
+            }
+            credits.read_draws(row)?;
+        }
+        ended_windows.iter().try_for_each(|row| credits.read_draws(row))?;
+        Ok(credits)
+    }
+
+    /// The column starts with its window's end, since an earlier release moves a row on without clearing it.
+    fn read_draws(&mut self, row: &Row) -> Result<()> {
+        let (window, stored) = ((key_of(row)?, unsigned(row, "ends")?), numbers(row, "draws")?);
+        match stored.as_ref().and_then(|stored| stored.strip_prefix(&[window.1])).map(Draws::read) {
+            Some(Some(draws)) => drop(self.draws.insert(window, Tracked::of(draws))),
+            Some(None) => drop(self.unreadable.insert(window.0)),
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub fn has(&self, budget: &Key) -> bool {
+        self.balances.contains_key(budget)
+    }
+
+    pub fn is_readable(&self, budget: &Key) -> bool {
+        !self.unreadable.contains(budget)
+    }
+
+    /// How many grants of credit a budget has had.
+    pub fn grant_count(&self, budget: &Key) -> u64 {
+        self.balances.get(budget).map_or(0, |balances| balances.value.grants)
+    }
+
+    pub fn room(&self, window: WindowId, used: u64, is_suspended: bool) -> Option<CreditRoom> {
+        let left = self.balances.get(&window.0)?.value.left(self.now);
+        let credit_used = self.draws.get(&window).map_or(0, |draws| draws.value.credit_used());
+        Some(CreditRoom {
+            own_used: used.saturating_sub(credit_used),
+            credit_used,
+            left,
+            is_suspended,
+        })
+    }
+
+    /// Spends or refunds credit for a change in a window's usage.
+    pub fn follow(&mut self, change: &WindowChange) {
+        let WindowChange { window, before, after, limit, at } = *change;
+        let Some((balances, draws)) = self.of_window(window) else { return };
+        match after.checked_sub(before) {
+            Some(0) => {}
+            Some(more) => balances.spend(draws, Usage { used: before, limit }, more, at),
+            None => balances.refund(draws, before - after, at),
+        }
+    }
+
+    /// Pays for the overrun of a budget's open window, if there is now something to pay it with.
+    pub fn pay_overrun(&mut self, window: WindowId, used: u64, limit: u64) {
+        let now = self.now;
+        if let Some((balances, draws)) = self.of_window(window) {
+            balances.pay_overrun(draws, Usage { used, limit }, now);
+        }
+    }
+
+    pub fn change(
+        &mut self,
+        change: &CreditChange,
+        grants: &mut Grants,
+    ) -> Result<CreditResult, CreditRefusal> {
+        let budget = change.item.key.digest;
+        let mut balances = self.balances.remove(&budget).unwrap_or_default();
+        let result = grants.apply(change, &mut balances.value);
+        if balances.value.grants > 0 {
+            self.balances.insert(budget, balances);
+        }
+        result
+    }
+
+    fn of_window(&mut self, window: WindowId) -> Option<(&mut Balances, &mut Draws)> {
+        let balances = &mut self.balances.get_mut(&window.0)?.value;
+        Some((balances, &mut self.draws.entry(window).or_default().value))
+    }
+
+    pub fn has_changed_draws(&self, window: WindowId) -> bool {
+        self.draws.get(&window).is_some_and(Tracked::has_changed)
+    }
+
+    /// Takes the columns `credit` and `draws` for a budget's row that is about to be written.
+    pub fn take_columns(&mut self, window: WindowId) -> (Option<String>, Option<String>) {
+        let Some(balances) = self.balances.remove(&window.0) else { return (None, None) };
+        let draws = self.draws.remove(&window).map(|draws| stored_draws(window, &draws.value));
+        (Some(array_text(balances.value.stored())), draws)
+    }
+
+    /// Writes the changes that [`Self::take_columns`] has not taken. `is_new` says whether a budget has no row.
+    pub fn writes(&self, is_new: impl Fn(&Key) -> bool) -> impl Iterator<Item = Statement> {
+        let balances = self.balances.iter().filter(|(_, balances)| balances.has_changed());
+        let balances = balances.map(move |(key, balances)| {
+            let with_columns = |sql| {
+                let credit = array_text(balances.value.stored());
+                Statement::new(sql).with(key.to_vec()).with(signed(NEVER)).with(credit)
+            };
+            match is_new(key) {
+                true => with_columns(INSERT).with(AnyState::untouched(Kind::FixedWindow).stored()),
+                false => with_columns(UPDATE),
+            }
+        });
+        let ended = self.draws.iter().filter(|(_, draws)| draws.has_changed());
+        balances.chain(ended.map(|(&window, draws)| {
+            let stored = stored_draws(window, &draws.value);
+            Statement::new(UPDATE_ENDED).with(window.0.to_vec()).with(signed(window.1)).with(stored)
+        }))
+    }
+}
+
+fn stored_draws((_, ends): WindowId, draws: &Draws) -> String {
+    array_text(std::iter::once(ends).chain(draws.stored()))
+}

@@ -1,0 +1,184 @@
+//! Tells credit and budget alerts what each call has done to its fixed windows.
+
+use super::Budgets;
+use crate::{
+    algorithm::{Action, Readings},
+    features::{
+        credit::{CreditChange, CreditRefusal, CreditResult, postgres::Grants},
+        notify::postgres::Cause as AlertCause,
+    },
+    store::{
+        Call, Cause, Charge, ChargeState, Failure, Item,
+        postgres::transactions::ended_windows::{WindowId, target_window_end},
+    },
+    time::Micros,
+};
+
+#[derive(Clone, Copy)]
+pub struct WindowChange {
+    pub window: WindowId,
+    /// The window's usage before and after the change.
+    pub before: u64,
+    pub after: u64,
+    /// The window's own limit.
+    pub limit: u64,
+    /// When the call that made the change, or that it corrects, was admitted.
+    pub at: Micros,
+}
+
+impl Budgets<'_> {
+    /// Whether any of the call's budgets has credit or `notify`.
+    pub(super) fn is_followed(&self, call: &Call) -> bool {
+        call.items.iter().any(|item| {
+            self.credits.has(&item.key.digest)
+                || item.place.label.as_ref().is_some_and(|label| label.notify.is_some())
+        })
+    }
+
+    /// Gives the meters of a call the room that their credit adds. `positions` has each item's meter.
+    pub(super) fn add_credit(&mut self, call: &Call, positions: &[usize]) {
+        for &position in positions {
+            let is_suspended = call.items.iter().zip(positions).any(|(item, &at)| {
+                at == position && item.place.label.as_ref().is_some_and(|label| label.is_suspended)
+            });
+            self.pay_overrun(position);
+            let used = self.meters[position].used();
+            let room = |window| self.credits.room(window, used, is_suspended);
+            self.meters[position].credit = self.open_window(position).and_then(room).map(Box::new);
+        }
+    }
+
+    /// Follows a call that has been decided, and brings its readings up to date. `before` and `corrected` are
+    /// as for [`Self::list_charges`].
+    pub(super) fn follow(
+        &mut self,
+        call: &Call,
+        readings: &mut Readings,
+        positions: &[usize],
+        before: &[u64],
+        corrected: &[i64],
+    ) {
+        let mut charges = vec![None; call.items.len()];
+        for (write, indices) in call.records() {
+            indices
+                .iter()
+                .zip(&write.charges)
+                .for_each(|(&at, charge)| charges[at] = charge.as_ref());
+        }
+        let ended: Vec<_> = call
+            .items
+            .iter()
+            .zip(positions)
+            .map(|(item, &at)| self.ended_window(item, at))
+            .collect();
+        for (index, item) in call.items.iter().enumerate() {
+            let (position, charge) = (positions[index], charges[index]);
+            let later = || (index + 1..call.items.len()).filter(|&at| positions[at] == position);
+            let (window, allowance, used) = match (ended[index], self.open_window(position)) {
+                (Some(window), _) => {
+                    let later =
+                        later().filter(|&at| ended[at] == Some(window)).map(|at| corrected[at]);
+                    let after = self.ended.used(window).saturating_add_signed(-later.sum::<i64>());
+                    let before = after.saturating_add_signed(-corrected[index]);
+                    (window, self.ended.allowance(window), [before, after])
+                }
+                (None, Some(window)) => {
+                    // The open window's whole change goes with the last of its items.
+                    let is_last = later().all(|at| ended[at].is_some());
+                    let after = if is_last { self.meters[position].used() } else { before[index] };
+                    (window, self.rows[position].window.allowance, [before[index], after])
+                }
+                (None, None) => continue,
+            };
+            let admitted_at = charge.and_then(|charge| charge.at);
+            // A call that was admitted before its budget was suspended keeps the limit that it had.
+            let limit = match admitted_at {
+                Some(_) if allowance == 0 => item.params().capacity,
+                _ => allowance,
+            };
+            let at = admitted_at.unwrap_or(self.now).min(window.1 - 1);
+            let change = WindowChange { window, before: used[0], after: used[1], limit, at };
+            self.credits.follow(&change);
+            let cause = AlertCause {
+                may_pass_share: self.rows[position].window.is_changed
+                    || changes_settled_usage(item, readings[index].charged, charge),
+                is_denied: item.features.alerts_on_denial() && !readings[index].fits,
+            };
+            self.follow_alerts(item, position, change, cause);
+        }
+        self.add_credit(call, positions);
+        for ((item, reading), &position) in call.items.iter().zip(readings).zip(positions) {
+            let meter = &self.meters[position];
+            (reading.remaining, reading.credit) =
+                (meter.remaining(item.params()), meter.credit_left());
+        }
+    }
+
+    fn follow_alerts(
+        &mut self,
+        item: &Item,
+        position: usize,
+        change: WindowChange,
+        cause: AlertCause,
+    ) {
+        let label = item.place.label.as_ref().filter(|label| !label.is_suspended);
+        let Some(shares) = label.and_then(|label| label.notify.as_ref()) else { return };
+        if cause.is_denied && !self.alerts.is_exhausted(change.window) {
+            // The event needs the window's row, even if nothing has been used.
+            (self.rows[position].is_only_read, self.meters[position].changed) = (false, true);
+        }
+        self.alerts.follow(shares, change, cause);
+    }
+
+    /// Returns the credit that an open window has spent, and lets it have its alerts again.
+    pub(super) fn follow_reset(&mut self, position: usize) {
+        let Some(window) = self.open_window(position) else { return };
+        let before = self.meters[position].used();
+        self.credits.follow(&WindowChange { window, before, after: 0, limit: 0, at: self.now });
+        self.alerts.reset(window);
+    }
+
+    pub fn change_credit(
+        &mut self,
+        change: &CreditChange,
+        grants: &mut Grants,
+    ) -> Result<Result<CreditResult, CreditRefusal>, Failure> {
+        let position = self.open(&change.item);
+        if !self.rows[position].is_readable {
+            return Err(Cause::Unreadable.not_run());
+        }
+        let result = self.credits.change(change, grants);
+        self.pay_overrun(position);
+        let room =
+            self.open_window(position).and_then(|window| self.credits.room(window, 0, false));
+        Ok(result.map(|result| CreditResult { left: room.map_or(0, |room| room.left), ..result }))
+    }
+
+    fn pay_overrun(&mut self, position: usize) {
+        if let Some(window) = self.open_window(position) {
+            let (used, limit) =
+                (self.meters[position].used(), self.rows[position].window.allowance);
+            self.credits.pay_overrun(window, used, limit);
+        }
+    }
+
+    pub(super) fn open_window(&self, position: usize) -> Option<WindowId> {
+        Some((self.keys[position], self.meters[position].window_end()?))
+    }
+
+    fn ended_window(&self, item: &Item, position: usize) -> Option<WindowId> {
+        let ends =
+            target_window_end(item).filter(|&ends| ends < self.rows[position].window.ends)?;
+        Some((item.key.digest, ends))
+    }
+}
+
+/// An estimate does not, and neither does a check that is denied or only looks.
+fn changes_settled_usage(item: &Item, is_charged: bool, charge: Option<&Charge>) -> bool {
+    let params = item.params();
+    match (charge.map(|charge| charge.state), params.action) {
+        (Some(ChargeState::Reserved), _) => false,
+        (Some(_), Action::Refund | Action::ChargeAlways) => true,
+        _ => is_charged && params.cost > 0,
+    }
+}
