@@ -8,7 +8,7 @@ pub struct CreditRoom {
     /// The part that it has paid for.
     pub credit_used: u64,
     pub left: u64,
-    /// An override of 0 has suspended the budget, so the credit admits nothing.
+    /// The credit admits nothing, as under an override of 0.
     pub is_suspended: bool,
 }
 

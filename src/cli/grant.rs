@@ -61,6 +61,7 @@ pub fn run(flags: Flags) -> Result<()> {
             (false, true) => format!("granted {grant}"),
             (false, false) => format!("already granted {grant}"),
             (true, true) => format!("took back {amount}"),
+            (true, false) if answer.credit.is_some() => "already taken back".to_owned(),
             (true, false) => anyhow::bail!("there is no such grant"),
         };
         let limit = answer.limit.map(|limit| format!(": the limit is {limit}"));

@@ -15,7 +15,7 @@ use super::{
     owner, queueing::Ticket,
 };
 use crate::{
-    algorithm::Wait,
+    algorithm::{Action, Wait},
     features::{
         notify,
         overrides::{DescriptorDigests, limiter::Numbers},
@@ -289,6 +289,8 @@ impl<'r, 'l> Planner<'r, 'l> {
                 granted: applied.granted,
                 may_be_stale,
                 is_suspended: applied.overridden.is_some_and(|numbers| numbers.limit == Some(0)),
+                spends_credit: applied.limit.charge != Action::ChargeAlways
+                    && applied.limit.lease.is_none(),
                 notify: notify::shares_of(&self.limiter.shared, &applied.limit).cloned(),
             }));
         }

@@ -28,6 +28,8 @@ pub struct Label {
     pub may_be_stale: bool,
     /// An override has set the limit to 0, so credit admits nothing.
     pub is_suspended: bool,
+    /// False if the item's cost is not a caller's usage, as for a denied call or a lease.
+    pub spends_credit: bool,
     pub notify: Option<Shares>,
 }
 

@@ -45,6 +45,12 @@ fn checks_explain_and_the_reports_show_the_credit() {
 
     let taken = server.manage("grant test org=a --id =order --take-back").unwrap();
     assert_eq!(taken, "took back 470 (id =order): the budget has 0 of credit\n");
+    assert!(
+        server
+            .manage("grant test org=a --id =order --take-back")
+            .unwrap()
+            .starts_with("already taken")
+    );
     assert!(!server.check("org=a").allowed);
 }
 

@@ -101,7 +101,7 @@ impl Balances {
     /// Undoes `amount` of the usage of a call that was admitted `at`.
     pub fn refund(&mut self, draws: &mut Draws, amount: u64, at: Micros) {
         let span = draws.span_between_expiries(self.expiries(), at);
-        for (source, returned) in draws.take(amount, span.end) {
+        for (source, returned) in draws.take(amount, at, span.end) {
             if let Source::Grant { grant, expires } = source {
                 self.entry(grant, expires).unspent += returned;
             }

@@ -13,7 +13,7 @@ use crate::{
         reservations::SettleState::Settled,
     },
     limiter::{
-        Adjustment,
+        AdjustError, Adjustment,
         testing::request,
         tests::ledger::{Stage, moment},
     },
@@ -27,6 +27,7 @@ const RULES: &str = "\
     { name: spend, algorithm: fixed_window, calendar: month, hold: 1d, budget: spend, by: [org] }, limit: 0 } }] }
 - { key: plan, value: small, descriptors: [{ key: org, rate_limit: { <<: *spend, limit: 100 } }] }
 - { key: plan, value: large, descriptors: [{ key: org, rate_limit: { <<: *spend, limit: 1000 } }] }
+- { key: plan, value: always, descriptors: [{ key: org, rate_limit: { <<: *spend, limit: 100, charge: always } }] }
 - key: org
   descriptors:
   - key: since
@@ -211,9 +212,52 @@ async fn after_an_upgrade_the_larger_limit_is_spent_and_refunded_before_any_more
     let stage = in_march().await;
     stage.give(SMALL, "a", 500, NEVER).await;
     stage.spend(SMALL, 150).await;
+    stage.clock.set(moment("03-10") + SECOND);
     stage.settle(&stage.reserve("plan=large,org=a", 900).await, 10).await;
     assert_eq!(stage.window(moment("03-10")).await, [160, 50, 450]);
     assert_eq!(stage.read("plan=large,org=a*0").await.remaining, 890 + 450);
+}
+
+#[tokio::test]
+async fn a_change_of_plan_between_a_check_and_its_settle_costs_no_credit() {
+    let stage = in_march().await;
+    let cases = [("small", 130, "large", 200, 90, 0), ("large", 100, "small", 1, 400, 1)];
+    for (org, (first, estimate, second, between, cost, spent)) in cases.into_iter().enumerate() {
+        let whose = |plan| format!("plan={plan},org={org}");
+        stage.give(&whose(first), "a", 500, NEVER).await;
+        let open = stage.reserve(&whose(first), estimate).await;
+        stage.clock.set(stage.clock.now() + SECOND);
+        stage.spend(&whose(second), between).await;
+        stage.settle(&open, cost).await;
+        assert_eq!(stage.read(&format!("{}*0", whose(first))).await.credit, 500 - spent, "{first}");
+    }
+}
+
+#[tokio::test]
+async fn each_descriptor_of_a_call_has_its_own_limit_and_a_denied_call_spends_no_credit() {
+    let stage = in_march().await;
+    stage.give(SMALL, "a", 50, NEVER).await;
+    assert_eq!(stage.read(&format!("plan=large,org=a*120 {SMALL}*10")).await.credit, 40);
+    let denied = stage.read("plan=always,org=a*10").await;
+    assert_eq!((denied.fits, denied.used, denied.credit), (false, 140, 40));
+}
+
+#[tokio::test]
+async fn an_adjustment_spends_no_credit_on_a_guess_at_the_limit() {
+    let stage = in_march().await;
+    stage.give(SMALL, "a", 50, NEVER).await;
+    let adjust = async |whose, name| {
+        let (limiter, rules) = (&stage.replicas[0], stage.replicas[0].shared.rules());
+        let target = rules.policy.target("test", entries(whose), name, Naming::Either).unwrap();
+        let adjustment = Adjustment { id: whose, amount: 45, at: None, reason: "a test" };
+        limiter.adjust(&rules, &target, adjustment).await.map(|adjusted| adjusted.used)
+    };
+    assert_eq!(adjust("org=a", "spend").await, Err(AdjustError::NoLimit));
+    stage.spend(SMALL, 10).await;
+    assert_eq!(adjust("org=a", "spend").await, Ok(55));
+    stage.set_limit(SMALL, 0).await;
+    assert_eq!(adjust(SMALL, "").await, Err(AdjustError::NoLimit));
+    assert_eq!(stage.fates().await, [[0, 0, 50]]);
 }
 
 #[tokio::test]

@@ -57,6 +57,11 @@ pub enum AdjustError {
     TooOld,
     #[error("no call has given that window's billing date: give a whole descriptor, not an owner")]
     NoBillingDate,
+    #[error(
+        "this may spend credit or set off an alert, and the window's own limit is not known: \
+         give a whole descriptor that no override suspends"
+    )]
+    NoLimit,
     #[error("`amount` takes off more than the {0} that the window has used")]
     MoreThanUsed(u64),
     #[error("`amount` would take the window past {MAX_USED}")]
@@ -87,10 +92,14 @@ impl Limiter {
         let mut verdict = self.send(Item::placeholder(item.place.store, key), look()).await?;
         if verdict.conflict.is_none() {
             let now = store.now();
-            let window_end = match find_window(ledger, &item, target, adjustment, now).await {
-                Err(AdjustError::Store(failure)) => return Err(named(failure).into()),
-                found => found?,
-            };
+            let (window_end, stored_limit) =
+                match find_window(ledger, &item, target, adjustment, now).await {
+                    Err(AdjustError::Store(failure)) => return Err(named(failure).into()),
+                    found => found?,
+                };
+            if adjustment.amount > 0 && self.lacks_limit(&item, stored_limit).await? {
+                return Err(AdjustError::NoLimit);
+            }
             let edit = RecordEdit::Put {
                 version: new_version(),
                 contents: [&digest[..], &window_end.to_le_bytes()].concat(),
@@ -118,6 +127,14 @@ impl Limiter {
         Ok(Adjusted { is_new: false, window_end, used })
     }
 
+    /// Whether credit or an alert depends on a limit that neither the item nor its window's row gives.
+    async fn lacks_limit(&self, item: &Item, stored_limit: u64) -> Result<bool, Failure> {
+        let Some(label) = &item.place.label else { return Ok(false) };
+        let is_unknown = label.may_be_stale && stored_limit == 0;
+        Ok(is_unknown && label.notify.is_some()
+            || (is_unknown || label.is_suspended) && self.chain.read(item).await?.credit > 0)
+    }
+
     async fn send(&self, item: Item, write: RecordWrite) -> Result<Verdict, Failure> {
         let longest_wait =
             TIMEOUTS_TO_WAIT * self.chain.stores.of(&item).timeout().unwrap_or_default();
@@ -128,7 +145,7 @@ impl Limiter {
     }
 }
 
-/// Returns the end of the window to adjust. A stored window takes precedence over the policy's calendar,
+/// Returns the end of the window to adjust, and its limit if it has been used. A stored window takes precedence over the policy's calendar,
 /// since the billing date may have changed.
 async fn find_window(
     ledger: &dyn Ledger,
@@ -136,7 +153,7 @@ async fn find_window(
     target: &Target<'_>,
     adjustment: Adjustment<'_>,
     now: Micros,
-) -> Result<Micros, AdjustError> {
+) -> Result<(Micros, u64), AdjustError> {
     let at = adjustment.at.unwrap_or(now);
     // A future time is accepted if it falls in the open window.
     let time = at.min(now);
@@ -147,6 +164,7 @@ async fn find_window(
         Some(calendar) => calendar.window(time).end,
         None => item.params().cycle().window_end(time),
     };
+    let limit = stored.as_ref().filter(|row| is_stored && row.used > 0).map_or(0, |row| row.limit);
     let end = match stored {
         Some(row) if is_stored => row.ends,
         Some(next) => by_policy.min(next.starts),
@@ -155,10 +173,10 @@ async fn find_window(
     match end {
         end if at >= end => Err(AdjustError::Future),
         end if end + ledger.usage_retention() < now => Err(AdjustError::TooOld),
-        end if is_stored => Ok(end),
+        end if is_stored => Ok((end, limit)),
         _ if adjustment.amount < 0 => Err(AdjustError::MoreThanUsed(0)),
         _ if target.lacks_anchor() => Err(AdjustError::NoBillingDate),
-        end => Ok(end),
+        end => Ok((end, limit)),
     }
 }
 

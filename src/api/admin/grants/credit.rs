@@ -81,6 +81,9 @@ impl Asked<'_> {
 fn read_expiry(text: &str) -> Result<Micros, Status> {
     let time = if text.eq_ignore_ascii_case("never") { Some(NEVER) } else { read_bound(text) };
     time.ok_or_else(|| {
-        invalid("expires", "must be never, a date such as 2027-02-01, or an RFC 3339 time")
+        invalid(
+            "expires",
+            "must be never, a date such as 2027-02-01, or an RFC 3339 time, before the year 9999",
+        )
     })
 }

@@ -95,7 +95,7 @@ impl Draws {
         &mut self,
         source: Source,
         mut amount: u64,
-        at: Micros,
+        mut at: Micros,
         span: &Range<Micros>,
     ) {
         if amount == 0 || source == Source::Limit && self.count_before(span.end) == 0 {
@@ -103,19 +103,31 @@ impl Draws {
         }
         let is_alike = |draw: &Draw| draw.source == source && span.contains(&draw.at);
         if let Some(position) = self.0.iter().rposition(is_alike) {
-            amount += self.0.remove(position).amount;
+            let earlier = self.0.remove(position);
+            (amount, at) = (amount + earlier.amount, at.max(earlier.at));
         }
         self.0.insert(self.count_before(span.end), Draw { source, amount, at });
     }
 
-    /// Undoes up to `amount` for a call that was admitted before `next_expiry`. Returns what each source gets.
-    pub(super) fn take(&mut self, mut amount: u64, next_expiry: Micros) -> Vec<(Source, u64)> {
+    /// Undoes up to `amount` for a call that was admitted `at`. Returns what each source gets.
+    pub(super) fn take(
+        &mut self,
+        mut amount: u64,
+        at: Micros,
+        next_expiry: Micros,
+    ) -> Vec<(Source, u64)> {
         let end = self.count_before(next_expiry);
+        // These come first, since a larger limit may have been drawn on after them.
+        let since_call: Vec<_> = (0..end)
+            .filter(|&position| {
+                self.0[position].source != Source::Limit && self.0[position].at >= at
+            })
+            .collect();
         // Room in the limit lasts for the whole window, so it can take over any later draw.
         let start = self.0[..end].iter().rposition(|draw| draw.source == Source::Limit);
         let before_expiry = start.map_or(0, |position| position + 1)..end;
         let mut taken = Vec::new();
-        for position in before_expiry.rev().chain((0..self.0.len()).rev()) {
+        for position in (0..self.0.len()).chain(before_expiry).chain(since_call).rev() {
             let draw = &mut self.0[position];
             let part = amount.min(draw.amount);
             (amount, draw.amount) = (amount - part, draw.amount - part);

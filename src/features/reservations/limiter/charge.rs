@@ -153,6 +153,7 @@ impl StoredCharge {
                 granted,
                 may_be_stale,
                 is_suspended,
+                spends_credit: !self.is_unconditional,
                 notify,
             })
         });

@@ -39,7 +39,12 @@ impl Budgets<'_> {
     pub(super) fn add_credit(&mut self, call: &Call, positions: &[usize]) {
         for &position in positions {
             let is_suspended = call.items.iter().zip(positions).any(|(item, &at)| {
-                at == position && item.place.label.as_ref().is_some_and(|label| label.is_suspended)
+                at == position
+                    && item
+                        .place
+                        .label
+                        .as_ref()
+                        .is_some_and(|label| label.is_suspended || !label.spends_credit)
             });
             self.pay_overrun(position);
             let used = self.meters[position].used();
@@ -71,34 +76,54 @@ impl Budgets<'_> {
             .zip(positions)
             .map(|(item, &at)| self.ended_window(item, at))
             .collect();
+        // How far each item's open window has been followed.
+        let mut followed = before.to_vec();
         for (index, item) in call.items.iter().enumerate() {
             let (position, charge) = (positions[index], charges[index]);
             let later = || (index + 1..call.items.len()).filter(|&at| positions[at] == position);
-            let (window, allowance, used) = match (ended[index], self.open_window(position)) {
+            let admitted_at = charge.and_then(|charge| charge.at);
+            let (window, limit, used) = match (ended[index], self.open_window(position)) {
                 (Some(window), _) => {
                     let later =
                         later().filter(|&at| ended[at] == Some(window)).map(|at| corrected[at]);
                     let after = self.ended.used(window).saturating_add_signed(-later.sum::<i64>());
                     let before = after.saturating_add_signed(-corrected[index]);
-                    (window, self.ended.allowance(window), [before, after])
+                    let limit = match self.ended.allowance(window) {
+                        0 if admitted_at.is_some() => item.params().capacity,
+                        limit => limit,
+                    };
+                    (window, limit, [before, after])
                 }
                 (None, Some(window)) => {
-                    // The open window's whole change goes with the last of its items.
+                    // The last of the open window's items takes whatever the others have left of its change.
+                    let (start, end) = (followed[index], self.meters[position].used());
+                    let own_cost = if readings[index].charged { item.params().cost } else { 0 };
                     let is_last = later().all(|at| ended[at].is_some());
-                    let after = if is_last { self.meters[position].used() } else { before[index] };
-                    (window, self.rows[position].window.allowance, [before[index], after])
+                    let after = if is_last { end } else { (start + own_cost).min(end).max(start) };
+                    later().for_each(|at| followed[at] = after);
+                    let given = self.meters[position].prorated_limit(item.params());
+                    let (given, latest) = (
+                        given.unwrap_or(item.params().capacity),
+                        self.rows[position].window.allowance,
+                    );
+                    let is_stale = item.place.label.as_ref().is_none_or(|label| label.may_be_stale);
+                    let limit = match admitted_at {
+                        // A downgrade or a suspension does not take away the limit that a call was admitted under.
+                        Some(_) => given.max(latest),
+                        None if is_stale => latest,
+                        None => given,
+                    };
+                    (window, limit, [start, after])
                 }
                 (None, None) => continue,
             };
-            let admitted_at = charge.and_then(|charge| charge.at);
-            // A call that was admitted before its budget was suspended keeps the limit that it had.
-            let limit = match admitted_at {
-                Some(_) if allowance == 0 => item.params().capacity,
-                _ => allowance,
-            };
             let at = admitted_at.unwrap_or(self.now).min(window.1 - 1);
             let change = WindowChange { window, before: used[0], after: used[1], limit, at };
-            self.credits.follow(&change);
+            let spends_credit = item.place.label.as_ref().is_none_or(|label| label.spends_credit);
+            self.credits.follow(&WindowChange {
+                limit: if spends_credit { limit } else { u64::MAX },
+                ..change
+            });
             let cause = AlertCause {
                 may_pass_share: self.rows[position].window.is_changed
                     || changes_settled_usage(item, readings[index].charged, charge),
