@@ -62,3 +62,16 @@ install_missing() {
   done
   missing_programs=() missing_from_apt=() missing_from_pypi=() missing_from_conda=()
 }
+
+# Debian's are too old for the clients.
+need_go_and_node() {
+  from_conda go go=1.26
+  from_conda node nodejs=22
+}
+
+# For the TypeScript client's compiler, tests and linter.
+install_node_modules() {
+  local client=clients/typescript
+  [[ $client/node_modules/.package-lock.json -nt $client/package-lock.json ]] ||
+    npm --prefix $client ci --silent --no-audit --no-fund || fail "$client needs its packages from npm"
+}

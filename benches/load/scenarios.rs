@@ -10,10 +10,10 @@ use crate::{
 const WINDOW: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d";
 const LEASED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, lease: 10000";
 const RESERVED: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, hold: 1h";
-/// Every call but a budget's first draws on its credit.
-const TOPPED_UP: &str = "algorithm: fixed_window, limit: 1, per: 365d, notify: [80%, 100%]";
+/// Every call draws on credit.
+const TOPPED_UP: &str = "algorithm: fixed_window, limit: 0, per: 365d, notify: [80%, 100%]";
 const TOPPED_UP_RESERVED: &str =
-    "algorithm: fixed_window, limit: 1, per: 365d, notify: [80%, 100%], hold: 1h";
+    "algorithm: fixed_window, limit: 0, per: 365d, notify: [80%, 100%], hold: 1h";
 const BLOCKING: &str = "algorithm: fixed_window, limit: 1000000000, per: 365d, block: 1h";
 const BUCKET: &str = "algorithm: token_bucket, limit: 1000000000, per: 1h";
 const FAIR: &str = "algorithm: token_bucket, limit: 1000000000, per: 365d, fair: user";

@@ -14,7 +14,6 @@ use tempfile::TempDir;
 use crate::{
     scenarios::{Scenario, Store, TOKEN},
     support::{
-        client,
         drop_in::{DropIn, Launch},
         penstock::{self, Penstock},
         process::{Process, Signal, free_port},
@@ -179,12 +178,14 @@ impl Replica {
         self.penstock.as_ref().map(|own| own.address("http"))
     }
 
-    pub fn grant_credit(&self, user: &str) {
-        let entries = [json!({ "key": "user", "value": user })];
-        let body = json!({ "domain": "bench", "entries": entries, "amount": 1_000_000_000, "expires": "never" });
-        let admin = self.penstock.as_ref().unwrap().address("admin");
-        let reply = client::send("POST", admin, "/v1/grants", &[], &body.to_string());
-        assert_eq!(reply.status, 200, "{reply:?}");
+    pub fn grant_credit(&self, users: impl Iterator<Item = String>) {
+        let url = format!("http://{}/v1/grants", self.penstock.as_ref().unwrap().address("admin"));
+        let agent: ureq::Agent = ureq::Agent::config_builder().proxy(None).build().into();
+        for user in users {
+            let entries = [json!({ "key": "user", "value": user })];
+            let body = json!({ "domain": "bench", "entries": entries, "amount": 1_000_000_000, "expires": "never" });
+            agent.post(&url).send(body.to_string()).unwrap().body_mut().read_to_vec().unwrap();
+        }
     }
 
     /// Only Penstock reports these.

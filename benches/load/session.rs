@@ -150,12 +150,12 @@ fn connect<'a>(stage: &Stage, contender: &Contender, scenario: &'a Scenario) -> 
 }
 
 fn grant_credit(replica: &Replica, scenario: &Scenario) {
-    const AT_ONCE: u32 = 16;
+    const AT_ONCE: u32 = 48;
     thread::scope(|scope| {
         for first in 0..AT_ONCE {
             let users =
                 (first..scenario.values).step_by(AT_ONCE as usize).map(scenario.spell_value);
-            scope.spawn(move || users.for_each(|user| replica.grant_credit(&user)));
+            scope.spawn(move || replica.grant_credit(users));
         }
     });
 }

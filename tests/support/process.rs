@@ -39,7 +39,6 @@ impl Process {
         Self { child, log: log.to_owned() }
     }
 
-    #[allow(dead_code, reason = "for the benchmark")]
     pub fn id(&self) -> u32 {
         self.child.id()
     }

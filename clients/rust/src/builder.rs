@@ -112,12 +112,13 @@ impl Builder {
     fn endpoint(&self, address: &str) -> Result<Endpoint, Error> {
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let endpoint = Endpoint::from_shared(format!("{scheme}://{address}")).ok();
-        let endpoint = (endpoint.filter(|own| own.uri().port().is_some()))
-            .ok_or_else(|| Error::Settings(format!("{address:?} is not HOST:PORT")))?
-            .connect_timeout(self.timeout)
-            // Or a connection to a host that has vanished would be kept for many minutes.
-            .http2_keep_alive_interval(KEEPALIVE)
-            .keep_alive_timeout(KEEPALIVE);
+        let endpoint = (endpoint
+            .filter(|own| own.uri().port().is_some() && !address.contains('/')))
+        .ok_or_else(|| Error::Settings(format!("{address:?} is not HOST:PORT")))?
+        .connect_timeout(self.timeout)
+        // Or a connection to a host that has vanished would be kept for many minutes.
+        .http2_keep_alive_interval(KEEPALIVE)
+        .keep_alive_timeout(KEEPALIVE);
         let Some(tls) = self.tls.clone() else { return Ok(endpoint) };
         endpoint
             .tls_config(tls)

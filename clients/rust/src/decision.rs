@@ -39,6 +39,8 @@ pub struct LimitStatus {
     pub remaining: u64,
     /// What is spent after the call. A settle can take it past `limit`.
     pub used: u64,
+    /// The credit that the budget has left, which `remaining` includes.
+    pub credit: u64,
     /// Until the budget is full again.
     pub reset_after: Duration,
     /// If a fair limit denies: "share" or "pool". If the limit is paused: "paused".
@@ -71,6 +73,7 @@ impl Decision {
             limit: own.limit,
             remaining: own.remaining,
             used: own.used,
+            credit: own.credit,
             reset_after: duration(own.reset_after).unwrap_or_default(),
             shortage: Some(own.shortage.clone()).filter(|text| !text.is_empty()),
         };

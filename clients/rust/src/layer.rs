@@ -1,6 +1,9 @@
 //! A tower layer that puts HTTP requests under Penstock's limits.
 
 use std::{
+    any::Any,
+    error::Error,
+    io, iter,
     pin::Pin,
     task::{Context, Poll},
     time::Duration,
@@ -10,12 +13,13 @@ use bytes::Bytes;
 use http::{HeaderMap, HeaderName, Request, Response, StatusCode, header, request::Parts};
 use http_body::Body;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
-use tower::{Layer, Service};
+use tower::{BoxError, Layer, Service};
 
 use crate::{Call, Client, wire::CheckResponse};
 
 /// Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock is away
-/// and the client is closed. A reservation lasts until the response's body has ended.
+/// and the client is closed. A reservation lasts until the response's body has ended. A timeout of the
+/// inner service counts as overload.
 #[derive(Clone)]
 pub struct LimitLayer<F> {
     client: Client,
@@ -91,10 +95,18 @@ where
                 }
             };
             let mut reservation = decision.reservation;
-            let mut response = inner.call(request).await?;
+            let mut response = match inner.call(request).await {
+                Ok(response) => response,
+                Err(error) => {
+                    reservation.usage.overloaded = is_timeout(&error);
+                    return Err(error);
+                }
+            };
             reservation.usage = response.extensions_mut().remove().unwrap_or_default();
             if reservation.usage.status.is_none() {
                 reservation.usage.record_response(response.status(), response.headers());
+                // This is how tower-http's timeout answers, and axum's example of a handler for tower's.
+                reservation.usage.overloaded |= response.status() == StatusCode::REQUEST_TIMEOUT;
             }
             add_headers(response.headers_mut(), &answer);
             let holding = move |error| {
@@ -103,6 +115,27 @@ where
             };
             Ok(response.map(|body| body.map_err(holding).boxed_unsync()))
         })
+    }
+}
+
+/// Whether a service's error is a timeout of tower, tokio or I/O, or a boxed error that one has caused.
+fn is_timeout(error: &dyn Any) -> bool {
+    let is_one = |error: &(dyn Error + 'static)| {
+        error.is::<tower::timeout::error::Elapsed>()
+            || error.is::<tokio::time::error::Elapsed>()
+            || error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::TimedOut)
+    };
+    match error.downcast_ref::<BoxError>() {
+        Some(boxed) => {
+            iter::successors(Some(&**boxed as &(dyn Error + 'static)), |&error| error.source())
+                .any(is_one)
+        }
+        None => {
+            error.is::<tokio::time::error::Elapsed>()
+                || error.downcast_ref::<io::Error>().is_some_and(|error| is_one(error))
+        }
     }
 }
 

@@ -1,4 +1,4 @@
-"""ASGI middleware that puts HTTP requests under Penstock's limits."""
+"""ASGI middleware that puts HTTP requests and WebSocket handshakes under Penstock's limits."""
 
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
 from typing import Any, TypeAlias
@@ -14,6 +14,8 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
+RESPONSE_STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+
 
 class LimitMiddleware:
     """Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock
@@ -22,6 +24,9 @@ class LimitMiddleware:
     `describe` gives the call for a request's scope, or None to leave it unlimited. A reservation
     lasts until the application returns, and its `Usage` is the scope's "penstock.usage". With
     `reserve`, each check has a request id, as in `AsyncClient.reserve`.
+
+    A WebSocket's handshake is limited as a GET request, and its reservation lasts as long as the
+    connection. A server that cannot answer a handshake with 429 answers with 403.
     """
 
     def __init__(
@@ -38,21 +43,25 @@ class LimitMiddleware:
         self._reserve = reserve
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        call = self._describe(scope) if scope["type"] == "http" else None
+        call = None
+        if scope["type"] == "http":
+            call = self._describe(scope)
+        elif scope["type"] == "websocket":
+            call = self._describe({"method": "GET", **scope})
         if call is None:
             return await self._app(scope, receive, send)
         request = wire.CheckRequest(for_http=True)
         request.MergeFrom(call._request)
         decision = await self._client._decide(Check(request, needs_id=self._reserve), 0)
         if not decision:
-            return await refuse(decision, send)
+            return await refuse(decision, scope, receive, send)
 
         async with self._client._holding(decision) as usage:
 
             async def send_with_headers(message: Message) -> None:
-                if message["type"] == "http.response.start":
-                    own = list(message.get("headers", ()))
-                    if usage.status is None:
+                if message["type"] in RESPONSE_STARTS:
+                    own = list(message.get("headers") or ())
+                    if usage.status is None and "status" in message:
                         usage.record_response(message["status"], decoded(own))
                     taken = {name.lower() for name, _ in own}
                     added = [
@@ -61,9 +70,13 @@ class LimitMiddleware:
                     message = {**message, "headers": own + added}
                 await send(message)
 
-            scope["penstock.usage"] = usage
+            # ASGI asks for a copy, or the change would leak to the server and to outer middleware.
+            scope = {**scope, "penstock.usage": usage}
             try:
                 await self._app(scope, receive, send_with_headers)
+            except TimeoutError:
+                usage.overloaded = True
+                raise
             finally:
                 # The application may have put one of its own there.
                 given = scope.get("penstock.usage", usage)
@@ -72,15 +85,22 @@ class LimitMiddleware:
                 usage.status, usage.pause = given.status or usage.status, given.pause or usage.pause
 
 
-async def refuse(decision: Decision, send: Send) -> None:
+async def refuse(decision: Decision, scope: Message, receive: Receive, send: Send) -> None:
+    kind = "http.response"
+    if scope["type"] == "websocket":
+        kind = "websocket.http.response"
+        if (await receive())["type"] != "websocket.connect":
+            return
+        if kind not in (scope.get("extensions") or ()):
+            return await send({"type": "websocket.close"})
     answer = decision._answer
     body = answer.denial_body.encode()
     headers = {**answer.headers, "content-length": str(len(body))}
     if answer.denial_content_type:
         headers["content-type"] = answer.denial_content_type
     status = 503 if decision.away else 429
-    await send({"type": "http.response.start", "status": status, "headers": encoded(headers)})
-    await send({"type": "http.response.body", "body": body})
+    await send({"type": f"{kind}.start", "status": status, "headers": encoded(headers)})
+    await send({"type": f"{kind}.body", "body": body})
 
 
 def encoded(headers: Mapping[str, str]) -> list[tuple[bytes, bytes]]:

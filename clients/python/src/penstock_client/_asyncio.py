@@ -1,9 +1,10 @@
 """The client for asyncio."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -22,8 +23,16 @@ from ._warnings import log
 T = TypeVar("T")
 
 
+@dataclass
+class LoopState:
+    """Channels and tasks work only in the event loop that made them."""
+
+    channels: list[grpc.aio.Channel] = field(default_factory=list)
+    unfinished: set[asyncio.Task[Any]] = field(default_factory=set)
+
+
 class AsyncClient:
-    """As `Client`. It belongs to the event loop that makes its first call."""
+    """As `Client`. Each event loop that uses it gets connections of its own."""
 
     def __init__(
         self,
@@ -44,7 +53,8 @@ class AsyncClient:
         self._credentials = tls._credentials() if tls else None
         self._options = channel_options(tls)
         self._metadata = call_metadata(token)
-        self._unfinished: set[asyncio.Task[Any]] = set()
+        self._loops: dict[asyncio.AbstractEventLoop, LoopState] = {}
+        self._loops_lock = threading.Lock()
 
     async def check(self, call: Call) -> Decision:
         """Asks once. If a leaky bucket admits the call, this returns when its turn has come."""
@@ -76,11 +86,13 @@ class AsyncClient:
             yield reservation
 
     async def close(self) -> None:
-        """Waits for the settles that are on their way."""
-        while self._unfinished:
-            await asyncio.wait(self._unfinished)
+        """Waits for this event loop's settles that are on their way."""
+        own = self._own_loop()
+        while own.unfinished:
+            await asyncio.wait(own.unfinished)
         # A block that is still open connects again, to settle.
-        for channel in vars(self).pop("_channels", ()):
+        channels, own.channels = own.channels, []
+        for channel in channels:
             await channel.close(None)
 
     async def __aenter__(self) -> Self:
@@ -150,27 +162,36 @@ class AsyncClient:
     def _finish(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
         """Runs it in a task of its own, which goes on even if the caller's is cancelled."""
         task = asyncio.create_task(work)
-        self._unfinished.add(task)
-        task.add_done_callback(self._forget)
+        unfinished = self._own_loop().unfinished
+        unfinished.add(task)
+        task.add_done_callback(unfinished.discard)
+        task.add_done_callback(self._log_failure)
         return task
 
-    def _forget(self, task: asyncio.Task[Any]) -> None:
-        self._unfinished.discard(task)
+    def _log_failure(self, task: asyncio.Task[Any]) -> None:
         if task.cancelled():
             log.error("the loop ended during a check or a settle: await `close` first")
         elif (error := task.exception()) and not isinstance(error, PenstockError):
             log.error("a check or a settle has failed", exc_info=error)
 
-    @cached_property
-    def _channels(self) -> list[grpc.aio.Channel]:
-        """Made late, since a channel is tied to the loop that is running."""
-        credentials, options = self._credentials, self._options
-        return [
-            grpc.aio.secure_channel(own, credentials, options)
+    def _own_loop(self) -> LoopState:
+        loop = asyncio.get_running_loop()
+        if loop not in self._loops:
+            with self._loops_lock:
+                # A channel disconnects when it is collected.
+                running = {old: own for old, own in self._loops.items() if not old.is_closed()}
+                self._loops = {**running, loop: LoopState()}
+        return self._loops[loop]
+
+    def _channel(self, replica: int) -> grpc.aio.Channel:
+        own, credentials, options = self._own_loop(), self._credentials, self._options
+        own.channels = own.channels or [
+            grpc.aio.secure_channel(address, credentials, options)
             if credentials
-            else grpc.aio.insecure_channel(own, options)
-            for own in self._replicas.addresses
+            else grpc.aio.insecure_channel(address, options)
+            for address in self._replicas.addresses
         ]
+        return own.channels[replica]
 
     async def _run(
         self, plan: Plan[T], send: Callable[[Attempt], Awaitable[Outcome]] | None = None
@@ -189,7 +210,7 @@ class AsyncClient:
 
     async def _send(self, attempt: Attempt) -> Outcome:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
-        method = self._channels[attempt.replica].unary_unary(attempt.path)
+        method = self._channel(attempt.replica).unary_unary(attempt.path)
         message = attempt.message.SerializeToString()
         try:
             return await method(message, timeout=self._timeout, metadata=self._metadata)

@@ -21,6 +21,8 @@ class LimitStatus:
     """If a fair limit denies: "share" or "pool". If the limit is paused: "paused"."""
     used: int = 0
     """What is spent after the call. A settle can take it past `limit`."""
+    credit: int = 0
+    """The credit that the budget has left, which `remaining` includes."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +91,7 @@ def decision_of(answer: wire.CheckResponse, check: Check) -> Decision:
             seconds(own.reset_after),
             own.shortage or None,
             own.used,
+            own.credit,
         )
         for own in answer.limits
     )

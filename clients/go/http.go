@@ -1,0 +1,89 @@
+package penstock
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net/http"
+
+	"github.com/felixge/httpsnoop"
+)
+
+// An Option changes a middleware or an interceptor.
+type Option func(*asking)
+
+// Reserving gives each check a request id, as [Client.Reserve] does. Use it if the limits bill for requests.
+func Reserving() Option {
+	return func(how *asking) { how.needsID = true }
+}
+
+func askingWith(options []Option) asking {
+	how := asking{renews: true, forHTTP: true}
+	for _, option := range options {
+		option(&how)
+	}
+	return how
+}
+
+type usageKey struct{}
+
+// UsageFrom returns the usage to fill in for a request that the middleware or an interceptor has admitted.
+// For any other request it returns one that is never sent.
+func UsageFrom(ctx context.Context) *Usage {
+	if usage, ok := ctx.Value(usageKey{}).(*Usage); ok {
+		return usage
+	}
+	return &Usage{}
+}
+
+// Middleware answers a denied request with 429 and the server's headers and body, or with 503 if Penstock is
+// away and the client is closed. describe returns a request's call, or nil to leave it unlimited.
+// A reservation lasts until the handler returns.
+func (c *Client) Middleware(describe func(*http.Request) *Call, options ...Option) func(http.Handler) http.Handler {
+	how := askingWith(options)
+	return func(next http.Handler) http.Handler {
+		return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			call := describe(r)
+			if call == nil {
+				next.ServeHTTP(w, r)
+				return
+			}
+			decision, err := c.decide(r.Context(), call, how)
+			switch {
+			case errors.Is(err, ErrRefused):
+				c.warnings.give("a request cannot be checked: " + err.Error())
+				w.WriteHeader(http.StatusInternalServerError)
+			case err != nil || decision.Away && !decision.Allowed:
+				w.WriteHeader(http.StatusServiceUnavailable)
+			default:
+				serve(decision, next, w, r)
+			}
+		})
+	}
+}
+
+func serve(decision *Decision, next http.Handler, w http.ResponseWriter, r *http.Request) {
+	answer, usage := decision.answer, &decision.Usage
+	for name, value := range answer.Headers {
+		w.Header().Set(name, value)
+	}
+	if !decision.Allowed {
+		if answer.DenialContentType != "" {
+			w.Header().Set("Content-Type", answer.DenialContentType)
+		}
+		w.WriteHeader(http.StatusTooManyRequests)
+		_, _ = io.WriteString(w, answer.DenialBody)
+		return
+	}
+	defer decision.Close()
+	r = r.WithContext(context.WithValue(r.Context(), usageKey{}, usage))
+	if !decision.check.progress().mayBeOpen() {
+		next.ServeHTTP(w, r)
+		return
+	}
+	status := httpsnoop.CaptureMetrics(next, w, r).Code
+	if usage.Status == 0 {
+		usage.RecordResponse(status, w.Header())
+	}
+	usage.Overloaded = usage.Overloaded || errors.Is(r.Context().Err(), context.DeadlineExceeded)
+}

@@ -1,0 +1,73 @@
+/**
+ * What only the TypeScript client has. The rest is in clients/scenarios, whose policy the server has.
+ * `tests/run` starts it, and sets PENSTOCK_GRPC_ADDR.
+ */
+
+import assert from 'node:assert/strict';
+import { randomUUID } from 'node:crypto';
+import { test } from 'node:test';
+import { inspect } from 'node:util';
+
+import { type Call, Client } from 'penstock-client';
+
+const settings = { addresses: process.env.PENSTOCK_GRPC_ADDR ?? '', whenAway: 'open', timeoutMs: 600_000 } as const;
+
+function metered(): Call {
+  const owner = randomUUID();
+  return { domain: 'test', descriptors: [{ slots: owner }, [['postgres', owner]]], amounts: { output: 100 } };
+}
+
+async function used(client: Client, call: Call): Promise<number[]> {
+  return (await client.check({ ...call, cost: 0 })).limits.map((limit) => limit.used);
+}
+
+await test('a block that throws settles with what it has used, and the decision never shows its id', async () => {
+  await using client = new Client(settings);
+  const call = metered();
+  await assert.rejects(async () => {
+    await using decision = await client.reserve(call);
+    decision.usage.amounts.output = 6.5;
+    assert.ok(!`${inspect(decision, { depth: null })} ${JSON.stringify(decision)}`.includes(String(decision.reservationId)));
+    throw new RangeError();
+  }, RangeError);
+  assert.deepEqual(await used(client, call), [0, 7]);
+});
+
+await test('a figure that is no count is logged, and the rest is settled', async () => {
+  const warnings: string[] = [];
+  await using client = new Client({ ...settings, logger: { ...console, warn: (text) => warnings.push(text) } });
+  const call = metered();
+  const decision = await client.reserve(call);
+  Object.assign(decision.usage, { cost: Number.NaN, amounts: { output: 7, cached: undefined } });
+  assert.equal(await decision.settle(), 'settled');
+  assert.deepEqual([await used(client, call), warnings], [[0, 7], ["the usage's cost is no count, so its estimate stays"]]);
+});
+
+await test('a call that cannot be sent is an error, and is not taken for an outage', async () => {
+  await using client = new Client(settings);
+  const mistakes = [
+    { descriptors: [{ once: undefined }] },
+    { descriptors: [{ once: ['a', 'b'] }] },
+    { cost: -1 },
+    { amounts: { output: Number.NaN } },
+    { requestId: '' },
+  ];
+  for (const mistake of mistakes) await assert.rejects(client.check({ ...metered(), ...mistake } as Call), TypeError);
+  assert.throws(() => new Client({ ...settings, timeoutMs: 0.5 }), TypeError);
+});
+
+await test('a value with half a surrogate pair is still limited', async () => {
+  await using client = new Client(settings);
+  const call = { domain: 'test', descriptors: [{ once: `${randomUUID()}\ud800` }] };
+  assert.deepEqual([(await client.check(call)).away, (await client.check(call)).allowed], [false, false]);
+});
+
+await test('a signal that has aborted sends nothing, and one that aborts a wait ends it', async () => {
+  await using client = new Client(settings);
+  const call = { domain: 'test', descriptors: [{ once: randomUUID() }] };
+  await assert.rejects(client.check(call, { signal: AbortSignal.abort() }), { name: 'AbortError' });
+  assert.ok((await client.check(call)).allowed);
+  const controller = new AbortController();
+  setTimeout(() => controller.abort(), 50);
+  await assert.rejects(client.acquire(call, { patienceMs: Infinity, signal: controller.signal }), { name: 'AbortError' });
+});
