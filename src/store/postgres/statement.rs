@@ -60,6 +60,11 @@ impl Statement {
         self.with(rows.iter().map(field).collect::<Vec<_>>())
     }
 
+    /// Adds three parameters, from which SQL slices an array for each row: `$1[unnest($2):unnest($3)]`.
+    pub fn with_arrays(self, Arrays { numbers, starts, ends }: Arrays) -> Self {
+        self.with(numbers).with(starts).with(ends)
+    }
+
     pub fn parameters(&self) -> Vec<(&(dyn ToSql + Sync), Type)> {
         self.parameters.iter().map(|(value, sql_type)| (&**value as _, sql_type.clone())).collect()
     }
@@ -87,12 +92,20 @@ pub fn numbers(row: &Row, column: &str) -> anyhow::Result<Option<Vec<u64>>> {
     Ok(stored.map(|stored| stored.into_iter().map(|number| number.max(0) as u64).collect()))
 }
 
-/// Writes a `bigint[]` as text, since `unnest` would flatten an array of arrays.
-pub fn array_text(numbers: impl Iterator<Item = u64>) -> String {
-    let mut text = String::from("{");
-    for (position, number) in numbers.enumerate() {
-        text += if position > 0 { "," } else { "" };
-        text += itoa::Buffer::new().format(number);
+/// A `bigint[]` or a null for each of some rows. They are sent end to end, since `unnest` would flatten an
+/// array of arrays.
+#[derive(Default)]
+pub struct Arrays {
+    numbers: Vec<i64>,
+    starts: Vec<Option<i64>>,
+    ends: Vec<Option<i64>>,
+}
+
+impl Arrays {
+    pub fn push(&mut self, array: Option<impl Iterator<Item = u64>>) {
+        let start = array.is_some().then_some(self.numbers.len() as i64 + 1);
+        self.numbers.extend(array.into_iter().flatten().map(signed));
+        self.starts.push(start);
+        self.ends.push(start.map(|_| self.numbers.len() as i64));
     }
-    text + "}"
 }

@@ -1,9 +1,7 @@
 //! The credit of one transaction's budgets.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tokio_postgres::Row;
 
 use super::grants::Grants;
@@ -15,7 +13,7 @@ use crate::{
     },
     store::postgres::{
         Key, WindowChange, WindowId,
-        statement::{Statement, array_text, key_of, numbers, signed, unsigned},
+        statement::{Arrays, Statement, key_of, numbers, signed, unsigned},
     },
     time::Micros,
 };
@@ -24,12 +22,11 @@ use crate::{
 /// If another replica inserts it first, this statement fails, and the transaction is tried again.
 const INSERT: &str = "\
     INSERT INTO budgets (key, state, expires, starts, ends, used, allowance, label, credit)
-    VALUES ($1, $4, $2, 0, 0, 0, 0, 0, $3::bigint[])";
+    VALUES ($1, $4, $2, 0, 0, 0, 0, 0, $3)";
 
-const UPDATE: &str = "UPDATE budgets SET expires = $2, credit = $3::bigint[] WHERE key = $1";
+const UPDATE: &str = "UPDATE budgets SET expires = $2, credit = $3 WHERE key = $1";
 
-const UPDATE_ENDED: &str =
-    "UPDATE ended_windows SET draws = $3::bigint[] WHERE key = $1 AND ends = $2";
+const UPDATE_ENDED: &str = "UPDATE ended_windows SET draws = $3 WHERE key = $1 AND ends = $2";
 
 /// A value that is written only if it differs from the one that was read.
 #[derive(Default)]
@@ -51,8 +48,8 @@ impl<T: Clone + PartialEq> Tracked<T> {
 /// This holds nothing for a budget that has never had credit.
 #[derive(Default)]
 pub struct Credits {
-    balances: BTreeMap<Key, Tracked<Balances>>,
-    draws: BTreeMap<WindowId, Tracked<Draws>>,
+    balances: HashMap<Key, Tracked<Balances>>,
+    draws: HashMap<WindowId, Tracked<Draws>>,
     unreadable: HashSet<Key>,
     now: Micros,
 }
@@ -151,11 +148,19 @@ impl Credits {
         self.draws.get(&window).is_some_and(Tracked::has_changed)
     }
 
-    /// Takes the columns `credit` and `draws` for a budget's row that is about to be written.
-    pub fn take_columns(&mut self, window: WindowId) -> (Option<String>, Option<String>) {
-        let Some(balances) = self.balances.remove(&window.0) else { return (None, None) };
-        let draws = self.draws.remove(&window).map(|draws| stored_draws(window, &draws.value));
-        (Some(array_text(balances.value.stored())), draws)
+    /// Takes the columns of a budget's row that is about to be written. Returns whether it has had credit.
+    pub fn take_columns(
+        &mut self,
+        window: WindowId,
+        credit: &mut Arrays,
+        draws: &mut Arrays,
+    ) -> bool {
+        let balances = self.balances.remove(&window.0);
+        credit.push(balances.as_ref().map(|balances| balances.value.stored()));
+        draws.push(
+            self.draws.remove(&window).as_ref().map(|draws| stored_draws(window, &draws.value)),
+        );
+        balances.is_some()
     }
 
     /// Writes the changes that [`Self::take_columns`] has not taken. `is_new` says whether a budget has no row.
@@ -163,7 +168,7 @@ impl Credits {
         let balances = self.balances.iter().filter(|(_, balances)| balances.has_changed());
         let balances = balances.map(move |(key, balances)| {
             let with_columns = |sql| {
-                let credit = array_text(balances.value.stored());
+                let credit = Vec::from_iter(balances.value.stored().map(signed));
                 Statement::new(sql).with(key.to_vec()).with(signed(NEVER)).with(credit)
             };
             match is_new(key) {
@@ -173,12 +178,12 @@ impl Credits {
         });
         let ended = self.draws.iter().filter(|(_, draws)| draws.has_changed());
         balances.chain(ended.map(|(&window, draws)| {
-            let stored = stored_draws(window, &draws.value);
+            let stored = Vec::from_iter(stored_draws(window, &draws.value).map(signed));
             Statement::new(UPDATE_ENDED).with(window.0.to_vec()).with(signed(window.1)).with(stored)
         }))
     }
 }
 
-fn stored_draws((_, ends): WindowId, draws: &Draws) -> String {
-    array_text(std::iter::once(ends).chain(draws.stored()))
+fn stored_draws((_, ends): WindowId, draws: &Draws) -> impl Iterator<Item = u64> {
+    std::iter::once(ends).chain(draws.stored())
 }

@@ -3,9 +3,8 @@
 //! A share is passed by settled usage, which takes a sum over the window's open reservations. So the transaction
 //! proposes an event only once the whole usage has reached the share, and SQL then checks the settled part.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
+use foldhash::HashMap;
 use tokio_postgres::Row;
 
 use crate::{
@@ -15,7 +14,7 @@ use crate::{
     },
     store::postgres::{
         WindowChange, WindowId,
-        statement::{Statement, array_text, key_of, numbers, signed, unsigned},
+        statement::{Arrays, Statement, key_of, numbers, signed, unsigned},
     },
     time::Micros,
 };
@@ -23,8 +22,8 @@ use crate::{
 /// Runs after the transaction's other writes. Of a window's proposals that are due, the last sets its `alerts`.
 const RECORD: &str = "\
     WITH due AS (
-        SELECT * FROM unnest($1, $2, $3, $4, $5, $6) WITH ORDINALITY
-            AS proposal (key, ends, least_settled, alerts, id, share, position),
+        SELECT * FROM unnest($1, $2, $3, $5, $6, $7, $8) WITH ORDINALITY
+            AS proposal (key, ends, least_settled, alerts_from, alerts_to, id, share, position),
         LATERAL (
             SELECT domain, name, owner, starts, used, allowance, draws FROM budgets
             WHERE key = proposal.key AND ends = proposal.ends AND label <> 0
@@ -39,7 +38,8 @@ const RECORD: &str = "\
         ) AS estimates
         WHERE used - reserved >= least_settled
     ), last AS (
-        SELECT DISTINCT ON (key, ends) key, ends, alerts::bigint[] FROM due ORDER BY key, ends, position DESC
+        SELECT DISTINCT ON (key, ends) key, ends, $4[alerts_from:alerts_to] AS alerts FROM due
+        ORDER BY key, ends, position DESC
     ), open AS (
         UPDATE budgets SET alerts = last.alerts FROM last
         WHERE budgets.key = ANY($1) AND budgets.key = last.key AND budgets.ends = last.ends
@@ -49,8 +49,8 @@ const RECORD: &str = "\
     )
     INSERT INTO events (id, at, share, key, domain, name, owner, starts, ends, used, allowance, reserved,
         credit_used, credit)
-    SELECT id, $7, share, key, domain, name, owner, starts, ends, used, allowance, reserved,
-        credit_used(draws, ends), (SELECT credit_left(credit, $7) FROM budgets WHERE key = due.key)
+    SELECT id, $9, share, key, domain, name, owner, starts, ends, used, allowance, reserved,
+        credit_used(draws, ends), (SELECT credit_left(credit, $9) FROM budgets WHERE key = due.key)
     FROM due WHERE id IS NOT NULL";
 
 /// What a call has done to a window that can cause an event.
@@ -84,8 +84,8 @@ enum Event {
 /// This holds nothing for a budget that has no `notify`.
 #[derive(Default)]
 pub struct Alerts {
-    alerted: BTreeMap<WindowId, Alerted>,
-    touched: BTreeMap<WindowId, Touched>,
+    alerted: HashMap<WindowId, Alerted>,
+    touched: HashMap<WindowId, Touched>,
     reset: Vec<WindowId>,
 }
 
@@ -129,13 +129,16 @@ impl Alerts {
         };
         let mut all: Vec<_> = self.reset.iter().map(blank).collect();
         self.touched.values().for_each(|touched| self.propose(touched, credits, &mut all));
-        let stored = |one: &Proposal| std::iter::once(one.window.1).chain(one.alerted.stored());
+        let mut alerts = Arrays::default();
+        all.iter().for_each(|one| {
+            alerts.push(Some(std::iter::once(one.window.1).chain(one.alerted.stored())))
+        });
         (!all.is_empty()).then(|| {
             Statement::new(RECORD)
                 .with_column(&all, |one| one.window.0.to_vec())
                 .with_column(&all, |one| signed(one.window.1))
                 .with_column(&all, |one| signed(one.least_settled))
-                .with_column(&all, |one| Some(array_text(stored(one))))
+                .with_arrays(alerts)
                 .with_column(&all, |one| one.event.as_ref().map(|_| new_id()))
                 .with_column(&all, |one| match one.event {
                     Some(Event::Threshold(share)) => Some(i64::from(share.0)),

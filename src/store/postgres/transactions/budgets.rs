@@ -39,7 +39,7 @@ macro_rules! insert {
             "INSERT INTO budgets AS old (key, state, expires, starts, ends, used, allowance, label, domain, name,
                 owner, credit, draws)
             SELECT unnest($1), unnest($2), unnest($3), unnest($4), unnest($5), unnest($6), unnest($7), unnest($8),
-                unnest($9), unnest($10), unnest($11), unnest($12)::bigint[], unnest($13)::bigint[] ",
+                unnest($9), unnest($10), unnest($11), $12[unnest($13):unnest($14)], $15[unnest($16):unnest($17)] ",
             $rest
         )
     };
@@ -286,15 +286,21 @@ impl<'r> Budgets<'r> {
     }
 
     fn write(&mut self, sql: &'static str, positions: &[usize]) -> Statement {
-        let take =
-            |&at: &usize| self.credits.take_columns((self.keys[at], self.rows[at].window.ends));
-        let (credit, draws): (Vec<_>, Vec<_>) = positions.iter().map(take).unzip();
+        let (mut credit, mut draws) = Default::default();
+        let take = |&at: &usize| {
+            self.credits.take_columns(
+                (self.keys[at], self.rows[at].window.ends),
+                &mut credit,
+                &mut draws,
+            )
+        };
+        let has_credit: Vec<_> = positions.iter().map(take).collect();
         let window = |&at: &usize| &self.rows[at].window;
         let text = |at: &usize, part: fn(&Label) -> &str| {
             window(at).new_label.as_deref().map(part).map(String::from)
         };
-        let expires = |(at, credit): (&usize, &Option<_>)| match window(at).label {
-            _ if credit.is_some() => NEVER,
+        let expires = |(at, has_credit): (&usize, bool)| match window(at).label {
+            _ if has_credit => NEVER,
             // Rounded up, since a row is cheaper to update if its indexed columns do not change.
             0 => self.meters[*at].full_at().next_multiple_of(MINUTE),
             _ => window(at).ends,
@@ -302,7 +308,7 @@ impl<'r> Budgets<'r> {
         Statement::prepared(sql)
             .with_column(positions, |&at| self.keys[at].to_vec())
             .with_column(positions, |&at| self.meters[at].state.stored())
-            .with(Vec::from_iter(positions.iter().zip(&credit).map(expires).map(signed)))
+            .with(Vec::from_iter(positions.iter().zip(has_credit).map(expires).map(signed)))
             .with_column(positions, |at| signed(window(at).starts))
             .with_column(positions, |at| signed(window(at).ends))
             .with_column(positions, |&at| signed(self.meters[at].used()))
@@ -311,8 +317,8 @@ impl<'r> Budgets<'r> {
             .with_column(positions, |at| text(at, |label| &label.domain))
             .with_column(positions, |at| text(at, |label| &label.name))
             .with_column(positions, |at| text(at, |label| &label.owner))
-            .with(credit)
-            .with(draws)
+            .with_arrays(credit)
+            .with_arrays(draws)
     }
 }
 

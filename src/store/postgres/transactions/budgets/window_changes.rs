@@ -1,5 +1,7 @@
 //! Tells credit and budget alerts what each call has done to its fixed windows.
 
+use smallvec::{SmallVec, smallvec};
+
 use super::Budgets;
 use crate::{
     algorithm::{Action, Readings},
@@ -13,6 +15,8 @@ use crate::{
     },
     time::Micros,
 };
+
+type PerItem<T> = SmallVec<[T; 4]>;
 
 #[derive(Clone, Copy)]
 pub struct WindowChange {
@@ -63,21 +67,21 @@ impl Budgets<'_> {
         before: &[u64],
         corrected: &[i64],
     ) {
-        let mut charges = vec![None; call.items.len()];
+        let mut charges: PerItem<_> = smallvec![None; call.items.len()];
         for (write, indices) in call.records() {
             indices
                 .iter()
                 .zip(&write.charges)
                 .for_each(|(&at, charge)| charges[at] = charge.as_ref());
         }
-        let ended: Vec<_> = call
+        let ended: PerItem<_> = call
             .items
             .iter()
             .zip(positions)
             .map(|(item, &at)| self.ended_window(item, at))
             .collect();
         // How far each item's open window has been followed.
-        let mut followed = before.to_vec();
+        let mut followed = PerItem::from(before);
         for (index, item) in call.items.iter().enumerate() {
             let (position, charge) = (positions[index], charges[index]);
             let later = || (index + 1..call.items.len()).filter(|&at| positions[at] == position);
