@@ -219,12 +219,12 @@ fn write_response(request: &Request, decision: &Decision) -> v1::CheckResponse {
     }
 }
 
-fn status(descriptor: u32, applied: &Applied) -> v1::LimitStatus {
+fn status(descriptor_index: u32, applied: &Applied) -> v1::LimitStatus {
     let measured = |figure| if applied.is_measured() { figure } else { 0 };
     // Under `--shadow` nothing is denied, so a live limit is shown as allowing the call too.
     let is_waived = !applied.enforced && !applied.limit.shadow;
     v1::LimitStatus {
-        descriptor,
+        descriptor_index,
         name: applied.limit.public_name.to_string(),
         algorithm: applied.limit.rate.algorithm.name().to_owned(),
         allowed: applied.reading.fits || is_waived,

@@ -106,7 +106,7 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
         let is_blank = (answer.degraded || limit.shortage == "no_price")
             && limit.remaining == 0
             && limit.reset_after == Some(Default::default());
-        let argument = call.descriptors.get(limit.descriptor as usize);
+        let argument = call.descriptors.get(limit.descriptor_index as usize);
         [
             argument.map(|argument| argument.shown()).unwrap_or_default(),
             limit.name.clone(),

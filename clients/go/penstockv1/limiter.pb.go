@@ -375,10 +375,10 @@ func (x *CheckResponse) GetDenialContentType() string {
 
 type LimitStatus struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its descriptor's place in the request, from 0.
-	Descriptor_ uint32 `protobuf:"varint,1,opt,name=descriptor,proto3" json:"descriptor,omitempty"`
-	Name        string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	Algorithm   string `protobuf:"bytes,3,opt,name=algorithm,proto3" json:"algorithm,omitempty"`
+	// Its descriptor's place in the request, from 0. Java cannot compile a field named `descriptor`.
+	DescriptorIndex uint32 `protobuf:"varint,1,opt,name=descriptor_index,json=descriptor,proto3" json:"descriptor_index,omitempty"`
+	Name            string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Algorithm       string `protobuf:"bytes,3,opt,name=algorithm,proto3" json:"algorithm,omitempty"`
 	// Whether this limit alone would allow the call.
 	Allowed bool `protobuf:"varint,4,opt,name=allowed,proto3" json:"allowed,omitempty"`
 	// What a full budget admits at once. Under `adaptive`, where the limit stands now.
@@ -432,9 +432,9 @@ func (*LimitStatus) Descriptor() ([]byte, []int) {
 	return file_penstock_v1_limiter_proto_rawDescGZIP(), []int{4}
 }
 
-func (x *LimitStatus) GetDescriptor_() uint32 {
+func (x *LimitStatus) GetDescriptorIndex() uint32 {
 	if x != nil {
-		return x.Descriptor_
+		return x.DescriptorIndex
 	}
 	return 0
 }
@@ -801,10 +801,9 @@ const file_penstock_v1_limiter_proto_rawDesc = "" +
 	"\x13denial_content_type\x18\f \x01(\tR\x11denialContentType\x1a:\n" +
 	"\fHeadersEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x87\x03\n" +
-	"\vLimitStatus\x12\x1e\n" +
-	"\n" +
-	"descriptor\x18\x01 \x01(\rR\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x8d\x03\n" +
+	"\vLimitStatus\x12$\n" +
+	"\x10descriptor_index\x18\x01 \x01(\rR\n" +
 	"descriptor\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x1c\n" +
 	"\talgorithm\x18\x03 \x01(\tR\talgorithm\x12\x18\n" +

@@ -70,7 +70,7 @@ export interface CheckResponse_HeadersEntry {
 }
 
 export interface LimitStatus {
-  descriptor: number;
+  descriptorIndex: number;
   name: string;
   algorithm: string;
   allowed: boolean;
@@ -654,7 +654,7 @@ export const CheckResponse_HeadersEntry: MessageFns<CheckResponse_HeadersEntry> 
 
 function createBaseLimitStatus(): LimitStatus {
   return {
-    descriptor: 0,
+    descriptorIndex: 0,
     name: "",
     algorithm: "",
     allowed: false,
@@ -671,8 +671,8 @@ function createBaseLimitStatus(): LimitStatus {
 
 export const LimitStatus: MessageFns<LimitStatus> = {
   encode(message: LimitStatus, writer: BinaryWriter = new BinaryWriter()): BinaryWriter {
-    if (message.descriptor !== 0) {
-      writer.uint32(8).uint32(message.descriptor);
+    if (message.descriptorIndex !== 0) {
+      writer.uint32(8).uint32(message.descriptorIndex);
     }
     if (message.name !== "") {
       writer.uint32(18).string(message.name);
@@ -728,7 +728,7 @@ export const LimitStatus: MessageFns<LimitStatus> = {
               break;
             }
 
-            message.descriptor = reader.uint32();
+            message.descriptorIndex = reader.uint32();
             continue;
           }
           case 2: {

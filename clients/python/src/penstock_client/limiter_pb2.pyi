@@ -83,8 +83,8 @@ class CheckResponse(_message.Message):
     def __init__(self, allowed: bool = ..., retry_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., delay: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., reservation: _Optional[str] = ..., degraded: bool = ..., limits: _Optional[_Iterable[_Union[LimitStatus, _Mapping]]] = ..., shadows: _Optional[_Iterable[_Union[LimitStatus, _Mapping]]] = ..., unmatched: _Optional[_Iterable[int]] = ..., hold: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., headers: _Optional[_Mapping[str, str]] = ..., denial_body: _Optional[str] = ..., denial_content_type: _Optional[str] = ...) -> None: ...
 
 class LimitStatus(_message.Message):
-    __slots__ = ("descriptor", "name", "algorithm", "allowed", "limit", "remaining", "reset_after", "retry_after", "blocked", "used", "shortage", "credit")
-    DESCRIPTOR_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("descriptor_index", "name", "algorithm", "allowed", "limit", "remaining", "reset_after", "retry_after", "blocked", "used", "shortage", "credit")
+    DESCRIPTOR_INDEX_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
@@ -96,7 +96,7 @@ class LimitStatus(_message.Message):
     USED_FIELD_NUMBER: _ClassVar[int]
     SHORTAGE_FIELD_NUMBER: _ClassVar[int]
     CREDIT_FIELD_NUMBER: _ClassVar[int]
-    descriptor: int
+    descriptor_index: int
     name: str
     algorithm: str
     allowed: bool
@@ -108,7 +108,7 @@ class LimitStatus(_message.Message):
     used: int
     shortage: str
     credit: int
-    def __init__(self, descriptor: _Optional[int] = ..., name: _Optional[str] = ..., algorithm: _Optional[str] = ..., allowed: bool = ..., limit: _Optional[int] = ..., remaining: _Optional[int] = ..., reset_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., retry_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., blocked: bool = ..., used: _Optional[int] = ..., shortage: _Optional[str] = ..., credit: _Optional[int] = ...) -> None: ...
+    def __init__(self, descriptor_index: _Optional[int] = ..., name: _Optional[str] = ..., algorithm: _Optional[str] = ..., allowed: bool = ..., limit: _Optional[int] = ..., remaining: _Optional[int] = ..., reset_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., retry_after: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., blocked: bool = ..., used: _Optional[int] = ..., shortage: _Optional[str] = ..., credit: _Optional[int] = ...) -> None: ...
 
 class SettleRequest(_message.Message):
     __slots__ = ("reservation", "cost", "amounts", "overloaded", "status", "pause")

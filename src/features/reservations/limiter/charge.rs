@@ -42,7 +42,7 @@ impl StoredCharge {
             calendar: limit.features.calendar.as_ref().map(Calendar::to_string).unwrap_or_default(),
             anchor: applied.calendar().and_then(Calendar::anchor).unwrap_or_default(),
             rule: decision.descriptors[descriptor].rule_of(index).map_or(0, |rule| rule.tag),
-            descriptor: descriptor as u32,
+            descriptor_index: descriptor as u32,
             name: name.unwrap_or_default(),
             is_fixed: applied.hold().is_none()
                 || limit.cost.is_some() && !params.kind.has_permits(),

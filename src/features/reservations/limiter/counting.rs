@@ -11,8 +11,8 @@ use crate::{
 /// `charges` may be only some of a call's, if its stores confirm the settle at different times.
 pub fn count_settle(shared: &Shared, charges: &[StoredCharge], actual: &StoredSettle) {
     let (rules, mut charges) = (shared.rules(), estimates(charges).collect::<Vec<_>>());
-    charges.sort_by_key(|charge| charge.descriptor);
-    for charges in charges.chunk_by(|a, b| a.descriptor == b.descriptor) {
+    charges.sort_by_key(|charge| charge.descriptor_index);
+    for charges in charges.chunk_by(|a, b| a.descriptor_index == b.descriptor_index) {
         let Some(rule) = rules.policy.rule_tagged(charges[0].rule) else { continue };
         let (stats, mut estimated, mut settled) = (rules.stats.of(rule), 0, 0);
         for charge in charges {

@@ -237,7 +237,7 @@ fn add_charges(
     for &position in positions {
         let item = &call.items[position];
         let mut charge = StoredCharge::of(decision, position, item);
-        let of_descriptor = decision.descriptors[charge.descriptor as usize].limits.clone();
+        let of_descriptor = decision.descriptors[charge.descriptor_index as usize].limits.clone();
         let is_estimate = |&at: &usize| {
             decision.limits[at].hold().is_some() && decision.limits[at].limit.cost.is_none()
         };

@@ -22,7 +22,7 @@ pub fn new_row(
     if charge.label.is_none() || charge.is_fixed && charge.estimate == 0 {
         return None;
     }
-    let descriptor = charge.descriptor as usize;
+    let descriptor = charge.descriptor_index as usize;
     let secrets = &decision.descriptors[descriptor].rule?.secrets;
     let sign = if item.params().action == Action::Refund { -1 } else { 1 };
     Some(Charge {
