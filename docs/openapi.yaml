@@ -133,6 +133,22 @@ paths:
       responses:
         "200": { description: The verdict and each budget, content: { application/json: { schema: { $ref: "#/components/schemas/Explanation" } } } }
         default: *problem
+  /v1/customer:
+    servers: *admin
+    post:
+      summary: One customer's budgets, with their overrides, grants, credit and latest charges. It charges nothing
+      security: *token
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: { type: object, required: [domain, entries], properties: { domain: *text, entries: { $ref: "#/components/schemas/Entries" } } }
+            example: { domain: api, entries: *entries }
+      responses:
+        "200":
+          description: What the status page shows of the customer. Its fields may change with the page
+          content: { application/json: { schema: { type: object, required: [customer, budgets, incomplete, overrides, grants] } } }
+        default: *problem
   /v1/reset:
     servers: *admin
     post:
@@ -545,3 +561,5 @@ components:
         tenants: *callers
         busiest: *callers
         unmatched: *callers
+        limits: { type: array, items: { type: object, required: [domain, name, denied, degradedDenied, waived] } }
+        nearQuota: { type: array, items: { type: object, required: [domain, name, descriptor, used, limit] } }

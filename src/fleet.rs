@@ -31,6 +31,12 @@ use crate::{
     time,
 };
 
+/// How many watched budgets are read again for a status page. The fleet publishes about two summaries a second,
+/// so the second figure bounds what the stores are asked while nobody is looking.
+pub const READS_FOR_A_REPORT: usize = 256;
+const READS_FOR_A_SUMMARY: usize = 32;
+const RELOAD_FAILED: &str = "its last reload failed";
+
 pub struct Fleet {
     shared: Arc<Shared>,
     id: u64,
@@ -39,7 +45,7 @@ pub struct Fleet {
     history: Mutex<History>,
     /// Empty if every store is in memory.
     exchange: OnceLock<Exchange>,
-    /// When this replica last published its summary, or 0 if it never has.
+    /// When this replica last published its summary, or 0 if the store has none.
     published_at: AtomicU64,
 }
 
@@ -75,48 +81,65 @@ impl Fleet {
     /// Starts sampling and publishing. `limiter` must serve no calls, or they would queue behind summaries.
     pub fn start_maintenance(
         self: &Arc<Self>,
-        limiter: &Limiter,
+        limiter: &Arc<Limiter>,
         publishes: bool,
         maintenance: &mut Maintenance,
     ) {
         if let Some(exchange) = Exchange::find(limiter, self.id) {
             self.exchange.get_or_init(|| exchange);
         }
-        maintenance.every(SAMPLE_INTERVAL, self, move |fleet| async move {
-            let task_fleet = fleet.clone();
-            let due = spawn_blocking(move || {
-                task_fleet.history.lock().sample(&task_fleet.shared.rules());
-                publishes.then(|| task_fleet.due_summary()).flatten()
-            });
-            if let (Ok(Some(contents)), Some(exchange)) = (due.await, fleet.exchange.get()) {
-                // A failure is ignored here, since it shows in the store's own health.
-                exchange.publish(contents).await.ok();
+        let state = Arc::new((self.clone(), limiter.clone()));
+        maintenance.every(SAMPLE_INTERVAL, &state, move |state| async move {
+            let (fleet, limiter) = &*state;
+            let own = fleet.clone();
+            spawn_blocking(move || own.history.lock().sample(&own.shared.rules())).await.ok();
+            if publishes {
+                fleet.publish_if_due(limiter).await;
             }
         });
     }
 
-    fn due_summary(&self) -> Option<Vec<u8>> {
-        let exchange = self.exchange.get().filter(|exchange| exchange.is_wanted())?;
+    /// Failures are ignored here, since they show in the store's own health.
+    async fn publish_if_due(self: &Arc<Self>, limiter: &Limiter) {
+        let Some(exchange) = self.exchange.get() else { return };
+        if exchange.store().replicas() <= 1 {
+            // A lone replica has no reader. The next one to start would take its old summary for a dead replica's.
+            return self.leave().await;
+        }
         let (now, slack) = (self.shared.clock.now(), time::micros(SAMPLE_INTERVAL) / 2);
-        if now + slack < self.published_at.load(Relaxed) + exchange.interval() {
-            return None;
+        let is_early = now + slack < self.published_at.load(Relaxed) + exchange.interval();
+        // A full store needs its room for budgets.
+        if is_early || exchange.store().metrics.why_full().is_some() {
+            return;
         }
         self.published_at.store(now, Relaxed);
-        Some(self.summary().encode(exchange.most_bytes()))
+        limiter.refresh_watchlist(READS_FOR_A_SUMMARY).await;
+        let (fleet, most_bytes) = (self.clone(), exchange.most_bytes());
+        if let Ok(contents) = spawn_blocking(move || fleet.summary().encode(most_bytes)).await {
+            exchange.publish(contents).await.ok();
+        }
     }
 
     /// Withdraws this replica's summary, so that it is not listed as silent after it stops.
     pub async fn leave(&self) {
         if let Some(exchange) = self.exchange.get().filter(|_| self.published_at.load(Relaxed) > 0)
+            && exchange.withdraw().await.is_ok()
         {
-            exchange.withdraw().await.ok();
+            self.published_at.store(0, Relaxed);
         }
     }
 
     /// Reports on the replicas, and on their rules and callers in `domains`.
-    pub async fn report(self: &Arc<Self>, domains: &Domains) -> FleetReport {
+    pub async fn report(self: &Arc<Self>, limiter: &Limiter, domains: &Domains) -> FleetReport {
+        limiter.refresh_watchlist(READS_FOR_A_REPORT).await;
         let mut report = self.whole_report().await;
-        for Summary { replica: _, rules, callers, adaptive } in &mut report.summaries {
+        for Summary { replica, rules, callers, adaptive, reload_errors } in &mut report.summaries {
+            let errors = std::mem::take(reload_errors);
+            let causes = Vec::from_iter(errors.iter().filter_map(|error| error.text_for(domains)));
+            let failed = replica.troubles.iter_mut().find(|trouble| *trouble == RELOAD_FAILED);
+            if let Some(trouble) = failed.filter(|_| !causes.is_empty()) {
+                *trouble += &format!(": {}", causes.join("; "));
+            }
             rules.retain(|rule| domains.has(&*rule.name.domain));
             callers.keep_domains(|domain| domains.has(domain));
             adaptive.retain(|limit| domains.has(&limit.domain));
@@ -139,7 +162,7 @@ impl Fleet {
     /// Returns this replica's summary, with no list truncated.
     fn summary(&self) -> Summary {
         let (shared, exchange) = (&self.shared, self.exchange.get());
-        let (rules, callers) = (shared.rules(), shared.top.report());
+        let (rules, callers) = (shared.rules(), shared.top_report());
         let history = self.history.lock();
         let replica = Replica {
             id: self.id.to_string(),
@@ -160,6 +183,7 @@ impl Fleet {
             rules: history.rules.clone(),
             callers,
             adaptive: shared.adaptive_limits.current(),
+            reload_errors: summary::shortened(&shared.reload_errors.lock()),
         }
     }
 
@@ -168,7 +192,7 @@ impl Fleet {
         let of_process = [
             (!(self.is_ready)(), "not ready"),
             (shared.rules().loaded_at.is_none(), "no policy yet"),
-            (!shared.reload_errors.lock().is_empty(), "its last reload failed"),
+            (!shared.reload_errors.lock().is_empty(), RELOAD_FAILED),
             (shared.callers_error.lock().is_some(), "its callers file is refused"),
         ];
         let of_process =

@@ -9,6 +9,7 @@ mod plan;
 mod queueing;
 mod request;
 mod shared;
+mod watchlist;
 
 #[cfg(test)]
 pub mod testing;

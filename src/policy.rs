@@ -32,7 +32,7 @@ pub use self::{
         owners::Owners,
         target::{Naming, Target},
     },
-    checks::changes::fresh_budgets,
+    checks::changes::{Change, changes, restarts},
     compile::MAX_LIMITS_PER_RULE,
     denial::{DenialBody, DenialHeaders, Template},
     keys::{AddressType, Keys},
@@ -83,6 +83,17 @@ enum Original {
 impl Entry {
     pub fn new(key: Bytes, value: Bytes) -> Self {
         Self { key, value, original: None }
+    }
+
+    /// Returns a copy that does not keep the whole message that it came in alive.
+    pub fn detached(&self) -> Self {
+        let copy = |bytes: &Bytes| Bytes::copy_from_slice(bytes);
+        let original = self.original.as_deref().map(|original| match original {
+            Original::Address(whole) => Original::Address(copy(whole)),
+            Original::Path(sent) => Original::Path(copy(sent)),
+            Original::RepairedPath => Original::RepairedPath,
+        });
+        Self { key: copy(&self.key), value: copy(&self.value), original: original.map(Box::new) }
     }
 
     fn matched_value(&self) -> &[u8] {

@@ -245,7 +245,7 @@ async fn start_maintenance(
     maintenance.every(READINESS_INTERVAL, &Arc::new(context.clone()), |context| async move {
         context.readiness.update(&context.shared).await;
     });
-    maintenance.every(Top::ROTATION, shared, |shared| async move { shared.top.rotate() });
+    maintenance.every(Top::ROTATION, shared, |shared| async move { shared.rotate_top() });
     maintenance.every_second(shared, |shared| shared.metrics.maintenance());
     (limiter, maintenance)
 }

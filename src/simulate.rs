@@ -6,6 +6,7 @@ mod cell;
 mod chart;
 mod columns;
 mod container;
+mod filter;
 mod json;
 mod merge;
 mod plot;
@@ -34,6 +35,7 @@ use self::timeline::Timeline;
 pub use self::{
     access_log::{LogFormat, LogReader},
     columns::{Columns, DescriptorSpec},
+    filter::Filter,
     merge::{Line, TraceFile, merge},
     plot::draw,
     policy_run::{CallerCalls, Outcome, PolicyRun},
@@ -140,7 +142,14 @@ impl Simulation {
             let is_secret =
                 |key: &_| self.runs.iter().any(|run| run.is_secret(&request.domain, key));
             for descriptor in &request.descriptors {
-                let caller = Caller { domain: &request.domain, entries: &descriptor.entries };
+                // The newer policy says who a caller is, if it gives the key a type.
+                let normalized = |entry: &Entry| {
+                    let mut newest_first = self.runs.iter().rev();
+                    let typed = newest_first.find_map(|run| run.normalized(&request.domain, entry));
+                    typed.unwrap_or_else(|| entry.clone())
+                };
+                let entries = &Vec::from_iter(descriptor.entries.iter().map(normalized));
+                let caller = Caller { domain: &request.domain, entries };
                 comparison.by_caller.add(caller, shift, is_secret);
             }
         }
@@ -179,12 +188,12 @@ impl AddAssign for Shift {
 
 impl Comparison {
     fn finish(self) -> Change {
-        let most = |balance: fn(Shift) -> u64| {
+        let most = |balance: fn(&Shift) -> u64| {
             let ranked = heaviest(self.by_caller.iter().cloned(), CALLERS_SHOWN, balance);
             ranked
                 .into_iter()
                 .map(|caller| CallerCalls {
-                    calls: balance(caller.counts),
+                    calls: balance(&caller.counts),
                     domain: caller.domain,
                     descriptor: caller.descriptor,
                 })

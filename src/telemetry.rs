@@ -3,6 +3,7 @@
 mod denial_log;
 mod escaping;
 mod heavy_hitters;
+mod limit_stats;
 mod logging;
 mod metrics;
 mod otlp;
@@ -20,6 +21,7 @@ pub use self::{
     denial_log::{Denial, LogCap},
     escaping::{escape_as_in_json, escape_hidden, write_bytes},
     heavy_hitters::{Caller, HeavyHitters, heaviest},
+    limit_stats::LimitResult,
     logging::{LogFormat, LogSettings},
     metrics::{GateResult, Metrics, Refused, SettleResult, Shed},
     otlp::{OtlpProtocol, OtlpSettings},
@@ -28,6 +30,8 @@ pub use self::{
     shown::{parse_entries, shown, shown_entries, why_inexact, write_entries, write_part},
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, Tracker},
-    top_report::{CallerCounts, List, Standing, TopCaller, TopReport},
+    top_report::{
+        CallerCounts, LastDenial, List, NearQuota, Standing, TopCaller, TopLimit, TopReport,
+    },
     tracer::{OpenSpan, Tracer},
 };

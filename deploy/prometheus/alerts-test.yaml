@@ -9,6 +9,8 @@ tests:
       - { series: 'up{job="penstock", instance="b"}', values: 0x30 }
       - { series: penstock_store_up, values: 1x9 0 1x19 }
       - { series: 'penstock_decisions_total{result="denied"}', values: 0+1000x30 }
+      - { series: 'penstock_limit_decisions_total{result="denied", degraded="false"}', values: 0+1000x30 }
+      - { series: 'penstock_limit_decisions_total{result="denied", degraded="true"}', values: 0+5x30 }
       - { series: 'penstock_decisions_total{result="degraded"}', values: 0+5x30 }
       - { series: 'penstock_call_duration_seconds_bucket{le="0.01"}', values: 0+995x30 }
       - { series: 'penstock_call_duration_seconds_bucket{le="0.015"}', values: 0+1000x30 }
@@ -42,6 +44,7 @@ tests:
       - { series: penstock_store_failures_total, values: 0+5x30 }
       - { series: 'penstock_policy_info{instance="a", hash="old"}', values: 1x30 }
       - { series: 'penstock_policy_info{instance="b", hash="new"}', values: 1x30 }
+      - { series: 'penstock_limit_decisions_total{name="login", result="denied", degraded="true"}', values: 0+5x30 }
       - { series: 'penstock_decisions_total{domain="api", result="allowed"}', values: 0+95x30 }
       - { series: 'penstock_decisions_total{domain="api", result="degraded"}', values: 0+5x30 }
       - { series: 'penstock_call_duration_seconds_bucket{le="0.01"}', values: 0+980x30 }
@@ -64,6 +67,7 @@ tests:
           - { labels: '{alertname="PenstockStoreFull"}', value: 1 }
           - { labels: '{alertname="PenstockStoreLostData"}', value: 1 }
           - { labels: '{alertname="PenstockDegradedAnswers"}', value: 1 }
+          - { labels: '{alertname="PenstockDenyingWithoutStore"}', value: 1 }
           - { labels: '{alertname="PenstockStoreMissedCalls"}', value: 1 }
           - { labels: '{alertname="PenstockPoliciesDiffer"}', value: 1 }
           - { labels: '{alertname="PenstockNearDeadline"}', value: 1 }

@@ -43,6 +43,15 @@ groups:
         annotations:
           summary: "{{ $value | humanizePercentage }} of decisions in {{ $labels.domain }} are made without their store."
 
+      - alert: PenstockDenyingWithoutStore
+        expr: |
+          sum by (namespace, job, domain, name) (rate(penstock_limit_decisions_total{result="denied", degraded="true"}[2m]))
+            / sum by (namespace, job, domain, name) (rate(penstock_limit_decisions_total[2m])) > 0.1
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "The limit {{ $labels.name }} in {{ $labels.domain }} denies {{ $value | humanizePercentage }} of its calls without its store."
+
       - alert: PenstockStoreMissedCalls
         # A record of what is too brief or too small for the alerts above. Not worth waking anyone.
         expr: |

@@ -6,6 +6,7 @@ mod auth;
 mod bounds;
 mod charges;
 mod credits;
+mod customer;
 mod explain;
 mod grants;
 mod handlers;
@@ -48,8 +49,8 @@ use super::{
 use crate::{fleet::Fleet, limiter::Limiter};
 
 const JSON_TYPE: &str = "application/json";
-/// The only route that takes POST and changes nothing.
-const EXPLAIN_PATH: &str = "/v1/explain";
+/// These routes change nothing. They take POST because a descriptor may hold a secret, which a URL must not.
+const READING_POSTS: [&str; 2] = ["/v1/customer", "/v1/explain"];
 
 pub struct AdminApi {
     limiter: Arc<Limiter>,
@@ -66,7 +67,8 @@ impl AdminApi {
             .route("/v1/adjustments", post(handlers::adjust))
             .route("/v1/charges", get(handlers::charges))
             .route("/v1/credits", get(handlers::credits))
-            .route(EXPLAIN_PATH, post(handlers::explain))
+            .route("/v1/customer", post(handlers::customer))
+            .route("/v1/explain", post(handlers::explain))
             .route("/v1/fleet", get(handlers::fleet))
             .route("/v1/grants", post(handlers::give_grant).delete(handlers::take_back_grant))
             .route("/v1/overrides", overrides)
@@ -82,7 +84,8 @@ impl AdminApi {
 
     /// Checks the token before routing, so a caller without one cannot find out which paths exist.
     pub async fn call(&self, auth: &AdminAuth, mut request: Request<Incoming>) -> Reply {
-        let only_reads = request.method() == Method::GET || request.uri().path() == EXPLAIN_PATH;
+        let only_reads =
+            request.method() == Method::GET || READING_POSTS.contains(&request.uri().path());
         let needs = if only_reads { Role::Read } else { Role::Write };
         let (actor, domains) = match auth.admit(request.method(), request.headers(), needs) {
             Ok(user) => user,

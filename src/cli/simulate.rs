@@ -1,6 +1,7 @@
 //! `penstock simulate`, which replays a trace or a made-up scenario under a policy.
 
 mod pools;
+mod threshold;
 mod trace;
 
 use std::{
@@ -11,14 +12,14 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 
-use self::trace::BadRows;
+use self::{threshold::Percentage, trace::RowCounts};
 use super::output::{counted, escape_controls, print, print_json, table};
 use crate::{
     algorithm::Algorithm,
     server::PolicyFiles,
     simulate::{
-        Arrival, CallerCalls, DescriptorSpec, LogFormat, LogReader, Outcome, PolicyRun, Report,
-        Scenario, Simulation, Stage, Unit, draw,
+        Arrival, CallerCalls, DescriptorSpec, Filter, LogFormat, LogReader, Outcome, PolicyRun,
+        Report, Scenario, Simulation, Stage, Unit, draw,
     },
 };
 
@@ -58,6 +59,11 @@ pub struct Flags {
     #[arg(long, value_name = "KEY[=COLUMN|:=TEXT],...", conflicts_with = "scenario")]
     descriptor: Vec<DescriptorSpec>,
 
+    /// Replay only the rows whose column KEY matches PATTERN, in which * is any text. With != it
+    /// leaves them out. Repeatable, and a row must meet every condition
+    #[arg(long = "where", value_name = "KEY=PATTERN", conflicts_with = "scenario")]
+    filters: Vec<Filter>,
+
     /// Makes the traffic up
     #[arg(long, ignore_case = true)]
     scenario: Option<Scenario>,
@@ -70,9 +76,13 @@ pub struct Flags {
     #[arg(long)]
     compare: bool,
 
-    /// Shows who gains and loses under this other policy
-    #[arg(long, value_name = "PATH", conflicts_with = "compare")]
+    /// Show who gains and loses if this policy replaces the one in --config
+    #[arg(long, value_name = "NEW", conflicts_with = "compare")]
     against: Option<PathBuf>,
+
+    /// Exit with 1 if the policy in --against newly denies more than this share of the calls, as in 0.1%
+    #[arg(long, value_name = "PERCENT", requires = "against")]
+    max_newly_denied: Option<Percentage>,
 
     /// Draws offered and admitted traffic over time
     #[arg(long, value_name = "FILE.svg")]
@@ -113,38 +123,43 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
         let bytes = arrival.bytes();
         simulation.push_sized(arrival, bytes);
     };
-    let mut bad_rows = BadRows::default();
+    let mut row_counts = RowCounts::default();
     match flags.scenario {
         Some(scenario) => {
             scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
         }
-        None => trace::read(&flags, &policy, settles, &mut bad_rows, offer)?,
+        None => trace::read(&flags, &policy, settles, &mut row_counts, offer)?,
     }
     let report = simulation.finish().report();
     if flags.json {
         let mut json = serde_json::to_value(&report)?;
-        json["unreadableRows"] = bad_rows.unreadable.into();
-        json["lateRows"] = bad_rows.late.into();
-        json["skippedMessages"] = bad_rows.messages.into();
+        json["unreadableRows"] = row_counts.unreadable.into();
+        json["lateRows"] = row_counts.late.into();
+        json["skippedMessages"] = row_counts.messages.into();
+        json["leftOutRows"] = row_counts.left_out.into();
         print_json(&json)?;
     } else {
-        print(describe(&report, &bad_rows))?;
+        print(describe(&report, &row_counts))?;
     }
     if let Some(path) = &flags.plot {
         fs::write(path, draw(&report)).with_context(|| path.display().to_string())?;
     }
-    Ok(u8::from(bad_rows.unreadable > 0).into())
+    flags.max_newly_denied.map_or(Ok(()), |most| threshold::check(&report, most))?;
+    Ok(u8::from(row_counts.unreadable > 0).into())
 }
 
-fn describe(report: &Report, bad_rows: &BadRows) -> String {
+fn describe(report: &Report, row_counts: &RowCounts) -> String {
     let mut text = format!("{} in {} s", counted(report.calls, "call"), report.seconds);
-    for (count, what) in
-        [(bad_rows.unreadable, "could not be read"), (bad_rows.late, "replayed late")]
-    {
+    for (count, what) in [
+        (row_counts.unreadable, "could not be read"),
+        (row_counts.late, "replayed late"),
+        (row_counts.left_out, "left out by --where"),
+    ] {
         text.extend((count > 0).then(|| format!("; {} {what}", counted(count, "row"))));
     }
-    if bad_rows.messages > 0 {
-        text += &format!("; {} of the proxy's own skipped", counted(bad_rows.messages, "message"));
+    if row_counts.messages > 0 {
+        text +=
+            &format!("; {} of the proxy's own skipped", counted(row_counts.messages, "message"));
     }
     // Under --compare every run has the same rules, so only the first is reported.
     let distinct_policies = if report.change.is_some() { 2 } else { 1 };

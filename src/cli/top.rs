@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     fleet::{FleetReport, Overview, Replica, RuleRates},
-    telemetry::{TopCaller, TopReport},
+    telemetry::{TopCaller, TopLimit, TopReport},
 };
 
 #[derive(clap::Args)]
@@ -63,11 +63,9 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     ensure!(!summaries.is_empty(), "no replica answered");
     let Overview { replicas, mut rules, callers, .. } = Overview::of(summaries);
-    if sharing > replicas.len() {
-        eprintln!(
-            "warning: {sharing} replicas share the store, but this covers only {}",
-            replicas.len()
-        );
+    let covered = replicas.iter().filter(|replica| !replica.is_lost).count();
+    if sharing > covered {
+        eprintln!("warning: {sharing} replicas share the store, but this covers only {covered}");
     }
     rules.truncate(flags.count);
     let output = Output { callers: callers.truncated(flags.count), fleet: replicas, rules };
@@ -85,13 +83,20 @@ fn describe(Output { callers, fleet, rules }: &Output) -> String {
         fleet.iter().map(replica_row),
     );
     if !rules.is_empty() {
-        let heading = ["allowed/s", "denied/s", "let through/s", "degraded/s", "domain", "rule"];
+        let heading =
+            ["allowed/s", "denied/s", "let through/s", "of them degraded/s", "domain", "rule"];
         text += &format!("\n{}", table(heading, 0..4, rules.iter().map(rule_row)));
+    }
+    let minutes = callers.window_seconds / 60;
+    if !callers.limits.is_empty() {
+        let heading = ["denied", "of them degraded", "let through", "domain", "limit"];
+        let rows = table(heading, 0..3, callers.limits.iter().map(limit_row));
+        text += &format!("\nCalls over each limit in the last {minutes} minutes\n{rows}");
     }
     if !fleet.iter().any(|replica| replica.tracks_callers) {
         return text + "\nCallers are not tracked: --top-size is 0.\n";
     }
-    let (minutes, scope) = (callers.window_seconds / 60, counted(fleet.len() as u64, "replica"));
+    let scope = counted(callers.replicas as u64, "replica");
     text += &format!("\nCallers of the last {minutes} minutes, on {scope}.\n");
     let usual = [
         ("Most denied", &callers.denied),
@@ -126,10 +131,19 @@ fn replica_row(replica: &Replica) -> [String; 5] {
 
 fn rule_row(RuleRates { name, rates }: &RuleRates) -> [String; 6] {
     let now = rates.now;
-    let [allowed, denied, waived, degraded] =
-        [now.allowed, now.denied, now.waived, now.degraded_allowed + now.degraded_denied]
-            .map(|rate| format!("{rate:.1}"));
+    let [allowed, denied, waived, degraded] = [
+        now.allowed + now.degraded_allowed,
+        now.refused(),
+        now.waived,
+        now.degraded_allowed + now.degraded_denied,
+    ]
+    .map(|rate| format!("{rate:.1}"));
     [allowed, denied, waived, degraded, name.domain.clone(), name.rule.clone()]
+}
+
+fn limit_row(TopLimit { domain, name, denied, degraded_denied, waived }: &TopLimit) -> [String; 5] {
+    let [denied, degraded, waived] = [denied, degraded_denied, waived].map(u64::to_string);
+    [denied, degraded, waived, domain.clone(), name.clone()]
 }
 
 fn caller_table(title: &str, second_figure: &str, list: &[TopCaller]) -> String {

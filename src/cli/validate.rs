@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use super::output::{counted, escape_controls, print};
 use crate::{
     features::pricing::changed_prices,
-    policy::{PolicySet, foreign, fresh_budgets, reloading::File},
+    policy::{Change, PolicySet, changes, foreign, reloading::File},
     server::{PolicyFiles, read_source},
 };
 
@@ -29,29 +29,35 @@ pub struct Flags {
     #[arg(long)]
     strict: bool,
 
-    /// Warn of every budget that a change from this policy would start afresh, and list the changed prices
+    /// The policy that is in force. Warns of limits that the change removes and of budgets that it
+    /// starts afresh, and lists the changed prices
     #[arg(long, value_name = "OLD")]
     against: Option<PathBuf>,
+
+    /// Accept an intended change, by the name that its warning gives; repeatable
+    #[arg(long, value_name = "CHANGE", requires = "against")]
+    accept: Vec<String>,
 }
 
-pub fn run(Flags { path, recursive, strict, against }: Flags) -> Result<()> {
+pub fn run(Flags { path, recursive, strict, against, accept }: Flags) -> Result<()> {
     ensure!(
         path != *"-" || against.as_ref() != Some(&path),
         "standard input can give only one policy"
     );
-    let mut policy = load(&path, recursive)?;
+    let policy = load(&path, recursive)?;
+    let mut warnings = Vec::from_iter(policy.warnings.iter().map(ToString::to_string));
     if let Some(old) = against {
         let old = load(&old, recursive)?;
-        policy.warnings.extend(fresh_budgets(&old, &policy));
-        let lines =
-            changed_prices(&old, &policy).into_iter().map(|line| escape_controls(&line) + "\n");
-        print(lines.collect::<String>())?;
+        let (accepted, others) = review(changes(&old, &policy), &accept);
+        warnings.extend(others);
+        let lines = changed_prices(&old, &policy).into_iter().chain(accepted);
+        print(lines.map(|line| escape_controls(&line) + "\n").collect::<String>())?;
     }
-    for warning in &policy.warnings {
+    for warning in &warnings {
         eprintln!("warning: {warning}");
     }
-    let warnings = counted(policy.warnings.len() as u64, "warning");
-    ensure!(!strict || policy.warnings.is_empty(), "{warnings}, and --strict allows none");
+    let (is_clean, warnings) = (warnings.is_empty(), counted(warnings.len() as u64, "warning"));
+    ensure!(!strict || is_clean, "{warnings}, and --strict allows none");
     let counts = [
         (policy.domains().len(), "domain"),
         (policy.rules.len(), "rule"),
@@ -59,6 +65,22 @@ pub fn run(Flags { path, recursive, strict, against }: Flags) -> Result<()> {
     ];
     let counts = counts.map(|(count, noun)| counted(count as u64, noun));
     print(format!("ok: {}, {warnings}\n", counts.join(", ")))
+}
+
+/// Returns a line for each accepted change, and the warnings. A name that matches no change gets a warning too,
+/// so that it cannot stay in a pipeline and accept a later change unseen.
+fn review(changes: Vec<Change>, names: &[String]) -> (Vec<String>, Vec<String>) {
+    let unused = names.iter().filter(|name| changes.iter().all(|change| change.name != **name));
+    let unused = unused.map(|name| format!("--accept {name:?} matches no change, so remove it"));
+    let (accepted, others): (Vec<_>, Vec<_>) =
+        changes.iter().partition(|change| names.contains(&change.name));
+    let warn = |Change { name, warning }: &Change| {
+        format!("{warning}. If you intend that, add --accept {}", escape_controls(name))
+    };
+    (
+        accepted.into_iter().map(|change| format!("accepted: {}", change.warning)).collect(),
+        others.into_iter().map(warn).chain(unused).collect(),
+    )
 }
 
 fn load(path: &Path, is_recursive: bool) -> Result<PolicySet> {

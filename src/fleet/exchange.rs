@@ -1,5 +1,5 @@
 //! Publishes this replica's summary in a store, and reads the others'. However large the fleet is, the store
-//! receives about two summaries a second, and reading them all returns about a megabyte.
+//! receives about two summaries a second, and those of the running replicas add up to about a megabyte.
 
 use std::{sync::Arc, time::Duration};
 
@@ -9,12 +9,14 @@ use super::{rates::SAMPLE_INTERVAL, summary::Summary};
 use crate::{
     limiter::Limiter,
     store::{Catalog, Cause, Failure, NamedStore, Store, SummaryStore},
-    time::{self, Instant, MINUTE, Micros, SECOND},
+    time::{self, HOUR, Instant, MINUTE, Micros, SECOND},
 };
 
 const INTERVAL_PER_REPLICA: Micros = SECOND / 2;
 const FLEET_BYTES: usize = 1 << 20;
 const SUMMARY_BYTES: std::ops::RangeInclusive<usize> = 4 << 10..=32 << 10;
+/// How long a summary is kept, and so how long a replica that has died stays listed.
+const LIFETIME: Micros = HOUR;
 /// A read of the summaries is cached for this long, however many status pages are open.
 const READ_INTERVAL: Duration = Duration::from_millis(1_500);
 /// The status page must answer even when the store hangs.
@@ -57,19 +59,13 @@ impl Exchange {
         (self.store().replicas() * INTERVAL_PER_REPLICA).max(time::micros(SAMPLE_INTERVAL))
     }
 
-    /// Whether to publish. A lone replica has no reader, and a full store needs its room for budgets.
-    pub fn is_wanted(&self) -> bool {
-        self.store().replicas() > 1 && self.store().metrics.why_full().is_none()
-    }
-
     pub fn most_bytes(&self) -> usize {
         let share = FLEET_BYTES / self.store().replicas() as usize;
         share.clamp(*SUMMARY_BYTES.start(), *SUMMARY_BYTES.end())
     }
 
     pub async fn publish(&self, contents: Vec<u8>) -> Result<(), Failure> {
-        let lifetime = lifetime(self.interval());
-        self.ask(|store| store.publish(self.own_id, contents, lifetime)).await
+        self.ask(|store| store.publish(self.own_id, contents, LIFETIME)).await
     }
 
     pub async fn withdraw(&self) -> Result<(), Failure> {
@@ -92,10 +88,15 @@ impl Exchange {
             }
         }
         let now = self.now();
-        last.summaries.retain_mut(|Summary { replica, .. }| {
+        last.summaries.retain_mut(|summary| {
+            let replica = &mut summary.replica;
             let age = now.saturating_sub(replica.written_at);
             (replica.age_seconds, replica.is_silent) = (age / SECOND, age / 4 > replica.interval);
-            age < lifetime(replica.interval)
+            replica.is_lost = age >= replica.interval.saturating_mul(6).max(MINUTE);
+            if replica.is_lost {
+                *summary = Summary { replica: replica.clone(), ..Summary::default() };
+            }
+            age < LIFETIME
         });
         (last.summaries.clone(), last.failure)
     }
@@ -107,9 +108,4 @@ impl Exchange {
         let store = self.handle.summaries().ok_or(Cause::Unavailable.not_run())?;
         timeout(STORE_TIMEOUT, work(store)).await.unwrap_or(Err(Cause::TimedOut.in_doubt()))
     }
-}
-
-/// Returns how long a summary is kept, and so how long a dead replica stays listed.
-fn lifetime(interval: Micros) -> Micros {
-    interval.saturating_mul(6).max(MINUTE)
 }

@@ -3,19 +3,38 @@
 use serde::{Deserialize, Serialize};
 
 use super::rates::RuleRates;
-use crate::{features::adaptive::AdaptiveLimit, telemetry::TopReport, time::Micros};
+use crate::{
+    features::adaptive::AdaptiveLimit, limiter::ReloadError, telemetry::TopReport, time::Micros,
+};
 
 /// The most rows in each list of a published summary.
 const MAX_ROWS: usize = 128;
+const MAX_RELOAD_ERRORS: usize = 3;
+const MAX_DOMAINS_OF_AN_ERROR: usize = 8;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(default)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Summary {
     pub replica: Replica,
     /// Busiest first.
     pub rules: Vec<RuleRates>,
     pub callers: TopReport,
     pub adaptive: Vec<AdaptiveLimit>,
+    /// The replica that reads the summary moves those that its user may see into the replica's troubles.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub reload_errors: Vec<ReloadError>,
+}
+
+/// Returns as much of the errors as a summary has room for.
+pub fn shortened(errors: &[ReloadError]) -> Vec<ReloadError> {
+    let first = |all: &[String]| all.iter().take(MAX_DOMAINS_OF_AN_ERROR).cloned().collect();
+    let shorten = |error: &ReloadError| ReloadError {
+        text: format!("{:.300}", error.text),
+        file: None,
+        domains: error.domains.as_deref().map(first),
+        team_domains: first(&error.team_domains),
+    };
+    errors.iter().take(MAX_RELOAD_ERRORS).map(shorten).collect()
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -39,10 +58,12 @@ pub struct Replica {
     pub written_at: Micros,
     /// The time until its next summary.
     pub interval: Micros,
-    /// This field and the next are filled in by the replica that reads the summary.
+    /// This field and the next two are filled in by the replica that reads the summary.
     pub age_seconds: u64,
     /// Whether its next summary is overdue, in which case its rates are not counted.
     pub is_silent: bool,
+    /// Whether it has been silent for so long that it has most likely died. Its callers are not listed either.
+    pub is_lost: bool,
 }
 
 impl Summary {
@@ -79,7 +100,7 @@ mod tests {
     fn the_format_is_kept_and_what_a_later_release_adds_is_passed_over() {
         let summary: Summary =
             serde_json::from_str(include_str!("../../tests/format-1-summary.json")).unwrap();
-        let Summary { replica, rules, callers, adaptive } = &summary;
+        let Summary { replica, rules, callers, adaptive, .. } = &summary;
         assert_eq!(
             (&*replica.name, replica.interval, replica.written_at),
             ("a:8081", 2_000_000, 7)

@@ -4,13 +4,13 @@ mod callers;
 mod costs;
 
 use self::callers::Visit;
-use super::{Applied, Decision, Limiter, Request, Rules, Shared, queueing::Ticket};
+use super::{Applied, Decision, Limiter, Request, Rules, Shared, queueing::Ticket, watchlist};
 use crate::{
     algorithm::{Shortage, Wait},
     features::{calendars, pricing},
     policy::{Domain, Rule},
     store::{Call, Catalog, Item, Verdict},
-    telemetry::{Caller, Denial, Outcome, Shed, shown_entries},
+    telemetry::{Caller, Denial, LimitResult, Outcome, Shed, shown_entries},
 };
 
 /// `items` has one item for each of the decision's limits.
@@ -58,9 +58,11 @@ pub fn count(
         }
         if let Some(tracker) = tracker {
             let items = &items[matched.limits.clone()];
-            let is_over = limits.iter().any(|applied| !applied.reading.fits);
-            let visit = Visit { caller: who, limits, items, is_over, is_refused };
+            let visit = Visit { caller: who, asked, decision, limits, items, is_refused };
             callers::track(tracker, &shared.clock, &visit, |key| decided.is_secret(key));
+            for (item, applied) in items.iter().zip(limits) {
+                watchlist::note(shared, &domain.name, asked, item, applied);
+            }
         }
     }
     if has_amounts {
@@ -106,6 +108,14 @@ impl Decided<'_> {
         let cost = costs::count_check(stats, limits);
         rules.stats.count(stats, rule.map(|rule| (rule, who.entries)), outcome, cost, near_limit);
         stats.count_answer(outcome, is_refused);
+        for applied in limits {
+            let result = match applied.reading.fits {
+                true => LimitResult::Allowed,
+                false if applied.enforced && is_refused => LimitResult::Denied,
+                false => LimitResult::Waived,
+            };
+            rules.stats.limits.count((domain, rule), &applied.limit, result, applied.degraded);
+        }
         if limits.iter().any(|applied| applied.reading.blocked_for > 0) {
             stats.count_block(limits.iter().any(|applied| applied.reading.started_block));
         }
@@ -121,7 +131,7 @@ impl Decided<'_> {
                 limit: &applied.limit,
                 cost: applied.cost,
                 reading: &applied.reading,
-                reason: reason(applied, matches!(decision.ticket, Ticket::Refused)),
+                reason: reason(decision, applied),
                 shadow,
                 suppressed,
             };
@@ -149,7 +159,7 @@ fn is_near_limit(applied: &Applied) -> bool {
         && 5 * applied.reading.remaining < applied.limit.rate.quota()
 }
 
-fn reason(applied: &Applied, crowded: bool) -> &'static str {
+fn reason(decision: &Decision, applied: &Applied) -> &'static str {
     match applied.limit.rate.algorithm.max_delay() {
         _ if applied.has_no_price => "no_price",
         _ if applied.reading.blocked_for > 0 && !applied.reading.started_block => "blocked",
@@ -158,7 +168,7 @@ fn reason(applied: &Applied, crowded: bool) -> &'static str {
         _ if applied.degraded => "store_failure",
         _ if applied.reading.retry == Wait::Never => "never_fits",
         Some(longest) if applied.reading.delay > longest => "max_delay",
-        Some(_) if crowded => "max_held",
+        Some(_) if matches!(decision.ticket, Ticket::Refused) => "max_held",
         Some(_) => "deadline",
         None => "over_limit",
     }

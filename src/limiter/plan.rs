@@ -15,7 +15,7 @@ use super::{
     owner, queueing::Ticket,
 };
 use crate::{
-    algorithm::{Action, Wait},
+    algorithm::{Action, MAX_LIMIT, Wait},
     features::{
         notify,
         overrides::{DescriptorDigests, limiter::Numbers},
@@ -258,7 +258,7 @@ impl<'r, 'l> Planner<'r, 'l> {
                 _ => self.find(rule, limit, descriptor, &mut owners, &mut digests),
             };
             self.add(found, headers, descriptor, quota, Some((rule, &owners)));
-            self.label_last(rule, &owners, false);
+            self.label_last(rule, &owners, Some(limit.rate.limit));
 
             if let Some(CallersRate::Beside(rate)) = rate {
                 let extra = Found::changed(callers_rate::beside(limit, rate), &mut owners);
@@ -273,9 +273,9 @@ impl<'r, 'l> Planner<'r, 'l> {
             && !limit.shadow
     }
 
-    /// Labels the last item for usage reports, if its store keeps them. `may_be_stale` says that its limit may
-    /// not be the one in force, so that the report keeps the limit that it has.
-    fn label_last(&mut self, rule: &Rule, owners: &Owners, may_be_stale: bool) {
+    /// Labels the last item for usage reports, if its store keeps them. `policy_limit` is `None` if it depends on
+    /// entries that were not given. Without an override, the report then keeps the limit that it has.
+    fn label_last(&mut self, rule: &Rule, owners: &Owners, policy_limit: Option<u64>) {
         let applied = self
             .limits
             .last()
@@ -287,7 +287,12 @@ impl<'r, 'l> Planner<'r, 'l> {
                 owner: owner::name(owners, &applied.limit, &rule.secrets),
                 calendar: applied.calendar().cloned(),
                 granted: applied.granted,
-                may_be_stale,
+                may_be_stale: policy_limit.is_none() && applied.overridden.is_none(),
+                overridden: applied.overridden.map(|numbers| {
+                    let with_grants =
+                        |limit: u64| limit.saturating_add(applied.granted).min(MAX_LIMIT);
+                    (numbers.key, policy_limit.map(with_grants))
+                }),
                 is_suspended: applied.overridden.is_some_and(|numbers| numbers.limit == Some(0)),
                 spends_credit: applied.limit.charge != Action::ChargeAlways
                     && applied.limit.lease.is_none(),

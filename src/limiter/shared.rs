@@ -5,13 +5,15 @@ use std::{io, sync::Arc};
 use arc_swap::ArcSwap;
 use metrics::{counter, gauge};
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
-use super::{Decision, Request, chain, queueing::Queueing};
+use super::{Decision, Request, chain, queueing::Queueing, watchlist::Watchlist};
 use crate::{
+    access::Domains,
     features::{adaptive::KnownLimits, overrides, reservations},
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, PolicyNeeds, StoreId},
-    telemetry::{LogCap, Metrics, PolicyStats, Top, Tracer, shown},
+    telemetry::{LogCap, Metrics, PolicyStats, Top, TopReport, Tracer, shown},
     time::{self, Clock, Instant},
 };
 
@@ -81,14 +83,31 @@ impl Rules {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ReloadError {
     pub text: String,
+    #[serde(skip)]
     pub file: Option<Arc<str>>,
     /// The domains that keep their last good limits. `None` if all do.
     pub domains: Option<Vec<String>>,
     /// The domains of the team that owns the file.
     pub team_domains: Vec<String>,
+}
+
+impl ReloadError {
+    /// Returns what a user of these domains may see of it. Of an error that holds back every domain, a user
+    /// who is bound to some is told only that.
+    pub fn text_for(&self, domains: &Domains) -> Option<&str> {
+        match &self.domains {
+            _ if domains.is_all() => Some(&self.text),
+            Some(held) => {
+                let mut concerned = held.iter().chain(&self.team_domains);
+                concerned.any(|domain| domains.has(domain)).then_some(&self.text)
+            }
+            None => Some("the whole policy is refused"),
+        }
+    }
 }
 
 pub struct Shared {
@@ -97,6 +116,7 @@ pub struct Shared {
     pub clock: Clock,
     pub metrics: Metrics,
     pub top: Top,
+    pub(super) watchlist: Watchlist,
     /// What the latest reload refused.
     pub reload_errors: Mutex<Vec<ReloadError>>,
     /// Why the latest callers file was refused, if it was.
@@ -127,6 +147,7 @@ impl Shared {
         Self {
             rules: ArcSwap::from_pointee(rules),
             top: Top::default(),
+            watchlist: Watchlist::default(),
             reload_errors: Mutex::default(),
             callers_error: Mutex::default(),
             tracer: None,
@@ -150,6 +171,21 @@ impl Shared {
 
     pub fn rules(&self) -> Arc<Rules> {
         self.rules.load_full()
+    }
+
+    /// Returns this replica's lists of callers and limits.
+    pub fn top_report(&self) -> TopReport {
+        let rules = self.rules();
+        let mut report = TopReport { limits: rules.stats.limits.recent(), ..self.top.unranked() };
+        self.watchlist.add_to(&mut report, &rules.policy, self.clock.now());
+        report.ranked()
+    }
+
+    /// Starts a new minute for those lists.
+    pub fn rotate_top(&self) {
+        self.top.rotate();
+        self.rules().stats.limits.rotate();
+        self.watchlist.remove_expired(self.clock.now());
     }
 
     /// What a limit answers when its store fails. Ledgers default to `closed`, so no usage goes unbilled.

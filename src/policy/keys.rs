@@ -117,7 +117,7 @@ impl Keys {
         self.implied.iter().any(|name| **name == *key)
     }
 
-    pub(super) fn type_of(&self, key: &[u8]) -> Option<KeyType> {
+    pub fn type_of(&self, key: &[u8]) -> Option<KeyType> {
         self.types.iter().find(|(name, _)| name.as_bytes() == key).map(|(_, key_type)| *key_type)
     }
 

@@ -11,7 +11,7 @@ use super::budget::scope::BudgetScope;
 use crate::{
     algorithm::{Action, Rate},
     features::{LimitFeatures, StoreKinds},
-    time::Micros,
+    time::{HOUR, Micros},
 };
 
 /// How a limit decides a call when its store does not answer.
@@ -62,6 +62,9 @@ pub struct Limit {
 }
 
 impl Limit {
+    /// The name of a limit that a caller has sent.
+    pub const CALLERS_NAME: &str = "override";
+
     pub fn is_classic(&self) -> bool {
         self.rate.algorithm.is_classic()
     }
@@ -70,6 +73,11 @@ impl Limit {
     pub fn is_free(&self) -> bool {
         self.cost == Some(0)
             || self.features.prices.as_ref().is_some_and(|prices| prices.are_all_zero())
+    }
+
+    /// Whether its budgets last long enough that someone can act before one is spent.
+    pub fn is_quota(&self) -> bool {
+        self.rate.period >= HOUR && !self.rate.algorithm.has_permits()
     }
 
     pub fn is_named(&self, name: &str) -> bool {
@@ -105,7 +113,7 @@ impl Limit {
     pub fn bare(rate: Rate) -> Self {
         Self {
             name: None,
-            public_name: "override".into(),
+            public_name: Self::CALLERS_NAME.into(),
             rate,
 
             lease: None,

@@ -14,8 +14,9 @@ use super::{
 use crate::{
     limiter::{ReloadError, Shared},
     policy::{
-        PolicySet, Problem, fresh_budgets,
+        PolicySet, Problem,
         reloading::{BrokenFile, LastGood, Loaded},
+        restarts,
     },
 };
 
@@ -107,7 +108,8 @@ async fn install(shared: &Arc<Shared>, policy: PolicySet) -> Result<()> {
     let swap = tokio::task::spawn_blocking(move || {
         log_warnings(&policy.warnings);
         let earlier = task_shared.replace_policy(policy)?;
-        log_warnings(&fresh_budgets(&earlier.policy, &task_shared.rules().policy));
+        let restarts = restarts::find(&earlier.policy, &task_shared.rules().policy);
+        log_warnings(&Vec::from_iter(restarts.into_iter().map(|change| change.warning)));
         log_unlimited_domains(&earlier.policy, &task_shared.rules().policy);
         anyhow::Ok(earlier)
     });

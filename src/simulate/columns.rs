@@ -10,6 +10,7 @@ use indexmap::IndexSet;
 use super::{
     Arrival,
     cell::Cell,
+    filter::Filter,
     proxy::Proxy,
     timing::{self, TIME_COLUMNS, Timing, Units},
     values::{Cost, read_amount, read_cost},
@@ -38,6 +39,16 @@ enum ValueSource {
     Text(Bytes),
 }
 
+impl DescriptorSpec {
+    /// The column that gives this key its value, if one does.
+    fn column_of(&self, key: &str) -> Option<&str> {
+        self.0.iter().find_map(|entry| match &entry.source {
+            ValueSource::Column(name) if entry.key == key => Some(&**name),
+            _ => None,
+        })
+    }
+}
+
 impl FromStr for DescriptorSpec {
     type Err = &'static str;
 
@@ -63,6 +74,9 @@ pub struct Columns {
     units: Units,
     domain: Option<Bytes>,
     specs: Vec<DescriptorSpec>,
+    filters: Vec<Filter>,
+    /// The `--where` columns that no row has had yet.
+    unseen_filters: Vec<String>,
     /// The policy's keys, indexed by their lower-case form, so that a column's name matches in any case.
     keys: HashMap<String, Bytes>,
     /// The names that the policy prices. A column of such a name is that amount.
@@ -84,6 +98,7 @@ impl Columns {
         policy: &PolicySet,
         domain: Option<String>,
         specs: Vec<DescriptorSpec>,
+        mut filters: Vec<Filter>,
         units: Units,
         settles: bool,
     ) -> Result<Self> {
@@ -106,7 +121,13 @@ impl Columns {
                 ValueSource::Text(_) => None,
             })
             .collect();
+        for filter in &mut filters {
+            let column = specs.iter().find_map(|spec| spec.column_of(&filter.column));
+            filter.column = column.unwrap_or(&filter.column).to_owned();
+        }
         Ok(Self {
+            unseen_filters: filters.iter().map(|filter| filter.column.clone()).collect(),
+            filters,
             units,
             domain: domain.or(only).map(Into::into),
             specs,
@@ -124,6 +145,7 @@ impl Columns {
     pub fn merge(&mut self, other: Self) {
         self.unseen.retain(|name| other.unseen.contains(name));
         self.unfilled.retain(|name| other.unfilled.contains(name));
+        self.unseen_filters.retain(|name| other.unseen_filters.contains(name));
         self.has_sent |= other.has_sent;
     }
 
@@ -136,6 +158,20 @@ impl Columns {
             Some(Proxy::Traefik) => {
                 bail!("Traefik's log needs --descriptor, as in remote_address=ClientHost")
             }
+            None => Ok(()),
+        }
+    }
+
+    /// Whether `--where` picks the row.
+    pub fn picks(&mut self, cells: &[Cell]) -> bool {
+        self.unseen_filters.retain(|name| !cells.iter().any(|cell| cell.is(name)));
+        self.filters.iter().all(|filter| filter.picks(cells))
+    }
+
+    /// Call after the last row. Fails if `--where` has probably misspelt a column.
+    pub fn check_filters(&self) -> Result<()> {
+        match self.unseen_filters.first() {
+            Some(name) => bail!("--where names the column {name:?}, which no row has"),
             None => Ok(()),
         }
     }
@@ -157,15 +193,17 @@ impl Columns {
         }
     }
 
-    /// Returns the columns that are needed from a text log: the time, duration, amounts and `--descriptor`'s.
+    /// Returns the columns that are needed from a text log: the time, duration, amounts and those that flags name.
     pub fn wanted(&self) -> Vec<String> {
         let timing = TIME_COLUMNS.into_iter().chain(self.settles.then_some("duration"));
-        timing.map(str::to_owned).chain(self.unseen.clone()).chain(self.amounts.clone()).collect()
+        let named = self.unseen.iter().chain(&self.unseen_filters).chain(&self.amounts);
+        timing.map(str::to_owned).chain(named.cloned()).collect()
     }
 
     /// Returns a check that refuses a header under which no row could be read.
     pub fn header_check(&self) -> impl FnOnce(&[String]) -> Result<()> + use<> {
-        let picked = self.unseen.clone();
+        let picked =
+            [("--descriptor", self.unseen.clone()), ("--where", self.unseen_filters.clone())];
         let needs_domain = self.domain.is_none();
         move |names| {
             let count = |wanted: &str| {
@@ -183,8 +221,10 @@ impl Columns {
             if let Some(name) = names.iter().find(is_repeated) {
                 bail!("the column {name:?} is there twice");
             }
-            if let Some(name) = picked.iter().find(|name| count(name) == 0) {
-                bail!("--descriptor names the column {name:?}, and the trace has {header}");
+            for (flag, columns) in &picked {
+                if let Some(name) = columns.iter().find(|name| count(name) == 0) {
+                    bail!("{flag} names the column {name:?}, and the trace has {header}");
+                }
             }
             anyhow::ensure!(!needs_domain || count("domain") > 0, NO_DOMAIN);
             Ok(())

@@ -33,6 +33,8 @@ pub struct TraceFile {
 /// What a line has turned out to be.
 pub enum Line {
     Call(Arrival),
+    /// A row that `--where` leaves out.
+    LeftOut,
     Message,
     Unreadable(String),
 }
@@ -119,10 +121,11 @@ fn read(
         false => Box::new(input),
     };
     let (mut chunk, mut bytes) = (Chunk::new(), 0);
-    let (mut has_call, mut unreadable) = (false, 0);
+    let (mut has_row, mut unreadable) = (false, 0);
     let outcome =
         read_rows(input, format, &columns.wanted(), columns.header_check(), |number, row| {
             let line = match row {
+                Row::Cells(cells) if !columns.picks(cells) => Line::LeftOut,
                 Row::Cells(cells) => {
                     columns.check_picked(cells)?;
                     columns.read(cells).map_or_else(Line::Unreadable, Line::Call)
@@ -131,12 +134,13 @@ fn read(
                 Row::Unreadable(cause) => Line::Unreadable(cause),
             };
             match &line {
-                Line::Call(arrival) => (has_call, bytes) = (true, bytes + arrival.bytes()),
+                Line::Call(arrival) => (has_row, bytes) = (true, bytes + arrival.bytes()),
+                Line::LeftOut => has_row = true,
                 Line::Message => {}
                 Line::Unreadable(_) => unreadable += 1,
             }
             ensure!(
-                has_call || unreadable <= MAX_PREAMBLE_LINES,
+                has_row || unreadable <= MAX_PREAMBLE_LINES,
                 "none of its first rows can be read"
             );
             chunk.push((number, line));

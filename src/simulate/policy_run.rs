@@ -14,7 +14,7 @@ use super::{
 use crate::{
     features::adaptive::{self, Sample},
     limiter::{Applied, Decision, Limiter, Rules},
-    policy::PolicySet,
+    policy::{Entry, PolicySet},
     store::{Call, Item},
     telemetry::{Caller, HeavyHitters, heaviest, write_entries},
     time::{Clock, Micros, SECOND, format_span},
@@ -109,6 +109,12 @@ impl PolicyRun {
 
     pub(super) fn is_secret(&self, domain: &[u8], key: &[u8]) -> bool {
         self.rules.policy.is_secret(domain, key)
+    }
+
+    /// Returns the entry as this policy normalizes it, or `None` if the policy gives its key no type.
+    pub(super) fn normalized(&self, domain: &[u8], entry: &Entry) -> Option<Entry> {
+        let keys = self.rules.policy.keys_of(domain)?;
+        keys.type_of(&entry.key).map(|_| keys.normalized(entry).unwrap_or_else(|| entry.clone()))
     }
 
     /// Decides a call, and returns its delay if it is admitted. Its tenants are plotted on `timeline`.
@@ -222,8 +228,8 @@ impl PolicyRun {
                 .unwrap_or_default(),
             ..outcome
         });
-        let hardest =
-            heaviest(self.denied_callers.iter().cloned(), CALLERS_SHOWN, |calls| calls).into_iter();
+        let hardest = heaviest(self.denied_callers.iter().cloned(), CALLERS_SHOWN, |calls| *calls)
+            .into_iter();
         let hardest_hit = hardest.map(|caller| CallerCalls {
             domain: caller.domain,
             descriptor: caller.descriptor,

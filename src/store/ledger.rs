@@ -26,6 +26,8 @@ pub struct Label {
     pub granted: u64,
     /// The item's limit may be out of date, as in a reservation, so it must not replace the reported one.
     pub may_be_stale: bool,
+    /// The key of the override in force, and the limit without it if that is known.
+    pub overridden: Option<([u8; 16], Option<u64>)>,
     /// An override has set the limit to 0, so credit admits nothing.
     pub is_suspended: bool,
     /// False if the item's cost is not a caller's usage, as for a denied call or a lease.

@@ -54,7 +54,7 @@ pub struct HeavyHitters<C> {
     hasher: RandomState,
 }
 
-impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
+impl<C: Clone + Default + PartialEq + AddAssign> HeavyHitters<C> {
     pub fn new(size: usize) -> Self {
         let sets = size.div_ceil(WAYS);
         Self {
@@ -98,10 +98,10 @@ impl<C: Copy + Default + PartialEq + AddAssign> HeavyHitters<C> {
 }
 
 /// Sums the counts of callers that are displayed the same, and returns the top `most` by `weight`.
-pub fn heaviest<C: Copy + Default + AddAssign>(
+pub fn heaviest<C: Default + AddAssign>(
     all: impl IntoIterator<Item = Counted<C>>,
     most: usize,
-    weight: impl Fn(C) -> u64,
+    weight: impl Fn(&C) -> u64,
 ) -> Vec<Counted<C>> {
     let mut sums = BTreeMap::<_, C>::new();
     for Counted { domain, descriptor, counts } in all {
@@ -112,8 +112,8 @@ pub fn heaviest<C: Copy + Default + AddAssign>(
         descriptor,
         counts,
     });
-    let mut ranked: Vec<_> = summed.filter(|caller| weight(caller.counts) > 0).collect();
-    ranked.sort_by_key(|caller| Reverse(weight(caller.counts)));
+    let mut ranked: Vec<_> = summed.filter(|caller| weight(&caller.counts) > 0).collect();
+    ranked.sort_by_key(|caller| Reverse(weight(&caller.counts)));
     ranked.truncate(most);
     ranked
 }
@@ -131,7 +131,7 @@ mod tests {
             let entries = entries(&format!("k={value}"));
             hitters.add(Caller { domain: b"d", entries: &entries }, 1, |_| false);
         }
-        let first = heaviest(hitters.iter().cloned(), 1, |calls| calls).remove(0);
+        let first = heaviest(hitters.iter().cloned(), 1, |calls| *calls).remove(0);
         assert!(
             first.descriptor == "k=heavy" && (3_900..=4_000).contains(&first.counts),
             "{first:?}"

@@ -16,7 +16,7 @@ use parking_lot::{Mutex, RwLock};
 
 use self::answers::AnswerCounts;
 pub use self::answers::Answers;
-use super::{LogCap, shown};
+use super::{LogCap, limit_stats::LimitStats, shown};
 use crate::policy::{Domain, Entry, PolicySet, Rule};
 
 /// The most label sets made from callers' values, per rule and in all. Further values count under the rule.
@@ -180,6 +180,7 @@ struct DomainStats {
 }
 
 pub struct PolicyStats {
+    pub limits: LimitStats,
     /// By [`Rule::id`].
     rules: Vec<Arc<RuleStats>>,
     /// By [`Domain::id`].
@@ -217,6 +218,7 @@ impl PolicyStats {
             Some(stats.domains[policy.domain(domain.name.as_bytes())?.id].clone())
         };
         Self {
+            limits: LimitStats::new(policy, earlier.map(|(_, stats)| &stats.limits)),
             repeated_labels,
             details: rules.iter().map(|stats| stats.details.read().len()).sum::<usize>().into(),
             domains: policy

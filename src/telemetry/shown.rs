@@ -1,6 +1,6 @@
 //! Formats callers' descriptors as short text, `k=v,k=v`, and parses that text.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, iter::repeat_n};
 
 use crate::policy::{Entry, digest, is_digest};
 
@@ -29,13 +29,21 @@ pub fn shown_entries(entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) -> St
 pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&[u8]) -> bool) {
     for (index, entry) in entries.iter().take(SHOWN_ENTRIES).enumerate() {
         text.extend((index > 0).then_some(','));
-        write_part(text, &shown(&entry.key, false), b",\\=");
+        write_key(text, &shown(&entry.key, false));
         text.push('=');
         write_part(text, &shown(&entry.value, is_secret(&entry.key)), b",\\");
     }
     if entries.len() > SHOWN_ENTRIES {
         text.push_str(&format!(",… {} more", entries.len() - SHOWN_ENTRIES));
     }
+}
+
+/// A space at either end is written as `\x20`, since parsing drops the spaces that people type around a key.
+fn write_key(text: &mut String, key: &str) {
+    let (after_spaces, inner) = (key.trim_start_matches(' '), key.trim_matches(' '));
+    text.extend(repeat_n(r"\x20", key.len() - after_spaces.len()));
+    write_part(text, inner, b",\\=");
+    text.extend(repeat_n(r"\x20", after_spaces.len() - inner.len()));
 }
 
 /// Appends a key or a value, with a backslash before each of the `separators`.
@@ -73,11 +81,13 @@ pub fn parse_entries(text: &str) -> Result<Vec<Entry>, String> {
                 word.extend(character.encode_utf8(&mut [0; 4]).bytes());
                 rest = after;
             }
-            (b' ', _) if key.is_none() && word.is_empty() => {}
-            (b'=', _) if key.is_none() => {
-                while word.pop_if(|last| *last == b' ').is_some() {}
-                key = Some(std::mem::take(&mut word));
+            (b' ', _) if key.is_none() => {
+                let spaces = after.iter().take_while(|&&byte| byte == b' ').count();
+                rest = &after[spaces..];
+                let is_inside = !word.is_empty() && !rest.starts_with(b"=");
+                word.extend(repeat_n(b' ', if is_inside { 1 + spaces } else { 0 }));
             }
+            (b'=', _) if key.is_none() => key = Some(std::mem::take(&mut word)),
             (b',', _) if key.is_none() && word.starts_with("…".as_bytes()) => {
                 return Err("this descriptor has been cut short: give all its entries".to_owned());
             }
@@ -137,7 +147,7 @@ mod tests {
 
     #[test]
     fn what_is_shown_is_read_back() {
-        let entries = [entry("a=\n", "\u{202e},\u{9b}"), entry("c", r"\x41\")];
+        let entries = [entry("a=\n", "\u{202e},\u{9b}"), entry("  c  d ", r"\x41\")];
         let text = shown_entries(&entries, |_| false);
         let in_a_table = text.replace('\u{202e}', r"\u{202e}");
         for text in [&*text, &crate::telemetry::escape_hidden(&text), &in_a_table] {

@@ -10,7 +10,7 @@ use super::{
 };
 
 /// How many generations of counts are kept. Each covers one [`Top::ROTATION`].
-const GENERATIONS: usize = 5;
+pub(super) const GENERATIONS: usize = 5;
 
 /// One rotation's counts, indexed by [`List`]. A list takes memory only once it has a caller.
 type Generation = [Option<HeavyHitters<CallerCounts>>; LISTS];
@@ -61,12 +61,12 @@ impl Top {
         }
     }
 
-    /// Returns a report of every tracked caller, summed over the threads and generations.
-    pub fn report(&self) -> TopReport {
+    /// Returns every tracked caller, summed over the threads and generations. The lists are not ranked yet.
+    pub fn unranked(&self) -> TopReport {
         let window_seconds = GENERATIONS as u64 * Self::ROTATION.as_secs();
         let mut report = TopReport { replicas: 1, window_seconds, ..TopReport::default() };
         let trackers = self.0.lock().clone();
-        for (index, list) in report.lists().into_iter().enumerate() {
+        for (index, list) in report.lists().into_iter().take(LISTS).enumerate() {
             for (tracker, age) in
                 trackers.iter().flat_map(|tracker| (0..GENERATIONS).map(move |age| (tracker, age)))
             {
@@ -75,7 +75,7 @@ impl Top {
                 list.extend(generations[age][index].iter().flat_map(HeavyHitters::iter).cloned());
             }
         }
-        report.ranked()
+        report
     }
 }
 
@@ -94,16 +94,20 @@ mod tests {
         {
             let (tracker, counts) = (
                 top.tracker(8).unwrap(),
-                CallerCounts { calls: 1, denied: 1, standing: standing(at) },
+                CallerCounts { calls: 1, denied: 1, standing: standing(at), last_denial: None },
             );
-            tracker.add(list, caller, counts, |_| false);
+            tracker.add(list, caller, counts.clone(), |_| false);
             tracker.add(List::Busiest, caller, counts, |_| false);
         }
         for _ in 0..GENERATIONS {
-            let counts: Vec<_> = top.report().denied.iter().map(|caller| caller.counts).collect();
-            assert_eq!(counts, [CallerCounts { calls: 4, denied: 3, standing: standing(3) }]);
+            let counts: Vec<_> =
+                top.unranked().ranked().denied.into_iter().map(|caller| caller.counts).collect();
+            assert_eq!(
+                counts,
+                [CallerCounts { calls: 4, denied: 3, standing: standing(3), last_denial: None }]
+            );
             top.rotate();
         }
-        assert!(top.report().busiest.is_empty());
+        assert!(top.unranked().ranked().busiest.is_empty());
     }
 }

@@ -60,7 +60,14 @@ fn a_test_that_passes_lists_the_rules_that_it_left_out_however_it_is_saved() {
 #[test]
 fn a_step_that_goes_otherwise_gives_file_line_expected_and_got() {
     for (step, cause) in [
-        ("call: test account=a, times: 6", "expected allowed: 6, got 5"),
+        (
+            "call: test account=a, times: 6",
+            "expected allowed: 6, got 5; call 6 was denied by `account`, for 1m",
+        ),
+        (
+            "call: test account=a, cost: 6",
+            "got 0; the call was denied by `account`, and no wait would admit it",
+        ),
         (
             "call: test account=a, denied_by: account",
             "expected denied_by: account, got an allowed call",

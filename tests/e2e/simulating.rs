@@ -1,6 +1,7 @@
 //! `penstock simulate`
 
 mod logs;
+mod rollouts;
 
 use std::fs;
 

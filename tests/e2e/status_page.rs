@@ -1,9 +1,11 @@
 //! The status page, in a real browser.
 
+mod customer;
 mod explaining;
 mod fleet;
 mod health;
 mod lists;
+mod on_call;
 
 use crate::support::{browser::Browser, penstock::Penstock};
 

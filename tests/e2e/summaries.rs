@@ -106,7 +106,7 @@ fn a_summary_is_bounded_and_lapses_and_one_replica_may_publish_none() {
     let [key] = &redis.run::<Vec<String>>("KEYS *:summary:*")[..] else { panic!("one summary") };
     assert!((16_384..=32_768).contains(&redis.run::<u32>(&format!("STRLEN {key}"))));
     for key in redis.run::<Vec<String>>("KEYS *:summar*") {
-        assert!((0..=60).contains(&redis.run::<i64>(&format!("TTL {key}"))), "{key}");
+        assert!((0..=3_600).contains(&redis.run::<i64>(&format!("TTL {key}"))), "{key}");
     }
     assert_eq!(top(&busy, "")["replicas"], 1);
 }

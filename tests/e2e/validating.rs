@@ -70,6 +70,27 @@ fn a_renamed_budget_is_a_warning_that_strict_fails_on_and_a_reload_logs() {
 }
 
 #[test]
+fn a_change_that_removes_limits_fails_under_strict_until_it_is_accepted() {
+    let old = format!("{}---\ndomain: other\ndescriptors:\n{RULE}\n", policy(RULE));
+    let exempt = "- { key: k, regex: '.+', rate_limit: { unlimited: true } }\n---";
+    let shadow = old.replacen("budget: a", "budget: a, shadow_mode: true", 1);
+    for (old, new, warning, name) in [
+        (&old, &policy(RULE), "stdin:5: the domain \"other\" is gone", "remove:other"),
+        (&old, &old.replace("---", exempt), "new.yaml:4: \"k\" no longer limits", "remove:test/k"),
+        (&shadow, &old, "new.yaml:3: the budgets of \"k\"", "restart:test/k"),
+    ] {
+        let gate = |more: &str| validate(&format!("new.yaml --against - --strict{more}"), new, old);
+        let (passes, text) = gate("");
+        assert!(!passes && text.contains(warning), "{text}");
+        assert!(text.contains(&format!("add --accept {name}\n")), "{text}");
+        let (passes, text) = gate(&format!(" --accept {name}"));
+        assert!(passes && text.starts_with(&format!("accepted: {warning}")), "{text}");
+        let (passes, text) = gate(&format!(" --accept {name} --accept remove:test/old"));
+        assert!(!passes && text.contains("matches no change"), "{text}");
+    }
+}
+
+#[test]
 fn another_product_s_limits_are_recognised_in_the_error() {
     let limitador =
         "- namespace: api\n  max_value: 10\n  seconds: 60\n  conditions: []\n  variables: [user]\n";

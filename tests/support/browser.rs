@@ -80,6 +80,35 @@ impl Browser {
         self.command("POST", &format!("{element}/click"), json!({}));
     }
 
+    /// Presses keys in whatever has the focus.
+    pub fn press(&self, keys: &[char]) {
+        let actions = keys.iter().flat_map(|key| {
+            ["keyDown", "keyUp"].map(|action| json!({ "type": action, "value": key }))
+        });
+        let source = json!({ "type": "key", "id": "keyboard", "actions": Vec::from_iter(actions) });
+        self.command("POST", "/actions", json!({ "actions": [source] }));
+    }
+
+    /// Checks that nothing is cut off, and that no name is squeezed. `SCREENSHOTS` names a folder for pictures.
+    pub fn assert_fits_a_desk_and_a_phone(&self, name: &str) {
+        let layout = "const shown = (selector) => [...document.querySelectorAll(selector)].filter((one) => one.checkVisibility());
+            return [
+                shown('td, button').filter((cell) => cell.getBoundingClientRect().right > innerWidth).length,
+                shown('td:first-child').filter((cell) => cell.clientWidth < 110).length,
+                document.documentElement.scrollWidth > innerWidth,
+            ]";
+        for width in [1280, 390] {
+            self.resize(width, 800);
+            assert_eq!(self.run(layout, json!([])), json!([0, 0, false]), "at {width}");
+            if let Some(folder) = std::env::var_os("SCREENSHOTS") {
+                let height = self.run("return document.body.scrollHeight", json!([]));
+                self.resize(width, height.as_u64().unwrap());
+                let path = std::path::Path::new(&folder).join(format!("{name}-{width}.png"));
+                std::fs::write(path, self.screenshot()).unwrap();
+            }
+        }
+    }
+
     fn find(&self, using: &str, value: &str) -> String {
         let found = self.command("POST", "/element", json!({ "using": using, "value": value }));
         format!(
@@ -99,7 +128,7 @@ impl Browser {
         );
     }
 
-    pub fn screenshot(&self) -> Vec<u8> {
+    fn screenshot(&self) -> Vec<u8> {
         use base64::Engine;
         base64::prelude::BASE64_STANDARD
             .decode(self.command("GET", "/screenshot", Json::Null).as_str().unwrap())

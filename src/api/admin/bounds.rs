@@ -21,7 +21,14 @@ macro_rules! bounded_by_domain {
     };
 }
 
-bounded_by_domain!(v1::Adjustment, v1::ExplainRequest, v1::Grant, v1::Override, v1::ResetRequest);
+bounded_by_domain!(
+    v1::Adjustment,
+    v1::CustomerRequest,
+    v1::ExplainRequest,
+    v1::Grant,
+    v1::Override,
+    v1::ResetRequest
+);
 
 impl Bounded for v1::ImportRequest {
     fn check(&self, context: &Context) -> Result<(), Status> {
@@ -81,18 +88,9 @@ pub fn has_described(domains: &Domains, description: &[u8]) -> bool {
             .is_ok_and(|it| !it.domain.is_empty() && domains.has(it.domain))
 }
 
-/// Returns the reload errors that the user may see, a line each. Of an error that holds back every domain, a
-/// bound user is told only that.
+/// Returns the reload errors that the user may see, a line each.
 pub fn reload_errors(shared: &Shared, domains: &Domains) -> Option<String> {
     let errors = shared.reload_errors.lock();
-    let lines = errors.iter().filter_map(|error| match &error.domains {
-        _ if domains.is_all() => Some(&*error.text),
-        Some(held) => held
-            .iter()
-            .chain(&error.team_domains)
-            .any(|domain| domains.has(domain))
-            .then_some(&*error.text),
-        None => Some("the whole policy is refused"),
-    });
+    let lines = errors.iter().filter_map(|error| error.text_for(domains));
     Some(lines.collect::<Vec<_>>().join("\n")).filter(|text| !text.is_empty())
 }

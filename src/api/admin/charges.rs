@@ -52,6 +52,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
         times: from.unwrap_or(0)..to.unwrap_or(Micros::MAX),
         after: after.map(|(at, id)| (at, id as i64)),
         most,
+        is_newest_first: false,
     };
     let filling = asked.fill(
         &limiter.shared.catalog,
@@ -69,7 +70,10 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
 }
 
 /// Converts a stored row for display. It hides keys that became secret after it was stored.
-fn shown(row: ListedCharge, is_secret: impl Fn(&[u8]) -> bool) -> serde_json::Result<Charge> {
+pub(super) fn shown(
+    row: ListedCharge,
+    is_secret: impl Fn(&[u8]) -> bool,
+) -> serde_json::Result<Charge> {
     let mut entries: Vec<ChargeEntry> = serde_json::from_str(&row.entries)?;
     for entry in entries.iter_mut().filter(|entry| is_secret(entry.key.as_bytes())) {
         entry.value = owner::digest_of_stored(entry.value.as_bytes());

@@ -53,7 +53,7 @@ pub async fn page(limiter: &Limiter, parameters: &str) -> Result<Reply, Status> 
     .await?
 }
 
-fn shown(row: ListedCredit, is_secret: impl Fn(&[u8]) -> bool) -> Credit {
+pub(super) fn shown(row: ListedCredit, is_secret: impl Fn(&[u8]) -> bool) -> Credit {
     Credit {
         at: shown_time(row.at),
         name: row.name,

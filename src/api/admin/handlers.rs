@@ -9,7 +9,7 @@ use tonic::Status;
 use super::{
     JSON_TYPE, adjustments,
     bounds::{self, Bounded},
-    charges, credits,
+    charges, credits, customer,
     grants::{self, Action},
     import, override_list, overrides, page, reset, rules, status, usage,
 };
@@ -20,7 +20,7 @@ use crate::{
         reply::{self, Reply},
         router::Answer,
     },
-    fleet::Fleet,
+    fleet::{Fleet, READS_FOR_A_REPORT},
     limiter::{Limiter, Shared},
     proto::v1,
 };
@@ -104,6 +104,11 @@ pub async fn explain(context: Extension<Context>, request: Request) -> Answer {
     Ok(reply::json(&super::explain(&context.limiter, message, true).await?)?)
 }
 
+pub async fn customer(context: Extension<Context>, request: Request) -> Answer {
+    let message = read(request, &context).await?;
+    Ok(customer::customer(&context.limiter, message).await?)
+}
+
 /// Bounds keys, since an explanation quotes an unmatched one and escapes can make it seven times as long.
 fn check_explained_keys(message: &v1::ExplainRequest) -> Result<(), Status> {
     let mut entries = message.descriptors.iter().flat_map(|descriptor| &descriptor.entries);
@@ -138,8 +143,9 @@ pub async fn status(context: Extension<Context>, uri: Uri) -> Answer {
 
 pub async fn top(context: Extension<Context>) -> Answer {
     let domains = context.domains.clone();
+    context.limiter.refresh_watchlist(READS_FOR_A_REPORT).await;
     write_listing(&context, move |out, shared| {
-        let mut report = shared.top.report();
+        let mut report = shared.top_report();
         report.keep_domains(|domain| domains.has(domain));
         serde_json::to_writer(&mut *out, &report.truncated(TOP_CALLERS))?;
         writeln!(out)
@@ -148,7 +154,7 @@ pub async fn top(context: Extension<Context>) -> Answer {
 }
 
 pub async fn fleet(context: Extension<Context>) -> Answer {
-    let mut report = context.fleet.report(&context.domains).await;
+    let mut report = context.fleet.report(&context.limiter, &context.domains).await;
     write_listing(&context, move |out, _| {
         let summaries = report.summaries.into_iter();
         report.summaries = summaries.map(|summary| summary.truncated(FLEET_ROWS)).collect();

@@ -36,6 +36,14 @@ pub async fn set(limiter: &Limiter, actor: &str, message: v1::Override) -> Resul
     let rules = limiter.shared.rules();
     let checked = Checked::new(limiter, &rules, target_of(&rules.policy, &message)?, &message)?;
     let answer = checked.store(limiter, actor, &message).await?;
+    let Checked { target, address, .. } = &checked;
+    // This brings the usage report up to date. If it fails, the budget's next call does that.
+    if limiter.shared.catalog.get(address.store).has_ledger
+        && target.limit.rate.algorithm.kind().has_window_totals()
+        && (target.is_owner || !target.may_share_budget())
+    {
+        limiter.open_window(&rules, target).await.ok();
+    }
     reply::message(&v1::Override { covers: Some(target::covers(&checked.target)), ..answer })
 }
 

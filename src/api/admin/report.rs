@@ -184,9 +184,14 @@ pub fn shown_time(at: Micros) -> String {
 
 /// Returns the domains that have an enforced fixed window in a store with a ledger.
 pub fn domains<'r>(rules: &'r Rules, catalog: &Catalog) -> Vec<&'r str> {
-    let is_kept = |limit: &Limit| is_window(limit) && catalog.get(rules.store_of(limit)).has_ledger;
+    let is_kept = |limit| is_kept(rules, catalog, limit);
     let keeping = rules.policy.rules.iter().filter(|rule| rule.limits.iter().any(is_kept));
     keeping.map(|rule| &*rule.domain).collect::<IndexSet<_>>().into_iter().collect()
+}
+
+/// Whether a ledger keeps the limit's usage.
+pub fn is_kept(rules: &Rules, catalog: &Catalog, limit: &Limit) -> bool {
+    is_window(limit) && catalog.get(rules.store_of(limit)).has_ledger
 }
 
 fn is_window(limit: &Limit) -> bool {

@@ -1,11 +1,12 @@
 //! `/v1/status`, which feeds the status page.
 
-mod allowances;
+pub(super) mod allowances;
 mod rules;
 mod search;
 
 use std::{collections::BTreeMap, io, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use serde_json::{Value as Json, json};
 use tonic::Status;
 
@@ -20,6 +21,7 @@ use crate::{
     features::adaptive::AdaptiveLimit,
     fleet::{Fleet, FleetReport, Overview},
     limiter::{Limiter, Rules, Shared},
+    policy::Limit,
     store::StoreId,
     telemetry::{TopCaller, TopReport},
     time,
@@ -34,7 +36,7 @@ pub async fn status(
     query: &str,
 ) -> Result<Reply, Status> {
     let (search, report, task_limiter) =
-        (Search::text_in(query)?, fleet.report(&domains).await, limiter.clone());
+        (Search::text_in(query)?, fleet.report(limiter, &domains).await, limiter.clone());
     let write = move |out: &mut dyn io::Write, _: &Shared| {
         writeln!(out, "{}", describe(&task_limiter, report, &domains, &search))
     };
@@ -47,7 +49,9 @@ fn describe(limiter: &Limiter, report: FleetReport, domains: &Domains, search: &
     let FleetReport { summaries, sharing, error } = report;
     let own_id = summaries.first().map(|summary| summary.replica.id.clone());
     let Overview { replicas, rules: busy, callers, adaptive } = Overview::of(summaries);
-    let [overrides, grants] = allowances::list(limiter, &rules.policy, domains, search);
+    let [overrides, grants] = allowances::list(limiter, &rules.policy, |row| {
+        domains.has(&row.domain) && search.matches([&*row.domain, &row.descriptor, &row.name])
+    });
     let is_wanted = |limit: &AdaptiveLimit| {
         search.matches([&*limit.domain, &limit.rule, &limit.name, &limit.owner])
     };
@@ -60,9 +64,13 @@ fn describe(limiter: &Limiter, report: FleetReport, domains: &Domains, search: &
         "fleet": { "ownId": own_id, "replicas": replicas, "sharing": sharing, "error": error },
         "rules": rules::list(shared, &rules, &busy, domains, search),
         "callers": describe_callers(callers, shared, search),
+        "hasAllDomains": domains.is_all(),
+        "unreadOverrides": Vec::from_iter(limiter.overrides.unread_stores().into_iter().map(|id| &shared.catalog.get(id).name)),
         "overrides": overrides,
         "grants": grants,
         "adaptive": Listed::of(adaptive.into_iter().filter(is_wanted)),
+        "hasWatchedQuotas": rules.policy.rules.iter().filter(|rule| domains.has(&*rule.domain))
+            .flat_map(|rule| &*rule.limits).any(|limit| is_watched_quota(shared, &rules, limit)),
         "usageDomains": report::domains(&rules, &shared.catalog).into_iter().filter(|domain| domains.has(domain)).collect::<Json>(),
     })
 }
@@ -73,15 +81,34 @@ fn describe_callers(callers: TopReport, shared: &Shared, search: &Search) -> Jso
     blocked.retain(|caller| {
         caller.counts.standing.is_some_and(|standing| now < standing.blocked_until)
     });
-    let listed = |all: Vec<TopCaller>| {
-        Listed::of(
-            all.into_iter().filter(|caller| search.matches([&*caller.domain, &caller.descriptor])),
-        )
+    // A click on a caller explains its latest denied call, whichever list it is in.
+    let last_denials: HashMap<_, _> = (denied.iter())
+        .map(|caller| ((&*caller.domain, &*caller.descriptor), &caller.counts.last_denial))
+        .collect();
+    let listed = |all: &[TopCaller]| {
+        let wanted = all.iter().filter(|own| search.matches([&*own.domain, &own.descriptor]));
+        Listed::of(wanted).map(|caller| {
+            let last_denial = last_denials.get(&(&*caller.domain, &*caller.descriptor));
+            let mut caller = caller.clone();
+            caller.counts.last_denial = last_denial.and_then(|&denial| denial.clone());
+            caller
+        })
     };
+    let limits = callers.limits.iter().filter(|own| search.matches([&*own.domain, &own.name]));
+    let near_quota = callers.near_quota.iter().filter(|own| {
+        now < own.full_at && search.matches([&*own.domain, &own.descriptor, &own.name])
+    });
     json!({
-        "denied": listed(denied), "waived": listed(waived), "busiest": listed(busiest),
-        "unmatched": listed(unmatched), "blocked": listed(blocked), "tenants": listed(tenants),
+        "denied": listed(&denied), "waived": listed(&waived), "busiest": listed(&busiest),
+        "unmatched": listed(&unmatched), "blocked": listed(&blocked), "tenants": listed(&tenants),
+        "limits": Listed::of(limits), "nearQuota": Listed::of(near_quota),
+        "omitsBlocked": callers.omits_blocked, "omitsNearQuota": callers.omits_near_quota,
     })
+}
+
+/// Whether only the replicas, and no ledger, can say who is near this limit.
+fn is_watched_quota(shared: &Shared, rules: &Rules, limit: &Limit) -> bool {
+    limit.is_quota() && !limit.shadow && !report::is_kept(rules, &shared.catalog, limit)
 }
 
 fn describe_store(shared: &Shared, rules: &Rules, id: StoreId) -> Json {

@@ -64,7 +64,7 @@ pub fn of_descriptors(cause: &str) -> Status {
 }
 
 /// Refuses entries that were copied from a list which shows a digest, or only the start of a value.
-fn check_exact(policy: &PolicySet, domain: &str, entries: &[Entry]) -> Result<(), Status> {
+pub fn check_exact(policy: &PolicySet, domain: &str, entries: &[Entry]) -> Result<(), Status> {
     let cause = entries
         .iter()
         .find_map(|entry| why_inexact(entry, policy.is_secret(domain.as_bytes(), &entry.key)));
@@ -102,7 +102,7 @@ pub fn read_description(policy: &PolicySet, stored: &[u8]) -> v1::Override {
     description
 }
 
-fn without_secret(value: &Bytes, is_secret: bool) -> Bytes {
+pub fn without_secret(value: &Bytes, is_secret: bool) -> Bytes {
     if is_secret && !is_digest(value) { digest(value).into() } else { value.clone() }
 }
 

@@ -23,11 +23,13 @@ const MAX_LISTED_ROWS: u64 = 100;
 const MAX_FILES: usize = 1_000;
 
 #[derive(Default)]
-pub struct BadRows {
+pub struct RowCounts {
     pub unreadable: u64,
     pub late: u64,
     /// Lines of a proxy's log that are not about a request.
     pub messages: u64,
+    /// Rows that `--where` has left out.
+    pub left_out: u64,
 }
 
 /// Reads the trace and passes its calls to `offer`, in order of time.
@@ -35,14 +37,14 @@ pub fn read(
     flags: &Flags,
     policy: &PolicySet,
     settles: bool,
-    bad_rows: &mut BadRows,
+    rows: &mut RowCounts,
     mut offer: impl FnMut(Arrival),
 ) -> Result<()> {
     let (files, progress) = open(&flags.trace)?;
     let whole = if let [only] = &files[..] { only.name.clone() } else { "the trace".to_owned() };
     let units = Units { time: flags.time_unit, duration: flags.duration_unit };
-    let columns =
-        Columns::new(policy, flags.domain.clone(), flags.descriptor.clone(), units, settles)?;
+    let (specs, filters) = (flags.descriptor.clone(), flags.filters.clone());
+    let columns = Columns::new(policy, flags.domain.clone(), specs, filters, units, settles)?;
     let (mut reorder, mut any_read) = (Reorder::default(), false);
     let columns = merge(files, flags.format, columns, |name, number, line| {
         let report = |count: &mut u64, cause: &str| {
@@ -56,18 +58,25 @@ pub fn read(
                 any_read = true;
                 if !reorder.push(arrival) {
                     report(
-                        &mut bad_rows.late,
+                        &mut rows.late,
                         "too far out of order, so replayed late: sort the trace",
                     );
                 }
                 std::iter::from_fn(|| reorder.pop()).for_each(&mut offer);
             }
-            Line::Message => bad_rows.messages += 1,
-            Line::Unreadable(cause) => report(&mut bad_rows.unreadable, &cause),
+            Line::LeftOut => rows.left_out += 1,
+            Line::Message => rows.messages += 1,
+            Line::Unreadable(cause) => report(&mut rows.unreadable, &cause),
         }
     })?;
-    match (any_read, bad_rows.unreadable) {
+    if any_read || rows.left_out > 0 {
+        columns.check_filters()?;
+    }
+    match (any_read, rows.unreadable) {
         (true, _) => columns.finish()?.iter().for_each(|warning| eprintln!("warning: {warning}")),
+        (false, 0) if rows.left_out > 0 => {
+            bail!("nothing was sent: --where leaves out every row of {whole}")
+        }
         (false, 0) => bail!("nothing was sent: {whole} has no rows, or is empty"),
         (false, _) => bail!("nothing was sent: no row of {whole} can be read"),
     }

@@ -64,6 +64,7 @@ impl<'a> Timeline<'a> {
 
     async fn call(&mut self, calls: &Calls) -> Result<(), String> {
         let (rules, mut allowed, mut shadow_denied) = (self.limiter.shared.rules(), 0, 0);
+        let mut first_denial = None;
         for number in 1..=calls.times {
             let decision = self.limiter.decide(&rules, &calls.request).await;
             let decision = decision.map_err(|failure| failure.to_string())?;
@@ -77,6 +78,7 @@ impl<'a> Timeline<'a> {
                 self.priced.extend(calls.id.clone().map(|id| (id, priced)));
             }
             allowed += u64::from(decision.allowed);
+            first_denial = first_denial.or_else(|| describe_denial(&decision, number, calls.times));
             shadow_denied +=
                 u64::from(decision.limits.iter().any(|one| !one.enforced && !one.reading.fits));
             if let Some(id) = &calls.id {
@@ -93,7 +95,7 @@ impl<'a> Timeline<'a> {
             misses.splice(0..0, miss("allowed", calls.allowed, allowed));
             misses.extend(miss("shadow_denied", calls.shadow_denied, shadow_denied));
             if !misses.is_empty() {
-                return Err(misses.join("; "));
+                return Err(Vec::from_iter(misses.into_iter().chain(first_denial)).join("; "));
             }
         }
         Ok(())
@@ -129,6 +131,19 @@ impl<'a> Timeline<'a> {
         }
         Ok(())
     }
+}
+
+/// Says which limit has denied a step's call, and for how long.
+fn describe_denial(decision: &Decision, number: u64, times: u64) -> Option<String> {
+    let limit = &decision.denying_limit()?.limit.public_name;
+    let call = if times > 1 { format!("call {number}") } else { "the call".to_owned() };
+    Some(match decision.retry {
+        Wait::For(span) => {
+            let span = format_span(rounded_like(span, if span < SECOND { span } else { SECOND }));
+            format!("{call} was denied by `{limit}`, for {span}")
+        }
+        Wait::Never => format!("{call} was denied by `{limit}`, and no wait would admit it"),
+    })
 }
 
 fn check_priced(amounts: &Amounts, priced: &[String]) -> Result<(), String> {

@@ -40,6 +40,8 @@ pub struct Numbers {
     pub burst: Option<u64>,
     /// The override is set on the budget's owner, rather than on the descriptor.
     pub is_owners: bool,
+    /// The key that the override is stored under.
+    pub key: [u8; 16],
 }
 
 pub struct Overrides {
@@ -117,19 +119,25 @@ impl Overrides {
         // dated key wins, unless an operator has set the undated one.
         let is_operators = record.is_some_and(|record| record.details.original.is_none());
         let dated = keys.dated.filter(|_| !is_operators).and_then(|key| self.get(store, key));
-        dated.or_else(|| self.numbers(store, record?))
+        dated.or_else(|| self.numbers(store, keys.descriptor, record?))
     }
 
     /// The override under one key, if it is in force.
     pub fn get(&self, store: StoreId, key: u128) -> Option<Numbers> {
-        self.numbers(store, self.record(store, key)?)
+        self.numbers(store, key, self.record(store, key)?)
     }
 
-    fn numbers(&self, store: StoreId, Record { allowance, details }: Record) -> Option<Numbers> {
+    fn numbers(
+        &self,
+        store: StoreId,
+        key: u128,
+        Record { allowance, details }: Record,
+    ) -> Option<Numbers> {
         (self.of(store).now() < allowance.expires).then_some(Numbers {
             limit: (!details.keeps_limit).then_some(allowance.limit),
             burst: details.burst,
             is_owners: false,
+            key: key.to_be_bytes(),
         })
     }
 

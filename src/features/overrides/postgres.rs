@@ -53,6 +53,25 @@ const REMOVE: &str = "\
     UPDATE overrides SET is_set = false, description = '', version = logged.version FROM logged
     WHERE key = $1 RETURNING key";
 
+/// Gives windows their policy's limit back, in the usage reports, if their override has gone. A locked row is
+/// skipped, since a call is writing its limit.
+macro_rules! restore_limits {
+    ($which:literal) => {
+        concat!(
+            "UPDATE budgets SET allowance = policy_allowance, override = NULL, policy_allowance = NULL
+            WHERE key = ANY(ARRAY(
+                SELECT key FROM budgets AS own WHERE ",
+            $which,
+            " AND NOT EXISTS (SELECT FROM overrides WHERE key = own.override AND is_set)
+                FOR UPDATE SKIP LOCKED))"
+        )
+    };
+}
+
+const RESTORE_LIMIT: &str = restore_limits!("override = $1");
+/// For the rows that were locked, or were written by a replica that had not heard of the removal yet.
+pub const RESTORE_ALL_LIMITS: &str = restore_limits!("override IS NOT NULL");
+
 const LIST: &str = "SELECT * FROM overrides WHERE key >= $1 AND is_set ORDER BY key LIMIT $2";
 
 const CHANGES: &str = "\
@@ -117,7 +136,11 @@ impl OverrideStore for PostgresOverrides {
             .with(only.map(|only| signed(only.expires)));
         let read =
             |rows: Vec<Row>| Ok(if rows.is_empty() { Edited::WasAbsent } else { Edited::WasThere });
-        self.0.run(vec![Statement::new(LOCK), remove], read).await
+        let edited = self.0.run(vec![Statement::new(LOCK), remove], read).await?;
+        // The override is gone whether or not this works, and expiry tries it again.
+        let restore = Statement::new(RESTORE_LIMIT).with(key.to_be_bytes().to_vec());
+        self.0.run(vec![restore], |_| Ok(())).await.ok();
+        Ok(edited)
     }
 
     async fn page(&self, cursor: u128) -> Result<Page, Failure> {

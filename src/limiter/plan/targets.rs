@@ -51,7 +51,7 @@ impl<'r> Planner<'r, '_> {
             None,
             Some((rule, &owners)),
         );
-        self.label_last(rule, &owners, target.has_other_limits && numbers.is_none());
+        self.label_last(rule, &owners, (!target.has_other_limits).then_some(limit.rate.limit));
 
         // An owner identifies a fair pool, but not a tenant in it.
         if let Some(item) = self.items.last_mut().filter(|_| target.is_owner) {

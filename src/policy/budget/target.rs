@@ -3,6 +3,8 @@
 //! To name a budget by its owner, the operator gives the limit's name and only the entries in its `by`, in
 //! any order.
 
+mod customer;
+
 use bytes::Bytes;
 
 use super::scope::keys_of;

@@ -22,7 +22,7 @@ impl PolicySet {
             let known = self.domains().iter().map(|domain| &*domain.name);
             return Trail {
                 steps: Vec::new(),
-                miss: Some(format!("there is no domain {name:?}: {}", suggest(&name, known))),
+                miss: Some(format!("there is no domain {name:?}: {}", hint(&name, known))),
             };
         };
         if let Some(rule) = self.find(domain, entries) {
@@ -73,7 +73,7 @@ fn why_not_chosen(level: &Level, entry: &Entry) -> String {
         return match keys.iter().find(|other| other.eq_ignore_ascii_case(&key)) {
             Some(other) => format!("keys are case-sensitive: {key:?} is not `{other}`"),
             None => {
-                format!("no rule here has the key {key:?}: {}", suggest(&key, keys.iter().copied()))
+                format!("no rule here has the key {key:?}: {}", hint(&key, keys.iter().copied()))
             }
         };
     }
@@ -83,6 +83,16 @@ fn why_not_chosen(level: &Level, entry: &Entry) -> String {
         None => {
             format!("no rule for `{key}` takes this value: there is {}", list_steps(same_key()))
         }
+    }
+}
+
+/// Like [`suggest`], but points out white space at either end, which is hard to see.
+fn hint<'a>(word: &str, mut known: impl Iterator<Item = &'a str> + Clone) -> String {
+    let all = known.clone();
+    match known.find(|other| *other == word.trim()) {
+        Some(other) if word.starts_with(other) => format!("it has a space after `{other}`"),
+        Some(other) => format!("it has a space before `{other}`"),
+        None => suggest(word, all),
     }
 }
 

@@ -110,6 +110,8 @@ pub struct ChargeQuery {
     /// The time and the id of the previous page's last row.
     pub after: Option<(Micros, i64)>,
     pub most: usize,
+    /// Lists the last rows instead of the first, newest first. It needs an `owner`.
+    pub is_newest_first: bool,
 }
 
 /// A row of a listing. [`Charge`] and [`Origin`] describe the fields.

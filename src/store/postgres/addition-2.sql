@@ -1,4 +1,4 @@
--- Credit and budget alerts, which release 0.2 can live with. Once released it is never edited.
+-- Credit, budget alerts and the limits under overrides, which release 0.2 can live with. Once released it is never edited.
 
 -- This waits for those who are reading the view, so it comes before any lock that holds up a decision.
 ALTER VIEW usage RESET (check_option);
@@ -8,6 +8,8 @@ SET LOCAL lock_timeout = '100ms';
 -- See features/credit/algorithm.rs for `credit`, draws.rs for `draws`, and features/notify/algorithm.rs for `alerts`.
 -- The last two start with the end of their window.
 ALTER TABLE budgets ADD credit bigint[], ADD draws bigint[], ADD alerts bigint[];
+-- While an override sets `allowance`: its key, and what `allowance` goes back to when it has gone.
+ALTER TABLE budgets ADD override bytea, ADD policy_allowance bigint;
 ALTER TABLE ended_windows ADD draws bigint[], ADD alerts bigint[];
 
 CREATE FUNCTION credit_left(credit bigint[], at bigint) RETURNS bigint LANGUAGE sql IMMUTABLE STRICT AS

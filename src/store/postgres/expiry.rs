@@ -8,7 +8,7 @@ use super::{
     statement::{Statement, signed},
 };
 use crate::{
-    features::overrides::postgres::CHANGES_KEPT,
+    features::overrides::postgres::{CHANGES_KEPT, RESTORE_ALL_LIMITS},
     store::Failure,
     time::{DAY, Micros, SECOND},
 };
@@ -67,7 +67,7 @@ pub async fn remove_expired(queries: &Arc<AdminQueries>) -> Result<(), Failure> 
     ] {
         delete_all(queries, sql, bound).await?;
     }
-    Ok(())
+    queries.run(vec![by_index(), Statement::new(RESTORE_ALL_LIMITS)], |_| Ok(())).await
 }
 
 async fn delete_all(

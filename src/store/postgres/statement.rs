@@ -33,6 +33,7 @@ parameters! {
     Vec<Option<i64>> => INT8_ARRAY,
     Vec<Option<String>> => TEXT_ARRAY,
     Vec<Vec<u8>> => BYTEA_ARRAY,
+    Vec<Option<Vec<u8>>> => BYTEA_ARRAY,
 }
 
 impl Statement {

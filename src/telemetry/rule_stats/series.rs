@@ -39,6 +39,7 @@ impl PolicyStats {
 
         let mut page = Page(out);
         page.add_totals(of_rules.chain(of_sums))?;
+        self.limits.write(&mut page)?;
         page.add_limits(self.shown(policy))?;
         let holds = |rule: &Rule| rule.tag != 0;
         let returned = self.of_some_rules(policy, holds, |stats| &stats.returned);

@@ -104,7 +104,9 @@ fn a_user_reads_and_changes_only_its_own_domains() {
                     if has_parameter { format!("{path}?domain={domain}") } else { path.clone() };
                 let quoted = format!("{domain:?}");
                 let body = example.replace(r#""api""#, &quoted).replace(r#""billing""#, &quoted);
-                let has_role = token.ends_with("write") || method == "get" || path == "/v1/explain";
+                let only_reads =
+                    method == "get" || ["/v1/customer", "/v1/explain"].contains(&&**path);
+                let has_role = token.ends_with("write") || only_reads;
                 let has_domain = token.starts_with("all") || token.starts_with(domain);
                 let reply = stage.send(token, method, &target, &body);
                 let expected = if has_role && has_domain { 200 } else { 403 };

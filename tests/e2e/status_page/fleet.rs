@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use serde_json::json;
 use tempfile::TempDir;
 
 use super::*;
@@ -33,7 +32,6 @@ descriptors:
 - { key: service, rate_limit: { name: capacity, algorithm: concurrency, limit: 40, hold: 1h, adaptive: { latency: 1s } } }
 ";
 
-/// `SCREENSHOTS` names a folder to keep the pictures in.
 #[test]
 fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
     let (files, cluster, postgres, upstream) =
@@ -75,7 +73,7 @@ fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
     browser.shows("#denied", "api_key=#");
     browser.shows("#blocked", "route=/login,account=ada api 27 2 d");
     browser.shows("#rules tr[data-key*=api_key]", r"peak .* 0 [\d.]*[1-9][\d.]* 0 0$");
-    browser.shows("#usage tbody", "^org=acme .* monthly 900,000 of 1,050,000 [^=]*$");
+    browser.shows("#usage tbody", "^api_key=#.* 20 of 20 .* 3 of 3 [^=]* org=acme .* monthly 900,000 of 1,050,000 [^=]*$");
     browser.click("usage", "org=acme");
     browser.shows("#explanation", "150,000 of 1,050,000 left");
     browser.shows("#grants", r"org=acme .* \+50,000 policy: 1,000,000");
@@ -84,28 +82,7 @@ fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
     browser.click("blocked", "account=ada");
     browser.shows("#explanation", "^Denied by login: retry in 2 d .*blocked for 2 d");
 
-    for width in [1280, 390] {
-        browser.resize(width, 800);
-        let layout = "const cells = [...document.querySelectorAll('td')].filter((cell) => cell.checkVisibility());
-            const names = [...document.querySelectorAll('td:first-child')].filter((cell) => cell.checkVisibility());
-            return [
-                cells.filter((cell) => cell.getBoundingClientRect().right > innerWidth).length,
-                names.filter((cell) => cell.clientWidth < 110).length,
-                document.documentElement.scrollWidth > innerWidth,
-            ]";
-        assert_eq!(browser.run(layout, json!([])), json!([0, 0, false]), "at {width}");
-        if let Some(folder) = std::env::var_os("SCREENSHOTS") {
-            browser.resize(
-                width,
-                browser.run("return document.body.scrollHeight", json!([])).as_u64().unwrap(),
-            );
-            fs::write(
-                std::path::Path::new(&folder).join(format!("{width}.png")),
-                browser.screenshot(),
-            )
-            .unwrap();
-        }
-    }
+    browser.assert_fits_a_desk_and_a_phone("fleet");
 
     envoy.set_endpoints(&[replicas[0].grpc_port()]);
     replicas[1].stop();

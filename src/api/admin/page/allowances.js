@@ -5,10 +5,15 @@ import { code, note } from './dom.js';
 import { number, span } from './format.js';
 
 /** @param {Status} status */
-export function showAllowances({ overrides, grants, adaptive, now }) {
-  const overridden = allowanceCard('overrides', 'Overrides', 'Limit', '');
-  showCard({ ...overridden, empty: nothing('None is set.') }, overrides);
-  showCard(allowanceCard('grants', 'Grants', 'Adds', '+'), grants);
+export function showAllowances({ overrides, grants, adaptive, now, stores, unreadOverrides }) {
+  const down = stores.filter((store) => store.trouble?.state === 'down' && !unreadOverrides.includes(store.name));
+  const gaps = [
+    ...unreadOverrides.map((name) => `Those in the store ${name} have not been read yet.`),
+    ...down.map(({ name }) => `Those in the store ${name} are as they were when it went down.`),
+  ];
+  const empty = nothing(unreadOverrides.length > 0 ? 'None is known.' : 'None is set.');
+  showCard({ ...allowanceCard('Limit', ''), id: 'overrides', title: 'Overrides', empty, gaps }, overrides);
+  showCard({ ...allowanceCard('Adds', '+'), id: 'grants', title: 'Grants', gaps }, grants);
 
   /** @type {import('./card.js').Card<AdaptiveLimit>} */
   const card = {
@@ -31,17 +36,13 @@ export function showAllowances({ overrides, grants, adaptive, now }) {
 const lastCall = ({ askedAt }, now) => `as of ${span(Math.max(now - askedAt, 0) / 1e6)} ago`;
 
 /**
- * @param {string} id
- * @param {string} title
  * @param {string} label
  * @param {string} sign
- * @returns {import('./card.js').Card<Allowance>}
+ * @returns {Omit<import('./card.js').Card<Allowance>, 'id' | 'title'>}
  */
-function allowanceCard(id, title, label, sign) {
+export function allowanceCard(label, sign) {
   const ofPolicy = (/** @type {Allowance} */ { policyLimit }) => (policyLimit === null ? 'unknown' : number(policyLimit));
   return {
-    id,
-    title,
     key: (row) => [row.id],
     caller: ({ domain, descriptor, name, owner }) => ({ domain, descriptor, limit: owner ? name : '' }),
     columns: [

@@ -26,3 +26,20 @@ export async function ask(path, { body, timeoutMs = TIMEOUT_MS } = {}) {
 
 /** @param {unknown} error */
 export const causeOf = (error) => (error instanceof Error ? error.message : String(error));
+
+/**
+ * Posts `body` now and every `intervalMs`, until `signal` aborts.
+ * @template Answer
+ * @param {string} path
+ * @param {{ body: object, intervalMs: number, signal: AbortSignal }} options
+ * @param {(answer: Answer) => void} onAnswer
+ * @param {(cause: string) => void} onFailure
+ */
+export async function follow(path, { body, intervalMs, signal }, onAnswer, onFailure) {
+  while (!signal.aborted) {
+    await ask(path, { body })
+      .then((answer) => signal.aborted || onAnswer(answer))
+      .catch((error) => signal.aborted || onFailure(causeOf(error)));
+    await new Promise((resolve) => setTimeout(resolve, intervalMs));
+  }
+}

@@ -21,7 +21,7 @@ export function make(tag, attributes, ...children) {
  * Writes `\xNN` for each byte of a character that is invisible or would reorder the text around it.
  * @param {string} text
  */
-function visible(text) {
+export function visible(text) {
   const escape = (/** @type {number} */ byte) => `\\x${byte.toString(16).padStart(2, '0')}`;
   return text.replace(/(?!\n)[\p{Cc}\p{Bidi_Control}\p{Zl}\p{Zp}]/gu, (hidden) => Array.from(new TextEncoder().encode(hidden), escape).join(''));
 }
@@ -31,6 +31,21 @@ export const code = (text) => make('code', '', text);
 
 /** @param {Child[]} children */
 export const note = (...children) => make('div', 'faint', ...children);
+
+/**
+ * Makes the line that answers a look-up.
+ * @param {string} level
+ * @param {string} text
+ */
+export const verdict = (level, text) => make('p', `verdict ${level}`, text);
+
+/**
+ * @param {string} level
+ * @param {string} title
+ * @param {(string | false | null)[]} lines
+ */
+export const alarm = (level, title, ...lines) =>
+  make('div', `alarm ${level}`, make('b', '', title), ...lines.map((line) => line && make('p', '', line)));
 
 /**
  * Makes `children` the element's content, changing only what differs. While text in the element is selected,

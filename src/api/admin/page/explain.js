@@ -1,75 +1,58 @@
 // Explains one call, and keeps the explanation fresh.
 
-import { ask, causeOf } from './api.js';
-import { readAmounts, readEntries } from './descriptors.js';
-import { byId, code, make, note, update } from './dom.js';
-import { dateTime, number, separated, span } from './format.js';
+import { follow } from './api.js';
+import { factsOf, limitTitle } from './budget.js';
+import { byId, code, make, note, update, verdict } from './dom.js';
+import { dateTime, span } from './format.js';
 
 const REFRESH_MS = 2000;
 
-/** The call being explained. An answer about any other is dropped. */
-let current = {};
-
-/** @param {string[]} descriptors */
-function start(descriptors) {
-  getSelection()?.removeAllRanges();
-  try {
-    const cost = byId('cost').value || undefined;
-    const name = byId('limit').value.trim();
-    current = {
-      domain: byId('domain').value.trim(),
-      name: name || undefined,
-      descriptors: descriptors.map((text) => ({ entries: name && !text ? [] : readEntries(text), cost })),
-      amounts: readAmounts(byId('amounts').value),
-    };
-  } catch (error) {
-    current = {};
-    update(byId('explanation'), verdict('bad', causeOf(error)));
-    return;
-  }
-  update(byId('explanation'), verdict('', 'Reading…'));
-  void follow(current);
-}
-
-/** @param {object} call */
-async function follow(call) {
-  if (call !== current) return;
-  const shown = await ask('v1/explain', { body: call }).then(describe, (error) => [verdict('bad', causeOf(error))]);
-  if (call !== current) return;
-  update(byId('explanation'), ...shown);
-  setTimeout(follow, REFRESH_MS, call);
+/**
+ * @param {{ name?: string }} call
+ * @param {LastDenial | undefined} lastDenial
+ * @param {AbortSignal} signal
+ */
+export function showExplanation(call, lastDenial, signal) {
+  const show = (/** @type {Child[]} */ ...children) => update(byId('explanation'), ...children);
+  show(verdict('', 'Reading…'));
+  void follow(
+    'v1/explain',
+    { body: call, intervalMs: REFRESH_MS, signal },
+    (/** @type {Explanation} */ explanation) => {
+      const inexact = explanation.descriptors.find((descriptor) => descriptor.inexact)?.inexact;
+      if (inexact) return show(verdict('warn', `This caller cannot be looked up: ${inexact}.`), note('Type the real value in its place.'));
+      const [level, text, detail] = headline(explanation, call.name, lastDenial);
+      show(verdict(level, text), note(`${detail ?? ''} As of ${dateTime(Date.now())}.`), ...explanation.descriptors.map(descriptorBlock));
+    },
+    (cause) => show(verdict('bad', cause)),
+  );
 }
 
 /**
- * @param {string} level
- * @param {string} text
+ * Returns a level, the verdict and perhaps a detail. Only a whole call that passes, and has not just been denied, is green.
+ * @param {Explanation} explanation
+ * @param {string | undefined} onlyLimit
+ * @param {LastDenial | undefined} lastDenial
+ * @returns {[string, string, string?]}
  */
-const verdict = (level, text) => make('p', `verdict ${level}`, text);
-
-/** @param {Explanation} explanation */
-function describe(explanation) {
-  const inexact = explanation.descriptors.find((descriptor) => descriptor.inexact)?.inexact;
-  if (inexact) return [verdict('warn', `This caller cannot be looked up: ${inexact}.`), note('Type the real value in its place.')];
-  return [...headline(explanation), ...explanation.descriptors.map(descriptorBlock)];
-}
-
-/** @param {Explanation} explanation */
-function headline({ allowed, retryAfter, deniedBy, waived, descriptors }) {
-  const asOf = `As of ${dateTime(Date.now())}.`;
+function headline({ allowed, retryAfter, deniedBy, waived, descriptors }, onlyLimit, lastDenial) {
+  const limits = descriptors.flatMap((descriptor) => descriptor.limits);
   if (allowed === null) {
-    if (descriptors.length > 0 && descriptors.every((descriptor) => descriptor.limits.length > 0 && descriptor.limits.every((limit) => limit.state))) {
-      return [verdict('warn', 'The limit depends on the rest of the descriptor'), note(asOf)];
-    }
-    const hasLimits = descriptors.some((descriptor) => descriptor.limits.length > 0);
-    return [verdict('warn', hasLimits ? 'Unknown: a budget cannot be read' : 'No policy has arrived'), note(asOf)];
+    if (limits.length === 0) return ['warn', 'No policy has arrived'];
+    if (limits.every((limit) => limit.state)) return ['warn', 'The limit depends on the rest of the descriptor'];
+    return ['warn', 'Unknown: a budget cannot be read', 'Meanwhile each limit answers as its row under Rules says.'];
   }
-  if (waived) return [verdict('warn', `Allowed under --shadow, though ${deniedBy} would deny it`), note(asOf)];
-  if (descriptors.every((descriptor) => descriptor.rule === null)) return [verdict('warn', 'No rule matches, so nothing limits this call'), note(asOf)];
-  if (allowed) return [verdict('good', 'Allowed'), note(asOf)];
-  if (retryAfter === null) return [verdict('bad', `Denied by ${deniedBy}: this cost never fits`), note(asOf)];
+  if (waived) return ['warn', `Allowed under --shadow, though ${deniedBy} would deny it`];
+  if (lastDenial?.hasOwnLimit && allowed) return ['warn', 'Unknown: it depends on the caller’s own limit'];
+  if (descriptors.every((descriptor) => descriptor.rule === null)) return ['warn', 'No rule matches, so nothing limits this call'];
+  if (allowed && onlyLimit) return ['', `Allowed by ${onlyLimit}`, 'The call’s other limits were not read.'];
+  if (allowed) return lastDenial ? ['warn', 'Allowed at this moment'] : ['good', 'Allowed'];
+  if (retryAfter === null) {
+    const hasNoPrice = limits.some((limit) => limit.noPrice && limit.name === deniedBy);
+    return ['bad', `Denied by ${deniedBy}: ${hasNoPrice ? 'this call has no price' : 'this cost never fits'}`];
+  }
   const seconds = Number.parseFloat(retryAfter);
-  const when = `That is at ${dateTime(Date.now() + seconds * 1000)}, or Retry-After: ${Math.ceil(seconds)}.`;
-  return [verdict('bad', `Denied by ${deniedBy}: retry in ${span(seconds)}`), note(`${when} ${asOf}`)];
+  return ['bad', `Denied by ${deniedBy}: retry in ${span(seconds)}`, `That is at ${dateTime(Date.now() + seconds * 1000)}, or Retry-After: ${Math.ceil(seconds)}.`];
 }
 
 /** @param {Explained} explained */
@@ -91,68 +74,8 @@ function descriptorBlock({ descriptor, levels, reason, limits, advice = [] }) {
 
 /** @param {ExplainedLimit} limit */
 function limitBlock(limit) {
-  const { name, words, overridden, overriddenForOwner, state, storeError, redisKey } = limit;
-  const title = [make('b', '', name), ` ${separated(words)}`, overridden && make('span', 'tag warn', overriddenForOwner ? 'overridden for its owner' : 'overridden')];
+  const { state, storeError, redisKey, noPrice } = limit;
   const level = state?.allowed ? '' : state && !limit.shadow ? 'bad' : 'warn';
-  const facts = state ? factsOf(limit, state).join('; ') : `Cannot be read: ${storeError}`;
-  return make('p', '', ...title, make('div', level, facts), redisKey && note(code(redisKey)));
-}
-
-/**
- * @param {ExplainedLimit} limit
- * @param {BudgetState} state
- */
-function factsOf({ cost, shadow, granted }, state) {
-  const wait = state.retryAfter === null ? 'at any time' : `for ${span(Number.parseFloat(state.retryAfter))}`;
-  const facts = [
-    `${number(state.remaining)} of ${number(state.limit)} left`,
-    state.used > state.limit && `${number(state.used)} used`,
-    !state.allowed && `${shadow ? 'would deny' : 'denies'} a cost of ${number(cost)} ${wait}`,
-    state.blockedSeconds && `blocked for ${span(state.blockedSeconds)}`,
-    state.resetSeconds > 0 && `full again in ${span(state.resetSeconds)}`,
-    granted && `${number(granted)} of the limit is granted`,
-    state.proratedFrom && `a short window: a whole one has ${number(state.proratedFrom)}`,
-    state.ceiling && `adapted, from at most ${number(state.ceiling)}`,
-    state.share !== undefined && `this tenant’s share is ${number(state.share)} a period`,
-    state.overShare && 'this tenant has had its share',
-  ];
-  return facts.filter(Boolean);
-}
-
-/** @param {Event} event */
-function explainRow({ target }) {
-  const row = target instanceof Element && target.closest('tr[data-descriptor]');
-  // A click that ends a drag is for selecting text.
-  if (!(row instanceof HTMLElement) || getSelection()?.toString()) return;
-  const { domain = '', descriptor = '', limit = '' } = row.dataset;
-  byId('domain').value = domain;
-  byId('descriptors').value = descriptor;
-  byId('limit').value = limit;
-  start([descriptor]);
-  byId('explain').scrollIntoView();
-}
-
-/**
- * Defaults the domain field to the busiest rule's domain, unless the user has typed in it.
- * @param {Status} status
- */
-export function suggestDomain({ rules }) {
-  byId('domain').defaultValue ||= rules.rows[0]?.domain ?? '';
-}
-
-export function listenForCalls() {
-  const form = /** @type {HTMLFormElement} */ (document.getElementById('call'));
-  form.addEventListener('submit', (event) => {
-    event.preventDefault();
-    // Text that is copied from a table ends in a tab.
-    const lines = byId('descriptors').value.split('\n').map((line) => line.replace(/\t+$/, ''));
-    start(lines.filter((line) => line.trim()));
-  });
-  byId('descriptors').addEventListener('keydown', (event) => {
-    if (event.key !== 'Enter' || event.shiftKey) return;
-    event.preventDefault();
-    form.requestSubmit();
-  });
-  document.addEventListener('click', explainRow);
-  document.addEventListener('keydown', (event) => event.key === 'Enter' && explainRow(event));
+  const facts = state ? factsOf(limit, state) : noPrice ? 'It has no price for this call.' : `Cannot be read: ${storeError}`;
+  return make('p', '', ...limitTitle(limit), make('div', level, facts), redisKey && note(code(redisKey)));
 }

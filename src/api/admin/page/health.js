@@ -1,8 +1,8 @@
-// The badges, the alarms and the list of replicas.
+// The badges, and the alarms about this replica and its stores.
 
-import { showCard } from './card.js';
-import { byId, code, make, note, update } from './dom.js';
-import { counted, number, rate, span } from './format.js';
+import { alarm, byId, make, note, update } from './dom.js';
+import { counted, span } from './format.js';
+import { fleetAlarms, fleetBadge, showReplicas } from './replicas.js';
 
 /** @type {Record<string, string>} */
 const KINDS = { redis: 'Redis', postgres: 'PostgreSQL', memory: 'Memory' };
@@ -36,18 +36,19 @@ export function showHealth(status) {
     return badge(!store.trouble, store.kind === 'memory' ? inMemory : text);
   });
   const loaded = policy.ageSeconds === null ? 'No policy yet' : `Policy ${policy.hash}, ${span(policy.ageSeconds)} old`;
-  const silent = fleet.replicas.filter((replica) => replica.isSilent).length;
-  const unwell = fleet.replicas.filter((replica) => !replica.isSilent && replica.troubles.length > 0).length;
-  const replicas = [counted(fleet.replicas.length, 'replica'), unwell && `${unwell} unwell`, silent && `${silent} silent`].filter(Boolean).join(', ');
-  update(byId('badges'), ...ofStores, badge(Boolean(policy.hash) && !policy.reloadError, loaded), badge(unwell + silent === 0, replicas));
+  const isAgreed = fleet.replicas.every((replica) => replica.isSilent || replica.policyHash === policy.hash);
+  const ofPolicy = badge(Boolean(policy.hash) && !policy.reloadError && isAgreed, loaded);
+  const ofUser = !status.hasAllDomains && make('span', 'badge faint', 'Only your domains');
+  update(byId('badges'), ...ofStores, ofPolicy, ofUser, fleetBadge(fleet));
+  const own = fleet.replicas.length > 1 ? ` on ${fleet.replicas.find((replica) => replica.id === fleet.ownId)?.name}, which serves this page` : '';
 
   update(
     byId('alarms'),
     ...stores.map((store) => store.trouble && storeAlarm(storeName(store), store.trouble)),
     ...stores.map((store) => store.secondsSinceLoss !== null && lossAlarm(storeName(store), store.secondsSinceLoss)),
     !policy.hash && alarm('bad', 'No policy has arrived.', 'Until one does, this replica answers every call with an error.'),
-    ...(policy.reloadError?.split('\n') ?? []).map((line) => alarm('bad', 'The last reload failed.', line)),
-    policy.callersError && alarm('bad', 'The callers file is refused.', policy.callersError),
+    ...(policy.reloadError?.split('\n') ?? []).map((line) => alarm('bad', `The last reload failed${own}.`, line)),
+    policy.callersError && alarm('bad', `The callers file is refused${own}.`, policy.callersError),
     ...fleetAlarms(fleet),
   );
   showReplicas(status);
@@ -58,15 +59,6 @@ export function showHealth(status) {
  * @param {string} text
  */
 const badge = (isGood, text) => make('span', `badge ${isGood ? 'good' : 'bad'}`, text);
-
-/**
- * @param {string} level
- * @param {string} title
- * @param {(string | null)[]} lines
- */
-function alarm(level, title, ...lines) {
-  return make('div', `alarm ${level}`, make('b', '', title), ...lines.map((line) => line && make('p', '', line)));
-}
 
 /**
  * @param {string} name
@@ -90,54 +82,4 @@ function storeAlarm(name, { state, cause, remedy, seconds, limits }) {
  */
 function lossAlarm(name, seconds) {
   return alarm('warn', `${name} lost data ${span(seconds)} ago.`, 'It came back empty or older, so budgets admit again what they had spent.');
-}
-
-/** @param {Status['fleet']} fleet */
-function fleetAlarms({ replicas, sharing, error }) {
-  const speaking = replicas.filter((replica) => !replica.isSilent);
-  const shadows = speaking.filter((replica) => replica.shadow).length;
-  const where = shadows === speaking.length ? '' : ` on ${shadows} of ${counted(speaking.length, 'replica')}`;
-  const hashes = new Set(speaking.flatMap((replica) => replica.policyHash ?? []));
-  const missing = Math.max(sharing, replicas.length) - speaking.length;
-  const silent = replicas.filter((replica) => replica.isSilent).map((replica) => replica.name);
-  const causes = [
-    silent.length > 0 ? `Silent: ${silent.join(', ')}. Such a replica has died, or its store is full or out of reach.` : null,
-    missing > silent.length ? 'A replica publishes no summary while it starts, if its store is full, or under --no-summaries.' : null,
-  ];
-  const why = error ? [`The others’ summaries cannot be read: ${error}.`] : causes;
-  return [
-    shadows > 0 && alarm('warn', `Enforcement is off${where}.`, 'Under --shadow, calls are counted and none is denied.'),
-    hashes.size > 1 && alarm('warn', `The replicas have ${hashes.size} different policies.`),
-    missing > 0 && alarm('warn', `The rates leave out ${counted(missing, 'replica')}.`, ...why),
-  ];
-}
-
-/** @param {Replica} replica */
-function troublesOf({ isSilent, ageSeconds, troubles }) {
-  return isSilent ? [`no news for ${span(ageSeconds)}`] : troubles;
-}
-
-/** @param {Status} status */
-function showReplicas({ fleet, policy }) {
-  /** @type {import('./card.js').Card<Replica>} */
-  const card = {
-    id: 'replicas',
-    title: 'Replicas',
-    remark: fleet.sharing > 1 ? `${number(fleet.sharing)} are in touch with the store` : undefined,
-    key: (replica) => [replica.id],
-    columns: [
-      ['Replica', '', (replica) => [code(replica.name), replica.id === fleet.ownId && make('span', 'tag faint', 'this one')]],
-      ['Health', '', health],
-      ['Policy', '', (replica) => make('code', replica.policyHash === policy.hash ? '' : 'warn', replica.policyHash ?? 'none')],
-      ['Version', 'figure', (replica) => replica.version],
-      ['Decisions/s', 'figure', (replica) => (replica.isSilent ? 'unknown' : rate(replica.rate))],
-    ],
-  };
-  showCard(card, { total: fleet.replicas.length, rows: fleet.replicas });
-}
-
-/** @param {Replica} replica */
-function health(replica) {
-  const troubles = troublesOf(replica).join('; ');
-  return [make('span', troubles ? 'bad' : 'good', troubles || 'healthy'), replica.shadow && make('span', 'tag warn', '--shadow')];
 }

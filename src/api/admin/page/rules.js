@@ -5,6 +5,7 @@ import { code, make, note } from './dom.js';
 import { rate, separated } from './format.js';
 import { EFFECTS } from './health.js';
 import { plot } from './plot.js';
+import { fleetGap } from './replicas.js';
 
 /** @param {Status} status */
 export function showRules({ rules, stores, policy, fleet }) {
@@ -13,17 +14,18 @@ export function showRules({ rules, stores, policy, fleet }) {
   const card = {
     id: 'rules',
     title: 'Rules',
-    remark: `busiest now first${isPartial ? '; so many are busy that the quietest may read too low' : ''}`,
+    remark: 'busiest now first',
+    gaps: [isPartial && 'So many rules are busy that the rates of the quietest may be too low.', fleetGap(fleet)],
     key: (rule) => [rule.domain, rule.rule, rule.namesakes],
     empty: policy.hash ? nothing('The policy has no rules.') : 'No policy has arrived.',
     columns: [
       ['Rule', '', nameCell],
       ['Limits', '', (rule) => limitsCell(rule, stores)],
       ['Last 3 minutes', 'plot', (rule) => plot(rule.rates)],
-      ['Allowed/s', 'figure', ({ rates }) => figure(rates.now.allowed, '')],
-      ['Denied/s', 'figure', ({ rates }) => figure(rates.now.denied, 'bad')],
+      ['Allowed/s', 'figure', ({ rates }) => figure(rates.now.allowed + rates.now.degradedAllowed, '')],
+      ['Denied/s', 'figure', ({ rates }) => figure(rates.now.denied + rates.now.degradedDenied, 'bad')],
       ['Let through/s', 'figure', ({ rates }) => figure(rates.now.waived, 'warn')],
-      ['Degraded/s', 'figure', degradedCell],
+      ['Of them degraded', 'figure', degradedCell],
     ],
   };
   showCard(card, rules);

@@ -4,7 +4,7 @@ import { showAllowances } from './allowances.js';
 import { ask, causeOf } from './api.js';
 import { showCallers } from './callers.js';
 import { byId } from './dom.js';
-import { listenForCalls, suggestDomain } from './explain.js';
+import { listenForCalls, suggestDomain } from './form.js';
 import { markFailed, markFresh } from './freshness.js';
 import { showHealth } from './health.js';
 import { showRules } from './rules.js';

@@ -3,6 +3,10 @@
 type Child = Node | string | null | undefined | false;
 type Listed<Row> = { total: number; rows: Row[] };
 type FailureAnswer = 'open' | 'closed' | 'local' | 'error';
+type CallerList = 'denied' | 'waived' | 'busiest' | 'unmatched' | 'blocked' | 'tenants';
+
+/** What a click on a row explains. An owner comes with the name of its `limit`. */
+type Call = { domain: string; descriptor: string; limit?: string; lastDenial?: LastDenial };
 
 interface Status {
   /** In microseconds since the epoch, like the other timestamps. */
@@ -11,10 +15,18 @@ interface Status {
   stores: Store[];
   fleet: { ownId: string; replicas: Replica[]; sharing: number; error: string | null };
   rules: Listed<Rule>;
-  callers: Record<'denied' | 'waived' | 'busiest' | 'unmatched' | 'blocked' | 'tenants', Listed<Caller>>;
+  callers: Record<CallerList, Listed<Caller>> & {
+    limits: Listed<TopLimit>;
+    nearQuota: Listed<NearQuota>;
+    omitsBlocked: boolean;
+    omitsNearQuota: boolean;
+  };
+  hasAllDomains: boolean;
+  unreadOverrides: string[];
   overrides: Listed<Allowance>;
   grants: Listed<Allowance>;
   adaptive: Listed<AdaptiveLimit>;
+  hasWatchedQuotas: boolean;
   usageDomains: string[];
 }
 
@@ -45,6 +57,7 @@ interface Replica {
   omitsRules: boolean;
   ageSeconds: number;
   isSilent: boolean;
+  isLost: boolean;
 }
 
 interface Rule {
@@ -78,6 +91,38 @@ interface Caller {
   calls: number;
   denied: number;
   standing?: { at: number; blockedUntil: number; share: number | null };
+  lastDenial?: LastDenial;
+}
+
+interface LastDenial {
+  at: number;
+  name: string;
+  reason: string;
+  cost: number;
+  amounts?: Record<string, number>;
+  charge: number;
+  remaining: number | null;
+  retryAfter: number | null;
+  hasOwnLimit?: boolean;
+}
+
+interface TopLimit {
+  domain: string;
+  name: string;
+  denied: number;
+  degradedDenied: number;
+  waived: number;
+}
+
+interface NearQuota {
+  domain: string;
+  name: string;
+  budget: string;
+  descriptor: string;
+  used: number;
+  limit: number;
+  fullAt: number;
+  readAt: number;
 }
 
 interface Allowance {
@@ -109,7 +154,46 @@ interface Usage {
   end: string;
   used: number;
   limit: number;
-  reserved: number; creditUsed: number; credit: number;
+  reserved: number;
+  creditUsed: number;
+  credit: number;
+}
+
+interface Customer {
+  customer: string;
+  budgets: CustomerBudget[];
+  incomplete: { name: string; needs: string[] }[];
+  isCut: boolean;
+  overrides: Listed<Allowance>;
+  grants: Listed<Allowance>;
+}
+
+interface CustomerBudget {
+  owner: string;
+  limit: ExplainedLimit;
+  dependsOnCall: boolean;
+  ledger: { latestLimit: number | null; credits: Credit[]; charges: Charge[] } | null;
+  ledgerError: string | null;
+}
+
+interface Credit {
+  at: string;
+  name: string;
+  id: string;
+  amount: number;
+  left: number;
+  expires: string | null;
+}
+
+interface Charge {
+  at: string;
+  name: string;
+  entries: { key: string; value: string }[];
+  requestId: string | null;
+  amounts: Record<string, number>;
+  cost: number;
+  state: string;
+  reason: string | null;
 }
 
 interface Explanation {
@@ -141,12 +225,14 @@ interface ExplainedLimit {
   state: BudgetState | null;
   storeError: string | null;
   redisKey: string | null;
+  noPrice?: boolean;
 }
 
 interface BudgetState {
   limit: number;
   used: number;
   remaining: number;
+  credit: number;
   resetSeconds: number;
   allowed: boolean;
   retryAfter: string | null;
@@ -155,4 +241,5 @@ interface BudgetState {
   share?: number;
   proratedFrom?: number;
   overShare?: boolean;
+  paused?: boolean;
 }

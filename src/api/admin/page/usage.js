@@ -1,31 +1,51 @@
-// Lists the owners near their quota. The report is costly for PostgreSQL, so it is read only once a minute.
+// Lists the budgets that are near their quota. PostgreSQL's usage report has all of its own, but is costly, so it is
+// read only once a minute or after an operator's change. The replicas list those in other stores.
 
 import { ask, causeOf } from './api.js';
 import { callerCell, nothing, showCard } from './card.js';
 import { byId, make, note } from './dom.js';
 import { dateTime, number, span } from './format.js';
+import { callerGaps, oldReading } from './replicas.js';
 
 const REFRESH_MS = 60_000;
+const SHORTEST_REFRESH_MS = 5000;
 const NEAR_PERCENT = 80;
 const MOST = 1000;
 
-/** @typedef {Usage & { domain: string }} Row */
+/**
+ * @typedef {object} Row
+ * @property {Call} call
+ * @property {string} name
+ * @property {unknown[]} key
+ * @property {number} used
+ * @property {number} whole
+ * @property {number} left
+ * @property {number} fullAtMs
+ * @property {Child[]} notes
+ */
 
-/** @type {{ rows: Row[], remark: string, empty: string }} */
-let report = { rows: [], remark: '', empty: 'Reading…' };
-let asked = { at: 0, domains: '' };
+/** @type {{ rows: Row[], gap: string, isRead: boolean }} */
+let report = { rows: [], gap: 'PostgreSQL’s are being read.', isRead: false };
+let [askedAt, dueAt] = [0, 0];
+/** The domains, overrides and grants, as they last were. */
+let inputs = '';
 
 /** @param {Status} status */
-export function showUsage({ usageDomains }) {
-  if (usageDomains.length === 0) {
+export function showUsage(status) {
+  const { usageDomains, hasWatchedQuotas, overrides, grants } = status;
+  if (usageDomains.length === 0 && !hasWatchedQuotas) {
     byId('usage').hidden = true;
     return;
   }
-  if (Date.now() - asked.at > REFRESH_MS || asked.domains !== usageDomains.join()) {
-    asked = { at: Date.now(), domains: usageDomains.join() };
-    void read(usageDomains).then(draw);
+  const latest = JSON.stringify([usageDomains, ...[overrides, grants].map(({ total, rows }) => [total, rows.map((row) => [row.id, row.figure])])]);
+  // The store's report may follow a change a moment later.
+  if (latest !== inputs) dueAt = Math.min(dueAt, Math.max(Date.now() + 1000, askedAt + SHORTEST_REFRESH_MS));
+  inputs = latest;
+  if (usageDomains.length > 0 && Date.now() >= dueAt) {
+    [askedAt, dueAt] = [Date.now(), Date.now() + REFRESH_MS];
+    void read(usageDomains);
   }
-  draw();
+  draw(status);
 }
 
 /** @param {string[]} domains */
@@ -38,50 +58,79 @@ async function read(domains) {
       const query = new URLSearchParams({ domain, above: `${NEAR_PERCENT}%`, most: String(MOST) });
       /** @type {{ rows: Usage[], next: string | null }} */
       const page = await ask(`v1/usage?${query}`, { timeoutMs: REFRESH_MS / 2 });
-      rows.push(...page.rows.map((row) => ({ ...row, domain })));
+      rows.push(...page.rows.map((row) => ofLedger(domain, row)));
       isCut ||= page.next !== null;
     }
   } catch (error) {
-    report = { rows: [], remark: '', empty: `Usage cannot be read. ${causeOf(error)}` };
+    report = { rows: [], gap: `Those in PostgreSQL cannot be read. ${causeOf(error)}`, isRead: false };
     return;
   }
-  rows.sort((a, b) => (b.used - b.reserved) * whole(a) - (a.used - a.reserved) * whole(b));
-  const cut = isCut ? `; there are more than these, which \`penstock usage\` lists` : '';
-  report = { rows, remark: `${NEAR_PERCENT}% or more, at ${dateTime(Date.now())}${cut}`, empty: 'Nobody is.' };
+  const cut = isCut ? ' There are more than these, which `penstock usage` lists.' : '';
+  report = { rows, gap: `Those in PostgreSQL were read at ${dateTime(Date.now())}, each with the limit that its latest call had.${cut}`, isRead: true };
 }
 
-function draw() {
+/**
+ * @param {string} domain
+ * @param {Usage} usage
+ * @returns {Row}
+ */
+function ofLedger(domain, { name, owner, end, used, limit, reserved, creditUsed, credit }) {
+  return {
+    call: { domain, descriptor: owner, limit: name },
+    name,
+    key: [domain, name, owner, end],
+    used: used - reserved,
+    whole: limit || creditUsed + credit,
+    left: Math.max(limit - used, 0) + credit,
+    fullAtMs: Date.parse(end),
+    notes: [reserved > 0 && `${number(reserved)} more reserved`, credit > 0 && `${number(credit)} of what is left is credit`],
+  };
+}
+
+/**
+ * @param {NearQuota} budget
+ * @param {number} now
+ * @returns {Row}
+ */
+function ofReplicas({ domain, name, budget, descriptor, used, limit, fullAt, readAt }, now) {
+  const left = Math.max(limit - used, 0);
+  const fullAtMs = Date.now() + (fullAt - now) / 1000;
+  return { call: { domain, descriptor }, name, key: [budget], used, whole: limit, left, fullAtMs, notes: [oldReading(readAt, now)] };
+}
+
+/** @param {Status} status */
+function draw({ usageDomains, hasWatchedQuotas, callers, fleet, now }) {
   const plain = (/** @type {string} */ text) => text.toLowerCase().replaceAll('\\', '');
   const words = plain(byId('search').value).split(/\s+/);
-  const rows = report.rows.filter((row) => words.every((word) => plain(`${row.domain} ${row.owner} ${row.name}`).includes(word)));
+  const isWanted = (/** @type {Row} */ { call, name }) => words.every((word) => plain(`${call.domain} ${call.descriptor} ${name}`).includes(word));
+  const hasLedger = usageDomains.length > 0;
+  const rows = [...(hasLedger ? report.rows.filter(isWanted) : []), ...callers.nearQuota.rows.map((budget) => ofReplicas(budget, now))];
+  rows.sort((a, b) => b.used * a.whole - a.used * b.whole);
+  const gapsOfReplicas = [
+    `${hasLedger ? 'Of the other limits, it' : 'This'} lists only the budgets that the running replicas have seen a call on since they started.`,
+    callers.omitsNearQuota && 'More of those are near than it has room for.',
+    ...callerGaps(fleet),
+  ];
   /** @type {import('./card.js').Card<Row>} */
   const card = {
     id: 'usage',
     title: 'Near a quota',
-    remark: report.remark,
-    empty: report.remark ? nothing(report.empty) : report.empty,
-    key: (row) => [row.domain, row.name, row.owner, row.end],
-    caller: ({ domain, owner, name }) => ({ domain, descriptor: owner, limit: name }),
+    remark: `${NEAR_PERCENT}% or more used`,
+    empty: nothing(report.isRead && !hasWatchedQuotas ? 'Nobody is.' : 'None is known.'),
+    gaps: [hasLedger && report.gap, ...(hasWatchedQuotas ? gapsOfReplicas : [])],
+    key: (row) => row.key,
+    caller: (row) => row.call,
     columns: [
-      ['Owner', '', (row) => callerCell(row.owner, `${row.domain} · ${row.name}`)],
+      ['Owner', '', ({ call, name }) => callerCell(call.descriptor || 'everyone', `${call.domain} · ${name}`)],
       ['Used', 'figure long', usedCell],
-      ['Resets in', 'figure', (row) => span(Math.max(Date.parse(row.end) - Date.now(), 0) / 1000)],
+      ['Full in', 'figure', (row) => span(Math.max(row.fullAtMs - Date.now(), 0) / 1000)],
     ],
   };
-  showCard(card, { total: rows.length, rows });
+  showCard(card, { total: rows.length + callers.nearQuota.total - callers.nearQuota.rows.length, rows });
 }
 
 /** @param {Row} row */
-function whole({ limit, creditUsed, credit }) {
-  return limit || creditUsed + credit;
-}
-
-/** @param {Row} row */
-function usedCell(row) {
-  const { used, limit, reserved, credit } = row;
-  const settled = used - reserved;
-  const parts = [`of ${number(whole(row))}${limit ? '' : ' prepaid'}`];
-  if (reserved > 0) parts.push(`${number(reserved)} reserved`);
-  if (limit > 0 && credit > 0) parts.push(`${number(credit)} of credit left`);
-  return [make('b', settled >= whole(row) && credit === 0 ? 'bad' : 'warn', number(settled)), note(parts.join(', and '))];
+function usedCell({ used, whole, left, notes }) {
+  const lines = [`of ${number(whole)}`, `${number(left)} left`, ...notes];
+  return [make('b', left === 0 ? 'bad' : 'warn', number(used)), ...lines.map((line) => line && note(line))];
 }

@@ -2,9 +2,8 @@
 
 use serde::Serialize;
 
-use super::search::{Listed, ROWS, Search};
+use super::search::{Listed, ROWS};
 use crate::{
-    access::Domains,
     api::{admin::target::read_description, direct::read_entries},
     features::overrides::{Details, Grant, StoredOverride},
     limiter::Limiter,
@@ -18,11 +17,11 @@ use crate::{
 #[serde(rename_all = "camelCase")]
 pub struct Row {
     id: String,
-    domain: String,
-    descriptor: String,
-    name: String,
+    pub domain: String,
+    pub descriptor: String,
+    pub name: String,
     /// Whether `descriptor` is a budget's owner.
-    owner: bool,
+    pub owner: bool,
     /// An override's limit, or what a grant adds.
     figure: u64,
     burst: Option<u64>,
@@ -31,15 +30,14 @@ pub struct Row {
     /// None if it never ends.
     seconds_left: Option<u64>,
     #[serde(skip)]
-    entries: Vec<Entry>,
+    pub entries: Vec<Entry>,
 }
 
 /// Returns the list of overrides and the list of grants.
 pub fn list(
     limiter: &Limiter,
     policy: &PolicySet,
-    domains: &Domains,
-    search: &Search,
+    is_wanted: impl Fn(&Row) -> bool,
 ) -> [Listed<Row>; 2] {
     let mut lists = [Shortlist::default(), Shortlist::default()];
     for (StoredOverride { key, allowance, description }, now) in limiter.overrides.copies() {
@@ -53,11 +51,7 @@ pub fn list(
         let is_taken_back = grant.is_some() && allowance.limit == 0;
         let entries = read_entries(entries);
         let descriptor = shown_entries(&entries, |_| false);
-        if now < ends
-            && !is_taken_back
-            && domains.has(&domain)
-            && search.matches([&*domain, &*descriptor, &*name])
-        {
+        if now < ends && !is_taken_back {
             let seconds_left = (ends != Micros::MAX).then(|| (ends - now).div_ceil(SECOND));
             let (id, figure) = (format!("{key:032x}"), allowance.limit);
             let row = Row {
@@ -72,7 +66,9 @@ pub fn list(
                 seconds_left,
                 entries,
             };
-            lists[usize::from(grant.is_some())].push(row);
+            if is_wanted(&row) {
+                lists[usize::from(grant.is_some())].push(row);
+            }
         }
     }
     lists.map(|mut list| {

@@ -152,6 +152,7 @@ impl StoredCharge {
                 calendar,
                 granted,
                 may_be_stale,
+                overridden: None,
                 is_suspended,
                 spends_credit: !self.is_unconditional,
                 notify,

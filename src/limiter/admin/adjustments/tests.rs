@@ -41,7 +41,16 @@ impl Stage {
     async fn charges(&self) -> Vec<ListedCharge> {
         let (name, owner, state, after) = Default::default();
         let (domain, times) = ("test".into(), 0..Micros::MAX);
-        let all = ChargeQuery { domain, name, owner, state, times, after, most: 100_000 };
+        let all = ChargeQuery {
+            domain,
+            name,
+            owner,
+            state,
+            times,
+            after,
+            most: 100_000,
+            is_newest_first: false,
+        };
         self.ledger().charges(all).await.unwrap()
     }
 }

@@ -21,7 +21,7 @@ macro_rules! class {
 }
 
 macro_rules! page {
-    ($scope:expr) => {
+    ($scope:expr, $direction:literal) => {
         concat!(
             "SELECT page.* FROM ",
             groups!("charge_rows", $scope, class!()),
@@ -38,24 +38,42 @@ macro_rules! page {
                     AND domain = $1 AND ($2 IS NULL OR name = $2) AND ($3 IS NULL OR owner = $3)
                     AND CASE $4 WHEN 'reserved' THEN held_until > $8 WHEN 'expired' THEN held_until <= $8
                         ELSE true END
-                ORDER BY at + 0, id LIMIT $9
+                ORDER BY at + 0 ",
+            $direction,
+            ", id ",
+            $direction,
+            " LIMIT $9
             ) AS page
             WHERE CASE WHEN $4 IS NULL THEN true WHEN $4 = 'settled' THEN class = 0
                 WHEN $4 = 'void' THEN class = 1 ELSE class > 1 END
-            ORDER BY at, id LIMIT $9"
+            ORDER BY at ",
+            $direction,
+            ", id ",
+            $direction,
+            " LIMIT $9"
         )
     };
 }
 
-const OF_DOMAIN: &str = page!("hashtextextended(domain, 0) = hashtextextended($1, 0)");
-const OF_OWNER: &str = page!(
-    "hashtextextended(owner, hashtextextended(domain, 0)) = hashtextextended($3, hashtextextended($1, 0))"
-);
+macro_rules! of_owner {
+    () => {
+        "hashtextextended(owner, hashtextextended(domain, 0)) = hashtextextended($3, hashtextextended($1, 0))"
+    };
+}
+
+const OF_DOMAIN: &str = page!("hashtextextended(domain, 0) = hashtextextended($1, 0)", "ASC");
+const OF_OWNER: &str = page!(of_owner!(), "ASC");
+const NEWEST_OF_OWNER: &str = page!(of_owner!(), "DESC");
 
 pub fn page(query: ChargeQuery, now: Micros) -> Statement {
     // No row has the id 0.
     let (at, id) = query.after.unwrap_or_default().max((query.times.start, 0));
-    Statement::new(if query.owner.is_some() { OF_OWNER } else { OF_DOMAIN })
+    let sql = match query.owner {
+        Some(_) if query.is_newest_first => NEWEST_OF_OWNER,
+        Some(_) => OF_OWNER,
+        None => OF_DOMAIN,
+    };
+    Statement::new(sql)
         .with(query.domain)
         .with(query.name)
         .with(query.owner)

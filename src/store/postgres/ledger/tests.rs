@@ -63,6 +63,7 @@ async fn a_page_of_charges_costs_the_same_after_any_history() {
     .await;
     let (now, rare) = ((ROWS + 1) * SECOND, || Some("rare".to_owned()));
     let all = || ChargeQuery {
+        is_newest_first: false,
         domain: "test".into(),
         name: None,
         owner: None,
@@ -79,6 +80,7 @@ async fn a_page_of_charges_costs_the_same_after_any_history() {
         ("name", ChargeQuery { name: rare(), ..all() }, PAGE),
         ("owner", ChargeQuery { owner: rare(), ..all() }, PAGE),
         ("owner and name", ChargeQuery { owner: Some("big".into()), name: rare(), ..all() }, PAGE),
+        ("newest", ChargeQuery { owner: Some("big".into()), is_newest_first: true, ..all() }, PAGE),
         ("from", ChargeQuery { times: middle..u64::MAX, ..all() }, PAGE),
         ("from and to", ChargeQuery { times: middle..middle + 3 * SECOND, ..all() }, 3),
         ("a later page", ChargeQuery { after: Some((middle, 1)), ..all() }, PAGE),

@@ -26,12 +26,28 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 /// `ledger/groups.rs` explains these columns.
-const COLUMNS: &str = "hashtextextended(domain, 0), hashtextextended(name, 0), \
+const BY_DOMAIN: &str = "hashtextextended(domain, 0), hashtextextended(name, 0), \
     SCHEMA.span_class(ends - starts), (ends + 0), key";
 
-const INDEXES: [Index; 2] = [
-    Index { name: "budgets_by_domain", table: "budgets", condition: "WHERE label <> 0" },
-    Index { name: "ended_windows_by_domain", table: "ended_windows", condition: "" },
+const INDEXES: [Index; 3] = [
+    Index {
+        name: "budgets_by_domain",
+        table: "budgets",
+        columns: BY_DOMAIN,
+        condition: "WHERE label <> 0",
+    },
+    Index {
+        name: "ended_windows_by_domain",
+        table: "ended_windows",
+        columns: BY_DOMAIN,
+        condition: "",
+    },
+    Index {
+        name: "budgets_by_override",
+        table: "budgets",
+        columns: "override",
+        condition: "WHERE override IS NOT NULL",
+    },
 ];
 
 const LOOK: &str = "\
@@ -42,13 +58,14 @@ const LOOK: &str = "\
 struct Index {
     name: &'static str,
     table: &'static str,
+    columns: &'static str,
     condition: &'static str,
 }
 
 impl Index {
     fn create(&self, manner: &str, schema: &str) -> String {
-        let (Self { name, table, condition }, schema) = (self, quoted(schema));
-        let columns = COLUMNS.replace("SCHEMA", &schema);
+        let (Self { name, table, columns, condition }, schema) = (self, quoted(schema));
+        let columns = columns.replace("SCHEMA", &schema);
         format!("CREATE INDEX {manner} {name} ON {schema}.{table} ({columns}) {condition};")
     }
 }

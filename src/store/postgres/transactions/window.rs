@@ -5,8 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use tokio_postgres::Row;
 
+use super::locks::Key;
 use crate::{
-    algorithm::{Meter, Proration},
+    algorithm::{Meter, Params, Proration},
     store::{Item, Label, postgres::statement::unsigned},
     time::Micros,
 };
@@ -21,11 +22,20 @@ pub struct Window {
     /// A changed label that has yet to be written.
     pub new_label: Option<Arc<Label>>,
     pub is_changed: bool,
+    /// The key of the override that has set `allowance`, and the allowance without it.
+    pub overridden: Option<(Key, u64)>,
+    pub has_new_override: bool,
 }
 
 impl Window {
     pub fn read(row: &Row) -> Result<Self> {
+        let read_override =
+            |key: &[u8]| anyhow::Ok((key.try_into()?, unsigned(row, "policy_allowance")?));
         Ok(Self {
+            overridden: row
+                .try_get::<_, Option<&[u8]>>("override")?
+                .map(read_override)
+                .transpose()?,
             starts: unsigned(row, "starts")?,
             ends: unsigned(row, "ends")?,
             allowance: unsigned(row, "allowance")?,
@@ -54,10 +64,17 @@ impl Window {
             self.is_changed = true;
         }
         meter.proration = self.proration(item).map(Box::new);
-        if latest_label.is_some() {
+        if let Some(label) = latest_label {
             let allowance = meter.prorated_limit(item.params()).unwrap_or(item.params().capacity);
-            self.is_changed |= allowance != self.allowance;
-            self.allowance = allowance;
+            let earlier = self.overridden.map_or(self.allowance, |(_, earlier)| earlier);
+            let prorated = |capacity| {
+                meter.prorated_limit(&Params { capacity, ..*item.params() }).unwrap_or(capacity)
+            };
+            let overridden =
+                label.overridden.map(|(key, without)| (key, without.map_or(earlier, prorated)));
+            self.has_new_override |= overridden != self.overridden;
+            self.is_changed |= allowance != self.allowance || self.has_new_override;
+            (self.allowance, self.overridden) = (allowance, overridden);
         }
     }
 
