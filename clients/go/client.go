@@ -10,10 +10,9 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"sync"
 	"sync/atomic"
 	"time"
-
-	"google.golang.org/grpc"
 
 	"penstock/penstockv1"
 )
@@ -30,9 +29,12 @@ type Client struct {
 	warnings warnings
 	settles  settles
 	workers  workers
-	// It ends when the client is closed.
-	open     context.Context
-	markShut context.CancelFunc
+	// Behind a pointer, so that printing the client does not show it.
+	token *string
+	// Each attempt on the replicas' own connections holds this for reading.
+	connected   sync.RWMutex
+	isShut      bool
+	stopWorkers context.CancelFunc
 }
 
 // New makes a client. It connects at the first call, so Penstock need not be up.
@@ -46,11 +48,12 @@ func New(config Config) (*Client, error) {
 		warnings: warnings{logger: config.Logger},
 		workers:  workers{jobs: make(chan func())},
 	}
-	client.open, client.markShut = context.WithCancel(context.Background())
-	client.workers.stop = client.open.Done()
+	client.token, client.config.Token = &config.Token, ""
+	working, stop := context.WithCancel(context.Background())
+	client.workers.stop, client.stopWorkers = working.Done(), stop
 	client.turn.Store(rand.Uint32())
 	for _, address := range config.Addresses {
-		connection, err := grpc.NewClient("dns:///"+address, config.dialOptions()...)
+		connection, err := config.dial(address)
 		if err != nil {
 			return nil, errors.Join(fmt.Errorf("penstock: %w", err), client.Close())
 		}
@@ -83,12 +86,18 @@ func (c *Client) Flush(ctx context.Context) error {
 	return c.settles.wait(ctx)
 }
 
-// Close waits for the settles that are on their way, and then disconnects. Later calls fail.
+// Close waits for the settles and attempts that are on their way, and then disconnects. Work that is still
+// running goes on: each of its later attempts makes a connection of its own.
 func (c *Client) Close() error {
 	err := c.Flush(context.Background())
-	c.markShut()
-	for _, replica := range c.replicas {
-		err = errors.Join(err, replica.connection.Close())
+	c.connected.Lock()
+	defer c.connected.Unlock()
+	if !c.isShut {
+		c.isShut = true
+		c.stopWorkers()
+		for _, replica := range c.replicas {
+			err = errors.Join(err, replica.connection.Close())
+		}
 	}
 	return err
 }
@@ -100,8 +109,8 @@ type asking struct {
 
 func (c *Client) decide(ctx context.Context, call *Call, how asking) (*Decision, error) {
 	switch {
-	case c.open.Err() != nil:
-		return nil, fmt.Errorf("%w: the client is closed", ErrRefused)
+	case call == nil:
+		return nil, fmt.Errorf("%w: the call is nil", ErrRefused)
 	case call.err != nil:
 		return nil, call.err
 	case ctx.Err() != nil:

@@ -4,13 +4,17 @@ package penstock_test
 // `tests/run` starts it, and sets PENSTOCK_GRPC_ADDR.
 
 import (
+	"bytes"
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
+	"log/slog"
 	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -120,4 +124,85 @@ func TestTheInterceptorsDenyWithARetryTimeAndFreeACancelledStream(t *testing.T) 
 	awaitUsed(t, client, slots, 1)
 	cancel()
 	awaitUsed(t, client, slots, 0)
+}
+
+func limitedBy(client *penstock.Client, call *penstock.Call, next http.Handler) http.Handler {
+	return client.Middleware(func(*http.Request) *penstock.Call { return call })(next)
+}
+
+func TestAnOuterMiddlewareGetsTheUsageToo(t *testing.T) {
+	client, call := connect(t), penstock.NewCall("test", "postgres", rand.Text()).Amount("output", 100)
+	work := http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) { penstock.UsageFrom(r.Context()).SetAmount("output", 7) })
+	inner := limitedBy(client, penstock.NewCall("test", "once", rand.Text()), work)
+	limitedBy(client, call, inner).ServeHTTP(httptest.NewRecorder(), httptest.NewRequest("GET", "/", nil))
+	awaitUsed(t, client, call, 7)
+}
+
+func TestUsageFromAHandlerThatOutlivesItsRequestIsLogged(t *testing.T) {
+	var log bytes.Buffer
+	config := penstock.Config{Addresses: []string{os.Getenv("PENSTOCK_GRPC_ADDR")}, WhenAway: penstock.Open, Timeout: time.Hour}
+	config.Logger = slog.New(slog.NewTextHandler(&log, nil))
+	client, call := must(penstock.New(config)), penstock.NewCall("test", "postgres", rand.Text()).Amount("output", 100)
+	answered, ended := make(chan struct{}), make(chan struct{})
+	work := http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		defer close(ended)
+		for isLast := false; !isLast; penstock.UsageFrom(r.Context()).SetAmount("output", 7) {
+			select {
+			case <-answered:
+				isLast = true
+			default:
+			}
+		}
+	})
+	limitedBy(client, call, http.TimeoutHandler(work, time.Millisecond, "")).ServeHTTP(httptest.NewRecorder(), httptest.NewRequest("GET", "/", nil))
+	close(answered)
+	<-ended
+	if must(0, client.Close()); !strings.Contains(log.String(), "after its call was settled") {
+		t.Errorf("the log has %q", &log)
+	}
+}
+
+func TestWorkThatOutlastsTheClientIsStillSettledAndLimited(t *testing.T) {
+	client, owner := connect(t), rand.Text()
+	call, once := penstock.NewCall("test", "postgres", owner).Amount("output", 100), penstock.NewCall("test", "once", owner)
+	decision := must(client.Reserve(t.Context(), call, 0))
+	must(client.Check(t.Context(), once))
+	must(0, client.Close())
+	decision.Usage.SetAmount("output", 7)
+	decision.Close()
+	awaitUsed(t, client, call, 7)
+	if later := must(client.Check(t.Context(), once)); later.Allowed || later.Away {
+		t.Errorf("got %v", later)
+	}
+}
+
+func TestASecondSettleDoesNotClaimFiguresThatWereNotCharged(t *testing.T) {
+	client, call := connect(t), penstock.NewCall("test", "postgres", rand.Text()).Amount("output", 100)
+	decision := must(client.Reserve(t.Context(), call, 0))
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	decision.Usage.SetAmount("output", 7)
+	_, _ = decision.Settle(ended)
+	awaitUsed(t, client, call, 7)
+	same := must(decision.Settle(t.Context()))
+	decision.Usage.SetAmount("output", 900)
+	if other := must(decision.Settle(t.Context())); same != penstock.Settled || other != penstock.AlreadySettled {
+		t.Errorf("got %s and then %s", same, other)
+	}
+}
+
+func TestPrintingShowsNoSecret(t *testing.T) {
+	config := penstock.Config{Addresses: []string{"127.0.0.1:1"}, WhenAway: penstock.Open, Token: "hunter2"}
+	decision := must(connect(t).Reserve(t.Context(), penstock.NewCall("test", "slots", rand.Text()), 0))
+	defer decision.Close()
+	var text bytes.Buffer
+	for _, value := range []any{config, &config, must(penstock.New(config)), decision} {
+		for _, verb := range []string{"%v", "%+v", "%#v", "%s"} {
+			fmt.Fprintf(&text, verb, value)
+		}
+		slog.New(slog.NewJSONHandler(&text, nil)).Info("", "value", value)
+	}
+	if all := text.String(); strings.Contains(all, "hunter2") || strings.Contains(all, decision.ReservationID()) {
+		t.Error(all)
+	}
 }

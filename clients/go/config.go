@@ -46,6 +46,16 @@ type Config struct {
 	Logger *slog.Logger
 }
 
+// Format prints the settings without the token.
+func (c Config) Format(out fmt.State, _ rune) {
+	fmt.Fprintf(out, "{Addresses:%v WhenAway:%d Timeout:%v SettleTimeout:%v}", c.Addresses, c.WhenAway, c.Timeout, c.SettleTimeout)
+}
+
+// LogValue keeps the token out of [slog]'s JSON too.
+func (c Config) LogValue() slog.Value {
+	return slog.StringValue(fmt.Sprint(c))
+}
+
 // A RetryBudget allows Burst + PerSecond × seconds + PerCall × calls retries in any span.
 type RetryBudget struct {
 	Burst, PerSecond, PerCall float64
@@ -91,7 +101,7 @@ func isTooShort(timeout time.Duration) bool {
 	return timeout != 0 && timeout < time.Millisecond
 }
 
-func (c *Config) dialOptions() []grpc.DialOption {
+func (c *Config) dial(address string) (*grpc.ClientConn, error) {
 	transport := insecure.NewCredentials()
 	if c.TLS != nil {
 		transport = credentials.NewTLS(c.TLS)
@@ -99,12 +109,13 @@ func (c *Config) dialOptions() []grpc.DialOption {
 	// Left alone, gRPC would stay away from a replica that is back for up to two minutes.
 	reconnect := grpcbackoff.DefaultConfig
 	reconnect.BaseDelay, reconnect.MaxDelay = 100*time.Millisecond, time.Second
-	return []grpc.DialOption{
+	return grpc.NewClient(
+		"dns:///"+address,
 		grpc.WithTransportCredentials(transport),
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: 10 * time.Second}),
 		// A service config could make gRPC send a check twice.
 		grpc.WithDisableServiceConfig(),
 		// Or a connection to a host that has vanished would be kept for many minutes.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second}),
-	}
+	)
 }

@@ -3,9 +3,13 @@ package penstock
 import (
 	"context"
 	"errors"
+	"fmt"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"time"
+
+	"google.golang.org/protobuf/proto"
 
 	"penstock/penstockv1"
 )
@@ -31,13 +35,19 @@ type Decision struct {
 	// Attempts is how many times the check was tried.
 	Attempts int
 	// Usage is for you to fill in as the work goes on. [Decision.Close] and [Decision.Settle] send it.
-	Usage Usage
+	Usage *Usage
 
 	answer       *penstockv1.CheckResponse
 	check        *check
 	stopRenewing context.CancelFunc
 	isClosed     atomic.Bool
-	state        atomic.Pointer[SettleState]
+	// An outer middleware made Usage, and sends it after this one.
+	sharesUsage bool
+
+	// Held during a settle, so that a later one sees its result.
+	settling    sync.Mutex
+	state       SettleState
+	settledWith *penstockv1.SettleRequest
 }
 
 // A LimitStatus is one limit, as the call left it.
@@ -70,7 +80,7 @@ const (
 func decisionOf(answer *penstockv1.CheckResponse, k *check) *Decision {
 	decision := &Decision{
 		Allowed: answer.Allowed, Degraded: answer.Degraded, Attempts: k.progress().attempts,
-		Limits: make([]LimitStatus, len(answer.Limits)), answer: answer, check: k, stopRenewing: func() {},
+		Limits: make([]LimitStatus, len(answer.Limits)), Usage: &Usage{}, answer: answer, check: k, stopRenewing: func() {},
 	}
 	if !answer.Allowed {
 		decision.RetryAfter = answer.RetryAfter.AsDuration()
@@ -89,53 +99,79 @@ func (d *Decision) ReservationID() string {
 	return d.check.progress().reservation
 }
 
+// String leaves out the reservation's id.
+func (d *Decision) String() string {
+	return fmt.Sprintf("{Allowed:%t RetryAfter:%v Away:%t Degraded:%t Limits:%+v Attempts:%d}",
+		d.Allowed, d.RetryAfter, d.Away, d.Degraded, d.Limits, d.Attempts)
+}
+
 // Close settles the reservation with Usage, in the background. It does nothing if the call was denied or
 // has been settled, so it can always be deferred.
 func (d *Decision) Close() {
-	if d == nil || !d.Allowed || d.isClosed.Swap(true) || d.state.Load() != nil {
+	if d == nil || !d.Allowed || d.isClosed.Swap(true) {
 		return
 	}
 	d.stopRenewing()
-	k, request := d.check, d.Usage.request()
-	if k.progress().mayBeOpen() {
-		k.client.settles.start(func(hasRoom bool) { k.close(request, hasRoom) })
-	} else {
+	k, isReserved := d.check, false
+	d.Usage.change(func() {
+		if isReserved = d.Usage.isReserved; !d.sharesUsage {
+			d.Usage.tooLate = &k.client.warnings
+		}
+	})
+	if request := d.Usage.request(); k.progress().mayBeOpen() {
+		k.client.settles.start(func(hasRoom bool) { _, _ = d.settleOnce(k.close, request, hasRoom) })
+	} else if !isReserved {
 		k.client.warnIfUncharged(request)
 	}
 }
 
-// Settle settles the reservation with Usage, and waits for the answer. The settle goes on even if the
-// context ends. After an error the reservation is still held, so you can correct Usage and settle again.
+// Settle settles the reservation with Usage, and waits for the answer. After [ErrRefused] or [ErrUnsettled]
+// the reservation is still held, so you can correct Usage and settle again. If the context ends, the settle
+// goes on with Usage as it was, and a later one with other figures gives [AlreadySettled].
 func (d *Decision) Settle(ctx context.Context) (SettleState, error) {
-	if state := d.state.Load(); state != nil {
-		return *state, nil
-	} else if !d.Allowed {
+	if !d.Allowed {
 		return NoReservation, nil
 	}
+	var state SettleState
 	request, result := d.Usage.request(), make(chan error, 1)
 	d.check.client.settles.start(func(hasRoom bool) {
-		state, err := d.check.settle(request, hasRoom)
-		if err == nil {
-			d.state.Store(&state)
-			d.stopRenewing()
-		}
+		var err error
+		state, err = d.settleOnce(d.check.settle, request, hasRoom)
 		result <- err
 	})
 	select {
 	case err := <-result:
-		if err != nil {
-			return "", err
-		}
-		return *d.state.Load(), nil
+		return state, err
 	case <-ctx.Done():
 		return "", ctx.Err()
 	}
 }
 
+func (d *Decision) settleOnce(
+	settle func(*penstockv1.SettleRequest, bool) (SettleState, error), request *penstockv1.SettleRequest, hasRoom bool,
+) (SettleState, error) {
+	d.settling.Lock()
+	defer d.settling.Unlock()
+	figures := &penstockv1.SettleRequest{Cost: request.Cost, Amounts: request.Amounts}
+	if d.state == "" {
+		state, err := settle(request, hasRoom)
+		if err != nil {
+			return "", err
+		}
+		d.state, d.settledWith = state, figures
+		d.stopRenewing()
+	}
+	if d.state != NoReservation && !proto.Equal(figures, d.settledWith) {
+		d.check.client.warnings.give(usageTooLate)
+		return AlreadySettled, nil
+	}
+	return d.state, nil
+}
+
 // renew keeps the reservation open until it is settled. If its Decision is lost unclosed, the renewals stop
 // when that is collected, and `hold` then frees the slots.
 func (d *Decision) renew() {
-	ctx, stop := context.WithCancel(d.check.client.open)
+	ctx, stop := context.WithCancel(context.Background())
 	d.stopRenewing = stop
 	runtime.AddCleanup(d, func(stop context.CancelFunc) { stop() }, stop)
 	go d.check.keepOpen(ctx)

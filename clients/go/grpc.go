@@ -16,7 +16,7 @@ import (
 type DescribeRPC func(ctx context.Context, method string) *Call
 
 // UnaryServerInterceptor answers a denied RPC with ResourceExhausted and a RetryInfo, or with Unavailable if
-// Penstock is away and the client is closed. The rate-limit headers are sent as metadata.
+// Penstock is away and WhenAway is [Closed]. The rate-limit headers are sent as metadata.
 func (c *Client) UnaryServerInterceptor(describe DescribeRPC, options ...Option) grpc.UnaryServerInterceptor {
 	how := askingWith(options)
 	return func(ctx context.Context, request any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
@@ -67,10 +67,8 @@ func (c *Client) intercept(ctx context.Context, call *Call, how asking, handle f
 	if !decision.Allowed {
 		return denialOf(decision)
 	}
-	err = handle(context.WithValue(ctx, usageKey{}, &decision.Usage))
-	if decision.Usage.Status == 0 {
-		decision.Usage.Status = httpStatusOf(err)
-	}
+	err = handle(decision.withUsage(ctx))
+	decision.Usage.recordOwnResponse(httpStatusOf(err), nil)
 	return err
 }
 

@@ -36,8 +36,20 @@ func UsageFrom(ctx context.Context) *Usage {
 	return &Usage{}
 }
 
-// Middleware answers a denied request with 429 and the server's headers and body, or with 503 if Penstock is
-// away and the client is closed. describe returns a request's call, or nil to leave it unlimited.
+// withUsage returns a context for the handler. Several middlewares on one request share one usage.
+func (d *Decision) withUsage(ctx context.Context) context.Context {
+	if outer, ok := ctx.Value(usageKey{}).(*Usage); ok {
+		d.Usage, d.sharesUsage = outer, true
+	}
+	if d.check.progress().mayBeOpen() {
+		d.Usage.change(func() { d.Usage.isReserved = true })
+	}
+	return context.WithValue(ctx, usageKey{}, d.Usage)
+}
+
+// Middleware answers a denied request with 429 and the server's headers and body. It answers 503 if Penstock is
+// away and WhenAway is [Closed], or if the request's context ends first.
+// describe returns a request's call, or nil to leave it unlimited.
 // A reservation lasts until the handler returns.
 func (c *Client) Middleware(describe func(*http.Request) *Call, options ...Option) func(http.Handler) http.Handler {
 	how := askingWith(options)
@@ -63,7 +75,7 @@ func (c *Client) Middleware(describe func(*http.Request) *Call, options ...Optio
 }
 
 func serve(decision *Decision, next http.Handler, w http.ResponseWriter, r *http.Request) {
-	answer, usage := decision.answer, &decision.Usage
+	answer := decision.answer
 	for name, value := range answer.Headers {
 		w.Header().Set(name, value)
 	}
@@ -76,14 +88,13 @@ func serve(decision *Decision, next http.Handler, w http.ResponseWriter, r *http
 		return
 	}
 	defer decision.Close()
-	r = r.WithContext(context.WithValue(r.Context(), usageKey{}, usage))
+	r = r.WithContext(decision.withUsage(r.Context()))
 	if !decision.check.progress().mayBeOpen() {
 		next.ServeHTTP(w, r)
 		return
 	}
-	status := httpsnoop.CaptureMetrics(next, w, r).Code
-	if usage.Status == 0 {
-		usage.RecordResponse(status, w.Header())
+	decision.Usage.recordOwnResponse(httpsnoop.CaptureMetrics(next, w, r).Code, w.Header())
+	if errors.Is(r.Context().Err(), context.DeadlineExceeded) {
+		decision.Usage.SetOverloaded()
 	}
-	usage.Overloaded = usage.Overloaded || errors.Is(r.Context().Err(), context.DeadlineExceeded)
 }

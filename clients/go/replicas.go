@@ -99,18 +99,34 @@ func (c *Client) areAllAway() bool {
 	return true
 }
 
+// connectionTo returns a connection that [Client.Close] leaves open until release is called.
+func (c *Client) connectionTo(r *replica) (connection *grpc.ClientConn, release func(), err error) {
+	c.connected.RLock()
+	if !c.isShut {
+		return r.connection, c.connected.RUnlock, nil
+	}
+	c.connected.RUnlock()
+	connection, err = c.config.dial(r.address)
+	return connection, func() { _ = connection.Close() }, err
+}
+
 // send makes one attempt, and tells the replica's breaker how it went. The context is never a caller's own,
 // whose metadata is not for Penstock and whose deadline says nothing of the replica.
 func (c *Client) send(ctx context.Context, at int, method string, request, reply proto.Message) *failure {
+	replica := c.replicas[at]
+	connection, release, err := c.connectionTo(replica)
+	if err != nil {
+		return &failure{notSent, err.Error()}
+	}
+	defer release()
 	attempt, cancel := context.WithTimeout(ctx, c.config.Timeout)
 	defer cancel()
-	if c.config.Token != "" {
-		attempt = metadata.AppendToOutgoingContext(attempt, "authorization", "Bearer "+c.config.Token)
+	if *c.token != "" {
+		attempt = metadata.AppendToOutgoingContext(attempt, "authorization", "Bearer "+*c.token)
 	}
 	var reached peer.Peer
 	var trailer metadata.MD
-	replica := c.replicas[at]
-	err := replica.connection.Invoke(attempt, method, request, reply, grpc.Peer(&reached), grpc.Trailer(&trailer))
+	err = connection.Invoke(attempt, method, request, reply, grpc.Peer(&reached), grpc.Trailer(&trailer))
 	failed := failureOf(err, reached, trailer)
 	switch {
 	case failed != nil && ctx.Err() != nil:

@@ -67,7 +67,7 @@ func (k *check) giveBack(hasRoom bool) {
 	for name := range k.request.Amounts {
 		nothing.SetAmount(name, 0)
 	}
-	k.close(nothing.request(), hasRoom)
+	_, _ = k.close(nothing.request(), hasRoom)
 }
 
 func (k *check) giveBackLater() {
@@ -77,11 +77,13 @@ func (k *check) giveBackLater() {
 }
 
 // close is a reservation's last settle. After a refusal it still frees the slots.
-func (k *check) close(request *penstockv1.SettleRequest, hasRoom bool) {
-	if _, err := k.settle(request, hasRoom); errors.Is(err, ErrRefused) {
+func (k *check) close(request *penstockv1.SettleRequest, hasRoom bool) (SettleState, error) {
+	state, err := k.settle(request, hasRoom)
+	if errors.Is(err, ErrRefused) {
 		request.Amounts = nil
-		_, _ = k.settle(request, hasRoom)
+		return k.settle(request, hasRoom)
 	}
+	return state, err
 }
 
 // settle logs whatever may leave the usage uncharged, since its caller may be gone. It leaves out the

@@ -2,8 +2,11 @@
 
 import type * as wire from './limiter.js';
 
-/** Keys and values, in the order in which the policy nests them. Use pairs if a key is a number. */
-export type Entries = Readonly<Record<string, string>> | readonly (readonly [string, string])[];
+/**
+ * Keys and values, in the order in which the policy nests them. An object puts a key such as "1" first, so
+ * give such entries as pairs or a Map: `[['plan', 'pro'], ['1', 'a']]`.
+ */
+export type Entries = Readonly<Record<string, string>> | Iterable<readonly [string, string]>;
 
 /** A descriptor's entries, or those along with a cost of its own. */
 export type Descriptor = Entries | { readonly entries: Entries; readonly cost: number };
@@ -46,12 +49,24 @@ function hasOwnCost(descriptor: Descriptor): descriptor is Exclude<Descriptor, E
 }
 
 function descriptorOf(entries: Entries, cost: number | undefined): wire.Descriptor {
-  const pairs: readonly (readonly [string, string])[] = Array.isArray(entries) ? entries : Object.entries(entries);
   return {
-    entries: pairs.map(([key, value]) => ({ key: text('a key', key), value: text(key, value) })),
+    entries: pairsOf(entries).map(([key, value]) => ({ key: text('a key', key), value: text(key, value) })),
     cost: cost === undefined ? undefined : count('cost', cost),
     refund: false,
   };
+}
+
+/** Each of these mistakes would make a descriptor that matches no rule, and so is not limited. */
+function pairsOf(entries: Entries): (readonly [string, string])[] {
+  const isList = Symbol.iterator in entries;
+  const pairs = isList ? [...entries] : Object.entries(entries);
+  if (pairs.length === 0 || (isList && !pairs.every((pair) => Array.isArray(pair) && pair.length === 2))) {
+    throw new TypeError('a descriptor must be an object with some keys, or a list of [key, value] pairs');
+  }
+  if (!isList && pairs.length > 1 && /^\d+$/.test(pairs[0][0])) {
+    throw new TypeError(`an object puts the key "${pairs[0][0]}" first, so give this descriptor as [key, value] pairs`);
+  }
+  return pairs;
 }
 
 /** The message leaves out the value, which may be a secret. */
@@ -61,7 +76,7 @@ function text(name: string, value: unknown): string {
 }
 
 function count(name: string, figure: unknown): number {
-  if (!isCount(figure)) throw new TypeError(`${name} must be a number from 0 up`);
+  if (!isCount(figure)) throw new TypeError(`${name} must be a number from 0 to Number.MAX_SAFE_INTEGER`);
   return Math.ceil(figure);
 }
 

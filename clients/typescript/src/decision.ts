@@ -109,6 +109,11 @@ export class Decision implements AsyncDisposable {
     return this.#answer;
   }
 
+  /** @internal */
+  get mayBeOpen(): boolean {
+    return this.#check.mayBeOpen;
+  }
+
   /** @internal Renews the reservation until it is settled. */
   renew(): void {
     this.#renewals = new AbortController();

@@ -10,7 +10,9 @@ const FAILURES_TO_OPEN = 3;
 const REST_MS = 1000;
 const REFUSALS = [status.INVALID_ARGUMENT, status.PERMISSION_DENIED, status.RESOURCE_EXHAUSTED];
 /** gRPC has no code for a call that never left. One that it words otherwise counts as in doubt. */
-const NOT_SENT = /^(No connection established|Name resolution failed|No addresses resolved)|Waiting for LB pick/;
+const NOT_SENT = /^(No connection established|Name resolution failed|No addresses resolved)|Waiting for (LB pick|name resolution)/i;
+/** A deadline that is noticed this late shows that the event loop was blocked. */
+const STALL_MS = 50;
 const WARNING_INTERVAL_MS = 60_000;
 const MOST_WARNINGS = 64;
 
@@ -22,12 +24,19 @@ export class Failure {
      */
     readonly kind: 'notSent' | 'inDoubt' | 'storeFailed' | 'refused',
     readonly cause: string,
+    /** It timed out while this process's event loop was blocked. */
+    readonly wasStalled = false,
   ) {}
+}
+
+interface Connection {
+  readonly client: Client;
+  attempts: number;
 }
 
 interface Replica {
   readonly address: string;
-  connection?: Client;
+  connection?: Connection;
   failures: number;
   restsUntil: number;
 }
@@ -78,18 +87,21 @@ export class Replicas {
     signal?: AbortSignal,
   ): Promise<Reply | Failure> {
     const [replica, { channel, timeoutMs }] = [this.#all[at], this.settings];
-    const connection = (replica.connection ??= new Client(`dns:${replica.address}`, channel.credentials, channel.options));
+    replica.connection ??= { client: new Client(`dns:${replica.address}`, channel.credentials, channel.options), attempts: 0 };
+    const { connection } = replica;
+    connection.attempts++;
     return new Promise((resolve) => {
       const { path, requestSerialize, responseDeserialize } = method;
       const options = { deadline: Date.now() + timeoutMs };
       const cancel = () => call.cancel();
       const end = (error: ServiceError | null, reply?: Reply) => {
         signal?.removeEventListener('abort', cancel);
-        const failure = error && failureOf(error);
+        if (--connection.attempts === 0 && replica.connection !== connection) connection.client.close();
+        const failure = error && failureOf(error, Date.now() > options.deadline + STALL_MS);
         resolve(failure ?? (reply as Reply));
         if (!signal?.aborted) this.#note(replica, failure);
       };
-      const call = connection.makeUnaryRequest(path, requestSerialize, responseDeserialize, request, this.#metadata, options, end);
+      const call = connection.client.makeUnaryRequest(path, requestSerialize, responseDeserialize, request, this.#metadata, options, end);
       signal?.addEventListener('abort', cancel);
     });
   }
@@ -105,10 +117,10 @@ export class Replicas {
     this.settings.logger.warn(text);
   }
 
-  /** A later attempt connects again. */
+  /** Attempts that are under way keep their connection until they end, and a later one connects again. */
   disconnect(): void {
     for (const replica of this.#all) {
-      replica.connection?.close();
+      if (replica.connection?.attempts === 0) replica.connection.client.close();
       replica.connection = undefined;
     }
   }
@@ -127,8 +139,8 @@ export class Replicas {
   }
 }
 
-function failureOf({ code, details, metadata }: ServiceError): Failure {
+function failureOf({ code, details, metadata }: ServiceError, isLate: boolean): Failure {
   if (REFUSALS.includes(code)) return new Failure('refused', details);
   if (metadata.get(STORE_FAILED).length > 0) return new Failure('storeFailed', details);
-  return new Failure(NOT_SENT.test(details) ? 'notSent' : 'inDoubt', details);
+  return new Failure(NOT_SENT.test(details) ? 'notSent' : 'inDoubt', details, isLate && code === status.DEADLINE_EXCEEDED);
 }

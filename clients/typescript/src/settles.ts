@@ -67,7 +67,7 @@ async function settleAndLog(check: Check, request: SettleRequest, hasRoom: boole
     }
     return state;
   } catch (error) {
-    logger.error(`a settle of ${usage()} was ${error instanceof Refused ? 'refused' : 'given up'}: ${String(error)}`);
+    logger.error(`a settle was ${error instanceof Refused ? 'refused' : 'given up'}: ${String(error)}. Its usage was ${usage()}`);
     throw error;
   }
 }

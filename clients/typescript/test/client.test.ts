@@ -5,10 +5,13 @@
 
 import assert from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
+import { once } from 'node:events';
+import { createServer, type RequestListener } from 'node:http';
+import { type AddressInfo, connect } from 'node:net';
 import { test } from 'node:test';
 import { inspect } from 'node:util';
 
-import { type Call, Client } from 'penstock-client';
+import { type Call, Client, limit, usageOf } from 'penstock-client';
 
 const settings = { addresses: process.env.PENSTOCK_GRPC_ADDR ?? '', whenAway: 'open', timeoutMs: 600_000 } as const;
 
@@ -48,6 +51,9 @@ await test('a call that cannot be sent is an error, and is not taken for an outa
   const mistakes = [
     { descriptors: [{ once: undefined }] },
     { descriptors: [{ once: ['a', 'b'] }] },
+    { descriptors: [['once', 'ab']] },
+    { descriptors: [{}] },
+    { descriptors: [{ once: 'a', 1: 'b' }] },
     { cost: -1 },
     { amounts: { output: Number.NaN } },
     { requestId: '' },
@@ -70,4 +76,70 @@ await test('a signal that has aborted sends nothing, and one that aborts a wait 
   const controller = new AbortController();
   setTimeout(() => controller.abort(), 50);
   await assert.rejects(client.acquire(call, { patienceMs: Infinity, signal: controller.signal }), { name: 'AbortError' });
+});
+
+async function awaitUsed(client: Client, call: Call, expected: number[]): Promise<void> {
+  const deadline = performance.now() + 120_000;
+  while (String(await used(client, call)) !== String(expected)) assert.ok(performance.now() < deadline, `never ${expected}`);
+}
+
+/** Sends some requests in a row on one connection. */
+async function pipeline(count: number, listener: RequestListener) {
+  const server = createServer(listener).listen(0, '127.0.0.1').unref();
+  await once(server, 'listening');
+  const socket = connect((server.address() as AddressInfo).port, '127.0.0.1').resume();
+  socket.write('GET / HTTP/1.1\r\nHost: a\r\n\r\n'.repeat(count));
+  return socket;
+}
+
+await test('pipelined requests free their slots when the connection ends, even with their headers sent', async () => {
+  await using client = new Client(settings);
+  const calls = [metered(), metered(), metered()];
+  const left = [...calls];
+  const [outer, inner] = [limit(client, () => left.shift()), limit(client, () => ({ domain: 'test', descriptors: [new Map([['once', randomUUID()]])] }))];
+  let served = 0;
+  const socket = await pipeline(calls.length, (request, response) => {
+    response.flushHeaders();
+    outer(request, response, () =>
+      inner(request, response, (error) => {
+        assert.equal(error, undefined);
+        usageOf(request).amounts.output = 7;
+        if (++served === calls.length) socket.destroy();
+      }),
+    );
+  });
+  for (const call of calls) await awaitUsed(client, call, [0, 7]);
+});
+
+await test('a description that fails with no reason does not let its request through', async () => {
+  await using client = new Client(settings);
+  const middleware = limit(client, () => Promise.reject());
+  const error = await new Promise((next) => {
+    void pipeline(1, (request, response) =>
+      middleware(request, response, (given) => {
+        response.destroy();
+        next(given);
+      }),
+    );
+  });
+  assert.ok(error instanceof Error);
+});
+
+await test('neither closing the client nor a blocked event loop admits a call on a spent budget', async () => {
+  await using client = new Client(settings);
+  const call = { domain: 'test', descriptors: [{ once: randomUUID() }] };
+  await client.check(call);
+  await client.close();
+  const [decision] = await Promise.all([client.check(call), client.close()]);
+  assert.deepEqual([decision.allowed, decision.away], [false, false]);
+
+  // The timeout doubles until the machine can answer within it.
+  for (let timeoutMs = 200; ; timeoutMs *= 2) {
+    await using hurried = new Client({ ...settings, timeoutMs });
+    const checking = hurried.check(call);
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, timeoutMs + 100);
+    const { allowed, attempts } = await checking;
+    assert.equal(attempts, 2);
+    if (!allowed) break;
+  }
 });

@@ -73,7 +73,10 @@ fn any_replicas_page_shows_them_all_on_a_desk_and_on_a_phone() {
     browser.shows("#denied", "api_key=#");
     browser.shows("#blocked", "route=/login,account=ada api 27 2 d");
     browser.shows("#rules tr[data-key*=api_key]", r"peak .* 0 [\d.]*[1-9][\d.]* 0 0$");
-    browser.shows("#usage tbody", "^api_key=#.* 20 of 20 .* 3 of 3 [^=]* org=acme .* monthly 900,000 of 1,050,000 [^=]*$");
+    browser.shows(
+        "#usage tbody",
+        "^api_key=#.* 20 of 20 .* 3 of 3 [^=]* org=acme .* monthly 900,000 of 1,050,000 [^=]*$",
+    );
     browser.click("usage", "org=acme");
     browser.shows("#explanation", "150,000 of 1,050,000 left");
     browser.shows("#grants", r"org=acme .* \+50,000 policy: 1,000,000");

@@ -206,8 +206,11 @@ func (s step) call() *penstock.Call {
 	return call
 }
 
-func (s step) usage() penstock.Usage {
-	usage := penstock.Usage{Overloaded: s.Overloaded}
+func (s step) usage() *penstock.Usage {
+	usage := &penstock.Usage{}
+	if s.Overloaded {
+		usage.SetOverloaded()
+	}
 	if s.Cost != nil {
 		usage.SetCost(*s.Cost)
 	}
