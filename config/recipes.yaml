@@ -1,4 +1,4 @@
-# Recipes that need no database: see docs/metering.md and docs/billing.md.
+# Recipes that need no database: see docs/metering.md and docs/quotas.md.
 domain: recipes
 
 # Otherwise each way to capitalise a name would have five guesses of its own.

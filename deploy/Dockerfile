@@ -1,4 +1,4 @@
-# From the project's root: docker build -f deploy/Dockerfile -t penstock:0.2.0 .
+# From the project's root: docker build -f deploy/Dockerfile -t penstock:0.3.0 .
 FROM rust:1.95-slim-trixie AS build
 WORKDIR /src
 # Cargo wants every target that Cargo.toml names, even those that it does not build.

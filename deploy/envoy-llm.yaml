@@ -1,4 +1,4 @@
-# Envoy billing calls to an LLM under config/billing/llm.yaml: see docs/billing.md.
+# Envoy billing calls to an LLM under config/billing/llm.yaml: see docs/ai-gateways.md.
 # Start it in the folder that holds deploy/, where it finds its two Lua files:
 #   envoy -c deploy/envoy-llm.yaml
 # It listens on 10000, asks your authentication service on 9001 and Penstock on 8081,

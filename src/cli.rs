@@ -34,37 +34,37 @@ use crate::compat::Environment;
 enum Command {
     /// Answer rate-limit calls under a policy
     Serve(Box<serve::Flags>),
-    /// Be `ratelimit` if the variables of envoyproxy/ratelimit are set, and `serve` otherwise
+    /// Run `ratelimit` if envoyproxy/ratelimit's variables are set, and `serve` otherwise
     Auto(Box<serve::Flags>),
     /// Check a policy, and say what is wrong and where
     Validate(validate::Flags),
-    /// Run timelines of calls against a policy, on a virtual clock; exits 1 if one goes otherwise
+    /// Run a policy's tests, without a server. Exits with 1 if one fails
     Test(test::Flags),
     /// Print a commented starter policy
     Example,
-    /// Make a call to a running server; exits 0 if allowed, 1 if denied, 2 on an error
+    /// Make a real call. Exits with 0 if it is allowed, 1 if it is denied, and 2 on an error
     Check(check::Flags),
-    /// Say which rule and limits a call meets, or why it meets none; charges nothing
+    /// Say whether a call would be allowed, and why. This charges nothing
     Explain(explain::Flags),
-    /// Replay traffic under a policy, on a virtual clock
+    /// Replay a log under a policy, and report what it would deny
     Simulate(simulate::Flags),
-    /// Show the most denied and the busiest callers, and those that match no rule
+    /// Show the replicas, the busiest rules, and the limits and callers with most denials
     Top(top::Flags),
-    /// Fill a descriptor's budgets again
+    /// Forget what a caller has spent, and lift any block
     Reset(manage::ResetFlags),
-    /// Set, list, remove, export or import descriptors' own limits
+    /// Give one caller another limit, or list, remove, export or import such overrides
     Override(manage::OverrideFlags),
     /// Report what each owner has used of the fixed windows in PostgreSQL
     Usage(usage::Flags),
-    /// List the charges and adjustments that make up that usage
+    /// List the charges and adjustments behind a usage report
     Charges(charges::Flags),
-    /// Correct what one of those windows has used
+    /// Correct what an owner has used of a fixed window in PostgreSQL
     Adjust(adjust::Flags),
     /// Add to one budget's limit until its window ends, or give it credit that lasts longer
     Grant(grant::Flags),
     /// List the grants of credit, and what is spent, expired and left of each
     Credits(credits::Flags),
-    /// Make a price table
+    /// Make a price table from another product's prices
     #[command(subcommand)]
     Prices(prices::Command),
     /// Print the script that completes commands and flags in a shell
@@ -72,7 +72,7 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
-    /// Run in the place of envoyproxy/ratelimit, on its variables; so does the name `ratelimit`
+    /// Run in place of envoyproxy/ratelimit, with its variables. A binary named `ratelimit` does this too
     Ratelimit {
         #[arg(hide = true, trailing_var_arg = true, allow_hyphen_values = true)]
         ignored: Vec<OsString>,

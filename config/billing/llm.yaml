@@ -1,5 +1,5 @@
 # LLM budgets in money for an organisation, its teams and their keys, with token limits beside them:
-# see docs/metering.md. Money is in millionths of a dollar, so a price for each million tokens is
+# see docs/ai-gateways.md. Money is in millionths of a dollar, so a price for each million tokens is
 # also the weight of one.
 domain: llm
 refunds: false

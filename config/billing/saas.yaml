@@ -1,4 +1,4 @@
-# Paid plans with a monthly quota that can be billed by: see docs/billing.md.
+# Paid plans with a monthly quota that can be billed by: see docs/quotas.md.
 domain: saas
 refunds: false
 

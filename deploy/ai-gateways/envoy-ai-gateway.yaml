@@ -20,7 +20,7 @@ spec:
     spec:
       containers:
         - name: ratelimit
-          image: penstock:0.2.0 # as you pushed it
+          image: penstock:0.3.0 # as you pushed it
           command: [/bin/ratelimit]
           ports: [{ name: grpc, containerPort: 8081 }]
           readinessProbe:

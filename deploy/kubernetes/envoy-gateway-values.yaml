@@ -8,7 +8,7 @@ config:
         rateLimitDeployment:
           replicas: 2
           container:
-            image: penstock:0.2.0 # as you pushed it
+            image: penstock:0.3.0 # as you pushed it
     rateLimit:
       backend:
         type: Redis

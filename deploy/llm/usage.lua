@@ -1,4 +1,4 @@
--- An Envoy filter that reads the tokens used from an OpenAI or Anthropic reply: see docs/billing.md.
+-- An Envoy filter that reads the tokens used from an OpenAI or Anthropic reply: see docs/ai-gateways.md.
 -- It puts them in dynamic metadata, from which the rate-limit filter settles when the call ends.
 -- If it puts nothing there, the call keeps its estimate.
 --

@@ -132,7 +132,7 @@ fn read_items(file: &Path) -> Result<Vec<Item>> {
     let items: Option<Vec<Item>> = read_plain_yaml(&files::read_text(file, FILE)?)
         .with_context(|| file.display().to_string())?;
     let mut items = items.with_context(|| {
-        format!("{}: the file is empty: write [] to let nobody in", file.display())
+        format!("{}: the file is empty: write [] to refuse every caller", file.display())
     })?;
     for token_file in items.iter_mut().filter_map(|item| item.token_file.as_mut()) {
         *token_file = file.parent().unwrap_or(file).join(&token_file);

@@ -50,7 +50,7 @@ impl Algorithm {
     pub fn warning(self, limit: u64, is_burst_given: bool) -> Option<&'static str> {
         match self {
             Self::Gcra { .. } if !is_burst_given => Some(
-                "gcra with no `burst` denies much of at-limit traffic that has any jitter: set `burst`",
+                "gcra with no `burst` denies many calls when traffic at its limit is uneven: set `burst`",
             ),
             Self::SlidingCounter if matches!(limit, 1 | 2) => Some(
                 "sliding_counter admits about half of even traffic at a limit of 1 or 2: use sliding_log",

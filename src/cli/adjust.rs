@@ -16,7 +16,7 @@ pub struct Flags {
     #[arg(value_name = "KEY=VALUE,...")]
     descriptor: DescriptorArg,
 
-    /// Which limit; an owner needs it [default: the rule's first]
+    /// The limit's name. It is needed with an owner [default: the rule's first limit]
     #[arg(long)]
     name: Option<String>,
 
@@ -24,7 +24,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", allow_negative_numbers = true)]
     amount: i64,
 
-    /// Such as a ticket's number. A domain gets one adjustment for each
+    /// An id, such as a ticket's number. Repeating the command with the same id changes nothing
     #[arg(long)]
     id: String,
 
@@ -32,7 +32,7 @@ pub struct Flags {
     #[arg(long, value_name = "DATE")]
     at: Option<String>,
 
-    /// Why, for the list of charges and the server's log
+    /// The reason, for the list of charges and the server's log
     #[arg(long, value_name = "TEXT")]
     reason: String,
 

@@ -28,7 +28,7 @@ pub struct AdminFlags {
 
 #[derive(clap::Args)]
 pub struct ChangeFlags {
-    /// Why, for the server's log
+    /// The reason, for the server's log
     #[arg(long, global = true, value_name = "TEXT")]
     pub reason: Option<String>,
 
@@ -38,7 +38,7 @@ pub struct ChangeFlags {
 
 #[derive(clap::Args)]
 pub struct AdminClient {
-    /// Holds the admin token, if the server has one
+    /// A file with the admin token, if the server has one
     #[arg(long, global = true, env = "PENSTOCK_ADMIN_TOKEN_FILE", value_name = "FILE")]
     admin_token_file: Option<PathBuf>,
 
@@ -90,7 +90,7 @@ impl AdminClient {
                 Some(_) => {
                     bail!("{address} does not know this token, or cannot read its own file of them")
                 }
-                None => bail!("{address} wants its token: give --admin-token-file"),
+                None => bail!("{address} needs a token: give --admin-token-file"),
             }
         }
         if !status.is_success() {

@@ -38,7 +38,7 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
 
-    /// Holds a token of the server's callers file
+    /// A file with one of the tokens that the server's callers file names
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 
@@ -96,9 +96,9 @@ fn describe(answer: &v1::CheckResponse, call: &CallArguments) -> String {
         (false, None, _) if answer.limits.iter().any(|limit| limit.shortage == "no_price") => {
             "denied: this call has no price".to_owned()
         }
-        (false, None, _) => "denied: this cost never fits".to_owned(),
+        (false, None, _) => "denied: this call costs more than the limit ever allows".to_owned(),
     };
-    text += if answer.degraded { " (degraded: the store gave no verdict)\n" } else { "\n" };
+    text += if answer.degraded { " (degraded: the store did not answer)\n" } else { "\n" };
     if !answer.reservation.is_empty() {
         text += &format!("reservation {}\n", answer.reservation);
     }

@@ -6,7 +6,7 @@ use crate::tls::{ClientTls, Identity};
 
 #[derive(clap::Args)]
 pub struct TlsFlags {
-    /// Use TLS, trusting this CA. An address that starts with https:// uses the system's otherwise
+    /// Use TLS, and trust this CA. Without it, an address that starts with https:// trusts the system's
     #[arg(long, global = true, env = "PENSTOCK_CA_FILE", value_name = "FILE")]
     ca_file: Option<PathBuf>,
 
@@ -20,7 +20,7 @@ pub struct TlsFlags {
     )]
     cert_file: Option<PathBuf>,
 
-    /// That certificate's key
+    /// The private key of the certificate above
     #[arg(
         long,
         global = true,
@@ -30,7 +30,7 @@ pub struct TlsFlags {
     )]
     key_file: Option<PathBuf>,
 
-    /// The name that the server's certificate must carry [default: the host dialled]
+    /// The name that the server's certificate must have [default: the address's host]
     #[arg(long, global = true, env = "PENSTOCK_SERVER_NAME", value_name = "NAME")]
     server_name: Option<String>,
 }
@@ -60,7 +60,7 @@ pub fn why_refused(error: &anyhow::Error) -> Option<String> {
             "the server wants a client certificate: give --cert-file and --key-file".into()
         }
         "AccessDenied" => {
-            "the server has rejected the client certificate: none of its names is let in".into()
+            "the server has rejected the client certificate: none of its names is in --tls-client-san".into()
         }
         "UnknownCA" => {
             "the server has rejected the client certificate: it does not trust its CA".into()

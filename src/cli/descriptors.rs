@@ -60,7 +60,7 @@ pub struct BudgetArguments {
     /// One argument for each descriptor or, with --name, for each owner
     #[arg(value_name = "KEY=VALUE,...", required_unless_present = "name")]
     descriptors: Vec<DescriptorArg>,
-    /// Only this limit. The entries of its `by` are then enough
+    /// Only this limit. You can then give just the entries of its `by`, in place of a whole descriptor
     #[arg(long)]
     name: Option<String>,
 }
@@ -77,11 +77,11 @@ impl BudgetArguments {
 
 #[derive(clap::Args)]
 pub struct CostFlags {
-    /// What each descriptor costs; 0 only reads [default: 1]
+    /// What each descriptor costs. A cost of 0 only reads the budgets [default: 1]
     #[arg(long, value_name = "N")]
     cost: Option<u64>,
 
-    /// For limits with a price list; repeatable
+    /// An amount for limits with a price list, as in input_tokens=1000. You can repeat it
     #[arg(long, value_name = "NAME=N", value_parser = read_amount)]
     amount: Vec<(String, u64)>,
 }

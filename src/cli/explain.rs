@@ -1,6 +1,6 @@
 //! `penstock explain`, which says which rules and limits a call meets.
 
-use std::path::PathBuf;
+use std::{env, path::PathBuf};
 
 use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
@@ -26,15 +26,15 @@ pub struct Flags {
     #[command(flatten)]
     cost: CostFlags,
 
-    /// A policy file, or a directory of them
-    #[arg(long, value_name = "PATH", required_unless_present = "admin_addr")]
+    /// Read this policy file or directory, instead of asking a server. There is then no verdict
+    #[arg(long, value_name = "PATH")]
     config: Option<PathBuf>,
 
     /// Read the directory's subdirectories too
     #[arg(long)]
     recursive: bool,
 
-    /// Asks this running server instead, which adds the verdict and each budget's state
+    /// The server's admin listener [default: PENSTOCK_ADMIN_ADDR, or else 127.0.0.1:6070]
     #[arg(long, value_name = "ADDR")]
     admin_addr: Option<String>,
 
@@ -52,7 +52,10 @@ pub fn run(flags: Flags) -> Result<()> {
         name,
         ..Default::default()
     };
-    let explanation: Explanation = match flags.admin_addr {
+    // The variable is not left to clap, since it would then win over `--config`.
+    let usual = || env::var("PENSTOCK_ADMIN_ADDR").unwrap_or_else(|_| "127.0.0.1:6070".into());
+    let address = flags.admin_addr.or_else(|| flags.config.is_none().then(usual));
+    let explanation: Explanation = match address {
         Some(address) => serde_json::from_slice(&flags.client.call(
             &address,
             "POST",
@@ -106,7 +109,9 @@ fn verdict_line(explanation: &Explanation) -> Option<String> {
         }
         (Some(name), Some(retry)) => format!("denied by {name}: retry in {}", seconds(retry)),
         (Some(name), None) if has_no_price => format!("denied by {name}: this call has no price"),
-        (Some(name), None) => format!("denied by {name}: this cost never fits"),
+        (Some(name), None) => {
+            format!("denied by {name}: this call costs more than the limit ever allows")
+        }
     })
 }
 

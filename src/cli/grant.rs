@@ -23,15 +23,16 @@ pub struct Flags {
     #[arg(long, value_name = "N", required_unless_present = "take_back")]
     amount: Option<u64>,
 
-    /// Such as an order's number. A budget gets a grant once for each
+    /// An id, such as an order's number. Repeating the command with the same id changes nothing
     #[arg(long)]
     id: Option<String>,
 
-    /// Makes it credit, which outlives the window: never, a date's start in UTC, or an RFC 3339 time
+    /// Make it credit, which outlives the window and expires then: never, a date's start in UTC, or an RFC 3339
+    /// time
     #[arg(long, value_name = "never|DATE", conflicts_with = "take_back")]
     expires: Option<String>,
 
-    /// Takes back the grant with this --id
+    /// Take back the grant with this --id
     #[arg(long, requires = "id", conflicts_with = "amount")]
     take_back: bool,
 

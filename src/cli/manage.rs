@@ -55,14 +55,14 @@ enum OverrideCommand {
     },
     /// Show the overrides in force
     List,
-    /// Print them as JSON Lines, which `import` reads
+    /// Print the overrides as JSON Lines, which `import` reads
     Export,
-    /// Set those of a file, or none if a line is bad
+    /// Set the overrides in a file. If any line is bad, none is set
     Import {
         /// JSON Lines, or - for standard input
         file: PathBuf,
     },
-    /// Go back to the policy's number
+    /// Remove an override, so that the policy's number applies again
     Remove {
         #[arg(required_unless_present = "id", requires = "target")]
         domain: Option<String>,
@@ -83,7 +83,7 @@ struct TargetArguments {
     /// Which of the rule's limits [default: its first]
     #[arg(long)]
     name: Option<String>,
-    /// Reads the entries as an owner even if they are a whole descriptor too
+    /// Read the entries as an owner, even if they are a whole descriptor too
     #[arg(long, requires = "name")]
     owner: bool,
 }

@@ -67,11 +67,12 @@ pub struct Flags {
 
 #[derive(clap::Args)]
 struct ListenerFlags {
-    /// The gRPC services, health and reflection: HOST:PORT or unix:PATH
+    /// Where to serve gRPC, which Envoy calls: HOST:PORT or unix:PATH
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081")]
     grpc_addr: String,
 
-    /// The JSON routes, /metrics, /healthcheck and /readyz; empty for none
+    /// Where to serve the JSON routes, the gate, /metrics, /healthcheck and /readyz. An empty address turns
+    /// them off
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8080")]
     http_addr: String,
 
@@ -79,27 +80,29 @@ struct ListenerFlags {
     #[arg(long, value_name = "ADDR")]
     metrics_addr: Option<String>,
 
-    /// The operators' routes; off loopback it needs --admin-token-file or --admin-users-file
+    /// Where to serve the status page and the admin routes. Unless it is on loopback, it needs
+    /// --admin-token-file or --admin-users-file
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:6070")]
     admin_addr: String,
 
-    /// Holds the token that the admin listener asks for
+    /// A file with the token that the admin listener asks for
     #[arg(long, value_name = "FILE", value_parser = regular_file)]
     admin_token_file: Option<PathBuf>,
 
-    /// Holds named tokens for it, a line each: NAME read|write TOKEN [domains=A,B]
+    /// A file of admin users, one on each line: NAME read|write TOKEN [domains=A,B]
     #[arg(long, value_name = "FILE", value_parser = regular_file)]
     admin_users_file: Option<PathBuf>,
 
-    /// Says who may check, settle, refund and set limits in which domains; reloaded when it changes
+    /// A file that says who may check, settle, refund and set limits, and in which domains. It is reloaded when
+    /// it changes
     #[arg(long, value_name = "FILE")]
     callers_file: Option<PathBuf>,
 
-    /// Serves gRPC over TLS with this certificate; reloaded when it changes
+    /// Serve gRPC over TLS with this certificate. It is reloaded when it changes
     #[arg(long, value_name = "FILE", requires = "tls_key_file")]
     tls_cert_file: Option<PathBuf>,
 
-    /// That certificate's key
+    /// The private key of the certificate above
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_key_file: Option<PathBuf>,
 
@@ -107,19 +110,19 @@ struct ListenerFlags {
     #[arg(long, value_name = "FILE", requires = "tls_cert_file")]
     tls_client_ca_file: Option<PathBuf>,
 
-    /// And it must carry one of these DNS names, addresses or URIs, in which * is any text
+    /// A client's certificate must also have one of these DNS names, addresses or URIs, in which * is any text
     #[arg(long, value_name = "NAME,...", value_delimiter = ',', requires = "tls_client_ca_file")]
     tls_client_san: Vec<String>,
 
-    /// Serves --http-addr with the --tls-* files too
+    /// Serve --http-addr over TLS too, with the --tls-* files
     #[arg(long, value_parser = BoolishValueParser::new())]
     http_tls: bool,
 
-    /// The same for --metrics-addr
+    /// Serve --metrics-addr over TLS too
     #[arg(long, value_parser = BoolishValueParser::new())]
     metrics_tls: bool,
 
-    /// The same for --admin-addr
+    /// Serve --admin-addr over TLS too
     #[arg(long, value_parser = BoolishValueParser::new())]
     admin_tls: bool,
 
@@ -131,11 +134,11 @@ struct ListenerFlags {
     #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = positive_duration)]
     max_connection_age: Duration,
 
-    /// After SIGTERM, how long it serves on as unready so that load balancers notice
+    /// How long to go on serving after SIGTERM, while load balancers notice that the replica is not ready
     #[arg(long, value_name = "DURATION", default_value = "2s", value_parser = duration)]
     drain_delay: Duration,
 
-    /// And then the longest that it takes to exit
+    /// The longest time to finish the calls and exit, after --drain-delay
     #[arg(long, value_name = "DURATION", default_value = "8s", value_parser = duration)]
     drain_timeout: Duration,
 }
@@ -147,7 +150,7 @@ struct BoundFlags {
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
 
-    /// How many of them are used however light the load is
+    /// The fewest worker threads in use, however light the load is
     #[arg(long, value_name = "N", default_value = "1")]
     min_threads: NonZeroUsize,
 
@@ -159,19 +162,19 @@ struct BoundFlags {
     #[arg(long, value_name = "N", default_value = "1000000")]
     max_reservations: NonZeroUsize,
 
-    /// The most open connections; past it the idlest gives way
+    /// The most open connections. Past this number, the idlest is closed
     #[arg(long, value_name = "N", default_value = "10000")]
     max_connections: NonZeroUsize,
 
-    /// The most calls waiting in leaky buckets; past it one that would wait is denied
+    /// The most calls that wait in leaky buckets. Past this number, a call that would have to wait is denied
     #[arg(long, value_name = "N", default_value = "10000")]
     max_held: usize,
 
-    /// The most denied calls remembered, to deny them again without Redis; 0 for none
+    /// The most denied calls to remember, so that they are denied again without asking Redis. 0 turns this off
     #[arg(long, value_name = "N", default_value = "16384")]
     denial_cache_size: usize,
 
-    /// Room for callers in each of the lists of `top`, for each thread and minute; 0 for none
+    /// How many callers each list of the status page and `top` can track. 0 turns the lists off
     #[arg(long, value_name = "N", default_value = "256")]
     top_size: u16,
 
@@ -186,11 +189,11 @@ struct LogFlags {
     #[arg(long, value_name = "FORMAT", default_value = "text", ignore_case = true)]
     log_format: LogFormat,
 
-    /// off, error, warn, info or debug; denials are logged at info
+    /// One of off, error, warn, info and debug. Denials are logged at info
     #[arg(long, value_name = "LEVEL", default_value = "info")]
     log_level: LevelFilter,
 
-    /// Denials logged in a second for each rule; 0 logs none
+    /// The most denials to log in a second for each rule. 0 logs none
     #[arg(long, value_name = "N", default_value = "10")]
     denial_log_rate: u64,
 }

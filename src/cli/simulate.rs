@@ -25,8 +25,8 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// CSV or JSON Lines, with a `time` column and perhaps `cost`, or a proxy's JSON log. Each
-    /// may be gzipped, and several are merged by time; - or none for standard input
+    /// CSV or JSON Lines with a `time` column, or a proxy's log. Files may be gzipped, and several are merged
+    /// by time. With - or no file, it reads standard input
     #[arg(conflicts_with = "scenario")]
     trace: Vec<PathBuf>,
 
@@ -38,7 +38,7 @@ pub struct Flags {
     #[arg(long)]
     recursive: bool,
 
-    /// Reads a proxy's default text log instead
+    /// Read this proxy's default text log
     #[arg(long, ignore_case = true, conflicts_with = "scenario")]
     format: Option<LogFormat>,
 
@@ -55,24 +55,25 @@ pub struct Flags {
     #[arg(long)]
     domain: Option<String>,
 
-    /// Makes a descriptor of some columns; repeatable [default: one of all the other columns]
+    /// Make a descriptor from these columns. Repeat it for several [default: one descriptor, from all the
+    /// columns that have no other meaning]
     #[arg(long, value_name = "KEY[=COLUMN|:=TEXT],...", conflicts_with = "scenario")]
     descriptor: Vec<DescriptorSpec>,
 
-    /// Replay only the rows whose column KEY matches PATTERN, in which * is any text. With != it
-    /// leaves them out. Repeatable, and a row must meet every condition
+    /// Replay only the rows whose column KEY matches PATTERN, in which * is any text. With != it leaves them
+    /// out. If you repeat it, a row must meet every condition
     #[arg(long = "where", value_name = "KEY=PATTERN", conflicts_with = "scenario")]
     filters: Vec<Filter>,
 
-    /// Makes the traffic up
+    /// Make up traffic, instead of reading a log
     #[arg(long, ignore_case = true)]
     scenario: Option<Scenario>,
 
-    /// Only for this rule, as in route=/login,account
+    /// Make up traffic only for this rule, as in route=/login,account
     #[arg(long, requires = "scenario")]
     rule: Option<String>,
 
-    /// Runs the same traffic under every algorithm
+    /// Run the same traffic under every algorithm
     #[arg(long)]
     compare: bool,
 
@@ -84,7 +85,7 @@ pub struct Flags {
     #[arg(long, value_name = "PERCENT", requires = "against")]
     max_newly_denied: Option<Percentage>,
 
-    /// Draws offered and admitted traffic over time
+    /// Draw the offered and the admitted traffic over time
     #[arg(long, value_name = "FILE.svg")]
     plot: Option<PathBuf>,
 

@@ -15,7 +15,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Flags {
-    /// A replica's admin listener; repeatable, for replicas that share no store
+    /// A replica's admin listener. Name several if the replicas share no store
     #[arg(
         long,
         env = "PENSTOCK_ADMIN_ADDR",
@@ -53,7 +53,9 @@ pub fn run(flags: Flags) -> Result<()> {
             Ok(report) if flags.local => summaries.extend(report.summaries.into_iter().take(1)),
             Ok(report) => {
                 report.error.inspect(|cause| {
-                    eprintln!("warning: {address} has no news of the others: {cause}")
+                    eprintln!(
+                        "warning: {address} cannot read the other replicas' summaries: {cause}"
+                    )
                 });
                 sharing = sharing.max(report.sharing as usize);
                 summaries.extend(report.summaries);

@@ -22,7 +22,7 @@ pub struct Flags {
     #[arg(long, value_name = "DATE")]
     to: Option<String>,
 
-    /// Only owners who have used at least this much of their limit, estimates aside, as in 80%
+    /// Only owners who have used at least this much of their limit, as in 80%. Estimates do not count
     #[arg(long, value_name = "PERCENT")]
     above: Option<String>,
 

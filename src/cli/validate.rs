@@ -34,7 +34,7 @@ pub struct Flags {
     #[arg(long, value_name = "OLD")]
     against: Option<PathBuf>,
 
-    /// Accept an intended change, by the name that its warning gives; repeatable
+    /// Accept a change that you intend, by the name that its warning gives. You can repeat it
     #[arg(long, value_name = "CHANGE", requires = "against")]
     accept: Vec<String>,
 }

@@ -86,7 +86,7 @@ impl Mapper {
             tracing::warn!(
                 path,
                 error = format!("{error:#}"),
-                "PROMETHEUS_MAPPER_YAML gives way to the default"
+                "PROMETHEUS_MAPPER_YAML cannot be used, so the default mapping is"
             );
             Self::new(default_mappings(false))
         })

@@ -225,7 +225,7 @@ fn domain_wide<T: PartialEq>(
     for field in fields {
         if read(field)? != setting {
             let verb = if key.ends_with('s') { "are" } else { "is" };
-            let cause = format!("this domain's `{key}` {verb} set otherwise at {}", first.origin);
+            let cause = format!("this domain's `{key}` {verb} set differently at {}", first.origin);
             return Err(field.origin.problem(cause));
         }
     }

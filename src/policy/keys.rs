@@ -70,7 +70,7 @@ impl Keys {
         let cause = match self.type_of(field.key.as_bytes()) {
             Some(earlier) if earlier == key_type => return Ok(()),
             Some(_) => {
-                format!("another document of this domain declares {:?} otherwise", field.key)
+                format!("another document of this domain declares {:?} differently", field.key)
             }
             None if self.types.len() == MAX_KEYS => {
                 format!("a domain declares at most {MAX_KEYS} keys")

@@ -214,7 +214,7 @@ fn why_never_charged(rule: &Rule) -> Option<String> {
     let limit =
         rule.limits.iter().find(|limit| limit.features.prices.is_some() && !limit.is_free())?;
     Some(format!(
-        "this item reaches the limit {:?} under `{}`, whose price list charges nothing at a gate, since a \
+        "this item reaches the limit {:?} under `{}`, whose price list would charge nothing at the gate, since a \
          gate gives no amounts: give the limit a plain `cost`, or give this item a rule of its own",
         limit.public_name, rule.label
     ))

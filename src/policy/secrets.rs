@@ -94,7 +94,7 @@ impl<'r> Reader<'r> {
         let first = *self.origins.entry(name.clone()).or_insert(at);
         if *self.secrets.declared.entry(name).or_insert(is_secret) != is_secret {
             return Err(
-                at.problem(format!("whether {key:?} is secret is set otherwise at {first}"))
+                at.problem(format!("whether {key:?} is secret is set differently at {first}"))
             );
         }
         if is_secret {

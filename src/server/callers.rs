@@ -25,8 +25,8 @@ pub fn follow(file: PathBuf, sees_certificates: bool, shared: Arc<Shared>) -> Re
             let loaded = watch.next(load.clone()).await.map(|new| current.store(new));
             let error = loaded.err().map(|error| format!("{error:#}"));
             match &error {
-                None => tracing::info!("the callers are reloaded"),
-                Some(error) => tracing::error!(error, "the callers are not reloaded"),
+                None => tracing::info!("the callers file is reloaded"),
+                Some(error) => tracing::error!(error, "the callers file is not reloaded"),
             }
             succeeded.set(u8::from(error.is_none()));
             *shared.callers_error.lock() = error;

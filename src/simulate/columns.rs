@@ -219,7 +219,7 @@ impl Columns {
             let is_repeated =
                 |name: &&String| !name.is_empty() && !seen.insert(name.to_ascii_lowercase());
             if let Some(name) = names.iter().find(is_repeated) {
-                bail!("the column {name:?} is there twice");
+                bail!("the column {name:?} appears twice");
             }
             for (flag, columns) in &picked {
                 if let Some(name) = columns.iter().find(|name| count(name) == 0) {

@@ -49,7 +49,10 @@ pub fn caller<'n>(
     let reached =
         policy.domain(rule.domain.as_bytes()).and_then(|domain| policy.find(domain, &entries));
     if reached.is_none_or(|found| found.id != rule.id) {
-        eprintln!("warning: no caller can be made up for the rule {:?}: give a trace", rule.label);
+        eprintln!(
+            "warning: the scenario cannot make up a caller for the rule {:?}: give a trace",
+            rule.label
+        );
         return None;
     }
     Some(entries)

@@ -191,7 +191,10 @@ fn describe() {
         ("penstock_store_failures_total", "Calls that got no verdict from the store."),
         ("penstock_config_reloads_total", "Attempts to reload the policy."),
         ("penstock_tls_reloads_total", "Attempts to reload the listeners' certificates."),
-        ("penstock_refused_total", "Calls refused for want of a right, and failed TLS handshakes."),
+        (
+            "penstock_refused_total",
+            "Calls refused because the caller lacks a right, and failed TLS handshakes.",
+        ),
         (
             "penstock_lost_charges_total",
             "Charges, refunds and settles that the store never confirmed.",

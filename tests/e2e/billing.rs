@@ -1,85 +1,15 @@
-//! The examples of docs/billing.md and docs/metering.md, and usage reports.
+//! Usage reports.
 
-use std::{collections::HashSet, fs, process::Command, time::Duration};
+use std::{collections::HashSet, fs, time::Duration};
 
 use serde_json::Value as Json;
-use tempfile::TempDir;
 
 use crate::support::{
     load::{Load, Record},
-    penstock::{Penstock, command},
+    penstock::Penstock,
     postgres::Postgres,
-    process::{is_strict, now, output_of},
-    project,
-    redis::Redis,
-    webhook::Receiver,
+    process::{is_strict, now},
 };
-
-fn serve_examples(redis: &Redis, postgres: &Postgres) -> Penstock {
-    let ledger = format!("ledger={}", postgres.url());
-    Penstock::serve(&project("config/billing"), &["--redis", &redis.url(), "--store", &ledger])
-}
-
-/// Runs some of a page's shell blocks, and gives what they print.
-fn run_examples(server: &Penstock, page: &str, is_runnable: fn(&str) -> bool) -> String {
-    let blocks = page.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap());
-    let script: String = blocks.filter(|block| is_runnable(block)).collect();
-    let script = script.replace("localhost:8080", server.address("http"));
-    let (files, mut shell) = (TempDir::new().unwrap(), Command::new("bash"));
-    std::os::unix::fs::symlink(project("config"), files.path().join("config")).unwrap();
-    fs::copy(project("config/llm/plans.yaml"), files.path().join("plans.yaml")).unwrap();
-    shell.current_dir(&files).env("no_proxy", "*").env("BINARY", command().get_program());
-    shell.envs(
-        [("PENSTOCK_ADMIN_ADDR", "admin"), ("PENSTOCK_GRPC_ADDR", "grpc")]
-            .map(|(name, own)| (name, server.address(own))),
-    );
-    let output =
-        output_of(shell.args(["-ec", &format!("penstock() {{ \"$BINARY\" \"$@\"; }}\n{script}")]));
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    String::from_utf8(output.stdout).unwrap()
-}
-
-/// The walk-through, and the rest.
-fn billing_guide() -> [String; 2] {
-    let page = fs::read_to_string(project("docs/billing.md")).unwrap();
-    <[_; 2]>::from(page.split_once("## Quotas in requests").unwrap()).map(String::from)
-}
-
-#[test]
-fn the_month_of_billing_prints_what_the_guide_shows() {
-    let (postgres, receiver, [guide, _]) = (Postgres::start(), Receiver::new(), billing_guide());
-    receiver.listen();
-    let ([url, secret], ledger) = (receiver.flags(), format!("--store=ledger={}", postgres.url()));
-    let server = Penstock::serve(&project("config/llm/plans.yaml"), &[&url, &secret, &ledger]);
-    let times = regex::Regex::new(r"20[2-8]\d-[\d-]+T[\d:.]+Z|\s+").unwrap();
-    let plain = |text: &str| times.replace_all(text, "").into_owned();
-    let printed = run_examples(&server, &guide, |block| !block.contains(" serve "));
-    let outputs = guide.split("```").skip(1).step_by(2).filter(|block| block.starts_with('\n'));
-    assert_eq!(plain(&printed), plain(&outputs.collect::<String>()), "{printed}");
-    receiver.await_delivery(|one| one.event()["data"]["used"] == 40_584_000);
-}
-
-#[test]
-fn the_commands_of_both_pages_work() {
-    let (redis, postgres) = (Redis::start(), Postgres::start());
-    let server = serve_examples(&redis, &postgres);
-    let printed = run_examples(&server, &billing_guide()[1], |block| !block.contains(" serve "));
-    for expected in [
-        r"(?m)^monthly +org=acme +\S+ +\S+ +900 +1000 +0 +0 +0$",
-        r"\(id order-1042\): the limit is 11000",
-        r"\(id ticket-77\): .* has used 400",
-    ] {
-        assert!(regex::Regex::new(expected).unwrap().is_match(&printed), "{expected} in {printed}");
-    }
-    let printed =
-        run_examples(&server, &fs::read_to_string(project("docs/metering.md")).unwrap(), |block| {
-            block.contains("curl")
-        });
-    assert!(
-        printed.contains(r#"{"settled":true,"state":"settled"}"#) && printed.contains(" 7500 "),
-        "{printed}"
-    );
-}
 
 #[test]
 fn a_report_filters_keeps_formulas_as_text_and_says_what_it_cannot_give() {

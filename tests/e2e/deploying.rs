@@ -294,6 +294,14 @@ fn the_binary_its_metric_the_chart_and_the_docs_name_one_version() {
             "{file}"
         );
     }
+    for (file, pattern) in [
+        ("clients/go/README.md", r"penstock@v([\d.]+)"),
+        ("clients/python/pyproject.toml", r#"(?m)^version = "(.*)""#),
+        ("clients/rust/Cargo.toml", r#"(?m)^version = "(.*)""#),
+        ("clients/typescript/package.json", r#""version": "(.*)""#),
+    ] {
+        assert_eq!(captures(pattern, &read(file)), [version.to_owned()].into(), "{file}");
+    }
     assert!(read("CHANGELOG.md").contains(&format!("\n## {version}\n")));
 }
 

@@ -110,7 +110,10 @@ fn explain_gives_the_verdict_that_a_check_gives() {
         }
     }
     let text = server.manage("explain test user=u --cost 121").unwrap();
-    assert!(text.starts_with("denied by burst: this cost never fits"), "{text}");
+    assert!(
+        text.starts_with("denied by burst: this call costs more than the limit ever allows"),
+        "{text}"
+    );
     let text = server.manage("explain test api_key=#0123456789abcdef").unwrap();
     assert!(text.contains("cannot be looked up") && !text.contains("left"), "{text}");
 }

@@ -36,6 +36,7 @@ mod large_calls;
 mod ledger;
 mod llm_gateway;
 mod losses;
+mod manual;
 mod metering;
 mod migrating;
 mod observing;

@@ -1,4 +1,4 @@
-//! Reservations: directly, through Envoy, and as docs/metering.md shows them.
+//! Reservations, directly and through Envoy.
 
 use std::{io::Write, thread, time::Duration};
 

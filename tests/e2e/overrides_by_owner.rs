@@ -170,7 +170,7 @@ fn a_grant_or_an_adjustment_with_a_mistyped_billing_date_is_refused() {
         "saas plan=free,org=acme,since=2026-13-15 --name monthly --amount 5 --id a --reason r";
     for command in ["adjust", "grant"] {
         let refusal = server.manage(&format!("{command} {target}")).unwrap_err();
-        assert!(refusal.contains("`since` is no date or time"), "{refusal}");
+        assert!(refusal.contains("`since` is not a date or a time"), "{refusal}");
     }
     assert_eq!(postgres.run("SELECT count(*) FROM penstock.usage"), "0");
 }

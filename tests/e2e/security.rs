@@ -83,7 +83,7 @@ async fn redis_is_reached_over_mutual_tls_and_its_name_is_checked() {
 
 #[tokio::test]
 async fn a_password_rotates_without_a_restart() {
-    let manual = fs::read_to_string(crate::support::project("docs/operations.md")).unwrap();
+    let manual = fs::read_to_string(crate::support::project("docs/redis.md")).unwrap();
     let user = manual.lines().find(|line| line.starts_with("user penstock")).unwrap();
     let redis = Redis::start_on(free_port(), &[&user.replace("PASSWORD", "first-secret")]);
     let files = TempDir::new().unwrap();

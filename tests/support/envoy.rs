@@ -151,7 +151,7 @@ fn endpoints(ports: &[u16]) -> String {
 }
 
 /// On a busy machine a timeout would let a request through uncounted, or fail a health check.
-fn without_timeouts(config: &str) -> String {
+pub fn without_timeouts(config: &str) -> String {
     let never = format!("timeout: {}s", NEVER.as_secs());
     if is_strict() {
         return config.replace("timeout: 0.02s", &never);

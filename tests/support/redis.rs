@@ -95,9 +95,9 @@ impl Redis {
         log.iter().filter(|entry| is_decision(&entry.3)).count()
     }
 
-    /// Gives it the user `penstock` of docs/operations.md, with `more` rules, and that user's URL.
+    /// Gives it the user `penstock` of docs/redis.md, with `more` rules, and that user's URL.
     pub fn add_documented_user(&self, more: &str) -> String {
-        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/operations.md");
+        let manual = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/redis.md");
         let manual = std::fs::read_to_string(manual).unwrap();
         let user = manual.lines().find_map(|line| line.strip_prefix("user penstock ")).unwrap();
         let rules = user.replace("PASSWORD", PASSWORD);

@@ -2,5 +2,5 @@ apiVersion: v2
 name: penstock
 description: A global rate-limit service for Envoy and gRPC callers, with exact budgets in Redis
 type: application
-version: 0.2.0
-appVersion: 0.2.0
+version: 0.3.0
+appVersion: 0.3.0

@@ -47,7 +47,7 @@ pub fn find_window<'p>(
             if !date.value.is_empty() && calendar.anchored_at(&date.value).is_none() =>
         {
             Err(Status::invalid_argument(format!(
-                "the value of `{}` is no date or time: correct it, or leave it empty for the plain calendar",
+                "the value of `{}` is not a date or a time: correct it, or leave it empty for the plain calendar",
                 shown(&date.key, false)
             )))
         }

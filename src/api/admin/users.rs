@@ -56,7 +56,7 @@ pub fn read_users(file: &Path) -> Result<Vec<User>> {
         let domains =
             domains.with_context(|| format!("{}: a name in domains= is empty or quoted", at()))?;
         let token = digest(token);
-        ensure!(tokens.insert(token), "{}: this token is there twice", at());
+        ensure!(tokens.insert(token), "{}: this token is listed twice", at());
         users.push(User { name: name.to_owned(), role, domains, token });
     }
     Ok(users)

@@ -16,31 +16,31 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct XdsFlags {
-    /// Takes the policy from this control plane, over ADS, in place of --config
+    /// Take the policy from this control plane, over ADS, in place of --config
     #[arg(long, value_name = "ADDR")]
     xds_addr: Option<String>,
 
-    /// The node id that it knows this service by
+    /// The node id to give to the control plane
     #[arg(long, value_name = "ID", default_value = "penstock")]
     xds_node_id: String,
 
-    /// Use TLS; any of the next four implies it
+    /// Use TLS to the control plane. Any of the next four flags implies this
     #[arg(long, value_parser = clap::builder::BoolishValueParser::new())]
     xds_tls: bool,
 
-    /// The CA of its certificate [default: the system's]
+    /// The CA of the control plane's certificate [default: the system's]
     #[arg(long, value_name = "FILE")]
     xds_ca_file: Option<PathBuf>,
 
-    /// The certificate shown to it, for mutual TLS
+    /// The certificate to show to the control plane, for mutual TLS
     #[arg(long, value_name = "FILE", requires = "xds_key_file")]
     xds_cert_file: Option<PathBuf>,
 
-    /// That certificate's key
+    /// The private key of the certificate above
     #[arg(long, value_name = "FILE", requires = "xds_cert_file")]
     xds_key_file: Option<PathBuf>,
 
-    /// The name that its certificate must carry [default: the host dialled]
+    /// The name that the control plane's certificate must have [default: the address's host]
     #[arg(long, value_name = "NAME")]
     xds_server_name: Option<String>,
 }
@@ -69,15 +69,15 @@ impl XdsFlags {
 
 #[derive(clap::Args)]
 pub struct TraceFlags {
-    /// Sends traces to this OpenTelemetry collector, as in http://collector:4318
+    /// Send traces to this OpenTelemetry collector, as in http://collector:4318
     #[arg(long, value_name = "URL")]
     otlp_endpoint: Option<Url>,
 
-    /// How they are sent
+    /// The protocol with which traces are sent
     #[arg(long, value_name = "PROTOCOL", default_value = "http", ignore_case = true)]
     otlp_protocol: OtlpProtocol,
 
-    /// Headers to send with them
+    /// Headers to send to the collector
     #[arg(long, value_name = "NAME=VALUE,...", hide_env_values = true)]
     otlp_headers: Option<String>,
 
@@ -85,7 +85,7 @@ pub struct TraceFlags {
     #[arg(long, value_name = "FILE")]
     otlp_ca_file: Option<PathBuf>,
 
-    /// The share of calls traced, of those that come with no trace of their own
+    /// The share of calls to trace, of those that come with no trace of their own
     #[arg(long, value_name = "RATIO", default_value = "0")]
     trace_sample_ratio: f64,
 
@@ -120,11 +120,12 @@ impl TraceFlags {
 
 #[derive(clap::Args)]
 pub struct WebhookFlags {
-    /// Posts the events of limits with `notify` here
+    /// Where to post the alerts of limits that have `notify`
     #[arg(long, value_name = "URL", requires = "webhook_secret_file", hide_env_values = true)]
     webhook_url: Option<String>,
 
-    /// Holds the secret that signs them: whsec_ and then base64. Several lines give several signatures
+    /// A file with the secret that signs the alerts: whsec_ and then base64. Several lines give several
+    /// signatures
     #[arg(long, value_name = "FILE", requires = "webhook_url", value_parser = regular_file)]
     webhook_secret_file: Option<PathBuf>,
 
@@ -132,7 +133,7 @@ pub struct WebhookFlags {
     #[arg(long, value_name = "FILE", requires = "webhook_url")]
     webhook_ca_file: Option<PathBuf>,
 
-    /// The most events that wait for the webhook in each store; past it the oldest are dropped
+    /// The most alerts that wait for the webhook in each store. Past this number, the oldest are dropped
     #[arg(long, value_name = "N", default_value = "100000")]
     max_webhook_backlog: NonZeroUsize,
 }

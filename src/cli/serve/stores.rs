@@ -23,7 +23,7 @@ pub struct StoreFlags {
     #[arg(long, value_name = "URL", hide_env_values = true)]
     redis: Option<String>,
 
-    /// Holds Redis's password; read for each new connection
+    /// A file with Redis's password. It is read for each new connection
     #[arg(long, value_name = "FILE")]
     redis_password_file: Option<PathBuf>,
 
@@ -35,11 +35,11 @@ pub struct StoreFlags {
     #[arg(long, value_name = "FILE", requires = "redis_key_file")]
     redis_cert_file: Option<PathBuf>,
 
-    /// That certificate's key
+    /// The private key of the certificate above
     #[arg(long, value_name = "FILE", requires = "redis_cert_file")]
     redis_key_file: Option<PathBuf>,
 
-    /// The name that Redis's certificate must carry [default: the host dialled]
+    /// The name that Redis's certificate must have [default: the URL's host]
     #[arg(long, value_name = "NAME")]
     redis_server_name: Option<String>,
 
@@ -69,12 +69,12 @@ pub struct StoreFlags {
     #[arg(long, value_name = "NAME=HOST", value_delimiter = ',')]
     store_server_name: Vec<String>,
 
-    /// The longest wait for a store; a shorter deadline from the caller wins
+    /// The longest wait for a store. If a caller's deadline is shorter, that applies
     #[arg(long, value_name = "DURATION", default_value = "250ms", value_parser = positive_duration)]
     store_timeout: Duration,
 
-    /// The answer when a store gives none, for limits that name no other [default: closed in
-    /// PostgreSQL, and open elsewhere]
+    /// What a limit does when its store fails, unless the policy says: allow (open), deny (closed), count in
+    /// memory (local) or fail the call (error) [default: closed in PostgreSQL, and open elsewhere]
     #[arg(long, value_name = "ANSWER")]
     #[arg(value_parser = failure_answer(), ignore_case = true)]
     pub on_store_failure: Option<FailureAnswer>,
@@ -87,7 +87,7 @@ pub struct StoreFlags {
     #[arg(long, value_name = "DURATION", default_value = "45d", value_parser = time::parse_span)]
     charge_retention: Micros,
 
-    /// Starts every key in Redis, and names the schema in PostgreSQL
+    /// The start of every key in Redis, and the name of the schema in PostgreSQL
     #[arg(long, value_name = "TEXT", default_value = "penstock", value_parser = key_prefix)]
     key_prefix: String,
 }

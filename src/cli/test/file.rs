@@ -137,7 +137,9 @@ fn read_step(record: &Record, is_earlier: impl Fn(&str) -> bool) -> Result<Step,
     let only = |kind: &str, fits: &dyn Fn(&str) -> bool| {
         let stray = record.fields.iter().find(|field| field.key != kind && !fits(&field.key));
         stray.map_or(Ok(()), |field| {
-            Err(field.origin.problem(format!("`{}` does not fit a `{kind}` step", field.key)))
+            Err(field
+                .origin
+                .problem(format!("`{}` cannot be used with a `{kind}` step", field.key)))
         })
     };
     match ["call", "wait", "settle"].map(|key| record.get(key)) {

@@ -84,7 +84,7 @@ impl<'r> SharedLatencies<'r> {
         let (first, at) = *self.0.entry(budget).or_insert((latency, origin));
         if first != latency {
             return Err(origin.problem(format!(
-                "the budget {budget:?} adapts otherwise at {at}: give both `adaptive` with the same `latency`"
+                "the budget {budget:?} has other `adaptive` settings at {at}: give both `adaptive` with the same `latency`"
             )));
         }
         Ok(())

@@ -29,7 +29,7 @@ pub fn read(
     let forgive = forgive.map_or(Ok(DAY), |field| field.span(MIN_PERIOD, MAX_PERIOD))?;
     if let Some(&long) = spans[..spans.len() - 1].iter().find(|&&span| span >= forgive) {
         warnings.push(field.origin.problem(format!(
-            "the block of {} is forgiven by its end, so the later ones never come: raise `forgive`",
+            "the block of {} lasts until the offence is forgiven, so the longer blocks are never reached: raise `forgive`",
             format_span(long)
         )));
     }

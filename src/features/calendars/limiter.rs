@@ -30,6 +30,6 @@ pub fn warn_of_anchor(shared: &Shared, who: Caller, is_secret: impl Fn(&[u8]) ->
     if let Some(suppressed) = shared.anchor_log_cap.admit(1, shared.clock.now()) {
         let (domain, descriptor) =
             (&*shown(who.domain, false), shown_entries(who.entries, is_secret));
-        tracing::warn!(domain, descriptor, suppressed, "the anchor is no date or time");
+        tracing::warn!(domain, descriptor, suppressed, "the anchor is not a date or a time");
     }
 }

@@ -106,7 +106,7 @@ pub fn lint(policy: &PolicySet) -> Vec<Problem> {
         let name = *named.get(&likeness).filter(|_| budget.is_none())?;
         let is_apart = rule.limits.iter().all(|limit| limit.budget_name() != Some(name));
         Some(rule.path.last().filter(|_| is_apart)?.origin.problem(format!(
-            "this rule's `fair` limit has a pool of its own: to share that of its like, add `budget: {name}`"
+            "this rule's `fair` limit has a pool of its own: to share the pool of the other rules, add `budget: {name}`"
         )))
     });
     warnings.collect()

@@ -75,7 +75,7 @@ pub fn lint(policy: &PolicySet, domain: &Domain) -> Vec<Problem> {
         let replaced = rule.replaces.iter().find(|replaced| live_names.contains(&*replaced.name));
         let live = hidden.map(|live| &*live.label).or(replaced.map(|replaced| &*replaced.name))?;
         Some(rule.path.last()?.origin.problem(format!(
-            "this shadow is classic, so it switches the live limit `{live}` off for its callers: \
+            "this shadow has no `algorithm`, so it switches the live limit `{live}` off for its callers: \
              give it an `algorithm`, and both will apply"
         )))
     };

@@ -161,9 +161,9 @@ impl Limiter {
             if owner.is_none()
                 && decision.limits_of(matched).iter().any(Applied::has_unreadable_anchor)
             {
-                explained
-                    .advice
-                    .push("the anchor is no date or time, so the plain calendar is used".into());
+                explained.advice.push(
+                    "the anchor is not a date or a time, so the plain calendar is used".into(),
+                );
             }
             descriptors.push(explained);
         }

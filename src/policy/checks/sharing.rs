@@ -126,8 +126,8 @@ fn refusal(mut pair: [&Candidate; 2], keys: &[(&str, Option<&str>)]) -> Problem 
     let [at, here] = pair.map(|candidate| &last_step(candidate.rule).origin);
     let keys: Vec<_> = keys.iter().map(|(key, _)| *key).collect();
     here.problem(format!(
-        "the limit {second} would draw on the same counter as {first} at {at}, having the same kind of \
-         meter, period and owner keys [{}]. To share it, give both the same `budget` name. To keep them \
+        "the limit {second} would draw on the same counter as {first} at {at}, because they have the same kind of \
+         algorithm, period and owner keys [{}]. To share it, give both the same `budget` name. To keep them \
          apart, give each a `budget` name of its own",
         keys.join(", ")
     ))

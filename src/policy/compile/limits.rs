@@ -48,7 +48,7 @@ impl<'r> Compiler<'_, 'r> {
             return Err(record.origin.problem(cause));
         }
         if specs.len() > 1 && specs.iter().any(|spec| spec.rate.is_none()) {
-            return Err(record.origin.problem("`unlimited` cannot stand beside other limits"));
+            return Err(record.origin.problem("`unlimited` cannot be used with other limits"));
         }
         Ok(specs)
     }
@@ -72,8 +72,8 @@ impl<'r> Compiler<'_, 'r> {
             )?;
             if let Some(duplicate) = limits.iter().position(|limit| limit.scope == scope) {
                 return Err(record.origin.problem(format!(
-                    "the limits at {} and {} would draw on one budget, having the same kind of \
-                     meter and period: give one of them its own `budget` name",
+                    "the limits at {} and {} would draw on one budget, because they have the same kind of \
+                     algorithm and period: give one of them its own `budget` name",
                     specs[duplicate].record.origin, spec.record.origin
                 )));
             }

@@ -100,7 +100,7 @@ fn implied_period(
 /// Fails if the limit has any of these keys, with an error that says the key cannot be used with `what`.
 fn refuse(record: &Record, keys: &[&str], what: &str, advice: &str) -> Result<(), Problem> {
     keys.iter().find_map(|key| record.get(key)).map_or(Ok(()), |field| {
-        Err(field.origin.problem(format!("`{}` does not fit {what}: {advice}", field.key)))
+        Err(field.origin.problem(format!("`{}` cannot be used with {what}: {advice}", field.key)))
     })
 }
 

@@ -113,7 +113,7 @@ fn refuse_beside_unlimited(record: &Record) -> Result<(), Problem> {
     let unit = record.get("unit").filter(|field| rate::names_a_unit(field));
     match unit.or_else(|| keys.find_map(|key| record.get(key))) {
         Some(field) => {
-            Err(field.origin.problem(format!("`{}` does not fit `unlimited`", field.key)))
+            Err(field.origin.problem(format!("`{}` cannot be used with `unlimited`", field.key)))
         }
         None => Ok(()),
     }

@@ -41,8 +41,8 @@ impl PolicySet {
         if branches.len() == entries.len()
             && branches.last().is_some_and(|last| last.rule.is_some())
         {
-            let cause = "this rule is `unlimited`, so it does not take a path that had to be \
-                         respelt, and no other rule matches";
+            let cause = "this rule is `unlimited`, so it does not match a path that had to be \
+                         normalized, and no other rule matches";
             return Trail { steps, miss: Some(cause.into()) };
         }
         let cause = match (entries.get(branches.len()), level) {

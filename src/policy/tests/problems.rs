@@ -48,7 +48,10 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
         ("algorithm: sliding_log, limit: 1, per: 1s, lease: 5", "`lease` needs `algorithm`"),
         ("algorithm: gcra, limit: 1, per: 1s, lease: 5, hold: 1m", "`lease` fits neither"),
         ("algorithm: concurrency, limit: 1", "needs `hold`"),
-        ("algorithm: concurrency, limit: 1, hold: 1m, per: 1m", "`per` does not fit concurrency"),
+        (
+            "algorithm: concurrency, limit: 1, hold: 1m, per: 1m",
+            "`per` cannot be used with concurrency",
+        ),
         (
             "algorithm: leaky_bucket, limit: 1, per: 1s, max_delay: 1s, hold: 1m",
             "`hold` does not fit",

@@ -191,7 +191,7 @@ impl Page<'_> {
         let unreadable = by_domain(|stats| &stats.unreadable_anchors);
         self.add(
             "penstock_unreadable_anchors_total",
-            "Descriptors whose anchor is no date.",
+            "Descriptors whose anchor is not a date.",
             unreadable,
         )?;
         let refunds = by_domain(|stats| &stats.ignored_refunds);

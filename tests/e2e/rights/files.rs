@@ -86,7 +86,7 @@ async fn a_right_that_is_taken_away_ends_on_an_open_connection() {
     assert!(decision.allowed && !decision.away);
 
     replace_file(stage.files.path().join("callers.yaml"), "[]");
-    stage.server.logged("the callers are reloaded");
+    stage.server.logged("the callers file is reloaded");
     // An open client must not take this for an outage, and allow the call.
     assert!(matches!(client.check(&call).await, Err(Error::Refused(_))));
 }

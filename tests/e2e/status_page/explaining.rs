@@ -24,7 +24,8 @@ fn it_gives_the_verdict_and_the_retry_time_and_stays_fresh() {
     server.reset("user=a");
     browser.shows("#explanation", "^Allowed .*100 of 100 left");
     browser.type_into("#cost", "101\n");
-    browser.shows("#explanation", "^Denied by daily: this cost never fits");
+    browser
+        .shows("#explanation", "^Denied by daily: this call costs more than the limit ever allows");
     explain(&browser, "usr=a");
     browser.shows("#explanation", "did you mean `user`");
 

@@ -49,7 +49,7 @@ function headline({ allowed, retryAfter, deniedBy, waived, descriptors }, onlyLi
   if (allowed) return lastDenial ? ['warn', 'Allowed at this moment'] : ['good', 'Allowed'];
   if (retryAfter === null) {
     const hasNoPrice = limits.some((limit) => limit.noPrice && limit.name === deniedBy);
-    return ['bad', `Denied by ${deniedBy}: ${hasNoPrice ? 'this call has no price' : 'this cost never fits'}`];
+    return ['bad', `Denied by ${deniedBy}: ${hasNoPrice ? 'this call has no price' : 'this call costs more than the limit ever allows'}`];
   }
   const seconds = Number.parseFloat(retryAfter);
   return ['bad', `Denied by ${deniedBy}: retry in ${span(seconds)}`, `That is at ${dateTime(Date.now() + seconds * 1000)}, or Retry-After: ${Math.ceil(seconds)}.`];

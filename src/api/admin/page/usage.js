@@ -123,7 +123,7 @@ function draw({ usageDomains, hasWatchedQuotas, callers, fleet, now }) {
     columns: [
       ['Owner', '', ({ call, name }) => callerCell(call.descriptor || 'everyone', `${call.domain} · ${name}`)],
       ['Used', 'figure long', usedCell],
-      ['Full in', 'figure', (row) => span(Math.max(row.fullAtMs - Date.now(), 0) / 1000)],
+      ['Resets in', 'figure', (row) => span(Math.max(row.fullAtMs - Date.now(), 0) / 1000)],
     ],
   };
   showCard(card, { total: rows.length + callers.nearQuota.total - callers.nearQuota.rows.length, rows });

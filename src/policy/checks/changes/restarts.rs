@@ -109,7 +109,7 @@ pub fn find(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
                 let credit =
                     if may_have_credit { ", and without any credit that they have" } else { "" };
                 let warning = step.origin.problem(format!(
-                    "the budgets of {:?} under `{}` start afresh, for a change of {}{credit}",
+                    "the budgets of {:?} under `{}` start afresh, because of a change of {}{credit}",
                     limit.public_name,
                     rule.label,
                     changes.join(" and ")
