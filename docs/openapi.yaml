@@ -530,6 +530,7 @@ components:
         retryAfter: { type: [string, "null"], description: "As in 1080.5s. Null also if the cost can never fit" }
         deniedBy: { type: [string, "null"], description: The limit that denies longest }
         waived: { type: boolean, description: Only --shadow lets the call pass }
+        wasDenied: { type: boolean, description: "The call would pass now, but one of its descriptors was denied in the last five minutes" }
         descriptors:
           type: array
           items:

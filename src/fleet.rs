@@ -28,6 +28,7 @@ use crate::{
     access::Domains,
     background::Maintenance,
     limiter::{Limiter, Shared},
+    telemetry::{TopCaller, TopReport},
     time,
 };
 
@@ -145,6 +146,14 @@ impl Fleet {
             adaptive.retain(|limit| domains.has(&limit.domain));
         }
         report
+    }
+
+    /// Returns the callers whom any replica has denied in the last few minutes, in all domains.
+    pub async fn denied_callers(self: &Arc<Self>) -> Vec<TopCaller> {
+        let summaries = self.whole_report().await.summaries.into_iter();
+        let lists =
+            summaries.map(|own| TopReport { denied: own.callers.denied, ..TopReport::default() });
+        TopReport::merge(lists).denied
     }
 
     async fn whole_report(self: &Arc<Self>) -> FleetReport {

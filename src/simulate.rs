@@ -1,6 +1,7 @@
 //! Replays traffic through the real matcher and algorithms, on a virtual clock.
 
 mod access_log;
+mod amounts;
 mod bursts;
 mod cell;
 mod chart;
@@ -34,6 +35,7 @@ use serde::Serialize;
 use self::timeline::Timeline;
 pub use self::{
     access_log::{LogFormat, LogReader},
+    amounts::MissingAmounts,
     columns::{Columns, DescriptorSpec},
     filter::Filter,
     merge::{Line, TraceFile, merge},

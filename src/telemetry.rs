@@ -27,7 +27,9 @@ pub use self::{
     otlp::{OtlpProtocol, OtlpSettings},
     page::{Page, label},
     rule_stats::{Answers, Decisions, Flow, Outcome, PolicyStats, RuleStats},
-    shown::{parse_entries, shown, shown_entries, why_inexact, write_entries, write_part},
+    shown::{
+        hide_secrets, parse_entries, shown, shown_entries, why_inexact, write_entries, write_part,
+    },
     store_metrics::{Condition, FailureLabel, StoreMetrics},
     top::{Top, Tracker},
     top_report::{

@@ -18,8 +18,8 @@ use crate::{
     algorithm::Algorithm,
     server::PolicyFiles,
     simulate::{
-        Arrival, CallerCalls, DescriptorSpec, Filter, LogFormat, LogReader, Outcome, PolicyRun,
-        Report, Scenario, Simulation, Stage, Unit, draw,
+        Arrival, CallerCalls, DescriptorSpec, Filter, LogFormat, LogReader, MissingAmounts,
+        Outcome, PolicyRun, Report, Scenario, Simulation, Stage, Unit, draw,
     },
 };
 
@@ -129,7 +129,10 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
         Some(scenario) => {
             scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
         }
-        None => trace::read(&flags, &policy, settles, &mut row_counts, offer)?,
+        None => {
+            let against = flags.against.as_deref().map(load).transpose()?;
+            trace::read(&flags, (&policy, against.as_ref()), settles, &mut row_counts, offer)?;
+        }
     }
     let report = simulation.finish().report();
     if flags.json {
@@ -165,6 +168,14 @@ fn describe(report: &Report, row_counts: &RowCounts) -> String {
     // Under --compare every run has the same rules, so only the first is reported.
     let distinct_policies = if report.change.is_some() { 2 } else { 1 };
     for outcome in &report.outcomes[..distinct_policies] {
+        for MissingAmounts { limit, names, .. } in &outcome.missing_amounts {
+            let line = format!(
+                "Under {}, no call gave {limit:?} an amount of {}, so that counts as 0",
+                outcome.name,
+                names.join(" or ")
+            );
+            text += &format!("\n{}", escape_controls(&line));
+        }
         text.extend(outcome.first_unmatched.as_ref().map(|first| {
             let name = escape_controls(&outcome.name);
             let (count, first) = (counted(outcome.unmatched, "descriptor"), escape_controls(first));

@@ -13,7 +13,7 @@ use crate::{
     features::{adaptive::KnownLimits, overrides, reservations},
     policy::{FailureAnswer, Limit, PolicySet, Problem, StoreName},
     store::{Call, Catalog, ClassicKey, MemoryBounds, PolicyNeeds, StoreId},
-    telemetry::{LogCap, Metrics, PolicyStats, Top, TopReport, Tracer, shown},
+    telemetry::{LogCap, Metrics, PolicyStats, Top, TopReport, Tracer, hide_secrets, shown},
     time::{self, Clock, Instant},
 };
 
@@ -177,6 +177,11 @@ impl Shared {
     pub fn top_report(&self) -> TopReport {
         let rules = self.rules();
         let mut report = TopReport { limits: rules.stats.limits.recent(), ..self.top.unranked() };
+        // The lists outlast a reload, which may make a key secret.
+        for caller in report.lists().into_iter().flatten() {
+            let secrets = rules.policy.secrets_of(&caller.domain);
+            hide_secrets(&mut caller.descriptor, |key| secrets.covers(key));
+        }
         self.watchlist.add_to(&mut report, &rules.policy, self.clock.now());
         report.ranked()
     }

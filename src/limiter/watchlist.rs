@@ -59,6 +59,8 @@ struct State {
     full_at: Micros,
     used: u64,
     limit: u64,
+    /// See [`NearQuota::may_have_other_limit`].
+    may_have_other_limit: bool,
 }
 
 #[derive(Default)]
@@ -76,6 +78,20 @@ fn is_quota(item: &Item, applied: &Applied) -> bool {
     applied.limit.is_quota() && item.place.label.is_none()
 }
 
+/// Whether rules with different limits share this budget, as plans do.
+fn has_other_limits(
+    policy: &PolicySet,
+    domain: &str,
+    Applied { limit: own, .. }: &Applied,
+) -> bool {
+    let rules = policy.rules.iter().filter(|rule| *rule.domain == *domain);
+    let mut limits = rules.flat_map(|rule| &*rule.limits);
+    own.scope.name.is_some()
+        && limits.any(|other| {
+            other.scope.name == own.scope.name && other.rate.quota() != own.rate.quota()
+        })
+}
+
 impl State {
     /// Returns `None` if the budget belongs on no list.
     fn of(shared: &Shared, item: &Item, applied: &Applied, reading: &Reading) -> Option<Self> {
@@ -87,7 +103,7 @@ impl State {
         let read_at = (is_near || is_blocked).then(|| shared.clock.now())?;
         let blocked_until = if is_blocked { read_at + reading.blocked_for } else { 0 };
         let full_at = if is_near { read_at.saturating_add(reading.reset) } else { 0 };
-        Some(Self { read_at, blocked_until, full_at, used, limit })
+        Some(Self { read_at, blocked_until, full_at, used, limit, may_have_other_limit: false })
     }
 }
 
@@ -182,7 +198,8 @@ impl Watchlist {
             let (domain, name) = &call.limit;
             let is_secret = |key: &[u8]| policy.is_secret(domain.as_bytes(), key);
             let descriptor = || shown_entries(&call.descriptor.entries, is_secret);
-            let State { read_at, blocked_until, full_at, used, limit } = state;
+            let State { read_at, blocked_until, full_at, used, limit, may_have_other_limit } =
+                state;
             if now < blocked_until {
                 let standing = Some(Standing { at: read_at, blocked_until, share: None });
                 let counts =
@@ -199,6 +216,7 @@ impl Watchlist {
                 limit,
                 full_at,
                 read_at,
+                may_have_other_limit,
             }));
         }
         let room = self.room.lock();
@@ -228,7 +246,12 @@ impl Limiter {
         let state = match pairs.find(|(item, applied)| item.budget() == id && applied.enforced) {
             Some((item, _)) if item.handling.lacks_overrides => return,
             Some((item, applied)) => match self.chain.read(item).await {
-                Ok(reading) => State::of(shared, item, applied, &reading),
+                Ok(reading) => State::of(shared, item, applied, &reading).map(|state| State {
+                    may_have_other_limit: earlier.state.may_have_other_limit
+                        || state.used > earlier.state.used
+                            && has_other_limits(&rules.policy, domain, applied),
+                    ..state
+                }),
                 Err(_) => return,
             },
             None => None,

@@ -3,6 +3,7 @@
 mod exemptions;
 mod literals;
 mod pattern_set;
+pub mod representatives;
 pub mod samples;
 pub mod step;
 mod trail;

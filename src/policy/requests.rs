@@ -187,11 +187,8 @@ fn read_input(field: &Field) -> Result<Option<Input>, Problem> {
 /// match no rule, or that reach a limit with `hold`.
 pub(super) fn check(policy: &PolicySet, domain: &Domain) -> Result<Vec<Problem>, Problem> {
     let mut warnings = Vec::new();
-    for RequestDescriptor { entries, origin } in &domain.requests {
-        let mut ids = Vec::new();
-        for root in domain.live_root.iter().chain([&domain.root]) {
-            add_reachable(root, entries, &domain.keys, &mut ids);
-        }
+    for item in &domain.requests {
+        let (ids, origin) = (reachable(item, domain), &item.origin);
         let rules = || ids.iter().map(|&id| &policy.rules[id]);
         if let Some(cause) = rules().find_map(why_never_charged) {
             return Err(origin.problem(cause));
@@ -220,7 +217,15 @@ fn why_never_charged(rule: &Rule) -> Option<String> {
     ))
 }
 
-/// Adds the rules that some request can reach with these entries.
+/// Returns the ids of the rules that some request can reach through this item.
+pub(super) fn reachable(item: &RequestDescriptor, domain: &Domain) -> Vec<usize> {
+    let mut ids = Vec::new();
+    for root in domain.live_root.iter().chain([&domain.root]) {
+        add_reachable(root, &item.entries, &domain.keys, &mut ids);
+    }
+    ids
+}
+
 fn add_reachable(
     level: &Level,
     entries: &[(Bytes, ValueSource)],

@@ -223,7 +223,7 @@ mod tests {
         for (text, cause) in [
             (rule.repeat(2), "is also at"),
             (format!("{rule}keys: {{ k: {{ type: address }} }}"), "an address"),
-            (format!("{rule}keys: {{ k: {{ secret: false }} }}"), "set otherwise"),
+            (format!("{rule}keys: {{ k: {{ secret: false }} }}"), "set differently"),
             ("- { key: token, regex: 'hunter2(' }".to_owned(), "`regex`"),
             ("- { key: token, cidr: hunter2 }".to_owned(), "must be a network"),
         ] {

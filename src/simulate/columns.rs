@@ -93,9 +93,10 @@ pub struct Columns {
 }
 
 impl Columns {
-    /// With no `domain`, rows must name theirs unless the policy has just one.
+    /// With no `domain`, rows must name theirs unless `policy` has just one. A column may also be a key or an
+    /// amount of `against`.
     pub fn new(
-        policy: &PolicySet,
+        (policy, against): (&PolicySet, Option<&PolicySet>),
         domain: Option<String>,
         specs: Vec<DescriptorSpec>,
         mut filters: Vec<Filter>,
@@ -108,10 +109,11 @@ impl Columns {
         }
         let only =
             Some(policy.domains()).filter(|all| all.len() == 1).map(|all| all[0].name.to_string());
-        let steps = policy.rules.iter().flat_map(|rule| &rule.path);
+        let rules = || against.into_iter().chain([policy]).flat_map(|policy| &policy.rules);
+        let steps = rules().flat_map(|rule| &rule.path);
         let keys =
             steps.map(|step| (step.key.to_lowercase(), step.key.to_string().into())).collect();
-        let limits = policy.rules.iter().flat_map(|rule| &*rule.limits);
+        let limits = rules().flat_map(|rule| &*rule.limits);
         let priced =
             limits.filter_map(|limit| limit.features.prices.as_ref()).flat_map(|list| list.names());
         let entries = specs.iter().flat_map(|spec| &spec.0);

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::{
     Arrival, CALLERS_SHOWN, CALLERS_TRACKED, EXPIRY_EVERY, Stage,
+    amounts::{GivenAmounts, MissingAmounts},
     bursts::{Admission, Bursts},
     tenants::{TenantCall, TenantOutcome, Tenants},
     timeline::Timeline,
@@ -31,6 +32,7 @@ pub struct PolicyRun {
     denied: u64,
     unmatched: u64,
     first_unmatched: Option<String>,
+    given_amounts: GivenAmounts,
     bursts: Stage<Bursts, Admission>,
     denied_callers: HeavyHitters<u64>,
     tenants: Tenants,
@@ -49,6 +51,8 @@ pub struct Outcome {
     pub unmatched: u64,
     /// The first of them, and why it did not match.
     pub first_unmatched: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub missing_amounts: Vec<MissingAmounts>,
     pub rules: Vec<RuleOutcome>,
     pub hardest_hit: Vec<CallerCalls>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -94,6 +98,7 @@ impl PolicyRun {
             denied: 0,
             unmatched: 0,
             first_unmatched: None,
+            given_amounts: GivenAmounts::default(),
             denied_callers: HeavyHitters::new(CALLERS_TRACKED),
             tenants: Tenants::default(),
             until_expiry: EXPIRY_EVERY,
@@ -161,6 +166,7 @@ impl PolicyRun {
             let outcome = &mut self.by_rule[rule.id];
             let limits = &decision.limits[range.clone()];
             for (item, applied) in call.items[range.clone()].iter().zip(limits) {
+                self.given_amounts.add(request, applied);
                 if let Some(tenant) = item.features.tenant().filter(|_| !applied.refund) {
                     let is_admitted = decision.allowed;
                     let tenant_call =
@@ -242,6 +248,7 @@ impl PolicyRun {
             denied: self.denied,
             unmatched: self.unmatched,
             first_unmatched: self.first_unmatched,
+            missing_amounts: self.given_amounts.missing(),
             rules: named.collect(),
             hardest_hit: hardest_hit.collect(),
             tenants: self.tenants.finish(span),

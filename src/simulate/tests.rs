@@ -94,8 +94,9 @@ fn rows(input: impl Read, format: Option<LogFormat>, columns: &mut Columns) -> V
 #[test]
 fn a_damaged_trace_reads_the_same_in_any_pieces() {
     let policy = rules("- { key: path, rate_limit: { unlimited: true } }");
-    let columns =
-        || Columns::new(&policy, None, Vec::new(), Vec::new(), Units::default(), true).unwrap();
+    let columns = || {
+        Columns::new((&policy, None), None, Vec::new(), Vec::new(), Units::default(), true).unwrap()
+    };
     fuzz(|rng| {
         let (format, sample) = SAMPLES[rng.usize(..SAMPLES.len())];
         let trace = damaged(rng, sample.repeat(2).as_bytes());

@@ -38,6 +38,27 @@ pub fn write_entries(text: &mut String, entries: &[Entry], is_secret: impl Fn(&[
     }
 }
 
+/// Replaces the values in a shown descriptor that have become secret since it was written.
+pub fn hide_secrets(text: &mut String, is_secret: impl Fn(&[u8]) -> bool) {
+    let is_exposed = |key: &[u8], value: &[u8]| !is_digest(value) && is_secret(key);
+    // Nearly every descriptor needs no change, so it is parsed only if it might.
+    let mut pairs = text.split(',').filter_map(|pair| pair.split_once('='));
+    if !text.contains('\\')
+        && !pairs.any(|(key, value)| is_exposed(key.as_bytes(), value.as_bytes()))
+    {
+        return;
+    }
+    let end = text.rfind(",… ").filter(|&at| !text[at..].contains('=')).unwrap_or(text.len());
+    let Ok(mut entries) = parse_entries(&text[..end]) else { return };
+    let mut is_changed = false;
+    for entry in entries.iter_mut().filter(|entry| is_exposed(&entry.key, &entry.value)) {
+        (entry.value, is_changed) = (digest(&entry.value).into(), true);
+    }
+    if is_changed {
+        text.replace_range(..end, &shown_entries(&entries, |_| false));
+    }
+}
+
 /// A space at either end is written as `\x20`, since parsing drops the spaces that people type around a key.
 fn write_key(text: &mut String, key: &str) {
     let (after_spaces, inner) = (key.trim_start_matches(' '), key.trim_matches(' '));
@@ -143,6 +164,19 @@ mod tests {
         let entries = [entry("a=b", r"x,y=\ z"), entry("c", "")];
         assert_eq!(shown_entries(&entries, |_| false), r"a\=b=x\,y=\\ z,c=");
         assert!(shown_entries(&vec![entry("k", "v"); 10], |_| false).ends_with("k=v,… 2 more"));
+    }
+
+    #[test]
+    fn a_value_that_becomes_secret_is_shown_as_if_it_had_always_been() {
+        let is_secret = |key: &[u8]| key == b"s";
+        let few = vec![entry("a", "x,s=y"), entry("s", r"p,q\")];
+        for entries in [few, vec![entry("s", "v"); 10], vec![entry("a", "b")]] {
+            let mut text = shown_entries(&entries, |_| false);
+            for _ in 0..2 {
+                hide_secrets(&mut text, is_secret);
+                assert_eq!(text, shown_entries(&entries, is_secret));
+            }
+        }
     }
 
     #[test]

@@ -71,6 +71,9 @@ pub struct NearQuota {
     pub limit: u64,
     pub full_at: Micros,
     pub read_at: Micros,
+    /// Rules with different limits share the budget, and it has been charged since the call that found `limit`.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub may_have_other_limit: bool,
 }
 
 /// A caller's block and fair share, as of `at`.
@@ -215,11 +218,15 @@ fn most_exceeded_first(mut limits: Vec<TopLimit>) -> Vec<TopLimit> {
     limits
 }
 
-/// Keeps the latest reading of each budget.
+/// Keeps the latest reading of each budget, but prefers one that is sure of the limit. The unsure ones come last.
 fn fullest_first(mut budgets: Vec<NearQuota>) -> Vec<NearQuota> {
-    budgets.sort_by(|a, b| (&a.budget, b.read_at).cmp(&(&b.budget, a.read_at)));
+    budgets.sort_by_cached_key(|own| {
+        (own.budget.clone(), own.may_have_other_limit, Reverse(own.read_at))
+    });
     budgets.dedup_by(|a, b| a.budget == b.budget);
     let share = |budget: &NearQuota| budget.used as f64 / budget.limit as f64;
-    budgets.sort_by(|a, b| share(b).total_cmp(&share(a)));
+    budgets.sort_by(|a, b| {
+        a.may_have_other_limit.cmp(&b.may_have_other_limit).then(share(b).total_cmp(&share(a)))
+    });
     budgets
 }

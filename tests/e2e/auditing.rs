@@ -112,7 +112,7 @@ fn a_bad_users_file_stops_the_start_with_its_line_and_no_token() {
     let files = TempDir::new().unwrap();
     for (text, cause) in [
         ("a read sesame\nb sesame write", "users:2: expected a name"),
-        ("a read sesame\nb write sesame", "users:2: this token appears twice"),
+        ("a read sesame\nb write sesame", "users:2: this token is listed twice"),
         ("# nobody\n", "is empty"),
     ] {
         fs::write(files.path().join("users"), text).unwrap();

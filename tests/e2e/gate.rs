@@ -117,8 +117,8 @@ fn validate_finds_what_is_wrong_with_requests() {
     for (item, passes, said) in [
         ("{ k: $header.a? }", true, "nothing settles at a gate"),
         ("{ k: $address }", true, "nothing settles at a gate"),
-        ("{ priced: $address }", false, "charges nothing"),
-        ("{ priced: any }", false, "charges nothing"),
+        ("{ priced: $address }", false, "would charge nothing"),
+        ("{ priced: any }", false, "would charge nothing"),
         ("{ priced: gate }", true, "nothing settles at a gate"),
         ("{ k: $address }, { k: $header.x-user }", false, "would apply to this value too"),
         ("{ j: $address }", true, "can match no rule"),

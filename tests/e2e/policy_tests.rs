@@ -98,7 +98,7 @@ fn a_bad_step_gets_its_line_and_cause() {
         ("call: account=a", "a domain and then descriptors"),
         ("call: test account", "not KEY=VALUE"),
         ("call: test account=a, wait: 1s", "one of `call`"),
-        ("wait: 1m, allowed: 1", "does not fit a `wait` step"),
+        ("wait: 1m, allowed: 1", "cannot be used with a `wait` step"),
         ("wait: 60", "not a duration"),
         ("settle: nobody", "an earlier call"),
     ] {
@@ -112,4 +112,19 @@ fn a_bad_step_gets_its_line_and_cause() {
         let (code, text) = run(file);
         assert!(code == 1 && text.contains(cause), "{text}");
     }
+}
+
+#[test]
+fn a_denial_under_quota_mode_does_not_give_one_limit_another_s_wait() {
+    let files = TempDir::new().unwrap();
+    let rule = |key, per| {
+        format!(
+            "- {{ key: {key}, quota_mode: true, rate_limit: {{ name: {key}, unit: {per}, requests_per_unit: 1 }} }}\n"
+        )
+    };
+    fs::write(files.path().join("p.yaml"), policy(&(rule("a", "day") + &rule("b", "minute"))))
+        .unwrap();
+    fs::write(files.path().join("t.yaml"), test_of(&["call: test a=1 b=1, times: 2"])).unwrap();
+    let (_, text) = run_in(files.path(), "p.yaml", "t.yaml");
+    assert!(text.contains("denied by `a`, and another of its quotas admits it after 1m"), "{text}");
 }

@@ -297,3 +297,21 @@ async fn a_key_outside_the_users_patterns_fails_only_its_own_calls() {
     assert_fails_alone(&server, "classic=bad").await;
     assert!(!server.process.log().contains("classic_bad"));
 }
+
+#[test]
+fn a_user_who_may_run_no_script_is_not_probed_on_every_partition() {
+    let redis = Redis::start();
+    let _server = Mode::DropIn.start(&redis.add_documented_user("-@scripting"), RULES);
+    let rejected = |command: &str| {
+        let stats = redis.run::<String>("INFO commandstats");
+        let line = stats.lines().find(|line| line.starts_with(&format!("cmdstat_{command}:")))?;
+        line.split([',', '='])
+            .skip_while(|word| *word != "rejected_calls")
+            .nth(1)?
+            .parse::<u64>()
+            .ok()
+    };
+    eventually("three probes are refused", || rejected("eval").filter(|&count| count >= 3));
+    let (samples, probes) = (rejected("evalsha").unwrap(), rejected("eval").unwrap());
+    assert!(samples < 16 * probes, "{samples} for {probes}");
+}

@@ -10,6 +10,7 @@ use super::{
     JSON_TYPE, adjustments,
     bounds::{self, Bounded},
     charges, credits, customer,
+    explain::add_recent_denials,
     grants::{self, Action},
     import, override_list, overrides, page, reset, rules, status, usage,
 };
@@ -99,9 +100,12 @@ pub async fn reset(context: Extension<Context>, request: Request) -> Answer {
 }
 
 pub async fn explain(context: Extension<Context>, request: Request) -> Answer {
-    let message = read(request, &context).await?;
+    let message: v1::ExplainRequest = read(request, &context).await?;
     check_explained_keys(&message)?;
-    Ok(reply::json(&super::explain(&context.limiter, message, true).await?)?)
+    let (domain, now) = (message.domain.clone(), context.limiter.shared.clock.now());
+    let mut explanation = super::explain(&context.limiter, message, true).await?;
+    add_recent_denials(&mut explanation, &domain, &context.fleet, now).await;
+    Ok(reply::json(&explanation)?)
 }
 
 pub async fn customer(context: Extension<Context>, request: Request) -> Answer {

@@ -45,6 +45,7 @@ pub async fn status(
 
 fn describe(limiter: &Limiter, report: FleetReport, domains: &Domains, search: &str) -> Json {
     let (shared, rules) = (&*limiter.shared, limiter.shared.rules());
+    let real_values = search::real_values(search, &rules.policy);
     let search = &Search::new(search, &rules.policy);
     let FleetReport { summaries, sharing, error } = report;
     let own_id = summaries.first().map(|summary| summary.replica.id.clone());
@@ -55,8 +56,8 @@ fn describe(limiter: &Limiter, report: FleetReport, domains: &Domains, search: &
     let is_wanted = |limit: &AdaptiveLimit| {
         search.matches([&*limit.domain, &limit.rule, &limit.name, &limit.owner])
     };
-    let stores =
-        (0..shared.catalog.stores.len()).map(|at| describe_store(shared, &rules, StoreId::at(at)));
+    let stores = (0..shared.catalog.stores.len())
+        .map(|at| describe_store(shared, &rules, StoreId::at(at), domains));
     json!({
         "now": shared.clock.now(),
         "policy": describe_policy(shared, &rules, domains),
@@ -64,6 +65,7 @@ fn describe(limiter: &Limiter, report: FleetReport, domains: &Domains, search: &
         "fleet": { "ownId": own_id, "replicas": replicas, "sharing": sharing, "error": error },
         "rules": rules::list(shared, &rules, &busy, domains, search),
         "callers": describe_callers(callers, shared, search),
+        "realValues": real_values,
         "hasAllDomains": domains.is_all(),
         "unreadOverrides": Vec::from_iter(limiter.overrides.unread_stores().into_iter().map(|id| &shared.catalog.get(id).name)),
         "overrides": overrides,
@@ -111,12 +113,13 @@ fn is_watched_quota(shared: &Shared, rules: &Rules, limit: &Limit) -> bool {
     limit.is_quota() && !limit.shadow && !report::is_kept(rules, &shared.catalog, limit)
 }
 
-fn describe_store(shared: &Shared, rules: &Rules, id: StoreId) -> Json {
+fn describe_store(shared: &Shared, rules: &Rules, id: StoreId, domains: &Domains) -> Json {
     let store = shared.catalog.get(id);
     let (down, full) = (store.metrics.why_down(), store.metrics.why_full());
     let trouble = down.as_ref().or(full.as_ref()).map(|trouble| {
         let mut limits_by_answer = BTreeMap::<_, u64>::new();
-        let limits = rules.policy.rules.iter().flat_map(|rule| &*rule.limits);
+        let own = rules.policy.rules.iter().filter(|rule| domains.has(&*rule.domain));
+        let limits = own.flat_map(|rule| &*rule.limits);
         for limit in limits.filter(|limit| !limit.shadow && rules.store_of(limit) == id) {
             *limits_by_answer.entry(rules::on_failure(shared, rules, limit)).or_default() += 1;
         }

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use crate::{cli::output::escape_controls, simulate::Report};
 
@@ -30,6 +30,14 @@ pub fn check(report: &Report, Percentage(most): Percentage) -> Result<()> {
         !new.rules.is_empty(),
         "no call matches a rule of {name}, so this run cannot show what that policy denies"
     );
+    // So would a misspelt amount.
+    if let Some(free) = new.missing_amounts.iter().find(|missing| missing.is_all) {
+        bail!(
+            "no call has an amount that {:?} prices, so this run cannot show what {name} denies: give the trace a column for {}",
+            free.limit,
+            escape_controls(&free.names.join(" or "))
+        );
+    }
     let (denied, calls) = (change.newly_denied, report.calls);
     let share = denied as f64 * 100.0 / calls as f64;
     ensure!(

@@ -35,7 +35,7 @@ pub struct RowCounts {
 /// Reads the trace and passes its calls to `offer`, in order of time.
 pub fn read(
     flags: &Flags,
-    policy: &PolicySet,
+    policies: (&PolicySet, Option<&PolicySet>),
     settles: bool,
     rows: &mut RowCounts,
     mut offer: impl FnMut(Arrival),
@@ -44,7 +44,7 @@ pub fn read(
     let whole = if let [only] = &files[..] { only.name.clone() } else { "the trace".to_owned() };
     let units = Units { time: flags.time_unit, duration: flags.duration_unit };
     let (specs, filters) = (flags.descriptor.clone(), flags.filters.clone());
-    let columns = Columns::new(policy, flags.domain.clone(), specs, filters, units, settles)?;
+    let columns = Columns::new(policies, flags.domain.clone(), specs, filters, units, settles)?;
     let (mut reorder, mut any_read) = (Reorder::default(), false);
     let columns = merge(files, flags.format, columns, |name, number, line| {
         let report = |count: &mut u64, cause: &str| {

@@ -135,13 +135,18 @@ impl<'a> Timeline<'a> {
 
 /// Says which limit has denied a step's call, and for how long.
 fn describe_denial(decision: &Decision, number: u64, times: u64) -> Option<String> {
-    let limit = &decision.denying_limit()?.limit.public_name;
+    let denying = decision.denying_limit()?;
+    let (limit, own_wait) = (&denying.limit.public_name, denying.reading.retry);
     let call = if times > 1 { format!("call {number}") } else { "the call".to_owned() };
+    let rounded = |span| format_span(rounded_like(span, if span < SECOND { span } else { SECOND }));
     Some(match decision.retry {
-        Wait::For(span) => {
-            let span = format_span(rounded_like(span, if span < SECOND { span } else { SECOND }));
-            format!("{call} was denied by `{limit}`, for {span}")
+        Wait::For(span) if own_wait > decision.retry => {
+            format!(
+                "{call} was denied by `{limit}`, and another of its quotas admits it after {}",
+                rounded(span)
+            )
         }
+        Wait::For(span) => format!("{call} was denied by `{limit}`, for {}", rounded(span)),
         Wait::Never => format!("{call} was denied by `{limit}`, and no wait would admit it"),
     })
 }

@@ -28,6 +28,9 @@ pub struct Explanation {
     pub denied_by: Option<String>,
     /// The call passes only because of `--shadow`.
     pub waived: bool,
+    /// The call would pass now, but one of its descriptors was denied in the last few minutes.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub was_denied: bool,
     pub descriptors: Vec<Explained>,
 }
 
@@ -197,7 +200,7 @@ impl Limiter {
             retry_after: wait(if allowed { Wait::NONE } else { algorithm::retry_time(judged()) }),
             denied_by: longest.map(|(applied, _)| applied.limit.public_name.to_string()),
             waived: allowed && !fits,
-            descriptors: Vec::new(),
+            ..Explanation::default()
         }
     }
 

@@ -1,6 +1,6 @@
 use crate::limiter::{
     Settings,
-    testing::{Rig, SETTINGS},
+    testing::{Rig, SETTINGS, request},
 };
 
 const RULES: &str = "\
@@ -65,4 +65,21 @@ async fn a_crowd_on_one_limit_is_cut_short_and_keeps_no_other_limit_off_the_list
     assert_eq!(listed_at(&rig, "1d").await, "");
     rig.expect(&[("1d", "ip=3", "ok 0")]).await;
     assert_eq!(listed_at(&rig, "1d").await, "ip=3:1");
+}
+
+#[tokio::test]
+async fn a_plan_s_limit_is_in_doubt_once_another_replica_has_charged_the_budget() {
+    let rig = start().await;
+    let (lister, other) = (&rig.limiters[1], rig.replica(RULES).await);
+    rig.expect(&[("0s", "plan=free,org=a*9", "ok 1"), ("0s", "plan=free,org=b*8", "ok 2")]).await;
+    assert!(
+        other.decide(&other.shared.rules(), &request("plan=pro,org=a*50")).await.unwrap().allowed
+    );
+    for time in ["1m", "2m"] {
+        rig.at(time);
+        lister.refresh_watchlist(usize::MAX).await;
+        let rows = lister.shared.top_report().near_quota;
+        let rows = Vec::from_iter(rows.iter().map(|own| (own.used, own.may_have_other_limit)));
+        assert_eq!(rows, [(8, false), (59, true)]);
+    }
 }

@@ -65,6 +65,16 @@ impl Step {
         }
     }
 
+    /// Like `Display`, but it also hides a pattern that only another policy makes secret.
+    pub fn shown(&self, is_secret: bool) -> String {
+        match self.pattern_text() {
+            text if is_secret && !text.is_empty() => {
+                [&self.key, self.sign(), &digest(text.as_bytes())].concat()
+            }
+            _ => self.to_string(),
+        }
+    }
+
     /// Like `Display`, but a secret pattern is not hidden, so the result must never be shown.
     pub fn unredacted(&self) -> String {
         [&self.key, self.sign(), self.pattern_text()].concat()

@@ -39,14 +39,20 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
         ("algorithm: leaky_bucket, limit: 1, per: 1s", "needs `max_delay`"),
         ("algorithm: gcra, limit: 1, per: 1s, max_delay: 1s", "only leaky_bucket"),
         ("algorithm: gcra, limit: 1, calendar: day", "use fixed_window"),
-        ("algorithm: fixed_window, limit: 1, per: 1d, calendar: day", "does not fit `calendar`"),
+        (
+            "algorithm: fixed_window, limit: 1, per: 1d, calendar: day",
+            "cannot be used with `calendar`",
+        ),
         ("algorithm: fixed_window, limit: 1, per: 1d, timezone: UTC", "needs `calendar`"),
         (
             "algorithm: fixed_window, limit: 1, calendar: day, timezone: Europe/Pariss",
             "mean `Europe/Paris`",
         ),
         ("algorithm: sliding_log, limit: 1, per: 1s, lease: 5", "`lease` needs `algorithm`"),
-        ("algorithm: gcra, limit: 1, per: 1s, lease: 5, hold: 1m", "`lease` fits neither"),
+        (
+            "algorithm: gcra, limit: 1, per: 1s, lease: 5, hold: 1m",
+            "`lease` cannot be used with `hold`",
+        ),
         ("algorithm: concurrency, limit: 1", "needs `hold`"),
         (
             "algorithm: concurrency, limit: 1, hold: 1m, per: 1m",
@@ -54,10 +60,13 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
         ),
         (
             "algorithm: leaky_bucket, limit: 1, per: 1s, max_delay: 1s, hold: 1m",
-            "`hold` does not fit",
+            "`hold` cannot be used with",
         ),
         ("algorithm: concurrency, limit: 1, hold: 1m, block: 1m", "needs a limit on a rate"),
-        ("algorithm: fixed_window, limit: 9, per: 1s, lease: 2, block: 1m", "does not fit `lease`"),
+        (
+            "algorithm: fixed_window, limit: 9, per: 1s, lease: 2, block: 1m",
+            "cannot be used with `lease`",
+        ),
         ("unit: hour, requests_per_unit: 1, block: [1m, 0s]", "from 10ms to 365d, not \"0s\""),
         ("unit: hour, requests_per_unit: 1, block: []", "from 1 to 16 durations"),
         ("unit: hour, requests_per_unit: 1, forgive: 1d", "needs `block`"),
@@ -89,8 +98,14 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
         ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, by: k", "a pool to itself"),
         ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, weight: 0", "from 1 to 1000"),
         ("algorithm: token_bucket, limit: 9, per: 1s, weight: 2", "needs `fair`"),
-        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, lease: 2", "does not fit `lease`"),
-        ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, block: 1m", "does not fit `block`"),
+        (
+            "algorithm: token_bucket, limit: 9, per: 1s, fair: k, lease: 2",
+            "cannot be used with `lease`",
+        ),
+        (
+            "algorithm: token_bucket, limit: 9, per: 1s, fair: k, block: 1m",
+            "cannot be used with `block`",
+        ),
         ("algorithm: token_bucket, limit: 9, per: 1s, fair: k, charge: always", "`charge: always`"),
         ("algorithm: fixed_window, limit: 9, per: 1s, fair: k", "token_bucket or concurrency"),
         (
@@ -111,7 +126,7 @@ fn a_bad_limit_is_refused_with_its_line_and_cause() {
             "shorter than `hold`",
         ),
         ("unit: fortnight, requests_per_unit: 1", "expected one of second, minute"),
-        ("unit: hour, unlimited: true", "does not fit `unlimited`"),
+        ("unit: hour, unlimited: true", "cannot be used with `unlimited`"),
         ("unit: hour, requests_per_unit: 1, by: [j]", "not a key of this rule"),
         ("unit: hour, requests_per_unit: 1, name: a, replaces: [{ name: a }]", "replace itself"),
         ("unit: hour, requests_per_unit: 1, on_store_failure: shut", "expected one of open"),
@@ -178,7 +193,7 @@ fn an_alias_bomb_is_refused() {
 #[test]
 fn surprises_load_with_a_warning() {
     for (limit, cause) in [
-        ("algorithm: gcra, limit: 5, per: 1s", "jitter"),
+        ("algorithm: gcra, limit: 5, per: 1s", "traffic at its limit is uneven"),
         ("algorithm: sliding_counter, limit: 2, per: 1s", "half of even traffic"),
         ("algorithm: token_bucket, limit: 5, per: 1s, charge: always", "overloaded"),
         ("unit: hour, requests_per_unit: 1, block: [1d, 7d]", "raise `forgive`"),

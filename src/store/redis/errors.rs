@@ -43,7 +43,8 @@ const BEFORE_ANY_WRITE: [&str; 7] =
     ["NOPERM", "NOAUTH", "NOSCRIPT", "READONLY", "CROSSSLOT", "MOVED", "unknown command"];
 
 const PASSWORD: &str = "check the user and the password";
-const ACL: &str = "give the user the ACL in docs/redis.md, with a pattern for these keys";
+const ACL: &str =
+    "give the user the ACL in docs/redis.md or, in drop-in mode, that in docs/migrating.md";
 const SCRIPTS: &str = "Penstock needs a Redis that allows EVAL and EVALSHA";
 const CERTIFICATE: &str = "check the CA, the server name and the client certificate";
 

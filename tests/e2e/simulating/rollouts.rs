@@ -74,3 +74,20 @@ fn where_picks_rows_in_every_format() {
         }
     }
 }
+
+#[test]
+fn an_amount_that_only_the_new_policy_prices_counts_and_a_missing_one_is_pointed_out() {
+    let bench = Bench::new(&format!("{LIMIT}: 100, cost: {{ tokens: 1 }}"));
+    let limit = format!("name: spend, {LIMIT}: 100, cost: {{ tokens: 1, out: 15 }}");
+    bench.write("new.yaml", policy(&format!("- {{ key: user, rate_limit: {{ {limit} }} }}")));
+    let run = |columns: &str| {
+        let trace = format!("time,user,{columns}\n0,a,10,5\n0,a,10,5\n");
+        bench.run("--against new.yaml --descriptor user --max-newly-denied 0", trace)
+    };
+    let (code, _, complaint) = run("tokens,out");
+    assert!(code == 1 && complaint.contains("newly denies 1 of 2 calls"), "{complaint}");
+    let (code, report, _) = run("tokens,output");
+    assert!(code == 0 && report.contains("no call gave \"spend\" an amount of out,"), "{report}");
+    let (code, _, complaint) = run("toks,cost");
+    assert!(code == 1 && complaint.contains("a column for out or tokens"), "{complaint}");
+}

@@ -75,6 +75,8 @@ fn a_search_finds_a_caller_by_its_real_value() {
     ] {
         browser.type_into("#search", search);
         browser.shows("#denied tbody", row);
+        browser.click("denied", "=");
+        browser.shows("#explanation", "^Denied by .* 0 of 1 left");
     }
 }
 

@@ -117,7 +117,7 @@ impl Scene {
         assert_eq!([self.send("api_key=hunter2", 900), self.send("api_key=other", 790)], [200; 2]);
         let row = "^api_key=#[0-9a-f]+ api · monthly 900 of 1,000 100 left [^=]*$";
         self.browser.shows("#usage tbody", row);
-        self.browser.shows("#usage", "only the budgets that the running replicas have seen");
+        self.browser.shows("#usage", "only the budgets that a call has found near");
         self.page.manage("override set api api_key=hunter2 --limit 1100").unwrap();
         self.browser.shows("#usage tbody", "900 of 1,100 200 left");
         self.page.manage("reset api api_key=hunter2").unwrap();
@@ -141,6 +141,11 @@ impl Scene {
         }
         self.page.manage("reset api user=a").unwrap();
         browser.shows("#explanation .verdict.warn", "^Allowed at this moment$");
+        let text = self.page.manage("explain api user=a").unwrap();
+        assert!(
+            text.starts_with("allowed\n") && text.contains(" ago by daily, at a cost of 200"),
+            "{text}"
+        );
         browser.type_into("#cost", "5000");
         browser.click("busiest", "user=b");
         browser.shows("#answer", "^Allowed As of .*999 of 1,000 left");
@@ -180,6 +185,9 @@ impl Scene {
         assert!(!self.page.manage("usage api --above 80%").unwrap().contains("acme"));
         self.page.manage("override remove api org=acme --name plan").unwrap();
         self.browser.shows("#usage tbody", "org=acme api · plan 1,800 of 2,000 200 left");
+        self.browser.click("usage", "org=acme");
+        self.browser
+            .shows("#explanation", r"^The limit depends .* Show the customer\. As of [^=]*$");
     }
 
     fn a_replica_in_trouble_is_named_with_the_cause(&self, nodes: &[Redis]) {
@@ -219,7 +227,7 @@ impl Scene {
         let row = format!(r"(?m)^ +{} +{degraded} +0 +api +login$", degraded + 2.0);
         let text = self.busy.manage("top").unwrap();
         assert!(Regex::new(&row).unwrap().is_match(&text), "{text}");
-        browser.shows("#limits tbody", r"^login api [\d,]+ [\d,]+ degraded");
+        browser.shows("#limits tbody", r"^login api [\d,]+ [\d,]+ without the store");
         browser.click("denied", "account=new");
         browser.shows("#answer", "^Last denied .* by login The store gave no answer.* Unknown");
     }

@@ -21,6 +21,7 @@ export async function ask(path, { body, timeoutMs = TIMEOUT_MS } = {}) {
   if (reply.status === 401) throw new Error('The token is no longer accepted: reload the page to sign in.');
   const answer = await reply.json().catch(() => null);
   if (reply.ok && answer) return answer;
+  if (reply.status === 400 && answer?.detail) throw new Error(`This cannot be looked up: ${answer.detail}.`);
   throw new Error(`The answer was ${reply.status}: ${answer?.detail ?? 'it cannot be read'}.`);
 }
 

@@ -61,7 +61,7 @@ export function showCallers(status) {
 /** @param {Status} status */
 function showLimits({ callers, fleet }) {
   const denied = (/** @type {TopLimit} */ { denied, degradedDenied }) =>
-    denied > 0 ? [make('b', 'bad', number(denied)), degradedDenied > 0 && note(`${number(degradedDenied)} degraded`)] : '0';
+    denied > 0 ? [make('b', 'bad', number(denied)), degradedDenied > 0 && note(`${number(degradedDenied)} without the store`)] : '0';
   /** @type {import('./card.js').Card<TopLimit>} */
   const card = {
     id: 'limits',

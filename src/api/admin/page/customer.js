@@ -31,9 +31,10 @@ function describe({ customer, budgets, incomplete, isCut, overrides, grants }) {
   if (budgets.length + incomplete.length === 0) {
     return [verdict('warn', `No limit in this domain counts by the keys of ${customer}`), note('Explain the call to see why no rule matches.')];
   }
+  const isUnused = budgets.length > 0 && budgets.every(({ limit }) => limit.state?.used === 0);
   return [
     verdict('', customer),
-    note(`As of ${dateTime(Date.now())}. A customer who has made no call has full budgets, so check the spelling.`),
+    note(`As of ${dateTime(Date.now())}.`, isUnused && ' It has spent nothing. A name that has made no call looks the same, so check the spelling.'),
     ...part('limits', 'Limits', ...budgets.map(budgetBlock), ...incomplete.map(incompleteNote), isCut && note('It has more limits than these.')),
     ...part('overrides', 'Overrides', ...allowances('Limit', '', overrides)),
     ...part('grants', 'Grants', ...allowances('Adds', '+', grants)),

@@ -22,10 +22,21 @@ export function showExplanation(call, lastDenial, signal) {
       const inexact = explanation.descriptors.find((descriptor) => descriptor.inexact)?.inexact;
       if (inexact) return show(verdict('warn', `This caller cannot be looked up: ${inexact}.`), note('Type the real value in its place.'));
       const [level, text, detail] = headline(explanation, call.name, lastDenial);
-      show(verdict(level, text), note(`${detail ?? ''} As of ${dateTime(Date.now())}.`), ...explanation.descriptors.map(descriptorBlock));
+      // The figures would be those of only one of the rules that share the budget.
+      const blocks = dependsOnCall(explanation) ? [] : explanation.descriptors.map(descriptorBlock);
+      show(verdict(level, text), note(`${detail ?? ''} As of ${dateTime(Date.now())}.`), ...blocks);
     },
     (cause) => show(verdict('bad', cause)),
   );
+}
+
+/**
+ * Whether every budget was read and yet there is no verdict, because an owner's limit depends on entries such as its plan.
+ * @param {Explanation} explanation
+ */
+function dependsOnCall({ allowed, descriptors }) {
+  const limits = descriptors.flatMap((descriptor) => descriptor.limits);
+  return allowed === null && limits.length > 0 && limits.every((limit) => limit.state);
 }
 
 /**
@@ -35,18 +46,19 @@ export function showExplanation(call, lastDenial, signal) {
  * @param {LastDenial | undefined} lastDenial
  * @returns {[string, string, string?]}
  */
-function headline({ allowed, retryAfter, deniedBy, waived, descriptors }, onlyLimit, lastDenial) {
+function headline(explanation, onlyLimit, lastDenial) {
+  const { allowed, retryAfter, deniedBy, waived, wasDenied, descriptors } = explanation;
   const limits = descriptors.flatMap((descriptor) => descriptor.limits);
   if (allowed === null) {
     if (limits.length === 0) return ['warn', 'No policy has arrived'];
-    if (limits.every((limit) => limit.state)) return ['warn', 'The limit depends on the rest of the descriptor'];
+    if (dependsOnCall(explanation)) return ['warn', 'The limit depends on the rest of the descriptor', 'Give all of it, or press Show the customer.'];
     return ['warn', 'Unknown: a budget cannot be read', 'Meanwhile each limit answers as its row under Rules says.'];
   }
   if (waived) return ['warn', `Allowed under --shadow, though ${deniedBy} would deny it`];
   if (lastDenial?.hasOwnLimit && allowed) return ['warn', 'Unknown: it depends on the caller’s own limit'];
   if (descriptors.every((descriptor) => descriptor.rule === null)) return ['warn', 'No rule matches, so nothing limits this call'];
   if (allowed && onlyLimit) return ['', `Allowed by ${onlyLimit}`, 'The call’s other limits were not read.'];
-  if (allowed) return lastDenial ? ['warn', 'Allowed at this moment'] : ['good', 'Allowed'];
+  if (allowed) return lastDenial || wasDenied ? ['warn', 'Allowed at this moment'] : ['good', 'Allowed'];
   if (retryAfter === null) {
     const hasNoPrice = limits.some((limit) => limit.noPrice && limit.name === deniedBy);
     return ['bad', `Denied by ${deniedBy}: ${hasNoPrice ? 'this call has no price' : 'this call costs more than the limit ever allows'}`];

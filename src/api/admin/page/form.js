@@ -11,6 +11,8 @@ import { showExplanation } from './explain.js';
 let current = new AbortController();
 /** @type {Element | null} The row whose answer has the focus. */
 let opener = null;
+/** @type {Status['realValues']} */
+let realValues = {};
 
 /** @param {(signal: AbortSignal) => void} start throws if the form cannot be read */
 function replaceAnswer(start) {
@@ -52,6 +54,12 @@ function lookUpCustomer(descriptors) {
   });
 }
 
+/** @param {string} descriptor */
+function withRealValues(descriptor) {
+  const escape = (/** @type {string} */ value) => value.replace(/[,\\]/g, '\\$&');
+  return Object.entries(realValues).reduce((text, [shown, real]) => text.replaceAll(`=${escape(shown)}`, () => `=${escape(real)}`), descriptor);
+}
+
 /** @param {Event} event */
 function explainRow(event) {
   const row = event.target instanceof Element && event.target.closest('tr[data-call]');
@@ -62,7 +70,7 @@ function explainRow(event) {
   const { domain, descriptor, limit = '', lastDenial } = JSON.parse(decodeURIComponent(row.dataset.call ?? ''));
   const fields = {
     domain: writeName(domain),
-    descriptors: onOneLine(descriptor),
+    descriptors: onOneLine(withRealValues(descriptor)),
     limit,
     cost: lastDenial && lastDenial.cost !== 1 ? String(lastDenial.cost) : '',
     amounts: writeAmounts(lastDenial?.amounts ?? {}),
@@ -75,11 +83,12 @@ function explainRow(event) {
 }
 
 /**
- * Defaults the domain field to the busiest rule's domain, unless the user has typed in it.
+ * Takes what the form needs from a status. The domain defaults to the busiest rule's, unless the user has typed one.
  * @param {Status} status
  */
-export function suggestDomain({ rules }) {
-  byId('domain').defaultValue ||= rules.rows[0]?.domain ?? '';
+export function prepareForm(status) {
+  realValues = status.realValues;
+  byId('domain').defaultValue ||= status.rules.rows[0]?.domain ?? '';
 }
 
 export function listenForCalls() {

@@ -67,14 +67,14 @@ export function fleetAlarms(fleet) {
 }
 
 /**
- * This replica's own troubles have fuller alarms, so those that it shares are left out.
+ * This replica's own troubles have fuller alarms, so only the others are named.
  * @param {Fleet} fleet
  */
 function troubleAlarms(fleet) {
-  const own = fleet.replicas.find((replica) => replica.id === fleet.ownId)?.troubles ?? [];
-  const troubles = new Set(speaking(fleet).flatMap((replica) => replica.troubles.filter((trouble) => !own.includes(trouble))));
+  const others = speaking(fleet).filter((replica) => replica.id !== fleet.ownId);
+  const troubles = new Set(others.flatMap((replica) => replica.troubles));
   return [...troubles].slice(0, MAX_NAMES).map((trouble) => {
-    const affected = speaking(fleet).filter((replica) => replica.troubles.includes(trouble));
+    const affected = others.filter((replica) => replica.troubles.includes(trouble));
     return alarm('bad', `${names(affected)} ${affected.length === 1 ? 'is' : 'are'} unwell.`, `${trouble[0].toUpperCase()}${trouble.slice(1)}`);
   });
 }
@@ -114,12 +114,12 @@ function lostAlarm(fleet) {
 }
 
 /** @param {Status} status */
-export function showReplicas({ fleet, policy }) {
+export function showReplicas({ fleet, policy, stores }) {
   /** @type {import('./card.js').Card<Replica>} */
   const card = {
     id: 'replicas',
     title: 'Replicas',
-    remark: fleet.sharing > 1 ? `${number(fleet.sharing)} are in touch with the store` : undefined,
+    remark: fleet.sharing > 1 && !fleet.error && !stores.some((store) => store.trouble) ? `${number(fleet.sharing)} are in touch with the store` : undefined,
     key: (replica) => [replica.id],
     columns: [
       ['Replica', '', (replica) => [code(replica.name), replica.id === fleet.ownId && make('span', 'tag faint', 'this one')]],

@@ -25,7 +25,7 @@ export function showRules({ rules, stores, policy, fleet }) {
       ['Allowed/s', 'figure', ({ rates }) => figure(rates.now.allowed + rates.now.degradedAllowed, '')],
       ['Denied/s', 'figure', ({ rates }) => figure(rates.now.denied + rates.now.degradedDenied, 'bad')],
       ['Let through/s', 'figure', ({ rates }) => figure(rates.now.waived, 'warn')],
-      ['Of them degraded', 'figure', degradedCell],
+      ['Without the store', 'figure', degradedCell],
     ],
   };
   showCard(card, rules);

@@ -4,7 +4,7 @@ import { showAllowances } from './allowances.js';
 import { ask, causeOf } from './api.js';
 import { showCallers } from './callers.js';
 import { byId } from './dom.js';
-import { listenForCalls, suggestDomain } from './form.js';
+import { listenForCalls, prepareForm } from './form.js';
 import { markFailed, markFresh } from './freshness.js';
 import { showHealth } from './health.js';
 import { showRules } from './rules.js';
@@ -30,7 +30,7 @@ async function refresh(turn) {
     const status = await ask(`v1/status?${new URLSearchParams({ search: byId('search').value })}`);
     if (turn !== latest) return;
     for (const show of [showHealth, showRules, showCallers, showAllowances, showUsage]) show(status);
-    suggestDomain(status);
+    prepareForm(status);
     markFresh();
   } catch (error) {
     if (turn !== latest) return;

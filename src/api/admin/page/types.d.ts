@@ -21,6 +21,8 @@ interface Status {
     omitsBlocked: boolean;
     omitsNearQuota: boolean;
   };
+  /** The words of the search, by how a list shows them if it cannot hold them. */
+  realValues: Record<string, string>;
   hasAllDomains: boolean;
   unreadOverrides: string[];
   overrides: Listed<Allowance>;
@@ -123,6 +125,7 @@ interface NearQuota {
   limit: number;
   fullAt: number;
   readAt: number;
+  mayHaveOtherLimit?: boolean;
 }
 
 interface Allowance {
@@ -201,6 +204,7 @@ interface Explanation {
   retryAfter: string | null;
   deniedBy: string | null;
   waived: boolean;
+  wasDenied?: boolean;
   descriptors: Explained[];
 }
 

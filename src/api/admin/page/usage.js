@@ -21,6 +21,7 @@ const MOST = 1000;
  * @property {number} whole
  * @property {number} left
  * @property {number} fullAtMs
+ * @property {boolean} [mayHaveOtherLimit]
  * @property {Child[]} notes
  */
 
@@ -92,10 +93,10 @@ function ofLedger(domain, { name, owner, end, used, limit, reserved, creditUsed,
  * @param {number} now
  * @returns {Row}
  */
-function ofReplicas({ domain, name, budget, descriptor, used, limit, fullAt, readAt }, now) {
+function ofReplicas({ domain, name, budget, descriptor, used, limit, fullAt, readAt, mayHaveOtherLimit }, now) {
   const left = Math.max(limit - used, 0);
   const fullAtMs = Date.now() + (fullAt - now) / 1000;
-  return { call: { domain, descriptor }, name, key: [budget], used, whole: limit, left, fullAtMs, notes: [oldReading(readAt, now)] };
+  return { call: { domain, descriptor }, name, key: [budget], used, whole: limit, left, fullAtMs, mayHaveOtherLimit, notes: [oldReading(readAt, now)] };
 }
 
 /** @param {Status} status */
@@ -105,9 +106,9 @@ function draw({ usageDomains, hasWatchedQuotas, callers, fleet, now }) {
   const isWanted = (/** @type {Row} */ { call, name }) => words.every((word) => plain(`${call.domain} ${call.descriptor} ${name}`).includes(word));
   const hasLedger = usageDomains.length > 0;
   const rows = [...(hasLedger ? report.rows.filter(isWanted) : []), ...callers.nearQuota.rows.map((budget) => ofReplicas(budget, now))];
-  rows.sort((a, b) => b.used * a.whole - a.used * b.whole);
+  rows.sort((a, b) => Number(a.mayHaveOtherLimit ?? false) - Number(b.mayHaveOtherLimit ?? false) || b.used * a.whole - a.used * b.whole);
   const gapsOfReplicas = [
-    `${hasLedger ? 'Of the other limits, it' : 'This'} lists only the budgets that the running replicas have seen a call on since they started.`,
+    `${hasLedger ? 'Of the other limits, it' : 'This'} lists only the budgets that a call has found near since the running replicas started.`,
     callers.omitsNearQuota && 'More of those are near than it has room for.',
     ...callerGaps(fleet),
   ];
@@ -130,7 +131,8 @@ function draw({ usageDomains, hasWatchedQuotas, callers, fleet, now }) {
 }
 
 /** @param {Row} row */
-function usedCell({ used, whole, left, notes }) {
+function usedCell({ used, whole, left, mayHaveOtherLimit, notes }) {
+  if (mayHaveOtherLimit) return [make('b', '', number(used)), note(`of ${number(whole)}, unless a later call had another plan’s limit`)];
   const lines = [`of ${number(whole)}`, `${number(left)} left`, ...notes];
   return [make('b', left === 0 ? 'bad' : 'warn', number(used)), ...lines.map((line) => line && note(line))];
 }

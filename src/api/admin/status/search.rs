@@ -1,11 +1,14 @@
 //! The status page's search, which filters the rows of each list.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use tonic::Status;
 
-use crate::{policy::PolicySet, telemetry::shown};
+use crate::{
+    policy::{PolicySet, is_digest},
+    telemetry::shown,
+};
 
 const MAX_SEARCH_BYTES: usize = 1_024;
 const MAX_RESPELLING_DOMAINS: usize = 64;
@@ -46,20 +49,33 @@ impl Search {
     }
 }
 
-/// Returns the ways that a list could show a value or `key=value`: as typed, normalized, or as a digest.
+/// Returns what the user has typed, by each way that a list could show it inexactly, as a digest or cut short. So
+/// a click on a row that the search has found can explain the real caller.
+pub fn real_values<'t>(text: &'t str, policy: &PolicySet) -> BTreeMap<String, &'t str> {
+    let values = text.split_whitespace().flat_map(splits).map(|(_, value)| value);
+    let pairs = values.flat_map(|value| shown_forms(value, policy).map(move |form| (form, value)));
+    pairs.filter(|(form, _)| is_digest(form.as_bytes()) || form.ends_with('…')).collect()
+}
+
+/// A word is a value, or perhaps `key=` and a value.
+fn splits(word: &str) -> impl Iterator<Item = (&str, &str)> {
+    [0].into_iter().chain(word.find('=').map(|at| at + 1)).map(|at| word.split_at(at))
+}
+
+/// Returns the ways that a list could show a value: as typed or normalized, and each of those as a digest.
+fn shown_forms(value: &str, policy: &PolicySet) -> impl Iterator<Item = String> + use<> {
+    let typed = policy.domains().iter().filter(|domain| !domain.keys.is_empty());
+    let respelt =
+        typed.take(MAX_RESPELLING_DOMAINS).flat_map(|domain| domain.keys.spellings(value));
+    let all = Vec::from_iter(respelt.chain([value.to_owned().into()]));
+    all.into_iter().flat_map(|value| [false, true].map(|is_secret| shown(&value, is_secret).into()))
+}
+
 fn spellings(word: &str, policy: &PolicySet) -> BTreeSet<String> {
-    let (mut all, after_key) = (BTreeSet::from([plain(word)]), word.find('=').map(|at| at + 1));
-    for (key, value) in [0].into_iter().chain(after_key).map(|at| word.split_at(at)) {
-        let typed = policy.domains().iter().filter(|domain| !domain.keys.is_empty());
-        let respelt =
-            typed.take(MAX_RESPELLING_DOMAINS).flat_map(|domain| domain.keys.spellings(value));
-        for value in respelt.chain([value.to_owned().into()]) {
-            all.extend(
-                [false, true].map(|is_secret| plain(&format!("{key}{}", shown(&value, is_secret)))),
-            );
-        }
-    }
-    all
+    let forms = splits(word).flat_map(|(key, value)| {
+        shown_forms(value, policy).map(move |form| plain(&format!("{key}{form}")))
+    });
+    forms.chain([plain(word)]).collect()
 }
 
 /// Lowercases text and drops backslashes, so that a search ignores letter case and escapes.

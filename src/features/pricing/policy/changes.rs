@@ -13,7 +13,10 @@ use crate::{
 
 /// Returns a line for each price that is new, changed or gone.
 pub fn changed_prices(old: &PolicySet, new: &PolicySet) -> Vec<String> {
-    let (old, new) = (all_prices(old), all_prices(new));
+    let is_secret = |domain: &str, key: &str| {
+        [old, new].iter().any(|policy| policy.secrets_of(domain).covers(key.as_bytes()))
+    };
+    let (old, new) = (all_prices(old, is_secret), all_prices(new, is_secret));
     let places: BTreeSet<_> = old.keys().chain(new.keys()).collect();
     let describe = |place: &String| {
         let [was, is] = [&old, &new].map(|all| all.get(place).map(ToString::to_string));
@@ -30,13 +33,25 @@ pub fn changed_prices(old: &PolicySet, new: &PolicySet) -> Vec<String> {
 }
 
 /// Each price list that some limit uses, by where it applies.
-fn all_prices(policy: &PolicySet) -> BTreeMap<String, &Prices> {
+fn all_prices(
+    policy: &PolicySet,
+    is_secret: impl Fn(&str, &str) -> bool,
+) -> BTreeMap<String, &Prices> {
     let (mut all, mut tables_seen) = (BTreeMap::new(), HashSet::default());
     for (rule, limit) in
         policy.rules.iter().flat_map(|rule| rule.limits.iter().map(move |limit| (rule, limit)))
     {
         let Some(table) = limit.features.price_table.as_ref().map(|used| &used.table) else {
-            let place = || format!("{}: {}: {}", rule.domain, rule.label, limit.public_name);
+            let place = || {
+                let steps =
+                    rule.path.iter().map(|step| step.shown(is_secret(&rule.domain, &step.key)));
+                format!(
+                    "{}: {}: {}",
+                    rule.domain,
+                    Vec::from_iter(steps).join(","),
+                    limit.public_name
+                )
+            };
             all.extend(limit.features.prices.as_deref().map(|prices| (place(), prices)));
             continue;
         };
@@ -46,7 +61,7 @@ fn all_prices(policy: &PolicySet) -> BTreeMap<String, &Prices> {
         for (value, history) in &table.rows {
             let entry = match &**value {
                 [] => format!("any other {}", table.key),
-                _ if rule.secrets.covers(table.key.as_bytes()) => {
+                _ if is_secret(&rule.domain, &table.key) => {
                     format!("{}={}", table.key, digest(value))
                 }
                 _ => format!("{}={}", table.key, String::from_utf8_lossy(value)),

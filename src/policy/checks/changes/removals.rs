@@ -1,13 +1,17 @@
 //! Finds the callers who lose a limit after a change of policy.
 //!
-//! It makes up a descriptor for each branch of both policies, and compares the limits that each policy gives it.
+//! It makes up a descriptor for each way through both policies, and compares the limits that each policy gives it.
+
+use std::ptr;
 
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
 
 use super::Change;
 use crate::policy::{
-    Domain, Entry, PolicySet, Rule, Step,
-    matching::{Level, samples::sample_values},
+    Domain, Entry, PolicySet, Rule, Step, digest,
+    matching::{Branch, Level, representatives::representatives},
+    requests,
 };
 
 pub fn find(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
@@ -16,7 +20,13 @@ pub fn find(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
     let mut found = Vec::new();
     for before in old.domains().iter().filter(|domain| limited.contains(&domain.name)) {
         match new.domain(before.name.as_bytes()) {
-            Some(after) => found.extend(lost_limits([(old, before), (new, after)])),
+            Some(after) => {
+                let both = [(old, before), (new, after)];
+                let mut walk =
+                    Walk { both, entries: Vec::new(), steps: Vec::new(), found: &mut found };
+                walk.visit(live_root(before), Some(live_root(after)));
+                found.extend(out_of_the_gates_reach(both));
+            }
             None => found.extend(before.origins.first().map(|origin| Change {
                 name: format!("remove:{}", before.name),
                 warning: origin.problem(format!(
@@ -33,88 +43,142 @@ pub fn find(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
 }
 
 fn enforced(rule: &Rule) -> impl Iterator<Item = &str> {
-    rule.limits.iter().filter(|limit| !limit.shadow).map(|limit| &*limit.public_name)
+    let limits = rule.limits.iter().filter(|limit| !limit.shadow && !limit.is_free());
+    limits.map(|limit| &*limit.public_name)
 }
 
-/// Takes the old and the new form of one domain. A limit that another takes the place of is not lost.
-fn lost_limits(both: [(&PolicySet, &Domain); 2]) -> Vec<Change> {
-    let ([(_, old), (_, new)], mut found) = (both, Vec::new());
-    let mut compare = |path: &[&Step]| {
-        let Some(entries) = sample(path) else { return };
-        let [before, after] = both.map(|(policy, domain)| {
-            let rule = policy.find(domain, &normalized(domain, &entries));
-            Vec::from_iter(rule.into_iter().flat_map(enforced))
-        });
-        if after.len() >= before.len() {
-            return;
+fn live_root(domain: &Domain) -> &Level {
+    domain.live_root.as_ref().unwrap_or(&domain.root)
+}
+
+/// The old and the new form of one domain.
+type Both<'p> = [(&'p PolicySet, &'p Domain); 2];
+
+struct Walk<'p, 'f> {
+    both: Both<'p>,
+    /// The descriptor so far.
+    entries: Vec<Entry>,
+    /// The step that takes each of those entries: the new policy's if it has one, and else the old one's.
+    steps: Vec<&'p Step>,
+    found: &'f mut Vec<Change>,
+}
+
+impl<'p> Walk<'p, '_> {
+    fn visit(&mut self, old: &'p Level, new: Option<&'p Level>) {
+        let mut by_key = IndexMap::<&str, [Vec<&Step>; 2]>::new();
+        for (side, level) in [new, Some(old)].into_iter().enumerate() {
+            for step in level.into_iter().flat_map(Level::steps) {
+                by_key.entry(&step.key).or_default()[side].push(step);
+            }
         }
-        let taken = path_in(new, &normalized(new, &entries));
-        let path = taken.as_deref().unwrap_or(path);
-        let label = Vec::from_iter(path.iter().map(ToString::to_string)).join(",");
-        for (name, step) in before.iter().zip(path.last().into_iter().cycle()) {
-            found.extend((!after.contains(name)).then(|| Change {
-                name: format!("remove:{}/{name}", old.name),
-                warning:
-                    step.origin.problem(format!(
-                        "{name:?} no longer limits the calls that match `{label}`"
-                    )),
+        let ([(_, old_domain), (_, new_domain)], mut visited) = (self.both, HashSet::default());
+        for (key, steps) in &by_key {
+            let all = representatives(steps);
+            for value in all.values {
+                let entry = Entry::new(key.to_string().into(), value.into());
+                let Some(before) = choose(old_domain, old, &entry) else { continue };
+                let after = new.and_then(|level| choose(new_domain, level, &entry));
+                self.entries.push(entry);
+                self.steps.push(&after.unwrap_or(before).step);
+                self.compare();
+                if let Some(below) = &before.below
+                    && visited.insert((ptr::from_ref(before), after.map(ptr::from_ref)))
+                {
+                    self.visit(below, after.and_then(|branch| branch.below.as_deref()));
+                }
+                self.entries.pop();
+                self.steps.pop();
+            }
+            let first = steps.iter().flatten().next().filter(|_| !all.is_complete);
+            self.found.extend(first.map(|step| Change {
+                name: format!("unchecked:{}/{key}", old_domain.name),
+                warning: step.origin.problem(format!(
+                    "the patterns of {key:?} have changed, and are too complex to check that no caller loses a limit"
+                )),
             }));
         }
-    };
-    for domain in [new, old] {
-        visit_paths(&domain.root, &mut Vec::new(), &mut compare);
+    }
+
+    /// A limit that another takes the place of is not lost.
+    fn compare(&mut self) {
+        let [before, after] = self.both.map(|(policy, domain)| {
+            let mut entries = self.entries.clone();
+            domain.keys.normalize(&mut entries);
+            Vec::from_iter(policy.find(domain, &entries).into_iter().flat_map(enforced))
+        });
+        let Some(step) = self.steps.last().filter(|_| after.len() < before.len()) else { return };
+        let (domain, example) = (&self.both[0].1.name, self.shown_entries());
+        self.found.extend(before.iter().filter(|name| !after.contains(name)).map(|name| Change {
+            name: format!("remove:{domain}/{name}"),
+            warning:
+                step.origin.problem(format!("{name:?} no longer limits calls such as `{example}`")),
+        }));
+    }
+
+    /// A value is made from the policies' patterns, so it is hidden if either policy makes its key secret.
+    fn shown_entries(&self) -> String {
+        let show = |Entry { key, value, .. }: &Entry| {
+            let is_secret = self.both.iter().any(|(_, domain)| domain.secrets.covers(key));
+            let value = if is_secret { digest(value) } else { value.escape_ascii().to_string() };
+            format!("{}={value}", String::from_utf8_lossy(key))
+        };
+        Vec::from_iter(self.entries.iter().map(show)).join(",")
+    }
+}
+
+fn choose<'p>(domain: &Domain, level: &'p Level, entry: &Entry) -> Option<&'p Branch> {
+    level.choose(domain.keys.normalized(entry).as_ref().unwrap_or(entry))
+}
+
+/// Finds the limits that are still in the policy, but that no item of `requests` reaches any more.
+fn out_of_the_gates_reach(both: Both) -> Vec<Change> {
+    let [before, after] = both.map(|(policy, domain)| {
+        let reached = domain.requests.iter().flat_map(|item| requests::reachable(item, domain));
+        HashSet::from_iter(reached.flat_map(|id| enforced(&policy.rules[id])))
+    });
+    let (new, domain) = both[1];
+    let mut found = Vec::new();
+    for rule in new.rules.iter().filter(|rule| rule.domain == domain.name) {
+        let lost = enforced(rule).filter(|name| before.contains(name) && !after.contains(name));
+        found.extend(lost.zip(rule.path.last().into_iter().cycle()).map(|(name, step)| Change {
+            name: format!("remove:{}/{name}", domain.name),
+            warning: step.origin.problem(format!(
+                "{name:?} no longer limits the gate's calls, because no item of `requests` reaches it"
+            )),
+        }));
     }
     found
 }
 
-fn visit_paths<'p>(level: &'p Level, path: &mut Vec<&'p Step>, visit: &mut impl FnMut(&[&Step])) {
-    for branch in level.branches() {
-        path.push(&branch.step);
-        visit(path);
-        branch.below.iter().for_each(|below| visit_paths(below, path, visit));
-        path.pop();
-    }
-}
-
-fn sample(path: &[&Step]) -> Option<Vec<Entry>> {
-    let entry = |step: &&Step| {
-        let value = sample_values(step).into_iter().next()?;
-        Some(Entry::new(step.key.to_string().into(), value.into()))
-    };
-    path.iter().map(entry).collect()
-}
-
-fn normalized(domain: &Domain, entries: &[Entry]) -> Vec<Entry> {
-    let mut entries = entries.to_vec();
-    domain.keys.normalize(&mut entries);
-    entries
-}
-
-/// Returns the steps that take all of a descriptor's entries, whether or not they end in a limit.
-fn path_in<'p>(domain: &'p Domain, entries: &[Entry]) -> Option<Vec<&'p Step>> {
-    let mut level = Some(&domain.root);
-    let step = |entry| {
-        let branch = level?.choose(entry)?;
-        level = branch.below.as_deref();
-        Some(&*branch.step)
-    };
-    entries.iter().map(step).collect()
-}
-
-/// Finds the enforced limits that a new `replaces` switches off.
+/// Finds the enforced limits that a `replaces` now switches off, because it is new or the limit has been renamed.
 fn newly_replaced(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
-    let replacing = old.rules.iter().filter(|rule| !rule.replaces.is_empty());
     let earlier: HashMap<_, _> =
-        replacing.map(|rule| ((&rule.domain, &rule.label), &rule.replaces)).collect();
-    let limits = old.rules.iter().flat_map(|rule| enforced(rule).map(|name| (&rule.domain, name)));
-    let limits: HashSet<_> = limits.collect();
+        old.rules.iter().map(|rule| ((&rule.domain, &rule.label), rule)).collect();
+    // The names that the enforced limits had, by their domain and their new name.
+    let mut old_names = HashMap::<_, HashSet<&str>>::default();
+    for rule in &new.rules {
+        let Some(before) = earlier.get(&(&rule.domain, &rule.label)) else { continue };
+        let only_in =
+            |one, other| enforced(one).filter(move |name| enforced(other).all(|own| own != *name));
+        let renamed = only_in(rule, before).zip(only_in(before, rule));
+        for (name, old_name) in renamed {
+            old_names.entry((&rule.domain, name)).or_default().insert(old_name);
+        }
+    }
+    for rule in &old.rules {
+        for name in enforced(rule) {
+            old_names.entry((&rule.domain, name)).or_default().insert(name);
+        }
+    }
     let mut found = Vec::new();
     for rule in &new.rules {
-        let known = earlier.get(&(&rule.domain, &rule.label));
+        let known =
+            earlier.get(&(&rule.domain, &rule.label)).map_or(&[][..], |rule| &rule.replaces);
+        let is_known =
+            |name: &str| known.iter().any(|own| *own.name == *name && !own.only_if_shadow);
         let added = rule.replaces.iter().filter(|replaced| {
-            !replaced.only_if_shadow
-                && limits.contains(&(&rule.domain, &*replaced.name))
-                && known.is_none_or(|known| !known.contains(replaced))
+            let mut names = old_names.get(&(&rule.domain, &*replaced.name)).into_iter().flatten();
+            !replaced.only_if_shadow && names.any(|name| !is_known(name))
         });
         found.extend(added.zip(rule.path.last().into_iter().cycle()).map(|(replaced, step)| {
             Change {
@@ -130,56 +194,4 @@ fn newly_replaced(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::policy::testing::rules;
-
-    const OLD: &str = "\
-- key: ip
-  rate_limits:
-  - { name: burst, algorithm: gcra, limit: 5, per: 1s }
-  - { name: daily, algorithm: gcra, limit: 50, per: 1d }
-- { key: path, regex: '/v[0-9]+', rate_limit: { name: api, algorithm: gcra, limit: 5, per: 1s } }
-";
-
-    fn removed(new: &str) -> Vec<String> {
-        find(&rules(OLD), &rules(new)).into_iter().map(|change| change.name).collect()
-    }
-
-    #[test]
-    fn a_rule_that_takes_callers_out_of_their_limits_is_found() {
-        for added in [
-            "{ key: ip, value: '*', rate_limit: { unlimited: true } }",
-            "{ key: ip, regex: '.+', rate_limit: { unlimited: true } }",
-            "{ key: ip, cidr: 0.0.0.0/0, rate_limit: { unlimited: true } }",
-            "{ key: ip, value: 10.0.0.1 }",
-            "{ key: ip, value: '1*', shadow_mode: true, rate_limit: { unit: day, requests_per_unit: 1 } }",
-            "{ key: any, rate_limit: { unlimited: true, replaces: [{ name: burst }, { name: daily }] } }",
-        ] {
-            let found = removed(&format!("{OLD}- {added}"));
-            assert_eq!(found, ["remove:test/burst", "remove:test/daily"], "{added}");
-        }
-    }
-
-    #[test]
-    fn a_limit_that_is_gone_is_found_and_one_that_has_a_successor_is_not() {
-        for (from, to, expected) in [
-            ("  - { name: daily, algorithm: gcra, limit: 50, per: 1d }\n", "", Some("test/daily")),
-            ("name: daily,", "name: daily, shadow_mode: true,", Some("test/daily")),
-            ("/v[0-9]+", "/w[0-9]+", Some("test/api")),
-            ("key: path", "key: route", Some("test/api")),
-            ("name: daily", "name: monthly", None),
-            ("limit: 50", "limit: 5000", None),
-            ("/v[0-9]+", "/.*", None),
-            ("- key: ip", "- { key: new, rate_limit: { unlimited: true } }\n- key: ip", None),
-            (
-                "- key: ip",
-                "- { key: ip, value: a, shadow_mode: true, rate_limit: { algorithm: gcra, limit: 1, per: 1s } }\n- key: ip",
-                None,
-            ),
-        ] {
-            let expected = Vec::from_iter(expected.map(|name| format!("remove:{name}")));
-            assert_eq!(removed(&OLD.replace(from, to)), expected, "{to}");
-        }
-    }
-}
+mod tests;

@@ -5,7 +5,10 @@ use foldhash::{HashMap, HashSet};
 use super::Change;
 use crate::{
     algorithm::Kind,
-    policy::{Entry, Limit, Pattern, PolicySet, Rule, budget::scope::groups, keys::KeyType},
+    policy::{
+        Entry, Limit, PolicySet, Rule, budget::scope::groups, keys::KeyType,
+        matching::samples::sample_values,
+    },
     time::Micros,
 };
 
@@ -87,6 +90,13 @@ pub fn find(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
     let mut found = Vec::new();
     for rule in &new.rules {
         let same = by_label.get(&(&rule.domain, &rule.label)).copied();
+        // A new shadow rule applies beside the live one, and so replaces no budgets.
+        if same.is_none()
+            && rule.limits.iter().all(Limit::is_added_shadow)
+            && rule_for_callers_of(rule, new).is_some_and(|live| live.id != rule.id)
+        {
+            continue;
+        }
         let renamed = || gone.get(&fingerprint(rule)).copied();
         let Some((before, step)) =
             same.or_else(|| rule_for_callers_of(rule, old)).or_else(renamed).zip(rule.path.last())
@@ -140,9 +150,8 @@ fn fingerprint(rule: &Rule) -> Vec<(Option<&str>, Kind, u64, Micros)> {
 /// Returns the rule in `other` that this rule's callers would match, judging by one sample descriptor.
 fn rule_for_callers_of<'p>(rule: &Rule, other: &'p PolicySet) -> Option<&'p Rule> {
     let entries = rule.path.iter().map(|step| {
-        let value =
-            if matches!(step.pattern, Pattern::Regex(..)) { "" } else { step.pattern_text() };
-        Entry::new(step.key.to_string().into(), value.to_owned().into())
+        let value = sample_values(step).into_iter().next().unwrap_or_default();
+        Entry::new(step.key.to_string().into(), value.into())
     });
     other.find(other.domain(rule.domain.as_bytes())?, &entries.collect::<Vec<_>>())
 }
@@ -179,6 +188,16 @@ mod tests {
             let causes =
                 found.iter().map(|one| one.warning.cause.rsplit("change of ").next().unwrap());
             assert_eq!(causes.collect::<Vec<_>>(), Vec::from_iter(cause), "{to}");
+        }
+    }
+
+    #[test]
+    fn a_shadow_rule_beside_a_live_one_restarts_nothing() {
+        let live = "- { key: k, rate_limit: { algorithm: gcra, limit: 5, per: 1d } }";
+        for pattern in ["value: 'bot-*'", "regex: 'bot-.+'", "cidr: 10.0.0.0/8"] {
+            let shadow = "rate_limit: { algorithm: gcra, limit: 1, per: 1d, shadow_mode: true }";
+            let new = rules(&format!("{live}\n- {{ key: k, {pattern}, {shadow} }}"));
+            assert!(find(&rules(live), &new).is_empty(), "{pattern}");
         }
     }
 }

@@ -148,7 +148,7 @@ fn the_trail_follows_a_repaired_path_past_its_exemption() {
     let health = format!("- {{ key: p, value: /health, {UNLIMITED} }}");
     let alone = policy(&health, "");
     let miss = alone.trail(b"test", &respelt(&alone, "p=//health")).miss.unwrap();
-    assert!(miss.contains("does not take a path that had to be respelt"), "{miss}");
+    assert!(miss.contains("does not match a path that had to be normalized"), "{miss}");
     let both = policy(&format!("{health}\n- {{ key: p, {LIMIT} }}"), "");
     let trail = both.trail(b"test", &respelt(&both, "p=//health"));
     assert_eq!((trail.steps[0].to_string(), trail.miss), ("p".into(), None));

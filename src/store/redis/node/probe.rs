@@ -53,8 +53,11 @@ impl Probe<'_> {
     pub async fn run(&self, connection: &mut Connection, needs: &PolicyNeeds) -> Result<Findings> {
         let home = self.deployment.partition_on(self.node);
         let refusal = self.read_clock(connection, home).await?;
+        // A user who may not run scripts would get an error for each partition, five times a second.
+        let may_run_scripts = refusal.as_ref().is_none_or(|error| error.code() != "NOPERM");
+        let samples = self.samples(needs, home, self.mode == Mode::Proxy && may_run_scripts);
         let mut findings = Findings { error: refusal, ..Findings::default() };
-        for error in self.try_all(connection, self.samples(needs, home)).await? {
+        for error in self.try_all(connection, samples).await? {
             match error {
                 Some(error) if error.code() == "MOVED" && self.mode != Mode::Cluster => {
                     bail!(CLUSTER_NODE)
@@ -106,7 +109,7 @@ impl Probe<'_> {
         Ok(None)
     }
 
-    fn samples(&self, needs: &PolicyNeeds, home: usize) -> Vec<Item> {
+    fn samples(&self, needs: &PolicyNeeds, home: usize, of_all_partitions: bool) -> Vec<Item> {
         let sample = |kind: Kind, partition: usize, cost| {
             let params = Params {
                 cost,
@@ -124,7 +127,7 @@ impl Probe<'_> {
             item.use_classic_key(key.clone());
             samples.push(item);
         }
-        if self.mode == Mode::Proxy {
+        if of_all_partitions {
             // Read every partition, to reach every server behind the proxy. The first sample tests writes.
             samples.extend((0..PARTITIONS).map(|partition| sample(Kind::SIMPLEST, partition, 0)));
         }
