@@ -117,7 +117,7 @@ impl Scene {
         assert_eq!([self.send("api_key=hunter2", 900), self.send("api_key=other", 790)], [200; 2]);
         let row = "^api_key=#[0-9a-f]+ api · monthly 900 of 1,000 100 left [^=]*$";
         self.browser.shows("#usage tbody", row);
-        self.browser.shows("#usage", "only the budgets that a call has found near");
+        self.browser.shows("#usage", "only once a running replica has seen a call");
         self.page.manage("override set api api_key=hunter2 --limit 1100").unwrap();
         self.browser.shows("#usage tbody", "900 of 1,100 200 left");
         self.page.manage("reset api api_key=hunter2").unwrap();

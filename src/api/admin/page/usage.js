@@ -108,7 +108,7 @@ function draw({ usageDomains, hasWatchedQuotas, callers, fleet, now }) {
   const rows = [...(hasLedger ? report.rows.filter(isWanted) : []), ...callers.nearQuota.rows.map((budget) => ofReplicas(budget, now))];
   rows.sort((a, b) => Number(a.mayHaveOtherLimit ?? false) - Number(b.mayHaveOtherLimit ?? false) || b.used * a.whole - a.used * b.whole);
   const gapsOfReplicas = [
-    `${hasLedger ? 'Of the other limits, it' : 'This'} lists only the budgets that a call has found near since the running replicas started.`,
+    `${hasLedger ? 'Outside PostgreSQL, a' : 'A'} budget is listed only once a running replica has seen a call on it at ${NEAR_PERCENT}% or more.`,
     callers.omitsNearQuota && 'More of those are near than it has room for.',
     ...callerGaps(fleet),
   ];
