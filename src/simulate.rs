@@ -6,6 +6,7 @@ mod bursts;
 mod cell;
 mod chart;
 mod columns;
+mod comparison;
 mod container;
 mod filter;
 mod json;
@@ -28,11 +29,8 @@ mod values;
 #[cfg(test)]
 mod tests;
 
-use std::ops::AddAssign;
-
 use serde::Serialize;
 
-use self::timeline::Timeline;
 pub use self::{
     access_log::{LogFormat, LogReader},
     amounts::MissingAmounts,
@@ -48,10 +46,13 @@ pub use self::{
     timing::Units,
     values::Unit,
 };
+use self::{
+    comparison::{Change, Comparison},
+    timeline::Timeline,
+};
 use crate::{
     limiter::Request,
     policy::Entry,
-    telemetry::{Caller, HeavyHitters, heaviest},
     time::{Micros, SECOND},
 };
 
@@ -98,24 +99,11 @@ pub struct Report {
     timeline: Timeline,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Change {
-    pub newly_admitted: u64,
-    pub newly_denied: u64,
-    /// The callers ranked by their net gain, and below by their net loss, in admitted calls.
-    pub gainers: Vec<CallerCalls>,
-    pub losers: Vec<CallerCalls>,
-}
-
 impl Simulation {
     /// With `compare`, the report says what the second of two runs changes from the first. `start`
     /// is where the plot begins, if not at the first call.
     pub fn new(runs: Vec<PolicyRun>, compare: bool, start: Option<Micros>) -> Self {
-        let comparison = compare.then(|| Comparison {
-            total: Shift::default(),
-            by_caller: HeavyHitters::new(CALLERS_TRACKED),
-        });
+        let comparison = compare.then(Comparison::new);
         Self { timeline: Timeline::new(runs.len(), start), runs, comparison, calls: 0 }
     }
 
@@ -125,35 +113,22 @@ impl Simulation {
         let cost = request.descriptors.iter().map(|descriptor| descriptor.cost).max().unwrap_or(0);
         self.calls += 1;
         self.timeline.offer(*at, cost);
-        let mut first_admits = false;
-        let mut other_admits = false;
+        // The denials of the first run and of the second.
+        let mut denials = [None, None];
         for (index, run) in self.runs.iter_mut().enumerate() {
-            if let Some(delay) =
-                run.decide(arrival, Some(&mut self.timeline).filter(|_| index == 0))
-            {
-                self.timeline.add(index, at + delay, cost);
-                first_admits |= index == 0;
-                other_admits |= index > 0;
+            match run.decide(arrival, Some(&mut self.timeline).filter(|_| index == 0)) {
+                Ok(delay) => self.timeline.add(index, at + delay, cost),
+                Err(denial) => denials[index.min(1)] = Some(denial),
             }
         }
-        if let Some(comparison) = &mut self.comparison
-            && first_admits != other_admits
-        {
-            let shift = Shift { gained: other_admits.into(), lost: first_admits.into() };
-            comparison.total += shift;
-            let is_secret =
-                |key: &_| self.runs.iter().any(|run| run.is_secret(&request.domain, key));
-            for descriptor in &request.descriptors {
-                // The newer policy says who a caller is, if it gives the key a type.
-                let normalized = |entry: &Entry| {
-                    let mut newest_first = self.runs.iter().rev();
-                    let typed = newest_first.find_map(|run| run.normalized(&request.domain, entry));
-                    typed.unwrap_or_else(|| entry.clone())
-                };
-                let entries = &Vec::from_iter(descriptor.entries.iter().map(normalized));
-                let caller = Caller { domain: &request.domain, entries };
-                comparison.by_caller.add(caller, shift, is_secret);
+        match (&mut self.comparison, &denials) {
+            (Some(comparison), [Some(denial), None]) => {
+                comparison.add(&self.runs, request, denial, true)
             }
+            (Some(comparison), [None, Some(denial)]) => {
+                comparison.add(&self.runs, request, denial, false)
+            }
+            _ => {}
         }
     }
 
@@ -164,48 +139,6 @@ impl Simulation {
             outcomes: self.runs.into_iter().map(|run| run.finish(self.timeline.span())).collect(),
             change: self.comparison.map(Comparison::finish),
             timeline: self.timeline,
-        }
-    }
-}
-
-/// The calls that the second policy decides differently from the first.
-struct Comparison {
-    total: Shift,
-    by_caller: HeavyHitters<Shift>,
-}
-
-/// Calls that only the second policy admits, and calls that only the first does.
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Shift {
-    gained: u64,
-    lost: u64,
-}
-
-impl AddAssign for Shift {
-    fn add_assign(&mut self, other: Self) {
-        self.gained += other.gained;
-        self.lost += other.lost;
-    }
-}
-
-impl Comparison {
-    fn finish(self) -> Change {
-        let most = |balance: fn(&Shift) -> u64| {
-            let ranked = heaviest(self.by_caller.iter().cloned(), CALLERS_SHOWN, balance);
-            ranked
-                .into_iter()
-                .map(|caller| CallerCalls {
-                    calls: balance(&caller.counts),
-                    domain: caller.domain,
-                    descriptor: caller.descriptor,
-                })
-                .collect()
-        };
-        Change {
-            newly_admitted: self.total.gained,
-            newly_denied: self.total.lost,
-            gainers: most(|shift| shift.gained.saturating_sub(shift.lost)),
-            losers: most(|shift| shift.lost.saturating_sub(shift.gained)),
         }
     }
 }

@@ -124,15 +124,13 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
         let bytes = arrival.bytes();
         simulation.push_sized(arrival, bytes);
     };
+    let against = flags.against.as_deref().map(load).transpose()?;
     let mut row_counts = RowCounts::default();
     match flags.scenario {
         Some(scenario) => {
             scenario.traffic(&policy, flags.rule.as_deref())?.into_iter().for_each(offer)
         }
-        None => {
-            let against = flags.against.as_deref().map(load).transpose()?;
-            trace::read(&flags, (&policy, against.as_ref()), settles, &mut row_counts, offer)?;
-        }
+        None => trace::read(&flags, (&policy, against.as_ref()), settles, &mut row_counts, offer)?,
     }
     let report = simulation.finish().report();
     if flags.json {
@@ -148,7 +146,10 @@ pub fn run(flags: Flags) -> Result<ExitCode> {
     if let Some(path) = &flags.plot {
         fs::write(path, draw(&report)).with_context(|| path.display().to_string())?;
     }
-    flags.max_newly_denied.map_or(Ok(()), |most| threshold::check(&report, most))?;
+    if let (Some(most), Some(against)) = (flags.max_newly_denied, &against) {
+        threshold::check(&report, most)?;
+        threshold::check_descriptors(&flags.descriptor, [&policy, against])?;
+    }
     Ok(u8::from(row_counts.unreadable > 0).into())
 }
 
@@ -203,6 +204,12 @@ fn describe(report: &Report, row_counts: &RowCounts) -> String {
             text += &format!(
                 "\nUnder {name}, {gained} calls are newly admitted and {lost} newly denied.\n"
             );
+            if change.net_denied < lost {
+                text += &format!(
+                    "Only {} of those denied are not offset by an earlier gain of the same caller.\n",
+                    change.net_denied
+                );
+            }
             text + &callers("gains", &change.gainers) + &callers("loses", &change.losers)
         }
         (_, [only]) => text + &callers("denied", &only.hardest_hit),

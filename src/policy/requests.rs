@@ -52,6 +52,24 @@ pub struct RequestDescriptor {
     origin: Origin,
 }
 
+impl RequestDescriptor {
+    /// Whether this item is sent for every request that `other` is, with values from the same places.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        use ValueSource::{Optional, OrAddress, Text};
+        let covers = |((_, own), (_, other)): (&(Bytes, ValueSource), &(Bytes, ValueSource))| match (
+            own, other,
+        ) {
+            (Text(_), Text(_)) => true,
+            (OrAddress { input, .. }, OrAddress { input: other, .. } | Optional(other)) => {
+                input == other
+            }
+            _ => own == other,
+        };
+        self.entries.len() == other.entries.len()
+            && self.entries.iter().zip(&other.entries).all(covers)
+    }
+}
+
 fn fields<'r>(documents: &[&'r Record<'r>]) -> impl Iterator<Item = &'r Field<'r>> {
     let items = documents.iter().flat_map(|document| document.records("requests"));
     items.flat_map(|item| &item.fields)

@@ -18,7 +18,7 @@ use super::{
 use crate::{
     features::pricing::Amounts,
     limiter::{Descriptor, Request},
-    policy::{Entry, PolicySet},
+    policy::{Entry, PolicySet, Rule},
 };
 
 const MAX_CACHED_KEYS: usize = 64;
@@ -40,6 +40,18 @@ enum ValueSource {
 }
 
 impl DescriptorSpec {
+    pub fn keys(&self) -> String {
+        Vec::from_iter(self.0.iter().map(|entry| String::from_utf8_lossy(&entry.key))).join(",")
+    }
+
+    pub fn has_keys_of(&self, Rule { path, .. }: &Rule) -> bool {
+        path.len() == self.0.len()
+            && path
+                .iter()
+                .zip(&self.0)
+                .all(|(step, entry)| step.key.contains('*') || entry.key == *step.key)
+    }
+
     /// The column that gives this key its value, if one does.
     fn column_of(&self, key: &str) -> Option<&str> {
         self.0.iter().find_map(|entry| match &entry.source {

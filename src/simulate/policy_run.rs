@@ -1,6 +1,6 @@
 //! Runs one policy in a simulation, and collects its results.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, ptr, sync::Arc};
 
 use anyhow::Result;
 use serde::Serialize;
@@ -9,6 +9,7 @@ use super::{
     Arrival, CALLERS_SHOWN, CALLERS_TRACKED, EXPIRY_EVERY, Stage,
     amounts::{GivenAmounts, MissingAmounts},
     bursts::{Admission, Bursts},
+    comparison::Denial,
     tenants::{TenantCall, TenantOutcome, Tenants},
     timeline::Timeline,
 };
@@ -127,7 +128,7 @@ impl PolicyRun {
         &mut self,
         arrival: &Arrival,
         mut timeline: Option<&mut Timeline>,
-    ) -> Option<Micros> {
+    ) -> Result<Micros, Denial> {
         let Arrival { at, duration, ref request } = *arrival;
         while let Some(due) = self.settles.first_entry().filter(|first| first.key().0 <= at) {
             self.clock.set(due.key().0);
@@ -202,7 +203,16 @@ impl PolicyRun {
                 });
             }
         }
-        decision.allowed.then_some(decision.delay)
+        if decision.allowed {
+            return Ok(decision.delay);
+        }
+        let denying = decision.denying_limit();
+        let position =
+            decision.limits.iter().position(|own| denying.is_some_and(|limit| ptr::eq(own, limit)));
+        Err(Denial {
+            descriptor: position.map_or(0, |position| decision.descriptor_of(position)),
+            limit: denying.map(|applied| applied.limit.public_name.clone()).unwrap_or_default(),
+        })
     }
 
     fn remove_expired(&mut self) {

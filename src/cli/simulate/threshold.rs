@@ -4,7 +4,11 @@ use std::str::FromStr;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::{cli::output::escape_controls, simulate::Report};
+use crate::{
+    cli::output::escape_controls,
+    policy::PolicySet,
+    simulate::{DescriptorSpec, Report},
+};
 
 #[derive(Clone, Copy)]
 pub struct Percentage(f64);
@@ -38,12 +42,25 @@ pub fn check(report: &Report, Percentage(most): Percentage) -> Result<()> {
             escape_controls(&free.names.join(" or "))
         );
     }
-    let (denied, calls) = (change.newly_denied, report.calls);
+    let (denied, calls) = (change.net_denied, report.calls);
     let share = denied as f64 * 100.0 / calls as f64;
     ensure!(
         share <= most,
         "{name} newly denies {denied} of {calls} calls ({}%), and --max-newly-denied allows {most}%",
         (share * 1e4).ceil() / 1e4
     );
+    Ok(())
+}
+
+/// Fails if a `--descriptor` can match no rule, since the limits that it was meant for would go untried.
+pub fn check_descriptors(specs: &[DescriptorSpec], policies: [&PolicySet; 2]) -> Result<()> {
+    let rules = || policies.iter().flat_map(|policy| &policy.rules);
+    for spec in specs {
+        ensure!(
+            rules().any(|rule| spec.has_keys_of(rule)),
+            "no rule of either policy has the keys `{}`, so correct that --descriptor or remove it",
+            escape_controls(&spec.keys())
+        );
+    }
     Ok(())
 }

@@ -33,6 +33,13 @@ pub struct Usage {
     pub limit: u64,
 }
 
+impl Usage {
+    /// What is left of the window's own limit.
+    pub fn room(self, draws: &Draws) -> u64 {
+        self.limit.saturating_sub(draws.own_part_of(self.used))
+    }
+}
+
 impl Balances {
     /// Reads the stored form: `grants`, and then the four fields of each balance.
     pub fn read(stored: &[u64]) -> Option<Self> {
@@ -85,7 +92,7 @@ impl Balances {
     /// then from the credit that had not expired by then.
     pub fn spend(&mut self, draws: &mut Draws, usage: Usage, amount: u64, at: Micros) {
         let span = draws.span_between_expiries(self.expiries(), at);
-        let own = amount.min(usage.limit.saturating_sub(draws.own_part_of(usage.used)));
+        let own = amount.min(usage.room(draws));
         draws.add(Source::Limit, own, at, &span);
         let mut rest = amount - own;
         for balance in self.all.iter_mut().filter(|balance| balance.is_valid_at(at)) {
@@ -101,7 +108,25 @@ impl Balances {
     /// Undoes `amount` of the usage of a call that was admitted `at`.
     pub fn refund(&mut self, draws: &mut Draws, amount: u64, at: Micros) {
         let span = draws.span_between_expiries(self.expiries(), at);
-        for (source, returned) in draws.take(amount, at, span.end) {
+        self.restore(draws.take(amount, at, span.end));
+    }
+
+    /// A call of an ended window came before those of the open one. If the credit that is left cannot pay
+    /// `needed` for it, this takes the rest back from the `open` window, which is overrun instead. That window's
+    /// refunds and top-ups can still pay for an overrun, and an ended window's could not.
+    pub fn reclaim(&mut self, open: &mut Draws, needed: u64, at: Micros) {
+        let is_usable = |source| match source {
+            Source::Grant { grant, expires } => {
+                at < expires && !self.all.iter().any(|own| own.grant == grant && own.is_taken_back)
+            }
+            Source::Limit | Source::Overrun => false,
+        };
+        let parts = open.give_up(needed.saturating_sub(self.left(at)), is_usable);
+        self.restore(parts);
+    }
+
+    fn restore(&mut self, parts: Vec<(Source, u64)>) {
+        for (source, returned) in parts {
             if let Source::Grant { grant, expires } = source {
                 self.entry(grant, expires).unspent += returned;
             }

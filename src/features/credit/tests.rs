@@ -193,6 +193,35 @@ async fn a_settle_after_the_windows_end_spends_and_refunds_as_that_window_would(
 }
 
 #[tokio::test]
+async fn an_estimate_in_the_next_window_makes_no_part_of_a_late_settle_free() {
+    let stage = in_march().await;
+    for (org, cost, left_after_a_top_up) in [("a", 5, 135), ("b", 90, 50)] {
+        let whose = &format!("plan=prepaid,org={org}");
+        stage.clock.set(moment(if org == "a" { "04-01" } else { "05-01" }) - MINUTE);
+        stage.give(whose, "first", 100, NEVER).await;
+        let earlier = stage.reserve(whose, 10).await;
+        stage.clock.set(stage.clock.now() + 2 * MINUTE);
+        let later = stage.reserve(whose, 90).await;
+        stage.settle(&earlier, 60).await;
+        stage.settle(&later, cost).await;
+        assert_eq!(stage.give(whose, "second", 100, NEVER).await, left_after_a_top_up);
+    }
+    assert_eq!(stage.window(moment("03-20")).await, [60, 60, 135]);
+}
+
+#[tokio::test]
+async fn a_refund_goes_to_its_own_grant_and_not_to_one_that_came_later_and_ends_sooner() {
+    let stage = in_march().await;
+    stage.give(PREPAID, "a", 100, NEVER).await;
+    let high = stage.reserve(PREPAID, 80).await;
+    stage.give(PREPAID, "b", 100, moment("03-10") + HOUR).await;
+    stage.spend(PREPAID, 50).await;
+    stage.clock.set(moment("03-10") + 2 * HOUR);
+    stage.settle(&high, 0).await;
+    assert_eq!(stage.fates().await, [[0, 0, 100], [50, 50, 0]]);
+}
+
+#[tokio::test]
 async fn a_top_up_pays_for_the_open_windows_overrun_but_not_for_a_downgrade() {
     let stage = in_march().await;
     stage.give(PREPAID, "a", 100, NEVER).await;

@@ -193,3 +193,17 @@ fn a_bad_share_is_refused_with_its_line() {
         assert!(problem.contains(":8: `notify`") && problem.contains(cause), "{notify}: {problem}");
     }
 }
+
+#[tokio::test]
+async fn an_estimate_of_the_last_window_sets_off_no_alert_on_a_prepaid_budget() {
+    let stage = in_march().await;
+    stage.give(PREPAID, "a", 1_000, NEVER).await;
+    stage.clock.set(moment("04-01") - MINUTE);
+    let high = stage.reserve(PREPAID, 900).await;
+    stage.clock.set(moment("04-01") + MINUTE);
+    stage.spend(PREPAID, 90).await;
+    stage.settle(&high, 0).await;
+    assert_eq!(stage.events().await, NONE);
+    stage.spend(PREPAID, 710).await;
+    assert_eq!(stage.events().await, ["80% 800-0"]);
+}

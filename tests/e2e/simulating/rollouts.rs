@@ -38,6 +38,7 @@ fn the_run_fails_only_past_the_share() {
         ("--max-newly-denied 0.1", 2, "with its sign"),
         ("--max-newly-denied 101%", 2, "from 0% to 100%"),
         ("--max-newly-denied 0 --descriptor usr=user", 1, "no call matches a rule"),
+        ("--max-newly-denied 1% --descriptor user --descriptor usr=user", 1, "has the keys `usr`"),
     ] {
         let (code, _, complaint) = run(flags);
         assert!(code == expected && complaint.contains(cause), "{flags}: {complaint}");
@@ -90,4 +91,20 @@ fn an_amount_that_only_the_new_policy_prices_counts_and_a_missing_one_is_pointed
     assert!(code == 0 && report.contains("no call gave \"spend\" an amount of out,"), "{report}");
     let (code, _, complaint) = run("toks,cost");
     assert!(code == 1 && complaint.contains("a column for out or tokens"), "{complaint}");
+}
+
+#[test]
+fn a_looser_bucket_passes_though_it_admits_other_calls_and_a_tighter_one_fails() {
+    let bucket = |limit| format!("algorithm: token_bucket, limit: {limit}, per: 1s, burst: 5");
+    let (bench, rows) =
+        (Bench::new(&bucket(2)), (0..1_000).map(|n| format!("{}.{},a\n", n / 10, n % 10)));
+    let trace = "time,user\n".to_owned() + &rows.collect::<String>();
+    for (limit, expected) in [(3, 0), (1, 1)] {
+        bench.write(
+            "new.yaml",
+            policy(&format!("- {{ key: user, rate_limit: {{ {} }} }}", bucket(limit))),
+        );
+        let (code, report, _) = bench.run("--against new.yaml --max-newly-denied 0", &trace);
+        assert!(code == expected && !report.contains(" and 0 newly denied"), "{report}");
+    }
 }

@@ -118,11 +118,16 @@ impl Draws {
     ) -> Vec<(Source, u64)> {
         let end = self.count_before(next_expiry);
         // These come first, since a larger limit may have been drawn on after them.
-        let since_call: Vec<_> = (0..end)
+        let mut since_call: Vec<_> = (0..end)
             .filter(|&position| {
                 self.0[position].source != Source::Limit && self.0[position].at >= at
             })
             .collect();
+        // A grant that was given after the call may be due to be spent before the one that the call drew on.
+        since_call.sort_by_key(|&position| match self.0[position].source {
+            Source::Grant { grant, expires } => (expires, grant),
+            Source::Limit | Source::Overrun => (Micros::MAX, 0),
+        });
         // Room in the limit lasts for the whole window, so it can take over any later draw.
         let start = self.0[..end].iter().rposition(|draw| draw.source == Source::Limit);
         let before_expiry = start.map_or(0, |position| position + 1)..end;
@@ -135,6 +140,27 @@ impl Draws {
         }
         self.0.retain(|draw| draw.amount > 0);
         taken
+    }
+
+    /// Turns up to `amount` of the latest draws on the grants that `is_wanted` picks into an overrun. Returns what
+    /// each grant gets back.
+    pub(super) fn give_up(
+        &mut self,
+        mut amount: u64,
+        is_wanted: impl Fn(Source) -> bool,
+    ) -> Vec<(Source, u64)> {
+        let mut parts = Vec::new();
+        for draw in self.0.iter_mut().rev().filter(|draw| is_wanted(draw.source)) {
+            let part = amount.min(draw.amount);
+            (amount, draw.amount) = (amount - part, draw.amount - part);
+            parts.extend((part > 0).then_some(Draw { amount: part, ..*draw }));
+        }
+        for Draw { amount, at, .. } in &parts {
+            let span = self.span_between_expiries(std::iter::empty(), *at);
+            self.add(Source::Overrun, *amount, *at, &span);
+        }
+        self.0.retain(|draw| draw.amount > 0);
+        parts.into_iter().map(|part| (part.source, part.amount)).collect()
     }
 
     fn count_before(&self, time: Micros) -> usize {

@@ -117,6 +117,17 @@ impl Credits {
         }
     }
 
+    /// Frees the credit that a settle of an ended window is about to need, if the `open` window has drawn it.
+    pub fn reclaim(&mut self, change: &WindowChange, open: WindowId) {
+        let WindowChange { window, before, after, limit, at } = *change;
+        let Some((_, draws)) = self.of_window(window) else { return };
+        let needed =
+            after.saturating_sub(before).saturating_sub(Usage { used: before, limit }.room(draws));
+        if let Some((balances, draws)) = self.of_window(open) {
+            balances.reclaim(draws, needed, at);
+        }
+    }
+
     /// Pays for the overrun of a budget's open window, if there is now something to pay it with.
     pub fn pay_overrun(&mut self, window: WindowId, used: u64, limit: u64) {
         let now = self.now;

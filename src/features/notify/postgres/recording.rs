@@ -20,6 +20,7 @@ use crate::{
 };
 
 /// Runs after the transaction's other writes. Of a window's proposals that are due, the last sets its `alerts`.
+/// A prepaid budget's shares are of its credit, which includes what other windows' estimates are holding.
 const RECORD: &str = "\
     WITH due AS (
         SELECT * FROM unnest($1, $2, $3, $5, $6, $7, $8) WITH ORDINALITY
@@ -36,7 +37,10 @@ const RECORD: &str = "\
             SELECT least(coalesce(sum(cost), 0), used)::bigint AS reserved FROM estimate_rows
             WHERE budget = key AND window_end = ends
         ) AS estimates
-        WHERE used - reserved >= least_settled
+        WHERE used - reserved >= least_settled + CASE WHEN allowance > 0 OR share IS NULL THEN 0 ELSE (
+            SELECT coalesce(sum(cost), 0) * share / 10000 FROM charge_rows
+            WHERE budget = proposal.key AND window_end <> proposal.ends AND state = 'reserved' AND held_until > $9
+        ) END
     ), last AS (
         SELECT DISTINCT ON (key, ends) key, ends, $4[alerts_from:alerts_to] AS alerts FROM due
         ORDER BY key, ends, position DESC

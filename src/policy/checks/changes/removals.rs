@@ -36,7 +36,7 @@ pub fn find(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
             })),
         }
     }
-    found.extend(newly_replaced(old, new));
+    found.extend(newly_replaced(old, new).into_iter().chain(newly_optional(old, new)));
     let mut seen = HashSet::default();
     found.retain(|change| seen.insert((change.name.clone(), change.warning.origin.to_string())));
     found
@@ -130,24 +130,48 @@ fn choose<'p>(domain: &Domain, level: &'p Level, entry: &Entry) -> Option<&'p Br
     level.choose(domain.keys.normalized(entry).as_ref().unwrap_or(entry))
 }
 
-/// Finds the limits that are still in the policy, but that no item of `requests` reaches any more.
+/// Finds the limits that are still in the policy, but that an item of `requests` no longer reaches in the same way.
 fn out_of_the_gates_reach(both: Both) -> Vec<Change> {
     let [before, after] = both.map(|(policy, domain)| {
-        let reached = domain.requests.iter().flat_map(|item| requests::reachable(item, domain));
-        HashSet::from_iter(reached.flat_map(|id| enforced(&policy.rules[id])))
+        let mut items = HashMap::<&str, Vec<_>>::default();
+        for item in &domain.requests {
+            let names = requests::reachable(item, domain)
+                .into_iter()
+                .flat_map(|id| enforced(&policy.rules[id]));
+            names.for_each(|name| items.entry(name).or_default().push(item));
+        }
+        items
     });
+    let is_lost = |name: &&str| {
+        let [before, after] =
+            [&before, &after].map(|items| items.get(name).map_or(&[][..], Vec::as_slice));
+        before.iter().any(|old| !after.iter().any(|new| new.covers(old)))
+    };
     let (new, domain) = both[1];
-    let mut found = Vec::new();
-    for rule in new.rules.iter().filter(|rule| rule.domain == domain.name) {
-        let lost = enforced(rule).filter(|name| before.contains(name) && !after.contains(name));
-        found.extend(lost.zip(rule.path.last().into_iter().cycle()).map(|(name, step)| Change {
-            name: format!("remove:{}/{name}", domain.name),
-            warning: step.origin.problem(format!(
-                "{name:?} no longer limits the gate's calls, because no item of `requests` reaches it"
-            )),
-        }));
-    }
-    found
+    let rules = new.rules.iter().filter(|rule| rule.domain == domain.name);
+    let lost = rules.flat_map(|rule| enforced(rule).filter(is_lost).map(move |name| (rule, name)));
+    let cause =
+        "may no longer limit the gate's calls, because an item of `requests` has changed or gone";
+    lost.filter_map(|(rule, name)| removal(rule, name, cause)).collect()
+}
+
+/// Finds the enforced limits that another descriptor's quota can now stand in for.
+fn newly_optional(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
+    let required = old.rules.iter().filter(|rule| !rule.quota_mode);
+    let required: HashSet<_> = required.map(|rule| (&rule.domain, &rule.label)).collect();
+    let changed = new
+        .rules
+        .iter()
+        .filter(|rule| rule.quota_mode && required.contains(&(&rule.domain, &rule.label)));
+    let cause = "is now in `quota_mode`, so it no longer limits a call that has another quota left";
+    changed
+        .flat_map(|rule| enforced(rule).filter_map(move |name| removal(rule, name, cause)))
+        .collect()
+}
+
+fn removal(rule: &Rule, name: &str, cause: &str) -> Option<Change> {
+    let warning = rule.path.last()?.origin.problem(format!("{name:?} {cause}"));
+    Some(Change { name: format!("remove:{}/{name}", rule.domain), warning })
 }
 
 /// Finds the enforced limits that a `replaces` now switches off, because it is new or the limit has been renamed.
@@ -180,15 +204,10 @@ fn newly_replaced(old: &PolicySet, new: &PolicySet) -> Vec<Change> {
             let mut names = old_names.get(&(&rule.domain, &*replaced.name)).into_iter().flatten();
             !replaced.only_if_shadow && names.any(|name| !is_known(name))
         });
-        found.extend(added.zip(rule.path.last().into_iter().cycle()).map(|(replaced, step)| {
-            Change {
-                name: format!("remove:{}/{}", rule.domain, replaced.name),
-                warning: step.origin.problem(format!(
-                    "{:?} no longer limits the calls that match `{}`, which `replaces` it",
-                    replaced.name, rule.label
-                )),
-            }
-        }));
+        let cause = || {
+            format!("no longer limits the calls that match `{}`, which `replaces` it", rule.label)
+        };
+        found.extend(added.filter_map(|replaced| removal(rule, &replaced.name, &cause())));
     }
     found
 }

@@ -1,4 +1,4 @@
-//! Finds a value for each pair of first matches that two lists of patterns can have.
+//! Finds a value for each combination of first matches that several lists of patterns can have.
 //!
 //! It runs the DFAs of all the patterns side by side, breadth first. Values that leave them in the same states
 //! have the same first matches, so one value for each combination of states is enough.
@@ -17,23 +17,24 @@ use regex_automata::{
 };
 use regex_syntax::hir::Hir;
 
+const LISTS: usize = 3;
 const MAX_COMBINATIONS: usize = 100_000;
 const MAX_TRANSITIONS: usize = 50_000_000;
 
 /// For each list, the patterns that could still be the first to match: their positions and states. A pattern that
 /// matches whatever follows has no state, and is the last one.
-type Combination = [Vec<(usize, Option<LazyStateID>)>; 2];
+type Combination = [Vec<(usize, Option<LazyStateID>)>; LISTS];
 
 /// Adds the shortest such values, other than the `exact` ones, which never reach a pattern. Returns `None` if it
 /// gives up.
 pub fn add_values(
-    lists: &[Vec<Hir>; 2],
+    lists: &[Vec<Hir>; LISTS],
     exact: &HashSet<&[u8]>,
     values: &mut Vec<Vec<u8>>,
 ) -> Option<()> {
-    let [one, other] =
+    let [first, second, third] =
         lists.each_ref().map(|list| list.iter().map(Automaton::new).collect::<Option<Vec<_>>>());
-    let mut automata = [one?, other?];
+    let mut automata = [first?, second?, third?];
     let classes = byte_classes(&automata);
     let start: Combination = automata
         .each_ref()
@@ -42,7 +43,7 @@ pub fn add_values(
     let mut has_value = HashMap::<Combination, bool>::default();
     let (mut queue, mut transitions) = (VecDeque::from([(start, Vec::new())]), 0);
     while let Some((combination, prefix)) = queue.pop_front() {
-        transitions += classes.len() * (combination[0].len() + combination[1].len());
+        transitions += classes.len() * combination.iter().map(Vec::len).sum::<usize>();
         if transitions > MAX_TRANSITIONS || has_value.len() > MAX_COMBINATIONS {
             return None;
         }
@@ -66,7 +67,7 @@ pub fn add_values(
 }
 
 fn advance(
-    automata: &mut [Vec<Automaton>; 2],
+    automata: &mut [Vec<Automaton>; LISTS],
     from: &Combination,
     byte: u8,
 ) -> Option<Combination> {
@@ -92,7 +93,7 @@ fn advance(
 }
 
 /// Groups the bytes that no pattern tells apart. A value may be shown in a warning, so readable bytes come first.
-fn byte_classes(automata: &[Vec<Automaton>; 2]) -> Vec<Vec<u8>> {
+fn byte_classes(automata: &[Vec<Automaton>; LISTS]) -> Vec<Vec<u8>> {
     let mut bytes = Vec::from_iter(0..=u8::MAX);
     bytes.sort_by_key(|byte| {
         (!byte.is_ascii_lowercase(), !byte.is_ascii_alphanumeric(), !byte.is_ascii_graphic())

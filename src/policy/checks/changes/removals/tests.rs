@@ -84,7 +84,8 @@ fn a_limit_that_only_some_of_its_callers_lose_is_found() {
         (only("regex: 'in|reset|up'"), only("regex: 'in|up'"), "k=reset"),
         (exempt("regex: 'al|bo'"), exempt("regex: 'al|eve|bo'"), "k=eve"),
         (api.into(), only("regex: '/api/[^/]*'"), "k=/api//"),
-        (any.into(), only("regex: '[^@]+'"), "k=@"),
+        (any.into(), only("regex: '[^@]*'"), "k=@"),
+        (any.into(), only("regex: '.+'"), "k="),
         (only("regex: '[ab]'") + "; - { key: k, value: a, L }", only("value: a"), "k=b"),
         (
             any.into(),
@@ -108,7 +109,7 @@ fn a_rewrite_that_limits_the_same_callers_is_no_change() {
     for (old, new) in [
         (only("value: '/api/*'"), only("regex: '/api/.*'")),
         (only("regex: 'a|b'"), format!("{}; {}", only("value: a"), only("value: b"))),
-        ("- { key: k, L }".into(), only("regex: '.+'")),
+        ("- { key: k, L }".into(), only("regex: '.*'")),
         (
             only("cidr: 10.0.0.0/8"),
             format!("{}; {}", only("cidr: 10.0.0.0/9"), only("cidr: 10.128.0.0/9")),
@@ -131,8 +132,32 @@ fn a_limit_that_is_renamed_into_a_replaces_or_leaves_the_gate_is_found() {
     let with_namesake = |name| replacing(name, "l") + "; - { key: i, L }";
     assert_eq!(warnings(&with_namesake("a"), &with_namesake("l")).len(), 1);
     assert_eq!(warnings(&replacing("a", "a"), &replacing("b", "b")), [""; 0]);
-    let found = warnings("- { key: k, L }; requests: [{ k: $host }]", "- { key: k, L }");
-    assert!(found.len() == 1 && found[0].contains("no item of `requests`"), "{found:?}");
+    let gate = |source| format!("- {{ key: k, L }}; requests: [{{ k: {source} }}]");
+    for new in ["- { key: k, L }".into(), gate("'$header.x?'"), gate("$method")] {
+        let found = warnings(&gate("$header.x"), &new);
+        assert!(found.len() == 1 && found[0].contains("an item of `requests`"), "{found:?}");
+    }
+    assert_eq!(warnings(&gate("'$header.x?'"), &gate("$header.x")), [""; 0]);
+}
+
+#[test]
+fn a_limit_that_becomes_one_quota_of_several_is_found() {
+    let found = warnings("- { key: k, L }", "- { key: k, quota_mode: true, L }");
+    assert!(found.len() == 1 && found[0].contains("`quota_mode`"), "{found:?}");
+}
+
+#[test]
+fn the_callers_of_an_address_key_are_tried_as_addresses() {
+    let typed = |rules: &str| format!("{rules}; keys: {{ k: {{ type: address }} }}");
+    let (any, ten) = ("- { key: k, L }", "- { key: k, value: '10.*', L }");
+    for (old, new, example) in [
+        (any, "- { key: k, L }; - { key: k, value: '10.*', U }", "`k=10.0.0.0`"),
+        (ten, "- { key: k, value: '10.*' }", "`k=10.0.0.0`"),
+        (any, "- { key: k, cidr: 0.0.0.0/0, L }", "`k=2001:db8::1`"),
+    ] {
+        let found = warnings(&typed(old), &typed(new));
+        assert!(found.len() == 1 && found[0].ends_with(example), "{new}: {found:?}");
+    }
 }
 
 #[test]

@@ -124,10 +124,14 @@ impl Budgets<'_> {
             let at = admitted_at.unwrap_or(self.now).min(window.1 - 1);
             let change = WindowChange { window, before: used[0], after: used[1], limit, at };
             let spends_credit = item.place.label.as_ref().is_none_or(|label| label.spends_credit);
-            self.credits.follow(&WindowChange {
-                limit: if spends_credit { limit } else { u64::MAX },
-                ..change
-            });
+            let of_credit =
+                WindowChange { limit: if spends_credit { limit } else { u64::MAX }, ..change };
+            let is_late_settle =
+                ended[index].is_some() && charge.is_some_and(|charge| !charge.is_adjustment());
+            if let Some(open) = self.open_window(position).filter(|_| is_late_settle) {
+                self.credits.reclaim(&of_credit, open);
+            }
+            self.credits.follow(&of_credit);
             let cause = AlertCause {
                 may_pass_share: self.rows[position].window.is_changed
                     || changes_settled_usage(item, readings[index].charged, charge),
