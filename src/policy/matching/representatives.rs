@@ -28,6 +28,10 @@ pub fn representatives(levels: &[Vec<&Step>; 2]) -> Representatives {
     for step in steps() {
         if let Pattern::Cidr(network, _) = &step.pattern {
             values.extend(neighbours(network).map(|address| address.to_string().into_bytes()));
+            // A network also matches this spelling, and a wildcard that takes its place may not.
+            values.extend(
+                network.addr().is_ipv4().then(|| format!("::ffff:{}", network.addr()).into()),
+            );
         }
     }
     let is_address = steps().any(|step| {
