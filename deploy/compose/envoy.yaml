@@ -26,6 +26,7 @@ static_resources:
                           remote_address: "%DOWNSTREAM_REMOTE_ADDRESS_WITHOUT_PORT%"
                           path: "%REQ(:PATH)%"
                           status: "%RESPONSE_CODE%"
+                          response_flags: "%RESPONSE_FLAGS%"
                           denied_by: "%DYNAMIC_METADATA(envoy.filters.http.ratelimit:denied_by)%"
                 route_config:
                   virtual_hosts:
