@@ -3,9 +3,11 @@
 use futures_util::{StreamExt, stream};
 
 use crate::support::{
+    load::pass_seconds,
     mode::{MODES, Mode},
     penstock::Penstock,
-    process::eventually,
+    process::{eventually, free_port},
+    proxy::Proxy,
     redis::Redis,
     redis_proxy::{RedisProxy, Tags},
 };
@@ -149,4 +151,48 @@ async fn only_a_server_that_shows_itself_gets_a_call_of_many_partitions_as_one()
             assert_eq!(server.admitted(&call, 9), 2);
         }
     }
+}
+
+fn assert_is_taken_for_a_single_server(server: &Penstock, redis: &Redis) {
+    eventually("Redis decides", || (!server.check("wide=1").degraded).then_some(()));
+    assert!(!server.process.log().contains(NOT_SINGLE));
+    assert!(redis.run::<Vec<String>>("KEYS *:beats").len() <= 1);
+}
+
+/// Like twemproxy, a load balancer whose server is away hangs up on `INFO`.
+#[test]
+fn a_server_that_comes_back_behind_a_load_balancer_is_not_taken_for_a_proxy() {
+    let redis = Redis::start();
+    let balancer = Proxy::start(redis.port);
+    for connections in 1..=6 {
+        balancer.turn_away(connections);
+        let flags = ["--redis", &balancer.url(), "--threads", "1", "--min-threads", "1"];
+        assert_is_taken_for_a_single_server(&Penstock::start(RULES, &flags), &redis);
+    }
+}
+
+#[test]
+fn a_server_that_is_busy_when_asked_what_it_is_is_not_taken_for_a_proxy() {
+    let redis = Redis::start_on(free_port(), &["lua-time-limit 1"]);
+    let relay = Proxy::start(redis.port);
+    let server = Penstock::start(RULES, &["--redis", &relay.url()]);
+    std::thread::scope(|scope| {
+        let script = scope.spawn(|| {
+            eventually("the endless script has run", || {
+                let error = redis.try_run::<()>("EVAL repeat\nuntil(false) 0").err()?;
+                (error.code() != Some("BUSY")).then_some(())
+            })
+        });
+        eventually("Redis is busy", || redis.try_run::<()>("PING").err());
+        relay.hold_back_replies();
+        relay.cut();
+        // The replica reconnects and is refused `INFO`, but learns of it only when Redis is free again.
+        pass_seconds(0.5);
+        eventually("the script is killed", || {
+            redis.try_run::<()>("SCRIPT KILL").ok();
+            script.is_finished().then_some(())
+        });
+    });
+    relay.let_through();
+    assert_is_taken_for_a_single_server(&server, &redis);
 }

@@ -28,6 +28,8 @@ pub struct Proxy {
 struct State {
     /// Where new connections go. With none, they are closed at once.
     target: Option<u16>,
+    /// So many of the next connections are closed at once.
+    to_turn_away: usize,
     round_trip: Duration,
     /// The directions in which nothing is delivered.
     holding_back: &'static [Direction],
@@ -76,6 +78,11 @@ impl Proxy {
     /// Open connections stay as they are.
     pub fn point_at(&self, target: Option<u16>) {
         self.state.lock().target = target;
+    }
+
+    /// Closes the next connections at once, as a load balancer does while its server restarts.
+    pub fn turn_away(&self, connections: usize) {
+        self.state.lock().to_turn_away = connections;
     }
 
     /// Adds this much to every round trip from now on, half in each direction. Bytes keep their
@@ -127,6 +134,10 @@ fn connect(near: TcpStream, state: &Arc<Mutex<State>>) -> io::Result<()> {
     // Locked throughout, so that a cut cannot miss a connection that is being made.
     let mut locked = state.lock();
     let Some(target) = locked.target else { return Ok(()) };
+    if locked.to_turn_away > 0 {
+        locked.to_turn_away -= 1;
+        return Ok(());
+    }
     let far = Arc::new(TcpStream::connect(("127.0.0.1", target))?);
     let near = Arc::new(near);
     near.set_nodelay(true)?;

@@ -19,7 +19,7 @@ use std::{
 };
 
 use anyhow::{Result, bail};
-use redis::{InfoDict, Value};
+use redis::{Cmd, InfoDict, RedisResult, Value};
 use tokio::time::sleep_until;
 
 use self::{
@@ -180,7 +180,7 @@ impl NodeClient {
         if self.breaker.is_open() {
             // A node that is slower than the timeout would only open the breaker again.
             let mut ping = redis::pipe();
-            ping.exists(self.deployment.keys.routing_key(0));
+            ping.add_command(self.ping());
             self.breaker.wait(self.deployment.settings.timeout, connection.send(&ping)).await??;
         }
         self.probe(&mut connection, mode).await?;
@@ -198,24 +198,21 @@ impl NodeClient {
             return Ok((connection, Mode::Proxy));
         }
         // This uses `INFO` because hosted Redis often forbids `CONFIG`.
-        let info =
-            match breaker.wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO"))).await? {
-                Ok(mut replies) => replies.pop().unwrap_or(Value::Nil),
-                Err(_) => {
-                    // twemproxy hangs up on an unknown command, but so does a Redis that is shutting down. A
-                    // second try tells them apart.
-                    connection = open().await??;
-                    if breaker
-                        .wait(STEP_TIMEOUT, connection.send(redis::pipe().cmd("INFO")))
-                        .await?
-                        .is_ok()
-                    {
-                        bail!("the connection was closed");
-                    }
-                    connection = open().await??;
-                    Value::Nil
+        let info = match self.ask(&mut connection, redis::cmd("INFO")).await? {
+            Ok(Value::ServerError(error)) if error.code() == "BUSY" => bail!(error),
+            Ok(info) => info,
+            Err(_) => {
+                // twemproxy hangs up on an unknown command, but so does a Redis that is shutting down, or a
+                // load balancer in front of one. Only twemproxy answers another command first.
+                connection = open().await??;
+                self.ask(&mut connection, self.ping()).await??;
+                if self.ask(&mut connection, redis::cmd("INFO")).await?.is_ok() {
+                    bail!("the connection was closed");
                 }
-            };
+                connection = open().await??;
+                Value::Nil
+            }
+        };
         let info = InfoDict::new(&redis::from_redis_value::<String>(info).unwrap_or_default());
         deployment.warn_of_settings(&self.node, &info);
         let mode = match deployment.settings.url.layout {
@@ -227,6 +224,19 @@ impl NodeClient {
             }
         };
         Ok((connection, mode))
+    }
+
+    /// The outer error is a timeout, and the inner one a broken connection. Redis's errors are replies.
+    async fn ask(&self, connection: &mut Connection, command: Cmd) -> Result<RedisResult<Value>> {
+        let mut pipeline = redis::pipe();
+        pipeline.add_command(command);
+        let replies = self.breaker.wait(STEP_TIMEOUT, connection.send(&pipeline)).await?;
+        Ok(replies.map(|mut replies| replies.pop().unwrap_or(Value::Nil)))
+    }
+
+    /// Unlike `PING`, it has a key, so every proxy passes it on.
+    fn ping(&self) -> Cmd {
+        Cmd::exists(self.deployment.keys.routing_key(0))
     }
 
     /// Probes the node and notes the findings. Returns an error only if the node works for no budget.

@@ -257,7 +257,8 @@ impl Stage {
 /// A replica sees a loss by missing a heartbeat that Redis had confirmed. Of three new heartbeats from two
 /// replicas, one has been followed by the next.
 fn await_confirmed_beat(redis: &Redis) {
-    let key = redis.run::<Vec<String>>("KEYS *:beats").pop().unwrap();
+    let keys: Vec<String> = redis.run("KEYS *:beats");
+    let [key] = &keys[..] else { panic!("a replica has taken Redis for a proxy: {keys:?}") };
     let beats = || redis.run::<Vec<(String, String)>>(&format!("ZRANGE {key} 0 -1 WITHSCORES"));
     let mut seen: HashSet<_> = beats().into_iter().collect();
     let in_snapshot = seen.len();
