@@ -15,6 +15,7 @@ use crate::support::{
 };
 
 pub const THREE: &str = "- { key: k, rate_limit: { algorithm: sliding_log, limit: 3, per: 1h } }";
+const FAILED_AT_ONCE: &str = r#"penstock_store_failures_total{cause="unavailable"}"#;
 
 /// With a store timeout that never passes, so only a Redis that is really gone degrades an answer.
 fn on(url: &str, rules: &str) -> Penstock {
@@ -49,9 +50,8 @@ async fn a_paused_redis_costs_callers_nothing_and_gets_no_flood_when_it_resumes(
         assert_envoys_deadline_is_met(&server);
     }
     in_time("the breaker opens", async {
-        let failed_at_once = r#"penstock_store_failures_total{cause="unavailable"}"#;
-        let before = server.metric(failed_at_once);
-        while server.metric(failed_at_once) == before {
+        let before = server.metric(FAILED_AT_ONCE);
+        while server.metric(FAILED_AT_ONCE) == before {
             assert!(ask_many(&client, 0..50).await.iter().all(RateLimitResponse::is_degraded));
         }
     })
@@ -79,6 +79,34 @@ async fn a_paused_redis_costs_callers_nothing_and_gets_no_flood_when_it_resumes(
     let sent = server.metric("penstock_store_batch_size_sum");
     // One sum for each budget. Each call twice over would be a flood.
     assert!(is_strict() || sent < 1.5 * answers.len() as f64, "{sent} calls were sent");
+}
+
+/// Each thread has its own connection to Redis, and the server's threads take new callers in turn.
+#[tokio::test]
+async fn a_thread_that_was_idle_loses_no_charges_in_an_outage_that_another_has_found() {
+    let rules = "- { key: k, rate_limit: { unit: year, requests_per_unit: 1000 } }";
+    let redis = Redis::start();
+    let link = Proxy::start(redis.port);
+    let server = Penstock::start(rules, &["--redis", &link.url(), "--store-timeout", "2s"]);
+    let (busy, idle) = (server.grpc().await, server.grpc().await);
+    link.hold_back();
+    in_time("the breaker opens", async {
+        while server.metric(FAILED_AT_ONCE) == 0.0 {
+            assert!(busy.ask("k=in_doubt").await.is_degraded());
+        }
+    })
+    .await;
+    for (client, calls) in [(&busy, 20), (&idle, 5)] {
+        let answers = join_all((0..calls).map(|_| client.ask("k=counted"))).await;
+        assert!(answers.iter().all(|answer| answer.is_allowed() && answer.is_degraded()));
+    }
+
+    link.cut();
+    link.let_through();
+    eventually("all are charged", || {
+        let read = server.check("k=counted*0");
+        (!read.degraded && read.remaining == [975]).then_some(())
+    });
 }
 
 fn assert_envoys_deadline_is_met(server: &Penstock) {

@@ -14,6 +14,7 @@ use std::{
 
 use anyhow::Result;
 use arc_swap::ArcSwap;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use redis::InfoDict;
 use tokio::{
@@ -65,6 +66,8 @@ pub struct Deployment {
     clock: Mutex<Clock>,
     /// The nodes whose eviction policy has already caused a warning.
     warned: Mutex<Vec<Address>>,
+    /// For each node, how a thread whose connection to it has failed tells the other threads.
+    failures: Mutex<HashMap<Address, watch::Sender<()>>>,
 }
 
 impl Deployment {
@@ -87,6 +90,7 @@ impl Deployment {
             warned_of_no_room: Mutex::default(),
             clock: Mutex::new(Clock::anchored()),
             warned: Mutex::default(),
+            failures: Mutex::default(),
             settings,
             metrics,
         }))
@@ -205,6 +209,19 @@ impl Deployment {
     /// Asks for the topology to be looked up again at once, because the known one is not working.
     pub(super) fn request_refresh(&self) {
         self.refresh_wanted.notify_one();
+    }
+
+    /// Returns a signal that changes whenever any thread's working connection to the node fails.
+    pub(super) fn watch_failures(&self, node: &Address) -> watch::Receiver<()> {
+        let mut signals = self.failures.lock();
+        signals.retain(|_, signal| !signal.is_closed());
+        signals.entry(node.clone()).or_default().subscribe()
+    }
+
+    pub(super) fn note_failure(&self, node: &Address) {
+        if let Some(signal) = self.failures.lock().get(node) {
+            signal.send_replace(());
+        }
     }
 
     pub(super) fn warn_of_no_room(&self, node: &Address) {

@@ -20,7 +20,7 @@ use std::{
 
 use anyhow::{Result, bail};
 use redis::{Cmd, InfoDict, RedisResult, Value};
-use tokio::time::sleep_until;
+use tokio::{sync::watch, time::sleep_until};
 
 use self::{
     connection::Connection,
@@ -65,6 +65,7 @@ impl Node {
         let (breaker, allows_multi_slot) =
             (Arc::<Breaker>::default(), Arc::<AtomicBool>::default());
         let client = NodeClient {
+            failures: deployment.watch_failures(&node),
             deployment,
             node,
             breaker: breaker.clone(),
@@ -95,6 +96,9 @@ struct NodeClient {
     breaker: Arc<Breaker>,
     allows_multi_slot: Arc<AtomicBool>,
     reroute: Reroute,
+    /// When another thread's connection fails, this one probes the node before it sends anything more. Otherwise
+    /// it would take the charges that wait for the node, and lose them on a connection that has hung too.
+    failures: watch::Receiver<()>,
     /// Held while any part of the probe fails.
     outage: Option<Condition>,
     logged_remedy: Option<&'static str>,
@@ -134,7 +138,8 @@ impl Client for NodeClient {
             session.next.may_be_full = self.full.is_some();
             session.send_next();
         } else if self.is_probe_due() && session.room() == Room::Idle {
-            Box::pin(self.probe(&mut session.connection, session.next.mode)).await?;
+            let probed = Box::pin(self.probe(&mut session.connection, session.next.mode)).await;
+            probed.inspect_err(|_| self.deployment.note_failure(&self.node))?;
         }
         Ok(())
     }
@@ -145,11 +150,18 @@ impl Client for NodeClient {
                 self.answer(session, answered);
                 Wakeup::Answered
             }
-            Some(Err(error)) => Wakeup::Failed(error),
+            Some(Err(error)) => {
+                self.deployment.note_failure(&self.node);
+                Wakeup::Failed(error)
+            }
             None => tokio::select! {
                 biased;
                 () = session.connection.closed() => Wakeup::Closed,
                 () = until(self.next_probe) => Wakeup::WorkIsDue,
+                Ok(()) = self.failures.changed() => {
+                    self.next_probe = Some(time::now());
+                    Wakeup::WorkIsDue
+                }
             },
         }
     }
@@ -241,6 +253,7 @@ impl NodeClient {
 
     /// Probes the node and notes the findings. Returns an error only if the node works for no budget.
     async fn probe(&mut self, connection: &mut Connection, mode: Mode) -> Result<()> {
+        self.failures.mark_unchanged();
         let needs = self.deployment.needs.load_full();
         let probe = Probe { deployment: &self.deployment, node: &self.node, mode };
         let findings = self.breaker.wait(STEP_TIMEOUT, probe.run(connection, &needs)).await??;
