@@ -1,6 +1,6 @@
 //! The charges in PostgreSQL, and its tables.
 
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use serde_json::{Value as Json, json};
 
@@ -190,26 +190,65 @@ fn every_table_has_a_primary_key_and_an_upgrade_ends_with_the_same_indexes() {
     });
 }
 
+fn await_pid(postgres: &Postgres, what: &str, from: &str) -> String {
+    eventually(what, || {
+        Some(postgres.run(&format!("SELECT pid {from}"))).filter(|pid| !pid.is_empty())
+    })
+}
+
+/// A transaction of another program's, which stays open.
+struct LongTransaction {
+    psql: Child,
+    pid: String,
+}
+
+impl LongTransaction {
+    fn start(postgres: &Postgres, first_statement: &str) -> Self {
+        let script = format!("BEGIN; {first_statement}; SELECT pg_sleep(600)");
+        let mut psql = program("psql");
+        psql.args(["-Xqc", &script, &postgres.url()]).stdout(Stdio::null()).stderr(Stdio::null());
+        let sleeper = "FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+        let psql = psql.spawn().unwrap();
+        Self { psql, pid: await_pid(postgres, "the transaction is open", sleeper) }
+    }
+
+    fn end(mut self, postgres: &Postgres) {
+        postgres.run(&format!("SELECT pg_terminate_backend({})", self.pid));
+        self.psql.wait().unwrap();
+    }
+}
+
+#[test]
+fn a_replica_is_unready_while_a_backup_or_a_report_holds_up_its_upgrade_of_the_tables() {
+    for statement in ["LOCK penstock.budgets IN ACCESS SHARE MODE", "TABLE penstock.usage"] {
+        let postgres = Postgres::start();
+        make_tables_of_release_0_2(&postgres);
+        let transaction = LongTransaction::start(&postgres, statement);
+        let store = format!("ledger={}", postgres.url());
+        let server = Penstock::start(RULES, &["--store", &store, "--store-timeout", "1s"]);
+        assert_eq!(server.get("/readyz").status, 503, "{statement}");
+        let line = &server.logged("PostgreSQL is unavailable")[0];
+        assert!(line["error"].to_string().contains("cannot be upgraded"), "{line}");
+        assert!(line["remedy"].to_string().contains("backup"), "{line}");
+
+        transaction.end(&postgres);
+        eventually("it is ready", || (server.get("/readyz").status == 200).then_some(()));
+        server.reserve("org=a,model=x*5");
+        assert_eq!(column(&server, "usage test --name spend", "used"), "5");
+    }
+}
+
 #[test]
 #[ignore = "needs release 0.2.0"]
 fn calls_are_decided_while_an_index_is_built_and_an_interrupted_build_is_repeated() {
     let postgres = Postgres::start();
     make_tables_of_release_0_2(&postgres);
-    // A build waits for every transaction that may write to its table, so this makes it as slow as any.
-    let mut writer = program("psql");
-    writer
-        .args(["-Xqc", "BEGIN; LOCK penstock.budgets IN ROW EXCLUSIVE MODE; SELECT pg_sleep(600)"]);
-    let mut writer = writer.arg(postgres.url()).stderr(Stdio::null()).spawn().unwrap();
-    let sleeper = "FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
-    let await_row = |what, rest: &str| {
-        eventually(what, || {
-            Some(postgres.run(&format!("SELECT pid {rest}"))).filter(|pid| !pid.is_empty())
-        })
-    };
-    await_row("the transaction is open", sleeper);
+    // A build waits for every transaction that is older than itself, so this makes it as slow as any.
+    let transaction = LongTransaction::start(&postgres, "");
 
     let server = serve(&postgres);
-    let builder = await_row(
+    let builder = await_pid(
+        &postgres,
         "a build waits",
         "FROM pg_stat_progress_create_index WHERE phase LIKE 'waiting%'",
     );
@@ -223,8 +262,7 @@ fn calls_are_decided_while_an_index_is_built_and_an_interrupted_build_is_repeate
 
     postgres.run(&format!("SELECT pg_cancel_backend({builder})"));
     server.logged("cannot build an index for usage reports yet");
-    postgres.run(&format!("SELECT pg_terminate_backend(pid) {sleeper}"));
-    writer.wait().unwrap();
+    transaction.end(&postgres);
     let valid = "SELECT count(*) FROM pg_index WHERE indisvalid AND indexrelid::regclass::text ~ 's_by_domain'";
     eventually("all three are built", || (postgres.run(valid) == "3").then_some(()));
     assert_eq!(column(&server, "usage test --name keys", "used"), "2");

@@ -10,7 +10,8 @@ use tokio::time::sleep;
 use super::{
     connection::Connection,
     database::Database,
-    errors, schema,
+    errors::{self, TablesInUse},
+    schema,
     transactions::{
         Transactions,
         work::{Request, Work},
@@ -28,6 +29,8 @@ use crate::{
 
 /// How long a request that needs a locked row waits for its next try, unless another request comes first.
 const LOCKED_PAUSE: Duration = Duration::from_millis(2);
+/// The pause after an upgrade has found the tables in use. Each try holds up the other replicas' decisions briefly.
+const UPGRADE_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct DatabaseClient {
     database: Arc<Database>,
@@ -36,6 +39,7 @@ pub struct DatabaseClient {
     /// The host after the one last used. That one has failed if a new connection is needed, and if it has been
     /// replaced it may still take logins, so it is tried last.
     first_host: usize,
+    found_tables_in_use: bool,
 }
 
 impl DatabaseClient {
@@ -45,6 +49,7 @@ impl DatabaseClient {
             database,
             batch: Vec::new(),
             first_host: 0,
+            found_tables_in_use: false,
         }
     }
 }
@@ -60,6 +65,9 @@ impl Client for DatabaseClient {
 
     /// Probes with a real charge, which reveals a missing permission or a full disk.
     async fn connect(&mut self) -> Result<Connection> {
+        if self.found_tables_in_use {
+            sleep(UPGRADE_PAUSE).await;
+        }
         let settings = &self.database.settings;
         let mut connection =
             Connection::open(settings, self.first_host, settings.step_timeout()).await?;
@@ -122,11 +130,13 @@ impl Client for DatabaseClient {
     }
 
     fn note_outage(&mut self, error: &anyhow::Error) -> bool {
+        self.found_tables_in_use = error.is::<TablesInUse>();
         self.database.note_outage(error);
         true
     }
 
     fn note_connected(&mut self) {
+        self.found_tables_in_use = false;
         self.database.note_connected();
     }
 }

@@ -17,6 +17,7 @@ const LOGIN: &str = "check the user, the password, and whether pg_hba.conf asks 
 const CERTIFICATE: &str = "give the server's CA in sslrootcert or --store-ca-file, and if its \
     certificate has another name, that name in --store-server-name. Or set sslmode=no-verify, which \
     encrypts without checking";
+const WAIT: &str = "wait for that transaction, which may be a backup, or end it";
 const OTHER: &str = "correct what the error names, in the URL or in the database";
 
 /// Classes and codes of errors that pass by themselves: a broken connection, a rollback, too many connections,
@@ -52,6 +53,11 @@ pub fn check_writable(is_read_only: bool) -> Result<()> {
 #[derive(Debug, thiserror::Error)]
 #[error("no answer in time")]
 pub struct Silence;
+
+/// This passes by itself, but it has a remedy so that a rollout does not replace the replicas that work.
+#[derive(Debug, thiserror::Error)]
+#[error("the tables cannot be upgraded, because another transaction is using them")]
+pub struct TablesInUse;
 
 /// A transaction that has failed.
 pub struct Fault {
@@ -90,6 +96,14 @@ impl Fault {
         let code = of_database(&self.error).map(DbError::code);
         !self.in_doubt && code == Some(&SqlState::LOCK_NOT_AVAILABLE)
     }
+
+    /// Whether the replica or the database gave up waiting, for a lock or for the whole statement.
+    pub fn is_timeout(&self) -> bool {
+        let code = of_database(&self.error).map(DbError::code);
+        self.is_lock_timeout()
+            || self.error.is::<Silence>()
+            || code == Some(&SqlState::QUERY_CANCELED)
+    }
 }
 
 fn of_database(error: &anyhow::Error) -> Option<&DbError> {
@@ -117,6 +131,7 @@ pub fn describe(error: &anyhow::Error) -> String {
 pub fn remedy(error: &anyhow::Error) -> Option<&'static str> {
     match error.downcast_ref::<Diagnosis>() {
         Some(diagnosis) => diagnosis.remedy,
+        None if error.is::<TablesInUse>() => Some(WAIT),
         None => (!is_temporary(error)).then(|| advice(error)),
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     connection::{Connection, quoted},
-    errors::{Diagnosis, Fault},
+    errors::{Diagnosis, Fault, TablesInUse},
     statement::{Statement, unsigned},
 };
 
@@ -67,7 +67,11 @@ async fn take_step(connection: &Connection, schema: &str) -> Result<bool, Fault>
         script += &format!("UPDATE schema_version SET version = {}", MIGRATIONS.len());
     }
     if !script.is_empty() {
-        connection.execute(Some(&script), &[]).await?;
+        let outcome = connection.execute(Some(&script), &[]).await;
+        if version > 0 && outcome.as_ref().is_err_and(Fault::is_timeout) {
+            return Err(anyhow::Error::new(TablesInUse).into());
+        }
+        outcome?;
     }
     connection.commit(&[]).await?;
     Ok(added as usize + at_once >= ADDITIONS.len())
