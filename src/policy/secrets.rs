@@ -9,8 +9,20 @@ use super::{
 };
 
 const DIGEST_DIGITS: usize = 16;
-const SECRET_WORDS: [&str; 8] =
-    ["key", "apikey", "token", "secret", "password", "authorization", "cookie", "session"];
+/// A word is secret if it is `key` or has one of these endings, since names such as `csrftoken` run words together.
+const SECRET_ENDINGS: [&str; 11] = [
+    "apikey",
+    "accesskey",
+    "secretkey",
+    "token",
+    "secret",
+    "password",
+    "authorization",
+    "cookie",
+    "session",
+    "sessionid",
+    "sessid",
+];
 
 /// Returns the digest that is shown in place of a secret.
 pub fn digest(value: &[u8]) -> String {
@@ -152,7 +164,10 @@ fn has_secret_word(key: &[u8]) -> bool {
         return false;
     }
     let is_secret = |word: &[u8]| {
-        SECRET_WORDS.iter().any(|secret| word.eq_ignore_ascii_case(secret.as_bytes()))
+        let ends_with = |ending: &&str| {
+            word[word.len().saturating_sub(ending.len())..].eq_ignore_ascii_case(ending.as_bytes())
+        };
+        word.eq_ignore_ascii_case(b"key") || SECRET_ENDINGS.iter().any(ends_with)
     };
     let is_word_start = |run: &[u8], at: usize| {
         let is_before_lower_case = run.get(at + 1).is_some_and(u8::is_ascii_lowercase);
@@ -182,7 +197,8 @@ mod tests {
     #[test]
     fn a_name_with_a_secret_word_is_secret_however_it_is_written() {
         let secret = "key api_key X-API-Key apiKey APIKey apikey api_key2 accessToken JWTToken \
-                      client.secret PASSWORD Authorization set-cookie session_id PassWord";
+                      client.secret PASSWORD Authorization set-cookie session_id PassWord \
+                      JSESSIONID PHPSESSID sessionid csrftoken xapikey clientsecret accesskey";
         for key in secret.split(' ') {
             assert!(has_secret_word(key.as_bytes()), "{key}");
         }
