@@ -154,9 +154,13 @@ impl Limiter {
             None => self.chain.decide(&asked.call, request.deadline).await,
         };
         asked.error = self.conclude(decision, &asked.call, &verdict);
-        if decision.allowed && asked.error.is_none() {
-            decision.reservation = asked.attempt.as_ref().and_then(|attempt| attempt.reservation());
-            asked.attempt.iter().for_each(|attempt| attempt.note_delay(decision.delay));
+        if let Some(attempt) = &asked.attempt
+            && decision.allowed
+            && asked.error.is_none()
+        {
+            decision.reservation = attempt.reservation();
+            decision.delay = decision.delay.max(attempt.earlier_delay());
+            attempt.note_delay(decision.delay);
         }
         Ok(asked)
     }

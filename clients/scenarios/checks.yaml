@@ -22,6 +22,17 @@
     - repeat: { times: 3, steps: [{ check: { call: queue }, expect: { allowed: true } }] }
       expect: { seconds: { from: 0.99 } }
 
+- name: a check whose reply is lost still waits for its turn
+  steps:
+    - connect: { to: [relay] }
+    - repeat:
+        times: 1
+        steps:
+          - check: { call: queue }
+          - lose: 1
+          - { reserve: { call: queue postgres, amounts: { output: 100 }, patience: 600 }, expect: { allowed: true } }
+      expect: { seconds: { from: 0.45 } }
+
 # Without jitter, fifty callers would make 870 attempts on the bucket.
 - name: a crowd does not come back together
   steps:

@@ -44,6 +44,10 @@ impl Queueing {
     pub async fn wait_for_turn(&self, request: &Request, decision: &mut Decision<'_>) {
         if !request.no_wait && decision.delay > 0 {
             let (delay, deadline) = (std::mem::take(&mut decision.delay), request.deadline);
+            // Only a repeat is admitted with a wait and no ticket.
+            if matches!(decision.ticket, Ticket::Refused) {
+                return;
+            }
             // The delay fitted the deadline before the round trip to the store, but may overrun it by now.
             let turn = time::now() + Duration::from_micros(delay);
             let turn = tokio::time::sleep_until(deadline.map_or(turn, |at| at.min(turn)));

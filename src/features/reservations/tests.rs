@@ -1,6 +1,7 @@
 //! Tests of reservations and permits, on memory and Redis.
 
 mod late_settles;
+mod repeats;
 
 use fastrand::Rng;
 

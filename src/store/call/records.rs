@@ -127,7 +127,8 @@ pub struct Record {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Receipt {
     pub is_charged: bool,
-    /// Identifies the window, the log entry or the price that a tenant paid. Zero if there is none.
+    /// Identifies the window, the log entry or the price that a tenant paid. A leaky bucket has none of
+    /// these, and gives the call's wait here. Zero if there is none.
     pub charge_position: u64,
     /// `used` and `limit` are set only for an `adaptive` limit: the permits in use, and the adapted limit.
     pub used: u32,
@@ -143,7 +144,10 @@ impl Receipt {
         let used = if limit > 0 { reading.used as u32 } else { 0 };
         Self {
             is_charged: reading.charged,
-            charge_position: ChargePosition::number(charge_position),
+            charge_position: match reading.delay {
+                delay @ 1.. if reading.charged => delay,
+                _ => ChargePosition::number(charge_position),
+            },
             used,
             limit,
         }

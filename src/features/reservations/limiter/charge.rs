@@ -84,6 +84,8 @@ impl StoredCharge {
             }),
             pool: StoredPool::of(item),
             is_unconditional: params.is_unconditional(),
+            queues: params.queues,
+            delays_call: params.queues && !params.shadow && params.cost > 0,
             ..self
         }
     }
@@ -92,7 +94,7 @@ impl StoredCharge {
     pub(super) fn add_receipt(&mut self, receipt: &Receipt, at: Micros) {
         // A zero estimate belongs to a window, but creates no entry in a log.
         let has_windows = Kind::numbered(self.kind).is_some_and(Kind::has_windows);
-        if self.charge_position == 0 && (self.estimate > 0 || has_windows) {
+        if self.charge_position == 0 && !self.queues && (self.estimate > 0 || has_windows) {
             self.charge_position = receipt.charge_position;
         }
         if let Some(pool) = &mut self.pool {

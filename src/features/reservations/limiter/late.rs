@@ -59,6 +59,7 @@ impl Attempt {
                 params => params.as_extra_charge(params.cost),
             };
             charge.charge_position = ChargePosition::number(params.charge_position);
+            charge.delays_call = false;
             if !is_due && !params.kind.has_permits() {
                 (charge.estimate, charge.is_fixed, charge.row) = (0, true, 0);
             }

@@ -41,6 +41,8 @@ pub struct Attempt {
     first_id: Option<Id>,
     /// Some charges cannot be refunded, so the records must stay, or a repeat would make those charges again.
     never_leaves: bool,
+    /// What is left of the wait for the turns that earlier attempts have taken in leaky buckets.
+    earlier_delay: Micros,
 }
 
 impl Reservations {
@@ -60,6 +62,7 @@ impl Reservations {
             local,
             first_id,
             never_leaves: false,
+            earlier_delay: 0,
         };
         let task_call = call.clone();
         let deciding = self.background.uncancellable(async move {
@@ -88,6 +91,10 @@ impl Attempt {
         (!id.places.is_empty()).then(|| id.text())
     }
 
+    pub fn earlier_delay(&self) -> Micros {
+        self.earlier_delay
+    }
+
     /// Keeps the call's wait in a queue out of the latency that its adaptive limits measure. If a store fails
     /// here, that only makes one sample too slow.
     pub fn note_delay(&self, delay: Micros) {
@@ -95,7 +102,7 @@ impl Attempt {
             |charge: &StoredCharge| charge.pool.as_ref().is_some_and(|pool| pool.limit > 0);
         let is_due =
             |part: &&Part| part.is_charged() && part.record.charges.iter().any(is_adaptive);
-        for part in self.parts.iter().filter(|_| delay > 0).filter(is_due) {
+        for part in self.parts.iter().filter(|_| delay > 0 && !self.is_repeat()).filter(is_due) {
             let (reservations, update) =
                 (self.reservations.clone(), self.update(part, Kind::Delay(delay)));
             self.reservations
@@ -125,6 +132,12 @@ impl Attempt {
         // Check for a repeat first, or an item with no record would be charged again before any conflict.
         if has_request_id && planned.items.iter().any(|item| item.record.is_none()) {
             self.join(vec![0], deadline).await;
+            if self.is_repeat() {
+                let has_turn = |&at: &usize| {
+                    self.parts[at].record.charges.iter().any(|charge| charge.delays_call)
+                };
+                self.join((1..self.parts.len()).filter(has_turn).collect(), deadline).await;
+            }
             (call, looks) = self.rest_of(planned);
         }
         for _ in 0..MOST_PASSES {
@@ -182,8 +195,10 @@ impl Attempt {
         let results = join_all(positions.iter().map(join)).await;
         for (position, result) in positions.into_iter().zip(results) {
             match result {
-                Some(Ok(UpdateResult::Joined { id_rest, is_open, .. })) => {
+                Some(Ok(UpdateResult::Joined { id_rest, is_open, turn_at, .. })) => {
                     self.parts[position].is_joined = true;
+                    let now = self.reservations.chain.stores.get(self.parts[position].store).now();
+                    self.earlier_delay = self.earlier_delay.max(turn_at.saturating_sub(now));
                     if position == 0 {
                         let first_id = Id::with_rest(self.id.address, &id_rest);
                         self.first_id = Some(first_id.unwrap_or_else(|| self.id.clone()));

@@ -25,6 +25,10 @@ impl StoredRecord {
             record.charges.retain_mut(|charge| {
                 let Some(receipt) = receipts.next() else { return false };
                 charge.add_receipt(receipt, stored.written_at);
+                if charge.delays_call && receipt.charge_position > 0 {
+                    let turn_at = stored.written_at + receipt.charge_position;
+                    record.turn_at = record.turn_at.max(turn_at);
+                }
                 receipt.is_charged || charge.estimate == 0
             });
         }

@@ -63,6 +63,7 @@ pub enum UpdateResult {
     Joined {
         id_rest: Bytes,
         is_open: bool,
+        turn_at: Micros,
         due: Vec<StoredSettle>,
     },
     Left,
@@ -162,7 +163,8 @@ impl Update {
         record.note_attempt(&self.secret, false);
         let due = record.early_settles.iter().filter(|settle| record.accepts(&settle.secret));
         let (id_rest, is_open) = (record.id_rest.clone(), record.state() == State::Open);
-        let result = UpdateResult::Joined { id_rest, is_open, due: due.cloned().collect() };
+        let (turn_at, due) = (record.turn_at, due.cloned().collect());
+        let result = UpdateResult::Joined { id_rest, is_open, turn_at, due };
         Step { record: Some(record), ..result.into() }
     }
 

@@ -36,6 +36,7 @@ pub enum ReceiptKind {
     Entry = 2,
     Price = 3,
     Adaptive = 4,
+    Wait = 5,
 }
 
 enum Field {
@@ -89,6 +90,7 @@ mod tests {
         ("RECEIPT_OF_ENTRY", ReceiptKind::Entry as u8),
         ("RECEIPT_OF_PRICE", ReceiptKind::Price as u8),
         ("RECEIPT_OF_ADAPTIVE", ReceiptKind::Adaptive as u8),
+        ("RECEIPT_OF_WAIT", ReceiptKind::Wait as u8),
     ];
 
     #[test]

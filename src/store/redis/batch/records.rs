@@ -103,13 +103,15 @@ impl Records {
 }
 
 /// Whether the call's only use of records is to write one new one, with a receipt for each of its checks.
+/// `scripts/general/openings.lua` then writes it, but cannot give the receipt of a leaky bucket.
 pub fn only_opens(call: &Call) -> bool {
     let Some(write) = call.items.first().and_then(|item| item.record.as_ref()) else {
         return false;
     };
     let is_recorded = |item: &Item| {
         let has_same_record = item.record.as_ref().is_some_and(|other| Arc::ptr_eq(other, write));
-        has_same_record && !item.is_placeholder() && item.params().cost > 0
+        let params = item.params();
+        has_same_record && !item.is_placeholder() && params.cost > 0 && !params.queues
     };
     matches!(write.edit, RecordEdit::Put { with_receipts: true, .. })
         && matches!(write.expected[..], [(_, ABSENT)])
@@ -122,6 +124,7 @@ fn receipt_kind(item: &Item) -> ReceiptKind {
         kind if kind.has_windows() => ReceiptKind::Window,
         kind if kind.has_permits() => ReceiptKind::None,
         kind if kind.is_large() => ReceiptKind::Entry,
+        _ if item.params().queues => ReceiptKind::Wait,
         _ => ReceiptKind::Price,
     }
 }

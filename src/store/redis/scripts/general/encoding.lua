@@ -13,6 +13,7 @@ local RECEIPT_OF_WINDOW = 1
 local RECEIPT_OF_ENTRY = 2
 local RECEIPT_OF_PRICE = 3
 local RECEIPT_OF_ADAPTIVE = 4
+local RECEIPT_OF_WAIT = 5
 
 ---@param packed string
 ---@param position integer

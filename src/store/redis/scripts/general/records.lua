@@ -61,10 +61,30 @@ local function compare_records()
   return table.concat(all), 0
 end
 
+--- How long a check that was charged waits in its leaky bucket. The bucket also holds the call's later charges by now.
+---@param check Check
+---@param first integer  The position in `record_steps` of the check's receipt.
+---@param last integer  That of the record's last receipt.
+---@return number
+local function wait_of(check, first, last)
+  local params = check.params
+  open(check.budget, params, false)
+  local ahead, credit = unpack_from('<I7I6', (params.meter.close()))
+  for at = first, last, 3 do
+    local other = checks[unpack_from('<H', record_steps, at)]
+    if other.budget == check.budget and other.is_charged then
+      ahead = ahead - other.params.cost
+    end
+  end
+  return min(math.ceil(max(ahead * params.period - credit, 0) / params.rate), 2 ^ 52)
+end
+
 ---@param check Check
 ---@param source integer
+---@param at integer  The position in `record_steps` of this receipt.
+---@param last integer  That of the record's last receipt.
 ---@return string
-local function receipt(check, source)
+local function receipt(check, source, at, last)
   local params, charge_position, used, limit = check.params, 0, 0, 0
   local meter = params.meter --[[@as Meter]]
   if not check.is_charged or params.is_not_due then
@@ -79,6 +99,8 @@ local function receipt(check, source)
     charge_position = params.price or 0
   elseif source == RECEIPT_OF_ADAPTIVE then
     used, limit = assert(open(check.budget, params, false)), params.capacity
+  elseif source == RECEIPT_OF_WAIT then
+    charge_position = wait_of(check, at, last)
   end
   return pack('<BI7I4I4', 1, charge_position, used, limit)
 end
@@ -100,8 +122,9 @@ local function write_records(writes, is_admitted)
       call('UNLINK', key)
     elseif is_admitted then
       for i = 1, count do
-        local check, source = unpack_from('<HB', record_steps, at + 3 * (i - 1))
-        receipts[i] = receipt(checks[check], source)
+        local own = at + 3 * (i - 1)
+        local check, source = unpack_from('<HB', record_steps, own)
+        receipts[i] = receipt(checks[check], source, own, record_position - 3)
       end
       local all_receipts = count == 1 and receipts[1] or table.concat(receipts, '', 1, count)
       records[number] = pack('<I7I7I4', version, now, count) .. all_receipts .. contents
