@@ -138,6 +138,36 @@ func TestAnOuterMiddlewareGetsTheUsageToo(t *testing.T) {
 	awaitUsed(t, client, call, 7)
 }
 
+func TestAnInnerInterceptorsDenialGivesTheOuterEstimateBack(t *testing.T) {
+	client, owner := connect(t), rand.Text()
+	call, never := penstock.NewCall("test", "postgres", owner).Amount("output", 100), penstock.NewCall("test", "once", owner).Costing(2)
+	outer := client.UnaryServerInterceptor(func(context.Context, string) *penstock.Call { return call })
+	inner := client.UnaryServerInterceptor(func(context.Context, string) *penstock.Call { return never })
+	info := &grpc.UnaryServerInfo{}
+	_, err := outer(t.Context(), nil, info, func(ctx context.Context, _ any) (any, error) { return inner(ctx, nil, info, nil) })
+	if status.Code(err) != codes.ResourceExhausted {
+		t.Errorf("got %v", err)
+	}
+	awaitUsed(t, client, call, 0)
+}
+
+func TestWorkThatCameBeforeAnInnerDenialIsCharged(t *testing.T) {
+	client, nothing := connect(t), http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})
+	for used, work := range map[uint64]func(once http.Handler, r *http.Request){
+		7:   func(_ http.Handler, r *http.Request) { penstock.UsageFrom(r.Context()).SetAmount("output", 7) },
+		100: func(once http.Handler, r *http.Request) { once.ServeHTTP(httptest.NewRecorder(), r) },
+	} {
+		owner := rand.Text()
+		call, once := penstock.NewCall("test", "postgres", owner).Amount("output", 100), penstock.NewCall("test", "once", owner)
+		limitedBy(client, call, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			work(limitedBy(client, once, nothing), r)
+			limitedBy(client, once.Costing(2), nothing).ServeHTTP(w, r)
+		})).ServeHTTP(httptest.NewRecorder(), httptest.NewRequest("GET", "/", nil))
+		must(0, client.Flush(t.Context()))
+		awaitUsed(t, client, call, used)
+	}
+}
+
 func TestUsageFromAHandlerThatOutlivesItsRequestIsLogged(t *testing.T) {
 	var log bytes.Buffer
 	config := penstock.Config{Addresses: []string{os.Getenv("PENSTOCK_GRPC_ADDR")}, WhenAway: penstock.Open, Timeout: time.Hour}

@@ -53,6 +53,7 @@ func (c *Client) intercept(ctx context.Context, call *Call, how asking, handle f
 	if call == nil {
 		return handle(ctx)
 	}
+	holdBack(ctx)
 	decision, err := c.decide(ctx, call, how)
 	switch {
 	case errors.Is(err, ErrRefused):
@@ -61,14 +62,14 @@ func (c *Client) intercept(ctx context.Context, call *Call, how asking, handle f
 	case err != nil:
 		return status.FromContextError(err).Err()
 	}
-	defer decision.Close()
 	// It fails only if another interceptor has already sent the headers.
 	_ = grpc.SetHeader(ctx, metadata.New(decision.answer.Headers))
 	if !decision.Allowed {
 		return denialOf(decision)
 	}
+	defer decision.endRequest()
 	err = handle(decision.withUsage(ctx))
-	decision.Usage.recordOwnResponse(httpStatusOf(err), nil)
+	decision.Usage.recordOwnResponse(httpStatusOf(err), nil, false)
 	return err
 }
 

@@ -40,11 +40,34 @@ func UsageFrom(ctx context.Context) *Usage {
 func (d *Decision) withUsage(ctx context.Context) context.Context {
 	if outer, ok := ctx.Value(usageKey{}).(*Usage); ok {
 		d.Usage, d.sharesUsage = outer, true
+		outer.change(func() { outer.isHeldBack = false })
 	}
 	if d.check.progress().mayBeOpen() {
 		d.Usage.change(func() { d.Usage.isReserved = true })
 	}
 	return context.WithValue(ctx, usageKey{}, d.Usage)
+}
+
+// holdBack tells any outer middleware that the work does not begin unless this one admits the request.
+func holdBack(ctx context.Context) {
+	if outer, ok := ctx.Value(usageKey{}).(*Usage); ok {
+		outer.change(func() { outer.isHeldBack = true })
+	}
+}
+
+// endRequest settles a middleware's reservation, or gives it back if an inner one has kept the work from beginning.
+func (d *Decision) endRequest() {
+	usage, isUnused := d.Usage, false
+	usage.change(func() {
+		usage.hasRun = usage.hasRun || !usage.isHeldBack
+		isUnused = !usage.hasRun && usage.cost == nil && len(usage.amounts) == 0
+	})
+	if isUnused {
+		d.stopRenewing()
+		d.check.giveBackLater()
+	} else {
+		d.Close()
+	}
 }
 
 // Middleware answers a denied request with 429 and the server's headers and body. It answers 503 if Penstock is
@@ -60,6 +83,7 @@ func (c *Client) Middleware(describe func(*http.Request) *Call, options ...Optio
 				next.ServeHTTP(w, r)
 				return
 			}
+			holdBack(r.Context())
 			decision, err := c.decide(r.Context(), call, how)
 			switch {
 			case errors.Is(err, ErrRefused):
@@ -87,14 +111,12 @@ func serve(decision *Decision, next http.Handler, w http.ResponseWriter, r *http
 		_, _ = io.WriteString(w, answer.DenialBody)
 		return
 	}
-	defer decision.Close()
+	defer decision.endRequest()
 	r = r.WithContext(decision.withUsage(r.Context()))
 	if !decision.check.progress().mayBeOpen() {
 		next.ServeHTTP(w, r)
 		return
 	}
-	decision.Usage.recordOwnResponse(httpsnoop.CaptureMetrics(next, w, r).Code, w.Header())
-	if errors.Is(r.Context().Err(), context.DeadlineExceeded) {
-		decision.Usage.SetOverloaded()
-	}
+	status := httpsnoop.CaptureMetrics(next, w, r).Code
+	decision.Usage.recordOwnResponse(status, w.Header(), errors.Is(r.Context().Err(), context.DeadlineExceeded))
 }

@@ -26,6 +26,10 @@ type Usage struct {
 	pause      time.Duration
 	// Whether any middleware that shares it has a reservation.
 	isReserved bool
+	// An inner middleware has been asked, and has not admitted the request.
+	isHeldBack bool
+	// A middleware that shares it has seen its handler run. A handler may send several requests through one.
+	hasRun bool
 	// Set once it has been sent for the last time.
 	tooLate *warnings
 }
@@ -82,8 +86,13 @@ func (u *Usage) RecordResponse(status int, header http.Header) {
 }
 
 // recordOwnResponse is for the handler's response, which counts unless the handler has recorded another.
-func (u *Usage) recordOwnResponse(status int, header http.Header) {
+// An inner middleware's refusal says nothing of the service.
+func (u *Usage) recordOwnResponse(status int, header http.Header, hasTimedOut bool) {
 	u.change(func() {
+		if u.isHeldBack {
+			return
+		}
+		u.overloaded = u.overloaded || hasTimedOut
 		if u.status == 0 {
 			u.record(status, header)
 		}

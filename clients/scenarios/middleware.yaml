@@ -48,3 +48,26 @@
     - lose: 1
     - { get: /postgres/usage, expect: { status: 200 } }
     - used: { postgres: 7 }
+
+- name: an inner middleware's refusal gives the outer estimate back, and pauses nothing
+  steps:
+    - connect: { to: [a] }
+    - serve: { inner: [slots, once] }
+    - { get: /postgres/ok, expect: { status: 200 } }
+    - { get: /postgres/ok, expect: { status: 429 } }
+    - { get: /provider/ok, expect: { status: 429, retry-after: { from: 80000 } } }
+    - used: { postgres: 100, provider: 0, slots: 0 }
+    - { check: { call: provider }, expect: { allowed: true } }
+    - serve: { inner: [errs] }
+    - { get: /postgres/ok, expect: { status: 503 } }
+    - used: { postgres: 100 }
+
+- name: an inner middleware's refusal leaves open a reservation that has the caller's own id
+  steps:
+    - connect: { to: [a] }
+    - check: { call: once }
+    - serve: { inner: [once], request_id: order-3 }
+    - { get: /postgres/ok, expect: { status: 429 } }
+    - flush:
+    - { reserve: { call: postgres, amounts: { output: 100 }, request_id: order-3 }, expect: { used: [100] } }
+    - { settle: {}, expect: { state: settled } }

@@ -122,9 +122,14 @@ class Driver:
         def describe(scope):
             key = scope["path"].split("/")[1]
             if key != "free":
-                return Call("test", {key: given["value"]}, amounts={"output": 100})
+                settings = {"amounts": {"output": 100}, "request_id": given.get("request_id")}
+                return Call("test", {key: given["value"]}, **settings)
 
-        limited = LimitMiddleware(app, self.client, describe, reserve=given.get("reserve", False))
+        inner = app
+        for key in reversed(given.get("inner", ())):
+            call = Call("test", {key: given["value"]})
+            inner = LimitMiddleware(inner, self.client, lambda _, call=call: call)
+        limited = LimitMiddleware(inner, self.client, describe, reserve=given.get("reserve", False))
         listener = socket.create_server(("127.0.0.1", 0))
         server = uvicorn.Server(uvicorn.Config(limited, lifespan="off", log_level="warning"))
         self.serving = asyncio.create_task(server.serve([listener]))

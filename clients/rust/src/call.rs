@@ -84,6 +84,12 @@ impl Usage {
         }
     }
 
+    /// Settling with it gives the request's whole estimate back.
+    pub(crate) fn nothing_of(request: &CheckRequest) -> Self {
+        let amounts = request.amounts.keys().map(|name| (name.clone(), 0)).collect();
+        Self { cost: Some(0), amounts, ..Self::default() }
+    }
+
     pub(crate) fn has_cost(&self) -> bool {
         self.cost.iter().chain(self.amounts.values()).any(|&figure| figure > 0)
     }

@@ -5,7 +5,6 @@ use std::{convert::Infallible, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    Usage,
     backoff::backoff,
     decision::duration,
     replicas::{Failure, Replicas},
@@ -85,12 +84,6 @@ impl Check {
             }
             _ => {}
         }
-    }
-
-    /// Settling with it gives the whole estimate back.
-    pub fn nothing_used(&self) -> Usage {
-        let amounts = self.request.amounts.keys().map(|name| (name.clone(), 0)).collect();
-        Usage { cost: Some(0), amounts, ..Usage::default() }
     }
 
     /// Runs beside the work. If the check's reply was lost, it first finds the reservation.

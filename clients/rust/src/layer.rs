@@ -5,6 +5,10 @@ use std::{
     error::Error,
     io, iter,
     pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     task::{Context, Poll},
     time::Duration,
 };
@@ -15,7 +19,7 @@ use http_body::Body;
 use http_body_util::{BodyExt, Full, combinators::UnsyncBoxBody};
 use tower::{BoxError, Layer, Service};
 
-use crate::{Call, Client, wire::CheckResponse};
+use crate::{Call, Client, Reservation, wire::CheckResponse};
 
 /// Answers a denied request with 429 and the server's headers and body, or with 503 if Penstock is away
 /// and the client is closed. A reservation lasts until the response's body has ended. A timeout of the
@@ -76,13 +80,15 @@ where
         let (mut inner, client) =
             (std::mem::replace(&mut self.inner, clone), self.layer.client.clone());
         let (parts, body) = request.into_parts();
-        let (call, request) = ((self.layer.describe)(&parts), Request::from_parts(parts, body));
+        let (call, mut request) = ((self.layer.describe)(&parts), Request::from_parts(parts, body));
         let needs_id = self.layer.is_reserving;
         Box::pin(async move {
             let Some(mut call) = call else {
                 return Ok(inner.call(request).await?.map(BodyExt::boxed_unsync));
             };
             call.0.for_http = true;
+            let stack = request.extensions_mut().get_or_insert_default::<Stack>().clone();
+            stack.hold_back(true);
             let (decision, answer) = match client.decide(&call, needs_id, Duration::ZERO).await {
                 Ok((decision, answer)) if decision.allowed => (decision, answer),
                 Ok((decision, _)) if decision.away => {
@@ -94,27 +100,59 @@ where
                     return Ok(refusal(StatusCode::INTERNAL_SERVER_ERROR, Default::default()));
                 }
             };
-            let mut reservation = decision.reservation;
+            stack.hold_back(false);
+            let mut held = Held { reservation: decision.reservation, call, stack };
             let mut response = match inner.call(request).await {
                 Ok(response) => response,
                 Err(error) => {
-                    reservation.usage.overloaded = is_timeout(&error);
+                    held.reservation.usage.overloaded = is_timeout(&error);
                     return Err(error);
                 }
             };
-            reservation.usage = response.extensions_mut().remove().unwrap_or_default();
-            if reservation.usage.status.is_none() {
-                reservation.usage.record_response(response.status(), response.headers());
+            let usage = &mut held.reservation.usage;
+            *usage = response.extensions_mut().remove().unwrap_or_default();
+            // An inner layer's refusal says nothing of the service.
+            if usage.status.is_none() && !held.stack.is_held_back() {
+                usage.record_response(response.status(), response.headers());
                 // This is how tower-http's timeout answers, and axum's example of a handler for tower's.
-                reservation.usage.overloaded |= response.status() == StatusCode::REQUEST_TIMEOUT;
+                usage.overloaded |= response.status() == StatusCode::REQUEST_TIMEOUT;
             }
             add_headers(response.headers_mut(), &answer);
             let holding = move |error| {
-                let _ = &reservation;
+                let _ = &held;
                 error
             };
             Ok(response.map(|body| body.map_err(holding).boxed_unsync()))
         })
+    }
+}
+
+/// What the layers on one request share: whether one has been asked, and has not admitted the request.
+#[derive(Clone, Default)]
+struct Stack(Arc<AtomicBool>);
+
+impl Stack {
+    fn hold_back(&self, is_held_back: bool) {
+        self.0.store(is_held_back, Relaxed);
+    }
+
+    fn is_held_back(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+/// A layer's reservation. It is given back if an inner layer has kept the work from beginning.
+struct Held {
+    reservation: Reservation,
+    call: Call,
+    stack: Stack,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if self.stack.is_held_back() && !self.reservation.usage.has_cost() {
+            self.reservation.give_back(&self.call);
+        }
     }
 }
 

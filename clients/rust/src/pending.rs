@@ -5,7 +5,7 @@ use std::{pin::Pin, sync::Arc};
 use tokio::runtime::Handle;
 
 use crate::{
-    Reservation,
+    Reservation, Usage,
     check::{Check, Outcome},
     settles::Settles,
 };
@@ -54,7 +54,7 @@ impl Drop for PendingCheck {
             return;
         }
         let mut check = self.check.clone();
-        let settle = self.settles.begin(check.nothing_used());
+        let settle = self.settles.begin(Usage::nothing_of(&check.request));
         self.runtime.spawn(async move {
             if let Some(sending) = sending {
                 check.note(&sending.await);

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
-    Error, Usage,
+    Call, Error, Usage,
     check::Check,
     replicas::Replicas,
     settles::{NO_RESERVATION, Settle, Settled, Settles},
@@ -83,6 +83,15 @@ impl Reservation {
     pub async fn try_settle(&mut self) -> Result<SettleState, Error> {
         let reply = self.request(false);
         Ok(self.receive(reply).await?.state)
+    }
+
+    /// For a call whose work never began. Whoever chose a request id may repeat the check, and must then find
+    /// its reservation open.
+    pub(crate) fn give_back(&mut self, call: &Call) {
+        self.usage = Usage::nothing_of(&call.0);
+        if !call.0.request_id.is_empty() {
+            self.keeper = None;
+        }
     }
 
     /// None if there is nothing to send.

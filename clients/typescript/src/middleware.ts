@@ -10,6 +10,8 @@ import { Usage } from './usage.js';
 const usages = new WeakMap<IncomingMessage, Usage>();
 /** The decisions that share each usage. */
 const sharers = new WeakMap<Usage, Decision[]>();
+/** The requests that an inner middleware has been asked about, and has not admitted. */
+const heldBack = new WeakSet<IncomingMessage>();
 /** What waits for each connection to close. One listener serves all of a connection's requests. */
 const waiting = new WeakMap<object, Set<() => void>>();
 
@@ -32,6 +34,7 @@ export function limit<Request extends IncomingMessage>(
   async function admit(request: Request, response: ServerResponse, signal: AbortSignal): Promise<boolean> {
     const call = await describe(request);
     if (!call) return true;
+    if (usages.has(request)) heldBack.add(request);
     const decision = await client.decide(call, { signal, needsId: reserve, renews: true, forHttp: true });
     if (signal.aborted) {
       decision.giveBack();
@@ -77,8 +80,12 @@ function hold(decision: Decision, request: IncomingMessage, response: ServerResp
   const decisions = [...(sharers.get(usage) ?? []), decision];
   usages.set(request, usage);
   sharers.set(usage, decisions);
+  heldBack.delete(request);
   const settle = () => {
-    if (usage.status === undefined && response.headersSent) {
+    if (heldBack.has(request)) {
+      // The response is an inner middleware's refusal, which says nothing of the service.
+      if (usage.cost === undefined && Object.keys(usage.amounts ?? {}).length === 0) return decision.giveBack();
+    } else if (usage.status === undefined && response.headersSent) {
       usage.recordResponse(response.statusCode, response.getHeaders());
     }
     // A decision with no reservation warns of any usage, unless another one charges it.

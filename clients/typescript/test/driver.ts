@@ -29,6 +29,7 @@ interface Step {
   status?: number;
   retry_after?: string;
   reserve?: boolean;
+  inner?: string[];
 }
 
 let client: Client;
@@ -90,10 +91,13 @@ const steps: Record<string, (given: Step) => unknown> = {
     started.controller.abort('enough');
     return (await started.ending) === 'enough' ? {} : { error: 'it was not cancelled' };
   },
-  async serve({ value, reserve }) {
+  async serve({ value, reserve, inner = [], request_id }) {
     const describe = ({ params }: Request<{ key: string; action: string }>) =>
-      params.key === 'free' ? undefined : { domain: 'test', descriptors: [{ [params.key]: value }], amounts: { output: 100 } };
-    const app = express().get('/:key/:action', limit(client, describe, { reserve }), (request, response) => {
+      params.key === 'free'
+        ? undefined
+        : { domain: 'test', descriptors: [{ [params.key]: value }], amounts: { output: 100 }, requestId: request_id };
+    const inside = inner.map((key) => limit(client, () => ({ domain: 'test', descriptors: [{ [key]: value }] })));
+    const app = express().get('/:key/:action', limit(client, describe, { reserve }), ...inside, (request, response) => {
       const { action } = request.params;
       if (action === 'usage') usageOf(request).amounts.output = 7;
       if (Number(action)) response.writeHead(Number(action), { 'Retry-After': '500' });

@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -20,7 +21,7 @@ import (
 
 type step struct {
 	Step, Domain, Value, Token string
-	To                         []string
+	To, Inner                  []string
 	Call                       []struct {
 		Key  string
 		Cost uint64
@@ -144,7 +145,11 @@ func (d *driver) crowd(given step) answer {
 func (d *driver) serve(given step) string {
 	describe := func(r *http.Request) *penstock.Call {
 		if key := strings.Split(r.URL.Path, "/")[1]; key != "free" {
-			return penstock.NewCall("test", key, given.Value).Amount("output", 100)
+			call := penstock.NewCall("test", key, given.Value).Amount("output", 100)
+			if given.RequestID != "" {
+				call = call.RequestID(given.RequestID)
+			}
+			return call
 		}
 		return nil
 	}
@@ -152,7 +157,11 @@ func (d *driver) serve(given step) string {
 	if given.Reserve {
 		options = append(options, penstock.Reserving())
 	}
-	return httptest.NewServer(d.client.Middleware(describe, options...)(http.HandlerFunc(respond))).Listener.Addr().String()
+	var handler http.Handler = http.HandlerFunc(respond)
+	for _, key := range slices.Backward(given.Inner) {
+		handler = d.client.Middleware(func(*http.Request) *penstock.Call { return penstock.NewCall("test", key, given.Value) })(handler)
+	}
+	return httptest.NewServer(d.client.Middleware(describe, options...)(handler)).Listener.Addr().String()
 }
 
 func respond(w http.ResponseWriter, r *http.Request) {

@@ -1,6 +1,7 @@
 """ASGI middleware that puts HTTP requests and WebSocket handshakes under Penstock's limits."""
 
 from collections.abc import Awaitable, Callable, Mapping, MutableMapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from . import limiter_pb2 as wire
@@ -15,6 +16,14 @@ Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
 RESPONSE_STARTS = ("http.response.start", "websocket.accept", "websocket.http.response.start")
+
+
+@dataclass
+class Stack:
+    """What the middlewares on one request share."""
+
+    is_held_back: bool = False
+    """One of them has been asked, and has not admitted the request."""
 
 
 class LimitMiddleware:
@@ -52,16 +61,20 @@ class LimitMiddleware:
             return await self._app(scope, receive, send)
         request = wire.CheckRequest(for_http=True)
         request.MergeFrom(call._request)
+        stack: Stack = scope.get("penstock.stack") or Stack()
+        stack.is_held_back = True
         decision = await self._client._decide(Check(request, needs_id=self._reserve), 0)
         if not decision:
             return await refuse(decision, scope, receive, send)
 
-        async with self._client._holding(decision) as usage:
+        async with self._client._holding(decision, lambda: stack.is_held_back) as usage:
+            stack.is_held_back = False
 
             async def send_with_headers(message: Message) -> None:
                 if message["type"] in RESPONSE_STARTS:
                     own = list(message.get("headers") or ())
-                    if usage.status is None and "status" in message:
+                    # An inner middleware's refusal says nothing of the service.
+                    if usage.status is None and "status" in message and not stack.is_held_back:
                         usage.record_response(message["status"], decoded(own))
                     taken = {name.lower() for name, _ in own}
                     added = [
@@ -71,11 +84,11 @@ class LimitMiddleware:
                 await send(message)
 
             # ASGI asks for a copy, or the change would leak to the server and to outer middleware.
-            scope = {**scope, "penstock.usage": usage}
+            scope = {**scope, "penstock.usage": usage, "penstock.stack": stack}
             try:
                 await self._app(scope, receive, send_with_headers)
             except TimeoutError:
-                usage.overloaded = True
+                usage.overloaded |= not stack.is_held_back
                 raise
             finally:
                 # The application may have put one of its own there.

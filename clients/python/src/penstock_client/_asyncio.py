@@ -137,7 +137,10 @@ class AsyncClient:
         await self._run(self._settles.give_back(check))
 
     @asynccontextmanager
-    async def _holding(self, decision: Decision) -> AsyncIterator[Reservation]:
+    async def _holding(
+        self, decision: Decision, is_held_back: Callable[[], bool] = lambda: False
+    ) -> AsyncIterator[Reservation]:
+        """If the work `is_held_back` at the end and has no usage, the reservation is given back."""
         check, reservation = decision._check, Reservation(decision)
         if not check.may_be_open:
             await self._wait_for_turn(decision)
@@ -154,8 +157,11 @@ class AsyncClient:
                 yield reservation
             finally:
                 keeping_open.cancel()
-                closing = self._finish(self._run(self._settles.close(check, reservation)))
-                await asyncio.wait([closing], timeout=self._timeout)
+                if is_held_back() and reservation.cost is None and not reservation.amounts:
+                    plan = self._settles.give_back(check)
+                else:
+                    plan = self._settles.close(check, reservation)
+                await asyncio.wait([self._finish(self._run(plan))], timeout=self._timeout)
         finally:
             keeping_open.cancel()
 

@@ -194,13 +194,21 @@ fn shown(decision: &Decision) -> Json {
 
 async fn serve(client: Client, given: &Json) -> String {
     let value = given["value"].as_str().unwrap().to_owned();
+    let inner = |position: usize| {
+        let call = given["inner"][position]
+            .as_str()
+            .map(|key| Call::new("test").descriptor([(key, &*value)]));
+        LimitLayer::new(client.clone(), move |_: &Parts| call.clone())
+    };
+    let inner = inner(0).layer(inner(1).layer(service_fn(answer)));
+    let request_id = given["request_id"].as_str().map(String::from);
     let layer = LimitLayer::new(client, move |request: &Parts| {
         let key = request.uri.path().split('/').nth(1).filter(|key| *key != "free")?;
-        Some(Call::new("test").descriptor([(key, &*value)]).amount("output", 100))
+        let call = Call::new("test").descriptor([(key, &*value)]).amount("output", 100);
+        Some(request_id.iter().fold(call, Call::request_id))
     });
     let layer = if given["reserve"] == true { layer.reserving() } else { layer };
-    let (service, listener) =
-        (layer.layer(service_fn(answer)), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let (service, listener) = (layer.layer(inner), TcpListener::bind("127.0.0.1:0").await.unwrap());
     let address = listener.local_addr().unwrap().to_string();
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
