@@ -124,15 +124,15 @@ export class Client implements AsyncDisposable {
     const left = { notSent: this.#replicas.count, inDoubt, storeFailed: 1, refused: 1 };
     let from = this.#replicas.nextTurn();
     let last: Failure | undefined;
-    let hasStalled = false;
+    let stallsLeft = inDoubt;
     while (!last || left[last.kind] > 0) {
       const at = this.#replicas.choose(from);
       if (at === undefined || (last && !this.#retries.take())) break;
       const outcome = await (signal ? this.#attemptUntil(signal, check, at) : check.attempt(at));
       if (!(outcome instanceof Failure)) return outcome;
       [from, last] = [at + 1, outcome];
-      // A check that this process was too busy to send gets one more attempt.
-      if (last.kind === 'notSent' && last.wasStalled && !hasStalled) hasStalled = true;
+      // A few attempts that this process was too busy for do not count, if the check is safe to repeat.
+      if (last.wasStalled && stallsLeft > 0 && (last.kind === 'notSent' || check.request.requestId)) stallsLeft--;
       else left[last.kind]--;
     }
     return last ?? new Failure('notSent', 'no replica can be reached');

@@ -1,8 +1,9 @@
 /** The addresses that a client calls in turn, each behind a circuit breaker. */
 
-import { Client, Metadata, type MethodDefinition, type ServiceError, status } from '@grpc/grpc-js';
+import { Client, connectivityState, Metadata, type MethodDefinition, type ServiceError, status } from '@grpc/grpc-js';
 
 import type { Complete } from './settings.js';
+import { AttemptTimer } from './waiting.js';
 
 const STORE_FAILED = 'penstock-store-failed';
 const FAILURES_TO_OPEN = 3;
@@ -13,6 +14,7 @@ const REFUSALS = [status.INVALID_ARGUMENT, status.PERMISSION_DENIED, status.RESO
 const NOT_SENT = /^(No connection established|Name resolution failed|No addresses resolved)|Waiting for (LB pick|name resolution)/i;
 /** A deadline that is noticed this late shows that the event loop was blocked. */
 const STALL_MS = 50;
+const STALLED = "an attempt timed out while this process's event loop was blocked";
 const WARNING_INTERVAL_MS = 60_000;
 const MOST_WARNINGS = 64;
 
@@ -44,6 +46,8 @@ interface Replica {
 export class Replicas {
   readonly #all: Replica[];
   readonly #metadata = new Metadata();
+  /** For an attempt whose deadline gRPC does not know. It still tells the server. */
+  readonly #metadataWithTimeout: Metadata;
   #turn: number;
   #warnings = { given: new Set<string>(), since: -Infinity };
 
@@ -51,6 +55,9 @@ export class Replicas {
     this.#all = settings.addresses.map((address) => ({ address, failures: 0, restsUntil: 0 }));
     this.#turn = Math.floor(Math.random() * this.count);
     if (settings.token) this.#metadata.set('authorization', `Bearer ${settings.token}`);
+    this.#metadataWithTimeout = this.#metadata.clone();
+    // The header has room for eight digits.
+    this.#metadataWithTimeout.set('grpc-timeout', `${Math.min(Math.ceil(settings.timeoutMs), 99_999_999)}m`);
   }
 
   get count(): number {
@@ -92,16 +99,22 @@ export class Replicas {
     connection.attempts++;
     return new Promise((resolve) => {
       const { path, requestSerialize, responseDeserialize } = method;
-      const options = { deadline: Date.now() + timeoutMs };
+      const deadline = Date.now() + timeoutMs;
       const cancel = () => call.cancel();
+      // Until there is a connection, gRPC keeps the deadline, since only it can tell whether the attempt has left.
+      const isReady = connection.client.getChannel().getConnectivityState(false) === connectivityState.READY;
+      const timer = isReady ? new AttemptTimer(timeoutMs, cancel) : undefined;
+      const [metadata, options] = timer ? [this.#metadataWithTimeout, {}] : [this.#metadata, { deadline }];
       const end = (error: ServiceError | null, reply?: Reply) => {
+        timer?.stop();
         signal?.removeEventListener('abort', cancel);
         if (--connection.attempts === 0 && replica.connection !== connection) connection.client.close();
-        const failure = error && failureOf(error, Date.now() > options.deadline + STALL_MS);
+        const isLate = error !== null && Date.now() > deadline + STALL_MS;
+        const failure = error && (timer?.hasExpired ? new Failure('inDoubt', 'no answer in time', isLate) : failureOf(error, isLate));
         resolve(failure ?? (reply as Reply));
         if (!signal?.aborted) this.#note(replica, failure);
       };
-      const call = connection.client.makeUnaryRequest(path, requestSerialize, responseDeserialize, request, this.#metadata, options, end);
+      const call = connection.client.makeUnaryRequest(path, requestSerialize, responseDeserialize, request, metadata, options, end);
       signal?.addEventListener('abort', cancel);
     });
   }
@@ -127,6 +140,7 @@ export class Replicas {
 
   #note(replica: Replica, failure: Failure | null): void {
     const { logger } = this.settings;
+    if (failure?.wasStalled) return this.warn(STALLED);
     if (failure?.kind === 'notSent' || failure?.kind === 'inDoubt') {
       replica.restsUntil = performance.now() + REST_MS;
       if (++replica.failures === 1) logger.warn(`Penstock at ${replica.address} gives no answer: ${failure.cause}`);

@@ -1,6 +1,6 @@
 /** How long to wait before another attempt, and whether there may be one. Times are in milliseconds. */
 
-import { setTimeout } from 'node:timers/promises';
+import { setTimeout as wait } from 'node:timers/promises';
 
 const SHORTEST_MS = 50;
 const LONGEST_JITTER_MS = 2000;
@@ -20,13 +20,37 @@ export function backoff(earlierWaits: number): number {
 /** Rejects with the signal's reason. Without `ref`, the wait does not keep the process alive. */
 export async function sleep(span: number, signal?: AbortSignal, ref = true): Promise<void> {
   for (let left = span; left > 0; left -= LONGEST_TIMER_MS) {
-    await setTimeout(Math.min(Math.ceil(left), LONGEST_TIMER_MS), undefined, { signal, ref }).catch(() => {});
+    await wait(Math.min(Math.ceil(left), LONGEST_TIMER_MS), undefined, { signal, ref }).catch(() => {});
     signal?.throwIfAborted();
   }
 }
 
 export function millisOf(duration: { seconds: number; nanos: number } | undefined): number {
   return duration ? duration.seconds * 1000 + duration.nanos / 1e6 : 0;
+}
+
+/**
+ * A timeout that a blocked event loop cannot use up. It runs in two halves, so that a request which the block has
+ * kept from leaving still has one of them. The loop then reads its sockets once more, in case the reply is there.
+ */
+export class AttemptTimer {
+  hasExpired = false;
+  #timer?: NodeJS.Timeout;
+
+  constructor(span: number, expire: () => void) {
+    const end = () => {
+      if (!this.#timer) return;
+      this.hasExpired = true;
+      expire();
+    };
+    const half = Math.ceil(span / 2);
+    this.#timer = setTimeout(() => (this.#timer = setTimeout(() => setImmediate(end), half)), half);
+  }
+
+  stop(): void {
+    clearTimeout(this.#timer);
+    this.#timer = undefined;
+  }
 }
 
 /** What is left of a retry budget. */

@@ -7,8 +7,10 @@ import assert from 'node:assert/strict';
 import { randomUUID } from 'node:crypto';
 import { once } from 'node:events';
 import { createServer, type RequestListener } from 'node:http';
+import { createServer as createHttp2Server, type IncomingHttpHeaders } from 'node:http2';
 import { type AddressInfo, connect } from 'node:net';
 import { test } from 'node:test';
+import { setImmediate, setTimeout as sleep } from 'node:timers/promises';
 import { inspect } from 'node:util';
 
 import { type Call, Client, limit, usageOf } from 'penstock-client';
@@ -142,4 +144,50 @@ await test('neither closing the client nor a blocked event loop admits a call on
     assert.equal(attempts, 2);
     if (!allowed) break;
   }
+});
+
+function block(spanMs: number): void {
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, spanMs);
+}
+
+await test('checks that are under way while the event loop is blocked still get their answers', async () => {
+  const call = { domain: 'test', descriptors: [{ once: randomUUID() }], cost: 2 };
+  // The timeout doubles until the machine can answer within it.
+  for (let timeoutMs = 100; ; timeoutMs *= 2) {
+    assert.ok(timeoutMs < 60_000);
+    await using client = new Client({ ...settings, timeoutMs });
+    await client.check(call);
+    const sent = Array.from({ length: 5 }, () => client.check(call));
+    await setImmediate();
+    const unsent = Array.from({ length: 5 }, () => client.check(call));
+    block(timeoutMs + 100);
+    if ((await Promise.all([...sent, ...unsent])).every(({ allowed, away }) => !allowed && !away)) break;
+  }
+});
+
+await test('timeouts during a blocked event loop open no breaker, and use up no attempts at first', async () => {
+  const timeoutMs = 20;
+  const seen: IncomingHttpHeaders[] = [];
+  // It never answers, and it shares this event loop.
+  const silent = createHttp2Server().listen(0, '127.0.0.1').unref();
+  silent.on('stream', (stream, headers) => seen.push(headers) && stream.on('error', () => {}));
+  await once(silent, 'listening');
+  const warnings: string[] = [];
+  const logger = { ...console, warn: (text: string) => warnings.push(text) };
+  const addresses = `127.0.0.1:${(silent.address() as AddressInfo).port}`;
+  await using client = new Client({ addresses, whenAway: 'closed', timeoutMs, logger });
+
+  /** Blocks the loop between any two turns of it, until the check has ended. */
+  async function attemptsOf(call: Call): Promise<number> {
+    const checking = client.check(call);
+    do block(timeoutMs + 60);
+    while (!(await Promise.race([checking, sleep(0)])));
+    return (await checking).attempts;
+  }
+  const call = { domain: 'test', descriptors: [{ once: 'a' }] };
+  for (let checks = 0; !seen.some((headers) => headers['grpc-timeout'] === `${timeoutMs}m`); checks++) {
+    assert.ok(checks < 1000 && (await attemptsOf(call)) > 0);
+  }
+  assert.equal(await attemptsOf({ ...call, requestId: randomUUID() }), 6);
+  assert.deepEqual(warnings, ["an attempt timed out while this process's event loop was blocked"]);
 });
