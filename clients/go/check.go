@@ -3,6 +3,7 @@ package penstock
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"penstock/penstockv1"
@@ -15,6 +16,8 @@ const (
 	renewalsPerHold = 4
 	// For a server that does not say.
 	usualHold = 4 * time.Second
+
+	notRenewed = "a replica did not renew an open reservation, so its slots may have been freed"
 )
 
 // A check is what a client knows of one call, from its first attempt until it is settled.
@@ -23,6 +26,8 @@ type check struct {
 	request *penstockv1.CheckRequest
 	// Whoever chose the request id may repeat the check, and must then find its reservation open.
 	hasCallersID bool
+	// A settle may have closed the reservation, so a renewal that fails is no surprise.
+	isSettling atomic.Bool
 
 	mu    sync.Mutex
 	known progress
@@ -122,18 +127,43 @@ func (k *check) keepOpen(ctx context.Context) {
 			k.attempt(ctx, at)
 		}
 	}
-	known := k.progress()
+	if known := k.progress(); known.reservation != "" {
+		k.keepRenewing(ctx, known)
+	}
+}
+
+// keepRenewing cuts a renewal short when the next one is due, so that a silent replica cannot use up the hold.
+// The next then has its whole timeout, in case every replica is slow.
+func (k *check) keepRenewing(ctx context.Context, known progress) {
 	if known.hold <= 0 {
 		known.hold = usualHold
 	}
 	request := &penstockv1.RenewRequest{Reservation: known.reservation}
-	for from := known.replica; known.reservation != "" && sleep(ctx, known.hold/renewalsPerHold) == nil; {
+	interval, from, wasCutShort, hasWarned := known.hold/renewalsPerHold, known.replica, false, false
+	for started := time.Now(); sleep(ctx, interval-time.Since(started)) == nil && ctx.Err() == nil; {
+		started = time.Now()
 		at, ok := k.client.choose(from)
+		if !ok {
+			continue
+		}
+		attempt, cancel := context.WithCancel(ctx)
+		cut := time.AfterFunc(interval, cancel)
+		if wasCutShort {
+			cut.Stop()
+		}
 		answer := &penstockv1.RenewResponse{}
-		if ok && k.client.send(ctx, at, penstockv1.Limiter_Renew_FullMethodName, request, answer) == nil && answer.Renewed {
+		failed := k.client.send(attempt, at, penstockv1.Limiter_Renew_FullMethodName, request, answer)
+		wasCutShort = failed != nil && attempt.Err() != nil
+		cut.Stop()
+		cancel()
+		if failed == nil && answer.Renewed {
 			from = at
-		} else {
-			from = at + 1
+			continue
+		}
+		from = at + 1
+		if failed == nil && !hasWarned && !k.isSettling.Load() {
+			hasWarned = true
+			k.client.warnings.give(notRenewed)
 		}
 	}
 }

@@ -89,7 +89,9 @@ func (k *check) close(request *penstockv1.SettleRequest, hasRoom bool) (SettleSt
 // settle logs whatever may leave the usage uncharged, since its caller may be gone. It leaves out the
 // reservation's id, with which anyone could settle.
 func (k *check) settle(request *penstockv1.SettleRequest, hasRoom bool) (SettleState, error) {
+	k.isSettling.Store(true)
 	state, mayHaveRun, err := k.repeatSettle(request, hasRoom)
+	k.isSettling.Store(!errors.Is(err, ErrRefused))
 	if state == Settled || state == AlreadySettled && mayHaveRun {
 		return state, nil
 	}

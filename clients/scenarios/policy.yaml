@@ -9,6 +9,7 @@ descriptors:
   - { key: queue, rate_limit: { algorithm: leaky_bucket, limit: 1, per: 500ms, max_delay: 1m } }
   - { key: slow, rate_limit: { algorithm: leaky_bucket, limit: 1, per: 10m, max_delay: 1h } }
   - { key: stream, rate_limit: { algorithm: concurrency, limit: 1, hold: 2s } }
+  - { key: streams, rate_limit: { algorithm: concurrency, limit: 2, hold: 2s } }
   - { key: slots, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, on_store_failure: closed } }
   - { key: adaptive, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, adaptive: { latency: 50m } } }
   - { key: provider, rate_limit: { algorithm: concurrency, limit: 9, hold: 1h, pausable: true } }

@@ -128,15 +128,26 @@
     - flush:
     - logged: { "no reservation, so it is not charged": 1 }
 
-- name: a reservation outlives its hold
+- name: a reservation outlives its hold, even if its replica falls silent
   # A starved machine can miss the renewals.
   tries: 5
   steps:
+    - connect: { to: [a, b] }
+    - repeat: { times: 2, steps: [{ reserve: { call: streams } }] }
+    - freeze: b
     - connect: { to: [a] }
     - reserve: { call: stream }
     - wait: 3
-    - { check: { call: stream*0 }, expect: { used: [1] } }
+    - { check: { call: stream*0 streams*0 }, expect: { used: [1, 2] } }
     - { settle: {}, expect: { state: settled } }
+    - logged: { gives no answer: 0 }
+
+- name: a reservation that is not renewed is logged
+  steps:
+    - connect: { to: [a] }
+    - repeat: { times: 2, steps: [{ reserve: { call: stream, request_id: order-4 } }] }
+    - settle:
+    - logged: { did not renew: 1 }
 
 - name: a caller who is cancelled in a queue pays nothing
   steps:

@@ -2,7 +2,7 @@
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     backoff::backoff,
@@ -17,6 +17,8 @@ const REQUEST_ID_LIFE: Duration = Duration::from_secs(600);
 const RENEWALS_PER_HOLD: u32 = 4;
 /// For a server that does not say.
 const USUAL_HOLD: Duration = Duration::from_secs(4);
+const NOT_RENEWED: &str =
+    "a replica did not renew an open reservation, so its slots may have been freed";
 
 pub type Outcome = Result<CheckResponse, Failure>;
 
@@ -98,15 +100,32 @@ impl Check {
             }
         }
         let Some(id) = &self.reservation else { return std::future::pending().await };
-        let mut from = self.replica;
+        self.keep_renewing(id).await
+    }
+
+    /// A renewal is cut short when the next one is due, so that a silent replica cannot use up the hold. The
+    /// next then has its whole timeout, in case every replica is slow.
+    async fn keep_renewing(&self, id: &str) -> Infallible {
+        let interval = self.hold / RENEWALS_PER_HOLD;
+        let (mut from, mut started) = (self.replica, Instant::now());
+        let (mut was_cut_short, mut has_warned) = (false, false);
         loop {
-            sleep(self.hold / RENEWALS_PER_HOLD).await;
+            sleep(interval.saturating_sub(started.elapsed())).await;
+            started = Instant::now();
             let Some(at) = self.replicas.choose(from) else { continue };
-            let request = RenewRequest { reservation: id.clone() };
+            let request = RenewRequest { reservation: id.to_owned() };
             let renewal = self.replicas.send(at, request, |mut service, request| async move {
                 service.renew(request).await
             });
-            from = if renewal.await.is_ok_and(|answer| answer.renewed) { at } else { at + 1 };
+            let outcome =
+                timeout(if was_cut_short { Duration::MAX } else { interval }, renewal).await;
+            was_cut_short = outcome.is_err();
+            let renewed = outcome.ok().and_then(Result::ok).map(|answer| answer.renewed);
+            from = if renewed == Some(true) { at } else { at + 1 };
+            if renewed == Some(false) && !has_warned {
+                has_warned = true;
+                self.replicas.warnings.give(NOT_RENEWED);
+            }
         }
     }
 }

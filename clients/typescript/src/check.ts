@@ -2,7 +2,7 @@
 
 import { type CheckRequest, type CheckResponse, LimiterService } from './limiter.js';
 import { Failure, type Replicas } from './replicas.js';
-import { backoff, millisOf, sleep } from './waiting.js';
+import { AttemptTimer, backoff, LONGEST_TIMER_MS, millisOf, sleep } from './waiting.js';
 
 /** The server remembers a request id for at least this long. A later repeat could be charged again. */
 const REQUEST_ID_LIFE_MS = 600_000;
@@ -10,6 +10,7 @@ const REQUEST_ID_LIFE_MS = 600_000;
 const RENEWALS_PER_HOLD = 4;
 /** For a server that does not say. */
 const USUAL_HOLD_MS = 4000;
+const NOT_RENEWED = 'a replica did not renew an open reservation, so its slots may have been freed';
 
 export type Outcome = CheckResponse | Failure;
 
@@ -18,6 +19,8 @@ export class Check {
   /** The one that was asked last. */
   replica = 0;
   reservation = '';
+  /** A settle may have closed the reservation, so a renewal that fails is no surprise. */
+  isSettling = false;
   #holdMs = 0;
   /** When the first reply was lost, while it is unknown whether that attempt was charged. */
   #lostAt?: number;
@@ -67,12 +70,35 @@ export class Check {
       const at = this.replicas.choose(this.replica + 1);
       if (at !== undefined) await this.attempt(at, signal);
     }
-    for (let from = this.replica; this.reservation; ) {
-      await sleep((this.#holdMs || USUAL_HOLD_MS) / RENEWALS_PER_HOLD, signal, false);
+    if (this.reservation) await this.#keepRenewing(signal);
+  }
+
+  /**
+   * A renewal is cut short when the next one is due, so that a silent replica cannot use up the hold. The next then
+   * has its whole timeout, in case every replica is slow.
+   */
+  async #keepRenewing(signal: AbortSignal): Promise<void> {
+    const interval = Math.min((this.#holdMs || USUAL_HOLD_MS) / RENEWALS_PER_HOLD, LONGEST_TIMER_MS);
+    let [from, started, wasCutShort, hasWarned] = [this.replica, performance.now(), false, false];
+    for (;;) {
+      await sleep(started + interval - performance.now(), signal, false);
+      signal.throwIfAborted();
+      started = performance.now();
       const at = this.replicas.choose(from);
       if (at === undefined) continue;
-      const answer = await this.replicas.send(at, LimiterService.renew, { reservation: this.reservation }, signal);
+      const attempt = new AbortController();
+      const cancel = () => attempt.abort();
+      const cut: AttemptTimer | undefined = wasCutShort ? undefined : new AttemptTimer(interval, cancel);
+      signal.addEventListener('abort', cancel);
+      const answer = await this.replicas.send(at, LimiterService.renew, { reservation: this.reservation }, attempt.signal);
+      signal.removeEventListener('abort', cancel);
+      cut?.stop();
+      wasCutShort = cut?.hasExpired ?? false;
       from = answer instanceof Failure || !answer.renewed ? at + 1 : at;
+      if (!(answer instanceof Failure || answer.renewed || hasWarned || this.isSettling)) {
+        hasWarned = true;
+        this.replicas.warn(NOT_RENEWED);
+      }
     }
   }
 }

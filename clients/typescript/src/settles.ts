@@ -58,6 +58,7 @@ export class Settles {
 async function settleAndLog(check: Check, request: SettleRequest, hasRoom: boolean): Promise<SettleState> {
   const { logger } = check.replicas.settings;
   const usage = () => JSON.stringify({ cost: request.cost, amounts: request.amounts });
+  check.isSettling = true;
   try {
     const { state, mayHaveRun } = await repeat(check, request, hasRoom);
     if (state === 'no_reservation') {
@@ -67,6 +68,7 @@ async function settleAndLog(check: Check, request: SettleRequest, hasRoom: boole
     }
     return state;
   } catch (error) {
+    check.isSettling = !(error instanceof Refused);
     logger.error(`a settle was ${error instanceof Refused ? 'refused' : 'given up'}: ${String(error)}. Its usage was ${usage()}`);
     throw error;
   }

@@ -218,7 +218,8 @@ class AsyncClient:
         method: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes]
         method = self._channel(attempt.replica).unary_unary(attempt.path)
         message = attempt.message.SerializeToString()
+        timeout = min(self._timeout, attempt.longest)
         try:
-            return await method(message, timeout=self._timeout, metadata=self._metadata)
+            return await method(message, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
-            return failure_of(error)
+            return failure_of(error, timeout < self._timeout)

@@ -4,6 +4,7 @@ A plan says when to send, wait and give up, once for both clients. It is a gener
 attempt and is sent its outcome, or yields seconds to sleep.
 """
 
+import math
 import random
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
@@ -30,6 +31,8 @@ class Attempt:
     replica: int
     method: str
     message: Message
+    longest: float = math.inf
+    """It is cut short after so many seconds, if that is sooner than the client's timeout."""
 
     @property
     def path(self) -> str:
@@ -51,6 +54,8 @@ class Kind(Enum):
 class Failure:
     kind: Kind
     cause: str
+    was_cut_short: bool = False
+    """It did not get the whole timeout, so it says nothing of the replica."""
 
 
 T = TypeVar("T")
@@ -58,7 +63,7 @@ Outcome: TypeAlias = bytes | Failure
 Plan: TypeAlias = Generator[Attempt | float, Any, T]
 
 
-def failure_of(error: grpc.RpcError) -> Failure:
+def failure_of(error: grpc.RpcError, is_hurried: bool) -> Failure:
     code, cause = error.code(), error.details() or ""
     if code in REFUSALS:
         return Failure(Kind.REFUSED, cause)
@@ -67,7 +72,9 @@ def failure_of(error: grpc.RpcError) -> Failure:
         return Failure(Kind.STORE_FAILED, cause)
     if code == grpc.StatusCode.UNAVAILABLE and cause.startswith(NOT_SENT):
         return Failure(Kind.NOT_SENT, cause)
-    return Failure(Kind.IN_DOUBT, cause)
+    # The server cancels a call whose deadline it sees pass first.
+    has_timed_out = code in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+    return Failure(Kind.IN_DOUBT, cause, is_hurried and has_timed_out)
 
 
 def jitter(scale: float, earlier_waits: int) -> float:

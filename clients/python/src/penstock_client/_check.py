@@ -27,6 +27,8 @@ class Check:
         self.admission = wire.CheckResponse()
         """Empty until Penstock is known to have admitted the call."""
         self.state: SettleState | None = None
+        self.is_settling = False
+        """A settle may have closed the reservation, so a renewal that fails is no surprise."""
         self.error: Exception | None = None
         self._lost_at: float | None = None
 

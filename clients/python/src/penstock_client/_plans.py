@@ -1,5 +1,6 @@
 """The plans for checking a call and keeping its reservation open."""
 
+import math
 import random
 import time
 from typing import Literal, TypeAlias
@@ -18,6 +19,7 @@ ATTEMPTS_IN_DOUBT = 3
 RENEWALS_PER_HOLD = 4
 # For a server that does not say.
 USUAL_HOLD = 4.0
+NOT_RENEWED = "a replica did not renew an open reservation, so its slots may have been freed"
 
 
 class Plans:
@@ -95,23 +97,34 @@ class Plans:
             waits += 1
             if (at := self._replicas.choose(check.replica + 1)) is not None:
                 check.note((yield from self._replicas.send(check.attempt(at))))
-        while check.admission.reservation:
-            yield (seconds(check.admission.hold) or USUAL_HOLD) / RENEWALS_PER_HOLD
+        if check.admission.reservation:
+            yield from self._keep_renewing(check)
+
+    def _keep_renewing(self, check: Check) -> Plan[None]:
+        """A renewal is cut short when the next one is due, so that a silent replica cannot use up
+        the hold. The next then has its whole timeout, in case every replica is slow.
+        """
+        request = wire.RenewRequest(reservation=check.admission.reservation)
+        interval = (seconds(check.admission.hold) or USUAL_HOLD) / RENEWALS_PER_HOLD
+        start, started, was_cut_short, has_warned = check.replica, time.monotonic(), False, False
+        while True:
+            yield max(0, started + interval - time.monotonic())
             if check.state is not None:
                 return
-            yield from self._renew(check)
-
-    def _renew(self, check: Check) -> Plan[None]:
-        request = wire.RenewRequest(reservation=check.admission.reservation)
-        start = check.replica
-        for tried in range(min(2, len(self._replicas.addresses))):
-            at = self._replicas.choose(start)
-            if at is None or (tried > 0 and not self._replicas.take_retry()):
-                return
-            outcome = yield from self._replicas.send(Attempt(at, "Renew", request))
-            if not isinstance(outcome, Failure):
-                return
-            start = at + 1
+            started = time.monotonic()
+            if (at := self._replicas.choose(start)) is None:
+                continue
+            attempt = Attempt(at, "Renew", request, math.inf if was_cut_short else interval)
+            outcome = yield from self._replicas.send(attempt)
+            was_cut_short = isinstance(outcome, Failure) and outcome.was_cut_short
+            is_answered = isinstance(outcome, bytes)
+            is_renewed = (
+                isinstance(outcome, bytes) and wire.RenewResponse.FromString(outcome).renewed
+            )
+            start = at if is_renewed else at + 1
+            if is_answered and not (is_renewed or has_warned or check.is_settling):
+                has_warned = True
+                self._replicas.warnings.give(NOT_RENEWED)
 
     def _warn_of_unmatched(self, request: wire.CheckRequest, answer: wire.CheckResponse) -> None:
         for position in answer.unmatched:

@@ -66,7 +66,7 @@ class Replicas:
             # An open breaker would switch off the limits that the replica still enforces.
             self._has_answered(attempt.replica)
             self.warnings.give(f"Penstock's store has failed: {outcome.cause}")
-        else:
+        elif not outcome.was_cut_short:
             self._has_failed(attempt.replica, outcome.cause)
         return outcome
 

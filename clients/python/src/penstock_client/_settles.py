@@ -63,10 +63,11 @@ class Settles:
     def _settle(self, check: Check, request: wire.SettleRequest) -> Plan[bool]:
         """Logs each failure, since the caller may have been cancelled."""
         has_room = self._room.acquire(blocking=False)
+        check.is_settling = True
         try:
             is_settled = yield from self._repeat(check, request, has_room)
         except (Refused, Unsettled) as error:
-            check.error = error
+            check.error, check.is_settling = error, not isinstance(error, Refused)
             ending = "refused" if isinstance(error, Refused) else "given up"
             log.error("a settle (%s) was %s: %s", describe(request), ending, error)
             raise

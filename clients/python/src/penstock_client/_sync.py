@@ -181,7 +181,8 @@ class Client:
         method: grpc.UnaryUnaryMultiCallable[bytes, bytes]
         method = self._channels[attempt.replica].unary_unary(attempt.path, None, None)
         message = attempt.message.SerializeToString()
+        timeout = min(self._timeout, attempt.longest)
         try:
-            return method(message, timeout=self._timeout, metadata=self._metadata)
+            return method(message, timeout=timeout, metadata=self._metadata)
         except grpc.RpcError as error:
-            return failure_of(error)
+            return failure_of(error, timeout < self._timeout)
