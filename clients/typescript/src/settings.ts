@@ -19,7 +19,7 @@ export interface Settings {
   readonly token?: string;
   /** The default is 100 retries, plus 10 a second, plus one for every five calls. */
   readonly retryBudget?: RetryBudget;
-  /** The default is `console`. */
+  /** The default is `console`. Whatever it throws is ignored. */
   readonly logger?: Logger;
 }
 
@@ -57,9 +57,18 @@ export function complete(given: Settings) {
     throw new TypeError(`a timeout must be from 1 to ${LONGEST_TIMER_MS} milliseconds`);
   }
   if (token && /[^ -~]/.test(token)) throw new TypeError('a token must be one line of ASCII text');
-  const logger: Logger = given.logger ?? console;
+  const logger = neverThrowing(given.logger ?? console);
   const channel = { credentials: credentialsOf(tls), options: optionsOf(tls) };
   return { addresses, isOpen: whenAway === 'open', timeoutMs, settleTimeoutMs, token, retryBudget, logger, channel };
+}
+
+/** A failure to log must not keep a reservation from being settled. */
+function neverThrowing(logger: Logger): Logger {
+  const at = (level: keyof Logger) => (text: string) => {
+    // This catches both an exception and the rejection of an async logger.
+    new Promise((resolve) => resolve(logger[level](text))).catch(() => {});
+  };
+  return { info: at('info'), warn: at('warn'), error: at('error') };
 }
 
 function credentialsOf(tls: Tls | undefined): ChannelCredentials {

@@ -191,3 +191,24 @@ await test('timeouts during a blocked event loop open no breaker, and use up no 
   assert.equal(await attemptsOf({ ...call, requestId: randomUUID() }), 6);
   assert.deepEqual(warnings, ["an attempt timed out while this process's event loop was blocked"]);
 });
+
+await test('a logger that throws or rejects breaks no call and keeps no slot', async () => {
+  const logged = new Set<string>();
+  const logger = {
+    ...console,
+    warn() {
+      logged.add('warn');
+      throw new RangeError();
+    },
+    async error() {
+      logged.add('error');
+      throw new RangeError();
+    },
+  };
+  await using client = new Client({ ...settings, logger });
+  const call = metered();
+  const decision = await client.reserve({ ...call, descriptors: [...call.descriptors, { unmatched: 'a' }] });
+  Object.assign(decision.usage, { cost: Number.NaN, amounts: { unpriced: 7 } });
+  await decision.close();
+  assert.deepEqual([await used(client, call), [...logged]], [[0, 100], ['warn', 'error']]);
+});
