@@ -116,6 +116,6 @@ func (c *Config) dial(address string) (*grpc.ClientConn, error) {
 		// A service config could make gRPC send a check twice.
 		grpc.WithDisableServiceConfig(),
 		// Or a connection to a host that has vanished would be kept for many minutes.
-		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 10 * time.Second}),
+		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 2 * time.Second}),
 	)
 }

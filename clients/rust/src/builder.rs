@@ -12,6 +12,7 @@ use crate::{
 };
 
 const KEEPALIVE: Duration = Duration::from_secs(10);
+const KEEPALIVE_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// What a check answers when Penstock does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -118,7 +119,7 @@ impl Builder {
         .connect_timeout(self.timeout)
         // Or a connection to a host that has vanished would be kept for many minutes.
         .http2_keep_alive_interval(KEEPALIVE)
-        .keep_alive_timeout(KEEPALIVE);
+        .keep_alive_timeout(KEEPALIVE_TIMEOUT);
         let Some(tls) = self.tls.clone() else { return Ok(endpoint) };
         endpoint
             .tls_config(tls)

@@ -87,6 +87,7 @@ function optionsOf(tls: Tls | undefined): ChannelOptions {
     'grpc.max_reconnect_backoff_ms': 1000,
     // Or a connection to a host that has vanished would be kept for many minutes.
     'grpc.keepalive_time_ms': 10_000,
+    'grpc.keepalive_timeout_ms': 2000,
     ...(tls?.serverName && { 'grpc.ssl_target_name_override': tls.serverName }),
   };
 }

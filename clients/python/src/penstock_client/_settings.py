@@ -58,6 +58,12 @@ def channel_options(tls: Tls | None) -> list[tuple[str, str | int]]:
         ("grpc.max_reconnect_backoff_ms", 1000),
         # Or a connection to a host that has vanished would be kept for many minutes.
         ("grpc.keepalive_time_ms", 10_000),
+        ("grpc.keepalive_timeout_ms", 2000),
+        # Without this, gRPC waits a minute for a ping's answer, whatever the line above says.
+        ("grpc.http2.ping_timeout_ms", 2000),
+        # Or it skips any ping that falls due between two attempts.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
     ]
     if tls and tls.server_name:
         options.append(("grpc.ssl_target_name_override", tls.server_name))
