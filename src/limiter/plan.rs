@@ -286,7 +286,7 @@ impl<'r, 'l> Planner<'r, 'l> {
                 name: applied.limit.public_name.clone(),
                 owner: owner::name(owners, &applied.limit, &rule.secrets),
                 calendar: applied.calendar().cloned(),
-                granted: applied.granted,
+                granted: Some(applied.granted),
                 may_be_stale: policy_limit.is_none() && applied.overridden.is_none(),
                 overridden: applied.overridden.map(|numbers| {
                     let with_grants =

@@ -22,8 +22,8 @@ pub struct Label {
     pub owner: String,
     /// Used to work out when a window began.
     pub calendar: Option<Calendar>,
-    /// The part of the limit that grants have added.
-    pub granted: u64,
+    /// The part of the limit that grants add now. None if that is not known, as in a reservation.
+    pub granted: Option<u64>,
     /// The item's limit may be out of date, as in a reservation, so it must not replace the reported one.
     pub may_be_stale: bool,
     /// The key of the override in force, and the limit without it if that is known.

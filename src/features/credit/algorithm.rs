@@ -2,8 +2,8 @@
 
 mod draws;
 
-pub use self::draws::Draws;
-use self::draws::Source;
+use self::draws::{Draw, Source};
+pub use self::draws::{Draws, Refund};
 use crate::time::Micros;
 
 /// The expiry of credit that has none. It is the largest time that a `bigint` holds.
@@ -93,43 +93,59 @@ impl Balances {
     pub fn spend(&mut self, draws: &mut Draws, usage: Usage, amount: u64, at: Micros) {
         let span = draws.span_between_expiries(self.expiries(), at);
         let own = amount.min(usage.room(draws));
-        draws.add(Source::Limit, own, at, &span);
+        draws.add(Draw { source: Source::Limit, amount: own, at, limit: 0 }, &span);
+        let beyond_limit = |source, amount| Draw { source, amount, at, limit: usage.limit };
         let mut rest = amount - own;
         for balance in self.all.iter_mut().filter(|balance| balance.is_valid_at(at)) {
             let taken = rest.min(balance.unspent);
             (rest, balance.unspent) = (rest - taken, balance.unspent - taken);
             let source = Source::Grant { grant: balance.grant, expires: balance.expires };
-            draws.add(source, taken, at, &span);
+            draws.add(beyond_limit(source, taken), &span);
         }
-        draws.add(Source::Overrun, rest, at, &span);
+        draws.add(beyond_limit(Source::Overrun, rest), &span);
         self.all.retain(|balance| balance.unspent > 0 || balance.is_taken_back);
     }
 
-    /// Undoes `amount` of the usage of a call that was admitted `at`.
-    pub fn refund(&mut self, draws: &mut Draws, amount: u64, at: Micros) {
-        let span = draws.span_between_expiries(self.expiries(), at);
-        self.restore(draws.take(amount, at, span.end));
+    /// Undoes some of a window's usage. The `later` windows, oldest first, would have spent the credit that comes
+    /// back ahead of any that lasts longer, so their draws are moved to it.
+    pub fn refund(&mut self, draws: &mut Draws, refund: Refund, later: &mut [&mut Draws]) {
+        let span = draws.span_between_expiries(self.expiries(), refund.at);
+        let mut freed = draws.take(refund, span.end);
+        while let Some((source, mut amount)) = freed.pop() {
+            for window in later.iter_mut() {
+                let comes_after = |draw: &Draw| {
+                    draw.source.order() > source.order() && self.could_pay(source, draw.at)
+                };
+                let parts = window.move_to(source, amount, comes_after);
+                amount -= parts.iter().map(|(_, part)| part).sum::<u64>();
+                freed.extend(parts);
+            }
+            self.restore(source, amount);
+        }
     }
 
-    /// A call of an ended window came before those of the open one. If the credit that is left cannot pay
-    /// `needed` for it, this takes the rest back from the `open` window, which is overrun instead. That window's
-    /// refunds and top-ups can still pay for an overrun, and an ended window's could not.
-    pub fn reclaim(&mut self, open: &mut Draws, needed: u64, at: Micros) {
-        let is_usable = |source| match source {
-            Source::Grant { grant, expires } => {
-                at < expires && !self.all.iter().any(|own| own.grant == grant && own.is_taken_back)
+    /// A call of an ended window came before those of the `later` ones. If the credit that is left cannot pay
+    /// `needed` for it, this takes the rest back from the latest of them, which are overrun instead. Their refunds
+    /// can still pay for an overrun, and so can a top-up in the open window.
+    pub fn reclaim(&mut self, later: &mut [&mut Draws], needed: u64, at: Micros) {
+        for window in later.iter_mut().rev() {
+            let lacking = needed.saturating_sub(self.left(at));
+            let is_usable = |draw: &Draw| self.could_pay(draw.source, at);
+            for (source, amount) in window.move_to(Source::Overrun, lacking, is_usable) {
+                self.restore(source, amount);
             }
-            Source::Limit | Source::Overrun => false,
-        };
-        let parts = open.give_up(needed.saturating_sub(self.left(at)), is_usable);
-        self.restore(parts);
+        }
     }
 
-    fn restore(&mut self, parts: Vec<(Source, u64)>) {
-        for (source, returned) in parts {
-            if let Source::Grant { grant, expires } = source {
-                self.entry(grant, expires).unspent += returned;
-            }
+    /// Whether the source is a grant that a call admitted `at` may draw on.
+    fn could_pay(&self, source: Source, at: Micros) -> bool {
+        let Source::Grant { grant, expires } = source else { return false };
+        at < expires && !self.all.iter().any(|own| own.grant == grant && own.is_taken_back)
+    }
+
+    fn restore(&mut self, source: Source, amount: u64) {
+        if let (Source::Grant { grant, expires }, 1..) = (source, amount) {
+            self.entry(grant, expires).unspent += amount;
         }
     }
 

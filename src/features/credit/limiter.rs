@@ -54,6 +54,7 @@ impl Limiter {
         let Some(credit) = credit.filter(|_| item.place.label.is_some()) else {
             return Ok(Err(CreditRefusal::Unknown));
         };
+        self.refresh_reported_limit(&item).await?;
         let longest_wait = TIMEOUTS_TO_WAIT * stores.get(store).timeout().unwrap_or_default();
         let changing = credit.change(CreditChange { item: item.clone(), id: id.into(), edit });
         let result = timeout(longest_wait, changing).await;

@@ -1,6 +1,8 @@
 //! Tests of credit in PostgreSQL, on two replicas and a manual clock.
 
 mod histories;
+mod late_settles;
+mod limits;
 
 use super::{
     CreditEdit, CreditQuery, CreditRefusal, CreditResult, ListedCredit, NEVER, store::MAX_BALANCES,
@@ -400,7 +402,7 @@ async fn balances_draws_and_grants_keep_their_form() {
     let (now, soon, end) = (moment("03-10"), moment("03-11"), moment("04-01"));
     assert_eq!(
         stage.server.run(r#"SELECT credit, draws FROM "a ""test""".budgets WHERE label <> 0"#),
-        format!("{{2,1,{NEVER},40,0}}|{{{end},2,{soon},20,{now},1,{NEVER},10,{now}}}")
+        format!("{{2,1,{NEVER},40,0}}|{{{end},2,{soon},20,{now},100,1,{NEVER},10,{now},100}}")
     );
     assert_eq!(
         stage.server.run(r#"SELECT key FROM "a ""test""".credit_grants WHERE id = 'a'"#),

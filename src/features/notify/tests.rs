@@ -207,3 +207,48 @@ async fn an_estimate_of_the_last_window_sets_off_no_alert_on_a_prepaid_budget() 
     stage.spend(PREPAID, 710).await;
     assert_eq!(stage.events().await, ["80% 800-0"]);
 }
+
+#[tokio::test]
+async fn each_limit_has_its_own_alerts_even_after_a_higher_one() {
+    let stage = in_march().await;
+    stage.spend(SMALL, 80).await;
+    stage.spend(LARGE, 1).await;
+    stage.spend(SMALL, 19).await;
+    assert_eq!(stage.events().await, ["80% 80-0", "100% 100-0"]);
+    stage.set_limit(SMALL, 200).await;
+    stage.spend(SMALL, 1).await;
+    assert_eq!(stage.events().await, NONE);
+    stage.spend(SMALL, 99).await;
+    assert_eq!(stage.events().await, ["80% 200-0", "100% 200-0"]);
+}
+
+#[tokio::test]
+async fn a_customer_who_moves_from_a_plan_to_credit_is_told_as_that_runs_out() {
+    let stage = in_march().await;
+    stage.give(PREPAID, "a", 1_000, NEVER).await;
+    stage.spend(SMALL, 100).await;
+    assert_eq!(stage.events().await, ["80% 100-0", "100% 100-0"]);
+    stage.spend(PREPAID, 779).await;
+    assert_eq!(stage.events().await, NONE);
+    stage.spend(PREPAID, 1).await;
+    assert_eq!(stage.events().await, ["80% 880-0"]);
+    stage.spend(PREPAID, 219).await;
+    assert_eq!(stage.events().await, NONE);
+    stage.spend(PREPAID, 1).await;
+    assert_eq!(stage.events().await, ["100% 1100-0"]);
+}
+
+#[tokio::test]
+async fn a_late_settle_that_uses_up_the_credit_alerts_the_open_window() {
+    let stage = in_march().await;
+    stage.give(PREPAID, "a", 100, NEVER).await;
+    stage.clock.set(moment("04-01") - MINUTE);
+    let late = stage.reserve(PREPAID, 60).await;
+    stage.clock.set(moment("04-01") + MINUTE);
+    stage.spend(PREPAID, 40).await;
+    assert_eq!(stage.events().await, NONE);
+    stage.settle(&late, 60).await;
+    let mut events = stage.events().await;
+    events.retain(|event| event.ends_with(" 40-0"));
+    assert_eq!(events, ["80% 40-0", "100% 40-0"]);
+}

@@ -82,6 +82,7 @@ impl Limiter {
         let Some(ledger) = ledger.filter(|_| item.place.label.is_some()) else {
             return Err(AdjustError::NotInLedger(target.limit.public_name.clone()));
         };
+        self.refresh_reported_limit(&item).await?;
         let store = self.chain.stores.of(&item);
         let named = self.chain.stores.naming(item.place.store);
         let key = adjustment.key(&target.rule.domain, store.record_partition(item.key));

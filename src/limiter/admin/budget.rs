@@ -42,6 +42,15 @@ impl Limiter {
         (call.items.swap_remove(0), decision.limits[0].holds_for_all(target))
     }
 
+    /// An item that does not know its plan's limit relies on the one in the usage report. This takes any override
+    /// that has just expired out of that.
+    pub async fn refresh_reported_limit(&self, item: &Item) -> Result<(), Failure> {
+        match item.place.label.as_ref().is_some_and(|label| label.may_be_stale) {
+            true => self.overrides.expire(item.place.store).await,
+            false => Ok(()),
+        }
+    }
+
     /// Reads the open window of a fixed-window budget. This also brings its usage report up to date.
     pub async fn open_window(
         &self,

@@ -10,6 +10,8 @@ SET LOCAL lock_timeout = '100ms';
 ALTER TABLE budgets ADD credit bigint[], ADD draws bigint[], ADD alerts bigint[];
 -- While an override sets `allowance`: its key, and what `allowance` goes back to when it has gone.
 ALTER TABLE budgets ADD override bytea, ADD policy_allowance bigint;
+-- The part of both that grants have added, if it has been noted.
+ALTER TABLE budgets ADD granted bigint;
 ALTER TABLE ended_windows ADD draws bigint[], ADD alerts bigint[];
 
 CREATE FUNCTION credit_left(credit bigint[], at bigint) RETURNS bigint LANGUAGE sql IMMUTABLE STRICT AS
@@ -17,7 +19,7 @@ CREATE FUNCTION credit_left(credit bigint[], at bigint) RETURNS bigint LANGUAGE 
  WHERE credit[i + 1] > at AND credit[i + 3] = 0';
 
 CREATE FUNCTION credit_used(draws bigint[], ends bigint) RETURNS bigint LANGUAGE sql IMMUTABLE STRICT AS
-'SELECT coalesce(sum(draws[i + 2]), 0)::bigint FROM generate_series(2, cardinality(draws), 4) AS i
+'SELECT coalesce(sum(draws[i + 2]), 0)::bigint FROM generate_series(2, cardinality(draws), 5) AS i
  WHERE draws[1] = ends AND draws[i] > 0';
 
 -- `key` is a digest of `budget` and `id`. `expired` is the part of a balance that has left its budget's row.

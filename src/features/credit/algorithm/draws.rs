@@ -2,7 +2,8 @@
 //!
 //! A refund undoes the latest draws rather than its own call's. So the result is as if the call had cost less
 //! from the start, and a high estimate does not make the calls beside it spend credit for good. A refund does
-//! not reach past an expiry in that way, or it would turn credit that has expired into credit that has not.
+//! not reach past an expiry in that way, or it would turn credit that has expired into credit that has not. Nor does
+//! it undo a later draw under a lower limit, until the usage is low enough for that limit to have room.
 
 use std::ops::Range;
 
@@ -20,39 +21,62 @@ pub enum Source {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-struct Draw {
-    source: Source,
-    amount: u64,
-    at: Micros,
+impl Source {
+    /// The order in which credit is spent. An overrun comes last.
+    pub(super) fn order(self) -> (Micros, u64) {
+        match self {
+            Self::Limit => (0, 0),
+            Self::Grant { grant, expires } => (expires, grant),
+            Self::Overrun => (Micros::MAX, 0),
+        }
+    }
 }
 
-/// Oldest first, with at most one draw on each source between two expiries. The window's own limit has paid
-/// for all the usage before the first.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Draw {
+    pub source: Source,
+    pub amount: u64,
+    pub at: Micros,
+    /// The limit that had no room for it. It is 0 in a draw on the limit itself.
+    pub limit: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Refund {
+    pub amount: u64,
+    /// The window's usage after the refund.
+    pub used: u64,
+    /// When its call was admitted, and under which limit.
+    pub at: Micros,
+    pub limit: u64,
+}
+
+/// Oldest first, with at most one draw on each source under each limit between two expiries. The window's own
+/// limit has paid for all the usage before the first.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Draws(Vec<Draw>);
 
 impl Draws {
-    /// Reads the stored form, in which a draw is its grant, that grant's expiry, its amount and its time. The
-    /// grant 0 stands for the limit if its expiry is 0, and otherwise for an overrun.
+    /// Reads the stored form, in which a draw is its grant, that grant's expiry, its amount, its time and its
+    /// limit. The grant 0 stands for the limit if its expiry is 0, and otherwise for an overrun.
     pub fn read(stored: &[u64]) -> Option<Self> {
         let (draws, []) = stored.as_chunks() else { return None };
-        let draw = |&[grant, expires, amount, at]: &[u64; 4]| {
+        let draw = |&[grant, expires, amount, at, limit]: &[u64; 5]| {
             let source = match (grant, expires) {
                 (0, 0) => Source::Limit,
                 (0, _) => Source::Overrun,
                 _ => Source::Grant { grant, expires },
             };
-            Draw { source, amount, at }
+            Draw { source, amount, at, limit }
         };
         Some(Self(draws.iter().map(draw).collect()))
     }
 
     pub fn stored(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().flat_map(|&Draw { source, amount, at }| match source {
-            Source::Limit => [0, 0, amount, at],
-            Source::Overrun => [0, 1, amount, at],
-            Source::Grant { grant, expires } => [grant, expires, amount, at],
+        self.0.iter().flat_map(|&Draw { source, amount, at, limit }| match source {
+            Source::Limit => [0, 0, amount, at, limit],
+            Source::Overrun => [0, 1, amount, at, limit],
+            Source::Grant { grant, expires } => [grant, expires, amount, at, limit],
         })
     }
 
@@ -65,7 +89,7 @@ impl Draws {
         used.saturating_sub(self.credit_used())
     }
 
-    pub(super) fn overrun(&self) -> u64 {
+    pub fn overrun(&self) -> u64 {
         self.sum(|source| source == Source::Overrun)
     }
 
@@ -91,73 +115,71 @@ impl Draws {
     }
 
     /// Adds a draw as the latest of its `span`.
-    pub(super) fn add(
-        &mut self,
-        source: Source,
-        mut amount: u64,
-        mut at: Micros,
-        span: &Range<Micros>,
-    ) {
-        if amount == 0 || source == Source::Limit && self.count_before(span.end) == 0 {
+    pub(super) fn add(&mut self, mut new: Draw, span: &Range<Micros>) {
+        if new.amount == 0 || new.source == Source::Limit && self.count_before(span.end) == 0 {
             return;
         }
-        let is_alike = |draw: &Draw| draw.source == source && span.contains(&draw.at);
+        let is_alike = |draw: &Draw| {
+            (draw.source, draw.limit) == (new.source, new.limit) && span.contains(&draw.at)
+        };
         if let Some(position) = self.0.iter().rposition(is_alike) {
             let earlier = self.0.remove(position);
-            (amount, at) = (amount + earlier.amount, at.max(earlier.at));
+            (new.amount, new.at) = (new.amount + earlier.amount, new.at.max(earlier.at));
         }
-        self.0.insert(self.count_before(span.end), Draw { source, amount, at });
+        self.0.insert(self.count_before(span.end), new);
     }
 
-    /// Undoes up to `amount` for a call that was admitted `at`. Returns what each source gets.
-    pub(super) fn take(
-        &mut self,
-        mut amount: u64,
-        at: Micros,
-        next_expiry: Micros,
-    ) -> Vec<(Source, u64)> {
+    /// Undoes the draws for a refund. Returns what each source gets.
+    pub(super) fn take(&mut self, refund: Refund, next_expiry: Micros) -> Vec<(Source, u64)> {
+        let is_since_call = |draw: &Draw| draw.source != Source::Limit && draw.at >= refund.at;
+        let is_under_lower_limit = |draw: &Draw| is_since_call(draw) && draw.limit < refund.limit;
         let end = self.count_before(next_expiry);
         // These come first, since a larger limit may have been drawn on after them.
-        let mut since_call: Vec<_> = (0..end)
-            .filter(|&position| {
-                self.0[position].source != Source::Limit && self.0[position].at >= at
-            })
-            .collect();
+        let mut since_call: Vec<_> =
+            (0..end).filter(|&position| is_since_call(&self.0[position])).collect();
         // A grant that was given after the call may be due to be spent before the one that the call drew on.
-        since_call.sort_by_key(|&position| match self.0[position].source {
-            Source::Grant { grant, expires } => (expires, grant),
-            Source::Limit | Source::Overrun => (Micros::MAX, 0),
-        });
+        since_call.sort_by_key(|&position| self.0[position].source.order());
         // Room in the limit lasts for the whole window, so it can take over any later draw.
         let start = self.0[..end].iter().rposition(|draw| draw.source == Source::Limit);
         let before_expiry = start.map_or(0, |position| position + 1)..end;
-        let mut taken = Vec::new();
+        let (mut taken, mut rest) = (Vec::new(), refund.amount);
         for position in (0..self.0.len()).chain(before_expiry).chain(since_call).rev() {
             let draw = &mut self.0[position];
-            let part = amount.min(draw.amount);
-            (amount, draw.amount) = (amount - part, draw.amount - part);
+            let part = if is_under_lower_limit(draw) { 0 } else { rest.min(draw.amount) };
+            (rest, draw.amount) = (rest - part, draw.amount - part);
+            taken.extend((part > 0 && draw.source != Source::Limit).then_some((draw.source, part)));
+        }
+
+        let mut off_the_limit = refund.amount - taken.iter().map(|(_, part)| part).sum::<u64>();
+        let mut beyond_limit = self.sum(|source| source != Source::Limit);
+        for draw in self.0.iter_mut().rev().filter(|draw| is_under_lower_limit(draw)) {
+            let room = (draw.limit + beyond_limit).saturating_sub(refund.used);
+            let part = room.min(off_the_limit).min(draw.amount);
+            (off_the_limit, beyond_limit) = (off_the_limit - part, beyond_limit - part);
+            draw.amount -= part;
             taken.extend((part > 0).then_some((draw.source, part)));
         }
         self.0.retain(|draw| draw.amount > 0);
         taken
     }
 
-    /// Turns up to `amount` of the latest draws on the grants that `is_wanted` picks into an overrun. Returns what
-    /// each grant gets back.
-    pub(super) fn give_up(
+    /// Moves up to `amount` of the latest draws that `is_wanted` picks to another source. Returns what each of
+    /// their sources gets back.
+    pub(super) fn move_to(
         &mut self,
+        source: Source,
         mut amount: u64,
-        is_wanted: impl Fn(Source) -> bool,
+        is_wanted: impl Fn(&Draw) -> bool,
     ) -> Vec<(Source, u64)> {
         let mut parts = Vec::new();
-        for draw in self.0.iter_mut().rev().filter(|draw| is_wanted(draw.source)) {
+        for draw in self.0.iter_mut().rev().filter(|draw| is_wanted(draw)) {
             let part = amount.min(draw.amount);
             (amount, draw.amount) = (amount - part, draw.amount - part);
             parts.extend((part > 0).then_some(Draw { amount: part, ..*draw }));
         }
-        for Draw { amount, at, .. } in &parts {
-            let span = self.span_between_expiries(std::iter::empty(), *at);
-            self.add(Source::Overrun, *amount, *at, &span);
+        for part in &parts {
+            let span = self.span_between_expiries(std::iter::once(source.order().0), part.at);
+            self.add(Draw { source, ..*part }, &span);
         }
         self.0.retain(|draw| draw.amount > 0);
         parts.into_iter().map(|part| (part.source, part.amount)).collect()

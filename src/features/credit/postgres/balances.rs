@@ -8,7 +8,7 @@ use super::grants::Grants;
 use crate::{
     algorithm::{AnyState, CreditRoom, Kind},
     features::credit::{
-        algorithm::{Balances, Draws, NEVER, Usage},
+        algorithm::{Balances, Draws, NEVER, Refund, Usage},
         store::{CreditChange, CreditRefusal, CreditResult},
     },
     store::postgres::{
@@ -95,6 +95,11 @@ impl Credits {
         self.balances.get(budget).map_or(0, |balances| balances.value.grants)
     }
 
+    /// The part of a window's usage that neither its limit nor credit has paid for.
+    pub fn overrun(&self, window: WindowId) -> u64 {
+        self.draws.get(&window).map_or(0, |draws| draws.value.overrun())
+    }
+
     pub fn room(&self, window: WindowId, used: u64, is_suspended: bool) -> Option<CreditRoom> {
         let left = self.balances.get(&window.0)?.value.left(self.now);
         let credit_used = self.draws.get(&window).map_or(0, |draws| draws.value.credit_used());
@@ -108,24 +113,26 @@ impl Credits {
 
     /// Spends or refunds credit for a change in a window's usage.
     pub fn follow(&mut self, change: &WindowChange) {
-        let WindowChange { window, before, after, limit, at } = *change;
-        let Some((balances, draws)) = self.of_window(window) else { return };
-        match after.checked_sub(before) {
-            Some(0) => {}
-            Some(more) => balances.spend(draws, Usage { used: before, limit }, more, at),
-            None => balances.refund(draws, before - after, at),
+        let WindowChange { window, before, after, limit, at, admitted_under } = *change;
+        if after > before {
+            let Some((balances, draws)) = self.of_window(window) else { return };
+            balances.spend(draws, Usage { used: before, limit }, after - before, at);
+        } else if after < before {
+            let Some((balances, draws, mut later)) = self.with_later_windows(window) else {
+                return;
+            };
+            let refund = Refund { amount: before - after, used: after, at, limit: admitted_under };
+            balances.refund(draws, refund, &mut later);
         }
     }
 
-    /// Frees the credit that a settle of an ended window is about to need, if the `open` window has drawn it.
-    pub fn reclaim(&mut self, change: &WindowChange, open: WindowId) {
-        let WindowChange { window, before, after, limit, at } = *change;
-        let Some((_, draws)) = self.of_window(window) else { return };
+    /// Frees the credit that a settle of an ended window is about to need, if later windows have drawn it.
+    pub fn reclaim(&mut self, change: &WindowChange) {
+        let WindowChange { window, before, after, limit, at, .. } = *change;
+        let Some((balances, draws, mut later)) = self.with_later_windows(window) else { return };
         let needed =
             after.saturating_sub(before).saturating_sub(Usage { used: before, limit }.room(draws));
-        if let Some((balances, draws)) = self.of_window(open) {
-            balances.reclaim(draws, needed, at);
-        }
+        balances.reclaim(&mut later, needed, at);
     }
 
     /// Pays for the overrun of a budget's open window, if there is now something to pay it with.
@@ -153,6 +160,23 @@ impl Credits {
     fn of_window(&mut self, window: WindowId) -> Option<(&mut Balances, &mut Draws)> {
         let balances = &mut self.balances.get_mut(&window.0)?.value;
         Some((balances, &mut self.draws.entry(window).or_default().value))
+    }
+
+    /// Also returns the draws of the budget's later windows that have been read, oldest first.
+    fn with_later_windows(
+        &mut self,
+        window: WindowId,
+    ) -> Option<(&mut Balances, &mut Draws, Vec<&mut Draws>)> {
+        if window.1 > self.now {
+            return self.of_window(window).map(|(balances, draws)| (balances, draws, Vec::new()));
+        }
+        let balances = &mut self.balances.get_mut(&window.0)?.value;
+        self.draws.entry(window).or_default();
+        let is_wanted = |(key, ends): &WindowId| *key == window.0 && *ends >= window.1;
+        let mut all: Vec<_> = self.draws.iter_mut().filter(|(id, _)| is_wanted(id)).collect();
+        all.sort_by_key(|((_, ends), _)| *ends);
+        let mut all = all.into_iter().map(|(_, draws)| &mut draws.value);
+        Some((balances, all.next()?, all.collect()))
     }
 
     pub fn has_changed_draws(&self, window: WindowId) -> bool {

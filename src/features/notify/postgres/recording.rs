@@ -154,16 +154,16 @@ impl Alerts {
 
     fn propose(&self, touched: &Touched, credits: &Credits, all: &mut Vec<Proposal>) {
         let WindowChange { window, before, after, limit, .. } = touched.change;
-        let credit =
-            credits.room(window, after, false).map_or(0, |room| room.credit_used + room.left);
+        let paid = after.saturating_sub(credits.overrun(window));
+        let credit = credits.room(window, after, false).map_or(0, |room| paid + room.left);
         let allowance = Allowance { limit, credit, grants: credits.grant_count(&window.0) };
-        let earlier = self.alerted.get(&window).copied().unwrap_or_default();
+        let earlier = self.alerted.get(&window).cloned().unwrap_or_default();
         let mut alerted = earlier.under(allowance, before.min(after));
         let is_first_denial = touched.cause.is_denied && !alerted.is_exhausted;
         alerted.is_exhausted |= is_first_denial;
         if alerted != earlier {
             let event = is_first_denial.then_some(Event::Exhausted);
-            all.push(Proposal { window, least_settled: 0, alerted, event });
+            all.push(Proposal { window, least_settled: 0, alerted: alerted.clone(), event });
         }
         if allowance.whole() == 0 || !(touched.cause.may_pass_share || is_first_denial) {
             return;
@@ -171,13 +171,10 @@ impl Alerts {
         for &share in touched.shares.iter().filter(|&&share| share > alerted.share) {
             let (least_settled, event) =
                 (share.of(allowance.whole()), Some(Event::Threshold(share)));
-            let alerted = alerted.after(share, allowance);
-            all.extend((after >= least_settled).then_some(Proposal {
-                window,
-                least_settled,
-                alerted,
-                event,
-            }));
+            if after >= least_settled {
+                let alerted = alerted.after(share, allowance);
+                all.push(Proposal { window, least_settled, alerted, event });
+            }
         }
     }
 }

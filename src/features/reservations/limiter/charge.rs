@@ -146,7 +146,7 @@ impl StoredCharge {
         item.place.label = self.label.clone().map(|StoredLabel { domain, name, owner, notify }| {
             let (domain, name) = (domain.into(), name.into());
             let notify = (!notify.is_empty()).then(|| notify.into_iter().map(Share).collect());
-            let (granted, may_be_stale, is_suspended) = (0, true, false);
+            let (granted, may_be_stale, is_suspended) = (None, true, false);
             Arc::new(Label {
                 domain,
                 name,

@@ -30,7 +30,7 @@ use crate::{
 
 pub const BUDGETS: Table = table!(
     "budgets",
-    "state, starts, ends, used, allowance, label, credit, draws, alerts, override, policy_allowance"
+    "state, starts, ends, used, allowance, label, credit, draws, alerts, override, policy_allowance, granted"
 );
 
 const NOT_TAKEN: &str = "the budget had been reset, or was empty or full, and did not take this";
@@ -60,10 +60,10 @@ const UPDATE: &str = insert!(
 /// transaction is tried again.
 const INSERT: &str = insert!("ORDER BY 1");
 
-/// Few budgets have an override and it seldom changes, so these columns have a statement of their own.
-const SET_OVERRIDE: &str = "\
-    UPDATE budgets SET override = new.override, policy_allowance = new.allowance
-    FROM unnest($1, $2, $3) AS new (key, override, allowance)
+/// Few budgets have an override or a grant and those seldom change, so their columns have a statement of their own.
+const SET_LIMIT_PARTS: &str = "\
+    UPDATE budgets SET override = new.override, policy_allowance = new.allowance, granted = new.granted
+    FROM unnest($1, $2, $3, $4) AS new (key, override, allowance, granted)
     WHERE budgets.key = ANY($1) AND budgets.key = new.key";
 
 pub struct Budgets<'r> {
@@ -286,22 +286,23 @@ impl<'r> Budgets<'r> {
         // The ended windows are copied before their rows are overwritten.
         let mut writes = self.ended.writes();
         let events = self.alerts.write(&self.credits, self.now);
-        let overrides = self.write_overrides(new.iter().chain(&old));
+        let limit_parts = self.write_limit_parts(new.iter().chain(&old));
         for (sql, due) in [(UPDATE, old), (INSERT, new)] {
             writes.extend((!due.is_empty()).then(|| self.write(sql, &due)));
         }
         writes.extend(self.credits.writes(|key| !self.found.contains_key(key)));
-        writes.into_iter().chain(overrides).chain(self.charges.writes()).chain(events).collect()
+        writes.into_iter().chain(limit_parts).chain(self.charges.writes()).chain(events).collect()
     }
 
-    fn write_overrides<'a>(&self, due: impl Iterator<Item = &'a usize>) -> Option<Statement> {
-        let changed = Vec::from_iter(due.filter(|&&at| self.rows[at].window.has_new_override));
+    fn write_limit_parts<'a>(&self, due: impl Iterator<Item = &'a usize>) -> Option<Statement> {
+        let changed = Vec::from_iter(due.filter(|&&at| self.rows[at].window.has_new_parts));
         let of = |&&at: &&usize| self.rows[at].window.overridden;
         (!changed.is_empty()).then(|| {
-            Statement::new(SET_OVERRIDE)
+            Statement::new(SET_LIMIT_PARTS)
                 .with_column(&changed, |&&at| self.keys[at].to_vec())
                 .with_column(&changed, |at| of(at).map(|(key, _)| key.to_vec()))
                 .with_column(&changed, |at| of(at).map(|(_, allowance)| signed(allowance)))
+                .with_column(&changed, |&&at| self.rows[at].window.granted.map(signed))
         })
     }
 

@@ -18,9 +18,18 @@ use crate::{
     time::{HOUR, Micros},
 };
 
+/// If a budget has credit, a change to one window can move the draws of the next ones, so up to 100 are read too.
 const LOCK: &str = "\
     SELECT key, ends, used, allowance, draws, alerts FROM ended_windows
-    WHERE (key, ends) IN (SELECT * FROM unnest($1, $2)) ORDER BY key, ends FOR NO KEY UPDATE";
+    WHERE (key, ends) IN (
+        SELECT * FROM unnest($1, $2)
+        UNION ALL
+        SELECT later.* FROM unnest($1, $2) AS named (key, ends), LATERAL (
+            SELECT key, ends FROM ended_windows WHERE key = named.key AND ends > named.ends
+                AND (SELECT credit IS NOT NULL FROM budgets WHERE key = named.key)
+            ORDER BY ends LIMIT 100
+        ) AS later
+    ) ORDER BY key, ends FOR NO KEY UPDATE";
 
 const ARCHIVE: &str = "\
     INSERT INTO ended_windows AS old (key, starts, ends, used, allowance, domain, name, owner, draws, alerts)

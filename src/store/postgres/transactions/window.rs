@@ -7,7 +7,7 @@ use tokio_postgres::Row;
 
 use super::locks::Key;
 use crate::{
-    algorithm::{Meter, Params, Proration},
+    algorithm::{MAX_LIMIT, Meter, Params, Proration},
     store::{Item, Label, postgres::statement::unsigned},
     time::Micros,
 };
@@ -24,7 +24,10 @@ pub struct Window {
     pub is_changed: bool,
     /// The key of the override that has set `allowance`, and the allowance without it.
     pub overridden: Option<(Key, u64)>,
-    pub has_new_override: bool,
+    /// The part of both allowances that grants have added. None until an item has needed it.
+    pub granted: Option<u64>,
+    /// `overridden` or `granted` has yet to be written.
+    pub has_new_parts: bool,
 }
 
 impl Window {
@@ -36,6 +39,7 @@ impl Window {
                 .try_get::<_, Option<&[u8]>>("override")?
                 .map(read_override)
                 .transpose()?,
+            granted: row.try_get::<_, Option<i64>>("granted")?.map(u64::try_from).transpose()?,
             starts: unsigned(row, "starts")?,
             ends: unsigned(row, "ends")?,
             allowance: unsigned(row, "allowance")?,
@@ -64,6 +68,7 @@ impl Window {
             self.is_changed = true;
         }
         meter.proration = self.proration(item).map(Box::new);
+        item.place.label.iter().for_each(|label| self.follow_grants(label));
         if let Some(label) = latest_label {
             let allowance = meter.prorated_limit(item.params()).unwrap_or(item.params().capacity);
             let earlier = self.overridden.map_or(self.allowance, |(_, earlier)| earlier);
@@ -72,9 +77,22 @@ impl Window {
             };
             let overridden =
                 label.overridden.map(|(key, without)| (key, without.map_or(earlier, prorated)));
-            self.has_new_override |= overridden != self.overridden;
-            self.is_changed |= allowance != self.allowance || self.has_new_override;
+            self.has_new_parts |= overridden != self.overridden;
+            self.is_changed |= allowance != self.allowance || self.has_new_parts;
             (self.allowance, self.overridden) = (allowance, overridden);
+        }
+    }
+
+    /// An item that names only an owner may not know the plan's limit, but it knows the budget's grants.
+    fn follow_grants(&mut self, label: &Label) {
+        let Some(granted) = label.granted else { return };
+        let lacks_plan = label.may_be_stale || matches!(label.overridden, Some((_, None)));
+        if self.granted.map_or(lacks_plan || granted > 0, |earlier| earlier != granted) {
+            let earlier = self.granted.replace(granted).unwrap_or(granted);
+            let moved = |limit: u64| (limit.saturating_sub(earlier) + granted).min(MAX_LIMIT);
+            self.allowance = moved(self.allowance);
+            self.overridden = self.overridden.map(|(key, without)| (key, moved(without)));
+            (self.is_changed, self.has_new_parts) = (true, true);
         }
     }
 
@@ -82,7 +100,8 @@ impl Window {
         let label = item.place.label.as_ref().filter(|_| self.starts < self.ends)?;
         let whole = label.calendar.as_ref()?.whole_length_of(self.starts..self.ends)?;
         let length = self.ends - self.starts;
-        Some(Proration { length, whole: whole.try_into().ok()?, granted: label.granted })
+        let granted = label.granted.or(self.granted).unwrap_or(0);
+        Some(Proration { length, whole: whole.try_into().ok()?, granted })
     }
 }
 

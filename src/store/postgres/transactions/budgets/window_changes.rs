@@ -28,6 +28,8 @@ pub struct WindowChange {
     pub limit: u64,
     /// When the call that made the change, or that it corrects, was admitted.
     pub at: Micros,
+    /// The limit that this call was admitted under.
+    pub admitted_under: u64,
 }
 
 impl Budgets<'_> {
@@ -86,17 +88,22 @@ impl Budgets<'_> {
             let (position, charge) = (positions[index], charges[index]);
             let later = || (index + 1..call.items.len()).filter(|&at| positions[at] == position);
             let admitted_at = charge.and_then(|charge| charge.at);
-            let (window, limit, used) = match (ended[index], self.open_window(position)) {
+            let (window, limit, given, used) = match (ended[index], self.open_window(position)) {
                 (Some(window), _) => {
                     let later =
                         later().filter(|&at| ended[at] == Some(window)).map(|at| corrected[at]);
                     let after = self.ended.used(window).saturating_add_signed(-later.sum::<i64>());
                     let before = after.saturating_add_signed(-corrected[index]);
-                    let limit = match self.ended.allowance(window) {
-                        0 if admitted_at.is_some() => item.params().capacity,
-                        limit => limit,
+                    let (given, latest) = (item.params().capacity, self.ended.allowance(window));
+                    // A window that follows a billing date may have been prorated, which `given` is not.
+                    let is_dated = (item.place.label.as_ref()).is_some_and(|label| {
+                        label.calendar.iter().any(|own| own.anchor().is_some())
+                    });
+                    let limit = match admitted_at {
+                        Some(_) if latest == 0 || !is_dated => given.max(latest),
+                        _ => latest,
                     };
-                    (window, limit, [before, after])
+                    (window, limit, given, [before, after])
                 }
                 (None, Some(window)) => {
                     // The last of the open window's items takes whatever the others have left of its change.
@@ -117,19 +124,26 @@ impl Budgets<'_> {
                         None if is_stale => latest,
                         None => given,
                     };
-                    (window, limit, [start, after])
+                    (window, limit, given, [start, after])
                 }
                 (None, None) => continue,
             };
             let at = admitted_at.unwrap_or(self.now).min(window.1 - 1);
-            let change = WindowChange { window, before: used[0], after: used[1], limit, at };
+            let change = WindowChange {
+                window,
+                before: used[0],
+                after: used[1],
+                limit,
+                at,
+                admitted_under: given,
+            };
             let spends_credit = item.place.label.as_ref().is_none_or(|label| label.spends_credit);
             let of_credit =
                 WindowChange { limit: if spends_credit { limit } else { u64::MAX }, ..change };
             let is_late_settle =
                 ended[index].is_some() && charge.is_some_and(|charge| !charge.is_adjustment());
-            if let Some(open) = self.open_window(position).filter(|_| is_late_settle) {
-                self.credits.reclaim(&of_credit, open);
+            if is_late_settle {
+                self.credits.reclaim(&of_credit);
             }
             self.credits.follow(&of_credit);
             let cause = AlertCause {
@@ -138,6 +152,9 @@ impl Budgets<'_> {
                 is_denied: item.features.alerts_on_denial() && !readings[index].fits,
             };
             self.follow_alerts(item, position, change, cause);
+            if ended[index].is_some() {
+                self.follow_prepaid_alerts(item, position);
+            }
         }
         self.add_credit(call, positions);
         for ((item, reading), &position) in call.items.iter().zip(readings).zip(positions) {
@@ -163,11 +180,25 @@ impl Budgets<'_> {
         self.alerts.follow(shares, change, cause);
     }
 
+    /// The open window of a prepaid budget is measured against credit, which a change to an ended window can use up.
+    fn follow_prepaid_alerts(&mut self, item: &Item, position: usize) {
+        let (row, used) = (&self.rows[position].window, self.meters[position].used());
+        let is_prepaid = row.allowance == 0 && row.overridden.is_none();
+        if let Some(window) = self.open_window(position).filter(|_| is_prepaid && used > 0) {
+            let cause = AlertCause { may_pass_share: true, is_denied: false };
+            self.follow_alerts(item, position, self.without_limit(window, [used, used]), cause);
+        }
+    }
+
+    fn without_limit(&self, window: WindowId, [before, after]: [u64; 2]) -> WindowChange {
+        WindowChange { window, before, after, limit: 0, at: self.now, admitted_under: 0 }
+    }
+
     /// Returns the credit that an open window has spent, and lets it have its alerts again.
     pub(super) fn follow_reset(&mut self, position: usize) {
         let Some(window) = self.open_window(position) else { return };
         let before = self.meters[position].used();
-        self.credits.follow(&WindowChange { window, before, after: 0, limit: 0, at: self.now });
+        self.credits.follow(&self.without_limit(window, [before, 0]));
         self.alerts.reset(window);
     }
 
