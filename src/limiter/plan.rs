@@ -293,7 +293,7 @@ impl<'r, 'l> Planner<'r, 'l> {
                         |limit: u64| limit.saturating_add(applied.granted).min(MAX_LIMIT);
                     (numbers.key, policy_limit.map(with_grants))
                 }),
-                is_suspended: applied.overridden.is_some_and(|numbers| numbers.limit == Some(0)),
+                is_suspended: applied.overridden.is_some_and(Numbers::suspends),
                 spends_credit: applied.limit.charge != Action::ChargeAlways
                     && applied.limit.lease.is_none(),
                 notify: notify::shares_of(&self.limiter.shared, &applied.limit).cloned(),

@@ -44,6 +44,13 @@ pub struct Numbers {
     pub key: [u8; 16],
 }
 
+impl Numbers {
+    /// An override of 0 admits nothing, whatever grants or credit the budget has.
+    pub fn suspends(self) -> bool {
+        self.limit == Some(0)
+    }
+}
+
 pub struct Overrides {
     shared: Arc<Shared>,
     stores: Arc<Stores>,

@@ -342,7 +342,7 @@ fn describe(applied: &Applied) -> ExplainedLimit {
         overridden_for_owner: applied.overridden.is_some_and(|numbers| numbers.is_owners),
         cost: applied.cost,
         shadow: !applied.enforced,
-        granted: Some(applied.granted).filter(|&amount| amount > 0),
+        granted: Some(applied.granted).filter(|&amount| amount > 0 && applied.limit.rate.limit > 0),
         state: None,
         store_error: None,
         redis_key: None,

@@ -5,7 +5,7 @@ use std::num::NonZeroU16;
 use super::{Found, Planner, Shown};
 use crate::{
     algorithm::{Action, ChargePosition, Check, Demand, MAX_LIMIT, Params, Reading},
-    features::{self, ItemFeatures, calendars, pricing},
+    features::{self, ItemFeatures, calendars, overrides::limiter::Numbers, pricing},
     limiter::{Applied, Descriptor, decision::in_force::InForce, queueing::Ticket},
     policy::{Limit, Owners, Rule},
     store::{BudgetId, Handling, Item, Place},
@@ -25,7 +25,7 @@ impl<'r> Planner<'r, '_> {
         let store = self.rules.store_of(&limit);
         let anchored = calendars::anchored(&limit, descriptor);
         let granted = self.limiter.overrides.granted(store, key, anchored.as_deref());
-        if granted > 0 {
+        if granted > 0 && !overridden.is_some_and(Numbers::suspends) {
             limit.set_number(limit.rate.limit.saturating_add(granted).min(MAX_LIMIT));
         }
         let now = || self.limiter.chain.stores.get(store).now();

@@ -78,6 +78,19 @@ async fn an_adjustment_for_an_owner_does_not_use_an_override_that_has_expired() 
 }
 
 #[tokio::test]
+async fn an_override_of_0_suspends_grants_too() {
+    let stage = in_march().await;
+    stage.spend(SMALL, 10).await;
+    stage.grant_to_owner(50).await;
+    stage.set_limit(SMALL, 0).await;
+    assert!(!stage.read(&format!("{SMALL}*1")).await.fits);
+    stage.grant_to_owner(70).await;
+    assert_eq!(stage.limit_and_credit_used().await, [0, 0]);
+    stage.set_limit(SMALL, 20).await;
+    assert_eq!(stage.read(&format!("{SMALL}*1")).await.remaining, 79);
+}
+
+#[tokio::test]
 async fn a_refund_after_a_downgrade_frees_credit_only_as_far_as_the_lower_limit_has_room() {
     let stage = in_march().await;
     // The estimate under the large plan, the lower plan, the first call's cost, and the credit that is spent.

@@ -90,7 +90,8 @@ impl Window {
         if self.granted.map_or(lacks_plan || granted > 0, |earlier| earlier != granted) {
             let earlier = self.granted.replace(granted).unwrap_or(granted);
             let moved = |limit: u64| (limit.saturating_sub(earlier) + granted).min(MAX_LIMIT);
-            self.allowance = moved(self.allowance);
+            let is_suspended = self.overridden.is_some() && self.allowance == 0;
+            self.allowance = if is_suspended { 0 } else { moved(self.allowance) };
             self.overridden = self.overridden.map(|(key, without)| (key, moved(without)));
             (self.is_changed, self.has_new_parts) = (true, true);
         }
