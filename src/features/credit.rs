@@ -13,7 +13,7 @@ mod store;
 mod tests;
 
 pub use self::{
-    algorithm::NEVER,
+    algorithm::{Change, NEVER},
     store::{
         CreditChange, CreditEdit, CreditQuery, CreditRefusal, CreditResult, CreditStore,
         ListedCredit,

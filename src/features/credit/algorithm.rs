@@ -1,19 +1,28 @@
 //! A budget's balances, and the arithmetic of spending and refunding them.
 
 mod draws;
+#[cfg(test)]
+mod tests;
 
-use self::draws::{Draw, Source};
-pub use self::draws::{Draws, Refund};
+use std::cmp::Ordering;
+
+use smallvec::SmallVec;
+
+pub use self::draws::Draws;
+use self::draws::{Draw, Segment};
 use crate::time::Micros;
 
 /// The expiry of credit that has none. It is the largest time that a `bigint` holds.
 pub const NEVER: Micros = i64::MAX as u64;
+/// So many of the latest grants keep their entry when they are spent in full. A refund may yet revive one, and the
+/// segments of later windows must then be split at its expiry.
+const SPENT_KEPT: u64 = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Balances {
     /// How many grants the budget has had. They are numbered from 1.
     pub grants: u64,
-    /// In the order of spending. A grant that is spent in full has no entry, unless it has been taken back.
+    /// In the order of spending. An old grant that is spent in full has no entry, unless it has been taken back.
     all: Vec<Balance>,
 }
 
@@ -26,18 +35,15 @@ pub struct Balance {
     pub is_taken_back: bool,
 }
 
-/// A window, as a change to its usage finds it.
+/// A change to a window's usage.
 #[derive(Clone, Copy)]
-pub struct Usage {
-    pub used: u64,
+pub struct Change {
+    pub before: u64,
+    pub after: u64,
+    /// When the call that makes the change, or that it corrects, was admitted.
+    pub at: Micros,
+    /// The limit that more usage counts against, or that a refund's call was admitted under.
     pub limit: u64,
-}
-
-impl Usage {
-    /// What is left of the window's own limit.
-    pub fn room(self, draws: &Draws) -> u64 {
-        self.limit.saturating_sub(draws.own_part_of(self.used))
-    }
 }
 
 impl Balances {
@@ -60,8 +66,9 @@ impl Balances {
         std::iter::once(self.grants).chain(self.all.iter().flat_map(fields))
     }
 
+    /// How many grants are unspent or have been taken back.
     pub fn count(&self) -> usize {
-        self.all.len()
+        self.all.iter().filter(|one| one.unspent > 0 || one.is_taken_back).count()
     }
 
     pub fn left(&self, now: Micros) -> u64 {
@@ -88,79 +95,62 @@ impl Balances {
         self.all.extract_if(.., |balance| is_due(balance)).collect()
     }
 
-    /// Pays for `amount` more usage by a call that was admitted `at`: first from the window's own limit, and
-    /// then from the credit that had not expired by then.
-    pub fn spend(&mut self, draws: &mut Draws, usage: Usage, amount: u64, at: Micros) {
-        let span = draws.span_between_expiries(self.expiries(), at);
-        let own = amount.min(usage.room(draws));
-        draws.add(Draw { source: Source::Limit, amount: own, at, limit: 0 }, &span);
-        let beyond_limit = |source, amount| Draw { source, amount, at, limit: usage.limit };
-        let mut rest = amount - own;
-        for balance in self.all.iter_mut().filter(|balance| balance.is_valid_at(at)) {
-            let taken = rest.min(balance.unspent);
-            (rest, balance.unspent) = (rest - taken, balance.unspent - taken);
-            let source = Source::Grant { grant: balance.grant, expires: balance.expires };
-            draws.add(beyond_limit(source, taken), &span);
+    /// Spends or refunds for a change in a window's usage. Its call came before those of the `later` windows, which
+    /// are oldest first, so they are paid for again with what it leaves.
+    pub fn follow(&mut self, draws: &mut Draws, change: Change, later: &mut [&mut Draws]) {
+        let expiries = self.all.iter().map(|balance| balance.expires);
+        let first = match change.after.cmp(&change.before) {
+            Ordering::Greater => draws.add(change, self.grants, expiries),
+            Ordering::Less => draws.subtract(change),
+            Ordering::Equal => return,
+        };
+        draws.pay_from_limit(first, change.after);
+        let of_later = later.iter_mut().flat_map(|window| window.segments_from(0));
+        let segments: SmallVec<[_; 4]> =
+            draws.segments_from(first).iter_mut().chain(of_later).collect();
+        for draw in segments.iter().flat_map(|segment| &segment.draws) {
+            self.entry(draw.grant, draw.expires).unspent += draw.amount;
         }
-        draws.add(beyond_limit(Source::Overrun, rest), &span);
-        self.all.retain(|balance| balance.unspent > 0 || balance.is_taken_back);
+        segments.into_iter().for_each(|segment| self.pay(segment));
+        draws.remove_empty();
+        let is_recent = |own: &Balance| own.expires < NEVER && own.grant + SPENT_KEPT > self.grants;
+        self.all.retain(|own| own.unspent > 0 || own.is_taken_back || is_recent(own));
     }
 
-    /// Undoes some of a window's usage. The `later` windows, oldest first, would have spent the credit that comes
-    /// back ahead of any that lasts longer, so their draws are moved to it.
-    pub fn refund(&mut self, draws: &mut Draws, refund: Refund, later: &mut [&mut Draws]) {
-        let span = draws.span_between_expiries(self.expiries(), refund.at);
-        let mut freed = draws.take(refund, span.end);
-        while let Some((source, mut amount)) = freed.pop() {
-            for window in later.iter_mut() {
-                let comes_after = |draw: &Draw| {
-                    draw.source.order() > source.order() && self.could_pay(source, draw.at)
-                };
-                let parts = window.move_to(source, amount, comes_after);
-                amount -= parts.iter().map(|(_, part)| part).sum::<u64>();
-                freed.extend(parts);
+    /// Pays for a segment whose draws have been returned, from the grants that there were at its time. A grant that
+    /// has been taken back pays no more than it did before.
+    fn pay(&mut self, segment: &mut Segment) {
+        let is_taken_back =
+            |draw: &Draw| self.all.iter().any(|own| own.grant == draw.grant && own.is_taken_back);
+        let mut usable: SmallVec<[_; 4]> = segment.draws.drain(..).filter(is_taken_back).collect();
+        for &Balance { grant, expires, unspent, .. } in self
+            .all
+            .iter()
+            .filter(|own| own.grant <= segment.grants && own.is_valid_at(segment.starts))
+        {
+            usable.push(Draw { grant, expires, amount: unspent });
+        }
+        usable.sort_by_key(|draw| (draw.expires, draw.grant));
+        let mut rest = segment.beyond_limit();
+        for draw in usable {
+            let amount = rest.min(draw.amount);
+            if amount > 0 {
+                rest -= amount;
+                self.entry(draw.grant, draw.expires).unspent -= amount;
+                segment.draws.push(Draw { amount, ..draw });
             }
-            self.restore(source, amount);
-        }
-    }
-
-    /// A call of an ended window came before those of the `later` ones. If the credit that is left cannot pay
-    /// `needed` for it, this takes the rest back from the latest of them, which are overrun instead. Their refunds
-    /// can still pay for an overrun, and so can a top-up in the open window.
-    pub fn reclaim(&mut self, later: &mut [&mut Draws], needed: u64, at: Micros) {
-        for window in later.iter_mut().rev() {
-            let lacking = needed.saturating_sub(self.left(at));
-            let is_usable = |draw: &Draw| self.could_pay(draw.source, at);
-            for (source, amount) in window.move_to(Source::Overrun, lacking, is_usable) {
-                self.restore(source, amount);
-            }
-        }
-    }
-
-    /// Whether the source is a grant that a call admitted `at` may draw on.
-    fn could_pay(&self, source: Source, at: Micros) -> bool {
-        let Source::Grant { grant, expires } = source else { return false };
-        at < expires && !self.all.iter().any(|own| own.grant == grant && own.is_taken_back)
-    }
-
-    fn restore(&mut self, source: Source, amount: u64) {
-        if let (Source::Grant { grant, expires }, 1..) = (source, amount) {
-            self.entry(grant, expires).unspent += amount;
         }
     }
 
     /// Pays for the window's overrun, as far as its limit or the credit now allows.
-    pub fn pay_overrun(&mut self, draws: &mut Draws, usage: Usage, now: Micros) {
+    pub fn pay_overrun(&mut self, draws: &mut Draws, used: u64, limit: u64, now: Micros) {
         let overrun = draws.overrun();
-        let used = usage.used.saturating_sub(overrun);
-        if overrun > 0 && (self.left(now) > 0 || draws.own_part_of(used) < usage.limit) {
+        let before = used.saturating_sub(overrun);
+        if overrun > 0 && (self.left(now) > 0 || before.saturating_sub(draws.credit_used()) < limit)
+        {
             draws.remove_overrun();
-            self.spend(draws, Usage { used, ..usage }, overrun, now);
+            self.follow(draws, Change { before, after: used, at: now, limit }, &mut []);
         }
-    }
-
-    fn expiries(&self) -> impl Iterator<Item = Micros> {
-        self.all.iter().map(|balance| balance.expires)
     }
 
     /// Finds a grant's balance, or adds an empty one.

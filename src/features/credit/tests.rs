@@ -400,9 +400,12 @@ async fn balances_draws_and_grants_keep_their_form() {
     stage.give(SMALL, "b", 20, moment("03-11")).await;
     stage.spend(SMALL, 130).await;
     let (now, soon, end) = (moment("03-10"), moment("03-11"), moment("04-01"));
+    let segment = format!("{now},100,2");
     assert_eq!(
         stage.server.run(r#"SELECT credit, draws FROM "a ""test""".budgets WHERE label <> 0"#),
-        format!("{{2,1,{NEVER},40,0}}|{{{end},2,{soon},20,{now},100,1,{NEVER},10,{now},100}}")
+        format!(
+            "{{2,2,{soon},0,0,1,{NEVER},40,0}}|{{{end},0,0,100,{segment},2,{soon},20,{segment},1,{NEVER},10,{segment}}}"
+        )
     );
     assert_eq!(
         stage.server.run(r#"SELECT key FROM "a ""test""".credit_grants WHERE id = 'a'"#),

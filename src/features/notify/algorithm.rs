@@ -35,7 +35,7 @@ impl fmt::Display for Share {
 #[derive(Clone, Copy)]
 pub struct Allowance {
     pub limit: u64,
-    /// What has paid for the window's usage, which may include an earlier plan's limit, and the credit that is left.
+    /// The credit that the window has spent, and that which is left.
     pub credit: u64,
     /// How many grants of credit the budget has had.
     pub grants: u64,

@@ -228,11 +228,11 @@ async fn a_customer_who_moves_from_a_plan_to_credit_is_told_as_that_runs_out() {
     stage.give(PREPAID, "a", 1_000, NEVER).await;
     stage.spend(SMALL, 100).await;
     assert_eq!(stage.events().await, ["80% 100-0", "100% 100-0"]);
-    stage.spend(PREPAID, 779).await;
+    stage.spend(PREPAID, 799).await;
     assert_eq!(stage.events().await, NONE);
     stage.spend(PREPAID, 1).await;
-    assert_eq!(stage.events().await, ["80% 880-0"]);
-    stage.spend(PREPAID, 219).await;
+    assert_eq!(stage.events().await, ["80% 900-0"]);
+    stage.spend(PREPAID, 199).await;
     assert_eq!(stage.events().await, NONE);
     stage.spend(PREPAID, 1).await;
     assert_eq!(stage.events().await, ["100% 1100-0"]);
@@ -251,4 +251,30 @@ async fn a_late_settle_that_uses_up_the_credit_alerts_the_open_window() {
     let mut events = stage.events().await;
     events.retain(|event| event.ends_with(" 40-0"));
     assert_eq!(events, ["80% 40-0", "100% 40-0"]);
+}
+
+#[tokio::test]
+async fn a_settle_is_measured_against_the_plan_that_the_customer_has_now() {
+    let stage = in_march().await;
+    stage.give(PREPAID, "a", 1_000, NEVER).await;
+    let open = stage.reserve(SMALL, 100).await;
+    stage.spend(PREPAID, 1).await;
+    stage.settle(&open, 100).await;
+    assert_eq!(stage.events().await, NONE);
+
+    let open = stage.reserve("plan=large,org=b", 30).await;
+    stage.spend("plan=small,org=b", 60).await;
+    stage.settle(&open, 20).await;
+    assert_eq!(stage.events().await, ["80% 80-0"]);
+}
+
+#[tokio::test]
+async fn credit_that_was_spent_before_an_upgrade_is_no_share_of_the_new_limit() {
+    let stage = in_march().await;
+    stage.give(PREPAID, "a", 1_000, NEVER).await;
+    stage.spend(PREPAID, 90).await;
+    stage.spend(SMALL, 79).await;
+    assert_eq!(stage.events().await, NONE);
+    stage.spend(SMALL, 21).await;
+    assert_eq!(stage.events().await, ["80% 190-0", "100% 190-0"]);
 }

@@ -53,8 +53,8 @@ const REMOVE: &str = "\
     UPDATE overrides SET is_set = false, description = '', version = logged.version FROM logged
     WHERE key = $1 RETURNING key";
 
-/// Gives windows their policy's limit back, in the usage reports, if their override has gone. A locked row is
-/// skipped, since a call is writing its limit.
+/// Gives the windows that are open at `$1` their policy's limit back, in the usage reports, if their override has
+/// gone. A locked row is skipped, since a call is writing its limit.
 macro_rules! restore_limits {
     ($which:literal) => {
         concat!(
@@ -62,13 +62,13 @@ macro_rules! restore_limits {
             WHERE key = ANY(ARRAY(
                 SELECT key FROM budgets AS own WHERE ",
             $which,
-            " AND NOT EXISTS (SELECT FROM overrides WHERE key = own.override AND is_set)
+            " AND ends > $1 AND NOT EXISTS (SELECT FROM overrides WHERE key = own.override AND is_set)
                 FOR UPDATE SKIP LOCKED))"
         )
     };
 }
 
-const RESTORE_LIMIT: &str = restore_limits!("override = $1");
+const RESTORE_LIMIT: &str = restore_limits!("override = $2");
 /// For the rows that were locked, or were written by a replica that had not heard of the removal yet.
 pub const RESTORE_ALL_LIMITS: &str = restore_limits!("override IS NOT NULL");
 
@@ -138,7 +138,9 @@ impl OverrideStore for PostgresOverrides {
             |rows: Vec<Row>| Ok(if rows.is_empty() { Edited::WasAbsent } else { Edited::WasThere });
         let edited = self.0.run(vec![Statement::new(LOCK), remove], read).await?;
         // The override is gone whether or not this works, and expiry tries it again.
-        let restore = Statement::new(RESTORE_LIMIT).with(key.to_be_bytes().to_vec());
+        let restore = Statement::new(RESTORE_LIMIT)
+            .with(signed(self.0.database.now()))
+            .with(key.to_be_bytes().to_vec());
         self.0.run(vec![restore], |_| Ok(())).await.ok();
         Ok(edited)
     }

@@ -19,7 +19,7 @@ CREATE FUNCTION credit_left(credit bigint[], at bigint) RETURNS bigint LANGUAGE 
  WHERE credit[i + 1] > at AND credit[i + 3] = 0';
 
 CREATE FUNCTION credit_used(draws bigint[], ends bigint) RETURNS bigint LANGUAGE sql IMMUTABLE STRICT AS
-'SELECT coalesce(sum(draws[i + 2]), 0)::bigint FROM generate_series(2, cardinality(draws), 5) AS i
+'SELECT coalesce(sum(draws[i + 2]), 0)::bigint FROM generate_series(2, cardinality(draws), 6) AS i
  WHERE draws[1] = ends AND draws[i] > 0';
 
 -- `key` is a digest of `budget` and `id`. `expired` is the part of a balance that has left its budget's row.

@@ -67,7 +67,8 @@ pub async fn remove_expired(queries: &Arc<AdminQueries>) -> Result<(), Failure> 
     ] {
         delete_all(queries, sql, bound).await?;
     }
-    queries.run(vec![by_index(), Statement::new(RESTORE_ALL_LIMITS)], |_| Ok(())).await
+    let restore = Statement::new(RESTORE_ALL_LIMITS).with(signed(database.now()));
+    queries.run(vec![by_index(), restore], |_| Ok(())).await
 }
 
 async fn delete_all(

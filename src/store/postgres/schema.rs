@@ -105,6 +105,6 @@ mod tests {
         assert_eq!(digests, ["e3070403e5a87153"]);
         let digests =
             super::ADDITIONS.map(|sql| blake3::hash(sql.as_bytes()).to_hex()[..16].to_owned());
-        assert_eq!(digests, ["4c87af62b5728f1a", "27ce1c2234dc0c43"]);
+        assert_eq!(digests, ["4c87af62b5728f1a", "27eab31bb757ec42"]);
     }
 }

@@ -1,195 +1,177 @@
-//! What has paid for one window's usage, so that a refund can go back to where it came from.
+//! One window's usage in order of time, and what has paid for each part of it.
 //!
-//! A refund undoes the latest draws rather than its own call's. So the result is as if the call had cost less
-//! from the start, and a high estimate does not make the calls beside it spend credit for good. A refund does
-//! not reach past an expiry in that way, or it would turn credit that has expired into credit that has not. Nor does
-//! it undo a later draw under a lower limit, until the usage is low enough for that limit to have room.
+//! A settle changes the segment that its call was admitted in, and everything from there on is paid for again. So the
+//! result is as if the call had had its real cost from the start.
 
-use std::ops::Range;
+use smallvec::SmallVec;
 
+use super::Change;
 use crate::time::Micros;
 
+/// Past this many segments, usage joins an earlier one that is alike, so that calls under two plans in turn cannot
+/// make the list grow without end.
+const MOST_IN_ORDER: usize = 64;
+
+/// What one grant has paid.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Source {
-    /// The window's own limit.
-    Limit,
-    /// Nothing has paid. A settle has gone past both the limit and the credit.
-    Overrun,
-    Grant {
-        grant: u64,
-        expires: Micros,
-    },
+pub(super) struct Draw {
+    pub grant: u64,
+    pub expires: Micros,
+    pub amount: u64,
 }
 
-impl Source {
-    /// The order in which credit is spent. An overrun comes last.
-    pub(super) fn order(self) -> (Micros, u64) {
-        match self {
-            Self::Limit => (0, 0),
-            Self::Grant { grant, expires } => (expires, grant),
-            Self::Overrun => (Micros::MAX, 0),
-        }
+/// Usage under one limit, during which no grant was given and none expired.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Segment {
+    pub starts: Micros,
+    limit: u64,
+    /// How many grants the budget had had.
+    pub grants: u64,
+    used: u64,
+    /// The part of `used` that the limit has paid for.
+    own: u64,
+    pub draws: SmallVec<[Draw; 2]>,
+}
+
+impl Segment {
+    pub fn beyond_limit(&self) -> u64 {
+        self.used - self.own
+    }
+
+    /// Returns the part of `amount` that the segment lacks.
+    fn subtract(&mut self, amount: u64) -> u64 {
+        let part = amount.min(self.used);
+        self.used -= part;
+        amount - part
+    }
+
+    fn credit_used(&self) -> u64 {
+        self.draws.iter().map(|draw| draw.amount).sum()
+    }
+
+    /// What neither the limit nor credit has paid for.
+    fn overrun(&self) -> u64 {
+        self.beyond_limit() - self.credit_used()
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Draw {
-    pub source: Source,
-    pub amount: u64,
-    pub at: Micros,
-    /// The limit that had no room for it. It is 0 in a draw on the limit itself.
-    pub limit: u64,
-}
-
-#[derive(Clone, Copy)]
-pub struct Refund {
-    pub amount: u64,
-    /// The window's usage after the refund.
-    pub used: u64,
-    /// When its call was admitted, and under which limit.
-    pub at: Micros,
-    pub limit: u64,
-}
-
-/// Oldest first, with at most one draw on each source under each limit between two expiries. The window's own
-/// limit has paid for all the usage before the first.
+/// Oldest first. Usage from before the budget first had credit is in no segment, and counts against the limit.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Draws(Vec<Draw>);
+pub struct Draws(Vec<Segment>);
 
 impl Draws {
-    /// Reads the stored form, in which a draw is its grant, that grant's expiry, its amount, its time and its
-    /// limit. The grant 0 stands for the limit if its expiry is 0, and otherwise for an overrun.
+    /// Reads the stored form, in which a draw is its grant, that grant's expiry and its amount, followed by its
+    /// segment's start, limit and number of grants. The grant 0 stands for the limit if its expiry is 0, and
+    /// otherwise for an overrun.
     pub fn read(stored: &[u64]) -> Option<Self> {
-        let (draws, []) = stored.as_chunks() else { return None };
-        let draw = |&[grant, expires, amount, at, limit]: &[u64; 5]| {
-            let source = match (grant, expires) {
-                (0, 0) => Source::Limit,
-                (0, _) => Source::Overrun,
-                _ => Source::Grant { grant, expires },
-            };
-            Draw { source, amount, at, limit }
+        let (all, []) = stored.as_chunks::<6>() else { return None };
+        let read_segment = |parts: &[[u64; 6]]| {
+            let [.., starts, limit, grants] = parts[0];
+            let mut segment = Segment { starts, limit, grants, ..Segment::default() };
+            for &[grant, expires, amount, ..] in parts {
+                segment.used += amount;
+                match (grant, expires) {
+                    (0, 0) => segment.own += amount,
+                    (0, _) => {}
+                    _ => segment.draws.push(Draw { grant, expires, amount }),
+                }
+            }
+            segment
         };
-        Some(Self(draws.iter().map(draw).collect()))
+        Some(Self(all.chunk_by(|a, b| a[3..] == b[3..]).map(read_segment).collect()))
     }
 
     pub fn stored(&self) -> impl Iterator<Item = u64> {
-        self.0.iter().flat_map(|&Draw { source, amount, at, limit }| match source {
-            Source::Limit => [0, 0, amount, at, limit],
-            Source::Overrun => [0, 1, amount, at, limit],
-            Source::Grant { grant, expires } => [grant, expires, amount, at, limit],
+        self.0.iter().flat_map(|segment| {
+            let unpaid = |expires, amount| Draw { grant: 0, expires, amount };
+            let parts = [unpaid(0, segment.own), unpaid(1, segment.overrun())].into_iter();
+            let parts = parts.chain(segment.draws.iter().copied()).filter(|draw| draw.amount > 0);
+            parts.flat_map(|Draw { grant, expires, amount }| {
+                [grant, expires, amount, segment.starts, segment.limit, segment.grants]
+            })
         })
     }
 
     pub fn credit_used(&self) -> u64 {
-        self.sum(|source| matches!(source, Source::Grant { .. }))
-    }
-
-    /// The part of the window's usage that credit has not paid for.
-    pub fn own_part_of(&self, used: u64) -> u64 {
-        used.saturating_sub(self.credit_used())
+        self.0.iter().map(Segment::credit_used).sum()
     }
 
     pub fn overrun(&self) -> u64 {
-        self.sum(|source| source == Source::Overrun)
+        self.0.iter().map(Segment::overrun).sum()
     }
 
     pub(super) fn remove_overrun(&mut self) {
-        self.0.retain(|draw| draw.source != Source::Overrun);
+        self.0.iter_mut().for_each(|segment| segment.used -= segment.overrun());
+        self.remove_empty();
     }
 
-    /// Returns the span from the last expiry by `at` to the first one after it. `others` are the expiries of
-    /// the grants that may have no draw here.
-    pub(super) fn span_between_expiries(
-        &self,
-        others: impl Iterator<Item = Micros>,
-        at: Micros,
-    ) -> Range<Micros> {
-        let own = self.0.iter().filter_map(|draw| match draw.source {
-            Source::Grant { expires, .. } => Some(expires),
-            Source::Limit | Source::Overrun => None,
-        });
-        own.chain(others).fold(0..Micros::MAX, |span, expiry| match expiry <= at {
-            true => span.start.max(expiry)..span.end,
-            false => span.start..span.end.min(expiry),
-        })
+    pub(super) fn remove_empty(&mut self) {
+        self.0.retain(|segment| segment.used > 0);
     }
 
-    /// Adds a draw as the latest of its `span`.
-    pub(super) fn add(&mut self, mut new: Draw, span: &Range<Micros>) {
-        if new.amount == 0 || new.source == Source::Limit && self.count_before(span.end) == 0 {
-            return;
-        }
-        let is_alike = |draw: &Draw| {
-            (draw.source, draw.limit) == (new.source, new.limit) && span.contains(&draw.at)
-        };
-        if let Some(position) = self.0.iter().rposition(is_alike) {
-            let earlier = self.0.remove(position);
-            (new.amount, new.at) = (new.amount + earlier.amount, new.at.max(earlier.at));
-        }
-        self.0.insert(self.count_before(span.end), new);
+    pub(super) fn segments_from(&mut self, position: usize) -> &mut [Segment] {
+        &mut self.0[position..]
     }
 
-    /// Undoes the draws for a refund. Returns what each source gets.
-    pub(super) fn take(&mut self, refund: Refund, next_expiry: Micros) -> Vec<(Source, u64)> {
-        let is_since_call = |draw: &Draw| draw.source != Source::Limit && draw.at >= refund.at;
-        let is_under_lower_limit = |draw: &Draw| is_since_call(draw) && draw.limit < refund.limit;
-        let end = self.count_before(next_expiry);
-        // These come first, since a larger limit may have been drawn on after them.
-        let mut since_call: Vec<_> =
-            (0..end).filter(|&position| is_since_call(&self.0[position])).collect();
-        // A grant that was given after the call may be due to be spent before the one that the call drew on.
-        since_call.sort_by_key(|&position| self.0[position].source.order());
-        // Room in the limit lasts for the whole window, so it can take over any later draw.
-        let start = self.0[..end].iter().rposition(|draw| draw.source == Source::Limit);
-        let before_expiry = start.map_or(0, |position| position + 1)..end;
-        let (mut taken, mut rest) = (Vec::new(), refund.amount);
-        for position in (0..self.0.len()).chain(before_expiry).chain(since_call).rev() {
-            let draw = &mut self.0[position];
-            let part = if is_under_lower_limit(draw) { 0 } else { rest.min(draw.amount) };
-            (rest, draw.amount) = (rest - part, draw.amount - part);
-            taken.extend((part > 0 && draw.source != Source::Limit).then_some((draw.source, part)));
-        }
-
-        let mut off_the_limit = refund.amount - taken.iter().map(|(_, part)| part).sum::<u64>();
-        let mut beyond_limit = self.sum(|source| source != Source::Limit);
-        for draw in self.0.iter_mut().rev().filter(|draw| is_under_lower_limit(draw)) {
-            let room = (draw.limit + beyond_limit).saturating_sub(refund.used);
-            let part = room.min(off_the_limit).min(draw.amount);
-            (off_the_limit, beyond_limit) = (off_the_limit - part, beyond_limit - part);
-            draw.amount -= part;
-            taken.extend((part > 0).then_some((draw.source, part)));
-        }
-        self.0.retain(|draw| draw.amount > 0);
-        taken
-    }
-
-    /// Moves up to `amount` of the latest draws that `is_wanted` picks to another source. Returns what each of
-    /// their sources gets back.
-    pub(super) fn move_to(
+    /// Adds usage that has yet to be paid for. Returns its segment's position. `expiries` are those of the grants that
+    /// may have no draw here.
+    pub(super) fn add(
         &mut self,
-        source: Source,
-        mut amount: u64,
-        is_wanted: impl Fn(&Draw) -> bool,
-    ) -> Vec<(Source, u64)> {
-        let mut parts = Vec::new();
-        for draw in self.0.iter_mut().rev().filter(|draw| is_wanted(draw)) {
-            let part = amount.min(draw.amount);
-            (amount, draw.amount) = (amount - part, draw.amount - part);
-            parts.extend((part > 0).then_some(Draw { amount: part, ..*draw }));
-        }
-        for part in &parts {
-            let span = self.span_between_expiries(std::iter::once(source.order().0), part.at);
-            self.add(Draw { source, ..*part }, &span);
-        }
-        self.0.retain(|draw| draw.amount > 0);
-        parts.into_iter().map(|part| (part.source, part.amount)).collect()
+        Change { before, after, at, limit, .. }: Change,
+        grants: u64,
+        expiries: impl Iterator<Item = Micros>,
+    ) -> usize {
+        let drawn = self.0.iter().flat_map(|segment| &segment.draws).map(|draw| draw.expires);
+        let last_expiry = drawn.chain(expiries).filter(|&expiry| expiry <= at).max().unwrap_or(0);
+        let is_alike = |segment: &Segment| {
+            (segment.limit, segment.grants) == (limit, grants) && segment.starts >= last_expiry
+        };
+        let end = self.count_started_by(at);
+        let alike = self.0[..end].iter().rposition(is_alike);
+        let alike = alike.filter(|&position| position + 1 == end || self.0.len() >= MOST_IN_ORDER);
+        let position = alike.unwrap_or_else(|| {
+            self.0.insert(end, Segment { starts: at, limit, grants, ..Segment::default() });
+            end
+        });
+        self.0[position].used += after - before;
+        position
     }
 
-    fn count_before(&self, time: Micros) -> usize {
-        self.0.iter().rposition(|draw| draw.at < time).map_or(0, |position| position + 1)
+    /// Takes usage off its call's segment, and what that lacks off the others. Returns the position from which the
+    /// segments must be paid for again.
+    pub(super) fn subtract(&mut self, Change { before, after, at, limit, .. }: Change) -> usize {
+        let before_first = self.used_before_first(before);
+        let end = self.count_started_by(at);
+        let under_limit = (0..end).rev().filter(|&position| self.0[position].limit == limit);
+        let of_call = under_limit.max_by_key(|&position| self.0[position].starts);
+        let (mut rest, mut first) = (before - after, self.0.len());
+        for position in of_call.into_iter().chain((0..end).rev()) {
+            rest = self.0[position].subtract(rest);
+            first = first.min(position);
+            if rest == 0 {
+                return first;
+            }
+        }
+        let rest = rest.saturating_sub(before_first);
+        self.0.iter_mut().rfold(rest, |rest, segment| segment.subtract(rest));
+        0
     }
 
-    fn sum(&self, is_wanted: impl Fn(Source) -> bool) -> u64 {
-        self.0.iter().filter(|draw| is_wanted(draw.source)).map(|draw| draw.amount).sum()
+    /// Lets the limit pay for as much as it can of each segment from `first` on. `used` is the window's usage.
+    pub(super) fn pay_from_limit(&mut self, first: usize, used: u64) {
+        let earlier: u64 = self.0[..first].iter().map(|segment| segment.own).sum();
+        let mut own = self.used_before_first(used) + earlier;
+        for segment in &mut self.0[first..] {
+            segment.own = segment.used.min(segment.limit.saturating_sub(own));
+            own += segment.own;
+        }
+    }
+
+    fn used_before_first(&self, used: u64) -> u64 {
+        used.saturating_sub(self.0.iter().map(|segment| segment.used).sum())
+    }
+
+    fn count_started_by(&self, time: Micros) -> usize {
+        self.0.partition_point(|segment| segment.starts <= time)
     }
 }

@@ -8,11 +8,11 @@ use super::grants::Grants;
 use crate::{
     algorithm::{AnyState, CreditRoom, Kind},
     features::credit::{
-        algorithm::{Balances, Draws, NEVER, Refund, Usage},
+        algorithm::{Balances, Change, Draws, NEVER},
         store::{CreditChange, CreditRefusal, CreditResult},
     },
     store::postgres::{
-        Key, WindowChange, WindowId,
+        Key, WindowId,
         statement::{Arrays, Statement, key_of, numbers, signed, unsigned},
     },
     time::Micros,
@@ -111,35 +111,23 @@ impl Credits {
         })
     }
 
-    /// Spends or refunds credit for a change in a window's usage.
-    pub fn follow(&mut self, change: &WindowChange) {
-        let WindowChange { window, before, after, limit, at, admitted_under } = *change;
-        if after > before {
-            let Some((balances, draws)) = self.of_window(window) else { return };
-            balances.spend(draws, Usage { used: before, limit }, after - before, at);
-        } else if after < before {
-            let Some((balances, draws, mut later)) = self.with_later_windows(window) else {
-                return;
-            };
-            let refund = Refund { amount: before - after, used: after, at, limit: admitted_under };
-            balances.refund(draws, refund, &mut later);
+    /// Spends or refunds credit for a change in a window's usage. If it `comes_first`, it also changes what later
+    /// windows have drawn.
+    pub fn follow(&mut self, window: WindowId, change: Change, comes_first: bool) {
+        if comes_first && window.1 <= self.now {
+            if let Some((balances, draws, mut later)) = self.with_later_windows(window) {
+                balances.follow(draws, change, &mut later);
+            }
+        } else if let Some((balances, draws)) = self.of_window(window) {
+            balances.follow(draws, change, &mut []);
         }
-    }
-
-    /// Frees the credit that a settle of an ended window is about to need, if later windows have drawn it.
-    pub fn reclaim(&mut self, change: &WindowChange) {
-        let WindowChange { window, before, after, limit, at, .. } = *change;
-        let Some((balances, draws, mut later)) = self.with_later_windows(window) else { return };
-        let needed =
-            after.saturating_sub(before).saturating_sub(Usage { used: before, limit }.room(draws));
-        balances.reclaim(&mut later, needed, at);
     }
 
     /// Pays for the overrun of a budget's open window, if there is now something to pay it with.
     pub fn pay_overrun(&mut self, window: WindowId, used: u64, limit: u64) {
         let now = self.now;
         if let Some((balances, draws)) = self.of_window(window) {
-            balances.pay_overrun(draws, Usage { used, limit }, now);
+            balances.pay_overrun(draws, used, limit, now);
         }
     }
 
@@ -167,9 +155,6 @@ impl Credits {
         &mut self,
         window: WindowId,
     ) -> Option<(&mut Balances, &mut Draws, Vec<&mut Draws>)> {
-        if window.1 > self.now {
-            return self.of_window(window).map(|(balances, draws)| (balances, draws, Vec::new()));
-        }
         let balances = &mut self.balances.get_mut(&window.0)?.value;
         self.draws.entry(window).or_default();
         let is_wanted = |(key, ends): &WindowId| *key == window.0 && *ends >= window.1;

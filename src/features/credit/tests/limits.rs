@@ -111,3 +111,33 @@ async fn a_refund_after_a_downgrade_frees_credit_only_as_far_as_the_lower_limit_
         assert_eq!(stage.read(&format!("{}*0", whose(lower))).await.credit, 500 - spent, "{org}");
     }
 }
+
+#[tokio::test]
+async fn an_ended_window_keeps_the_limit_of_an_override_that_is_removed_later() {
+    let stage = in_march().await;
+    stage.set_limit(SMALL, 500).await;
+    stage.spend(SMALL, 300).await;
+    stage.clock.set(moment("04-02"));
+    let (limiter, rules) = (&stage.replicas[0], stage.replicas[0].shared.rules());
+    let target = rules.policy.target("test", entries(SMALL), "", Naming::Either).unwrap();
+    let (store, key) = (rules.store_of(target.limit), target.override_keys().descriptor);
+    assert!(limiter.overrides.remove(Address { store, key, dated: None }).await.unwrap());
+    stage.remove_expired().await;
+    assert_eq!(stage.limit_and_credit_used().await, [500, 0]);
+}
+
+#[tokio::test]
+async fn adjusting_an_ended_window_under_its_plan_leaves_the_open_windows_limit_alone() {
+    let stage = in_march().await;
+    stage.give(SMALL, "a", 100, NEVER).await;
+    stage.spend(SMALL, 10).await;
+    stage.clock.set(moment("04-02"));
+    let open = stage.reserve("plan=prepaid,org=a", 10).await;
+    let (limiter, rules) = (&stage.replicas[0], stage.replicas[0].shared.rules());
+    let target = rules.policy.target("test", entries(SMALL), "", Naming::Either).unwrap();
+    let adjustment =
+        Adjustment { id: "an id", amount: -5, at: Some(moment("03-10")), reason: "a test" };
+    limiter.adjust(&rules, &target, adjustment).await.unwrap();
+    stage.settle(&open, 60).await;
+    assert_eq!(stage.window(moment("04-02")).await, [60, 60, 40]);
+}

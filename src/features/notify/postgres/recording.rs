@@ -153,12 +153,20 @@ impl Alerts {
     }
 
     fn propose(&self, touched: &Touched, credits: &Credits, all: &mut Vec<Proposal>) {
-        let WindowChange { window, before, after, limit, .. } = touched.change;
-        let paid = after.saturating_sub(credits.overrun(window));
-        let credit = credits.room(window, after, false).map_or(0, |room| paid + room.left);
+        let WindowChange { window, before, after, limit } = touched.change;
+        let (credit_used, left) =
+            credits.room(window, after, false).map_or((0, 0), |room| (room.credit_used, room.left));
+        let (credit, own) =
+            (credit_used + left, after.saturating_sub(credit_used + credits.overrun(window)));
+        // After a change of plan, some of the usage was not paid for by what the shares are shares of.
+        let uncounted = match limit {
+            0 => own,
+            _ if own < limit => credit_used,
+            _ => 0,
+        };
         let allowance = Allowance { limit, credit, grants: credits.grant_count(&window.0) };
         let earlier = self.alerted.get(&window).cloned().unwrap_or_default();
-        let mut alerted = earlier.under(allowance, before.min(after));
+        let mut alerted = earlier.under(allowance, before.min(after).saturating_sub(uncounted));
         let is_first_denial = touched.cause.is_denied && !alerted.is_exhausted;
         alerted.is_exhausted |= is_first_denial;
         if alerted != earlier {
@@ -170,7 +178,7 @@ impl Alerts {
         }
         for &share in touched.shares.iter().filter(|&&share| share > alerted.share) {
             let (least_settled, event) =
-                (share.of(allowance.whole()), Some(Event::Threshold(share)));
+                (uncounted + share.of(allowance.whole()), Some(Event::Threshold(share)));
             if after >= least_settled {
                 let alerted = alerted.after(share, allowance);
                 all.push(Proposal { window, least_settled, alerted, event });

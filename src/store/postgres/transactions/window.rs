@@ -7,7 +7,7 @@ use tokio_postgres::Row;
 
 use super::locks::Key;
 use crate::{
-    algorithm::{MAX_LIMIT, Meter, Params, Proration},
+    algorithm::{ChargePosition, MAX_LIMIT, Meter, Params, Proration},
     store::{Item, Label, postgres::statement::unsigned},
     time::Micros,
 };
@@ -53,10 +53,17 @@ impl Window {
         self.label != 0 && ends != Some(self.ends)
     }
 
+    pub fn is_suspended(&self) -> bool {
+        self.overridden.is_some() && self.allowance == 0
+    }
+
     /// Updates the window from an item on its budget, and prorates the meter if the window was cut short.
     pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
+        // An item for an ended window has that window's plan, which says nothing of this one.
+        let is_for_past = matches!(item.params().charge_position, Some(ChargePosition::Window(end)) if Some(end) < meter.window_end());
+        let is_current = |label: &Label| !label.may_be_stale && !is_for_past;
         let latest_label =
-            item.place.label.as_ref().filter(|label| !label.may_be_stale || self.label == 0);
+            item.place.label.as_ref().filter(|label| is_current(label) || self.label == 0);
         if let Some(label) = latest_label.filter(|label| digest(label) != self.label) {
             (self.label, self.new_label, self.is_changed) =
                 (digest(label), Some(label.clone()), true);
@@ -90,8 +97,7 @@ impl Window {
         if self.granted.map_or(lacks_plan || granted > 0, |earlier| earlier != granted) {
             let earlier = self.granted.replace(granted).unwrap_or(granted);
             let moved = |limit: u64| (limit.saturating_sub(earlier) + granted).min(MAX_LIMIT);
-            let is_suspended = self.overridden.is_some() && self.allowance == 0;
-            self.allowance = if is_suspended { 0 } else { moved(self.allowance) };
+            self.allowance = if self.is_suspended() { 0 } else { moved(self.allowance) };
             self.overridden = self.overridden.map(|(key, without)| (key, moved(without)));
             (self.is_changed, self.has_new_parts) = (true, true);
         }

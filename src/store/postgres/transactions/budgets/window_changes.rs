@@ -4,16 +4,15 @@ use smallvec::{SmallVec, smallvec};
 
 use super::Budgets;
 use crate::{
-    algorithm::{Action, Readings},
+    algorithm::{Action, MAX_USED, Readings},
     features::{
-        credit::{CreditChange, CreditRefusal, CreditResult, postgres::Grants},
+        credit::{Change, CreditChange, CreditRefusal, CreditResult, postgres::Grants},
         notify::postgres::Cause as AlertCause,
     },
     store::{
         Call, Cause, Charge, ChargeState, Failure, Item,
         postgres::transactions::ended_windows::{WindowId, target_window_end},
     },
-    time::Micros,
 };
 
 type PerItem<T> = SmallVec<[T; 4]>;
@@ -26,10 +25,6 @@ pub struct WindowChange {
     pub after: u64,
     /// The window's own limit.
     pub limit: u64,
-    /// When the call that made the change, or that it corrects, was admitted.
-    pub at: Micros,
-    /// The limit that this call was admitted under.
-    pub admitted_under: u64,
 }
 
 impl Budgets<'_> {
@@ -88,64 +83,57 @@ impl Budgets<'_> {
             let (position, charge) = (positions[index], charges[index]);
             let later = || (index + 1..call.items.len()).filter(|&at| positions[at] == position);
             let admitted_at = charge.and_then(|charge| charge.at);
-            let (window, limit, given, used) = match (ended[index], self.open_window(position)) {
-                (Some(window), _) => {
-                    let later =
-                        later().filter(|&at| ended[at] == Some(window)).map(|at| corrected[at]);
-                    let after = self.ended.used(window).saturating_add_signed(-later.sum::<i64>());
-                    let before = after.saturating_add_signed(-corrected[index]);
-                    let (given, latest) = (item.params().capacity, self.ended.allowance(window));
-                    // A window that follows a billing date may have been prorated, which `given` is not.
-                    let is_dated = (item.place.label.as_ref()).is_some_and(|label| {
-                        label.calendar.iter().any(|own| own.anchor().is_some())
-                    });
-                    let limit = match admitted_at {
-                        Some(_) if latest == 0 || !is_dated => given.max(latest),
-                        _ => latest,
-                    };
-                    (window, limit, given, [before, after])
-                }
-                (None, Some(window)) => {
-                    // The last of the open window's items takes whatever the others have left of its change.
-                    let (start, end) = (followed[index], self.meters[position].used());
-                    let own_cost = if readings[index].charged { item.params().cost } else { 0 };
-                    let is_last = later().all(|at| ended[at].is_some());
-                    let after = if is_last { end } else { (start + own_cost).min(end).max(start) };
-                    later().for_each(|at| followed[at] = after);
-                    let given = self.meters[position].prorated_limit(item.params());
-                    let (given, latest) = (
-                        given.unwrap_or(item.params().capacity),
-                        self.rows[position].window.allowance,
-                    );
-                    let is_stale = item.place.label.as_ref().is_none_or(|label| label.may_be_stale);
-                    let limit = match admitted_at {
-                        // A downgrade or a suspension does not take away the limit that a call was admitted under.
-                        Some(_) => given.max(latest),
-                        None if is_stale => latest,
-                        None => given,
-                    };
-                    (window, limit, given, [start, after])
-                }
-                (None, None) => continue,
+            let label = item.place.label.as_ref();
+            // `limit` is the window's, and `given` is the item's own.
+            let (window, limit, given, [before, after]) =
+                match (ended[index], self.open_window(position)) {
+                    (Some(window), _) => {
+                        let later =
+                            later().filter(|&at| ended[at] == Some(window)).map(|at| corrected[at]);
+                        let after =
+                            self.ended.used(window).saturating_add_signed(-later.sum::<i64>());
+                        let before = after.saturating_add_signed(-corrected[index]);
+                        let limit = self.ended.allowance(window);
+                        // A window that follows a billing date may have been prorated, which the item's limit is not.
+                        let calendar = label.and_then(|label| label.calendar.as_ref());
+                        let is_dated =
+                            limit > 0 && calendar.is_some_and(|own| own.anchor().is_some());
+                        let given = if is_dated { limit } else { item.params().capacity };
+                        (window, limit, given, [before, after])
+                    }
+                    (None, Some(window)) => {
+                        // The last of the open window's items takes whatever the others have left of its change.
+                        let (start, end) = (followed[index], self.meters[position].used());
+                        let own_cost = if readings[index].charged { item.params().cost } else { 0 };
+                        let is_last = later().all(|at| ended[at].is_some());
+                        let after =
+                            if is_last { end } else { (start + own_cost).min(end).max(start) };
+                        later().for_each(|at| followed[at] = after);
+                        let given = self.meters[position].prorated_limit(item.params());
+                        let given = given.unwrap_or(item.params().capacity);
+                        let is_stale = label.is_none_or(|label| label.may_be_stale);
+                        let limit =
+                            if is_stale { self.rows[position].window.allowance } else { given };
+                        (window, limit, given, [start, after])
+                    }
+                    (None, None) => continue,
+                };
+            let before_credit = match admitted_at {
+                _ if label.is_some_and(|label| !label.spends_credit) => MAX_USED,
+                // A downgrade or a suspension does not take away the limit that a call was admitted under.
+                Some(_) if after > before => given.max(limit),
+                Some(_) => given,
+                None => limit,
             };
             let at = admitted_at.unwrap_or(self.now).min(window.1 - 1);
-            let change = WindowChange {
+            let comes_first =
+                after < before || charge.is_some_and(|charge| !charge.is_adjustment());
+            self.credits.follow(
                 window,
-                before: used[0],
-                after: used[1],
-                limit,
-                at,
-                admitted_under: given,
-            };
-            let spends_credit = item.place.label.as_ref().is_none_or(|label| label.spends_credit);
-            let of_credit =
-                WindowChange { limit: if spends_credit { limit } else { u64::MAX }, ..change };
-            let is_late_settle =
-                ended[index].is_some() && charge.is_some_and(|charge| !charge.is_adjustment());
-            if is_late_settle {
-                self.credits.reclaim(&of_credit);
-            }
-            self.credits.follow(&of_credit);
+                Change { before, after, at, limit: before_credit },
+                comes_first,
+            );
+            let change = WindowChange { window, before, after, limit };
             let cause = AlertCause {
                 may_pass_share: self.rows[position].window.is_changed
                     || changes_settled_usage(item, readings[index].charged, charge),
@@ -171,7 +159,9 @@ impl Budgets<'_> {
         change: WindowChange,
         cause: AlertCause,
     ) {
-        let label = item.place.label.as_ref().filter(|label| !label.is_suspended);
+        let is_suspended = self.rows[position].window.is_suspended()
+            && self.open_window(position) == Some(change.window);
+        let label = item.place.label.as_ref().filter(|label| !label.is_suspended && !is_suspended);
         let Some(shares) = label.and_then(|label| label.notify.as_ref()) else { return };
         if cause.is_denied && !self.alerts.is_exhausted(change.window) {
             // The event needs the window's row, even if nothing has been used.
@@ -182,23 +172,19 @@ impl Budgets<'_> {
 
     /// The open window of a prepaid budget is measured against credit, which a change to an ended window can use up.
     fn follow_prepaid_alerts(&mut self, item: &Item, position: usize) {
-        let (row, used) = (&self.rows[position].window, self.meters[position].used());
-        let is_prepaid = row.allowance == 0 && row.overridden.is_none();
-        if let Some(window) = self.open_window(position).filter(|_| is_prepaid && used > 0) {
+        let (limit, used) = (self.rows[position].window.allowance, self.meters[position].used());
+        if let Some(window) = self.open_window(position).filter(|_| limit == 0 && used > 0) {
+            let change = WindowChange { window, before: used, after: used, limit };
             let cause = AlertCause { may_pass_share: true, is_denied: false };
-            self.follow_alerts(item, position, self.without_limit(window, [used, used]), cause);
+            self.follow_alerts(item, position, change, cause);
         }
-    }
-
-    fn without_limit(&self, window: WindowId, [before, after]: [u64; 2]) -> WindowChange {
-        WindowChange { window, before, after, limit: 0, at: self.now, admitted_under: 0 }
     }
 
     /// Returns the credit that an open window has spent, and lets it have its alerts again.
     pub(super) fn follow_reset(&mut self, position: usize) {
         let Some(window) = self.open_window(position) else { return };
         let before = self.meters[position].used();
-        self.credits.follow(&self.without_limit(window, [before, 0]));
+        self.credits.follow(window, Change { before, after: 0, at: self.now, limit: 0 }, false);
         self.alerts.reset(window);
     }
 
