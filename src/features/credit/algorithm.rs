@@ -66,9 +66,9 @@ impl Balances {
         std::iter::once(self.grants).chain(self.all.iter().flat_map(fields))
     }
 
-    /// How many grants are unspent or have been taken back.
+    /// How many grants need their entry.
     pub fn count(&self) -> usize {
-        self.all.iter().filter(|one| one.unspent > 0 || one.is_taken_back).count()
+        self.all.iter().filter(|one| one.is_needed()).count()
     }
 
     pub fn left(&self, now: Micros) -> u64 {
@@ -114,7 +114,7 @@ impl Balances {
         segments.into_iter().for_each(|segment| self.pay(segment));
         draws.remove_empty();
         let is_recent = |own: &Balance| own.expires < NEVER && own.grant + SPENT_KEPT > self.grants;
-        self.all.retain(|own| own.unspent > 0 || own.is_taken_back || is_recent(own));
+        self.all.retain(|own| own.is_needed() || is_recent(own));
     }
 
     /// Pays for a segment whose draws have been returned, from the grants that there were at its time. A grant that
@@ -167,6 +167,10 @@ impl Balances {
 }
 
 impl Balance {
+    fn is_needed(&self) -> bool {
+        self.unspent > 0 || self.is_taken_back
+    }
+
     fn is_valid_at(&self, time: Micros) -> bool {
         time < self.expires && !self.is_taken_back
     }

@@ -11,9 +11,9 @@ use tokio_postgres::Row;
 pub use self::window_changes::WindowChange;
 use super::{
     charge_rows::ChargeRows,
-    ended_windows::{EndedWindows, target_window_end},
+    ended_windows::EndedWindows,
     locks::{Key, Table, table},
-    window::Window,
+    window::{Window, target_window_end},
 };
 use crate::{
     algorithm::{self, Action, AnyState, ChargePosition, Kind, MAX_USED, Meter, Reading},

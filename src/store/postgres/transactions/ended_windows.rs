@@ -7,10 +7,10 @@ use tokio_postgres::Row;
 
 use super::{
     locks::Key,
-    window::{Window, start_of},
+    window::{Window, start_of, target_window_end},
 };
 use crate::{
-    algorithm::{Action, ChargePosition, MAX_USED},
+    algorithm::{Action, MAX_USED},
     store::{
         Item, Label,
         postgres::statement::{Statement, key_of, signed, unsigned},
@@ -71,12 +71,6 @@ struct Correction {
     starts: Micros,
     allowance: u64,
     label: Arc<Label>,
-}
-
-/// Returns the end of the window that an item's charge position names, if the budget is in the usage reports.
-pub fn target_window_end(item: &Item) -> Option<Micros> {
-    let Some(ChargePosition::Window(ends)) = item.params().charge_position else { return None };
-    item.place.label.is_some().then_some(ends)
 }
 
 impl EndedWindows {

@@ -60,7 +60,8 @@ impl Window {
     /// Updates the window from an item on its budget, and prorates the meter if the window was cut short.
     pub fn follow(&mut self, item: &Item, meter: &mut Meter) {
         // An item for an ended window has that window's plan, which says nothing of this one.
-        let is_for_past = matches!(item.params().charge_position, Some(ChargePosition::Window(end)) if Some(end) < meter.window_end());
+        let is_for_past =
+            target_window_end(item).is_some_and(|ends| Some(ends) < meter.window_end());
         let is_current = |label: &Label| !label.may_be_stale && !is_for_past;
         let latest_label =
             item.place.label.as_ref().filter(|label| is_current(label) || self.label == 0);
@@ -110,6 +111,12 @@ impl Window {
         let granted = label.granted.or(self.granted).unwrap_or(0);
         Some(Proration { length, whole: whole.try_into().ok()?, granted })
     }
+}
+
+/// Returns the end of the window that an item's charge position names, if the budget is in the usage reports.
+pub fn target_window_end(item: &Item) -> Option<Micros> {
+    let Some(ChargePosition::Window(ends)) = item.params().charge_position else { return None };
+    item.place.label.is_some().then_some(ends)
 }
 
 /// Returns the start of the item's window that ends at `ends`.

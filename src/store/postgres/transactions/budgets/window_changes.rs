@@ -11,7 +11,7 @@ use crate::{
     },
     store::{
         Call, Cause, Charge, ChargeState, Failure, Item,
-        postgres::transactions::ended_windows::{WindowId, target_window_end},
+        postgres::transactions::{ended_windows::WindowId, window::target_window_end},
     },
 };
 
